@@ -1,0 +1,39 @@
+"""Managers say where workers run and how they are started."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from managers.base import ClusterManager as ClusterManager
+    from managers.external import ExternalManager as ExternalManager
+    from managers.launch import Ending as Ending
+    from managers.launch import Launch as Launch
+    from managers.launch import ManagerError as ManagerError
+    from managers.launch import Request as Request
+    from managers.launch import State as State
+    from managers.launch import Status as Status
+    from managers.local import LocalManager as LocalManager
+
+# Each name is imported on first use, so that a script pays only for the manager it names.
+_HOMES = {
+    "ClusterManager": "base",
+    "Ending": "launch",
+    "ExternalManager": "external",
+    "Launch": "launch",
+    "LocalManager": "local",
+    "ManagerError": "launch",
+    "Request": "launch",
+    "State": "launch",
+    "Status": "launch",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'managers' has no attribute {name!r}")
+    return getattr(import_module(f"managers.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,113 @@
+"""The base of all managers, and the options that they all take."""
+
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TypedDict, Unpack
+
+from managers.launch import Launch, Request
+
+PathLike = str | os.PathLike[str]
+
+
+class Options(TypedDict, total=False):
+    python: PathLike | None
+    cwd: PathLike | None
+    env: Mapping[str, str | int | float | PathLike] | None
+    setup: str | Sequence[str] | None
+    include: PathLike | Sequence[PathLike] | None
+    cpus: int | None
+    gpus: int | None
+
+
+class ClusterManager(ABC):
+    """Starts a command somewhere. A subclass writes `launch`.
+
+    Args:
+        n: how many workers.
+        python: the workers' interpreter.
+        cwd: their working folder.
+        env: variables to set for them.
+        setup: shell lines to run first. Any line that fails stops the launch.
+        include: files, folders or package names to send along.
+        cpus: CPUs for each worker. BLAS and OpenMP threads are capped at this, unless already set.
+        gpus: GPUs for each worker.
+
+    Raises:
+        TypeError: an unknown option, with the nearest known one.
+        ValueError: a value that cannot work.
+    """
+
+    option_types: type = Options
+    """A TypedDict of the keyword options. A subclass that adds options names its own here."""
+    loopback = False
+    """Whether workers run on the driver's machine, where links need no TLS."""
+    open_ended = False
+    """Whether workers come and go by themselves, so that none is waited for."""
+    replace = False
+    """Whether the driver submits successors for workers that are lost or about to be."""
+
+    def __init__(self, n: int | None = None, **options: Unpack[Options]) -> None:
+        self._refuse_unknown(options)
+        self.n = whole_number("the number of workers", n, least=1)
+        self.python = _optional_path(options.get("python"))
+        self.cwd = _optional_path(options.get("cwd"))
+        self.env = _environment(options.get("env") or {})
+        setup = options.get("setup") or ()
+        self.setup = (setup,) if isinstance(setup, str) else tuple(setup)
+        if not all(isinstance(line, str) for line in self.setup):
+            raise TypeError(f"setup takes shell lines as text, not {setup!r}")
+        include = options.get("include") or ()
+        self.include = tuple(map(os.fspath, [include] if isinstance(include, str | os.PathLike) else include))
+        self.cpus = whole_number("cpus", options.get("cpus"), least=1)
+        self.gpus = whole_number("gpus", options.get("gpus"), least=0)
+
+    @abstractmethod
+    def launch(self, request: Request) -> Sequence[Launch]:
+        """Start `request.count` workers, or this manager's own number, without waiting for them.
+
+        Raises:
+            ManagerError: it could not be done. Nothing is left running or queued.
+        """
+
+    def worker_environment(self) -> dict[str, str]:
+        """The user's variables, and the ones that tell a worker what it was granted."""
+        granted = {"WORKERS_CPUS": self.cpus, "WORKERS_GPUS": self.gpus}
+        return {name: str(value) for name, value in granted.items() if value is not None} | self.env
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({'' if self.n is None else self.n})"
+
+    def _refuse_unknown(self, options: Mapping[str, object]) -> None:
+        known = sorted(self.option_types.__annotations__)
+        for name in options:
+            if name not in known:
+                import difflib
+
+                near = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
+                guess = f" Did you mean {near[0]!r}?" if near else ""
+                raise TypeError(f"{type(self).__name__} has no option {name!r}.{guess} It takes {', '.join(known)}.")
+
+
+def whole_number(name: str, value: int | None, *, least: int) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def _optional_path(path: PathLike | None) -> str | None:
+    return None if path is None else os.fspath(path)
+
+
+def _environment(given: Mapping[str, object]) -> dict[str, str]:
+    for name, value in given.items():
+        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise ValueError(f"env: {name!r} is not a variable name (letters, digits and _, not starting with a digit)")
+        if not isinstance(value, str | int | float | os.PathLike) or "\0" in str(value):
+            raise ValueError(f"env: the value of {name} must be a number, a path or text without NUL")
+    return {name: str(value) for name, value in given.items()}

@@ -1,0 +1,102 @@
+"""What passes between the driver and a manager: a request goes in, launches come out."""
+
+import enum
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+
+class ManagerError(Exception):
+    """A manager could not do what was asked. The text says what ran, where, what it printed, and the likely fix."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """Asks a manager for workers.
+
+    Each worker is the command `[python, *args, address]`, with `secret` on its standard input.
+    """
+
+    name: str
+    """Unique, and safe as a job name or a file name."""
+    args: tuple[str, ...]
+    secret: str = field(repr=False)
+    """ASCII lines, up to a few hundred KB. Never for argv, the environment, a log or a file that others can read."""
+    listen: Callable[[], str] = field(repr=False)
+    """Opens the driver's port and returns the address for workers that can reach this machine: `host:port,...`."""
+    accept: Callable[[socket.socket], None] = field(repr=False)
+    """Hands the driver a worker's connection that arrived some other way. Any thread may call it."""
+    count: int | None = None
+    """How many workers, when not the manager's own number: for a replacement, or to grow a group."""
+    elastic: bool = False
+    """These workers may be given back one by one, so a job for each is better than one for all."""
+    log_dir: str | None = None
+    """The user's folder for logs, if they gave one."""
+
+
+class State(enum.Enum):
+    """Where a launch is in its life. UNKNOWN means that nobody could be asked, not that the job is gone."""
+
+    QUEUED = "queued"
+    RUNNING = "running"
+    ENDED = "ended"
+    UNKNOWN = "unknown"
+
+
+class Ending(enum.Enum):
+    """Why a launch ended, or is being ended."""
+
+    EXITED = "exited"
+    CANCELLED = "cancelled"
+    TIME_LIMIT = "reached its time limit"
+    PREEMPTED = "preempted"
+    NODE_FAILURE = "lost its node"
+    OUT_OF_MEMORY = "ran out of memory"
+    NEVER_STARTS = "can never start"
+    LOGIN_LOST = "lost its SSH login"
+
+
+@dataclass(frozen=True)
+class Status:
+    """One look at a launch."""
+
+    state: State
+    reason: str = ""
+    """For the user: why it waits and until when, or its last state, exit code and node."""
+    ending: Ending | None = None
+    """Set once ENDED, and earlier when known: while it is being stopped, or after the scheduler has requeued it."""
+    fix: str = ""
+    """The likely fix, when one is known."""
+    exited: frozenset[int] = frozenset()
+    """The slots whose command has ended while the rest of the launch runs on."""
+
+
+class Launch(ABC):
+    """One job, process or login, which brings `count` workers. Methods may block briefly, in any thread."""
+
+    job_id: str
+    """As the user would give it to the scheduler. Equal to WORKERS_JOB in its workers, where that is set."""
+    count: int | None
+    """None when only the far side knows."""
+    command: str
+    """What was run and where, for error messages. Holds no secret."""
+
+    @abstractmethod
+    def status(self) -> Status:
+        """Called several times a second while workers are awaited: cache whatever is costly. Never raises."""
+
+    @abstractmethod
+    def output(self) -> str:
+        """The end of what the launch has printed so far. Called as often as `status`, while it runs. Never raises."""
+
+    @abstractmethod
+    def cancel(self) -> None:
+        """End the launch and free all that it holds. The driver always calls it in the end, maybe more than once."""
+
+    def expect_change(self) -> None:  # noqa: B027 - optional
+        """Something happened to a worker: the next `status` should not come from an old cache."""
+
+    def dial(self, host: str, port: int, timeout: float) -> socket.socket:
+        """Connect to a worker that could not reach the driver, from wherever this launch was started."""
+        return socket.create_connection((host, port), timeout)
