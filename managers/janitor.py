@@ -1,0 +1,126 @@
+"""Runs clean-up commands when the process that registered them dies, however it dies.
+
+The janitor is this file, run as a program in a session of its own. It sleeps on a pipe from its owner, which the
+kernel closes when the owner is gone. It exists only while some command is registered. Standard library only.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+PAUSES = (0, 0.5, 1.5, 3, 5)
+"""Before each run of a command. The later runs catch a job whose submission was still under way."""
+COMMAND_TIMEOUT = 30
+
+DETACHED: dict[str, Any]
+"""Popen's options for a child that neither Ctrl-C nor a signal to our process group reaches."""
+if sys.platform == "win32":
+    DETACHED = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}
+else:
+    DETACHED = {"start_new_session": True}
+
+
+class _Owner:
+    """The owner's end of the pipe."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._keys = itertools.count()
+        self._orders: dict[int, dict[str, object]] = {}
+        self._janitor: subprocess.Popen[bytes] | None = None
+
+    def guard(self, argv: Sequence[str], env: Mapping[str, str]) -> Callable[[], None]:
+        """Register a command and its whole environment. Returns the function that calls it off."""
+        with self._lock:
+            key = next(self._keys)
+            self._orders[key] = {"key": key, "argv": list(argv), "env": dict(env)}
+            self._send(self._orders[key])
+        return lambda: self._release(key)
+
+    def disown(self) -> None:
+        """In a forked child, whose copy of the pipe would hide the owner's death."""
+        if self._janitor and self._janitor.stdin:
+            self._janitor.stdin.close()
+            self._janitor.returncode = 0
+        self._lock, self._orders, self._janitor = threading.Lock(), {}, None
+
+    def _release(self, key: int) -> None:
+        with self._lock:
+            if self._orders.pop(key, None):
+                self._send({"key": key})
+                if not self._orders:
+                    self._dismiss()
+
+    def _send(self, message: Mapping[str, object]) -> None:
+        with contextlib.suppress(OSError):
+            if self._janitor:
+                return self._write(message)
+        self._dismiss()
+        if self._orders:
+            self._janitor = subprocess.Popen(
+                [sys.executable, "-I", "-S", os.path.abspath(__file__)],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd=os.path.abspath(os.sep),
+                **DETACHED,
+            )
+            for order in self._orders.values():
+                self._write(order)
+
+    def _write(self, message: Mapping[str, object]) -> None:
+        assert self._janitor and self._janitor.stdin
+        # The first newline ends any line that Ctrl-C cut short.
+        data = f"\n{json.dumps(message)}\n".encode()
+        while data:
+            data = data[self._janitor.stdin.write(data) :]
+
+    def _dismiss(self) -> None:
+        janitor, self._janitor = self._janitor, None
+        if janitor:
+            janitor.kill()
+            janitor.communicate()
+
+
+def _serve() -> None:
+    # Whatever ends the owner's login or job signals us too, just when we are needed.
+    for name in ("SIGHUP", "SIGINT", "SIGTERM"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), lambda *_: None)
+    orders = {}
+    for line in sys.stdin.buffer:
+        with contextlib.suppress(ValueError):
+            order = json.loads(line)
+            orders[order["key"]] = order
+            if "argv" not in order:
+                del orders[order["key"]]
+    threads = [threading.Thread(target=_carry_out, args=(order["argv"], order["env"])) for order in orders.values()]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
+def _carry_out(argv: list[str], env: dict[str, str]) -> None:
+    for pause in PAUSES:
+        time.sleep(pause)
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, timeout=COMMAND_TIMEOUT, **DETACHED)
+
+
+_owner = _Owner()
+guard = _owner.guard
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_owner.disown)
+
+if __name__ == "__main__":
+    _serve()

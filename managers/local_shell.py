@@ -1,0 +1,158 @@
+"""Commands on this machine."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from managers import janitor
+from managers.launch import ManagerError, Request
+from managers.shell import OUTPUT_LIMIT, Completed, Process, Shell
+
+Overlay = Mapping[str, str | None] | None
+
+LAST_OUTPUT_WAIT = 0.5
+"""How long to wait for the end of a finished command's output, which a child of it may hold open for ever."""
+
+
+class LocalShell(Shell):
+    host = None
+
+    def run(self, argv: Sequence[str], *, stdin: str = "", env: Overlay = None, timeout: float = 60) -> Completed:
+        try:
+            child = _spawn(argv, env, stderr=subprocess.PIPE)
+        except OSError as error:
+            return Completed(tuple(argv), 127, "", f"{argv[0]}: {error.strerror}")
+        code = None
+        try:
+            out, err = child.communicate(_encode(stdin), timeout)
+            code = child.returncode
+        except subprocess.TimeoutExpired as late:
+            out, err = late.stdout or b"", late.stderr or b""
+        finally:
+            if code is None:
+                with child:
+                    _signal_group(child, force=True)
+        return Completed(tuple(argv), code, _decode(out), _decode(err))
+
+    def start(self, argv: Sequence[str], *, stdin: str = "", env: Overlay = None, cwd: str | None = None) -> Process:
+        try:
+            return _LocalProcess(_spawn(argv, env, stderr=subprocess.STDOUT, cwd=cwd), _encode(stdin))
+        except OSError as error:
+            raise ManagerError(f"Could not start {argv[0]}: {error}") from error
+
+    def environment(self) -> Mapping[str, str]:
+        return dict(os.environ)
+
+    def address(self, request: Request, *, loopback: bool = False) -> str:
+        return request.listen()
+
+    def dial(self, host: str, port: int, timeout: float) -> socket.socket:
+        return socket.create_connection((host, port), timeout)
+
+    def guard(self, argv: Sequence[str], *, env: Overlay = None) -> Callable[[], None]:
+        return janitor.guard(*_resolve(argv, env))
+
+    def close(self) -> None:
+        """There is no login to end."""
+
+
+class _LocalProcess(Process):
+    def __init__(self, child: "subprocess.Popen[bytes]", stdin: bytes) -> None:
+        self.pid = child.pid
+        self._child = child
+        self._printed = bytearray()
+        self._ended_at: float | None = None
+        self._stopping = threading.Lock()
+        self._group_gone = False
+        self._reader = threading.Thread(target=self._read, name="workers-output", daemon=True)
+        self._reader.start()
+        threading.Thread(target=self._feed, args=(stdin,), name="workers-input", daemon=True).start()
+
+    def poll(self) -> int | None:
+        code = self._child.poll()
+        if code is None:
+            return None
+        self._ended_at = self._ended_at or time.monotonic()
+        if self._reader.is_alive():
+            return code if time.monotonic() > self._ended_at + LAST_OUTPUT_WAIT else None
+        # Once the group is empty its number may be given to a stranger, who must not get our signals.
+        self._group_gone = self._group_gone or not _group_exists(self.pid)
+        return code
+
+    def output(self) -> str:
+        return _decode(bytes(self._printed))
+
+    def stop(self, grace: float = 2.0) -> None:
+        with self._stopping:
+            if self._group_gone:
+                return
+            deadline = time.monotonic() + grace
+            _signal_group(self._child, force=False)
+            self._reader.join(grace)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._child.wait(max(0, deadline - time.monotonic()))
+            _signal_group(self._child, force=True)
+            self._child.wait()
+            self._group_gone = True
+            self._reader.join(LAST_OUTPUT_WAIT)
+
+    # Both use the bare descriptor: a thread that holds a file object's lock would deadlock a forked child.
+    def _feed(self, data: bytes) -> None:
+        assert self._child.stdin
+        with contextlib.suppress(OSError), self._child.stdin as pipe:
+            while data:
+                data = data[os.write(pipe.fileno(), data) :]
+
+    def _read(self) -> None:
+        assert self._child.stdout
+        with contextlib.suppress(OSError), self._child.stdout as pipe:
+            while chunk := os.read(pipe.fileno(), 1 << 16):
+                self._printed += chunk
+                del self._printed[:-OUTPUT_LIMIT]
+
+
+def _resolve(argv: Sequence[str], overlay: Overlay) -> tuple[list[str], dict[str, str]]:
+    env = {name: value for name, value in {**os.environ, **(overlay or {})}.items() if value is not None}
+    program = argv[0]
+    if sys.platform == "win32":
+        import shutil
+
+        # Windows itself would search our PATH rather than the child's, and only for .exe files.
+        program = shutil.which(program, path=env.get("PATH")) or program
+    return [program, *argv[1:]], env
+
+
+def _spawn(argv: Sequence[str], overlay: Overlay, *, stderr: int, cwd: str | None = None) -> "subprocess.Popen[bytes]":
+    command, env = _resolve(argv, overlay)
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, stderr=stderr, env=env, cwd=cwd, **janitor.DETACHED)
+
+
+def _signal_group(child: "subprocess.Popen[bytes]", *, force: bool) -> None:
+    with contextlib.suppress(OSError):
+        if sys.platform == "win32":
+            child.kill()
+        else:
+            os.killpg(child.pid, signal.SIGKILL if force else signal.SIGTERM)
+
+
+def _group_exists(pid: int) -> bool:
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            os.killpg(pid, 0)
+            return True
+    return False
+
+
+def _encode(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def _decode(data: bytes) -> str:
+    return data.decode(errors="replace").replace("\r\n", "\n")

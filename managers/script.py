@@ -1,0 +1,177 @@
+"""The POSIX shell script that prepares a worker's surroundings and then becomes the worker.
+
+Each way in which it can fail has an exit code of its own, which tells the cause even when the log is out of reach.
+"""
+
+import os
+import re
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from shlex import join, quote
+
+from managers.base import ClusterManager
+
+NO_FOLDER = 96
+NO_INTERPRETER = 97
+SETUP_FAILED = 200
+"""Plus the number of the line, for the first `NUMBERED_LINES` lines."""
+NUMBERED_LINES = 50
+
+_VERSION = "{}.{}".format(*sys.version_info)
+_FOLDER_FIX = "Create the folder there, or pass cwd= a folder that the workers can see."
+_INTERPRETER_FIX = f"Pass python= the path of a Python {_VERSION} on that machine, or load one with setup=."
+_SETUP_FIX = "Correct that line, or end it with `|| true` if it may fail."
+
+# `module` is a shell function, which only login shells define and only bash inherits.
+_DEFINE_MODULE = """\
+if ! command -v module >/dev/null 2>&1; then
+    if [ -x "${LMOD_CMD:-${MODULES_CMD:-}}" ]; then
+        module() { _w_code=$("${LMOD_CMD:-$MODULES_CMD}" sh "$@"); _w_status=$?; eval "$_w_code" && return $_w_status; }
+    else
+        for _w_file in /etc/profile.d/*lmod*.sh /etc/profile.d/*modules*.sh "${MODULESHOME:-/usr/share/modules}/init/sh"
+        do [ -r "$_w_file" ] && . "$_w_file"; done </dev/null >/dev/null 2>&1
+    fi
+fi"""
+
+# Not `set -e`: that misses `a && b`, names nothing, and breaks sourced scripts that were not written for it.
+# Lines are gathered until they parse, so that an `if`, a loop or a here-document can span several.
+_RUN_LINES = """\
+_w_failed() {{
+    _w_status=$?; trap - EXIT
+    printf 'workers: {label} line %s failed with code %s on %s: %s' "$_w_first" $_w_status "$(uname -n)" "$_w_lines" >&2
+    exit $(({base} + (_w_first <= {numbered} ? _w_first : 0)))
+}}
+trap _w_failed EXIT
+_w_lines= _w_number=0
+for _w_line in {lines}; do
+    _w_number=$((_w_number + 1))
+    [ -n "$_w_lines" ] || _w_first=$_w_number
+    _w_lines="$_w_lines$_w_line
+"
+    (eval "_w_parses() {{ :; $_w_lines}}") 2>/dev/null || [ $_w_number = {count} ] || continue
+    eval "$_w_lines" || _w_failed
+    _w_lines=
+done </dev/null
+trap - EXIT; set +eu"""
+
+
+def worker_script(
+    manager: ClusterManager,
+    args: Sequence[str],
+    *,
+    env: Mapping[str, str] | None = None,
+    secret: str | None = None,
+    remote: bool = False,
+) -> str:
+    """Lines that enter the manager's folder, set its variables, run its `setup`, and become `python *args`.
+
+    An explicit `cwd` or `python` must exist. By default they are the driver's own, where those exist; otherwise the
+    folder in which the script started, and the first Python of the driver's minor version on PATH.
+
+    Args:
+        env: more variables, which the user's own override.
+        secret: written into the script as the worker's input. Without it the worker gets the script's input, untouched.
+        remote: the script runs behind SSH, where a Python that `setup` puts on PATH is preferred to the driver's.
+    """
+    start = f'exec "$_w_python" {join(args)}'
+    return "\n".join(
+        [
+            prepare(manager, env=env),
+            _find_python(manager.python, prefer_path=remote and bool(manager.setup)),
+            start if secret is None else with_input(start, secret),
+        ]
+    )
+
+
+def prepare(manager: ClusterManager, *, env: Mapping[str, str] | None = None) -> str:
+    """The first part of `worker_script`: folder, variables and `setup`."""
+    variables = {**(env or {}), **manager.worker_environment()}
+    exports = [f"export {name}={quote(value)}" for name, value in variables.items()]
+    return "\n".join(filter(None, [_enter(manager.cwd), *exports, checked_lines(manager.setup)]))
+
+
+def checked_lines(entries: Sequence[str], label: str = "setup") -> str:
+    """Run a user's shell lines in the current shell, with no input. One that fails is named and ends the script."""
+    lines = _split(entries)
+    if not lines:
+        return ""
+    run = _RUN_LINES.format(
+        label=label, base=SETUP_FAILED, numbered=NUMBERED_LINES, lines=join(lines), count=len(lines)
+    )
+    return f"{_DEFINE_MODULE}\n{run}"
+
+
+def with_input(command: str, text: str) -> str:
+    """`command`, reading exactly the lines of `text`."""
+    end = "END_OF_INPUT"
+    while end in text:
+        end += "_"
+    lines = text.removesuffix("\n")
+    return f"{command} <<'{end}'\n{lines}\n{end}"
+
+
+def script_command(script: str) -> tuple[list[str], dict[str, str]]:
+    """The argv and the variables that run `script`, under bash where there is one, since `setup` lines often need it.
+
+    The script travels in the environment because it holds the user's `env`, which `ps` would show to everyone.
+    """
+    pick = 'exec "$(command -v bash || echo /bin/sh)" -c \'eval "$WORKERS_SCRIPT"\''
+    return ["/bin/sh", "-c", pick], {"WORKERS_SCRIPT": f"unset WORKERS_SCRIPT\n{script}"}
+
+
+def explain_exit(manager: ClusterManager, code: int) -> tuple[str, str]:
+    """What an exit code of `worker_script` means (negative for a signal), and the likely fix if there is one."""
+    lines, number = _split(manager.setup), code - SETUP_FAILED
+    if code == NO_FOLDER:
+        return f"exit code {code}: the working folder {manager.cwd} does not exist there", _FOLDER_FIX
+    if code == NO_INTERPRETER:
+        return (
+            f"exit code {code}: the interpreter {manager.python or f'Python {_VERSION}'} was not found",
+            _INTERPRETER_FIX,
+        )
+    if lines and 0 <= number <= min(len(lines), NUMBERED_LINES):
+        which = f"setup line {number} failed: {lines[number - 1]}" if number else "a setup line failed"
+        return f"exit code {code}: {which}", _SETUP_FIX
+    if code < 0:
+        return f"killed by {next((known.name for known in signal.Signals if known == -code), f'signal {-code}')}", ""
+    return f"exit code {code}", ""
+
+
+def quote_path(path: str) -> str:
+    """As one shell word, in which only a leading `~` has a meaning."""
+    return '"$HOME"' + (quote(path[1:]) if path[1:] else "") if path.partition("/")[0] == "~" else quote(path)
+
+
+def _split(entries: Sequence[str]) -> list[str]:
+    return [line for entry in entries for line in re.split(r"\r?\n", entry.lstrip("\ufeff").rstrip("\r\n"))]
+
+
+def _fail(message: str, code: int) -> str:
+    return f"""{{ printf 'workers: %s on %s\\n' {quote(message)} "$(uname -n)" >&2; exit {code}; }}"""
+
+
+def _enter(cwd: str | None) -> str:
+    if cwd is not None:
+        missing = _fail(f"the working folder {cwd} does not exist or cannot be entered", NO_FOLDER)
+        return f"CDPATH= cd -- {quote_path(cwd)} 2>/dev/null || {missing}"
+    try:
+        return f"cd {quote(os.getcwd())} 2>/dev/null || :"
+    except FileNotFoundError:
+        return ""
+
+
+def _find_python(python: str | None, *, prefer_path: bool) -> str:
+    if python is not None:
+        missing = _fail(f"the interpreter {python} was not found", NO_INTERPRETER)
+        return f'_w_python=$(command -v -- {quote_path(python)}) && [ -f "$_w_python" -a -x "$_w_python" ] || {missing}'
+    on_path = ["python3", "python", f"python{_VERSION}"]
+    candidates = [*on_path, sys.executable] if prefer_path else [sys.executable, *on_path]
+    fits = quote(f"import sys; sys.exit(sys.version_info[:2] != {sys.version_info[:2]})")
+    missing = _fail(f"no Python {_VERSION} interpreter was found (tried {', '.join(candidates)})", NO_INTERPRETER)
+    return (
+        f"for _w_python in {join(candidates)} ''; do\n"
+        f'    [ -n "$_w_python" ] || {missing}\n'
+        f'    "$_w_python" -S -c {fits} </dev/null >/dev/null 2>&1 && break\n'
+        "done"
+    )
