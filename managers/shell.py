@@ -6,10 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from managers.launch import Request
+from managers.base import PathLike
+from managers.launch import ManagerError, Request
 
 OUTPUT_LIMIT = 1 << 20
 """How much of a started process's output is kept, from its end."""
+
+
+class LoginLost(ManagerError):
+    """The SSH login has ended for good. Its guards run on the far side, and what it started is stopped."""
 
 
 @dataclass(frozen=True)
@@ -87,12 +92,25 @@ class Shell(ABC):
         """Give up this use of the machine. A login ends with its last use."""
 
 
-def open_shell(host: str | None = None, *, config: str | None = None, ssh_command: Sequence[str] | None = None) -> Shell:
-    """This machine, or `[user@]host[:port]`. All open shells to one host share one login. Raises ManagerError."""
+def open_shell(
+    host: str | None = None,
+    *,
+    config: PathLike | None = None,
+    ssh_command: str | Sequence[PathLike] | None = None,
+    python: str | None = None,
+    setup: Sequence[str] = (),
+) -> Shell:
+    """This machine, or `[user@]host[:port]`. All open shells to one host share one login.
+
+    A login needs some Python 3.6 or later there. `python` and `setup` are tried only if it has none on its PATH.
+
+    Raises:
+        ManagerError: the login could not be made.
+    """
     if host is None:
         from managers.local_shell import LocalShell
 
         return LocalShell()
     from managers.remote import open_remote_shell
 
-    return open_remote_shell(host, config=config, ssh_command=ssh_command)
+    return open_remote_shell(host, config=config, ssh_command=ssh_command, python=python, setup=setup)

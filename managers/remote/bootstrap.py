@@ -1,0 +1,60 @@
+"""What is typed into a new login to turn it into a relay.
+
+The login shell, which may be tcsh or fish, sees only `COMMAND`. The rest goes to `sh` on its standard input.
+"""
+
+import functools
+import json
+import pkgutil
+import shlex
+from collections.abc import Sequence
+
+COMMAND = "exec /bin/sh"
+MARKER = b"workers-relay-listens\n"
+"""Printed when the far Python is ready for `program()`. What comes before it is the chatter of startup files."""
+NO_PYTHON = "workers: found no Python 3.6 or later"
+
+_PACKAGE = "managers.remote.relay"
+_MODULES = ("mux", "commands", "network", "main")
+_LOADER = f"import sys;print({MARKER.decode().strip()!r},flush=True);exec(sys.stdin.buffer.readline())"
+_SUITABLE = "import sys;sys.exit(sys.version_info<(3,6))"
+_USUAL_PYTHONS = "python3 python /usr/bin/python3 /usr/libexec/platform-python"
+
+
+def script(python: str | None, setup: Sequence[str]) -> bytes:
+    """Starts the first Python that will do; failing that, runs `setup` and tries again, with `python` too."""
+    named = ""
+    if python is not None:
+        named = '"$HOME"/' + shlex.quote(python[2:]) if python.startswith("~/") else shlex.quote(python)
+    # One compound command, so that the shell has read all of it before Python takes over the input.
+    return f"""{{
+relay() {{
+  for python; do
+    if "$python" -ISc {shlex.quote(_SUITABLE)} </dev/null >/dev/null 2>&1; then
+      exec "$python" -ISc {shlex.quote(_LOADER)}
+    fi
+  done
+}}
+relay {_USUAL_PYTHONS} {named}
+eval {shlex.quote(chr(10).join(setup))} </dev/null
+relay {named} {_USUAL_PYTHONS}
+echo {shlex.quote(NO_PYTHON)} >&2
+exit 127
+}}
+""".encode()
+
+
+@functools.cache
+def program(silence: float) -> bytes:
+    """One line of Python that holds the relay's modules and runs them."""
+    sources = [(name, (pkgutil.get_data(_PACKAGE, f"{name}.py") or b"").decode()) for name in _MODULES]
+    source = f"""
+import types
+package = sys.modules[{_PACKAGE!r}] = types.ModuleType({_PACKAGE!r})
+for name, source in {sources!r}:
+    module = sys.modules[package.__name__ + "." + name] = types.ModuleType(package.__name__ + "." + name)
+    setattr(package, name, module)
+    exec(compile(source, name + ".py", "exec"), vars(module))
+package.main.main({silence!r})
+"""
+    return f"exec({json.dumps(source)})\n".encode()

@@ -1,0 +1,109 @@
+"""The Shell behind SSH: one use of a login."""
+
+import contextlib
+import socket
+import threading
+from collections.abc import Callable, Mapping, Sequence
+
+from managers.launch import ManagerError, Request
+from managers.remote.destination import Route
+from managers.remote.login import Login, Message, Refused
+from managers.remote.pool import current_pool
+from managers.shell import OUTPUT_LIMIT, Completed, LoginLost, Process, Shell
+
+Overlay = Mapping[str, str | None] | None
+
+
+class RemoteShell(Shell):
+    def __init__(self, host: str, route: Route, script: bytes) -> None:
+        self.host = host
+        self._pool = current_pool()
+        self._login = self._pool.acquire(route, script)
+        self._lock = threading.Lock()
+        self._listeners: dict[tuple[str, bool], tuple[int, str]] = {}
+        self._closed = False
+
+    def run(self, argv: Sequence[str], *, stdin: str = "", env: Overlay = None, timeout: float = 60) -> Completed:
+        code, out, err = self._login.call("run", argv=list(argv), stdin=stdin, env=dict(env or {}), timeout=timeout)
+        return Completed(tuple(argv), code, out, err)
+
+    def start(self, argv: Sequence[str], *, stdin: str = "", env: Overlay = None) -> Process:
+        return _RemoteProcess(self._login, argv, stdin, env)
+
+    def environment(self) -> Mapping[str, str]:
+        return self._login.environment
+
+    def address(self, request: Request, *, loopback: bool = False) -> str:
+        with self._lock:
+            if (request.name, loopback) not in self._listeners:
+                key = self._login.new_key()
+                self._login.handlers[key] = lambda connection: request.accept(self._login.attach(connection))
+                self._listeners[request.name, loopback] = key, self._login.call("listen", key=key, loopback=loopback)
+            return self._listeners[request.name, loopback][1]
+
+    def dial(self, host: str, port: int, timeout: float) -> socket.socket:
+        made: list[socket.socket] = []
+        key = self._login.new_key()
+        self._login.handlers[key] = lambda connection: made.append(self._login.attach(connection))
+        try:
+            self._login.call("dial", key=key, host=host, port=port, timeout=timeout)
+        except (Refused, LoginLost) as error:
+            raise ConnectionError(str(error)) from None
+        finally:
+            del self._login.handlers[key]
+        if not made:
+            raise ConnectionError("the driver could not open another socket")
+        made[0].settimeout(timeout)
+        return made[0]
+
+    def guard(self, argv: Sequence[str], *, env: Overlay = None) -> Callable[[], None]:
+        key = self._login.new_key()
+        self._login.call("guard", key=key, argv=list(argv), env=dict(env or {}))
+        return lambda: self._undo(key)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        for key, _ in self._listeners.values():
+            del self._login.handlers[key]
+            self._undo(key)
+        self._pool.release(self._login)
+
+    def _undo(self, key: int) -> None:
+        with contextlib.suppress(ManagerError):
+            self._login.call("undo", key=key)
+
+
+class _RemoteProcess(Process):
+    def __init__(self, login: Login, argv: Sequence[str], stdin: str, env: Overlay) -> None:
+        self._login = login
+        self._key = login.new_key()
+        self._printed = bytearray()
+        self._code: int | None = None
+        self._ended = threading.Event()
+        login.handlers[self._key] = self._hear
+        self.pid = login.call("start", key=self._key, argv=list(argv), stdin=stdin, env=dict(env or {}))
+
+    def poll(self) -> int | None:
+        if self._code is None:
+            self._login.check()
+        return self._code
+
+    def output(self) -> str:
+        return bytes(self._printed).decode(errors="replace").replace("\r\n", "\n")
+
+    def stop(self, grace: float = 2.0) -> None:
+        with contextlib.suppress(ManagerError):
+            self._login.call("stop", key=self._key, grace=grace)
+            self._ended.wait(2)
+
+    def _hear(self, message: Message) -> None:
+        if message["event"] == "output":
+            self._printed += message["data"].encode("latin-1")
+            del self._printed[:-OUTPUT_LIMIT]
+        else:
+            self._code = message["code"]
+            self._ended.set()
+            del self._login.handlers[self._key]

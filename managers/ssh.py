@@ -1,0 +1,172 @@
+"""Workers on machines that the user can log in to."""
+
+import itertools
+import shlex
+import threading
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Self, Unpack, cast
+
+from managers.base import ClusterManager, Options, PathLike
+from managers.launch import Ending, Launch, ManagerError, Request, State, Status
+from managers.machines import Count, Machines, Spec, parse_specs, read_machine_file
+from managers.remote.destination import Destination, Route
+from managers.remote.failures import LoginFailed
+from managers.script import explain_exit, script_command, worker_script
+from managers.shell import LoginLost, Process, Shell, open_shell
+
+
+class SSHOptions(Options, total=False):
+    config: PathLike | None
+    ssh_command: str | Sequence[PathLike] | None
+
+
+class SSHManager(ClusterManager):
+    """Starts workers on other machines, through one SSH login each. No port is opened to the network.
+
+    By default workers use the driver's interpreter and folder where those exist on their machine, and otherwise a
+    Python of the same minor version from PATH, and the home folder.
+
+    Takes the options of `ClusterManager`, and:
+
+    Args:
+        hosts: each `"[count*][user@]host[:port]"` or `(host, count)`. A count is a number or `"auto"`, for as many
+            workers as fit that machine's CPUs. The default is 1.
+        config: an ssh_config file to read instead of `~/.ssh/config`.
+        ssh_command: log in with this program, which takes OpenSSH's options, as in `"ssh -i key"`.
+
+    Raises:
+        TypeError: an unknown option, or a host that is neither text nor a pair.
+        ValueError: a malformed host or count, or a missing `config`.
+    """
+
+    option_types = SSHOptions
+
+    def __init__(self, hosts: str | Iterable[Spec] | Mapping[str, Count], **options: Unpack[SSHOptions]) -> None:
+        self._machines = parse_specs(hosts)
+        counts = [count for count in self._machines.values() if count != "auto"]
+        super().__init__(sum(counts) if len(counts) == len(self._machines) else None, **cast(Options, options))
+        route = Route.of(self.hosts[0][0], options.get("config"), options.get("ssh_command"))
+        self.config, self.ssh_command = route.config, route.ssh_command
+        self._launches: list[_HostLaunch] = []
+        self._unreachable: set[Destination] = set()
+
+    @classmethod
+    def from_file(cls, path: PathLike, **options: Unpack[SSHOptions]) -> Self:
+        """Read the hosts from a machine file: one a line, with `#` for comments.
+
+        Raises:
+            OSError: the file cannot be read.
+            ValueError: a line is malformed, or there is no host.
+        """
+        return cls([(str(host), count) for host, count in read_machine_file(path).items()], **options)
+
+    @property
+    def hosts(self) -> list[tuple[str, Count]]:
+        """Each host once, with its number of workers."""
+        return [(str(host), count) for host, count in self._machines.items()]
+
+    def launch(self, request: Request) -> Sequence[Launch]:
+        self._launches = [launch for launch in self._launches if launch.status().state is not State.ENDED]
+        shares = self._machines if request.count is None else self._spread(request.count)
+        launches = [
+            _HostLaunch(self, request, host, count, self._free_ranks(host, count)) for host, count in shares.items()
+        ]
+        self._launches += launches
+        return launches
+
+    def __repr__(self) -> str:
+        specs = [host if count == 1 else f"{count}*{host}" for host, count in self.hosts]
+        return f"SSHManager({specs if len(specs) <= 4 else [*specs[:3], '...']})"
+
+    def _spread(self, total: int) -> Machines:
+        """Each further worker goes to the reachable host that is least full for its own count."""
+        largest = max((count for count in self._machines.values() if count != "auto"), default=1)
+        room = {host: largest if count == "auto" else count for host, count in self._machines.items()}
+        running: Counter[Destination] = Counter()
+        for launch in self._launches:
+            running[launch.host] += launch.count or room[launch.host]
+        added: Counter[Destination] = Counter()
+        for _ in range(total):
+            added[min(room, key=lambda h: (h in self._unreachable, (running[h] + added[h]) / room[h]))] += 1
+        return dict(added)
+
+    def _free_ranks(self, host: Destination, count: Count) -> range:
+        """Workers pick their GPUs by rank, so later ones must not take the ranks of those that still run."""
+        size = 1 if count == "auto" else count
+        taken = {rank for launch in self._launches if launch.host == host for rank in launch.ranks}
+        spans = (range(first, first + size) for first in itertools.count())
+        return next(span for span in spans if taken.isdisjoint(span))
+
+
+class _HostLaunch(Launch):
+    """Logs in from a thread of its own, so that a slow or broken host holds up no other."""
+
+    def __init__(self, manager: SSHManager, request: Request, host: Destination, count: Count, ranks: range) -> None:
+        self.host, self.ranks = host, ranks
+        self.job_id = str(host)
+        self.count = None if count == "auto" else count
+        self.command = f"{shlex.join([manager.python or 'python', *request.args])} (over SSH, on {host})"
+        self._manager = manager
+        self._lock = threading.Lock()
+        self._shell: Shell | None = None
+        self._process: Process | None = None
+        self._verdict: Status | None = None
+        self._login_output = ""
+        env = {"WORKERS_COUNT": str(count), "WORKERS_JOB": self.job_id, "WORKERS_CPUS": "1"}
+        env["WORKERS_LOCAL_RANK"] = str(ranks.start)
+        threading.Thread(target=self._start, args=(request, env), name=f"workers-ssh-{host}", daemon=True).start()
+
+    def status(self) -> Status:
+        if self._verdict is None and self._process is not None:
+            try:
+                if (code := self._process.poll()) is not None:
+                    reason, fix = explain_exit(self._manager, code)
+                    self._end(Ending.EXITED, reason, fix)
+            except LoginLost as lost:
+                self._end(Ending.LOGIN_LOST, str(lost))
+        if self._verdict is not None:
+            return self._verdict
+        return Status(State.RUNNING) if self._process else Status(State.QUEUED, f"logging in to {self.host}")
+
+    def output(self) -> str:
+        return self._login_output if self._process is None else self._process.output()
+
+    def cancel(self) -> None:
+        self.status()
+        self._end(Ending.CANCELLED, "cancelled")
+        with self._lock:
+            shell, self._shell = self._shell, None
+            if shell is not None:
+                if self._process is not None:
+                    self._process.stop()
+                shell.close()
+
+    def _end(self, ending: Ending, reason: str, fix: str = "") -> None:
+        self._verdict = self._verdict or Status(State.ENDED, reason, ending, fix)
+
+    def _start(self, request: Request, env: dict[str, str]) -> None:
+        manager = self._manager
+        try:
+            shell = open_shell(
+                self.job_id,
+                config=manager.config,
+                ssh_command=manager.ssh_command,
+                python=manager.python,
+                setup=manager.setup,
+            )
+            manager._unreachable.discard(self.host)
+            with self._lock:
+                if self._verdict is not None:
+                    shell.close()
+                    return
+                self._shell = shell
+                args = [*request.args, shell.address(request, loopback=True)]
+                argv, script = script_command(worker_script(manager, args, env=env, remote=True))
+                self._process = shell.start(argv, stdin=request.secret, env=script)
+        except LoginFailed as failure:
+            manager._unreachable.add(self.host)
+            self._login_output = failure.detail
+            self._end(Ending.NEVER_STARTS, failure.reason, failure.fix)
+        except Exception as error:  # Nobody waits on this thread, so the status must tell.
+            self._end(Ending.NEVER_STARTS, str(error) if isinstance(error, ManagerError) else repr(error))
