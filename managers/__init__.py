@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from managers.launch import State as State
     from managers.launch import Status as Status
     from managers.local import LocalManager as LocalManager
+    from managers.slurm import SlurmManager as SlurmManager
     from managers.ssh import SSHManager as SSHManager
 
 # Each name is imported on first use, so that a script pays only for the manager it names.
@@ -25,6 +26,7 @@ _HOMES = {
     "ManagerError": "launch",
     "Request": "launch",
     "SSHManager": "ssh",
+    "SlurmManager": "slurm",
     "State": "launch",
     "Status": "launch",
 }

@@ -1,0 +1,178 @@
+"""Workers as jobs: one `Launch` for each job or array element."""
+
+import contextlib
+import shlex
+import socket
+import threading
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from managers.batch.job import Job, JobInfo
+from managers.batch.logs import Logs, node_log, tail_on_node
+from managers.batch.polling import Polled
+from managers.batch.submission import Submission
+from managers.launch import Ending, Launch, ManagerError, Request, State, Status
+from managers.script import explain_exit
+
+if TYPE_CHECKING:
+    from managers.batch.manager import BatchManager
+
+LONGEST_LOG_PAUSE = 5.0
+LONGEST_NODE_PAUSE = 20.0
+NODE_LOG_DELAY = 1.0
+"""How long a running job's log may be missing before we look for it on the node."""
+_node_visits = threading.Semaphore(4)
+
+
+def launch_workers(manager: "BatchManager", request: Request) -> Sequence[Launch]:
+    submission = Submission(manager, request.name)
+    with submission.submitting():
+        scheduler = submission.scheduler
+        logs = manager.logs_type(scheduler.shell, request)
+        submission.held.callback(logs.close)
+        job = manager.worker_job(request, scheduler.shell.address(request), logs.stem)
+        ids = scheduler.submit(job)
+        submission.watch(ids)
+        command = shlex.join(manager.submit_command(job)) + scheduler.place
+        tails = _Tails(logs)
+        return [_ScriptLaunch(submission, id, command, job, index, tails) for index, id in enumerate(ids)]
+
+
+class JobLaunch(Launch):
+    """A launch whose status comes from the scheduler. A subclass says where its output is."""
+
+    def __init__(self, submission: Submission, job_id: str, count: int, command: str) -> None:
+        self.job_id, self.count, self.command = job_id, count, command
+        self._submission = submission
+        self._scheduler = submission.scheduler
+        self._manager = submission.scheduler.manager
+        self._lock = threading.RLock()
+        self._listed_by = time.monotonic() + self._manager.listing_delay
+        self._info = JobInfo(job_id, Status(State.QUEUED, "submitted"), listed=False)
+        """The last definite answer, with its status as interpreted."""
+        self._final: Status | None = None
+        self._left_queue = False
+
+    def status(self) -> Status:
+        info = None if self._final else self._submission.info(self.job_id)
+        with self._lock:
+            if self._final:
+                return self._final
+            if info is None or not (info.listed or self._info.listed or time.monotonic() > self._listed_by):
+                return self._info.status
+            if info.status.state is State.UNKNOWN:
+                return info.status
+            before, self._info = self._info, replace(info, node=info.node or self._info.node)
+            self._left_queue = info.status.state is State.ENDED
+            if (info.status.state, info.restarts) != (before.status.state, before.restarts):
+                self._moved_on()
+            status = info.status
+            with contextlib.suppress(ManagerError):
+                status = self._manager.interpret(self._scheduler, self._info, before, self.output)
+            self._info = replace(self._info, status=status)
+            # For workers there is no point in waiting for an epilogue, or for a job that will never run.
+            if status.state is State.ENDED or status.ending in (Ending.NEVER_STARTS, Ending.EXITED):
+                self._final = self._conclude(status, before.status.ending if not info.listed else None)
+            return self._final or status
+
+    def cancel(self) -> None:
+        self._mark_cancelled()
+        self._submission.release(self.job_id, cancel=not self._left_queue)
+
+    def expect_change(self) -> None:
+        self._submission.expect_change()
+
+    def dial(self, host: str, port: int, timeout: float) -> socket.socket:
+        return self._scheduler.shell.dial(host, port, timeout)
+
+    def _mark_cancelled(self) -> None:
+        self._final = self._final or Status(State.ENDED, "cancelled by the driver", Ending.CANCELLED)
+
+    def _conclude(self, status: Status, earlier: Ending | None) -> Status:
+        info, reason, fix = self._info, status.reason, status.fix
+        if info.exit_code is not None and status.ending is Ending.EXITED:
+            meaning, advice = explain_exit(self._manager, info.exit_code)
+            reason, fix = f"{reason}, {meaning}", fix or advice
+        if info.node:
+            reason += f" (on {info.node})"
+        return Status(State.ENDED, reason, earlier or status.ending or Ending.EXITED, fix)
+
+    @abstractmethod
+    def _moved_on(self) -> None:
+        """The job has started, stopped or been requeued."""
+
+
+class _Tails:
+    """Reads the logs that anyone has asked for, all with one command."""
+
+    def __init__(self, logs: Logs) -> None:
+        self.logs = logs
+        self._wanted: set[str] = set()
+        self.texts = Polled[dict[str, str]](self._read, {}, longest_pause=LONGEST_LOG_PAUSE)
+
+    def get(self, path: str, newer_than: float) -> str | None:
+        self._wanted.add(path)
+        return self.texts.get(newer_than).get(path)
+
+    def forget(self, path: str) -> None:
+        self._wanted.discard(path)
+
+    def _read(self) -> dict[str, str]:
+        try:
+            return self.logs.read(list(self._wanted.copy()))
+        except ManagerError:
+            return {}
+
+
+class _ScriptLaunch(JobLaunch):
+    def __init__(self, submission: Submission, job_id: str, command: str, job: Job, index: int, tails: _Tails) -> None:
+        super().__init__(submission, job_id, job.tasks, command)
+        self._job, self._index, self._tails = job, index, tails
+        self._path = job.log_path(index)
+        self._moved_at = time.monotonic()
+        self._text: str | None = None
+        self._node_text = Polled[str | None](self._read_on_node, None, longest_pause=LONGEST_NODE_PAUSE)
+
+    def output(self) -> str:
+        if self._final is None and self._info.status.state is State.RUNNING:
+            self._read_log(0)
+        return self._text or ""
+
+    def cancel(self) -> None:
+        self._tails.forget(self._path)
+        super().cancel()
+
+    def _moved_on(self) -> None:
+        self._moved_at = time.monotonic()
+        self._tails.texts.hurry()
+        self._node_text.hurry()
+        if self._info.status.state is State.QUEUED:
+            self._text = None  # the next run starts its log afresh
+
+    def _read_log(self, newer_than: float) -> None:
+        text = self._tails.get(self._path, newer_than)
+        running = self._info.status.state is State.RUNNING and not self._info.status.ending
+        if text is None and running and time.monotonic() > self._moved_at + NODE_LOG_DELAY:
+            text = self._node_text.get()
+        if text is not None:
+            self._text = text
+
+    def _read_on_node(self) -> str | None:
+        with _node_visits, contextlib.suppress(ManagerError):
+            return self._manager.read_on_node(self._scheduler, self._info, tail_on_node(self._job, self._index))
+        return None
+
+    def _conclude(self, status: Status, earlier: Ending | None) -> Status:
+        status = super()._conclude(status, earlier)
+        if status.ending in (Ending.NEVER_STARTS, Ending.LOGIN_LOST):
+            return status
+        self._read_log(time.monotonic())
+        self._tails.forget(self._path)
+        if self._text is None and self._info.node:
+            where = f"{self._path} or {node_log(self._job, self._index)}"
+            note = f"Its output is not visible here; if it printed any, that stayed on {self._info.node}, in {where}"
+            return replace(status, reason=f"{status.reason}. {note}")
+        return status

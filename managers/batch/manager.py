@@ -1,0 +1,250 @@
+"""What a scheduler has to say about itself."""
+
+import os
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from shlex import quote
+from typing import Unpack, cast
+
+from managers.base import ClusterManager, Options, PathLike
+from managers.batch.job import Identity, Job, JobInfo
+from managers.batch.launches import launch_workers
+from managers.batch.logs import Logs, redirect_output
+from managers.batch.scheduler import Scheduler
+from managers.launch import Launch, Request, Status
+from managers.script import worker_script
+from managers.shell import Completed, open_shell
+from managers.units import Duration, parse_limit, parse_size, warning_time
+
+_BODY_MARK = "WORKERS_SCRIPT_BODY"
+
+
+class BatchOptions(Options, total=False):
+    memory: str | None
+    time: Duration | None
+    partition: str | None
+    account: str | None
+    options: str | Sequence[str] | None
+    replace: bool
+    warn_before: Duration | None
+    via: str | None
+    ssh_config: PathLike | None
+    ssh_command: str | Sequence[str] | None
+    prefix: str | Sequence[str] | None
+    bin_dir: PathLike | None
+    template: Callable[[Job, str], str] | None
+
+
+class BatchManager(ClusterManager):
+    """Starts workers through a batch scheduler. A subclass describes its directives, commands and their output.
+
+    Ids that pass through a subclass are in the scheduler's own spelling; elsewhere they may end in `@cluster`.
+    Takes the options of `ClusterManager`, and:
+
+    Args:
+        memory: for each worker, such as `"2G"`.
+        time: the job's time limit, such as `"30m"`, `"01:30:00"` or a timedelta.
+        partition: the partition or queue.
+        account: the account or project to charge.
+        options: more of the scheduler's own flags, one for each item.
+        replace: submit successors for workers that are lost or near their time limit.
+        warn_before: how long before the limit workers stop taking work. Default: a tenth of it, at most two minutes.
+        via: the SSH host on which the scheduler's commands run.
+        ssh_config: the ssh_config file for `via`.
+        ssh_command: the ssh program to use for `via`.
+        prefix: shell lines to run before each of the scheduler's commands, such as `"module swap cluster/x"`.
+        bin_dir: the folder that holds those commands.
+        template: a site's own script. Given the job and a word that stands for our commands, it returns the text.
+
+    Raises:
+        TypeError: an unknown option.
+        ValueError: a value that cannot work.
+    """
+
+    option_types: type = BatchOptions
+    system: str
+    """The scheduler's name, for messages."""
+    program: str
+    """One of its commands. The others are taken to be in the same folder."""
+    marker: str
+    """What starts a directive, such as `#SBATCH`."""
+    usual_folders: Sequence[str] = ()
+    """Where to look for `program` when it is not on PATH. `*` is a wildcard."""
+    fixes: Mapping[str, str] = {}
+    """For a pattern in a refused submission's output, the likely fix."""
+    pair_unit = 1
+    """The seconds in the last field of a time such as `10:30`."""
+    listing_delay = 0.0
+    """How long a new job may be missing from the scheduler's list."""
+    logs_type = Logs
+
+    def __init__(self, n: int | None = None, **options: Unpack[BatchOptions]) -> None:
+        super().__init__(n, **cast(Options, options))
+        memory, bin_dir, ssh_config = options.get("memory"), options.get("bin_dir"), options.get("ssh_config")
+        self.memory = None if memory is None else parse_size("memory", memory)
+        self.time, self.warn_before = parse_limit(
+            options.get("time"), options.get("warn_before"), pair_unit=self.pair_unit
+        )
+        self.partition = one_line("partition", options.get("partition"))
+        self.account = one_line("account", options.get("account"))
+        self.options = tuple(filter(None, (one_line("options", item) for item in _items(options.get("options")))))
+        self.replace = bool(options.get("replace"))
+        self.via = one_line("via", options.get("via"))
+        self.ssh_config = None if ssh_config is None else os.fspath(ssh_config)
+        self.ssh_command = options.get("ssh_command")
+        self.prefix = _items(options.get("prefix"))
+        self.bin_dir = None if bin_dir is None else os.fspath(bin_dir)
+        self.template = options.get("template")
+
+    def connect(self) -> Scheduler:
+        """Reach the scheduler's commands. Close the result, or use it in `with`.
+
+        Raises:
+            ManagerError: the login failed, `prefix` failed, or the commands were not found.
+        """
+        shell = open_shell(self.via, config=self.ssh_config, ssh_command=self.ssh_command)
+        try:
+            return Scheduler(self, shell)
+        except BaseException:
+            shell.close()
+            raise
+
+    def launch(self, request: Request) -> Sequence[Launch]:
+        return launch_workers(self, request)
+
+    def script(self) -> str:
+        """What would be submitted, with stand-ins for the driver's address and the secret. Runs nothing."""
+        job = self.worker_job(self.sample_request(), "DRIVER_ADDRESS", "LOG_FOLDER/workers-NAME")
+        return self.compose(job, self.time, "")
+
+    @staticmethod
+    def sample_request() -> Request:
+        return Request("workers-NAME", ("WORKER_ARGUMENTS",), "SECRET", listen=str, accept=lambda _: None)
+
+    # What every scheduler describes.
+
+    @abstractmethod
+    def directives(self, job: Job) -> list[str]:
+        """The job's flags, without `marker`. Its own output goes to /dev/null: the script opens the log by itself."""
+
+    @abstractmethod
+    def identity(self, job: Job) -> Identity: ...
+
+    @abstractmethod
+    def submit_command(self, job: Job) -> list[str]:
+        """It gets the script on its standard input."""
+
+    @abstractmethod
+    def status_command(self, ids: Sequence[str]) -> list[str]:
+        """Lists at least these jobs; given none, all of the user's."""
+
+    @abstractmethod
+    def cancel_command(self, ids: Sequence[str]) -> list[str]: ...
+
+    @abstractmethod
+    def cancel_named_command(self, name: str) -> list[str]:
+        """Must work with no help from us, since it is also run after the driver's death."""
+
+    @abstractmethod
+    def parse_submission(self, done: Completed, job: Job) -> list[str]:
+        """The id of each element, in order; none if the output names no job."""
+
+    @abstractmethod
+    def parse_status(self, done: Completed) -> Iterable[JobInfo] | None:
+        """One entry for each job or element. None if the scheduler gave no answer, which is not an empty list."""
+
+    # What a scheduler or a site may change.
+
+    def requeue_command(self) -> list[str] | None:
+        """Requeues a job, from its node, once the job's id (without `@cluster`) is added. None if nothing can."""
+        return None
+
+    def cancel_failed(self, done: Completed) -> bool:
+        """Whether to try again. Most schedulers exit with an error for a job that is merely gone."""
+        return done.code is None
+
+    def command_environment(self, inherited: Mapping[str, str]) -> dict[str, str | None]:
+        """Variables to set for the scheduler's commands, or with None to remove."""
+        return {}
+
+    def cluster_name(self, scheduler: Scheduler) -> str:
+        """What tells this manager's job ids from another cluster's; empty for the default cluster."""
+        return re.sub(r"[^\w./-]", "_", "".join(" ".join(self.prefix).split()[-1:]))
+
+    def time_limit(self, scheduler: Scheduler) -> float | None:
+        """The seconds that a job will get, if known."""
+        return self.time
+
+    def send(self, scheduler: Scheduler, job: Job, script: str) -> Completed:
+        """Hand the script to the scheduler."""
+        return scheduler.run(self.submit_command(job), stdin=script)
+
+    def read_on_node(self, scheduler: Scheduler, info: JobInfo, command: str) -> str | None:
+        """What a shell command prints on a running job's node. None if there is no way to run it."""
+        return None
+
+    def interpret(self, scheduler: Scheduler, info: JobInfo, before: JobInfo, output: Callable[[], str]) -> Status:
+        """The status of a job of workers, given the previous look at it and a way to read its log. Called often."""
+        return info.status
+
+    def worker_job(self, request: Request, address: str, log_stem: str) -> Job:
+        """An array with a worker in each element."""
+        count = request.count or self.n or 1
+        body = worker_script(self, [*request.args, address], secret=request.secret, remote=bool(self.via))
+        return Job(request.name, body, log_stem, array=count if count > 1 else None, append=False)
+
+    def worker_environment(self) -> dict[str, str]:
+        # The scheduler does the killing. A job that ended by itself after a warning would not be requeued.
+        granted = {"WORKERS_GRACE": "inf", "WORKERS_CPUS": "1"}
+        return granted | ({"WORKERS_MEMORY": str(self.memory)} if self.memory else {}) | super().worker_environment()
+
+    def compose(self, job: Job, time_limit: float | None, cluster: str) -> str:
+        """The whole script. Our directives follow a template's, and its commands already print to our log."""
+        site = (
+            self.template(job, _BODY_MARK).lstrip("\ufeff \t\r\n").replace("\r\n", "\n")
+            if self.template
+            else _BODY_MARK
+        )
+        if site.count(_BODY_MARK) != 1:
+            raise ValueError("the template must contain the command exactly once")
+        rest = re.sub(r"\A(?:[ \t]*(?:#.*)?\n)*", "", site)
+        header = site.removesuffix(rest).splitlines()
+        lines = [
+            *([] if site.startswith("#!") else ["#!/bin/bash"]),
+            *header,
+            *(f"{self.marker} {directive}" for directive in self.directives(job)),
+            self.preamble(job, time_limit, cluster),
+            redirect_output(job),
+            # The line break after the body keeps whatever follows in a template off a here-document's last line.
+            rest.replace(_BODY_MARK, f"{job.body}\n"),
+        ]
+        return "\n".join(lines)
+
+    def preamble(self, job: Job, time_limit: float | None, cluster: str) -> str:
+        """Shell lines that set the variables which `Job` promises."""
+        who = self.identity(job)
+        suffix = quote(f"@{cluster}") if cluster else ""
+        identity = f'WORKERS_JOB="{who.id}"{suffix} WORKERS_ARRAY_INDEX="{who.index}" WORKERS_RESTARTS="{who.restarts}"'
+        if time_limit is None:
+            return f"export {identity}\nunset WORKERS_DEADLINE WORKERS_WARN_BEFORE"
+        warning = warning_time(time_limit, self.warn_before)
+        deadline = f'WORKERS_DEADLINE="$(($(date +%s) + {round(time_limit)}))" WORKERS_WARN_BEFORE={warning:g}'
+        return f"export {identity}\nexport {deadline}"
+
+
+def one_line(name: str, value: str | None) -> str | None:
+    """Text that is safe in a directive, where a line break would start a command."""
+    if value is None:
+        return None
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be text, not {value!r}")
+    if re.search(r"[\0\r\n]", value.strip()):
+        raise ValueError(f"{name} cannot hold a line break or NUL: {value!r}")
+    return value.strip() or None
+
+
+def _items(value: str | Sequence[str] | None) -> tuple[str, ...]:
+    if isinstance(value, Mapping):
+        raise TypeError(f"expected text or a list of texts, such as ['--name=value'], not {value!r}")
+    return (value,) if isinstance(value, str) else tuple(value or ())

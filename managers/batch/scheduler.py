@@ -1,0 +1,205 @@
+"""A scheduler's commands, run where they are. Knows jobs, and nothing of workers."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from shlex import quote
+from typing import TYPE_CHECKING, Self
+
+from managers.batch.job import Job, JobInfo
+from managers.launch import Ending, ManagerError, State, Status
+from managers.script import checked_lines, quote_path, script_command
+from managers.shell import Completed, Process, Shell
+
+if TYPE_CHECKING:
+    from managers.batch.manager import BatchManager
+
+IDS_PER_COMMAND = 500
+_FOUND = "found: "
+
+
+class Scheduler:
+    """One cluster's queue. Get it from `BatchManager.connect()`. Safe to use from many threads.
+
+    Every method raises ManagerError when the login to `via` is lost.
+    """
+
+    def __init__(self, manager: "BatchManager", shell: Shell) -> None:
+        self.manager, self.shell = manager, shell
+        inherited = shell.environment()
+        self._env = manager.command_environment(inherited)
+        self._windows = sys.platform == "win32" and shell.host is None
+        self.bin_dir = self._locate_on_windows() if self._windows else self._locate()
+        """The folder in which the commands were found."""
+        path, separator = inherited.get("PATH", ""), os.pathsep if self._windows else ":"
+        # Jobs inherit this PATH, so a folder that was only guessed must not come before the user's own.
+        if manager.bin_dir:
+            self._env["PATH"] = separator.join([self.bin_dir, path])
+        elif self.bin_dir not in path.split(separator) and not manager.prefix:
+            self._env["PATH"] = separator.join([path, self.bin_dir])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.shell.close()
+
+    @cached_property
+    def cluster(self) -> str:
+        """What follows `@` in job ids; empty for the default cluster."""
+        return self.manager.cluster_name(self)
+
+    @property
+    def place(self) -> str:
+        """For messages: where the commands run, when that is not simply here."""
+        after = f" after `{'; '.join(self.manager.prefix)}`" if self.manager.prefix else ""
+        return (f" on {self.shell.host}" if self.shell.host else "") + after
+
+    def submit(self, job: Job) -> list[str]:
+        """Queue a job, and return the id of each element. Nothing cancels it when this process ends.
+
+        Raises:
+            ManagerError: it was refused. After a time-out it may exist all the same: `find` tells.
+        """
+        job = replace(job, after=self._bare(job.after), after_any=self._bare(job.after_any))
+        done = self.manager.send(self, job, self.manager.compose(job, self.manager.time_limit(self), self.cluster))
+        ids = self.manager.parse_submission(done, job) if done.code == 0 else []
+        if not ids:
+            raise self.refusal(done)
+        return [self.qualified(id) for id in ids]
+
+    def refusal(self, done: Completed) -> ManagerError:
+        """The error for a submission that gave no job."""
+        text = f"{self.manager.system} did not accept the job{self.place}: {done.describe()}"
+        return ManagerError(f"{text}\n{self.fix_for(done.stdout + done.stderr)}".strip())
+
+    def fix_for(self, printed: str) -> str:
+        return next((fix for pattern, fix in self.manager.fixes.items() if re.search(pattern, printed)), "")
+
+    def status(self, ids: Sequence[str]) -> dict[str, JobInfo]:
+        """An entry for every id, from one query. If the scheduler does not answer, all are UNKNOWN."""
+        if not ids:
+            return {}
+        done, jobs = self._list(self._bare(ids))
+        if jobs is None:
+            silent = Status(State.UNKNOWN, f"{self.manager.system} did not answer: {done.describe()}")
+            return {id: JobInfo(id, silent) for id in ids}
+        gone = Status(State.ENDED, f"{self.manager.system} no longer lists it", Ending.EXITED)
+        listed = {info.id: info for info in jobs}
+        return {id: listed.get(id) or JobInfo(id, gone, listed=False) for id in ids}
+
+    def find(self, name: str | None = None) -> list[JobInfo]:
+        """The user's jobs of that name, or all of them. Finished ones count for as long as the scheduler lists them.
+
+        Raises:
+            ManagerError: the scheduler did not answer.
+        """
+        done, jobs = self._list(())
+        if jobs is None:
+            raise ManagerError(f"{self.manager.system} did not answer{self.place}: {done.describe()}")
+        return [info for info in jobs if name is None or info.name == name]
+
+    def cancel(self, ids: Sequence[str]) -> None:
+        """Jobs that are already gone are no error. Raises ManagerError if the scheduler did not answer."""
+        for start in range(0, len(ids), IDS_PER_COMMAND):
+            self._cancel(self.manager.cancel_command(self._bare(ids[start : start + IDS_PER_COMMAND])))
+
+    def cancel_named(self, name: str) -> None:
+        """Like `cancel`, for the user's jobs of that name."""
+        self._cancel(self.manager.cancel_named_command(name))
+
+    def requeue_command(self) -> list[str] | None:
+        """What a job runs on its node to be requeued, with `${WORKERS_JOB%@*}` added. It needs no PATH there."""
+        argv = self.manager.requeue_command()
+        return argv and [f"{self.bin_dir}/{argv[0]}", *argv[1:]]
+
+    def qualified(self, id: str) -> str:
+        return f"{id}@{self.cluster}" if self.cluster else id
+
+    def run(self, argv: Sequence[str], *, stdin: str = "", timeout: float = 60) -> Completed:
+        """Run one of the scheduler's commands: after `prefix`, with its folder on PATH."""
+        command, env = self._prepared(argv, {})
+        return replace(self.shell.run(command, stdin=stdin, env=env, timeout=timeout), argv=tuple(argv))
+
+    def start(self, argv: Sequence[str], *, stdin: str, env: dict[str, str]) -> Process:
+        """Like `run`, for a command that runs on."""
+        command, overlay = self._prepared(argv, env)
+        return self.shell.start(command, stdin=stdin, env=overlay)
+
+    def guard(self, argv: Sequence[str]) -> Callable[[], None]:
+        """Like `run`, once this process has died. Returns the function that calls it off."""
+        command, env = self._prepared(argv, {})
+        return self.shell.guard(command, env=env)
+
+    def _bare(self, ids: Sequence[str]) -> tuple[str, ...]:
+        suffix = f"@{self.cluster}" if self.cluster else ""
+        for id in ids:
+            # Equal numbers on two clusters are different jobs.
+            if not id.endswith(suffix):
+                raise ManagerError(f"Job {id} is not on cluster {self.cluster}")
+        return tuple(id.removesuffix(suffix) for id in ids)
+
+    def _list(self, ids: Sequence[str]) -> tuple[Completed, list[JobInfo] | None]:
+        done = self.run(self.manager.status_command(ids))
+        jobs = None if done.code is None else self.manager.parse_status(done)
+        return done, None if jobs is None else [replace(info, id=self.qualified(info.id)) for info in jobs]
+
+    def _cancel(self, argv: Sequence[str]) -> None:
+        done = self.run(argv)
+        if self.manager.cancel_failed(done):
+            raise ManagerError(f"{self.manager.system} did not cancel the job{self.place}: {done.describe()}")
+
+    def _prepared(self, argv: Sequence[str], env: dict[str, str]) -> tuple[list[str], dict[str, str | None]]:
+        if not self.manager.prefix:
+            return list(argv), {**self._env, **env}
+        # The command may itself need WORKERS_SCRIPT, so its variables are set only once ours has been used.
+        exports = "".join(f"export {name}={quote(value)}\n" for name, value in env.items())
+        words = " ".join(map(quote, argv))
+        command, script = script_command(f'{self._prefix()}PATH="$PATH":{quote(self.bin_dir)}\n{exports}exec {words}')
+        return command, {**self._env, **script}
+
+    def _prefix(self) -> str:
+        return f"{{\n{checked_lines(self.manager.prefix, 'prefix')}\n}} >&2\n" if self.manager.prefix else ""
+
+    def _locate(self) -> str:
+        program, given = self.manager.program, self.manager.bin_dir
+        usual = " ".join(f"{folder}/{program}" for folder in self.manager.usual_folders)
+        searches = [f"{quote_path(given)}/{program}"] if given else [f'"$(command -v {program})"', usual]
+        if self.shell.host and not given:
+            # sshd's PATH lacks what a profile adds.
+            searches.insert(1, f'"$(bash -lc "command -v {program}" </dev/null 2>/dev/null | tail -n 1)"')
+        report = f'[ -x "$file" ] && echo "{_FOUND}$(cd "${{file%/*}}" && pwd)" && exit'
+        loops = "".join(f"for file in {files}; do {report}; done\n" for files in searches)
+        command, script = script_command(f"{self._prefix()}{loops}exit 0")
+        done = self.shell.run(command, env={**self._env, **script})
+        if done.code != 0:
+            raise ManagerError(f"Could not reach {self.manager.system}{self.place}:\n{done.stderr.strip()}")
+        if found := re.search(f"^{_FOUND}(.+)", done.stdout, re.MULTILINE):
+            return found[1]
+        raise self._not_found()
+
+    def _locate_on_windows(self) -> str:
+        manager = self.manager
+        if manager.prefix:
+            raise ManagerError("prefix takes POSIX shell lines, which Windows cannot run")
+        folders = [manager.bin_dir] if manager.bin_dir else [os.environ.get("PATH", ""), *manager.usual_folders]
+        if found := shutil.which(manager.program, path=os.pathsep.join(map(os.path.expandvars, folders))):
+            return os.path.dirname(os.path.abspath(found))
+        raise self._not_found()
+
+    def _not_found(self) -> ManagerError:
+        manager = self.manager
+        looked = manager.bin_dir or ", ".join(
+            [f"PATH ({self.shell.environment().get('PATH')})", *manager.usual_folders]
+        )
+        return ManagerError(
+            f"{manager.system}'s `{manager.program}` was not found{self.place}. Looked in {looked}.\n"
+            "Pass bin_dir= its folder, prefix= a line that loads it, or via= a login node that has it."
+        )

@@ -1,0 +1,164 @@
+"""Jobs that belong to this process: watched together, and cancelled whatever becomes of it."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, ClassVar
+from weakref import WeakKeyDictionary
+
+from managers.batch.job import JobInfo
+from managers.batch.polling import Polled, in_background
+from managers.batch.scheduler import Scheduler
+from managers.launch import Ending, ManagerError, State, Status
+
+if TYPE_CHECKING:
+    from managers.batch.manager import BatchManager
+
+LONGEST_STATUS_PAUSE = 30.0
+RETRY_PAUSES = (1, 2, 4, 8, 15, *[30] * 20)
+"""Between attempts to cancel while the scheduler is away."""
+LATE_JOB_PAUSES = (1, 3, 6)
+"""Between sweeps for a job whose submission was cut short, and which may yet appear."""
+
+
+class Watcher:
+    """Asks about all the jobs of one manager with one query."""
+
+    _of: ClassVar["WeakKeyDictionary[BatchManager, Watcher]"] = WeakKeyDictionary()
+
+    def __init__(self) -> None:
+        self.watched: dict[str, Scheduler] = {}
+        self.answers = Polled[dict[str, JobInfo]](self._ask, {}, longest_pause=LONGEST_STATUS_PAUSE)
+
+    @classmethod
+    def of(cls, manager: "BatchManager") -> "Watcher":
+        return cls._of.setdefault(manager, cls())
+
+    def _ask(self) -> dict[str, JobInfo]:
+        watched = self.watched.copy()
+        answers: dict[str, JobInfo] = {}
+        # Oldest first, so that jobs from before a lost login are not taken for jobs of the login that replaced it.
+        while watched:
+            scheduler = next(iter(watched.values()))
+            try:
+                return answers | scheduler.status(list(watched))
+            except ManagerError as error:
+                lost = Status(State.ENDED, str(error), Ending.LOGIN_LOST)
+                answers |= {id: JobInfo(id, lost) for id, owner in watched.items() if owner is scheduler}
+                watched = {id: owner for id, owner in watched.items() if owner is not scheduler}
+        return answers
+
+
+class Submission:
+    """The jobs of one name, and all that is held for them. That is given back when the last of them is released."""
+
+    def __init__(self, manager: "BatchManager", name: str) -> None:
+        self.held = contextlib.ExitStack()
+        self.scheduler = self.held.enter_context(manager.connect())
+        self._name = name
+        self._watcher = Watcher.of(manager)
+        self._lock = threading.Lock()
+        self._cancelling = threading.Lock()
+        self._open: set[str] = set()
+        self._doomed: list[str] = []
+        self._fresh_after = 0.0
+
+    @contextlib.contextmanager
+    def submitting(self) -> Iterator[None]:
+        """Whatever interrupts the block, no job of this name is left."""
+        try:
+            self.guard(self.scheduler.manager.cancel_named_command(self._name))
+            yield
+        except ManagerError:
+            self._sweep(())
+            raise
+        except BaseException:
+            self._sweep(LATE_JOB_PAUSES)
+            raise
+
+    def guard(self, argv: Sequence[str]) -> None:
+        self.held.callback(_succeeds, self.scheduler.guard(argv))
+
+    def watch(self, ids: Sequence[str]) -> None:
+        self._open.update(ids)
+        self._watcher.watched.update(dict.fromkeys(ids, self.scheduler))
+        self.expect_change(within=0)
+
+    def info(self, id: str) -> JobInfo | None:
+        """None until the scheduler has been asked about it."""
+        info = self._watcher.answers.get(self._fresh_after).get(id)
+        if info and info.status.state is State.ENDED and info.listed:
+            self._watcher.watched.pop(id, None)
+        return info
+
+    def expect_change(self, within: float = 0.1) -> None:
+        """An answer from the last moment will do, so that a hundred workers lost together do not cost a query each."""
+        self._fresh_after = time.monotonic() - within
+        self._watcher.answers.hurry()
+
+    def release(self, id: str, *, cancel: bool) -> None:
+        """Stop watching a job, and cancel it if asked. Threads that come at the same time share one command."""
+        with self._lock:
+            if id not in self._open:
+                return
+            self._open.remove(id)
+            self._watcher.watched.pop(id, None)
+            if cancel:
+                self._doomed.append(id)
+        if not self._cancel_doomed():
+            in_background(lambda: _retry(self._cancel_doomed, RETRY_PAUSES))
+
+    def _cancel_doomed(self) -> bool:
+        with self._cancelling:
+            with self._lock:
+                ids, last = self._doomed.copy(), not self._open
+            if not _succeeds(lambda: self.scheduler.cancel(ids)):
+                return self._login_lost()
+            del self._doomed[: len(ids)]
+            if last:
+                self.held.close()
+            return True
+
+    def _login_lost(self) -> bool:
+        """Then the far side cancels the jobs, and nothing is left to retry."""
+        if self.scheduler.shell.host is None or _succeeds(lambda: self.scheduler.shell.run(["true"])):
+            return False
+        if not self._open:
+            self.held.close()
+        return True
+
+    def _sweep(self, pauses: Sequence[float]) -> None:
+        def cancel() -> bool:
+            return _succeeds(lambda: self.scheduler.cancel_named(self._name)) or self._login_lost()
+
+        def keep_sweeping() -> None:
+            for pause in pauses:
+                time.sleep(pause)
+                cancel()
+            if _retry(cancel, RETRY_PAUSES[:5]):
+                self.held.close()
+
+        if cancel() and not pauses:
+            self.held.close()
+        else:
+            in_background(keep_sweeping)
+
+
+def _succeeds(action: Callable[[], object]) -> bool:
+    try:
+        action()
+    except ManagerError:
+        return False
+    return True
+
+
+def _retry(attempt: Callable[[], bool], pauses: Sequence[float]) -> bool:
+    """If it never works, or the process exits first, the guard is still in place."""
+    if threading.current_thread() is threading.main_thread():
+        return False  # no thread could be started: the interpreter is exiting
+    for pause in pauses:
+        time.sleep(pause)
+        if attempt():
+            return True
+    return False

@@ -1,0 +1,47 @@
+"""Why a job of workers is ending, from all that is known of it. One look at the queue often does not tell."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from managers.batch import JobInfo
+from managers.launch import Ending, State, Status
+from managers.slurm import reports
+
+_IMPOSED = (Ending.PREEMPTED, Ending.NODE_FAILURE, Ending.TIME_LIMIT)
+
+
+def diagnose(info: JobInfo, before: JobInfo, output: Callable[[], str], node_states: Callable[[str], str]) -> Status:
+    status, earlier = info.status, before.status.ending if before.status.ending in _IMPOSED else None
+    if not isinstance(info, reports.SlurmJobInfo):
+        # An array element that is cancelled while it waits vanishes at once.
+        return replace(status, ending=Ending.CANCELLED) if before.status.state is State.QUEUED else status
+    if info.restarts and (status.state is State.QUEUED or info.completing) and status.ending is not Ending.NEVER_STARTS:
+        if info.restarts > before.restarts:
+            # A requeue wipes its cause from the job's record.
+            down = before.node and re.search(r"down|fail|\*", node_states(before.node))
+            earlier = earlier or (Ending.NODE_FAILURE if down else Ending.PREEMPTED)
+        if earlier:
+            return Status(status.state, f"requeued by Slurm: {status.reason}", earlier)
+    if status.state is State.QUEUED:
+        return status
+    stopping = (status.state is State.ENDED or info.completing) and info.restarts == before.restarts
+    if stopping and earlier and status.ending in (None, Ending.EXITED):
+        return replace(status, ending=earlier)
+    if info.completing and status.ending is None:
+        # Every other cause shows as a reason, and workers do not end well unless the driver has let them go.
+        return replace(status, ending=Ending.CANCELLED)
+    if info.tasks > 1 and not info.restarts:
+        return with_messages(replace(status, exited=before.status.exited), output())
+    return status
+
+
+def with_messages(status: Status, output: str) -> Status:
+    """Add what srun has printed."""
+    if nodes := reports.failed_nodes(output):
+        status = replace(status, reason=f"{status.reason}, node failure on {','.join(nodes)}")
+    if status.ending is Ending.EXITED and reports.ran_out_of_memory(output):
+        status = replace(status, ending=Ending.OUT_OF_MEMORY, fix=reports.MEMORY_FIX)
+    if status.ending in (None, Ending.EXITED):
+        status = replace(status, ending=reports.announced_ending(output) or status.ending)
+    return replace(status, exited=status.exited | reports.exited_tasks(output))

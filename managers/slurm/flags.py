@@ -1,0 +1,76 @@
+"""Slurm's flags: those a user gives, and those it would take from the environment."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+
+_OURS = {
+    ("--job-name", "-J"): "jobs are found and cancelled by the name that they are given",
+    ("--array", "-a"): "use mode='array'",
+    ("--clusters", "-M"): "use cluster=",
+    ("--output", "-o"): "use Cluster(log_dir=)",
+    ("--error", "-e"): "use Cluster(log_dir=)",
+    ("--input", "-i"): "workers read their secret there",
+    ("--label", "-l"): "output is labelled with the worker's id already",
+    ("--wait", "-W"): "it would stop workers that are still needed",
+    ("--wrap", "--wrap"): "use setup=",
+}
+# They would change what is printed, or where it goes.
+_ALWAYS_DROPPED = re.compile(
+    r"S(QUEUE|CANCEL|INFO)_\w+|SBATCH_(ARRAY_INX|WAIT|ERROR)|SRUN_(ERROR|INPUT|OUTPUT)"
+    r"|SLURM_(LABELIO|TIME_FORMAT|STD(IN|OUT|ERR)MODE|JOB_?ID|JOB_END_TIME|MEM_PER_\w+|UNBUFFEREDIO)"
+)
+# Inside a job, these describe that job, and sbatch and srun would take them as requests for the next.
+_OF_THE_JOB = re.compile(r"(SLURM|SRUN)_\w+|(CUDA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL")
+_OF_THE_USER = re.compile(r"SLURM_(CONF|CONF_SERVER|JWT|CLUSTERS|ACCOUNT|PARTITION|QOS|RESERVATION)")
+
+
+def split_flags(items: Sequence[str]) -> list[list[str]]:
+    """The words of each flag. An unquoted value after `--name=` is kept as it stands, up to the next flag."""
+    flags: list[list[str]] = []
+    for item in items:
+        whole = re.fullmatch(r"--[\w-]+=(?!['\"]).*", item) and not re.search(r"\s--?[A-Za-z]", item)
+        try:
+            words = [item] if whole else shlex.split(item)
+        except ValueError as error:
+            raise ValueError(f"options: cannot read {item!r}: {error}") from None
+        for word in words:
+            if word.startswith("-"):
+                flags.append([word])
+            elif flags and len(flags[-1]) == 1 and not re.match(r"--.*=", flags[-1][0]):
+                flags[-1].append(word)
+            else:
+                raise ValueError(f"options: {word!r} is not a flag. Write each like '--constraint=fast'.")
+    for names, why in _OURS.items():
+        if value_of(flags, *names) is not None:
+            raise ValueError(f"options cannot hold {names[0]}: {why}")
+    return flags
+
+
+def value_of(flags: Sequence[Sequence[str]], long: str, short: str) -> str | None:
+    """The last value given for a flag."""
+    for first, *rest in reversed(flags):
+        if first in (long, short):
+            return "".join(rest)
+        for start in (f"{long}=", short):
+            if first.startswith(start):
+                return first.removeprefix(start)
+    return None
+
+
+def as_directive(words: Sequence[str]) -> str:
+    """sbatch splits a directive at spaces and ends it at `#`, except between double quotes."""
+    return " ".join(
+        '"{}"'.format(re.sub(r'(["\\])', r"\\\1", word)) if re.search(r"""[\s#'"\\]""", word) else word
+        for word in words
+    )
+
+
+def harmful_variables(inherited: Mapping[str, str]) -> list[str]:
+    in_job = "SLURM_JOB_ID" in inherited
+    return [
+        name
+        for name in inherited
+        if _ALWAYS_DROPPED.fullmatch(name)
+        or (in_job and _OF_THE_JOB.fullmatch(name) and not _OF_THE_USER.fullmatch(name))
+    ]

@@ -1,0 +1,266 @@
+"""Slurm, described for the shared batch code."""
+
+import math
+import os
+import re
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, Unpack, cast, get_args
+
+from managers.batch import BatchManager, BatchOptions, Identity, Job, JobInfo, Scheduler
+from managers.batch.manager import one_line
+from managers.launch import Launch, Request, Status
+from managers.script import script_command, with_input, worker_script
+from managers.shell import Completed
+from managers.slurm import flags, reports, srun
+from managers.slurm.diagnosis import diagnose
+from managers.units import LONGEST_DEFAULT_WARNING, mebibytes
+
+Mode = Literal["auto", "srun", "sbatch", "array"]
+
+# Tasks that all see the node's GPUs, and were not told how many are theirs, get equal shares.
+_TASK_VARIABLES = """\
+export WORKERS_SLOT="${SLURM_PROCID:-0}" WORKERS_LOCAL_RANK="${SLURM_LOCALID:-0}"
+export WORKERS_CPUS="${SLURM_CPUS_PER_TASK:-1}"
+_w_count() { echo "$1" | tr , '\\n' | grep -c .; }
+if [ -n "$CUDA_VISIBLE_DEVICES" -a -z "$SLURM_GPUS_PER_TASK" ]; then
+    _w_gpus=$(($(_w_count "$CUDA_VISIBLE_DEVICES") / $(_w_count "${SLURM_GTIDS:-0}")))
+    [ $_w_gpus = 0 ] || export WORKERS_GPUS=$_w_gpus
+fi"""
+
+
+class SlurmOptions(BatchOptions, total=False):
+    qos: str | None
+    cluster: str | None
+
+
+class SlurmManager(BatchManager):
+    """Starts workers on Slurm. Takes the options of `BatchManager`, and:
+
+    Args:
+        n: how many workers. Default: the tasks of the allocation in which the driver runs, or else 1.
+        mode: `"srun"` runs one srun beside the driver, `"sbatch"` submits one job for all workers, and `"array"` a job
+            for each. `"auto"` is srun, except for a group that scales, which gets an array. Inside an allocation srun
+            makes a step of it, unless `partition`, `time`, `account`, `qos`, `cluster`, `prefix` or `via` is given.
+        qos: the quality of service.
+        cluster: another cluster, as for Slurm's `-M`.
+
+    Raises:
+        TypeError: an unknown option.
+        ValueError: a value that cannot work.
+    """
+
+    option_types = SlurmOptions
+    system, program, marker = "Slurm", "sbatch", "#SBATCH"
+    usual_folders = (
+        *("/usr/bin", "/usr/local/bin", "/opt/slurm/bin", "/usr/local/slurm/bin", "/opt/slurm/current/bin"),
+        *("/cm/shared/apps/slurm/current/bin", "/opt/software/slurm/bin"),
+    )
+    fixes: Mapping[str, str] = {
+        "nvalid partition": "Pass partition= one of those that `sinfo -s` lists.",
+        "Invalid account": "Pass account= one of those that `sacctmgr show associations user=$USER` lists.",
+        "Invalid qos": "Pass qos= one of those that `sacctmgr show qos` lists.",
+        "Invalid job array": "The array may be over MaxArraySize (`scontrol show config`). Ask for fewer at a time.",
+        "Unable to create step": "The allocation is too small. Ask for less, or pass time= to get a job of its own.",
+        "configuration is not available|Invalid (feature|generic)|More processors|can not be satisfied": (
+            "No node has all that. Compare cpus, memory, gpus and options with `sinfo -N -o '%N %c %m %G %f'`."
+        ),
+        "time limit is invalid": "Pass a time= within the partition's limit, which `sinfo -s` shows.",
+        "(unrecognized|invalid) option": "Correct options=. In the default mode they go to srun, otherwise to sbatch.",
+        "talking to (the )?database|No cluster .* known": "Check cluster= against `sacctmgr show clusters`.",
+        "contact slurm controller": "Slurm's controller is not answering. Try again when `scontrol ping` says UP.",
+    }
+
+    def __init__(self, n: int | None = None, mode: Mode = "auto", **options: Unpack[SlurmOptions]) -> None:
+        super().__init__(n, **cast(BatchOptions, options))
+        if mode not in get_args(Mode):
+            raise ValueError(f"mode must be one of {', '.join(get_args(Mode))}, not {mode!r}")
+        if self.template and mode == "srun":
+            raise ValueError("a template is a batch script, so it needs the mode 'sbatch' or 'array'")
+        self.mode = "sbatch" if self.template and mode == "auto" else mode
+        self.qos = one_line("qos", options.get("qos"))
+        self.cluster = one_line("cluster", options.get("cluster"))
+        if self.cluster and (self.cluster == "all" or "," in self.cluster):
+            raise ValueError(f"cluster names one cluster, not {self.cluster!r}. Add a manager for each.")
+        self.user_flags = flags.split_flags(self.options)
+
+    def launch(self, request: Request) -> Sequence[Launch]:
+        if self._wants_step() and (step := srun.launch_step(self, request)):
+            return [step]
+        if self.mode == "srun" or (self.mode == "auto" and not request.elastic):
+            return [srun.launch_job(self, request)]
+        return super().launch(request)
+
+    def script(self) -> str:
+        if self.mode in ("sbatch", "array"):
+            return super().script()
+        request = self.sample_request()
+        job = Job(request.name, "", "", tasks=self.n or 1)
+        step = self._wants_step() and srun.step_flags(self, job, os.environ["SLURM_JOB_ID"], self.cpus or 1)
+        task = f"{self.preamble(job, self.time, '')}\n{self.task_script(request, 'DRIVER_ADDRESS')}"
+        command = shlex.join(["srun", *(step or self.srun_flags(job))])
+        return f"# Each task of this command runs the lines below:\n# {command}\n{task}\n"
+
+    def resources(self, job: Job) -> list[str]:
+        """The flags that say what a new job asks for, in every mode. Override this to apply a site's rules."""
+        whole = job.tasks == 1
+        memory = self.memory and f"{mebibytes(self.memory if whole else -(-self.memory // (self.cpus or 1)))}M"
+        asked = {
+            "ntasks": job.tasks,
+            "cpus-per-task": self.cpus,
+            "mem" if whole else "mem-per-cpu": memory,
+            "gres" if whole else "gpus-per-task": self.gpus and (f"gpu:{self.gpus}" if whole else self.gpus),
+            "time": self.time and math.ceil(self.time / 60),
+            "partition": self.partition,
+            "account": self.account,
+            "qos": self.qos,
+        }
+        return [f"--{name}={value}" for name, value in asked.items() if value]
+
+    def directives(self, job: Job) -> list[str]:
+        return [flags.as_directive(flag) for flag in self._sbatch_flags(job)]
+
+    def identity(self, job: Job) -> Identity:
+        restarts = "${SLURM_RESTART_COUNT:-0}"
+        if job.array:
+            return Identity("${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID", "$SLURM_ARRAY_TASK_ID", restarts)
+        return Identity("$SLURM_JOB_ID", restarts=restarts)
+
+    def submit_command(self, job: Job) -> list[str]:
+        # The directives again, since only here do they beat the SBATCH_ variables that a site or a profile has set.
+        return ["sbatch", "--parsable", *(word for flag in self._sbatch_flags(job) for word in flag)]
+
+    def status_command(self, ids: Sequence[str]) -> list[str]:
+        jobs = sorted({id.partition("_")[0] for id in ids})
+        return self.squeue(f"--jobs={','.join(jobs)}" if 0 < len(jobs) <= 1000 else "--me")
+
+    def cancel_command(self, ids: Sequence[str]) -> list[str]:
+        return ["scancel", *self._on_cluster(), "--quiet", *ids]
+
+    def cancel_named_command(self, name: str) -> list[str]:
+        # Root's scancel would otherwise take any user's job of that name.
+        return ["sh", "-c", 'exec "$@" --user="$(id -u)"', "sh", *self.cancel_command([f"--name={name}"])]
+
+    def cancel_failed(self, done: Completed) -> bool:
+        return done.code != 0 and not re.search("Invalid job id|already complet", done.stderr)
+
+    def requeue_command(self) -> list[str]:
+        return ["scontrol", "requeue"]
+
+    def parse_submission(self, done: Completed, job: Job) -> list[str]:
+        # Sites print banners and quotas around the id, and wrappers drop --parsable.
+        found = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?\s*$", done.stdout, re.MULTILINE)
+        return [f"{found[-1]}_{index}" for index in range(job.array)] if found and job.array else found[-1:]
+
+    def parse_status(self, done: Completed) -> list[reports.SlurmJobInfo] | None:
+        return reports.parse_squeue(done.stdout) if done.code == 0 or "Invalid job id" in done.stderr else None
+
+    def command_environment(self, inherited: Mapping[str, str]) -> dict[str, str | None]:
+        return dict.fromkeys(flags.harmful_variables(inherited))
+
+    def cluster_name(self, scheduler: Scheduler) -> str:
+        if self.cluster or not self.prefix:
+            return self.cluster or ""
+        done = scheduler.run(["scontrol", "show", "config"])
+        if found := re.search(r"^ClusterName\s*=\s*(\S+)", done.stdout, re.MULTILINE):
+            return found[1]
+        raise scheduler.refusal(done)
+
+    def time_limit(self, scheduler: Scheduler) -> float | None:
+        if self.time and not self._flag("--time", "-t"):
+            return self.time
+        environment = scheduler.shell.environment()
+        family = "SLURM" if self.mode in ("auto", "srun") else "SBATCH"
+        if given := self._flag("--time", "-t") or environment.get(f"{family}_TIMELIMIT"):
+            return reports.seconds(given) or None
+        if self.template:
+            return None
+        chosen = self._flag("--partition", "-p") or self.partition or environment.get(f"{family}_PARTITION")
+        done = scheduler.run(["sinfo", *self._on_cluster(), "--noheader", "--all", "--format=%P|%L|%l"])
+        limits = [
+            reports.seconds(default) or reports.seconds(most)
+            for name, star, default, most in re.findall(r"^([^|*\n]+)(\*?)\|(.*)\|(.*)$", done.stdout, re.MULTILINE)
+            if (name in chosen.split(",") if chosen else star)
+        ]
+        return min(filter(None, limits), default=None)
+
+    def preamble(self, job: Job, time_limit: float | None, cluster: str) -> str:
+        lines = super().preamble(job, time_limit, cluster)
+        if self.time:
+            return lines
+        # Slurm 23.02 and later know better than our guess, which misses the limits of a QOS.
+        warning = f"$(((SLURM_JOB_END_TIME - $(date +%s)) / 10)); _w_most={LONGEST_DEFAULT_WARNING:g}"
+        chosen = "$((_w_tenth < _w_most ? _w_tenth : _w_most))" if self.warn_before is None else f"{self.warn_before:g}"
+        export = f'export WORKERS_DEADLINE="$SLURM_JOB_END_TIME" WORKERS_WARN_BEFORE="{chosen}"'
+        return f'{lines}\nif [ -n "$SLURM_JOB_END_TIME" ]; then\n    _w_tenth={warning}\n    {export}\nfi'
+
+    def worker_environment(self) -> dict[str, str]:
+        variables = super().worker_environment()
+        if not self.cpus and "WORKERS_CPUS" not in self.env:
+            del variables["WORKERS_CPUS"]  # the task knows
+        return variables
+
+    def worker_job(self, request: Request, address: str, log_stem: str) -> Job:
+        count = request.count or self.n or 1
+        if self.mode != "sbatch" or count == 1:
+            body = self.task_script(request, address, secret=request.secret)
+            return Job(request.name, body, log_stem, array=None if self.mode == "sbatch" else count, append=False)
+        command, env = script_command(self.task_script(request, address))
+        step = f'srun --ntasks={count} --cpus-per-task="${{SLURM_CPUS_PER_TASK:-1}}" {shlex.join(srun.STEP_FLAGS)}'
+        lines = [
+            "trap : TERM USR1 USR2",  # the workers get these themselves, and srun would answer one by killing them
+            *(f"export {name}={shlex.quote(value)}" for name, value in env.items()),
+            with_input(f"{step} {shlex.join(command)}", request.secret),
+        ]
+        return Job(request.name, "\n".join(lines), log_stem, tasks=count, append=False)
+
+    def read_on_node(self, scheduler: Scheduler, info: JobInfo, command: str) -> str | None:
+        if not isinstance(info, reports.SlurmJobInfo):
+            return None
+        beside = ["--overlap", "--mem=0", "--gres=none", "--cpu-bind=none", "--immediate=5", "--quiet", "--chdir=/"]
+        where = [f"--jobid={info.own_id}", f"--nodelist={info.batch_host}", "--nodes=1", "--ntasks=1"]
+        done = scheduler.run(["srun", *self._on_cluster(), *where, *beside, "/bin/sh", "-c", command], timeout=15)
+        return done.stdout if done.code == 0 and done.stdout else None
+
+    def interpret(self, scheduler: Scheduler, info: JobInfo, before: JobInfo, output: Callable[[], str]) -> Status:
+        def node_states(nodes: str) -> str:
+            return scheduler.run(["sinfo", *self._on_cluster(), "--noheader", f"--nodes={nodes}", "--format=%T"]).stdout
+
+        return diagnose(info, before, output, node_states)
+
+    def squeue(self, *filters: str) -> list[str]:
+        table = ["--noheader", "--all", "--array", "--states=all", f"--Format={reports.SQUEUE_FORMAT}"]
+        return ["squeue", *self._on_cluster(), *filters, *table]
+
+    def srun_flags(self, job: Job) -> list[str]:
+        user = [word for flag in self.user_flags for word in flag]
+        own = [f"--job-name={job.name}", f"--ntasks={job.tasks}", *srun.STEP_FLAGS]
+        return [*self._on_cluster(), *(flag for flag in self.resources(job) if flag not in own), *user, *own]
+
+    def task_script(self, request: Request, address: str, secret: str | None = None) -> str:
+        script = worker_script(self, [*request.args, address], secret=secret, remote=bool(self.via))
+        return f"{_TASK_VARIABLES}\n{script}"
+
+    def _sbatch_flags(self, job: Job) -> list[list[str]]:
+        own = [f"--job-name={job.name}", "--output=/dev/null", "--error=/dev/null", *self._on_cluster()]
+        if job.array:
+            own.append(f"--array=0-{job.array - 1}" + (f"%{job.max_running}" if job.max_running else ""))
+        if job.tasks > 1:
+            own.append("--no-kill")
+        if job.requeue is not None:
+            own.append("--requeue" if job.requeue else "--no-requeue")
+        waits = {"afterok": job.after, "afterany": job.after_any}
+        if dependency := ",".join(":".join([kind, *ids]) for kind, ids in waits.items() if ids):
+            own.append(f"--dependency={dependency}")
+        return [*([flag] for flag in self.resources(job)), *self.user_flags, *([flag] for flag in own)]
+
+    def _on_cluster(self) -> list[str]:
+        return [f"--clusters={self.cluster}"] if self.cluster else []
+
+    def _flag(self, long: str, short: str) -> str | None:
+        return flags.value_of(self.user_flags, long, short)
+
+    def _wants_step(self) -> bool:
+        asked = (self.partition, self.time, self.account, self.qos, self.cluster, self.prefix, self.via)
+        flagged = (self._flag("--partition", "-p"), self._flag("--time", "-t"), self._flag("--account", "-A"))
+        return self.mode in ("auto", "srun") and bool(os.environ.get("SLURM_JOB_ID")) and not any((*asked, *flagged))

@@ -1,0 +1,144 @@
+"""What Slurm says about a job, in squeue's table and in srun's messages. Plain functions of text."""
+
+import re
+from dataclasses import dataclass
+
+from managers.batch import JobInfo
+from managers.launch import Ending, State, Status
+from managers.units import parse_duration
+
+# The name comes last because it may hold the separator.
+_FIELDS = (
+    *("ArrayJobID", "ArrayTaskID", "JobID", "State", "Reason", "exit_code", "RestartCnt", "PreemptTime"),
+    *("NodeList", "BatchHost", "StartTime", "TimeLeft", "NumTasks", "Partition", "Name"),
+)
+SQUEUE_FORMAT = ":|,".join(_FIELDS) + ":"
+
+_WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
+_ENDING_OF_STATE = {
+    "BOOT_FAIL": Ending.NODE_FAILURE,
+    "CANCELLED": Ending.CANCELLED,
+    "COMPLETED": Ending.EXITED,
+    "DEADLINE": Ending.TIME_LIMIT,
+    "FAILED": Ending.EXITED,
+    "NODE_FAIL": Ending.NODE_FAILURE,
+    "OUT_OF_MEMORY": Ending.OUT_OF_MEMORY,
+    "PREEMPTED": Ending.PREEMPTED,
+    "TIMEOUT": Ending.TIME_LIMIT,
+}
+# COMPLETING hides the state, but not the reason.
+_ENDING_OF_REASON = {
+    "JobLaunchFailure": Ending.EXITED,
+    "NodeDown": Ending.NODE_FAILURE,
+    "NonZeroExitCode": Ending.EXITED,
+    "OutOfMemory": Ending.OUT_OF_MEMORY,
+    "RaisedSignal": Ending.EXITED,
+    "TimeLimit": Ending.TIME_LIMIT,
+}
+_ENDING_OF_MESSAGE = {
+    r"\*\*\* .* DUE TO TIME LIMIT": Ending.TIME_LIMIT,
+    r"\*\*\* .* DUE TO (PREEMPTION|JOB REQUEUE)": Ending.PREEMPTED,
+    r"\*\*\* .* DUE TO NODE FAILURE": Ending.NODE_FAILURE,
+    r"\*\*\* (STEP|JOB) \S+ ON \S+ CANCELLED AT": Ending.CANCELLED,
+}
+_FIX_FOR_HOPELESS_REASON = {
+    "PartitionTimeLimit": "Ask for less time, or choose another partition: `sinfo -s` shows their limits.",
+    "PartitionConfig|PartitionNodeLimit|BadConstraints|MaxMemPerLimit": (
+        "Ask for fewer workers, less time or less for each, or choose another partition: `sinfo -l` shows their limits."
+    ),
+    r"(QOS|Assoc)(Max\w+Per(Job|Node)\w*|Min\w+)": "Keep within the limits that `sacctmgr show qos` lists.",
+    "(Account|QOS)NotAllowed": "Choose an account and a qos that this partition allows.",
+    "DependencyNeverSatisfied": "A job that it waits for has failed.",
+}
+MEMORY_FIX = "Raise memory=."
+
+
+@dataclass(frozen=True)
+class SlurmJobInfo(JobInfo):
+    own_id: str = ""
+    """Each element of an array also has a plain number, which is the one that srun takes."""
+    batch_host: str = ""
+    tasks: int = 1
+    seconds_left: float | None = None
+    completing: bool = False
+
+
+def parse_squeue(text: str) -> list[SlurmJobInfo]:
+    rows = (line.split("|", len(_FIELDS) - 1) for line in text.splitlines())
+    return [_job(dict(zip(_FIELDS, map(str.strip, row), strict=True))) for row in rows if len(row) == len(_FIELDS)]
+
+
+def seconds(text: str) -> float | None:
+    """None for UNLIMITED and its kin. A bare number is minutes, as for sbatch."""
+    try:
+        return parse_duration("time", f"{text}m" if text.isdigit() else text, zero=True)
+    except ValueError:
+        return None
+
+
+def announced_ending(output: str) -> Ending | None:
+    """Why Slurm says that it is stopping the whole step."""
+    return next((ending for pattern, ending in _ENDING_OF_MESSAGE.items() if re.search(pattern, output)), None)
+
+
+def ran_out_of_memory(output: str) -> bool:
+    return bool(re.search(r"Detected \d+ oom.kill|: Out Of Memory|Exceeded job memory limit", output))
+
+
+def failed_nodes(output: str) -> list[str]:
+    return re.findall(r"^srun: error: Node failure on (\S+)", output, re.MULTILINE)
+
+
+def exited_tasks(output: str) -> frozenset[int]:
+    """From lines such as `srun: error: n1: tasks 0-2,5: Exited with exit code 3`."""
+    tasks: set[int] = set()
+    for ranges in re.findall(r"^srun: error: \S+ tasks? ([\d,-]+): ", output, re.MULTILINE):
+        for first, last in re.findall(r"(\d+)(?:-(\d+))?", ranges):
+            tasks.update(range(int(first), int(last or first) + 1))
+    return frozenset(tasks)
+
+
+def _job(row: dict[str, str]) -> SlurmJobInfo:
+    status = _status(row)
+    has_ended = status.state is State.ENDED or status.ending is Ending.EXITED
+    return SlurmJobInfo(
+        id=row["JobID"] if row["ArrayTaskID"] == "N/A" else f"{row['ArrayJobID']}_{row['ArrayTaskID']}",
+        status=status,
+        name=row["Name"],
+        node=row["NodeList"],
+        exit_code=_exit_code(row["exit_code"]) if has_ended else None,
+        restarts=_number(row["RestartCnt"]),
+        own_id=row["JobID"],
+        batch_host=row["BatchHost"],
+        tasks=_number(row["NumTasks"]),
+        seconds_left=seconds(row["TimeLeft"]),
+        completing=row["State"] == "COMPLETING",
+    )
+
+
+def _status(row: dict[str, str]) -> Status:
+    state, reason = row["State"], "" if row["Reason"] == "None" else row["Reason"]
+    if state in _WAITING:
+        for pattern, fix in _FIX_FOR_HOPELESS_REASON.items():
+            # With several partitions, the reason speaks of only one of them.
+            if re.fullmatch(pattern, reason) and "," not in row["Partition"]:
+                return Status(State.QUEUED, f"{state} with the reason {reason}", Ending.NEVER_STARTS, fix)
+        start = f", estimated start {row['StartTime']}" if row["StartTime"][:1].isdigit() else ""
+        return Status(State.QUEUED, f"{reason or state}{start}")
+    preempted = Ending.PREEMPTED if row["PreemptTime"][:1].isdigit() else None
+    if ending := _ENDING_OF_STATE.get(state):
+        fix = MEMORY_FIX if ending is Ending.OUT_OF_MEMORY else ""
+        return Status(State.ENDED, state, ending if state == "COMPLETED" else preempted or ending, fix)
+    ending = _ENDING_OF_REASON.get(reason.partition(":")[0]) if state == "COMPLETING" else None
+    return Status(State.RUNNING, state, preempted or ending)
+
+
+def _exit_code(text: str) -> int:
+    """Given as a wait status, or as `code:signal`."""
+    code, colon, signal = text.partition(":")
+    status = _number(code) << 8 | _number(signal) if colon else _number(code)
+    return -(status & 0x7F) or status >> 8 & 0xFF
+
+
+def _number(text: str) -> int:
+    return int(text) if text.isdigit() else 0
