@@ -18,7 +18,7 @@ _PACKAGE = "managers.remote.relay"
 _MODULES = ("mux", "commands", "network", "main")
 _LOADER = f"import sys;print({MARKER.decode().strip()!r},flush=True);exec(sys.stdin.buffer.readline())"
 _SUITABLE = "import sys;sys.exit(sys.version_info<(3,6))"
-_USUAL_PYTHONS = "python3 python /usr/bin/python3 /usr/libexec/platform-python"
+_USUAL_PYTHONS = "python3 python /usr/libexec/platform-python"  # The last is all that a bare RHEL 8 has.
 
 
 def script(python: str | None, setup: Sequence[str]) -> bytes:

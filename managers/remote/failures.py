@@ -26,7 +26,7 @@ UNREACHABLE = (
 )
 TOO_SLOW = (
     "it did not answer in time",
-    "Check that `{ssh} true` ends at once and asks nothing. ConnectTimeout in your ssh_config sets the limit.",
+    "Check that `{ssh} true` ends at once and asks nothing. For a slow host, raise ConnectTimeout in your ssh_config.",
 )
 NO_INTERPRETER = ("it has no Python on its PATH", "Name one with python=, or load one with setup=.")
 OTHER = (

@@ -20,6 +20,8 @@ Message = dict[str, Any]
 Connect = Callable[[Route, Settings, Receiver], Coroutine[None, None, Transport]]
 
 _CHATTER_LIMIT = 4096
+_STARTUP_TIME = 30
+"""For authentication, startup files and the relay, on top of the time allowed for connecting."""
 
 
 class Refused(ManagerError):
@@ -49,7 +51,7 @@ class Login:
     async def open(self, connect: Connect, settings: Settings, script: bytes) -> None:
         """Log in and start the relay. Raises LoginFailed."""
         try:
-            async with asyncio.timeout(settings.timeout):
+            async with asyncio.timeout(settings.connect_timeout + _STARTUP_TIME):
                 self.transport = await connect(self.route, settings, self)
                 self._write(script)
                 await self._settled.wait()

@@ -13,7 +13,7 @@ from managers.remote.destination import Destination, Route
 from managers.remote.settings import Settings
 from managers.remote.transport import Receiver, Transport
 
-# AES-GCM first: it costs about half of what the default, ChaCha20, does here.
+# AES-GCM first: in asyncssh it is much faster than the default, ChaCha20.
 _FAST_CIPHERS = "^aes128-gcm@openssh.com,aes256-gcm@openssh.com"
 _MOST_JUMPS = 8
 
@@ -83,6 +83,7 @@ async def _log_in(
             config=config,
             tunnel=hops[-1] if hops else None,
             known_hosts=known,
+            connect_timeout=options.connect_timeout or settings.connect_timeout,
             encryption_algs=() if options.config.get("Ciphers") else _FAST_CIPHERS,
             **given,
         )
@@ -108,6 +109,8 @@ def _known_hosts(options: asyncssh.SSHClientConnectionOptions) -> asyncssh.SSHKn
 def _cause(error: Exception) -> tuple[str, str]:
     if isinstance(error, asyncssh.PermissionDenied):
         return failures.DENIED
+    if isinstance(error, TimeoutError):
+        return failures.TOO_SLOW
     if isinstance(error, ValueError | FileNotFoundError | PermissionError):
         return "its ssh_config or a key cannot be used", "Correct it, or install OpenSSH, which is then used instead."
     return failures.UNREACHABLE if isinstance(error, OSError) else failures.OTHER

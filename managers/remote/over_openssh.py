@@ -52,7 +52,8 @@ class _Pipes(asyncio.SubprocessProtocol):
 async def connect(route: Route, settings: Settings, receiver: Receiver) -> Transport:
     # Even for `StrictHostKeyChecking no`, a key that has changed is refused.
     checking = "StrictHostKeyChecking=" + ("accept-new" if settings.accept_new_keys else "yes")
-    argv = [*route.ssh("-T", "-x", *(word for option in (*_OPTIONS, checking) for word in ("-o", option))), COMMAND]
+    options = (*_OPTIONS, checking, f"ConnectTimeout={settings.connect_timeout}")
+    argv = [*route.ssh("-T", "-x", *(word for option in options for word in ("-o", option))), COMMAND]
     try:
         # With no terminal and no askpass, a jump host's ssh cannot prompt either; nor does Ctrl-C reach them.
         ssh, _ = await asyncio.get_running_loop().subprocess_exec(

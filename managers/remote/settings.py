@@ -56,10 +56,9 @@ class Settings:
         return self.values.get("stricthostkeychecking") in ("accept-new", "false", "no")
 
     @property
-    def timeout(self) -> float:
-        """For the whole login, up to the relay's first word."""
+    def connect_timeout(self) -> int:
         given = self.values.get("connecttimeout", "")
-        return int(given) if given.isdigit() and int(given) else 30
+        return int(given) if given.isdigit() and int(given) else 15
 
     @property
     def first_server(self) -> str:

@@ -4,7 +4,9 @@ import hashlib
 import os
 import queue
 import random
+import shutil
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -13,7 +15,7 @@ import pytest
 
 from managers import ManagerError, Request
 from managers.shell import OUTPUT_LIMIT, LoginLost, open_shell
-from tests.support import alive, wait_until
+from tests.support import alive, require, wait_until
 
 both_transports = pytest.mark.parametrize("ssh_command", [None, "ssh"], ids=["asyncssh", "openssh"])
 
@@ -178,3 +180,18 @@ def test_a_program_that_only_the_profile_puts_on_path_is_found(start_sshd):
     (sshd.home / ".profile").write_text('echo Welcome\nexport PATH="$HOME/site:$PATH" SITE=found\n')
     with closing(open_shell(sshd.host, config=sshd.config)) as shell:
         assert shell.run(["site-tool"]).stdout == "found\n"
+
+
+def test_a_link_that_goes_silent_is_given_up_by_both_ends(start_sshd, tmp_path, monkeypatch):
+    require(os.geteuid() == 0 and shutil.which("nft"), "needs root, iproute2 and nftables, for a network namespace")
+    monkeypatch.setenv("WORKERS_SSH_SILENCE", "2")
+    sshd = start_sshd(prefix=["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"])
+    inside = ["nsenter", "--net", "--target", str(sshd.process.pid)]
+    with closing(open_shell(sshd.host, config=sshd.config, ssh_command=[*inside, "ssh"])) as shell:
+        shell.guard(["touch", str(tmp_path / "guarded")])
+        process = shell.start(["sleep", "60"])
+        drop_all = "add table ip cut; add chain ip cut input { type filter hook input priority 0; policy drop; }"
+        subprocess.run([*inside, "nft", drop_all], check=True)
+        with pytest.raises(LoginLost, match="nothing came from it"):
+            shell.run(["true"])
+        wait_until(lambda: (tmp_path / "guarded").exists() and not alive(process.pid))
