@@ -103,7 +103,9 @@ class BatchManager(ClusterManager):
         Raises:
             ManagerError: the login failed, `prefix` failed, or the commands were not found.
         """
-        shell = open_shell(self.via, config=self.ssh_config, ssh_command=self.ssh_command)
+        shell = open_shell(
+            self.via, config=self.ssh_config, ssh_command=self.ssh_command, python=self.python, setup=self.setup
+        )
         try:
             return Scheduler(self, shell)
         except BaseException:

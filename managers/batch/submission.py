@@ -11,6 +11,7 @@ from managers.batch.job import JobInfo
 from managers.batch.polling import Polled, in_background
 from managers.batch.scheduler import Scheduler
 from managers.launch import Ending, ManagerError, State, Status
+from managers.shell import LoginLost
 
 if TYPE_CHECKING:
     from managers.batch.manager import BatchManager
@@ -44,7 +45,8 @@ class Watcher:
             try:
                 return answers | scheduler.status(list(watched))
             except ManagerError as error:
-                lost = Status(State.ENDED, str(error), Ending.LOGIN_LOST)
+                gone = isinstance(error, LoginLost)
+                lost = Status(State.ENDED, str(error), Ending.LOGIN_LOST) if gone else Status(State.UNKNOWN, str(error))
                 answers |= {id: JobInfo(id, lost) for id, owner in watched.items() if owner is scheduler}
                 watched = {id: owner for id, owner in watched.items() if owner is not scheduler}
         return answers
@@ -114,23 +116,15 @@ class Submission:
             with self._lock:
                 ids, last = self._doomed.copy(), not self._open
             if not _succeeds(lambda: self.scheduler.cancel(ids)):
-                return self._login_lost()
+                return False
             del self._doomed[: len(ids)]
             if last:
                 self.held.close()
             return True
 
-    def _login_lost(self) -> bool:
-        """Then the far side cancels the jobs, and nothing is left to retry."""
-        if self.scheduler.shell.host is None or _succeeds(lambda: self.scheduler.shell.run(["true"])):
-            return False
-        if not self._open:
-            self.held.close()
-        return True
-
     def _sweep(self, pauses: Sequence[float]) -> None:
         def cancel() -> bool:
-            return _succeeds(lambda: self.scheduler.cancel_named(self._name)) or self._login_lost()
+            return _succeeds(lambda: self.scheduler.cancel_named(self._name))
 
         def keep_sweeping() -> None:
             for pause in pauses:
@@ -148,6 +142,8 @@ class Submission:
 def _succeeds(action: Callable[[], object]) -> bool:
     try:
         action()
+    except LoginLost:
+        pass  # the far side cancels the jobs
     except ManagerError:
         return False
     return True
