@@ -54,7 +54,7 @@ class JobLaunch(Launch):
         self._info = JobInfo(job_id, Status(State.QUEUED, "submitted"), listed=False)
         """The last definite answer, with its status as interpreted."""
         self._final: Status | None = None
-        self._left_queue = False
+        self._stage: tuple[State, Ending | None, int] = (State.QUEUED, None, 0)
 
     def status(self) -> Status:
         info = None if self._final else self._submission.info(self.job_id)
@@ -66,8 +66,8 @@ class JobLaunch(Launch):
             if info.status.state is State.UNKNOWN:
                 return info.status
             before, self._info = self._info, replace(info, node=info.node or self._info.node)
-            self._left_queue = info.status.state is State.ENDED
-            if (info.status.state, info.restarts) != (before.status.state, before.restarts):
+            if (stage := (info.status.state, info.status.ending, info.restarts)) != self._stage:
+                self._stage = stage
                 self._moved_on()
             status = info.status
             with contextlib.suppress(ManagerError):
@@ -80,7 +80,7 @@ class JobLaunch(Launch):
 
     def cancel(self) -> None:
         self._mark_cancelled()
-        self._submission.release(self.job_id, cancel=not self._left_queue)
+        self._submission.release(self.job_id, cancel=self._stage[0] is not State.ENDED)
 
     def expect_change(self) -> None:
         self._submission.expect_change()
@@ -102,7 +102,7 @@ class JobLaunch(Launch):
 
     @abstractmethod
     def _moved_on(self) -> None:
-        """The job has started, stopped or been requeued."""
+        """The job has started, is being stopped, has ended or was requeued."""
 
 
 class _Tails:
@@ -137,8 +137,8 @@ class _ScriptLaunch(JobLaunch):
         self._node_text = Polled[str | None](self._read_on_node, None, longest_pause=LONGEST_NODE_PAUSE)
 
     def output(self) -> str:
-        if self._final is None and self._info.status.state is State.RUNNING:
-            self._read_log(0)
+        if self._final is None and self._info.status.state is not State.QUEUED:
+            self._read_log(self._moved_at if self._info.status.ending else 0)
         return self._text or ""
 
     def cancel(self) -> None:
@@ -169,7 +169,7 @@ class _ScriptLaunch(JobLaunch):
         status = super()._conclude(status, earlier)
         if status.ending in (Ending.NEVER_STARTS, Ending.LOGIN_LOST):
             return status
-        self._read_log(time.monotonic())
+        self._read_log(self._moved_at)
         self._tails.forget(self._path)
         if self._text is None and self._info.node:
             where = f"{self._path} or {node_log(self._job, self._index)}"

@@ -10,7 +10,7 @@ from managers.units import parse_duration
 # The name comes last because it may hold the separator.
 _FIELDS = (
     *("ArrayJobID", "ArrayTaskID", "JobID", "State", "Reason", "exit_code", "RestartCnt", "PreemptTime"),
-    *("NodeList", "BatchHost", "StartTime", "TimeLeft", "NumTasks", "Partition", "Name"),
+    *("NodeList", "BatchHost", "StartTime", "TimeLeft", "NumTasks", "cpus-per-task", "Partition", "Name"),
 )
 SQUEUE_FORMAT = ":|,".join(_FIELDS) + ":"
 
@@ -59,6 +59,7 @@ class SlurmJobInfo(JobInfo):
     """Each element of an array also has a plain number, which is the one that srun takes."""
     batch_host: str = ""
     tasks: int = 1
+    cpus_per_task: int = 1
     seconds_left: float | None = None
     completing: bool = False
 
@@ -86,7 +87,7 @@ def ran_out_of_memory(output: str) -> bool:
 
 
 def failed_nodes(output: str) -> list[str]:
-    return re.findall(r"^srun: error: Node failure on (\S+)", output, re.MULTILINE)
+    return sorted(set(re.findall(r"^srun: error: Node failure on (\S+)", output, re.MULTILINE)))
 
 
 def exited_tasks(output: str) -> frozenset[int]:
@@ -111,6 +112,7 @@ def _job(row: dict[str, str]) -> SlurmJobInfo:
         own_id=row["JobID"],
         batch_host=row["BatchHost"],
         tasks=_number(row["NumTasks"]),
+        cpus_per_task=_number(row["cpus-per-task"]) or 1,
         seconds_left=seconds(row["TimeLeft"]),
         completing=row["State"] == "COMPLETING",
     )

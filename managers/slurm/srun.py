@@ -78,8 +78,8 @@ def step_flags(manager: "SlurmManager", job: Job, job_id: str, cpus: int) -> lis
 
 def _share_out(manager: "SlurmManager", request: Request, allocation: SlurmJobInfo) -> tuple[int, int]:
     """How many workers, and how many CPUs for each."""
-    tasks = int(os.environ.get("SLURM_NTASKS") or allocation.tasks or 1)
-    cpus_per_task = int(os.environ.get("SLURM_CPUS_PER_TASK") or 1)
+    # If the driver runs under srun, the environment describes only its own step.
+    tasks, cpus_per_task = max(int(os.environ.get("SLURM_NTASKS") or 1), allocation.tasks), allocation.cpus_per_task
     count = request.count or manager.n or max(1, tasks * cpus_per_task // (manager.cpus or cpus_per_task))
     return count, manager.cpus or (cpus_per_task if max(count, manager.n or 0) <= tasks else 1)
 

@@ -1,0 +1,62 @@
+"""The script that starts a worker, under bash and under a plain POSIX shell."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from managers import SlurmManager
+from managers.script import explain_exit, worker_script
+
+ECHO = ["-c", "import os, sys; print(os.environ.get('A'), os.getcwd(), sys.stdin.read())"]
+
+
+@pytest.fixture(params=["bash", "sh"])
+def run(request):
+    def run(env=None, **options):
+        manager = SlurmManager(1, **options)
+        argv = [shutil.which(request.param), "-c", worker_script(manager, ECHO)]
+        done = subprocess.run(argv, input="secret", capture_output=True, text=True, env=env)
+        return done, explain_exit(manager, done.returncode)[0]
+
+    return run
+
+
+def test_setup_may_span_lines_and_cannot_eat_the_secret(run, tmp_path):
+    (tmp_path / "lenient").write_text('false\nA="$A$#"\n')
+    setup = "\ufeffcat\r\n\r\n# a comment\r\nif true; then\r\n  export A=\\\r\nx\r\nfi\r\n. ./lenient\r\nset -eu\r\n"
+    done, _ = run(setup=[setup, "cat >/dev/null <<END\nit's\nEND"], cwd=tmp_path)
+    assert done.stdout == f"x0 {tmp_path} secret\n", done.stderr
+
+
+@pytest.mark.parametrize("line", ["false", "false && true", ". /nope", "exit 0", "if", "echo 'open"])
+def test_any_failing_line_is_named(run, line):
+    done, meaning = run(setup=["true", line, "true"])
+    assert not done.stdout
+    assert "setup line 2 failed" in done.stderr
+    assert meaning.endswith(f"setup line 2 failed: {line}")
+
+
+def test_a_missing_folder_or_interpreter_has_its_own_code(run, tmp_path):
+    assert "working folder /nope" in run(cwd="/nope")[1]
+    for python in ("/nope", "no-such-python", tmp_path):
+        assert f"interpreter {python} was not found" in run(python=python)[1]
+
+
+def test_a_tilde_is_the_home_of_the_far_side(run, tmp_path):
+    (tmp_path / "a $b").mkdir()
+    (tmp_path / "py").symlink_to(sys.executable)
+    done, _ = run(env=os.environ | {"HOME": str(tmp_path)}, cwd="~/a $b", python="~/py")
+    assert done.stdout == f"None {tmp_path}/a $b secret\n"
+
+
+def test_another_python_is_found_where_the_drivers_is_missing(run, tmp_path, monkeypatch):
+    (tmp_path / "python3").symlink_to("/bin/false")
+    (tmp_path / "uname").symlink_to(shutil.which("uname"))
+    real = sys.executable
+    monkeypatch.setattr(sys, "executable", "/nope/python")
+    assert "was not found" in run(env={"PATH": str(tmp_path)})[1]
+    (tmp_path / "python").symlink_to(real)
+    assert run(env={"PATH": str(tmp_path)})[0].stdout.endswith("secret\n")
