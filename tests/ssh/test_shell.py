@@ -172,16 +172,6 @@ def test_a_frozen_far_side_is_noticed(start_sshd, monkeypatch):
             shell.run(["true"])
 
 
-def test_a_program_that_only_the_profile_puts_on_path_is_found(start_sshd):
-    sshd = start_sshd()
-    (sshd.home / "site").mkdir()
-    (sshd.home / "site" / "site-tool").write_text('#!/bin/sh\necho "$SITE"\n')
-    (sshd.home / "site" / "site-tool").chmod(0o755)
-    (sshd.home / ".profile").write_text('echo Welcome\nexport PATH="$HOME/site:$PATH" SITE=found\n')
-    with closing(open_shell(sshd.host, config=sshd.config)) as shell:
-        assert shell.run(["site-tool"]).stdout == "found\n"
-
-
 def test_a_link_that_goes_silent_is_given_up_by_both_ends(start_sshd, tmp_path, monkeypatch):
     require(os.geteuid() == 0 and shutil.which("nft"), "needs root, iproute2 and nftables, for a network namespace")
     monkeypatch.setenv("WORKERS_SSH_SILENCE", "2")

@@ -1,9 +1,7 @@
 """Commands on the far host. Each is watched by a small shell, so that it ends even if the relay is killed."""
 
 import contextlib
-import functools
 import os
-import shutil
 import signal
 import subprocess
 import threading
@@ -16,7 +14,6 @@ if TYPE_CHECKING:
 
 _REPEAT = 'for pause in 0 1 2 4; do sleep $pause; "$@"; done'
 _END_GROUP = 'kill -s TERM -- "-$1" && sleep 2 && kill -s KILL -- "-$1"'
-_ENVIRONMENT_FOLLOWS = b"workers-environment:"
 
 
 class Guard:
@@ -37,7 +34,7 @@ class Guard:
 
 
 def guard(argv: "list[str]", changes: "Changes") -> Guard:
-    return Guard(_REPEAT, argv, _environment(argv[0], changes))
+    return Guard(_REPEAT, argv, _environment(changes))
 
 
 class Command:
@@ -49,7 +46,7 @@ class Command:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=stderr,
-            env=_environment(argv[0], changes),
+            env=_environment(changes),
             start_new_session=True,
         )
         self.pid = self._process.pid
@@ -132,25 +129,11 @@ def _encode(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
 
 
-def _environment(program: str, changes: "Changes") -> "dict[bytes, bytes]":
+def _environment(changes: "Changes") -> "dict[bytes, bytes]":
     env = dict(os.environb)
-    # Many sites put their scheduler on PATH only in the profile, which sshd does not read for a command.
-    if "/" not in program and not shutil.which(program):
-        env.update(_login_environment())
     for name, value in changes.items():
         if value is None:
             env.pop(_encode(name), None)
         else:
             env[_encode(name)] = _encode(value)
     return env
-
-
-@functools.lru_cache(maxsize=1)
-def _login_environment() -> "dict[bytes, bytes]":
-    try:
-        shell = Command([shutil.which(os.environ.get("SHELL", "sh")) or "/bin/sh", "-l"], {}, subprocess.PIPE)
-    except OSError:
-        return {}
-    _, printed, _ = shell.complete(f"echo {_ENVIRONMENT_FOLLOWS.decode()}; env -0\n", 20)
-    entries = _encode(printed).partition(_ENVIRONMENT_FOLLOWS + b"\n")[2].split(b"\0")[:-1]
-    return {name: value for name, _, value in (entry.partition(b"=") for entry in entries)}
