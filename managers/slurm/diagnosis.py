@@ -16,6 +16,8 @@ def diagnose(info: JobInfo, before: JobInfo, output: Callable[[], str], node_sta
     if not isinstance(info, reports.SlurmJobInfo):
         # An array element that is cancelled while it waits vanishes at once.
         return replace(status, ending=Ending.CANCELLED) if before.status.state is State.QUEUED else status
+    if before.status.state is State.QUEUED and status.state is not State.QUEUED:
+        earlier = None  # that was about its previous run
     if info.restarts and (status.state is State.QUEUED or info.completing) and status.ending is not Ending.NEVER_STARTS:
         if info.restarts > before.restarts:
             # A requeue wipes its cause from the job's record.
