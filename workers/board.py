@@ -1,0 +1,40 @@
+"""The board: a few numbers in memory that a runner shares with its supervisor.
+
+Through it the supervisor sees what runs and until when, even while the runner holds the GIL or after it has died,
+and the runner pays a store instead of a message. Each cell has one writer, except SIGNAL_REASON, which the runner clears.
+"""
+
+from typing import Any, Final
+
+# Written by the runner
+CLAIMED: Final = 0  # the ticket that it took last, written before it looks at EPOCH
+STARTED: Final = 1  # the ticket that it began last
+ITEM: Final = 2  # the item of a batch that it took last, likewise written before it looks at EPOCH
+ARMED: Final = 3  # 1 while user code runs, and so may be interrupted
+DEADLINE: Final = 4  # monotonic time at which the call or item has run too long; 0 for never
+OVERRUN_AT: Final = 5  # monotonic time from which work behind this call should be handed back; 0 for never
+BEGAN_AT: Final = 6  # monotonic time
+IDLE_AFTER: Final = 7  # the bytes it had received when it last ran out of work
+
+# Written by the supervisor
+EPOCH: Final = 8
+WARNED: Final = 9  # 1 once the worker is about to be stopped
+ENDS_AT: Final = 10  # epoch seconds of the job's end; 0 if unknown
+DRAINS: Final = 11  # how often it has emptied an output pipe
+SIGNAL_TICKET: Final = 12  # for which call, item and reason the last SIGINT was sent
+SIGNAL_ITEM: Final = 13
+SIGNAL_REASON: Final = 14
+
+SIZE: Final = 15 * 8
+
+# Values of SIGNAL_REASON
+FOR_TIMEOUT: Final = 1
+FOR_USER: Final = 2
+FOR_WARNING: Final = 3
+
+Cells = Any
+"""A memoryview of doubles."""
+
+
+def cells_of(memory: Any) -> Cells:
+    return memoryview(memory).cast("d")

@@ -1,0 +1,1 @@
+"""The user's side: launches, dispatch, logs, and the services that workers ask for."""

@@ -1,0 +1,291 @@
+"""One cluster's driver: the context of the user's threads, and the owner of all that lives on the loop."""
+
+import asyncio
+import itertools
+import os
+import socket
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from workers.context import DRIVER_ID, Context, Fault, Target, Task, current
+from workers.driver import descriptors
+from workers.driver.dispatch import Dispatcher
+from workers.driver.fleet import Fleet
+from workers.driver.gate import Gate
+from workers.driver.logs import Logs
+from workers.driver.loop import IoLoop
+from workers.driver.nesting import Nesting, RelayedTask
+from workers.driver.replay import Replay
+from workers.driver.services import Services
+from workers.driver.worker import Worker
+from workers.errors import WorkerLost, WorkersError
+from workers.net.listening import Binding
+from workers.running import Inline
+from workers.tail import Tail
+from workers.threads import in_background
+from workers.wire import messages
+from workers.wire.by_value import Home
+from workers.wire.parcel import Parcel
+
+_CHECKS_PER_LIVENESS = 4
+_FULL_LOGS_KEPT = 32
+"""Of workers that are gone. Older ones keep only their last few lines."""
+
+
+class Record(NamedTuple):
+    """What is known of a worker, here or gone."""
+
+    info: tuple[Any, ...]
+    tail: Tail
+    fate: str = ""
+
+
+class _Request(Future[Any]):
+    work: asyncio.Future[Any] | None = None
+
+
+class _Serving(threading.local):
+    task: Task | None = None
+    """The worker's call to the driver that this thread is running."""
+
+
+class Hub(Context):
+    my_id = DRIVER_ID
+
+    def __init__(self, logs: Logs, binding: Binding, liveness: float) -> None:
+        super().__init__()
+        self.logs = logs
+        self.io = IoLoop()
+        self.gate = Gate(self.io, binding)
+        self.dispatcher = Dispatcher(self._hopeless)
+        self.services, self.replay, self.nesting = Services(self), Replay(self), Nesting(self)
+        self.fleets: dict[str, Fleet] = {}
+        self.workers: dict[int, Worker] = {}
+        self.has_had_workers = False
+        self.closed: str | None = None
+        """Why it can no longer be used."""
+        self._liveness = liveness
+        self._liveness_check: asyncio.TimerHandle | None = None
+        self._ids = itertools.count(DRIVER_ID + 1)
+        self._gone: dict[int, Record] = {}
+        self._recently_gone: deque[Record] = deque()
+        self._serving = _Serving()
+        self._closing = threading.Lock()
+        self._inbox: deque[Task] = deque()
+        self._waking = False
+        self._wake, self._woken = socket.socketpair()
+        self._woken.setblocking(False)
+        self.io.soon(self.io.loop.add_reader, self._woken, self._take_inbox)
+
+    # For the user's threads. They only pass messages, so a Ctrl-C at any point leaves the loop's state whole.
+
+    def submit(self, task: Task) -> None:
+        self._check_open()
+        if type(task.arguments) is Parcel or type(task.function) is Parcel:
+            self._check_anchors(task)
+        if task.awaited and self._runs_here(task):
+            self._run_here(task)
+            return
+        try:
+            self._inbox.append(task)
+            if not self._waking:
+                self._waking = True
+                self._wake.send(b"!")
+        except OSError:  # closed by another thread meanwhile
+            self._fail_inbox()
+        except BaseException:
+            self.io.soon(self._take_inbox)
+            raise
+
+    def interrupt(self, task: Task) -> None:
+        if not self.closed:
+            self.io.soon(self.stop, task)
+
+    def waiting_for(self, task: Task | None) -> None:
+        if self._serving.task is not None:
+            self.io.soon(self._note_wait, self._serving.task, task)
+
+    def request(self, name: str, *arguments: Any) -> "Future[Any]":
+        return self.on_loop(lambda: self.services.start(None, name, arguments))
+
+    def on_loop(self, start: Callable[[], asyncio.Future[Any]]) -> "Future[Any]":
+        self._check_open()
+        request = _Request()
+
+        def finish(work: asyncio.Future[Any]) -> None:
+            request.work = None
+            error = WorkersError(self.closed or "The wait was given up.") if work.cancelled() else work.exception()
+            request.set_result(work.result()) if error is None else request.set_exception(error)
+
+        def begin() -> None:
+            request.work = start()
+            request.work.add_done_callback(finish)
+
+        if not self.io.soon(begin):
+            self._check_open()
+        return request
+
+    def tell(self, name: str, *arguments: Any) -> None:
+        if not self.closed:
+            self.io.soon(self.services.start, None, name, arguments)
+
+    def abandon(self, request: "Future[Any]") -> None:
+        if isinstance(request, _Request) and not request.done():
+            self.io.soon(lambda: request.work and request.work.cancel())
+
+    def after_output(self) -> None:
+        self.logs.flush_echo()
+
+    def forget_value(self, key: int, users: set[int]) -> None:
+        """Called by a finalizer, so on any thread and at any moment."""
+        if not self.closed:
+            self.io.soon(self._forget_value, key, users)
+
+    def close(self) -> None:
+        with self._closing:
+            if self.closed:
+                return
+            closing = self.on_loop(lambda: self.io.spawn(self._close()))
+            self.closed = "This cluster is closed."
+            closing.result()
+            self.io.stop()
+            self._wake.close()
+            self._woken.close()
+            self._fail_inbox()
+            self.values.clear()
+            self.logs.close()
+
+    def disown(self) -> None:
+        """In a forked child, which must neither keep the parent's links open nor end its workers."""
+        if not self.closed:
+            self.closed = "This cluster belongs to the process that this one was forked from."
+            descriptors.disown([*self.gate.open_descriptors(), self._wake.fileno(), self._woken.fileno()])
+        self._closing = threading.Lock()
+
+    def record_of(self, worker_id: int) -> Record:
+        if worker_id == DRIVER_ID:
+            return Record((DRIVER_ID, socket.gethostname(), os.getpid(), None, "driver", 0, 0), Tail())
+        if (worker := self.workers.get(worker_id)) is not None:
+            job = worker.job.launch.job_id
+            info = (worker.id, worker.identity.host, worker.pid, job, worker.state, worker.restarts, worker.peak_memory)
+            return Record(info, worker.tail)
+        if worker_id not in self._gone:
+            raise ValueError(f"There has been no worker {worker_id!r} in this cluster.")
+        return self._gone[worker_id]
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise WorkersError(self.closed)
+
+    def _check_anchors(self, task: Task) -> None:
+        for payload in (task.function, task.arguments):
+            if isinstance(payload, Parcel) and any(anchor.context is not self for anchor in payload.anchors):
+                raise WorkersError("A handle or channel of one cluster cannot be passed to the workers of another.")
+
+    def _runs_here(self, task: Task) -> bool:
+        return task.target == DRIVER_ID or (task.target is None and not self.has_had_workers)
+
+    def _run_here(self, task: Task) -> None:
+        outer, self._serving.task = self._serving.task, task if isinstance(task, RelayedTask) else self._serving.task
+        chosen = current.chosen.set(self)
+        try:
+            Inline("the driver", Home(vars(sys.modules["__main__"]))).run(task, DRIVER_ID)
+        finally:
+            current.chosen.reset(chosen)
+            self._serving.task = outer
+
+    def _fail_inbox(self) -> None:
+        while self._inbox:
+            self._inbox.popleft().failed(WorkersError(self.closed), Fault.FINAL, -1)
+
+    # On the loop
+
+    def _take_inbox(self) -> None:
+        try:  # noqa: SIM105 - the hot path
+            self._woken.recv(64)
+        except BlockingIOError:
+            pass
+        self._waking = False
+        while self._inbox:
+            self.route(self._inbox.popleft())
+
+    def route(self, task: Task) -> None:
+        if self._runs_here(task):
+            in_background(self._run_here, task)
+        else:
+            self.dispatcher.submit(task)
+
+    def stop(self, task: Task) -> None:
+        self._take_inbox()
+        if (seat := self.dispatcher.withdraw(task)) is not None and seat.id in self.workers:
+            self.workers[seat.id].command(messages.INTERRUPT, task.ticket)
+
+    def next_worker_id(self) -> int:
+        return next(self._ids)
+
+    def admit(self, worker: Worker) -> None:
+        self.workers[worker.id] = worker
+        self.has_had_workers = True
+        self.replay.prepare(worker)
+        worker.begin(self._liveness / _CHECKS_PER_LIVENESS, self._liveness)
+        self.dispatcher.add(worker.seat)
+        if self._liveness_check is None:
+            self._check_liveness()
+
+    def bury(self, worker: Worker, fate: str) -> None:
+        self._gone[worker.id] = record = self.record_of(worker.id)._replace(fate=fate)
+        del self.workers[worker.id]
+        self._recently_gone.append(record)
+        if len(self._recently_gone) > _FULL_LOGS_KEPT:
+            self._recently_gone.popleft().tail.shrink(8 << 10)
+
+    def forget_fleet(self, fleet: Fleet) -> None:
+        self.fleets.pop(fleet.name, None)
+        self.replay.forget(fleet.name)
+
+    def _check_liveness(self) -> None:
+        """Counts checks, not seconds: however long this process stalls, that is one check."""
+        for worker in list(self.workers.values()):
+            worker.silent_checks += 1
+            if worker.silent_checks > _CHECKS_PER_LIVENESS + 1:
+                worker.drop(f"it did not answer for {self._liveness:g} s: its process is frozen, or its link is cut")
+        delay = self._liveness / _CHECKS_PER_LIVENESS
+        self._liveness_check = self.io.loop.call_later(delay, self._check_liveness) if self.workers else None
+
+    def _note_wait(self, within: Task, task: Task | None) -> None:
+        self._take_inbox()
+        self.nesting.driver_waits(within, task)
+
+    def _forget_value(self, key: int, users: set[int]) -> None:
+        if key in self.values:
+            in_background(self.values.pop, key, None)
+        for worker_id in users & self.workers.keys():
+            self.workers[worker_id].line.tell("forget", key)
+
+    def _hopeless(self, target: Target) -> Exception | None:
+        if isinstance(target, int):
+            if target in self._gone:
+                return WorkerLost(self._gone[target].fate)
+            return WorkersError(f"There is no worker {target}. worker_ids() lists those there are.")
+        fleets = [fleet for fleet in self.fleets.values() if target in (None, fleet.name)]
+        if any(fleet.may_grow for fleet in fleets):
+            return None
+        reasons = [str(fleet.error) for fleet in fleets if fleet.error is not None]
+        reasons += [seat.closed for seat in self.dispatcher.seats.values() if seat.closed and seat.serves(target)][:1]
+        reasons += [record.fate for record in self._recently_gone if _was_in(record, target)][-1:]
+        return WorkerLost("\n".join([self.closed or "No worker is left to run this, and none is coming.", *reasons]))
+
+    async def _close(self) -> None:
+        self._take_inbox()
+        self.dispatcher.fail_all(lambda: WorkerLost("The cluster was closed before this call started."))
+        await asyncio.gather(*(fleet.close("the cluster was closed") for fleet in list(self.fleets.values())))
+        self.dispatcher.review()
+        await self.gate.close()
+
+
+def _was_in(record: Record, target: Target) -> bool:
+    return not isinstance(target, frozenset) or record.info[0] in target

@@ -1,0 +1,83 @@
+"""The driver's event loop, on a thread of its own so that the user's thread, and its own loop, stay free."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from workers.threads import in_background
+
+T = TypeVar("T")
+
+
+class IoLoop:
+    def __init__(self) -> None:
+        self.loop = asyncio.SelectorEventLoop()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._thread = threading.Thread(target=self._run, name="workers-io", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        try:
+            self.loop.run_forever()
+            while leftovers := asyncio.all_tasks(self.loop):
+                for task in leftovers:
+                    task.cancel()
+                self.loop.run_until_complete(asyncio.wait(leftovers))
+        finally:
+            self.loop.close()
+
+    def stop(self) -> None:
+        self.soon(self.loop.stop)
+        self._thread.join()
+
+    def soon(self, function: Callable[..., object], *arguments: Any) -> bool:
+        """From any thread. False if the loop has closed."""
+        try:
+            self.loop.call_soon_threadsafe(function, *arguments)
+        except RuntimeError:
+            return False
+        return True
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """From the loop. Keeps the task alive, as asyncio does not."""
+        task = self.loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def blocking(self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+        """From the loop: run `function` on a helper thread."""
+        future: asyncio.Future[T] = self.loop.create_future()
+
+        def settle(setter: Callable[[Any], None], value: Any) -> None:
+            with contextlib.suppress(asyncio.InvalidStateError):  # nobody waits any more
+                setter(value)
+
+        def run() -> None:
+            try:
+                self.soon(settle, future.set_result, function(*arguments))
+            except Exception as error:
+                self.soon(settle, future.set_exception, error)
+
+        in_background(run)
+        return future
+
+
+class Changes:
+    """Lets coroutines wait until a condition on the loop's own state holds."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def announce(self) -> None:
+        self._event.set()
+        self._event.clear()
+
+    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while not condition():
+                    await self._event.wait()
+        return bool(condition())

@@ -1,0 +1,119 @@
+"""What a runner does before it takes work: its settings, then every successful `everywhere`, in order."""
+
+import asyncio
+import pickle
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from workers.context import Fault, Target, Task
+from workers.driver.dispatch import SetupTask
+from workers.node import settings
+from workers.tail import quote
+from workers.wire import messages, pickling
+from workers.wire.failures import describe_error
+from workers.wire.parcel import Payload
+
+if TYPE_CHECKING:
+    from workers.driver.hub import Hub
+    from workers.driver.worker import Worker
+
+_SUCCESS = (messages.PLAIN, messages.VALUE)
+
+
+class _Step(NamedTuple):
+    function: Payload
+    arguments: Payload
+    target: Target
+
+
+class _Setup(SetupTask):
+    def __init__(self, worker: "Worker", step: _Step, then: Callable[[Payload], None] | None = None) -> None:
+        super().__init__(step.function, step.arguments, worker.id)
+        self._worker, self._then = worker, then
+        self._generation = worker.line.generation
+
+    def again(self) -> None:
+        if self._generation == self._worker.line.generation:  # a new runner starts from the top anyway
+            self._worker.seat.setup.appendleft(self)
+
+    def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
+        worker = self._worker
+        if outcome not in _SUCCESS:
+            worker.retire(f"it could not replay an everywhere call.{quote('The error', describe_error(payload))}")
+            return
+        if self._then is not None:
+            self._then(payload)
+        if not worker.seat.setup and worker.state in ("starting", "restarting"):
+            worker.set_state("ready")
+
+    def failed(self, error: Exception, fault: Fault, item: int) -> None:
+        if self._worker.state not in ("draining", "lost", "removed"):
+            self._worker.retire(f"it could not finish its start-up and everywhere calls. {error}")
+
+
+class _Everywhere(Task):
+    def __init__(self, worker: "Worker", step: _Step) -> None:
+        super().__init__(step.function, step.arguments, worker.id)
+        self.worker = worker
+        self.ran_in: int | None = None
+        self.ended: asyncio.Future[tuple[int, int, Payload]] = worker.hub.io.loop.create_future()
+
+    def starting(self, worker: int) -> bool:
+        return worker == self.worker.id  # a checkpoint must not move it to another
+
+    def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
+        self.ran_in = self.worker.line.generation if outcome in _SUCCESS else None
+        self.ended.set_result((self.worker.id, outcome, payload))
+
+    def failed(self, error: Exception, fault: Fault, item: int) -> None:
+        self.ended.set_result((self.worker.id, -1, pickling.dumps(error)))
+
+
+class Replay:
+    def __init__(self, hub: "Hub") -> None:
+        self._hub = hub
+        self._steps: list[_Step] = []
+
+    def prepare(self, worker: "Worker") -> None:
+        """Queue all that a new runner of this worker must do first."""
+
+        def note_pid(payload: Payload) -> None:
+            assert isinstance(payload, bytes)
+            worker.pid = pickle.loads(payload)
+
+        same_installation = worker.order.loopback and worker.identity.executable == sys.executable
+        arguments = (worker.id, [str(folder) for folder in sys.path] if same_installation else [])
+        first = _Step(pickling.dumps(settings.apply), pickling.dumps((arguments, {})), None)
+        worker.seat.setup.clear()
+        worker.seat.setup.append(_Setup(worker, first, note_pid))
+        worker.seat.setup.extend(_Setup(worker, step) for step in self._steps if worker.seat.serves(step.target))
+
+    def record(self, function: Payload, arguments: Payload, target: Target, done: dict[int, Any] | None = None) -> None:
+        """Have every runner run this before further work, now and later, except those that have `done` it."""
+        step = _Step(function, arguments, target)
+        self._steps.append(step)
+        for worker in list(self._hub.workers.values()):
+            if worker.seat.serves(target) and (done or {}).get(worker.id) != worker.line.generation:
+                worker.seat.setup.append(_Setup(worker, step))
+                self._hub.dispatcher.fill(worker.seat)
+
+    def forget(self, target: Target) -> None:
+        self._steps = [step for step in self._steps if step.target != target]
+
+    async def everywhere(self, function: Payload, arguments: Payload, target: Target) -> list[tuple[int, int, Payload]]:
+        """Gives (worker, outcome, payload) for each, with outcome -1 and a pickled error where there was no answer."""
+        step = _Step(function, arguments, target)
+        workers = [worker for worker in self._hub.workers.values() if worker.state in ("ready", "restarting")]
+        tasks = [_Everywhere(worker, step) for worker in workers if worker.seat.serves(target)]
+        for task in tasks:
+            self._hub.dispatcher.submit(task)
+        try:
+            results = [await asyncio.shield(task.ended) for task in tasks]
+        except asyncio.CancelledError:
+            for task in tasks:
+                self._hub.stop(task)
+            raise
+        if all(task.ran_in is not None for task in tasks):
+            self.record(function, arguments, target, {task.worker.id: task.ran_in for task in tasks})
+        return results

@@ -1,0 +1,181 @@
+"""What any process may ask of the driver, through `Context.request`. Runs on the loop.
+
+Each service takes the asker first: a worker, or None for the driver's own threads.
+"""
+
+import asyncio
+import inspect
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from workers.context import DRIVER_ID, Target
+from workers.driver.nesting import RelayedTask
+from workers.driver.objects import Cached, Channel, Kept, Shared
+from workers.errors import WorkerLost, WorkersError
+from workers.wire import pickling
+from workers.wire.parcel import Parcel, Payload
+
+if TYPE_CHECKING:
+    from workers.driver.hub import Hub
+    from workers.driver.worker import Worker
+
+    Asker = Worker | None
+
+_MAPPED_FROM = 1 << 20
+"""A shared value with this many bytes of buffers is kept once per host."""
+
+
+class Services:
+    def __init__(self, hub: "Hub") -> None:
+        self._hub = hub
+        self._unsettled: dict[int, weakref.WeakSet[Kept]] = {}
+
+    def start(self, asker: "Asker", name: str, arguments: tuple[Any, ...]) -> asyncio.Future[Any]:
+        """A plain service runs at once, so that it keeps its place among the asker's other messages."""
+        answer: asyncio.Future[Any] = self._hub.io.loop.create_future()
+        try:
+            value = getattr(self, name)(asker, *arguments)
+        except Exception as error:
+            answer.set_exception(error)
+            return answer
+        if inspect.iscoroutine(value):
+            return self._hub.io.spawn(value)
+        answer.set_result(value)
+        return answer
+
+    def runner_gone(self, worker: "Worker") -> None:
+        self._hub.nesting.worker_waits(worker, None)
+        for kept in self._unsettled.pop(worker.id, ()):
+            kept.orphan()
+
+    # The cluster
+
+    def worker_ids(self, asker: "Asker") -> list[int]:
+        return sorted(worker_id for fleet in self._hub.fleets.values() for worker_id in fleet.ids)
+
+    def members(self, asker: "Asker", target: Target) -> list[int]:
+        seats = self._hub.dispatcher.seats
+        return [worker_id for worker_id in self.worker_ids(asker) if seats[worker_id].serves(target)]
+
+    def capacity(self, asker: "Asker", target: Target) -> tuple[int, float]:
+        """How many workers serve the target, and how long a batch should run for its round trip not to matter."""
+        lengths = sorted(seat.batch_seconds for seat in self._hub.dispatcher.members(target))
+        return (len(lengths), lengths[len(lengths) // 2]) if lengths else (0, 0.02)
+
+    def worker_info(self, asker: "Asker", worker_id: int) -> tuple[Any, ...]:
+        return self._hub.record_of(worker_id).info
+
+    def worker_logs(self, asker: "Asker", worker_id: int) -> str:
+        return self._hub.record_of(worker_id).tail.text()
+
+    def interrupt_workers(self, asker: "Asker", worker_ids: list[int]) -> None:
+        for worker_id in worker_ids:
+            self._hub.record_of(worker_id)
+        for worker_id in worker_ids or list(self._hub.workers):
+            worker = self._hub.workers.get(worker_id)
+            if worker is not None and worker is not asker and worker.state in ("ready", "draining"):
+                for task in list(worker.seat.flights.values())[:1]:
+                    self._hub.stop(task)
+
+    async def everywhere(self, asker: "Asker", function: Payload, arguments: Payload, target: Target) -> Any:
+        if asker is not None:
+            raise WorkersError("Only the driver can call everywhere: a worker would wait for itself.")
+        return await self._hub.replay.everywhere(function, arguments, target)
+
+    def has_had_workers(self, asker: "Asker") -> bool:
+        return self._hub.has_had_workers
+
+    # Calls from workers
+
+    def submit(
+        self, asker: "Worker", key: int, function: Payload, arguments: Payload, target: Target, *rest: Any
+    ) -> bool:
+        """False if the asker should run it itself."""
+        if self._hub.nesting.runs_inline(asker, target):
+            return False
+        task = RelayedTask(asker, key, function, arguments, target)
+        task.flags, task.timeout, task.checkpoint, task.size, task.behind, task.awaited = rest
+        self._hub.route(task)
+        return True
+
+    def interrupt_task(self, asker: "Worker", key: int) -> None:
+        if key in asker.line.tasks:
+            self._hub.stop(asker.line.tasks[key])
+
+    def waiting(self, asker: "Worker", key: int | None) -> None:
+        self._hub.nesting.worker_waits(asker, None if key is None else asker.line.tasks.get(key))
+
+    def checkpoint(self, asker: "Worker", ticket: int, item: int, payload: Payload) -> None:
+        if (task := asker.seat.flights.get(ticket)) is None:
+            raise WorkersError("save_checkpoint was called after its call had ended.")
+        task.strikes = 0
+        task.saved(item, payload)
+
+    # Handles
+
+    def release(self, asker: "Worker", key: int, received: int, sent: int) -> None:
+        asker.holdings.release(key, received, sent)
+
+    def share(self, asker: "Asker", payload: Payload) -> Shared:
+        return Shared(self._hub, payload)
+
+    def fetch(self, asker: "Asker", shared: Shared) -> Payload:
+        self._note_user(asker, shared)
+        return shared.payload
+
+    async def locate(self, asker: "Asker", shared: Shared) -> tuple[bool, Any, Payload]:
+        """Like `fetch`, but says whether the value is to be mapped, and from where if its host has a copy."""
+        payload = self.fetch(asker, shared)
+        if asker is None or not isinstance(payload, Parcel) or sum(map(len, payload.parts[1:])) < _MAPPED_FROM:
+            return False, None, payload
+        return True, *await shared.locate(asker)
+
+    def note_copy(self, asker: "Worker", shared: Shared, location: Any) -> None:
+        shared.note_copy(asker, location)
+
+    def keep(self, asker: "Asker") -> Kept:
+        kept = Kept(self._hub)
+        if asker is not None:
+            self._unsettled.setdefault(asker.id, weakref.WeakSet()).add(kept)
+        return kept
+
+    def settle(self, asker: "Asker", kept: Kept, worker_id: int, error: Payload | None) -> None:
+        kept.settle(worker_id, error)
+
+    async def fetch_kept(self, asker: "Asker", kept: Kept) -> tuple[bool, Payload | None]:
+        """(True, the value), (True, None) if the asker has it itself, or (False, why its call failed)."""
+        await kept.settled.wait()
+        if kept.error is not None:
+            return False, kept.error
+        if kept.worker_id == (DRIVER_ID if asker is None else asker.id):
+            return True, None
+        if kept.worker_id == DRIVER_ID:
+            return True, await self._hub.io.blocking(pickling.dumps, self._hub.values[kept.key])
+        worker = self._hub.workers.get(kept.worker_id)
+        if worker is None or worker.link_closed:
+            raise WorkerLost(f"The value was kept on worker {kept.worker_id}, which is gone.")
+        found, payload = await worker.line.ask("give", kept.key)
+        if not found:
+            raise pickling.loads(payload)
+        return True, payload
+
+    def _note_user(self, asker: "Asker", cached: Cached) -> None:
+        if asker is not None:
+            cached.users.add(asker.id)
+
+    # Channels
+
+    def channel(self, asker: "Asker", capacity: int) -> Channel:
+        return Channel(self._hub, capacity)
+
+    async def put(self, asker: "Asker", channel: Channel, item: Payload, timeout: float | None) -> None:
+        await channel.put(item, timeout)
+
+    async def take(self, asker: "Asker", channel: Channel, timeout: float | None, remove: bool) -> Payload:
+        return await channel.take(timeout, remove)
+
+    def restore(self, asker: "Asker", channel: Channel, item: Payload) -> None:
+        channel.restore(item)
+
+    def close_channel(self, asker: "Asker", channel: Channel) -> None:
+        channel.close()

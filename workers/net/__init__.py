@@ -1,0 +1,1 @@
+"""Asyncio links between driver and supervisors: listening, dialling, TLS and addresses."""

@@ -1,0 +1,170 @@
+"""One stream socket on an event loop: exact reads for the handshake, then a callback; writes with flow control."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import cast
+
+from workers.wire.frames import ProtocolError
+
+HANDSHAKE_BYTES = 64 << 10
+"""A peer that sends more than this before it is trusted is dropped."""
+_WRITE_BUFFER = 1 << 20
+_BYTES_PER_TURN = 2 << 20
+_TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 8}
+
+
+class _Scratch(threading.local):
+    """All links of a loop read into one buffer: each is done with it before the next reads."""
+
+    def __init__(self) -> None:
+        self.view: memoryview | None = None
+
+
+_scratch = _Scratch()
+
+
+def _nothing() -> None:
+    pass
+
+
+class Link(asyncio.BufferedProtocol):
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._transport: asyncio.Transport
+        self.socket: socket.socket
+        self._buffer = _scratch.view = _scratch.view or memoryview(bytearray(512 << 10))
+        self._receiver: Callable[[memoryview], None] = self._hold
+        self._held = bytearray()
+        self._arrived = asyncio.Event()
+        self._backlog: deque[Iterator[bytes | memoryview]] = deque()
+        self.congested = False
+        self.on_relief: Callable[[], None] = _nothing
+        self.closed: asyncio.Future[Exception | None] = self._loop.create_future()
+        self.certificate = b""
+
+    @classmethod
+    async def dial(cls, host: str, port: int) -> "Link":
+        return (await asyncio.get_running_loop().create_connection(cls, host, port))[1]
+
+    @classmethod
+    async def over(cls, sock: socket.socket) -> "Link":
+        return (await asyncio.get_running_loop().create_connection(cls, sock=sock))[1]
+
+    async def start_tls(self, context: ssl.SSLContext, *, server_side: bool) -> None:
+        if self._held:
+            raise ProtocolError("it sent data that TLS does not cover")
+        secured = await self._loop.start_tls(self._transport, self, context, server_side=server_side)
+        if secured is None:
+            raise ConnectionResetError("the connection closed while TLS was starting")
+        self._use(secured)
+        if not server_side:
+            self.certificate = secured.get_extra_info("ssl_object").getpeercert(binary_form=True)
+
+    async def read(self, size: int) -> bytes:
+        while len(self._held) < size:
+            if self.closed.done():
+                raise ConnectionResetError("the other side closed the connection")
+            self._arrived.clear()
+            await self._arrived.wait()
+        data = bytes(self._held[:size])
+        del self._held[:size]
+        return data
+
+    def receive_with(self, receiver: Callable[[memoryview], None]) -> None:
+        """From now on `receiver` gets all that arrives. It must not keep the view."""
+        self._receiver = receiver
+        if self._held:
+            held, self._held = self._held, bytearray()
+            receiver(memoryview(held))
+
+    def write(self, data: bytes) -> None:
+        self.send((data,))
+
+    def send(self, pieces: Iterable[bytes | memoryview]) -> None:
+        """A tuple is written at once. Any other iterable is drawn on only as fast as the peer reads."""
+        if self._transport.is_closing():
+            return
+        if type(pieces) is tuple and not self._backlog:
+            for piece in pieces:
+                self._transport.write(piece)
+            return
+        self._backlog.append(iter(pieces))
+        if len(self._backlog) == 1:
+            self._work_off_backlog()
+
+    def set_reading(self, reading: bool) -> None:
+        if not self._transport.is_closing():
+            (self._transport.resume_reading if reading else self._transport.pause_reading)()
+
+    def close(self) -> None:
+        """Closes after writing what the transport has taken."""
+        self._transport.close()
+
+    def abort(self) -> None:
+        if not self.closed.done():
+            self._transport.abort()
+
+    def _hold(self, data: memoryview) -> None:
+        self._held += data
+        self._arrived.set()
+        if len(self._held) > HANDSHAKE_BYTES:
+            self._held.clear()
+            self.abort()
+
+    def _work_off_backlog(self) -> None:
+        written = 0
+        while self._backlog and not self.congested and not self._transport.is_closing():
+            if written > _BYTES_PER_TURN:  # let the other links have their turn
+                self._loop.call_soon(self._work_off_backlog)
+                return
+            piece = next(self._backlog[0], None)
+            if piece is None:
+                self._backlog.popleft()
+            else:
+                self._transport.write(piece)
+                written += len(piece)
+
+    def _use(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        transport.set_write_buffer_limits(_WRITE_BUFFER)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._use(cast(asyncio.Transport, transport))
+        self.socket = transport.get_extra_info("socket")
+        if self.socket.family in (socket.AF_INET, socket.AF_INET6):
+            _tune(self.socket)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._receiver(self._buffer[:nbytes])
+
+    def pause_writing(self) -> None:
+        self.congested = True
+
+    def resume_writing(self) -> None:
+        self.congested = False
+        self._loop.call_soon(self._work_off_backlog)
+        self.on_relief()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._backlog.clear()
+        self._receiver, self.on_relief = self._hold, _nothing
+        self._arrived.set()
+        if not self.closed.done():
+            self.closed.set_result(exc)
+
+
+def _tune(sock: socket.socket) -> None:
+    # The peer's kernel answers keepalives, so they tell a dead machine from a busy or suspended process.
+    with contextlib.suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _TCP_OPTIONS.items():
+        with contextlib.suppress(AttributeError, OSError):
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

@@ -1,0 +1,83 @@
+"""Listening sockets, and the addresses under which others can reach them. No outside host is asked."""
+
+import errno
+import ipaddress
+import re
+import socket
+from typing import NamedTuple
+
+Listen = str | int | range | tuple[str, int | range] | None
+_BACKLOG = 4096
+_FORMS = 'an address, an interface, a port or a range of ports, as in "10.0.0.5", "ib0", "9000-9100" or "ib0:9000-9100"'
+
+
+class Binding(NamedTuple):
+    place: str | None
+    """An address, a host name or an interface. None for all interfaces."""
+    ports: range
+
+    @classmethod
+    def parse(cls, listen: Listen) -> "Binding":
+        place: str | None = None
+        ports: int | range = 0
+        if isinstance(listen, tuple):
+            place, ports = listen
+        elif isinstance(listen, int | range):
+            ports = listen
+        elif isinstance(listen, str):
+            match = re.fullmatch(r"(?:(\[.+\]|[^:]*):)?([0-9]+)(?:-([0-9]+))?", listen)
+            place = (match[1] if match else listen) or None
+            if match:
+                ports = range(int(match[2]), int(match[3] or match[2]) + 1)
+        elif listen is not None:
+            raise TypeError(f"listen takes {_FORMS}, not {listen!r}")
+        ports = range(ports, ports + 1) if isinstance(ports, int) else ports
+        if not ports or ports[0] < 0 or ports[-1] > 65535:
+            raise ValueError(f"listen={listen!r} names no usable port. It takes {_FORMS}.")
+        return cls(place.strip("[]") if place else None, ports)
+
+    def open(self) -> tuple[socket.socket, list[str]]:
+        """Returns the socket, and the hosts to give to those who should connect."""
+        if self.place in (None, "0.0.0.0", "::"):
+            return listen_on("", self.ports), _own_hosts()
+        assert self.place is not None
+        interfaces = _interfaces()
+        host = next(iter(interfaces.get(self.place, ())), self.place)
+        try:
+            return listen_on(host, self.ports), [host]
+        except OSError as error:
+            known = "; ".join(f"{name} ({', '.join(hosts)})" for name, hosts in interfaces.items())
+            raise OSError(f"cannot listen on {self.place}: {error}. This machine has: {known}") from error
+
+
+def listen_on(host: str, ports: range = range(1)) -> socket.socket:
+    """On the first free port. An empty host means every interface, IPv6 too where there is any."""
+    dual = not host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if dual or ":" in host else socket.AF_INET
+    for port in ports:
+        try:
+            sock = socket.create_server((host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=dual)
+        except OSError as error:
+            if error.errno not in (errno.EADDRINUSE, errno.EACCES):
+                raise
+        else:
+            sock.setblocking(False)
+            return sock
+    raise OSError(f"no port from {ports[0]} to {ports[-1]} is free")
+
+
+def _interfaces() -> dict[str, list[str]]:
+    """Addresses by interface, IPv4 first. Link-local IPv6 is left out: it needs the peer's own interface name."""
+    import ifaddr
+
+    found = {}
+    for adapter in ifaddr.get_adapters():
+        addresses = [ipaddress.ip_address(ip.ip if isinstance(ip.ip, str) else ip.ip[0]) for ip in adapter.ips]
+        usable = [address for address in addresses if not (address.version == 6 and address.is_link_local)]
+        found[adapter.nice_name] = [str(address) for address in sorted(usable, key=lambda address: address.version)]
+    return found
+
+
+def _own_hosts() -> list[str]:
+    hosts = [host for addresses in _interfaces().values() for host in addresses]
+    return [*dict.fromkeys(host for host in hosts if not ipaddress.ip_address(host).is_loopback), "127.0.0.1"]

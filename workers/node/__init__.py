@@ -1,0 +1,1 @@
+"""The worker: a supervisor that owns the link, and a runner that runs the calls."""

@@ -1,0 +1,95 @@
+"""A runner's processes, wherever they went, and what the kernel says of them. Linux tells all this; others less."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_PR_SET_CHILD_SUBREAPER = 36
+_libc: Any = None
+
+
+class _Member(NamedTuple):
+    state: str
+    parent: int
+    age: float
+
+
+def prepare() -> None:
+    """Loads what `adopt_orphans` needs, once for all the workers that are forked afterwards."""
+    global _libc
+    if sys.platform == "linux":
+        with contextlib.suppress(ImportError, OSError):
+            import ctypes
+
+            _libc = ctypes.CDLL(None)
+
+
+def adopt_orphans() -> None:
+    """A process that leaves the runner's group and loses its parent becomes this one's child, and so is still found."""
+    if _libc is not None:
+        _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def kill_descendants(supervisor: int, *, since: float) -> None:
+    """Kill the supervisor's descendants that started after the monotonic time `since`, other than this process."""
+    if sys.platform != "linux":
+        return
+    members = {int(name): member for name in os.listdir("/proc") if name.isdigit() and (member := _read(int(name)))}
+    oldest = time.monotonic() - since + 1 / os.sysconf("SC_CLK_TCK")
+    children: dict[int, list[int]] = {}
+    for pid, member in members.items():
+        children.setdefault(member.parent, []).append(pid)
+    parents = [supervisor]
+    while parents:
+        for pid in children.get(parents.pop(), ()):
+            if pid == os.getpid():
+                parents.append(pid)
+            elif members[pid].age <= oldest:  # an older one belongs to an earlier call, and its children with it
+                parents.append(pid)
+                with contextlib.suppress(OSError):
+                    os.kill(pid, signal.SIGKILL)
+
+
+def is_stopped(pid: int) -> bool:
+    """Stopped by a signal. A debugger's stop does not count."""
+    member = _read(pid)
+    return member is not None and member.state == "T"
+
+
+def out_of_memory_kills() -> int:
+    """How many processes this machine's kernel has killed for lack of memory."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/vmstat").read_text().splitlines():
+            if line.startswith("oom_kill "):
+                return int(line.split()[1])
+    return 0
+
+
+def memory_limit() -> int | None:
+    """The tightest limit of this process's control groups."""
+    limits = []
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            name = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controllers)
+            folder = Path("/sys/fs/cgroup", controllers, group.lstrip("/"))
+            for parent in (folder, *folder.parents) if name else ():
+                with contextlib.suppress(OSError, ValueError):
+                    limits.append(int((parent / str(name)).read_text()))
+    return min((limit for limit in limits if limit < 1 << 60), default=None)
+
+
+def _read(pid: int) -> _Member | None:
+    if sys.platform != "linux":
+        return None
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+        started = int(fields[19]) / os.sysconf("SC_CLK_TCK")
+    except (OSError, IndexError):
+        return None
+    return _Member(fields[0].decode(), int(fields[1]), time.clock_gettime(time.CLOCK_BOOTTIME) - started)

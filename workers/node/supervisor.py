@@ -1,0 +1,255 @@
+"""The supervisor: owns the link, passes frames to and from the runner, and replaces a runner that dies.
+
+It runs no user code and unpickles nothing, so it answers for the worker whatever the runner does.
+"""
+
+import asyncio
+import contextlib
+import math
+import signal
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+from workers import board
+from workers.net.link import Link
+from workers.node import family
+from workers.node.capture import Capture
+from workers.node.grant import Grant
+from workers.node.process import Exit, RunnerProcess, SharedBoard
+from workers.node.signals import WARNINGS
+from workers.node.watchdog import GRACE, Watchdog
+from workers.wire import messages
+from workers.wire.codec import pack, unpack
+from workers.wire.frames import CALLS, CONTROL, LANE_MASK, SERVICE, FrameReader, frame
+
+_TIDY_EXIT_SECONDS = 1.0
+
+
+class Supervisor:
+    def __init__(self, grant: Grant, shared: SharedBoard, capture: Capture, runner: RunnerProcess) -> None:
+        self.runner = runner
+        self._grant = grant
+        self._board = shared
+        self._cells = shared.cells
+        self._capture = capture
+        self._frames = FrameReader()
+        self._lanes: dict[int, Link] = {}
+        self._lanes_open = True
+        """False from a runner's death until the driver has heard of it: what comes till then was for the dead one."""
+        self._stopped_since: float | None = None
+        self._verdict: str | None = None
+        self._memory_kills = family.out_of_memory_kills()
+
+    async def serve(self, link: Link) -> None:
+        """Returns when the driver lets this worker go, or is gone."""
+        self._link = link
+        self._loop = asyncio.get_running_loop()
+        self._leaving = asyncio.Event()
+        self._capture.deliver_to(self._cells, lambda *output: self._report(messages.OUTPUT, *output))
+        self._watch_for_the_end()
+        link.on_relief = self._balance
+        link.closed.add_done_callback(lambda _: self._leaving.set())
+        leaving = asyncio.ensure_future(self._leaving.wait())
+        await self._attach()
+        link.receive_with(self._from_driver)
+        while True:
+            await asyncio.wait([leaving, self._exit], return_when=asyncio.FIRST_COMPLETED)
+            if leaving.done() or not await self._replace_runner(self._exit.result()):
+                break
+        await self._leave()
+
+    def _report(self, *message: Any) -> None:
+        self._link.write(frame(CONTROL, pack((message,))))
+        if self._link.congested:
+            self._balance()
+
+    # Passing frames on
+
+    async def _attach(self) -> None:
+        runner = self.runner
+        self._watchdog = Watchdog(self._cells, runner, self._report)
+        self._exit = self._loop.run_in_executor(None, runner.wait)
+        self._forwarders = {runner.calls: self._forwarder(), runner.service: self._forwarder()}
+        for lane, sock in ((CALLS, runner.calls), (SERVICE, runner.service)):
+            self._lanes[lane] = link = await Link.over(sock)
+            link.on_relief = self._balance
+            link.receive_with(self._forwarders[sock])
+        self._balance()
+
+    def _forwarder(self) -> Callable[[memoryview], None]:
+        frames = FrameReader()
+
+        def from_runner(data: memoryview) -> None:
+            # Only whole frames go up, so that others can go between them, and a dying runner tears none.
+            if whole := frames.feed(data):
+                self._link.write(b"".join([frame(tag, body) for tag, body in whole]))
+            if self._link.congested:
+                self._balance()
+            if not self._watchdog.alert:
+                self._watchdog.wake()
+
+        return from_runner
+
+    def _from_driver(self, data: memoryview) -> None:
+        for tag, body in self._frames.feed(data):
+            if tag == CONTROL:
+                for message in unpack(body):
+                    self._obey(*message)
+            elif self._lanes_open:
+                piece = frame(tag, body)
+                lane = self._lanes[tag & LANE_MASK]
+                lane.write(piece)
+                if tag < SERVICE:
+                    self._watchdog.forwarded += len(piece)
+                if lane.congested:
+                    self._balance()
+        if not self._watchdog.alert:
+            self._watchdog.wake()
+
+    def _balance(self) -> None:
+        """Read from each side only as fast as the other takes it, so that nothing piles up here."""
+        upwards = not self._link.congested
+        for lane in self._lanes.values():
+            lane.set_reading(upwards)
+        self._capture.set_reading(upwards)
+        self._link.set_reading(not any(lane.congested for lane in self._lanes.values()))
+
+    def _obey(self, kind: int, *arguments: Any) -> None:
+        if kind == messages.WELCOME:
+            self._beat(*arguments)
+        elif kind == messages.INTERRUPT and self._lanes_open:
+            self._watchdog.interrupt(*arguments)
+        elif kind == messages.RESUME:
+            self._lanes_open = True
+        elif kind == messages.PREEMPT:
+            self._drain(arguments[1], grace=arguments[0])
+        elif kind == messages.LEAVE:
+            self._leaving.set()
+
+    def _beat(self, interval: float, frozen_limit: float) -> None:
+        self._loop.call_later(interval, self._beat, interval, frozen_limit)
+        if not self._link.congested:
+            self._report(messages.HEARTBEAT)
+        now = time.monotonic()
+        self._stopped_since = (self._stopped_since or now) if family.is_stopped(self.runner.pid) else None
+        if self._stopped_since is not None and now - self._stopped_since >= frozen_limit:
+            self._verdict = f"its runner was frozen (stopped by a signal) for {frozen_limit:g} s, and was killed"
+            self.runner.kill()
+
+    # Warnings and deadlines
+
+    def _watch_for_the_end(self) -> None:
+        grant = self._grant
+        with contextlib.suppress(RuntimeError, ValueError):  # off the main thread there are no signals
+            for number in WARNINGS:
+                self._loop.add_signal_handler(number, self._drain, f"it was sent {number.name}", grant.grace)
+            for number in (signal.SIGINT, signal.SIGHUP):
+                if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+                    self._loop.add_signal_handler(number, self._say_goodbye, f"it was sent {number.name}")
+        if grant.deadline is not None:
+            self._cells[board.ENDS_AT] = grant.deadline
+            left = grant.deadline - time.time()
+            self._loop.call_later(left - grant.warn_before, self._drain_for_deadline)
+            if math.isfinite(grant.grace):  # no scheduler will do it
+                self._loop.call_later(left, self._say_goodbye, "it reached its time limit")
+
+    def _drain_for_deadline(self) -> None:
+        self._report(messages.DRAINING, "its job is reaching its time limit", True, False)
+        self._warn_runner()
+
+    def _drain(self, cause: str, grace: float) -> None:
+        self._report(messages.DRAINING, cause, False, math.isinf(grace))
+        if math.isfinite(grace):
+            self._cells[board.ENDS_AT] = min(self._cells[board.ENDS_AT] or math.inf, time.time() + grace)
+            self._loop.call_later(grace, self._say_goodbye, cause)
+        self._warn_runner()
+
+    def _warn_runner(self) -> None:
+        if not self._cells[board.WARNED]:
+            self._watchdog.warn()
+
+    def _say_goodbye(self, cause: str) -> None:
+        self._take_last_words()
+        self._report(messages.GOODBYE, cause, False)
+        self._leaving.set()
+
+    # Endings
+
+    def _take_last_words(self) -> None:
+        self._capture.drain()
+        for sock, forward in self._forwarders.items():
+            with contextlib.suppress(OSError):
+                while data := sock.recv(1 << 20):
+                    forward(memoryview(data))
+
+    def _detach(self) -> None:
+        self._lanes_open = False
+        self._watchdog.retire()
+        for lane in self._lanes.values():
+            lane.abort()
+        self._lanes = {}
+        self._balance()
+
+    async def _replace_runner(self, ended: Exit) -> bool:
+        cells = self._cells
+        self.runner.kill()
+        self._take_last_words()
+        self._detach()
+        self.runner.close()
+        cause = self._explain(ended)
+        ticket, item = int(cells[board.STARTED]), int(cells[board.ITEM])
+        if not ticket:
+            self._report(messages.GOODBYE, f"{cause} before it ran anything", True)
+            return False
+        timed_out = self._watchdog.killed_for == board.FOR_TIMEOUT
+        for cell in range(board.EPOCH):
+            cells[cell] = 0
+        cells[board.SIGNAL_REASON] = 0
+        cells[board.EPOCH] += 1
+        self.runner = RunnerProcess(self._board, self._capture, fork=False)
+        await self._attach()
+        self._report(messages.RUNNER_DIED, int(cells[board.EPOCH]), ticket, item, timed_out, cause, ended.peak_memory)
+        return True
+
+    def _explain(self, ended: Exit) -> str:
+        verdict, self._verdict, self._stopped_since = self._verdict, None, None
+        earlier_kills, self._memory_kills = self._memory_kills, family.out_of_memory_kills()
+        if verdict is not None:
+            return verdict
+        if reason := self._watchdog.killed_for:
+            return f"its runner ignored the interrupt for {GRACE[reason]:g} s, and was killed"
+        if ended.code >= 0:
+            return f"its runner exited with code {ended.code}"
+        killed = f"its runner was killed by {_signal_name(-ended.code)}"
+        if -ended.code != signal.SIGKILL or self._memory_kills == earlier_kills:
+            return killed
+        limit = self._grant.memory or family.memory_limit()
+        allowed = f"the limit is {limit >> 20} MiB" if limit else "the machine had no more"
+        return (
+            f"{killed}, out of memory: {allowed} and its peak was {ended.peak_memory >> 20} MiB."
+            " Ask for more with memory=, or give each call less to hold"
+        )
+
+    async def _leave(self) -> None:
+        if not self._exit.done() and not self._watchdog.busy:
+            # An idle runner exits by itself at the end of its input, which lets its atexit handlers run.
+            with contextlib.suppress(OSError):
+                self.runner.calls.shutdown(socket.SHUT_WR)
+            await asyncio.wait([self._exit], timeout=_TIDY_EXIT_SECONDS)
+        self.runner.kill()
+        await self._exit
+        self._capture.drain()
+        self._detach()
+        self._capture.set_reading(False)
+        self.runner.close()
+        self._link.close()
+        await asyncio.wait([self._link.closed], timeout=_TIDY_EXIT_SECONDS)
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return f"{signal.Signals(number).name} ({signal.strsignal(number)})"
+    except ValueError:
+        return f"signal {number}"

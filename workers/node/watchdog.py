@@ -1,0 +1,126 @@
+"""Watches the board while the runner is busy: stops what runs too long, and takes back what waits behind it."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from workers import board
+from workers.board import ARMED, CLAIMED, DEADLINE, EPOCH, ITEM, OVERRUN_AT, STARTED, Cells
+from workers.node.process import RunnerProcess
+from workers.wire import messages
+
+GRACE = {board.FOR_TIMEOUT: 1.0, board.FOR_USER: 5.0}
+"""Seconds from the interrupt to the kill."""
+_CLOSE_LOOK, _RELAXED_LOOK = 0.01, 0.25
+_SETTLE = 0.001
+"""The runner stores its claim, then reads the epoch; this side stores the epoch, then reads the claim. Nothing
+orders a store before a load across processors, but after this long any store is visible."""
+
+
+class _Stopping(NamedTuple):
+    ticket: float
+    item: float
+    reason: int
+    kill_at: float
+
+
+class Watchdog:
+    def __init__(self, cells: Cells, runner: RunnerProcess, report: Callable[..., None]) -> None:
+        self._cells = cells
+        self._runner = runner
+        self._report = report
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self._last_position = (0.0, 0.0)
+        self._overran = 0.0
+        self._stopping: _Stopping | None = None
+        self._retired = False
+        self.forwarded = 0
+        """Bytes of calls sent to the runner."""
+        self.alert = False
+        """Whether the next look is due soon. If not, call `wake` on any sign of activity."""
+        self.killed_for = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._cells[board.IDLE_AFTER] != self.forwarded)
+
+    def wake(self) -> None:
+        self._look_again(_CLOSE_LOOK)
+
+    def retire(self) -> None:
+        self._retired = True
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def take_back(self, then: Callable[[], None] | None = None) -> None:
+        """No call or item that has been sent, but has not started, will start."""
+        self._cells[EPOCH] += 1
+        self._loop.call_later(_SETTLE, self._report_handback, int(self._cells[EPOCH]), then)
+
+    def interrupt(self, ticket: int) -> None:
+        def stop_it() -> None:
+            if self._cells[CLAIMED] == ticket and self.busy and self._stopping is None:
+                self._stop(board.FOR_USER)
+
+        self.take_back(stop_it)
+
+    def warn(self) -> None:
+        self._cells[board.WARNED] = 1
+        self.take_back(lambda: self._signal(board.FOR_WARNING) if self._cells[ARMED] and not self._stopping else None)
+
+    def _report_handback(self, epoch: int, then: Callable[[], None] | None) -> None:
+        if not self._retired:
+            self._report(messages.HANDBACK, epoch, int(self._cells[CLAIMED]), int(self._cells[ITEM]))
+            if then is not None:
+                then()
+
+    def _signal(self, reason: int) -> None:
+        cells = self._cells
+        cells[board.SIGNAL_TICKET], cells[board.SIGNAL_ITEM] = cells[CLAIMED], cells[ITEM]
+        cells[board.SIGNAL_REASON] = reason
+        self._runner.interrupt()
+
+    def _stop(self, reason: int) -> None:
+        cells = self._cells
+        kill_at = time.monotonic() + GRACE[reason]
+        self._stopping = _Stopping(cells[CLAIMED], cells[ITEM], reason, kill_at)
+        if reason == board.FOR_TIMEOUT:
+            self.take_back()
+        self._signal(reason)
+        self.wake()
+
+    def _look_again(self, delay: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self.alert = delay <= _CLOSE_LOOK
+        self._timer = None if self._retired else self._loop.call_later(delay, self._look)
+
+    def _look(self) -> None:
+        cells, now = self._cells, time.monotonic()
+        position = cells[STARTED], cells[ITEM]
+        deadline, overrun_at = cells[DEADLINE], cells[OVERRUN_AT]
+        if self._stopping is not None:
+            self._follow_up(self._stopping, position, now)
+        elif 0 < deadline <= now and position == (cells[STARTED], cells[ITEM]):
+            self._stop(board.FOR_TIMEOUT)
+        elif 0 < overrun_at <= now and cells[ARMED] and self._overran != position[0]:
+            self._overran = position[0]
+            self.take_back()
+
+        moved, self._last_position = position != self._last_position, position
+        if self._stopping is not None or (moved and self.busy):
+            self._look_again(_CLOSE_LOOK)
+        elif self.busy:
+            self._look_again(min([_RELAXED_LOOK, *(moment - now for moment in (deadline, overrun_at) if moment > now)]))
+        else:
+            self._timer, self.alert = None, False
+
+    def _follow_up(self, stopping: _Stopping, position: tuple[float, float], now: float) -> None:
+        if position != (stopping.ticket, stopping.item) or not self._cells[ARMED]:
+            self._stopping = None
+        elif now >= stopping.kill_at:
+            self.killed_for = stopping.reason
+            self._runner.kill()
+            self.retire()

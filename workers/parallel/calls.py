@@ -1,0 +1,79 @@
+"""Single calls."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from workers.context import Context, Target
+from workers.parallel.future import CallTask, Future
+from workers.parallel.packing import checked_timeout, name_of, pack_call
+from workers.parallel.pool import Where, resolve
+
+T = TypeVar("T")
+
+
+def remote_call(
+    f: Callable[..., T], where: Where, /, *args: Any, timeout: float | None = None, **kwargs: Any
+) -> Future[T]:
+    """Start `f(*args, **kwargs)` on a worker, and return its future. The arguments are copied before this returns.
+
+    Args:
+        where: a worker's id, a pool, or `ANY`.
+        timeout: seconds that the call may run; waiting does not count. For `f`'s own `timeout`, use `functools.partial`.
+
+    Raises:
+        pickle.PicklingError: `f` or an argument cannot be sent. It is also a WorkersError.
+
+    The future raises `f`'s own exception, with the remote traceback as its cause; RemoteError if that exception cannot
+    be rebuilt here; CallTimeout; or WorkerLost.
+    """
+    context, target = resolve(where)
+    return submit(context, target, f, args, kwargs, timeout)
+
+
+def remote_call_fetch(
+    f: Callable[..., T], where: Where, /, *args: Any, timeout: float | None = None, **kwargs: Any
+) -> T:
+    """`remote_call(...).result()`, except that Ctrl-C also stops the call. Raises what those two raise."""
+    context, target = resolve(where)
+    # The caller waits, so its arrays can be sent from where they are.
+    task = CallTask(context, pack_call(f, args, kwargs, snapshot=False), target, checked_timeout(timeout))
+    task.awaited = True
+    future: Future[T] = task.future
+    try:
+        context.submit(task)
+        return future.result()
+    except BaseException:
+        future.interrupt()
+        raise
+
+
+def remote_do(f: Callable[..., Any], where: Where, /, *args: Any, timeout: float | None = None, **kwargs: Any) -> None:
+    """Like `remote_call`, but nothing comes back. If the call fails, its error is printed on standard error."""
+    context, target = resolve(where)
+    name = name_of(f)
+
+    def report(future: Any) -> None:
+        if (error := future.exception()) is not None:
+            trace = "".join(traceback.format_exception(error))
+            print(f"hpc-workers: remote_do({name}) failed:\n{trace}", end="", file=sys.stderr, flush=True)
+
+    submit(context, target, _discard, (f, args, kwargs), {}, timeout).add_done_callback(report)
+
+
+def submit(
+    context: Context,
+    target: Target,
+    f: Callable[..., T],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    timeout: float | None = None,
+) -> Future[T]:
+    task = CallTask(context, pack_call(f, args, kwargs), target, checked_timeout(timeout))
+    context.submit(task)
+    return task.future
+
+
+def _discard(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    f(*args, **kwargs)

@@ -1,0 +1,132 @@
+"""The future of one call."""
+
+import concurrent.futures
+import pickle
+from collections.abc import Callable, Generator
+from concurrent.futures._base import CANCELLED, CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
+from typing import Any, TypeVar
+
+from workers.context import Context, Fault, Target, Task
+from workers.parallel.packing import unpack_outcome
+from workers.tail import Tail
+from workers.threads import in_background
+from workers.wire import messages
+from workers.wire.parcel import Payload
+
+T = TypeVar("T")
+
+
+class Future(concurrent.futures.Future[T]):
+    """A `concurrent.futures.Future` that can also be awaited. `cancel` works until the call has been sent."""
+
+    worker: int | None = None
+    """The id of the worker that runs or ran the call. None while it waits for one."""
+    _output: Tail | None = None
+    _task: "CallTask | None" = None
+    _context: Context
+
+    @property
+    def logs(self) -> str:
+        """What this call has printed, on both streams. Complete once the call is done."""
+        return "" if self._output is None else self._output.text()
+
+    def interrupt(self) -> None:
+        """Cancel the call if it waits. If it runs, raise KeyboardInterrupt in it; after 5 s its runner is killed."""
+        if not self.cancel() and (task := self._task) is not None:
+            self._context.interrupt(task)
+
+    def cancel(self) -> bool:
+        if not super().cancel():
+            return False
+        with self._condition:
+            if self._state == CANCELLED:  # `wait` and `as_completed` need not wait for its turn in the queue
+                self.set_running_or_notify_cancel()
+            task, self._task = self._task, None
+        if task is not None:
+            task.release()
+        return True
+
+    def result(self, timeout: float | None = None) -> T:
+        if self._state == FINISHED or timeout is not None or self._task is None:
+            return super().result(timeout)
+        self._context.waiting_for(self._task)
+        try:
+            return super().result()
+        finally:
+            self._context.waiting_for(None)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        import asyncio
+
+        return asyncio.wrap_future(self).__await__()
+
+    def _invoke_callbacks(self) -> None:
+        # Never on the thread that finished the call: that may be the one that serves every link.
+        if self._done_callbacks:  # type: ignore[attr-defined]
+            if self.cancelled():
+                self._run_callbacks()
+            else:
+                in_background(self._run_callbacks)
+
+    def _run_callbacks(self) -> None:
+        super()._invoke_callbacks()  # type: ignore[misc]
+        self._done_callbacks.clear()  # type: ignore[attr-defined]
+
+
+class CallTask(Task):
+    def __init__(
+        self, context: Context, call: tuple[Payload, Payload, int], target: Target, timeout: float | None
+    ) -> None:
+        function, arguments, self.flags = call
+        super().__init__(function, arguments, target)
+        self.timeout = timeout
+        self.future: Future[Any] = Future()
+        self.future._task, self.future._context = self, context
+
+    def release(self) -> None:
+        """It was cancelled, and may stay in a queue for a while yet."""
+        self.function = self.arguments = b""
+        self.size = 0
+
+    def starting(self, worker: int) -> bool:
+        future = self.future
+        with future._condition:
+            if future._state in (CANCELLED, CANCELLED_AND_NOTIFIED):
+                return False
+            future._state, future.worker = RUNNING, worker or None
+        return True
+
+    def returned(self) -> None:
+        with self.future._condition:
+            self.future._state, self.future.worker = PENDING, None
+
+    def printed(self, data: bytes) -> None:
+        if self.future._output is None:
+            self.future._output = Tail()
+        self.future._output.append(data)
+
+    def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
+        future = self.future
+        future._task = None
+        if outcome == messages.PLAIN and future._output is None:
+            future.set_result(pickle.loads(payload))  # type: ignore[arg-type]
+        else:
+            worker, timeout = future.worker, self.timeout
+            in_background(_deliver, future, lambda: unpack_outcome(outcome, payload, worker, timeout))
+
+    def failed(self, error: Exception, fault: Fault, item: int) -> None:
+        future = self.future
+        future._task = None
+        if self.starting(future.worker or 0):
+            future.set_exception(error)
+
+
+def _deliver(future: Future[Any], unpack: Callable[[], Any]) -> None:
+    if future._output is not None:
+        future._context.after_output()
+    try:
+        value = unpack()
+    except Exception as error:
+        future.set_exception(error.with_traceback(None))
+    else:
+        future.set_result(value)

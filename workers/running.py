@@ -1,0 +1,275 @@
+"""Running one call, in a runner or in the caller's own thread, and what the call can learn of itself."""
+
+import math
+import pickle
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from workers import board
+from workers.board import ARMED, BEGAN_AT, DEADLINE, ITEM, Cells
+from workers.context import MAX_REQUEUES, Fault, Task
+from workers.errors import Requeue, WorkersError
+from workers.wire import messages, pickling
+from workers.wire.by_value import Namespace
+from workers.wire.failures import dumps_error, payload_error
+from workers.wire.parcel import Payload, private_copy
+
+_FUNCTIONS_KEPT = 256
+NO_ARGUMENTS = pickle.dumps(((), {}), pickling.PROTOCOL)
+_NONE = pickle.dumps(None, pickling.PROTOCOL)
+
+Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+
+class TimedOut(KeyboardInterrupt):
+    """Raised inside a call that ran too long. Libraries let a KeyboardInterrupt through, and clean up on it."""
+
+
+class Packed(NamedTuple):
+    """A result that has pickled itself."""
+
+    payload: Payload
+
+
+class Checkpoint(NamedTuple):
+    state: tuple[Any] | None = None
+    """From `save_checkpoint`."""
+    call: Call | None = None
+    """From a callable's own `checkpoint` method: what to call in its place."""
+
+
+def requeued_too_often() -> WorkersError:
+    return WorkersError(f"The call was requeued {MAX_REQUEUES} times without finishing, which is the limit.")
+
+
+class Running:
+    """Runs calls, one at a time, and holds the state of the current one."""
+
+    def __init__(self, place: str, cells: Cells | None = None, namespace: Namespace | None = None) -> None:
+        self.place = place
+        """Names this process in errors."""
+        self.cells = board.cells_of(bytearray(board.SIZE)) if cells is None else cells
+        self.namespace = namespace
+        self.functions: dict[bytes, tuple[Callable[..., Any], dict[str, Any]]] = {}
+        self.explain_load_failure: Callable[[BaseException], str] = lambda error: ""
+        self.epoch = 0.0
+        self.timeout: float | None = None
+        self.timed_out = False
+        self.checkpoint: Payload | None = None
+        self.seed: int | None = None
+        self.successor: Call | None = None
+        """What runs in place of the function that was called, because its `checkpoint` method said so."""
+        self._resumable: Call | None = None
+
+    def execute(
+        self, function: Payload, arguments: Payload, flags: int, timeout: float | None, checkpoint: Payload | None
+    ) -> tuple[int, Payload]:
+        """Returns an outcome and its payload. Never raises."""
+        cells = self.cells
+        self.timeout, self.checkpoint = timeout, checkpoint
+        self.timed_out = False
+        outcome = messages.UNLOADABLE
+        try:
+            try:
+                cells[ARMED] = 1
+                f, args, kwargs = self._load(function, arguments, flags)
+                outcome = messages.RAISED
+                value = f(*args, **kwargs) if flags & messages.BATCH else self.call(f, args, kwargs)
+                return self._dumps_result(value)
+            finally:
+                cells[ARMED] = cells[DEADLINE] = 0
+        except Requeue:
+            return messages.REQUEUED, _NONE
+        except BaseException as error:
+            cells[ARMED] = cells[DEADLINE] = 0  # the interrupt may have hit the `finally`
+            self.note_error(error)
+            return messages.TIMED_OUT if self.timed_out else outcome, dumps_error(error, self.place)
+        finally:
+            self.checkpoint = self.seed = None
+
+    def call(self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call `f` under the timeout, or whatever its checkpoint put in its place."""
+        if self.checkpoint is not None:
+            self.successor = self.load_checkpoint().call
+            f, args, kwargs = self.successor or (f, args, kwargs)
+        self._resumable = f, args, kwargs
+        try:
+            if self.timeout is not None:
+                self.start_clock(self.timeout)
+            value = f(*args, **kwargs)
+        finally:
+            self._resumable = self.successor = None
+            if self.timeout is not None:
+                self.stop_clock()
+        if self.timed_out:
+            raise TimedOut("the call went on after its timeout")
+        return value
+
+    def note_error(self, error: BaseException) -> None:
+        """Sees each exception that ends a call, before it is pickled."""
+
+    def start_clock(self, seconds: float) -> None:
+        now = self.cells[BEGAN_AT] = time.monotonic()
+        self.cells[DEADLINE] = now + seconds
+
+    def stop_clock(self) -> None:
+        self.cells[DEADLINE] = 0
+
+    def should_stop(self) -> bool:
+        return bool(self.cells[board.WARNED])
+
+    def time_left(self) -> float:
+        ends_at: float = self.cells[board.ENDS_AT]
+        return max(0.0, ends_at - time.time()) if ends_at else math.inf
+
+    def load_checkpoint(self) -> Checkpoint:
+        loaded: Checkpoint = Checkpoint() if self.checkpoint is None else pickling.loads(private_copy(self.checkpoint))
+        return loaded
+
+    def save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        try:
+            payload = pickling.dumps(checkpoint)
+        except Exception as error:
+            raise payload_error("The checkpoint", "pickled", error) from error
+        self.store_checkpoint(int(self.cells[ITEM]), payload)
+        self.checkpoint = payload
+
+    def store_checkpoint(self, item: int, payload: Payload) -> None:
+        """Put it where it outlives this run."""
+        raise NotImplementedError
+
+    def on_warning(self) -> None:
+        """Called on the call's own stack when the worker is warned: honours a submitit-style `checkpoint` method."""
+        if self._resumable is None:
+            return
+        f, args, kwargs = self._resumable
+        method = getattr(f, "__submitit_checkpoint__", None) or getattr(f, "checkpoint", None)
+        if not callable(method) or isinstance(f, type):
+            return
+        self._resumable = None
+        if (successor := method(*args, **kwargs)) is not None:
+            call = (successor.function, tuple(successor.args), dict(successor.kwargs))
+            self.save_checkpoint(self.load_checkpoint()._replace(call=call))
+            raise Requeue
+
+    def load(self, what: str, payload: Payload) -> tuple[Any, dict[str, Any]]:
+        try:
+            return pickling.loads_with_globals(payload, self.namespace)
+        except Exception as error:
+            failure = payload_error(what, f"loaded on {self.place}", error)
+            failure.args = (f"{failure}{self.explain_load_failure(error)}",)
+            raise failure from error
+
+    def _load(self, function: Payload, arguments: Payload, flags: int) -> Call:
+        if flags & messages.STABLE and isinstance(function, bytes):
+            if (kept := self.functions.get(function)) is None:
+                if len(self.functions) >= _FUNCTIONS_KEPT:
+                    self.functions.clear()
+                kept = self.functions[function] = self.load("The function", function)
+            elif kept[1] and self.namespace is not None:
+                self.namespace.bind(kept[1])
+            f = kept[0]
+        else:
+            f = self.load("The function", function)[0]
+        if arguments == NO_ARGUMENTS:
+            return f, (), {}
+        args, kwargs = self.load("An argument", arguments)[0]
+        return f, args, kwargs
+
+    def _dumps_result(self, value: object) -> tuple[int, Payload]:
+        if value is None:
+            return messages.PLAIN, _NONE
+        if type(value) is Packed:
+            return messages.VALUE, value.payload
+        try:
+            if (plain := pickling.dumps_plain(value)) is not None:
+                return messages.PLAIN if isinstance(plain, bytes) else messages.VALUE, plain
+            return messages.VALUE, pickling.dumps_any(value, snapshot=False)
+        except Exception as error:
+            raise payload_error("The result", f"pickled on {self.place}", error) from error
+
+
+class Inline(Running):
+    """A call in its caller's process. No supervisor watches it, so its timeout is an alarm where one can be set."""
+
+    def __init__(self, place: str, namespace: Namespace | None) -> None:
+        super().__init__(place, namespace=namespace)
+        self._outer = current_call()
+        self._restore_alarm: Callable[[], object] | None = None
+        self.interrupt: KeyboardInterrupt | None = None
+
+    def run(self, task: Task, worker_id: int) -> None:
+        """Run `task` here and now, and tell it how that went."""
+        if not task.starting(worker_id):
+            return
+        self._task = task
+        began = time.monotonic()
+        inner, _calls.inline = _calls.inline, self
+        try:
+            for _ in range(MAX_REQUEUES + 1):
+                arguments = private_copy(task.arguments)
+                outcome, payload = self.execute(task.function, arguments, task.flags, task.timeout, task.checkpoint)
+                if outcome != messages.REQUEUED or self.should_stop():
+                    break
+        finally:
+            _calls.inline = inner
+        if self.interrupt is not None:  # meant for the caller, whose thread this is
+            task.failed(WorkersError("The call was interrupted."), Fault.FINAL, 0)
+            raise self.interrupt
+        if outcome == messages.REQUEUED:
+            task.failed(requeued_too_often(), Fault.FINAL, 0)
+            if self.should_stop():  # there is no time left here, for the caller either
+                raise Requeue
+        else:
+            task.finished(outcome, private_copy(payload), time.monotonic() - began)
+
+    def note_error(self, error: BaseException) -> None:
+        if isinstance(error, KeyboardInterrupt) and not self.timed_out:
+            self.interrupt = error
+
+    def store_checkpoint(self, item: int, payload: Payload) -> None:
+        self._task.saved(item, payload)
+
+    def should_stop(self) -> bool:
+        return self._outer is not None and self._outer.should_stop()
+
+    def time_left(self) -> float:
+        return math.inf if self._outer is None else self._outer.time_left()
+
+    def start_clock(self, seconds: float) -> None:
+        super().start_clock(seconds)
+        if sys.platform != "win32" and threading.current_thread() is threading.main_thread():
+            handler = signal.signal(signal.SIGALRM, self._ring)
+            timer = signal.setitimer(signal.ITIMER_REAL, seconds)
+            self._restore_alarm = lambda: (
+                signal.setitimer(signal.ITIMER_REAL, *timer),
+                signal.signal(signal.SIGALRM, handler),
+            )
+
+    def stop_clock(self) -> None:
+        if self._restore_alarm is not None:
+            self._restore_alarm()
+            self._restore_alarm = None
+        self.timed_out |= 0 < self.cells[DEADLINE] < time.monotonic()
+        super().stop_clock()
+
+    def _ring(self, *_: object) -> None:
+        self.timed_out = True
+        raise TimedOut
+
+
+class _Calls(threading.local):
+    inline: Running | None = None
+
+
+_calls = _Calls()
+process_call: Running | None = None
+"""The one that this process exists for. Every thread that a call starts sees it."""
+
+
+def current_call() -> Running | None:
+    return _calls.inline or process_call

@@ -1,0 +1,113 @@
+"""Functions and classes that travel by value: where cloudpickle's way needs mending.
+
+- It gives each loaded function fresh globals. Here, functions of `__main__` share one namespace on a worker.
+- It overwrites a class's methods with frozen copies when an instance comes home.
+- It cannot load an `lru_cache` function of `__main__`.
+"""
+
+import functools
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+_LruFunction = type(functools.lru_cache(len))
+_MODULE_NAMES = ("__package__", "__name__", "__path__", "__file__")
+
+
+class Namespace:
+    """The globals of the driver's `__main__`, as a worker sees them."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = values
+        self.owned: set[str] = set()
+        """Names that an `everywhere` function assigned. The driver's values no longer replace them."""
+        self.bound: dict[str, Any] = {}
+        """The values last sent by the driver."""
+
+    def bind(self, sent: dict[str, Any]) -> None:
+        if self.owned:
+            sent = {name: value for name, value in sent.items() if name not in self.owned}
+        self.values.update(sent)
+        self.bound.update(sent)
+
+
+class Home(Namespace):
+    """The driver's real `__main__`: a worker's call to the driver sees the live globals, not a copy."""
+
+    def bind(self, sent: dict[str, Any]) -> None:
+        for name, value in sent.items():
+            self.values.setdefault(name, value)
+
+
+class _Loading(threading.local):
+    namespace: Namespace | None = None
+    sent: dict[str, Any]
+    """The globals that came with the payload being loaded."""
+
+
+loading = _Loading()
+stays_home: dict[str, Any] = {}
+"""Globals that `everywhere` assigned on the driver itself. Workers build their own, so these are not sent."""
+_defined_here: weakref.WeakSet[type] = weakref.WeakSet()
+_defined_elsewhere: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def mend(value: Any, reduced: Any) -> Any:
+    """Takes what cloudpickle's `reducer_override` gave for `value`, and returns what to use instead."""
+    if reduced is NotImplemented:
+        if type(value) is _LruFunction and not importable(value):
+            return _make_lru, (value.__wrapped__, value.cache_parameters())
+        return reduced
+    if len(reduced) < 6:
+        return reduced
+    make, arguments, state, _, _, set_state = reduced
+    if isinstance(value, type):
+        if value not in _defined_elsewhere:
+            _defined_here.add(value)
+        return make, arguments, (set_state, state), None, None, _set_class_state
+    if value.__globals__.get("__name__") != "__main__":
+        return reduced
+    used = state[1]["__globals__"]
+    for name in stays_home.keys() & used.keys():
+        if used[name] is stays_home[name]:
+            del used[name]
+    return _make_main_function, (make, *arguments), (set_state, state), None, None, _set_main_function_state
+
+
+def importable(value: Any) -> bool:
+    """Whether another process finds `value` by its module and name."""
+    module = getattr(value, "__module__", None)
+    found: Any = None if module == "__main__" else sys.modules.get(module or "")
+    for name in getattr(value, "__qualname__", "?").split("."):
+        found = getattr(found, name, None)
+    return found is value
+
+
+def _make_lru(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _set_class_state(cls: type, setter_and_state: tuple[Any, Any]) -> None:
+    if cls not in _defined_here:
+        _defined_elsewhere.add(cls)
+        set_state, state = setter_and_state
+        set_state(cls, state)
+
+
+def _make_main_function(make: Any, code: types.CodeType, module_globals: dict[str, Any], *rest: Any) -> Any:
+    if (namespace := loading.namespace) is None:
+        return make(code, module_globals, *rest)
+    namespace.bind({name: module_globals[name] for name in _MODULE_NAMES if name in module_globals})
+    return make(code, namespace.values, *rest)
+
+
+def _set_main_function_state(function: types.FunctionType, setter_and_state: tuple[Any, Any]) -> None:
+    set_state, (attributes, slots) = setter_and_state
+    if (namespace := loading.namespace) is not None:
+        loading.sent.update(slots["__globals__"])
+        namespace.bind(slots["__globals__"])
+        slots = slots | {"__globals__": {}}
+    set_state(function, (attributes, slots))

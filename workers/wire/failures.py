@@ -1,0 +1,89 @@
+"""Exceptions across processes: as themselves where possible, and always with their traceback."""
+
+import os
+import pickle
+import traceback
+from typing import Any
+
+from workers.errors import PayloadError, RemoteError, RemoteTraceback
+from workers.wire.parcel import Parcel, Payload
+from workers.wire.pickling import dumps, loads, loads_with_globals
+
+_LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def dumps_error(error: BaseException, where: str) -> Payload:
+    """Never raises. `where` names this process in the traceback's heading."""
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_LIBRARY):
+        frames = frames.tb_next
+    trace = f"on {where}\n" + "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    kind = type(error)
+    name = (
+        kind.__qualname__ if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}.{kind.__qualname__}"
+    )
+    # The exception is pickled apart, so that its name and text arrive even where it cannot be loaded.
+    inner = _dumps_faithfully(error)
+    return dumps((name, _text(error), trace, [bytearray(part) for part in inner.parts], inner.anchors))
+
+
+def loads_error(payload: Payload) -> Exception:
+    name, text, trace, parts, anchors = loads(payload)
+    try:
+        error = loads(Parcel([memoryview(part) for part in parts], anchors))
+    except BaseException:
+        error = None
+    # Raised as themselves, these would end the caller's program or its loop.
+    if not isinstance(error, Exception) or isinstance(error, StopIteration | StopAsyncIteration):
+        error = RemoteError(name, text, trace)
+    error.__cause__ = RemoteTraceback(trace)
+    return error
+
+
+def describe_error(payload: Payload) -> str:
+    """Its traceback, without loading the exception itself."""
+    trace: str = loads(payload)[2]
+    return trace
+
+
+def payload_error(what: str, verb: str, cause: BaseException) -> PayloadError:
+    error = PayloadError(f"{what} could not be {verb}: {type(cause).__name__}: {_text(cause)}")
+    error.__cause__ = cause
+    return error
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(its __str__ failed)"
+
+
+class _WithoutInit:
+    """Pickle calls `cls(*args)`, which is wrong for the many exceptions whose `__init__` takes other arguments."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _new_error, (type(self._error), self._error.args, vars(self._error))
+
+
+def _new_error(cls: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
+    error = cls.__new__(cls)
+    error.args = args
+    vars(error).update(attributes)
+    return error
+
+
+def _dumps_faithfully(error: BaseException) -> Parcel:
+    best: Payload = pickle.dumps(None)
+    for form in (_WithoutInit(error), error):  # the later is preferred, unless only the earlier keeps the text
+        try:
+            payload = dumps(form)
+            copy = loads_with_globals(payload, None)[0]
+        except BaseException:
+            continue
+        if type(copy) is type(error) and (_text(copy) == _text(error) or best == pickle.dumps(None)):
+            best = payload
+    return Parcel([memoryview(best)]) if isinstance(best, bytes) else best

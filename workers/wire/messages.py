@@ -1,0 +1,40 @@
+"""Every message that crosses a link after the handshake. Plain numbers, since msgpack packs them fastest.
+
+Each call sent to a worker gets a *ticket*, and carries the worker's *epoch* as the driver last heard it. A runner
+skips calls of an old epoch, so a supervisor takes back all unstarted work by starting a new one.
+"""
+
+from typing import Final
+
+# CONTROL lane, driver to supervisor
+WELCOME: Final = 0  # (seconds between heartbeats, seconds a runner may stay frozen)
+INTERRUPT: Final = 1  # (ticket)
+RESUME: Final = 2  # (): all that follows is meant for the new runner
+PREEMPT: Final = 3  # (grace, cause): behave as if the scheduler had sent its warning
+LEAVE: Final = 4  # ()
+
+# CONTROL lane, supervisor to driver
+HEARTBEAT: Final = 10  # ()
+OUTPUT: Final = 11  # (ticket or 0, descriptor, bytes)
+HANDBACK: Final = 12  # (epoch, ticket, item): nothing after that item of that call will start
+RUNNER_DIED: Final = 13  # (epoch, ticket last started, item, whether for a timeout, cause, peak memory)
+DRAINING: Final = 14  # (cause, whether the deadline caused it, whether it must stay until the scheduler ends it)
+GOODBYE: Final = 15  # (cause, whether the running call may be to blame)
+
+# CALLS lane, driver to runner: (ticket, epoch, function, arguments, flags, timeout, patience, checkpoint)
+STABLE: Final = 1  # flag: the loaded function may be kept for the next call with the same bytes
+BATCH: Final = 2  # flag: the function runs map items, and times them itself
+
+# CALLS lane, runner to driver: (ticket, outcome, payload, seconds, peak memory or 0)
+PLAIN: Final = 0  # a small value of built-in types: loading it is quick and runs no user code
+VALUE: Final = 1
+RAISED: Final = 2
+UNLOADABLE: Final = 3  # like RAISED, but the call never began
+TIMED_OUT: Final = 4  # the payload is an error that shows where it was
+REQUEUED: Final = 5
+SKIPPED: Final = 6  # the payload is the new epoch
+
+# SERVICE lane, either way
+ASK: Final = 0  # (request number or 0 for no answer, name, arguments)
+ANSWER: Final = 1  # (request number, success, value or pickled exception)
+ABANDON: Final = 2  # (request number)
