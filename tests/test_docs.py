@@ -1,0 +1,85 @@
+"""The examples in the README and the docs are run.
+
+A page's `python` blocks run in order, as one script, in an empty folder; a page whose code mentions Slurm gets a real
+one. A comment on the line before a block changes that:
+
+    <!-- not run: the reason -->    the block is only compiled
+    <!-- file: relative/path -->    the block, in any language, is saved under that name first, and is not run
+"""
+
+import ast
+import os
+import re
+import textwrap
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from tests.support import run_script
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(
+    r"(?:^ *<!-- (?P<mark>not run|file): (?P<detail>\S[^\n]*?) -->\s*?\n)?"
+    r"^ *```(?P<language>\w*)[^\n]*\n(?P<code>.*?)^ *```",
+    re.MULTILINE | re.DOTALL,
+)
+
+
+class Block(NamedTuple):
+    line: int
+    language: str
+    code: str
+    mark: str | None
+    detail: str | None
+
+
+def blocks_of(text):
+    return [
+        Block(
+            text.count("\n", 0, found.start("code")),
+            found["language"],
+            textwrap.dedent(found["code"]),
+            *found.group("mark", "detail"),
+        )
+        for found in BLOCK.finditer(text)
+    ]
+
+
+def script_of(blocks):
+    """The blocks that run, each on its own lines of the page, so that a traceback points into the page."""
+    script = ""
+    for block in blocks:
+        if block.language == "python" and block.mark is None:
+            script += "\n" * (block.line - script.count("\n")) + block.code
+    return script
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_work(page, tmp_path, request):
+    blocks = blocks_of(page.read_text(encoding="utf-8"))
+    for block in blocks:
+        if block.language == "python":
+            compile("\n" * block.line + block.code, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+        if block.mark == "file":
+            (tmp_path / block.detail).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / block.detail).write_text(block.code, encoding="utf-8")
+    if script := script_of(blocks):
+        saved = "".join(block.code for block in blocks if block.mark == "file")
+        if "slurm" in (script + saved).lower():
+            request.getfixturevalue("slurm")
+        run_script(tmp_path, script, env=os.environ | {"HOME": str(tmp_path)})
+
+
+def test_only_unmarked_python_blocks_are_run():
+    page = (
+        "```python\nfirst\n```\n"
+        "<!-- not run: it needs a GPU -->\n\n```python\nskipped\n```\n"
+        "<!-- file: a.py -->\n```python\nsaved\n```\n"
+        "```sh\nshell\n```\n"
+        "- a list\n  ```python\n  second\n  ```\n"
+    )
+    script = script_of(blocks_of(page))
+    assert script.split() == ["first", "second"]
+    assert script.splitlines().index("second") == page.splitlines().index("  second")
