@@ -1,5 +1,6 @@
 """Managers say where workers run and how they are started."""
 
+from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from managers.launch import State as State
     from managers.launch import Status as Status
     from managers.local import LocalManager as LocalManager
+    from managers.lookup import find_manager as find_manager
     from managers.slurm import SlurmManager as SlurmManager
     from managers.ssh import SSHManager as SSHManager
 
@@ -29,14 +31,18 @@ _HOMES = {
     "SlurmManager": "slurm",
     "State": "launch",
     "Status": "launch",
+    "find_manager": "lookup",
 }
 __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'managers' has no attribute {name!r}")
-    return getattr(import_module(f"managers.{_HOMES[name]}"), name)
+    if name in _HOMES:
+        return getattr(import_module(f"managers.{_HOMES[name]}"), name)
+    if name[:1].isupper():  # anything else is a submodule about to be imported, or a tool's probe
+        with suppress(LookupError):
+            return import_module("managers.lookup").find_manager(name)
+    raise AttributeError(f"module 'managers' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
