@@ -35,7 +35,7 @@ def start_worker(address: str, cookie: str | None = None) -> None:
         LaunchError: there is no cookie, the driver cannot be reached, or it refused. The text says which, and why.
     """
     endpoints = parse_address(address)
-    cookie = (sys.stdin.readline() if cookie is None else cookie).strip().lstrip("\ufeff")
+    cookie = (sys.stdin.readline() if cookie is None else cookie).lstrip("\ufeff").strip()
     if not cookie:
         raise LaunchError("No cookie was given: pass it as an argument, or on standard input.")
     grant = Grant.take_from_environment()

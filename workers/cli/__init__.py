@@ -1,0 +1,58 @@
+"""The `workers` command.
+
+Each verb is the module of that name here, with `add_arguments(parser)` and `run(arguments)`, which returns the exit
+status. Only the chosen verb is imported, so `workers start` needs no more than a worker does.
+"""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from workers.errors import WorkersError
+from workers.version import VERSION
+
+_VERBS = {
+    "start": "become a worker of the driver at an address",
+}
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command. The status is 0 for success, 1 for a failure, and 2 for a command line that makes no sense."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    arguments = _parser(chosen=words[0] if words else None).parse_args(words)
+    try:
+        status: int = arguments.run(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:  # as in `workers status | head`; the interpreter flushes once more when it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except _expected_errors() as error:
+        print(f"workers {arguments.verb}: {error}", file=sys.stderr)
+        return 1
+    return status
+
+
+def _parser(chosen: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="workers", description="Start, inspect and check hpc-workers.")
+    parser.add_argument("--version", action="version", version=f"hpc-workers {VERSION}")
+    verbs = parser.add_subparsers(dest="verb", metavar="COMMAND", required=True)
+    for verb, summary in _VERBS.items():
+        # No abbreviations: each would be a promise, and `--a` must never come to mean `--all`.
+        subparser = verbs.add_parser(verb, help=summary, allow_abbrev=False)
+        if verb == chosen:
+            module = import_module(f"workers.cli.{verb}")
+            subparser.description = module.__doc__
+            subparser.set_defaults(run=module.run)
+            module.add_arguments(subparser)
+    return parser
+
+
+def _expected_errors() -> tuple[type[Exception], ...]:
+    """Those whose text is written for the user. Any other is a bug, and keeps its traceback."""
+    launch = sys.modules.get("managers.launch")
+    return (WorkersError, ValueError, OSError, *([launch.ManagerError] if launch else []))
