@@ -1,7 +1,7 @@
 """The board: a few numbers in memory that a runner shares with its supervisor.
 
 Through it the supervisor sees what runs and until when, even while the runner holds the GIL or after it has died,
-and the runner pays a store instead of a message. Each cell has one writer, except SIGNAL_REASON, which the runner clears.
+and the runner pays a store instead of a message. Each cell has one writer, but the runner clears SIGNAL_REASON.
 """
 
 from typing import Any, Final

@@ -8,7 +8,7 @@ _SPARE = 32
 
 
 def make_room(wanted: int) -> str | None:
-    """Raise the soft limit if `wanted` more descriptors need it. Returns what to tell the user if they cannot be had."""
+    """Raise the soft limit if `wanted` more descriptors need it. If that fails, returns what to tell the user."""
     if sys.platform == "win32":
         return None
     import resource

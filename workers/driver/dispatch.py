@@ -63,7 +63,7 @@ class Seat:
 
 class Dispatcher:
     def __init__(self, hopeless: Callable[[Target], Exception | None]) -> None:
-        """`hopeless` is asked about a target that has no open seat: the error for its tasks, or None if one may come."""
+        """`hopeless` is asked about a target that has no open seat: its tasks' error, or None if a seat may come."""
         self.seats: dict[int, Seat] = {}
         self.idle: dict[int, Seat] = {}
         self.queues: dict[Target, deque[Task]] = {}

@@ -6,7 +6,7 @@ import socket
 import time
 from typing import TYPE_CHECKING
 
-from managers.launch import Ending, ManagerError, Request, State
+from managers.launch import Ending, ManagerError, Request, State, Status
 from workers.driver import bootstrap, descriptors
 from workers.driver.job import Job
 from workers.driver.logs import notify
@@ -166,7 +166,7 @@ class Order:
         pause, before = _FIRST_POLL, time.monotonic()
         while not await self.fleet.changes.until(lambda: not self.expected, pause):
             jobs = [job for job in self.jobs if job.expected]
-            looks = await self._hub.io.blocking(list, map(Job.look, jobs))
+            looks: list[tuple[Status, str]] = await self._hub.io.blocking(list, map(Job.look, jobs))
             now = time.monotonic()
             elapsed = min(now - before, 2 * _LAST_POLL + 1)  # a stall of this process is not the job's fault
             for job, (status, output) in zip(jobs, looks, strict=True):

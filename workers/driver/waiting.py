@@ -33,8 +33,8 @@ class WaitNotices:
             count = sum(job.expected for job in alike)
             others = f" (like {len(alike) - 1} more)" if len(alike) > 1 else ""
             notify(
-                f"waiting for {count} worker{'s' * (count != 1)} of {self._manager!r}, {_clock(now - self._began)} so far:"
-                f" job {alike[0].launch.job_id}{others} {reason}"
+                f"waiting for {count} worker{'s' * (count != 1)} of {self._manager!r},"
+                f" {_clock(now - self._began)} so far: job {alike[0].launch.job_id}{others} {reason}"
             )
 
 

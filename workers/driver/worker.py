@@ -134,6 +134,7 @@ class Worker:
             self.set_state("restarting")
         task = self.seat.flights.get(ticket)
         output = quote("Last output", self.tail.text())
+        kind: type[Exception]
         if timed_out and task is not None:
             kind, text = CallTimeout, f"The call ran past its timeout of {task.timeout:g} s. {self}: {cause}.{output}"
         else:

@@ -70,7 +70,8 @@ class _Search:
         return task
 
     async def _until(self, task: asyncio.Task[None], timeout: float | None) -> None:
-        await asyncio.wait([self._joined, task], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [self._joined, task]
+        await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
 
     async def _dial(self, endpoint: Endpoint) -> None:
         try:

@@ -51,7 +51,7 @@ class Supervisor:
         self._watch_for_the_end()
         link.on_relief = self._balance
         link.closed.add_done_callback(lambda _: self._leaving.set())
-        leaving = asyncio.ensure_future(self._leaving.wait())
+        leaving: asyncio.Future[Any] = asyncio.ensure_future(self._leaving.wait())
         await self._attach()
         link.receive_with(self._from_driver)
         while True:

@@ -20,7 +20,7 @@ def remote_call(
 
     Args:
         where: a worker's id, a pool, or `ANY`.
-        timeout: seconds that the call may run; waiting does not count. For `f`'s own `timeout`, use `functools.partial`.
+        timeout: seconds that the call may run; waiting does not count. `f`'s own goes through `functools.partial`.
 
     Raises:
         pickle.PicklingError: `f` or an argument cannot be sent. It is also a WorkersError.

@@ -99,4 +99,4 @@ def resolve(where: Where | None) -> tuple[Context, Target]:
         return where._context, where._target
     if isinstance(where, bool) or not hasattr(where, "__index__"):
         raise TypeError(f"`where` is a worker's id, a pool or ANY, not {where!r}. It goes after the function.")
-    return current(), where.__index__()
+    return current(), operator.index(where)  # type: ignore[arg-type]

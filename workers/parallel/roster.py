@@ -34,12 +34,12 @@ def worker_ids() -> list[int]:
 
 
 def worker_info(id: int) -> WorkerInfo:
-    """Where a worker runs and how it is, also after it has gone. Raises ValueError if there never was such a worker."""
+    """Where a worker runs and how it is, also after it has gone. Raises ValueError for an unknown id."""
     return WorkerInfo(*current().ask("worker_info", operator.index(id)))
 
 
 def worker_logs(id: int) -> str:
-    """The last MiB that a worker printed, also after it has gone. Raises ValueError if there never was such a worker."""
+    """The last MiB that a worker printed, also after it has gone. Raises ValueError for an unknown id."""
     text: str = current().ask("worker_logs", operator.index(id))
     return text
 

@@ -2,10 +2,13 @@
 
 - It gives each loaded function fresh globals. Here, functions of `__main__` share one namespace on a worker.
 - It overwrites a class's methods with frozen copies when an instance comes home.
+- It drops the file name from code, and with it the source lines of a traceback.
 - It cannot load an `lru_cache` function of `__main__`.
 """
 
+import contextlib
 import functools
+import marshal
 import sys
 import threading
 import types
@@ -58,6 +61,9 @@ _defined_elsewhere: weakref.WeakSet[type] = weakref.WeakSet()
 def mend(value: Any, reduced: Any) -> Any:
     """Takes what cloudpickle's `reducer_override` gave for `value`, and returns what to use instead."""
     if reduced is NotImplemented:
+        if type(value) is types.CodeType:
+            with contextlib.suppress(ValueError):  # a constant that only pickle can take
+                return marshal.loads, (marshal.dumps(value),)
         if type(value) is _LruFunction and not importable(value):
             return _make_lru, (value.__wrapped__, value.cache_parameters())
         return reduced

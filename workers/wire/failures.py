@@ -1,5 +1,6 @@
 """Exceptions across processes: as themselves where possible, and always with their traceback."""
 
+import contextlib
 import os
 import pickle
 import traceback
@@ -29,13 +30,12 @@ def dumps_error(error: BaseException, where: str) -> Payload:
 
 def loads_error(payload: Payload) -> Exception:
     name, text, trace, parts, anchors = loads(payload)
-    try:
-        error = loads(Parcel([memoryview(part) for part in parts], anchors))
-    except BaseException:
-        error = None
-    # Raised as themselves, these would end the caller's program or its loop.
-    if not isinstance(error, Exception) or isinstance(error, StopIteration | StopAsyncIteration):
-        error = RemoteError(name, text, trace)
+    error: Exception = RemoteError(name, text, trace)
+    with contextlib.suppress(BaseException):
+        original = loads(Parcel([memoryview(part) for part in parts], anchors))
+        # Raised as themselves, the others would end the caller's program or its loop.
+        if isinstance(original, Exception) and not isinstance(original, StopIteration | StopAsyncIteration):
+            error = original
     error.__cause__ = RemoteTraceback(trace)
     return error
 
