@@ -1,4 +1,4 @@
-"""The driver's end of one login. Its state belongs to the event loop; other threads use `call` and `close`."""
+"""The driver's end of one login. Its state belongs to the loop; other threads use `call`, `attempt` and `close`."""
 
 import asyncio
 import itertools
@@ -66,10 +66,15 @@ class Login:
 
     def call(self, method: str, **arguments: object) -> Any:
         """Run a method of the relay. Raises LoginLost or Refused."""
-        self.check()
-        reply: Future[Any] = Future()
-        self._loop.call_soon_threadsafe(self._ask, reply, method, arguments)
-        return reply.result()
+        return self._submit(method, arguments).result()
+
+    def attempt(self, method: str, patience: float, **arguments: object) -> bool:
+        """Like `call`, for cleaning up: that must not wait for a dead link to be given up. Says whether it was done."""
+        try:
+            self._submit(method, arguments).result(patience)
+        except (ManagerError, TimeoutError):
+            return False
+        return True
 
     def check(self) -> None:
         if self.lost is not None:
@@ -134,6 +139,12 @@ class Login:
     def _write(self, data: bytes) -> None:
         if self.transport is not None and self.lost is None and not self._closing:
             self.transport.write(data)
+
+    def _submit(self, method: str, arguments: Message) -> Future[Any]:
+        self.check()
+        reply: Future[Any] = Future()
+        self._loop.call_soon_threadsafe(self._ask, reply, method, arguments)
+        return reply
 
     def _ask(self, reply: Future[Any], method: str, arguments: Message) -> None:
         key = self.new_key()

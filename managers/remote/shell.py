@@ -1,17 +1,18 @@
 """The Shell behind SSH: one use of a login."""
 
-import contextlib
 import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
-from managers.launch import ManagerError, Request
+from managers.launch import Request
 from managers.remote.destination import Route
 from managers.remote.login import Login, Message, Refused
 from managers.remote.pool import current_pool
 from managers.shell import OUTPUT_LIMIT, Completed, LoginLost, Process, Shell
 
 Overlay = Mapping[str, str | None] | None
+
+_PATIENCE = 3
 
 
 class RemoteShell(Shell):
@@ -72,8 +73,7 @@ class RemoteShell(Shell):
         self._pool.release(self._login)
 
     def _undo(self, key: int) -> None:
-        with contextlib.suppress(ManagerError):
-            self._login.call("undo", key=key)
+        self._login.attempt("undo", _PATIENCE, key=key)
 
 
 class _RemoteProcess(Process):
@@ -95,9 +95,8 @@ class _RemoteProcess(Process):
         return bytes(self._printed).decode(errors="replace").replace("\r\n", "\n")
 
     def stop(self, grace: float = 2.0) -> None:
-        with contextlib.suppress(ManagerError):
-            self._login.call("stop", key=self._key, grace=grace)
-            self._ended.wait(2)
+        if self._login.attempt("stop", grace + _PATIENCE, key=self._key, grace=grace):
+            self._ended.wait(_PATIENCE)
 
     def _hear(self, message: Message) -> None:
         if message["event"] == "output":

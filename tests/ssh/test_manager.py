@@ -17,12 +17,6 @@ from tests.support import alive, require, wait_until, write_script
 from workers import Cluster, LaunchError, WorkerLost, everywhere, pmap, remote_call, remote_call_fetch, worker_info
 
 
-@pytest.fixture
-def cluster():
-    with Cluster() as cluster:
-        yield cluster
-
-
 def listening(process):
     return [entry.laddr for entry in process.net_connections() if entry.status == psutil.CONN_LISTEN]
 
