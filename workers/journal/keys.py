@@ -1,0 +1,211 @@
+"""Digests of values and functions that are the same in every process.
+
+A pickle will not do: it depends on the order of sets, on which equal objects are identical, and on memory layout.
+Journals store these digests, so the encoding of a type must never change.
+"""
+
+import collections
+import copyreg
+import dataclasses
+import dis
+import enum
+import functools
+import hashlib
+import pathlib
+import sys
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from workers.wire.by_value import importable
+from workers.wire.functions import global_names
+from workers.wire.pickling import ATOMS
+
+SIZE = 16
+
+
+def key_of(value: object) -> bytes:
+    """Equal for equal values of the same types. Raises whatever pickling `value` would."""
+    return _hash(_Encoder().encode(value))
+
+
+def fingerprint(f: Callable[..., Any]) -> bytes:
+    """Changes with the code of `f`, the helpers in its module, and the constants and bound arguments that they use.
+
+    Comments and line numbers do not count. It is comparable only within one minor version of Python.
+    """
+    return _hash(_CodeEncoder().encode(f))
+
+
+def function_name(f: Any) -> str:
+    while isinstance(f, functools.partial):
+        f = f.func
+    return str(getattr(f, "__qualname__", type(f).__qualname__))
+
+
+def _hash(data: Any) -> bytes:
+    return hashlib.blake2b(data, digest_size=SIZE).digest()
+
+
+def _tagged(tag: bytes, data: bytes) -> bytes:
+    return b"%s%d:%s" % (tag, len(data), data if len(data) <= 64 else _hash(data))
+
+
+def _name(value: Any) -> str:
+    return f"{value.__module__}.{getattr(value, '__qualname__', value.__name__)}"
+
+
+_SCALARS: dict[type, Callable[[Any], bytes]] = {
+    type(None): lambda _: b"N",
+    type(...): lambda _: b"E",
+    bool: lambda value: b"T" if value else b"F",
+    int: lambda value: b"i%x;" % value,
+    float: lambda value: b"f%s;" % value.hex().encode(),
+    complex: lambda value: b"c%s,%s;" % (value.real.hex().encode(), value.imag.hex().encode()),
+    str: lambda value: _tagged(b"s", value.encode("utf-8", "surrogatepass")),
+    bytes: lambda value: _tagged(b"b", value),
+    bytearray: lambda value: _tagged(b"B", value),
+}
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self._within: dict[int, int] = {}
+
+    def encode(self, value: Any) -> bytes:
+        if (scalar := _SCALARS.get(type(value))) is not None:
+            return scalar(value)
+        if id(value) in self._within:
+            return b"^%d;" % self._within[id(value)]
+        self._within[id(value)] = len(self._within)
+        try:
+            return self._compound(value)
+        finally:
+            del self._within[id(value)]
+
+    def _in_order(self, tag: bytes, members: Iterable[Any]) -> bytes:
+        return _tagged(tag, b"".join(map(self.encode, members)))
+
+    def _in_any_order(self, tag: bytes, members: Iterable[Any]) -> bytes:
+        return _tagged(tag, b"".join(sorted(map(self.encode, members))))
+
+    def _compound(self, value: Any) -> bytes:
+        kind = type(value)
+        if kind is tuple or kind is list:
+            return self._in_order(b"(" if kind is tuple else b"[", value)
+        if kind is dict or kind is types.MappingProxyType:
+            return self._in_any_order(b"{", value.items())
+        if isinstance(value, set | frozenset):
+            return self.encode((kind, getattr(value, "__dict__", None))) + self._in_any_order(b"<", value)
+        if isinstance(value, type):
+            return self._class(value)
+        if kind is types.FunctionType:
+            return self._function(value)
+        if kind is types.MethodType:
+            return self._in_order(b"m", (value.__func__, value.__self__))
+        if kind is types.CodeType:
+            return self._code(value)
+        if isinstance(value, types.ModuleType):
+            return self._in_order(b"M", (value.__name__,))
+        if isinstance(value, pathlib.PurePath):
+            return self._in_order(b"p", (value.as_posix(),))
+        if isinstance(value, enum.Enum):
+            return self._in_order(b"e", (kind, value.name, value.value))
+        if dataclasses.is_dataclass(value):
+            fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+            return self._in_order(b"d", (kind, fields))
+        numpy = sys.modules.get("numpy")
+        if numpy is not None and (kind in (numpy.ndarray, numpy.memmap) or isinstance(value, numpy.generic)):
+            return self._array(numpy, numpy.asarray(value))
+        return self._object(value)
+
+    def _class(self, cls: type) -> bytes:
+        return self._in_order(b"C", (_name(cls),))
+
+    def _array(self, numpy: Any, array: Any) -> bytes:
+        dtype = array.dtype
+        content: object
+        if dtype.names:  # the padding between fields, like that in a long double, holds anything
+            content = [(name, array[name]) for name in dtype.names]
+        elif dtype.char in "gG":
+            content = [str(number) for number in array.flat]
+        elif dtype.hasobject or dtype.kind in "SU":  # the width of text is that of the longest in the whole grid
+            content = array.tolist()
+        else:
+            content = dtype.str, _hash(numpy.ascontiguousarray(array).reshape(-1).view("u1"))
+        return self._in_order(b"a", (array.shape, content))
+
+    def _object(self, value: Any) -> bytes:
+        """By the parts from which pickle would rebuild it."""
+        reducer = copyreg.dispatch_table.get(type(value))
+        reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
+        if isinstance(reduced, str):
+            wrapped = getattr(value, "__wrapped__", None)
+            return self._in_order(b"g", (getattr(value, "__module__", None), reduced, wrapped))
+        make, arguments, state, members, pairs = (*reduced, None, None, None)[:5]
+        of_pairs = self._in_order if isinstance(value, collections.OrderedDict) else self._in_any_order
+        return self._in_order(b"o", (make, arguments, state, list(members or ()))) + of_pairs(b"{", pairs or ())
+
+    def _function(self, f: types.FunctionType) -> bytes:
+        if importable(f):
+            return self._in_order(b"g", (_name(f),))
+        return self._in_order(b"L", (_name(f), f.__code__, f.__defaults__, f.__kwdefaults__, _closure(f)))
+
+    def _code(self, code: types.CodeType) -> bytes:
+        # Constants are taken where they are loaded, which leaves the docstring out.
+        steps = [
+            (step.opname, code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.argrepr or step.arg)
+            for step in dis.get_instructions(code)
+            if step.opname != "NOP"
+        ]
+        return self._in_order(b"K", steps)
+
+
+class _CodeEncoder(_Encoder):
+    """Follows functions into their module's helpers. Lists and other objects that they use change as a program runs,
+    so of those only the type counts."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._home: str | None = None
+        self._followed: set[object] = set()
+
+    def encode(self, value: Any) -> bytes:
+        try:
+            return super().encode(value)
+        except Exception:
+            return self._in_order(b"?", (_name(type(value)),))
+
+    def _follows(self, value: Any) -> bool:
+        if value in self._followed:
+            return False
+        self._followed.add(value)
+        return value.__module__ in (self._home, "__main__") or not importable(value)
+
+    def _function(self, f: types.FunctionType) -> bytes:
+        self._home = self._home or f.__module__
+        if not self._follows(f):
+            return self._in_order(b"g", (f.__qualname__,))
+        names = sorted(f.__globals__.keys() & set(global_names(f.__code__, "LOAD_GLOBAL")) - {"__file__"})
+        used = [*_closure(f), *(f.__globals__[name] for name in names)]
+        fixed = [value if _is_fixed(value) else _name(type(value)) for value in used]
+        return self._in_order(b"L", (f.__code__, f.__defaults__, f.__kwdefaults__, fixed))
+
+    def _class(self, cls: type) -> bytes:
+        if "__call__" in vars(cls) and cls.__module__ != "functools":
+            self._home = self._home or cls.__module__
+        methods = vars(cls).items() if self._follows(cls) else ()
+        own = [(name, method) for name, method in methods if isinstance(method, types.FunctionType)]
+        return self._in_order(b"C", (cls.__qualname__, own))
+
+
+def _closure(f: types.FunctionType) -> list[Any]:
+    empty = types.CellType()
+    return [None if cell == empty else cell.cell_contents for cell in f.__closure__ or ()]
+
+
+def _is_fixed(value: object) -> bool:
+    if type(value) is tuple or type(value) is frozenset:
+        return all(map(_is_fixed, value))
+    kinds = (types.FunctionType, types.ModuleType, type, functools.partial, enum.Enum, pathlib.PurePath)
+    return type(value) in ATOMS or isinstance(value, kinds)

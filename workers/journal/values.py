@@ -1,0 +1,62 @@
+"""Pickles that another process reads, perhaps years later. Stored pickles name this module's functions: keep them."""
+
+import io
+import marshal
+import pickle
+import sys
+import types
+import weakref
+from typing import Any
+
+import cloudpickle
+
+from workers.wire.pickling import ATOMS, PROTOCOL
+
+PYTHON = "{}.{}".format(*sys.version_info)
+_complete: weakref.WeakSet[type] = weakref.WeakSet()
+"""Classes whose methods a stored copy must not replace."""
+
+
+def dumps(value: object) -> bytes:
+    """For `pickle.loads`. A class of `__main__` is stored whole, but the reader's own of that name is preferred."""
+    if type(value) in ATOMS:
+        return pickle.dumps(value, PROTOCOL)
+    file = io.BytesIO()
+    _Pickler(file, PROTOCOL).dump(value)
+    return file.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, types.CodeType):
+            return load_code, (PYTHON, marshal.dumps(obj))
+        reduced = super().reducer_override(obj)
+        if not isinstance(obj, type) or reduced is NotImplemented or len(reduced) < 6:
+            return reduced
+        _complete.add(obj)
+        make, arguments, state, _, _, set_state = reduced
+        name = obj.__qualname__ if obj.__module__ == "__main__" else ""
+        return find_class, (name, make, arguments), (set_state, state), None, None, fill_class
+
+
+def load_code(python: str, data: bytes) -> Any:
+    if python != PYTHON:  # running it could crash the interpreter
+        raise pickle.UnpicklingError(
+            f"it holds a function or class that was defined in a script under Python {python}, and this is {PYTHON}"
+        )
+    return marshal.loads(data)
+
+
+def find_class(name: str, make: Any, arguments: tuple[Any, ...]) -> Any:
+    own = getattr(sys.modules["__main__"], name, None)
+    if isinstance(own, type) and own.__module__ == "__main__":
+        _complete.add(own)
+        return own
+    return make(*arguments)
+
+
+def fill_class(cls: type, setter_and_state: tuple[Any, Any]) -> None:
+    if cls not in _complete:
+        set_state, state = setter_and_state
+        set_state(cls, state)
+        _complete.add(cls)
