@@ -3,23 +3,20 @@
 import atexit
 import contextlib
 import faulthandler
-import mmap
 import os
-import resource
 import socket
 import sys
 import time
 import traceback
 import types
 from collections.abc import Sequence
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
-from workers import board, running
+from workers import running
 from workers.board import BEGAN_AT, CLAIMED, EPOCH, IDLE_AFTER, ITEM, OVERRUN_AT, STARTED, Cells
 from workers.context import current
-from workers.node import family, signals
-from workers.node.capture import OutputBarrier
 from workers.node.service import RunnerCall, RunnerContext
+from workers.node.system import capture, family, inside, signals
 from workers.wire import messages, pickling
 from workers.wire.by_value import Namespace
 from workers.wire.codec import Decoder, Encoder, Message
@@ -29,27 +26,17 @@ _MEASURED_FROM = 0.001
 """A call shorter than this cannot have moved the peak memory by much."""
 
 
-class Descriptors(NamedTuple):
-    calls: int
-    service: int
-    board: int
-    lifeline: int
-    stdout_read: int
-    stderr_read: int
-    stdout: int
-    stderr: int
-
-
 def spawned(descriptors: str) -> NoReturn:
-    main(Descriptors(*map(int, descriptors.split(","))))
+    main(inside.Descriptors(*map(int, descriptors.split(","))))
 
 
-def main(descriptors: Descriptors) -> NoReturn:
+def main(descriptors: inside.Descriptors) -> NoReturn:
     code = 1
     try:
-        _take_descriptors(descriptors)
+        cells = inside.take(descriptors)
+        _open_streams()
         atexit._clear()  # any inherited ones are the supervisor's
-        _Runner(descriptors).serve()
+        _Runner(descriptors, cells).serve()
         atexit._run_exitfuncs()
         sys.stdout.flush()
         code = 0
@@ -59,30 +46,22 @@ def main(descriptors: Descriptors) -> NoReturn:
         os._exit(code)
 
 
-def peak_bytes(maxrss: int) -> int:
-    return maxrss if sys.platform == "darwin" else maxrss << 10
-
-
-def _take_descriptors(descriptors: Descriptors) -> None:
+def _open_streams() -> None:
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
-    os.dup2(descriptors.stdout, 1)
-    os.dup2(descriptors.stderr, 2)
-    for descriptor in descriptors:
-        os.set_inheritable(descriptor, False)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
     sys.stdout, sys.stderr = (
-        open(descriptor, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
+        open(descriptor, "w", 1, "utf-8", "backslashreplace", newline="\n", closefd=False)  # noqa: SIM115
         for descriptor in (1, 2)
     )
     faulthandler.enable(2, all_threads=False)
 
 
 class _Runner:
-    def __init__(self, descriptors: Descriptors) -> None:
-        self._cells: Cells = board.cells_of(mmap.mmap(descriptors.board, board.SIZE))
+    def __init__(self, descriptors: inside.Descriptors, cells: Cells) -> None:
+        self._cells = cells
         self._socket = socket.socket(fileno=descriptors.calls)
-        self._barrier = OutputBarrier(self._cells, (descriptors.stdout_read, descriptors.stderr_read))
+        self._barrier = capture.OutputBarrier(self._cells, (descriptors.stdout_read, descriptors.stderr_read))
         self._streams = (sys.stdout, sys.stderr)
         self._original_main = sys.modules["__main__"]  # a forked runner's stack still runs in it
         sys.modules["__main__"] = main_module = types.ModuleType("__main__")
@@ -93,7 +72,7 @@ class _Runner:
         self._call = running.process_call = RunnerCall(context, self._cells, pickling.namespace)
         self._encoder, self._decoder = Encoder(context.ledger), Decoder(context.ledger)
         self._reinstall_interrupt = signals.install(self._call)
-        os.register_at_fork(after_in_child=self._disown)
+        inside.in_forked_children(self._disown)
 
     def serve(self) -> None:
         buffer = memoryview(bytearray(256 << 10))
@@ -131,7 +110,7 @@ class _Runner:
             except (OSError, ValueError):  # the call closed it
                 pass
         self._barrier.wait()
-        peak = peak_bytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss) if seconds > _MEASURED_FROM else 0
+        peak = inside.peak_memory() if seconds > _MEASURED_FROM else 0
         return ticket, outcome, payload, seconds, peak
 
     def _disown(self) -> None:

@@ -1,9 +1,9 @@
 """Where a worker begins: one Python per host becomes one supervisor and one runner per worker."""
 
 import asyncio
+import functools
 import gc
 import os
-import signal
 import socket
 import sys
 import threading
@@ -11,13 +11,11 @@ import traceback
 
 from workers.errors import LaunchError
 from workers.net.addresses import Endpoint, parse_address
-from workers.node import family
-from workers.node.capture import Capture
+from workers.node import runner
 from workers.node.grant import Grant
 from workers.node.join import join
-from workers.node.process import RunnerProcess, SharedBoard
-from workers.node.signals import WARNINGS
 from workers.node.supervisor import Supervisor
+from workers.node.system import capture, family, process, siblings, signals
 from workers.wire.handshake import Identity
 
 _COULD_NOT_JOIN = 3
@@ -44,8 +42,9 @@ def start_worker(address: str, cookie: str | None = None) -> None:
     gc.freeze()  # a collection would write to, and so copy, the pages that the forks share
     if grant.count == 1:
         _serve(endpoints, cookie, grant, 0)
-    else:
-        _fork_workers(endpoints, cookie, grant)
+    elif not siblings.run(functools.partial(_sibling, endpoints, cookie, grant), grant.count, fatal=_COULD_NOT_JOIN):
+        # Only the end of this process tells the driver to stop waiting for the missing worker.
+        raise LaunchError(f"A worker on {socket.gethostname()} could not join.")
 
 
 def _serve(endpoints: list[Endpoint], cookie: str, grant: Grant, sibling: int) -> None:
@@ -55,49 +54,31 @@ def _serve(endpoints: list[Endpoint], cookie: str, grant: Grant, sibling: int) -
         raise LaunchError(str(error)) from None
     slot = None if grant.slot is None and grant.count == 1 else (grant.slot or 0) + sibling
     identity = Identity(socket.gethostname(), sys.executable, grant.job, slot, grant.count)
-    board, capture = SharedBoard(), Capture()
+    board, output = process.SharedBoard(), capture.Capture()
     family.adopt_orphans()
     # Forking saves a Python start, but only before there is an event loop or a thread to inherit.
-    runner = RunnerProcess(board, capture, fork=threading.active_count() == 1)
-    supervisor = Supervisor(grant, board, capture, runner)
+    first = process.RunnerProcess(board, output, runner.main if threading.active_count() == 1 else None)
+    supervisor = Supervisor(grant, board, output, first)
 
     async def live() -> None:
         await supervisor.serve(await join(endpoints, cookie, identity, grant.patience))
 
     try:
-        with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as loop:
+        with asyncio.Runner(loop_factory=signals.EventLoop) as loop:
             loop.run(live())
     finally:
         supervisor.runner.kill()
-        capture.close()
+        output.close()
 
 
-def _fork_workers(endpoints: list[Endpoint], cookie: str, grant: Grant) -> None:
-    sys.stdout.flush()
-    children = set()
-    for sibling in range(grant.count):
-        if pid := os.fork():
-            children.add(pid)
-            continue
-        code = 0
-        try:
-            _serve(endpoints, cookie, grant, sibling)
-        except LaunchError as error:
-            print(f"hpc-workers: {error}", file=sys.stderr, flush=True)
-            code = _COULD_NOT_JOIN
-        except BaseException:
-            traceback.print_exc()
-            code = 1
-        finally:
-            os._exit(code)
-
-    for number in (signal.SIGINT, *WARNINGS):  # these reach the whole group, and each supervisor deals with its own
-        signal.signal(number, signal.SIG_IGN)
-    while children:
-        pid, status = os.wait()
-        if pid in children and os.waitstatus_to_exitcode(status) == _COULD_NOT_JOIN:
-            # Only the end of this process tells the driver to stop waiting for the missing worker.
-            for other in children - {pid}:
-                os.kill(other, signal.SIGKILL)
-            raise LaunchError(f"A worker on {socket.gethostname()} could not join.")
-        children.discard(pid)
+def _sibling(endpoints: list[Endpoint], cookie: str, grant: Grant, sibling: int) -> int:
+    """One of several workers, in a process of its own. Returns its exit code."""
+    try:
+        _serve(endpoints, cookie, grant, sibling)
+    except LaunchError as error:
+        print(f"hpc-workers: {error}", file=sys.stderr, flush=True)
+        return _COULD_NOT_JOIN
+    except BaseException:
+        traceback.print_exc()
+        return 1
+    return 0

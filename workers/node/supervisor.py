@@ -14,11 +14,9 @@ from typing import Any
 
 from workers import board
 from workers.net.link import Link
-from workers.node import family
-from workers.node.capture import Capture
 from workers.node.grant import Grant
-from workers.node.process import Exit, RunnerProcess, SharedBoard
-from workers.node.signals import WARNINGS
+from workers.node.spawning import Exit
+from workers.node.system import capture, family, process, signals
 from workers.node.watchdog import GRACE, Watchdog
 from workers.wire import messages
 from workers.wire.codec import pack, unpack
@@ -28,12 +26,14 @@ _TIDY_EXIT_SECONDS = 1.0
 
 
 class Supervisor:
-    def __init__(self, grant: Grant, shared: SharedBoard, capture: Capture, runner: RunnerProcess) -> None:
+    def __init__(
+        self, grant: Grant, shared: process.SharedBoard, output: capture.Capture, runner: process.RunnerProcess
+    ) -> None:
         self.runner = runner
         self._grant = grant
         self._board = shared
         self._cells = shared.cells
-        self._capture = capture
+        self._capture = output
         self._frames = FrameReader()
         self._lanes: dict[int, Link] = {}
         self._lanes_open = True
@@ -143,9 +143,9 @@ class Supervisor:
     def _watch_for_the_end(self) -> None:
         grant = self._grant
         with contextlib.suppress(RuntimeError, ValueError):  # off the main thread there are no signals
-            for number in WARNINGS:
+            for number in signals.WARNINGS:
                 self._loop.add_signal_handler(number, self._drain, f"it was sent {number.name}", grant.grace)
-            for number in (signal.SIGINT, signal.SIGHUP):
+            for number in signals.FAREWELLS:
                 if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
                     self._loop.add_signal_handler(number, self._say_goodbye, f"it was sent {number.name}")
         if grant.deadline is not None:
@@ -208,7 +208,7 @@ class Supervisor:
             cells[cell] = 0
         cells[board.SIGNAL_REASON] = 0
         cells[board.EPOCH] += 1
-        self.runner = RunnerProcess(self._board, self._capture, fork=False)
+        self.runner = process.RunnerProcess(self._board, self._capture)
         await self._attach()
         self._report(messages.RUNNER_DIED, int(cells[board.EPOCH]), ticket, item, timed_out, cause, ended.peak_memory)
         return True
@@ -220,15 +220,12 @@ class Supervisor:
             return verdict
         if reason := self._watchdog.killed_for:
             return f"its runner ignored the interrupt for {GRACE[reason]:g} s, and was killed"
-        if ended.code >= 0:
-            return f"its runner exited with code {ended.code}"
-        killed = f"its runner was killed by {_signal_name(-ended.code)}"
-        if -ended.code != signal.SIGKILL or self._memory_kills == earlier_kills:
-            return killed
+        if not ended.killed or self._memory_kills == earlier_kills:
+            return f"its runner {ended.how}"
         limit = self._grant.memory or family.memory_limit()
         allowed = f"the limit is {limit >> 20} MiB" if limit else "the machine had no more"
         return (
-            f"{killed}, out of memory: {allowed} and its peak was {ended.peak_memory >> 20} MiB."
+            f"its runner {ended.how}, out of memory: {allowed} and its peak was {ended.peak_memory >> 20} MiB."
             " Ask for more with memory=, or give each call less to hold"
         )
 
@@ -246,10 +243,3 @@ class Supervisor:
         self.runner.close()
         self._link.close()
         await asyncio.wait([self._link.closed], timeout=_TIDY_EXIT_SECONDS)
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return f"{signal.Signals(number).name} ({signal.strsignal(number)})"
-    except ValueError:
-        return f"signal {number}"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from workers import board
 from workers.board import ARMED, CLAIMED, DEADLINE, EPOCH, ITEM, OVERRUN_AT, STARTED, Cells
-from workers.node.process import RunnerProcess
+from workers.node.system import process
 from workers.wire import messages
 
 GRACE = {board.FOR_TIMEOUT: 1.0, board.FOR_USER: 5.0}
@@ -26,7 +26,7 @@ class _Stopping(NamedTuple):
 
 
 class Watchdog:
-    def __init__(self, cells: Cells, runner: RunnerProcess, report: Callable[..., None]) -> None:
+    def __init__(self, cells: Cells, runner: process.RunnerProcess, report: Callable[..., None]) -> None:
         self._cells = cells
         self._runner = runner
         self._report = report

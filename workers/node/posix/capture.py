@@ -1,17 +1,13 @@
-"""A runner's descriptors 1 and 2, and how each byte is tied to the call that wrote it.
-
-The runner does not finish a call while its pipes hold anything. So whenever the supervisor finds a pipe not empty,
-the call on the board is the one that wrote it. A silent call pays one `poll`, and wakes nobody.
-"""
+"""The pipes behind a runner's descriptors 1 and 2. workers.node.barrier says how they are used."""
 
 import asyncio
 import contextlib
 import os
 import select
-import time
 from collections.abc import Callable, Sequence
 
 from workers.board import DRAINS, STARTED, Cells
+from workers.node.barrier import await_drains
 
 _PIPE_BYTES = 1 << 20  # one read must empty a pipe, even one that has been enlarged
 
@@ -60,9 +56,6 @@ class Capture:
 class OutputBarrier:
     """The runner's side."""
 
-    _ENOUGH_DRAINS = 6
-    """Both pipes have been emptied by then: what is left comes from a thread or child that prints on."""
-
     def __init__(self, cells: Cells, read_ends: Sequence[int]) -> None:
         self._cells = cells
         self._pipes = select.poll()
@@ -70,11 +63,8 @@ class OutputBarrier:
             self._pipes.register(end, select.POLLIN)
 
     def wait(self) -> None:
-        """Returns once the supervisor has taken all that was written so far."""
-        if not self._pipes.poll(0):
-            return
-        enough = self._cells[DRAINS] + self._ENOUGH_DRAINS
-        pause = 20e-6
-        while self._cells[DRAINS] < enough and any(event & select.POLLIN for _, event in self._pipes.poll(0)):
-            time.sleep(pause)
-            pause = min(2 * pause, 0.01)
+        if self._pipes.poll(0):
+            await_drains(self._cells, self._unread)
+
+    def _unread(self) -> bool:
+        return any(event & select.POLLIN for _, event in self._pipes.poll(0))

@@ -9,13 +9,14 @@ import socket
 import sys
 import tempfile
 import time
-from typing import NamedTuple
+from collections.abc import Callable
 
 from workers import board
-from workers.node import family, runner
-from workers.node.capture import Capture
+from workers.node.posix import family
+from workers.node.posix.capture import Capture
+from workers.node.posix.inside import Descriptors, peak_bytes
+from workers.node.spawning import Exit, python_arguments
 
-_SPAWN = "import sys; sys.path[:] = sys.argv[2:]; from workers.node import runner; runner.spawned(sys.argv[1])"
 _SOCKET_BUFFER = 2 << 20
 
 
@@ -30,16 +31,13 @@ class SharedBoard:
         self.cells = board.cells_of(mmap.mmap(self.descriptor, board.SIZE))
 
 
-class Exit(NamedTuple):
-    code: int
-    """Negative for a signal."""
-    peak_memory: int
-
-
 class RunnerProcess:
     """Runs in a process group of its own, which dies with the supervisor however that ends."""
 
-    def __init__(self, shared: SharedBoard, capture: Capture, *, fork: bool) -> None:
+    def __init__(
+        self, shared: SharedBoard, capture: Capture, main: Callable[[Descriptors], object] | None = None
+    ) -> None:
+        """Given the runner's `main`, it is forked. Otherwise it is a new Python."""
         self.started_at = time.monotonic()
         self.calls, far_calls = socket.socketpair()
         self.service, far_service = socket.socketpair()
@@ -50,7 +48,7 @@ class RunnerProcess:
         self._far_ends = (far_calls, far_service)
         lifeline, self._lifeline = os.pipe()
         self._killed = False
-        descriptors = runner.Descriptors(
+        descriptors = Descriptors(
             far_calls.fileno(),
             far_service.fileno(),
             shared.descriptor,
@@ -58,11 +56,11 @@ class RunnerProcess:
             *capture.read_ends,
             *capture.write_ends,
         )
-        self.pid = self._fork(descriptors) if fork else _spawn(descriptors)
+        self.pid = self._fork(main, descriptors) if main else _spawn(descriptors)
         _kill_group_on_close(lifeline, self.pid)
         os.close(lifeline)
 
-    def _fork(self, descriptors: runner.Descriptors) -> int:
+    def _fork(self, main: Callable[[Descriptors], object], descriptors: Descriptors) -> int:
         sys.stdout.flush()
         sys.stderr.flush()
         if pid := os.fork():
@@ -72,7 +70,7 @@ class RunnerProcess:
             self.calls.close()
             self.service.close()
             os.close(self._lifeline)
-            runner.main(descriptors)
+            main(descriptors)
         finally:
             os._exit(1)
 
@@ -97,17 +95,27 @@ class RunnerProcess:
         while True:
             pid, status, usage = os.wait4(-1, 0)
             if pid == self.pid:
-                return Exit(os.waitstatus_to_exitcode(status), runner.peak_bytes(usage.ru_maxrss))
+                return _ending(os.waitstatus_to_exitcode(status), peak_bytes(usage.ru_maxrss))
 
     def close(self) -> None:
         for sock in self._far_ends:
             sock.close()
 
 
-def _spawn(descriptors: runner.Descriptors) -> int:
+def _ending(code: int, peak_memory: int) -> Exit:
+    if code >= 0:
+        return Exit(f"exited with code {code}", peak_memory)
+    try:
+        name = f"{signal.Signals(-code).name} ({signal.strsignal(-code)})"
+    except ValueError:
+        name = f"signal {-code}"
+    return Exit(f"was killed by {name}", peak_memory, killed=-code == signal.SIGKILL)
+
+
+def _spawn(descriptors: Descriptors) -> int:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, True)
-    argv = [sys.executable, "-u", "-c", _SPAWN, ",".join(map(str, descriptors)), *sys.path]
+    argv = [sys.executable, *python_arguments("workers.node.runner", ",".join(map(str, descriptors)))]
     return os.posix_spawn(sys.executable, argv, os.environ, setpgroup=0)
 
 

@@ -1,0 +1,42 @@
+"""What a runner does with the descriptors that it was given."""
+
+import mmap
+import os
+import resource
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+from workers import board
+
+
+class Descriptors(NamedTuple):
+    calls: int
+    service: int
+    board: int
+    lifeline: int
+    stdout_read: int
+    stderr_read: int
+    stdout: int
+    stderr: int
+
+
+def take(descriptors: Descriptors) -> board.Cells:
+    """Output goes to the supervisor from here on, and no child inherits the rest."""
+    os.dup2(descriptors.stdout, 1)
+    os.dup2(descriptors.stderr, 2)
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    return board.cells_of(mmap.mmap(descriptors.board, board.SIZE))
+
+
+def in_forked_children(action: Callable[[], None]) -> None:
+    os.register_at_fork(after_in_child=action)
+
+
+def peak_memory() -> int:
+    return peak_bytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+
+
+def peak_bytes(maxrss: int) -> int:
+    return maxrss if sys.platform == "darwin" else maxrss << 10

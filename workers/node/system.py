@@ -1,0 +1,13 @@
+"""The one place that chooses between operating systems. Both packages have the same modules, with the same names.
+
+- capture: a runner's output, as the supervisor reads it and as the runner waits for that.
+- family: the processes that a runner starts.
+- inside: what a runner does with the descriptors that it was given.
+- process: a runner as its supervisor sees it.
+- siblings: several workers from one command.
+- signals: interrupts in a runner, and warnings in a supervisor.
+"""
+
+from workers.node.posix import capture, family, inside, process, siblings, signals
+
+__all__ = ["capture", "family", "inside", "process", "siblings", "signals"]
