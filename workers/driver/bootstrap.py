@@ -1,26 +1,30 @@
-"""The command that starts a worker, and what it is given on its standard input."""
+"""The command that starts a worker, and what it is given on its standard input.
 
-import base64
+The input has three parts: one line that any Python can run, which loads the second, a short program with the cookie,
+which in turn loads the library from the third.
+"""
+
+import binascii
+import functools
+import marshal
 import os
+import sys
 import zlib
 
 import workers
+from managers.base import ClusterManager
 
-ARGS = ("-u", "-c", "import sys;exec(sys.stdin.buffer.readline());start_worker(sys.argv[1],cookie)")
+ARGS = ("-u", "-c", "import sys;exec(sys.stdin.readline());start_worker(sys.argv[1],cookie)")
 """For the interpreter. The address follows."""
-_LINE = 1000
+_BYTES_PER_LINE = 747  # as 996 characters
 _FIRST_LINE = (
     # The working folder leaves the path before anything is imported, so that no file of the user's can stand in.
-    'sys.path[:]=[p for p in sys.path if p];import binascii,zlib;exec(zlib.decompress(binascii.a2b_base64(b"".join('
-    "sys.stdin.buffer.readline() for _ in range({lines})))))\n"
+    "import os;sys.path[:]=[p for p in sys.path if p and not(os.path.isdir(p) and os.path.samefile(p,os.curdir))];"
+    "import binascii,zlib;"
+    "take=lambda n:zlib.decompress(binascii.a2b_base64(str().join(sys.stdin.readline() for _ in range(n))));"
+    "exec(take({lines}))\n"
 )
 _PROGRAM = """
-import os
-os.environ["WORKERS_PATIENCE"] = {patience!r}
-if {root!r} not in sys.path:
-    sys.path.insert(0, {root!r})
-import workers
-
 def start_worker(address, cookie):
     try:
         workers.start_worker(address, cookie)
@@ -29,12 +33,63 @@ def start_worker(address, cookie):
     os._exit(0)
 
 cookie = {cookie!r}
+os.environ["WORKERS_PATIENCE"] = {patience!r}
+{find_library}
+import workers
 """
+_FROM_THE_DRIVERS_FOLDER = """
+if {root!r} not in sys.path:
+    sys.path.insert(0, {root!r})
+"""
+# Written for any Python, as its first job is to turn the wrong one away.
+_FROM_THE_BUNDLE = """
+def provide(bundle):
+    import marshal, platform
+    if sys.version_info[:2] != {version!r}:
+        sys.stderr.write({wrong_python!r} % (platform.python_version(), sys.executable, platform.node()))
+        sys.exit({wrong_python_code} + sys.version_info[1] if sys.version_info[0] == 3 else 1)
+    packages, cache = marshal.loads(bundle), {{}}
+    exec(packages["workers"]["workers/shipping/cache.py"], cache)
+    try:
+        cache["provide"](packages)
+    except OSError as error:
+        sys.exit("hpc-workers on %s: %s" % (platform.node(), error))
+
+provide(take({lines}))
+"""
+_WRONG_PYTHON = (
+    "hpc-workers: the Python versions differ: the driver runs {0}.{1} and the worker %s (%s on %s)."
+    " Functions travel as bytecode, so give the workers a Python {0}.{1} with python= or setup=.\n"
+)
+_WRONG_PYTHON_CODE = 100
+"""Plus the worker's minor version, which tells the cause even when the log is out of reach."""
 
 
-def secret(cookie: str, patience: float) -> str:
-    root = os.path.dirname(os.path.dirname(os.path.abspath(workers.__file__)))
-    program = _PROGRAM.format(cookie=cookie, patience=str(patience), root=root)
-    text = base64.b64encode(zlib.compress(program.encode())).decode()
-    lines = [text[at : at + _LINE] + "\n" for at in range(0, len(text), _LINE)]
-    return _FIRST_LINE.format(lines=len(lines)) + "".join(lines)
+def secret(manager: ClusterManager, cookie: str, patience: float) -> str:
+    bundle: tuple[str, ...] = ()
+    if manager.loopback and manager.python == sys.executable:
+        root = os.path.dirname(os.path.dirname(os.path.abspath(workers.__file__)))
+        find_library = _FROM_THE_DRIVERS_FOLDER.format(root=root)
+    else:
+        bundle = _bundle()
+        find_library = _FROM_THE_BUNDLE.format(
+            version=sys.version_info[:2],
+            wrong_python=_WRONG_PYTHON.format(*sys.version_info),
+            wrong_python_code=_WRONG_PYTHON_CODE,
+            lines=len(bundle),
+        )
+    program = _as_lines(_PROGRAM.format(cookie=cookie, patience=str(patience), find_library=find_library).encode())
+    return "".join([_FIRST_LINE.format(lines=len(program)), *program, *bundle])
+
+
+@functools.cache
+def _bundle() -> tuple[str, ...]:
+    from workers.shipping.bundle import library
+
+    return _as_lines(marshal.dumps(library(whole=False)))
+
+
+def _as_lines(data: bytes) -> tuple[str, ...]:
+    packed = zlib.compress(data)
+    starts = range(0, len(packed), _BYTES_PER_LINE)
+    return tuple(binascii.b2a_base64(packed[at : at + _BYTES_PER_LINE]).decode() for at in starts)

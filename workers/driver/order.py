@@ -86,7 +86,7 @@ class Order:
             # Longer than the driver waits, so that it is the driver that reports, knowing both directions.
             secret=self.cookie
             if manager.open_ended
-            else bootstrap.secret(self.cookie, self.fleet.connect_timeout + 30),
+            else bootstrap.secret(manager, self.cookie, self.fleet.connect_timeout + 30),
             listen=lambda: hub.gate.address(loopback=self.loopback),
             accept=self._accept,
             count=self.count,

@@ -1,0 +1,30 @@
+"""The library and its two dependencies as files, for a Python that has none of them."""
+
+import importlib.util
+import os
+
+from workers.shipping.cache import Files
+from workers.shipping.project import read_files, walk
+
+_NOT_NEEDED_TO_JOIN = ("workers/cli", "workers/driver/", "workers/jobs/")
+
+
+def library(*, whole: bool) -> dict[str, Files]:
+    """The source files of each package, by package. Paths begin with the package's name.
+
+    Unless `whole`, it is only what a worker needs to join and run calls: the driver serves the rest on demand.
+    """
+    packages = {name: _sources(name) for name in ("workers", "cloudpickle", "msgpack")}
+    if whole:
+        packages["managers"] = _sources("managers")
+    else:
+        packages["workers"] = {
+            path: origin for path, origin in packages["workers"].items() if not path.startswith(_NOT_NEEDED_TO_JOIN)
+        }
+    return {name: read_files(origins) for name, origins in packages.items()}
+
+
+def _sources(package: str) -> dict[str, str]:
+    spec = importlib.util.find_spec(package)
+    assert spec is not None and spec.origin is not None
+    return {path: origin for path, origin in walk(os.path.dirname(spec.origin), package) if path.endswith(".py")}

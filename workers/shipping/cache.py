@@ -1,0 +1,130 @@
+"""Received files, kept under the hash of their content in a folder that only their owner can enter.
+
+A worker runs this file's text before it has the library, so it imports only the standard library.
+"""
+
+import contextlib
+import hashlib
+import importlib.util
+import os
+import shutil
+import stat
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+
+Files = Mapping[str, bytes]
+"""Contents by relative path, with `/` between folders."""
+
+_OLDEST_MSGPACK = (1, 0, 5)
+
+
+def provide(packages: Mapping[str, Files]) -> None:
+    """Make these packages importable as they are here, from this Python's own copies where those will do."""
+    for name, files in packages.items():
+        spec = importlib.util.find_spec(name)
+        if spec is not None and spec.origin is not None:
+            if name == "msgpack" and _has_usable_msgpack():  # its compiled form is several times quicker
+                continue
+            if not differing(os.path.dirname(os.path.dirname(spec.origin)), files):
+                continue
+        sys.path.insert(0, unpack(f"{name}-{digest(files)}", files))
+
+
+def digest(files: Files) -> str:
+    total = hashlib.sha256()
+    for path in sorted(files):
+        total.update(os.fsencode(path) + b"\0" + hashlib.sha256(files[path]).digest())
+    return total.hexdigest()[:32]
+
+
+def unpack(name: str, files: Files) -> str:
+    """Returns a private folder that holds `files`. Any number of processes and hosts may do this at once."""
+    failures = []
+    for cache in private_folders():
+        folder = os.path.join(cache, name)
+        try:
+            if not os.path.isdir(folder):
+                _create(folder, files)
+            for path in differing(folder, files):  # cleaners of temporary folders take old files one by one
+                write(os.path.join(folder, path), files[path])
+            return folder
+        except OSError as error:
+            failures.append(str(error))
+    raise OSError(
+        "there is no folder in which to keep the code that the driver sent. Set XDG_CACHE_HOME or TMPDIR to one"
+        " that can be written. " + "; ".join(failures)
+    )
+
+
+def differing(folder: str, files: Files) -> list[str]:
+    return [path for path, content in files.items() if read(os.path.join(folder, path)) != content]
+
+
+def read(path: str) -> bytes | None:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return None
+
+
+def write(path: str, content: bytes, mode: int = 0o600) -> None:
+    """Readers see all of it or none."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    draft = os.path.join(os.path.dirname(path), f".draft-{os.urandom(8).hex()}")
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(content)
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+
+
+def private_folders() -> Iterator[str]:
+    """The caches that can be trusted, best first. Each is made only when it is asked for."""
+    home = os.path.expanduser("~")
+    parent = os.environ.get("XDG_CACHE_HOME") or (os.path.join(home, ".cache") if os.path.isdir(home) else "")
+    if os.path.isabs(parent) and _claim(folder := os.path.join(parent, "hpc-workers")):
+        yield folder
+    with contextlib.suppress(OSError):
+        user = "" if sys.platform == "win32" else f"-{os.geteuid()}"
+        if _claim(folder := os.path.join(tempfile.gettempdir(), f"hpc-workers{user}")):
+            yield folder
+        yield tempfile.mkdtemp(prefix="hpc-workers-")  # someone else has taken that name
+
+
+def _claim(folder: str) -> bool:
+    try:
+        os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(folder, 0o700)
+        own, parent = os.lstat(folder), os.stat(os.path.dirname(folder))
+    except OSError:
+        return False
+    if sys.platform == "win32":  # both places lie in the user's profile
+        return True
+    swappable = parent.st_mode & stat.S_IWOTH and not parent.st_mode & stat.S_ISVTX
+    return stat.S_ISDIR(own.st_mode) and own.st_uid == os.geteuid() and not own.st_mode & 0o077 and not swappable
+
+
+def _create(folder: str, files: Files) -> None:
+    """The first to finish wins, so no file is replaced under a reader, which NFS would not forgive."""
+    draft = tempfile.mkdtemp(prefix=".draft-", dir=os.path.dirname(folder))
+    try:
+        for path, content in files.items():
+            write(os.path.join(draft, path), content)
+        with contextlib.suppress(OSError):
+            os.rename(draft, folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _has_usable_msgpack() -> bool:
+    with contextlib.suppress(Exception):
+        if importlib.import_module("msgpack").version >= _OLDEST_MSGPACK:
+            return True
+    for name in [name for name in sys.modules if name.partition(".")[0] == "msgpack"]:
+        del sys.modules[name]
+    return False
