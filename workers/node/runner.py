@@ -27,7 +27,7 @@ _MEASURED_FROM = 0.001
 
 
 def spawned(descriptors: str) -> NoReturn:
-    main(inside.Descriptors(*map(int, descriptors.split(","))))
+    main(inside.inherited(descriptors))
 
 
 def main(descriptors: inside.Descriptors) -> NoReturn:

@@ -8,6 +8,11 @@
 - signals: interrupts in a runner, and warnings in a supervisor.
 """
 
-from workers.node.posix import capture, family, inside, process, siblings, signals
+import sys
+
+if sys.platform == "win32":
+    from workers.node.windows import capture, family, inside, process, siblings, signals
+else:
+    from workers.node.posix import capture, family, inside, process, siblings, signals
 
 __all__ = ["capture", "family", "inside", "process", "siblings", "signals"]

@@ -21,6 +21,10 @@ class Descriptors(NamedTuple):
     stderr: int
 
 
+def inherited(argument: str) -> Descriptors:
+    return Descriptors(*map(int, argument.split(",")))
+
+
 def take(descriptors: Descriptors) -> board.Cells:
     """Output goes to the supervisor from here on, and no child inherits the rest."""
     os.dup2(descriptors.stdout, 1)
