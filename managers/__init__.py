@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from managers.launch import Status as Status
     from managers.local import LocalManager as LocalManager
     from managers.lookup import find_manager as find_manager
+    from managers.queues import from_queue as from_queue
     from managers.slurm import SlurmManager as SlurmManager
     from managers.ssh import SSHManager as SSHManager
 
@@ -32,6 +33,7 @@ _HOMES = {
     "State": "launch",
     "Status": "launch",
     "find_manager": "lookup",
+    "from_queue": "queues",
 }
 __all__ = sorted(_HOMES)
 

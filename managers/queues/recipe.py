@@ -1,0 +1,175 @@
+"""From a queue's entry to a manager."""
+
+import contextlib
+import re
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, get_type_hints
+
+from managers.base import ClusterManager, whole_number
+from managers.batch import BatchManager, BatchOptions
+from managers.queues import limits, remote
+from managers.queues.files import Queue
+from managers.queues.limits import Limits
+from managers.queues.options import manager_type, option_types, overlay
+from managers.queues.values import Value, slip_for, suggestion
+from managers.shell import open_shell
+
+if TYPE_CHECKING:
+    from managers.queues.template import Template
+
+_OWN_KEYS = ("script", "description", *limits.KEYS, *remote.KEYS)
+TRIAL_SECONDS = 600
+
+
+class Recipe:
+    """All that a queue says, read and checked. For a REMOTE queue that takes a login.
+
+    Raises:
+        ValueError: a mistake, with its file and line.
+        ManagerError: the login failed.
+    """
+
+    def __init__(self, queue: Queue) -> None:
+        self.queue = queue
+        self.notes: list[str] = []
+        """What in the file has no effect."""
+        self._options: dict[str, Any] = {}
+        self._written: dict[str, Value] = {}
+        self._variables: dict[str, object] = {}
+        self._limits: list[Limits] = []
+        if queue.type == "REMOTE":
+            self._follow(queue)
+        else:
+            self._begin(queue)
+
+    def manager(self, n: int | None, overrides: Mapping[str, Any], *, trial: bool = False) -> ClusterManager:
+        """`trial` asks for as little as the queue allows, so as not to wait long."""
+        self._refuse_unknown(overrides)
+        given = overlay(self._options, overrides)
+        options = {name: value for name, value in given.items() if value is not None and name in self.option_types}
+        if n is not None:
+            options["n"] = n
+        elif "n" in self.option_types and (trial or "n" not in options):
+            cpus = whole_number("cpus", options.get("cpus"), least=0) or 1
+            fewest = -(-max(limit.cores_min or 0 for limit in self._limits) // cpus)
+            options["n"] = fewest or (1 if trial else None)
+        if "time" not in given and "warn_before" not in options and trial:
+            options |= self._default_time(TRIAL_SECONDS)
+        elif "time" not in given and (not self._template or "run_time_max" in self._template.variables):
+            options |= self._default_time(None)  # as in pysqa
+        manager = self._build(
+            options, self._variables | given, blameless=[*overrides, *(["n"] if n is not None else [])]
+        )
+        for limit in self._limits:
+            time, memory = getattr(manager, "time", None), getattr(manager, "memory", None)
+            limit.check(manager.n or 1, manager.cpus or 1, time, memory)
+        return manager
+
+    def connection(self) -> ClusterManager:
+        """A manager that only reaches the queue's scheduler, whatever the queue asks of a job."""
+        return self.kind(**{name: value for name, value in self._options.items() if value is not None})
+
+    def _begin(self, queue: Queue) -> None:
+        self.kind = manager_type(queue)
+        self.option_types = option_types(self.kind)
+        self._template: Template | None = None
+        if script := queue.setting("script"):
+            from managers.queues import template  # Jinja2 takes a while to import
+
+            if not issubclass(self.kind, BatchManager):
+                raise script.mistake(f"{self.kind.__name__} submits no script, so it cannot use a template.")
+            self._template = template.Template(script, queue.folder)
+        self._absorb(queue)
+        if queue.type == "GENT":
+            cluster = queue.setting("cluster")
+            if cluster is None or not re.fullmatch(r"[\w./+-]+", cluster.text()):
+                raise (cluster or queue.entry).mistake("a GENT queue needs `cluster`, the name of a cluster module.")
+            self._options |= {"cluster": None, "prefix": [*self._prefix(), _swap(cluster.text())]}
+
+    def _prefix(self) -> list[str]:
+        prefix = self._options.get("prefix") or []
+        return [prefix] if isinstance(prefix, str) else prefix
+
+    def _follow(self, queue: Queue) -> None:
+        types = get_type_hints(BatchOptions)
+        own = {key: value.option(types[key]) for key in remote.LOGIN_OPTIONS if (value := queue.setting(key))}
+        login = remote.login_options(queue) | own
+        shell = open_shell(
+            login["via"], config=login.get("ssh_config"), ssh_command=login["ssh_command"], python=login.get("python")
+        )
+        with contextlib.closing(shell):
+            far = remote.far_queue(queue, shell)
+            self._begin(far)
+            if not issubclass(self.kind, BatchManager):
+                raise far.kind.mistake("a REMOTE queue must lead to a batch scheduler.")
+            self._options = {**login, **remote.far_folder(queue, shell), **self._options}
+        self._absorb(queue)
+        self.notes += remote.unused_credentials(queue)
+
+    def _absorb(self, queue: Queue) -> None:
+        options = {}
+        for key, value in queue.settings.items():
+            if key in self.option_types:
+                options[key], self._written[key] = value.option(self.option_types[key]), value
+            elif key in _OWN_KEYS:
+                continue
+            elif value.key in self._template_variables:
+                self._variables[value.key] = value.option(str | list)
+            elif meant := slip_for(key, [*self.option_types, *_OWN_KEYS]):
+                raise value.mistake(f"unknown key. Did you mean {meant!r}?")
+            else:  # pysqa allows any other key
+                near = suggestion(key, [*self.option_types, *limits.KEYS, "script"])
+                self.notes.append(
+                    value.remark(f"{value.key} means nothing to {self.kind.__name__}, and is ignored.{near}")
+                )
+        self._options = overlay(self._options, options)
+        self._limits.append(Limits.of(queue, self._template.memory_unit if self._template else None))
+
+    @property
+    def _template_variables(self) -> set[str]:
+        """Those that are the user's to set."""
+        if self._template is None:
+            return set()
+        from managers.queues.template import VARIABLES
+
+        return self._template.variables - set(VARIABLES)
+
+    def _refuse_unknown(self, overrides: Mapping[str, Any]) -> None:
+        known = sorted({*self.option_types, *self._template_variables} - {"n"})
+        pysqa = {"cores": "cpus", "memory_max": "memory", "run_time_max": "time", "working_directory": "cwd"}
+        for name in sorted(overrides.keys() - {*known, "n"}):
+            near = suggestion(pysqa.get(name, name), known)
+            raise TypeError(
+                f"Queue {self.queue.full_name!r} has no option {name!r}.{near} It takes {', '.join(known)}."
+            )
+
+    def _default_time(self, at_most: float | None) -> dict[str, timedelta]:
+        seconds = min(filter(None, [at_most, *(limit.seconds for limit in self._limits)]), default=None)
+        return {"time": timedelta(seconds=seconds)} if seconds and "time" in self.option_types else {}
+
+    def _build(self, options: dict[str, Any], variables: Mapping[str, object], blameless: list[str]) -> ClusterManager:
+        if error := self._complaint(options):
+            # The option to blame is the one without which the manager no longer says that.
+            for key, value in self._written.items():
+                without = {name: given for name, given in options.items() if name != key}
+                if key not in blameless and str(self._complaint(without)) != str(error):
+                    raise value.mistake(str(error))
+            raise error if blameless else self.queue.entry.mistake(str(error))
+        if self._template is None or not issubclass(self.kind, BatchManager):
+            return self.kind(**options)
+        from managers.queues.site_script import with_template
+
+        used = {name: variables.get(name) for name in self._template_variables}
+        return with_template(self.kind, options, self._template, used)
+
+    def _complaint(self, options: dict[str, Any]) -> Exception | None:
+        try:
+            self.kind(**options)
+        except (TypeError, ValueError) as error:
+            return error
+        return None
+
+
+def _swap(cluster: str) -> str:
+    return f"module --quiet swap cluster/{cluster}"

@@ -1,0 +1,100 @@
+"""A site's Jinja2 template, rendered in a sandbox with pysqa's variables."""
+
+import re
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jinja2 import TemplateSyntaxError, meta
+from jinja2.exceptions import SecurityError
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from managers.queues.folders import LARGEST_FILE, Folder, near_file
+from managers.queues.values import Value, slip_for
+
+VARIABLES = ("job_name", "working_directory", "cores", "memory_max", "run_time_max", "dependency_list", "command")
+_MOST_STEPS = 100_000
+_OPTION_BEHIND = {"memory_max": "memory", "run_time_max": "time"}
+
+
+class Template:
+    """Raises ValueError, naming the file and the line, for any mistake."""
+
+    def __init__(self, script: Value, folder: Folder) -> None:
+        self.file = folder.label(script.text())
+        if (source := folder.read(script.text())) is None:
+            raise script.mistake(f"there is no file {self.file}.{near_file(folder, script.text())}")
+        self.source = source
+        sandbox = _Sandbox(finalize=_printable, keep_trailing_newline=True)
+        try:
+            self.variables = meta.find_undeclared_variables(sandbox.parse(source))
+            self._compiled = sandbox.from_string(source)
+        except TemplateSyntaxError as error:
+            raise self.mistake(error.lineno, f"not valid Jinja2: {error.message}") from None
+        except RecursionError:
+            raise self.mistake(None, "it is nested too deeply.") from None
+        for name in sorted(self.variables - set(VARIABLES)):
+            if meant := slip_for(name.lower(), VARIABLES):
+                line = self.line_of(rf"\{{[{{%][^}}]*\b{name}\b")
+                raise self.mistake(line, f"unknown variable {name!r}. Did you mean {meant!r}?")
+        unit = re.search(r"\{\{[^}]*\bmemory_max\b[^}]*\}\}([kmgt])", source, re.IGNORECASE)
+        self.memory_unit = unit[1].upper() if unit else None
+        """The unit that it prints after `memory_max`, and so expects that number in."""
+
+    def render(self, variables: Mapping[str, object]) -> str:
+        pieces, size = [], 0
+        try:
+            for piece in self._compiled.generate({**variables, "range": _limited_range()}):
+                pieces.append(piece)
+                if (size := size + len(piece)) > LARGEST_FILE:
+                    raise SecurityError(f"it makes more than {LARGEST_FILE >> 10} KiB of text")
+        except Exception as error:
+            lines = [
+                frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == "<template>"
+            ]
+            line = lines[-1] if lines else None
+            text = self.source.split("\n")[line - 1] if line else ""
+            unset = [option for name, option in _OPTION_BEHIND.items() if name in text and variables[name] is None]
+            raise self.mistake(line, f"this line needs {unset[0]}=." if unset else f"{error}.") from None
+        return "".join(pieces)
+
+    def line_of(self, pattern: str) -> int | None:
+        found = re.search(pattern, self.source, re.MULTILINE)
+        return self.source.count("\n", 0, found.end()) + 1 if found else None
+
+    def mistake(self, line: int | None, text: str) -> ValueError:
+        return ValueError(f"{self.file}, line {line}: {text}" if line else f"{self.file}: {text}")
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "**":
+            huge = abs(right) > 64 or abs(left) > 2**64
+        else:
+            sizes = [len(side) if isinstance(side, str | list | tuple) else None for side in (left, right)]
+            huge = any(size and size * times > LARGEST_FILE for size, times in zip(sizes, (right, left), strict=True))
+        if huge:
+            raise SecurityError(f"the result of {operator} is too large")
+        return super().call_binop(context, operator, left, right)
+
+
+def _printable(value: object) -> object:
+    if value is None:
+        raise ValueError("it prints a value that is not set")
+    return value
+
+
+def _limited_range() -> Callable[..., range]:
+    """The sandbox limits each range, but not loops within loops."""
+    steps = 0
+
+    def limited(*bounds: int) -> range:
+        nonlocal steps
+        if (steps := steps + len(range(*bounds))) > _MOST_STEPS:
+            raise SecurityError(f"its loops take more than {_MOST_STEPS} steps")
+        return range(*bounds)
+
+    return limited
