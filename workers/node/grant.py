@@ -1,5 +1,6 @@
 """What the manager granted this worker, as told in its environment. docs/managers.md lists the variables."""
 
+import math
 import os
 import sys
 from dataclasses import dataclass
@@ -61,6 +62,11 @@ class Grant:
             patience=number("PATIENCE"),
         )
 
+    @property
+    def scheduled(self) -> bool:
+        """Whether a scheduler started this worker, and will end it."""
+        return math.isinf(self.grace)
+
     def cap_threads(self) -> None:
         if "OMP_NUM_THREADS" not in os.environ:  # the other libraries follow that one, unless their own is set
             for name in _THREAD_VARIABLES:
@@ -76,7 +82,7 @@ class Grant:
             return {_GPU_VARIABLES[0]: ",".join(map(str, range(first, first + self.gpus)))}
         shares = {}
         for name, devices in visible.items():
-            if self.count == 1 and len(devices) == self.gpus:
+            if self.scheduled and len(devices) == self.gpus:
                 continue  # the scheduler has already given each task its own
             if len(devices) < first + self.gpus:
                 raise ValueError(f"too few GPUs for {self.gpus} per worker: {name} is {os.environ[name]}")

@@ -152,7 +152,7 @@ class Supervisor:
             self._cells[board.ENDS_AT] = grant.deadline
             left = grant.deadline - time.time()
             self._loop.call_later(left - grant.warn_before, self._drain_for_deadline)
-            if math.isfinite(grant.grace):  # no scheduler will do it
+            if not grant.scheduled:
                 self._loop.call_later(left, self._say_goodbye, "it reached its time limit")
 
     def _drain_for_deadline(self) -> None:

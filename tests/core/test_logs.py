@@ -1,0 +1,94 @@
+import ctypes
+import os
+import subprocess
+import sys
+
+from tests.core.support import until_exists
+from tests.support import run_script, wait_until
+from workers import ANY, Cluster, add_workers, remote_call, remote_call_fetch, remove_workers, worker_logs
+
+
+def test_all_output_is_captured_and_echoed_with_the_id(pair, capsys):
+    def noisy():
+        print("python é")
+        os.write(1, b"descriptor \xff\n")
+        ctypes.CDLL(None).printf(b"from C\n")
+        subprocess.run(["echo", "child"])
+        print("warning", file=sys.stderr)
+        print("no newline", end="")
+
+    future = remote_call(noisy, 3)
+    future.result()
+    assert future.logs.replace("warning\n", "") == "python é\ndescriptor \ufffd\nfrom C\nchild\nno newline"
+    shown = capsys.readouterr()
+    assert "[worker 3] from C\n[worker 3] child\n" in shown.out and shown.err == "[worker 3] warning\n"
+    remove_workers(3)
+    assert worker_logs(3) == future.logs
+
+
+def test_output_is_live(pair, tmp_path):
+    future = remote_call(lambda: print("early") or until_exists(tmp_path / "go"), 2)
+    wait_until(lambda: future.logs == "early\n")
+    (tmp_path / "go").touch()
+    future.result()
+
+
+def test_each_call_has_exactly_its_own_output():
+    def say(n):
+        if n % 3:
+            print(n, end="", file=sys.stderr if n % 2 else sys.stdout)
+
+    with Cluster(echo=False):
+        add_workers(2)
+        futures = [remote_call(say, ANY, n) for n in range(1500)]
+        assert [future.result() or future.logs for future in futures] == [str(n) * bool(n % 3) for n in range(1500)]
+
+
+def test_log_dir_gets_everything_and_memory_only_the_end(tmp_path, capsys):
+    with Cluster(echo=False, log_dir=tmp_path / "new folder"):
+        add_workers(1)
+        future = remote_call(print, 2, "x" * (3 << 20) + "end")
+        future.result()
+        for text in (future.logs, worker_logs(2)):
+            assert text.startswith(f"[{(2 << 20) + 4} earlier bytes were dropped]") and text.endswith("end\n")
+    assert (tmp_path / "new folder" / "worker-2.log").read_text().endswith("\n" + "x" * (3 << 20) + "end\n")
+    assert capsys.readouterr().out == ""
+
+
+def test_a_thread_that_prints_for_ever_holds_up_no_call():
+    def start_chatter():
+        import threading
+
+        threading.Thread(target=lambda: [os.write(1, b"x" * 4096) for _ in iter(int, 1)], daemon=True).start()
+
+    with Cluster(echo=False):
+        add_workers(1)
+        remote_call_fetch(start_chatter, 2)
+        assert [remote_call_fetch(abs, 2, -n) for n in range(20)] == list(range(20))
+
+
+def test_a_gigabyte_of_output_to_a_stuck_terminal_stalls_nothing(tmp_path):
+    done = run_script(
+        tmp_path,
+        """
+        import os, resource, sys, threading
+        from workers import *
+
+        class Stuck:
+            freed, text = threading.Event(), []
+            def write(self, text): self.freed.wait(); self.text.append(text[:200])
+            def flush(self): pass
+
+        sys.stdout = Stuck()
+        add_workers(2)
+        flood = remote_call(lambda: sum(os.write(1, b"x" * (1 << 20)) for _ in range(1024)), 2)
+        while not flood.done():
+            assert remote_call(abs, 3, -1).result(timeout=20) == 1
+        assert flood.result() == 1 << 30
+        Stuck.freed.set()
+        while not any("the terminal could not keep up" in text for text in Stuck.text):
+            remote_call_fetch(print, 2, "more")
+        print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10, file=sys.stderr)
+        """,
+    )
+    assert int(done.stderr) < 150, "MiB in the driver"
