@@ -1,5 +1,9 @@
 """The pipes behind a runner's descriptors 1 and 2. workers.node.barrier says how they are used."""
 
+import sys
+
+assert sys.platform != "win32"
+
 import asyncio
 import contextlib
 import os

@@ -1,9 +1,12 @@
 """What a runner does with the descriptors that it was given."""
 
+import sys
+
+assert sys.platform != "win32"
+
 import mmap
 import os
 import resource
-import sys
 from collections.abc import Callable
 from typing import NamedTuple
 

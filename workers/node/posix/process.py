@@ -1,12 +1,15 @@
 """A runner as its supervisor sees it: started, signalled, killed and waited for."""
 
+import sys
+
+assert sys.platform != "win32"
+
 import contextlib
 import fcntl
 import mmap
 import os
 import signal
 import socket
-import sys
 import tempfile
 import time
 from collections.abc import Callable

@@ -1,8 +1,11 @@
 """Several workers from one command, by forking."""
 
+import sys
+
+assert sys.platform != "win32"
+
 import os
 import signal
-import sys
 from collections.abc import Callable
 
 from workers.node.posix.signals import WARNINGS

@@ -1,5 +1,9 @@
 """The signals that warn or end a worker, in its runner and in its supervisor."""
 
+import sys
+
+assert sys.platform != "win32"
+
 import asyncio
 import functools
 import os

@@ -25,7 +25,7 @@ def adopt_orphans() -> None:
 
 @functools.cache
 def own_job() -> kernel.Job:
-    """This runner and all that it starts from now on. It nests in the supervisor's job, whose handle it must not hold."""
+    """This runner and all that it starts from now on. It nests in the supervisor's job, which only that may hold."""
     job = kernel.Job()
     job.add(os.getpid())
     return job
