@@ -14,6 +14,8 @@ from managers.base import ClusterManager
 
 NO_FOLDER = 96
 NO_INTERPRETER = 97
+OTHER_PYTHON = 100
+"""Plus the minor version of a Python 3 that is not the driver's."""
 SETUP_FAILED = 200
 """Plus the number of the line, for the first `NUMBERED_LINES` lines."""
 NUMBERED_LINES = 50
@@ -130,6 +132,9 @@ def explain_exit(manager: ClusterManager, code: int) -> tuple[str, str]:
             f"exit code {code}: the interpreter {manager.python or f'Python {_VERSION}'} was not found",
             _INTERPRETER_FIX,
         )
+    if OTHER_PYTHON < code <= OTHER_PYTHON + 25:
+        found = f"the interpreter there is Python 3.{code - OTHER_PYTHON}, and the driver runs {_VERSION}"
+        return f"exit code {code}: {found}", _INTERPRETER_FIX
     if lines and 0 <= number <= min(len(lines), NUMBERED_LINES):
         which = f"setup line {number} failed: {lines[number - 1]}" if number else "a setup line failed"
         return f"exit code {code}: {which}", _SETUP_FIX

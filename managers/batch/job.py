@@ -33,19 +33,26 @@ class Job:
     tasks: int = 1
     """How many workers' worth of resources each element holds."""
     after: tuple[str, ...] = ()
-    """Ids of jobs that must succeed first."""
+    """Ids of jobs that must succeed first. Grid Engine and HTCondor only wait for them to end."""
     after_any: tuple[str, ...] = ()
     """Ids of jobs that must end first, in whatever way."""
     requeue: bool | None = None
     """Whether the scheduler may run it again; None leaves that to the site."""
     append: bool = True
     """Whether a later run adds to the log, or starts it afresh."""
+    private: str | None = field(default=None, repr=False)
+    """Text for the body to read at `private_path`, where the scheduler lets others read its scripts."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_.-]{0,199}", self.name):
             raise ValueError(
                 f"{self.name!r} cannot name a job: start with a letter, then use letters, digits, _ . or -"
             )
+
+    @property
+    def private_path(self) -> str:
+        """A file beside the logs that only the user can read."""
+        return f"{self.log_stem}.{self.name}.private"
 
     def log_path(self, index: int = 0) -> str:
         return f"{self.log_stem}.{index}.log"
@@ -57,7 +64,8 @@ class Identity:
 
     id: str
     index: str = "0"
-    restarts: str = "0"
+    restarts: str | None = "0"
+    """None if the scheduler does not tell. The script then counts its own runs, in a file beside an appended log."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from managers.batch.polling import Polled
 from managers.batch.submission import Submission
 from managers.launch import Ending, Launch, ManagerError, Request, State, Status
 from managers.script import explain_exit
+from managers.shell import Shell
 
 if TYPE_CHECKING:
     from managers.batch.manager import BatchManager
@@ -24,7 +25,7 @@ LONGEST_LOG_PAUSE = 5.0
 LONGEST_NODE_PAUSE = 20.0
 NODE_LOG_DELAY = 1.0
 """How long a running job's log may be missing before we look for it on the node."""
-_node_visits = threading.Semaphore(4)
+_node_visits = threading.Semaphore(8)
 
 
 def launch_workers(manager: "BatchManager", request: Request) -> Sequence[Launch]:
@@ -34,11 +35,20 @@ def launch_workers(manager: "BatchManager", request: Request) -> Sequence[Launch
         logs = manager.logs_type(scheduler.shell, request)
         submission.held.callback(logs.close)
         job = manager.worker_job(request, scheduler.shell.address(request), logs.stem)
+        if manager.writes_private:
+            remove = ["rm", "-f", job.private_path]
+            submission.guard(remove)
+            submission.held.callback(_quietly, scheduler.shell, remove)
         ids = scheduler.submit(job)
         submission.watch(ids)
         command = shlex.join(manager.submit_command(job)) + scheduler.place
         tails = _Tails(logs)
         return [_ScriptLaunch(submission, id, command, job, index, tails) for index, id in enumerate(ids)]
+
+
+def _quietly(shell: Shell, argv: Sequence[str]) -> None:
+    with contextlib.suppress(ManagerError):  # behind a lost login, the guard does it
+        shell.run(argv)
 
 
 class JobLaunch(Launch):
@@ -106,23 +116,28 @@ class JobLaunch(Launch):
 
 
 class _Tails:
-    """Reads the logs that anyone has asked for, all with one command."""
+    """Reads the logs that anyone has lately asked for, all with one command."""
 
     def __init__(self, logs: Logs) -> None:
-        self.logs = logs
-        self._wanted: set[str] = set()
-        self.texts = Polled[dict[str, str]](self._read, {}, longest_pause=LONGEST_LOG_PAUSE)
+        self._logs = logs
+        self._wanted_at: dict[str, float] = {}
+        self.texts = Polled[dict[str, str | None]](self._read, {}, longest_pause=LONGEST_LOG_PAUSE)
+        """None for a file that is not there."""
 
-    def get(self, path: str, newer_than: float) -> str | None:
-        self._wanted.add(path)
-        return self.texts.get(newer_than).get(path)
+    def get(self, path: str, newer_than: float) -> dict[str, str | None]:
+        """The latest reading, which includes `path` if `newer_than` is given and the machine answers in time."""
+        now = self._wanted_at[path] = time.monotonic()
+        texts = self.texts.get(newer_than)
+        if path not in texts:
+            self.texts.hurry()
+            return self.texts.get(now) if newer_than else texts
+        return texts
 
-    def forget(self, path: str) -> None:
-        self._wanted.discard(path)
-
-    def _read(self) -> dict[str, str]:
+    def _read(self) -> dict[str, str | None]:
+        lately = time.monotonic() - 2 * LONGEST_LOG_PAUSE
+        paths = [path for path, wanted_at in self._wanted_at.copy().items() if wanted_at > lately]
         try:
-            return self.logs.read(list(self._wanted.copy()))
+            return {**dict.fromkeys(paths), **self._logs.read(paths)}
         except ManagerError:
             return {}
 
@@ -134,16 +149,12 @@ class _ScriptLaunch(JobLaunch):
         self._path = job.log_path(index)
         self._moved_at = time.monotonic()
         self._text: str | None = None
-        self._node_text = Polled[str | None](self._read_on_node, None, longest_pause=LONGEST_NODE_PAUSE)
+        self._node_text = Polled[str | None](self._read_on_node, None, longest_pause=LONGEST_NODE_PAUSE, patience=0)
 
     def output(self) -> str:
         if self._final is None and self._info.status.state is not State.QUEUED:
             self._read_log(self._moved_at if self._info.status.ending else 0)
         return self._text or ""
-
-    def cancel(self) -> None:
-        self._tails.forget(self._path)
-        super().cancel()
 
     def _moved_on(self) -> None:
         self._moved_at = time.monotonic()
@@ -153,9 +164,10 @@ class _ScriptLaunch(JobLaunch):
             self._text = None  # the next run starts its log afresh
 
     def _read_log(self, newer_than: float) -> None:
-        text = self._tails.get(self._path, newer_than)
+        texts = self._tails.get(self._path, newer_than)
+        text = texts.get(self._path)
         running = self._info.status.state is State.RUNNING and not self._info.status.ending
-        if text is None and running and time.monotonic() > self._moved_at + NODE_LOG_DELAY:
+        if self._path in texts and text is None and running and time.monotonic() > self._moved_at + NODE_LOG_DELAY:
             text = self._node_text.get()
         if text is not None:
             self._text = text
@@ -170,7 +182,6 @@ class _ScriptLaunch(JobLaunch):
         if status.ending in (Ending.NEVER_STARTS, Ending.LOGIN_LOST):
             return status
         self._read_log(self._moved_at)
-        self._tails.forget(self._path)
         if self._text is None and self._info.node:
             where = f"{self._path} or {node_log(self._job, self._index)}"
             note = f"Its output is not visible here; if it printed any, that stayed on {self._info.node}, in {where}"

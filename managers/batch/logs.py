@@ -7,9 +7,11 @@ from shlex import quote
 
 from managers.batch.job import Job
 from managers.launch import ManagerError, Request
+from managers.private import cache_folder
 from managers.shell import Shell
 
-TAIL_BYTES = 16384
+TAIL_BYTES = 1 << 17
+"""Room for several hundred workers of one job to announce themselves."""
 _NODE_FOLDER = "/tmp/hpc-workers-$(id -u)"
 
 
@@ -25,6 +27,12 @@ if ! (: >>"$_w_log") 2>/dev/null; then
     [ -O "$_w_log" -a ! -L "$_w_log" ] && _w_log=$_w_log/{job.name}.$WORKERS_ARRAY_INDEX.log || _w_log=/dev/null
 fi
 {"" if job.append else ': >"$_w_log"; '}exec >>"$_w_log" 2>&1"""
+
+
+def count_runs(job: Job) -> str:
+    """A shell expression for how often this job has run before."""
+    runs = f'{quote(job.log_stem)}."$WORKERS_JOB".runs'
+    return f"$({{ echo >>{runs} && expr $(wc -l <{runs}) - 1; }} 2>/dev/null | grep . || echo 0)" if job.append else "0"
 
 
 def node_log(job: Job, index: int) -> str:
@@ -49,9 +57,7 @@ class Logs:
         if request.log_dir and shell.host is None:
             self.folder = os.path.abspath(request.log_dir)
         else:
-            # Home is the folder that nodes most often share.
-            home = shell.environment().get("HOME") or "/tmp"
-            self.folder = f"{home}/.cache/hpc-workers/logs/{request.name}"
+            self.folder = f"{cache_folder(shell)}/logs/{request.name}"
             self._release_guard = shell.guard(["rm", "-rf", self.folder])
         self.stem = f"{self.folder}/{request.name}"
         shell.run(["mkdir", "-p", "-m", "700", self.folder])

@@ -10,10 +10,10 @@ from typing import Unpack, cast
 from managers.base import ClusterManager, Options, PathLike
 from managers.batch.job import Identity, Job, JobInfo
 from managers.batch.launches import launch_workers
-from managers.batch.logs import Logs, redirect_output
+from managers.batch.logs import Logs, count_runs, redirect_output
 from managers.batch.scheduler import Scheduler
 from managers.launch import Launch, Request, Status
-from managers.script import worker_script
+from managers.script import with_input, worker_script
 from managers.shell import Completed, open_shell
 from managers.units import Duration, parse_limit, parse_size, warning_time
 
@@ -73,10 +73,14 @@ class BatchManager(ClusterManager):
     """Where to look for `program` when it is not on PATH. `*` is a wildcard."""
     fixes: Mapping[str, str] = {}
     """For a pattern in a refused submission's output, the likely fix."""
+    away_pattern = ""
+    """What the commands print when they could not reach the scheduler at all."""
     pair_unit = 1
     """The seconds in the last field of a time such as `10:30`."""
     listing_delay = 0.0
     """How long a new job may be missing from the scheduler's list."""
+    writes_private = False
+    """Whether submitting workers leaves a file at `Job.private_path`, to be removed when they go."""
     logs_type = Logs
 
     def __init__(self, n: int | None = None, **options: Unpack[BatchOptions]) -> None:
@@ -107,7 +111,9 @@ class BatchManager(ClusterManager):
             self.via, config=self.ssh_config, ssh_command=self.ssh_command, python=self.python, setup=self.setup
         )
         try:
-            return Scheduler(self, shell)
+            scheduler = Scheduler(self, shell)
+            self.recognize(scheduler)
+            return scheduler
         except BaseException:
             shell.close()
             raise
@@ -157,6 +163,17 @@ class BatchManager(ClusterManager):
         """One entry for each job or element. None if the scheduler gave no answer, which is not an empty list."""
 
     # What a scheduler or a site may change.
+
+    def recognize(self, scheduler: Scheduler) -> None:
+        """Called on each connection, to tell variants of a scheduler apart. May raise ManagerError."""
+
+    def look_closer(self, scheduler: Scheduler, jobs: Sequence[JobInfo]) -> Iterable[JobInfo]:
+        """Better entries for some of these, where a second command knows why a job waits or how it ended."""
+        return ()
+
+    def open_log(self, job: Job) -> str:
+        """Shell lines that send the script's output to its log."""
+        return redirect_output(job)
 
     def requeue_command(self) -> list[str] | None:
         """Requeues a job, from its node, once the job's id (without `@cluster`) is added. None if nothing can."""
@@ -217,9 +234,9 @@ class BatchManager(ClusterManager):
             *header,
             *(f"{self.marker} {directive}" for directive in self.directives(job)),
             self.preamble(job, time_limit, cluster),
-            redirect_output(job),
+            self.open_log(job),
             # The line break after the body keeps whatever follows in a template off a here-document's last line.
-            rest.replace(_BODY_MARK, f"{job.body}\n"),
+            rest.replace(_BODY_MARK, f"{self._shielded(job.body)}\n"),
         ]
         return "\n".join(lines)
 
@@ -227,12 +244,20 @@ class BatchManager(ClusterManager):
         """Shell lines that set the variables which `Job` promises."""
         who = self.identity(job)
         suffix = quote(f"@{cluster}") if cluster else ""
-        identity = f'WORKERS_JOB="{who.id}"{suffix} WORKERS_ARRAY_INDEX="{who.index}" WORKERS_RESTARTS="{who.restarts}"'
+        identity = f'WORKERS_JOB="{who.id}"{suffix} WORKERS_ARRAY_INDEX="{who.index}"'
+        identity += f'\nWORKERS_RESTARTS="{who.restarts or count_runs(job)}"; export WORKERS_RESTARTS'
         if time_limit is None:
             return f"export {identity}\nunset WORKERS_DEADLINE WORKERS_WARN_BEFORE"
         warning = warning_time(time_limit, self.warn_before)
         deadline = f'WORKERS_DEADLINE="$(($(date +%s) + {round(time_limit)}))" WORKERS_WARN_BEFORE={warning:g}'
         return f"export {identity}\nexport {deadline}"
+
+    def _shielded(self, body: str) -> str:
+        """Some schedulers take a line for a directive wherever it stands, even inside a quoted value."""
+        if self.marker == "#" or not re.search(rf"^\s*{re.escape(self.marker)}", body, re.MULTILINE):
+            return body
+        indented = "\n".join(f"|{line}" for line in body.split("\n"))
+        return f"_w_body() {{ {with_input('cut -b 2-', indented)}\n}}\neval \"$(_w_body)\""
 
 
 def one_line(name: str, value: str | None) -> str | None:

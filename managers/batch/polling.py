@@ -16,8 +16,8 @@ PATIENCE = 3.0
 class Polled(Generic[T]):
     """The latest result of `ask`, which must not raise."""
 
-    def __init__(self, ask: Callable[[], T], initial: T, *, longest_pause: float) -> None:
-        self._ask, self._value, self._longest_pause = ask, initial, longest_pause
+    def __init__(self, ask: Callable[[], T], initial: T, *, longest_pause: float, patience: float = PATIENCE) -> None:
+        self._ask, self._value, self._longest_pause, self._patience = ask, initial, longest_pause, patience
         self._changed = threading.Condition()
         self._asking = False
         self._calm_since = time.monotonic()
@@ -40,7 +40,7 @@ class Polled(Generic[T]):
             return self._value
 
     def _await_answer(self) -> None:
-        self._changed.wait_for(lambda: not self._asking, self._asked_at + PATIENCE - time.monotonic())
+        self._changed.wait_for(lambda: not self._asking, self._asked_at + self._patience - time.monotonic())
 
     def _refresh(self) -> None:
         value = self._value

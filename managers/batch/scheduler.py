@@ -4,14 +4,16 @@ import os
 import re
 import shutil
 import sys
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from shlex import quote
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from managers.batch.job import Job, JobInfo
 from managers.launch import Ending, ManagerError, State, Status
+from managers.private import write_private
 from managers.script import checked_lines, quote_path, script_command
 from managers.shell import Completed, Process, Shell
 
@@ -19,7 +21,30 @@ if TYPE_CHECKING:
     from managers.batch.manager import BatchManager
 
 IDS_PER_COMMAND = 500
+AWAY_PATIENCE = 30.0
+"""For how long a submission is tried again while the scheduler is away."""
 _FOUND = "found: "
+
+T = TypeVar("T")
+
+
+class SchedulerAway(ManagerError):
+    """The request did not reach the scheduler, so it can safely be made again."""
+
+
+class Unconfirmed(ManagerError):
+    """A submission got no answer. The job may exist all the same, or may yet appear."""
+
+
+def patiently(attempt: Callable[[], T]) -> T:
+    deadline = time.monotonic() + AWAY_PATIENCE
+    while True:
+        try:
+            return attempt()
+        except SchedulerAway:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(2)
 
 
 class Scheduler:
@@ -69,6 +94,11 @@ class Scheduler:
             ManagerError: it was refused. After a time-out it may exist all the same: `find` tells.
         """
         job = replace(job, after=self._bare(job.after), after_any=self._bare(job.after_any))
+        return patiently(lambda: self._submit(job))
+
+    def _submit(self, job: Job) -> list[str]:
+        if job.private is not None:
+            write_private(self.shell, job.private_path, job.private)
         done = self.manager.send(self, job, self.manager.compose(job, self.manager.time_limit(self), self.cluster))
         ids = self.manager.parse_submission(done, job) if done.code == 0 else []
         if not ids:
@@ -78,7 +108,12 @@ class Scheduler:
     def refusal(self, done: Completed) -> ManagerError:
         """The error for a submission that gave no job."""
         text = f"{self.manager.system} did not accept the job{self.place}: {done.describe()}"
-        return ManagerError(f"{text}\n{self.fix_for(done.stdout + done.stderr)}".strip())
+        printed, away = done.stdout + done.stderr, self.manager.away_pattern
+        if done.code is None or "timed out" in printed:
+            kind: type[ManagerError] = Unconfirmed
+        else:
+            kind = SchedulerAway if away and re.search(away, printed) else ManagerError
+        return kind(f"{text}\n{self.fix_for(printed)}".strip())
 
     def fix_for(self, printed: str) -> str:
         return next((fix for pattern, fix in self.manager.fixes.items() if re.search(pattern, printed)), "")
@@ -93,7 +128,12 @@ class Scheduler:
             return {id: JobInfo(id, silent) for id in ids}
         gone = Status(State.ENDED, f"{self.manager.system} no longer lists it", Ending.EXITED)
         listed = {info.id: info for info in jobs}
-        return {id: listed.get(id) or JobInfo(id, gone, listed=False) for id in ids}
+        answers = {id: listed.get(id) or JobInfo(id, gone, listed=False) for id in ids}
+        bare = [replace(info, id=id) for id, info in zip(self._bare(list(answers)), answers.values(), strict=True)]
+        for info in self.manager.look_closer(self, bare):
+            if (id := self.qualified(info.id)) in answers:
+                answers[id] = replace(info, id=id)
+        return answers
 
     def find(self, name: str | None = None) -> list[JobInfo]:
         """The user's jobs of that name, or all of them. Finished ones count for as long as the scheduler lists them.

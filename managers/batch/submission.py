@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from managers.batch.job import JobInfo
 from managers.batch.polling import Polled, in_background
-from managers.batch.scheduler import Scheduler
+from managers.batch.scheduler import Scheduler, SchedulerAway, Unconfirmed
 from managers.launch import Ending, ManagerError, State, Status
 from managers.shell import LoginLost
 
@@ -72,11 +72,12 @@ class Submission:
         try:
             self.guard(self.scheduler.manager.cancel_named_command(self._name))
             yield
-        except ManagerError:
-            self._sweep(())
+        except SchedulerAway:
+            self.held.close()
             raise
-        except BaseException:
-            self._sweep(LATE_JOB_PAUSES)
+        except BaseException as error:
+            refused = isinstance(error, ManagerError) and not isinstance(error, Unconfirmed)
+            self._sweep(() if refused else LATE_JOB_PAUSES)
             raise
 
     def guard(self, argv: Sequence[str]) -> None:

@@ -9,6 +9,7 @@ from typing import Literal, Unpack, cast, get_args
 
 from managers.batch import BatchManager, BatchOptions, Identity, Job, JobInfo, Scheduler
 from managers.batch.manager import one_line
+from managers.batch.scheduler import patiently
 from managers.launch import Launch, Request, Status
 from managers.script import script_command, with_input, worker_script
 from managers.shell import Completed
@@ -56,6 +57,7 @@ class SlurmManager(BatchManager):
         *("/usr/bin", "/usr/local/bin", "/opt/slurm/bin", "/usr/local/slurm/bin", "/opt/slurm/current/bin"),
         *("/cm/shared/apps/slurm/current/bin", "/opt/software/slurm/bin"),
     )
+    away_pattern = r"Unable to contact slurm controller \(connect failure"
     fixes: Mapping[str, str] = {
         "nvalid partition": "Pass partition= one of those that `sinfo -s` lists.",
         "Invalid account": "Pass account= one of those that `sacctmgr show associations user=$USER` lists.",
@@ -85,10 +87,10 @@ class SlurmManager(BatchManager):
         self.user_flags = flags.split_flags(self.options)
 
     def launch(self, request: Request) -> Sequence[Launch]:
-        if self._wants_step() and (step := srun.launch_step(self, request)):
+        if self._wants_step() and (step := patiently(lambda: srun.launch_step(self, request))):
             return [step]
         if self.mode == "srun" or (self.mode == "auto" and not request.elastic):
-            return [srun.launch_job(self, request)]
+            return [patiently(lambda: srun.launch_job(self, request))]
         return super().launch(request)
 
     def script(self) -> str:

@@ -48,6 +48,7 @@ _FIX_FOR_HOPELESS_REASON = {
     ),
     r"(QOS|Assoc)(Max\w+Per(Job|Node)\w*|Min\w+)": "Keep within the limits that `sacctmgr show qos` lists.",
     "(Account|QOS)NotAllowed": "Choose an account and a qos that this partition allows.",
+    "launch.failed.requeued.held": "Slurm could not start the job on its node. Your administrator can see why.",
     "DependencyNeverSatisfied": "A job that it waits for has failed.",
 }
 MEMORY_FIX = "Raise memory=."

@@ -53,7 +53,7 @@ def launch_step(manager: "SlurmManager", request: Request) -> Launch | None:
         own_id = os.environ["SLURM_JOB_ID"]
         done = scheduler.run(manager.squeue(f"--jobs={own_id}"))
         if (listed := manager.parse_status(done)) is None:
-            raise ManagerError(f"Slurm did not answer: {done.describe()}")
+            raise scheduler.refusal(done)
         allocation = next((info for info in listed if info.own_id == own_id), None)
         if allocation is None or allocation.status.state is not State.RUNNING:
             return None

@@ -1,0 +1,82 @@
+"""Schedulers whose directives are the flags of their submit command: Grid Engine, PBS and LSF."""
+
+import re
+import shlex
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Unpack
+
+from managers.batch.job import Job
+from managers.batch.manager import BatchManager, BatchOptions
+
+Flag = list[str]
+
+OWN_NAME = "jobs are found and cancelled by the name that they are given"
+OWN_ARRAY = "the array has an element for each worker or item"
+OWN_LOG = "use Cluster(log_dir=)"
+NO_WAITING = "the submit command must return at once"
+
+
+class FlagManager(BatchManager):
+    """Every flag goes on the command line, where it is exact text and beats a template's or a site's default.
+
+    Directives repeat them for the reader, except those with quotes and the like, which each scheduler reads its own way.
+    """
+
+    submit: Sequence[str]
+    """The submit command, without the job's flags."""
+    reserved: Mapping[str, str] = {}
+    """Flags that `options` may not hold, and why."""
+
+    def __init__(self, n: int | None = None, **options: Unpack[BatchOptions]) -> None:
+        super().__init__(n, **options)
+        self.user_flags = split_options(self.options)
+        for name, *_ in self.user_flags:
+            if name in self.reserved:
+                raise ValueError(f"options cannot hold {name}: {self.reserved[name]}")
+
+    @abstractmethod
+    def resources(self, job: Job) -> list[Flag]:
+        """The flags that say what a job asks for. Override this to apply a site's rules."""
+
+    @abstractmethod
+    def job_flags(self, job: Job) -> list[Flag]:
+        """The flags for its name, output, array, dependencies and requeueing."""
+
+    def directives(self, job: Job) -> list[str]:
+        plain = (flag for flag in self._flags(job) if re.fullmatch(r"[\w@%+=:,./\[\]-]+", "".join(flag)) and all(flag))
+        return [" ".join(f'"{word}"' if "[" in word else word for word in flag) for flag in plain]
+
+    def submit_command(self, job: Job) -> list[str]:
+        return [*self.submit, *(word for flag in self._flags(job) for word in flag)]
+
+    def script(self) -> str:
+        job = self.worker_job(self.sample_request(), "", "")
+        return f"{super().script()}\n# Submitted with: {shlex.join(self.submit_command(job))}\n"
+
+    def _flags(self, job: Job) -> list[Flag]:
+        return [*self.resources(job), *self.user_flags, *self.job_flags(job)]
+
+
+def given(flags: Mapping[str, object]) -> list[Flag]:
+    """Those that have a value. A name may end in the start of the value, as in `-l h_rt=`."""
+    parts = ((*name.partition(" ")[::2], value) for name, value in flags.items() if value)
+    return [[flag, f"{start}{value}"] for flag, start, value in parts]
+
+
+def split_options(items: Sequence[str]) -> list[Flag]:
+    """The words of each flag, split as a shell would but with nothing expanded."""
+    flags: list[Flag] = []
+    for item in items:
+        try:
+            words = shlex.split(item)
+        except ValueError as error:
+            raise ValueError(f"options: cannot read {item!r}: {error}") from None
+        for word in words:
+            if re.match(r"--?[A-Za-z]", word):
+                flags.append([word])
+            elif flags:
+                flags[-1].append(word)
+            else:
+                raise ValueError(f"options: {word!r} is not a flag. Write each as on the command line, with its `-`.")
+    return flags

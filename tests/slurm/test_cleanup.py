@@ -1,0 +1,114 @@
+"""However the driver ends, its jobs do too, and only its own."""
+
+import os
+import re
+import signal
+import sys
+
+import psutil
+import pytest
+
+from tests.slurm.support import driver, modes, wrap_commands
+from tests.support import alive, wait_until, write_script
+
+RUNNING_AND_PENDING = """
+    import os, subprocess, time
+    from managers import SlurmManager
+    from workers import add_workers, remote_call_fetch
+
+    def processes():
+        return os.getppid(), os.getpid(), subprocess.Popen(["sleep", "600"]).pid
+
+    groups = []
+    for mode in "srun", "sbatch", "array":
+        groups.append(add_workers(SlurmManager(2, mode), min_workers=0))
+        add_workers(SlurmManager(2, mode, options="--begin=now+600"), min_workers=0)
+    for group in groups:
+        group.wait(2)
+        print("pids", *remote_call_fetch(processes, group[0]))
+    if not os.fork():
+        time.sleep(20 if "{ending}" == "kill" else 0)
+        os._exit(0)
+    print("ready")
+    while not os.path.exists("go"):
+        time.sleep(0.05)
+    assert "{ending}" == "exit"
+"""
+ENDINGS = {
+    "exit": lambda process, folder: (folder / "go").touch(),
+    "exception": lambda process, folder: (folder / "go").touch(),
+    "ctrl-c": lambda process, folder: os.killpg(process.pid, signal.SIGINT),
+    "kill": lambda process, folder: process.kill(),
+    "kill group": lambda process, folder: os.killpg(process.pid, signal.SIGKILL),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_running_and_pending_jobs_go_with_the_driver(slurm, tmp_path, ending, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    stranger = slurm.submit()
+    with driver(tmp_path, RUNNING_AND_PENDING.format(ending=ending)) as process:
+        process.await_text("ready")
+        wait_until(lambda: slurm.queue("%T").count("PENDING") == 4)
+        pids = [int(pid) for line in re.findall("pids (.*)", process.printed()) for pid in line.split()]
+        assert len(pids) == 9
+        ENDINGS[ending](process, tmp_path)
+        process.wait(20)
+        wait_until(lambda: slurm.queue() == [stranger] and not any(map(alive, pids)), 15, "jobs and workers to end")
+        wait_until(lambda: not list(tmp_path.rglob("workers*.log")))
+        if ending == "kill":
+            os.killpg(process.pid, signal.SIGKILL)  # the forked child, which kept nothing alive
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+@modes("sbatch", "srun")
+def test_a_submission_that_is_under_way_is_caught(slurm, tmp_path, mode, how):
+    # The job reaches the controller after the driver has gone, as it does when the controller is busy.
+    late = f"""
+        echo submitting >>{tmp_path}/driver.log
+        setsid sh -c 'sleep 1; /usr/bin/sbatch -H -o /dev/null "$1" --wrap=: >{tmp_path}/job' sh \
+            "$(printf '%s\\n' "$@" | grep -e --job-name)" >/dev/null 2>&1 &
+        sleep 3; exit 1
+    """
+    source = f"""
+        from managers import SlurmManager
+        from workers import add_workers
+        add_workers(SlurmManager(2, "{mode}", bin_dir="{wrap_commands(tmp_path, **{mode: late})}"))
+    """
+    with driver(tmp_path, source) as process:
+        process.await_text("submitting")
+        os.killpg(process.pid, how)
+        wait_until(lambda: (tmp_path / "job").exists() and (tmp_path / "job").read_text())
+        slurm.wait_until_empty()
+
+
+def test_killing_a_driver_ends_its_step_but_not_its_allocation(slurm, tmp_path):
+    source = """
+        import os, signal
+        from managers import SlurmManager
+        from workers import add_workers
+        add_workers(SlurmManager(2, setup="touch started; sleep 600"), min_workers=0)
+        while not os.path.exists("started"):
+            pass
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    command = f"cd {tmp_path}; {sys.executable} {write_script(tmp_path, source)}; touch killed; exec sleep 600"
+    job = slurm.submit("--ntasks=2", command=command)
+    wait_until((tmp_path / "killed").exists)
+    wait_until(lambda: slurm.run("squeue", "--noheader", "--steps", "--format=%i").split() == [f"{job}.batch"], 15)
+    assert slurm.queue("%T") == ["RUNNING"]
+
+
+def test_no_helper_process_outlives_the_workers(slurm, tmp_path):
+    source = """
+        import time
+        from managers import SlurmManager
+        from workers import add_workers
+        for mode in "srun", "array":
+            add_workers(SlurmManager(1, mode)).close()
+        print("closed")
+        time.sleep(60)
+    """
+    with driver(tmp_path, source) as process:
+        process.await_text("closed")
+        wait_until(lambda: not psutil.Process(process.pid).children())
