@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 from managers.launch import Ending, ManagerError, Request, State, Status
 from workers.driver import bootstrap, descriptors
+from workers.driver.code import Shipment
+from workers.driver.gate import Route
 from workers.driver.job import Job
 from workers.driver.logs import notify
 from workers.driver.reverse import dial_announced
@@ -29,6 +31,7 @@ class Order:
         self.cookie = os.urandom(32).hex()
         self.loopback = fleet.manager.loopback
         self.jobs: list[Job] = []
+        self.shipment: Shipment | None = None
         self.failed = False
         self._hub = fleet.hub
         self._elastic = elastic
@@ -80,6 +83,7 @@ class Order:
         hub, manager = self._hub, self.fleet.manager
         if shortage := descriptors.make_room(self.expected):
             raise ManagerError(shortage)
+        self.shipment = Shipment(manager.include) if manager.include else None
         request = Request(
             name=f"workers-{os.urandom(6).hex()}",
             args=bootstrap.ARGS,
@@ -95,10 +99,12 @@ class Order:
         )
         if not (launches := manager.launch(request)):
             raise ManagerError("it launched nothing.")
+        if not self.fleet.established:
+            hub.code.follow()
         return [Job(launch, open_ended=manager.open_ended) for launch in launches]
 
     def _accept(self, sock: socket.socket) -> None:
-        if not self._hub.io.soon(self._hub.gate.take, sock):
+        if not self._hub.io.soon(self._hub.gate.take, sock, Route("relay")):
             sock.close()
 
     # Joining

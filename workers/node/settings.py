@@ -1,18 +1,67 @@
 """The first call that every runner gets: who it is, and where it finds code."""
 
+import functools
 import os
 import socket
 import sys
+from typing import TYPE_CHECKING
 
 from workers import running
-from workers.context import current
+from workers.context import Context, current
+from workers.wire import pickling
+
+if TYPE_CHECKING:
+    from workers.shipping.versions import Differences
 
 
-def apply(worker_id: int, search_path: list[str]) -> int:
-    """Returns the runner's process id. `search_path` is the driver's, for workers that share its installation."""
-    current().my_id = worker_id
-    assert running.process_call is not None
-    running.process_call.place = f"worker {worker_id} ({socket.gethostname()})"
-    # Only now, with the library loaded, may the user's folders come first.
-    sys.path[:] = dict.fromkeys([*(search_path or [os.getcwd()]), *sys.path])
+def apply(worker_id: int, search_path: list[str] | None, shadowed: list[str], includes: bool, first: bool) -> int:
+    """Returns the runner's process id.
+
+    Args:
+        search_path: the driver's, for a worker that shares its installation.
+        shadowed: names of the standard library that the project may use for modules of its own.
+        includes: whether the manager has an `include=`.
+        first: whether this is the worker's first runner.
+    """
+    from workers.shipping.finder import DriverFinder
+    from workers.shipping.project import is_standard
+
+    context, call = current(), running.process_call
+    assert call is not None
+    context.my_id = worker_id
+    call.place = f"worker {worker_id} ({socket.gethostname()})"
+
+    included = _receive(context, packages=search_path is None, data=first) if includes else []
+    # A stray file in the working folder can stand in for nothing: the project's modules come through the finder.
+    standard = [folder for folder in sys.path if is_standard(folder)]
+    sys.path[:] = dict.fromkeys([*standard, *included, *(search_path or ()), *sys.path, os.getcwd()])
+    finder = DriverFinder(context, shadowed, same_installation=search_path is not None)
+    sys.meta_path.insert(0, finder)
+
+    def note_error(error: BaseException) -> None:
+        finder.report_failed_imports()
+        if isinstance(error, ImportError):
+            _differences().amend(error)
+
+    call.explain_load_failure = lambda error: _differences().explain_load_failure(error)
+    call.note_error = note_error  # type: ignore[method-assign]
     return os.getpid()
+
+
+def _receive(context: Context, *, packages: bool, data: bool) -> list[str]:
+    """Returns the folders to put on the path."""
+    from workers.shipping import cache, placing
+
+    if data and not placing.is_in_place(context.ask("included", "digests")):
+        files, executable, modules = pickling.loads(context.ask("included", "data"))
+        placing.place(files, executable=executable, optional=modules)
+    if packages and (files := pickling.loads(context.ask("included", "packages"))):
+        return [cache.unpack(f"included-{cache.digest(files)}", files)]
+    return []
+
+
+@functools.cache
+def _differences() -> "Differences":
+    from workers.shipping.versions import Differences
+
+    return Differences(current())

@@ -132,6 +132,7 @@ def _fold(reducer: Callable[[Any, Any], Any], values: list[Any]) -> list[Any]:
 
 
 def _mishap(call: Running, at: int, outcome: int, error: BaseException) -> Mishap:
+    call.note_error(error)
     payload = dumps_error(error, call.place)
     if isinstance(payload, bytes):
         return at, outcome, [bytearray(payload)], ()

@@ -7,10 +7,8 @@ import contextlib
 import hashlib
 import importlib.util
 import os
-import shutil
 import stat
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping
 
 Files = Mapping[str, bytes]
@@ -84,9 +82,11 @@ def write(path: str, content: bytes, mode: int = 0o600) -> None:
 
 def private_folders() -> Iterator[str]:
     """The caches that can be trusted, best first. Each is made only when it is asked for."""
+    import tempfile
+
     home = os.path.expanduser("~")
     parent = os.environ.get("XDG_CACHE_HOME") or (os.path.join(home, ".cache") if os.path.isdir(home) else "")
-    if os.path.isabs(parent) and _claim(folder := os.path.join(parent, "hpc-workers")):
+    if os.path.isabs(parent) and _claim(folder := os.path.join(parent, "hpc-workers", "code")):
         yield folder
     with contextlib.suppress(OSError):
         user = "" if sys.platform == "win32" else f"-{os.geteuid()}"
@@ -111,6 +111,9 @@ def _claim(folder: str) -> bool:
 
 def _create(folder: str, files: Files) -> None:
     """The first to finish wins, so no file is replaced under a reader, which NFS would not forgive."""
+    import shutil
+    import tempfile
+
     draft = tempfile.mkdtemp(prefix=".draft-", dir=os.path.dirname(folder))
     try:
         for path, content in files.items():

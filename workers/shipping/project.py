@@ -74,6 +74,8 @@ def search(name: str) -> Location | None:
     except KeyError:  # a namespace package looks for its parent in sys.modules, unless it seems to have none
         if (spec := PathFinder.find_spec(last, path)) is not None:
             return _location(name, spec)
+    except Exception:  # another library's finder refuses the name, so it cannot be imported here
+        return None
     finally:
         searching.active = outer
     return None
@@ -97,10 +99,11 @@ def project_folders() -> list[str]:
 
 def search_path() -> list[str]:
     """sys.path, in a form that means the same in another working folder."""
+    folders = [folder for folder in sys.path if isinstance(folder, str)]  # imports ignore the rest
     try:
-        return [os.path.abspath(folder) for folder in sys.path]
+        return [os.path.abspath(folder) for folder in folders]
     except FileNotFoundError:  # the working folder was deleted
-        return [os.fspath(folder) for folder in sys.path if os.path.isabs(folder)]
+        return [folder for folder in folders if os.path.isabs(folder)]
 
 
 def shadowed_names() -> set[str]:

@@ -45,6 +45,11 @@ def dumps_function(function: Callable[..., Any]) -> tuple[Payload, bool]:
     return payload, True
 
 
+def forget_all() -> None:
+    """After a reload, a name may no longer lead to the function that was cached under it."""
+    _cache.clear()
+
+
 def global_names(code: types.CodeType, *operations: str) -> Iterator[str]:
     """The names that `code`, and the code nested in it, uses with these bytecode operations."""
     yield from (step.argval for step in dis.get_instructions(code) if step.opname in operations)

@@ -1,0 +1,137 @@
+"""What the driver tells workers about code: where they start from, the project's modules, and every reload."""
+
+import asyncio
+import contextlib
+import os
+import sys
+import threading
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from managers.launch import ManagerError
+from workers.driver.logs import notify
+from workers.errors import WorkersError
+from workers.wire import functions, pickling
+from workers.wire.parcel import Payload
+
+if TYPE_CHECKING:
+    from workers.driver.hub import Hub
+    from workers.driver.worker import Worker
+
+# workers.shipping is imported inside the methods: that way it loads while the first workers are starting.
+
+
+class Contents(NamedTuple):
+    packages: Payload
+    data: Payload
+    """With the names of those that are executable, and of those that the worker also has as modules."""
+    digests: dict[str, str]
+    """Of each data file."""
+
+
+class Shipment:
+    """The files that one launch's `include=` names. Its methods block.
+
+    Raises:
+        ManagerError: they cannot be sent.
+    """
+
+    def __init__(self, entries: tuple[str, ...]) -> None:
+        from workers.shipping.include import resolve
+
+        self._lock = threading.Lock()
+        try:
+            self._files = resolve(entries)
+            self._stamps, self._contents = self._stamp(), self._read()
+        except (OSError, ValueError) as error:
+            raise ManagerError(str(error)) from None
+
+    def contents(self) -> Contents:
+        """As they are now, or a worker that shares the driver's folder would take an edited file for a stranger's."""
+        with self._lock, contextlib.suppress(OSError):  # if one is gone, the last reading stands
+            if (stamps := self._stamp()) != self._stamps:
+                self._stamps, self._contents = stamps, self._read()
+        return self._contents
+
+    def _stamp(self) -> list[tuple[int, int]]:
+        origins = [*self._files.packages.values(), *self._files.data.values()]
+        return [(status.st_mtime_ns, status.st_size) for status in map(os.stat, origins)]
+
+    def _read(self) -> Contents:
+        from workers.shipping import cache, project
+
+        packages, data = self._files
+        files = project.read_files(data)
+        executable = {path for path, origin in data.items() if os.stat(origin).st_mode & 0o100}
+        importable = set(packages.values())
+        modules = {path for path, origin in data.items() if origin.endswith(".py") and origin in importable}
+        return Contents(
+            pickling.dumps(project.read_files(packages)),
+            pickling.dumps((files, executable, modules)),
+            {path: cache.digest({path: content}) for path, content in files.items()},
+        )
+
+
+class Code:
+    def __init__(self, hub: "Hub") -> None:
+        self._hub = hub
+        self._following = False
+        self._shadowed: list[str] = []
+        self._served: set[str] = set()
+        self._reported: set[tuple[str, bytes | None]] = set()
+
+    def follow(self) -> None:
+        """Call for each `add_workers`, before any of its workers is admitted. Blocks."""
+        from workers.shipping import project
+        from workers.shipping.sources import sources
+
+        if not self._following:
+            self._following = True
+            sources.listeners.append(self._changed)
+        self._shadowed = sorted(project.shadowed_names())
+        sources.follow()
+
+    def close(self) -> None:
+        if self._following:
+            from workers.shipping.sources import sources
+
+            sources.listeners[:] = [listener for listener in sources.listeners if listener != self._changed]
+
+    def settings(self, worker: "Worker") -> tuple[Any, ...]:
+        """The arguments of `node.settings.apply`."""
+        from workers.shipping import project
+
+        same_installation = worker.order.loopback and worker.identity.executable == sys.executable
+        search_path = project.search_path() if same_installation else None
+        return worker.id, search_path, self._shadowed, worker.order.shipment is not None, not worker.restarts
+
+    def find_module(self, name: str) -> tuple[Any, ...] | None:
+        """Its location, whether it is the project's, and its source. Blocks."""
+        from workers.shipping.sources import is_outdated, sources
+
+        self._served.add(name)
+        if (version := sources.version(name)) is None:
+            return None
+        if (name, version.source) not in self._reported and is_outdated(version):
+            self._reported.add((name, version.source))
+            notify(
+                f"{version.location.file} has changed since it was imported, and workers go on with the earlier"
+                f" version. For the new one, call importlib.reload on {name} in the driver."
+            )
+        return tuple(version.location), version.location.in_project, version.source
+
+    def _changed(self, names: list[str], in_place: bool) -> None:
+        """In the thread that reloads. It waits, so that its next call cannot overtake the change."""
+        from workers.shipping.reloading import run_again
+
+        functions.forget_all()
+        if self._served.isdisjoint(names):
+            return
+        call = pickling.dumps(run_again), pickling.dumps(((names, in_place), {}))
+
+        async def push() -> None:
+            self._hub.replay.run_first(*call)
+
+        with contextlib.suppress(WorkersError):  # it is closed
+            pushed = self._hub.on_loop(lambda: self._hub.io.spawn(push()))
+            if asyncio._get_running_loop() is not self._hub.io.loop:
+                pushed.result()

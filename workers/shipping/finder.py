@@ -1,0 +1,131 @@
+"""The worker's side of imports: the driver has the last word on every module of the user's project."""
+
+import importlib.util
+import linecache
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import CodeType
+
+from workers.context import Context
+from workers.shipping import project
+from workers.shipping.cache import read
+from workers.shipping.project import Location
+from workers.shipping.sources import imports_allowed
+
+_LIBRARY_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+
+
+class DriverFinder:
+    """Asks once for each top-level name outside the standard library, and once for each submodule of the project."""
+
+    def __init__(self, context: Context, shadowed: Sequence[str], *, same_installation: bool) -> None:
+        self._context = context
+        self._standard = sys.stdlib_module_names - set(shadowed)
+        self._same_installation = same_installation
+        self._pid = os.getpid()
+        self._packages: set[str] = set()
+        self._unconfirmed: list[str] = []
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        if name.partition(".")[0] in project.LIBRARY:
+            return self._find_in_library(name, path)
+        parent = name.rpartition(".")[0]
+        if not (parent in self._packages if parent else name not in self._standard):
+            return None
+        if (answer := self._ask(name)) is None:
+            return None
+        location, in_project, source = answer
+        if not in_project and not self._same_installation:
+            return None
+        if in_project and location.folders is not None:
+            self._packages.add(name)
+        if source is not None:
+            self._unconfirmed.append(name)
+            return _from_source(location, source, PathFinder.find_spec(name, path), reloading=target is not None)
+        if self._has_own(name, path):
+            return None
+        if location.file is None:
+            return _namespace(location)
+        # Compiled, or on a part of the driver's path that is newer than this worker. It may be in sight all the same.
+        return PathFinder.find_spec(name, [os.path.dirname(location.places[0])])
+
+    def report_failed_imports(self) -> None:
+        names, self._unconfirmed = self._unconfirmed, []
+        if failed := [name for name in names if name not in sys.modules]:
+            self._context.tell("imports_failed", failed)
+
+    def _find_in_library(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        own = PathFinder.find_spec(name, [_LIBRARY_FOLDER] if path is None else path)
+        if own is not None or (answer := self._ask(name)) is None or answer[2] is None:
+            return own
+        spec = _sent(answer[0], answer[0].file or "", answer[2])
+        spec.submodule_search_locations = None if answer[0].folders is None else []
+        return spec
+
+    def _has_own(self, name: str, path: Sequence[str] | None) -> bool:
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        outer, project.searching.active = project.searching.active, True
+        try:
+            return any(finder.find_spec(name, path) for finder in others)
+        finally:
+            project.searching.active = outer
+
+    def _ask(self, name: str) -> tuple[Location, bool, bytes | None] | None:
+        carries_answers = threading.current_thread().name == "workers-service"
+        if project.searching.active or carries_answers or os.getpid() != self._pid:
+            return None
+        with imports_allowed():
+            answer = self._context.ask("find_module", name)
+        return None if answer is None else (Location(*answer[0]), answer[1], answer[2])
+
+
+class _SentLoader(SourceFileLoader):
+    def __init__(self, name: str, path: str, source: bytes) -> None:
+        super().__init__(name, path)
+        self._source = source
+
+    def get_data(self, path: str) -> bytes:
+        return self._source if path == self.path else super().get_data(path)
+
+    def get_code(self, fullname: str) -> CodeType:
+        # An entry without a time is never checked against the disk, where another version may lie.
+        text = importlib.util.decode_source(self._source)
+        linecache.cache[self.path] = (len(text), None, [line + "\n" for line in text.split("\n")], self.path)
+        return compile(self._source, self.path, "exec", dont_inherit=True)
+
+
+def _from_source(location: Location, source: bytes, own: ModuleSpec | None, *, reloading: bool) -> ModuleSpec | None:
+    """It is placed where its neighbours, such as data files and compiled modules, are most likely to be."""
+    files = [location.file or ""]
+    if own is not None and own.origin and os.path.basename(own.origin) == os.path.basename(files[0]):
+        files.insert(0, own.origin)
+    identical = next((file for file in files if read(file) == source), None)
+    if identical is None or reloading or _bytecode_may_be_stale(identical):
+        return _sent(location, identical or files[0], source)
+    return importlib.util.spec_from_file_location(location.name, identical)
+
+
+def _sent(location: Location, file: str, source: bytes) -> ModuleSpec:
+    spec = ModuleSpec(location.name, _SentLoader(location.name, file, source), origin=file)
+    spec.has_location = True
+    spec.submodule_search_locations = None if location.folders is None else [os.path.dirname(file)]
+    return spec
+
+
+def _namespace(location: Location) -> ModuleSpec:
+    spec = ModuleSpec(location.name, None)
+    spec.submodule_search_locations = [
+        folder for folder in location.places if location._replace(folders=(folder,)).in_project
+    ]
+    return spec
+
+
+def _bytecode_may_be_stale(file: str) -> bool:
+    """Python compares whole seconds and sizes, and so misses a quick, small edit."""
+    try:
+        return os.stat(importlib.util.cache_from_source(file)).st_mtime_ns <= os.stat(file).st_mtime_ns
+    except OSError:
+        return False
