@@ -5,12 +5,15 @@ import os
 import sys
 
 _SPARE = 32
+WINDOWS_LINKS = 500
+"""Python's `select` takes at most 512 sockets there."""
+TOO_MANY_FOR_WINDOWS = f"a driver on Windows can have at most {WINDOWS_LINKS} workers. Run the driver on Linux."
 
 
 def make_room(wanted: int) -> str | None:
     """Raise the soft limit if `wanted` more descriptors need it. If that fails, returns what to tell the user."""
     if sys.platform == "win32":
-        return None
+        return TOO_MANY_FOR_WINDOWS if wanted > WINDOWS_LINKS else None
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

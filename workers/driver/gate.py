@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import errno
 import socket
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from workers.driver import descriptors
 from workers.driver.logs import notify
@@ -25,6 +26,14 @@ HANDSHAKE_SECONDS = 10
 MAX_HANDSHAKES = 128
 _EVICTABLE_AFTER = 2.0
 _NOTICE_INTERVAL = 10.0
+
+
+class Route(NamedTuple):
+    """How a worker's connection came about."""
+
+    kind: Literal["loopback", "forward", "reverse", "relay"]
+    address: str = ""
+    """The one that was dialled."""
 
 
 class Host(Protocol):
@@ -50,7 +59,7 @@ class Gate:
         self._ports: dict[bool, _Port] = {}
         self._accepting: list[asyncio.Task[None]] = []
         self._handshakes: dict[asyncio.Task[str | None], float] = {}
-        self._links: weakref.WeakSet[Link] = weakref.WeakSet()
+        self.routes: weakref.WeakKeyDictionary[Link, Route] = weakref.WeakKeyDictionary()
         self._tls: tls.Server | None = None
         self._lock = threading.Lock()
         self._noticed: dict[str, float] = {}
@@ -77,15 +86,15 @@ class Gate:
             self._tls = self._tls or tls.make_server()
             return self._tls
 
-    def take(self, sock: socket.socket, *, secure: bool = True) -> "asyncio.Task[str | None]":
+    def take(self, sock: socket.socket, route: Route) -> "asyncio.Task[str | None]":
         """Start the handshake on a connection. The task gives None if a worker joined, else what went wrong."""
-        task = self._io.spawn(self._limited(sock, secure))
+        task = self._io.spawn(self._limited(sock, route))
         self._handshakes[task] = time.monotonic()
         task.add_done_callback(self._handshakes.pop)
         return task
 
     def open_descriptors(self) -> list[int]:
-        sockets = [port.listener for port in self._ports.values()] + [link.socket for link in list(self._links)]
+        sockets = [port.listener for port in self._ports.values()] + [link.socket for link in list(self.routes)]
         return [sock.fileno() for sock in sockets if sock.fileno() >= 0]
 
     async def close(self) -> None:
@@ -104,17 +113,24 @@ class Gate:
                     oldest.cancel()
                 await asyncio.wait([oldest], timeout=0.05)
             try:
-                self.take((await self._io.loop.sock_accept(listener))[0], secure=secure)
+                sock, _ = await self._io.loop.sock_accept(listener)
+                host, port = sock.getsockname()[:2]
+                dialled = str(Endpoint(host.removeprefix("::ffff:"), port))
+                self.take(sock, Route("forward" if secure else "loopback", dialled))
             except OSError as error:
                 if error.errno == errno.EMFILE and (shortage := descriptors.make_room(MAX_HANDSHAKES)):
                     self._notice(shortage)
                 await asyncio.sleep(0.05)
             await asyncio.sleep(0)  # sock_accept does not yield while connections wait
 
-    async def _limited(self, sock: socket.socket, secure: bool) -> str | None:
+    async def _limited(self, sock: socket.socket, route: Route) -> str | None:
+        if sys.platform == "win32" and len(self.open_descriptors()) - len(self._ports) >= descriptors.WINDOWS_LINKS:
+            sock.close()
+            self._notice(descriptors.TOO_MANY_FOR_WINDOWS)
+            return descriptors.TOO_MANY_FOR_WINDOWS
         link = await Link.over(sock)
-        self._links.add(link)
-        greeting = asyncio.ensure_future(self._greet(link, secure))
+        self.routes[link] = route
+        greeting = asyncio.ensure_future(self._greet(link, secure=route.kind != "loopback"))
         try:
             for _ in range(HANDSHAKE_SECONDS):  # counted in ticks, so that a stall of this process costs one
                 if (await asyncio.wait([greeting], timeout=1))[0]:

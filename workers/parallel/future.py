@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import pickle
+import threading
 from collections.abc import Callable, Generator
 from concurrent.futures._base import CANCELLED, CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from typing import Any, TypeVar
@@ -10,10 +11,27 @@ from workers.context import Context, Fault, Target, Task
 from workers.parallel.packing import unpack_outcome
 from workers.tail import Tail
 from workers.threads import in_background
+from workers.waits import result_of
 from workers.wire import messages
 from workers.wire.parcel import Payload
 
 T = TypeVar("T")
+
+
+class _OnFirstUse:
+    """The base class's condition and lists cost more than the rest of a call, and most futures never need them."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, future: "Future[Any] | None", owner: type) -> Any:
+        if future is None:
+            return self
+        with future._lock:
+            if not future._watched:
+                future._condition, future._waiters, future._done_callbacks = threading.Condition(future._lock), [], []
+                future._watched = True
+        return getattr(future, self._name)
 
 
 class Future(concurrent.futures.Future[T]):
@@ -24,6 +42,16 @@ class Future(concurrent.futures.Future[T]):
     _output: Tail | None = None
     _task: "CallTask | None" = None
     _context: Context
+    _result = _exception = None
+    _watched = False
+    """Whether anything has waited for it, or hung a callback on it."""
+    _condition: Any = _OnFirstUse()
+    _waiters: Any = _OnFirstUse()
+    _done_callbacks: Any = _OnFirstUse()
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._state = PENDING
 
     @property
     def logs(self) -> str:
@@ -47,13 +75,26 @@ class Future(concurrent.futures.Future[T]):
         return True
 
     def result(self, timeout: float | None = None) -> T:
-        if self._state == FINISHED or timeout is not None or self._task is None:
-            return super().result(timeout)
-        self._context.waiting_for(self._task)
+        if timeout is not None or (task := self._task) is None:
+            return self._value(timeout)
         try:
-            return super().result()
+            self._context.waiting_for(task)
+            return self._value(None)
         finally:
             self._context.waiting_for(None)
+
+    def _value(self, timeout: float | None) -> T:
+        if self._state is FINISHED and self._exception is None:
+            return self._result  # type: ignore[return-value]
+        return result_of(self, timeout)
+
+    def set_result(self, result: T) -> None:
+        with self._lock:
+            if not self._watched and self._state is RUNNING:
+                self._result = result  # type: ignore[assignment]
+                self._state = FINISHED
+                return
+        super().set_result(result)
 
     def __await__(self) -> Generator[Any, None, T]:
         import asyncio
@@ -62,7 +103,7 @@ class Future(concurrent.futures.Future[T]):
 
     def _invoke_callbacks(self) -> None:
         # Never on the thread that finished the call: that may be the one that serves every link.
-        if self._done_callbacks:  # type: ignore[attr-defined]
+        if self._done_callbacks:
             if self.cancelled():
                 self._run_callbacks()
             else:
@@ -70,7 +111,7 @@ class Future(concurrent.futures.Future[T]):
 
     def _run_callbacks(self) -> None:
         super()._invoke_callbacks()  # type: ignore[misc]
-        self._done_callbacks.clear()  # type: ignore[attr-defined]
+        self._done_callbacks.clear()
 
 
 class CallTask(Task):
@@ -90,14 +131,14 @@ class CallTask(Task):
 
     def starting(self, worker: int) -> bool:
         future = self.future
-        with future._condition:
+        with future._lock:
             if future._state in (CANCELLED, CANCELLED_AND_NOTIFIED):
                 return False
             future._state, future.worker = RUNNING, worker or None
         return True
 
     def returned(self) -> None:
-        with self.future._condition:
+        with self.future._lock:
             self.future._state, self.future.worker = PENDING, None
 
     def printed(self, data: bytes) -> None:

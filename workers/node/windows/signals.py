@@ -8,10 +8,12 @@ import asyncio
 import signal
 import socket
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVarTuple
 
 from workers.node import interrupts
 from workers.running import Running
+
+Arguments = TypeVarTuple("Arguments")
 
 WARNINGS = (signal.SIGBREAK,)
 """Ctrl-Break is how HPC Pack says that a task will be stopped soon."""
@@ -30,7 +32,7 @@ class EventLoop(asyncio.SelectorEventLoop):
         self._wake.setblocking(False)
         self.add_reader(self._woken, self._woken.recv, 64)
 
-    def add_signal_handler(self, sig: int, callback: Callable[..., object], *args: Any) -> None:
+    def add_signal_handler(self, sig: int, callback: Callable[[*Arguments], object], *args: *Arguments) -> None:
         signal.set_wakeup_fd(self._wake.fileno())
         earlier = signal.signal(sig, lambda *_: self.call_soon_threadsafe(callback, *args))
         # asyncio.Runner has put its own handler in place of the default one, and it lasts only as long as the loop.
