@@ -65,15 +65,7 @@ class _Owner:
                 return self._write(message)
         self._dismiss()
         if self._orders:
-            self._janitor = subprocess.Popen(
-                [sys.executable, "-I", "-S", os.path.abspath(__file__)],
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                cwd=os.path.abspath(os.sep),
-                **DETACHED,
-            )
+            self._janitor = _start()
             for order in self._orders.values():
                 self._write(order)
 
@@ -89,6 +81,20 @@ class _Owner:
         if janitor:
             janitor.kill()
             janitor.communicate()
+
+
+def _start() -> "subprocess.Popen[bytes]":
+    def start(detached: dict[str, Any]) -> "subprocess.Popen[bytes]":
+        argv, nothing = [sys.executable, "-I", "-S", os.path.abspath(__file__)], subprocess.DEVNULL
+        return subprocess.Popen(
+            argv, 0, stdin=subprocess.PIPE, stdout=nothing, stderr=nothing, cwd=os.path.abspath(os.sep), **detached
+        )
+
+    if sys.platform == "win32":
+        # An IDE or a notebook server may end its job object with all that is in it. Some jobs let nothing out.
+        with contextlib.suppress(PermissionError):
+            return start({"creationflags": DETACHED["creationflags"] | subprocess.CREATE_BREAKAWAY_FROM_JOB})
+    return start(DETACHED)
 
 
 def _serve() -> None:

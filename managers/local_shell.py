@@ -35,7 +35,9 @@ class LocalShell(Shell):
         except subprocess.TimeoutExpired as late:
             out, err = late.stdout or b"", late.stderr or b""
         finally:
-            if code is None:
+            if code is None and sys.platform == "win32":
+                out, err = _kill_and_collect(child)
+            elif code is None:
                 with child:
                     _signal_group(child, force=True)
         return Completed(tuple(argv), code, _decode(out), _decode(err))
@@ -140,6 +142,14 @@ def _signal_group(child: "subprocess.Popen[bytes]", *, force: bool) -> None:
             child.kill()
         else:
             os.killpg(child.pid, signal.SIGKILL if force else signal.SIGTERM)
+
+
+def _kill_and_collect(child: "subprocess.Popen[bytes]") -> tuple[bytes, bytes]:
+    """On Windows output is handed over only at its end, and closing a pipe that is being read would block."""
+    child.kill()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        return child.communicate(timeout=LAST_OUTPUT_WAIT)
+    return b"", b""
 
 
 def _group_exists(pid: int) -> bool:
