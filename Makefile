@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench growth chaos
 
 demo: $(VENV)/.run
 	$(BIN)/python examples/percolation.py
@@ -16,6 +16,14 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The peers get an environment of their own. ARGS=--help lists the options of each of these three.
+bench:
+	@$(MAKE) --silent VENV=$(VENV)-bench $(VENV)-bench/.bench
+	$(VENV)-bench/bin/python -m benchmarks.compare $(ARGS)
+
+growth chaos: $(VENV)/.test
+	$(BIN)/python -m benchmarks.$@ $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,131 @@
+"""One measurement: `python -m benchmarks.measure PEER CASE WORKERS SIZE`. measure.jl is the same for Julia.
+
+The functions that workers run are in `__main__`, as in a user's script. Figures are printed as `figure NAME VALUE`.
+"""
+
+import os
+import sys
+import time
+
+from benchmarks.peers import ADAPTERS, SLURM_ADAPTERS
+
+REPEAT_SECONDS = 0.4
+
+
+def echo(value):
+    return value
+
+
+def sleep(seconds):
+    time.sleep(seconds)
+    return seconds
+
+
+def pid_after(seconds):
+    time.sleep(seconds)
+    return os.getpid()
+
+
+def report(name, value):
+    print("\nfigure", name, value, flush=True)
+
+
+def median_seconds(action, is_right):
+    """Runs it once, and again until the time is up. Results are checked and dropped off the clock."""
+    times, end = [], time.perf_counter() + REPEAT_SECONDS
+    while not times or time.perf_counter() < end:
+        start = time.perf_counter()
+        result = action()
+        times.append(time.perf_counter() - start)
+        if not is_right(result):
+            raise SystemExit("a result was wrong")
+        del result
+    return sorted(times)[len(times) // 2]
+
+
+def worker_pids(peer, count):
+    """Returns once every worker has run a call, so that none is still starting."""
+    pids = set()
+    while len(pids) < count:
+        pids.update(peer.calls(pid_after, [0.02] * count))
+    return pids
+
+
+def round_trip(peer, count, size):
+    for _ in range(20):
+        peer.call(echo, None)
+    report("round-trip", 1e6 * median_seconds(lambda: peer.call(echo, None), lambda result: result is None))
+
+
+def calls(peer, count, size):
+    items = list(range(size))
+    peer.calls(echo, items[:20])
+    report("calls", size / median_seconds(lambda: peer.calls(echo, items), items.__eq__))
+
+
+def trivial_map(peer, count, size):
+    items = list(range(size))
+    peer.map(echo, items[:20])
+    report("map", size / median_seconds(lambda: peer.map(echo, items), items.__eq__))
+
+
+def uneven_map(peer, count, size):
+    items = [0.001] * (size - size // 20) + [0.1] * (size // 20)
+    peer.map(sleep, [0.0] * 20)
+    report("uneven", sum(items) / count / median_seconds(lambda: peer.map(sleep, items), items.__eq__))
+
+
+def array(peer, count, size):
+    import resource
+
+    import numpy
+
+    def peak():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+
+    for _ in range(2 * count):  # the workers import numpy
+        peer.call(echo, numpy.ones(8))
+    if hasattr(peer, "calls"):
+        peer.calls(echo, [numpy.ones(8)] * 8 * count)
+    data = numpy.arange(size // 8, dtype=float)
+    before = peak()
+    seconds = median_seconds(lambda: peer.call(echo, data), lambda back: (back[::-4099] == data[::-4099]).all())
+    report("array", size / seconds / 1e6)
+    report("array-memory", (peak() - before) / size)
+
+
+def idle(peer, count, size):
+    """Whoever started this process looks at it and its workers, and then closes its input."""
+    print("\nidle", *worker_pids(peer, count), flush=True)
+    sys.stdin.read()
+
+
+def script(peer, count, size):
+    """Timed from outside."""
+    if peer.calls(echo, range(count)) != list(range(count)):
+        raise SystemExit("a result was wrong")
+
+
+def slurm(peer, count, size):
+    started = float(os.environ["BENCH_STARTED"])
+    report("slurm", time.monotonic() - started)
+    peer.call(echo, None)
+    report("slurm-result", time.monotonic() - started)
+
+
+WARM_CASES = {"round-trip": round_trip, "calls": calls, "map": trivial_map, "uneven": uneven_map, "array": array}
+CASES = WARM_CASES | {"idle": idle, "script": script, "slurm": slurm}
+
+
+def main(name, case, count, size):
+    peer = (SLURM_ADAPTERS if case == "slurm" else ADAPTERS)[name](count)
+    try:
+        if case in WARM_CASES and hasattr(peer, "calls"):
+            worker_pids(peer, count)
+        CASES[case](peer, count, size)
+    finally:
+        peer.close()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:3], *map(int, sys.argv[3:]))

@@ -1,0 +1,234 @@
+"""Each library behind the same few verbs, used as its own manual shows and with its default settings.
+
+Start-up time is measured, so each imports its library only when it is chosen.
+"""
+
+import os
+import sys
+
+
+class Workers:
+    def __init__(self, count):
+        import workers
+
+        self._api = workers
+        self._cluster = workers.Cluster(listen="127.0.0.1").__enter__()
+        workers.add_workers(self.manager(count))
+
+    def manager(self, count):
+        return count
+
+    def call(self, function, argument):
+        return self._api.remote_call_fetch(function, self._api.ANY, argument)
+
+    def calls(self, function, arguments):
+        remote_call, anywhere = self._api.remote_call, self._api.ANY
+        return [future.result() for future in [remote_call(function, anywhere, each) for each in arguments]]
+
+    def map(self, function, items):
+        return self._api.pmap(function, items)
+
+    def close(self):
+        self._cluster.close()
+
+
+class WorkersOverTls(Workers):
+    def manager(self, count):
+        from managers import LocalManager
+
+        class Elsewhere(LocalManager):
+            loopback = False  # so they join as a cluster's nodes do
+
+        return Elsewhere(count)
+
+
+class WorkersOverSsh(Workers):
+    def manager(self, count):
+        from managers import SSHManager
+
+        return SSHManager([("testhost", count)], config=os.environ["BENCH_SSH_CONFIG"], python=sys.executable)
+
+
+class WorkersOnSlurm(Workers):
+    def manager(self, count):
+        from managers import SlurmManager
+
+        return SlurmManager(count, memory="1G", time="5m")
+
+
+class Pool:
+    def __init__(self, count):
+        import multiprocessing
+
+        self._pool = multiprocessing.Pool(count)
+
+    def call(self, function, argument):
+        return self._pool.apply(function, (argument,))
+
+    def calls(self, function, arguments):
+        return [result.get() for result in [self._pool.apply_async(function, (each,)) for each in arguments]]
+
+    def map(self, function, items):
+        return self._pool.map(function, items)
+
+    def close(self):
+        self._pool.close()
+        self._pool.join()
+
+
+class Executor:
+    def __init__(self, count):
+        from concurrent.futures import ProcessPoolExecutor
+
+        self._executor = ProcessPoolExecutor(count)
+
+    def call(self, function, argument):
+        return self._executor.submit(function, argument).result()
+
+    def calls(self, function, arguments):
+        return [future.result() for future in [self._executor.submit(function, each) for each in arguments]]
+
+    def map(self, function, items):
+        return list(self._executor.map(function, items))
+
+    def close(self):
+        self._executor.shutdown()
+
+
+class Loky(Executor):
+    def __init__(self, count):
+        import loky
+
+        self._executor = loky.get_reusable_executor(count)
+
+
+class Dask:
+    def __init__(self, count):
+        _insist_on_loopback()
+        import distributed
+
+        self._cluster = self.cluster(count)
+        self._client = distributed.Client(self._cluster)
+        self._client.wait_for_workers(count)
+
+    def cluster(self, count):
+        from distributed import LocalCluster
+
+        return LocalCluster(n_workers=count, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
+
+    # Without pure=False, Dask would hash the arguments, and answer a repeated call from memory.
+    def call(self, function, argument):
+        return self._client.submit(function, argument, pure=False).result()
+
+    def calls(self, function, arguments):
+        return self._client.gather([self._client.submit(function, each, pure=False) for each in arguments])
+
+    def map(self, function, items):
+        return self._client.gather(self._client.map(function, items, pure=False))
+
+    def close(self):
+        self._client.close()
+        self._cluster.close()
+
+
+class DaskOnSlurm(Dask):
+    def cluster(self, count):
+        from dask_jobqueue import SLURMCluster
+
+        return SLURMCluster(
+            n_workers=count,
+            cores=1,
+            memory="1GiB",
+            walltime="00:05:00",
+            scheduler_options={"host": "127.0.0.1", "dashboard": False, "dashboard_address": None},
+            worker_extra_args=["--host", "127.0.0.1", "--no-dashboard"],
+        )
+
+
+class Ray:
+    def __init__(self, count):
+        _insist_on_loopback()
+        os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", HOME=os.getcwd())
+        with open("ray_bootstrap_config.yaml", "x") as config:  # or Ray asks the clouds' metadata servers where it is
+            config.write("{}")
+        import functools
+
+        import ray
+
+        self._ray, self._remote = ray, functools.cache(ray.remote)
+        ray.init(address="local", num_cpus=count, include_dashboard=False, _node_ip_address="127.0.0.1")
+
+    def call(self, function, argument):
+        return self._ray.get(self._remote(function).remote(argument))
+
+    def calls(self, function, arguments):
+        remote = self._remote(function).remote
+        return self._ray.get([remote(each) for each in arguments])
+
+    map = calls
+
+    def close(self):
+        self._ray.shutdown()
+
+
+class BareSocket:
+    """The floor: a forked process that sends back what it gets, over TCP on loopback. Nothing is pickled or called."""
+
+    def __init__(self, count):
+        import socket
+
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            self._socket, far = socket.create_connection(listener.getsockname()), listener.accept()[0]
+        for end in (self._socket, far):
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._whole = socket.MSG_WAITALL
+        if not os.fork():
+            self._socket.close()
+            self._serve(far)
+        far.close()
+
+    def _serve(self, far):
+        while header := far.recv(8, self._whole):
+            size = int.from_bytes(header)
+            far.sendall(far.recv(size, self._whole) if size else header)
+        os._exit(0)
+
+    def call(self, function, argument):
+        if argument is None:
+            self._socket.sendall(bytes(8))
+            self._socket.recv(8, self._whole)
+            return None
+        import numpy
+
+        self._socket.sendall(argument.nbytes.to_bytes(8))
+        self._socket.sendall(argument)
+        back = numpy.empty_like(argument)
+        self._socket.recv_into(back, back.nbytes, self._whole)
+        return back
+
+    def close(self):
+        self._socket.close()
+        os.wait()
+
+
+def _insist_on_loopback():
+    from benchmarks.network import loopback_only
+
+    if not loopback_only():
+        raise SystemExit(
+            "Dask and Ray look up outside addresses, so they run only where there is nothing but loopback."
+        )
+
+
+ADAPTERS = {
+    "workers": Workers,
+    "tls": WorkersOverTls,
+    "ssh": WorkersOverSsh,
+    "pool": Pool,
+    "executor": Executor,
+    "loky": Loky,
+    "dask": Dask,
+    "ray": Ray,
+    "socket": BareSocket,
+}
+SLURM_ADAPTERS = {"workers": WorkersOnSlurm, "dask": DaskOnSlurm}

@@ -1,0 +1,73 @@
+"""The figures of a comparison, and their tables."""
+
+import contextlib
+import importlib.metadata
+import statistics
+from collections import defaultdict
+
+from benchmarks.page import machine, number, paragraph, table, verdict
+from benchmarks.rows import PEERS
+
+_DISTRIBUTIONS = {"loky": ["loky"], "dask": ["distributed", "dask-jobqueue"], "ray": ["ray"]}
+
+
+class Results:
+    def __init__(self, rows, peers, rounds, quick):
+        self.rows, self.peers, self.rounds, self.quick = rows, peers, rounds, quick
+        self.samples = defaultdict(list)
+        """By the names of row and peer."""
+        self.absent = defaultdict(list)
+        """The names of the cases that gave no figure, by peer and reason."""
+        self.julia_version = ""
+
+    def median(self, row, peer):
+        samples = self.samples.get((row.name, peer))
+        return statistics.median(samples) if samples else None
+
+    def markdown(self):
+        targets = [self._against_target(row) for row in self.rows if row.target and self._ratio(row, row.target.peer)]
+        figures = [[f"{row.title} ({row.unit})", *(self._cell(row, peer) for peer in self.peers)] for row in self.rows]
+        parts = [table(["case", "hpc-workers", "ratio", "target", ""], targets)] if targets else []
+        parts.append(table(["case", *(PEERS[peer] for peer in self.peers)], figures))
+        return "\n\n".join([*parts, *map(paragraph, self._notes())])
+
+    def _ratio(self, row, peer):
+        ours, theirs = self.median(row, "workers"), self.median(row, peer) if peer else 1
+        return ours / theirs if ours is not None and theirs else None
+
+    def _against_target(self, row):
+        limit, peer = row.target.limit, row.target.peer
+        ratio = self._ratio(row, peer)
+        ratios = [
+            f"{number(x)}x {PEERS[other]}" for other in (peer, row.rival) if other and (x := self._ratio(row, other))
+        ]
+        return [
+            row.title,
+            f"{number(self.median(row, 'workers'))} {row.unit}",
+            ", ".join(ratios),
+            f"at {'least' if row.more_is_better else 'most'} {limit:g}" + (f"x {PEERS[peer]}" if peer else ""),
+            verdict(ratio >= limit if row.more_is_better else ratio <= limit),
+        ]
+
+    def _cell(self, row, peer):
+        if (value := self.median(row, peer)) is None:
+            return "not run" if peer in row.case.peers else ""
+        smaller = f" (of {row.case.smaller[peer]:,})" if peer in row.case.smaller and not self.quick else ""
+        return number(value) + "†" * (len(self.samples[row.name, peer]) < self.rounds) + smaller
+
+    def _notes(self):
+        if self.quick:
+            yield "A quick run, with tiny sizes: it checks the instruments, and its figures mean nothing."
+        rounds = f"Medians of {self.rounds} rounds." if self.rounds > 1 else "One round."
+        if any(len(samples) < self.rounds for samples in self.samples.values()):
+            rounds += " † marks fewer rounds, for lack of time."
+        yield f"{rounds} Measured on {machine()}{self._versions()}."
+        for (peer, why), cases in self.absent.items():
+            yield f"{PEERS[peer]} was left out of {', '.join(dict.fromkeys(cases))}: {why}."
+
+    def _versions(self):
+        text = ""
+        for name in [name for peer in self.peers for name in _DISTRIBUTIONS.get(peer, ())]:
+            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                text += f", {name} {importlib.metadata.version(name)}"
+        return text + (f", Julia {self.julia_version}" if self.julia_version else "")

@@ -1,0 +1,79 @@
+"""What is compared, with whom, and the targets."""
+
+from dataclasses import dataclass, field
+
+PEERS = {
+    "workers": "hpc-workers",
+    "tls": "over TLS",
+    "ssh": "over SSH",
+    "pool": "Pool",
+    "executor": "ProcessPoolExecutor",
+    "loky": "loky",
+    "dask": "Dask",
+    "ray": "Ray",
+    "julia": "Julia",
+    "socket": "bare socket",
+}
+OURS = ("workers", "tls", "ssh")
+_LIBRARIES = tuple(peer for peer in PEERS if peer != "socket")
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """What one process does. It may give figures for several rows."""
+
+    name: str
+    size: int = 0
+    quick_size: int = 0
+    workers: int = 2
+    peers: tuple[str, ...] = _LIBRARIES
+    smaller: dict[str, int] = field(default_factory=dict)
+    """Sizes for the peers that would need minutes."""
+
+    def size_for(self, peer, quick):
+        return self.quick_size if quick else self.smaller.get(peer, self.size)
+
+
+@dataclass(frozen=True)
+class Target:
+    limit: float
+    peer: str | None = None
+    """Whose figure `limit` multiplies, if anyone's."""
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    title: str
+    unit: str
+    case: Case
+    target: Target | None = None
+    more_is_better: bool = False
+    rival: str | None = None
+    """The fastest peer, where the target names another."""
+
+
+_ROUND_TRIP = Case("round-trip", peers=tuple(PEERS))
+_CALLS = Case("calls", 20_000, 100, smaller={"executor": 5000, "loky": 5000, "dask": 500, "ray": 2000, "julia": 5000})
+_MAP = Case("map", 200_000, 100, smaller=_CALLS.smaller)
+_UNEVEN = Case("uneven", 400, 40)
+_ARRAY = Case("array", 256 << 20, 4 << 20, peers=tuple(PEERS))
+_IDLE = Case("idle")
+_SLURM = Case("slurm", workers=8, peers=("workers", "dask"))
+
+ROWS = [
+    Row("round-trip", "no-op round trip", "µs", _ROUND_TRIP, Target(0.7, "pool"), rival="julia"),
+    Row("calls", "20,000 single calls", "calls/s", _CALLS, Target(3, "pool"), True),
+    Row("map", "map of 200,000 trivial items", "items/s", _MAP, Target(0.5, "pool"), True),
+    Row("uneven", "map of 380 sleeps of 1 ms, then 20 of 100 ms", "share of ideal", _UNEVEN, Target(0.92), True),
+    Row("array", "echo of a 256 MiB array", "MB/s", _ARRAY, Target(2, "dask"), True, rival="ray"),
+    Row("array-memory", "extra driver memory for that echo", "arrays", _ARRAY, Target(2.2)),
+    Row("script-2", "whole script, 2 workers", "s", Case("script"), Target(1, "loky")),
+    Row("script-16", "whole script, 16 workers", "s", Case("script", workers=16), Target(0.4, "loky")),
+    Row("memory", "idle memory per worker", "MiB", _IDLE, Target(0.4, "dask")),
+    Row("memory-all", "the same, with helper processes", "MiB", _IDLE),
+    Row("idle-driver", "idle driver", "% of a core", _IDLE),
+    Row("idle-worker", "idle worker", "% of a core", _IDLE),
+    Row("slurm", "script start to 8 joined Slurm workers", "s", _SLURM, Target(0.25, "dask")),
+    Row("slurm-result", "script start to their first result", "s", _SLURM),
+]
