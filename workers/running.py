@@ -19,7 +19,6 @@ from workers.wire.failures import dumps_error, payload_error
 from workers.wire.parcel import Payload, private_copy
 
 _FUNCTIONS_KEPT = 256
-NO_ARGUMENTS = pickle.dumps(((), {}), pickling.PROTOCOL)
 _NONE = pickle.dumps(None, pickling.PROTOCOL)
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
@@ -175,9 +174,10 @@ class Running:
             f = kept[0]
         else:
             f = self.load("The function", function)[0]
-        if arguments == NO_ARGUMENTS:
-            return f, (), {}
-        args, kwargs = self.load("An argument", arguments)[0]
+        if flags & messages.SCALARS and isinstance(arguments, bytes):
+            args, kwargs = pickle.loads(arguments)
+        else:
+            args, kwargs = self.load("An argument", arguments)[0]
         return f, args, kwargs
 
     def _dumps_result(self, value: object) -> tuple[int, Payload]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from workers.context import DRIVER_ID, Context, Fault, Target, Task, current
 from workers.driver import descriptors
+from workers.driver.code import Code
 from workers.driver.dispatch import Dispatcher
 from workers.driver.fleet import Fleet
 from workers.driver.gate import Gate
@@ -21,6 +22,7 @@ from workers.driver.loop import IoLoop
 from workers.driver.nesting import Nesting, RelayedTask
 from workers.driver.replay import Replay
 from workers.driver.services import Services
+from workers.driver.shortcut import Shortcut
 from workers.driver.worker import Worker
 from workers.errors import WorkerLost, WorkersError
 from workers.net.listening import Binding
@@ -63,6 +65,7 @@ class Hub(Context):
         self.gate = Gate(self.io, binding)
         self.dispatcher = Dispatcher(self._hopeless)
         self.services, self.replay, self.nesting = Services(self), Replay(self), Nesting(self)
+        self.code = Code(self)
         self.fleets: dict[str, Fleet] = {}
         self.workers: dict[int, Worker] = {}
         self.has_had_workers = False
@@ -75,13 +78,16 @@ class Hub(Context):
         self._recently_gone: deque[Record] = deque()
         self._serving = _Serving()
         self._closing = threading.Lock()
+        self._shortcut = Shortcut(self)
         self._inbox: deque[Task] = deque()
         self._waking = False
         self._wake, self._woken = socket.socketpair()
+        if sys.platform == "win32":  # there the pair is TCP, which holds small writes back
+            self._wake.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._woken.setblocking(False)
         self.io.soon(self.io.loop.add_reader, self._woken, self._take_inbox)
 
-    # For the user's threads. They only pass messages, so a Ctrl-C at any point leaves the loop's state whole.
+    # For the user's threads. They pass messages, or take the shortcut: a Ctrl-C leaves the loop's state whole.
 
     def submit(self, task: Task) -> None:
         self._check_open()
@@ -89,6 +95,8 @@ class Hub(Context):
             self._check_anchors(task)
         if task.awaited and self._runs_here(task):
             self._run_here(task)
+            return
+        if not self._inbox and type(task.arguments) is bytes and task.target != DRIVER_ID and self._shortcut.send(task):
             return
         try:
             self._inbox.append(task)
@@ -108,6 +116,8 @@ class Hub(Context):
     def waiting_for(self, task: Task | None) -> None:
         if self._serving.task is not None:
             self.io.soon(self._note_wait, self._serving.task, task)
+        elif task is not None:
+            self._shortcut.collect(task)
 
     def request(self, name: str, *arguments: Any) -> "Future[Any]":
         return self.on_loop(lambda: self.services.start(None, name, arguments))
@@ -122,6 +132,7 @@ class Hub(Context):
             request.set_result(work.result()) if error is None else request.set_exception(error)
 
         def begin() -> None:
+            self._take_inbox()  # it keeps its place after the calls made before it
             request.work = start()
             request.work.add_done_callback(finish)
 
@@ -136,6 +147,9 @@ class Hub(Context):
     def abandon(self, request: "Future[Any]") -> None:
         if isinstance(request, _Request) and not request.done():
             self.io.soon(lambda: request.work and request.work.cancel())
+
+    def serving(self) -> Task | None:
+        return self._serving.task
 
     def after_output(self) -> None:
         self.logs.flush_echo()
@@ -157,6 +171,7 @@ class Hub(Context):
             self._woken.close()
             self._fail_inbox()
             self.values.clear()
+            self.code.close()
             self.logs.close()
 
     def disown(self) -> None:
@@ -258,7 +273,7 @@ class Hub(Context):
 
     def _note_wait(self, within: Task, task: Task | None) -> None:
         self._take_inbox()
-        self.nesting.driver_waits(within, task)
+        self.nesting.note_wait(within, task)
 
     def _forget_value(self, key: int, users: set[int]) -> None:
         if key in self.values:

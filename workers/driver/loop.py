@@ -2,6 +2,10 @@
 
 import asyncio
 import contextlib
+import os
+import select
+import selectors
+import sys
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
@@ -11,14 +15,50 @@ from workers.threads import in_background
 T = TypeVar("T")
 
 
+class _Selector(selectors.DefaultSelector):  # type: ignore[misc, valid-type, unused-ignore]
+    """Gives up the loop's turn for as long as the loop sleeps."""
+
+    def __init__(self, turn: Any) -> None:
+        super().__init__()
+        self._turn = turn
+
+    def select(self, timeout: float | None = None) -> Any:
+        if timeout == 0:
+            return super().select(0)
+        self._turn.release()
+        try:
+            return super().select(timeout)
+        finally:
+            self._turn.acquire()
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    has_news = False
+    """Set when something is scheduled, so that a thread which has borrowed the turn knows to wake the loop."""
+
+    def call_soon(self, *arguments: Any, **options: Any) -> asyncio.Handle:  # type: ignore[override]
+        self.has_news = True
+        return super().call_soon(*arguments, **options)
+
+    def call_at(self, *arguments: Any, **options: Any) -> asyncio.TimerHandle:  # type: ignore[override]
+        self.has_news = True
+        return super().call_at(*arguments, **options)
+
+
 class IoLoop:
     def __init__(self) -> None:
-        self.loop = asyncio.SelectorEventLoop()
+        self.turn: Any = threading.RLock()
+        """Whoever holds it may touch what lives on the loop."""
+        selector = _Selector(self.turn)
+        self.loop = _Loop(selector)
+        if sys.platform == "linux":
+            self.epoll = select.epoll.fromfd(os.dup(selector.fileno()))
         self._tasks: set[asyncio.Task[Any]] = set()
         self._thread = threading.Thread(target=self._run, name="workers-io", daemon=True)
         self._thread.start()
 
     def _run(self) -> None:
+        self.turn.acquire()
         try:
             self.loop.run_forever()
             while leftovers := asyncio.all_tasks(self.loop):
@@ -27,6 +67,11 @@ class IoLoop:
                 self.loop.run_until_complete(asyncio.wait(leftovers))
         finally:
             self.loop.close()
+            if sys.platform == "linux":
+                self.epoll.close()
+
+    def wake(self) -> None:
+        self.soon(int)
 
     def stop(self) -> None:
         self.soon(self.loop.stop)

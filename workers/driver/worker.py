@@ -46,7 +46,8 @@ class Worker:
         self.seat = Seat(self.id, order.fleet.name, lambda calls: self.send(CALLS, calls), self._drained)
         self.holdings = Holdings()
         self.line = ServiceLine(self)
-        self._slot, self._link = slot, link
+        self.route = hub.gate.routes[link]
+        self._slot, self.link = slot, link
         self._encoder, self._decoder = Encoder(self.holdings), Decoder(self.holdings)
         self._output = WorkerOutput(hub.logs, self.id, identity.host)
         self._last_caller = contextvars.copy_context()
@@ -65,15 +66,15 @@ class Worker:
 
     @property
     def link_closed(self) -> bool:
-        return self._link.closed.done()
+        return self.link.closed.done()
 
     def begin(self, heartbeat: float, liveness: float) -> None:
         self.command(messages.WELCOME, heartbeat, liveness)
-        self._link.receive_with(self._receive)
+        self.link.receive_with(self._receive)
         self.hub.io.spawn(self._await_the_end())
 
     def send(self, lane: int, batch: list[Any]) -> None:
-        self._link.send(self._encoder.encode(lane, batch))
+        self.link.send(self._encoder.encode(lane, batch))
 
     def command(self, *message: Any) -> None:
         self.send(CONTROL, [message])
@@ -187,7 +188,7 @@ class Worker:
     def drop(self, cause: str) -> None:
         """Cut the link of a worker that cannot be talked to."""
         self._cause = self._cause or cause
-        self._link.abort()
+        self.link.abort()
 
     def _close_seat(self, why: str) -> None:
         if not self.seat.paused:
@@ -198,8 +199,8 @@ class Worker:
         if not self.may_be_requeued:  # a job that ends by itself in its grace time is not requeued
             self.hub.dispatcher.pause(self.seat)
             self.command(messages.LEAVE)
-            timer = self.hub.io.loop.call_later(_LEAVE_SECONDS, self._link.abort)
-            self._link.closed.add_done_callback(lambda _: timer.cancel())
+            timer = self.hub.io.loop.call_later(_LEAVE_SECONDS, self.link.abort)
+            self.link.closed.add_done_callback(lambda _: timer.cancel())
 
     def _give_up_place(self, *, replaceable: bool) -> None:
         if self.counts:
@@ -223,7 +224,7 @@ class Worker:
             return job.status
 
     async def _await_the_end(self) -> None:
-        failure = await self._link.closed
+        failure = await self.link.closed
         job, fleet = self.job, self.order.fleet
         expected = self._dismissed or (self.seat.paused and not self.counts)
         self.hub.dispatcher.pause(self.seat)

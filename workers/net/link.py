@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 import ssl
 import threading
@@ -83,7 +84,10 @@ class Link(asyncio.BufferedProtocol):
             receiver(memoryview(held))
 
     def write(self, data: bytes) -> None:
-        self.send((data,))
+        if self._backlog:
+            self.send((data,))
+        elif not self._transport.is_closing():
+            self._transport.write(data)
 
     def send(self, pieces: Iterable[bytes | memoryview]) -> None:
         """A tuple is written at once. Any other iterable is drawn on only as fast as the peer reads."""
@@ -96,6 +100,21 @@ class Link(asyncio.BufferedProtocol):
         self._backlog.append(iter(pieces))
         if len(self._backlog) == 1:
             self._work_off_backlog()
+
+    def idle_descriptor(self) -> int:
+        """The socket's descriptor if the loop is only waiting to read from it, else -1."""
+        raw = self._raw
+        return self.socket.fileno() if raw.is_reading() and not raw.get_write_buffer_size() else -1
+
+    def read_now(self) -> None:
+        """Do what the loop does when the socket is readable. Its end, or an error, is left for the loop to find."""
+        protocol = cast(asyncio.BufferedProtocol, self._raw.get_protocol())  # this link, or the TLS layer under it
+        try:
+            size = os.readv(self.socket.fileno(), [protocol.get_buffer(-1)])
+        except (BlockingIOError, ConnectionError):
+            return
+        if size:
+            protocol.buffer_updated(size)
 
     def set_reading(self, reading: bool) -> None:
         if not self._transport.is_closing():
@@ -134,7 +153,8 @@ class Link(asyncio.BufferedProtocol):
         transport.set_write_buffer_limits(_WRITE_BUFFER)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._use(cast(asyncio.Transport, transport))
+        self._raw = cast(asyncio.Transport, transport)
+        self._use(self._raw)
         self.socket = transport.get_extra_info("socket")
         if self.socket.family in (socket.AF_INET, socket.AF_INET6):
             _tune(self.socket)

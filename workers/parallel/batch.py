@@ -1,8 +1,9 @@
 """A map's side on the worker: running one batch of items."""
 
+import functools
 import hashlib
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 from workers.board import ARMED, EPOCH, ITEM
@@ -51,9 +52,10 @@ def run_batch(anchor: Anchor, items: Sequence[Any], indices: Sequence[int] | Non
     # An item with a `checkpoint` method, a timeout or a seed needs more than the bare loop.
     bare = call.timeout is None and recipe.seed is None and call.checkpoint is None and not _has_checkpoint(recipe.f)
     run = _bare_loop if bare else _careful_loop
-    while len(values) < len(items):
+    remaining = iter(items)
+    while True:
         try:
-            run(call, recipe, items, indices, values)
+            run(call, recipe, remaining, indices, values)
             break
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and not call.timed_out:
@@ -86,20 +88,22 @@ def _has_checkpoint(f: object) -> bool:
     return hasattr(f, "checkpoint") or hasattr(f, "__submitit_checkpoint__")
 
 
-def _bare_loop(call: Running, recipe: Recipe, items: Sequence[Any], _: object, values: list[Any]) -> None:
+def _bare_loop(call: Running, recipe: Recipe, items: Iterator[Any], _: object, values: list[Any]) -> None:
     cells, epoch, f, star, append = call.cells, call.epoch, recipe.f, recipe.star, values.append
-    for at in range(len(values), len(items)):
+    at = float(len(values))  # as the board holds it
+    for item in items:
         cells[ITEM] = at
         if cells[EPOCH] != epoch and at:  # the first always runs, so that every batch gets somewhere
             return
         call.checkpoint = None
-        append(f(*items[at]) if star else f(items[at]))
+        append(f(*item) if star else f(item))
+        at += 1.0
 
 
 def _careful_loop(
-    call: Running, recipe: Recipe, items: Sequence[Any], indices: Sequence[int] | None, values: list[Any]
+    call: Running, recipe: Recipe, items: Iterator[Any], indices: Sequence[int] | None, values: list[Any]
 ) -> None:
-    for at in range(len(values), len(items)):
+    for at, item in enumerate(items, len(values)):
         call.cells[ITEM] = at
         if at:
             call.checkpoint = None
@@ -108,7 +112,7 @@ def _careful_loop(
         if recipe.seed is not None and indices is not None:
             call.seed = seed_of(recipe.seed, indices[at])
             _seed_generators(call.seed)
-        values.append(call.call(recipe.f, items[at] if recipe.star else (items[at],), {}))
+        values.append(call.call(recipe.f, item if recipe.star else (item,), {}))
 
 
 def _seed_generators(seed: int) -> None:
@@ -126,8 +130,6 @@ _seed_numpy: Any = None
 
 
 def _fold(reducer: Callable[[Any, Any], Any], values: list[Any]) -> list[Any]:
-    import functools
-
     return [functools.reduce(reducer, values)] if values else []
 
 

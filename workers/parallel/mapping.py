@@ -116,8 +116,11 @@ class Mapping:
         """Yields items as they finish, and None now and then while there are none. `may_draw` holds new items back."""
         while True:
             self._send_more(may_draw)
-            while self._finished:
-                yield self._finished.popleft()
+            if self._finished:
+                while self._finished:
+                    yield self._finished.popleft()
+                if len(self._out) < self.sizer.window and self.events.empty():
+                    continue  # handing those out may have made room to draw more
             if not (self._out or self._again or self._delayed):
                 if self.feed.exhausted or self._failed:
                     break
@@ -126,6 +129,7 @@ class Mapping:
             try:
                 handler, *details = self.events.get(timeout=wait if self._out or self._delayed else 0)
             except queue.Empty:
+                self._context.waiting_for(next(iter(self._out), None))
                 yield None
             else:
                 handler(self, *details)
@@ -135,6 +139,7 @@ class Mapping:
 
     def stop(self) -> list[Finished]:
         """Stop all that still runs. Returns what has finished, but was not yet handed out."""
+        self._context.waiting_for(None)
         for batch in self._out:
             self._context.interrupt(batch)
         self._policy = Policy()  # no more of the user's handlers
@@ -157,7 +162,7 @@ class Mapping:
             self._again.append(heapq.heappop(self._delayed)[2])
         sent = 0
         # Answers go first, once a batch is out: the next item may be slow to come, or run right here.
-        while len(self._out) < self.sizer.window and not self._finished and (not sent or self.events.empty()):
+        while len(self._out) < self.sizer.window and (not sent or self.events.empty()):
             remaining = None if self.feed.total is None else self.feed.total - self.feed.drawn
             handed_back = len(self._again[0].items) if self._again else 0
             size = self.sizer.size(None if remaining is None else remaining + handed_back)
@@ -168,11 +173,14 @@ class Mapping:
                     span = span.part(0, size)
             elif self.feed.exhausted or self._failed or not may_draw():
                 return
+            elif self._finished and remaining is None:  # a stream may block, and these results should not wait for it
+                return
             else:
                 span = self._unknown(self.feed.draw(size))
-            if span.items:
-                self._send(span, remaining or 0)
-                sent += 1
+            if not span.items:  # all were in the journal, or there are no more
+                return
+            self._send(span, remaining or 0)
+            sent += 1
 
     def _unknown(self, span: Span) -> Span:
         if self.memory is None or not (known := self.memory.recall(*span)):

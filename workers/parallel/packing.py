@@ -1,11 +1,12 @@
 """Packing a call and unpacking its outcome, with errors that say which part was at fault."""
 
+import contextlib
 import math
+import pickle
 from collections.abc import Callable
 from typing import Any
 
-from workers.errors import CallTimeout
-from workers.running import NO_ARGUMENTS
+from workers.errors import CallTimeout, PayloadError
 from workers.wire import messages, pickling
 from workers.wire.failures import loads_error, payload_error
 from workers.wire.functions import dumps_function
@@ -22,11 +23,25 @@ def pack_call(
         function, stable = dumps_function(f)
     except Exception as error:
         raise payload_error(f"The function {name_of(f)}, or something that it uses,", "pickled", error) from error
+    flags = messages.STABLE if stable else 0
+    if not kwargs and pickling.SCALARS.issuperset(map(type, args)):
+        return function, pickle.dumps((args, kwargs), pickling.PROTOCOL), flags | messages.SCALARS
     try:
-        arguments = pickling.dumps((args, kwargs), snapshot=snapshot) if args or kwargs else NO_ARGUMENTS
+        arguments = pickling.dumps((args, kwargs), snapshot=snapshot)
     except Exception as error:
         raise payload_error(f"{_culprit(args, kwargs)} of {name_of(f)}", "pickled", error) from error
-    return function, arguments, messages.STABLE if stable else 0
+    return function, arguments, flags
+
+
+def pack_wrapped(
+    wrapper: Callable[..., Any], f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], *extra: Any
+) -> tuple[Payload, Payload, int]:
+    """Like `pack_call` for `wrapper(f, args, kwargs, *extra)`, with errors that speak of `f`."""
+    if callable(f):
+        with contextlib.suppress(PayloadError):
+            return pack_call(wrapper, (f, args, kwargs, *extra), {})
+    pack_call(f, args, kwargs, snapshot=False)
+    return pack_call(wrapper, (f, args, kwargs, *extra), {})
 
 
 def pack_value(what: str, value: object) -> Payload:
@@ -51,7 +66,7 @@ def unpack_outcome(outcome: int, payload: Payload, worker: int | None, timeout: 
 
 
 def error_of(outcome: int, payload: Payload, worker: int | None, timeout: float | None) -> Exception:
-    error = loads_error(payload)
+    error: Exception = pickling.loads(payload) if outcome == messages.FAILED else loads_error(payload)
     if outcome != messages.TIMED_OUT:
         return error
     timed_out = CallTimeout(f"The call ran past its timeout of {timeout:g} s on worker {worker}, and was stopped.")

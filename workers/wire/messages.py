@@ -24,6 +24,7 @@ GOODBYE: Final = 15  # (cause, whether the running call may be to blame)
 # CALLS lane, driver to runner: (ticket, epoch, function, arguments, flags, timeout, patience, checkpoint)
 STABLE: Final = 1  # flag: the loaded function may be kept for the next call with the same bytes
 BATCH: Final = 2  # flag: the function runs map items, and times them itself
+SCALARS: Final = 4  # flag: the arguments are a few built-in scalars, which plain pickle loads
 
 # CALLS lane, runner to driver: (ticket, outcome, payload, seconds, peak memory or 0)
 PLAIN: Final = 0  # a small value of built-in types: loading it is quick and runs no user code
@@ -33,6 +34,7 @@ UNLOADABLE: Final = 3  # like RAISED, but the call never began
 TIMED_OUT: Final = 4  # the payload is an error that shows where it was
 REQUEUED: Final = 5
 SKIPPED: Final = 6  # the payload is the new epoch
+FAILED: Final = 7  # only in the driver's answers about a call: the payload is the pickled error that ended it
 
 # SERVICE lane, either way
 ASK: Final = 0  # (request number or 0 for no answer, name, arguments)

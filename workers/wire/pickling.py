@@ -12,7 +12,8 @@ from workers.wire.by_value import Namespace
 from workers.wire.parcel import INLINE_LIMIT, Anchor, Parcel, Payload, copy_of
 
 PROTOCOL = 5
-ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+SCALARS = frozenset({type(None), bool, int, float})
+ATOMS = SCALARS | {str, bytes}
 
 namespace: Namespace | None = None
 """Where loaded functions of `__main__` get their globals. Set in a runner; elsewhere each gets a frozen copy."""
