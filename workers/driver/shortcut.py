@@ -55,17 +55,18 @@ class Shortcut:
             return False
         readable = select.poll()
         readable.register(descriptor, select.POLLIN)
-        self._io.epoll.modify(descriptor, 0)  # or the reply would wake the loop as well
+        ready = None
         try:
-            ready = readable.poll(_WAIT_MS)
-        finally:
-            self._io.epoll.modify(descriptor, select.EPOLLIN)
-        if ready:
-            try:
+            self._io.epoll.modify(descriptor, 0)  # or the reply would wake the loop as well
+            if ready := readable.poll(_WAIT_MS):
                 worker.link.read_now()
-            except BaseException as error:  # from a signal handler other than SIGINT's: part of the data may be lost
+        except BaseException as error:  # from a signal handler other than SIGINT's
+            if ready:  # part of the data may be lost
                 worker.drop(f"the driver was interrupted by {error!r} while it read from the link")
-                raise
+            raise
+        finally:
+            if worker.link.idle_descriptor() >= 0:  # otherwise the loop has just told epoll what it now waits for
+                self._io.epoll.modify(descriptor, select.EPOLLIN)
         return True
 
     def _borrowing(self, work: Callable[[Task], bool], task: Task) -> bool:

@@ -76,11 +76,13 @@ class _Runner:
 
     def serve(self) -> None:
         buffer = memoryview(bytearray(256 << 10))
+        wait_for_input = inside.input_waiter(self._socket.fileno())
         received = 0
         while size := self._socket.recv_into(buffer):
             self._run_all(buffer[:size])
             received += size
             self._cells[IDLE_AFTER] = received
+            wait_for_input()
 
     def _run_all(self, data: memoryview) -> None:
         for _, calls in self._decoder.feed(data):

@@ -37,6 +37,10 @@ class FrameReader:
         """Returns (tag, body) pairs. Bodies may point into `data`: use them before it changes."""
         frames = []
         at, end = 0, len(data)
+        if end > HEADER.size and not self._missing and not self._held:  # most reads are exactly one frame
+            tag, size = HEADER.unpack_from(data)
+            if size == end - HEADER.size and tag <= SERVICE + CHUNK:
+                return [(tag, data[HEADER.size :])]
         while at < end:
             if not self._missing:
                 if self._held or end - at < HEADER.size:

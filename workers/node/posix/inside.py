@@ -7,6 +7,7 @@ assert sys.platform != "win32"
 import mmap
 import os
 import resource
+import select
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -35,6 +36,13 @@ def take(descriptors: Descriptors) -> board.Cells:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     return board.cells_of(mmap.mmap(descriptors.board, board.SIZE))
+
+
+def input_waiter(descriptor: int) -> Callable[[], object]:
+    """To wait in before `recv`. A blocked `recv` on a Unix socket is also woken whenever the peer reads."""
+    readable = select.poll()
+    readable.register(descriptor, select.POLLIN)
+    return readable.poll
 
 
 def in_forked_children(action: Callable[[], None]) -> None:

@@ -47,6 +47,11 @@ def take(descriptors: Descriptors) -> board.Cells:
     return map_board(descriptors.board)
 
 
+def input_waiter(descriptor: int) -> Callable[[], object]:
+    """Here a blocked `recv` is wait enough."""
+    return lambda: None
+
+
 def in_forked_children(action: Callable[[], None]) -> None:
     """Nothing forks here."""
 
