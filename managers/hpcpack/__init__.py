@@ -1,0 +1,5 @@
+"""Microsoft HPC Pack."""
+
+from managers.hpcpack.manager import HPCPackManager
+
+__all__ = ["HPCPackManager"]

@@ -1,0 +1,123 @@
+"""Workers on a Microsoft HPC Pack cluster."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NoReturn, Unpack, cast
+
+from managers.base import PathLike
+from managers.batch import BatchManager, BatchOptions, JobInfo, Scheduler
+from managers.hpcpack import files, reports
+from managers.hpcpack.launches import launch_workers
+from managers.hpcpack.scheduler import HPCPackScheduler
+from managers.launch import Launch, ManagerError, Request
+from managers.shell import Completed, open_shell
+
+_UNREACHABLE = r"(?i)could not connect|no connection could be made|no such host"
+_NOT_HERE = {
+    "via": "run the driver on a machine that has HPC Pack's client utilities",
+    "prefix": "choose the cluster with scheduler=",
+    "template": 'name a job template with options="/jobtemplate:NAME"',
+    "gpus": "choose a node group that has them with partition=",
+}
+_OUR_FLAGS = {
+    "password": "other users could read it. Store it once with `hpccred setcreds`",
+    "scheduler": "pass scheduler= instead",
+    "jobname": "clean-up finds the job by its name",
+    "jobfile": "the job file is written for you",
+}
+
+
+class HPCPackOptions(BatchOptions, total=False):
+    scheduler: str | None
+    shared_dir: PathLike | None
+
+
+class HPCPackManager(BatchManager):
+    """Starts workers as the tasks of one HPC Pack job. The driver runs on Windows, with the client utilities.
+
+    Takes the options of `BatchManager` except `via`, `prefix`, `template` and `gpus`. `partition` is a node group,
+    `account` a project, `options` are flags of `job new`, and `setup` lines are for cmd.exe. Also:
+
+    Args:
+        scheduler: the head node. Default: the one that CCP_SCHEDULER names.
+        shared_dir: a folder that the nodes can reach, for the job's files. Default: the current one.
+
+    Raises:
+        TypeError: an unknown option.
+        ValueError: a value that cannot work.
+    """
+
+    option_types = HPCPackOptions
+    system = "HPC Pack"
+    program = "job.exe"
+    pair_unit = 60
+    usual_folders = (r"%CCP_HOME%\Bin", r"%ProgramFiles%\Microsoft HPC Pack 2019\Bin")
+    fixes: Mapping[str, str] = {
+        r"(?i)password|credential": "Store your password once, in a terminal: hpccred setcreds /scheduler:HEAD_NODE",
+        r"(?i)\(y/n\)": "Answer that once, in a terminal: job list /scheduler:HEAD_NODE",
+        _UNREACHABLE: "Pass scheduler= the name of the head node, or set CCP_SCHEDULER.",
+    }
+
+    def __init__(self, n: int | None = None, **options: Unpack[HPCPackOptions]) -> None:
+        super().__init__(n, **cast(BatchOptions, options))
+        for name, instead in _NOT_HERE.items():
+            if getattr(self, name):
+                raise ValueError(f"HPCPackManager cannot apply {name}: {instead}.")
+        for flag in self.options:
+            if not (found := re.match(r"/(\w+)(?::|\Z)", flag)):
+                raise ValueError(f'options takes one flag of `job new` per item, as in "/priority:Highest": {flag!r}')
+            if why := _OUR_FLAGS.get(found[1].lower()):
+                raise ValueError(f"options cannot hold /{found[1]}: {why}.")
+        if self.python and re.search(r'["\0\r\n]', self.python):
+            raise ValueError(f"python is a path, without quotes or line breaks: {self.python!r}")
+        self.scheduler = (options.get("scheduler") or "").strip() or None
+        if self.scheduler and not re.fullmatch(r"[\w.:,-]+", self.scheduler):
+            raise ValueError(f"scheduler is the head node's name or address, not {self.scheduler!r}")
+        self.shared_dir = os.fspath(folder) if (folder := options.get("shared_dir")) else None
+
+    def connect(self) -> Scheduler:
+        """Raises ManagerError off Windows, or if job.exe is not found."""
+        if sys.platform != "win32":
+            raise ManagerError("HPCPackManager needs a driver on Windows, with HPC Pack's client utilities.")
+        return HPCPackScheduler(self, open_shell())
+
+    def launch(self, request: Request) -> Sequence[Launch]:
+        return launch_workers(self, request)
+
+    def script(self) -> str:
+        """The job file that would be submitted, and then the batch file that its tasks run. Runs nothing."""
+        return files.job_xml(self, "workers-NAME", self.n or 1, "JOB_FOLDER") + files.worker_cmd(self)
+
+    def command(self, program: str, *arguments: str) -> list[str]:
+        return [f"{program}.exe", *arguments, *self._head_node()]
+
+    def status_command(self, ids: Sequence[str]) -> list[str]:
+        return self.command("job", "list", "/format:list")
+
+    def parse_status(self, done: Completed) -> Iterable[JobInfo] | None:
+        return map(reports.job_info, reports.records(done.stdout)) if done.code == 0 else None
+
+    def cancel_command(self, ids: Sequence[str]) -> list[str]:
+        """For one job or task. Without /force, a task would keep its cores through the grace period."""
+        (id,) = ids
+        return self.command("task" if "." in id else "job", "cancel", id, "/force")
+
+    def cancel_named_command(self, name: str) -> list[str]:
+        sweep = os.path.join(os.path.dirname(__file__), "sweep.py")
+        return [sys.executable, "-I", "-S", sweep, name, *self._head_node()]
+
+    def cancel_failed(self, done: Completed) -> bool:
+        return done.code is None or bool(done.code and re.search(_UNREACHABLE, done.stdout + done.stderr))
+
+    def cluster_name(self, scheduler: Scheduler) -> str:
+        return self.scheduler or ""
+
+    def _head_node(self) -> list[str]:
+        return [f"/scheduler:{self.scheduler}"] if self.scheduler else []
+
+    def _no_scripts(self, *_: object) -> NoReturn:
+        raise ManagerError("HPC Pack cannot run detached jobs, which are POSIX scripts. Use add_workers and pmap.")
+
+    compose = directives = identity = submit_command = parse_submission = _no_scripts

@@ -1,0 +1,95 @@
+"""HPC Pack's commands. Each worker is a task, `JOB.NUMBER`, and the commands take one job or task at a time."""
+
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from managers.batch.job import JobInfo
+from managers.batch.scheduler import Scheduler
+from managers.hpcpack import reports
+from managers.launch import Ending, ManagerError, State, Status
+from managers.shell import Completed, Shell
+
+if TYPE_CHECKING:
+    from managers.hpcpack.manager import HPCPackManager
+
+SUBMIT_TIMEOUT = 60.0
+_PROMPT = re.compile(r"enter (?:the |your )?password|password[^\n]*:[ \t]*\Z|\(y/n\)", re.IGNORECASE)
+_UNKNOWN_JOB = re.compile(r"job id is not valid", re.IGNORECASE)
+
+
+class HPCPackScheduler(Scheduler):
+    manager: "HPCPackManager"
+
+    def __init__(self, manager: "HPCPackManager", shell: Shell) -> None:
+        super().__init__(manager, shell)
+        self.wanted: set[str] = set()
+        """Tasks that must go on. A job that has none is cancelled as a whole, with one command."""
+
+    def create(self, job_file: str) -> str:
+        """Returns the id of the new job, which holds nothing until it is submitted."""
+        done = self._run_unattended(self.manager.command("job", "new", f"/jobfile:{job_file}", *self.manager.options))
+        if done.code != 0 or not (found := re.search(r"\bID:\s*(\d+)", done.stdout, re.IGNORECASE)):
+            raise self.refusal(done)
+        return found[1]
+
+    def queue(self, job: str) -> None:
+        done = self._run_unattended(self.manager.command("job", "submit", f"/id:{job}"))
+        if done.code != 0:
+            raise self.refusal(done)
+
+    def status(self, ids: Sequence[str]) -> dict[str, JobInfo]:
+        by_job: dict[str, list[str]] = {}
+        for id in self._bare(ids):
+            by_job.setdefault(id.partition(".")[0], []).append(id)
+        infos = [info for job, members in by_job.items() for info in self._look_at(job, members)]
+        return {self.qualified(info.id): replace(info, id=self.qualified(info.id)) for info in infos}
+
+    def cancel(self, ids: Sequence[str]) -> None:
+        cancelled = set()
+        for id in self._bare(ids):
+            job = id.partition(".")[0]
+            target = id if any(task.startswith(f"{job}.") for task in self.wanted.copy()) else job
+            if target not in cancelled:
+                self._cancel(self.manager.cancel_command([target]))
+                cancelled.add(target)
+
+    def _look_at(self, job: str, ids: Sequence[str]) -> list[JobInfo]:
+        done = self.run(self.manager.command("job", "view", job))
+        if _UNKNOWN_JOB.search(done.stdout + done.stderr):
+            gone = Status(State.ENDED, "HPC Pack no longer lists it", Ending.EXITED)
+            return [JobInfo(id, gone, listed=False) for id in ids]
+        whole, tasks = reports.records(done.stdout), []
+        if whole and reports.job_info(whole[0]).status.state is not State.QUEUED:
+            done = self.run(self.manager.command("job", "listtasks", job, "/format:list"))
+            tasks = reports.records(done.stdout)
+        if not whole or done.code != 0:
+            return [JobInfo(id, Status(State.UNKNOWN, f"HPC Pack did not answer: {done.describe()}")) for id in ids]
+        by_id = {f"{job}.{task['id'].rpartition('.')[2]}": task for task in tasks}
+        return [
+            reports.job_info(whole[0]) if id == job else reports.task_info(id, whole[0], by_id.get(id)) for id in ids
+        ]
+
+    def _run_unattended(self, argv: Sequence[str]) -> Completed:
+        """job.exe asks on its console, not its input, so closing that is not enough. A question ends the command."""
+        process, deadline = self.start(argv, stdin="", env={}), time.monotonic() + SUBMIT_TIMEOUT
+        try:
+            while (code := process.poll()) is None and time.monotonic() < deadline:
+                if _PROMPT.search(printed := process.output()):
+                    raise ManagerError(
+                        f"HPC Pack did not accept the job: `{' '.join(argv)}` stopped to ask a question:\n"
+                        f"{printed.strip()}\n{self.fix_for(printed)}"
+                    )
+                time.sleep(0.02)
+        finally:
+            process.stop()
+        return Completed(tuple(argv), code, process.output(), "")
+
+    def _not_found(self) -> ManagerError:
+        looked = self.manager.bin_dir or ", ".join(["PATH", *self.manager.usual_folders])
+        return ManagerError(
+            f"HPC Pack's `job.exe` was not found. Looked in {looked}.\n"
+            "Install HPC Pack's client utilities on this machine, or pass bin_dir= their folder."
+        )
