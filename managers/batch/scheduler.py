@@ -124,7 +124,8 @@ class Scheduler:
             return {}
         done, jobs = self._list(self._bare(ids))
         if jobs is None:
-            silent = Status(State.UNKNOWN, f"{self.manager.system} did not answer: {done.describe()}")
+            last_words = (done.stderr.strip() or done.describe()).splitlines()[-1]
+            silent = Status(State.UNKNOWN, f"{self.manager.system} did not answer: {last_words}")
             return {id: JobInfo(id, silent) for id in ids}
         gone = Status(State.ENDED, f"{self.manager.system} no longer lists it", Ending.EXITED)
         listed = {info.id: info for info in jobs}

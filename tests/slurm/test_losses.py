@@ -79,6 +79,7 @@ def test_a_requeued_job_rejoins_and_is_not_doubled(slurm, cluster, tmp_path, cau
     group = add_workers(SlurmManager(count, mode, partition="spot", replace=True))
     old, node, (job,) = set(group), node_of(group[0]), slurm.queue()
     call = busy(group[0], tmp_path)
+    time.sleep(1)  # in its first instant the driver may not yet know the job's node, and so not the cause
     if cause == "preempted":
         preempt(slurm)
     else:
@@ -138,14 +139,13 @@ def test_a_controller_that_is_away_costs_no_worker_and_leaves_no_job(slurm, clus
     waiting = add_workers(SlurmManager(2, "sbatch", options="--hold"), min_workers=0)
     unwanted = add_workers(SlurmManager(1, "array", options="--begin=now+600"), min_workers=0)
     wait_until(lambda: len(slurm.queue()) == 4)
-    with slurm.controller_away():
-        late = [add_workers(SlurmManager(1, mode, time="5m"), min_workers=0) for mode in ("srun", "sbatch")]
-        unwanted.close()
+    with ThreadPoolExecutor() as threads, slurm.controller_away():
+        late = [threads.submit(add_workers, SlurmManager(1, mode, time="5m")) for mode in ("srun", "sbatch")]
+        threads.submit(unwanted.close)
         assert not slurm.run("squeue", "--noheader", check=False), "long enough for a query to fail"
-        assert [remote_call_fetch(abs, worker, -1) for worker in running] == [1, 1]
+        assert [remote_call_fetch(os.system, worker, "sleep 1") for worker in running] == [0, 0]
     slurm.run("scontrol", "release", *[line.split()[0] for line in slurm.queue("%i %r") if "Held" in line])
     waiting.wait(2, timeout=60)
-    for group in late:
-        group.wait(1, timeout=60)
+    assert [len(group.result()) for group in late] == [1, 1]
     assert len(worker_ids()) == 6
     wait_until(lambda: len(slurm.queue()) == 5, 40)

@@ -98,7 +98,8 @@ def test_inside_an_allocation(slurm, tmp_path, launcher):
     command = (
         f"{launcher} {sys.executable} {write_script(tmp_path, source)} >{tmp_path}/out 2>&1; echo $? >{tmp_path}/code"
     )
-    slurm.submit("--wait", "--nodes=2", "--ntasks=3", "--cpus-per-task=2", "--mem=900", "--time=10", command=command)
+    slurm.submit("--nodes=2", "--ntasks=3", "--cpus-per-task=2", "--mem=900", "--time=10", command=command)
+    wait_until(lambda: (tmp_path / "code").exists() and (tmp_path / "code").read_text(), 90)
     printed = (tmp_path / "out").read_text()
     assert (tmp_path / "code").read_text() == "0\n", printed
     assert "More processors requested" in printed

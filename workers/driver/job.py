@@ -46,6 +46,11 @@ class Job:
         except Exception as error:
             return Status(State.ENDED, f"its manager failed: {error!r}", Ending.EXITED), ""
 
+    def note_start(self) -> None:
+        """Blocks. Lets the manager see where the job runs: after a requeue the scheduler no longer says."""
+        self.launch.expect_change()
+        self.launch.status()
+
     def seat(self, slot: int | None, siblings: int) -> int | None:
         """The slot for a worker that has just connected, or None if none is wanted."""
         if self.retired:

@@ -119,6 +119,9 @@ class Order:
                 former = job.workers.get(slot)
                 job.workers[slot] = worker = Worker(self._hub, self, job, slot, link, identity)
                 self.fleet.admit(worker)
+                if job.status.state is not State.RUNNING and not (self.loopback or job.open_ended):
+                    job.status = Status(State.RUNNING)
+                    self._hub.io.blocking(job.note_start)
                 if former is not None:
                     former.drop("its job was restarted")
                 return
