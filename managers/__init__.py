@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from managers.base import ClusterManager as ClusterManager
     from managers.external import ExternalManager as ExternalManager
+    from managers.gridengine import GridEngineManager as GridEngineManager
+    from managers.hpcpack import HPCPackManager as HPCPackManager
+    from managers.htcondor import HTCondorManager as HTCondorManager
     from managers.launch import Ending as Ending
     from managers.launch import Launch as Launch
     from managers.launch import ManagerError as ManagerError
@@ -15,6 +18,9 @@ if TYPE_CHECKING:
     from managers.launch import Status as Status
     from managers.local import LocalManager as LocalManager
     from managers.lookup import find_manager as find_manager
+    from managers.lsf import LSFManager as LSFManager
+    from managers.mpi import MPIManager as MPIManager
+    from managers.pbs import PBSManager as PBSManager
     from managers.queues import from_queue as from_queue
     from managers.slurm import SlurmManager as SlurmManager
     from managers.ssh import SSHManager as SSHManager
@@ -24,9 +30,15 @@ _HOMES = {
     "ClusterManager": "base",
     "Ending": "launch",
     "ExternalManager": "external",
+    "GridEngineManager": "gridengine",
+    "HPCPackManager": "hpcpack",
+    "HTCondorManager": "htcondor",
+    "LSFManager": "lsf",
     "Launch": "launch",
     "LocalManager": "local",
+    "MPIManager": "mpi",
     "ManagerError": "launch",
+    "PBSManager": "pbs",
     "Request": "launch",
     "SSHManager": "ssh",
     "SlurmManager": "slurm",

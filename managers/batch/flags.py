@@ -20,7 +20,7 @@ NO_WAITING = "the submit command must return at once"
 class FlagManager(BatchManager):
     """Every flag goes on the command line, where it is exact text and beats a template's or a site's default.
 
-    Directives repeat them for the reader, except those with quotes and the like, which each scheduler reads its own way.
+    Directives repeat them for the reader, except those with quotes or spaces, which each scheduler reads its own way.
     """
 
     submit: Sequence[str]

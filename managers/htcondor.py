@@ -1,0 +1,217 @@
+"""HTCondor, described for the shared batch code."""
+
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from shlex import quote
+from typing import Any, Unpack
+
+from managers.batch import BatchManager, BatchOptions, Identity, Job, JobInfo, Scheduler
+from managers.launch import Ending, State, Status
+from managers.private import write_private
+from managers.shell import Completed
+from managers.units import mebibytes
+
+_ATTRIBUTES = (
+    "ClusterId,ProcId,JobStatus,JobBatchName,RemoteHost,LastRemoteHost,NumJobStarts,"
+    "ExitCode,ExitSignal,HoldReason,HoldReasonCode,RemoveReason,WorkersGated"
+)
+_IDLE, _REMOVED, _COMPLETED, _HELD = 1, 3, 4, 5
+_SUBMITTED_ON_HOLD = 15
+_RESERVED = ("executable", "arguments", "output", "error", "batch_name", "queue", "max_materialize", "max_idle")
+
+# HTCondor has no dependencies short of DAGMan, and its own cap hides the jobs that it holds back. So such jobs are
+# submitted on hold, and this script, a job on the access point as DAGMan is, releases them. It is submitted first.
+_GATE = """\
+#!/bin/sh
+PATH={bin_dir}:$PATH:/usr/bin:/bin pause=1 seen=
+ours={ours}
+while sleep $pause; do
+    pause=$((pause < 20 ? pause + 1 : pause))
+    jobs=$(condor_q -constraint "$ours" -af:j "JobStatus == 5 && HoldReasonCode == 15" "JobStatus <= 2") || continue
+    held=$(echo "$jobs" | awk '$2 == "true" {{ print $1 }}')
+    [ -n "$held" ] || {{ [ -z "$seen$jobs" -a $pause -lt 20 ] && continue; exit 0; }}
+    seen=1
+    before=$(condor_q -constraint {before} -af ProcId) && [ -z "$before" ] || continue
+    room=$(({cap} - $(echo "$jobs" | grep -c 'true$')))
+    [ $room -gt 0 ] || continue
+    echo "$held" | head -n $room | xargs condor_release
+    pause=1
+done
+"""
+
+
+class HTCondorManager(BatchManager):
+    """Starts workers on HTCondor, as a cluster with a job for each.
+
+    Takes the options of `BatchManager`, but for `partition`. Each item of `options` is a submit command, such as
+    `'requirements = OpSys == "LINUX"'`, and `account` is the accounting group.
+
+    Raises:
+        TypeError: an unknown option.
+        ValueError: a value that cannot work.
+    """
+
+    system, program, marker = "HTCondor", "condor_submit", "#"
+    writes_private = True
+    usual_folders = ("/usr/bin", "/opt/condor/bin", "$HOME/condor/bin")
+    fixes: Mapping[str, str] = {
+        "Parse error|Failed to parse": "Correct options=.",
+        "Can't find address|Failed to connect": "The schedd is not answering. Try again when `condor_q` works.",
+        "as user/group 0": "HTCondor takes no jobs from root.",
+    }
+
+    def __init__(self, n: int | None = None, **options: Unpack[BatchOptions]) -> None:
+        super().__init__(n, **options)
+        if self.partition:
+            raise ValueError("HTCondor has no partitions. Choose machines with options=['requirements = ...'].")
+        for line in self.options:
+            if not (found := re.fullmatch(r"([+\w.]+)\s*=.*(?<!\\)", line)):
+                raise ValueError(f"options: {line!r} is not a submit command. Write each like 'request_disk = 2G'.")
+            if found[1].lower() in _RESERVED:
+                raise ValueError(f"options cannot hold {found[1]}: the manager sets that itself")
+        _text("account", self.account or "")
+
+    def resources(self, job: Job) -> list[str]:
+        """The submit commands that say what a job asks for. Override this to apply a site's rules."""
+        asked = {
+            "request_cpus": self.cpus,
+            "request_gpus": self.gpus,
+            "request_memory": self.memory and mebibytes(self.memory),
+            "accounting_group": self.account and _text("account", self.account),
+            "periodic_remove": self.time
+            and f"JobStatus == 2 && time() - EnteredCurrentStatus > {math.ceil(self.time)}",
+        }
+        return [f"{name} = {value}" for name, value in asked.items() if value]
+
+    def directives(self, job: Job) -> list[str]:
+        """The submit description. The script shows it as comments."""
+        usual = ["notification = never", "should_transfer_files = IF_NEEDED", 'transfer_output_files = ""']
+        own = [
+            f"executable = {_text('the folder for logs', job.private_path)}",
+            "arguments = $(ClusterId) $(ProcId)",
+            f"batch_name = {job.name}",
+        ]
+        if not job.append:
+            # HTCondor brings this back from nodes that share no folder with us.
+            log = f"{_text('the folder for logs', job.log_stem)}.$(ProcId).log"
+            usual += ["stream_output = true"]
+            own += [f"output = {log}"]
+        if _is_gated(job):
+            own += ["hold = true", "+WorkersGated = true"]
+        return [*usual, *self.resources(job), *self.options, *own, f"queue {job.array or 1}"]
+
+    def identity(self, job: Job) -> Identity:
+        return Identity("$1.$2", "$2", restarts=None)
+
+    def preamble(self, job: Job, time_limit: float | None, cluster: str) -> str:
+        # A job starts with next to no environment.
+        basics = '[ -n "$HOME" ] || HOME=~; export HOME PATH'
+        return f"{basics}\n{super().preamble(job, time_limit, cluster)}\nset --"
+
+    def open_log(self, job: Job) -> str:
+        return super().open_log(job) if job.append else "exec 2>&1"
+
+    def submit_command(self, job: Job) -> list[str]:
+        return ["condor_submit", "-terse", "-"]
+
+    def send(self, scheduler: Scheduler, job: Job, script: str) -> Completed:
+        description = "\n".join([*self.directives(job), ""])
+        write_private(scheduler.shell, job.private_path, script)
+        if _is_gated(job) and (done := self._send_gate(scheduler, job)).code != 0:
+            return done
+        return scheduler.run(self.submit_command(job), stdin=description)
+
+    def status_command(self, ids: Sequence[str]) -> list[str]:
+        which = sorted({id.partition(".")[0] for id in ids})
+        return ["condor_q", "-json", "-attributes", _ATTRIBUTES, *(["-constraint", _among(which)] if ids else [])]
+
+    def cancel_command(self, ids: Sequence[str]) -> list[str]:
+        return ["condor_rm", *ids]
+
+    def cancel_named_command(self, name: str) -> list[str]:
+        return ["condor_rm", "-constraint", f'JobBatchName =?= "{name}" || WorkersGateOf =?= "{name}"']
+
+    def requeue_command(self) -> list[str]:
+        return ["condor_vacate_job"]
+
+    def cancel_failed(self, done: Completed) -> bool:
+        return done.code != 0 and not re.search("not found|Couldn't find|[Aa]lready", done.stdout + done.stderr)
+
+    def parse_submission(self, done: Completed, job: Job) -> list[str]:
+        found = re.findall(r"^(\d+)\.0 - \d+\.\d+\s*$", done.stdout, re.MULTILINE)
+        return [f"{found[-1]}.{index}" for index in range(job.array or 1)] if found else []
+
+    def parse_status(self, done: Completed) -> list[JobInfo] | None:
+        try:
+            return list(map(_read, json.loads(done.stdout.strip() or "[]"))) if done.code == 0 else None
+        except ValueError:
+            return None
+
+    def look_closer(self, scheduler: Scheduler, jobs: Sequence[JobInfo]) -> list[JobInfo]:
+        if not (gone := [info.id for info in jobs if not info.listed]):
+            return []
+        # The history of a busy pool takes minutes to read, and what ended lately comes first.
+        recent = ["-scanlimit", str(len(gone) + 5000), "-match", str(len(gone))]
+        which = _among(sorted({id.partition(".")[0] for id in gone})) if len(gone) > 100 else _one_of(gone)
+        argv = ["condor_history", *recent, "-json", "-attributes", _ATTRIBUTES, "-constraint", which]
+        return self.parse_status(scheduler.run(argv, timeout=20)) or []
+
+    def _send_gate(self, scheduler: Scheduler, job: Job) -> Completed:
+        path, before = f"{job.log_stem}.{job.name}.gate", _one_of([*job.after, *job.after_any])
+        ours = f'JobBatchName =?= "{job.name}" && WorkersGated =?= true'
+        cap = job.max_running or job.array or 1
+        script = _GATE.format(bin_dir=quote(scheduler.bin_dir), ours=quote(ours), before=quote(before), cap=cap)
+        write_private(scheduler.shell, path, script)
+        lines = [
+            *("universe = scheduler", f"executable = {_text('the folder for logs', path)}", "notification = never"),
+            *("getenv = CONDOR_CONFIG, _CONDOR_*", f'+WorkersGateOf = "{job.name}"', "queue", ""),
+        ]
+        return scheduler.run(self.submit_command(job), stdin="\n".join(lines))
+
+
+def _is_gated(job: Job) -> bool:
+    return bool(job.after or job.after_any or (job.max_running and job.max_running < (job.array or 1)))
+
+
+def _text(what: str, value: str) -> str:
+    """As a value in a submit description, where `$` starts a macro."""
+    if re.search(r"[\r\n]|\$\$\(|\\$", value):
+        raise ValueError(f"HTCondor cannot take a line break, `$$(` or a final backslash in {what}: {value!r}")
+    return value.replace("$", "$(DOLLAR)")
+
+
+def _among(clusters: Sequence[str]) -> str:
+    return f"member(ClusterId, {{{', '.join(clusters)}}})"
+
+
+def _one_of(ids: Sequence[str]) -> str:
+    procs: dict[str, list[str]] = {}
+    for id in ids:
+        procs.setdefault(id.partition(".")[0], []).append(id.partition(".")[2])
+    tests = (f"(ClusterId == {cluster} && member(ProcId, {{{','.join(some)}}}))" for cluster, some in procs.items())
+    return " || ".join(tests) or "false"
+
+
+def _read(job: Mapping[str, Any]) -> JobInfo:
+    id, state, code = f"{job['ClusterId']}.{job['ProcId']}", job["JobStatus"], None
+    if state == _HELD and job.get("WorkersGated") and job.get("HoldReasonCode") == _SUBMITTED_ON_HOLD:
+        status = Status(State.QUEUED, "waiting for earlier jobs to end")
+    elif state == _HELD:
+        why = f"held: {job.get('HoldReason')}"
+        status = Status(State.QUEUED, why, Ending.NEVER_STARTS, "Correct that, and submit it again.")
+    elif state == _IDLE:
+        status = Status(State.QUEUED, f"idle; `condor_q -better-analyze {job['ClusterId']}` says why")
+    elif state == _REMOVED:
+        why = job.get("RemoveReason", "")
+        ending = Ending.TIME_LIMIT if "EnteredCurrentStatus" in why else Ending.CANCELLED
+        status = Status(State.RUNNING if "RemoteHost" in job else State.ENDED, f"removed: {why}", ending)
+    elif state == _COMPLETED:
+        status = Status(State.ENDED, "completed", Ending.EXITED)
+        code = -job["ExitSignal"] if "ExitSignal" in job else job.get("ExitCode")
+    else:
+        status = Status(State.RUNNING, "running")
+    node = (job.get("RemoteHost") or job.get("LastRemoteHost", "")).rpartition("@")[2]
+    restarts = max(job.get("NumJobStarts", 0) - (state != _IDLE), 0)
+    return JobInfo(id, status, job.get("JobBatchName", ""), node, code, restarts)

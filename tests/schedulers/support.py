@@ -1,0 +1,27 @@
+import time
+
+import pytest
+
+from managers import State
+from tests.fixtures.schedulers import STAND_INS
+from tests.support import wait_until
+
+AWKWARD = "a b'c\"d $HOME $(id) `id` 100% * #"
+
+
+def sites(*names):
+    """Run on these schedulers, or on all. The real ones take seconds for each job, so they are in the slow group."""
+    names = names or ("gridengine", "htcondor", *STAND_INS)
+    marked = [pytest.param(name, marks=() if name in STAND_INS else pytest.mark.slow) for name in names]
+    return pytest.mark.parametrize("site", marked, indirect=True)
+
+
+def wait_for(scheduler, ids, holds=lambda info: info.status.state is State.ENDED):
+    """The jobs' entries, once `holds` is true of each."""
+
+    def look():
+        time.sleep(0.1)
+        infos = list(scheduler.status(ids).values())
+        return all(map(holds, infos)) and infos
+
+    return wait_until(look, 60, f"the jobs {ids}")
