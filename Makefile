@@ -2,13 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench growth chaos
+.PHONY: demo test lint bench growth chaos bytecode
 
 demo: $(VENV)/.run
 	$(BIN)/python examples/percolation.py
 
 # SLOW=1 adds the tests that need minutes. ARGS goes to pytest.
-test: $(VENV)/.test
+test: $(VENV)/.test bytecode
 	$(BIN)/python -m pytest $(if $(SLOW),,-m "not slow") $(ARGS)
 
 lint: $(VENV)/.test $(VENV)/.lint
@@ -19,11 +19,15 @@ lint: $(VENV)/.test $(VENV)/.lint
 
 # The peers get an environment of their own. ARGS=--help lists the options of each of these three.
 bench:
-	@$(MAKE) --silent VENV=$(VENV)-bench $(VENV)-bench/.bench
+	@$(MAKE) --silent VENV=$(VENV)-bench $(VENV)-bench/.bench bytecode
 	$(VENV)-bench/bin/python -m benchmarks.compare $(ARGS)
 
-growth chaos: $(VENV)/.test
+growth chaos: $(VENV)/.test bytecode
 	$(BIN)/python -m benchmarks.$@ $(ARGS)
+
+# As an ordinary install would have. Under PYTHONDONTWRITEBYTECODE every worker would otherwise compile the library.
+bytecode: | $(BIN)/python
+	@$(BIN)/python -m compileall -q workers managers benchmarks tests
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
