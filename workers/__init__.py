@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from workers.errors import Requeue as Requeue
     from workers.errors import WorkerLost as WorkerLost
     from workers.errors import WorkersError as WorkersError
+    from workers.jobs.registry import Registry as Registry
     from workers.launching import add_workers as add_workers
     from workers.launching import remove_workers as remove_workers
     from workers.node.start import start_worker as start_worker
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from workers.parallel.checkpoints import should_stop as should_stop
     from workers.parallel.checkpoints import time_left as time_left
     from workers.parallel.everywhere import everywhere as everywhere
+    from workers.parallel.executor import Executor as Executor
     from workers.parallel.handles import per_worker as per_worker
     from workers.parallel.handles import remote_keep as remote_keep
     from workers.parallel.handles import share as share
@@ -49,7 +51,9 @@ _HOMES = {
     "CallTimeout": "errors",
     "ChannelClosed": "errors",
     "Cluster": "driver.cluster",
+    "Executor": "parallel.executor",
     "LaunchError": "errors",
+    "Registry": "jobs.registry",
     "RemoteChannel": "parallel.channel",
     "RemoteError": "errors",
     "Requeue": "errors",

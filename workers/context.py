@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from workers.waits import result_of
 from workers.wire.parcel import Payload
 
 DRIVER_ID = 1
@@ -117,6 +118,10 @@ class Context(ABC):
     def abandon(self, request: "Future[Any]") -> None:
         """Stop a request. Its future still ends: with the answer, if that was already given."""
 
+    def serving(self) -> Task | None:
+        """In the driver: the call from a worker that this thread is running, if any."""
+        return None
+
     def after_output(self) -> None:  # noqa: B027 - only the driver echoes
         """Wait, briefly, until the output that has arrived so far is shown."""
 
@@ -126,7 +131,7 @@ class Context(ABC):
 
     def wait(self, request: "Future[Any]", undo: Callable[[Any], None] | None = None) -> Any:
         try:
-            return request.result()
+            return result_of(request)
         except BaseException:
             self.abandon(request)
             if undo is not None:

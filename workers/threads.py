@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 _IDLE_SECONDS = 5.0
+_NAME = "workers-helper"
 
 
 class _Helpers:
@@ -34,7 +35,7 @@ class _Helpers:
     def _keep_one_free(self) -> None:
         if not self._free:
             with contextlib.suppress(RuntimeError):  # at exit, some Python versions start no threads
-                threading.Thread(target=self._serve, name="workers-helper", daemon=True).start()
+                threading.Thread(target=self._serve, name=_NAME, daemon=True).start()
                 self._free += 1
 
     def _serve(self) -> None:
@@ -64,6 +65,10 @@ _helpers = _Helpers()
 
 def in_background(function: Callable[..., object], *arguments: Any) -> None:
     _helpers.run(function, arguments)
+
+
+def on_helper_thread() -> bool:
+    return threading.current_thread().name == _NAME
 
 
 def _forget_parents_threads() -> None:

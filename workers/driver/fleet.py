@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import time
 from typing import TYPE_CHECKING
 
 from managers.base import ClusterManager
@@ -40,6 +39,8 @@ class Fleet:
         """Whether `add_workers` has returned. Until then a failure is raised, not retried."""
         self.closed = False
         self.adapting: asyncio.Task[None] | None = None
+        self.maximum = 0
+        """While it adapts."""
         self._owed = 0
         """Workers to order once the back-off ends."""
         self._failures = 0
@@ -66,6 +67,10 @@ class Fleet:
         return not self.closed and bool(
             self.coming or undecided or returning or self.adapting or self.manager.open_ended
         )
+
+    @property
+    def may_adapt_up(self) -> bool:
+        return self.adapting is not None and self.size < self.maximum
 
     async def wait(self, count: int | None, timeout: float | None) -> None:
         """For `count` workers, or for all that are coming. Raises LaunchError or TimeoutError."""
@@ -205,26 +210,3 @@ class Fleet:
         count, self._owed = self._owed, 0
         if count:
             self.order(count)
-
-
-async def adapt(fleet: Fleet, minimum: int, maximum: int, idle: float) -> None:
-    """Keep the fleet as large as its work, and give back workers that have had none for `idle` seconds."""
-    dispatcher = fleet.hub.dispatcher
-    unwanted_since = time.monotonic()
-    while True:
-        now = time.monotonic()
-        queues = [queue for target, queue in dispatcher.queues.items() if target in (None, fleet.name)]
-        waiting = [task for queue in queues for task in itertools.islice(queue, maximum)]
-        backlog = sum(task.size > 0 for task in waiting) + max((task.behind for task in waiting), default=0)
-        staying = [worker for worker in fleet.workers.values() if worker.counts and worker.state != "starting"]
-        wanted = max(minimum, min(maximum, sum(worker.busy for worker in staying) + backlog))
-        if wanted >= fleet.size:
-            unwanted_since = now
-        if wanted > fleet.size or fleet.size > maximum:
-            fleet.scale(wanted if wanted > fleet.size else maximum)
-        elif wanted < fleet.size:
-            rested = [worker for worker in staying if not worker.busy and now - worker.seat.idle_since >= idle]
-            # Idle workers are no reason to give up a place in the queue before `idle` has passed for that too.
-            if now - unwanted_since >= idle or not fleet.coming:
-                fleet.shed(fleet.size - wanted, rested)
-        await asyncio.sleep(min(0.25, max(idle / 4, 0.02)))

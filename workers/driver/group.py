@@ -9,9 +9,11 @@ from typing import Any
 
 from managers.base import ClusterManager, whole_number
 from workers.context import DRIVER_ID, Context
-from workers.driver.fleet import Fleet, adapt
+from workers.driver.adapting import adapt
+from workers.driver.fleet import Fleet
 from workers.driver.hub import Hub
 from workers.errors import LaunchError, WorkersError
+from workers.parallel.joblib_hook import offer_backend
 from workers.parallel.pool import WorkerPool
 from workers.parallel.roster import WorkerInfo
 from workers.wire import messages
@@ -72,6 +74,7 @@ class WorkerGroup(WorkerPool):
         async def start() -> None:
             fleet = self._resizable()
             fleet.proved_itself()
+            fleet.maximum = maximum
             fleet.adapting = fleet.hub.io.spawn(adapt(fleet, minimum, maximum, seconds))
 
         _on_loop(self._fleet.hub, start)
@@ -160,6 +163,7 @@ def add(
         if isinstance(error, LaunchError):
             raise error.with_traceback(None) from error.__cause__
         raise
+    offer_backend()
     return group
 
 

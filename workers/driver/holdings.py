@@ -2,6 +2,7 @@
 handle in the driver, a payload on its way or some runner's holdings refer to it.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from workers.wire.parcel import Anchor
@@ -19,6 +20,9 @@ class _Holding:
 class Holdings:
     def __init__(self) -> None:
         self._held: dict[int, _Holding] = {}
+
+    def __iter__(self) -> Iterator[Anchor]:
+        return (holding.anchor for holding in self._held.values())
 
     def sending(self, anchor: Anchor) -> int:
         self._held.setdefault(anchor.key, _Holding(anchor)).outward += 1

@@ -1,8 +1,12 @@
 """Calls that workers make: passed on through the driver, which also sees when they wait for each other."""
 
+import contextlib
+from collections import deque
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from workers.context import DRIVER_ID, Fault, Target, Task
+from workers.driver.keeping import Making
 from workers.errors import WorkersError
 from workers.wire import pickling
 from workers.wire.parcel import Payload
@@ -10,6 +14,11 @@ from workers.wire.parcel import Payload
 if TYPE_CHECKING:
     from workers.driver.hub import Hub
     from workers.driver.worker import Worker
+
+
+Waiter = int | Task
+"""A worker, by id, or a call that a worker made to the driver."""
+_CHECK_INTERVAL = 0.2
 
 
 class RelayedTask(Task):
@@ -58,10 +67,9 @@ class RelayedTask(Task):
 class Nesting:
     def __init__(self, hub: "Hub") -> None:
         self._hub = hub
-        self._waits: dict[int, Task] = {}
-        """By worker id: the task that its runner is blocked on."""
-        self._driver_waits: dict[Task, Task] = {}
-        """By call that a worker made to the driver: the task that it is blocked on in turn."""
+        self._waits: dict[Waiter, Task] = {}
+        """The task that each is blocked on."""
+        self._checking = False
 
     def runs_inline(self, caller: "Worker", target: Target) -> bool:
         if type(target) is int:
@@ -73,41 +81,79 @@ class Nesting:
         own_calls = (task.seat for task in caller.line.tasks.values() if task.seat is not None)
         return caller.seat.serves(target) or not any(seat.serves(target) for seat in own_calls)
 
-    def worker_waits(self, worker: "Worker", task: Task | None) -> None:
+    def queue_of(self, task: Task) -> deque[Task]:
+        """Where the task is, if it waits."""
+        dispatcher = self._hub.dispatcher
+        seat = dispatcher.seats.get(task.target) if type(task.target) is int else None
+        return seat.own if seat else dispatcher.queues.get(task.target, deque())
+
+    def note_wait(self, waiter: Waiter, task: Task | None) -> None:
         if task is None:
-            self._waits.pop(worker.id, None)
-        else:
-            self._waits[worker.id] = task
-            self._break_cycle(task)
+            self._waits.pop(waiter, None)
+            return
+        self._waits[waiter] = task
+        if not self._checking:
+            self._checking = True
+            self._hub.io.loop.call_later(_CHECK_INTERVAL, self._check, [])
 
-    def driver_waits(self, within: Task, task: Task | None) -> None:
-        if task is None:
-            self._driver_waits.pop(within, None)
-        else:
-            self._driver_waits[within] = task
-            self._break_cycle(task)
+    @contextlib.contextmanager
+    def waiting(self, waiter: Waiter | None, task: Task | None) -> Iterator[None]:
+        if waiter is not None and task is not None:
+            self.note_wait(waiter, task)
+        try:
+            yield
+        finally:
+            if waiter is not None and self._waits.get(waiter) is task:
+                self.note_wait(waiter, None)
 
-    def _break_cycle(self, newest: Task) -> None:
-        """Follow each wait to the worker that must act for it to end. If that leads back, fail a call that waits."""
-        path: list[tuple[int, Task]] = []
-        task: Task | None = newest
-        while task is not None and all(task is not seen for _, seen in path):
-            if task.seat is not None:
-                owner = task.seat.id
-            elif task.target == DRIVER_ID or any(task in seat.own for seat in self._pinned(task)):
-                owner = task.target
-            else:
-                return
-            path.append((owner, task))
-            task = self._driver_waits.get(task) if owner == DRIVER_ID else self._waits.get(owner)
-        stuck = next((task for owner, task in path if task.seat is None and owner != DRIVER_ID), None)
-        if task is newest and stuck is not None:
-            owners = [owner for owner, _ in path]
-            cycle = " -> ".join(map(str, [owners[-1], *owners]))
-            error = WorkersError(f"Deadlock: a cycle of waits, {cycle}. A worker runs one call at a time.")
-            next(iter(self._pinned(stuck))).own.remove(stuck)
-            stuck.failed(error, Fault.FINAL, -1)
+    def _check(self, suspects: list[Task]) -> None:
+        """A cycle must show twice running, since an answer that ends one of its waits may be on its way."""
+        stuck = []
+        for cycle in self._cycles():
+            queued = [task for task in map(self._waits.__getitem__, cycle) if task in self.queue_of(task)]
+            if queued and (newest := max(queued, key=lambda task: task.order)) in suspects:
+                self._fail(newest, cycle)
+            elif queued:
+                stuck.append(newest)
+        self._checking = bool(self._waits)
+        if self._checking:
+            self._hub.io.loop.call_later(_CHECK_INTERVAL, self._check, stuck)
 
-    def _pinned(self, task: Task) -> list[Any]:
-        seat = self._hub.dispatcher.seats.get(task.target) if type(task.target) is int else None
-        return [seat] if seat else []
+    def _cycles(self) -> Iterator[list[Waiter]]:
+        needs = {waiter: self._could_end(task) for waiter, task in self._waits.items()}
+        while hopeful := [waiter for waiter, others in needs.items() if not others or not needs.keys() >= set(others)]:
+            for waiter in hopeful:
+                del needs[waiter]
+        seen: set[Waiter] = set()
+        for waiter in needs:
+            path = []
+            while waiter not in seen:
+                seen.add(waiter)
+                path.append(waiter)
+                waiter = needs[waiter][0]
+            if waiter in path:
+                yield path[path.index(waiter) :]
+
+    def _could_end(self, task: Task) -> list[Waiter]:
+        """Those of whom one must get on for the task to end. Empty if it may end without them."""
+        if task.seat is not None:
+            return [task.seat.id]
+        if isinstance(task, Making) and task.borrower is not None:
+            return [task.borrower]
+        if task.target == DRIVER_ID:
+            return [task]
+        fleets = (fleet for fleet in self._hub.fleets.values() if task.target in (None, fleet.name))
+        if task not in self.queue_of(task) or any(fleet.coming or fleet.may_adapt_up for fleet in fleets):
+            return []
+        members: list[Waiter] = [seat.id for seat in self._hub.dispatcher.members(task.target)]
+        about_to_borrow = isinstance(task, Making) and any(self._waits.get(member) is task for member in members)
+        return [] if about_to_borrow else members
+
+    def _fail(self, task: Task, cycle: list[Waiter]) -> None:
+        names = " -> ".join(str(waiter if isinstance(waiter, int) else DRIVER_ID) for waiter in [*cycle, cycle[0]])
+        queue = self.queue_of(task)
+        queue.remove(task)
+        if not queue:
+            self._hub.dispatcher.queues.pop(task.target, None)
+        error = WorkersError(f"Deadlock: a cycle of waits, {names}. A worker runs one call at a time.")
+        task.failed(error, Fault.FINAL, -1)

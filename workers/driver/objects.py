@@ -1,14 +1,12 @@
 """What handles and channels stand for. These live on the driver's loop, until nobody holds them."""
 
-import asyncio
 import itertools
 import weakref
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from workers.driver.loop import Changes
-from workers.errors import ChannelClosed, WorkerLost
-from workers.wire.failures import dumps_error
+from workers.errors import ChannelClosed
 from workers.wire.parcel import Anchor, Parcel, Payload
 
 if TYPE_CHECKING:
@@ -57,23 +55,6 @@ class Shared(Cached):
         else:
             copies[worker] = (worker.line.generation, location)
         self._changes.announce()
-
-
-class Kept(Cached):
-    def __init__(self, hub: "Hub") -> None:
-        super().__init__(hub)
-        self.settled = asyncio.Event()
-        self.worker_id = 0
-        self.error: Payload | None = None
-
-    def settle(self, worker_id: int, error: Payload | None) -> None:
-        if not self.settled.is_set():
-            self.worker_id, self.error = worker_id, error
-            self.settled.set()
-        self.users.add(worker_id)
-
-    def orphan(self) -> None:
-        self.settle(0, dumps_error(WorkerLost("The worker that called remote_keep was lost meanwhile."), "the driver"))
 
 
 class Channel(Anchor):

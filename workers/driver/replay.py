@@ -2,12 +2,12 @@
 
 import asyncio
 import pickle
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from workers.context import Fault, Target, Task
 from workers.driver.dispatch import SetupTask
+from workers.errors import WorkerLost
 from workers.node import settings
 from workers.tail import quote
 from workers.wire import messages, pickling
@@ -25,12 +25,13 @@ class _Step(NamedTuple):
     function: Payload
     arguments: Payload
     target: Target
+    purpose: str = "replay an everywhere call"
 
 
 class _Setup(SetupTask):
     def __init__(self, worker: "Worker", step: _Step, then: Callable[[Payload], None] | None = None) -> None:
         super().__init__(step.function, step.arguments, worker.id)
-        self._worker, self._then = worker, then
+        self._worker, self._then, self._purpose = worker, then, step.purpose
         self._generation = worker.line.generation
 
     def again(self) -> None:
@@ -40,7 +41,7 @@ class _Setup(SetupTask):
     def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
         worker = self._worker
         if outcome not in _SUCCESS:
-            worker.retire(f"it could not replay an everywhere call.{quote('The error', describe_error(payload))}")
+            worker.retire(f"it could not {self._purpose}.{quote('The error', describe_error(payload))}")
             return
         if self._then is not None:
             self._then(payload)
@@ -57,17 +58,21 @@ class _Everywhere(Task):
         super().__init__(step.function, step.arguments, worker.id)
         self.worker = worker
         self.ran_in: int | None = None
-        self.ended: asyncio.Future[tuple[int, int, Payload]] = worker.hub.io.loop.create_future()
+        self.ended: asyncio.Future[tuple[int, int, Payload] | None] = worker.hub.io.loop.create_future()
+        """None if the worker was taken away, which is no fault of the call's."""
 
     def starting(self, worker: int) -> bool:
-        return worker == self.worker.id  # a checkpoint must not move it to another
+        if worker != self.worker.id:  # a checkpoint must not move it to another
+            self.ended.set_result(None)
+        return worker == self.worker.id
 
     def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
         self.ran_in = self.worker.line.generation if outcome in _SUCCESS else None
         self.ended.set_result((self.worker.id, outcome, payload))
 
     def failed(self, error: Exception, fault: Fault, item: int) -> None:
-        self.ended.set_result((self.worker.id, -1, pickling.dumps(error)))
+        taken_away = fault in (Fault.NOBODY, Fault.FINAL) and self.worker.state in ("draining", "lost", "removed")
+        self.ended.set_result(None if taken_away else (self.worker.id, messages.FAILED, pickling.dumps(error)))
 
 
 class Replay:
@@ -82,9 +87,8 @@ class Replay:
             assert isinstance(payload, bytes)
             worker.pid = pickle.loads(payload)
 
-        same_installation = worker.order.loopback and worker.identity.executable == sys.executable
-        arguments = (worker.id, [str(folder) for folder in sys.path] if same_installation else [])
-        first = _Step(pickling.dumps(settings.apply), pickling.dumps((arguments, {})), None)
+        arguments = self._hub.code.settings(worker)
+        first = _Step(pickling.dumps(settings.apply), pickling.dumps((arguments, {})), None, "set itself up")
         worker.seat.setup.clear()
         worker.seat.setup.append(_Setup(worker, first, note_pid))
         worker.seat.setup.extend(_Setup(worker, step) for step in self._steps if worker.seat.serves(step.target))
@@ -93,8 +97,15 @@ class Replay:
         """Have every runner run this before further work, now and later, except those that have `done` it."""
         step = _Step(function, arguments, target)
         self._steps.append(step)
+        self._queue(step, done or {})
+
+    def run_first(self, function: Payload, arguments: Payload) -> None:
+        """Have the runners that there are now run this before further work."""
+        self._queue(_Step(function, arguments, None, "follow a reload"), {})
+
+    def _queue(self, step: _Step, done: dict[int, Any]) -> None:
         for worker in list(self._hub.workers.values()):
-            if worker.seat.serves(target) and (done or {}).get(worker.id) != worker.line.generation:
+            if worker.seat.serves(step.target) and done.get(worker.id) != worker.line.generation:
                 worker.seat.setup.append(_Setup(worker, step))
                 self._hub.dispatcher.fill(worker.seat)
 
@@ -102,7 +113,7 @@ class Replay:
         self._steps = [step for step in self._steps if step.target != target]
 
     async def everywhere(self, function: Payload, arguments: Payload, target: Target) -> list[tuple[int, int, Payload]]:
-        """Gives (worker, outcome, payload) for each, with outcome -1 and a pickled error where there was no answer."""
+        """Gives (worker, outcome, payload) for each worker that stayed."""
         step = _Step(function, arguments, target)
         workers = [worker for worker in self._hub.workers.values() if worker.state in ("ready", "restarting")]
         tasks = [_Everywhere(worker, step) for worker in workers if worker.seat.serves(target)]
@@ -114,6 +125,8 @@ class Replay:
             for task in tasks:
                 self._hub.stop(task)
             raise
-        if all(task.ran_in is not None for task in tasks):
+        if self._hub.closed:
+            raise WorkerLost("The cluster was closed before everywhere had finished.")
+        if all(task.ran_in is not None or task.ended.result() is None for task in tasks):
             self.record(function, arguments, target, {task.worker.id: task.ran_in for task in tasks})
-        return results
+        return [result for result in results if result is not None]

@@ -5,15 +5,15 @@ Each service takes the asker first: a worker, or None for the driver's own threa
 
 import asyncio
 import inspect
-import weakref
 from typing import TYPE_CHECKING, Any
 
-from workers.context import DRIVER_ID, Target
+from workers.context import Target, Task
+from workers.driver.keeping import Kept, Making
 from workers.driver.nesting import RelayedTask
-from workers.driver.objects import Cached, Channel, Kept, Shared
-from workers.errors import WorkerLost, WorkersError
-from workers.wire import pickling
-from workers.wire.parcel import Parcel, Payload
+from workers.driver.objects import Cached, Channel, Shared
+from workers.driver.sweeping import Sweeper
+from workers.errors import WorkersError
+from workers.wire.parcel import Anchor, Parcel, Payload
 
 if TYPE_CHECKING:
     from workers.driver.hub import Hub
@@ -28,7 +28,7 @@ _MAPPED_FROM = 1 << 20
 class Services:
     def __init__(self, hub: "Hub") -> None:
         self._hub = hub
-        self._unsettled: dict[int, weakref.WeakSet[Kept]] = {}
+        self._sweeper = Sweeper(hub)
 
     def start(self, asker: "Asker", name: str, arguments: tuple[Any, ...]) -> asyncio.Future[Any]:
         """A plain service runs at once, so that it keeps its place among the asker's other messages."""
@@ -44,9 +44,10 @@ class Services:
         return answer
 
     def runner_gone(self, worker: "Worker") -> None:
-        self._hub.nesting.worker_waits(worker, None)
-        for kept in self._unsettled.pop(worker.id, ()):
-            kept.orphan()
+        self._hub.nesting.note_wait(worker.id, None)
+        for anchor in worker.holdings:
+            if isinstance(anchor, Kept):
+                anchor.runner_gone(worker)
 
     # The cluster
 
@@ -61,6 +62,13 @@ class Services:
         """How many workers serve the target, and how long a batch should run for its round trip not to matter."""
         lengths = sorted(seat.batch_seconds for seat in self._hub.dispatcher.members(target))
         return (len(lengths), lengths[len(lengths) // 2]) if lengths else (0, 0.02)
+
+    def breadth(self, asker: "Asker", target: Target) -> int:
+        """How many calls could run at once, counting workers that are coming or that a backlog would bring."""
+        if isinstance(target, frozenset):
+            return len(self.members(asker, target))
+        fleets = [fleet for fleet in self._hub.fleets.values() if target in (None, fleet.name)]
+        return sum(fleet.maximum if fleet.adapting else fleet.size for fleet in fleets)
 
     def worker_info(self, asker: "Asker", worker_id: int) -> tuple[Any, ...]:
         return self._hub.record_of(worker_id).info
@@ -78,8 +86,6 @@ class Services:
                     self._hub.stop(task)
 
     async def everywhere(self, asker: "Asker", function: Payload, arguments: Payload, target: Target) -> Any:
-        if asker is not None:
-            raise WorkersError("Only the driver can call everywhere: a worker would wait for itself.")
         return await self._hub.replay.everywhere(function, arguments, target)
 
     def has_had_workers(self, asker: "Asker") -> bool:
@@ -103,13 +109,32 @@ class Services:
             self._hub.stop(asker.line.tasks[key])
 
     def waiting(self, asker: "Worker", key: int | None) -> None:
-        self._hub.nesting.worker_waits(asker, None if key is None else asker.line.tasks.get(key))
+        self._hub.nesting.note_wait(asker.id, None if key is None else asker.line.tasks.get(key))
 
     def checkpoint(self, asker: "Worker", ticket: int, item: int, payload: Payload) -> None:
         if (task := asker.seat.flights.get(ticket)) is None:
             raise WorkersError("save_checkpoint was called after its call had ended.")
         task.strikes = 0
         task.saved(item, payload)
+
+    # Code
+
+    async def find_module(self, asker: "Worker", name: str) -> Any:
+        return await self._hub.io.blocking(self._hub.code.find_module, name)
+
+    def imports_failed(self, asker: "Worker", names: list[str]) -> None:
+        from workers.shipping.sources import sources
+
+        sources.note_failures(names)
+
+    async def included(self, asker: "Worker", part: str) -> Any:
+        assert asker.order.shipment is not None
+        return getattr(await self._hub.io.blocking(asker.order.shipment.contents), part)
+
+    async def installed_versions(self, asker: "Worker", names: list[str]) -> Any:
+        from workers.shipping.versions import installed_versions
+
+        return await self._hub.io.blocking(installed_versions, names)
 
     # Handles
 
@@ -133,31 +158,29 @@ class Services:
     def note_copy(self, asker: "Worker", shared: Shared, location: Any) -> None:
         shared.note_copy(asker, location)
 
+    def dropped(self, asker: None, anchor: Anchor) -> None:
+        self._sweeper.dropped(anchor)
+
     def keep(self, asker: "Asker") -> Kept:
-        kept = Kept(self._hub)
-        if asker is not None:
-            self._unsettled.setdefault(asker.id, weakref.WeakSet()).add(kept)
-        return kept
+        return Kept(self._hub)
 
-    def settle(self, asker: "Asker", kept: Kept, worker_id: int, error: Payload | None) -> None:
-        kept.settle(worker_id, error)
+    def make_kept(self, asker: "Asker", kept: Kept, target: Target, *call: Any) -> bool:
+        """True if the asker should run the call itself."""
+        kept.making = making = Making(kept, call[0], call[1], target)
+        making.flags, making.timeout = call[2:]
+        if asker is not None and self._hub.nesting.runs_inline(asker, target):
+            kept.lend(asker)
+            return True
+        self._hub.route(making)
+        return False
 
-    async def fetch_kept(self, asker: "Asker", kept: Kept) -> tuple[bool, Payload | None]:
-        """(True, the value), (True, None) if the asker has it itself, or (False, why its call failed)."""
-        await kept.settled.wait()
-        if kept.error is not None:
-            return False, kept.error
-        if kept.worker_id == (DRIVER_ID if asker is None else asker.id):
-            return True, None
-        if kept.worker_id == DRIVER_ID:
-            return True, await self._hub.io.blocking(pickling.dumps, self._hub.values[kept.key])
-        worker = self._hub.workers.get(kept.worker_id)
-        if worker is None or worker.link_closed:
-            raise WorkerLost(f"The value was kept on worker {kept.worker_id}, which is gone.")
-        found, payload = await worker.line.ask("give", kept.key)
-        if not found:
-            raise pickling.loads(payload)
-        return True, payload
+    def settle(self, asker: "Worker", kept: Kept, outcome: int, payload: Payload) -> None:
+        kept.settle(outcome, payload)
+
+    async def fetch_kept(self, asker: "Asker", kept: Kept, blocks_worker: bool, within: Task | None) -> Any:
+        waiter = within if asker is None else asker.id if blocks_worker else None
+        with self._hub.nesting.waiting(waiter, kept.making):
+            return await kept.fetch(asker)
 
     def _note_user(self, asker: "Asker", cached: Cached) -> None:
         if asker is not None:

@@ -61,7 +61,8 @@ class Watchdog:
 
     def interrupt(self, ticket: int) -> None:
         def stop_it() -> None:
-            if self._cells[CLAIMED] == ticket and self.busy and self._stopping is None:
+            already = self._stopping is not None and self._stopping.ticket == ticket
+            if self._cells[CLAIMED] == ticket and self.busy and not already:
                 self._stop(board.FOR_USER)
 
         self.take_back(stop_it)

@@ -1,14 +1,13 @@
 """A map's side on the worker: running one batch of items."""
 
 import functools
-import hashlib
-import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 from workers.board import ARMED, EPOCH, ITEM
 from workers.context import Context
 from workers.errors import Requeue
+from workers.parallel import seeds
 from workers.running import Packed, Running, current_call
 from workers.wire import messages, pickling
 from workers.wire.failures import dumps_error, payload_error
@@ -31,10 +30,6 @@ Mishap = tuple[int, int, list[bytearray], Sequence[Anchor]]
 """An item's place in its batch, an outcome as for a call, and the parts and anchors of its pickled error."""
 
 
-def seed_of(seed: int, index: int) -> int:
-    return int.from_bytes(hashlib.blake2b(f"{seed}:{index}".encode(), digest_size=8).digest())
-
-
 def mishap_payload(mishap: Mishap) -> Payload:
     return Parcel([memoryview(part) for part in mishap[2]], mishap[3])
 
@@ -51,7 +46,7 @@ def run_batch(anchor: Anchor, items: Sequence[Any], indices: Sequence[int] | Non
     mishaps: list[Mishap] = []
     # An item with a `checkpoint` method, a timeout or a seed needs more than the bare loop.
     bare = call.timeout is None and recipe.seed is None and call.checkpoint is None and not _has_checkpoint(recipe.f)
-    run = _bare_loop if bare else _careful_loop
+    run = _bare_loop if bare else _careful_loop if recipe.seed is None else seeds.restoring()(_careful_loop)
     remaining = iter(items)
     while True:
         try:
@@ -110,23 +105,8 @@ def _careful_loop(
             if call.cells[EPOCH] != call.epoch:
                 return
         if recipe.seed is not None and indices is not None:
-            call.seed = seed_of(recipe.seed, indices[at])
-            _seed_generators(call.seed)
+            call.seed = seeds.seed_item(recipe.seed, indices[at])
         values.append(call.call(recipe.f, item if recipe.star else (item,), {}))
-
-
-def _seed_generators(seed: int) -> None:
-    global _seed_numpy
-    random.seed(seed)
-    if _seed_numpy is None:
-        try:  # imported even if the function has not yet, since it may
-            from numpy.random import seed as _seed_numpy
-        except ImportError:
-            _seed_numpy = len
-    _seed_numpy([seed & 0xFFFFFFFF, seed >> 32])
-
-
-_seed_numpy: Any = None
 
 
 def _fold(reducer: Callable[[Any, Any], Any], values: list[Any]) -> list[Any]:

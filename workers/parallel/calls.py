@@ -46,6 +46,7 @@ def remote_call_fetch(
         return future.result()
     except BaseException:
         future.interrupt()
+        future._exception = None  # its traceback holds the future, and that cycle would keep the arguments alive
         raise
 
 

@@ -1,18 +1,24 @@
 """Channels: queues that any process can use. Their items wait in the driver."""
 
+import concurrent.futures
+import math
 import operator
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar, cast
 
-from workers.context import Context, current
-from workers.errors import ChannelClosed
+from workers.context import current
+from workers.errors import ChannelClosed, PayloadError
+from workers.parallel.holders import Holder
 from workers.parallel.packing import pack_value, unpack_value
-from workers.wire.parcel import Anchor, Payload, private_copy
+from workers.waits import result_of
+from workers.waits import result_of
+from workers.wire.parcel import private_copy
 
 T = TypeVar("T")
+_SETTLE_SECONDS = 1.0
 
 
-class RemoteChannel(Generic[T]):
+class RemoteChannel(Holder, Generic[T]):
     """A first-in, first-out queue of up to `capacity` items, which can be passed to any process of the cluster.
 
     With capacity 0, `put` waits for a taker. Iterating takes items until the channel is closed and empty.
@@ -24,11 +30,7 @@ class RemoteChannel(Generic[T]):
     def __init__(self, capacity: int = 1) -> None:
         if operator.index(capacity) < 0:
             raise ValueError(f"capacity cannot be negative, as {capacity} is")
-        self._anchor: Anchor = current().ask("channel", operator.index(capacity))
-
-    @property
-    def _context(self) -> Context:
-        return cast(Context, self._anchor.context)
+        self._hold_first(current().ask("channel", operator.index(capacity)))
 
     def put(self, item: T, timeout: float | None = None) -> None:
         """Add a copy of `item`, waiting for room. Raises TimeoutError, ChannelClosed or pickle.PicklingError."""
@@ -36,12 +38,26 @@ class RemoteChannel(Generic[T]):
 
     def take(self, timeout: float | None = None) -> T:
         """Remove and return the oldest item, waiting for one. Raises TimeoutError or ChannelClosed."""
+        seconds, request = _seconds(timeout), None
+        try:
+            request = self._context.request("take", self._anchor, seconds, True)
+            return cast(T, unpack_value("The item", result_of(request)))
+        except BaseException as error:
+            unloadable = isinstance(error, PayloadError)  # put back, it would block the channel for good
+            if request is not None and not unloadable:
+                self._give_up(request)
+            raise
 
-        def restore(payload: Payload) -> None:
-            self._context.tell("restore", self._anchor, payload)
+    def _give_up(self, request: "concurrent.futures.Future[Any]") -> None:
+        """Withdraw a `take`, and return its item to the front if one came all the same."""
 
-        payload = self._context.ask("take", self._anchor, _seconds(timeout), True, undo=restore)
-        return cast(T, unpack_value("The item", payload))
+        def restore(done: "concurrent.futures.Future[Any]") -> None:
+            if done.exception() is None:
+                self._context.tell("restore", self._anchor, done.result())
+
+        request.add_done_callback(restore)
+        self._context.abandon(request)
+        concurrent.futures.wait([request], _SETTLE_SECONDS)  # so that no item put from now on goes its way first
 
     def peek(self, timeout: float | None = None) -> T:
         """Return the oldest item and leave it, waiting for one. Raises TimeoutError or ChannelClosed."""
@@ -60,12 +76,13 @@ class RemoteChannel(Generic[T]):
                 return
             yield item
 
-    def __deepcopy__(self, memo: Any) -> "RemoteChannel[T]":
-        return self
-
     def __repr__(self) -> str:
         return f"<RemoteChannel {self._anchor.key}>"
 
 
 def _seconds(timeout: float | None) -> float | None:
-    return None if timeout is None else float(timeout)
+    if timeout is None or timeout == math.inf:
+        return None
+    if isinstance(timeout, str) or not timeout >= 0:
+        raise ValueError(f"timeout must be a number of seconds from 0, not {timeout!r}")
+    return float(timeout)

@@ -1,12 +1,16 @@
 """Setting workers up, now and whenever one joins or restarts."""
 
 import contextlib
+import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from workers.context import DRIVER_ID, Context, Target, current
-from workers.parallel.packing import pack_call, unpack_outcome
+from workers.errors import WorkersError
+from workers.parallel.packing import pack_wrapped, unpack_outcome
+from workers.running import current_call
 from workers.wire import by_value, pickling
 from workers.wire.by_value import Home, Namespace
 from workers.wire.functions import global_names
@@ -19,7 +23,8 @@ def everywhere(f: Callable[..., T], /, *args: Any, **kwargs: Any) -> dict[int, T
     """Call `f` on every worker, and return the results by id. If no worker was ever added, it runs in the driver.
 
     Once it has succeeded on all, it is replayed on each later or restarted worker before that takes work. A global
-    that it assigns belongs to the worker from then on, and later calls see it.
+    that it assigns belongs to the worker from then on, and later calls see it. A worker that is removed or preempted
+    meanwhile is left out of the results.
 
     Raises:
         Exception: the first worker's error, with a note on each other that failed. It is then not replayed.
@@ -31,8 +36,9 @@ def everywhere(f: Callable[..., T], /, *args: Any, **kwargs: Any) -> dict[int, T
 def run_everywhere(
     context: Context, target: Target, f: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> dict[int, T]:
-    pack_call(f, (), {})  # for its clearer errors
-    function, arguments, _ = pack_call(_set_up, (f, args, kwargs), {})
+    if context.my_id != DRIVER_ID or context.serving() is not None:
+        raise WorkersError("Only the driver's own code can call everywhere: a worker would wait for itself.")
+    function, arguments, _ = pack_wrapped(_set_up, f, args, kwargs)
     results: dict[int, T] = {}
     if not context.ask("has_had_workers"):
         home = Home(vars(sys.modules["__main__"]))
@@ -42,8 +48,6 @@ def run_everywhere(
     errors: dict[int, Exception] = {}
     for worker, outcome, payload in context.ask("everywhere", function, arguments, target):
         try:
-            if outcome < 0:
-                raise pickling.loads(payload)
             results[worker] = unpack_outcome(outcome, payload, worker, None)
         except Exception as error:
             errors[worker] = error
@@ -57,8 +61,10 @@ def run_everywhere(
 
 
 def _set_up(f: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
-    assert pickling.namespace is not None
-    with _claiming_globals(pickling.namespace, f):
+    namespace, call = pickling.namespace, current_call()
+    assert namespace is not None and call is not None
+    call.functions.clear()  # some hold copies of globals that are about to change
+    with _claiming_globals(namespace, f), _claiming_module_globals(namespace, f):
         return f(*args, **kwargs)
 
 
@@ -66,8 +72,33 @@ def _set_up(f: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) 
 def _claiming_globals(namespace: Namespace, f: Any) -> Iterator[None]:
     before = dict(namespace.values)
     yield
-    if getattr(f, "__globals__", None) is namespace.values:  # even if it assigned the value that was there
+    # Values that merely arrived meanwhile, with a function that was loaded, are still the driver's.
+    arrived = {name for name, value in namespace.bound.items() if namespace.values.get(name, _UNSET) is value}
+    namespace.owned |= _changed(namespace.values, before) - arrived
+    if getattr(f := _plain(f), "__globals__", None) is namespace.values:  # even if it assigned the value that was there
         namespace.owned.update(global_names(f.__code__, "STORE_GLOBAL"))
-    for name, value in list(namespace.values.items()):
-        if value is not before.get(name, _UNSET) and value is not namespace.bound.get(name, _UNSET):
-            namespace.owned.add(name)
+
+
+@contextlib.contextmanager
+def _claiming_module_globals(namespace: Namespace, f: Any) -> Iterator[None]:
+    """For a function of another module than `__main__`, whose lambdas and closures bring copies of its globals."""
+    own = getattr(_plain(f), "__globals__", namespace.values)
+    module_name = own.get("__name__", "")
+    module = vars(sys.modules[module_name]) if module_name in sys.modules else own
+    homes = [] if own is namespace.values else [(home, dict(home)) for home in (module, own)]
+    yield
+    for home, before in homes:
+        for name in _changed(home, before):
+            module[name] = home[name]
+            namespace.owned_elsewhere.setdefault(module_name, {})[name] = module
+
+
+def _changed(values: dict[str, Any], before: dict[str, Any]) -> set[str]:
+    return {name for name, value in list(values.items()) if value is not before.get(name, _UNSET)}
+
+
+def _plain(f: Any) -> Any:
+    """The function behind partials and decorators."""
+    while isinstance(f, functools.partial):
+        f = f.func
+    return inspect.unwrap(f)

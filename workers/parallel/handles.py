@@ -2,27 +2,26 @@
 
 import contextlib
 import threading
+import types
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, cast
 
-from workers.context import DRIVER_ID, Context, current
-from workers.errors import WorkerLost
+from workers.context import DRIVER_ID, Context, Fault, Task, current
+from workers.errors import WorkerLost, WorkersError
 from workers.parallel import host_copy
-from workers.parallel.calls import submit
-from workers.parallel.packing import pack_call, pack_value, unpack_value
+from workers.parallel.holders import Holder
+from workers.parallel.packing import checked_timeout, error_of, pack_call, pack_value, pack_wrapped, unpack_value
 from workers.parallel.pool import Where, resolve
-from workers.wire.failures import dumps_error, loads_error
-from workers.wire.parcel import Anchor, Parcel, Payload
+from workers.running import Inline, current_call
+from workers.wire import messages, pickling
+from workers.wire.parcel import Anchor, Parcel, Payload, private_copy
 
 T = TypeVar("T")
 _MISSING = object()
 
 
-class Handle(Generic[T]):
+class Handle(Holder, Generic[T]):
     """Stands for a value. It can be passed to any process, and the value is freed when its last holder drops it."""
-
-    def __init__(self, anchor: Anchor) -> None:
-        self._anchor = anchor
 
     def get(self) -> T:
         """The value, fetched or built if this process does not have it yet.
@@ -31,18 +30,12 @@ class Handle(Generic[T]):
             WorkerLost: the value was kept on a worker whose runner is gone.
             Exception: whatever the factory, or the call that was to make it, raised.
         """
-        context = cast(Context, self._anchor.context)
+        context = self._context
         value = context.values.get(self._anchor.key, _MISSING)
         return cast(T, self._obtain(context) if value is _MISSING else value)
 
     def _obtain(self, context: Context) -> Any:
         raise NotImplementedError
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._anchor,)
-
-    def __deepcopy__(self, memo: object) -> "Handle[T]":
-        return self
 
     def __repr__(self) -> str:
         return f"<Handle {self._anchor.key}>"
@@ -72,7 +65,7 @@ class _Shared(Handle[T]):
                     own, parts = host_copy.attach(host_copy.Location(*location))
                     return Parcel(parts, parcel.anchors)
                 parcel = context.ask("fetch", self._anchor)
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):  # a private copy will do
                 own, parts = host_copy.publish(parcel)
                 return Parcel(parts, parcel.anchors)
             return parcel
@@ -86,20 +79,65 @@ class _Shared(Handle[T]):
 
 class _PerWorker(_Shared[T]):
     def _open(self, context: Context) -> Any:
-        factory, args, kwargs = unpack_value("The factory", context.ask("fetch", self._anchor))
+        payload = context.ask("fetch", self._anchor)
+        # The driver is given its own payload, which the factory must not change for the workers.
+        factory, args, kwargs = unpack_value(
+            "The factory", private_copy(payload) if context.my_id == DRIVER_ID else payload
+        )
         return factory(*args, **kwargs)
 
 
 class _Kept(Handle[T]):
     def _obtain(self, context: Context) -> Any:
-        made, payload = context.ask("fetch_kept", self._anchor)
-        if not made:
-            raise loads_error(payload)
-        if payload is not None:
-            return unpack_value("The kept value", payload)
+        kind, detail = self._fetch(context)
+        if kind == "run":
+            _Borrowed(self._anchor, *detail).run()
+            kind, detail = self._fetch(context)
+        if kind == "failed":
+            raise error_of(*detail)
+        if kind == "value":
+            return unpack_value("The kept value", detail)
         if self._anchor.key not in context.values:
             raise WorkerLost(f"The value kept on worker {context.my_id} was lost when its runner was replaced.")
         return context.values[self._anchor.key]
+
+    def _fetch(self, context: Context) -> Any:
+        def undo(answer: tuple[str, Any]) -> None:
+            if answer[0] == "run":
+                _Borrowed(self._anchor, *answer[1]).interrupted()
+
+        blocks_worker = threading.current_thread() is threading.main_thread()
+        return context.ask("fetch_kept", self._anchor, blocks_worker, context.serving(), undo=undo)
+
+
+class _Borrowed(Task):
+    """The call that makes a kept value, which the driver has handed to this worker to run inline."""
+
+    def __init__(self, anchor: Anchor, function: Payload, arguments: Payload, *options: Any) -> None:
+        super().__init__(function, arguments, None)
+        self.flags, self.timeout, self.checkpoint = options
+        self._anchor, self._context = anchor, cast(Context, anchor.context)
+
+    def run(self) -> None:
+        outer = current_call()
+        assert outer is not None
+        try:
+            Inline(outer.place, outer.namespace).run(self, self._context.my_id)
+        except BaseException:
+            self.interrupted()  # only the first word counts
+            raise
+
+    def interrupted(self) -> None:
+        error = WorkersError(
+            f"The call of remote_keep ran inside another on worker {self._context.my_id}, which was stopped."
+        )
+        self.failed(error, Fault.FINAL, 0)
+
+    def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
+        self._context.tell("settle", self._anchor, outcome, payload)
+
+    def failed(self, error: Exception, fault: Fault, item: int) -> None:
+        self.finished(messages.FAILED, pickling.dumps(error), 0)
 
 
 def share(value: T) -> Handle[T]:
@@ -110,7 +148,11 @@ def share(value: T) -> Handle[T]:
     Raises:
         pickle.PicklingError: `value` cannot be pickled.
     """
-    return _Shared(current().ask("share", pack_value("The shared value", value)))
+    return share_in(current(), value)
+
+
+def share_in(context: Context, value: T) -> Handle[T]:
+    return _Shared._first(context.ask("share", pack_value("The shared value", value)))
 
 
 def per_worker(factory: Callable[..., T], /, *args: Any, **kwargs: Any) -> Handle[T]:
@@ -120,7 +162,7 @@ def per_worker(factory: Callable[..., T], /, *args: Any, **kwargs: Any) -> Handl
         pickle.PicklingError: the factory or its arguments cannot be pickled. Its result need not be picklable.
     """
     pack_call(factory, (), {})  # for its clearer errors
-    return _PerWorker(current().ask("share", pack_value("An argument of the factory", (factory, args, kwargs))))
+    return _PerWorker._first(current().ask("share", pack_value("An argument of the factory", (factory, args, kwargs))))
 
 
 def remote_keep(
@@ -129,19 +171,33 @@ def remote_keep(
     """Like `remote_call`, but the result stays on its worker. Returns a handle at once.
 
     `get` waits for the call and raises its errors. On that worker it gives the object itself; elsewhere, a fresh copy.
+
+    Raises:
+        pickle.PicklingError: `f` or an argument cannot be sent. The result need not be picklable.
     """
     context, target = resolve(where)
+    timeout = checked_timeout(timeout)
     anchor = context.ask("keep")
+    call = pack_wrapped(_keep, f, args, kwargs, anchor)
+    borrowed = _Borrowed(anchor, *call, timeout, None)
+    if context.ask(
+        "make_kept", anchor, target, *call, timeout, undo=lambda lent: borrowed.interrupted() if lent else None
+    ):
+        borrowed.run()
+    return _Kept._first(anchor)
 
-    def on_failure(future: Any) -> None:
-        if (error := future.exception()) is not None:
-            context.tell("settle", anchor, 0, dumps_error(error, f"worker {future.worker}"))
 
-    submit(context, target, _keep, (anchor, f, args, kwargs), {}, timeout).add_done_callback(on_failure)
-    return _Kept(anchor)
+def _keep(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], anchor: Anchor) -> None:
+    cast(Context, anchor.context).values[anchor.key] = f(*args, **kwargs)
 
 
-def _keep(anchor: Anchor, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    context = cast(Context, anchor.context)
-    context.values[anchor.key] = f(*args, **kwargs)
-    context.tell("settle", anchor, context.my_id, None)
+def _checkpoint_keep(f: Any, args: tuple[Any, ...], kwargs: dict[str, Any], anchor: Anchor) -> object:
+    """Passes a warning on to `f`'s own `checkpoint` method, and keeps the result of what that names instead."""
+    method = getattr(f, "__submitit_checkpoint__", None) or getattr(f, "checkpoint", None)
+    if not callable(method) or isinstance(f, type) or (successor := method(*args, **kwargs)) is None:
+        return None
+    call = successor.function, tuple(successor.args), dict(successor.kwargs), anchor
+    return types.SimpleNamespace(function=_keep, args=call, kwargs={})
+
+
+vars(_keep)["checkpoint"] = _checkpoint_keep

@@ -27,17 +27,31 @@ def publish(parcel: Parcel) -> tuple[Location, list[memoryview]]:
     """Move the parcel's parts, which are left empty, into a new copy. Raises OSError, before harming them."""
     if sys.platform != "linux" or not hasattr(os, "memfd_create"):
         raise OSError("anonymous files need Linux")
+    import resource
+
     name = f"workers-{os.urandom(8).hex()}"
     sizes = tuple(map(len, parcel.parts))
+    if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < _offsets(sizes)[-1]:
+        raise OSError("`ulimit -f` also limits anonymous files")
     descriptor = os.memfd_create(name)
-    for part, offset in zip(parcel.parts, _offsets(sizes), strict=False):
-        for at in range(0, len(part), _STEP):
-            piece = part[at : at + _STEP]
-            if os.pwrite(descriptor, piece, offset + at) != len(piece):
-                raise MemoryError("there is no memory for the shared value")
-            if isinstance(part.obj, mmap.mmap):  # or this worker would hold the value twice for a moment
-                part.obj.madvise(mmap.MADV_DONTNEED, at, len(piece))
-    return _map(descriptor, name, sizes)
+    try:
+        for part, offset in zip(parcel.parts, _offsets(sizes), strict=False):
+            _move(part, descriptor, offset)
+        return _map(descriptor, name, sizes)
+    except BaseException as error:
+        os.close(descriptor)
+        if isinstance(error, OSError):  # the parts are already harmed
+            raise MemoryError(f"there is no room for the shared value: {error}") from error
+        raise
+
+
+def _move(part: memoryview, descriptor: int, offset: int) -> None:
+    for at in range(0, len(part), _STEP):
+        piece = part[at : at + _STEP]
+        if os.pwrite(descriptor, piece, offset + at) != len(piece):
+            raise OSError("a write fell short")
+        if isinstance(part.obj, mmap.mmap):  # or this worker would hold the value twice for a moment
+            part.obj.madvise(mmap.MADV_DONTNEED, at, len(piece))
 
 
 def attach(location: Location) -> tuple[Location, list[memoryview]]:

@@ -27,6 +27,8 @@ class Namespace:
         self.values = values
         self.owned: set[str] = set()
         """Names that an `everywhere` function assigned. The driver's values no longer replace them."""
+        self.owned_elsewhere: dict[str, dict[str, dict[str, Any]]] = {}
+        """The same for other modules: by module and name, the globals in which the worker's value is."""
         self.bound: dict[str, Any] = {}
         """The values last sent by the driver."""
 
@@ -75,7 +77,7 @@ def mend(value: Any, reduced: Any) -> Any:
             _defined_here.add(value)
         return make, arguments, (set_state, state), None, None, _set_class_state
     if value.__globals__.get("__name__") != "__main__":
-        return reduced
+        return make, arguments, (set_state, state), None, None, _set_other_function_state
     used = state[1]["__globals__"]
     for name in stays_home.keys() & used.keys():
         if used[name] is stays_home[name]:
@@ -101,6 +103,14 @@ def _set_class_state(cls: type, setter_and_state: tuple[Any, Any]) -> None:
         _defined_elsewhere.add(cls)
         set_state, state = setter_and_state
         set_state(cls, state)
+
+
+def _set_other_function_state(function: types.FunctionType, setter_and_state: tuple[Any, Any]) -> None:
+    set_state, state = setter_and_state
+    set_state(function, state)
+    if (namespace := loading.namespace) is not None and namespace.owned_elsewhere:
+        owned = namespace.owned_elsewhere.get(function.__globals__.get("__name__", ""), {})
+        function.__globals__.update({name: home[name] for name, home in owned.items() if name in home})
 
 
 def _make_main_function(make: Any, code: types.CodeType, module_globals: dict[str, Any], *rest: Any) -> Any:

@@ -1,0 +1,155 @@
+import os
+import time
+
+import pytest
+
+from tests.model.support import die, occupy
+from tests.support import run_script, wait_until
+from workers import (
+    ANY,
+    CallTimeout,
+    Executor,
+    RemoteChannel,
+    WorkerLost,
+    WorkerPool,
+    WorkersError,
+    add_workers,
+    my_id,
+    pmap,
+    remote_call,
+    remote_call_fetch,
+    remote_do,
+    remove_workers,
+    worker_ids,
+    worker_info,
+)
+
+pytestmark = pytest.mark.timeout(60)
+
+
+def hop(*route):
+    return [my_id(), *(remote_call_fetch(hop, *route) if route else [])]
+
+
+def fibonacci(n):
+    return n if n < 2 else sum(pmap(fibonacci, [n - 1, n - 2]))
+
+
+def test_any_process_calls_any_other(pair):
+    add_workers(1)
+    assert hop(2, 3, 4) == [1, 2, 3, 4]
+    assert hop(2, 1, 3, 1, 1) == [1, 2, 1, 3, 1, 1]
+    assert remote_call_fetch(remote_call_fetch, 2, os.getpid, 1) == os.getpid()
+    assert remote_call_fetch(worker_ids, 3) == [2, 3, 4]
+
+
+@pytest.mark.parametrize("where", [1, 2, 3, ANY])
+def test_nested_calls_have_keywords_errors_and_timeouts(pair, where):
+    def nested():
+        channel = RemoteChannel()
+        remote_do(channel.put, where, item="done")
+        with pytest.raises(ZeroDivisionError):
+            remote_call_fetch(divmod, where, 1, 0)
+        if where != 1:
+            with pytest.raises(CallTimeout):
+                remote_call_fetch(time.sleep, where, 60, timeout=0.1)
+        return remote_call(dict, where, a=1).result(), channel.take()
+
+    assert remote_call_fetch(nested, 2) == ({"a": 1}, "done")
+
+
+def test_a_nested_future_knows_its_worker_and_output(pair):
+    def nested():
+        future = remote_call(print, 3, "from three")
+        future.result()
+        return future.worker, future.logs
+
+    assert remote_call_fetch(nested, 2) == (3, "from three\n")
+
+
+def test_a_call_runs_inline_only_when_no_worker_of_its_pool_is_free(pair):
+    assert hop(2, 2, 2) == [1, 2, 2, 2]
+    assert hop(2, ANY) == [1, 2, 3]
+    occupy(3)
+    assert hop(2, ANY) == hop(2, pair) == hop(2, WorkerPool([3])) == [1, 2, 2]
+
+
+def test_a_waiting_runner_starts_no_unrelated_call(pair):
+    gate = RemoteChannel(0)
+    outer = remote_call(remote_call_fetch, 2, lambda: (gate.take(), gate.take()), 3)
+    gate.put("it waits")
+    unrelated = remote_call(my_id, 2)
+    with pytest.raises(TimeoutError):
+        unrelated.result(0.5)
+    gate.put("go on")
+    assert (outer.result(30), unrelated.result(30)) == (("it waits", "go on"), 2)
+
+
+def test_maps_and_executors_nest_to_any_depth(pair):
+    assert pmap(fibonacci, range(9)) == [0, 1, 1, 2, 3, 5, 8, 13, 21]
+    assert pmap(lambda n: sum(Executor().map(abs, range(n))), range(6)) == [0, 0, 1, 3, 6, 10]
+
+
+def test_a_map_on_a_worker_uses_all_of_its_pool_and_no_others(pair):
+    others = add_workers(2)
+    used = remote_call_fetch(lambda: pmap(lambda _: time.sleep(0.01) or my_id(), range(30), pool=others), 2)
+    assert set(used) == {4, 5}
+
+
+@pytest.mark.parametrize(("route", "members"), [((2, 3, 2), "23"), ((2, 1, 2), "12"), ((2, 3, 1, 2), "123")])
+def test_a_cycle_is_named_and_the_workers_go_on(pair, route, members):
+    with pytest.raises(WorkersError, match=f"cycle of waits, ([{members}] -> ){{{len(members)}}}[{members}]"):
+        hop(*route)
+    assert hop(3, 2) == [1, 3, 2]
+
+
+def test_cycles_through_maps_pools_and_crossing_calls_are_seen(pair):
+    with pytest.raises(WorkersError, match="cycle of waits"):
+        remote_call_fetch(lambda: pmap(hop, [2], pool=WorkerPool([3])), 2)
+    with pytest.raises(WorkersError, match="cycle of waits"):
+        hop(2, 1, WorkerPool([2]))
+    meeting = RemoteChannel(0)
+    crossing = [remote_call(lambda: (meeting.put(0), hop(3)), 2), remote_call(lambda: (meeting.take(), hop(2)), 3)]
+    assert sorted("cycle" in str(future.exception(30)) for future in crossing) == [False, True]
+
+
+def test_a_long_wait_that_can_end_is_no_cycle(pair):
+    release = occupy(3)
+    waiting = remote_call(remote_call_fetch, 2, hop, 1, ANY)
+    with pytest.raises(TimeoutError):
+        waiting.result(0.8)
+    release()
+    assert waiting.result(30) == [1, 3]
+
+
+def test_a_loss_at_either_end_is_noticed_at_the_other(pair):
+    with pytest.raises(WorkerLost, match="Worker 3"):
+        remote_call_fetch(remote_call_fetch, 2, die, 3)
+    started = RemoteChannel()
+    remote_call(remote_call_fetch, 2, lambda: (started.put(None), time.sleep(600)), 3)
+    started.take(30)
+    remove_workers(2)
+    assert remote_call(my_id, 3).result(30) == 3
+    wait_until(lambda: worker_info(2).state == "removed")
+
+
+def test_a_worker_cannot_add_or_remove_workers(pair):
+    for change in (add_workers, remove_workers):
+        with pytest.raises(WorkersError, match="Only the driver"):
+            remote_call_fetch(change, 2, 3)
+
+
+def test_a_call_to_the_driver_sees_its_live_globals(tmp_path):
+    script = """
+        from workers import *
+
+        seen = []
+
+        def report(x):
+            seen.append(x)
+
+        add_workers(2)
+        pmap(lambda x: remote_call_fetch(report, 1, x), range(10))
+        assert sorted(seen) == list(range(10)), seen
+    """
+    run_script(tmp_path, script)

@@ -1,0 +1,60 @@
+"""A handle that is a global of the user's script reaches workers as their global too, and would stay there for ever.
+
+So once the driver has dropped a handle, each worker that still holds it when it has nothing to do is asked to look.
+"""
+
+import weakref
+from typing import TYPE_CHECKING
+
+from workers.context import Fault, Task
+from workers.parallel.holders import drop_globals
+from workers.parallel.packing import pack_call
+from workers.wire.parcel import Anchor, Payload
+
+if TYPE_CHECKING:
+    from workers.driver.hub import Hub
+
+_INTERVAL = 0.25
+
+
+class _Sweep(Task):
+    """Nobody waits for it, and a runner that dies instead holds nothing either."""
+
+    def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
+        pass
+
+    def failed(self, error: Exception, fault: Fault, item: int) -> None:
+        pass
+
+
+class Sweeper:
+    def __init__(self, hub: "Hub") -> None:
+        self._hub = hub
+        self._asked: weakref.WeakKeyDictionary[Anchor, set[int]] = weakref.WeakKeyDictionary()
+        """For each dropped object that is still alive, the workers that have looked."""
+        self._due = False
+
+    def dropped(self, anchor: Anchor) -> None:
+        self._asked[anchor] = set()
+        self._schedule()
+
+    def _schedule(self) -> None:
+        if not self._due:
+            self._due = True
+            self._hub.io.loop.call_later(_INTERVAL, self._sweep)
+
+    def _sweep(self) -> None:
+        self._due = False
+        workers = self._hub.workers.values()
+        idle = [worker for worker in workers if not worker.busy]
+        for worker in idle:
+            held = [anchor for anchor in worker.holdings if worker.id not in self._asked.get(anchor, {worker.id})]
+            for anchor in held:
+                self._asked[anchor].add(worker.id)
+            if held:
+                function, arguments, _ = pack_call(drop_globals, ([anchor.key for anchor in held],), {})
+                self._hub.dispatcher.submit(_Sweep(function, arguments, worker.id))
+        if self._asked and (len(idle) < len(workers) or self._hub.dispatcher.queues):
+            self._schedule()
+        else:
+            self._asked.clear()
