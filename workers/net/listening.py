@@ -44,9 +44,13 @@ class Binding(NamedTuple):
         interfaces = _interfaces()
         host = next(iter(interfaces.get(self.place, ())), self.place)
         try:
-            return listen_on(host, self.ports), [host]
+            if interfaces.get(self.place) == []:
+                raise OSError("it has no address")
+            found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+            address = min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0]
+            return listen_on(str(address), self.ports), [host]
         except OSError as error:
-            known = "; ".join(f"{name} ({', '.join(hosts)})" for name, hosts in interfaces.items())
+            known = "; ".join(f"{name} ({', '.join(hosts)})" for name, hosts in interfaces.items() if hosts)
             raise OSError(f"cannot listen on {self.place}: {error}. This machine has: {known}") from error
 
 
@@ -63,6 +67,8 @@ def listen_on(host: str, ports: range = range(1)) -> socket.socket:
         else:
             sock.setblocking(False)
             return sock
+    if len(ports) == 1:
+        raise OSError(f"port {ports[0]} is not free. Give Cluster(listen=) a range of ports.")
     raise OSError(f"no port from {ports[0]} to {ports[-1]} is free")
 
 
@@ -71,7 +77,7 @@ def _interfaces() -> dict[str, list[str]]:
     import ifaddr
 
     found = {}
-    for adapter in ifaddr.get_adapters():
+    for adapter in ifaddr.get_adapters(include_unconfigured=True):
         addresses = [ipaddress.ip_address(ip.ip if isinstance(ip.ip, str) else ip.ip[0]) for ip in adapter.ips]
         usable = [address for address in addresses if not (address.version == 6 and address.is_link_local)]
         found[adapter.nice_name] = [str(address) for address in sorted(usable, key=lambda address: address.version)]

@@ -21,6 +21,7 @@ _LISTEN_AFTER = 1.5
 _REPEAT_ANNOUNCEMENT = 10.0
 _HANDSHAKE_SECONDS = 30.0
 _BY_HAND_SECONDS = 30.0
+_LOOKUP_SECONDS = 2.0
 _MAX_STRANGERS = 32
 
 
@@ -35,7 +36,7 @@ class _Search:
         self._cookie = cookie
         self._identity = identity
         self._outcomes = {str(endpoint): "no answer" for endpoint in endpoints}
-        self._refusal: Refused | None = None
+        self._refusals: dict[Endpoint, Refused] = {}
         self._turn = asyncio.Lock()
         self._joined: asyncio.Future[Link] = asyncio.get_running_loop().create_future()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -47,7 +48,7 @@ class _Search:
         try:
             async with asyncio.timeout(_BY_HAND_SECONDS if patience is None else patience):
                 await self._until(dialled, _LISTEN_AFTER if reversible else None)
-                if reversible and not self._joined.done() and self._refusal is None:
+                if reversible and not self._joined.done() and not self._is_unwanted():
                     await self._until(self._start(self._listen()), None)
         except TimeoutError:
             pass
@@ -56,9 +57,14 @@ class _Search:
                 task.cancel()
         if self._joined.done():
             return self._joined.result()
-        if self._refusal is not None:
-            raise LaunchError(f"The worker on {self._identity.host} cannot join: {self._refusal}")
+        if refusals := [str(self._refusals[endpoint]) for endpoint in self._endpoints if endpoint in self._refusals]:
+            others = "" if self._is_unwanted() else f" {self._tried()}"
+            raise LaunchError(f"The worker on {self._identity.host} cannot join: {refusals[0]}{others}")
         raise LaunchError(f"The worker on {self._identity.host} could not reach the driver. {self._tried()}")
+
+    def _is_unwanted(self) -> bool:
+        """One refusal among many is not enough: an address such as 127.0.0.1 may lead to someone else's driver."""
+        return self._refusals.keys() == set(self._endpoints)
 
     def _tried(self) -> str:
         return "It tried " + ", ".join(f"{address} ({outcome})" for address, outcome in self._outcomes.items()) + "."
@@ -81,13 +87,14 @@ class _Search:
         except (OSError, ProtocolError, Refused) as error:
             self._outcomes[str(endpoint)] = describe_failure(error)
             if isinstance(error, Refused):
-                self._refusal = error
+                self._refusals[endpoint] = error
 
     async def _listen(self) -> None:
+        hosts = await self._own_hosts()
         with listen_on("") as listener:
             port = listener.getsockname()[1]
-            line = announcement(Endpoint(host, port) for host in self._own_hosts())
-            while self._refusal is None:
+            line = announcement(Endpoint(host, port) for host in hosts)
+            while not self._is_unwanted():
                 # One write, so that the lines of several tasks do not mix.
                 os.write(1, f"hpc-workers on {self._identity.host}: {self._tried()}\n{line}\n".encode())
                 with contextlib.suppress(TimeoutError):
@@ -111,15 +118,17 @@ class _Search:
             if isinstance(error, Refused):
                 print(f"hpc-workers on {self._identity.host}: {error}", flush=True)
 
-    def _own_hosts(self) -> list[str]:
+    async def _own_hosts(self) -> list[str]:
         """The addresses that face the driver, and the host's name. Connecting a UDP socket sends nothing."""
         hosts = []
         for endpoint in self._endpoints:
-            with contextlib.suppress(OSError, ValueError):
-                version = ipaddress.ip_address(endpoint.host).version
-                with socket.socket(socket.AF_INET6 if version == 6 else socket.AF_INET, socket.SOCK_DGRAM) as probe:
-                    probe.connect(endpoint)
-                    hosts.append(probe.getsockname()[0])
+            for family in (socket.AF_INET, socket.AF_INET6):
+                with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+                    probe.setblocking(False)
+                    if _family_of(endpoint.host) in (family, None):
+                        connecting = asyncio.get_running_loop().sock_connect(probe, endpoint)
+                        await asyncio.wait_for(connecting, _LOOKUP_SECONDS)
+                        hosts.append(probe.getsockname()[0])
         outward = [host for host in hosts if not ipaddress.ip_address(host).is_loopback]
         return [*dict.fromkeys(outward), self._identity.host]
 
@@ -140,6 +149,14 @@ class _Search:
         except BaseException:
             link.abort()
             raise
+
+
+def _family_of(host: str) -> socket.AddressFamily | None:
+    """None for a name, which may have addresses of either."""
+    try:
+        return socket.AF_INET6 if ipaddress.ip_address(host).version == 6 else socket.AF_INET
+    except ValueError:
+        return None
 
 
 async def _all_done(tasks: list[asyncio.Task[None]]) -> None:
