@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # workers.shipping is imported inside the methods: that way it loads while the first workers are starting.
 
+_PUSH_SECONDS = 30
+
 
 class Contents(NamedTuple):
     packages: Payload
@@ -131,7 +133,7 @@ class Code:
         async def push() -> None:
             self._hub.replay.run_first(*call)
 
-        with contextlib.suppress(WorkersError):  # it is closed
+        with contextlib.suppress(WorkersError, TimeoutError):  # it is closed, or closing
             pushed = self._hub.on_loop(lambda: self._hub.io.spawn(push()))
             if asyncio._get_running_loop() is not self._hub.io.loop:
-                pushed.result()
+                pushed.result(_PUSH_SECONDS)

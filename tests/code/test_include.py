@@ -1,0 +1,74 @@
+"""`include=` sends packages and data files."""
+
+import os
+
+import pytest
+
+from managers import LocalManager
+from tests.fixtures.far import write_files
+from workers import LaunchError, add_workers, worker_ids
+
+
+def test_files_and_folders_are_opened_by_their_relative_paths(project, tmp_path):
+    project.write({"in put/a $b.txt": "a", "in put/deep/c.txt": "c", "bin/tool": "#!/bin/sh\necho ran", "unsent": ""})
+    (project.folder / "bin/tool").chmod(0o755)
+    (project.folder / "in put/deep/circle").symlink_to("..")
+    (tmp_path / "outside.txt").write_text("outside")
+    project.run("""
+        import subprocess
+        group = add_workers(far(2, include=["in put/", pathlib.Path("bin/tool").absolute(), "../outside.txt"]))
+        texts = pmap(lambda name: open(name).read(), ["in put/a $b.txt", "in put/deep/c.txt", "outside.txt"])
+        assert texts == ["a", "c", "outside"]
+        assert fetch(subprocess.check_output, group, "bin/tool") == b"ran\\n"
+    """)
+    assert sorted(os.listdir(project.far_folder)) == ["bin", "in put", "outside.txt"]
+
+
+def test_a_file_sent_earlier_is_replaced_but_never_one_of_the_users(project):
+    project.run(f"""
+        for text in "first", "second":
+            pathlib.Path("data.txt").write_text(text)
+            assert fetch(lambda: open("data.txt").read(), add_workers(far(include="data.txt"))) == text
+        pathlib.Path({str(project.far_folder / "data.txt")!r}).write_text("the user's")
+        error = error_of(add_workers, far(include="data.txt"))
+        assert isinstance(error, LaunchError) and "does not overwrite" in str(error), error
+    """)
+    assert (project.far_folder / "data.txt").read_text() == "the user's"
+
+
+def test_packages_come_with_their_data_and_their_version(project):
+    project.write({
+        "mine/__init__.py": "import pathlib\ndef read(): return (pathlib.Path(__file__).parent / 'k.txt').read_text()",
+        "mine/k.txt": "k",
+    })  # fmt: skip
+    write_files(project.far_folder, {"mine/__init__.py": "# an older checkout"})
+    project.run("""
+        import importlib.metadata, mine, tqdm
+        group = add_workers(far(include=["mine", "tqdm"]))
+        for _ in range(2):
+            assert fetch(mine.read, group) == "k"
+            assert fetch(lambda: list(tqdm.tqdm([1], disable=True)), group) == [1]
+            assert fetch(importlib.metadata.version, group, "tqdm") == tqdm.__version__
+            error_of(fetch, os._exit, group, 1)
+    """)
+    assert (project.far_folder / "mine/__init__.py").read_text() == "# an older checkout"
+
+
+@pytest.mark.parametrize(
+    ("include", "complaint"),
+    [
+        ("nope.csv", "neither a file or folder .* nor a package"),
+        ("tqdm.csv", "neither a file or folder"),
+        ([""], "neither a file or folder"),
+        ("psutil", "not pure Python"),
+        ("huge", "over the limit of 100 MiB"),
+        (["../a/same", "../b/same"], "would send both"),
+    ],
+)
+def test_what_cannot_be_sent_is_refused_before_the_launch(cluster, tmp_path, monkeypatch, include, complaint):
+    write_files(tmp_path, {"here/huge": "", "a/same": "a", "b/same": "b"})
+    monkeypatch.chdir(tmp_path / "here")
+    os.truncate("huge", 101 << 20)
+    with pytest.raises(LaunchError, match=complaint):
+        add_workers(LocalManager(1, include=include))
+    assert not worker_ids()

@@ -1,0 +1,144 @@
+"""Workers run the version that the driver has imported."""
+
+import textwrap
+
+HELPER = """
+    import functools
+
+    def value():
+        return 1
+
+    @functools.cache
+    def cached():
+        return 1
+
+    class Base:
+        def value(self):
+            return 1
+"""
+USER = """
+    from helper import Base, cached, value
+    STATE = None
+
+    class Derived(Base):
+        pass
+
+    def values():
+        return value(), cached(), Derived().value()
+"""
+EDIT = """
+def edit(name, old, new):
+    path = pathlib.Path(name)
+    path.write_text(path.read_text().replace(old, new))
+
+def on_all(function):
+    return {fetch(function, id) for id in workers.worker_ids()}
+
+sys.dont_write_bytecode = True  # or the driver itself could miss so quick an edit
+"""
+
+
+def run(project, source):
+    project.write({"helper.py": HELPER, "user.py": USER})
+    return project.run(EDIT + textwrap.dedent(source))
+
+
+def test_a_reload_reaches_every_worker_before_the_next_call(project):
+    source = """
+        import helper, user
+        add_workers(far()), add_workers(1)
+        everywhere(lambda: setattr(user, "STATE", "kept"))
+        for n in range(1, 6):
+            assert on_all(user.values) == {(n, n, n)}
+            edit("helper.py", f"return {n}", f"return {n + 1}")
+            importlib.reload(helper)
+            calls = [remote_call(helper.value, id) for id in workers.worker_ids() * 20]
+            assert {call.result() for call in calls} == {n + 1}
+        assert on_all(lambda: user.STATE) == {"kept"}
+        assert fetch(helper.value, add_workers(far())) == 6
+    """
+    assert run(project, source).stderr == ""
+
+
+def test_an_edit_without_a_reload_reaches_no_worker_and_is_reported(project):
+    source = """
+        import helper
+        early = add_workers(1)
+        import user
+        edit("helper.py", "return 1", "return 2")
+        edit("user.py", "return value()", "return 5")
+        add_workers(far()), add_workers(1)
+        error_of(fetch, os._exit, early, 1)
+        assert on_all(user.values) == {(1, 1, 1)}
+    """
+    assert run(project, source).stderr.count("helper.py has changed since it was imported") == 1
+
+
+def test_modules_that_are_dropped_and_imported_again_follow(project):
+    project.write({"pkg/__init__.py": "from .part import K\ndef value(): return K", "pkg/part.py": "K = 1"})
+    source = """
+        import pkg
+        add_workers(far())
+        assert on_all(pkg.value) == {1}
+        edit("pkg/part.py", "1", "2")
+        del sys.modules["pkg"], sys.modules["pkg.part"]
+        import pkg
+        assert on_all(pkg.value) == {2}
+    """
+    run(project, source)
+
+
+def test_a_module_that_only_workers_import_follows_the_disk_after_a_failure_or_at_add_workers(project):
+    project.write({"lazy.py": "K = 1 / 0"})
+    source = """
+        def value():
+            import lazy
+            return lazy.K
+
+        group = add_workers(far())
+        assert isinstance(error_of(fetch, value, group), ZeroDivisionError)
+        edit("lazy.py", "1 / 0", "1")
+        assert on_all(value) == {1}
+        edit("lazy.py", "1", "2")
+        add_workers(1)
+        assert on_all(value) == {2}
+    """
+    run(project, source)
+
+
+def test_a_reload_that_fails_costs_no_worker_and_never_leaves_the_old_code(project):
+    source = """
+        import helper
+        group = add_workers(far())
+        assert on_all(helper.value) == {1}
+        edit("helper.py", "import functools", "import functools (")
+        assert isinstance(error_of(importlib.reload, helper), SyntaxError)
+        assert on_all(helper.value) == {1}
+        edit("helper.py", "import functools (", "import functools; open('user.py').close()")
+        importlib.reload(helper)
+        assert "FileNotFoundError" in str(error_of(fetch, helper.value, group))
+        edit("helper.py", "; open('user.py').close()", "")
+        importlib.reload(helper)
+        assert on_all(helper.value) == {1}
+    """
+    assert "helper could not be reloaded" in run(project, source).stderr
+
+
+def test_ipythons_autoreload_is_followed(project, tmp_path):
+    source = f"""
+        os.environ["IPYTHONDIR"] = {str(tmp_path / "ipython")!r}
+        from IPython.core.interactiveshell import InteractiveShell
+        shell = InteractiveShell.instance(user_ns=dict(globals()))
+        for cell in [
+            "add_workers(far())",
+            "%load_ext autoreload",
+            "%autoreload 2",
+            "import helper, user",
+            "assert on_all(helper.value) == {{1}} and on_all(user.values) == {{(1, 1, 1)}}",
+            "edit('helper.py', 'return 1', 'return 2'); os.utime('helper.py', (0, os.stat('helper.py').st_mtime + 5))",
+            "assert helper.value() == 2",
+            "assert on_all(helper.value) == {{2}} and on_all(user.values) == {{(2, 2, 2)}}",
+        ]:
+            shell.run_cell(cell).raise_error()
+    """
+    run(project, source)
