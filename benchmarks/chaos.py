@@ -1,0 +1,135 @@
+"""Maps on a private Slurm, while runners, supervisors and jobs are killed, links cut and the controller restarted.
+
+Fails unless every result is right and comes once, nothing hangs, every loss is made good, and nothing is left.
+The seed fixes the order of the faults and the pauses between them; what they hit also depends on timing. Needs root.
+"""
+
+import argparse
+import faulthandler
+import itertools
+import os
+import random
+import shutil
+import sys
+import time
+from collections import Counter
+
+import psutil
+import pytest
+
+from benchmarks import page
+from benchmarks.faults import KINDS, Faults, Missed
+from benchmarks.network import loopback_only, restart_in_namespace
+from benchmarks.workload import Workload
+from managers import SlurmManager
+from tests.support.slurm_lab import slurm_lab
+from workers import Cluster, add_workers, worker_ids, worker_info
+
+MODES = ("srun", "sbatch", "array")
+GROUP_SIZE = 2
+LIVENESS = 4
+HANG_SECONDS = 90
+
+
+def await_(what, condition, workload=None, seconds=HANG_SECONDS):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if workload and workload.error:
+            raise workload.error
+        if time.monotonic() > deadline:
+            faulthandler.dump_traceback()
+            raise SystemExit(f"FAILED: still waiting after {seconds} s for {what}")
+        time.sleep(0.05)
+
+
+def deal(generator, count):
+    """Shuffled decks, so that even a short run has every kind of fault."""
+    decks = (generator.sample(KINDS, len(KINDS)) for _ in itertools.count())
+    return [(fault, generator.random()) for fault in itertools.islice(itertools.chain.from_iterable(decks), count)]
+
+
+def strike(fault, faults, groups, generator):
+    """Whether it found a victim."""
+    victims = [(group, info) for group in groups for info in map(worker_info, group) if info.state == "ready"]
+    if len(victims) < 2:
+        return False
+    group, worker = generator.choice(victims)
+    try:
+        fault(faults, group, worker)
+    except (Missed, psutil.NoSuchProcess):
+        return False
+    print(f"{time.strftime('%X')} {fault.__name__}: worker {worker.id}, job {worker.job}", file=sys.stderr)
+    return True
+
+
+def torment(faults, workload, plan, generator):
+    groups = [add_workers(SlurmManager(GROUP_SIZE, mode, replace=True, time="30m")) for mode in MODES]
+    workload.start()
+    for fault, pause in plan:
+        faulthandler.dump_traceback_later(3 * HANG_SECONDS, exit=True)  # for a hang in this very thread
+        await_("another result", lambda before=workload.delivered: workload.delivered > before, workload)
+        time.sleep(pause)
+        workload.blind_faults += fault is not Faults.kill_runner
+        await_("a victim", lambda fault=fault: strike(fault, faults, groups, generator), workload)
+    workload.finish.set()
+    await_("the last map", lambda: not workload.is_alive())
+    if workload.error:
+        raise workload.error
+
+    def whole():
+        return all(len(group) == GROUP_SIZE for group in groups)
+
+    await_("every group to have its size again", whole)
+    return max(worker_ids()) - 1
+
+
+def run(seed, count):
+    generator = random.Random(seed)
+    plan = deal(generator, count)
+    with slurm_lab() as lab, Faults(lab, GROUP_SIZE) as faults:
+        os.environ.update(lab.env)
+        daemons, helpers = faults.on_nodes(), set(psutil.Process().children(recursive=True))
+        workload, started = Workload(lab.scratch / "runs"), time.monotonic()
+        with Cluster(listen="127.0.0.1", liveness=LIVENESS):
+            joined = torment(faults, workload, plan, generator)
+        seconds = time.monotonic() - started
+
+        def nothing_left():
+            return not (lab.queue() or faults.on_nodes() - daemons or {*psutil.Process().children()} - helpers)
+
+        await_("jobs and processes to be gone", nothing_left, seconds=15)
+        repeated = sum(runs > 1 for runs in workload.runs().values())
+    faulthandler.cancel_dump_traceback_later()
+    if workload.unexplained:
+        raise SystemExit(f"FAILED: items {workload.unexplained} were given up, though they did not meet two faults")
+    kinds = Counter(fault.__name__.replace("_", " ") for fault, _ in plan)
+    tally = ", ".join(f"{name} {times}" for name, times in kinds.most_common())
+    return page.paragraph(
+        f"Seed {seed}: {count} faults in {seconds:.0f} s ({tally})."
+        f" {workload.maps} maps on {joined} workers, {len(MODES) * GROUP_SIZE} at a time, gave {workload.delivered:,}"
+        f" results, each right and delivered once. Items that began more than once: {repeated:,}. Items that were"
+        f" running at two faults, so failed with `WorkerLost` and were mapped again: {len(workload.given_up)}."
+        " Every group regained its size, and no job or process was left."
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="make chaos ARGS=...", description=__doc__)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--faults", type=int, default=10 * len(KINDS), help="default: %(default)s")
+    parser.add_argument("--write", action="store_true", help="put the outcome in docs/performance.md")
+    arguments = parser.parse_args()
+    restart_in_namespace()
+    if not (loopback_only() and shutil.which("nft", path=f"{os.environ['PATH']}:/usr/sbin")):
+        raise SystemExit("Cutting links needs a network namespace, and so root, and `apt install nftables`.")
+    try:
+        outcome = run(arguments.seed, arguments.faults)
+    except pytest.skip.Exception as skip:
+        raise SystemExit(f"Cannot start Slurm: {skip.msg}") from None
+    print(outcome)
+    if arguments.write:
+        page.write_section("chaos", outcome)
+
+
+if __name__ == "__main__":
+    main()

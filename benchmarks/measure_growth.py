@@ -1,0 +1,96 @@
+"""What one size costs the driver: `python -m benchmarks.measure_growth real|simulated|items SIZE IDLE_SECONDS`."""
+
+import os
+import resource
+import subprocess
+import sys
+import time
+
+import psutil
+
+from benchmarks.measure import report
+from benchmarks.processes import percent_of_a_core
+from benchmarks.simulated import ANSWER
+from managers import ExternalManager
+from workers import ANY, Cluster, add_workers, pimap, pmap, remote_call, remote_call_fetch, worker_ids
+
+_SIMULATORS = 2
+_CALLS, _LONE_CALLS, _NAPS = 20_000, 2000, 4000
+
+
+def answer():
+    return ANSWER
+
+
+def nap(number):
+    time.sleep(0.02)
+    return number
+
+
+def cost(action, count):
+    """The driver's CPU seconds, and the seconds that pass, for each of the `count` things that `action` does."""
+    used, started = time.process_time(), time.monotonic()
+    action()
+    return (time.process_time() - used) / count, (time.monotonic() - started) / count
+
+
+def check(condition):
+    if not condition:
+        raise SystemExit("a result was wrong, or a worker was lost")
+
+
+def burst():
+    check(all(future.result() == ANSWER for future in [remote_call(answer, ANY) for _ in range(_CALLS)]))
+
+
+def one_by_one():
+    check(all(remote_call_fetch(answer, ANY) == ANSWER for _ in range(_LONE_CALLS)))
+
+
+def add_simulated(count):
+    group = add_workers(manager := ExternalManager())
+    argv = [sys.executable, "-m", "benchmarks.simulated", manager.address, str(count // _SIMULATORS)]
+    for _ in range(_SIMULATORS):
+        with subprocess.Popen(argv, stdin=subprocess.PIPE, text=True).stdin as secret:
+            secret.write(manager.cookie)
+    group.wait(count)
+
+
+def many_workers(add, count, idle_seconds):
+    with Cluster(listen="127.0.0.1"):  # so that imports are not charged to the workers
+        add(2)
+    with Cluster(listen="127.0.0.1") as cluster:
+        before = psutil.Process().memory_info().rss
+        used, passed = cost(lambda: add(count), count)
+        report("join", 1e3 * used)
+        report("join-time", passed * count)
+        report("memory", (psutil.Process().memory_info().rss - before) / count / 1024)
+        for future in [remote_call(answer, worker) for worker in worker_ids()]:
+            future.result()
+        used, passed = sorted(cost(burst, _CALLS) for _ in range(3))[1]
+        report("burst", 1e6 * used)
+        report("rate", 1 / passed)
+        report("lone", 1e6 * cost(one_by_one, _LONE_CALLS)[0])
+        if add is add_workers:
+            pmap(nap, range(2 * count))
+            naps = min(_NAPS, 80 * count)
+            report("item", 1e6 * cost(lambda: check(pmap(nap, range(naps)) == list(range(naps))), naps)[0])
+        report("idle", *percent_of_a_core([[os.getpid()]], idle_seconds))
+        check(len(worker_ids()) == count)
+        report("leave", 1e3 * cost(cluster.close, count)[0])
+
+
+def many_items(count):
+    add_workers(2)
+    used, passed = cost(lambda: check(sum(pimap(abs, (-n for n in range(count)))) == count * (count - 1) // 2), count)
+    report("stream", 1e9 * used)
+    report("stream-rate", 1 / passed)
+    report("stream-memory", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+
+
+if __name__ == "__main__":
+    kind, size = sys.argv[1], int(sys.argv[2])
+    if kind == "items":
+        many_items(size)
+    else:
+        many_workers(add_workers if kind == "real" else add_simulated, size, float(sys.argv[3]))

@@ -1,0 +1,65 @@
+"""Many workers in one process: `python -m benchmarks.simulated ADDRESS COUNT`, with the cookie on standard input.
+
+Each joins over TLS, beats and answers as a real worker does. None runs anything: every call gives ANSWER at once.
+"""
+
+import asyncio
+import pickle
+import resource
+import sys
+
+from workers.net.addresses import parse_address
+from workers.node.join import join
+from workers.wire import messages
+from workers.wire.codec import Decoder, Encoder
+from workers.wire.frames import CALLS, CONTROL
+from workers.wire.handshake import Identity
+
+ANSWER = 0
+"""It also serves for a runner's process id, which is what the first call asks for."""
+_PAYLOAD = pickle.dumps(ANSWER)
+_JOINING_AT_ONCE = 50
+
+
+class SimulatedWorker:
+    def __init__(self, link):
+        self._link = link
+        self._encoder, self._decoder = Encoder(None), Decoder(None)
+        link.receive_with(self._receive)
+
+    def _receive(self, data):
+        for lane, batch in self._decoder.feed(data):
+            if lane == CALLS:
+                for ticket, *_ in batch:  # a frame each, as a runner sends them
+                    self._send(CALLS, (ticket, messages.PLAIN, _PAYLOAD, 1e-5, 0))
+            elif lane == CONTROL:
+                for kind, *details in batch:
+                    if kind == messages.WELCOME:
+                        self._beat(details[0])
+                    elif kind == messages.LEAVE:
+                        self._link.close()
+
+    def _send(self, lane, message):
+        self._link.send(self._encoder.encode(lane, [message]))
+
+    def _beat(self, interval):
+        self._send(CONTROL, (messages.HEARTBEAT,))
+        asyncio.get_running_loop().call_later(interval, self._beat, interval)
+
+
+async def simulate(address, cookie, count):
+    turn = asyncio.Semaphore(_JOINING_AT_ONCE)
+
+    async def live():
+        async with turn:
+            link = await join(parse_address(address), cookie, Identity("simulated", "none", None, None, 1), None)
+        SimulatedWorker(link)
+        await link.closed
+
+    await asyncio.gather(*(live() for _ in range(count)))
+
+
+if __name__ == "__main__":
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    asyncio.run(simulate(sys.argv[1], sys.stdin.readline().strip(), int(sys.argv[2])))

@@ -1,0 +1,43 @@
+"""The instruments work. Nothing here judges a speed."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import require
+
+ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the instruments read /proc")
+
+
+def instrument(name, *arguments):
+    argv = [sys.executable, "-m", f"benchmarks.{name}", *arguments]
+    done = subprocess.run(argv, cwd=ROOT, capture_output=True, text=True, timeout=220)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return " ".join(done.stdout.split())
+
+
+def test_a_partial_comparison_is_printed_and_leaves_the_page_alone():
+    page = (ROOT / "docs" / "performance.md").read_text()
+    printed = instrument("compare", "--quick", "--rows=round-trip", "--peers=workers,pool,julia", "--julia=no-julia")
+    assert "at most 0.7x Pool" in printed
+    assert "Julia was left out of round-trip" in printed
+    assert (ROOT / "docs" / "performance.md").read_text() == page
+
+
+def test_simulated_workers_speak_the_protocol():
+    assert "figure leave" in instrument("measure_growth", "simulated", "4", "0.1")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(240)
+def test_maps_come_through_every_kind_of_fault():
+    programs = [shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") for name in ("slurmctld", "munged", "nft")]
+    require(all(programs) and os.geteuid() == 0, "needs root and `apt install slurm-wlm munge nftables`")
+    printed = instrument("chaos", "--faults=11")
+    assert "11 faults" in printed
+    assert "each right and delivered once" in printed
