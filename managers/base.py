@@ -4,7 +4,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TypedDict, Unpack
+from typing import Any, Self, TypedDict, Unpack
 
 from managers.launch import Launch, Request
 
@@ -47,6 +47,13 @@ class ClusterManager(ABC):
     """Whether workers come and go by themselves, so that none is waited for."""
     replace = False
     """Whether the driver submits successors for workers that are lost or about to be."""
+    made_with: tuple[tuple[Any, ...], dict[str, Any]]
+    """The constructor's arguments. A registry stores these, since they mean the same to every release."""
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        manager = super().__new__(cls)
+        manager.made_with = args, options
+        return manager
 
     def __init__(self, n: int | None = None, **options: Unpack[Options]) -> None:
         self._refuse_unknown(options)

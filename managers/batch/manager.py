@@ -179,6 +179,13 @@ class BatchManager(ClusterManager):
         """Requeues a job, from its node, once the job's id (without `@cluster`) is added. None if nothing can."""
         return None
 
+    def warning_command(self) -> list[str] | None:
+        """For a scheduler that warns a job's script late or never: a command that the script runs beside its work.
+
+        It prints the name of each warning signal, such as SIGTERM, and ends when its input does.
+        """
+        return None
+
     def cancel_failed(self, done: Completed) -> bool:
         """Whether to try again. Most schedulers exit with an error for a job that is merely gone."""
         return done.code is None

@@ -158,7 +158,12 @@ class Scheduler:
 
     def requeue_command(self) -> list[str] | None:
         """What a job runs on its node to be requeued, with `${WORKERS_JOB%@*}` added. It needs no PATH there."""
-        argv = self.manager.requeue_command()
+        return self._by_full_path(self.manager.requeue_command())
+
+    def warning_command(self) -> list[str] | None:
+        return self._by_full_path(self.manager.warning_command())
+
+    def _by_full_path(self, argv: list[str] | None) -> list[str] | None:
         return argv and [f"{self.bin_dir}/{argv[0]}", *argv[1:]]
 
     def qualified(self, id: str) -> str:

@@ -149,6 +149,13 @@ class SlurmManager(BatchManager):
     def requeue_command(self) -> list[str]:
         return ["scontrol", "requeue"]
 
+    def warning_command(self) -> list[str]:
+        # Only steps hear the start of a preemption's grace time, and --signal.
+        traps = 'for s in TERM USR1 USR2; do trap "echo SIG$s" $s; done'
+        relay = f"{traps}; exec 3<&0; (trap '' TERM USR1 USR2; read _ <&3) & until wait; do :; done"
+        beside = ["--overlap", "--mem=0", "--gres=none", "--cpu-bind=none", "--nodes=1", "--ntasks=1", "--quiet"]
+        return ["srun", *beside, "--job-name=warnings", "/bin/sh", "-c", relay]
+
     def parse_submission(self, done: Completed, job: Job) -> list[str]:
         # Sites print banners and quotas around the id, and wrappers drop --parsable.
         found = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?\s*$", done.stdout, re.MULTILINE)

@@ -15,6 +15,12 @@ from workers.version import VERSION
 
 _VERBS = {
     "start": "become a worker of the driver at an address",
+    "queues": "list the site's queues",
+    "script": "show what a queue would be sent",
+    "status": "list your hpc-workers jobs on all clusters",
+    "cancel": "cancel some of those jobs",
+    "jobs": "list and manage the detached jobs in a folder",
+    "doctor": "start one real worker, and report each step",
 }
 _INTERRUPTED = 130
 

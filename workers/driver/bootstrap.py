@@ -78,8 +78,14 @@ def secret(manager: ClusterManager, cookie: str, patience: float) -> str:
             wrong_python_code=_WRONG_PYTHON_CODE,
             lines=len(bundle),
         )
-    program = _as_lines(_PROGRAM.format(cookie=cookie, patience=str(patience), find_library=find_library).encode())
-    return "".join([_FIRST_LINE.format(lines=len(program)), *program, *bundle])
+    program = _PROGRAM.format(cookie=cookie, patience=str(patience), find_library=find_library)
+    return "".join([as_input(program), *bundle])
+
+
+def as_input(program: str) -> str:
+    """The input with which an interpreter that was given `ARGS` runs `program`."""
+    lines = _as_lines(program.encode())
+    return "".join([_FIRST_LINE.format(lines=len(lines)), *lines])
 
 
 @functools.cache

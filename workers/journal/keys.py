@@ -29,12 +29,13 @@ def key_of(value: object) -> bytes:
     return _hash(_Encoder().encode(value))
 
 
-def fingerprint(f: Callable[..., Any]) -> bytes:
+def fingerprint(f: Callable[..., Any], *, with_data: bool = False) -> bytes:
     """Changes with the code of `f`, the helpers in its module, and the constants and bound arguments that they use.
 
     Comments and line numbers do not count. It is comparable only within one minor version of Python.
+    `with_data` adds the lists, arrays and other objects that would be pickled along with it.
     """
-    return _hash(_CodeEncoder().encode(f))
+    return _hash(_CodeEncoder(with_data).encode(f))
 
 
 def function_name(f: Any) -> str:
@@ -165,8 +166,9 @@ class _CodeEncoder(_Encoder):
     """Follows functions into their module's helpers. Lists and other objects that they use change as a program runs,
     so of those only the type counts."""
 
-    def __init__(self) -> None:
+    def __init__(self, with_data: bool) -> None:
         super().__init__()
+        self._with_data = with_data
         self._home: str | None = None
         self._followed: set[object] = set()
 
@@ -188,7 +190,8 @@ class _CodeEncoder(_Encoder):
             return self._in_order(b"g", (f.__qualname__,))
         names = sorted(f.__globals__.keys() & set(global_names(f.__code__, "LOAD_GLOBAL")) - {"__file__"})
         used = [*_closure(f), *(f.__globals__[name] for name in names)]
-        fixed = [value if _is_fixed(value) else _name(type(value)) for value in used]
+        travels = self._with_data and not importable(f)
+        fixed = [value if travels or _is_fixed(value) else _name(type(value)) for value in used]
         return self._in_order(b"L", (f.__code__, f.__defaults__, f.__kwdefaults__, fixed))
 
     def _class(self, cls: type) -> bytes:

@@ -63,8 +63,8 @@ class Writer:
         self._end = 0
         self._synced_at = -_SYNC_EVERY
 
-    def append(self, records: Iterable[tuple[object, bytes]]) -> None:
-        """Once this returns, the records outlive the process. If it raises, the file is as it was before."""
+    def append(self, records: Iterable[tuple[object, bytes]]) -> int:
+        """Returns the file's size. The records then outlive the process; if it raises, the file is as it was."""
         parts = [*self._unwritten]
         for label, body in records:
             parts += encode(self._tag, label, body), body
@@ -83,6 +83,7 @@ class Writer:
             raise
         self._unwritten = []
         self._end += size
+        return self._end
 
     def sync(self) -> None:
         """Make it outlive the host too. On NFS this is when other hosts see it, and when a full disk shows."""

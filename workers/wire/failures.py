@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from workers.errors import PayloadError, RemoteError, RemoteTraceback
@@ -15,6 +16,13 @@ _LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 def dumps_error(error: BaseException, where: str) -> Payload:
     """Never raises. `where` names this process in the traceback's heading."""
+    # The exception is pickled apart, so that its name and text arrive even where it cannot be loaded.
+    inner = dumps_faithfully(error)
+    return dumps((*portray(error, where), [bytearray(part) for part in inner.parts], inner.anchors))
+
+
+def portray(error: BaseException, where: str) -> tuple[str, str, str]:
+    """Its type's name, its text and its traceback."""
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_LIBRARY):
         frames = frames.tb_next
@@ -23,20 +31,22 @@ def dumps_error(error: BaseException, where: str) -> Payload:
     name = (
         kind.__qualname__ if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}.{kind.__qualname__}"
     )
-    # The exception is pickled apart, so that its name and text arrive even where it cannot be loaded.
-    inner = _dumps_faithfully(error)
-    return dumps((name, _text(error), trace, [bytearray(part) for part in inner.parts], inner.anchors))
+    return name, _text(error), trace
 
 
 def loads_error(payload: Payload) -> Exception:
     name, text, trace, parts, anchors = loads(payload)
+    return rebuild(name, text, trace, Parcel([memoryview(part) for part in parts], anchors))
+
+
+def rebuild(name: str, text: str, trace: str, pickled: Payload) -> Exception:
     error: Exception = RemoteError(name, text, trace)
     with contextlib.suppress(BaseException):
-        original = loads(Parcel([memoryview(part) for part in parts], anchors))
+        original = loads(pickled)
         # Raised as themselves, the others would end the caller's program or its loop.
         if isinstance(original, Exception) and not isinstance(original, StopIteration | StopAsyncIteration):
             error = original
-    error.__cause__ = RemoteTraceback(trace)
+    BaseException.__setattr__(error, "__cause__", RemoteTraceback(trace))  # even on a frozen dataclass
     return error
 
 
@@ -76,7 +86,7 @@ def _new_error(cls: type[BaseException], args: tuple[Any, ...], attributes: dict
     return error
 
 
-def _dumps_faithfully(error: BaseException) -> Parcel:
+def dumps_faithfully(error: BaseException, dumps: Callable[[object], Payload] = dumps) -> Parcel:
     best: Payload = pickle.dumps(None)
     for form in (_WithoutInit(error), error):  # the later is preferred, unless only the earlier keeps the text
         try:

@@ -1,0 +1,52 @@
+"""Running one item of a stored job in the user's own process."""
+
+import contextlib
+import functools
+import pdb
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from workers import running
+from workers.errors import WorkersError
+from workers.jobs import layout
+from workers.jobs.folder import Folder
+from workers.jobs.history import History
+from workers.jobs.items import ItemCall
+from workers.journal.records import Reader
+from workers.journal.values import PYTHON
+from workers.parallel import seeds
+
+
+def run(folder: Folder, history: History, item: int, *, debug: bool) -> Any:
+    spec = history.spec
+    if spec.python != PYTHON:
+        raise WorkersError(f"The job {history.name!r} can run only under Python {spec.python}, and this is {PYTHON}.")
+
+    @functools.cache
+    def reading(name: str) -> Reader | None:
+        path = f"{layout.job_folder(history.name)}/{name}"
+        data = folder.read(path)
+        return None if data is None else layout.reader_of(data, folder.path(path))
+
+    call = ItemCall("this process", spec, reading)
+    fallback = [folder.path(spec.code["project"])] if "project" in spec.code else []
+    outer, running.process_call = running.process_call, call
+    sys.path += fallback
+    try:
+        with contextlib.nullcontext() if spec.seed is None else seeds.restoring():
+            f, args, kwargs = call.prepare(item)
+            f, args, kwargs = call.load_checkpoint().call or (f, args, kwargs)
+            return _debugged(functools.partial(f, *args, **kwargs)) if debug else f(*args, **kwargs)
+    finally:
+        running.process_call = outer
+        for path in fallback:
+            sys.path.remove(path)
+
+
+def _debugged(call: Callable[[], Any]) -> Any:
+    try:
+        return pdb.runcall(call)
+    except Exception as error:
+        pdb.post_mortem(error.__traceback__)
+        raise

@@ -1,0 +1,52 @@
+"""A shell command as a job's function. Stored jobs name `execute`: keep it."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+
+from workers.errors import Requeue
+from workers.jobs.items import WARNINGS
+
+
+def execute(command: str | list[str], script: bytes | None = None) -> int:
+    """Run a line in the shell, a list of words as it is, or `script`, which was the file `command`."""
+    with contextlib.ExitStack() as stack:
+        if script is not None:
+            path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), os.path.basename(str(command)))
+            with open(path, "wb") as file:
+                file.write(script)
+            argv: str | list[str] = [*_interpreter(script, path), path]
+        else:
+            argv = [_shell(), "-c", command] if isinstance(command, str) and sys.platform != "win32" else command
+        process = subprocess.Popen(argv, shell=isinstance(argv, str))
+        signalled = []
+
+        def pass_on(number: int, _: object) -> None:
+            signalled.append(number)
+            process.send_signal(number)
+
+        for number in WARNINGS:
+            stack.callback(signal.signal, number, signal.signal(number, pass_on))
+        code = process.wait()
+    if code and signalled:  # the scheduler stopped it, so this is no failure of its own
+        raise Requeue
+    if code:
+        raise subprocess.CalledProcessError(code, command)
+    return 0
+
+
+def _shell() -> str:
+    return shutil.which("bash") or "/bin/sh"
+
+
+def _interpreter(script: bytes, path: str) -> list[str]:
+    """The `#!` line is read here, because a node's temporary folder may forbid running files."""
+    if script.startswith(b"#!") and sys.platform != "win32":
+        return os.fsdecode(script[2:].partition(b"\n")[0]).strip().split(maxsplit=1)
+    if path.endswith(".py"):
+        return [sys.executable]
+    return [] if sys.platform == "win32" else [_shell()]

@@ -1,0 +1,288 @@
+"""One allocation of one element of a job. It runs no user code, so it can say how that code died, and can have the
+job requeued whatever that code is doing."""
+
+import contextlib
+import json
+import math
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+from workers.context import MAX_REQUEUES
+from workers.jobs import layout, processes
+from workers.jobs.folder import Folder
+from workers.jobs.history import Archive, Element, Facts, read_element
+from workers.jobs.items import Order, log_size
+from workers.jobs.layout import Outcome, Plan, Spec
+from workers.jobs.notice import Warnings
+from workers.journal.records import Writer
+from workers.node.grant import Grant
+from workers.node.spawning import python_arguments
+from workers.node.system import family
+from workers.running import requeued_too_often
+
+_TICK = 0.1
+_CANCEL_GRACE = 2.0
+_LAST_MOMENT = 10.0
+"""At most this long before the time limit, a call that is still running is stopped so that the job can go on."""
+_LINGER = 900.0
+"""How long to wait for a scheduler to kill a job that it has warned."""
+
+
+class Run:
+    def __init__(self, folder: Folder, submission: str, plan: Plan) -> None:
+        self._folder, self._submission, self._plan = folder, submission, plan
+        self._job = submission.rpartition("/")[0]
+        self._spec = layout.parse(Spec, folder.read(f"{self._job}/job.json"), folder.path(f"{self._job}/job.json"))
+        self._number = int(os.environ.pop("WORKERS_ARRAY_INDEX", None) or 0)
+        os.environ.pop("WORKERS_RESTARTS", None)
+        self._grant = Grant.take_from_environment()
+        self._place = f"{socket.gethostname()} (job {self._grant.job})"
+        self._log = folder.path(layout.log_file(submission, self._number))
+        self._deadline = self._grant.deadline or math.inf
+        self._began = time.time()
+        self._children = 0
+        self._earlier = self._read()
+        self._run = max(self._earlier.runs, default=0) + 1
+
+    def main(self) -> int:
+        if not (pending := self._earlier.pending) or self._is_cancelled():
+            return 0
+        os.makedirs(self._folder.path(f"{self._submission}/{self._number}"), exist_ok=True)
+        with contextlib.closing(self._open_states()) as self._states, Warnings(self._note) as self._warnings:
+            process, job = processes.this_process(), self._grant.job
+            self._note({"job": job, "process": process, "began": self._began, "item": pending[0]})
+            if self._earlier.runs:
+                _say(f"run {self._run} begins on {self._place}")
+            self._rule_out(pending)
+            self._grant.cap_threads()
+            if self._plan.local:
+                os.environ.update(self._grant.gpu_environment(0))
+            while pending := self._read().pending:
+                if not self._run_items(pending) and self._read().pending:
+                    return self._hand_over()
+            self._note({"end": "finished"})
+        return (
+            0 if all(outcome.state == "done" for outcome, _ in self._read().outcomes.values()) else layout.ITEMS_FAILED
+        )
+
+    def _open_states(self) -> Writer:
+        while True:
+            try:
+                return Writer(f"{self._stem(0)}.states")
+            except FileExistsError:  # a run that died before its first word
+                self._run += 1
+
+    def _rule_out(self, pending: list[int]) -> None:
+        """Settle the items that must not run."""
+        runs, first = list(self._earlier.runs.values()), pending[0]
+        if blocker := self._unmet_dependency():
+            for item in pending:
+                self._settle(item, "failed", f"It did not run, because the job {blocker!r} did not succeed.")
+        elif sum(run.get("item") == first for run in runs) > MAX_REQUEUES:
+            self._settle(first, "failed", str(requeued_too_often()))
+        elif self._spec.kind == "call" and self._was_cut_off(runs) and not self._saved_since(first, 0):
+            self._settle(
+                first,
+                "lost",
+                "It was stopped before it had saved a checkpoint, and a call is not started twice unasked. "
+                "`resubmit` runs it again.",
+            )
+
+    @staticmethod
+    def _was_cut_off(runs: list[Facts]) -> bool:
+        return any("called" in run for run in runs) and not any("paused" in run for run in runs)
+
+    def _unmet_dependency(self) -> str | None:
+        """The scheduler only waits for the others to end. Whether they succeeded is in their files."""
+        archive, give_up = Archive(self._folder), time.monotonic() + (0 if self._plan.local else layout.FILE_DELAY)
+        for name in self._spec.after:
+            while True:
+                try:
+                    places = archive.read(name).places()
+                except KeyError:
+                    return name
+                states = {
+                    found[0].state if (found := owner.elements[number].outcomes.get(item)) else owner.cancelled or None
+                    for item, (owner, number) in enumerate(places)
+                }
+                if states <= {"done"}:
+                    break
+                if states - {"done", None} or time.monotonic() > give_up:
+                    return name
+                time.sleep(1)
+        return None
+
+    def _run_items(self, pending: list[int]) -> bool:
+        """Run one process. Returns whether another may follow in this allocation."""
+        if self._warnings.signal or (self._children and time.time() >= self._deadline - self._grant.warn_before):
+            return False
+        self._children += 1
+        order = Order(
+            root=self._folder.root,
+            job=self._folder.path(self._job),
+            stem=self._stem(self._children),
+            log=self._log,
+            items=layout.as_ranges(pending),
+            place=self._place,
+            deadline=self._grant.deadline,
+            warn_before=self._grant.warn_before,
+        )
+        self._note({"called": True})
+        began, kills = time.time(), family.out_of_memory_kills()
+        child = subprocess.Popen([sys.executable, *python_arguments("workers.jobs.items", "")], stdin=subprocess.PIPE)
+        assert child.stdin
+        with contextlib.suppress(OSError), child.stdin:
+            child.stdin.write(json.dumps(order).encode())
+        out_of_time = self._watch(child, began)
+        element = self._read()
+        if "paused" in element.runs.get(self._run, {}) or not element.pending or self._warnings.signal:
+            return False
+        item = element.pending[0]
+        seconds = time.time() - began - sum(element.outcomes[n][0].seconds for n in pending if n in element.outcomes)
+        if out_of_time:
+            if not self._made_progress(element):
+                self._settle(item, "lost", f"It reached its time limit on {self._place}. Raise time=.", seconds)
+            return False
+        if child.returncode == layout.NO_REGISTRY:
+            raise OSError("the results could not be written")
+        how = self._describe_death(child.returncode, family.out_of_memory_kills() > kills)
+        self._settle(item, "lost", f"Its process on {self._place} {how}.", seconds)
+        return True
+
+    def _watch(self, child: "subprocess.Popen[bytes]", began: float) -> bool:
+        """Wait for it, or kill it. Returns whether that was for the time limit."""
+        kill_at, passed_on, beat_at = math.inf, None, began + layout.BEAT
+        last_moment = self._deadline - min(_LAST_MOMENT, self._grant.warn_before / 4)
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(_TICK)
+                return False
+            now, warnings = time.time(), self._warnings
+            if now > began + 1 and self._plan.warning_command and self._spec.kind != "command":
+                warnings.listen(self._plan.warning_command)
+            if (self._plan.local or warnings.signal or now > beat_at) and self._is_cancelled():
+                warnings.hear(signal.SIGTERM)
+                kill_at = min(kill_at, now + _CANCEL_GRACE)
+            if warnings.signal != passed_on and (passed_on := warnings.signal):
+                child.send_signal(passed_on)
+                kill_at = min(kill_at, now + self._grant.grace)
+            if now > beat_at:
+                beat_at = now + layout.BEAT
+                self._note({})
+            if now > last_moment:
+                element = self._read()
+                # With nothing to go on with, it may as well use the last second that the scheduler allows.
+                if len(element.pending) > 1 or self._made_progress(element):
+                    self._deadline = now
+                last_moment = math.inf
+                kill_at = min(kill_at, self._deadline if self._plan.local or self._deadline == now else math.inf)
+            if now >= kill_at:
+                family.kill_descendants(child.pid, since=-math.inf)
+                child.kill()
+                child.wait()
+                return now >= self._deadline
+
+    def _made_progress(self, element: Element) -> bool:
+        """Whether another allocation would get the running item further than this one did."""
+        ran_others = len(element.outcomes) > len(self._earlier.outcomes)
+        return ran_others or any(self._saved_since(item, self._began) for item in element.pending[:1])
+
+    def _saved_since(self, item: int, moment: float) -> bool:
+        path = layout.checkpoint_file(self._job, item)
+        begins = self._folder.read(path, 0, 512) or b""
+        return any(record.label["saved"] >= moment for record in list(layout.reader_of(begins, path))[:1])
+
+    def _describe_death(self, code: int, out_of_memory: bool) -> str:
+        if code >= 0:
+            return f"exited with code {code} in the middle of the call"
+        if out_of_memory and code == -9:
+            limit = self._grant.memory or family.memory_limit()
+            return "ran out of memory" + (f" (the limit is {limit >> 20} MiB). Raise memory=" if limit else "")
+        return f"was killed by {next((known.name for known in signal.Signals if known == -code), f'signal {-code}')}"
+
+    def _hand_over(self) -> int:
+        """Items remain, and this allocation is over."""
+        if self._is_cancelled():
+            self._note({"end": "stopped"})
+            return 0
+        if self._plan.local:
+            self._note({"end": "requeued"})
+            return layout.RUN_AGAIN
+        if self._warnings.may_be_cancellation and time.time() < self._deadline - _LAST_MOMENT:
+            # Only the scheduler knows whether it is preempting or cancelling. And a job that ends by itself in its
+            # grace time is not requeued.
+            self._note({"end": "stopped"})
+            if self._linger(min(_LINGER, self._deadline - _LAST_MOMENT - time.time())):
+                return 0
+        self._note({"end": "requeued"})
+        _say("asking to be requeued")
+        if (why := self._requeue()) is None:
+            self._linger(layout.FILE_DELAY)
+        else:
+            _say(f"this job cannot be requeued from {self._place}: {why}")
+            self._note({"end": "stranded", "why": why})
+        return layout.RUN_AGAIN
+
+    def _requeue(self) -> str | None:
+        """Returns why it could not be done."""
+        if not self._plan.requeue_command:
+            return f"{self._plan.system} has no command for it"
+        program, *words = self._plan.requeue_command
+        argv = [program if os.path.exists(program) else os.path.basename(program), *words]
+        argv.append(str(self._grant.job).partition("@")[0])
+        for pause in (0, 1, 3):
+            time.sleep(pause)
+            try:
+                done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=60)
+            except (OSError, subprocess.TimeoutExpired) as error:
+                return f"{program} could not be run there ({error})"
+            if done.returncode == 0 or self._warnings.may_be_cancellation:
+                return None
+        return f"`{shlex.join(argv)}` failed: {(done.stderr + done.stdout).strip()}"
+
+    def _linger(self, seconds: float) -> bool:
+        """Wait to be killed. Returns whether the job was cancelled meanwhile."""
+        until = time.monotonic() + seconds
+        while time.monotonic() < until and not self._is_cancelled():
+            time.sleep(1)
+        return self._is_cancelled()
+
+    def _settle(self, item: int, state: str, message: str, seconds: float = 0.0) -> None:
+        _say(message if self._spec.kind != "map" else f"item {item}: {message}")
+        peak = processes.peak_memory(own=False) if seconds else None
+        self._states.append([(Outcome(item, state, max(0.0, seconds), peak, log_size(self._log), message), b"")])
+
+    def _note(self, facts: Facts) -> None:
+        self._states.append([({"seen": time.time(), **facts}, b"")])
+        self._states.sync()
+
+    def _read(self) -> Element:
+        return read_element(self._folder, self._submission, self._number, self._plan.items(self._number))
+
+    def _stem(self, process: int) -> str:
+        return self._folder.path(f"{self._submission}/{self._number}/{self._run}.{process}")
+
+    def _is_cancelled(self) -> bool:
+        path = self._folder.path(self._submission)
+        return os.path.exists(f"{path}/cancelled.json") or not os.path.exists(path)
+
+
+def _say(text: str) -> None:
+    print(f"hpc-workers: {text}", file=sys.stderr, flush=True)
+
+
+def main(root: str, submission: str, name: str) -> int:
+    folder = Folder(root)
+    plan = layout.parse(Plan, folder.read(f"{submission}/plan.json"), folder.path(f"{submission}/plan.json"))
+    if plan.name != name:  # this submission was given up, and its place has been taken since
+        return 0
+    try:
+        return Run(folder, submission, plan).main()
+    except OSError as error:
+        _say(f"{socket.gethostname()} cannot write to the registry {root}: {error}")
+        return layout.NO_REGISTRY

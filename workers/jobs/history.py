@@ -1,0 +1,162 @@
+"""What a job's files say, without asking a scheduler and without unpickling anything."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from workers.jobs import files, layout
+from workers.jobs.folder import Folder
+from workers.jobs.layout import Outcome, Plan, Spec
+
+Facts = dict[str, Any]
+_RUN_FILE = re.compile(r"(\d+)/(\d+)\.(\d+)\.states")
+
+
+class States(NamedTuple):
+    """The contents of one .states file."""
+
+    facts: list[Facts]
+    outcomes: list[Outcome]
+    damaged: bool
+
+
+@dataclass
+class Element:
+    """One job at the scheduler, which runs its items in order."""
+
+    items: list[int]
+    runs: dict[int, Facts] = field(default_factory=dict)
+    outcomes: dict[int, tuple[Outcome, str]] = field(default_factory=dict)
+    """By item, each with the file that holds it."""
+    damaged: str | None = None
+
+    @property
+    def pending(self) -> list[int]:
+        return [item for item in self.items if item not in self.outcomes]
+
+    @property
+    def last_run(self) -> Facts:
+        return self.runs[max(self.runs)] if self.runs else {}
+
+    def add(self, run: int, path: str, states: States) -> None:
+        for facts in states.facts:
+            self.runs.setdefault(run, {}).update(facts)
+        self.outcomes.update({outcome.item: (outcome, path) for outcome in states.outcomes})
+        self.damaged = path if states.damaged else self.damaged
+
+
+@dataclass
+class Submission:
+    number: int
+    folder: str
+    plan: Plan
+    elements: list[Element]
+    ids: list[list[str]] | None = None
+    """For it and for each successor, the id of each element. None until the submitter has noted them."""
+    cancelled: bool = False
+    endings: dict[str, Facts] = field(default_factory=dict)
+    """What earlier readers heard from the scheduler, by id."""
+    keeper: list[Facts] = field(default_factory=list)
+
+    @property
+    def settled(self) -> bool:
+        """Whether the scheduler could add nothing."""
+        return self.cancelled or all(len(element.outcomes) >= len(element.items) for element in self.elements)
+
+
+@dataclass
+class History:
+    name: str
+    spec: Spec
+    submissions: list[Submission]
+
+    def places(self) -> list[tuple[Submission, int]]:
+        """For each item, the submission and the element that speak for it: the last, unless an earlier succeeded."""
+        places: list[Any] = [None] * self.spec.count
+        done: set[int] = set()
+        for submission in self.submissions:
+            for number, element in enumerate(submission.elements):
+                place = submission, number
+                if submission.plan.anew:
+                    done.difference_update(element.items)
+                for item in element.items:
+                    if item not in done:
+                        places[item] = place
+                done.update(item for item, (outcome, _) in element.outcomes.items() if outcome.state == "done")
+        return places
+
+
+class Archive:
+    """Reads histories. It keeps what it parsed, so that looking again costs only what has changed."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self._parsed: defaultdict[str, dict[str, tuple[bytes, States]]] = defaultdict(dict)
+
+    def read(self, name: str) -> History:
+        """Raises KeyError for a job that is not there, and WorkersError."""
+        return self.assemble(name, self.fetch([name])[name])
+
+    def fetch(self, names: Sequence[str]) -> dict[str, dict[str, Any]]:
+        """The files of each job by their path within it, with one look at the folder."""
+        parsed = {name: self._parsed[name].copy() for name in names}
+        known = {path: stamp for name in names for path, (stamp, _) in parsed[name].items()}
+        found: dict[str, dict[str, Any]] = {name: {} for name in names}
+        for path, data in self.folder.gather(list(map(layout.job_folder, names)), (".json", ".states"), known).items():
+            _, name, within = path.split("/", 2)
+            if data is not None and path.endswith(".states"):
+                parsed[name][path] = files.stamp(data, len(data)), parse_states(data, self.folder.path(path))
+            found[name][within] = parsed[name][path][1] if path.endswith(".states") else data
+        self._parsed.update(parsed)
+        return found
+
+    def assemble(self, name: str, found: dict[str, Any]) -> History:
+        if not found:
+            raise KeyError(name)
+        job = layout.job_folder(name)
+        spec = layout.parse(Spec, found.get("job.json"), self.folder.path(f"{job}/job.json"))
+        by_number: defaultdict[int, dict[str, Any]] = defaultdict(dict)
+        for path, content in found.items():
+            number, _, within = path.partition("/")
+            if number.isdecimal():
+                by_number[int(number)][within] = content
+        numbers = sorted(by_number.keys() | ({1} if spec.count else set()))
+        return History(name, spec, [self._submission(n, f"{job}/{n}", by_number[n]) for n in numbers])
+
+    def _submission(self, number: int, folder: str, found: dict[str, Any]) -> Submission:
+        plan = layout.parse(Plan, found.get("plan.json"), self.folder.path(f"{folder}/plan.json"))
+        submission = Submission(number, folder, plan, [Element(plan.items(n)) for n in range(len(plan.elements))])
+        for path, content in sorted(found.items()):
+            if run_file := _RUN_FILE.fullmatch(path):
+                submission.elements[int(run_file[1])].add(int(run_file[2]), f"{folder}/{path}", content)
+            elif path == "ids.json":
+                submission.ids = layout.loads_json(content, self.folder.path(f"{folder}/{path}"))["ids"]
+            elif path == "cancelled.json":
+                submission.cancelled = True
+            elif path == "keeper.states":
+                submission.keeper = content.facts
+            elif path.startswith("ended."):
+                submission.endings |= layout.loads_json(content, self.folder.path(f"{folder}/{path}"))
+        return submission
+
+
+def parse_states(data: bytes, path: str) -> States:
+    reader = layout.reader_of(data, path)
+    labels = [record.label for record in reader]
+    width = len(Outcome._fields)
+    return States(
+        [label for label in labels if isinstance(label, dict)],
+        [Outcome._make(label[:width]) for label in labels if isinstance(label, list)],
+        bool(reader.damage),
+    )
+
+
+def read_element(folder: Folder, submission: str, number: int, items: list[int]) -> Element:
+    """One element alone, for the job that is that element."""
+    element = Element(items)
+    for path, data in sorted(folder.gather([f"{submission}/{number}"], (".states",), {}).items()):
+        if run_file := _RUN_FILE.search(path):
+            element.add(int(run_file[2]), path, parse_states(data or b"", path))
+    return element

@@ -1,0 +1,211 @@
+"""The process that runs a job's items: the user's code, on the main thread, as in a script."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+import threading
+import time
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from workers import board, running
+from workers.errors import Requeue
+from workers.jobs import files, layout, outcomes, processes, snapshot
+from workers.jobs.layout import Outcome, Spec
+from workers.journal.records import Reader, Writer
+from workers.parallel.seeds import seed_item
+from workers.running import Running
+from workers.wire import pickling
+from workers.wire.by_value import Namespace
+from workers.wire.failures import portray
+from workers.wire.parcel import Payload, private_copy
+
+WARNINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+
+
+class Order(NamedTuple):
+    """What `element` asks of this process. Paths are absolute."""
+
+    root: str
+    job: str
+    stem: str
+    """Of the two files that it writes."""
+    log: str
+    items: list[list[int]]
+    place: str
+    deadline: float | None
+    warn_before: float
+
+
+class ItemCall(Running):
+    """Runs a stored job's items. `reading` opens one of the job's record files, or gives None."""
+
+    def __init__(
+        self, place: str, spec: Spec, reading: Callable[[str], Reader | None], namespace: Namespace | None = None
+    ) -> None:
+        super().__init__(place, namespace=namespace)
+        self._spec, self._reading = spec, reading
+        self._function: Callable[..., Any] | None = None
+        self._chunk: tuple[int, list[Any]] = (-1, [])
+        self.earlier_seconds = 0.0
+        """What the current item had run when it saved the checkpoint that it goes on from."""
+
+    def prepare(self, item: int) -> running.Call:
+        """Load the item, its checkpoint and its seed."""
+        self.cells[board.ITEM] = item
+        self.checkpoint, self.earlier_seconds = None, 0.0
+        chunk, position = divmod(item, self._spec.chunk_size)
+        if self._function is None:
+            self._function = self._stored("The function", "function")
+        if self._chunk[0] != chunk:
+            self._chunk = chunk, self._stored("An argument", chunk)
+        if (reader := self._reading(layout.checkpoint_file(".", item))) is not None:
+            self.checkpoint = layout.load_payload(reader, "state")
+            self.earlier_seconds = next(iter(reader)).label["seconds"]
+        if self._spec.seed is not None:
+            self.seed = seed_item(self._spec.seed, item)
+        args, kwargs = self._chunk[1][position]
+        return self._function, args, kwargs
+
+    def store_checkpoint(self, item: int, payload: Payload) -> None:
+        """Kept in memory only, when an item is run by hand."""
+
+    def _stored(self, what: str, label: object) -> Any:
+        if (reader := self._reading("work.records")) is None:
+            raise FileNotFoundError("the job's work.records is missing")
+        return self.load(what, private_copy(layout.load_payload(reader, label)))[0]
+
+
+class _Recorded(ItemCall):
+    def __init__(self, order: Order) -> None:
+        with open(f"{order.job}/job.json", "rb") as file:
+            spec = layout.parse(Spec, file.read(), file.name)
+        super().__init__(order.place, spec, self._open, Namespace(vars(sys.modules["__main__"])))
+        self._order = order
+        self._opened = contextlib.ExitStack()
+        self._values, self._states = Writer(f"{order.stem}.values"), Writer(f"{order.stem}.states")
+        self._began = 0.0
+        self._has_code = False
+        self._timer: threading.Timer | None = None
+        self.cells[board.ENDS_AT] = order.deadline or 0
+
+    def run(self) -> None:
+        items = (item for start, stop in self._order.items for item in range(start, stop))
+        with contextlib.closing(self._states), contextlib.closing(self._values):
+            for position, item in enumerate(items):
+                if (position and self.should_stop()) or not self._run_one(item):
+                    self._states.append([({"paused": item}, b"")])
+                    return
+
+    def should_stop(self) -> bool:
+        return super().should_stop() or self.time_left() <= self._order.warn_before
+
+    def store_checkpoint(self, item: int, payload: Payload) -> None:
+        path = layout.checkpoint_file(self._order.job, item)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        draft = files.beside(path)
+        about = {"seconds": self._seconds(), "saved": time.time()}
+        try:
+            with contextlib.closing(Writer(draft)) as writer:
+                writer.append([(about, b""), *layout.payload_records("state", payload)])
+            os.replace(draft, path)
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(draft)
+
+    def hear_warning(self, *_: object) -> None:
+        self.cells[board.WARNED] = 1
+        self.on_warning()
+
+    def _run_one(self, item: int) -> bool:
+        """False if it asked to be requeued."""
+        self._began, pid = time.monotonic(), os.getpid()
+        try:
+            if not self._has_code:
+                snapshot.install(self._order.root, self._spec.code, for_children=self._spec.kind == "command")
+                self._has_code = True
+            with self._opened:
+                f, args, kwargs = self.prepare(item)
+            self._arm_warning(f)
+            state, message, body = "done", "", outcomes.dumps_value(self.call(f, args, kwargs), self.place)
+        except Requeue:
+            return False
+        except BaseException as error:
+            if os.getpid() != pid:  # a child that the call forked is exiting
+                raise
+            if self._spec.kind != "command":
+                print(portray(error, self.place)[2].partition("\n")[2], file=sys.stderr)
+            state, (message, body) = "failed", outcomes.dumps_error(error, self.place)
+        self._record(item, state, message, body)
+        if state == "done" and self.checkpoint is not None:
+            self._values.sync()
+            self._states.sync()
+            with contextlib.suppress(OSError):
+                os.unlink(layout.checkpoint_file(self._order.job, item))
+        return True
+
+    def _record(self, item: int, state: str, message: str, body: bytes) -> None:
+        value = None
+        try:
+            value = [self._values.append([(item, body)]) - len(body), len(body), zlib.crc32(body)]
+        except OSError as error:
+            state, message = "failed", message or f"Its result could not be written to {self._order.job}: {error}"
+        outcome = Outcome(item, state, self._seconds(), processes.peak_memory(), log_size(self._order.log), message)
+        self._states.append([(outcome._replace(value=value), b"")])
+
+    def _arm_warning(self, f: object) -> None:
+        """A callable with a `checkpoint` method does not ask `should_stop`, so it has to be interrupted."""
+        resumable = hasattr(f, "checkpoint") or hasattr(f, "__submitit_checkpoint__")
+        if resumable and self._order.deadline and self._timer is None:
+            wait = max(0.1, self.time_left() - self._order.warn_before)
+            if sys.platform == "win32":
+                self._timer = threading.Timer(wait, signal.raise_signal, [signal.SIGTERM])
+            else:
+                self._timer = threading.Timer(wait, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR2])
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _seconds(self) -> float:
+        return self.earlier_seconds + time.monotonic() - self._began
+
+    def _open(self, name: str) -> Reader | None:
+        path = os.path.normpath(f"{self._order.job}/{name}")
+        try:
+            return Reader(self._opened.enter_context(open(path, "rb")), path)
+        except FileNotFoundError:
+            return None
+
+
+def log_size(path: str) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    try:
+        return os.stat(path).st_size
+    except OSError:
+        return 0
+
+
+def _obey_signals() -> None:
+    """In a child that the call forks: `Pool.terminate` must be able to end it."""
+    for number in WARNINGS:
+        signal.signal(number, signal.SIG_DFL)
+
+
+def spawned(_: str) -> None:
+    order = Order(*json.loads(sys.stdin.read()))
+    del sys.argv[1:]
+    try:
+        call = running.process_call = _Recorded(order)
+        pickling.namespace = call.namespace
+        for number in WARNINGS:
+            signal.signal(number, call.hear_warning)
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=_obey_signals)
+        call.run()
+    except OSError as error:
+        print(f"hpc-workers: cannot write to {order.job}: {error}", file=sys.stderr)
+        sys.exit(layout.NO_REGISTRY)

@@ -1,0 +1,225 @@
+"""A detached job, as its user sees it."""
+
+import contextlib
+import math
+import operator
+import re
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+from managers.base import ClusterManager
+from workers.errors import WorkersError
+from workers.jobs import logs, results, submitting
+from workers.jobs.commentary import Commentary
+from workers.jobs.history import History
+from workers.jobs.status import UNFINISHED, JobState, JobStatus
+from workers.jobs.store import FRESH, Look, Store
+
+_LONGEST_PAUSE = 2.0
+_OLDEST_ANSWER = 30.0
+_UNSUCCESSFUL = ("failed", "lost", "cancelled")
+
+
+class Job:
+    """A call, a map or a command in a `Registry`. It holds no state: each property looks at the folder anew.
+
+    A call or a command is like a map of one item, number 0. Everything here raises WorkersError if the registry cannot
+    be read, and IndexError for an item that the job does not have.
+    """
+
+    def __init__(self, store: Store, name: str) -> None:
+        self._store = store
+        self.name = name
+
+    def __repr__(self) -> str:
+        return f"<Job {self.name!r} in {self._store.folder}>"
+
+    def status(self) -> JobStatus:
+        """All of the properties below from one look, and in `.items` the same for each item."""
+        return self._store.look(self.name).status
+
+    @property
+    def id(self) -> str:
+        """The scheduler's, for the latest submission."""
+        return self.status().id
+
+    @property
+    def state(self) -> JobState:
+        """One of queued, running, done, failed, lost and cancelled. A map is done only if every item is."""
+        return self.status().state
+
+    @property
+    def reason(self) -> str:
+        """Why it waits, where it runs, or how it failed."""
+        return self.status().reason
+
+    @property
+    def run_time(self) -> float | None:
+        """In seconds, summed over its items. None until one has started."""
+        return self.status().run_time
+
+    @property
+    def peak_memory(self) -> int | None:
+        """In bytes: the most that any process had held by the end of an item."""
+        return self.status().peak_memory
+
+    def counts(self) -> dict[JobState, int]:
+        """How many items are in each state that has any."""
+        return self.status().counts
+
+    def errors(self) -> dict[int, str]:
+        """The message of each item that failed or was lost."""
+        return {n: item.reason for n, item in enumerate(self.status().items) if item.state in ("failed", "lost")}
+
+    def results(self) -> dict[int, Any]:
+        """The values of the items that are done so far. Raises pickle.PicklingError if one cannot be loaded here."""
+        return results.values(self._store.folder, self._history())
+
+    def wait(self, timeout: float | None = None, *, progress: bool | str = False) -> JobStatus:
+        """Until no item is queued or running. `progress` shows a bar; text is its label.
+
+        Raises:
+            TimeoutError: still waiting after `timeout` seconds. The job goes on, as it does after Ctrl-C.
+            LaunchError: the scheduler says that it can never start. It stays in the queue.
+        """
+        return self._wait(timeout, progress).status
+
+    def result(self, timeout: float | None = None, *, progress: bool | str = False) -> Any:
+        """Wait, and return the call's value, the list of a map's values, or 0 for a command.
+
+        Raises:
+            Exception: the call's own; for a map that of its first unsuccessful item, with `.partial` as for `pmap`.
+            subprocess.CalledProcessError: a command's exit code was not 0.
+            WorkerLost: it ended without an answer.
+            LaunchError: it could not start.
+            concurrent.futures.CancelledError: it was cancelled. This one is also a WorkersError.
+            TimeoutError: as for `wait`.
+        """
+        look, folder = self._wait(timeout, progress), self._store.folder
+        is_map = look.history.spec.kind == "map"
+        if look.status.state == "done":
+            values = results.values(folder, look.history)
+            return list(values.values()) if is_map else values[0]
+        first = next(n for n, item in enumerate(look.status.items) if item.state == look.status.state)
+        error = results.error(folder, look, first)
+        if is_map:
+            error.add_note(f"This was item {first} of the map.")
+            with contextlib.suppress(AttributeError):
+                error.partial = results.values(folder, look.history, leave_out_unreadable=True)  # type: ignore[attr-defined]
+        raise error
+
+    def logs(self, item: int | None = None) -> str:
+        """What the job, or one item, has printed in all its runs."""
+        history, folder = self._history(), self._store.folder
+        return logs.whole(folder, history) if item is None else logs.of_item(folder, history, _index(history, item))
+
+    def follow(self) -> Iterator[str]:
+        """The lines of its logs, from the start and then as they come, until it has ended."""
+        follower = logs.Follower(self._store.folder)
+        for look in self._looks(math.inf):
+            yield from follower.new_lines(look.history, last=look.status.state not in UNFINISHED)
+
+    def search(self, pattern: str | re.Pattern[str]) -> dict[int, list[str]]:
+        """The lines of the logs in which a regular expression is found, by item. Raises re.error."""
+        return logs.search(self._store.folder, self._history(), re.compile(pattern))
+
+    def cancel(self) -> bool:
+        """Stop what is queued or running, and return whether anything was. Results and checkpoints are kept."""
+        look = self._store.look(self.name, max_age=0)
+        active = {number for (number, _), verdict in look.verdicts.items() if verdict.state in UNFINISHED}
+        for submission in look.history.submissions:
+            if submission.number in active or submission.cancelled or submission.plan.successors:
+                submitting.cancel(self._store, submission, mark=submission.number in active)
+        return bool(active)
+
+    def resubmit(self, manager: ClusterManager | None = None, *, items: Iterable[int] | None = None) -> Self:
+        """Run the failed, lost and cancelled items again, each from its checkpoint, with the code as first submitted.
+
+        Args:
+            manager: in place of the last one used, say with more memory.
+            items: run these instead, even if they are done.
+
+        Raises:
+            LaunchError: the scheduler refused it.
+            ValueError: one of `items` is still queued or running.
+        """
+        store, chosen = self._store, None if items is None else list(items)
+        while True:
+            look = store.look(self.name, max_age=0)
+            history, statuses = look.history, look.status.items
+            if chosen is None:
+                wanted = [n for n, item in enumerate(statuses) if item.state in _UNSUCCESSFUL]
+            else:
+                wanted = sorted({_index(history, item) for item in chosen})
+            if busy := [n for n in wanted if statuses[n].state in UNFINISHED]:
+                raise ValueError(
+                    f"Item {busy[0]} of {self.name!r} is still {statuses[busy[0]].state}. Cancel it first."
+                )
+            if not wanted:
+                return self
+            last = history.submissions[-1]
+            given = submitting.same_manager(store, last) if manager is None else manager
+            using = submitting.checked_manager(store, given)
+            submitting.check_python(using, history.spec)
+            for submission in history.submissions:
+                if (verdict := look.verdicts.get((submission.number, 0))) and verdict.interrupted:
+                    submitting.cancel(store, submission, mark=True)  # its job may yet appear
+            anew = chosen is not None
+            if submitting.submit(store, using, self.name, history.spec, wanted, number=last.number + 1, anew=anew):
+                return self
+
+    def run_here(self, item: int = 0, *, debug: bool = False) -> Any:
+        """Run one item in this process, from its checkpoint, and return its value. Nothing is recorded.
+
+        It uses your modules as they are now, so a fix can be tried. With `debug`, pdb stops at its first line, and
+        again where it raises.
+
+        Raises:
+            Exception: the item's own.
+            WorkersError: the job was submitted under another minor version of Python.
+        """
+        from workers.jobs import by_hand
+
+        history = self._history()
+        return by_hand.run(self._store.folder, history, _index(history, item), debug=debug)
+
+    def _history(self) -> History:
+        with self._store.lock:
+            try:
+                return self._store.archive.read(self.name)
+            except KeyError:
+                raise WorkersError(
+                    f"The job {self.name!r} is no longer in the registry {self._store.folder}."
+                ) from None
+
+    def _looks(self, timeout: float) -> Iterator[Look]:
+        """Ever less often, until the job has ended or the time is up."""
+        began = time.monotonic()
+        while True:
+            asked = time.monotonic()
+            look = self._store.look(self.name, max_age=min(_OLDEST_ANSWER, max(FRESH, (asked - began) / 10)))
+            cost = time.monotonic() - asked
+            yield look
+            waited = time.monotonic() - began
+            if look.status.state not in UNFINISHED or waited >= timeout:
+                return
+            time.sleep(min(timeout - waited, max(min(_LONGEST_PAUSE, 0.05 + waited / 20), min(3 * cost, 10))))
+
+    def _wait(self, timeout: float | None, progress: bool | str) -> Look:
+        with contextlib.closing(Commentary(progress)) as commentary:
+            for look in self._looks(math.inf if timeout is None else timeout):
+                status = look.status
+                commentary.see(status)
+                if status.state not in UNFINISHED:
+                    return look
+                if status.state == "queued" and any(verdict.hopeless for verdict in look.verdicts.values()):
+                    first = next(n for n, item in enumerate(status.items) if item.state == "queued")
+                    raise results.error(self._store.folder, look, first)
+        raise TimeoutError(f"The job {self.name!r} is still {status.state} after {timeout:g} s: {status.reason}")
+
+
+def _index(history: History, item: int) -> int:
+    if not 0 <= operator.index(item) < history.spec.count:
+        raise IndexError(f"The job {history.name!r} has no item {item}: it has {history.spec.count}, numbered from 0.")
+    return operator.index(item)

@@ -1,0 +1,153 @@
+"""What is stored in a registry, and where. docs/jobs.md describes it: within a version, only add to it."""
+
+import dataclasses
+import io
+import itertools
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from workers.errors import WorkersError
+from workers.journal.records import Damaged, Reader
+from workers.wire.parcel import Parcel, Payload
+
+VERSION = 1
+FILE_DELAY = 65.0
+"""How long a file may take to show on another host. NFS caches a folder's listing for a minute."""
+BEAT = 30.0
+"""How often a running job notes that it lives."""
+
+# Exit codes of a job. managers/script.py has more.
+ITEMS_FAILED = 3
+RUN_AGAIN = 75
+NO_REGISTRY = 95
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Spec:
+    """job.json: the work, which never changes."""
+
+    kind: Literal["call", "map", "command"]
+    title: str
+    count: int
+    chunk_size: int
+    """How many items are pickled together, and at first run together."""
+    function_digest: str
+    arguments_digest: str
+    python: str
+    code: dict[str, Any]
+    """Paths within the registry: `library`, and if there are any, `project` and `data`. And `executable` data files."""
+    after: list[str]
+    seed: int | None
+    max_running: int | None
+    successors: int
+    created: float
+
+
+@dataclass(frozen=True)
+class Plan:
+    """plan.json: one submission. It is written before the scheduler is asked."""
+
+    name: str
+    """The scheduler's name for it, which is unique."""
+    elements: list[list[list[int]]]
+    """For each element of the array, its items as ranges."""
+    successors: int
+    anew: bool
+    """Whether it replaces even the results that exist."""
+    system: str
+    cluster: str
+    """Equal for jobs that one query covers."""
+    requeue_command: list[str] | None
+    warning_command: list[str] | None
+    cwd: str
+    executable: str
+    submitter: list[Any]
+    created: float
+
+    @property
+    def local(self) -> bool:
+        return self.system == "local"
+
+    @property
+    def names(self) -> list[str]:
+        """Its own, then those of its successors."""
+        return [self.name, *(f"{self.name}-{number + 1}" for number in range(self.successors))]
+
+    def items(self, element: int) -> list[int]:
+        return [item for start, stop in self.elements[element] for item in range(start, stop)]
+
+
+class Outcome(NamedTuple):
+    """How an item ended: the label of a record in a .states file."""
+
+    item: int
+    state: str
+    seconds: float
+    peak_memory: int | None
+    log_end: int
+    message: str = ""
+    value: Sequence[int] | None = None
+    """The offset, size and checksum of its value or exception, in the .values file of the same name."""
+
+
+def job_folder(name: str) -> str:
+    return f"jobs/{name}"
+
+
+def log_stem(submission: str) -> str:
+    return f"{submission}/output"
+
+
+def log_file(submission: str, element: int) -> str:
+    return f"{log_stem(submission)}.{element}.log"
+
+
+def checkpoint_file(job: str, item: int) -> str:
+    return f"{job}/checkpoints/{item}.records"
+
+
+def as_ranges(items: Iterable[int]) -> list[list[int]]:
+    runs = ([item for _, item in run] for _, run in itertools.groupby(enumerate(items), lambda pair: pair[1] - pair[0]))
+    return [[run[0], run[-1] + 1] for run in runs]
+
+
+def dumps_json(value: Any) -> bytes:
+    return json.dumps(vars(value) if dataclasses.is_dataclass(value) else value).encode() + b"\n"
+
+
+def loads_json(data: bytes | None, path: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(data or b""))
+    except (ValueError, TypeError):
+        raise Damaged(f"{path} is {'missing' if data is None else 'damaged'}") from None
+
+
+def parse(kind: type[T], data: bytes | None, path: str) -> T:
+    """Fields that a later release added are passed over."""
+    given = loads_json(data, path)
+    try:
+        return kind(**{name: given[name] for name in kind.__annotations__})
+    except KeyError as missing:
+        raise Damaged(f"{path} is damaged: it lacks {missing}") from None
+
+
+def payload_records(label: object, payload: Payload) -> list[tuple[object, Any]]:
+    """One record for the pickle, and one for each of its large buffers."""
+    if isinstance(payload, Parcel) and payload.anchors:
+        raise WorkersError("A handle or channel lives only as long as its cluster, so a detached job cannot use it.")
+    return [(label, part) for part in ([payload] if isinstance(payload, bytes) else payload.parts)]
+
+
+def load_payload(reader: Reader, label: object) -> Payload:
+    parts = [memoryview(bytearray(reader.body(record))) for record in reader if record.label == label]
+    if not parts:
+        raise Damaged(f"{reader.name} is damaged")
+    return Parcel(parts)
+
+
+def reader_of(data: bytes, path: str) -> Reader:
+    return Reader(io.BytesIO(data), path)

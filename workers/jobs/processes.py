@@ -1,0 +1,49 @@
+"""Naming a process so that another, much later, can tell whether it still runs."""
+
+import os
+import socket
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+
+def this_process() -> list[Any]:
+    return [socket.gethostname(), os.getpid(), _birth(os.getpid())]
+
+
+def is_alive(process: Sequence[Any]) -> bool | None:
+    """None if it is on another host."""
+    host, pid, birth = process
+    return _birth(pid) == birth if host == socket.gethostname() else None
+
+
+def peak_memory(*, own: bool = True) -> int | None:
+    """In bytes: of this process or of any child that has ended, whichever is larger."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    whose = [resource.RUSAGE_CHILDREN, *([resource.RUSAGE_SELF] if own else [])]
+    return max(resource.getrusage(who).ru_maxrss for who in whose) * (1 if sys.platform == "darwin" else 1024)
+
+
+def _birth(pid: int) -> str | None:
+    """None if there is no such process. On Linux it differs for a later one with the same number."""
+    try:
+        if sys.platform == "linux":
+            fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+            return None if fields[0] == b"Z" else fields[19].decode()
+        elif sys.platform == "win32":
+            import _winapi
+
+            handle = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, pid)
+            try:
+                return "" if _winapi.WaitForSingleObject(handle, 0) == _winapi.WAIT_TIMEOUT else None
+            finally:
+                _winapi.CloseHandle(handle)
+        else:
+            os.kill(pid, 0)
+            return ""
+    except OSError:
+        return None

@@ -1,0 +1,158 @@
+"""The schedulers that a registry's jobs were given to: reaching them again, and asking each once about all its jobs."""
+
+import contextlib
+import copy
+import os
+import pickle
+import re
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from managers.base import ClusterManager
+from managers.batch import BatchManager, JobInfo, Scheduler
+from managers.launch import Ending, ManagerError, State, Status
+from workers.errors import WorkersError
+from workers.jobs import keeper, layout
+from workers.jobs.folder import Folder
+from workers.jobs.history import Submission
+from workers.journal import records, values
+
+MANAGER_FILE = "manager.private"
+Listing = list[list[JobInfo]]
+"""For each element: its job, then that job's successors."""
+
+_ONLY_TO_SUBMIT = ("template", "env", "include")
+
+
+def dumps_manager(manager: ClusterManager) -> bytes:
+    """Its class and arguments, twice: to ask about jobs, and to submit again. The second may not pickle, or load."""
+    args, given = manager.made_with
+    options = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
+    if options.get("ssh_config"):
+        options["ssh_config"] = os.path.abspath(os.path.expanduser(options["ssh_config"]))
+    forms = {"ask": {name: value for name, value in options.items() if name not in _ONLY_TO_SUBMIT}, "submit": options}
+    stored: list[tuple[object, bytes]] = []
+    for purpose, chosen in forms.items():
+        with contextlib.suppress(Exception):
+            stored.append((purpose, values.dumps((type(manager), args, chosen))))
+    return records.file_of(stored)
+
+
+class Queues:
+    def __init__(self, folder: Folder, login: Mapping[str, Any] | None) -> None:
+        self._folder, self._login = folder, login
+        self._managers: dict[str, ClusterManager] = {}
+        self._schedulers: dict[str, Scheduler] = {}
+        self._answers: dict[str, tuple[float, dict[str, JobInfo]]] = {}
+
+    def close(self) -> None:
+        while self._schedulers:
+            self._schedulers.popitem()[1].close()
+
+    def routed(self, manager: ClusterManager) -> ClusterManager:
+        """The manager, going through the registry's login if it has none of its own."""
+        if self._login is None or not isinstance(manager, BatchManager) or manager.via:
+            return manager
+        manager = copy.copy(manager)
+        vars(manager).update(self._login)
+        return manager
+
+    def manager(self, submission: Submission) -> ClusterManager:
+        """Good for asking and cancelling. Raises WorkersError."""
+        if submission.plan.name not in self._managers:
+            self._managers[submission.plan.name] = self.load_manager(submission, "ask")
+        return self._managers[submission.plan.name]
+
+    def load_manager(self, submission: Submission, purpose: str) -> ClusterManager:
+        path = f"{submission.folder}/{MANAGER_FILE}"
+        reader = layout.reader_of(self._folder.read(path) or b"", self._folder.path(path))
+        try:
+            stored = {record.label: record for record in reader}
+            if purpose not in stored:
+                raise pickle.UnpicklingError("it could not be stored")
+            kind, args, options = pickle.loads(reader.body(stored[purpose]))
+            manager: ClusterManager = kind(*args, **options)
+        except Exception as error:
+            raise WorkersError(f"The manager in {reader.name} cannot be loaded: {error}") from error
+        # The way to the cluster depends on where we are now, unless that is where we were.
+        if isinstance(manager, BatchManager) and (self._login or submission.plan.submitter[0] != socket.gethostname()):
+            manager.via = None
+        return self.routed(manager)
+
+    def scheduler(self, submission: Submission) -> Scheduler:
+        """Raises ManagerError or WorkersError."""
+        if submission.plan.cluster not in self._schedulers:
+            manager = self.manager(submission)
+            assert isinstance(manager, BatchManager)
+            self._schedulers[submission.plan.cluster] = manager.connect()
+        return self._schedulers[submission.plan.cluster]
+
+    def forget(self) -> None:
+        """We have changed something, so no earlier answer will do."""
+        self._answers.clear()
+
+    def listings(self, submissions: Sequence[Submission], max_age: float) -> dict[str, Listing]:
+        """By the submission's folder. One that no scheduler has heard of has no entry."""
+        listings: dict[str, Listing] = {}
+        by_cluster: defaultdict[str, list[Submission]] = defaultdict(list)
+        for submission in submissions:
+            if not submission.plan.local:
+                by_cluster[submission.plan.cluster].append(submission)
+            elif submission.keeper:
+                infos = keeper.listing(submission, remote=self._login is not None)
+                listings[submission.folder] = [[info] for info in infos]
+        for cluster, group in by_cluster.items():
+            try:
+                listings |= self._listings_of_cluster(group, max_age)
+            except (ManagerError, WorkersError) as error:
+                if cluster in self._schedulers:  # the next look logs in again
+                    self._schedulers.pop(cluster).close()
+                silent = Status(State.UNKNOWN, f"{group[0].plan.system} cannot be asked from here: {error}")
+                for one in group:
+                    rounds = one.ids or [[""] * len(one.elements)]
+                    listings[one.folder] = [[JobInfo(id, silent) for id in ids] for ids in zip(*rounds, strict=True)]
+        return listings
+
+    def _listings_of_cluster(self, group: list[Submission], max_age: float) -> dict[str, Listing]:
+        scheduler, cluster = self.scheduler(group[0]), group[0].plan.cluster
+        if unconfirmed := [one for one in group if one.ids is None]:
+            everything = scheduler.find()
+            for one in unconfirmed:
+                one.ids = _recovered_ids(one, everything)
+        group = [one for one in group if one.ids]
+        wanted = [id for one in group for ids in one.ids or () for id in ids if id]
+        asked_at, answers = self._answers.get(cluster, (0.0, {}))
+        if time.monotonic() - asked_at > max_age or not answers.keys() >= set(wanted):
+            answers = scheduler.status(wanted)
+            self._answers[cluster] = time.monotonic(), answers
+        return {
+            one.folder: [[_ours(one, id, answers.get(id)) for id in ids] for ids in zip(*one.ids or (), strict=True)]
+            for one in group
+        }
+
+
+def _ours(submission: Submission, id: str, info: JobInfo | None) -> JobInfo:
+    """Numbers come round again, and a copied registry may meet another cluster. Some schedulers shorten names."""
+    if info is not None and submission.plan.name.startswith(info.name[: len(submission.plan.name)]):
+        return info
+    return JobInfo(id, Status(State.ENDED, f"{submission.plan.system} no longer lists it", Ending.EXITED), listed=False)
+
+
+def _recovered_ids(submission: Submission, everything: Sequence[JobInfo]) -> list[list[str]] | None:
+    """For a submitter that was killed before it could note them. An id that nobody knows is empty."""
+    rounds: list[list[str]] = []
+    for name in submission.plan.names:
+        listed = {info.id for info in everything if info.name == name}
+        started = [
+            element.runs[min(element.runs)].get("job") if element.runs else None for element in submission.elements
+        ]
+        known = [None] * len(started) if rounds else started
+        rest = sorted(listed - set(known), key=lambda id: [int(number) for number in re.findall(r"\d+", id)])
+        # Elements start in order, so any that the scheduler has forgotten are the first.
+        ids = [id or (rest.pop() if rest else "") for id in reversed(known)][::-1]
+        if any(ids):
+            rounds.append(ids)
+    return rounds or None

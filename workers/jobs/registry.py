@@ -1,0 +1,275 @@
+"""Registry: jobs that outlive the script that submitted them."""
+
+import operator
+import os
+import re
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from managers.base import ClusterManager, PathLike, whole_number
+from managers.batch import BatchManager
+from workers.context import MAX_REQUEUES
+from workers.errors import WorkersError
+from workers.jobs import layout, snapshot, submitting, work
+from workers.jobs.job import Job
+from workers.jobs.status import UNFINISHED, JobStatus
+from workers.jobs.store import Look, Store
+from workers.jobs.work import Work
+from workers.journal import keys
+from workers.journal.values import PYTHON
+from workers.threads import in_background
+
+After = Job | str | Iterable[Job | str]
+_NAME = re.compile(r"\w(?:[\w .,=+@-]{0,98}[\w,=+@-])?")
+_LARGEST_ARRAY = 1000
+"""What Slurm and LSF allow unless a site says otherwise."""
+_LOCAL_CHUNKS_PER_WORKER = 4
+
+
+class Registry(Mapping[str, Job]):
+    """A folder of detached jobs, by name. It is made at the first submission, and the nodes must be able to write it.
+
+    Args:
+        via: the SSH host on which the folder lies and the scheduler's commands run. A manager's own `via` does the
+            same for the jobs that it submits.
+        ssh_config: the ssh_config file for `via`.
+        ssh_command: the ssh program to use for `via`.
+
+    Every method raises WorkersError if the folder cannot be used or is of a later version.
+    """
+
+    def __init__(
+        self,
+        folder: PathLike,
+        *,
+        via: str | None = None,
+        ssh_config: PathLike | None = None,
+        ssh_command: str | Sequence[str] | None = None,
+    ) -> None:
+        self._path = os.fspath(folder)
+        if not self._path:
+            raise ValueError("A registry needs a folder.")
+        self._stores: dict[str | None, Store] = {}
+        self._store = self._open(via, None if ssh_config is None else os.fspath(ssh_config), ssh_command)
+
+    def submit(
+        self,
+        manager: ClusterManager,
+        f: Callable[..., Any],
+        /,
+        *args: Any,
+        name: str | None = None,
+        after: After = (),
+        successors: int = 0,
+        **kwargs: Any,
+    ) -> Job:
+        """Have `f(*args, **kwargs)` run as a job, and return at once. For `f`'s own `name`, use `functools.partial`.
+
+        Args:
+            manager: a scheduler's manager or a LocalManager. Its resources are those of one worker.
+            name: if a job has it already, with the same work, that job is returned. By default a new one is made up.
+            after: jobs of this registry, or their names, that must succeed first.
+            successors: how many further jobs to queue behind it, for a site whose nodes cannot requeue a job.
+
+        Raises:
+            LaunchError: the scheduler refused it. Nothing is left in the registry or the queue.
+            WorkersError: the name is taken by other work.
+            pickle.PicklingError: the function or an argument cannot be pickled.
+            ValueError: a name that cannot be a folder's, or a dependency that cannot be waited for.
+        """
+        return self._add(manager, Work("call", f, [(args, kwargs)], _title(f)), name, after, successors)
+
+    def map(
+        self,
+        manager: ClusterManager,
+        f: Callable[..., Any],
+        /,
+        *iterables: Iterable[Any],
+        name: str | None = None,
+        after: After = (),
+        successors: int = 0,
+        chunk_size: int | None = None,
+        max_running: int | None = None,
+        seed: int | None = None,
+    ) -> Job:
+        """Like `submit`, for `map(f, *iterables)` as one array job.
+
+        Args:
+            chunk_size: items for each element of the array. By default the fewest that keep it within 1000 elements.
+            max_running: how many elements may run at once. By default the manager's number of workers, if it has one.
+            seed: as for `pmap`.
+        """
+        if not iterables:
+            raise TypeError("A map needs at least one iterable after the function.")
+        chunk_size = whole_number("chunk_size", chunk_size, least=1)
+        max_running = whole_number("max_running", max_running, least=1)
+        title, seed = _title(f), None if seed is None else operator.index(seed)
+        items: list[work.Arguments] = [(args, {}) for args in zip(*iterables, strict=False)]
+        return self._add(manager, Work("map", f, items, title, seed), name, after, successors, chunk_size, max_running)
+
+    def run(
+        self,
+        manager: ClusterManager,
+        command: str | Sequence[PathLike] | os.PathLike[str],
+        /,
+        *,
+        name: str | None = None,
+        after: After = (),
+    ) -> Job:
+        """Like `submit`, for a shell line, a list of words, or the `Path` of a script, which is copied now."""
+        return self._add(manager, work.of_command(command), name, after, 0)
+
+    def status(self) -> dict[str, JobStatus]:
+        """Of every job, with one query to each cluster. A job whose description is damaged counts as lost."""
+        return {
+            name: look.status if isinstance(look, Look) else JobStatus(name, "", "lost", str(look), {}, None, None, [])
+            for name, look in self._store.look_at(self._store.names()).items()
+        }
+
+    def remove(self, name: str) -> None:
+        """Delete a job with its results and logs. Raises KeyError, or WorkersError if it is queued or running."""
+        look = self._store.look_at([self[name].name], max_age=0).get(name)
+        if isinstance(look, Look) and look.status.state in UNFINISHED:
+            raise WorkersError(f"The job {name!r} is still {look.status.state}. Cancel it first.")
+        self._store.folder.remove(layout.job_folder(name))
+
+    def close(self) -> None:
+        """End the SSH logins, if there are any. The jobs go on, and the next use logs in again."""
+        for store in self._stores.values():
+            store.close()
+
+    def __getitem__(self, name: str) -> Job:
+        if name not in (names := self._store.names()):
+            known = f"It has {', '.join(names[:20])}{', ...' * (len(names) > 20)}" if names else "It has none"
+            raise KeyError(f"There is no job {name!r} in the registry {self._store.folder}. {known}.")
+        return Job(self._store, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._store.names())
+
+    def __len__(self) -> int:
+        return len(self._store.names())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Registry({str(self._store.folder)!r})"
+
+    def _open(self, via: str | None, ssh_config: str | None, ssh_command: str | Sequence[str] | None) -> Store:
+        if via not in self._stores:
+            login = {"via": via, "ssh_config": ssh_config, "ssh_command": ssh_command} if via else None
+            store = self._stores[via] = Store(self._path, login)
+            for part in (store.queues, store.folder):
+                weakref.finalize(store, in_background, part.close).atexit = False
+        return self._stores[via]
+
+    def _store_for(self, manager: ClusterManager) -> Store:
+        if not isinstance(manager, BatchManager) or not manager.via:
+            return self._store
+        if self._store.login and self._store.login["via"] != manager.via:
+            raise ValueError(
+                f"This registry is on {self._store.login['via']}, but the manager has via={manager.via!r}."
+            )
+        store = self._open(manager.via, manager.ssh_config, manager.ssh_command)
+        if not self._store.login and not self._store.exists():
+            self._store = store
+        return store
+
+    def _add(
+        self,
+        manager: ClusterManager,
+        work: Work,
+        name: str | None,
+        after: After,
+        successors: int,
+        chunk_size: int | None = None,
+        max_running: int | None = None,
+    ) -> Job:
+        store = self._store_for(manager)
+        manager = submitting.checked_manager(store, manager)
+        name = _checked_name(name, work.title)
+        if (whole_number("successors", successors, least=0) or 0) > MAX_REQUEUES:
+            raise ValueError(f"successors can be at most {MAX_REQUEUES}, not {successors}")
+        waits_for = _dependencies(store, after)
+        if name not in store.names():
+            most = _LARGEST_ARRAY if isinstance(manager, BatchManager) else _LOCAL_CHUNKS_PER_WORKER * (manager.n or 1)
+            chunk_size = chunk_size or -(-len(work.items) // most) or 1
+            stored = work.dumps(chunk_size)
+            store.create()
+            spec = layout.Spec(
+                kind=work.kind,
+                title=work.title,
+                count=len(work.items),
+                chunk_size=chunk_size,
+                function_digest=work.function_digest(),
+                arguments_digest=work.arguments_digest(),
+                python=PYTHON,
+                code=snapshot.take(store.folder, manager.include, project=work.uses_project),
+                after=waits_for,
+                seed=work.seed,
+                max_running=max_running,
+                successors=successors,
+                created=time.time(),
+            )
+            files = {"job.json": layout.dumps_json(spec), "work.records": stored}
+            if (
+                submitting.submit(store, manager, name, spec, range(spec.count), job_files=files)
+                if spec.count
+                else store.folder.publish(layout.job_folder(name), files)
+            ):
+                return Job(store, name)
+        return _reattach(store, manager, work, name)
+
+
+def _reattach(store: Store, manager: ClusterManager, work: Work, name: str) -> Job:
+    look = store.look(name)
+    if difference := work.difference(look.history.spec):
+        raise WorkersError(
+            f"The registry {store.folder} already has a job {name!r}, with {difference}. Choose another name, or "
+            f"delete that job with `registry.remove({name!r})`."
+        )
+    while look.history.submissions and look.history.submissions[-1].ids is None:
+        last = look.history.submissions[-1]
+        if any(verdict.interrupted for (number, _), verdict in look.verdicts.items() if number == last.number):
+            return Job(store, name).resubmit(manager)
+        if last.settled or last.folder in look.listings:
+            break
+        time.sleep(0.5)  # another process is submitting it, or was until a moment ago
+        look = store.look(name)
+    return Job(store, name)
+
+
+def _title(f: Callable[..., Any]) -> str:
+    if not callable(f):
+        raise TypeError(f"After the manager comes the function, not {f!r}. For a shell command, use `run`.")
+    return keys.function_name(f).rpartition("<locals>.")[2]
+
+
+def _checked_name(name: str | None, title: str) -> str:
+    if name is None:
+        words = re.findall(r"\w+", os.path.basename(title), re.ASCII)
+        return f"{'-'.join(words)[:40] or 'job'}-{os.urandom(4).hex()}"
+    if not isinstance(name, str):
+        raise TypeError(f"name must be text, not {name!r}")
+    if not _NAME.fullmatch(name) or len(name.encode()) > 200:
+        raise ValueError(
+            f"{name!r} cannot name a job, since it becomes a folder. Use up to 100 letters, digits, spaces and "
+            "_.,=+@- that begin with a letter or a digit, and do not end in a space or a dot."
+        )
+    return name
+
+
+def _dependencies(store: Store, after: After) -> list[str]:
+    given = [after] if isinstance(after, Job | str) else list(after or ())
+    known = store.names() if given else []
+    for job in given:
+        elsewhere = isinstance(job, Job) and job._store.folder.root != store.folder.root
+        if elsewhere or (job.name if isinstance(job, Job) else job) not in known:
+            raise ValueError(f"after= takes jobs of the registry {store.folder}, or their names. It has no {job!r}.")
+    return [job.name if isinstance(job, Job) else job for job in given]

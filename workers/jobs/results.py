@@ -1,0 +1,112 @@
+"""Reading the values and exceptions of a job's items."""
+
+import concurrent.futures
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from workers import tail
+from workers.errors import LaunchError, WorkerLost, WorkersError
+from workers.jobs import layout, outcomes
+from workers.jobs.folder import Folder
+from workers.jobs.history import History
+from workers.jobs.store import Look
+from workers.journal.records import Damaged
+
+_BYTES_AT_ONCE = 16 << 20
+_TAIL_BYTES = 8000
+
+
+class JobCancelled(WorkersError, concurrent.futures.CancelledError):
+    """Asked for the result of a job that was cancelled."""
+
+
+class _Place(NamedTuple):
+    item: int
+    path: str
+    offset: int
+    size: int
+    checksum: int
+    due: float
+    """By when it is visible on every host."""
+
+
+def values(folder: Folder, history: History, *, leave_out_unreadable: bool = False) -> dict[int, Any]:
+    """Of the items that are done."""
+    found = {}
+    for place, body in _bodies(folder, _places(history, "done")):
+        try:
+            what = f"The result of item {place.item} of {history.name!r}"
+            found[place.item] = outcomes.loads_value(_sound(folder, place, body), what)
+        except WorkersError as error:
+            if not leave_out_unreadable:
+                if isinstance(error.__cause__, ImportError | AttributeError) and "project" in history.spec.code:
+                    error.add_note(f"The job's own modules are in {folder.path(history.spec.code['project'])}.")
+                raise
+    return found
+
+
+def error(folder: Folder, look: Look, item: int) -> Exception:
+    """What `result` raises for an item that did not succeed."""
+    history, status = look.history, look.status.items[item]
+    if stored := [place for place in _places(history, "failed") if place.item == item]:
+        place, body = next(_bodies(folder, stored))
+        own = outcomes.loads_error(_sound(folder, place, body))
+        if history.spec.kind == "command":
+            own.add_note(_last_output(folder, history, item).strip())
+        return own
+    text = f"The job {history.name!r} has no result. {status.reason}"
+    if status.state == "cancelled":
+        return JobCancelled(text)
+    submission, number = history.places()[item]
+    has_outcome = item in submission.elements[number].outcomes
+    kind = WorkerLost if status.state == "lost" else WorkersError if has_outcome else LaunchError
+    return kind(text + _last_output(folder, history, item))
+
+
+def _last_output(folder: Folder, history: History, item: int) -> str:
+    submission, number = history.places()[item]
+    path, found = layout.log_file(submission.folder, number), submission.elements[number].outcomes.get(item)
+    end = found[0].log_end if found else None
+    data = (
+        folder.read(path, -_TAIL_BYTES)
+        if end is None
+        else folder.read(path, max(0, end - _TAIL_BYTES), min(end, _TAIL_BYTES))
+    )
+    return tail.quote(f"The end of its log, {folder.path(path)}", (data or b"").decode(errors="replace"))
+
+
+def _places(history: History, state: str) -> list[_Place]:
+    places = []
+    for item, (submission, number) in enumerate(history.places()):
+        element = submission.elements[number]
+        outcome, path = element.outcomes.get(item) or (None, "")
+        if outcome and outcome.state == state and outcome.value:
+            seen = 0 if submission.plan.local else element.last_run.get("seen", 0)
+            offset, size, checksum = outcome.value
+            file = f"{path.removesuffix('.states')}.values"
+            places.append(_Place(item, file, offset, size, checksum, seen + layout.BEAT + layout.FILE_DELAY))
+    return places
+
+
+def _bodies(folder: Folder, places: Sequence[_Place]) -> Iterator[tuple[_Place, bytes | None]]:
+    start = size = 0
+    for stop, place in enumerate(places, 1):
+        if (size := size + place.size) >= _BYTES_AT_ONCE or stop == len(places):
+            some = places[start:stop]
+            yield from zip(some, folder.read_all([(one.path, one.offset, one.size) for one in some]), strict=True)
+            start, size = stop, 0
+
+
+def _sound(folder: Folder, place: _Place, body: bytes | None) -> bytes:
+    """On NFS an outcome may show before its value does, which is then missing, short or zeros."""
+    while body is None or len(body) != place.size or zlib.crc32(body) != place.checksum:
+        if time.time() > place.due or (body and len(body) == place.size and body[-1]):
+            raise Damaged(
+                f"The result of item {place.item} in {folder.path(place.path)} is {'damaged' if body else 'missing'}. "
+                f"`resubmit(items=[{place.item}])` computes it again."
+            )
+        time.sleep(0.5)
+        body = folder.read(place.path, place.offset, place.size)
+    return body

@@ -1,0 +1,90 @@
+"""The code that a job runs: the library and the user's project as they were at submission."""
+
+import io
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from workers.jobs import layout
+from workers.jobs.folder import Folder
+from workers.shipping import cache
+
+# Written for any Python, as it has to turn the wrong one away.
+_START = """
+import platform
+def refuse(code, text):
+    sys.stderr.write("hpc-workers: %s %s\\n" % (platform.node(), text))
+    sys.exit(code)
+if "%d.%d" % sys.version_info[:2] != {python!r}:
+    found = "has Python %s at %s" % (platform.python_version(), sys.executable)
+    needed = ", and the job needs {python}. Name one with python= or setup=."
+    refuse({other_python} + sys.version_info[1], found + needed)
+import zipfile
+packages, cache = {{}}, {{}}
+try:
+    with zipfile.ZipFile({root!a} + "/" + {library!a}) as archive:
+        for path in archive.namelist():
+            packages.setdefault(path.split("/")[0], {{}})[path] = archive.read(path)
+except OSError as error:
+    refuse({no_registry}, "cannot read the registry: %s" % error)
+exec(packages["workers"]["workers/shipping/cache.py"], cache)
+cache["provide"](packages)
+from workers.jobs.element import main
+sys.exit(main({root!a}, {submission!a}, sys.argv[1]))
+"""
+
+
+def take(folder: Folder, include: Sequence[str], *, project: bool) -> dict[str, Any]:
+    """Store the code, unless an earlier job stored the same. Returns `Spec.code`. Raises ValueError for `include`."""
+    from workers.shipping.bundle import library
+    from workers.shipping.include import resolve
+    from workers.shipping.project import read_files
+    from workers.shipping.snapshot import project_files
+
+    included = project_files(include) if project else resolve(include)
+    present = set(folder.names("code"))
+    sources = {path: text for files in library(whole=True).values() for path, text in files.items()}
+    name = f"library-{cache.digest(sources)}.zip"
+    if name not in present:
+        folder.create("code")
+        folder.write(f"code/{name}", _zipped(sources))
+    code: dict[str, Any] = {"library": f"code/{name}"}
+    for kind, origins in (("project", included.packages), ("data", included.data)):
+        if files := read_files(origins):
+            name = f"{kind}-{cache.digest(files)}"
+            if name not in present:
+                folder.publish(f"code/{name}", files)
+            code[kind] = f"code/{name}"
+    return code | {"executable": [path for path, origin in included.data.items() if os.access(origin, os.X_OK)]}
+
+
+def start_program(root: str, submission: str, spec: layout.Spec) -> str:
+    """What a job's Python runs first, with the plan's name as its argument."""
+    from managers.script import OTHER_PYTHON
+
+    codes = {"other_python": OTHER_PYTHON, "no_registry": layout.NO_REGISTRY}
+    return _START.format(root=root, submission=submission, library=spec.code["library"], python=spec.python, **codes)
+
+
+def install(root: str, code: Mapping[str, Any], *, for_children: bool) -> None:
+    """On the node. The snapshot goes first, since PYTHONPATH or an editable install may lead to today's files."""
+    if "project" in code:
+        sys.path.insert(0, project := f"{root}/{code['project']}")
+        if for_children:
+            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [project, os.environ.get("PYTHONPATH")]))
+    if "data" in code:
+        from workers.shipping.placing import place
+
+        found = Folder(root).gather([code["data"]], ("",), {})
+        files = {path.removeprefix(f"{code['data']}/"): content or b"" for path, content in found.items()}
+        place(files, executable=code["executable"])
+
+
+def _zipped(files: cache.Files) -> bytes:
+    import zipfile
+
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for path, content in files.items():
+            archive.writestr(path, content)
+    return buffer.getvalue()

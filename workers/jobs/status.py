@@ -1,0 +1,202 @@
+"""A job's state, from what its files and its scheduler say together."""
+
+import re
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, cast, get_args
+
+from managers.batch import JobInfo
+from managers.launch import Ending, State
+from workers.jobs import layout, processes
+from workers.jobs.history import Element, Facts, History, Submission
+
+JobState = Literal["queued", "running", "done", "failed", "lost", "cancelled"]
+UNFINISHED: tuple[JobState, ...] = ("queued", "running")
+SUBMISSION_TIME = 120.0
+"""The longest that a living submitter takes over one job."""
+ORPHAN_TIME = 10.0
+"""How long the submit command of a killed submitter is given to finish by itself."""
+_FIRST_TO_TELL: tuple[JobState, ...] = ("running", "queued", "failed", "lost", "cancelled")
+_OWN_COMPLAINT = re.compile(r"^(?:hpc-)?workers: (.*)", re.MULTILINE)
+
+
+class ItemStatus(NamedTuple):
+    """One item of a map, or the only one of any other job."""
+
+    state: JobState
+    reason: str
+    """Why it waits, where it runs, or how it failed."""
+    id: str
+    """Of the scheduler's job that has it."""
+    run_time: float | None = None
+    """In seconds, over all the allocations whose work was kept."""
+    peak_memory: int | None = None
+    """In bytes, of the process that ran it. Known once it has ended, except on Windows."""
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    """One look at a job. The fields are those of `Job`, and `items` has an `ItemStatus` for each item."""
+
+    name: str
+    id: str
+    state: JobState
+    reason: str
+    counts: dict[JobState, int]
+    run_time: float | None
+    peak_memory: int | None
+    items: list[ItemStatus] = field(repr=False)
+
+    @classmethod
+    def of(cls, name: str, id: str, items: list[ItemStatus]) -> "JobStatus":
+        found = Counter(item.state for item in items)
+        counts = {state: found[state] for state in get_args(JobState) if found[state]}
+        state: JobState = next((state for state in _FIRST_TO_TELL if found[state]), "done")
+        index = next((index for index, item in enumerate(items) if item.state == state), None)
+        reason = "" if index is None else items[index].reason
+        if len(items) > 1 and state not in (*UNFINISHED, "done"):
+            reason = f"item {index}: {reason}"
+        times = [item.run_time for item in items if item.run_time is not None]
+        peak = max((item.peak_memory for item in items if item.peak_memory), default=None)
+        return cls(name, id, state, reason, counts, sum(times) if times else None, peak, items)
+
+
+class Verdict(NamedTuple):
+    """On the items of an element that have no outcome."""
+
+    state: JobState
+    reason: str
+    hopeless: bool = False
+    """Queued, and can never start."""
+    interrupted: bool = False
+    """Its submitter was killed before the scheduler had it."""
+
+
+class Evidence(NamedTuple):
+    """What is known of an element, besides its records."""
+
+    infos: list[JobInfo]
+    ending: Facts | None
+    """The scheduler's last word, once all of `infos` have ended."""
+    log_tail: str
+    """Only if it ended without leaving a record."""
+    root: str
+    explain_exit: Callable[[int], tuple[str, str]]
+
+
+def item_statuses(history: History, verdicts: dict[tuple[int, int], Verdict]) -> list[ItemStatus]:
+    statuses: list[ItemStatus] = []
+    begun: set[tuple[int, int]] = set()
+    for item, (submission, number) in enumerate(history.places()):
+        element, id = submission.elements[number], submission.ids[0][number] if submission.ids else ""
+        if (found := element.outcomes.get(item)) is not None:
+            _, state, seconds, peak, _, message, _ = found[0]
+            statuses.append(ItemStatus(cast(JobState, state), message, id, seconds, peak))
+            continue
+        verdict, is_next = verdicts[submission.number, number], (submission.number, number) not in begun
+        begun.add((submission.number, number))
+        if verdict.state == "running" and not is_next:
+            statuses.append(ItemStatus("queued", "waiting for the items before it in its chunk", id))
+        else:
+            seconds_so_far = _time_so_far(element, running=verdict.state == "running") if is_next else None
+            statuses.append(ItemStatus(verdict.state, verdict.reason, id, seconds_so_far))
+    return statuses
+
+
+def _time_so_far(element: Element, *, running: bool) -> float | None:
+    runs = [run for run in element.runs.values() if "began" in run]
+    if not runs:
+        return None
+    ends = [run["seen"] for run in runs[:-1]] + [time.time() if running and "end" not in runs[-1] else runs[-1]["seen"]]
+    total: float = sum(end - run["began"] for run, end in zip(runs, ends, strict=True))
+    return max(0.0, total - sum(outcome.seconds for outcome, _ in element.outcomes.values()))
+
+
+def judge_unconfirmed(submission: Submission) -> Verdict:
+    """No scheduler has heard of it."""
+    plan = submission.plan
+    patience = ORPHAN_TIME if processes.is_alive(plan.submitter) is False else SUBMISSION_TIME * len(plan.names)
+    if time.time() < plan.created + patience:
+        return Verdict("queued", f"being submitted by process {plan.submitter[1]} on {plan.submitter[0]}")
+    return Verdict("lost", "Its submission was interrupted. Submit it again, or `resubmit` it.", interrupted=True)
+
+
+def judge(submission: Submission, element: Element, evidence: Evidence, after: list[str]) -> Verdict:
+    run = element.last_run
+    if evidence.ending is not None:
+        return _judge_ended(submission, element, evidence)
+    info = next(info for info in evidence.infos if info.status.state is not State.ENDED)
+    status = info.status
+    if status.state is State.UNKNOWN:
+        return Verdict("running" if run and "end" not in run else "queued", status.reason)
+    if status.state is State.RUNNING:
+        details = [info.node and f"on {info.node}", status.reason if status.reason.lower() != "running" else ""]
+        return Verdict("running", ", ".join(filter(None, [*details, status.ending and status.ending.value])))
+    if status.ending is Ending.NEVER_STARTS:
+        return Verdict("queued", f"It can never start: {status.reason}. {status.fix}".strip(), hopeless=True)
+    detail = f" (to go on after run {max(element.runs)})" if run else f" (after {', '.join(after)})" if after else ""
+    return Verdict("queued", status.reason + detail)
+
+
+def ending_of(info: JobInfo, element: Element) -> Facts:
+    status = info.status
+    return {
+        "at": time.time(),
+        "runs": len(element.runs),
+        "listed": info.listed,
+        "node": info.node,
+        "how": (status.ending or Ending.EXITED).name,
+        "code": info.exit_code,
+        "reason": status.reason,
+        "fix": status.fix,
+    }
+
+
+def _judge_ended(submission: Submission, element: Element, evidence: Evidence) -> Verdict:
+    ending, run, plan = evidence.ending or {}, element.last_run, submission.plan
+    how, code = Ending.__members__.get(ending["how"], Ending.EXITED), ending["code"]
+    node = ending["node"] or run.get("process", [""])[0]
+    job = f"Job {evidence.infos[-1].id}" + (f" on {node}" if node else "")
+    unwritable = f"The nodes must be able to write the registry's folder, {evidence.root}."
+    resume = "`resubmit` goes on from the last checkpoint, if there is one."
+    if element.damaged:
+        return Verdict("lost", f"Its record in {element.damaged} is damaged. `resubmit` runs it again.")
+    if how is Ending.CANCELLED:
+        return Verdict("cancelled", f"{job} was cancelled in {plan.system}.")
+    if code == layout.NO_REGISTRY:
+        return Verdict("failed", f"{job} ended with exit code {code}: it cannot write its results. {unwritable}")
+    if run.get("end") == "stranded":
+        return Verdict("lost", f"{job} had to stop, and could not be requeued: {run['why']}. {resume}")
+    if how is not Ending.EXITED:
+        ended = ending["reason"] if plan.local else how.value
+        return Verdict("lost", " ".join(filter(None, [f"{job}: {ended}.", ending["fix"], resume])))
+    complaint = _OWN_COMPLAINT.findall(evidence.log_tail)
+    if code not in (None, 0, layout.ITEMS_FAILED, layout.RUN_AGAIN):
+        what, fix = evidence.explain_exit(code)
+        if run or code < 0:
+            return Verdict("lost", f"{job} ended: {what}. {resume}")
+        fix = fix or ("See its log." if evidence.log_tail else f"It left no log. {unwritable}")
+        return Verdict("failed", f"{job} could not start: {what}. {fix}")
+    if complaint:
+        return Verdict("failed", f"{job} could not start: {complaint[-1]}")
+    if time.time() < _last_files_due(submission, run, ending):
+        return Verdict("running" if run or ending["listed"] else "queued", f"{ending['reason']}; waiting for its files")
+    if run:
+        stopped = f"was stopped by {run['signal']}" if "signal" in run else "ended without a result"
+        return Verdict("lost", f"{job} {stopped} ({ending['reason']}). {resume}")
+    cause = "It was cancelled before it started, or its node cannot write there."
+    return Verdict("lost", f"{job} left nothing in {evidence.root} ({ending['reason']}). {cause}")
+
+
+def _last_files_due(submission: Submission, run: Facts, ending: Facts) -> float:
+    """Until when files of an element that has ended may yet appear."""
+    if submission.plan.local or ("signal" in run and run.get("end") != "requeued"):
+        return 0
+    if "seen" in run and "end" not in run and not ending["listed"]:
+        # While it lives it writes at every beat. So this also holds if we asked the wrong cluster.
+        return (
+            0 if processes.is_alive(run["process"]) is False else float(run["seen"]) + layout.BEAT + layout.FILE_DELAY
+        )
+    return float(ending["at"]) + layout.FILE_DELAY

@@ -1,0 +1,186 @@
+"""A registry's folder and its schedulers together: one look at any number of jobs."""
+
+import contextlib
+import functools
+import os
+import re
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from managers.batch import JobInfo
+from managers.launch import State
+from managers.script import explain_exit
+from workers.errors import WorkersError
+from workers.jobs import layout, status
+from workers.jobs.folder import Folder, RemoteFolder
+from workers.jobs.history import Archive, Facts, History, Submission
+from workers.jobs.queues import Listing, Queues
+from workers.jobs.status import Evidence, JobStatus, Verdict
+from workers.journal.records import Damaged
+
+FRESH = 0.5
+"""How old the scheduler's answer may be, so that a user's tight loop does not flood it."""
+_MARKER = "registry.json"
+_TAIL_BYTES = 4000
+_LISTING_DELAY = 15.0
+"""A scheduler that does not list a job this soon after its submission may only be behind."""
+
+
+class Look(NamedTuple):
+    history: History
+    verdicts: dict[tuple[int, int], Verdict]
+    """By the numbers of the submission and the element."""
+    listings: dict[str, Listing]
+    status: JobStatus
+
+    def live_ids(self) -> list[tuple[Submission, str]]:
+        """The jobs that the scheduler has yet to finish, among those that still have items to run."""
+        return [
+            (submission, info.id)
+            for submission in self.history.submissions
+            for element, infos in zip(submission.elements, self.listings.get(submission.folder, ()), strict=False)
+            for info in infos
+            if info.status.state is not State.ENDED and element.pending
+        ]
+
+
+class Store:
+    def __init__(self, path: str, login: Mapping[str, Any] | None) -> None:
+        self.login = login
+        self.folder = Folder(path) if login is None else RemoteFolder(path, login)
+        self.archive = Archive(self.folder)
+        self.queues = Queues(self.folder, login)
+        self.lock = threading.RLock()
+        self._checked = False
+        self._heard: dict[tuple[str, str], Facts] = {}
+        """Endings, for a registry in which they cannot be noted."""
+
+    def close(self) -> None:
+        with self.lock:
+            self.queues.close()
+            self.folder.close()
+
+    def exists(self) -> bool:
+        """Raises WorkersError if it is of a later version."""
+        if not self._checked and (data := self.folder.read(_MARKER)) is not None:
+            if (version := layout.loads_json(data, self.folder.path(_MARKER)).get("version")) != layout.VERSION:
+                raise WorkersError(
+                    f"The registry {self.folder} is of version {version}, and this release of hpc-workers reads "
+                    f"version {layout.VERSION}. Upgrade hpc-workers."
+                )
+            self._checked = True
+        return self._checked
+
+    def create(self) -> None:
+        self.folder.create("jobs")
+        if not self.exists():
+            self.folder.write(_MARKER, layout.dumps_json({"version": layout.VERSION}))
+
+    def names(self) -> list[str]:
+        return self.folder.names("jobs") if self.exists() else []
+
+    def look(self, name: str, max_age: float = FRESH) -> Look:
+        """Raises WorkersError."""
+        found = self.look_at([name], max_age).get(name)
+        if not isinstance(found, Look):
+            raise found or WorkersError(f"The job {name!r} is no longer in the registry {self.folder}.")
+        return found
+
+    def look_at(self, names: Sequence[str], max_age: float = FRESH) -> dict[str, Look | Damaged]:
+        with self.lock:
+            histories = self._histories(names)
+            unsettled = [one for one in _submissions(histories) if not one.settled]
+            listings = self.queues.listings(unsettled, max_age)
+            if any(_ended(one, listings) for one in unsettled):
+                # It may have finished between our reading of its files and our question.
+                ids = {one.folder: one.ids for one in unsettled}
+                histories = self._histories(names)
+                for one in _submissions(histories):
+                    one.ids = one.ids or ids.get(one.folder)
+            return {
+                name: self._judge(history, listings) if isinstance(history, History) else history
+                for name, history in histories.items()
+            }
+
+    def _histories(self, names: Sequence[str]) -> dict[str, History | Damaged]:
+        histories: dict[str, History | Damaged] = {}
+        for name, found in self.archive.fetch(names).items():
+            try:
+                if found:
+                    histories[name] = self.archive.assemble(name, found)
+            except Damaged as error:
+                histories[name] = error
+        return histories
+
+    def _judge(self, history: History, listings: dict[str, Listing]) -> Look:
+        verdicts: dict[tuple[int, int], Verdict] = {}
+        for submission in history.submissions:
+            for number, verdict in self._verdicts(history, submission, listings).items():
+                verdicts[submission.number, number] = verdict
+        items = status.item_statuses(history, verdicts)
+        return Look(history, verdicts, listings, JobStatus.of(history.name, _job_id(history), items))
+
+    def _verdicts(self, history: History, submission: Submission, listings: dict[str, Listing]) -> dict[int, Verdict]:
+        unfinished = [n for n, element in enumerate(submission.elements) if len(element.outcomes) < len(element.items)]
+        if submission.cancelled:
+            return dict.fromkeys(unfinished, Verdict("cancelled", "It was cancelled."))
+        if (listing := listings.get(submission.folder)) is None:
+            return dict.fromkeys(unfinished, status.judge_unconfirmed(submission))
+        endings = self._endings(submission, {number: listing[number] for number in unfinished})
+        silent = [number for number in endings if not submission.elements[number].runs]
+        pieces = [(layout.log_file(submission.folder, number), -_TAIL_BYTES, -1) for number in silent]
+        tails = dict(zip(silent, self.folder.read_all(pieces) if pieces else (), strict=True))
+        explain = functools.partial(self._explain_exit, submission)
+        verdicts = {}
+        for number in unfinished:
+            tail = (tails.get(number) or b"").decode(errors="replace")
+            evidence = Evidence(listing[number], endings.get(number), tail, self.folder.root, explain)
+            verdicts[number] = status.judge(submission, submission.elements[number], evidence, history.spec.after)
+        return verdicts
+
+    def _endings(self, submission: Submission, infos: dict[int, list[JobInfo]]) -> dict[int, Facts]:
+        """The scheduler's last word on each element that has ended. It is noted, as schedulers soon forget."""
+        endings, news = {}, {}
+        for number, chain in infos.items():
+            element, last, states = submission.elements[number], chain[-1], {info.status.state for info in chain}
+            known = self._heard.get((submission.plan.name, str(number))) or submission.endings.get(str(number))
+            if known and known["runs"] < len(element.runs):  # it has run again since
+                known = None
+            if known and (states == {State.UNKNOWN} or (states == {State.ENDED} and known["listed"] >= last.listed)):
+                endings[number] = known
+            elif states == {State.ENDED}:
+                endings[number] = status.ending_of(last, element)
+                if not submission.plan.local and (
+                    last.listed or time.time() > submission.plan.created + _LISTING_DELAY
+                ):
+                    news[str(number)] = self._heard[submission.plan.name, str(number)] = endings[number]
+        if news:
+            with contextlib.suppress(WorkersError):
+                name = f"ended.{time.time_ns()}-{os.urandom(4).hex()}.json"
+                self.folder.write(f"{submission.folder}/{name}", layout.dumps_json(news))
+        return endings
+
+    def _explain_exit(self, submission: Submission, code: int) -> tuple[str, str]:
+        try:
+            return explain_exit(self.queues.manager(submission), code)
+        except WorkersError:
+            return f"exit code {code}", ""
+
+
+def _submissions(histories: Mapping[str, History | Damaged]) -> list[Submission]:
+    return [one for history in histories.values() if isinstance(history, History) for one in history.submissions]
+
+
+def _ended(submission: Submission, listings: dict[str, Listing]) -> bool:
+    pairs = zip(submission.elements, listings.get(submission.folder, ()), strict=False)
+    return any(infos[-1].status.state is State.ENDED and element.pending for element, infos in pairs)
+
+
+def _job_id(history: History) -> str:
+    """Of the latest submission. For an array it is an element's id without the index, as in 12_0, 12.0 or 12[0]."""
+    ids = history.submissions[-1].ids if history.submissions else None
+    if not ids or len(ids[0]) == 1:
+        return ids[0][0] if ids else ""
+    return re.sub(r"(?<=\d)[_.]\d+(?=$|@)|_\d+$|(?<=\[)\d+(?=\])", "", next(filter(None, ids[0])), count=1)

@@ -1,0 +1,178 @@
+"""Giving work to a scheduler, so that a submitter may be killed at any point.
+
+The plan appears first, all at once and for one submitter only. The scheduler then gets a job named after it, and last
+the ids are noted. Whoever finds a plan without ids looks for that name. A job whose plan was given up runs nothing.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+import time
+from collections.abc import Mapping, Sequence
+
+from managers.base import ClusterManager
+from managers.batch import BatchManager, Scheduler
+from managers.launch import ManagerError, Request
+from managers.local import LocalManager
+from workers.driver import bootstrap
+from workers.errors import LaunchError, WorkersError
+from workers.jobs import keeper, layout, processes, snapshot
+from workers.jobs.history import Submission
+from workers.jobs.layout import Plan, Spec
+from workers.jobs.queues import MANAGER_FILE, dumps_manager
+from workers.jobs.store import Store
+from workers.journal.values import PYTHON
+
+_STOP_PATIENCE = 10.0
+
+
+def checked_manager(store: Store, manager: object) -> ClusterManager:
+    if not isinstance(manager, LocalManager | BatchManager):
+        raise TypeError(f"A detached job takes a scheduler's manager or a LocalManager first, not {manager!r}.")
+    if isinstance(manager, LocalManager) and store.login:
+        raise ValueError(f"A LocalManager cannot write to a registry on {store.login['via']}. Use a local folder.")
+    return store.queues.routed(manager)
+
+
+def submit(
+    store: Store,
+    manager: ClusterManager,
+    name: str,
+    spec: Spec,
+    items: Sequence[int],
+    *,
+    number: int = 1,
+    job_files: Mapping[str, bytes] | None = None,
+    anew: bool = False,
+) -> bool:
+    """False if another process got there first. `job_files` are those of a new job. Raises LaunchError."""
+    job = layout.job_folder(name)
+    submission = f"{job}/{number}"
+    try:
+        with manager.connect() if isinstance(manager, BatchManager) else contextlib.nullcontext() as scheduler:
+            plan = _plan(manager, scheduler, spec, items, anew)
+            after = _ids_to_wait_for(store, spec, plan)
+            files = {"plan.json": layout.dumps_json(plan), MANAGER_FILE: dumps_manager(manager)}
+            if job_files is not None:
+                files = {**job_files, **{f"{number}/{path}": data for path, data in files.items()}}
+            made = submission if job_files is None else job
+            if not store.folder.publish(made, files):
+                return False
+            try:
+                ids = _hand_in(store, manager, scheduler, submission, plan, spec, after)
+                store.folder.write(f"{submission}/ids.json", layout.dumps_json({"ids": ids}))
+            except BaseException:
+                with contextlib.suppress(WorkersError):
+                    store.folder.remove(made)
+                if scheduler is not None:
+                    with contextlib.suppress(ManagerError):
+                        for queued in plan.names:
+                            scheduler.cancel_named(queued)
+                raise
+    except ManagerError as error:
+        raise LaunchError(f"The job {name!r} was not submitted. {error}") from None
+    return True
+
+
+def same_manager(store: Store, submission: Submission) -> ClusterManager:
+    """The manager of that submission, with the folder and the Python that were then the defaults."""
+    try:
+        manager, plan = store.queues.load_manager(submission, "submit"), submission.plan
+    except WorkersError as error:
+        raise WorkersError(f"{error}\nPass a manager to `resubmit`.") from error
+    if not store.login:
+        if plan.cwd != os.getcwd() and os.path.isdir(plan.cwd):
+            manager.cwd = plan.cwd
+        if plan.executable != sys.executable and os.path.isfile(plan.executable):
+            manager.python = plan.executable
+    return manager
+
+
+def check_python(manager: ClusterManager, spec: Spec) -> None:
+    if spec.python != PYTHON and manager.python in (None, sys.executable):
+        raise WorkersError(
+            f"This job was submitted under Python {spec.python} and can run under no other, but this is {PYTHON}. "
+            f"Resubmit it from a Python {spec.python}, or with a manager whose python= is one."
+        )
+
+
+def cancel(store: Store, submission: Submission, *, mark: bool) -> None:
+    """With the mark, its jobs stop or never start even if the scheduler cannot be told. Raises WorkersError."""
+    if mark:
+        store.folder.write(f"{submission.folder}/cancelled.json", layout.dumps_json({"at": time.time()}))
+    if submission.plan.local:
+        give_up = time.monotonic() + _STOP_PATIENCE
+        while (mark or submission.cancelled) and keeper.is_running(submission) and time.monotonic() < give_up:
+            time.sleep(0.05)
+        return
+    try:
+        for name in submission.plan.names:
+            store.queues.scheduler(submission).cancel_named(name)
+    except ManagerError as error:
+        raise WorkersError(f"The job is marked as cancelled, and will stop by itself. {error}") from None
+    finally:
+        store.queues.forget()
+
+
+def _plan(manager: ClusterManager, scheduler: Scheduler | None, spec: Spec, items: Sequence[int], anew: bool) -> Plan:
+    size = spec.chunk_size
+    system = scheduler.manager.system if scheduler else "local"
+    return Plan(
+        name=f"workers-job-{os.urandom(6).hex()}",
+        elements=[layout.as_ranges(items[start : start + size]) for start in range(0, len(items), size)],
+        successors=spec.successors if scheduler else 0,
+        anew=anew,
+        system=system,
+        cluster=json.dumps([system, scheduler.cluster]) if scheduler else system,
+        requeue_command=scheduler.requeue_command() if scheduler else None,
+        warning_command=scheduler.warning_command() if scheduler else None,
+        cwd=manager.cwd or os.getcwd(),
+        executable=manager.python or sys.executable,
+        submitter=processes.this_process(),
+        created=time.time(),
+    )
+
+
+def _ids_to_wait_for(store: Store, spec: Spec, plan: Plan) -> list[str]:
+    ids = []
+    for name in () if plan.local else spec.after:
+        for submission, id in store.look(name, max_age=0).live_ids():
+            if submission.plan.cluster != plan.cluster:
+                raise ValueError(
+                    f"after= names {name!r}, which is not on the same cluster, so {plan.system} cannot wait for it. "
+                    "Wait for it first."
+                )
+            ids.append(id)
+    return ids
+
+
+def _hand_in(
+    store: Store,
+    manager: ClusterManager,
+    scheduler: Scheduler | None,
+    submission: str,
+    plan: Plan,
+    spec: Spec,
+    after: list[str],
+) -> list[list[str]]:
+    root = store.folder.root
+    program = bootstrap.as_input(snapshot.start_program(root, submission, spec))
+    if scheduler is None:
+        assert isinstance(manager, LocalManager)
+        return [keeper.start(manager, root, submission, plan, spec, [*bootstrap.ARGS, plan.name], program)]
+    rounds: list[list[str]] = []
+    for name in plan.names:
+        # A job of one worker has all that a job of ours needs, on any system: only its input and its argument differ.
+        request = Request(name, bootstrap.ARGS, program, listen=str, accept=lambda _: None, count=1)
+        job = dataclasses.replace(
+            scheduler.manager.worker_job(request, plan.name, store.folder.path(layout.log_stem(submission))),
+            array=len(plan.elements) if len(plan.elements) > 1 else None,
+            max_running=(spec.max_running or manager.n) if len(plan.elements) > 1 else None,
+            after_any=tuple(rounds[-1] if rounds else after),
+            requeue=True,
+            append=True,
+        )
+        rounds.append(scheduler.submit(job))
+    return rounds

@@ -1,0 +1,81 @@
+"""A function and its items, made ready to be stored and to be recognised again."""
+
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+from workers.jobs import layout
+from workers.journal import keys, records, values
+from workers.wire import pickling
+from workers.wire.failures import payload_error
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Work(NamedTuple):
+    kind: Literal["call", "map", "command"]
+    f: Callable[..., Any]
+    items: Sequence[Arguments]
+    title: str
+    seed: int | None = None
+    uses_project: bool = True
+    """Whether it may import the user's modules."""
+
+    def function_digest(self) -> str:
+        """A command's function is the library's own, which may change from release to release."""
+        return "" if self.kind == "command" else keys.fingerprint(self.f, with_data=True).hex()
+
+    def arguments_digest(self) -> str:
+        try:
+            return keys.key_of((self.kind, self.seed, list(self.items))).hex()
+        except Exception:  # too deep, or of a type that only cloudpickle knows
+            return hashlib.sha256(values.dumps((self.kind, self.seed, self.items))).hexdigest()
+
+    def difference(self, spec: layout.Spec) -> str | None:
+        """How it differs from stored work. Code cannot be compared across versions of Python."""
+        if self.arguments_digest() != spec.arguments_digest:
+            return "another command" if self.kind == spec.kind == "command" else "other arguments"
+        if self.title != spec.title or (
+            spec.python == values.PYTHON and self.function_digest() != spec.function_digest
+        ):
+            return "another function, or other code or values in it"
+        return None
+
+    def dumps(self, chunk_size: int) -> bytes:
+        """The file work.records. Raises pickle.PicklingError."""
+        stored = _records("function", f"The function {self.title}, or something it uses,", self.f)
+        for number, start in enumerate(range(0, len(self.items), chunk_size)):
+            stored += _records(number, "An argument", self.items[start : start + chunk_size])
+        return records.file_of(stored)
+
+
+def of_command(command: object) -> Work:
+    """Raises TypeError, ValueError, or OSError for a script that cannot be read."""
+    from workers.jobs.commands import execute
+
+    arguments: tuple[Any, ...]
+    if isinstance(command, os.PathLike):
+        with open(os.path.expanduser(command), "rb") as file:
+            script = file.read().removeprefix(b"\xef\xbb\xbf")
+        is_batch_file = file.name.lower().endswith((".bat", ".cmd"))
+        arguments = os.path.basename(file.name), script if is_batch_file else script.replace(b"\r\n", b"\n")
+        title = arguments[0]
+    elif isinstance(command, str):
+        arguments, title = (command.replace("\r\n", "\n"),), command
+    elif isinstance(command, Sequence) and all(isinstance(word, str | os.PathLike | int | float) for word in command):
+        arguments = ([str(word) for word in command],)
+        title = " ".join(arguments[0])
+    else:
+        raise TypeError(f"run takes a shell line, a list of words, or the Path of a script, not {command!r}")
+    if not title.strip() or "\0" in title:
+        raise ValueError("The command is empty, or holds a NUL character.")
+    return Work("command", execute, [(arguments, {})], title.split()[0], uses_project=isinstance(command, os.PathLike))
+
+
+def _records(label: object, what: str, value: object) -> list[tuple[object, Any]]:
+    try:
+        payload = pickling.dumps(value, snapshot=False)
+    except Exception as error:
+        raise payload_error(what, "pickled", error) from error
+    return layout.payload_records(label, payload)
