@@ -11,7 +11,7 @@ from typing import NamedTuple
 from workers.shipping.cache import read
 
 LIBRARY = ("workers", "managers")
-_STANDARD = os.path.dirname(os.__file__)
+_STANDARD = (os.path.join(os.path.dirname(os.__file__), ""), os.path.join(sys.base_exec_prefix, "DLLs", ""))
 _SITE_FOLDERS = {"site-packages", "dist-packages"}
 
 
@@ -113,7 +113,7 @@ def shadowed_names() -> set[str]:
 
 
 def is_standard(path: str) -> bool:
-    return (path + os.sep).startswith(_STANDARD + os.sep) and _SITE_FOLDERS.isdisjoint(path.split(os.sep))
+    return (path + os.sep).startswith(_STANDARD) and _SITE_FOLDERS.isdisjoint(path.split(os.sep))
 
 
 def listing(folder: str) -> list[str]:
