@@ -1,7 +1,6 @@
 """Adding and removing workers: the user's side of a fleet."""
 
 import asyncio
-import html
 import math
 from collections.abc import Callable, Coroutine, Sequence
 from datetime import timedelta
@@ -15,7 +14,6 @@ from workers.driver.hub import Hub
 from workers.errors import LaunchError, WorkersError
 from workers.parallel.joblib_hook import offer_backend
 from workers.parallel.pool import WorkerPool
-from workers.parallel.roster import WorkerInfo
 from workers.wire import messages
 
 
@@ -114,13 +112,8 @@ class WorkerGroup(WorkerPool):
     def __repr__(self) -> str:
         return f"<WorkerGroup of {self._fleet.manager!r}: {list(self)}>"
 
-    def _repr_html_(self) -> str:
-        infos = [WorkerInfo(*self._fleet.hub.record_of(worker_id).info) for worker_id in self[:50]]
-        rows = [(*info[:-1], f"{info.peak_memory >> 20} MiB") for info in infos]
-        heading = "".join(f"<th>{name.replace('_', ' ')}</th>" for name in WorkerInfo._fields)
-        body = "".join("<tr>" + "".join(f"<td>{html.escape(str(cell))}</td>" for cell in row) + "</tr>" for row in rows)
-        caption = html.escape(f"{len(self)} workers of {self._fleet.manager!r}")
-        return f"<table><caption>{caption}</caption><tr>{heading}</tr>{body}</table>"
+    def _caption(self) -> str:
+        return f"{super()._caption()} of {self._fleet.manager!r}"
 
     def _resizable(self) -> Fleet:
         fleet = self._fleet
@@ -149,6 +142,8 @@ def add(
         if fleet.error is not None and not fleet.size:
             raise fleet.error
         await fleet.wait(min_workers, limit)
+        if min_workers is None and not fleet.ids and not manager.open_ended:
+            raise LaunchError(f"The workers of {manager!r} were lost as they joined.")
         fleet.establish()
         hub.has_had_workers = True
 

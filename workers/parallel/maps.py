@@ -12,6 +12,7 @@ from workers.parallel.feed import Feed
 from workers.parallel.mapping import Finished, Mapping, Policy
 from workers.parallel.packing import checked_timeout, name_of
 from workers.parallel.pool import Where, resolve
+from workers.progress import progress_bar
 
 T = TypeVar("T")
 BatchSize = int | Literal["auto"]
@@ -208,8 +209,7 @@ class _Run:
         with self._resources:
             late = self._mapping.stop()
         if error is not None and self._recipe.reducer is None:
-            with contextlib.suppress(AttributeError):
-                error.partial = _by_index([*self.held.values(), *late])  # type: ignore[attr-defined]
+            vars(error)["partial"] = _by_index([*self.held.values(), *late])
 
     def in_order(self, finishing: Iterator[Finished]) -> Iterator[Finished]:
         self._next = 0
@@ -227,10 +227,8 @@ class _Run:
         return self._next is None or self._mapping.feed.drawn - self._next < limit
 
     def _with_bar(self, finishing: Iterator[Finished | None]) -> Iterator[Finished]:
-        from tqdm.auto import tqdm
-
         label = self._progress if isinstance(self._progress, str) else name_of(self._recipe.f)
-        bar = self._resources.enter_context(tqdm(total=self._mapping.feed.total, desc=label, miniters=0))
+        bar = self._resources.enter_context(progress_bar(total=self._mapping.feed.total, desc=label, miniters=0))
         for finished in finishing:
             bar.update(len(finished.indices) if finished and finished.error is None else 0)
             if finished:

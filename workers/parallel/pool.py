@@ -7,8 +7,10 @@ from typing import Any, TypeVar, overload
 
 from workers.context import DRIVER_ID, Context, Target, current
 from workers.parallel.everywhere import run_everywhere
+from workers.parallel.roster import WorkerInfo
 
 T = TypeVar("T")
+_ROWS_SHOWN = 50
 
 
 class _Any(enum.Enum):
@@ -74,6 +76,20 @@ class WorkerPool(Sequence[int]):
 
     def __repr__(self) -> str:
         return f"WorkerPool({list(self)})"
+
+    def _repr_html_(self) -> str:
+        """A table, in a notebook."""
+        from html import escape
+
+        infos = [WorkerInfo(*self._context.ask("worker_info", worker_id)) for worker_id in self[:_ROWS_SHOWN]]
+        rows = [(*info[:-1], f"{info.peak_memory >> 20} MiB" if info.peak_memory else "") for info in infos]
+        heading = "".join(f"<th>{name.replace('_', ' ')}</th>" for name in WorkerInfo._fields)
+        body = "".join("<tr>" + "".join(f"<td>{escape(str(cell))}</td>" for cell in row) + "</tr>" for row in rows)
+        caption = self._caption() + (f"; the first {_ROWS_SHOWN}" if len(self) > _ROWS_SHOWN else "")
+        return f"<table><caption>{escape(caption)}</caption><tr>{heading}</tr>{body}</table>"
+
+    def _caption(self) -> str:
+        return f"{len(self)} worker{'s' * (len(self) != 1)}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrived, (self._target,)

@@ -1,8 +1,10 @@
 """Exceptions across processes: as themselves where possible, and always with their traceback."""
 
 import contextlib
+import linecache
 import os
 import pickle
+import re
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -46,8 +48,18 @@ def rebuild(name: str, text: str, trace: str, pickled: Payload) -> Exception:
         # Raised as themselves, the others would end the caller's program or its loop.
         if isinstance(original, Exception) and not isinstance(original, StopIteration | StopAsyncIteration):
             error = original
-    BaseException.__setattr__(error, "__cause__", RemoteTraceback(trace))  # even on a frozen dataclass
+    BaseException.__setattr__(error, "__cause__", RemoteTraceback(_with_source(trace)))  # even on a frozen dataclass
     return error
+
+
+def _with_source(trace: str) -> str:
+    """Adds the lines that the worker could not look up and this process has in memory: those of a notebook's cells."""
+
+    def complete(frame: re.Match[str]) -> str:
+        line = linecache.getline(frame[1], int(frame[2])).strip() if frame[1] in linecache.cache else ""
+        return f"{frame[0]}    {line}\n" if line else frame[0]
+
+    return re.sub(r'^  File "(.*)", line (\d+), in .*\n(?!    )', complete, trace, flags=re.MULTILINE)
 
 
 def describe_error(payload: Payload) -> str:
