@@ -2,7 +2,9 @@
 
 from contextlib import suppress
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
+from warnings import warn
 
 if TYPE_CHECKING:
     from managers.base import ClusterManager as ClusterManager
@@ -48,6 +50,10 @@ _HOMES = {
     "from_queue": "queues",
 }
 __all__ = sorted(_HOMES)
+
+# Python's own message for the import that is about to fail would not say whose name was taken.
+if (_found := find_spec("workers")) and _found.origin and not _found.submodule_search_locations:
+    warn(f"{_found.origin} hides the `workers` package of hpc-workers. Rename that file.", stacklevel=2)
 
 
 def __getattr__(name: str) -> Any:

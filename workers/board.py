@@ -1,7 +1,7 @@
 """The board: a few numbers in memory that a runner shares with its supervisor.
 
 Through it the supervisor sees what runs and until when, even while the runner holds the GIL or after it has died,
-and the runner pays a store instead of a message. Each cell has one writer, but the runner clears SIGNAL_REASON.
+and the runner pays a store instead of a message. Each cell has one writer, but the runner answers in SIGNAL_REASON.
 """
 
 from typing import Any, Final
@@ -31,6 +31,7 @@ SIZE: Final = 15 * 8
 FOR_TIMEOUT: Final = 1
 FOR_USER: Final = 2
 FOR_WARNING: Final = 3
+ASK_AGAIN: Final = -1  # from the runner: this was a bad moment
 
 Cells = Any
 """A memoryview of doubles."""

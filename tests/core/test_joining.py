@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from managers import ExternalManager, LocalManager
-from tests.support import wait_until
-from workers import Cluster, LaunchError, add_workers, pimap, pmap, remote_call_fetch, worker_ids
+from tests.support import run_script, wait_until
+from workers import ANY, Cluster, LaunchError, add_workers, pimap, pmap, remote_call, remote_call_fetch, worker_ids
 from workers.driver.gate import MAX_HANDSHAKES
 from workers.net import tls
 from workers.version import VERSION
@@ -157,6 +157,23 @@ def test_a_launch_that_takes_too_long_is_cancelled(cluster, limit):
     with pytest.raises(LaunchError, match=r"0\.5 s"):
         add_workers(LocalManager(1, setup="sleep 1000"), **limit)
     assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def test_a_job_with_no_time_left_is_a_failed_launch(cluster):
+    with pytest.raises(LaunchError, match="less time left than warn_before"):
+        add_workers(LocalManager(1, time="60s", warn_before="59s", setup="sleep 1"))
+
+
+def test_work_that_waits_for_a_worker_started_by_hand_says_so(door, capsys):
+    remote_call(abs, ANY, 1)
+    wait_until(lambda: door.command in capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(("name", "source"), [("managers", "workers.add_workers(1)"), ("workers", "import managers")])
+def test_a_users_file_that_hides_a_package_is_named(tmp_path, name, source):
+    (tmp_path / f"{name}.py").touch()
+    printed = run_script(tmp_path, f"import workers; {source}", check=False).stderr
+    assert f"{name}.py" in printed and f"hides the `{name}` package" in printed
 
 
 def test_waiting_for_a_group(cluster, tmp_path):

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import operator
 import os
@@ -222,6 +223,17 @@ def test_pimap_raises_in_turn(pair):
             for value in pimap(lambda n: 60 // n, items):
                 seen.append(value)
         assert seen == [60, 30, 20, 15, 12]
+
+
+def test_a_frozen_exception_arrives_as_itself(pair):
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception):
+        code: int
+
+    def fail(code):
+        raise Frozen(code)
+
+    assert pmap(fail, [7], on_error=lambda error: (type(error), error.code)) == [(Frozen, 7)]
 
 
 def test_the_progress_bar_counts_items(pair, capsys):

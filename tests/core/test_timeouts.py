@@ -2,6 +2,7 @@ import ctypes
 import os
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -62,6 +63,18 @@ def test_a_call_that_replaces_the_handler_does_not_spoil_the_next(pair):
     remote_call_fetch(lambda: signal.signal(signal.SIGINT, signal.SIG_IGN) and None, 2)
     assert isinstance(remote_call(time.sleep, 2, 1000, timeout=0.1).exception(), CallTimeout)
     assert worker_info(2).restarts == 0
+
+
+def test_an_interrupt_waits_for_the_end_of_an_import(pair, tmp_path):
+    (tmp_path / "slow_module.py").write_text("import time\ntime.sleep(0.4)\nWHOLE = True\n")
+
+    def importing():
+        sys.path.insert(0, str(tmp_path))
+        __import__("slow_module")
+        time.sleep(1000)
+
+    assert isinstance(remote_call(importing, 2, timeout=0.2).exception(), CallTimeout)
+    assert worker_info(2).restarts or remote_call_fetch(lambda: sys.modules["slow_module"].WHOLE, 2)
 
 
 def test_waiting_does_not_count(pair):

@@ -1,6 +1,7 @@
 """The workers of one `add_workers` call: how many there should be, and ordering more when there are not."""
 
 import asyncio
+import bisect
 import itertools
 from typing import TYPE_CHECKING
 
@@ -46,6 +47,7 @@ class Fleet:
         self._failures = 0
         self._reorder: asyncio.TimerHandle | None = None
         self._reviewing = False
+        self._absence_explained = False
 
     # Counting
 
@@ -101,6 +103,13 @@ class Fleet:
     def _retries(self) -> bool:
         return self.established and self._failures < MAX_FAILURES and bool(self.manager.replace or self.adapting)
 
+    def explain_absence(self) -> None:
+        """Work waits, and there is no worker. Launches say by themselves why; this is for workers started by hand."""
+        jobs = [job for order in self.orders for job in order.jobs if job.open_ended]
+        if jobs and not self._absence_explained:
+            self._absence_explained = True
+            notify(f"work is waiting for a worker. Start one with: {jobs[0].launch.command}")
+
     # Growing and shrinking
 
     def order(self, count: int | None) -> None:
@@ -149,11 +158,14 @@ class Fleet:
 
     def admit(self, worker: Worker) -> None:
         self.workers[worker.id] = worker
+        self._absence_explained = False
         self.hub.admit(worker)
 
     def list_worker(self, worker: Worker, listed: bool) -> None:
-        if listed != (worker.id in self.ids):
-            self.ids = tuple(sorted({*self.ids, worker.id} if listed else set(self.ids) - {worker.id}))
+        at = bisect.bisect_left(self.ids, worker.id)
+        present = self.ids[at : at + 1] == (worker.id,)
+        if listed != present:
+            self.ids = self.ids[:at] + (worker.id,) * listed + self.ids[at + present :]
         self.changed()
 
     def establish(self) -> None:

@@ -61,7 +61,7 @@ class Gate:
         self._handshakes: dict[asyncio.Task[str | None], float] = {}
         self.routes: weakref.WeakKeyDictionary[Link, Route] = weakref.WeakKeyDictionary()
         self._tls: tls.Server | None = None
-        self._lock = threading.Lock()
+        self._lock, self._tls_lock = threading.Lock(), threading.Lock()
         self._noticed: dict[str, float] = {}
 
     def expect(self, host: Host) -> None:
@@ -82,7 +82,7 @@ class Gate:
 
     def prepare_tls(self) -> tls.Server:
         """Slow the first time, so not for the loop's thread."""
-        with self._lock:
+        with self._tls_lock:
             self._tls = self._tls or tls.make_server()
             return self._tls
 

@@ -288,6 +288,8 @@ class Hub(Context):
             return WorkersError(f"There is no worker {target}. worker_ids() lists those there are.")
         fleets = [fleet for fleet in self.fleets.values() if target in (None, fleet.name)]
         if any(fleet.may_grow for fleet in fleets):
+            for fleet in fleets:
+                fleet.explain_absence()
             return None
         reasons = [str(fleet.error) for fleet in fleets if fleet.error is not None]
         reasons += [seat.closed for seat in self.dispatcher.seats.values() if seat.closed and seat.serves(target)][:1]

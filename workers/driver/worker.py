@@ -29,6 +29,7 @@ _INQUIRY_SECONDS = 2.5
 """How long a scheduler gets to say why a worker vanished, before its calls are failed anyway."""
 _CANCELLED_GRACE = 3.0
 _PROVEN_AFTER = 10.0
+_SLOW_START = 30.0
 _NOT_THE_WORK = (Ending.CANCELLED, Ending.TIME_LIMIT, Ending.PREEMPTED, Ending.NODE_FAILURE, Ending.LOGIN_LOST)
 
 
@@ -72,6 +73,12 @@ class Worker:
         self.command(messages.WELCOME, heartbeat, liveness)
         self.link.receive_with(self._receive)
         self.hub.io.spawn(self._await_the_end())
+        reminder = self.hub.io.loop.call_later(_SLOW_START, self._explain_slow_start)
+        self.link.closed.add_done_callback(lambda _: reminder.cancel())
+
+    def _explain_slow_start(self) -> None:
+        if self.state == "starting":
+            notify(f"{self} has connected, and is still receiving files or replaying everywhere calls.")
 
     def send(self, lane: int, batch: list[Any]) -> None:
         self.link.send(self._encoder.encode(lane, batch))
@@ -151,6 +158,8 @@ class Worker:
         self.holdings.clear()
 
     def _draining(self, cause: str, by_deadline: bool, must_stay: bool) -> None:
+        if by_deadline and self.state == "starting":
+            self.retire("its job has less time left than warn_before. Ask for a longer time, or a shorter warn_before")
         if self._dismissed:
             return
         self._cause, self._fault = self._cause or cause, Fault.NOBODY
@@ -263,6 +272,8 @@ class Worker:
     def _obituary(self, status: Status, failure: Exception | None) -> str:
         if self._dismissed:
             return f"{self} was removed: {self._cause}."
+        if status.ending is Ending.LOGIN_LOST:
+            return f"{self} was lost. {status.reason}" + quote("Last output", self.tail.text())
         causes = [self._cause] if self._cause else []
         if status.ending not in (None, Ending.EXITED):
             causes.insert(0, f"its job {_ENDINGS.get(status.ending, status.ending.value)}")

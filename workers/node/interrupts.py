@@ -4,6 +4,7 @@ import _signal  # type: ignore[import-not-found]
 import functools
 import signal
 from collections.abc import Callable
+from types import FrameType
 
 from workers import board
 from workers.running import Running, TimedOut
@@ -17,7 +18,7 @@ def install(call: Running) -> Callable[[], object]:
     return reinstall
 
 
-def _on_interrupt(call: Running, *_: object) -> None:
+def _on_interrupt(call: Running, number: int, frame: FrameType | None) -> None:
     cells = call.cells
     reason, cells[board.SIGNAL_REASON] = cells[board.SIGNAL_REASON], 0
     if not cells[board.ARMED]:
@@ -26,8 +27,17 @@ def _on_interrupt(call: Running, *_: object) -> None:
         return
     if reason == board.FOR_WARNING:
         call.on_warning()
+    elif reason and _importing(frame):  # a half-imported NumPy would spoil this runner for all later calls
+        call.timed_out |= reason == board.FOR_TIMEOUT
+        cells[board.SIGNAL_REASON] = board.ASK_AGAIN
     elif reason == board.FOR_TIMEOUT:
         call.timed_out = True
         raise TimedOut
     else:
         raise KeyboardInterrupt
+
+
+def _importing(frame: FrameType | None) -> bool:
+    while frame is not None and not frame.f_code.co_filename.startswith("<frozen importlib"):
+        frame = frame.f_back
+    return frame is not None

@@ -125,3 +125,5 @@ class Watchdog:
             self.killed_for = stopping.reason
             self._runner.kill()
             self.retire()
+        elif self._cells[board.SIGNAL_REASON] == board.ASK_AGAIN:
+            self._signal(stopping.reason)

@@ -315,7 +315,7 @@ class Mapping:
     def _give_up(self, item: Span, error: Exception) -> None:
         index = item.indices[0]
         self._histories.pop(index, None)
-        error.add_note(f"This was item {index} of the map.")
+        vars(error).setdefault("__notes__", []).append(f"This was item {index} of the map.")  # even if it is frozen
         if self._policy.on_error is not None:
             self._finished.append(Finished(range(index, index + 1), (self._policy.on_error(error),)))
         else:
