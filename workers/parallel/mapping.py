@@ -171,10 +171,8 @@ class Mapping:
                 if len(span.items) > size:
                     self._again.appendleft(span.part(size))
                     span = span.part(0, size)
-            elif self.feed.exhausted or self._failed or not may_draw():
-                return
-            elif self._finished and remaining is None:  # a stream may block, and these results should not wait for it
-                return
+            elif self.feed.exhausted or self._failed or not may_draw() or (self._finished and remaining is None):
+                return  # in the last case a stream may block, and the results in hand should not wait for it
             else:
                 span = self._unknown(self.feed.draw(size))
             if not span.items:  # all were in the journal, or there are no more

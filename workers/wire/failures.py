@@ -93,7 +93,7 @@ class _WithoutInit:
 
 def _new_error(cls: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
     error = cls.__new__(cls)
-    error.args = args
+    BaseException.__setattr__(error, "args", args)
     vars(error).update(attributes)
     return error
 
