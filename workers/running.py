@@ -164,6 +164,8 @@ class Running:
             raise failure from error
 
     def _load(self, function: Payload, arguments: Payload, flags: int) -> Call:
+        if self.namespace is not None and self.namespace.of_call and self is process_call:
+            self.namespace.of_call.clear()
         if flags & messages.STABLE and isinstance(function, bytes):
             if (kept := self.functions.get(function)) is None:
                 if len(self.functions) >= _FUNCTIONS_KEPT:

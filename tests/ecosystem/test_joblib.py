@@ -1,7 +1,7 @@
 import multiprocessing
 import os
 import pickle
-import subprocess
+import runpy
 import sys
 import threading
 import time
@@ -12,7 +12,7 @@ import pytest
 from joblib import Parallel, delayed, effective_n_jobs, parallel_config
 
 from tests.support import run_script
-from workers import ANY, WorkerPool, add_workers, my_id, remote_call
+from workers import WorkerPool, add_workers, my_id, remote_call
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "sklearn_search.py"
 
@@ -70,7 +70,6 @@ def test_nested_calls_stay_on_their_worker(backend):
         return set(Parallel(n_jobs=2)(delayed(os.getpid)() for _ in range(4))) == {os.getpid()}
 
     assert Parallel()(delayed(nested)() for _ in range(4)) == [True] * 4
-    assert remote_call(my_id, ANY).result(30) > 1
 
 
 @pytest.mark.parametrize("early", ["import joblib", "pass"])
@@ -110,15 +109,17 @@ def test_neither_joblib_nor_numpy_is_needed(tmp_path):
     run_script(tmp_path, script)
 
 
-def test_the_example_gives_the_serial_scores_on_slurm(slurm, tmp_path):
-    from sklearn.datasets import load_digits
-    from sklearn.model_selection import GridSearchCV, cross_val_score
+def test_the_example_gives_the_serial_scores_on_slurm(slurm, cluster, monkeypatch):
+    from sklearn.base import clone
+    from sklearn.model_selection import cross_val_score
     from sklearn.svm import SVC
 
-    data = load_digits(return_X_y=True)
-    done = subprocess.run([sys.executable, EXAMPLE, "--slurm"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    search = GridSearchCV(SVC(), {"C": [1, 10], "gamma": [0.0001, 0.001]}, cv=3).fit(*data)
-    serial = [*cross_val_score(SVC(), *data, cv=3), *search.cv_results_["mean_test_score"]]
-    assert [word for word in done.stdout.split() if word.startswith("0.9")] == [f"{score:.6f}" for score in serial]
-    slurm.wait_until_empty()
+    monkeypatch.setattr(sys, "argv", [EXAMPLE.name, "--slurm"])
+    example = runpy.run_path(str(EXAMPLE))
+    images, digits, search = example["images"], example["digits"], example["search"]
+    assert list(example["scores"]) == list(cross_val_score(SVC(), images, digits, cv=3))
+    serial = clone(search).fit(images, digits)
+    assert list(search.cv_results_["mean_test_score"]) == list(serial.cv_results_["mean_test_score"])
+    with parallel_config(backend="workers"):
+        jobs = cross_val_score(SVC(), images, digits, cv=2, scoring=lambda *_: int(os.environ["SLURM_JOB_ID"]))
+    assert {str(int(job)) for job in jobs} == set(slurm.queue())

@@ -183,3 +183,27 @@ def test_a_factory_that_raised_is_tried_again_and_its_result_is_freed(pair, tmp_
 def test_a_factory_in_the_driver_does_not_change_the_workers_arguments(pair):
     handle = per_worker(lambda array: array.__iadd__(1), np.zeros(100_000))
     assert total(handle) == remote_call_fetch(total, 2, handle) == 100_000
+
+
+def test_opening_an_older_value_leaves_the_calls_globals_alone(tmp_path):
+    script = """
+        from workers import *
+
+        SCALE, PATH = 1, "old"
+
+        class Model:
+            def scale(self):
+                return SCALE
+
+        def use(handle):
+            return handle.get(), SCALE
+
+        add_workers(1)
+        remote_call_fetch(lambda: PATH, 2)
+        PATH = "new"
+        shared, built = share(Model()), per_worker(lambda: (SCALE, PATH))
+        SCALE = 2
+        assert remote_call_fetch(use, 2, shared)[1] == 2
+        assert pmap(use, [built] * 3, batch_size=3) == [((2, "new"), 2)] * 3
+    """
+    run_script(tmp_path, script)

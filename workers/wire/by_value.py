@@ -31,12 +31,26 @@ class Namespace:
         """The same for other modules: by module and name, the globals in which the worker's value is."""
         self.bound: dict[str, Any] = {}
         """The values last sent by the driver."""
+        self.of_call: set[str] = set()
+        """The names that came with the running call."""
 
     def bind(self, sent: dict[str, Any]) -> None:
         if self.owned:
             sent = {name: value for name, value in sent.items() if name not in self.owned}
         self.values.update(sent)
         self.bound.update(sent)
+        self.of_call.update(sent)
+
+
+class Aside(Namespace):
+    """For a value that a call opens, such as a shared one. It may be older, so it leaves the call's globals alone."""
+
+    def __init__(self, namespace: Namespace) -> None:
+        vars(self).update(vars(namespace), of_call=set())
+        self._spared = namespace.of_call
+
+    def bind(self, sent: dict[str, Any]) -> None:
+        super().bind({name: value for name, value in sent.items() if name not in self._spared})
 
 
 class Home(Namespace):

@@ -94,7 +94,7 @@ def dumps(value: object, *, snapshot: bool = True) -> Payload:
 
 
 def loads(payload: Payload) -> Any:
-    return loads_with_globals(payload, namespace)[0]
+    return loads_with_globals(payload, namespace and by_value.Aside(namespace))[0]
 
 
 def loads_with_globals(payload: Payload, into: Namespace | None) -> tuple[Any, dict[str, Any]]:
