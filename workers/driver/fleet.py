@@ -190,7 +190,7 @@ class Fleet:
         if not order.failed:
             order.failed = True
             self._failures += 1
-            self.error = error
+            self.error, self.hub.last_failed = error, self
             if self._failures >= MAX_FAILURES and (self.manager.replace or self.adapting):
                 self.error = LaunchError(f"Gave up after {MAX_FAILURES} failed launches in a row. {error}")
                 self._owed = 0

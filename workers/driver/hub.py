@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -66,7 +67,10 @@ class Hub(Context):
         self.dispatcher = Dispatcher(self._hopeless)
         self.services, self.replay, self.nesting = Services(self), Replay(self), Nesting(self)
         self.code = Code(self)
-        self.fleets: dict[str, Fleet] = {}
+        self.fleets: weakref.WeakValueDictionary[str, Fleet] = weakref.WeakValueDictionary()
+        """Each lives while it has workers or orders, or the user has its group."""
+        self.last_failed: Fleet | None = None
+        """Kept alive, for its error to explain why there are no workers."""
         self.workers: dict[int, Worker] = {}
         self.has_had_workers = False
         self.closed: str | None = None
