@@ -11,7 +11,6 @@ from workers.errors import ChannelClosed, PayloadError
 from workers.parallel.holders import Holder
 from workers.parallel.packing import pack_value, unpack_value
 from workers.waits import result_of
-from workers.waits import result_of
 from workers.wire.parcel import private_copy
 
 T = TypeVar("T")
