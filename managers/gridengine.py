@@ -3,21 +3,15 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from shlex import quote
 from typing import Unpack, cast
 from xml.etree import ElementTree
 
 from managers.batch import BatchOptions, Identity, Job, JobInfo, Scheduler
 from managers.batch.flags import NO_WAITING, OWN_ARRAY, OWN_LOG, OWN_NAME, Flag, FlagManager, given
 from managers.batch.manager import one_line
-from managers.launch import Ending, Request, State, Status
-from managers.script import worker_script
+from managers.launch import Ending, State, Status
 from managers.shell import Completed
 from managers.units import clock, mebibytes
-
-_NO_SECRET = (
-    "workers: cannot read %s on %s. Grid Engine needs a folder that its nodes share: pass Cluster(log_dir=).\\n"
-)
 
 
 class GridEngineOptions(BatchOptions, total=False):
@@ -39,7 +33,7 @@ class GridEngineManager(FlagManager):
 
     option_types = GridEngineOptions
     system, program, marker = "Grid Engine", "qsub", "#$"
-    writes_private = True
+    public_scripts = True  # they lie in each node's spool folder
     submit = ("qsub", "-terse")
     usual_folders = ("$SGE_ROOT/bin/*", "/opt/sge/bin/*", "/opt/gridengine/bin/*")
     reserved: Mapping[str, str] = {
@@ -50,13 +44,14 @@ class GridEngineManager(FlagManager):
         "-sync": NO_WAITING,
         **dict.fromkeys(("-S", "-b"), "the job is a bash script"),
     }
+    away_pattern = "unable to (contact|send message to) qmaster"
     fixes: Mapping[str, str] = {
         "unknown queue": "Pass partition= one of those that `qconf -sql` lists.",
         "unknown resource": "`qconf -sc` lists the resources. Correct options= or memory_resource=.",
         "parallel environment": "Pass pe= one of those that `qconf -spl` lists.",
         "project": "Pass account= one of those that `qconf -sprjl` lists.",
         "no suitable queues": "No queue offers all that. Ask for less, or pass options='-w n' to queue it anyway.",
-        "commlib error|unable to (contact|send)": "The qmaster is not answering. Try again when `qstat` works.",
+        away_pattern: "The qmaster is not answering. Try again when `qstat` works.",
     }
 
     def __init__(self, n: int | None = None, **options: Unpack[GridEngineOptions]) -> None:
@@ -93,14 +88,6 @@ class GridEngineManager(FlagManager):
         if job.array:
             return Identity("$JOB_ID.$SGE_TASK_ID", "$((SGE_TASK_ID - 1))", restarts=None)
         return Identity("$JOB_ID", restarts=None)
-
-    def worker_job(self, request: Request, address: str, log_stem: str) -> Job:
-        # Every user of a node can read the scripts in its spool, so the secret goes beside the log.
-        job = super().worker_job(request, address, log_stem)
-        path = quote(job.private_path)
-        read = f'[ -r {path} ] || {{ printf {quote(_NO_SECRET)} {path} "$(uname -n)"; exit 1; }}\nexec <{path}'
-        start = worker_script(self, [*request.args, address], remote=bool(self.via))
-        return replace(job, body=f"{read}\n{start}", private=request.secret)
 
     def status_command(self, ids: Sequence[str]) -> list[str]:
         return ["sh", "-c", 'exec qstat -xml -r -g d -s prs -u "$(id -un)"']

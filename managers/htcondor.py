@@ -56,9 +56,10 @@ class HTCondorManager(BatchManager):
     system, program, marker = "HTCondor", "condor_submit", "#"
     writes_private = True
     usual_folders = ("/usr/bin", "/opt/condor/bin", "$HOME/condor/bin")
+    away_pattern = "Can't find address|Failed to connect"
     fixes: Mapping[str, str] = {
         "Parse error|Failed to parse": "Correct options=.",
-        "Can't find address|Failed to connect": "The schedd is not answering. Try again when `condor_q` works.",
+        away_pattern: "The schedd is not answering. Try again when `condor_q` works.",
         "as user/group 0": "HTCondor takes no jobs from root.",
     }
 

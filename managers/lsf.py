@@ -48,12 +48,13 @@ class LSFManager(FlagManager):
         **dict.fromkeys(("-o", "-oo", "-e", "-eo"), OWN_LOG),
         **dict.fromkeys(("-K", "-I", "-Ip", "-Is"), NO_WAITING),
     }
+    away_pattern = "LSF is down|batch system daemon not responding"
     fixes: Mapping[str, str] = {
         "No such queue": "Pass partition= one of those that `bqueues` lists.",
         "Cannot exceed queue's hard limit|Too many (processors|tasks)": "Compare the request with `bqueues -l`.",
         "Bad resource requirement": "Correct the -R in options=.",
         "Job array index too large": "The array is over MAX_JOB_ARRAY_SIZE (`bparams -a`). Ask for fewer at a time.",
-        "LSF is down|batch system daemon not responding": "LSF is not answering. Try again when `lsid` works.",
+        away_pattern: "LSF is not answering. Try again when `lsid` works.",
     }
 
     def resources(self, job: Job) -> list[Flag]:

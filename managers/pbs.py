@@ -56,11 +56,12 @@ class PBSManager(FlagManager):
         "-S": "the job is a bash script",
         "-z": "the job's id is needed",
     }
+    away_pattern = "[Cc]annot connect to (specified )?server"
     fixes: Mapping[str, str] = {
         "Unknown queue": "Pass partition= one of those that `qstat -Q` lists.",
         "resource limits": "Compare cpus, memory and time with the queue's limits in `qstat -Qf`.",
         "Unknown resource": "Correct options=. `pbsnodes -a` shows the resources that nodes have.",
-        "[Cc]annot connect": "The PBS server is not answering. Try again when `qstat -B` works.",
+        away_pattern: "The PBS server is not answering. Try again when `qstat -B` works.",
     }
 
     def __init__(self, n: int | None = None, **options: Unpack[PBSOptions]) -> None:

@@ -1,5 +1,7 @@
 """Files that only their owner can read, for a secret that cannot travel on standard input."""
 
+from shlex import quote
+
 from managers.launch import ManagerError
 from managers.shell import Shell
 
@@ -17,3 +19,10 @@ def write_private(shell: Shell, path: str, text: str) -> None:
     done = shell.run(["sh", "-c", _WRITE, "sh", path], stdin=text)
     if done.code != 0:
         raise ManagerError(f"Could not write {path}: {done.stderr.strip()}")
+
+
+def input_from(path: str) -> str:
+    """Shell lines that make the file the script's input, or end the script with the reason."""
+    missing = "workers: cannot read %s on %s. Pass Cluster(log_dir=) a folder that the nodes share.\\n"
+    file = quote(path)
+    return f'[ -r {file} ] || {{ printf {quote(missing)} {file} "$(uname -n)"; exit 1; }}\nexec <{file}'

@@ -20,7 +20,7 @@ NO_WAITING = "the submit command must return at once"
 class FlagManager(BatchManager):
     """Every flag goes on the command line, where it is exact text and beats a template's or a site's default.
 
-    Directives repeat them for the reader, except those with quotes or spaces, which each scheduler reads its own way.
+    Directives repeat ours for the reader, except those with quotes or spaces, which each scheduler reads its own way.
     """
 
     submit: Sequence[str]
@@ -44,18 +44,18 @@ class FlagManager(BatchManager):
         """The flags for its name, output, array, dependencies and requeueing."""
 
     def directives(self, job: Job) -> list[str]:
-        plain = (flag for flag in self._flags(job) if re.fullmatch(r"[\w@%+=:,./\[\]-]+", "".join(flag)) and all(flag))
+        # Not the user's, since not every flag bears repeating: for Grid Engine, a second -h undoes the first.
+        ours = [*self.resources(job), *self.job_flags(job)]
+        plain = (flag for flag in ours if re.fullmatch(r"[\w@%+=:,./\[\]-]+", "".join(flag)))
         return [" ".join(f'"{word}"' if "[" in word else word for word in flag) for flag in plain]
 
     def submit_command(self, job: Job) -> list[str]:
-        return [*self.submit, *(word for flag in self._flags(job) for word in flag)]
+        flags = [*self.resources(job), *self.user_flags, *self.job_flags(job)]
+        return [*self.submit, *(word for flag in flags for word in flag)]
 
     def script(self) -> str:
         job = self.worker_job(self.sample_request(), "", "")
         return f"{super().script()}\n# Submitted with: {shlex.join(self.submit_command(job))}\n"
-
-    def _flags(self, job: Job) -> list[Flag]:
-        return [*self.resources(job), *self.user_flags, *self.job_flags(job)]
 
 
 def given(flags: Mapping[str, object]) -> list[Flag]:

@@ -35,7 +35,7 @@ def launch_workers(manager: "BatchManager", request: Request) -> Sequence[Launch
         logs = manager.logs_type(scheduler.shell, request)
         submission.held.callback(logs.close)
         job = manager.worker_job(request, scheduler.shell.address(request), logs.stem)
-        if manager.writes_private:
+        if job.private or manager.writes_private:
             remove = ["rm", "-f", job.private_path]
             submission.guard(remove)
             submission.held.callback(_quietly, scheduler.shell, remove)

@@ -4,6 +4,8 @@ import os
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from shlex import quote
 from typing import Unpack, cast
 
@@ -13,6 +15,7 @@ from managers.batch.launches import launch_workers
 from managers.batch.logs import Logs, count_runs, redirect_output
 from managers.batch.scheduler import Scheduler
 from managers.launch import Launch, Request, Status
+from managers.private import input_from
 from managers.script import with_input, worker_script
 from managers.shell import Completed, open_shell
 from managers.units import Duration, parse_limit, parse_size, warning_time
@@ -79,8 +82,10 @@ class BatchManager(ClusterManager):
     """The seconds in the last field of a time such as `10:30`."""
     listing_delay = 0.0
     """How long a new job may be missing from the scheduler's list."""
+    public_scripts = False
+    """Whether others can read a job's script. The workers' secret then goes beside their logs, as `Job.private`."""
     writes_private = False
-    """Whether submitting workers leaves a file at `Job.private_path`, to be removed when they go."""
+    """Whether `send` leaves a file at `Job.private_path`, to be removed when the workers go."""
     logs_type = Logs
 
     def __init__(self, n: int | None = None, **options: Unpack[BatchOptions]) -> None:
@@ -217,8 +222,14 @@ class BatchManager(ClusterManager):
     def worker_job(self, request: Request, address: str, log_stem: str) -> Job:
         """An array with a worker in each element."""
         count = request.count or self.n or 1
-        body = worker_script(self, [*request.args, address], secret=request.secret, remote=bool(self.via))
-        return Job(request.name, body, log_stem, array=count if count > 1 else None, append=False)
+        job = Job(request.name, "", log_stem, array=count if count > 1 else None, append=False)
+        # With a slot, the worker of a requeued job gets its place back even before the requeue has been noticed.
+        script = partial(
+            worker_script, self, [*request.args, address], env={"WORKERS_SLOT": "0"}, remote=bool(self.via)
+        )
+        if self.public_scripts:
+            return replace(job, body=f"{input_from(job.private_path)}\n{script()}", private=request.secret)
+        return replace(job, body=script(secret=request.secret))
 
     def worker_environment(self) -> dict[str, str]:
         # The scheduler does the killing. A job that ended by itself after a warning would not be requeued.
@@ -241,7 +252,7 @@ class BatchManager(ClusterManager):
             *header,
             *(f"{self.marker} {directive}" for directive in self.directives(job)),
             self.preamble(job, time_limit, cluster),
-            self.open_log(job),
+            self._shielded(self.open_log(job)),
             # The line break after the body keeps whatever follows in a template off a here-document's last line.
             rest.replace(_BODY_MARK, f"{self._shielded(job.body)}\n"),
         ]
@@ -264,7 +275,7 @@ class BatchManager(ClusterManager):
         if self.marker == "#" or not re.search(rf"^\s*{re.escape(self.marker)}", body, re.MULTILINE):
             return body
         indented = "\n".join(f"|{line}" for line in body.split("\n"))
-        return f"_w_body() {{ {with_input('cut -b 2-', indented)}\n}}\neval \"$(_w_body)\""
+        return f'_w_body() {{ {with_input("cut -b 2-", indented)}\n}}\neval "$(_w_body)"'
 
 
 def one_line(name: str, value: str | None) -> str | None:

@@ -42,12 +42,13 @@ def test_paths_stay_text_and_resources_reach_the_worker(site, tmp_path):
 
 
 @sites()
-def test_a_deleted_job_loses_only_its_worker(site, cluster):
+def test_a_deleted_job_loses_only_its_worker(site, cluster, tmp_path):
     first, second = add_workers(site.Manager(2), timeout=60)
-    call = remote_call(time.sleep, first, 60)
+    call = remote_call(lambda: ((tmp_path / "started").touch(), time.sleep(60)), first)
+    wait_until((tmp_path / "started").exists)
     site.delete(worker_info(first).job)
     error = call.exception(60)
-    assert isinstance(error, WorkerLost | KeyboardInterrupt) and "was cancelled" in str(error)
+    assert isinstance(error, WorkerLost) and "was cancelled" in str(error)
     assert remote_call_fetch(abs, second, -1) == 1
 
 

@@ -43,7 +43,11 @@ class LSF(Engine):
             lambda number, index: {"LSB_JOBID": str(number), "LSB_JOBINDEX": str(index or 0)},
             int(last.get("-n", 1)),
             "held" if "-H" in flags else None,
-            name=name, script=script, flags=flags, cap=cap and int(cap), after=after,
+            name=name,
+            script=script,
+            flags=flags,
+            cap=cap and int(cap),
+            after=after,
             limit=int(last.get("-W", 0)) * self.minute,
         )
         return 0, f"Project <77> is charged.\nJob <{number}> is submitted to default queue <normal>.\n", ""

@@ -33,7 +33,11 @@ class PBSPro(Engine):
             self._environment,
             cpus,
             "held" if "-h" in flags else None,
-            name=last["-N"], script=script, flags=flags, limit=limit, cap=cap,
+            name=last["-N"],
+            script=script,
+            flags=flags,
+            limit=limit,
+            cap=cap,
             after=self._dependencies(last.get("-W", "")),
         )
         return 0, f"{number}{'' if indices == [None] else '[]'}.{SERVER}\n", ""
