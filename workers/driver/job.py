@@ -56,7 +56,7 @@ class Job:
         if self.retired:
             return None
         if self.open_ended:
-            return max(self.workers, default=-1) + 1
+            return next(reversed(self.workers), -1) + 1  # they were seated in rising order
         if self.size is None:
             self.size, self.awaited = siblings, set(range(siblings))
         if slot is None or not 0 <= slot < self.size:

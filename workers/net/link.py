@@ -8,7 +8,7 @@ import ssl
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import cast
+from typing import Any, cast
 
 from workers.wire.frames import ProtocolError
 
@@ -63,6 +63,10 @@ class Link(asyncio.BufferedProtocol):
         if secured is None:
             raise ConnectionResetError("the connection closed while TLS was starting")
         self._use(secured)
+        # asyncio gives each TLS connection 256 KiB to read into, and has emptied it before it calls us. Ours will do.
+        layer: Any = self._raw.get_protocol()
+        if hasattr(layer, "_ssl_buffer_view"):
+            layer._ssl_buffer = layer._ssl_buffer_view = self._buffer[: len(layer._ssl_buffer_view)]
         if not server_side:
             self.certificate = secured.get_extra_info("ssl_object").getpeercert(binary_form=True)
 

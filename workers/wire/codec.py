@@ -14,6 +14,7 @@ CHUNK_SIZE = 1 << 20
 _JOINED_BELOW = 64 << 10
 _PARCEL, _ANCHOR, _SET = range(3)
 _TEXT_ERRORS = "surrogatepass"  # file names and exception texts may hold lone surrogates
+_SMALL_BUFFER = {"buf_size": 1024} if msgpack.version >= (1, 1) else {}  # it grows, and the driver has one per worker
 
 
 class Ledger(Protocol):
@@ -39,7 +40,7 @@ class Encoder:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._parts: list[memoryview] = []
-        self._pack = msgpack.Packer(default=self._extend, unicode_errors=_TEXT_ERRORS).pack
+        self._pack = msgpack.Packer(default=self._extend, unicode_errors=_TEXT_ERRORS, **_SMALL_BUFFER).pack
 
     def encode(self, lane: int, messages: Sequence[Message]) -> Iterable[bytes | memoryview]:
         """The pieces to write, in order. Large parcels are not copied."""
