@@ -67,12 +67,13 @@ def torment(faults, workload, plan, generator):
     workload.start()
     for fault, pause in plan:
         faulthandler.dump_traceback_later(3 * HANG_SECONDS, exit=True)  # for a hang in this very thread
-        await_("another result", lambda before=workload.delivered: workload.delivered > before, workload)
+        delivered = len(workload.delivered)
+        await_("another result", lambda before=delivered: len(workload.delivered) > before, workload)
         time.sleep(pause)
         workload.blind_faults += fault is not Faults.kill_runner
         await_("a victim", lambda fault=fault: strike(fault, faults, groups, generator), workload)
     workload.finish.set()
-    await_("the last map", lambda: not workload.is_alive())
+    await_("the last map", workload.has_ended)
     if workload.error:
         raise workload.error
 
@@ -106,9 +107,10 @@ def run(seed, count):
     tally = ", ".join(f"{name} {times}" for name, times in kinds.most_common())
     return page.paragraph(
         f"Seed {seed}: {count} faults in {seconds:.0f} s ({tally})."
-        f" {workload.maps} maps on {joined} workers, {len(MODES) * GROUP_SIZE} at a time, gave {workload.delivered:,}"
-        f" results, each right and delivered once. Items that began more than once: {repeated:,}. Items that were"
-        f" running at two faults, so failed with `WorkerLost` and were mapped again: {len(workload.given_up)}."
+        f" {len(workload.maps)} maps on {joined} workers, {len(MODES) * GROUP_SIZE} at a time, gave"
+        f" {len(workload.delivered):,} results, each right and delivered once. Items that began more than once:"
+        f" {repeated:,}. Items that were running at two faults, so failed with `WorkerLost` and were mapped again:"
+        f" {len(workload.given_up)}."
         " Every group regained its size, and no job or process was left."
     )
 

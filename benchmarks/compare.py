@@ -9,7 +9,7 @@ import time
 
 from benchmarks import page
 from benchmarks.network import restart_in_namespace
-from benchmarks.processes import Failed
+from benchmarks.processes import Failed, prepare
 from benchmarks.results import Results
 from benchmarks.rows import PEERS, ROWS
 from benchmarks.trial import Bench, Unavailable
@@ -82,6 +82,7 @@ def run_rounds(bench, results, deadline):
 def main():
     arguments = parse_arguments()
     restart_in_namespace()
+    prepare()
     rows = [row for row in ROWS if row.name in arguments.rows]
     results = Results(rows, arguments.peers, 1 if arguments.quick else arguments.rounds, arguments.quick)
     if "julia" in results.peers and shutil.which(arguments.julia):

@@ -5,7 +5,7 @@ import sys
 from typing import NamedTuple
 
 from benchmarks import page
-from benchmarks.processes import Failed, fresh_process
+from benchmarks.processes import Failed, fresh_process, prepare
 
 HEARTBEAT_SECONDS = 15
 TIME_LIMIT = 150
@@ -84,6 +84,7 @@ def main():
     parser.add_argument("--only", choices=SERIES, help="run one series, and only print it")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to check the instruments")
     arguments = parser.parse_args()
+    prepare()
     parts = []
     for kind in [arguments.only] if arguments.only else SERIES:
         sizes = [size // 50 for size in SERIES[kind].sizes] if arguments.quick else SERIES[kind].sizes

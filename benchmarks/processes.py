@@ -1,7 +1,9 @@
 """Running a measurement in a process of its own, and reading a process's use of the machine. Linux only."""
 
+import compileall
 import contextlib
 import os
+import signal
 import subprocess
 import tempfile
 import threading
@@ -13,12 +15,19 @@ import psutil
 from workers.node.system import family
 
 ROOT = Path(__file__).parents[1]
-# Some machines set these for old builds of OpenBLAS, and they slow a current one.
-_UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+# Some machines set these. The first two slow a current OpenBLAS; the last has a checkout compiled at every start.
+_UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE")
 
 
 class Failed(Exception):
     """A measurement gave no figure."""
+
+
+def prepare():
+    """Compile the checkout, as installing it would, and have SIGTERM clean up as Ctrl-C does."""
+    for package in ("workers", "managers", "benchmarks"):
+        compileall.compile_dir(ROOT / package, quiet=1)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 @contextlib.contextmanager

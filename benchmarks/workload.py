@@ -20,7 +20,7 @@ class Shape(NamedTuple):
 
 
 # One item at a time, many in a batch, and results that take several frames.
-SHAPES = [Shape(150, 0.08, 16, True), Shape(5000, 0.001, 16, False), Shape(100, 0.05, 1_500_000, False)]
+SHAPES = [Shape(60, 0.08, 16, True), Shape(1000, 0.001, 16, False), Shape(30, 0.05, 1_500_000, False)]
 
 
 def expected(number, shape):
@@ -35,32 +35,39 @@ def item(log, shape, number):
     return number, expected(number, shape)
 
 
-class Workload(threading.Thread):
-    """Runs one map after another until `finish` is set.
+class Workload:
+    """For each shape, one map after another until `finish` is set. So workers stay busy while one map waits.
 
     An item that is running at two kills is given up with WorkerLost, by design. Such items are counted and mapped
     again, and `unexplained` lists any for which two kills cannot be shown.
     """
 
     def __init__(self, log):
-        super().__init__(daemon=True)
         log.touch()
         self._log = log
+        self._numbers = itertools.count()
+        self._threads = [threading.Thread(target=self._keep_mapping, args=[shape], daemon=True) for shape in SHAPES]
         self.finish = threading.Event()
         self.error = None
-        self.maps = self.delivered = self.blind_faults = 0
-        """`blind_faults` counts those after which the driver cannot know whether the item that it sent had begun."""
-        self.given_up, self.unexplained = [], []
+        self.blind_faults = 0
+        """Those after which the driver cannot know whether the item that it sent had begun."""
+        self.maps, self.delivered, self.given_up, self.unexplained = [], [], [], []
+
+    def start(self):
+        for thread in self._threads:
+            thread.start()
+
+    def has_ended(self):
+        return not any(thread.is_alive() for thread in self._threads)
 
     def runs(self):
         """How often each item has begun."""
         return Counter(map(int, self._log.read_text().split()))
 
-    def run(self):
+    def _keep_mapping(self, shape):
         try:
-            numbers = itertools.count()
-            for shape in itertools.takewhile(lambda _: not self.finish.is_set(), itertools.cycle(SHAPES)):
-                missing = list(itertools.islice(numbers, shape.items))
+            while not self.finish.is_set():
+                missing = list(itertools.islice(self._numbers, shape.items))
                 while missing:
                     missing = self._map(shape, missing)
         except BaseException as error:
@@ -79,10 +86,10 @@ class Workload(threading.Thread):
             assert value == expected(number, shape), f"item {number} has a wrong result"
             assert not shape.ordered or number == numbers[position], f"item {number} came out of order"
             del due[number]
-            self.delivered += 1
+            self.delivered.append(number)
         assert len(due) == len(errors), f"items {list(due)} gave no result, with these errors: {errors}"
         assert all(isinstance(error, WorkerLost) for error in errors), errors
-        self.maps += 1
+        self.maps.append(shape)
         if due:
             runs, blind = self.runs(), self.blind_faults - blind_before
             self.given_up += due
