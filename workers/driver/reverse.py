@@ -3,7 +3,7 @@
 import asyncio
 
 from managers.launch import ManagerError
-from workers.driver.gate import Gate
+from workers.driver.gate import Gate, Route
 from workers.driver.job import Job
 from workers.driver.loop import IoLoop
 from workers.net.addresses import Endpoint, describe_failure, find_announcements, parse_address
@@ -29,7 +29,8 @@ async def _keep_dialling(job: Job, address: str, io: IoLoop, gate: Gate) -> None
             return
         outcomes.setdefault(str(endpoint), "no answer")
         try:
-            failure = await gate.take(await io.blocking(job.launch.dial, *endpoint, _DIAL_SECONDS))
+            sock = await io.blocking(job.launch.dial, *endpoint, _DIAL_SECONDS)
+            failure = await gate.take(sock, Route("reverse", str(endpoint)))
         except (OSError, ManagerError) as error:
             failure = describe_failure(error)
         if failure is None:
