@@ -4,8 +4,6 @@ import warnings
 from typing import Any
 
 from managers.base import ClusterManager, PathLike
-from managers.queues.recipe import Recipe
-from managers.queues.search import find_queue
 
 __all__ = ["from_queue"]
 
@@ -29,6 +27,10 @@ def from_queue(
         TypeError: an unknown override.
         ManagerError: the host of a REMOTE queue cannot be reached.
     """
+    # Only now, since a worker that has no PyYAML may import this name along with the user's code.
+    from managers.queues.recipe import Recipe
+    from managers.queues.search import find_queue
+
     recipe = Recipe(find_queue(name, config))
     for note in recipe.notes:
         warnings.warn(note, stacklevel=2)

@@ -10,6 +10,10 @@ from managers.units import clock, parse_duration, parse_size
 KEYS = ("cores_min", "cores_max", "run_time_max", "memory_max")
 
 
+class Incomplete(ValueError):
+    """The queue is in order, but a request must say more than this one does."""
+
+
 @dataclass(frozen=True)
 class Limits:
     queue: Queue

@@ -37,7 +37,7 @@ class Recipe:
         self._options: dict[str, Any] = {}
         self._written: dict[str, Value] = {}
         self._variables: dict[str, object] = {}
-        self._limits: list[Limits] = []
+        self.limits: list[Limits] = []
         if queue.type == "REMOTE":
             self._follow(queue)
         else:
@@ -52,7 +52,7 @@ class Recipe:
             options["n"] = n
         elif "n" in self.option_types and (trial or "n" not in options):
             cpus = whole_number("cpus", options.get("cpus"), least=0) or 1
-            fewest = -(-max(limit.cores_min or 0 for limit in self._limits) // cpus)
+            fewest = -(-max(limit.cores_min or 0 for limit in self.limits) // cpus)
             options["n"] = fewest or (1 if trial else None)
         if "time" not in given and "warn_before" not in options and trial:
             options |= self._default_time(TRIAL_SECONDS)
@@ -61,14 +61,14 @@ class Recipe:
         manager = self._build(
             options, self._variables | given, blameless=[*overrides, *(["n"] if n is not None else [])]
         )
-        for limit in self._limits:
+        for limit in self.limits:
             time, memory = getattr(manager, "time", None), getattr(manager, "memory", None)
             limit.check(manager.n or 1, manager.cpus or 1, time, memory)
         return manager
 
     def connection(self) -> ClusterManager:
         """A manager that only reaches the queue's scheduler, whatever the queue asks of a job."""
-        return self.kind(**{name: value for name, value in self._options.items() if value is not None})
+        return self._plain({name: value for name, value in self._options.items() if value is not None}, blameless=[])
 
     def _begin(self, queue: Queue) -> None:
         self.kind = manager_type(queue)
@@ -124,7 +124,7 @@ class Recipe:
                     value.remark(f"{value.key} means nothing to {self.kind.__name__}, and is ignored.{near}")
                 )
         self._options = overlay(self._options, options)
-        self._limits.append(Limits.of(queue, self._template.memory_unit if self._template else None))
+        self.limits.append(Limits.of(queue, self._template.memory_unit if self._template else None))
 
     @property
     def _template_variables(self) -> set[str]:
@@ -145,10 +145,20 @@ class Recipe:
             )
 
     def _default_time(self, at_most: float | None) -> dict[str, timedelta]:
-        seconds = min(filter(None, [at_most, *(limit.seconds for limit in self._limits)]), default=None)
+        seconds = min(filter(None, [at_most, *(limit.seconds for limit in self.limits)]), default=None)
         return {"time": timedelta(seconds=seconds)} if seconds and "time" in self.option_types else {}
 
     def _build(self, options: dict[str, Any], variables: Mapping[str, object], blameless: list[str]) -> ClusterManager:
+        manager = self._plain(options, blameless)
+        if self._template is None or not isinstance(manager, BatchManager):
+            return manager
+        from managers.queues.site_script import with_template
+
+        used = {name: variables.get(name) for name in self._template_variables}
+        return with_template(type(manager), options, self._template, used)
+
+    def _plain(self, options: dict[str, Any], blameless: list[str]) -> ClusterManager:
+        """With no template. `blameless` are the options that did not come from the file."""
         if error := self._complaint(options):
             # The option to blame is the one without which the manager no longer says that.
             for key, value in self._written.items():
@@ -156,12 +166,7 @@ class Recipe:
                 if key not in blameless and str(self._complaint(without)) != str(error):
                     raise value.mistake(str(error))
             raise error if blameless else self.queue.entry.mistake(str(error))
-        if self._template is None or not issubclass(self.kind, BatchManager):
-            return self.kind(**options)
-        from managers.queues.site_script import with_template
-
-        used = {name: variables.get(name) for name in self._template_variables}
-        return with_template(self.kind, options, self._template, used)
+        return self.kind(**options)
 
     def _complaint(self, options: dict[str, Any]) -> Exception | None:
         try:

@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from managers.base import PathLike
@@ -18,36 +18,42 @@ SITE_FOLDER = r"%ProgramData%\hpc-workers\queues" if sys.platform == "win32" els
 class NoSuchQueue(ValueError):
     """The files are in order, but the name is not in them."""
 
+    def __init__(self, text: str, names: Sequence[str] = ()) -> None:
+        super().__init__(text)
+        self.names = names
+
 
 def find_queue(name: str | None, config: PathLike | None) -> Queue:
     """From the first place that has it. Later places are not read."""
     if not isinstance(name, str | None):
         raise TypeError(f"The queue's name comes first, then the number of workers: from_queue('gpu', {name!r}).")
     seen: list[Queue] = []
-    for queues in each_place(config):
+    for queues in _each_place(config):
         if queue := pick(queues, name):
             return queue
         seen += queues
     if not seen:
-        places = f"${VARIABLE}, .queues in this folder or above, ~/.queues and {SITE_FOLDER}"
-        raise NoSuchQueue(f"No {' or '.join(FILE_NAMES)} was found. Looked in {places}.")
+        raise _no_files()
     names = list(dict.fromkeys(queue.full_name for queue in seen))
-    near = suggestion(name or "", [*names, *(queue.name for queue in seen)])
+    spellings = [*names, *(queue.name for queue in seen)]
+    near = suggestion(name or "", spellings)
     missing = "No queue_primary is set" if name is None else f"There is no queue {name!r}"
     files = ", ".join(dict.fromkeys(queue.entry.file for queue in seen))
-    raise NoSuchQueue(f"{missing} in {files}.{near} The queues are: {', '.join(names)}.")
+    raise NoSuchQueue(f"{missing} in {files}.{near} The queues are: {', '.join(names)}.", spellings)
 
 
-def all_queues(config: PathLike | None) -> list[Queue]:
+def all_queues(config: PathLike | None, *, required: bool = False) -> list[Queue]:
     """All but those that an earlier one of the same name hides."""
     found: dict[str, Queue] = {}
-    for queues in each_place(config):
+    for queues in _each_place(config):
         for queue in queues:
             found.setdefault(queue.full_name, queue)
+    if required and not found:
+        raise _no_files()
     return list(found.values())
 
 
-def each_place(config: PathLike | None) -> Iterator[list[Queue]]:
+def _each_place(config: PathLike | None) -> Iterator[list[Queue]]:
     if config is not None:
         yield _read_named(os.fspath(config), "config")
         return
@@ -57,6 +63,11 @@ def each_place(config: PathLike | None) -> Iterator[list[Queue]]:
     for path in dict.fromkeys(filter(None, [_project_folder(), home, os.path.expandvars(SITE_FOLDER)])):
         if queues := _read_folder(LocalFolder(path)):
             yield queues
+
+
+def _no_files() -> NoSuchQueue:
+    places = f"${VARIABLE}, .queues in this folder or above, ~/.queues and {SITE_FOLDER}"
+    return NoSuchQueue(f"No {' or '.join(FILE_NAMES)} was found. Looked in {places}.")
 
 
 def _read_named(given: str, origin: str) -> list[Queue]:

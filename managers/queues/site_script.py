@@ -47,7 +47,7 @@ class SiteScript:
             text = self._for_slurm(text, job)
         rest = _HEADER.sub("", text)
         end = f"END_OF_{job.name}"
-        ours = f"set +v\ntrap : TERM USR1 USR2\nexec 9<<'{end}'\n{{\n{body}}}\n{end}\n"
+        ours = f"set +v\ntrap : TERM USR1 USR2\nexec 9<<'{end}'\n{{\n{body}exit\n}}\n{end}\n"
         return text.removesuffix(rest) + ours + rest
 
     def render(self, job: Job) -> str:

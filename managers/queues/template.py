@@ -1,5 +1,6 @@
 """A site's Jinja2 template, rendered in a sandbox with pysqa's variables."""
 
+import functools
 import re
 import traceback
 from collections.abc import Callable, Mapping
@@ -11,6 +12,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from managers.queues.folders import LARGEST_FILE, Folder, near_file
+from managers.queues.limits import Incomplete
 from managers.queues.values import Value, slip_for
 
 VARIABLES = ("job_name", "working_directory", "cores", "memory_max", "run_time_max", "dependency_list", "command")
@@ -26,10 +28,9 @@ class Template:
         if (source := folder.read(script.text())) is None:
             raise script.mistake(f"there is no file {self.file}.{near_file(folder, script.text())}")
         self.source = source
-        sandbox = _Sandbox(finalize=_printable, keep_trailing_newline=True)
         try:
-            self.variables = meta.find_undeclared_variables(sandbox.parse(source))
-            self._compiled = sandbox.from_string(source)
+            self.variables = meta.find_undeclared_variables(_SANDBOX.parse(source))
+            _compiled(source)
         except TemplateSyntaxError as error:
             raise self.mistake(error.lineno, f"not valid Jinja2: {error.message}") from None
         except RecursionError:
@@ -45,7 +46,7 @@ class Template:
     def render(self, variables: Mapping[str, object]) -> str:
         pieces, size = [], 0
         try:
-            for piece in self._compiled.generate({**variables, "range": _limited_range()}):
+            for piece in _compiled(self.source).generate({**variables, "range": _limited_range()}):
                 pieces.append(piece)
                 if (size := size + len(piece)) > LARGEST_FILE:
                     raise SecurityError(f"it makes more than {LARGEST_FILE >> 10} KiB of text")
@@ -56,7 +57,9 @@ class Template:
             line = lines[-1] if lines else None
             text = self.source.split("\n")[line - 1] if line else ""
             unset = [option for name, option in _OPTION_BEHIND.items() if name in text and variables[name] is None]
-            raise self.mistake(line, f"this line needs {unset[0]}=." if unset else f"{error}.") from None
+            if unset:
+                raise Incomplete(f"{self.file}, line {line}: this line needs {unset[0]}=.") from None
+            raise self.mistake(line, f"{error}.") from None
         return "".join(pieces)
 
     def line_of(self, pattern: str) -> int | None:
@@ -85,6 +88,11 @@ def _printable(value: object) -> object:
     if value is None:
         raise ValueError("it prints a value that is not set")
     return value
+
+
+_SANDBOX = _Sandbox(finalize=_printable, keep_trailing_newline=True)
+_compiled = functools.lru_cache(_SANDBOX.from_string)
+"""Kept apart from `Template`, which is pickled with the manager of a detached job."""
 
 
 def _limited_range() -> Callable[..., range]:

@@ -28,6 +28,7 @@ class Value:
 
     @classmethod
     def parse(cls, text: str, file: str) -> "Value":
+        text = "\n".join(line.rstrip() for line in text.split("\n"))  # PyYAML refuses a tab that nobody can see
         try:
             node = yaml.compose(text, yaml.SafeLoader)
         except yaml.MarkedYAMLError as error:
@@ -96,7 +97,8 @@ class Value:
             if len(sources) > _MOST_MERGES:
                 raise self.mistake(f"`<<` brings in more than {_MOST_MERGES} mappings, or one that holds itself.")
             own = source._own_entries()
-            sources += own.pop("<<").items() if "<<" in own else []
+            if merged := own.pop("<<", None):
+                sources += [merged] if isinstance(merged.node, yaml.MappingNode) else merged.items()
             found |= {name: value for name, value in own.items() if name not in found}
         return found
 

@@ -1,0 +1,140 @@
+"""Finding this user's hpc-workers jobs on every cluster that we know how to reach."""
+
+import argparse
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from managers import SlurmManager, find_manager
+from managers.base import ClusterManager
+from managers.batch import BatchManager, JobInfo, Scheduler
+from managers.launch import ManagerError, State
+from managers.queues.files import Queue
+from managers.queues.recipe import Recipe
+from managers.queues.search import all_queues
+from workers.cli import targets
+
+_WORKERS = re.compile(r"workers-[0-9a-f]{12}")
+_DETACHED = re.compile(r"workers-job-[0-9a-f]{12}(-\d+)?")
+
+
+@dataclass
+class Found:
+    """A job that is waiting or running."""
+
+    info: JobInfo
+    scheduler: Scheduler
+    ids: set[str] = field(default_factory=set)
+    """A cluster that is reached in two ways gives its jobs two ids: `12` and `12@east`."""
+
+    @property
+    def detached(self) -> bool:
+        return bool(_DETACHED.fullmatch(self.info.name))
+
+
+@dataclass
+class Survey:
+    jobs: list[Found] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    """Why the list may be incomplete."""
+
+    def report_problems(self) -> int:
+        """Returns the exit status."""
+        sys.stdout.flush()
+        for problem in dict.fromkeys(self.problems):
+            print(f"not asked: {problem}", file=sys.stderr)
+        return 1 if self.problems else 0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--on", metavar="QUEUE", help="only the cluster of this queue, or of a manager such as slurm")
+    targets.add_options(parser)
+
+
+@contextlib.contextmanager
+def survey(arguments: argparse.Namespace) -> Iterator[Survey]:
+    """The schedulers stay connected until the block ends."""
+    result = Survey()
+    with contextlib.ExitStack() as held, ThreadPoolExecutor(8) as threads:
+
+        def ask(manager: BatchManager) -> list[Found]:
+            try:
+                scheduler = held.enter_context(manager.connect())
+                jobs = [Found(info, scheduler) for info in scheduler.find() if _is_ours(info)]
+                siblings = _sibling_clusters(scheduler) if everywhere else []
+            except ManagerError as error:
+                result.problems.append(str(error))
+                return []
+            return jobs + [job for sibling in siblings for job in ask(sibling)]
+
+        everywhere = not (arguments.on or arguments.options)
+        managers = _all_managers(arguments.config, result.problems) if everywhere else [_chosen(arguments)]
+        unique: dict[tuple[str, str], Found] = {}
+        for jobs in threads.map(ask, managers):
+            for job in jobs:
+                bare = job.info.id.removesuffix(f"@{job.scheduler.cluster}")
+                unique.setdefault((job.info.name, bare), job).ids.add(job.info.id)
+        result.jobs = sorted(unique.values(), key=_order)
+        yield result
+
+
+def _is_ours(info: JobInfo) -> bool:
+    return info.status.state is not State.ENDED and any(name.fullmatch(info.name) for name in (_WORKERS, _DETACHED))
+
+
+def _order(job: Found) -> tuple[str, str, list[int]]:
+    return job.scheduler.shell.host or "", job.scheduler.cluster, list(map(int, re.findall(r"\d+", job.info.id)))
+
+
+def _chosen(arguments: argparse.Namespace) -> BatchManager:
+    if not arguments.on:
+        raise ValueError("-o needs --on, as in `--on slurm -o via=login`.")
+    target = targets.resolve(arguments.on, arguments.config)
+    if isinstance(target, Queue) and not arguments.options:
+        manager = Recipe(target).connection()
+    else:
+        manager = targets.build(target, arguments.options)
+    if not isinstance(manager, BatchManager):
+        raise ValueError(f"{type(manager).__name__} has no queue of jobs: its workers end with their driver.")
+    return manager
+
+
+def _all_managers(config: str | None, problems: list[str]) -> list[BatchManager]:
+    """One for each way of reaching a scheduler: this machine's own, and those of the queues."""
+    found: list[ClusterManager] = [find_manager(name)()] if (name := targets.local_scheduler()) else []
+    for queue in all_queues(config):
+        try:
+            found.append(Recipe(queue).connection())
+        except (ValueError, ManagerError) as error:
+            problems.append(f"queue {queue.full_name}: {error}")
+    ways = {_way(manager): manager for manager in reversed(found) if isinstance(manager, BatchManager)}
+    if not ways and not problems:
+        raise ValueError("No scheduler is on PATH or in a queue file. For one behind SSH: --on slurm -o via=HOST")
+    return list(reversed(ways.values()))
+
+
+def _way(manager: BatchManager) -> str:
+    names = ("system", "via", "ssh_config", "ssh_command", "prefix", "bin_dir", "cluster", "scheduler")
+    return repr([getattr(manager, name, None) for name in names])
+
+
+def _sibling_clusters(scheduler: Scheduler) -> list[BatchManager]:
+    """Those that `cluster=` reaches, with or without a queue file."""
+    manager = scheduler.manager
+    if not isinstance(manager, SlurmManager) or manager.cluster or manager.prefix:
+        return []
+    done = scheduler.run(["sacctmgr", "--noheader", "--parsable2", "show", "clusters", "format=Cluster,ControlHost"])
+    running = re.findall(r"^([\w.-]+)\|\S", done.stdout, re.MULTILINE) if done.code == 0 else []
+    return [
+        SlurmManager(
+            cluster=name,
+            via=manager.via,
+            ssh_config=manager.ssh_config,
+            ssh_command=manager.ssh_command,
+            bin_dir=manager.bin_dir,
+        )
+        for name in (running if len(running) > 1 else [])
+    ]

@@ -1,0 +1,102 @@
+"""From words on the command line to a manager: a queue, a kind of manager or an SSH host, with `-o KEY=VALUE`."""
+
+import argparse
+import shutil
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from managers import find_manager
+from managers.base import ClusterManager
+from managers.queues.files import Queue
+from managers.queues.options import option_types
+from managers.queues.recipe import Recipe
+from managers.queues.search import NoSuchQueue, find_queue
+from managers.queues.values import Value
+
+# Several schedulers have a qsub, and Slurm may imitate it too, so each is known by a command that is its alone.
+_TELLTALES = {
+    "sbatch": "slurm",
+    "bsub": "lsf",
+    "qconf": "gridengine",
+    "pbsnodes": "pbs",
+    "condor_submit": "htcondor",
+    "cluscfg": "hpcpack",
+}
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="PATH", help="a queue file or its folder, instead of the usual places")
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument(
+        *("-o", "--option"),
+        dest="options",
+        metavar="KEY=VALUE",
+        type=_pair,
+        action="append",
+        default=[],
+        help="an option of the manager, such as time=30m, via=login or env=NAME=value; repeat a key for a list",
+    )
+
+
+def local_scheduler() -> str | None:
+    """The name of the manager for the scheduler on PATH."""
+    return next((name for program, name in _TELLTALES.items() if shutil.which(program)), None)
+
+
+def resolve(name: str | None, config: str | None) -> Queue | type[ClusterManager]:
+    """A queue comes before a manager of the same name. With no name: the primary queue, or this machine's scheduler.
+
+    Raises:
+        NoSuchQueue: it is neither.
+    """
+    try:
+        return find_queue(name, config)
+    except NoSuchQueue as missing:
+        if name is None and missing.names:
+            raise
+        try:
+            return find_manager((local_scheduler() or "local") if name is None else name)
+        except LookupError:
+            raise missing from None
+
+
+def build(
+    target: Queue | type[ClusterManager], pairs: list[tuple[str, str]], n: int | None = None, *, trial: bool = False
+) -> ClusterManager:
+    """Raises ValueError for an option that it does not take."""
+    try:
+        if isinstance(target, Queue):
+            recipe = Recipe(target)
+            for note in recipe.notes:
+                print(f"note: {note}", file=sys.stderr)
+            return recipe.manager(n, typed(pairs, recipe.option_types), trial=trial)
+        types = option_types(target)
+        count = n if n is not None or not trial else 1
+        options: dict[str, Any] = {"n": count} if "n" in types else {}
+        return target(**options | typed(pairs, types))
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+
+
+def typed(pairs: list[tuple[str, str]], types: Mapping[str, Any]) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for key in dict(pairs):
+        texts = [text for other, text in pairs if other == key]
+        if key == "env":
+            if not all("=" in text for text in texts):
+                raise ValueError("Write a variable as -o env=NAME=value.")
+            options[key] = dict(text.split("=", 1) for text in texts)
+        else:
+            options[key] = Value.typed(key, texts, "-o").option(types.get(key, str))
+    return options
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"write KEY=VALUE, not {text!r}")
+    return key.replace("-", "_"), value
