@@ -41,6 +41,14 @@ class Checkpoint(NamedTuple):
     """From a callable's own `checkpoint` method: what to call in its place."""
 
 
+def successor_of(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+    """What `f`'s submitit-style `checkpoint` method, if it has one, wants called in its place."""
+    method = getattr(f, "__submitit_checkpoint__", None) or getattr(f, "checkpoint", None)
+    if not callable(method) or isinstance(f, type) or (successor := method(*args, **kwargs)) is None:
+        return None
+    return successor.function, tuple(successor.args), dict(successor.kwargs)
+
+
 def requeued_too_often() -> WorkersError:
     return WorkersError(f"The call was requeued {MAX_REQUEUES} times without finishing, which is the limit.")
 
@@ -145,13 +153,8 @@ class Running:
         """Called on the call's own stack when the worker is warned: honours a submitit-style `checkpoint` method."""
         if self._resumable is None:
             return
-        f, args, kwargs = self._resumable
-        method = getattr(f, "__submitit_checkpoint__", None) or getattr(f, "checkpoint", None)
-        if not callable(method) or isinstance(f, type):
-            return
-        self._resumable = None
-        if (successor := method(*args, **kwargs)) is not None:
-            call = (successor.function, tuple(successor.args), dict(successor.kwargs))
+        resumable, self._resumable = self._resumable, None
+        if (call := successor_of(*resumable)) is not None:
             self.save_checkpoint(self.load_checkpoint()._replace(call=call))
             raise Requeue
 

@@ -12,7 +12,7 @@ from workers.parallel import host_copy
 from workers.parallel.holders import Holder
 from workers.parallel.packing import checked_timeout, error_of, pack_call, pack_value, pack_wrapped, unpack_value
 from workers.parallel.pool import Where, resolve
-from workers.running import Inline, current_call
+from workers.running import Inline, current_call, successor_of
 from workers.wire import messages, pickling
 from workers.wire.parcel import Anchor, Parcel, Payload, private_copy
 
@@ -193,11 +193,8 @@ def _keep(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], 
 
 def _checkpoint_keep(f: Any, args: tuple[Any, ...], kwargs: dict[str, Any], anchor: Anchor) -> object:
     """Passes a warning on to `f`'s own `checkpoint` method, and keeps the result of what that names instead."""
-    method = getattr(f, "__submitit_checkpoint__", None) or getattr(f, "checkpoint", None)
-    if not callable(method) or isinstance(f, type) or (successor := method(*args, **kwargs)) is None:
-        return None
-    call = successor.function, tuple(successor.args), dict(successor.kwargs), anchor
-    return types.SimpleNamespace(function=_keep, args=call, kwargs={})
+    call = successor_of(f, args, kwargs)
+    return call and types.SimpleNamespace(function=_keep, args=(*call, anchor), kwargs={})
 
 
 vars(_keep)["checkpoint"] = _checkpoint_keep
