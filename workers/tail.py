@@ -1,6 +1,9 @@
 """The end of some output, in bounded memory."""
 
+import os
+
 LIMIT = 1 << 20
+_OWN_FRAME = f'  File "{os.path.dirname(__file__)}{os.sep}'
 
 
 class Tail:
@@ -30,5 +33,6 @@ class Tail:
 
 def quote(heading: str, output: str, *, lines: int = 30) -> str:
     """The last lines of `output` for an error message, or nothing if there are none."""
-    last = output[-8000:].strip().splitlines()[-lines:]
+    # The library's own frames in a crash's trace would push out what the call printed.
+    last = [line for line in output[-8000:].splitlines() if line.strip() and not line.startswith(_OWN_FRAME)][-lines:]
     return "".join([f"\n{heading}:", *(f"\n    {line}" for line in last)]) if last else ""
