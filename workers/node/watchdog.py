@@ -73,7 +73,10 @@ class Watchdog:
 
     def _report_handback(self, epoch: int, then: Callable[[], None] | None) -> None:
         if not self._retired:
-            self._report(messages.HANDBACK, epoch, int(self._cells[CLAIMED]), int(self._cells[ITEM]))
+            ticket = int(self._cells[CLAIMED])
+            # A call that is only claimed may yet be skipped and sent again whole, and ITEM is still an earlier call's.
+            item = int(self._cells[ITEM]) if self._cells[STARTED] == ticket else None
+            self._report(messages.HANDBACK, epoch, ticket, item)
             if then is not None:
                 then()
 

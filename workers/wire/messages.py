@@ -16,7 +16,7 @@ LEAVE: Final = 4  # ()
 # CONTROL lane, supervisor to driver
 HEARTBEAT: Final = 10  # ()
 OUTPUT: Final = 11  # (ticket or 0, descriptor, bytes)
-HANDBACK: Final = 12  # (epoch, ticket, item): nothing after that item of that call will start
+HANDBACK: Final = 12  # (epoch, ticket, item or None for its last): nothing after that item of that call will start
 RUNNER_DIED: Final = 13  # (epoch, ticket last started, item, whether for a timeout, cause, peak memory)
 DRAINING: Final = 14  # (cause, whether the deadline caused it, whether it must stay until the scheduler ends it)
 GOODBYE: Final = 15  # (cause, whether the running call may be to blame)
