@@ -3,7 +3,10 @@
 import os
 import time
 
-from workers import add_workers, board, pmap, remote_call_fetch, running
+from managers import LocalManager
+from tests.core.support import count_run, runs, until_exists
+from tests.support import write_script
+from workers import ANY, WorkerLost, add_workers, board, pmap, remote_call, remote_call_fetch, running
 from workers.wire import codec, messages
 
 
@@ -27,3 +30,31 @@ def test_a_batch_that_is_skipped_during_a_hand_back_gives_its_results_once(clust
     add_workers(1)
     remote_call_fetch(be_slow_to_report_skips, 2)
     assert pmap(overrun_now_and_then, range(1500), batch_size=10) == list(range(1500))
+
+
+def test_a_warning_while_the_runner_is_replaced_does_not_run_its_call_again(cluster, tmp_path):
+    warn_while_attaching = """
+        import asyncio, os, signal
+        from workers.node.supervisor import Supervisor
+
+        async def attach(self, attach=Supervisor._attach):
+            await attach(self)
+            if not self._lanes_open:
+                os.kill(os.getpid(), signal.SIGTERM)
+                await asyncio.sleep(0.1)
+
+        Supervisor._attach = attach
+    """
+
+    def crash():
+        count_run(tmp_path, "crash")
+        until_exists(tmp_path / "go")
+        os._exit(1)
+
+    write_script(tmp_path, warn_while_attaching, "sitecustomize.py")
+    add_workers(LocalManager(1, env={"PYTHONPATH": str(tmp_path)}))
+    future = remote_call(crash, ANY)
+    add_workers(1)
+    (tmp_path / "go").touch()
+    assert isinstance(future.exception(), WorkerLost)
+    assert runs(tmp_path, "crash") == 1

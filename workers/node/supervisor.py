@@ -167,7 +167,9 @@ class Supervisor:
         self._warn_runner()
 
     def _warn_runner(self) -> None:
-        if not self._cells[board.WARNED]:
+        if not self._lanes_open:  # a hand-back from the new runner would pass the dead one's call off as unstarted
+            self._cells[board.WARNED] = 1
+        elif not self._cells[board.WARNED]:
             self._watchdog.warn()
 
     def _say_goodbye(self, cause: str) -> None:
