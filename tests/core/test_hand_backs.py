@@ -4,9 +4,9 @@ import os
 import time
 
 from managers import LocalManager
-from tests.core.support import count_run, runs, until_exists
-from tests.support import write_script
-from workers import ANY, WorkerLost, add_workers, board, pmap, remote_call, remote_call_fetch, running
+from tests.core.support import count_run, occupy, runs, until_exists
+from tests.support import wait_until, write_script
+from workers import ANY, WorkerLost, add_workers, board, pmap, remote_call, remote_call_fetch, remove_workers, running
 from workers.wire import codec, messages
 
 
@@ -58,3 +58,12 @@ def test_a_warning_while_the_runner_is_replaced_does_not_run_its_call_again(clus
     (tmp_path / "go").touch()
     assert isinstance(future.exception(), WorkerLost)
     assert runs(tmp_path, "crash") == 1
+
+
+def test_calls_that_a_removed_worker_had_not_started_run_elsewhere(pair, tmp_path):
+    held, release = occupy(3, tmp_path)
+    futures = [remote_call(time.sleep, ANY, 0.0002) for _ in range(2000)]
+    wait_until(futures[100].done)
+    remove_workers(2)
+    release.touch()
+    assert sum(future.exception() is not None for future in [held, *futures]) <= 1

@@ -239,7 +239,9 @@ class Supervisor:
             await asyncio.wait([self._exit], timeout=_TIDY_EXIT_SECONDS)
         self.runner.kill()
         await self._exit
-        self._capture.drain()
+        self._take_last_words()
+        if self._lanes_open:  # what was sent ahead can run elsewhere
+            self._report(messages.HANDBACK, int(self._cells[board.EPOCH]) + 1, int(self._cells[board.STARTED]), None)
         self._detach()
         self._capture.set_reading(False)
         self.runner.close()
