@@ -16,8 +16,8 @@ class Queue:
     name: str
     kind: Value
     """The file's `queue_type`."""
-    settings: Mapping[str, Value]
-    """Its own, over those at the top of its file."""
+    layers: tuple[Mapping[str, Value], Mapping[str, Value]]
+    """The settings at the top of its file, and its own."""
     entry: Value
     folder: Folder
     """What the name of its template is relative to."""
@@ -34,6 +34,10 @@ class Queue:
     @property
     def type(self) -> str:
         return self.kind.text().upper()
+
+    @property
+    def settings(self) -> dict[str, Value]:
+        return {**self.layers[0], **self.layers[1]}
 
     def setting(self, key: str) -> Value | None:
         value = self.settings.get(key)
@@ -59,7 +63,8 @@ def pick(queues: list[Queue], name: str | None) -> Queue | None:
     named = exact or [queue for queue in queues if name.lower() in (queue.name.lower(), queue.full_name.lower())]
     named = [queue for queue in named if queue.in_primary_cluster] or named
     if len(named) > 1:
-        raise ValueError(f"{name!r} could be {' or '.join(repr(queue.full_name) for queue in named)}. Name one.")
+        choices = " or ".join(repr(queue.full_name) for queue in named)
+        raise ValueError(f"{name!r} could be {choices}. Name one, or make its cluster the cluster_primary.")
     return named[0] if named else None
 
 
@@ -71,7 +76,7 @@ def _of_file(document: Value, folder: Folder) -> list[Queue]:
     kind, queues = top["queue_type"], []
     modules = shared.pop("cluster", None) if kind.text().upper() == "GENT" else None
     for name, entry in entries.items():
-        queue = Queue(name, kind, shared | entry.settings(), entry, folder, primary=name == primary)
+        queue = Queue(name, kind, (shared, entry.settings()), entry, folder, primary=name == primary)
         if modules and (cluster := queue.setting("cluster")):
             _choose(cluster, [item.text() for item in modules.items()], "cluster")
         queues.append(queue)

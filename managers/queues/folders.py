@@ -3,6 +3,7 @@
 import codecs
 import os
 import posixpath
+import re
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Protocol
@@ -86,4 +87,5 @@ def _clean(label: str, text: str, size: int) -> str:
         # In a comment, a letter of some older encoding does no harm.
         if "\0" in line or "\ufffd" in ("" if line.lstrip().startswith("# ") else line.partition(" # ")[0]):
             raise ValueError(f"{label}, line {number}: this is not UTF-8 text. Save the file as UTF-8.")
-    return text
+    # Text from a web page brings no-break spaces, which look like spaces but separate nothing.
+    return re.sub(r"""("[^"\n]*"|'[^'\n]*')|\xa0""", lambda found: found[1] or " ", text)

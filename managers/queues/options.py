@@ -44,9 +44,9 @@ def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
         if name == "env" and isinstance(top[name], Mapping):
             merged[name] = {**base[name], **top[name]}
         elif name in _ADDITIVE:
-            merged[name] = [*_as_list(base[name]), *_as_list(top[name])]
+            merged[name] = [*as_list(base[name]), *as_list(top[name])]
     return merged
 
 
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]

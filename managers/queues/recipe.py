@@ -11,7 +11,7 @@ from managers.batch import BatchManager, BatchOptions
 from managers.queues import limits, remote
 from managers.queues.files import Queue
 from managers.queues.limits import Limits
-from managers.queues.options import manager_type, option_types, overlay
+from managers.queues.options import as_list, manager_type, option_types, overlay
 from managers.queues.values import Value, slip_for, suggestion
 from managers.shell import open_shell
 
@@ -85,11 +85,8 @@ class Recipe:
             cluster = queue.setting("cluster")
             if cluster is None or not re.fullmatch(r"[\w./+-]+", cluster.text()):
                 raise (cluster or queue.entry).mistake("a GENT queue needs `cluster`, the name of a cluster module.")
-            self._options |= {"cluster": None, "prefix": [*self._prefix(), _swap(cluster.text())]}
-
-    def _prefix(self) -> list[str]:
-        prefix = self._options.get("prefix") or []
-        return [prefix] if isinstance(prefix, str) else prefix
+            swap = f"module --quiet swap cluster/{cluster.text()}"
+            self._options |= {"cluster": None, "prefix": [*as_list(self._options.get("prefix") or []), swap]}
 
     def _follow(self, queue: Queue) -> None:
         types = get_type_hints(BatchOptions)
@@ -108,10 +105,10 @@ class Recipe:
         self.notes += remote.unused_credentials(queue)
 
     def _absorb(self, queue: Queue) -> None:
-        options = {}
-        for key, value in queue.settings.items():
+        for key, value in (entry for layer in queue.layers for entry in layer.items()):
             if key in self.option_types:
-                options[key], self._written[key] = value.option(self.option_types[key]), value
+                self._options = overlay(self._options, {key: value.option(self.option_types[key])})
+                self._written[key] = value
             elif key in _OWN_KEYS:
                 continue
             elif value.key in self._template_variables:
@@ -123,7 +120,6 @@ class Recipe:
                 self.notes.append(
                     value.remark(f"{value.key} means nothing to {self.kind.__name__}, and is ignored.{near}")
                 )
-        self._options = overlay(self._options, options)
         self.limits.append(Limits.of(queue, self._template.memory_unit if self._template else None))
 
     @property
@@ -174,7 +170,3 @@ class Recipe:
         except (TypeError, ValueError) as error:
             return error
         return None
-
-
-def _swap(cluster: str) -> str:
-    return f"module --quiet swap cluster/{cluster}"

@@ -105,7 +105,14 @@ def _chosen(arguments: argparse.Namespace) -> BatchManager:
 def _all_managers(config: str | None, problems: list[str]) -> list[BatchManager]:
     """One for each way of reaching a scheduler: this machine's own, and those of the queues."""
     found: list[ClusterManager] = [find_manager(name)()] if (name := targets.local_scheduler()) else []
-    for queue in all_queues(config):
+    try:
+        queues = all_queues(config)
+    except ValueError as error:
+        if config is not None:
+            raise
+        queues = []
+        problems.append(str(error))
+    for queue in queues:
         try:
             found.append(Recipe(queue).connection())
         except (ValueError, ManagerError) as error:

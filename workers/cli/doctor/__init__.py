@@ -57,6 +57,9 @@ def _manager(arguments: argparse.Namespace, report: Report) -> ClusterManager:
         target = _target(arguments)
         pairs = arguments.options + ([("hosts", arguments.target)] if target is SSHManager and arguments.target else [])
         manager = targets.build(target, pairs, trial=True)
+        if isinstance(manager, SSHManager) and manager.n != 1:
+            others = [pair for pair in pairs if pair[0] != "hosts"]
+            manager = targets.build(target, [*others, ("hosts", manager.hosts[0][0])], trial=True)
     except ValueError as error:
         raise Failed("settings", str(error), "Correct that. `workers queues` checks all queue files.") from None
     except ManagerError as error:
@@ -72,6 +75,8 @@ def _manager(arguments: argparse.Namespace, report: Report) -> ClusterManager:
 def _target(arguments: argparse.Namespace) -> Queue | type[ClusterManager]:
     name = arguments.target
     if arguments.host:
+        if name is None:
+            raise ValueError("--host needs the host's name.")
         return SSHManager
     try:
         return targets.resolve(name, arguments.config)
