@@ -3,6 +3,7 @@ import functools
 import operator
 import os
 import pickle
+import random
 import sys
 import threading
 import time
@@ -271,3 +272,10 @@ def test_peak_memory_is_reported(pair):
 def test_a_worker_imports_no_driver(pair):
     loaded = remote_call_fetch(lambda: list(sys.modules), 2)
     assert not [name for name in loaded if name.startswith(("workers.driver", "managers", "cryptography", "asyncssh"))]
+
+
+@pytest.mark.parametrize("draw", [random.random, functools.partial(random.gauss, 0, 1), np.random.normal])
+def test_a_function_of_a_global_generator_draws_from_the_workers_own(pair, draw):
+    assert len({remote_call_fetch(lambda: draw(), worker) for worker in (2, 2, 3, 3)}) == 4
+    own = random.Random(1)
+    assert remote_call_fetch(own.random, 2) == own.random()

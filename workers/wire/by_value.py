@@ -4,11 +4,13 @@
 - It overwrites a class's methods with frozen copies when an instance comes home.
 - It drops the file name from code, and with it the source lines of a traceback.
 - It cannot load an `lru_cache` function of `__main__`.
+- It copies the global generator behind `from random import gauss`, so that all workers draw the same numbers.
 """
 
 import contextlib
 import functools
 import marshal
+import pkgutil
 import sys
 import threading
 import types
@@ -18,6 +20,8 @@ from typing import Any
 
 _LruFunction = type(functools.lru_cache(len))
 _MODULE_NAMES = ("__package__", "__name__", "__path__", "__file__")
+_GLOBAL_GENERATORS = {"Random": ("random", "_inst"), "RandomState": ("numpy.random.mtrand", "_rand")}
+"""By the name of its type: the module that has one, and its name there."""
 
 
 class Namespace:
@@ -82,6 +86,8 @@ def mend(value: Any, reduced: Any) -> Any:
                 return marshal.loads, (marshal.dumps(value),)
         if type(value) is _LruFunction and not importable(value):
             return _make_lru, (value.__wrapped__, value.cache_parameters())
+        if (home := _GLOBAL_GENERATORS.get(type(value).__name__)) and value is _found_at(*home):
+            return pkgutil.resolve_name, (":".join(home),)
         return reduced
     if len(reduced) < 6:
         return reduced
@@ -106,6 +112,10 @@ def importable(value: Any) -> bool:
     for name in getattr(value, "__qualname__", "?").split("."):
         found = getattr(found, name, None)
     return found is value
+
+
+def _found_at(module: str, name: str) -> object:
+    return getattr(sys.modules.get(module), name, None)
 
 
 def _make_lru(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
