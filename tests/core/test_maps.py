@@ -7,6 +7,7 @@ import threading
 import time
 
 import pytest
+from tqdm import tqdm
 
 from tests.core.support import count_run, hold_the_gil, runs, supervisor_of, until_exists
 from tests.core.test_calls import FailsToLoad
@@ -277,3 +278,8 @@ def test_closing_pimap_frees_its_workers(pair):
     del lazy
     assert [remote_call_fetch(abs, worker, -1) for worker in pair] == [1, 1]
     assert worker_info(2).restarts == 0
+
+
+def test_an_iterable_whose_length_cannot_be_told_is_mapped(cluster):
+    assert pmap(abs, tqdm((-n for n in range(3)), disable=True)) == [0, 1, 2]
+    assert list(itertools.islice(pimap(abs, range(10**20)), 3)) == [0, 1, 2]

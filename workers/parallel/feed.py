@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 _SLOW_SOURCE = 0.005
@@ -23,8 +23,7 @@ class Feed:
         if not iterables:
             raise TypeError("A map needs at least one iterable after the function.")
         self.star = len(iterables) > 1
-        sizes = [len(iterable) for iterable in iterables if isinstance(iterable, Sized)]
-        self.total = min(sizes) if len(sizes) == len(iterables) else None
+        self.total = _shortest(iterables)
         self.drawn = 0
         self.exhausted = False
         self.error: Exception | None = None
@@ -55,3 +54,10 @@ class Feed:
         except Exception as error:
             self.error, self.exhausted = error, True
         return items
+
+
+def _shortest(iterables: tuple[Any, ...]) -> int | None:
+    try:
+        return min(map(len, iterables))
+    except (TypeError, OverflowError):  # some have a `__len__` that refuses, such as tqdm around a generator
+        return None
