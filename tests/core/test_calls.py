@@ -279,3 +279,13 @@ def test_a_function_of_a_global_generator_draws_from_the_workers_own(pair, draw)
     assert len({remote_call_fetch(lambda: draw(), worker) for worker in (2, 2, 3, 3)}) == 4
     own = random.Random(1)
     assert remote_call_fetch(own.random, 2) == own.random()
+
+
+def test_quick_calls_work_in_pythons_development_mode(tmp_path):
+    source = """
+        from workers import add_workers, remote_call_fetch, worker_ids
+        add_workers(1)
+        for n in range(500):
+            remote_call_fetch(lambda n: n % 25 or worker_ids(), 2, n)
+    """
+    run_script(tmp_path, source, env=os.environ | {"PYTHONASYNCIODEBUG": "1"})

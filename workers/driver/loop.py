@@ -51,6 +51,7 @@ class IoLoop:
         """Whoever holds it may touch what lives on the loop."""
         selector = _Selector(self.turn)
         self.loop = _Loop(selector)
+        self.loop.set_debug(False)  # as set by `python -X dev`, it refuses a thread that has borrowed the turn
         if sys.platform == "linux":
             self.epoll = select.epoll.fromfd(os.dup(selector.fileno()))
         self._tasks: set[asyncio.Task[Any]] = set()
