@@ -289,3 +289,10 @@ def test_quick_calls_work_in_pythons_development_mode(tmp_path):
             remote_call_fetch(lambda n: n % 25 or worker_ids(), 2, n)
     """
     run_script(tmp_path, source, env=os.environ | {"PYTHONASYNCIODEBUG": "1"})
+
+
+def test_remote_do_names_what_it_cannot_send(cluster):
+    with pytest.raises(pickle.PicklingError, match=r"argument 1 \(lock\) of print"):
+        remote_do(print, ANY, threading.Lock())
+    with pytest.raises(TypeError, match="function to call"):
+        remote_do("print", ANY)

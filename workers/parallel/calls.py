@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from workers.context import Context, Target
 from workers.parallel.future import CallTask, Future
-from workers.parallel.packing import checked_timeout, name_of, pack_call
+from workers.parallel.packing import checked_timeout, name_of, pack_call, pack_wrapped
 from workers.parallel.pool import Where, resolve
 
 T = TypeVar("T")
@@ -60,7 +60,9 @@ def remote_do(f: Callable[..., Any], where: Where, /, *args: Any, timeout: float
             trace = "".join(traceback.format_exception(error))
             print(f"hpc-workers: remote_do({name}) failed:\n{trace}", end="", file=sys.stderr, flush=True)
 
-    submit(context, target, _discard, (f, args, kwargs), {}, timeout).add_done_callback(report)
+    task = CallTask(context, pack_wrapped(_discard, f, args, kwargs), target, checked_timeout(timeout))
+    task.future.add_done_callback(report)
+    context.submit(task)
 
 
 def submit(
