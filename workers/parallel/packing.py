@@ -77,7 +77,7 @@ def error_of(outcome: int, payload: Payload, worker: int | None, timeout: float 
 def checked_timeout(timeout: float | None) -> float | None:
     if timeout is None or timeout == math.inf:
         return None
-    if isinstance(timeout, str) or not timeout > 0:
+    if not hasattr(timeout, "__float__") or not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
     return float(timeout)
 
