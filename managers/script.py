@@ -38,6 +38,7 @@ fi"""
 
 # Not `set -e`: that misses `a && b`, names nothing, and breaks sourced scripts that were not written for it.
 # Lines are gathered until they parse, so that an `if`, a loop or a here-document can span several.
+# A `set -v` among them must end with them, or it would print the secret that follows.
 _RUN_LINES = """\
 _w_failed() {{
     _w_status=$?; trap - EXIT
@@ -55,7 +56,7 @@ for _w_line in {lines}; do
     eval "$_w_lines" || _w_failed
     _w_lines=
 done </dev/null
-trap - EXIT; set +eu"""
+trap - EXIT; set +euv"""
 
 
 def worker_script(

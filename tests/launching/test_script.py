@@ -60,3 +60,9 @@ def test_another_python_is_found_where_the_drivers_is_missing(run, tmp_path, mon
     assert "was not found" in run(env={"PATH": str(tmp_path)})[1]
     (tmp_path / "python").symlink_to(real)
     assert run(env={"PATH": str(tmp_path)})[0].stdout.endswith("secret\n")
+
+
+def test_a_verbose_setup_does_not_print_the_secret():
+    script = worker_script(SlurmManager(1, setup="set -xv"), ["-c", "pass"], secret="the cookie")
+    done = subprocess.run(["bash"], input=script, capture_output=True, text=True, check=True)
+    assert "the cookie" not in done.stderr
