@@ -303,3 +303,12 @@ def test_remote_do_names_what_it_cannot_send(cluster):
 def test_a_timeout_that_is_no_number_is_refused_by_name(cluster, timeout):
     with pytest.raises(ValueError, match="timeout must be a positive number of seconds"):
         remote_call(abs, ANY, 1, timeout=timeout)
+
+
+def test_a_class_with_a_cached_property_travels(pair):
+    class Grid:
+        @functools.cached_property
+        def points(self):
+            return [1, 2]
+
+    assert remote_call_fetch(lambda grid: grid.points is grid.points and grid, 2, Grid()).points == [1, 2]

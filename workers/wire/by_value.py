@@ -3,7 +3,7 @@
 - It gives each loaded function fresh globals. Here, functions of `__main__` share one namespace on a worker.
 - It overwrites a class's methods with frozen copies when an instance comes home.
 - It drops the file name from code, and with it the source lines of a traceback.
-- It cannot load an `lru_cache` function of `__main__`.
+- It cannot load an `lru_cache` function of `__main__`, nor pickle the lock in Python 3.11's `cached_property`.
 - It copies the global generator behind `from random import gauss`, so that all workers draw the same numbers.
 """
 
@@ -86,6 +86,8 @@ def mend(value: Any, reduced: Any) -> Any:
                 return marshal.loads, (marshal.dumps(value),)
         if type(value) is _LruFunction and not importable(value):
             return _make_lru, (value.__wrapped__, value.cache_parameters())
+        if type(value) is functools.cached_property:
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
         if (home := _GLOBAL_GENERATORS.get(type(value).__name__)) and value is _found_at(*home):
             return pkgutil.resolve_name, (":".join(home),)
         return reduced
