@@ -312,3 +312,14 @@ def test_a_class_with_a_cached_property_travels(pair):
             return [1, 2]
 
     assert remote_call_fetch(lambda grid: grid.points is grid.points and grid, 2, Grid()).points == [1, 2]
+
+
+def test_a_worker_can_pickle_an_argument_whose_class_is_the_scripts(tmp_path):
+    source = """
+        import pickle
+        from workers import add_workers, remote_call_fetch
+        class Model: pass
+        add_workers(1)
+        assert type(pickle.loads(remote_call_fetch(pickle.dumps, 2, Model()))) is Model
+    """
+    run_script(tmp_path, source)

@@ -129,6 +129,10 @@ def _set_class_state(cls: type, setter_and_state: tuple[Any, Any]) -> None:
         _defined_elsewhere.add(cls)
         set_state, state = setter_and_state
         set_state(cls, state)
+        # Plain pickle, as in `torch.save`, looks a class up by name, even if no function has mentioned it.
+        name, namespace = cls.__qualname__, loading.namespace
+        if namespace and cls.__module__ == "__main__" and name.isidentifier() and name not in namespace.values:
+            namespace.bind({name: cls})
 
 
 def _set_other_function_state(function: types.FunctionType, setter_and_state: tuple[Any, Any]) -> None:
