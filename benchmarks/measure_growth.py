@@ -47,6 +47,10 @@ def one_by_one():
     check(all(remote_call_fetch(answer, ANY) == ANSWER for _ in range(_LONE_CALLS)))
 
 
+def add_real(count):
+    add_workers(count, connect_timeout=140)  # hundreds of Pythons start on a few cores
+
+
 def add_simulated(count):
     group = add_workers(manager := ExternalManager())
     argv = [sys.executable, "-m", "benchmarks.simulated", manager.address, str(count // _SIMULATORS)]
@@ -71,7 +75,7 @@ def many_workers(add, count, idle_seconds):
         report("burst", 1e6 * used)
         report("rate", 1 / passed)
         report("lone", 1e6 * cost(one_by_one, _LONE_CALLS)[0])
-        if add is add_workers:
+        if add is add_real:
             pmap(nap, range(2 * count))
             naps = min(_NAPS, 80 * count)
             report("item", 1e6 * cost(lambda: check(pmap(nap, range(naps)) == list(range(naps))), naps)[0])
@@ -93,4 +97,4 @@ if __name__ == "__main__":
     if kind == "items":
         many_items(size)
     else:
-        many_workers(add_workers if kind == "real" else add_simulated, size, float(sys.argv[3]))
+        many_workers(add_real if kind == "real" else add_simulated, size, float(sys.argv[3]))

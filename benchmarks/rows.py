@@ -59,6 +59,7 @@ _MAP = Case("map", 200_000, 100, smaller=_CALLS.smaller)
 _UNEVEN = Case("uneven", 400, 40)
 _ARRAY = Case("array", 256 << 20, 4 << 20, peers=tuple(PEERS))
 _IDLE = Case("idle")
+_SIXTEEN = Case("script", workers=16, peers=tuple(peer for peer in _LIBRARIES if peer != "julia"))
 _SLURM = Case("slurm", workers=8, peers=("workers", "dask"))
 
 ROWS = [
@@ -69,7 +70,7 @@ ROWS = [
     Row("array", "echo of a 256 MiB array", "MB/s", _ARRAY, Target(2, "dask"), True, rival="ray"),
     Row("array-memory", "extra driver memory for that echo", "arrays", _ARRAY, Target(2.2)),
     Row("script-2", "whole script, 2 workers", "s", Case("script"), Target(1, "loky")),
-    Row("script-16", "whole script, 16 workers", "s", Case("script", workers=16), Target(0.4, "loky")),
+    Row("script-16", "whole script, 16 workers", "s", _SIXTEEN, Target(0.4, "loky")),
     Row("memory", "idle memory per worker", "MiB", _IDLE, Target(0.4, "dask")),
     Row("memory-all", "the same, with helper processes", "MiB", _IDLE),
     Row("idle-driver", "idle driver", "% of a core", _IDLE),
