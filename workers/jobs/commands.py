@@ -27,7 +27,8 @@ def execute(command: str | list[str], script: bytes | None = None) -> int:
 
         def pass_on(number: int, _: object) -> None:
             signalled.append(number)
-            process.send_signal(number)
+            if sys.platform != "win32":  # where the whole console hears it
+                process.send_signal(number)
 
         for number in WARNINGS:
             stack.callback(signal.signal, number, signal.signal(number, pass_on))

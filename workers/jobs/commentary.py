@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from workers.jobs.status import UNFINISHED, JobStatus
+from workers.progress import progress_bar
 
 _EXPLAIN_AFTER = 5.0
 
@@ -37,9 +38,7 @@ class Commentary:
     def _draw(self, status: JobStatus) -> None:
         ended = sum(count for state, count in status.counts.items() if state not in UNFINISHED)
         if self._bar is None:
-            from tqdm.auto import tqdm
-
             label = self._progress if isinstance(self._progress, str) else status.name
-            self._bar = tqdm(total=len(status.items), initial=ended, desc=label)
+            self._bar = progress_bar(total=len(status.items), initial=ended, desc=label)
         self._bar.update(ended - self._bar.n)
         self._bar.set_postfix_str(", ".join(f"{count} {state}" for state, count in status.counts.items()))

@@ -13,6 +13,7 @@ import sys
 import time
 
 from workers.context import MAX_REQUEUES
+from workers.errors import WorkersError
 from workers.jobs import layout, processes
 from workers.jobs.folder import Folder
 from workers.jobs.history import Archive, Element, Facts, read_element
@@ -140,7 +141,10 @@ class Run:
             child.stdin.write(json.dumps(order).encode())
         out_of_time = self._watch(child, began)
         element = self._read()
-        if "paused" in element.runs.get(self._run, {}) or not element.pending or self._warnings.signal:
+        # A command that the time limit ended has paused too, but would only start from the beginning again.
+        asked = "paused" in element.runs.get(self._run, {}) and self._spec.kind != "command"
+        out_of_time |= bool(self._warnings.signal) and self._is_at_limit()
+        if asked or not element.pending or (self._warnings.signal and not out_of_time):
             return False
         item = element.pending[0]
         seconds = time.time() - began - sum(element.outcomes[n][0].seconds for n in pending if n in element.outcomes)
@@ -169,7 +173,8 @@ class Run:
                 warnings.hear(signal.SIGTERM)
                 kill_at = min(kill_at, now + _CANCEL_GRACE)
             if warnings.signal != passed_on and (passed_on := warnings.signal):
-                child.send_signal(passed_on)
+                if sys.platform != "win32":  # where the whole console hears it
+                    child.send_signal(passed_on)
                 kill_at = min(kill_at, now + self._grant.grace)
             if now > beat_at:
                 beat_at = now + layout.BEAT
@@ -213,11 +218,11 @@ class Run:
         if self._plan.local:
             self._note({"end": "requeued"})
             return layout.RUN_AGAIN
-        if self._warnings.may_be_cancellation and time.time() < self._deadline - _LAST_MOMENT:
+        if self._warnings.may_be_cancellation and not self._is_at_limit():
             # Only the scheduler knows whether it is preempting or cancelling. And a job that ends by itself in its
             # grace time is not requeued.
             self._note({"end": "stopped"})
-            if self._linger(min(_LINGER, self._deadline - _LAST_MOMENT - time.time())):
+            if self._linger(_LINGER):
                 return 0
         self._note({"end": "requeued"})
         _say("asking to be requeued")
@@ -267,6 +272,10 @@ class Run:
     def _stem(self, process: int) -> str:
         return self._folder.path(f"{self._submission}/{self._number}/{self._run}.{process}")
 
+    def _is_at_limit(self) -> bool:
+        """Whether a signal that comes now is taken to be for the time limit."""
+        return time.time() >= self._deadline - min(_LAST_MOMENT, self._grant.warn_before)
+
     def _is_cancelled(self) -> bool:
         path = self._folder.path(self._submission)
         return os.path.exists(f"{path}/cancelled.json") or not os.path.exists(path)
@@ -278,11 +287,15 @@ def _say(text: str) -> None:
 
 def main(root: str, submission: str, name: str) -> int:
     folder = Folder(root)
-    plan = layout.parse(Plan, folder.read(f"{submission}/plan.json"), folder.path(f"{submission}/plan.json"))
-    if plan.name != name:  # this submission was given up, and its place has been taken since
-        return 0
     try:
-        return Run(folder, submission, plan).main()
-    except OSError as error:
-        _say(f"{socket.gethostname()} cannot write to the registry {root}: {error}")
+        plan = layout.parse(Plan, folder.read(f"{submission}/plan.json"), folder.path(f"{submission}/plan.json"))
+        if plan.name != name:  # this submission was given up, and its place has been taken since
+            return 0
+        if sys.platform == "win32":
+            family.own_job()  # from now on, its descendants can be found
+        code = Run(folder, submission, plan).main()
+        # HPC Pack starts no job that waits for one that has failed.
+        return 0 if sys.platform == "win32" and not plan.local else code
+    except (OSError, WorkersError) as error:
+        _say(f"{socket.gethostname()} cannot use the registry {root}: {error}")
         return layout.NO_REGISTRY

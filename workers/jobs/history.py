@@ -54,7 +54,7 @@ class Submission:
     plan: Plan
     elements: list[Element]
     ids: list[list[str]] | None = None
-    """For it and for each successor, the id of each element. None until the submitter has noted them."""
+    """For it and for each successor, the id of each element. None while the files do not tell."""
     cancelled: bool = False
     endings: dict[str, Facts] = field(default_factory=dict)
     """What earlier readers heard from the scheduler, by id."""
@@ -139,6 +139,10 @@ class Archive:
                 submission.keeper = content.facts
             elif path.startswith("ended."):
                 submission.endings |= layout.loads_json(content, self.folder.path(f"{folder}/{path}"))
+        if submission.ids is None and submission.keeper:
+            submission.ids = [plan.local_ids()]
+        elif submission.ids is None and not plan.successors and all(one.runs for one in submission.elements):
+            submission.ids = [[element.last_run.get("job", "") for element in submission.elements]]
         return submission
 
 
@@ -148,7 +152,7 @@ def parse_states(data: bytes, path: str) -> States:
     width = len(Outcome._fields)
     return States(
         [label for label in labels if isinstance(label, dict)],
-        [Outcome._make(label[:width]) for label in labels if isinstance(label, list)],
+        [Outcome._make(label[:width]) for label in labels if isinstance(label, tuple)],
         bool(reader.damage),
     )
 

@@ -12,10 +12,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from workers import board, running
-from workers.errors import Requeue
+from workers.errors import Requeue, WorkersError
 from workers.jobs import files, layout, outcomes, processes, snapshot
 from workers.jobs.layout import Outcome, Spec
-from workers.journal.records import Reader, Writer
+from workers.journal.records import Damaged, Reader, Writer
 from workers.parallel.seeds import seed_item
 from workers.running import Running
 from workers.wire import pickling
@@ -23,7 +23,7 @@ from workers.wire.by_value import Namespace
 from workers.wire.failures import portray
 from workers.wire.parcel import Payload, private_copy
 
-WARNINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+WARNINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGUSR2", "SIGBREAK") if hasattr(signal, name)]
 
 
 class Order(NamedTuple):
@@ -63,8 +63,7 @@ class ItemCall(Running):
         if self._chunk[0] != chunk:
             self._chunk = chunk, self._stored("An argument", chunk)
         if (reader := self._reading(layout.checkpoint_file(".", item))) is not None:
-            self.checkpoint = layout.load_payload(reader, "state")
-            self.earlier_seconds = next(iter(reader)).label["seconds"]
+            self._resume(reader)
         if self._spec.seed is not None:
             self.seed = seed_item(self._spec.seed, item)
         args, kwargs = self._chunk[1][position]
@@ -72,6 +71,13 @@ class ItemCall(Running):
 
     def store_checkpoint(self, item: int, payload: Payload) -> None:
         """Kept in memory only, when an item is run by hand."""
+
+    def _resume(self, reader: Reader) -> None:
+        try:
+            self.checkpoint = layout.load_payload(reader, "state")
+        except Damaged as error:
+            raise WorkersError(f"The checkpoint {error}. Delete it to start from the beginning.") from None
+        self.earlier_seconds = next(iter(reader)).label["seconds"]
 
     def _stored(self, what: str, label: object) -> Any:
         if (reader := self._reading("work.records")) is None:

@@ -35,6 +35,10 @@ class Job:
     def __repr__(self) -> str:
         return f"<Job {self.name!r} in {self._store.folder}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For another job to take its result. That one sees the folder itself, so no login goes along."""
+        return _reopen, (self._store.folder.root, self.name)
+
     def status(self) -> JobStatus:
         """All of the properties below from one look, and in `.items` the same for each item."""
         return self._store.look(self.name).status
@@ -217,6 +221,10 @@ class Job:
                     first = next(n for n, item in enumerate(status.items) if item.state == "queued")
                     raise results.error(self._store.folder, look, first)
         raise TimeoutError(f"The job {self.name!r} is still {status.state} after {timeout:g} s: {status.reason}")
+
+
+def _reopen(root: str, name: str) -> Job:
+    return Job(Store(root, None), name)
 
 
 def _index(history: History, item: int) -> int:

@@ -28,11 +28,6 @@ _DEPENDENCY_TICK = 0.5
 _READY = b"ready\n"
 
 
-def ids_of(plan: Plan) -> list[str]:
-    job = f"local-{plan.name.rpartition('-')[2]}"
-    return [job] if len(plan.elements) == 1 else [f"{job}_{number}" for number in range(len(plan.elements))]
-
-
 def start(
     manager: LocalManager, root: str, submission: str, plan: Plan, spec: Spec, args: list[str], program: str
 ) -> list[str]:
@@ -44,7 +39,7 @@ def start(
     order = {
         "root": root,
         "submission": submission,
-        "ids": ids_of(plan),
+        "ids": plan.local_ids(),
         "after": spec.after,
         "argv": argv,
         "env": env,
@@ -63,7 +58,7 @@ def start(
         printed = b""
         for line in keeper.stdout:
             if line == _READY:
-                return ids_of(plan)
+                return plan.local_ids()
             printed += line
     raise ManagerError(f"The local job could not be started:\n{printed.decode(errors='replace')}")
 
@@ -79,7 +74,7 @@ def listing(submission: Submission, *, remote: bool) -> list[JobInfo]:
     alive = None if remote else is_running(submission)
     latest = {facts["element"]: facts for facts in submission.keeper if "element" in facts}
     infos = []
-    for number, id in enumerate(ids_of(submission.plan)):
+    for number, id in enumerate(submission.plan.local_ids()):
         code, run = latest.get(number, {}).get("code"), submission.elements[number].last_run
         if code is not None:
             status = Status(State.ENDED, "ended", Ending.EXITED)

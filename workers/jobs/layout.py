@@ -77,6 +77,10 @@ class Plan:
         """Its own, then those of its successors."""
         return [self.name, *(f"{self.name}-{number + 1}" for number in range(self.successors))]
 
+    def local_ids(self) -> list[str]:
+        job = f"local-{self.name.rpartition('-')[2]}"
+        return [job] if len(self.elements) == 1 else [f"{job}_{number}" for number in range(len(self.elements))]
+
     def items(self, element: int) -> list[int]:
         return [item for start, stop in self.elements[element] for item in range(start, stop)]
 
@@ -144,7 +148,7 @@ def payload_records(label: object, payload: Payload) -> list[tuple[object, Any]]
 
 def load_payload(reader: Reader, label: object) -> Payload:
     parts = [memoryview(bytearray(reader.body(record))) for record in reader if record.label == label]
-    if not parts:
+    if not parts or reader.damage:
         raise Damaged(f"{reader.name} is damaged")
     return Parcel(parts)
 

@@ -151,8 +151,9 @@ def _recovered_ids(submission: Submission, everything: Sequence[JobInfo]) -> lis
         ]
         known = [None] * len(started) if rounds else started
         rest = sorted(listed - set(known), key=lambda id: [int(number) for number in re.findall(r"\d+", id)])
-        # Elements start in order, so any that the scheduler has forgotten are the first.
-        ids = [id or (rest.pop() if rest else "") for id in reversed(known)][::-1]
+        # Elements start in order, so any that the scheduler has forgotten are the first. They stand and fall with
+        # one that it lists, which may also be the array as a whole.
+        ids = [id or (rest.pop() if rest else min(listed, default="")) for id in reversed(known)][::-1]
         if any(ids):
             rounds.append(ids)
     return rounds or None

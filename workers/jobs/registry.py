@@ -161,6 +161,9 @@ class Registry(Mapping[str, Job]):
     def __repr__(self) -> str:
         return f"Registry({str(self._store.folder)!r})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Registry, (self._store.folder.root,)
+
     def _open(self, via: str | None, ssh_config: str | None, ssh_command: str | Sequence[str] | None) -> Store:
         if via not in self._stores:
             login = {"via": via, "ssh_config": ssh_config, "ssh_command": ssh_command} if via else None

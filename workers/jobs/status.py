@@ -168,7 +168,8 @@ def _judge_ended(submission: Submission, element: Element, evidence: Evidence) -
     if code == layout.NO_REGISTRY:
         return Verdict("failed", f"{job} ended with exit code {code}: it cannot write its results. {unwritable}")
     if run.get("end") == "stranded":
-        return Verdict("lost", f"{job} had to stop, and could not be requeued: {run['why']}. {resume}")
+        ahead = "Next time, successors= queues jobs beforehand that do so."
+        return Verdict("lost", f"{job} had to stop, and could not be requeued: {run['why']}. {resume} {ahead}")
     if how is not Ending.EXITED:
         ended = ending["reason"] if plan.local else how.value
         return Verdict("lost", " ".join(filter(None, [f"{job}: {ended}.", ending["fix"], resume])))

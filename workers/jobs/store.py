@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import gc
 import os
 import re
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from managers.batch import JobInfo
@@ -44,6 +45,18 @@ class Look(NamedTuple):
             for info in infos
             if info.status.state is not State.ENDED and element.pending
         ]
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """A large map becomes half a million small tuples, none of them garbage. Searching them doubles the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Store:
@@ -104,6 +117,7 @@ class Store:
                 for name, history in histories.items()
             }
 
+    @_without_collector()
     def _histories(self, names: Sequence[str]) -> dict[str, History | Damaged]:
         histories: dict[str, History | Damaged] = {}
         for name, found in self.archive.fetch(names).items():
@@ -114,6 +128,7 @@ class Store:
                 histories[name] = error
         return histories
 
+    @_without_collector()
     def _judge(self, history: History, listings: dict[str, Listing]) -> Look:
         verdicts: dict[tuple[int, int], Verdict] = {}
         for submission in history.submissions:

@@ -121,7 +121,7 @@ class Reader:
                 return
             packed = file.read(label_size)
             if zlib.crc32(packed) == label_checksum:
-                yield Record(msgpack.unpackb(packed), offset, size, checksum)
+                yield Record(msgpack.unpackb(packed, use_list=False), offset, size, checksum)
                 at = offset + size
             else:
                 at = self._resume_after(at, end)
