@@ -4,11 +4,13 @@ import json
 import math
 import ntpath
 import os
+import re
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from managers.launch import Request
+from managers.launch import ManagerError, Request
 from managers.script import NO_FOLDER, NO_INTERPRETER, NUMBERED_LINES, SETUP_FAILED
 from managers.units import warning_time
 
@@ -17,13 +19,34 @@ if TYPE_CHECKING:
 
 _NAMESPACE = "http://schemas.microsoft.com/HPCS2008R2/scheduler/"
 _NO_SUCH_COMMAND = 9009
+SHARE_FIX = "Pass shared_dir= a folder that you and the nodes can write, as a UNC path such as \\\\server\\share\\me."
+
+
+def check_folder(folder: str) -> None:
+    if found := re.search(r"[%^]", folder):
+        raise ManagerError(f"cmd.exe would misread the {found[0]} in {os.path.dirname(folder)}. {SHARE_FIX}")
+
+
+def write_all(manager: "HPCPackManager", folder: str, job: str, launch: str) -> None:
+    """Make the private folder, with the texts of job.xml and launch.json and the programs that read the latter."""
+    starter = Path(__file__).with_name("starter.py").read_text()
+    texts = {"job.xml": job, "worker.cmd": worker_cmd(manager), "starter.py": starter, "launch.json": launch}
+    if sys.platform == "win32":
+        from managers.hpcpack.private import make_private_folder
+
+        try:
+            make_private_folder(folder)
+            for name, text in texts.items():
+                Path(folder, name).write_text(text, "utf-8")
+        except OSError as error:
+            raise ManagerError(f"Could not write the job's files in {folder}: {error}\n{SHARE_FIX}") from error
 
 
 def log_path(folder: str, task: int) -> str:
     return ntpath.join(folder, f"task-{task}.log")
 
 
-def job_xml(manager: "HPCPackManager", name: str, count: int, folder: str) -> str:
+def job_xml(manager: "HPCPackManager", name: str, count: int, folder: str, max_running: int | None = None) -> str:
     """A plain task for each worker. In a parametric one, HPC Pack would rewrite every `*` of the command line."""
     job = _element(
         "Job",
@@ -32,7 +55,8 @@ def job_xml(manager: "HPCPackManager", name: str, count: int, folder: str) -> st
         Name=name,
         UnitType="Core",
         AutoCalculateMin="true",
-        AutoCalculateMax="true",
+        AutoCalculateMax="false" if max_running else "true",
+        MaxCores=max_running and max_running * (manager.cpus or 1),
         IsExclusive="false",
         FailOnTaskFailure="false",
         NodeGroups=manager.partition,
@@ -80,8 +104,10 @@ def worker_cmd(manager: "HPCPackManager") -> str:
     return "\n".join(["@echo off", *as_utf8, *lines, ""])
 
 
-def launch_json(manager: "HPCPackManager", request: Request, address: str, id_suffix: str) -> str:
-    """What starter.py reads. It holds the secret."""
+def launch_json(
+    manager: "HPCPackManager", request: Request, address: str, id_suffix: str, log_stem: str | None = None
+) -> str:
+    """What starter.py reads. It holds the secret. With `log_stem`, each task adds to a log as `Job` describes."""
     warning = {"WORKERS_WARN_BEFORE": str(warning_time(manager.time, manager.warn_before))} if manager.time else {}
     return json.dumps(
         {
@@ -92,6 +118,7 @@ def launch_json(manager: "HPCPackManager", request: Request, address: str, id_su
             "env": warning | manager.worker_environment(),
             "time": manager.time,
             "id_suffix": id_suffix,
+            "log_stem": log_stem,
         }
     )
 

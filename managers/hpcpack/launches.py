@@ -2,14 +2,12 @@
 
 import contextlib
 import os
-import re
 import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from managers.batch.launches import JobLaunch
@@ -17,7 +15,7 @@ from managers.batch.logs import TAIL_BYTES
 from managers.batch.submission import Submission
 from managers.hpcpack import files
 from managers.hpcpack.scheduler import HPCPackScheduler
-from managers.launch import Ending, Launch, ManagerError, Request, State, Status
+from managers.launch import Ending, Launch, Request, State, Status
 
 if TYPE_CHECKING:
     from managers.hpcpack.manager import HPCPackManager
@@ -25,26 +23,19 @@ if TYPE_CHECKING:
 _REMOVE = "import shutil, sys; shutil.rmtree(sys.argv[1], ignore_errors=True)"
 _REMOVAL_PAUSES = (0, 0.1, 0.2, 0.4, 0.8, 1.5)
 """A log cannot be removed until its task has gone."""
-_SHARE_FIX = "Pass shared_dir= a folder that you and the nodes can write, as a UNC path such as \\\\server\\share\\me."
 _CALL_FIX = "In setup, put `call` before each batch file, such as conda or activate, or it ends the task."
 
 
 def launch_workers(manager: "HPCPackManager", request: Request) -> Sequence[Launch]:
     count = request.count or manager.n or 1
     folder = os.path.join(os.path.realpath(manager.shared_dir or "."), f".{request.name}")
-    if found := re.search(r"[%^]", folder):
-        raise ManagerError(f"cmd.exe would misread the {found[0]} in {os.path.dirname(folder)}. {_SHARE_FIX}")
+    files.check_folder(folder)
     submission = Submission(manager, request.name)
     scheduler = cast(HPCPackScheduler, submission.scheduler)
     with submission.submitting():
         submission.held.callback(_remove, folder, scheduler.guard([sys.executable, "-I", "-S", "-c", _REMOVE, folder]))
-        texts = {
-            "job.xml": files.job_xml(manager, request.name, count, folder),
-            "worker.cmd": files.worker_cmd(manager),
-            "starter.py": Path(__file__).with_name("starter.py").read_text(),
-            "launch.json": files.launch_json(manager, request, request.listen(), scheduler.qualified("")),
-        }
-        _fill(folder, texts)
+        launch = files.launch_json(manager, request, request.listen(), scheduler.qualified(""))
+        files.write_all(manager, folder, files.job_xml(manager, request.name, count, folder), launch)
         job = scheduler.create(os.path.join(folder, "job.xml"))
         submission.guard(manager.cancel_command([job]))
         scheduler.queue(job)
@@ -53,18 +44,6 @@ def launch_workers(manager: "HPCPackManager", request: Request) -> Sequence[Laun
         submission.watch(ids)
         command = subprocess.list2cmdline(manager.command("job", "submit", f"/id:{job}"))
         return [_TaskLaunch(submission, id, command, files.log_path(folder, task)) for task, id in enumerate(ids, 1)]
-
-
-def _fill(folder: str, texts: Mapping[str, str]) -> None:
-    if sys.platform == "win32":
-        from managers.hpcpack.private import make_private_folder
-
-        try:
-            make_private_folder(folder)
-            for name, text in texts.items():
-                Path(folder, name).write_text(text, "utf-8")
-        except OSError as error:
-            raise ManagerError(f"Could not write the job's files in {folder}: {error}\n{_SHARE_FIX}") from error
 
 
 def _remove(folder: str, call_off_guard: Callable[[], None]) -> None:
@@ -102,5 +81,5 @@ class _TaskLaunch(JobLaunch):
         if status.ending is not Ending.EXITED or status.fix:
             return status
         if self._text is None and self._info.node:
-            return replace(status, reason=f"{status.reason}. It wrote no log in {self._log}", fix=_SHARE_FIX)
+            return replace(status, reason=f"{status.reason}. It wrote no log in {self._log}", fix=files.SHARE_FIX)
         return replace(status, fix=_CALL_FIX) if self._info.exit_code == 0 and self._manager.setup else status

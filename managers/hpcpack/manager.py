@@ -4,10 +4,10 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NoReturn, Unpack, cast
+from typing import Any, NoReturn, Unpack, cast
 
 from managers.base import PathLike
-from managers.batch import BatchManager, BatchOptions, JobInfo, Scheduler
+from managers.batch import BatchManager, BatchOptions, Job, JobInfo, Scheduler
 from managers.hpcpack import files, reports
 from managers.hpcpack.launches import launch_workers
 from managers.hpcpack.scheduler import HPCPackScheduler
@@ -117,7 +117,12 @@ class HPCPackManager(BatchManager):
     def _head_node(self) -> list[str]:
         return [f"/scheduler:{self.scheduler}"] if self.scheduler else []
 
-    def _no_scripts(self, *_: object) -> NoReturn:
-        raise ManagerError("HPC Pack cannot run detached jobs, which are POSIX scripts. Use add_workers and pmap.")
+    def worker_job(self, request: Request, address: str, log_stem: str) -> Job:
+        """Its body is no script but the text of launch.json, for `HPCPackScheduler.submit`."""
+        suffix = f"@{self.scheduler}" if self.scheduler else ""
+        return Job(request.name, files.launch_json(self, request, address, suffix, log_stem), log_stem)
+
+    def _no_scripts(self, *_: Any, **__: Any) -> NoReturn:
+        raise ManagerError("HPC Pack takes a job file, not a POSIX script.")
 
     compose = directives = identity = submit_command = parse_submission = _no_scripts

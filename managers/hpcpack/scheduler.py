@@ -1,14 +1,15 @@
 """HPC Pack's commands. Each worker is a task, `JOB.NUMBER`, and the commands take one job or task at a time."""
 
+import os
 import re
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from managers.batch.job import JobInfo
+from managers.batch.job import Job, JobInfo
 from managers.batch.scheduler import Scheduler
-from managers.hpcpack import reports
+from managers.hpcpack import files, reports
 from managers.launch import Ending, ManagerError, State, Status
 from managers.shell import Completed, Shell
 
@@ -28,9 +29,21 @@ class HPCPackScheduler(Scheduler):
         self.wanted: set[str] = set()
         """Tasks that must go on. A job that has none is cancelled as a whole, with one command."""
 
-    def create(self, job_file: str) -> str:
+    def submit(self, job: Job) -> list[str]:
+        """For a job from `worker_job`. Its files stay beside its logs."""
+        folder, count = os.path.realpath(f"{job.log_stem}.{job.name}"), job.array or 1
+        files.check_folder(folder)
+        xml = files.job_xml(self.manager, job.name, count, folder, job.max_running)
+        files.write_all(self.manager, folder, xml, job.body)
+        parents = ",".join(sorted({id.partition(".")[0] for id in self._bare([*job.after, *job.after_any])}))
+        id = self.create(os.path.join(folder, "job.xml"), *([f"/parentjobids:{parents}"] if parents else []))
+        self.queue(id)
+        return [self.qualified(f"{id}.{task}") for task in range(1, count + 1)]
+
+    def create(self, job_file: str, *flags: str) -> str:
         """Returns the id of the new job, which holds nothing until it is submitted."""
-        done = self._run_unattended(self.manager.command("job", "new", f"/jobfile:{job_file}", *self.manager.options))
+        flags = (f"/jobfile:{job_file}", *self.manager.options, *flags)
+        done = self._run_unattended(self.manager.command("job", "new", *flags))
         if done.code != 0 or not (found := re.search(r"\bID:\s*(\d+)", done.stdout, re.IGNORECASE)):
             raise self.refusal(done)
         return found[1]

@@ -28,7 +28,12 @@ def main(task: str) -> int:
     os.environ.update(launch["env"])
     if sys.platform == "win32":  # HPC Pack's warning reaches the worker too, and is for that to answer
         signal.signal(signal.SIGBREAK, lambda *_: None)
-    return subprocess.run([sys.executable, *launch["args"]], input=launch["secret"].encode()).returncode
+    argv, secret = [sys.executable, *launch["args"]], launch["secret"].encode()
+    if not launch["log_stem"]:
+        return subprocess.run(argv, input=secret).returncode
+    index = os.environ["WORKERS_ARRAY_INDEX"] = str(int(task) - 1)
+    with open(f"{launch['log_stem']}.{index}.log", "ab") as log:
+        return subprocess.run(argv, input=secret, stdout=log, stderr=log).returncode
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ HOME = os.path.dirname(os.path.abspath(sys.argv[0]))
 NAMESPACE = "{http://schemas.microsoft.com/HPCS2008R2/scheduler/}"
 SUSPENDED = 0x4
 FLAGS = {
-    "new": {"jobfile", "priority", "jobtemplate"},
+    "new": {"jobfile", "priority", "jobtemplate", "parentjobids"},
     "submit": {"id"},
     "list": {"jobname", "state", "format"},
     "view": set(),
@@ -43,7 +43,7 @@ def state_of(job):
     return fact(job, "state") or sys.exit("The specified Job ID is not valid. Check your Job ID and try again.")
 
 
-def new(jobfile, **_):
+def new(jobfile, parentjobids="", **_):
     from xml.etree import ElementTree
 
     root = ElementTree.parse(jobfile).getroot()
@@ -54,6 +54,7 @@ def new(jobfile, **_):
     job = str(len(jobs()) + 1)
     os.mkdir(os.path.join(HOME, job))
     record({**root.attrib, "tasks": [task.attrib for task in root[1]]}, job, "spec")
+    record(parentjobids.split(",") if parentjobids else [], job, "parents")
     record("Configuring", job, "state")
     print(f"Created job, ID: {job}")
 
@@ -126,6 +127,10 @@ def node(job):
     from workers.node.windows.kernel import Job, handle_of
 
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"CCP_JOBID": job}
+    while any(state_of(parent) != "Finished" for parent in fact(job, "parents")):
+        if fact(job, "cancel"):
+            return
+        time.sleep(0.1)
     running = {}
     for number, task in enumerate(fact(job, "spec")["tasks"], 1):
         with open(task["StdOutFilePath"], "w") as log:

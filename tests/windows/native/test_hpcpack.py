@@ -102,10 +102,24 @@ def test_what_cannot_work_is_refused(head, tmp_path):
     assert "would misread the %" in failure(HPCPackManager(1, shared_dir=tmp_path / "100%"))
     assert "client utilities" in failure(HPCPackManager(1, bin_dir=tmp_path))
     assert head.commands() == []
-    with Registry(tmp_path / "jobs") as registry:
-        with pytest.raises(LaunchError, match="cannot run detached jobs"):
+    with Registry(tmp_path / "100%") as registry:
+        with pytest.raises(LaunchError, match="would misread the %"):
             registry.submit(HPCPackManager(), abs, -1)
         assert not registry
+
+
+@pytest.mark.slow
+def test_detached_jobs(head, tmp_path):
+    registry, manager, made = Registry(tmp_path / "my jobs"), HPCPackManager(2, scheduler="head"), tmp_path / "made"
+    first = registry.run(manager, f'echo abc>"{made}" & echo written')
+    letters = registry.map(manager, lambda index: made.read_text()[index], range(3), chunk_size=2, after=first)
+    assert letters.result(100) == ["a", "b", "c"] and first.logs() == "written\n"
+    assert head.fact("spec", job="2")["MaxCores"] == "2"
+    wait_until(lambda: head.fact("state", job="2") == "Finished", 60)
+    (head.folder / "full").touch()
+    waiting = registry.submit(manager, abs, -1)
+    assert "Not enough available cores" in waiting.reason
+    assert waiting.cancel() and head.fact("state", job="3") == "Canceled"
 
 
 @pytest.mark.slow
