@@ -10,9 +10,12 @@ AWKWARD = "a b'c\"d $HOME $(id) `id` 100% * #"
 
 
 def sites(*names):
-    """Run on these schedulers, or on all. The real ones take seconds for each job, so they are in the slow group."""
+    """Run on these schedulers, or on all. The real ones take seconds for each job, so they are in the slow group.
+
+    So is Torque, which shares most of its code with PBS.
+    """
     names = names or ("gridengine", "htcondor", *STAND_INS)
-    marked = [pytest.param(name, marks=() if name in STAND_INS else pytest.mark.slow) for name in names]
+    marked = [pytest.param(name, marks=() if name in ("pbs", "lsf") else pytest.mark.slow) for name in names]
     return pytest.mark.parametrize("site", marked, indirect=True)
 
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from managers import Launch, LocalManager, MPIManager, SlurmManager, SSHManager, State, Status
-from tests.fixtures.schedulers import STAND_INS
+from tests.schedulers.support import sites
 from tests.support import require
 from workers.testing import ManagerContract
 
@@ -45,9 +45,7 @@ class TestSlurm(Contract):
         return SlurmManager(n, self.mode, **options)
 
 
-@pytest.mark.parametrize(
-    "site", ["gridengine", pytest.param("htcondor", marks=pytest.mark.slow), *STAND_INS], indirect=True
-)
+@sites()
 class TestSchedulers(Contract):
     @pytest.fixture(autouse=True)
     def _site(self, site):

@@ -1,4 +1,4 @@
-"""Other people's managers: the one in the docs, and how they are found. tests/test_docs.py runs the rest of the page."""
+"""Others' managers: the one in the docs, and how they are found. tests/test_docs.py runs the rest of the page."""
 
 import subprocess
 import sys

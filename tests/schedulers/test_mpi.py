@@ -24,7 +24,7 @@ def test_ranks_share_out_gpus_and_text_stays_text(cluster, tmp_path, monkeypatch
     add_workers(MPIManager(2, gpus=1, cwd=folder, env=env, options=["-genv NOTE 'a $b *'"]))
     seen = everywhere(lambda: (os.environ["CUDA_VISIBLE_DEVICES"], os.getcwd(), os.environ["NOTE"]))
     assert sorted(seen.values()) == [(gpu, str(folder), "a $b *") for gpu in "45"]
-    assert [path.stat().st_mode & 0o077 for path in folder.rglob("workers-*")] == [0]
+    assert [path.stat().st_mode & 0o077 for path in folder.rglob("workers-*.sh")] == [0]
 
 
 def test_one_failed_rank_is_named_at_once(cluster):

@@ -122,6 +122,16 @@ def test_a_killed_driver_leaves_no_job_and_no_secret(site, home):
     wait_until(lambda: not site.queue() and not list(home.rglob("workers-*")), 60)
 
 
+@sites("gridengine", "htcondor", "lsf")
+def test_a_template_and_a_login_node(site, sshd, cluster):
+    def template(job, command):
+        return f"#!/bin/bash\nexport FROM_SITE=yes\n{command}\n"
+
+    manager = site.Manager(via=sshd.host, ssh_config=sshd.config, bin_dir=site.bin, template=template)
+    [worker] = add_workers(manager, timeout=60)
+    assert remote_call_fetch(os.getenv, worker, "FROM_SITE") == "yes"
+
+
 def test_grid_engine_keeps_the_secret_out_of_its_world_readable_spool():
     assert "SECRET" not in GridEngineManager().script()
 
