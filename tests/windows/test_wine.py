@@ -8,7 +8,7 @@ from managers import ExternalManager
 from tests.fixtures.wine import windows_path
 from workers import CallTimeout, add_workers, pmap, remote_call, remote_call_fetch, remove_workers
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = pytest.mark.timeout(900)  # each native test has its own, shorter limit
 
 
 @pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
