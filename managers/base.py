@@ -66,7 +66,8 @@ class ClusterManager(ABC):
         if not all(isinstance(line, str) for line in self.setup):
             raise TypeError(f"setup takes shell lines as text, not {setup!r}")
         include = options.get("include") or ()
-        self.include = tuple(map(os.fspath, [include] if isinstance(include, str | os.PathLike) else include))
+        included: Sequence[PathLike] = [include] if isinstance(include, str | os.PathLike) else include
+        self.include: tuple[str, ...] = tuple(os.fspath(path) for path in included)
         self.cpus = whole_number("cpus", options.get("cpus"), least=1)
         self.gpus = whole_number("gpus", options.get("gpus"), least=0)
 

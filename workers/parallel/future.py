@@ -91,7 +91,7 @@ class Future(concurrent.futures.Future[T]):
     def set_result(self, result: T) -> None:
         with self._lock:
             if not self._watched and self._state is RUNNING:
-                self._result = result  # type: ignore[assignment]
+                self._result = result
                 self._state = FINISHED
                 return
         super().set_result(result)
