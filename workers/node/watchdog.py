@@ -61,15 +61,28 @@ class Watchdog:
 
     def interrupt(self, ticket: int) -> None:
         def stop_it() -> None:
-            already = self._stopping is not None and self._stopping.ticket == ticket
-            if self._cells[CLAIMED] == ticket and self.busy and not already:
+            if self._stopping is None or self._stopping.ticket != ticket:
                 self._stop(board.FOR_USER)
 
-        self.take_back(stop_it)
+        self.take_back(lambda: self._once_armed(ticket, stop_it))
 
     def warn(self) -> None:
         self._cells[board.WARNED] = 1
-        self.take_back(lambda: self._signal(board.FOR_WARNING) if self._cells[ARMED] and not self._stopping else None)
+
+        def tell_it() -> None:
+            if self._stopping is None:
+                self._signal(board.FOR_WARNING)
+
+        self.take_back(lambda: self._once_armed(self._cells[CLAIMED], tell_it))
+
+    def _once_armed(self, ticket: float, action: Callable[[], None]) -> None:
+        """A signal that came between a call's claim and its start would be ignored."""
+        cells = self._cells
+        if cells[CLAIMED] == ticket and self.busy and not self._retired:
+            if cells[ARMED]:
+                action()
+            else:
+                self._loop.call_later(_CLOSE_LOOK, self._once_armed, ticket, action)
 
     def _report_handback(self, epoch: int, then: Callable[[], None] | None) -> None:
         if not self._retired:

@@ -228,6 +228,7 @@ class Mapping:
                 self._isolate(span, error)
                 return
             raise  # the function cannot be loaded, the reducer failed, or the worker was interrupted
+        assert count <= len(span.items), "a batch ran items that it had handed back"
         self.sizer.measured(count, seconds, max(len(payload), len(batch.arguments)))
         self._run_later(span.part(count))
         start = 0
