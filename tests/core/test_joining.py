@@ -105,9 +105,12 @@ def test_the_port_speaks_only_tls_1_3(door):
 
 
 def test_the_plain_loopback_port_takes_only_local_cookies(door):
+    def listening():
+        return {c.laddr for c in psutil.Process().net_connections() if c.status == psutil.CONN_LISTEN}
+
+    before = listening()
     add_workers(1)
-    listening = [c.laddr for c in psutil.Process().net_connections() if c.status == psutil.CONN_LISTEN]
-    [plain] = [address for address in listening if not door.address.endswith(f":{address.port}")]
+    [plain] = listening() - before
     assert plain.ip == "127.0.0.1"
     assert "wrong cookie" in run_worker(f"local:{plain.port}", door.cookie).stderr
 

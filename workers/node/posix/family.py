@@ -38,20 +38,32 @@ def kill_descendants(supervisor: int, *, since: float) -> None:
     """Kill the supervisor's descendants that started after the monotonic time `since`, other than this process."""
     if sys.platform != "linux":
         return
-    members = {int(name): member for name in os.listdir("/proc") if name.isdigit() and (member := _read(int(name)))}
-    oldest = time.monotonic() - since + 1 / os.sysconf("SC_CLK_TCK")
-    children: dict[int, list[int]] = {}
-    for pid, member in members.items():
-        children.setdefault(member.parent, []).append(pid)
-    parents = [supervisor]
-    while parents:
-        for pid in children.get(parents.pop(), ()):
-            if pid == os.getpid():
-                parents.append(pid)
-            elif members[pid].age <= oldest:  # an older one belongs to an earlier call, and its children with it
-                parents.append(pid)
-                with contextlib.suppress(OSError):
-                    os.kill(pid, signal.SIGKILL)
+    earliest = since - 1 / os.sysconf("SC_CLK_TCK")
+    found: list[int] = []
+    for _ in range(2):  # a process whose parent dies during the walk turns up under the supervisor
+        parents = [supervisor]
+        while parents:
+            for pid in _children(parents.pop()):
+                # An older one belongs to an earlier call, and its children with it.
+                if pid == os.getpid() or ((member := _read(pid)) and time.monotonic() - member.age >= earliest):
+                    parents.append(pid)
+                    found.append(pid)
+    for pid in set(found) - {os.getpid()}:
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def _children(pid: int) -> list[int]:
+    """From the kernel's own lists where it has them: reading all of /proc is slow on a node with many workers."""
+    if not os.path.exists("/proc/thread-self/children"):
+        others = (int(name) for name in os.listdir("/proc") if name.isdigit())
+        return [other for other in others if (member := _read(other)) and member.parent == pid]
+    children: list[int] = []
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(OSError):
+                children += map(int, Path(f"/proc/{pid}/task/{thread}/children").read_bytes().split())
+    return children
 
 
 def is_stopped(pid: int) -> bool:
