@@ -219,6 +219,20 @@ def test_a_job_runs_the_code_of_its_submission_on_a_python_without_the_library(p
     """)
 
 
+def test_included_modules_may_be_edited_and_hidden_files_arrive(project):
+    project.write({"helper.py": "N = 1", ".settings": "hidden", "elsewhere/empty": ""})
+    project.run("""
+        import helper
+        registry = workers.Registry("../registry")
+        gate = registry.run(LocalManager(), "until [ -e go ]; do sleep 0.05; done")
+        edited = registry.submit(LocalManager(include="helper.py"), lambda: helper.N, after=gate)
+        hidden = registry.submit(LocalManager(include=".settings", cwd="elsewhere"), lambda: open(".settings").read())
+        for name, text in {"helper.py": "N = 222", "go": ""}.items():
+            pathlib.Path(name).write_text(text)
+        assert (edited.result(80), hidden.result(80)) == (1, "hidden")
+    """)
+
+
 def test_a_job_that_cannot_start_says_why(registry):
     job = registry.submit(LocalManager(setup=["true", "ls /no/such/module"]), abs, -1)
     with pytest.raises(LaunchError, match=r"(?s)setup line 2 failed.*No such file"):

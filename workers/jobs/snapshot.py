@@ -75,10 +75,13 @@ def install(root: str, code: Mapping[str, Any], *, for_children: bool) -> None:
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [project, os.environ.get("PYTHONPATH")]))
     if "data" in code:
         from workers.shipping.placing import place
+        from workers.shipping.project import read_files, walk
 
-        found = Folder(root).gather([code["data"]], ("",), {})
-        files = {path.removeprefix(f"{code['data']}/"): content or b"" for path, content in found.items()}
-        place(files, executable=code["executable"])
+        files = read_files(dict(walk(f"{root}/{code['data']}", ".")))
+        # The job imports its own copy of a module, so the user's may have been edited since.
+        copies = dict(walk(f"{root}/{code['project']}", ".")) if "project" in code else {}
+        modules = [path for path in files if path.endswith(".py") and path in copies]
+        place(files, executable=code["executable"], optional=modules)
 
 
 def _zipped(files: cache.Files) -> bytes:
