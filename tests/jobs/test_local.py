@@ -233,6 +233,13 @@ def test_included_modules_may_be_edited_and_hidden_files_arrive(project):
     """)
 
 
+def test_the_copy_of_a_private_file_is_private(registry, tmp_path):
+    (tmp_path / "token").touch(0o600)
+    assert registry.run(LocalManager(1, include="token"), "true").result(PATIENCE) == 0
+    (copy,) = registry.folder.rglob("token")
+    assert not copy.parent.stat().st_mode & 0o077
+
+
 def test_a_job_that_cannot_start_says_why(registry):
     job = registry.submit(LocalManager(setup=["true", "ls /no/such/module"]), abs, -1)
     with pytest.raises(LaunchError, match=r"(?s)setup line 2 failed.*No such file"):

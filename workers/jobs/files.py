@@ -76,6 +76,7 @@ def publish(folder: str, contents: "dict[str, bytes]") -> bool:
     """Make a folder appear with these files in it. False if it exists: of several who try, only one succeeds."""
     draft = beside(folder)
     try:
+        os.makedirs(draft, 0o700 if folder.endswith(".private") else 0o777)
         for name, data in contents.items():
             os.makedirs(os.path.dirname(f"{draft}/{name}"), exist_ok=True)
             _write(f"{draft}/{name}", data)

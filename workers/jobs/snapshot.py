@@ -2,6 +2,7 @@
 
 import io
 import os
+import stat
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -52,7 +53,8 @@ def take(folder: Folder, include: Sequence[str], *, project: bool) -> dict[str, 
     code: dict[str, Any] = {"library": f"code/{name}"}
     for kind, origins in (("project", included.packages), ("data", included.data)):
         if files := read_files(origins):
-            name = f"{kind}-{cache.digest(files)}"
+            closed = any(not os.stat(origin).st_mode & stat.S_IROTH for origin in origins.values())
+            name = f"{kind}-{cache.digest(files)}{'.private' * closed}"
             if name not in present:
                 folder.publish(f"code/{name}", files)
             code[kind] = f"code/{name}"
