@@ -1,5 +1,6 @@
 """Pickles that another process reads, perhaps years later. Stored pickles name this module's functions: keep them."""
 
+import functools
 import io
 import marshal
 import pickle
@@ -30,6 +31,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, types.CodeType):
             return load_code, (PYTHON, marshal.dumps(obj))
+        if type(obj) is functools.cached_property:  # on Python 3.11 it holds a lock
+            return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
         reduced = super().reducer_override(obj)
         if not isinstance(obj, type) or reduced is NotImplemented or len(reduced) < 6:
             return reduced
