@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import functools
 import os
 import random
@@ -81,6 +82,31 @@ def test_items_that_differ_are_never_confused(tmp_path):
     for item in items:
         pmap(noted, [item], journal=tmp_path)
     assert len(ran) == len(items)
+
+
+def test_items_that_differ_outside_their_fields_are_not_confused(tmp_path):
+    @dataclasses.dataclass
+    class Grid:
+        size: dataclasses.InitVar[int]
+
+        def __post_init__(self, size):
+            self.cells = size**2
+
+        @functools.cached_property
+        def area(self):
+            return self.cells
+
+    def model(given):
+        class Model:
+            rate = given
+
+        return Model()
+
+    used = Grid(2)
+    assert used.area == 4
+    for item in [Grid(1), Grid(2), model(1), model(2), used, model(2)]:
+        pmap(noted, [item], journal=tmp_path)
+    assert len(ran) == 4
 
 
 def test_keys_are_the_same_in_another_process(tmp_path):

@@ -14,7 +14,7 @@ import hashlib
 import pathlib
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from workers.wire.by_value import importable
@@ -114,14 +114,19 @@ class _Encoder:
             return self._in_order(b"e", (kind, value.name, value.value))
         if dataclasses.is_dataclass(value):
             fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-            return self._in_order(b"d", (kind, fields))
+            return self._in_order(b"d", (kind, _attributes(value) | fields))
         numpy = sys.modules.get("numpy")
         if numpy is not None and (kind in (numpy.ndarray, numpy.memmap) or isinstance(value, numpy.generic)):
             return self._array(numpy, numpy.asarray(value))
         return self._object(value)
 
     def _class(self, cls: type) -> bytes:
-        return self._in_order(b"C", (_name(cls),))
+        if "<locals>" not in cls.__qualname__:
+            return self._in_order(b"C", (_name(cls),))
+        # All the classes that one function makes have the same name.
+        own = {name: value for name, value in _members(cls) if name == "__call__" or not name.startswith("_")}
+        fixed = {name: value for name, value in own.items() if _is_fixed(value)}
+        return self._in_order(b"C", (_name(cls), cls.__bases__, fixed))
 
     def _array(self, numpy: Any, array: Any) -> bytes:
         dtype = array.dtype
@@ -200,6 +205,26 @@ class _CodeEncoder(_Encoder):
         methods = vars(cls).items() if self._follows(cls) else ()
         own = [(name, method) for name, method in methods if isinstance(method, types.FunctionType)]
         return self._in_order(b"C", (cls.__qualname__, own))
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    """Without those that appear only once they have been asked for."""
+    return {
+        name: attribute
+        for name, attribute in getattr(value, "__dict__", {}).items()
+        if not isinstance(getattr(type(value), name, None), functools.cached_property)
+    }
+
+
+def _members(cls: type) -> Iterator[tuple[str, Any]]:
+    """With the function in place of each kind of method."""
+    for name, value in vars(cls).items():
+        if isinstance(value, staticmethod | classmethod):
+            yield name, value.__func__
+        elif isinstance(value, functools.cached_property):
+            yield name, value.func
+        else:
+            yield name, value.fget if isinstance(value, property) else value
 
 
 def _closure(f: types.FunctionType) -> list[Any]:
