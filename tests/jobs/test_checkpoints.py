@@ -87,6 +87,7 @@ def test_a_map_takes_no_new_item_once_warned(registry):
     assert len(set(job.result(PATIENCE))) == 2
 
 
+@pytest.mark.slow
 def test_the_time_limit_stops_a_deaf_call_which_goes_on_only_if_it_got_further(registry):
     def deaf():
         if not load_checkpoint():

@@ -4,7 +4,6 @@ import contextlib
 import math
 import operator
 import re
-import time
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
@@ -14,10 +13,8 @@ from workers.jobs import logs, results, submitting
 from workers.jobs.commentary import Commentary
 from workers.jobs.history import History
 from workers.jobs.status import UNFINISHED, JobState, JobStatus
-from workers.jobs.store import FRESH, Look, Store
+from workers.jobs.store import Look, Store
 
-_LONGEST_PAUSE = 2.0
-_OLDEST_ANSWER = 30.0
 _UNSUCCESSFUL = ("failed", "lost", "cancelled")
 
 
@@ -121,7 +118,7 @@ class Job:
     def follow(self) -> Iterator[str]:
         """The lines of its logs, from the start and then as they come, until it has ended."""
         follower = logs.Follower(self._store.folder)
-        for look in self._looks(math.inf):
+        for look in self._store.looks(self.name):
             yield from follower.new_lines(look.history, last=look.status.state not in UNFINISHED)
 
     def search(self, pattern: str | re.Pattern[str]) -> dict[int, list[str]]:
@@ -197,22 +194,9 @@ class Job:
                     f"The job {self.name!r} is no longer in the registry {self._store.folder}."
                 ) from None
 
-    def _looks(self, timeout: float) -> Iterator[Look]:
-        """Ever less often, until the job has ended or the time is up."""
-        began = time.monotonic()
-        while True:
-            asked = time.monotonic()
-            look = self._store.look(self.name, max_age=min(_OLDEST_ANSWER, max(FRESH, (asked - began) / 10)))
-            cost = time.monotonic() - asked
-            yield look
-            waited = time.monotonic() - began
-            if look.status.state not in UNFINISHED or waited >= timeout:
-                return
-            time.sleep(min(timeout - waited, max(min(_LONGEST_PAUSE, 0.05 + waited / 20), min(3 * cost, 10))))
-
     def _wait(self, timeout: float | None, progress: bool | str) -> Look:
         with contextlib.closing(Commentary(progress)) as commentary:
-            for look in self._looks(math.inf if timeout is None else timeout):
+            for look in self._store.looks(self.name, math.inf if timeout is None else timeout):
                 status = look.status
                 commentary.see(status)
                 if status.state not in UNFINISHED:

@@ -16,6 +16,7 @@ from managers.launch import Ending, ManagerError, State, Status
 from managers.local import LocalManager
 from managers.script import NO_FOLDER, NO_INTERPRETER, script_command, worker_script
 from managers.units import warning_time
+from workers.errors import WorkersError
 from workers.jobs import layout, processes
 from workers.jobs.history import Submission
 from workers.jobs.layout import Plan, Spec
@@ -24,7 +25,6 @@ from workers.node.spawning import python_arguments
 from workers.threads import in_background
 
 _TICK = 0.03
-_DEPENDENCY_TICK = 0.5
 _READY = b"ready\n"
 
 
@@ -121,15 +121,15 @@ class _Keeper:
                         self._note(element=number, code=code)
 
     def _await_dependencies(self) -> None:
+        """Until they have ended. Each element then sees for itself whether they succeeded."""
         if self._order["after"]:
-            from workers.jobs.registry import Registry
+            from workers.jobs.store import Store
 
-            with Registry(self._order["root"]) as registry:
-                for job in filter(None, map(registry.get, self._order["after"])):
-                    while not self._is_cancelled():
-                        with contextlib.suppress(TimeoutError):
-                            job.wait(timeout=_DEPENDENCY_TICK)
-                            break
+            with contextlib.closing(Store(self._order["root"], None)) as store, contextlib.suppress(WorkersError):
+                for name in self._order["after"]:
+                    for _ in store.looks(name):
+                        if self._is_cancelled():
+                            return
 
     def _start(self, number: int, rank: int) -> None:
         order = self._order

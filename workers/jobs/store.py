@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import math
 import os
 import re
 import threading
@@ -18,11 +19,13 @@ from workers.jobs import layout, status
 from workers.jobs.folder import Folder, RemoteFolder
 from workers.jobs.history import Archive, Facts, History, Submission
 from workers.jobs.queues import Listing, Queues
-from workers.jobs.status import Evidence, JobStatus, Verdict
+from workers.jobs.status import UNFINISHED, Evidence, JobStatus, Verdict
 from workers.journal.records import Damaged
 
 FRESH = 0.5
 """How old the scheduler's answer may be, so that a user's tight loop does not flood it."""
+_OLDEST_ANSWER = 30.0
+_LONGEST_PAUSE = 2.0
 _MARKER = "registry.json"
 _TAIL_BYTES = 4000
 _LISTING_DELAY = 15.0
@@ -100,6 +103,19 @@ class Store:
         if not isinstance(found, Look):
             raise found or WorkersError(f"The job {name!r} is no longer in the registry {self.folder}.")
         return found
+
+    def looks(self, name: str, timeout: float = math.inf) -> Iterator[Look]:
+        """Ever less often, until the job has ended or the time is up."""
+        began = time.monotonic()
+        while True:
+            asked = time.monotonic()
+            look = self.look(name, max_age=min(_OLDEST_ANSWER, max(FRESH, (asked - began) / 10)))
+            cost = time.monotonic() - asked
+            yield look
+            waited = time.monotonic() - began
+            if look.status.state not in UNFINISHED or waited >= timeout:
+                return
+            time.sleep(min(timeout - waited, max(min(_LONGEST_PAUSE, 0.05 + waited / 20), min(3 * cost, 10))))
 
     def look_at(self, names: Sequence[str], max_age: float = FRESH) -> dict[str, Look | Damaged]:
         with self.lock:
