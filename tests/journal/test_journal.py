@@ -170,6 +170,12 @@ def defined(source):
         "def g(): return {}\ndef f(x): return x + g()",
         "f = partial(lambda x, n: x + n, n={})",
         "class F:\n  def __call__(self, x): return x + {}\nf = F()",
+        "import numpy\nN = numpy.float64({})\ndef f(x): return x + N",
+        "P = dict(n=[{}])\ndef f(x): return x + P['n'][0]",
+        "import argparse\nP = argparse.Namespace(n={})\ndef f(x): return x + P.n",
+        "class P: n = {}\ndef f(x): return x + P.n",
+        "class B:\n  @staticmethod\n  def g(): return {}\nclass C(B): pass\ndef f(x): return x + C.g()",
+        "import functools\n@functools.cache\ndef g(): return {}\ndef f(x): return x + g()",
     ],
 )
 def test_a_changed_function_is_warned_about(tmp_path, template):

@@ -7,10 +7,12 @@ Journals store these digests, so the encoding of a type must never change.
 import collections
 import copyreg
 import dataclasses
+import datetime
 import dis
 import enum
 import functools
 import hashlib
+import numbers
 import pathlib
 import sys
 import types
@@ -22,6 +24,11 @@ from workers.wire.functions import global_names
 from workers.wire.pickling import ATOMS
 
 SIZE = 16
+_FIXED_KINDS = (
+    *(types.FunctionType, types.ModuleType, type, functools.partial),
+    type(functools.cache(len)),
+    *(enum.Enum, pathlib.PurePath, numbers.Number, range, datetime.date, datetime.timedelta),
+)
 
 
 def key_of(value: object) -> bytes:
@@ -196,15 +203,26 @@ class _CodeEncoder(_Encoder):
         names = sorted(f.__globals__.keys() & set(global_names(f.__code__, "LOAD_GLOBAL")) - {"__file__"})
         used = [*_closure(f), *(f.__globals__[name] for name in names)]
         travels = self._with_data and not importable(f)
-        fixed = [value if travels or _is_fixed(value) else _name(type(value)) for value in used]
+        fixed = [value if travels or self._counts(value) else _name(type(value)) for value in used]
         return self._in_order(b"L", (f.__code__, f.__defaults__, f.__kwdefaults__, fixed))
 
     def _class(self, cls: type) -> bytes:
         if "__call__" in vars(cls) and cls.__module__ != "functools":
             self._home = self._home or cls.__module__
-        methods = vars(cls).items() if self._follows(cls) else ()
-        own = [(name, method) for name, method in methods if isinstance(method, types.FunctionType)]
-        return self._in_order(b"C", (cls.__qualname__, own))
+        if not self._follows(cls):
+            return self._in_order(b"C", (cls.__qualname__, []))
+        travels = self._with_data and not importable(cls)
+        own = [
+            (name, value)
+            for name, value in _members(cls)
+            if isinstance(value, types.FunctionType)
+            or (not name.startswith("__") and (self._counts(value) or (travels and not name.startswith("_"))))
+        ]
+        return self._in_order(b"C", (cls.__qualname__, own, *(base for base in cls.__bases__ if base is not object)))
+
+    def _counts(self, value: object) -> bool:
+        """Settings may be a cache in truth. That is worth a needless warning, but not a refused job."""
+        return _is_fixed(value) or (not self._with_data and type(value) is not list and _is_settings(value))
 
 
 def _attributes(value: object) -> dict[str, Any]:
@@ -233,7 +251,22 @@ def _closure(f: types.FunctionType) -> list[Any]:
 
 
 def _is_fixed(value: object) -> bool:
-    if type(value) is tuple or type(value) is frozenset:
+    if isinstance(value, tuple | frozenset):
         return all(map(_is_fixed, value))
-    kinds = (types.FunctionType, types.ModuleType, type, functools.partial, enum.Enum, pathlib.PurePath)
-    return type(value) in ATOMS or isinstance(value, kinds)
+    if type(value) in ATOMS or isinstance(value, _FIXED_KINDS):
+        return True
+    return isinstance(value, getattr(sys.modules.get("numpy"), "generic", ()))
+
+
+def _is_settings(value: object, depth: int = 4) -> bool:
+    """Whether it is constants in a dict, a dataclass or a namespace, such as argparse's."""
+    members: Iterable[object]
+    if isinstance(value, dict | list):
+        members = value.values() if isinstance(value, dict) else value
+    elif dataclasses.is_dataclass(value):
+        members = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    elif type(value).__name__ in ("Namespace", "SimpleNamespace"):
+        members = _attributes(value).values()
+    else:
+        return False
+    return depth > 0 and all(_is_fixed(member) or _is_settings(member, depth - 1) for member in members)
