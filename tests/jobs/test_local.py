@@ -240,6 +240,16 @@ def test_the_copy_of_a_private_file_is_private(registry, tmp_path):
     assert not copy.parent.stat().st_mode & 0o077
 
 
+def test_a_script_that_draws_random_numbers_reattaches(registry, tmp_path):
+    source = """
+        from random import gauss
+        from managers import LocalManager
+        from workers import Registry
+        print(Registry("runs").submit(LocalManager(1), lambda: gauss(0, 1), name="draw").result(80))
+    """
+    assert run_script(tmp_path, source).stdout == run_script(tmp_path, source).stdout
+
+
 def test_a_job_that_cannot_start_says_why(registry):
     job = registry.submit(LocalManager(setup=["true", "ls /no/such/module"]), abs, -1)
     with pytest.raises(LaunchError, match=r"(?s)setup line 2 failed.*No such file"):

@@ -19,7 +19,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from workers.wire.by_value import importable
+from workers.wire.by_value import global_generator, importable
 from workers.wire.functions import global_names
 from workers.wire.pickling import ATOMS
 
@@ -219,6 +219,11 @@ class _CodeEncoder(_Encoder):
             or (not name.startswith("__") and (self._counts(value) or (travels and not name.startswith("_"))))
         ]
         return self._in_order(b"C", (cls.__qualname__, own, *(base for base in cls.__bases__ if base is not object)))
+
+    def _object(self, value: Any) -> bytes:
+        if (home := global_generator(value)) is not None:  # its state does not travel, and differs in every process
+            return self._in_order(b"g", home)
+        return super()._object(value)
 
     def _counts(self, value: object) -> bool:
         """Settings may be a cache in truth. That is worth a needless warning, but not a refused job."""

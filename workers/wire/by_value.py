@@ -88,7 +88,7 @@ def mend(value: Any, reduced: Any) -> Any:
             return _make_lru, (value.__wrapped__, value.cache_parameters())
         if type(value) is functools.cached_property:
             return functools.cached_property, (value.func,), {"attrname": value.attrname}
-        if (home := _GLOBAL_GENERATORS.get(type(value).__name__)) and value is _found_at(*home):
+        if home := global_generator(value):
             return pkgutil.resolve_name, (":".join(home),)
         return reduced
     if len(reduced) < 6:
@@ -114,6 +114,12 @@ def importable(value: Any) -> bool:
     for name in getattr(value, "__qualname__", "?").split("."):
         found = getattr(found, name, None)
     return found is value
+
+
+def global_generator(value: object) -> tuple[str, str] | None:
+    """The module and name of `value`, if it is the generator behind that module's functions."""
+    home = _GLOBAL_GENERATORS.get(type(value).__name__)
+    return home if home and value is _found_at(*home) else None
 
 
 def _found_at(module: str, name: str) -> object:
