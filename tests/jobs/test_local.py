@@ -250,6 +250,27 @@ def test_a_script_that_draws_random_numbers_reattaches(registry, tmp_path):
     assert run_script(tmp_path, source).stdout == run_script(tmp_path, source).stdout
 
 
+def test_a_result_whose_class_caches_is_read_by_another_process(registry, tmp_path):
+    source = """
+        import functools
+        from managers import LocalManager
+        from workers import Registry
+
+        @functools.cache
+        def factorial(n):
+            return n * factorial(n - 1) if n else 1
+
+        class Fit:
+            @functools.cached_property
+            def score(self):
+                return factorial(4)
+
+        Registry("runs").submit(LocalManager(1), Fit, name="fit").wait(80)
+    """
+    run_script(tmp_path, source)
+    assert Registry("runs")["fit"].result().score == 24
+
+
 def test_a_job_that_cannot_start_says_why(registry):
     job = registry.submit(LocalManager(setup=["true", "ls /no/such/module"]), abs, -1)
     with pytest.raises(LaunchError, match=r"(?s)setup line 2 failed.*No such file"):

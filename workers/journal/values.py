@@ -11,9 +11,11 @@ from typing import Any
 
 import cloudpickle
 
+from workers.wire.by_value import importable
 from workers.wire.pickling import ATOMS, PROTOCOL
 
 PYTHON = "{}.{}".format(*sys.version_info)
+_CACHED: Any = type(functools.cache(len))
 _complete: weakref.WeakSet[type] = weakref.WeakSet()
 """Classes whose methods a stored copy must not replace."""
 
@@ -33,6 +35,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return load_code, (PYTHON, marshal.dumps(obj))
         if type(obj) is functools.cached_property:  # on Python 3.11 it holds a lock
             return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
+        if isinstance(obj, _CACHED) and not importable(obj):  # pickle would store only its name
+            return load_cached, (obj.__wrapped__, obj.cache_parameters())
         reduced = super().reducer_override(obj)
         if not isinstance(obj, type) or reduced is NotImplemented or len(reduced) < 6:
             return reduced
@@ -48,6 +52,10 @@ def load_code(python: str, data: bytes) -> Any:
             f"it holds a function or class that was defined in a script under Python {python}, and this is {PYTHON}"
         )
     return marshal.loads(data)
+
+
+def load_cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def find_class(name: str, make: Any, arguments: tuple[Any, ...]) -> Any:
