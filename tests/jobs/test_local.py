@@ -271,6 +271,17 @@ def test_a_result_whose_class_caches_is_read_by_another_process(registry, tmp_pa
     assert Registry("runs")["fit"].result().score == 24
 
 
+def test_code_that_is_passed_as_an_argument_is_part_of_the_work(registry):
+    def submit(rate):
+        script = {"__name__": "a_script", "RATE": rate}
+        exec("def model(): return RATE", script)
+        return registry.submit(ONE, lambda model: model(), script["model"], name="fit")
+
+    assert submit(1).result(PATIENCE) == submit(1).result(PATIENCE) == 1
+    with pytest.raises(WorkersError, match="other code or values"):
+        submit(2)
+
+
 def test_a_job_that_cannot_start_says_why(registry):
     job = registry.submit(LocalManager(setup=["true", "ls /no/such/module"]), abs, -1)
     with pytest.raises(LaunchError, match=r"(?s)setup line 2 failed.*No such file"):

@@ -24,7 +24,14 @@ class Work(NamedTuple):
 
     def function_digest(self) -> str:
         """A command's function is the library's own, which may change from release to release."""
-        return "" if self.kind == "command" else keys.fingerprint(self.f, with_data=True).hex()
+        if self.kind == "command":
+            return ""
+        try:
+            passed = keys.code_within(list(self.items))
+        except Exception:  # then the digest of the arguments is that of their pickle, which holds the code
+            passed = []
+        own, *others = (keys.fingerprint(code, with_data=True) for code in (self.f, *passed))
+        return (keys.key_of((own, set(others))) if others else own).hex()
 
     def arguments_digest(self) -> str:
         try:

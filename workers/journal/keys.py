@@ -45,6 +45,13 @@ def fingerprint(f: Callable[..., Any], *, with_data: bool = False) -> bytes:
     return _hash(_CodeEncoder(with_data).encode(f))
 
 
+def code_within(value: object) -> list[Any]:
+    """The functions and classes in `value` that would be pickled whole, and not by name. Raises as `key_of` does."""
+    encoder = _Encoder()
+    encoder.encode(value)
+    return [found for found in encoder.met.values() if not importable(found)]
+
+
 def function_name(f: Any) -> str:
     while isinstance(f, functools.partial):
         f = f.func
@@ -79,6 +86,8 @@ _SCALARS: dict[type, Callable[[Any], bytes]] = {
 class _Encoder:
     def __init__(self) -> None:
         self._within: dict[int, int] = {}
+        self.met: dict[int, Any] = {}
+        """Functions and classes, by their id."""
 
     def encode(self, value: Any) -> bytes:
         if (scalar := _SCALARS.get(type(value))) is not None:
@@ -105,10 +114,9 @@ class _Encoder:
             return self._in_any_order(b"{", value.items())
         if isinstance(value, set | frozenset):
             return self.encode((kind, getattr(value, "__dict__", None))) + self._in_any_order(b"<", value)
-        if isinstance(value, type):
-            return self._class(value)
-        if kind is types.FunctionType:
-            return self._function(value)
+        if isinstance(value, type) or kind is types.FunctionType:
+            self.met[id(value)] = value
+            return self._class(value) if isinstance(value, type) else self._function(value)
         if kind is types.MethodType:
             return self._in_order(b"m", (value.__func__, value.__self__))
         if kind is types.CodeType:
