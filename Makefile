@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= 3
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint bench growth chaos bytecode
@@ -7,9 +8,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.run
 	$(BIN)/python examples/percolation.py
 
-# SLOW=1 adds the tests that need minutes. ARGS goes to pytest.
+# SLOW=1 adds the tests that need minutes. ARGS goes to pytest. Tests mostly wait, so JOBS files run at once.
 test: $(VENV)/.test bytecode
-	$(BIN)/python -m pytest $(if $(SLOW),,-m "not slow") $(ARGS)
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(if $(SLOW),,-m "not slow") $(ARGS)
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
