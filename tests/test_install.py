@@ -21,16 +21,16 @@ def run(*argv, cwd=None):
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_main_job_runs_from_a_clean_install(tmp_path, slurm, source):
+def test_the_main_job_runs_from_a_clean_install(tmp_path, slurm, outside_network, source):
     if source == "wheel":
-        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+        run(*outside_network, sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
         [requirement] = tmp_path.glob("hpc_workers-*.whl")
     else:
         require((ROOT / ".git").exists() and shutil.which("git"), "needs git, and a clone rather than an archive")
         requirement = f"git+{ROOT.as_uri()}"
     run(sys.executable, "-m", "venv", tmp_path / "env")
     scripts = tmp_path / "env" / "bin"
-    run(scripts / "pip", "install", requirement)
+    run(*outside_network, scripts / "pip", "install", requirement)
 
     project = tmp_path / "my project"
     project.mkdir()

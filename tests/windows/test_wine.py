@@ -23,6 +23,9 @@ def test_the_native_tests_pass(wine, tmp_path, marks):
 
 
 def test_a_windows_worker_joins_a_linux_driver(wine, cluster, tmp_path):
+    theirs = wine.python("-c", "import sys; print(sys.version_info[:2])").communicate()[0].strip()
+    if theirs != str(sys.version_info[:2]):
+        pytest.skip(f"the lab's Windows Python is {theirs}, and a driver must have the same minor version")
     manager = ExternalManager()
     group = add_workers(manager)
     worker = wine.python("-m", "workers", "start", manager.address, cwd=tmp_path)
