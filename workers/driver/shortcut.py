@@ -5,9 +5,11 @@ sleeps, so the same code runs on the same state, one thread at a time. If anythi
 """
 
 import _signal  # type: ignore[import-not-found]
+import os
 import select
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
 
 _QUICK = 0.0005
 """A reply is waited for only if the function has lately taken less than this."""
+_SPIN = 0.0004
+"""For this long the caller polls, giving way to any other process: waking an idle processor costs more than a call."""
 _WAIT_MS = 2
 """The longest that the loop is kept waiting."""
 
@@ -58,7 +62,10 @@ class Shortcut:
         ready = None
         try:
             self._io.epoll.modify(descriptor, 0)  # or the reply would wake the loop as well
-            if ready := readable.poll(_WAIT_MS):
+            sleep_at = time.monotonic() + _SPIN
+            while not (ready := readable.poll(0)) and time.monotonic() < sleep_at:
+                os.sched_yield()
+            if ready := ready or readable.poll(_WAIT_MS):
                 worker.link.read_now()
         except BaseException as error:  # from a signal handler other than SIGINT's
             if ready:  # part of the data may be lost
