@@ -2,6 +2,7 @@
 
 import contextvars
 import enum
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -49,6 +50,9 @@ class Task:
     alone = False
     """It may have killed a worker, so nothing is sent along with it that could be blamed instead."""
 
+    caller = contextvars.Context()
+    """Output is echoed in this context, which tells a notebook the cell to show it under."""
+
     # The dispatcher's own notes.
     seat: Any = None
     order = ticket = epoch = requeues = strikes = 0
@@ -58,8 +62,8 @@ class Task:
         self.function = function
         self.arguments = arguments
         self.target = target
-        self.caller = contextvars.copy_context()
-        """Output is echoed in this context, which tells a notebook the cell to show it under."""
+        if "ipykernel" in sys.modules:
+            self.caller = contextvars.copy_context()
 
     def starting(self, worker: int) -> bool:
         """It is being sent. False drops it."""

@@ -35,7 +35,10 @@ def start_worker(address, cookie):
 cookie = {cookie!r}
 os.environ["WORKERS_PATIENCE"] = {patience!r}
 {find_library}
-import workers
+import gc
+gc.disable()  # importing makes no garbage
+import workers.node.start
+gc.enable()
 """
 _FROM_THE_DRIVERS_FOLDER = """
 if {root!r} not in sys.path:

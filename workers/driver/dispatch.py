@@ -17,7 +17,7 @@ from workers.running import requeued_too_often
 from workers.wire import messages
 from workers.wire.parcel import Payload
 
-_MAX_HELD = 256
+_MAX_HELD = 512
 _MAX_HELD_BYTES = 512 << 10
 _BATCH_SECONDS = 0.008
 _PATIENCE = 3.0
@@ -125,7 +125,7 @@ class Dispatcher:
         if ticket == seat.lone_ticket:
             seat.round_trip = min(seat.round_trip, max(0.0, time.monotonic() - seat.lone_sent_at - seconds))
         if task.function == seat.last_function:
-            seat.pace = max(seconds, 0.75 * seat.pace)
+            seat.pace = seconds if seconds > seat.pace else 0.75 * seat.pace + 0.25 * seconds
         else:
             seat.last_function, seat.pace = task.function, seconds
         if outcome == messages.REQUEUED:
@@ -228,14 +228,15 @@ class Dispatcher:
         """Move tasks from the queue to the seat. Returns the room, which is less if one could not be held."""
         flights, epoch = seat.flights, seat.epoch
         patience = _PATIENCE * seat.batch_seconds
-        while queue and len(flights) < room:
+        held = len(flights)
+        while queue and held < room:
             task = queue[0]
             function, arguments = task.function, task.arguments
             if room > 1 and (
                 function != seat.last_function
                 or task.alone
                 or task.checkpoint is not None
-                or (len(flights) + 1) * (len(function) + len(arguments)) > _MAX_HELD_BYTES
+                or (held + 1) * (len(function) + len(arguments)) > _MAX_HELD_BYTES
             ):
                 room = 1
                 continue
@@ -245,6 +246,7 @@ class Dispatcher:
             seat.last_ticket = ticket = seat.last_ticket + 1
             task.seat, task.ticket, task.epoch = seat, ticket, epoch
             flights[ticket] = task
+            held += 1
             limit = patience if room > 1 or task.size > 1 else 0
             sending.append((ticket, epoch, function, arguments, task.flags, task.timeout, limit, task.checkpoint))
         return room

@@ -94,7 +94,8 @@ class Hub(Context):
     # For the user's threads. They pass messages, or take the shortcut: a Ctrl-C leaves the loop's state whole.
 
     def submit(self, task: Task) -> None:
-        self._check_open()
+        if self.closed:
+            raise WorkersError(self.closed)
         if type(task.arguments) is Parcel or type(task.function) is Parcel:
             self._check_anchors(task)
         if task.awaited and self._runs_here(task):

@@ -108,7 +108,7 @@ class WorkerOutput:
         logs = self._logs
         if logs.echo is not None:
             shown = _gap(self._not_echoed, "the terminal") + data
-            taken = logs.echo.put(len(shown), caller.run, self._echo, descriptor, shown)
+            taken = logs.echo.put(len(shown), caller.copy().run, self._echo, descriptor, shown)
             self._not_echoed = 0 if taken else self._not_echoed + len(data)
         if logs.folder is not None:
             stored = _gap(self._not_stored, "the disk") + data

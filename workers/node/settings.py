@@ -12,6 +12,8 @@ from workers.wire import pickling
 
 if TYPE_CHECKING:
     from workers.shipping.versions import Differences
+from workers.shipping.finder import DriverFinder
+from workers.shipping.project import is_standard
 
 
 def apply(worker_id: int, search_path: list[str] | None, shadowed: list[str], includes: bool, first: bool) -> int:
@@ -23,9 +25,6 @@ def apply(worker_id: int, search_path: list[str] | None, shadowed: list[str], in
         includes: whether the manager has an `include=`.
         first: whether this is the worker's first runner.
     """
-    from workers.shipping.finder import DriverFinder
-    from workers.shipping.project import is_standard
-
     context, call = current(), running.process_call
     assert call is not None
     context.my_id = worker_id

@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 import traceback
+from importlib import import_module
 
 from workers.errors import LaunchError
 from workers.net.addresses import Endpoint, parse_address
@@ -39,6 +40,7 @@ def start_worker(address: str, cookie: str | None = None) -> None:
     grant = Grant.take_from_environment()
     grant.cap_threads()
     family.prepare()
+    import_module("workers.node.settings")  # every runner's first call: loaded once, before the forks
     gc.freeze()  # a collection would write to, and so copy, the pages that the forks share
     if grant.count == 1:
         _serve(endpoints, cookie, grant, 0)

@@ -23,6 +23,9 @@ from workers.wire.codec import pack, unpack
 from workers.wire.frames import CALLS, CONTROL, LANE_MASK, SERVICE, FrameReader, frame
 
 _TIDY_EXIT_SECONDS = 1.0
+_GATHER_SECONDS, _FEW_RESULTS = 0.0003, 2048
+"""While the runner works through calls that were sent ahead, its results are left to gather for this long: waking
+this process and the driver for each would cost more than the calls do."""
 
 
 class Supervisor:
@@ -89,6 +92,8 @@ class Supervisor:
                 self._balance()
             if not self._watchdog.alert:
                 self._watchdog.wake()
+            if len(data) < _FEW_RESULTS and self._cells[board.OVERRUN_AT] and self._watchdog.busy:
+                time.sleep(_GATHER_SECONDS)
 
         return from_runner
 

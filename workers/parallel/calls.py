@@ -73,7 +73,7 @@ def submit(
     kwargs: dict[str, Any],
     timeout: float | None = None,
 ) -> Future[T]:
-    task = CallTask(context, pack_call(f, args, kwargs), target, checked_timeout(timeout))
+    task = CallTask(context, pack_call(f, args, kwargs), target, None if timeout is None else checked_timeout(timeout))
     context.submit(task)
     return task.future
 

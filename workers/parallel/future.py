@@ -37,14 +37,11 @@ class _OnFirstUse:
 class Future(concurrent.futures.Future[T]):
     """A `concurrent.futures.Future` that can also be awaited. `cancel` works until the call has been sent."""
 
-    worker: int | None = None
+    worker: int | None
     """The id of the worker that runs or ran the call. None while it waits for one."""
-    _output: Tail | None = None
+    _output: Tail | None
     _task: "CallTask | None" = None
     _context: Context
-    _result = _exception = None
-    _watched = False
-    """Whether anything has waited for it, or hung a callback on it."""
     _condition: Any = _OnFirstUse()
     _waiters: Any = _OnFirstUse()
     _done_callbacks: Any = _OnFirstUse()
@@ -52,6 +49,9 @@ class Future(concurrent.futures.Future[T]):
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._state = PENDING
+        self._result = self._exception = self._output = self.worker = None
+        self._watched = False
+        """Whether anything has waited for it, or hung a callback on it."""
 
     @property
     def logs(self) -> str:
