@@ -5,6 +5,7 @@ import sys
 from typing import NamedTuple
 
 from benchmarks import page
+from benchmarks.network import restart_in_namespace
 from benchmarks.processes import Failed, fresh_process, prepare
 
 HEARTBEAT_SECONDS = 15
@@ -80,6 +81,7 @@ def ceiling(size, figures):
 
 
 def main():
+    restart_in_namespace()
     parser = argparse.ArgumentParser(prog="make growth ARGS=...", description=__doc__)
     parser.add_argument("--only", choices=SERIES, help="run one series, and only print it")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to check the instruments")

@@ -30,10 +30,10 @@ def report(name, value):
     print("\nfigure", name, value, flush=True)
 
 
-def median_seconds(action, is_right):
-    """Runs it once, and again until the time is up. Results are checked and dropped off the clock."""
+def median_seconds(action, is_right, least=1):
+    """Runs it `least` times, and again until the time is up. Results are checked and dropped off the clock."""
     times, end = [], time.perf_counter() + REPEAT_SECONDS
-    while not times or time.perf_counter() < end:
+    while len(times) < least or time.perf_counter() < end:
         start = time.perf_counter()
         result = action()
         times.append(time.perf_counter() - start)
@@ -89,7 +89,8 @@ def array(peer, count, size):
         peer.calls(echo, [numpy.ones(8)] * 8 * count)
     data = numpy.arange(size // 8, dtype=float)
     before = peak()
-    seconds = median_seconds(lambda: peer.call(echo, data), lambda back: (back[::-4099] == data[::-4099]).all())
+    # Three times, because a virtual machine's first touch of fresh memory can cost more than the transfer.
+    seconds = median_seconds(lambda: peer.call(echo, data), lambda back: (back[::-4099] == data[::-4099]).all(), 3)
     report("array", size / seconds / 1e6)
     report("array-memory", (peak() - before) / size)
 

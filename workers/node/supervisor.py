@@ -10,6 +10,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from workers import board
@@ -37,6 +38,7 @@ class Supervisor:
         self._board = shared
         self._cells = shared.cells
         self._capture = output
+        self._waiter = ThreadPoolExecutor(1)
         self._frames = FrameReader()
         self._lanes: dict[int, Link] = {}
         self._lanes_open = True
@@ -73,7 +75,7 @@ class Supervisor:
     async def _attach(self) -> None:
         runner = self.runner
         self._watchdog = Watchdog(self._cells, runner, self._report)
-        self._exit = self._loop.run_in_executor(None, runner.wait)
+        self._exit = self._loop.run_in_executor(self._waiter, runner.wait)
         self._forwarders = {runner.calls: self._forwarder(), runner.service: self._forwarder()}
         for lane, sock in ((CALLS, runner.calls), (SERVICE, runner.service)):
             self._lanes[lane] = link = await Link.over(sock)
@@ -250,5 +252,6 @@ class Supervisor:
         self._detach()
         self._capture.set_reading(False)
         self.runner.close()
+        self._waiter.shutdown(wait=False)
         self._link.close()
         await asyncio.wait([self._link.closed], timeout=_TIDY_EXIT_SECONDS)
