@@ -4,8 +4,10 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
+from managers.base import ClusterManager
 from managers.batch import JobInfo
 from managers.launch import Ending, State, Status
+from managers.script import explain_exit
 from managers.slurm import reports
 
 _IMPOSED = (Ending.PREEMPTED, Ending.NODE_FAILURE, Ending.TIME_LIMIT)
@@ -36,6 +38,13 @@ def diagnose(info: JobInfo, before: JobInfo, output: Callable[[], str], node_sta
     if info.tasks > 1 and not info.restarts:
         return with_messages(replace(status, exited=before.status.exited), output())
     return status
+
+
+def with_task_exits(status: Status, output: str, manager: ClusterManager) -> Status:
+    """While the job runs on, only srun's messages tell the exit codes by which a script says what went wrong."""
+    codes = re.findall(r"^srun: error: .* Exited with exit code (\d+)", output, re.MULTILINE)
+    meaning, fix = explain_exit(manager, int(codes[0])) if codes and not status.ending else ("", "")
+    return replace(status, reason=f"{status.reason}, a task had {meaning}", fix=fix) if fix else status
 
 
 def with_messages(status: Status, output: str) -> Status:

@@ -14,7 +14,7 @@ from managers.launch import Launch, Request, Status
 from managers.script import script_command, with_input, worker_script
 from managers.shell import Completed
 from managers.slurm import flags, reports, srun
-from managers.slurm.diagnosis import diagnose
+from managers.slurm.diagnosis import diagnose, with_task_exits
 from managers.units import LONGEST_DEFAULT_WARNING, mebibytes
 
 Mode = Literal["auto", "srun", "sbatch", "array"]
@@ -235,7 +235,8 @@ class SlurmManager(BatchManager):
         def node_states(nodes: str) -> str:
             return scheduler.run(["sinfo", *self._on_cluster(), "--noheader", f"--nodes={nodes}", "--format=%T"]).stdout
 
-        return diagnose(info, before, output, node_states)
+        status = diagnose(info, before, output, node_states)
+        return with_task_exits(status, output(), self) if status.exited else status
 
     def squeue(self, *filters: str) -> list[str]:
         table = ["--noheader", "--all", "--array", "--states=all", f"--Format={reports.SQUEUE_FORMAT}"]

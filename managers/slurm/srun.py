@@ -15,7 +15,7 @@ from managers.batch.submission import Submission
 from managers.launch import Ending, Launch, ManagerError, Request, State, Status
 from managers.script import explain_exit, script_command
 from managers.shell import Completed
-from managers.slurm.diagnosis import with_messages
+from managers.slurm.diagnosis import with_messages, with_task_exits
 from managers.slurm.reports import SlurmJobInfo
 from managers.units import mebibytes
 
@@ -182,7 +182,7 @@ class _Step(Launch):
     def status(self) -> Status:
         code, output = self._srun.process.poll(), self.output()
         if code is None:
-            return with_messages(Status(State.RUNNING, "RUNNING"), output)
+            return with_task_exits(with_messages(Status(State.RUNNING, "RUNNING"), output), output, self._manager)
         meaning, fix = explain_exit(self._manager, code)
         status = with_messages(Status(State.ENDED, f"the step ended, {meaning}", Ending.EXITED), output)
         return replace(status, fix=status.fix or fix or self._scheduler.fix_for(output))

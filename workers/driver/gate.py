@@ -60,8 +60,8 @@ class Gate:
         self._accepting: list[asyncio.Task[None]] = []
         self._handshakes: dict[asyncio.Task[str | None], float] = {}
         self.routes: weakref.WeakKeyDictionary[Link, Route] = weakref.WeakKeyDictionary()
-        self._tls: tls.Server | None = None
-        self._lock, self._tls_lock = threading.Lock(), threading.Lock()
+        self._tls: asyncio.Future[tls.Server] | None = None
+        self._lock = threading.Lock()
         self._noticed: dict[str, float] = {}
 
     def expect(self, host: Host) -> None:
@@ -80,11 +80,10 @@ class Gate:
                 self._io.soon(lambda: self._accepting.append(self._io.spawn(self._accept(listener, not loopback))))
             return self._ports[loopback].address
 
-    def prepare_tls(self) -> tls.Server:
-        """Slow the first time, so not for the loop's thread."""
-        with self._tls_lock:
-            self._tls = self._tls or tls.make_server()
-            return self._tls
+    def prepare_tls(self) -> asyncio.Future[tls.Server]:
+        """Making the certificate is slow, so it is done once, on a helper thread."""
+        self._tls = self._tls or self._io.blocking(tls.make_server)
+        return self._tls
 
     def take(self, sock: socket.socket, route: Route) -> "asyncio.Task[str | None]":
         """Start the handshake on a connection. The task gives None if a worker joined, else what went wrong."""
@@ -104,6 +103,8 @@ class Gate:
             await asyncio.wait(tasks)
         for port in self._ports.values():
             port.listener.close()
+        if self._tls is not None:  # a thread that is inside cryptography's Rust code at exit aborts the process
+            await asyncio.wait([self._tls])
 
     async def _accept(self, listener: socket.socket, secure: bool) -> None:
         while True:
@@ -144,7 +145,7 @@ class Gate:
         side, certificate = DriverSide(), b""
         try:
             side.read_preamble(await link.read(handshake.PREAMBLE.size))
-            server = (self._tls or await self._io.blocking(self.prepare_tls)) if secure else None
+            server = await asyncio.shield(self.prepare_tls()) if secure else None
             link.write(side.preamble())
             if server is not None:
                 await link.start_tls(server.context, server_side=True)

@@ -141,8 +141,12 @@ class Hub(Context):
             request.work = start()
             request.work.add_done_callback(finish)
 
-        if not self.io.soon(begin):
-            self._check_open()
+        try:
+            if not self.io.soon(begin):
+                self._check_open()
+        except KeyboardInterrupt:  # waking the loop gives up the processor, so Ctrl-C often lands here
+            self.abandon(request)
+            raise
         return request
 
     def tell(self, name: str, *arguments: Any) -> None:

@@ -68,7 +68,7 @@ class Order:
         try:
             launching = self._hub.io.blocking(self._launch)
             if not self.loopback:
-                self._hub.io.blocking(self._hub.gate.prepare_tls)
+                self._hub.gate.prepare_tls()
             self.jobs = await launching
         except Exception as error:
             lost, self._closed = self.expected, True
