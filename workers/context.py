@@ -89,6 +89,13 @@ class Task:
         raise NotImplementedError
 
 
+class Request(Future[Any]):
+    """A service's answer to come. The asker makes it before sending, so that no interrupt can lose track of it."""
+
+    token: Any = None
+    """By which the context finds the work again, to abandon it."""
+
+
 class Context(ABC):
     """One process's view of one cluster. Any thread may use it."""
 
@@ -111,16 +118,16 @@ class Context(ABC):
         """This thread is about to block on `task`, or has stopped. Lets the driver see cycles."""
 
     @abstractmethod
-    def request(self, name: str, *arguments: Any) -> "Future[Any]":
+    def send(self, request: Request, name: str, *arguments: Any) -> None:
         """Start one of the driver's services. Arguments and answers are what a message may hold."""
 
     @abstractmethod
     def tell(self, name: str, *arguments: Any) -> None:
-        """Like `request`, with no answer. Safe in a finalizer."""
+        """Like `send`, with no answer. Safe in a finalizer."""
 
     @abstractmethod
-    def abandon(self, request: "Future[Any]") -> None:
-        """Stop a request. Its future still ends: with the answer, if that was already given."""
+    def abandon(self, request: Request) -> None:
+        """Stop a request. If it was sent it still ends: with the answer, if that was already given."""
 
     def serving(self) -> Task | None:
         """In the driver: the call from a worker that this thread is running, if any."""
@@ -131,10 +138,12 @@ class Context(ABC):
 
     def ask(self, name: str, *arguments: Any, undo: Callable[[Any], None] | None = None) -> Any:
         """Wait for a service's answer. If the wait is interrupted, an answer that comes all the same goes to `undo`."""
-        return self.wait(self.request(name, *arguments), undo)
+        return self.wait(lambda request: self.send(request, name, *arguments), undo)
 
-    def wait(self, request: "Future[Any]", undo: Callable[[Any], None] | None = None) -> Any:
+    def wait(self, send: Callable[[Request], object], undo: Callable[[Any], None] | None = None) -> Any:
+        request = Request()
         try:
+            send(request)
             return result_of(request)
         except BaseException:
             self.abandon(request)

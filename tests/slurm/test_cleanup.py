@@ -87,8 +87,9 @@ def test_killing_a_driver_ends_its_step_but_not_its_allocation(slurm, tmp_path):
         import os, signal
         from managers import SlurmManager
         from workers import add_workers
-        add_workers(SlurmManager(2, setup="touch started; sleep 600"), min_workers=0)
-        while not os.path.exists("started"):
+        add_workers(SlurmManager(2, setup="touch started$SLURM_PROCID; sleep 600"), min_workers=0)
+        # A step whose srun ends while its tasks are still being launched can linger in Slurm, even after scancel.
+        while not (os.path.exists("started0") and os.path.exists("started1")):
             pass
         os.kill(os.getpid(), signal.SIGKILL)
     """

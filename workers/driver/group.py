@@ -189,7 +189,7 @@ def _on_loop(hub: Hub, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
     def start() -> asyncio.Future[None]:
         return hub.io.spawn(work())
 
-    hub.wait(hub.on_loop(start))
+    hub.wait(lambda request: hub.on_loop(start, request))
 
 
 def _as_manager(workers: Any) -> ClusterManager:

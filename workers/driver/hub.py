@@ -9,10 +9,9 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from workers.context import DRIVER_ID, Context, Fault, Target, Task, current
+from workers.context import DRIVER_ID, Context, Fault, Request, Target, Task, current
 from workers.driver import descriptors
 from workers.driver.code import Code
 from workers.driver.dispatch import Dispatcher
@@ -45,10 +44,6 @@ class Record(NamedTuple):
     info: tuple[Any, ...]
     tail: Tail
     fate: str = ""
-
-
-class _Request(Future[Any]):
-    work: asyncio.Future[Any] | None = None
 
 
 class _Serving(threading.local):
@@ -124,38 +119,34 @@ class Hub(Context):
         elif task is not None:
             self._shortcut.collect(task)
 
-    def request(self, name: str, *arguments: Any) -> "Future[Any]":
-        return self.on_loop(lambda: self.services.start(None, name, arguments))
+    def send(self, request: Request, name: str, *arguments: Any) -> None:
+        self.on_loop(lambda: self.services.start(None, name, arguments), request)
 
-    def on_loop(self, start: Callable[[], asyncio.Future[Any]]) -> "Future[Any]":
+    def on_loop(self, start: Callable[[], asyncio.Future[Any]], answer: Request | None = None) -> Request:
         self._check_open()
-        request = _Request()
+        request = answer or Request()
 
         def finish(work: asyncio.Future[Any]) -> None:
-            request.work = None
+            request.token = None
             error = WorkersError(self.closed or "The wait was given up.") if work.cancelled() else work.exception()
             request.set_result(work.result()) if error is None else request.set_exception(error)
 
         def begin() -> None:
             self._take_inbox()  # it keeps its place after the calls made before it
-            request.work = start()
-            request.work.add_done_callback(finish)
+            request.token = start()
+            request.token.add_done_callback(finish)
 
-        try:
-            if not self.io.soon(begin):
-                self._check_open()
-        except KeyboardInterrupt:  # waking the loop gives up the processor, so Ctrl-C often lands here
-            self.abandon(request)
-            raise
+        if not self.io.soon(begin):
+            self._check_open()
         return request
 
     def tell(self, name: str, *arguments: Any) -> None:
         if not self.closed:
             self.io.soon(self.services.start, None, name, arguments)
 
-    def abandon(self, request: "Future[Any]") -> None:
-        if isinstance(request, _Request) and not request.done():
-            self.io.soon(lambda: request.work and request.work.cancel())
+    def abandon(self, request: Request) -> None:
+        if not request.done():
+            self.io.soon(lambda: request.token and request.token.cancel())
 
     def serving(self) -> Task | None:
         return self._serving.task

@@ -8,11 +8,10 @@ import os
 import queue
 import socket
 import threading
-from concurrent.futures import Future
 from typing import Any
 
 from workers import board
-from workers.context import Context, Fault, Task
+from workers.context import Context, Fault, Request, Task
 from workers.errors import WorkerLost, WorkersError
 from workers.node.ledger import RunnerLedger
 from workers.running import Inline, Running, current_call
@@ -25,10 +24,6 @@ from workers.wire.frames import SERVICE
 from workers.wire.parcel import Payload
 
 
-class _Request(Future[Any]):
-    number: int
-
-
 class RunnerContext(Context):
     def __init__(self, sock: socket.socket) -> None:
         super().__init__()
@@ -37,7 +32,7 @@ class RunnerContext(Context):
         self._socket = sock
         self._pid = os.getpid()
         self._numbers = itertools.count(1)
-        self._requests: dict[int, _Request] = {}
+        self._requests: dict[int, Request] = {}
         self._tasks: dict[int, Task] = {}
         self._outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         for work in (self._read, self._write):
@@ -61,21 +56,19 @@ class RunnerContext(Context):
         if threading.current_thread() is threading.main_thread():  # only its wait keeps the worker from other calls
             self.tell("waiting", None if task is None else id(task))
 
-    def request(self, name: str, *arguments: Any) -> "Future[Any]":
+    def send(self, request: Request, name: str, *arguments: Any) -> None:
         if os.getpid() != self._pid:
             raise WorkersError("This process was forked from a worker. Only the worker itself can reach the driver.")
-        request = _Request()
-        request.number = next(self._numbers)
-        self._requests[request.number] = request
-        self._outbox.put((messages.ASK, request.number, name, arguments))
-        return request
+        request.token = next(self._numbers)
+        self._requests[request.token] = request
+        self._outbox.put((messages.ASK, request.token, name, arguments))
 
     def tell(self, name: str, *arguments: Any) -> None:
         self._outbox.put((messages.ASK, 0, name, arguments))
 
-    def abandon(self, request: "Future[Any]") -> None:
-        if isinstance(request, _Request) and not request.done():
-            self._outbox.put((messages.ABANDON, request.number))
+    def abandon(self, request: Request) -> None:
+        if request.token and not request.done():
+            self._outbox.put((messages.ABANDON, request.token))
 
     def _write(self) -> None:
         encoder = Encoder(self.ledger)

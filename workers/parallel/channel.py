@@ -6,8 +6,8 @@ import operator
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar, cast
 
-from workers.context import current
-from workers.errors import ChannelClosed, PayloadError
+from workers.context import Request, current
+from workers.errors import ChannelClosed, WorkersError
 from workers.parallel.holders import Holder
 from workers.parallel.packing import pack_value, unpack_value
 from workers.waits import result_of
@@ -37,17 +37,17 @@ class RemoteChannel(Holder, Generic[T]):
 
     def take(self, timeout: float | None = None) -> T:
         """Remove and return the oldest item, waiting for one. Raises TimeoutError or ChannelClosed."""
-        seconds, request = _seconds(timeout), None
+        seconds, request = _seconds(timeout), Request()
         try:
-            request = self._context.request("take", self._anchor, seconds, True)
+            self._context.send(request, "take", self._anchor, seconds, True)
             return cast(T, unpack_value("The item", result_of(request)))
         except BaseException as error:
-            unloadable = isinstance(error, PayloadError)  # put back, it would block the channel for good
-            if request is not None and not unloadable:
+            # An item that cannot be loaded would, if put back, block the channel for good.
+            if not isinstance(error, WorkersError):
                 self._give_up(request)
             raise
 
-    def _give_up(self, request: "concurrent.futures.Future[Any]") -> None:
+    def _give_up(self, request: Request) -> None:
         """Withdraw a `take`, and return its item to the front if one came all the same."""
 
         def restore(done: "concurrent.futures.Future[Any]") -> None:
