@@ -18,7 +18,7 @@ from workers import Cluster, LaunchError, WorkerLost, everywhere, pmap, remote_c
 
 
 def listening(process):
-    return [entry.laddr for entry in process.net_connections() if entry.status == psutil.CONN_LISTEN]
+    return sorted(entry.laddr for entry in process.net_connections() if entry.status == psutil.CONN_LISTEN)
 
 
 @both_transports
