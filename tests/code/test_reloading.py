@@ -142,3 +142,52 @@ def test_ipythons_autoreload_is_followed(project, tmp_path):
             shell.run_cell(cell).raise_error()
     """
     run(project, source)
+
+
+def test_a_function_from_before_a_new_import_gets_the_new_globals_too(project):
+    source = """
+        import helper, user
+        add_workers(far())
+        assert on_all(user.values) == {(1, 1, 1)}
+        for old, new in ("return 1", "return K"), ("K = 2", "K = 3"):
+            edit("helper.py", "import functools\\n", "import functools; K = 2\\n")
+            edit("helper.py", old, new)
+            del sys.modules["helper"]
+            import helper
+            assert on_all(user.values) == {(helper.K,) * 3}
+    """
+    run(project, source)
+
+
+def test_a_reload_gives_no_function_the_code_of_another(project):
+    project.write({
+        "ways.py": "K = 1\ndef slow(): return 'slow'\ndef fast(): return 'fast'\ndef moved(): return K\nbest = slow\n",
+        "other.py": "OWN = 1\ndef moved(): return OWN",
+        "caller.py": "from ways import moved, slow\ndef both(): return slow(), moved()",
+    })  # fmt: skip
+    source = """
+        import caller, ways
+        add_workers(far())
+        assert on_all(caller.both) == {("slow", 1)}
+        edit("ways.py", "best = slow", "best = fast")
+        edit("ways.py", "def moved(): return K", "from other import moved")
+        importlib.reload(ways)
+        assert on_all(caller.both) == {("slow", 1)}
+        assert on_all(lambda: ways.best()) == {"fast"}
+    """
+    run(project, source)
+
+
+def test_an_edit_before_the_first_workers_is_reported(project):
+    source = """
+        sys.dont_write_bytecode = False
+        import helper, user
+        edit("helper.py", "return 1", "return 22")
+        add_workers(far()), add_workers(1)
+        on_all(user.values)
+        importlib.reload(helper)
+        add_workers(1)
+        assert on_all(helper.value) == {helper.value()} == {22}
+    """
+    (notice,) = run(project, source).stderr.splitlines()
+    assert "helper.py has changed since it was imported, and before" in notice

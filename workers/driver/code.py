@@ -113,11 +113,16 @@ class Code:
         self._served.add(name)
         if (version := sources.version(name)) is None:
             return None
-        if (name, version.source) not in self._reported and is_outdated(version):
+        if (name, version.source) not in self._reported and (version.edited_early or is_outdated(version)):
             self._reported.add((name, version.source))
+            effect = (
+                "before the first add_workers, so workers run the edited version and the driver does not"
+                if version.edited_early
+                else "workers go on with the earlier version"
+            )
             notify(
-                f"{version.location.file} has changed since it was imported, and workers go on with the earlier"
-                f" version. For the new one, call importlib.reload on {name} in the driver."
+                f"{version.location.file} has changed since it was imported, and {effect}. For the new one, call"
+                f" importlib.reload on {name} in the driver."
             )
         return tuple(version.location), version.location.in_project, version.source
 

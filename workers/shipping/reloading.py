@@ -20,8 +20,10 @@ def run_again(names: Sequence[str], in_place: bool) -> None:
     importlib.invalidate_caches()
     modules = {name: sys.modules[name] for name in names if name in sys.modules}
     for name, module in modules.items():
-        for key, value in list(vars(module).items()):
-            if callable(value) and getattr(value, "__module__", None) == name:
+        for key, value in _definitions(module, name).items():
+            # After `best = slow` becomes `best = fast`, `slow` must not get the code of `fast`.
+            own_name = getattr(value, "__name__", key)
+            if own_name == key or vars(module).get(own_name) is not value:
                 _superseded.setdefault((name, key), []).append(value)
         if not in_place:
             del sys.modules[name]
@@ -32,9 +34,15 @@ def run_again(names: Sequence[str], in_place: bool) -> None:
             print(f"hpc-workers: {name} could not be reloaded:\n{traceback.format_exc()}", end="", file=sys.stderr)
             _drop(name)
             continue
-        for key, value in list(vars(fresh).items()):
+        for key, value in _definitions(fresh, name).items():
             for old in _superseded.get((name, key), ()):
                 _update(old, value)
+
+
+def _definitions(module: types.ModuleType, name: str) -> dict[str, Any]:
+    """Its functions and classes, without those that it imports."""
+    values = list(vars(module).items())
+    return {key: value for key, value in values if callable(value) and getattr(value, "__module__", None) == name}
 
 
 def _drop(name: str) -> None:
@@ -59,7 +67,15 @@ def _update(old: Any, new: Any) -> None:
     elif hasattr(old, "__wrapped__") and hasattr(new, "__wrapped__"):  # static and class methods too
         _update(old.__wrapped__, new.__wrapped__)
         getattr(old, "cache_clear", lambda: None)()
-    elif isinstance(old, types.FunctionType) and old.__code__.co_freevars == new.__code__.co_freevars:
+    elif isinstance(old, types.FunctionType):
+        _update_function(old, new)
+
+
+def _update_function(old: types.FunctionType, new: types.FunctionType) -> None:
+    """A function cannot be given another closure or other globals, so the new code has to fit those that it has."""
+    same_module = old.__globals__.get("__name__") == new.__globals__.get("__name__")
+    if same_module and old.__code__.co_freevars == new.__code__.co_freevars:
+        old.__globals__.update(new.__globals__)  # they are two if the module was imported anew
         old.__code__, old.__defaults__, old.__kwdefaults__ = new.__code__, new.__defaults__, new.__kwdefaults__
 
 

@@ -5,8 +5,12 @@ So all workers run one version however late they join, and it changes only when 
 
 import _imp
 import contextlib
+import os
+import struct
 import sys
 from collections.abc import Callable, Iterator
+from importlib.machinery import SourceFileLoader
+from importlib.util import MAGIC_NUMBER
 from typing import NamedTuple
 
 from workers.shipping import project
@@ -20,6 +24,8 @@ class Version(NamedTuple):
     """None for a namespace package or a compiled module."""
     imported: bool
     """False if only workers have asked for it."""
+    edited_early: bool = False
+    """It was edited before this process began to follow its imports, so the source that it runs is gone."""
 
 
 Listener = Callable[[list[str], bool], None]
@@ -56,7 +62,8 @@ class Sources:
             sys.meta_path = [self, *(finder for finder in sys.meta_path if finder is not self)]
         for location in project.loaded_project():
             if location.name not in self._versions:
-                self._versions[location.name] = _version(location, imported=True)
+                version = _version(location, imported=True)
+                self._versions[location.name] = version._replace(edited_early=_edited_since_import(location.name))
         self._renew_unloaded()
         shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
         if shell is not None and not self._watches_cells:
@@ -136,6 +143,20 @@ class Sources:
 
 def is_outdated(version: Version) -> bool:
     return version.source is not None and read(version.location.file or "") not in (version.source, None)
+
+
+def _edited_since_import(name: str) -> bool:
+    """The import left the source's time and size in its bytecode file, if it could write one."""
+    with contextlib.suppress(AttributeError, KeyError, OSError, TypeError):
+        spec = object.__getattribute__(sys.modules[name], "__spec__")  # plain access would wake a lazy module
+        writes = not sys.dont_write_bytecode and os.access(os.path.dirname(spec.cached), os.W_OK)
+        if writes and type(spec.loader) is SourceFileLoader:
+            with open(spec.cached, "rb") as file:
+                kind, stamp = file.read(8), file.read(8)
+            source = os.stat(spec.origin)
+            now = struct.pack("<II", int(source.st_mtime) & 0xFFFFFFFF, source.st_size & 0xFFFFFFFF)
+            return kind == MAGIC_NUMBER + bytes(4) and stamp != now
+    return False
 
 
 def _version(location: Location, *, imported: bool) -> Version:
