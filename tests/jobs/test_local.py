@@ -343,3 +343,18 @@ def test_bad_input_is_refused_and_leaves_nothing(registry, attempt, kind, text):
     with pytest.raises(kind, match=text):
         attempt(registry)
     assert not list(registry)
+
+
+def test_cancelling_ends_a_job_that_is_still_in_its_setup(registry):
+    job = registry.submit(LocalManager(setup="sh -c 'echo waiting in $$; exec sleep 60'"), abs, -1)
+    pid = int(printed(job, "waiting")[-1])
+    assert job.cancel() and not alive(pid)
+
+
+def test_a_relative_cwd_means_the_same_when_resubmitted_from_elsewhere(registry, tmp_path, monkeypatch):
+    (tmp_path / "run").mkdir()
+    job = registry.submit(LocalManager(cwd="run"), os.getcwd)
+    assert job.result(PATIENCE) == str(tmp_path / "run")
+    for elsewhere in tmp_path / "run", tmp_path.parent:
+        monkeypatch.chdir(elsewhere)
+        assert job.resubmit(items=[0]).result(PATIENCE) == str(tmp_path / "run")

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import pdb
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -48,5 +49,6 @@ def _debugged(call: Callable[[], Any]) -> Any:
     try:
         return pdb.runcall(call)
     except Exception as error:
+        print(*traceback.format_exception_only(error), "This is where it was raised:", sep="")
         pdb.post_mortem(error.__traceback__)
         raise

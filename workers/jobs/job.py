@@ -117,8 +117,9 @@ class Job:
 
     def follow(self) -> Iterator[str]:
         """The lines of its logs, from the start and then as they come, until it has ended."""
-        follower = logs.Follower(self._store.folder)
+        follower, commentary = logs.Follower(self._store.folder), Commentary(progress=False)
         for look in self._store.looks(self.name):
+            commentary.see(look.status)
             yield from follower.new_lines(look.history, last=look.status.state not in UNFINISHED)
 
     def search(self, pattern: str | re.Pattern[str]) -> dict[int, list[str]]:

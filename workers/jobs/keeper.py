@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import signal
 import subprocess
@@ -25,6 +26,8 @@ from workers.node.spawning import python_arguments
 from workers.threads import in_background
 
 _TICK = 0.03
+_CANCEL_PATIENCE = 5.0
+"""An element sees a cancellation and ends by itself, but not while it is still in its `setup` lines."""
 _READY = b"ready\n"
 
 
@@ -102,19 +105,21 @@ class _Keeper:
     def run(self) -> None:
         self._await_dependencies()
         waiting = deque(range(len(self._order["ids"])))
+        kill_at = math.inf
         while waiting or self._running:
             if self._is_cancelled():
                 waiting.clear()
+                kill_at = min(kill_at, time.monotonic() + _CANCEL_PATIENCE)
             for rank in range(self._order["at_once"]):
                 if waiting and rank not in self._running:
                     self._start(waiting.popleft(), rank)
             time.sleep(_TICK)
             for rank, (number, process) in list(self._running.items()):
+                if time.monotonic() > kill_at:
+                    _kill_group(process)
                 if (code := process.poll()) is not None:
                     del self._running[rank]
-                    if sys.platform != "win32":
-                        with contextlib.suppress(OSError):
-                            os.killpg(process.pid, signal.SIGKILL)  # whatever it left behind
+                    _kill_group(process)  # whatever it left behind
                     if code == layout.RUN_AGAIN:
                         waiting.append(number)
                     else:
@@ -155,6 +160,14 @@ class _Keeper:
 
     def _is_cancelled(self) -> bool:
         return os.path.exists(f"{self._folder}/cancelled.json") or not os.path.exists(self._folder)
+
+
+def _kill_group(process: "subprocess.Popen[bytes]") -> None:
+    with contextlib.suppress(OSError):
+        if sys.platform == "win32":
+            process.kill()
+        else:
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 def spawned(_: str) -> None:

@@ -37,7 +37,10 @@ class Registry(Mapping[str, Job]):
         ssh_config: the ssh_config file for `via`.
         ssh_command: the ssh program to use for `via`.
 
-    Every method raises WorkersError if the folder cannot be used or is of a later version.
+    Raises:
+        ValueError: `folder` is empty.
+        KeyError: from `registry[name]`, if there is no such job.
+        WorkersError: from every method, if the folder cannot be used or is of a later version.
     """
 
     def __init__(
@@ -77,7 +80,9 @@ class Registry(Mapping[str, Job]):
             LaunchError: the scheduler refused it. Nothing is left in the registry or the queue.
             WorkersError: the name is taken by other work.
             pickle.PicklingError: the function or an argument cannot be pickled.
-            ValueError: a name that cannot be a folder's, or a dependency that cannot be waited for.
+            TypeError: the manager cannot run detached jobs, or `f` is no function.
+            ValueError: a name that cannot be a folder's, a dependency that cannot be waited for, or an `include` or a
+                project that cannot be copied.
         """
         return self._add(manager, Work("call", f, [(args, kwargs)], _title(f)), name, after, successors)
 
@@ -118,7 +123,10 @@ class Registry(Mapping[str, Job]):
         name: str | None = None,
         after: After = (),
     ) -> Job:
-        """Like `submit`, for a shell line, a list of words, or the `Path` of a script, which is copied now."""
+        """Like `submit`, for a shell line, a list of words, or the `Path` of a script, which is copied now.
+
+        Also raises ValueError for an empty command, and OSError for a script that cannot be read.
+        """
         return self._add(manager, work.of_command(command), name, after, 0)
 
     def status(self) -> dict[str, JobStatus]:

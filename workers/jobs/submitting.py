@@ -83,7 +83,7 @@ def same_manager(store: Store, submission: Submission) -> ClusterManager:
     except WorkersError as error:
         raise WorkersError(f"{error}\nPass a manager to `resubmit`.") from error
     if not store.login:
-        if plan.cwd != os.getcwd() and os.path.isdir(plan.cwd):
+        if (manager.cwd or plan.cwd != os.getcwd()) and os.path.isdir(plan.cwd):
             manager.cwd = plan.cwd
         if plan.executable != sys.executable and os.path.isfile(plan.executable):
             manager.python = plan.executable
@@ -128,7 +128,7 @@ def _plan(manager: ClusterManager, scheduler: Scheduler | None, spec: Spec, item
         cluster=json.dumps([system, scheduler.cluster]) if scheduler else system,
         requeue_command=scheduler.requeue_command() if scheduler else None,
         warning_command=scheduler.warning_command() if scheduler else None,
-        cwd=manager.cwd or os.getcwd(),
+        cwd=os.path.abspath(os.path.expanduser(manager.cwd or os.curdir)),
         executable=manager.python or sys.executable,
         submitter=processes.this_process(),
         created=time.time(),
