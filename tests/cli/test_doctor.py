@@ -47,6 +47,15 @@ def test_a_misspelt_queue_is_not_taken_for_a_host(queue_file):
     assert "Did you mean 'laptop'" in steps["settings"]
 
 
+def test_a_manager_is_not_taken_for_a_host(queue_file):
+    def settings(*words):
+        return doctor(*words, "-o", "ssh_command=false", status=1)["settings"]
+
+    assert "Did you mean the manager 'slurm'? For an SSH host, add --host" in settings("slrum")
+    assert settings("ssh") == "FAIL SSHManager needs -o hosts=HOST."
+    assert settings("slurm1") == settings("ssh", "-o", "hosts=slurm1") == "ok SSHManager(['slurm1'])"
+
+
 def test_a_slurm_queue_is_asked_for_as_little_as_it_allows(queue_file, slurm):
     templated(queue_file, keys="cores_min: 2\nn: 16\nrun_time_max: 259200")
     steps = doctor()

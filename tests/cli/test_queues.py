@@ -32,3 +32,5 @@ def test_the_script_is_shown(queue_file):
     assert "more than the 24" in workers("script", "q", "-n", 25, status=1).stderr
     assert "Did you mean 'time'" in workers("script", "q", "-o", "tme=5m", status=1).stderr
     assert "submits no script" in workers("script", "local", status=1).stderr
+    assert "Did you mean the manager 'slurm'?" in workers("script", "slrum", status=1).stderr
+    assert "takes a function" in workers("script", "slurm", "-o", "template=job.sh", status=1).stderr

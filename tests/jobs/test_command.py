@@ -1,14 +1,18 @@
 """`workers jobs`, and the stored sample of version 1."""
 
+import os
+import select
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from managers import LocalManager
-from tests.cli.support import workers
+from tests.cli.support import COMMAND, workers
 from tests.jobs.support import PATIENCE, printed, until_file
+from tests.support import run_script
 from workers import Registry, WorkerLost, WorkersError
 
 SAMPLE = Path(__file__).with_name("version-1")
@@ -75,4 +79,46 @@ def test_mistakes(sample, tmp_path):
     assert "has no item 3" in workers("jobs", sample, "logs", "map", 3, status=1).stderr
     assert "takes a whole job" in workers("jobs", sample, "cancel", "map", 1, status=2).stderr
     assert "regular expression" in workers("jobs", sample, "logs", "map", "--search", "(", status=2).stderr
+    assert "goes with --via" in workers("jobs", sample, "--ssh-config", "file").stderr
     assert not (tmp_path / "typo").exists()
+
+
+def test_flags_may_stand_anywhere(sample):
+    assert workers("jobs", sample, "--search", "by 2", "logs", "map").stdout == "2: dividing by 2\n"
+    assert "on a node" in workers("jobs", sample, "logs", "-f", "slurm").stdout
+    assert "unrecognized arguments: --folow" in workers("jobs", sample, "logs", "map", "--folow", status=2).stderr
+
+
+def test_a_log_is_shown_on_a_terminal_that_lacks_its_letters(sample):
+    (sample / "jobs/call/1/output.0.log").write_text("5 µs\n", encoding="utf-8")
+    assert (
+        workers("jobs", sample, "logs", "call", env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout == "5 \\xb5s\n"
+    )
+
+
+def test_debug_names_the_error_before_it_stops_there_and_takes_a_mended_module(registry, tmp_path):
+    (tmp_path / "model.py").write_text("def divide(by): return 1 / by")
+    source = f"""
+        import managers, model, workers
+        workers.Registry({str(registry.folder)!r}).submit(managers.LocalManager(), model.divide, 0, name="bad").wait()
+    """
+    run_script(tmp_path, source)
+    # Like the installed command, this Python does not put the working folder on its path.
+    options = {"input": "continue\nquit\n", "env": os.environ | {"PYTHONSAFEPATH": "1"}}
+    done = workers("jobs", registry.folder, "debug", "bad", status=1, **options)
+    assert "ZeroDivisionError: division by zero" in done.stdout.split("(Pdb)")[1]
+    assert done.stderr == "workers jobs: ZeroDivisionError: division by zero\n"
+    (tmp_path / "model.py").write_text("def divide(by): return 'mended'")
+    assert workers("jobs", registry.folder, "debug", "bad", **options).stdout.endswith("'mended'\n")
+
+
+def test_following_a_job_that_waits_says_why(registry):
+    first = registry.submit(LocalManager(), until_file, "never", name="first")
+    registry.submit(LocalManager(), abs, -1, name="second", after=first)
+    argv = [*COMMAND, "jobs", registry.folder, "logs", "second", "-f"]
+    with subprocess.Popen(argv, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert select.select([process.stderr], [], [], 20)[0]
+            assert process.stderr.readline() == "The job 'second' is queued: waiting for its turn (after first)\n"
+        finally:
+            process.kill()

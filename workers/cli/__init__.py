@@ -27,8 +27,7 @@ _INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command. The status is 0 for success, 1 for a failure, and 2 for a command line that makes no sense."""
-    words = list(sys.argv[1:] if argv is None else argv)
-    arguments = _parser(chosen=words[0] if words else None).parse_args(words)
+    arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
         status: int = arguments.run(arguments)
         sys.stdout.flush()
@@ -43,6 +42,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+def _parse(words: list[str]) -> argparse.Namespace:
+    arguments, rest = _parser(chosen=words[0] if words else None).parse_known_args(words)
+    if rest:  # argparse takes no more optional positionals once it has met a flag, as in `jobs FOLDER logs -f NAME`
+        arguments = arguments.parser.parse_intermixed_args(words[1:], argparse.Namespace(verb=arguments.verb))
+    return arguments
+
+
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="workers", description="Start, inspect and check hpc-workers.")
     parser.add_argument("--version", action="version", version=f"hpc-workers {VERSION}")
@@ -50,6 +56,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     for verb, summary in _VERBS.items():
         # No abbreviations: each would be a promise, and `--a` must never come to mean `--all`.
         subparser = verbs.add_parser(verb, help=summary, allow_abbrev=False)
+        subparser.set_defaults(parser=subparser)
         if verb == chosen:
             module = import_module(f"workers.cli.{verb}")
             subparser.description = module.__doc__

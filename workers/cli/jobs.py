@@ -2,11 +2,14 @@
 
 import argparse
 import datetime
+import io
+import os
 import re
 import sys
+import traceback
 
 from workers.cli.table import print_table
-from workers.errors import WorkersError
+from workers.errors import Requeue, WorkersError
 from workers.jobs.job import Job
 from workers.jobs.registry import Registry
 from workers.jobs.status import JobStatus
@@ -24,11 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     how.add_argument("--search", metavar="PATTERN", help="with logs: only the lines that match, by item")
     parser.add_argument("--via", metavar="HOST", help="the SSH host on which the folder lies")
     parser.add_argument("--ssh-config", metavar="FILE", help="the ssh_config file for --via")
-    parser.set_defaults(refuse=parser.error)
 
 
 def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a job may print what this terminal cannot
     action, name, item = arguments.action, arguments.name, arguments.item
     with Registry(arguments.folder, via=arguments.via, ssh_config=arguments.ssh_config) as registry:
         if not registry:
@@ -49,22 +53,24 @@ def run(arguments: argparse.Namespace) -> int:
         elif action == "resubmit":
             _resubmit(job, item)
         else:
-            print(repr(job.run_here(item or 0, debug=True)))
+            _debug(job, item or 0)
     return 0
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    action = arguments.action
+    action, refuse = arguments.action, arguments.parser.error
     if arguments.name is None and action not in ("list", "errors"):
-        arguments.refuse(f"{action} needs the name of a job")
+        refuse(f"{action} needs the name of a job")
     if action != "logs" and (arguments.follow or arguments.search is not None):
-        arguments.refuse("--follow and --search go with logs")
+        refuse("--follow and --search go with logs")
     if arguments.item is not None and (action in ("list", "errors", "cancel") or arguments.follow):
-        arguments.refuse(f"{'--follow' if arguments.follow else action} takes a whole job, not one item")
+        refuse(f"{'--follow' if arguments.follow else action} takes a whole job, not one item")
+    if arguments.ssh_config is not None and not arguments.via:
+        print("note: --ssh-config goes with --via, and has no effect here", file=sys.stderr)
     try:
         re.compile(arguments.search or "")
     except re.error as error:
-        arguments.refuse(f"--search takes a regular expression: {error}")
+        refuse(f"--search takes a regular expression: {error}")
 
 
 def _print_jobs(statuses: list[JobStatus]) -> None:
@@ -106,6 +112,17 @@ def _resubmit(job: Job, item: int | None) -> None:
     before = job.id
     after = job.resubmit(items=None if item is None else [item]).id
     print(f"Resubmitted {job.name} as {after}." if after != before else f"{job.name} has nothing to run again.")
+
+
+def _debug(job: Job, item: int) -> None:
+    sys.path.append(os.getcwd())  # for today's modules: the installed command does not look there
+    try:
+        value = job.run_here(item, debug=True)
+    except WorkersError:
+        raise
+    except (Exception, Requeue) as error:  # the item's own, which is no bug of ours
+        raise WorkersError("".join(traceback.format_exception_only(error)).rstrip()) from None
+    print(repr(value))
 
 
 def _usage(seconds: float | None, memory: int | None) -> tuple[str, str]:

@@ -6,13 +6,14 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from managers import find_manager
+import managers
+from managers import SSHManager, find_manager
 from managers.base import ClusterManager
 from managers.queues.files import Queue
 from managers.queues.options import option_types
 from managers.queues.recipe import Recipe
 from managers.queues.search import NoSuchQueue, find_queue
-from managers.queues.values import Value
+from managers.queues.values import Value, slip_for
 
 # Several schedulers have a qsub, and Slurm may imitate it too, so each is known by a command that is its alone.
 _TELLTALES = {
@@ -61,7 +62,15 @@ def resolve(name: str | None, config: str | None) -> Queue | type[ClusterManager
         try:
             return find_manager((local_scheduler() or "local") if name is None else name)
         except LookupError:
+            if name is not None and (meant := misspelt_manager(name)):
+                raise NoSuchQueue(f"{missing} Did you mean the manager {meant!r}?", missing.names) from None
             raise missing from None
+
+
+def misspelt_manager(name: str) -> str | None:
+    """The manager that was probably meant. A name such as `slurm1` is more likely a host's."""
+    known = [known.lower().removesuffix("manager") for known in managers.__all__ if known.endswith("Manager")]
+    return slip_for(name.lower(), set(known) - {"cluster"}) if name.isalpha() else None
 
 
 def build(
@@ -74,6 +83,8 @@ def build(
             for note in recipe.notes:
                 print(f"note: {note}", file=sys.stderr)
             return recipe.manager(n, typed(pairs, recipe.option_types), trial=trial)
+        if target is SSHManager and "hosts" not in dict(pairs):
+            raise ValueError("SSHManager needs -o hosts=HOST.")
         types = option_types(target)
         count = n if n is not None or not trial else 1
         options: dict[str, Any] = {"n": count} if "n" in types else {}
@@ -90,6 +101,8 @@ def typed(pairs: list[tuple[str, str]], types: Mapping[str, Any]) -> dict[str, A
             if not all("=" in text for text in texts):
                 raise ValueError("Write a variable as -o env=NAME=value.")
             options[key] = dict(text.split("=", 1) for text in texts)
+        elif key == "template":
+            raise ValueError("template takes a function. For a script of your own, name it in a queue file's `script`.")
         else:
             options[key] = Value.typed(key, texts, "-o").option(types.get(key, str))
     return options

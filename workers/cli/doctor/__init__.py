@@ -54,8 +54,9 @@ def run(arguments: argparse.Namespace) -> int:
 def _manager(arguments: argparse.Namespace, report: Report) -> ClusterManager:
     report.hide(dict(text.partition("=")[::2] for key, text in arguments.options if key == "env"))
     try:
-        target = _target(arguments)
-        pairs = arguments.options + ([("hosts", arguments.target)] if target is SSHManager and arguments.target else [])
+        target, pairs = _target(arguments), arguments.options
+        if isinstance(target, str):
+            target, pairs = SSHManager, [*pairs, ("hosts", target)]
         manager = targets.build(target, pairs, trial=True)
         if isinstance(manager, SSHManager) and manager.n != 1:
             others = [pair for pair in pairs if pair[0] != "hosts"]
@@ -72,19 +73,22 @@ def _manager(arguments: argparse.Namespace, report: Report) -> ClusterManager:
     return manager
 
 
-def _target(arguments: argparse.Namespace) -> Queue | type[ClusterManager]:
-    name = arguments.target
+def _target(arguments: argparse.Namespace) -> Queue | type[ClusterManager] | str:
+    """Text is an SSH host."""
+    name: str | None = arguments.target
     if arguments.host:
         if name is None:
             raise ValueError("--host needs the host's name.")
-        return SSHManager
+        return name
     try:
         return targets.resolve(name, arguments.config)
     except NoSuchQueue as missing:
+        if name is None:
+            raise
         # A slip of the finger should not send a login to some stranger's machine.
-        if name is None or arguments.config or "/" in name or slip_for(name.lower(), missing.names):
-            raise ValueError(f"{missing}{' For an SSH host, add --host.' if name else ''}") from None
-        return SSHManager
+        if arguments.config or "/" in name or slip_for(name.lower(), missing.names) or targets.misspelt_manager(name):
+            raise ValueError(f"{missing} For an SSH host, add --host.") from None
+        return name
 
 
 def _seconds(text: str) -> float:
