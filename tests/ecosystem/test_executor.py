@@ -11,7 +11,17 @@ import pytest
 
 from tests.model.support import die, occupy
 from tests.support import require, run_script, wait_until
-from workers import Cluster, Executor, RemoteChannel, WorkerLost, WorkerPool, add_workers, my_id, worker_ids
+from workers import (
+    Cluster,
+    Executor,
+    RemoteChannel,
+    WorkerLost,
+    WorkerPool,
+    WorkersError,
+    add_workers,
+    my_id,
+    worker_ids,
+)
 
 
 class Thing:
@@ -168,3 +178,10 @@ def test_dask_computes_on_all_workers(tmp_path):
             assert dask.array.arange(1000, chunks=100).sum().compute(scheduler=executor) == 499500
     """
     run_script(tmp_path, script, prefix=isolated)
+
+
+def test_a_call_that_a_closed_cluster_refuses_is_not_waited_for():
+    with Cluster():
+        executor = Executor()
+    with pytest.raises(WorkersError, match="closed"), executor:
+        executor.submit(abs, -1)

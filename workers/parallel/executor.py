@@ -66,7 +66,11 @@ class Executor(concurrent.futures.Executor):
             self._check_open()
             self._futures.add(task.future)
             self._at_exit.add(task.future)
-        self._context.submit(task)
+        try:
+            self._context.submit(task)
+        except BaseException:
+            task.future.cancel()  # or `shutdown` would wait for it
+            raise
         return task.future
 
     def map(
