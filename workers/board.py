@@ -15,17 +15,18 @@ DEADLINE: Final = 4  # monotonic time at which the call or item has run too long
 OVERRUN_AT: Final = 5  # monotonic time from which work behind this call should be handed back; 0 for never
 BEGAN_AT: Final = 6  # monotonic time
 IDLE_AFTER: Final = 7  # the bytes it had received when it last ran out of work
+ON_DIRECT_LINE: Final = 8  # 1 while it deals with what came past the supervisor
 
 # Written by the supervisor
-EPOCH: Final = 8
-WARNED: Final = 9  # 1 once the worker is about to be stopped
-ENDS_AT: Final = 10  # epoch seconds of the job's end; 0 if unknown
-DRAINS: Final = 11  # how often it has emptied an output pipe
-SIGNAL_TICKET: Final = 12  # for which call, item and reason the last SIGINT was sent
-SIGNAL_ITEM: Final = 13
-SIGNAL_REASON: Final = 14
+EPOCH: Final = 9
+WARNED: Final = 10  # 1 once the worker is about to be stopped
+ENDS_AT: Final = 11  # epoch seconds of the job's end; 0 if unknown
+DRAINS: Final = 12  # how often it has set about emptying an output pipe
+SIGNAL_TICKET: Final = 13  # for which call, item and reason the last SIGINT was sent
+SIGNAL_ITEM: Final = 14
+SIGNAL_REASON: Final = 15
 
-SIZE: Final = 15 * 8
+SIZE: Final = 16 * 8
 
 # Values of SIGNAL_REASON
 FOR_TIMEOUT: Final = 1

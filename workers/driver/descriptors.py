@@ -36,6 +36,15 @@ def make_room(wanted: int) -> str | None:
     )
 
 
+def can_spare(descriptor: int) -> bool:
+    """Whether this new one may be kept for mere speed. The lowest free number is given out, so it counts them."""
+    assert sys.platform != "win32"
+    import resource
+
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return soft == resource.RLIM_INFINITY or descriptor < soft // 4
+
+
 def disown(descriptors: list[int]) -> None:
     """In a forked child: let go of the parent's sockets, but keep their numbers taken for the objects that own them."""
     nothing = os.open(os.devnull, os.O_RDWR)

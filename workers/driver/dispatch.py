@@ -48,6 +48,8 @@ class Seat:
         self.pace = 0.0
         """How long calls of `last_function` have lately taken."""
         self.round_trip = _MAX_ROUND_TRIP
+        self.solo_ticket = 0
+        """The last that was sent with no limit on patience. Nothing may wait behind it: nobody would hand that back."""
         self.lone_ticket = 0
         self.lone_sent_at = 0.0
         self.idle_since = time.monotonic()
@@ -219,6 +221,8 @@ class Dispatcher:
             oldest = next(iter(seat.flights.values()))
             if oldest.epoch != seat.epoch or oldest.alone or oldest.function != seat.last_function:
                 return 1
+            if oldest.ticket == seat.solo_ticket:
+                return 1
         batch_seconds = seat.batch_seconds
         if seat.pace > 2 * batch_seconds:
             return 1
@@ -248,6 +252,8 @@ class Dispatcher:
             flights[ticket] = task
             held += 1
             limit = patience if room > 1 or task.size > 1 else 0
+            if not limit:
+                seat.solo_ticket = ticket
             sending.append((ticket, epoch, function, arguments, task.flags, task.timeout, limit, task.checkpoint))
         return room
 

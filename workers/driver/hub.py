@@ -178,7 +178,8 @@ class Hub(Context):
         """In a forked child, which must neither keep the parent's links open nor end its workers."""
         if not self.closed:
             self.closed = "This cluster belongs to the process that this one was forked from."
-            descriptors.disown([*self.gate.open_descriptors(), self._wake.fileno(), self._woken.fileno()])
+            direct = [number for worker in list(self.workers.values()) for number in worker.direct.open_descriptors()]
+            descriptors.disown([*self.gate.open_descriptors(), *direct, self._wake.fileno(), self._woken.fileno()])
         self._closing = threading.Lock()
 
     def record_of(self, worker_id: int) -> Record:

@@ -86,8 +86,9 @@ class Replay:
         def note_pid(payload: Payload) -> None:
             assert isinstance(payload, bytes)
             worker.pid = pickle.loads(payload)
+            worker.direct.accept(worker.pid)
 
-        arguments = self._hub.code.settings(worker)
+        arguments = (*self._hub.code.settings(worker), worker.direct.offer() if worker.order.loopback else None)
         first = _Step(pickling.dumps(settings.apply), pickling.dumps((arguments, {})), None, "set itself up")
         worker.seat.setup.clear()
         worker.seat.setup.append(_Setup(worker, first, note_pid))

@@ -55,10 +55,13 @@ class Shortcut:
         if sys.platform != "linux" or task.seat is None or len(task.seat.flights) != 1:
             return False
         worker = self._hub.workers[task.seat.id]
-        if (descriptor := worker.link.idle_descriptor()) < 0:
+        link = (worker.direct.ticket == task.ticket and worker.direct.link) or worker.link
+        if (descriptor := link.idle_descriptor()) < 0:
             return False
         readable = select.poll()
         readable.register(descriptor, select.POLLIN)
+        if (other := worker.link.idle_descriptor()) >= 0:  # the reply to a call that prints comes this way
+            readable.register(other, select.POLLIN)
         ready = None
         try:
             self._io.epoll.modify(descriptor, 0)  # or the reply would wake the loop as well
@@ -66,13 +69,13 @@ class Shortcut:
             while not (ready := readable.poll(0)) and time.monotonic() < sleep_at:
                 os.sched_yield()
             if ready := ready or readable.poll(_WAIT_MS):
-                worker.link.read_now()
+                link.read_now()
         except BaseException as error:  # from a signal handler other than SIGINT's
             if ready:  # part of the data may be lost
                 worker.drop(f"the driver was interrupted by {error!r} while it read from the link")
             raise
         finally:
-            if worker.link.idle_descriptor() >= 0:  # otherwise the loop has just told epoll what it now waits for
+            if link.idle_descriptor() >= 0:  # otherwise the loop has just told epoll what it now waits for
                 self._io.epoll.modify(descriptor, select.EPOLLIN)
         return True
 

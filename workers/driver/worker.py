@@ -3,10 +3,12 @@
 import asyncio
 import contextvars
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from managers.launch import Ending, State, Status
 from workers.context import Fault
+from workers.driver.direct_line import DirectLine
 from workers.driver.dispatch import Seat
 from workers.driver.holdings import Holdings
 from workers.driver.job import Job
@@ -44,9 +46,10 @@ class Worker:
         """Whether it counts towards its group's size: not once it has been dismissed, or has a successor."""
         self.may_be_requeued = False
         self.tail = Tail()
-        self.seat = Seat(self.id, order.fleet.name, lambda calls: self.send(CALLS, calls), self._drained)
+        self.seat = Seat(self.id, order.fleet.name, self._send_calls, self._drained)
         self.holdings = Holdings()
         self.line = ServiceLine(self)
+        self.direct = self._new_direct_line()
         self.route = hub.gate.routes[link]
         self._slot, self.link = slot, link
         self._encoder, self._decoder = Encoder(self.holdings), Decoder(self.holdings)
@@ -83,6 +86,19 @@ class Worker:
     def send(self, lane: int, batch: list[Any]) -> None:
         self.link.send(self._encoder.encode(lane, batch))
 
+    def _send_calls(self, calls: list[Any]) -> None:
+        seat, link = self.seat, self.direct.link
+        ticket = seat.last_ticket
+        if link is not None and ticket == seat.solo_ticket and seat.flights[ticket].timeout is None:
+            self.direct.ticket = ticket
+        else:
+            link = self.link
+        link.send(self._encoder.encode(CALLS, calls))
+
+    def _new_direct_line(self) -> DirectLine:
+        decoder = Decoder(self.holdings)
+        return DirectLine(self.hub.io, lambda data: self._act_on(self._decode(decoder, data)))
+
     def command(self, *message: Any) -> None:
         self.send(CONTROL, [message])
 
@@ -94,11 +110,19 @@ class Worker:
 
     def _receive(self, data: memoryview) -> None:
         self.silent_checks = 0
+        batches = self._decode(self._decoder, data)
+        if self.direct.ticket in self.seat.flights:  # no word of the supervisor's may overtake a result
+            self.direct.catch_up()
+        self._act_on(batches)
+
+    def _decode(self, decoder: Decoder, data: memoryview) -> list[tuple[int, Sequence[Message]]]:
         try:
-            batches = self._decoder.feed(data)
+            return decoder.feed(data)
         except ProtocolError as error:
             self.drop(f"its link carried something unreadable: {error}")
-            return
+            return []
+
+    def _act_on(self, batches: list[tuple[int, Sequence[Message]]]) -> None:
         dispatcher, seat = self.hub.dispatcher, self.seat
         for lane, batch in batches:
             if lane == CALLS:
@@ -156,6 +180,8 @@ class Worker:
     def _forget_runner(self) -> None:
         self.line.reset()
         self.holdings.clear()
+        self.direct.close()
+        self.direct = self._new_direct_line()
 
     def _draining(self, cause: str, by_deadline: bool, must_stay: bool) -> None:
         if by_deadline and self.state == "starting":
@@ -237,6 +263,7 @@ class Worker:
         job, fleet = self.job, self.order.fleet
         expected = self._dismissed or (self.seat.paused and not self.counts)
         self.hub.dispatcher.pause(self.seat)
+        self.direct.catch_up()
         self._forget_runner()
         status = Status(State.UNKNOWN) if expected else await self._inquire()
         text = self._obituary(status, failure)

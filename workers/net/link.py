@@ -16,6 +16,7 @@ HANDSHAKE_BYTES = 64 << 10
 """A peer that sends more than this before it is trusted is dropped."""
 _WRITE_BUFFER = 1 << 20
 _BYTES_PER_TURN = 2 << 20
+_MOST_IN_TRANSIT = 8 << 20
 _TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 8}
 
 
@@ -110,15 +111,22 @@ class Link(asyncio.BufferedProtocol):
         raw = self._raw
         return self.socket.fileno() if raw.is_reading() and not raw.get_write_buffer_size() else -1
 
-    def read_now(self) -> None:
+    def read_now(self) -> int:
         """Do what the loop does when the socket is readable. Its end, or an error, is left for the loop to find."""
         protocol = cast(asyncio.BufferedProtocol, self._raw.get_protocol())  # this link, or the TLS layer under it
         try:
             size = os.readv(self.socket.fileno(), [protocol.get_buffer(-1)])
         except (BlockingIOError, ConnectionError):
-            return
+            return 0
         if size:
             protocol.buffer_updated(size)
+        return size
+
+    def read_all_now(self) -> None:
+        """Read all that the kernel holds, but do not keep pace with a peer that goes on writing."""
+        left = _MOST_IN_TRANSIT
+        while left > 0 and not self._raw.is_closing() and (size := self.read_now()):
+            left -= size
 
     def set_reading(self, reading: bool) -> None:
         if not self._transport.is_closing():

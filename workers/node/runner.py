@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import faulthandler
 import os
+import select
 import socket
 import sys
 import time
@@ -13,7 +14,19 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from workers import running
-from workers.board import BEGAN_AT, CLAIMED, EPOCH, IDLE_AFTER, ITEM, OVERRUN_AT, STARTED, Cells
+from workers.board import (
+    BEGAN_AT,
+    CLAIMED,
+    DRAINS,
+    EPOCH,
+    IDLE_AFTER,
+    ITEM,
+    ON_DIRECT_LINE,
+    OVERRUN_AT,
+    STARTED,
+    WARNED,
+    Cells,
+)
 from workers.context import current
 from workers.node.service import RunnerCall, RunnerContext
 from workers.node.system import capture, family, inside, signals
@@ -67,28 +80,52 @@ class _Runner:
         sys.modules["__main__"] = main_module = types.ModuleType("__main__")
         pickling.namespace = Namespace(vars(main_module))
 
-        context = RunnerContext(socket.socket(fileno=descriptors.service))
+        context = self._context = RunnerContext(socket.socket(fileno=descriptors.service))
         current.stack[:] = [context]
         self._call = running.process_call = RunnerCall(context, self._cells, pickling.namespace)
-        self._encoder, self._decoder = Encoder(context.ledger), Decoder(context.ledger)
+        self._encoder = Encoder(context.ledger)
+        self._decoder, self._direct_decoder = Decoder(context.ledger), Decoder(context.ledger)
+        self._buffer = memoryview(bytearray(256 << 10))
         self._reinstall_interrupt = signals.install(self._call)
         inside.in_forked_children(self._disown)
 
     def serve(self) -> None:
-        buffer = memoryview(bytearray(256 << 10))
         wait_for_input = inside.input_waiter(self._socket.fileno())
         received = 0
-        while size := self._socket.recv_into(buffer):
-            self._run_all(buffer[:size])
+        while size := self._socket.recv_into(self._buffer):
+            self._run_all(self._decoder.feed(self._buffer[:size]), None)
             received += size
             self._cells[IDLE_AFTER] = received
-            wait_for_input()
+            if self._context.direct_line is None:
+                wait_for_input()
+            else:
+                self._serve_directly(self._context.direct_line)
 
-    def _run_all(self, data: memoryview) -> None:
-        for _, calls in self._decoder.feed(data):
+    def _serve_directly(self, line: socket.socket) -> None:
+        """Until the supervisor has something to say."""
+        wait_for_input = inside.input_waiter(self._socket.fileno(), line.fileno())
+        only_the_line = [(line.fileno(), select.POLLIN)]
+        try:
+            while wait_for_input() == only_the_line:
+                self._cells[ON_DIRECT_LINE] = 1
+                size = line.recv_into(self._buffer)
+                self._run_all(self._direct_decoder.feed(self._buffer[:size]), line)
+                self._cells[ON_DIRECT_LINE] = 0
+        except ConnectionError:  # the driver has let go, which the supervisor hears too
+            self._cells[ON_DIRECT_LINE] = 0
+
+    def _run_all(self, batches: list[tuple[int, Sequence[Message]]], line: socket.socket | None) -> None:
+        cells = self._cells
+        for _, calls in batches:
             for call in calls:
-                for piece in self._encoder.encode(CALLS, (self._run(call),)):
-                    self._socket.sendall(piece)
+                if call[0] < cells[CLAIMED]:  # it was handed back, and a later call has come the other way
+                    continue
+                drains = cells[DRAINS]
+                reply = self._encoder.encode(CALLS, (self._run(call),))
+                # A result must not overtake what the supervisor has had to say: output, a hand-back, a warning.
+                unremarked = line is not None and (cells[DRAINS], cells[EPOCH], cells[WARNED]) == (drains, call[1], 0)
+                for piece in reply:
+                    (line if line is not None and unremarked else self._socket).sendall(piece)
 
     def _run(self, message: Message) -> Sequence[object]:
         ticket, epoch, function, arguments, flags, timeout, patience, checkpoint = message
@@ -119,6 +156,8 @@ class _Runner:
         """A child that a call forks is no worker."""
         with contextlib.suppress(OSError):
             self._socket.close()
+            if self._context.direct_line is not None:
+                self._context.direct_line.close()
         current.stack.clear()
         running.process_call = None
         signals.uninstall()

@@ -29,6 +29,8 @@ class RunnerContext(Context):
         super().__init__()
         self.my_id = 0
         self.ledger = RunnerLedger(self)
+        self.direct_line: socket.socket | None = None
+        """On which a driver on the same machine sends calls that need no watching."""
         self._socket = sock
         self._pid = os.getpid()
         self._numbers = itertools.count(1)

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 from workers import running
 from workers.context import Context, current
+from workers.net import unix
+from workers.node.service import RunnerContext
 from workers.wire import pickling
 
 if TYPE_CHECKING:
@@ -16,7 +18,14 @@ from workers.shipping.finder import DriverFinder
 from workers.shipping.project import is_standard
 
 
-def apply(worker_id: int, search_path: list[str] | None, shadowed: list[str], includes: bool, first: bool) -> int:
+def apply(
+    worker_id: int,
+    search_path: list[str] | None,
+    shadowed: list[str],
+    includes: bool,
+    first: bool,
+    direct_line: tuple[bytes, int] | None,
+) -> int:
     """Returns the runner's process id.
 
     Args:
@@ -24,9 +33,12 @@ def apply(worker_id: int, search_path: list[str] | None, shadowed: list[str], in
         shadowed: names of the standard library that the project may use for modules of its own.
         includes: whether the manager has an `include=`.
         first: whether this is the worker's first runner.
+        direct_line: where a driver on the same machine listens, and its process id.
     """
     context, call = current(), running.process_call
-    assert call is not None
+    assert call is not None and isinstance(context, RunnerContext)
+    if direct_line is not None:
+        context.direct_line = unix.dial(*direct_line)
     context.my_id = worker_id
     call.place = f"worker {worker_id} ({socket.gethostname()})"
 

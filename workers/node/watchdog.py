@@ -44,7 +44,7 @@ class Watchdog:
 
     @property
     def busy(self) -> bool:
-        return bool(self._cells[board.IDLE_AFTER] != self.forwarded)
+        return bool(self._cells[board.IDLE_AFTER] != self.forwarded or self._cells[board.ON_DIRECT_LINE])
 
     def wake(self) -> None:
         self._look_again(_CLOSE_LOOK)

@@ -52,9 +52,9 @@ class Capture:
 
     def _drain(self, descriptor: int, end: int) -> None:
         ticket = int(self._cells[STARTED])
+        self._cells[DRAINS] += 1  # first, so that a runner which finds the pipe empty can tell that it has printed
         with contextlib.suppress(BlockingIOError):
             self._sink(ticket, descriptor, os.read(end, _PIPE_BYTES))
-            self._cells[DRAINS] += 1
 
 
 class OutputBarrier:

@@ -38,10 +38,11 @@ def take(descriptors: Descriptors) -> board.Cells:
     return board.cells_of(mmap.mmap(descriptors.board, board.SIZE))
 
 
-def input_waiter(descriptor: int) -> Callable[[], object]:
+def input_waiter(*descriptors: int) -> Callable[[], object]:
     """To wait in before `recv`. A blocked `recv` on a Unix socket is also woken whenever the peer reads."""
     readable = select.poll()
-    readable.register(descriptor, select.POLLIN)
+    for descriptor in descriptors:
+        readable.register(descriptor, select.POLLIN)
     return readable.poll
 
 

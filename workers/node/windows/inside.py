@@ -47,7 +47,7 @@ def take(descriptors: Descriptors) -> board.Cells:
     return map_board(descriptors.board)
 
 
-def input_waiter(descriptor: int) -> Callable[[], object]:
+def input_waiter(*descriptors: int) -> Callable[[], object]:
     """Here a blocked `recv` is wait enough."""
     return lambda: None
 

@@ -1,0 +1,135 @@
+"""Calls that go past the supervisor keep every guarantee."""
+
+import concurrent.futures
+import contextlib
+import os
+import random
+import signal
+import socket
+import sys
+import threading
+import time
+
+import pytest
+
+from tests.core.support import supervisor_of
+from tests.support import alive, wait_until
+from workers import ANY, RemoteError, WorkerLost, add_workers, remote_call, remote_call_fetch, worker_info
+from workers.net import unix
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="direct lines need Linux")
+
+
+@contextlib.contextmanager
+def frozen_supervisor(worker):
+    supervisor = supervisor_of(worker)
+    supervisor.suspend()
+    try:
+        yield
+    finally:
+        supervisor.resume()
+
+
+def direct_link(cluster, worker):
+    return wait_until(lambda: cluster._hub.workers[worker].direct.link)
+
+
+def test_every_runner_gets_a_line_and_only_calls_without_a_timeout_take_it(cluster):
+    add_workers(1)
+    data = os.urandom(5 << 20)
+    for _ in range(2):
+        direct_link(cluster, 2)
+        with frozen_supervisor(2):
+            assert remote_call(bytes, 2, data).result(30) == data
+            watched = remote_call(int, 2, timeout=60)
+            assert not concurrent.futures.wait([watched], timeout=0.2).done
+        assert watched.result() == 0
+        with pytest.raises(WorkerLost):
+            remote_call_fetch(os._exit, 2, 1)
+
+
+def test_a_result_never_overtakes_its_output(cluster):
+    add_workers(1)
+    for number in range(1500):
+        future = remote_call(os.write, 2, 1, b"%d\n" % number)
+        future.result()
+        assert future.logs == f"{number}\n"
+
+
+def test_news_of_a_death_never_overtakes_a_result(cluster, tmp_path):
+    add_workers(1)
+    go = tmp_path / "go"
+
+    def answer_then_die():
+        while not go.exists():
+            time.sleep(0.01)
+
+        def die_once_idle():
+            while sys._current_frames()[threading.main_thread().ident].f_code.co_name != "_serve_directly":
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        threading.Thread(target=die_once_idle).start()
+        return bytes(150_000)
+
+    link = direct_link(cluster, 2)
+    pid, future = worker_info(2).pid, remote_call(answer_then_die, 2)
+    wait_until(future.running)
+    supervisor = supervisor_of(2)
+    cluster._hub.io.soon(link.set_reading, False)  # so the supervisor's word is certain to come first
+    go.touch()
+    wait_until(lambda: not alive(pid) and supervisor.children())
+    assert future.result(30) == bytes(150_000)
+
+
+def test_interrupted_large_calls_leave_later_ones_running_once_and_in_order(cluster):
+    add_workers(1)
+
+    def note(number, ballast=b""):
+        vars(sys).setdefault("noted", []).append(number)
+        return list(sys.noted)
+
+    chance, certain, ballast = random.Random(1), [], bytes(12 << 20)
+    for number in range(0, 120, 3):
+        large = remote_call(note, 2, number, ballast, timeout=chance.choice([None, 60]))
+        time.sleep(chance.random() / 200)
+        large.interrupt()
+        later = [remote_call(note, 2, number + step, timeout=chance.choice([None, 60])) for step in (1, 2)]
+        with contextlib.suppress(RemoteError, concurrent.futures.CancelledError):
+            large.result()
+        certain += [future.result()[-1] for future in later]
+    noted = remote_call_fetch(note, 2, 999)
+    assert noted == sorted(set(noted))
+    assert certain == [number for number in range(120) if number % 3]
+
+
+def test_nothing_waits_behind_a_lone_call_that_turns_out_slow(pair, tmp_path):
+    def hold_until(name, talk=False):
+        while name and not (tmp_path / name).exists():
+            if talk:
+                print(flush=True)
+            time.sleep(0.01)
+
+    for worker in pair:
+        remote_call_fetch(hold_until, worker, None)
+    remote_call_fetch(hold_until, 2, None)
+    slow, other = remote_call(hold_until, 2, "end", True), remote_call(hold_until, 3, "begin")
+    quick = [remote_call(hold_until, ANY, None) for _ in range(20)]
+    heard = len(slow.logs)
+    wait_until(lambda: len(slow.logs) > heard + 3)
+    (tmp_path / "begin").touch()
+    assert not concurrent.futures.wait([other, *quick], timeout=20).not_done
+    (tmp_path / "end").touch()
+    slow.result()
+
+
+def test_each_end_refuses_any_process_but_the_one_it_expects():
+    with unix.listen() as listener, socket.socket(socket.AF_UNIX) as stranger:
+        name, me, another = listener.getsockname(), os.getpid(), os.getppid()
+        assert unix.dial(name, another) is None
+        stranger.connect(name)
+        assert unix.accept(listener, another) is None
+        assert stranger.recv(1) == b""
+        with unix.dial(name, me) as near, unix.accept(listener, me) as far:
+            near.send(b"x")
+            assert far.recv(1) == b"x"

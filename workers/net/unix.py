@@ -1,0 +1,60 @@
+"""A Unix socket between two processes of one user on one Linux machine. The kernel vouches for both ends."""
+
+import os
+import socket
+import struct
+import sys
+
+_CREDENTIALS = struct.Struct("iII")
+_BUFFER = 2 << 20
+
+
+def listen() -> socket.socket:
+    """Under an abstract name that the kernel picks, so there is no file to clean up. Raises OSError."""
+    listener = _new_socket()
+    try:
+        listener.bind("")
+        listener.listen()
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+def dial(name: bytes, pid: int) -> socket.socket | None:
+    """A blocking socket, or None unless process `pid` listens under that name. Never waits."""
+    sock = _new_socket()
+    if sock.connect_ex(name) or not _leads_to(sock, pid):
+        sock.close()
+        return None
+    sock.setblocking(True)
+    return sock
+
+
+def accept(listener: socket.socket, pid: int) -> socket.socket | None:
+    """The connection that process `pid` has already made, if any. Those of others are closed unread."""
+    for _ in range(socket.SOMAXCONN):
+        try:
+            sock = listener.accept()[0]
+        except OSError:
+            break
+        if _leads_to(sock, pid):
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)
+            return sock
+        sock.close()
+    return None
+
+
+def _new_socket() -> socket.socket:
+    if sys.platform != "linux":
+        raise OSError("abstract names need Linux")
+    sock = socket.socket(socket.AF_UNIX)
+    sock.setblocking(False)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)
+    return sock
+
+
+def _leads_to(sock: socket.socket, pid: int) -> bool:
+    assert sys.platform == "linux"
+    peer = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    return peer[:2] == (pid, os.geteuid())
