@@ -243,18 +243,22 @@ class BatchManager(ClusterManager):
             if self.template
             else _BODY_MARK
         )
-        if site.count(_BODY_MARK) != 1:
-            raise ValueError("the template must contain the command exactly once")
-        rest = re.sub(r"\A(?:[ \t]*(?:#.*)?\n)*", "", site)
-        header = site.removesuffix(rest).splitlines()
+        header, rest = split_header(site)
+        if site.count(_BODY_MARK) != 1 or _BODY_MARK not in rest:
+            raise ValueError("the template must contain the command exactly once, and not in a comment")
+        before, _, after = rest.partition(_BODY_MARK)
+        if re.search(r"\bset\s.*(-\w*v|verbose)", before):
+            # `set -v` prints a whole `if` before any of it runs. In one block, all is read before `set -v` runs.
+            before, after = f"{{\n{before}", f"{after}\n}}\n"
         lines = [
             *([] if site.startswith("#!") else ["#!/bin/bash"]),
-            *header,
+            *header.splitlines(),
             *(f"{self.marker} {directive}" for directive in self.directives(job)),
+            "set +v",
             self.preamble(job, time_limit, cluster),
             self._shielded(self.open_log(job)),
-            # The line break after the body keeps whatever follows in a template off a here-document's last line.
-            rest.replace(_BODY_MARK, f"{self._shielded(job.body)}\n"),
+            # Tracing would print the secret. The last line break keeps what follows off a here-document's last line.
+            f"{before}set +xv\n{self._shielded(job.body)}\n{after}",
         ]
         return "\n".join(lines)
 
@@ -276,6 +280,12 @@ class BatchManager(ClusterManager):
             return body
         indented = "\n".join(f"|{line}" for line in body.split("\n"))
         return f'_w_body() {{ {with_input("cut -b 2-", indented)}\n}}\neval "$(_w_body)"'
+
+
+def split_header(script: str) -> tuple[str, str]:
+    """The comments and blank lines at the top, among which schedulers look for directives, and the rest."""
+    rest = re.sub(r"\A(?:[ \t]*(?:#.*)?\n)*", "", script)
+    return script.removesuffix(rest), rest
 
 
 def one_line(name: str, value: str | None) -> str | None:

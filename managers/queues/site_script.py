@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from managers.batch import BatchManager, Job
+from managers.batch.manager import split_header
 from managers.launch import Request
 from managers.queues.template import Template
 from managers.slurm import SlurmManager
@@ -21,7 +22,6 @@ from managers.units import mebibytes, parse_size
 COMMAND = "bash -s <&9 9<&-"
 _PLAIN = re.compile(r"[\w@+=:,./\[\]-]*")
 """Text that means the same in a directive, in a shell word and between quotes."""
-_HEADER = re.compile(r"\A(?:[ \t]*(?:#.*)?\n)*")
 _HARMLESS_WORD = re.compile(r"exec|time|env|nohup|then|else|if|[({]|\w+=\S*")
 
 
@@ -45,10 +45,11 @@ class SiteScript:
         text = self.render(job).lstrip()
         if isinstance(self.manager, SlurmManager):
             text = self._for_slurm(text, job)
-        rest = _HEADER.sub("", text)
+        header, rest = split_header(text)
         end = f"END_OF_{job.name}"
-        ours = f"set +v\ntrap : TERM USR1 USR2\nexec 9<<'{end}'\n{{\n{body}exit\n}}\n{end}\n"
-        return text.removesuffix(rest) + ours + rest
+        # The shell that reads this inherits the template's `set -v` if SHELLOPTS is exported.
+        ours = f"trap : TERM USR1 USR2\nexec 9<<'{end}'\nset +v\n{{\n{body}exit\n}}\n{end}\n"
+        return header + ours + rest
 
     def render(self, job: Job) -> str:
         manager = self.manager
