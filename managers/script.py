@@ -77,21 +77,16 @@ def worker_script(
         secret: written into the script as the worker's input. Without it the worker gets the script's input, untouched.
         remote: the script runs behind SSH, where a Python that `setup` puts on PATH is preferred to the driver's.
     """
-    start = f'exec "$_w_python" {join(args)}'
-    return "\n".join(
-        [
-            prepare(manager, env=env),
-            _find_python(manager.python, prefer_path=remote and bool(manager.setup)),
-            start if secret is None else with_input(start, secret),
-        ]
-    )
-
-
-def prepare(manager: ClusterManager, *, env: Mapping[str, str] | None = None) -> str:
-    """The first part of `worker_script`: folder, variables and `setup`."""
     variables = {**(env or {}), **manager.worker_environment()}
-    exports = [f"export {name}={quote(value)}" for name, value in variables.items()]
-    return "\n".join(filter(None, [_enter(manager.cwd), *exports, checked_lines(manager.setup)]))
+    start = f'exec "$_w_python" {join(args)}'
+    lines = [
+        enter_folder(manager.cwd),
+        *(f"export {name}={quote(value)}" for name, value in variables.items()),
+        checked_lines(manager.setup),
+        _find_python(manager.python, prefer_path=remote and bool(manager.setup)),
+        start if secret is None else with_input(start, secret),
+    ]
+    return "\n".join(filter(None, lines))
 
 
 def checked_lines(entries: Sequence[str], label: str = "setup") -> str:
@@ -157,7 +152,8 @@ def _fail(message: str, code: int) -> str:
     return f"""{{ printf 'workers: %s on %s\\n' {quote(message)} "$(uname -n)" >&2; exit {code}; }}"""
 
 
-def _enter(cwd: str | None) -> str:
+def enter_folder(cwd: str | None) -> str:
+    """A line that enters `cwd` or ends the script. For None it enters the driver's folder, where that exists."""
     if cwd is not None:
         missing = _fail(f"the working folder {cwd} does not exist or cannot be entered", NO_FOLDER)
         return f"CDPATH= cd -- {quote_path(cwd)} 2>/dev/null || {missing}"

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Self, TypeVar
 from managers.batch.job import Job, JobInfo
 from managers.launch import Ending, ManagerError, State, Status
 from managers.private import write_private
-from managers.script import checked_lines, quote_path, script_command
+from managers.script import checked_lines, enter_folder, quote_path, script_command
 from managers.shell import Completed, Process, Shell
 
 if TYPE_CHECKING:
@@ -24,12 +24,17 @@ IDS_PER_COMMAND = 500
 AWAY_PATIENCE = 30.0
 """For how long a submission is tried again while the scheduler is away."""
 _FOUND = "found: "
+_ANSWER_LOST = r"(?i)(send|receive|communication) failure|zero bytes|connection reset|end of file"
 
 T = TypeVar("T")
 
 
 class SchedulerAway(ManagerError):
     """The request did not reach the scheduler, so it can safely be made again."""
+
+
+class Rejected(ManagerError):
+    """The scheduler has answered no, so there is no such job."""
 
 
 class Unconfirmed(ManagerError):
@@ -57,6 +62,7 @@ class Scheduler:
         self.manager, self.shell = manager, shell
         inherited = shell.environment()
         self._env = manager.command_environment(inherited)
+        self._enter = "" if shell.host else enter_folder(None)
         self._windows = sys.platform == "win32" and shell.host is None
         self.bin_dir = self._locate_on_windows() if self._windows else self._locate()
         """The folder in which the commands were found."""
@@ -109,10 +115,14 @@ class Scheduler:
         """The error for a submission that gave no job."""
         text = f"{self.manager.system} did not accept the job{self.place}: {done.describe()}"
         printed, away = done.stdout + done.stderr, self.manager.away_pattern
-        if done.code is None or "timed out" in printed:
+        if done.code is None or done.code < 0 or "timed out" in printed:
             kind: type[ManagerError] = Unconfirmed
+        elif away and re.search(away, printed):
+            kind = SchedulerAway
+        elif re.search(_ANSWER_LOST, printed):
+            kind = Unconfirmed
         else:
-            kind = SchedulerAway if away and re.search(away, printed) else ManagerError
+            kind = Rejected if done.code else ManagerError  # after a success, there may be a job whose id we missed
         return kind(f"{text}\n{self.fix_for(printed)}".strip())
 
     def fix_for(self, printed: str) -> str:
@@ -212,7 +222,9 @@ class Scheduler:
         return command, {**self._env, **script}
 
     def _prefix(self) -> str:
-        return f"{{\n{checked_lines(self.manager.prefix, 'prefix')}\n}} >&2\n" if self.manager.prefix else ""
+        """Always from the same folder, so that a relative path also works for the janitor, and after a chdir."""
+        lines = checked_lines(self.manager.prefix, "prefix")
+        return f"{{\n{self._enter}\n{lines}\n}} >&2\n" if lines else ""
 
     def _locate(self) -> str:
         program, given = self.manager.program, self.manager.bin_dir

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from managers.batch.job import JobInfo
 from managers.batch.polling import Polled, in_background
-from managers.batch.scheduler import Scheduler, SchedulerAway, Unconfirmed
+from managers.batch.scheduler import Rejected, Scheduler, SchedulerAway, Unconfirmed
 from managers.launch import Ending, ManagerError, State, Status
 from managers.shell import LoginLost
 
@@ -75,9 +75,14 @@ class Submission:
         except SchedulerAway:
             self.held.close()
             raise
+        except Rejected:
+            # Once, for what an earlier step may have made. Whatever refused the job may well refuse this for ever.
+            self._cancel_named()
+            self.held.close()
+            raise
         except BaseException as error:
-            refused = isinstance(error, ManagerError) and not isinstance(error, Unconfirmed)
-            self._sweep(() if refused else LATE_JOB_PAUSES)
+            under_way = isinstance(error, Unconfirmed) or not isinstance(error, Exception)
+            self._sweep(LATE_JOB_PAUSES if under_way else ())
             raise
 
     def guard(self, argv: Sequence[str]) -> None:
@@ -123,18 +128,18 @@ class Submission:
                 self.held.close()
             return True
 
-    def _sweep(self, pauses: Sequence[float]) -> None:
-        def cancel() -> bool:
-            return _succeeds(lambda: self.scheduler.cancel_named(self._name))
+    def _cancel_named(self) -> bool:
+        return _succeeds(lambda: self.scheduler.cancel_named(self._name))
 
+    def _sweep(self, pauses: Sequence[float]) -> None:
         def keep_sweeping() -> None:
             for pause in pauses:
                 time.sleep(pause)
-                cancel()
-            if _retry(cancel, RETRY_PAUSES[:5]):
+                self._cancel_named()
+            if _retry(self._cancel_named, RETRY_PAUSES[:5]):
                 self.held.close()
 
-        if cancel() and not pauses:
+        if self._cancel_named() and not pauses:
             self.held.close()
         else:
             in_background(keep_sweeping)

@@ -113,3 +113,46 @@ def test_no_helper_process_outlives_the_workers(slurm, tmp_path):
     with driver(tmp_path, source) as process:
         process.await_text("closed")
         wait_until(lambda: not psutil.Process(process.pid).children())
+
+
+@pytest.mark.parametrize(
+    "options",
+    ['mode="srun", cluster="north"', 'mode="sbatch", cluster="north"', 'template=lambda job, command: "no command"'],
+)
+def test_a_refused_submission_leaves_no_helper_process(slurm, tmp_path, options):
+    source = f"""
+        import psutil
+        from managers import SlurmManager
+        from workers import LaunchError, add_workers
+        try:
+            add_workers(SlurmManager(1, {options}))
+        except LaunchError:
+            print("children:", psutil.Process().children())
+    """
+    with driver(tmp_path, source) as process:
+        process.wait(60)
+        assert "children: []" in process.printed()
+
+
+@pytest.mark.slow
+def test_a_job_whose_answer_was_lost_is_cancelled_once_that_is_possible(slurm, tmp_path):
+    folder = wrap_commands(
+        tmp_path,
+        sbatch='/usr/bin/sbatch --hold "$@" >job; echo "Zero Bytes were transmitted or received" >&2; exit 1',
+        scancel="mkdir tried && exit 1",
+    )
+    source = f"""
+        import time
+        from managers import SlurmManager
+        from workers import LaunchError, add_workers
+        try:
+            add_workers(SlurmManager(1, "sbatch", bin_dir="{folder}"))
+        except LaunchError as error:
+            print(error)
+            time.sleep(60)
+    """
+    with driver(tmp_path, source) as process:
+        process.await_text("Zero Bytes")
+        assert (tmp_path / "job").read_text()
+        slurm.wait_until_empty()
+        wait_until(lambda: not psutil.Process(process.pid).children(), 30)
