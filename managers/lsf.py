@@ -39,6 +39,7 @@ class LSFManager(FlagManager):
     """
 
     system, program, marker = "LSF", "bsub", "#BSUB"
+    public_scripts = True  # `bjobs -l` shows them to every user, unless the site sets SECURE_JOB_INFO_LEVEL
     submit = ("bsub",)
     usual_folders = ("$LSF_BINDIR", "/opt/ibm/lsf*/*/*/bin", "/usr/share/lsf/*/*/bin")
     pair_unit = 60

@@ -132,8 +132,24 @@ def test_a_template_and_a_login_node(site, sshd, cluster):
     assert remote_call_fetch(os.getenv, worker, "FROM_SITE") == "yes"
 
 
-def test_grid_engine_keeps_the_secret_out_of_its_world_readable_spool():
-    assert "SECRET" not in GridEngineManager().script()
+@pytest.mark.parametrize("manager", [GridEngineManager, LSFManager])
+def test_the_secret_stays_out_of_a_script_that_others_can_read(manager):
+    assert "SECRET" not in manager().script()
+
+
+def test_a_prefix_with_a_relative_path_still_works_after_the_drivers_death(pbs, home):
+    (home / "site.env").touch()
+    source = """
+        import time, managers, workers
+        workers.add_workers(managers.PBSManager(prefix=". ./site.env", setup="sleep 600"), min_workers=0)
+        time.sleep(600)
+    """
+    with subprocess.Popen([sys.executable, write_script(home, source)], cwd=home) as driver:
+        try:
+            wait_until(pbs.queue, 60)
+        finally:
+            driver.kill()
+    wait_until(lambda: not pbs.queue(), what="the queue to empty")
 
 
 def test_the_reason_for_a_wait_is_told(pbs, cluster):
