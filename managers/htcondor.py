@@ -19,7 +19,10 @@ _ATTRIBUTES = (
 )
 _IDLE, _REMOVED, _COMPLETED, _HELD = 1, 3, 4, 5
 _SUBMITTED_ON_HOLD = 15
-_RESERVED = ("executable", "arguments", "output", "error", "batch_name", "queue", "max_materialize", "max_idle")
+_RESERVED = (
+    *("executable", "arguments", "output", "error", "queue", "max_materialize", "max_idle"),
+    *("batch_name", "+jobbatchname", "my.jobbatchname"),
+)
 
 # HTCondor has no dependencies short of DAGMan, and its own cap hides the jobs that it holds back. So such jobs are
 # submitted on hold, and this script, a job on the access point as DAGMan is, releases them. It is submitted first.

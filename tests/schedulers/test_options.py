@@ -60,6 +60,8 @@ def test_names_that_a_scheduler_would_misread_are_refused(name):
         (HTCondorManager, {"options": "queue 5"}, "not a submit command"),
         (HTCondorManager, {"options": "a = b\\"}, "not a submit command"),
         (HTCondorManager, {"options": "Executable = x"}, "cannot hold Executable"),
+        (HTCondorManager, {"options": '+JobBatchName = "x"'}, "cannot hold .JobBatchName"),
+        (HTCondorManager, {"options": 'MY.JobBatchName = "x"'}, "cannot hold MY.JobBatchName"),
         (HTCondorManager, {"account": "$$(Name)"}, "cannot take"),
         (MPIManager, {"options": "-np 4"}, "cannot hold -n"),
         (MPIManager, {"options": "-f 'open"}, "cannot read"),
