@@ -24,12 +24,12 @@ class Limits:
     """Bytes; None also for a bare number whose unit nothing tells."""
 
     @classmethod
-    def of(cls, queue: Queue, memory_unit: str | None = None) -> "Limits":
-        """`memory_unit` is what the queue's template prints after `memory_max`."""
+    def of(cls, queue: Queue, memory_unit: str | None = None, pair_unit: int = 1) -> "Limits":
+        """`memory_unit` is what the queue's template prints after `memory_max`; `pair_unit` is its manager's."""
         least, most, time, memory = map(queue.setting, KEYS)
         if least and most and least.whole() > most.whole():
             raise least.mistake(f"{least.whole()} is more than cores_max, {most.whole()}.")
-        seconds, size = time and _seconds(time), memory and _bytes(memory, memory_unit)
+        seconds, size = time and _seconds(time, pair_unit), memory and _bytes(memory, memory_unit)
         return cls(queue, least and least.whole(), most and most.whole(), seconds, size)
 
     def check(self, workers: int, cpus: int, seconds: float | None, memory_each: int | None) -> None:
@@ -57,11 +57,11 @@ def gibibytes(size: int) -> str:
     return f"{size / 2**30:g}G" if size % 2**29 == 0 else f"{size / 2**20:g}M"
 
 
-def _seconds(value: Value) -> float:
+def _seconds(value: Value, pair_unit: int) -> float:
     if re.fullmatch(r"[0-9_.]+", value.text()):
         return value.whole()
     try:
-        return parse_duration(value.key, value.text())
+        return parse_duration(value.key, value.text(), pair_unit=pair_unit)
     except ValueError as error:
         raise value.mistake(str(error)) from None
 

@@ -120,7 +120,8 @@ class Recipe:
                 self.notes.append(
                     value.remark(f"{value.key} means nothing to {self.kind.__name__}, and is ignored.{near}")
                 )
-        self.limits.append(Limits.of(queue, self._template.memory_unit if self._template else None))
+        memory_unit = self._template.memory_unit if self._template else None
+        self.limits.append(Limits.of(queue, memory_unit, getattr(self.kind, "pair_unit", 1)))
 
     @property
     def _template_variables(self) -> set[str]:

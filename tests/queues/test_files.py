@@ -170,6 +170,12 @@ def test_what_is_left_out_follows_the_limits(queue_file):
         from_queue("q", memory="1G")
 
 
+@pytest.mark.parametrize(("kind", "seconds"), [("SLURM", 90), ("LSF", 5400)])
+def test_a_time_limit_is_read_as_its_scheduler_reads_a_time(queue_file, kind, seconds):
+    queue_file(f"queue_type: {kind}\nqueues:\n  q:\n    run_time_max: 1:30")
+    assert from_queue("q").time == from_queue("q", time="1:30").time == seconds
+
+
 def test_the_search_order(queue_file, tmp_path, monkeypatch):
     folders = [tmp_path / "etc", Path.home() / ".queues", Path.cwd() / ".queues", tmp_path / "named"]
     (Path.cwd() / "deeper").mkdir()
