@@ -12,7 +12,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from managers.launch import ManagerError, Request
 from managers.script import NO_FOLDER, NO_INTERPRETER, NUMBERED_LINES, SETUP_FAILED
-from managers.units import warning_time
+from managers.units import mebibytes, warning_time
 
 if TYPE_CHECKING:
     from managers.hpcpack.manager import HPCPackManager
@@ -61,7 +61,7 @@ def job_xml(manager: "HPCPackManager", name: str, count: int, folder: str, max_r
         FailOnTaskFailure="false",
         NodeGroups=manager.partition,
         Project=manager.account,
-        EstimatedProcessMemory=manager.memory and math.ceil(manager.memory / (1 << 20)),
+        EstimatedProcessMemory=manager.memory and mebibytes(manager.memory),
     )
     SubElement(job, "Dependencies")
     SubElement(job, "Tasks").extend(

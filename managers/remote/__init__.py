@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from managers.base import PathLike
 from managers.launch import ManagerError
-from managers.shell import LoginLost as LoginLost
 from managers.shell import Shell
 
 
