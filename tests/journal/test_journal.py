@@ -267,3 +267,11 @@ def test_a_journal_of_version_1_still_opens(tmp_path):
         assert pmap(noted, SAMPLE_ITEMS, journal=folder) == [{"item": n} for n in range(len(SAMPLE_ITEMS))]
         assert pmap(noted, "ab", [1, 2], journal=folder, seed=5) == ["a", "bb"]
     assert not ran
+
+
+def test_options_of_the_wrong_kind_are_named(cluster, tmp_path):
+    with pytest.raises(TypeError, match="journal takes the path of a folder, not True"):
+        pmap(abs, [1], journal=True)
+    with pytest.raises(TypeError, match="key takes a function"):
+        pmap(abs, [1], journal=tmp_path / "unmade", key="name")
+    assert not (tmp_path / "unmade").exists()

@@ -196,6 +196,8 @@ class Job:
                 ) from None
 
     def _wait(self, timeout: float | None, progress: bool | str) -> Look:
+        if timeout is not None and not hasattr(timeout, "__float__"):
+            raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
         with contextlib.closing(Commentary(progress)) as commentary:
             for look in self._store.looks(self.name, math.inf if timeout is None else timeout):
                 status = look.status

@@ -36,6 +36,10 @@ class MapJournal:
         key: Callable[..., Any] | None,
         seed: int | None,
     ) -> None:
+        if not isinstance(folder, str | os.PathLike):
+            raise TypeError(f"journal takes the path of a folder, not {folder!r}")
+        if key is not None and not callable(key):
+            raise TypeError(f"key takes a function of an item's arguments, not {key!r}")
         self._folder = os.path.abspath(os.path.expanduser(folder))
         self._star, self._key, self._seed = star, key, seed
         self._about = {"function": keys.function_name(f), "fingerprint": keys.fingerprint(f), "python": values.PYTHON}
