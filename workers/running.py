@@ -1,5 +1,6 @@
 """Running one call, in a runner or in the caller's own thread, and what the call can learn of itself."""
 
+import marshal
 import math
 import pickle
 import signal
@@ -180,9 +181,8 @@ class Running:
         else:
             f = self.load("The function", function)[0]
         if flags & messages.SCALARS and isinstance(arguments, bytes):
-            args, kwargs = pickle.loads(arguments)
-        else:
-            args, kwargs = self.load("An argument", arguments)[0]
+            return f, marshal.loads(arguments), {}
+        args, kwargs = self.load("An argument", arguments)[0]
         return f, args, kwargs
 
     def _dumps_result(self, value: object) -> tuple[int, Payload]:

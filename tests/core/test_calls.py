@@ -208,6 +208,19 @@ def test_no_work_is_stranded_behind_a_slow_call(pair, tmp_path):
     slow.result()
 
 
+def test_a_burst_of_calls_that_were_quick_before_still_reaches_every_worker(cluster, tmp_path):
+    def meet(others):
+        if others:
+            (tmp_path / str(os.getpid())).touch()
+        while len(os.listdir(tmp_path)) < others:
+            time.sleep(0.01)
+
+    for worker in add_workers(4):
+        for _ in range(20):
+            remote_call_fetch(meet, worker, 0)
+    assert not concurrent.futures.wait([remote_call(meet, ANY, 4) for _ in range(60)], timeout=30).not_done
+
+
 def test_a_waiting_call_can_be_cancelled(pair, tmp_path):
     running, release = occupy(2, tmp_path)
     waiting = remote_call(count_run, 2, tmp_path, "cancelled")

@@ -94,11 +94,10 @@ class Machine(RuleBasedStateMachine):
         self.dispatcher.add(self.workers[-1].seat)
         self.next_id += 1
 
-    @rule(target_=st.sampled_from([None, 2, 3, "group-0", frozenset({3, 4})]), count=st.integers(1, 12))
+    @rule(target_=st.sampled_from([None, 2, 3, "group-0", frozenset({3, 4})]), count=st.integers(1, 24))
     def submit(self, target_, count):
-        for _ in range(count):
-            self.tasks.append(Probe(len(self.tasks), target_))
-            self.dispatcher.submit(self.tasks[-1])
+        self.tasks += [Probe(len(self.tasks) + offset, target_) for offset in range(count)]
+        self.dispatcher.submit(*self.tasks[-count:])
 
     @precondition(lambda self: self.workers)
     @rule(index=some, moves=st.lists(st.sampled_from(["step", "step", "deliver"]), min_size=1, max_size=12))

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from workers.wire import handshake
-from workers.wire.codec import Decoder, Encoder, pack
+from workers.wire.codec import Decoder, Encoder, merged, pack
 from workers.wire.frames import CALLS, HEADER, MAX_BODY, SERVICE, FrameReader, ProtocolError, frame
 from workers.wire.handshake import DriverSide, Identity, Refused, WorkerSide
 from workers.wire.parcel import Anchor, Parcel
@@ -46,14 +46,25 @@ def comparable(value):
     return [comparable(member) for member in value] if isinstance(value, list | tuple) else value
 
 
+def one_by_one(batches):
+    return [(lane, comparable(message)) for lane, batch in batches for message in batch]
+
+
 @seeded
-@given(st.lists(batches, max_size=4), cuts, cuts)
+@given(st.lists(batches, max_size=6), cuts, cuts)
 def test_messages_survive_any_cuts_and_a_supervisor_between(sent, first_cuts, second_cuts):
     encoder, between, decoder = Encoder(Ledger()), FrameReader(), Decoder(Ledger())
     stream = b"".join(piece for lane, batch in sent for piece in encoder.encode(lane, batch))
-    passed_on = b"".join(frame(*one) for piece in pieces(stream, first_cuts) for one in between.feed(piece))
+    passed_on = b"".join(merged(whole) for piece in pieces(stream, first_cuts) if (whole := between.feed(piece)))
     received = [batch for piece in pieces(passed_on, second_cuts) for batch in decoder.feed(piece)]
-    assert comparable(received) == comparable(sent)
+    assert one_by_one(received) == one_by_one(sent)
+
+
+def test_a_parcel_that_never_comes_takes_no_earlier_message_with_it():
+    encoder = Encoder(Ledger())
+    heads = [next(iter(encoder.encode(CALLS, [[field]]))) for field in (1, 2, 3, Parcel([memoryview(bytes(99_999))]))]
+    passed_on = merged(FrameReader().feed(memoryview(b"".join(heads))))
+    assert Decoder(Ledger()).feed(memoryview(passed_on)) == [(CALLS, ((1,), (2,), (3,)))]
 
 
 @seeded

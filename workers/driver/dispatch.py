@@ -1,14 +1,15 @@
 """Which worker runs which task, and what becomes of tasks when workers go. No I/O, and one thread.
 
-An idle worker gets one task. A worker that has just answered quickly also gets more of the same function to hold,
-which hides the round trip. If one of them then runs long, its supervisor hands the others back.
+An idle worker gets one task, unless they come in a burst. A worker that has just answered quickly also gets more of
+the same function to hold, which hides the round trip. If one of them then runs long, its supervisor hands the others
+back.
 """
 
 import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from workers.context import MAX_REQUEUES, MAX_STRIKES, Fault, Target, Task
@@ -17,12 +18,17 @@ from workers.running import requeued_too_often
 from workers.wire import messages
 from workers.wire.parcel import Payload
 
-_MAX_HELD = 512
+_MAX_HELD = 1024
 _MAX_HELD_BYTES = 512 << 10
 _BATCH_SECONDS = 0.008
 _PATIENCE = 3.0
 """In batch lengths: how long a call may keep work waiting behind it."""
 _MAX_ROUND_TRIP = 0.25
+_OVERHEAD = 1e-6
+_BURST = 16
+"""When more tasks than this come at once, even an idle worker may get several."""
+_SHORTEST_WORTHWHILE = 0.001
+"""Less work than this costs more to spread over workers than to leave with one."""
 
 
 class Seat:
@@ -75,12 +81,10 @@ class Dispatcher:
 
     # From callers
 
-    def submit(self, task: Task) -> None:
-        task.order = next(self._order)
-        if (queue := self.queues.get(task.target)) is not None:
-            queue.append(task)
-        else:
-            self._enqueue([task], front=False)
+    def submit(self, *tasks: Task) -> None:
+        for task in tasks:
+            task.order = next(self._order)
+        self._enqueue(tasks, front=False, ahead=len(tasks) > _BURST)
 
     def withdraw(self, task: Task) -> Seat | None:
         """Fails a waiting task. For one that has been sent, returns the seat that must interrupt it."""
@@ -171,7 +175,7 @@ class Dispatcher:
         seat.closed = why
         self.idle.pop(seat.id, None)
         own, seat.own = seat.own, deque()
-        self._enqueue(list(own), front=False)
+        self._enqueue(own, front=False)
         self.fill(seat)
 
     def remove(self, seat: Seat, error: Callable[[], Exception], fault: Fault) -> None:
@@ -200,8 +204,8 @@ class Dispatcher:
         while len(flights) < room and (queue := seat.setup or seat.own or self._oldest_queue(seat)):
             target = queue[0].target
             shared = queue is not seat.own and queue is not seat.setup
-            if shared:  # leave the others their share
-                room = min(room, len(flights) + math.ceil(len(queue) / len(self.seats)))
+            if shared and room > 1:
+                room = min(room, len(flights) + self._share(seat, queue))
             room = self._take(seat, queue, room, sending)
             if shared and not queue:
                 del self.queues[target]
@@ -226,13 +230,20 @@ class Dispatcher:
         batch_seconds = seat.batch_seconds
         if seat.pace > 2 * batch_seconds:
             return 1
-        return min(_MAX_HELD, 2 + int(batch_seconds / (seat.pace + 1e-6)))
+        return min(_MAX_HELD, 2 + int(batch_seconds / (seat.pace + _OVERHEAD)))
+
+    def _share(self, seat: Seat, queue: deque[Task]) -> int:
+        """How much of a pool's queue one seat may take, which leaves the others theirs."""
+        even = math.ceil(len(queue) / len(self.seats))
+        if queue[0].flags & messages.BATCH:  # a map has sized these itself
+            return even
+        return max(even, int(_SHORTEST_WORTHWHILE / (seat.pace + _OVERHEAD)))
 
     def _take(self, seat: Seat, queue: deque[Task], room: int, sending: list[Any]) -> int:
         """Move tasks from the queue to the seat. Returns the room, which is less if one could not be held."""
         flights, epoch = seat.flights, seat.epoch
         patience = _PATIENCE * seat.batch_seconds
-        held = len(flights)
+        held, previous = len(flights), None
         while queue and held < room:
             task = queue[0]
             function, arguments = task.function, task.arguments
@@ -254,7 +265,9 @@ class Dispatcher:
             limit = patience if room > 1 or task.size > 1 else 0
             if not limit:
                 seat.solo_ticket = ticket
-            sending.append((ticket, epoch, function, arguments, task.flags, task.timeout, limit, task.checkpoint))
+            if_new = None if function is previous else function
+            sending.append((ticket, epoch, if_new, arguments, task.flags, task.timeout, limit, task.checkpoint))
+            previous = function
         return room
 
     def _oldest_queue(self, seat: Seat) -> deque[Task] | None:
@@ -266,22 +279,24 @@ class Dispatcher:
 
     # Queueing
 
-    def _enqueue(self, tasks: list[Task], *, front: bool) -> None:
+    def _enqueue(self, tasks: Sequence[Task], *, front: bool, ahead: bool = False) -> None:
+        passed_over = () if front else tuple(self.queues)  # no idle seat serves these
         for task in reversed(tasks) if front else tasks:
             target = task.target
             if type(target) is not int:
-                queue = self.queues.setdefault(target, deque())
+                if (queue := self.queues.get(target)) is None:
+                    queue = self.queues[target] = deque()
             elif (seat := self.seats.get(target)) is not None and seat.closed is None:
                 queue = seat.own
             else:
                 error = WorkerLost(seat.closed) if seat else self._hopeless(target)
                 task.failed(error or WorkerLost(f"Worker {target} is gone."), Fault.FINAL, -1)
                 continue
-            (queue.appendleft if front else queue.append)(task)
-        for target in {task.target for task in tasks}:
-            self._offer(target)
+            queue.appendleft(task) if front else queue.append(task)
+        for target in {task.target for task in tasks}.difference(passed_over):
+            self._offer(target, ahead=ahead)
 
-    def _offer(self, target: Target) -> None:
+    def _offer(self, target: Target, *, ahead: bool = False) -> None:
         if type(target) is int:
             if (pinned := self.seats.get(target)) is not None and pinned.own and not pinned.flights:
                 self.fill(pinned, ahead=False)
@@ -290,7 +305,7 @@ class Dispatcher:
             seat = next((seat for seat in self.idle.values() if seat.serves(target)), None)
             if seat is None:
                 break
-            self.fill(seat, ahead=False)
+            self.fill(seat, ahead=ahead)
         if target in self.queues and not any(self.members(target)) and self._hopeless(target):
             for task in self.queues.pop(target):
                 task.failed(self._hopeless(target) or WorkerLost("No worker is left."), Fault.FINAL, -1)

@@ -34,6 +34,7 @@ from workers.wire.by_value import Home
 from workers.wire.parcel import Parcel
 
 _CHECKS_PER_LIVENESS = 4
+_FULL_INBOX = 512
 _FULL_LOGS_KEPT = 32
 """Of workers that are gone. Older ones keep only their last few lines."""
 
@@ -103,6 +104,8 @@ class Hub(Context):
             if not self._waking:
                 self._waking = True
                 self._wake.send(b"!")
+            elif len(self._inbox) == _FULL_INBOX:  # or the workers would idle until the caller has submitted all
+                self.io.make_way()
         except OSError:  # closed by another thread meanwhile
             self._fail_inbox()
         except BaseException:
@@ -226,14 +229,14 @@ class Hub(Context):
         except BlockingIOError:
             pass
         self._waking = False
-        while self._inbox:
-            self.route(self._inbox.popleft())
+        if self._inbox:
+            self.route(*[self._inbox.popleft() for _ in range(len(self._inbox))])
 
-    def route(self, task: Task) -> None:
-        if self._runs_here(task):
-            in_background(self._run_here, task)
-        else:
-            self.dispatcher.submit(task)
+    def route(self, *tasks: Task) -> None:
+        for_workers = []
+        for task in tasks:
+            in_background(self._run_here, task) if self._runs_here(task) else for_workers.append(task)
+        self.dispatcher.submit(*for_workers)
 
     def stop(self, task: Task) -> None:
         self._take_inbox()

@@ -11,7 +11,7 @@ import time
 import traceback
 import types
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from workers import running
 from workers.board import (
@@ -117,18 +117,20 @@ class _Runner:
     def _run_all(self, batches: list[tuple[int, Sequence[Message]]], line: socket.socket | None) -> None:
         cells = self._cells
         for _, calls in batches:
+            function = None
             for call in calls:
+                function = call[2] or function
                 if call[0] < cells[CLAIMED]:  # it was handed back, and a later call has come the other way
                     continue
                 drains = cells[DRAINS]
-                reply = self._encoder.encode(CALLS, (self._run(call),))
+                reply = self._encoder.encode(CALLS, (self._run(call, function),))
                 # A result must not overtake what the supervisor has had to say: output, a hand-back, a warning.
                 unremarked = line is not None and (cells[DRAINS], cells[EPOCH], cells[WARNED]) == (drains, call[1], 0)
                 for piece in reply:
                     (line if line is not None and unremarked else self._socket).sendall(piece)
 
-    def _run(self, message: Message) -> Sequence[object]:
-        ticket, epoch, function, arguments, flags, timeout, patience, checkpoint = message
+    def _run(self, message: Message, function: Any) -> Sequence[object]:
+        ticket, epoch, _, arguments, flags, timeout, patience, checkpoint = message
         cells, call = self._cells, self._call
         cells[CLAIMED] = ticket
         if cells[EPOCH] != epoch:

@@ -20,7 +20,7 @@ from workers.node.spawning import Exit
 from workers.node.system import capture, family, process, signals
 from workers.node.watchdog import GRACE, Watchdog
 from workers.wire import messages
-from workers.wire.codec import pack, unpack
+from workers.wire.codec import merged, pack, unpack
 from workers.wire.frames import CALLS, CONTROL, LANE_MASK, SERVICE, FrameReader, frame
 
 _TIDY_EXIT_SECONDS = 1.0
@@ -89,7 +89,7 @@ class Supervisor:
         def from_runner(data: memoryview) -> None:
             # Only whole frames go up, so that others can go between them, and a dying runner tears none.
             if whole := frames.feed(data):
-                self._link.write(b"".join([frame(tag, body) for tag, body in whole]))
+                self._link.write(merged(whole))
             if self._link.congested:
                 self._balance()
             if not self._watchdog.alert:

@@ -1,8 +1,8 @@
 """Packing a call and unpacking its outcome, with errors that say which part was at fault."""
 
 import contextlib
+import marshal
 import math
-import pickle
 from collections.abc import Callable
 from typing import Any
 
@@ -25,7 +25,7 @@ def pack_call(
         raise payload_error(f"The function {name_of(f)}, or something that it uses,", "pickled", error) from error
     flags = messages.STABLE if stable else 0
     if not kwargs and pickling.SCALARS.issuperset(map(type, args)):
-        return function, pickle.dumps((args, kwargs), pickling.PROTOCOL), flags | messages.SCALARS
+        return function, marshal.dumps(args), flags | messages.SCALARS
     try:
         arguments = pickling.dumps((args, kwargs), snapshot=snapshot)
     except Exception as error:

@@ -1,5 +1,7 @@
 """Messages to frames and back. A message is a tuple of msgpack values, payloads, anchors and frozensets."""
 
+import itertools
+import struct
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
@@ -13,6 +15,7 @@ Message = Sequence[Any]
 CHUNK_SIZE = 1 << 20
 _JOINED_BELOW = 64 << 10
 _PARCEL, _ANCHOR, _SET = range(3)
+_ARRAY_OF_ONE, _LONG_ARRAY, _ARRAY_HEADER = 0x91, 0xDD, struct.Struct("!BI")  # as msgpack writes them
 _TEXT_ERRORS = "surrogatepass"  # file names and exception texts may hold lone surrogates
 _SMALL_BUFFER = {"buf_size": 1024} if msgpack.version >= (1, 1) else {}  # it grows, and the driver has one per worker
 
@@ -34,6 +37,28 @@ def unpack(body: bytes | memoryview, **options: Any) -> Any:
         return msgpack.unpackb(body, use_list=False, unicode_errors=_TEXT_ERRORS, **options)
     except (ValueError, TypeError, LookupError, OverflowError, OSError, MemoryError) as error:
         raise ProtocolError(f"an envelope cannot be read: {error!r}") from error
+
+
+def merged(frames: Sequence[tuple[int, memoryview]]) -> bytes:
+    """One lane's frames as bytes again, with runs of single messages in one envelope, which is quicker to read."""
+    pieces: list[bytes] = []
+    run: list[memoryview] = []
+    for (tag, body), (next_tag, _) in itertools.pairwise(frames):
+        # An envelope that chunks may follow stays apart: if they never come, it is dropped whole.
+        if tag == next_tag and not tag & CHUNK and body[0] == _ARRAY_OF_ONE:
+            run.append(body[1:])
+            continue
+        if run:
+            pieces.append(_envelope(tag, run))
+            run = []
+        pieces.append(frame(tag, body))
+    if run:
+        pieces.append(_envelope(frames[-1][0], run))
+    return b"".join([*pieces, frame(*frames[-1])])
+
+
+def _envelope(lane: int, packed_messages: list[memoryview]) -> bytes:
+    return frame(lane, b"".join([_ARRAY_HEADER.pack(_LONG_ARRAY, len(packed_messages)), *packed_messages]))
 
 
 class Encoder:

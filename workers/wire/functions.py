@@ -17,6 +17,7 @@ from workers.wire.pickling import ATOMS, dumps_any
 _CACHE_SIZE = 256
 _UNSET = object()
 _Function = types.FunctionType
+_CACHEABLE = (_Function, types.BuiltinFunctionType, type)
 
 
 class _Entry(NamedTuple):
@@ -30,7 +31,7 @@ _cache: dict[object, _Entry] = {}
 
 def dumps_function(function: Callable[..., Any]) -> tuple[Payload, bool]:
     """Returns the payload, and whether the function is stable."""
-    cacheable = type(function) in (_Function, types.BuiltinFunctionType, type)
+    cacheable = type(function) in _CACHEABLE
     if cacheable and (entry := _cache.get(function)) is not None and _unchanged(entry):
         return entry.payload, True
     entry = _Entry(b"", [], [])

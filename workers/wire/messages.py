@@ -22,9 +22,10 @@ DRAINING: Final = 14  # (cause, whether the deadline caused it, whether it must 
 GOODBYE: Final = 15  # (cause, whether the running call may be to blame)
 
 # CALLS lane, driver to runner: (ticket, epoch, function, arguments, flags, timeout, patience, checkpoint)
+# A function of None is that of the call before it in the envelope.
 STABLE: Final = 1  # flag: the loaded function may be kept for the next call with the same bytes
 BATCH: Final = 2  # flag: the function runs map items, and times them itself
-SCALARS: Final = 4  # flag: the arguments are a few built-in scalars, which plain pickle loads
+SCALARS: Final = 4  # flag: the arguments are a tuple of built-in scalars, marshalled, which is quicker than pickled
 
 # CALLS lane, runner to driver: (ticket, outcome, payload, seconds, peak memory or 0)
 PLAIN: Final = 0  # a small value of built-in types: loading it is quick and runs no user code
