@@ -1,6 +1,5 @@
 """Addresses as text, and the line with which a worker asks to be dialled."""
 
-import json
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -36,7 +35,7 @@ def format_address(endpoints: Iterable[Endpoint]) -> str:
 
 
 def announcement(endpoints: Iterable[Endpoint]) -> str:
-    return _ANNOUNCEMENT + json.dumps(format_address(endpoints))
+    return f'{_ANNOUNCEMENT}"{format_address(endpoints)}"'
 
 
 def find_announcements(output: str) -> set[str]:

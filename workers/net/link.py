@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
 from workers.wire.frames import ProtocolError
+from workers.wire.parcel import read_buffer
 
 HANDSHAKE_BYTES = 64 << 10
 """A peer that sends more than this before it is trusted is dropped."""
@@ -39,7 +40,7 @@ class Link(asyncio.BufferedProtocol):
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport
         self.socket: socket.socket
-        self._buffer = _scratch.view = _scratch.view or memoryview(bytearray(512 << 10))
+        self._buffer = _scratch.view = _scratch.view or read_buffer(512 << 10)
         self._receiver: Callable[[memoryview], None] = self._hold
         self._held = bytearray()
         self._arrived = asyncio.Event()

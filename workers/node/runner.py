@@ -34,6 +34,7 @@ from workers.wire import messages, pickling
 from workers.wire.by_value import Namespace
 from workers.wire.codec import Decoder, Encoder, Message
 from workers.wire.frames import CALLS
+from workers.wire.parcel import read_buffer
 
 _MEASURED_FROM = 0.001
 """A call shorter than this cannot have moved the peak memory by much."""
@@ -85,7 +86,7 @@ class _Runner:
         self._call = running.process_call = RunnerCall(context, self._cells, pickling.namespace)
         self._encoder = Encoder(context.ledger)
         self._decoder, self._direct_decoder = Decoder(context.ledger), Decoder(context.ledger)
-        self._buffer = memoryview(bytearray(256 << 10))
+        self._buffer = read_buffer(256 << 10)
         self._reinstall_interrupt = signals.install(self._call)
         inside.in_forked_children(self._disown)
 

@@ -21,7 +21,7 @@ from workers.wire.by_value import Namespace
 from workers.wire.codec import Decoder, Encoder, Message
 from workers.wire.failures import payload_error
 from workers.wire.frames import SERVICE
-from workers.wire.parcel import Payload
+from workers.wire.parcel import Payload, read_buffer
 
 
 class RunnerContext(Context):
@@ -90,7 +90,7 @@ class RunnerContext(Context):
 
     def _read(self) -> None:
         decoder = Decoder(self.ledger)
-        buffer = memoryview(bytearray(128 << 10))
+        buffer = read_buffer(128 << 10)
         try:
             while size := self._socket.recv_into(buffer):
                 self._handle(decoder.feed(buffer[:size]))

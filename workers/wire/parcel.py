@@ -44,13 +44,22 @@ def allocate(size: int) -> memoryview:
     """Writable memory. Large blocks are mapped: nothing fills them under the GIL, and freeing returns them at once."""
     if size < _MAPPED_FROM:
         return memoryview(bytearray(size))
-    if sys.platform == "win32":
-        return memoryview(mmap.mmap(-1, size))
-    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    block = _mapped(size)
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             block.madvise(mmap.MADV_HUGEPAGE)  # page faults cost more than the copy itself
     return memoryview(block)
+
+
+def read_buffer(size: int) -> memoryview:
+    """Only the pages that a read reaches cost time and memory, and most reads are small."""
+    return memoryview(_mapped(size))
+
+
+def _mapped(size: int) -> mmap.mmap:
+    if sys.platform == "win32":
+        return mmap.mmap(-1, size)
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
 
 
 def copy_of(source: memoryview) -> memoryview:

@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 import time
-from pathlib import Path
 from typing import Any, NamedTuple
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -62,7 +61,7 @@ def _children(pid: int) -> list[int]:
     with contextlib.suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
             with contextlib.suppress(OSError):
-                children += map(int, Path(f"/proc/{pid}/task/{thread}/children").read_bytes().split())
+                children += map(int, _contents(f"/proc/{pid}/task/{thread}/children").split())
     return children
 
 
@@ -74,15 +73,15 @@ def is_stopped(pid: int) -> bool:
 
 def out_of_memory_kills() -> int:
     """How many processes this machine's kernel has killed for lack of memory."""
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/vmstat").read_text().splitlines():
-            if line.startswith("oom_kill "):
-                return int(line.split()[1])
+    with contextlib.suppress(OSError, ValueError):
+        return int(_contents("/proc/vmstat").partition(b"\noom_kill ")[2].partition(b"\n")[0])
     return 0
 
 
 def memory_limit() -> int | None:
     """The tightest limit of this process's control groups."""
+    from pathlib import Path
+
     limits = []
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
@@ -95,12 +94,16 @@ def memory_limit() -> int | None:
     return min((limit for limit in limits if limit < 1 << 60), default=None)
 
 
+def _contents(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
+
+
 def _read(pid: int) -> _Member | None:
     if sys.platform != "linux":
         return None
     try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
+        fields = _contents(f"/proc/{pid}/stat").rpartition(b")")[2].split()
         started = int(fields[19]) / os.sysconf("SC_CLK_TCK")
     except (OSError, IndexError):
         return None

@@ -10,7 +10,6 @@ import mmap
 import os
 import signal
 import socket
-import tempfile
 import time
 from collections.abc import Callable
 
@@ -28,6 +27,8 @@ class SharedBoard:
         if sys.platform == "linux" and hasattr(os, "memfd_create"):
             self.descriptor = os.memfd_create("workers-board")
         else:
+            import tempfile
+
             with tempfile.TemporaryFile() as file:
                 self.descriptor = os.dup(file.fileno())
         os.ftruncate(self.descriptor, board.SIZE)
