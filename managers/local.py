@@ -57,7 +57,7 @@ class LocalManager(ClusterManager):
         self.python = self.python or sys.executable
         if os.path.dirname(self.python):
             self.python = os.path.abspath(os.path.expanduser(self.python))
-        self._ranks_in_use: set[int] = set()
+        self._rank_holders: dict[int, str] = {}
 
     def launch(self, request: Request) -> Sequence[Launch]:
         count = request.count or self.n or 1
@@ -74,16 +74,20 @@ class LocalManager(ClusterManager):
 
     def _start(self, request: Request, count: int) -> Launch:
         job_id = f"local-{next(_job_numbers)}"
-        rank = next(rank for rank in itertools.count() if rank not in self._ranks_in_use)
+        # Taken in one step, since launches may overlap.
+        rank = next(rank for rank in itertools.count() if self._rank_holders.setdefault(rank, job_id) == job_id)
         env = {"WORKERS_COUNT": str(count), "WORKERS_JOB": job_id, "WORKERS_CPUS": "1", "WORKERS_LOCAL_RANK": str(rank)}
         deadline = math.inf
         if self.time:
             deadline = time.time() + self.time
             env["WORKERS_DEADLINE"] = str(deadline)
             env["WORKERS_WARN_BEFORE"] = str(warning_time(self.time, self.warn_before))
-        argv = [self.python or sys.executable, *request.args, request.listen()]
-        process = self._run(argv, env, request.secret)
-        self._ranks_in_use.add(rank)
+        try:
+            argv = [self.python or sys.executable, *request.args, request.listen()]
+            process = self._run(argv, env, request.secret)
+        except BaseException:
+            del self._rank_holders[rank]
+            raise
         return _LocalLaunch(self, process, job_id, count, shlex.join(argv), deadline, rank)
 
     def _run(self, argv: list[str], env: dict[str, str], secret: str) -> Process:
@@ -133,7 +137,7 @@ class _LocalLaunch(Launch):
         self._ending = self._ending or ending
         if not self._released:
             self._released = True
-            self._manager._ranks_in_use.discard(self._rank)
+            self._manager._rank_holders.pop(self._rank, None)
 
 
 def _usable_cpus() -> int:

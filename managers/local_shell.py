@@ -28,16 +28,17 @@ class LocalShell(Shell):
             child = _spawn(argv, env, stderr=subprocess.PIPE)
         except OSError as error:
             return Completed(tuple(argv), 127, "", f"{argv[0]}: {error.strerror}")
-        code = None
+        code, heard_out = None, False
         try:
             out, err = child.communicate(_encode(stdin), timeout)
-            code = child.returncode
+            code, heard_out = child.returncode, True
         except subprocess.TimeoutExpired as late:
             out, err = late.stdout or b"", late.stderr or b""
+            code = child.poll()  # it may have ended in time, leaving a daemon that holds its output open
         finally:
-            if code is None and sys.platform == "win32":
+            if not heard_out and sys.platform == "win32":
                 out, err = _kill_and_collect(child)
-            elif code is None:
+            elif not heard_out:
                 with child:
                     _signal_group(child, force=True)
         return Completed(tuple(argv), code, _decode(out), _decode(err))

@@ -15,7 +15,7 @@ DEADLINE: Final = 4  # monotonic time at which the call or item has run too long
 OVERRUN_AT: Final = 5  # monotonic time from which work behind this call should be handed back; 0 for never
 BEGAN_AT: Final = 6  # monotonic time
 IDLE_AFTER: Final = 7  # the bytes it had received when it last ran out of work
-ON_DIRECT_LINE: Final = 8  # 1 while it deals with what came past the supervisor
+ON_DIRECT_LINE: Final = 8  # 1 while it runs a call that came past the supervisor
 
 # Written by the supervisor
 EPOCH: Final = 9

@@ -29,6 +29,7 @@ def add_workers(
 
     Raises:
         LaunchError: too few workers can come, or `timeout` passed. The launch is cancelled, as it is on Ctrl-C.
+        TypeError, ValueError: an argument makes no sense. Nothing has been started.
         WorkersError: called on a worker.
     """
     from workers.driver import group

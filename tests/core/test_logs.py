@@ -26,6 +26,17 @@ def test_all_output_is_captured_and_echoed_with_the_id(pair, capsys):
     assert worker_logs(3) == future.logs
 
 
+def test_a_call_that_closes_its_output_does_not_silence_the_next(pair):
+    def report(text):
+        with sys.stdout as file:
+            print(text, file=file)
+
+    for text in ("first", "second"):
+        future = remote_call(report, 2, text)
+        future.result()
+        assert future.logs == f"{text}\n"
+
+
 def test_output_is_live(pair, tmp_path):
     future = remote_call(lambda: print("early") or until_exists(tmp_path / "go"), 2)
     wait_until(lambda: future.logs == "early\n")

@@ -12,6 +12,12 @@ def test_a_command_that_takes_too_long_is_ended_with_its_children():
     wait_until(lambda: not alive(int(done.stdout)))
 
 
+def test_a_command_that_ended_in_time_keeps_its_answer_though_a_child_holds_its_output():
+    done = open_shell().run(["sh", "-c", "sleep 300 & echo $!; exit 4"], timeout=2)
+    assert done.code == 4
+    wait_until(lambda: not alive(int(done.stdout)))
+
+
 def test_a_missing_program_and_a_removed_variable():
     assert open_shell().run(["no-such-program"]).code == 127
     assert open_shell().run(["sh", "-c", 'echo "$A${HOME-gone}"'], env={"A": "a", "HOME": None}).stdout == "agone\n"

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from workers.context import Fault, Task
-from workers.driver.dispatch import Dispatcher, Seat
+from workers.driver.dispatch import Dispatcher
+from workers.driver.seat import Seat
 from workers.errors import WorkerLost
 from workers.wire import messages
 

@@ -6,67 +6,22 @@ back.
 """
 
 import itertools
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from workers.context import MAX_REQUEUES, MAX_STRIKES, Fault, Target, Task
+from workers.driver.seat import Seat
 from workers.errors import RemoteError, WorkerLost
 from workers.running import requeued_too_often
 from workers.wire import messages
-from workers.wire.parcel import Payload
 
-_MAX_HELD = 1024
 _MAX_HELD_BYTES = 512 << 10
-_BATCH_SECONDS = 0.008
 _PATIENCE = 3.0
 """In batch lengths: how long a call may keep work waiting behind it."""
-_MAX_ROUND_TRIP = 0.25
-_OVERHEAD = 1e-6
 _BURST = 16
 """When more tasks than this come at once, even an idle worker may get several."""
-_SHORTEST_WORTHWHILE = 0.001
-"""Less work than this costs more to spread over workers than to leave with one."""
-
-
-class Seat:
-    """A worker, as far as dispatch goes."""
-
-    def __init__(self, worker_id: int, group: str, send: Callable[[list[Any]], None], drained: Callable[[], None]):
-        self.id = worker_id
-        self.group = group
-        self.send = send
-        self.drained = drained
-        """Called when a closed seat has nothing left to run."""
-        self.flights: dict[int, Task] = {}
-        """Sent and not yet answered, by ticket, oldest first."""
-        self.setup: deque[Task] = deque()
-        """Goes before all else, one at a time."""
-        self.own: deque[Task] = deque()
-        self.closed: str | None = None
-        """Why it takes no new work."""
-        self.paused = False
-        self.epoch = 0
-        self.last_ticket = 0
-        self.last_function: Payload | None = None
-        self.pace = 0.0
-        """How long calls of `last_function` have lately taken."""
-        self.round_trip = _MAX_ROUND_TRIP
-        self.solo_ticket = 0
-        """The last that was sent with no limit on patience. Nothing may wait behind it: nobody would hand that back."""
-        self.lone_ticket = 0
-        self.lone_sent_at = 0.0
-        self.idle_since = time.monotonic()
-        self.deaths_on_arrival = 0
-
-    def serves(self, target: Target) -> bool:
-        return target is None or (self.id in target if type(target) is frozenset else target in (self.id, self.group))
-
-    @property
-    def batch_seconds(self) -> float:
-        return max(_BATCH_SECONDS, 2 * self.round_trip)
 
 
 class Dispatcher:
@@ -128,12 +83,7 @@ class Dispatcher:
         if (task := seat.flights.pop(ticket, None)) is None:
             return
         task.seat = None
-        if ticket == seat.lone_ticket:
-            seat.round_trip = min(seat.round_trip, max(0.0, time.monotonic() - seat.lone_sent_at - seconds))
-        if task.function == seat.last_function:
-            seat.pace = seconds if seconds > seat.pace else 0.75 * seat.pace + 0.25 * seconds
-        else:
-            seat.last_function, seat.pace = task.function, seconds
+        seat.timed(task, seconds)
         if outcome == messages.REQUEUED:
             self._run_again(seat, task)
         else:
@@ -199,17 +149,17 @@ class Dispatcher:
             if not flights:
                 seat.drained()
             return
-        room = self._room(seat) if ahead and not seat.setup else 1
+        room = seat.room() if ahead and not seat.setup else 1
         sending: list[Any] = []
         while len(flights) < room and (queue := seat.setup or seat.own or self._oldest_queue(seat)):
             target = queue[0].target
             shared = queue is not seat.own and queue is not seat.setup
             if shared and room > 1:
-                room = min(room, len(flights) + self._share(seat, queue))
+                room = min(room, len(flights) + seat.share(queue, len(self.seats)))
             room = self._take(seat, queue, room, sending)
             if shared and not queue:
                 del self.queues[target]
-                room = self._room(seat) if not flights and ahead else min(room, len(flights) or 1)
+                room = seat.room() if not flights and ahead else min(room, len(flights) or 1)
         if sending:
             self.idle.pop(seat.id, None)
             if len(flights) == 1:
@@ -217,27 +167,6 @@ class Dispatcher:
             seat.send(sending)
         elif not flights and seat.id not in self.idle:
             self.idle[seat.id], seat.idle_since = seat, time.monotonic()
-
-    def _room(self, seat: Seat) -> int:
-        if seat.last_function is None:
-            return 1
-        if seat.flights:
-            oldest = next(iter(seat.flights.values()))
-            if oldest.epoch != seat.epoch or oldest.alone or oldest.function != seat.last_function:
-                return 1
-            if oldest.ticket == seat.solo_ticket:
-                return 1
-        batch_seconds = seat.batch_seconds
-        if seat.pace > 2 * batch_seconds:
-            return 1
-        return min(_MAX_HELD, 2 + int(batch_seconds / (seat.pace + _OVERHEAD)))
-
-    def _share(self, seat: Seat, queue: deque[Task]) -> int:
-        """How much of a pool's queue one seat may take, which leaves the others theirs."""
-        even = math.ceil(len(queue) / len(self.seats))
-        if queue[0].flags & messages.BATCH:  # a map has sized these itself
-            return even
-        return max(even, int(_SHORTEST_WORTHWHILE / (seat.pace + _OVERHEAD)))
 
     def _take(self, seat: Seat, queue: deque[Task], room: int, sending: list[Any]) -> int:
         """Move tasks from the queue to the seat. Returns the room, which is less if one could not be held."""

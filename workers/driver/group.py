@@ -46,6 +46,7 @@ class WorkerGroup(WorkerPool):
         """Grow or shrink to `n` workers, without waiting, and stop adapting. Busy workers finish their call first.
 
         Raises:
+            TypeError, ValueError: `n` is not a whole number from 0 up.
             WorkersError: the group is closed, or its workers are started by hand.
         """
         whole_number("n", n, least=0)

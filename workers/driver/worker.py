@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from managers.launch import Ending, State, Status
 from workers.context import Fault
 from workers.driver.direct_line import DirectLine
-from workers.driver.dispatch import Seat
 from workers.driver.holdings import Holdings
 from workers.driver.job import Job
 from workers.driver.logs import WorkerOutput, notify
+from workers.driver.seat import Seat
 from workers.driver.service_line import ServiceLine
 from workers.errors import CallTimeout, WorkerLost
 from workers.net.link import Link

@@ -10,8 +10,8 @@ import sys
 import time
 import traceback
 import types
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn, TextIO
 
 from workers import running
 from workers.board import (
@@ -36,6 +36,7 @@ from workers.wire.codec import Decoder, Encoder, Message
 from workers.wire.frames import CALLS
 from workers.wire.parcel import read_buffer
 
+_OUTPUTS = {"stdout": 1, "stderr": 2}
 _MEASURED_FROM = 0.001
 """A call shorter than this cannot have moved the peak memory by much."""
 
@@ -48,7 +49,8 @@ def main(descriptors: inside.Descriptors) -> NoReturn:
     code = 1
     try:
         cells = inside.take(descriptors)
-        _open_streams()
+        _empty_the_input()
+        faulthandler.enable(2, all_threads=False)
         atexit._clear()  # any inherited ones are the supervisor's
         _Runner(descriptors, cells).serve()
         atexit._run_exitfuncs()
@@ -60,15 +62,17 @@ def main(descriptors: inside.Descriptors) -> NoReturn:
         os._exit(code)
 
 
-def _open_streams() -> None:
+def _empty_the_input() -> None:
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
-    sys.stdout, sys.stderr = (
-        open(descriptor, "w", 1, "utf-8", "backslashreplace", newline="\n", closefd=False)  # noqa: SIM115
-        for descriptor in (1, 2)
-    )
-    faulthandler.enable(2, all_threads=False)
+
+
+def _open_output(name: str) -> TextIO:
+    descriptor = _OUTPUTS[name]
+    stream = open(descriptor, "w", 1, "utf-8", "backslashreplace", newline="\n", closefd=False)  # noqa: SIM115
+    setattr(sys, name, stream)
+    return stream
 
 
 class _Runner:
@@ -76,7 +80,7 @@ class _Runner:
         self._cells = cells
         self._socket = socket.socket(fileno=descriptors.calls)
         self._barrier = capture.OutputBarrier(self._cells, (descriptors.stdout_read, descriptors.stderr_read))
-        self._streams = (sys.stdout, sys.stderr)
+        self._streams = [_open_output(name) for name in _OUTPUTS]
         self._original_main = sys.modules["__main__"]  # a forked runner's stack still runs in it
         sys.modules["__main__"] = main_module = types.ModuleType("__main__")
         pickling.namespace = Namespace(vars(main_module))
@@ -94,7 +98,7 @@ class _Runner:
         wait_for_input = inside.input_waiter(self._socket.fileno())
         received = 0
         while size := self._socket.recv_into(self._buffer):
-            self._run_all(self._decoder.feed(self._buffer[:size]), None)
+            self._run_all(self._buffer[:size])
             received += size
             self._cells[IDLE_AFTER] = received
             if self._context.direct_line is None:
@@ -102,33 +106,38 @@ class _Runner:
             else:
                 self._serve_directly(self._context.direct_line)
 
+    def _run_all(self, data: memoryview) -> None:
+        for _, calls in self._decoder.feed(data):
+            function = None
+            for call in calls:
+                function = call[2] or function
+                for piece in self._answer(call, function):
+                    self._socket.sendall(piece)
+
     def _serve_directly(self, line: socket.socket) -> None:
         """Until the supervisor has something to say."""
         wait_for_input = inside.input_waiter(self._socket.fileno(), line.fileno())
         only_the_line = [(line.fileno(), select.POLLIN)]
-        try:
+        with contextlib.suppress(ConnectionError):  # the driver has let go, which the supervisor hears too
             while wait_for_input() == only_the_line:
-                self._cells[ON_DIRECT_LINE] = 1
-                size = line.recv_into(self._buffer)
-                self._run_all(self._direct_decoder.feed(self._buffer[:size]), line)
-                self._cells[ON_DIRECT_LINE] = 0
-        except ConnectionError:  # the driver has let go, which the supervisor hears too
-            self._cells[ON_DIRECT_LINE] = 0
+                self._run_directly(self._buffer[: line.recv_into(self._buffer)], line)
 
-    def _run_all(self, batches: list[tuple[int, Sequence[Message]]], line: socket.socket | None) -> None:
+    def _run_directly(self, data: memoryview, line: socket.socket) -> None:
         cells = self._cells
-        for _, calls in batches:
-            function = None
-            for call in calls:
-                function = call[2] or function
-                if call[0] < cells[CLAIMED]:  # it was handed back, and a later call has come the other way
-                    continue
-                drains = cells[DRAINS]
-                reply = self._encoder.encode(CALLS, (self._run(call, function),))
-                # A result must not overtake what the supervisor has had to say: output, a hand-back, a warning.
-                unremarked = line is not None and (cells[DRAINS], cells[EPOCH], cells[WARNED]) == (drains, call[1], 0)
-                for piece in reply:
-                    (line if line is not None and unremarked else self._socket).sendall(piece)
+        for _, (call,) in self._direct_decoder.feed(data):
+            undisturbed = cells[DRAINS], call[1], 0
+            cells[ON_DIRECT_LINE] = 1
+            answer = self._answer(call, call[2])
+            cells[ON_DIRECT_LINE] = 0
+            # A result must not overtake what the supervisor has had to say: output, a hand-back, a warning.
+            way_back = line if (cells[DRAINS], cells[EPOCH], cells[WARNED]) == undisturbed else self._socket
+            for piece in answer:
+                way_back.sendall(piece)
+
+    def _answer(self, call: Message, function: Any) -> Iterable[bytes | memoryview]:
+        if call[0] < self._cells[CLAIMED]:  # it was handed back, and a later call has come the other way
+            return ()
+        return self._encoder.encode(CALLS, (self._run(call, function),))
 
     def _run(self, message: Message, function: Any) -> Sequence[object]:
         ticket, epoch, _, arguments, flags, timeout, patience, checkpoint = message
@@ -147,13 +156,20 @@ class _Runner:
         if call.timed_out:
             family.kill_descendants(os.getppid(), since=cells[BEGAN_AT])
         for stream in self._streams:
-            try:  # noqa: SIM105 - the hot path
+            try:
                 stream.flush()
-            except (OSError, ValueError):  # the call closed it
-                pass
+            except (OSError, ValueError):
+                self._reopen(stream)
         self._barrier.wait()
         peak = inside.peak_memory() if seconds > _MEASURED_FROM else 0
         return ticket, outcome, payload, seconds, peak
+
+    def _reopen(self, stream: TextIO) -> None:
+        """A call has closed it, as `with sys.stdout:` does, and later calls must still be able to print."""
+        for place, name in enumerate(_OUTPUTS):
+            if self._streams[place] is stream and getattr(sys, name, None) is stream:
+                with contextlib.suppress(OSError, ValueError):  # it closed the descriptor too, or took the buffer
+                    self._streams[place] = _open_output(name) if stream.closed else stream
 
     def _disown(self) -> None:
         """A child that a call forks is no worker."""

@@ -24,6 +24,7 @@ def remote_call(
 
     Raises:
         pickle.PicklingError: `f` or an argument cannot be sent. It is also a WorkersError.
+        TypeError, ValueError: `f` is not callable, or `where` or `timeout` makes no sense.
 
     The future raises `f`'s own exception, with the remote traceback as its cause; RemoteError if that exception cannot
     be rebuilt here; CallTimeout; or WorkerLost.
@@ -51,7 +52,10 @@ def remote_call_fetch(
 
 
 def remote_do(f: Callable[..., Any], where: Where, /, *args: Any, timeout: float | None = None, **kwargs: Any) -> None:
-    """Like `remote_call`, but nothing comes back. If the call fails, its error is printed on standard error."""
+    """Like `remote_call`, but nothing comes back. If the call fails, its error is printed on standard error.
+
+    Raises what `remote_call` itself raises.
+    """
     context, target = resolve(where)
     name = name_of(f)
 

@@ -54,6 +54,7 @@ def pmap(
     Raises:
         Exception: the first error of an item: its own, CallTimeout, or WorkerLost if it killed its runner twice or no
             worker is left. Whatever is raised, Ctrl-C included, has `.partial`: the finished results by index.
+        TypeError, ValueError: an option makes no sense. Nothing has been run.
     """
     policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error)
     run = _Run(f, iterables, pool, policy, progress, seed, journal, key)
