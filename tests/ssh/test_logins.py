@@ -120,15 +120,21 @@ def test_proxy_jump_checks_the_jump_host_too(sshd, start_sshd, log_in):
 @pytest.mark.parametrize(
     "lines",
     [
-        ["Port {port} # a comment"],
         ["IdentityFile /nonexistent"],
         ['Match exec "test %n = testhost"', "Port {port}", "Host *", "Port {closed}"],
     ],
-    ids=["comment", "missing key", "match exec"],
+    ids=["missing key", "match exec"],
 )
 def test_openssh_takes_over_where_asyncssh_differs(sshd, lines):
     config = sshd.write_config(*(line.format(port=sshd.port, closed=free_port()) for line in lines))
     assert transport_used(sshd.host, config=config) == "openssh"
+
+
+def test_a_comment_after_a_value_is_no_obstacle(sshd):
+    """Before 2.25, asyncssh cannot read it, and OpenSSH takes over."""
+    config = sshd.write_config(f"Port {sshd.port} # a comment")
+    assert transport_used(sshd.host, config=config) in ("asyncssh", "openssh")
+    assert sshd.logins() == 1
 
 
 def test_an_open_master_connection_is_reused_and_left_open(start_sshd, tmp_path_factory):
