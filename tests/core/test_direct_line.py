@@ -13,7 +13,7 @@ import time
 import pytest
 
 from tests.core.support import supervisor_of
-from tests.support import alive, wait_until
+from tests.support import alive, run_script, wait_until
 from workers import ANY, RemoteError, WorkerLost, add_workers, remote_call, remote_call_fetch, worker_info
 from workers.net import unix
 
@@ -121,6 +121,39 @@ def test_nothing_waits_behind_a_lone_call_that_turns_out_slow(pair, tmp_path):
     assert not concurrent.futures.wait([other, *quick], timeout=20).not_done
     (tmp_path / "end").touch()
     slow.result()
+
+
+def test_a_runners_death_does_not_kill_a_driver_that_dies_of_broken_pipes(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import os, signal, time
+        from workers import Cluster, add_workers, remote_call, worker_info
+
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        with Cluster() as cluster:
+            add_workers(1)
+            while not (link := cluster._hub.workers[2].direct.link):
+                time.sleep(0.01)
+            pid = worker_info(2).pid
+            os.kill(pid, signal.SIGSTOP)
+            future = remote_call(len, 2, bytes(50 << 20))
+            while not link.congested:
+                time.sleep(0.01)
+            cluster._hub.io.soon(lambda: (link.set_reading(False), os.kill(pid, signal.SIGKILL)))
+            assert future.result() == 50 << 20
+        """,
+    )
+
+
+def test_a_line_that_fails_in_the_driver_fails_its_call(cluster):
+    def fail(data):
+        raise MemoryError
+
+    add_workers(1)
+    direct_link(cluster, 2).receive_with(fail)
+    with pytest.raises(WorkerLost, match="could not use its link: MemoryError"):
+        remote_call(time.sleep, 2, 0.01).result(30)
 
 
 def test_each_end_refuses_any_process_but_the_one_it_expects():

@@ -133,8 +133,8 @@ def test_openssh_takes_over_where_asyncssh_differs(sshd, lines):
 def test_a_comment_after_a_value_is_no_obstacle(sshd):
     """Before 2.25, asyncssh cannot read it, and OpenSSH takes over."""
     config = sshd.write_config(f"Port {sshd.port} # a comment")
-    assert transport_used(sshd.host, config=config) in ("asyncssh", "openssh")
-    assert sshd.logins() == 1
+    with closing(open_shell(sshd.host, config=config)) as shell:
+        assert shell.run(["echo", "in"]).stdout == "in\n"
 
 
 def test_an_open_master_connection_is_reused_and_left_open(start_sshd, tmp_path_factory):

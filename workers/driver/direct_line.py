@@ -18,8 +18,8 @@ from workers.net.link import Link
 class DirectLine:
     """Serves one runner."""
 
-    def __init__(self, io: IoLoop, receiver: Callable[[memoryview], None]) -> None:
-        self._io, self._receiver = io, receiver
+    def __init__(self, io: IoLoop, receiver: Callable[[memoryview], None], broken: Callable[[str], None]) -> None:
+        self._io, self._receiver, self._broken = io, receiver, broken
         self._listener: socket.socket | None = None
         self._connection: socket.socket | None = None
         self.link: Link | None = None
@@ -47,9 +47,14 @@ class DirectLine:
     async def _attach(self, connection: socket.socket) -> None:
         self.link = await Link.over(connection)
         self.link.receive_with(self._receiver)
-        self.link.closed.add_done_callback(lambda _: self.close())
+        self.link.closed.add_done_callback(lambda closed: self._ended(closed.result()))
         if self._connection is None:
             self.close()
+
+    def _ended(self, failure: Exception | None) -> None:
+        self.close()
+        if failure is not None and not isinstance(failure, ConnectionError):  # a death is the supervisor's to report
+            self._broken(f"the driver could not use its link: {failure!r}")
 
     def catch_up(self) -> None:
         """Hear all that the runner has written so far."""

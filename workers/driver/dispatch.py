@@ -6,6 +6,7 @@ back.
 """
 
 import itertools
+import operator
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -39,7 +40,10 @@ class Dispatcher:
     def submit(self, *tasks: Task) -> None:
         for task in tasks:
             task.order = next(self._order)
-        self._enqueue(tasks, front=False, ahead=len(tasks) > _BURST)
+        # Target by target, in order: a worker prefers its own tasks, but an idle one is owed to whichever came first.
+        for _, group in itertools.groupby(tasks, operator.attrgetter("target")):
+            run = list(group)
+            self._enqueue(run, front=False, ahead=len(run) > _BURST)
 
     def withdraw(self, task: Task) -> Seat | None:
         """Fails a waiting task. For one that has been sent, returns the seat that must interrupt it."""
@@ -191,9 +195,11 @@ class Dispatcher:
             task.seat, task.ticket, task.epoch = seat, ticket, epoch
             flights[ticket] = task
             held += 1
-            limit = patience if room > 1 or task.size > 1 else 0
-            if not limit:
-                seat.solo_ticket = ticket
+            limit: float | None = patience
+            if room == 1 and task.size == 1:
+                limit, seat.solo_ticket = 0, ticket
+            elif previous is not None and not task.flags & messages.BATCH:
+                limit = None  # calls that were all taken for quick share one limit
             if_new = None if function is previous else function
             sending.append((ticket, epoch, if_new, arguments, task.flags, task.timeout, limit, task.checkpoint))
             previous = function

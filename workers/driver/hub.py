@@ -17,6 +17,7 @@ from workers.driver.code import Code
 from workers.driver.dispatch import Dispatcher
 from workers.driver.fleet import Fleet
 from workers.driver.gate import Gate
+from workers.driver.inbox import Inbox
 from workers.driver.logs import Logs
 from workers.driver.loop import IoLoop
 from workers.driver.nesting import Nesting, RelayedTask
@@ -34,7 +35,6 @@ from workers.wire.by_value import Home
 from workers.wire.parcel import Parcel
 
 _CHECKS_PER_LIVENESS = 4
-_FULL_INBOX = 512
 _FULL_LOGS_KEPT = 32
 """Of workers that are gone. Older ones keep only their last few lines."""
 
@@ -79,13 +79,7 @@ class Hub(Context):
         self._serving = _Serving()
         self._closing = threading.Lock()
         self._shortcut = Shortcut(self)
-        self._inbox: deque[Task] = deque()
-        self._waking = False
-        self._wake, self._woken = socket.socketpair()
-        if sys.platform == "win32":  # there the pair is TCP, which holds small writes back
-            self._wake.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._woken.setblocking(False)
-        self.io.soon(self.io.loop.add_reader, self._woken, self._take_inbox)
+        self._inbox = Inbox(self.io, self.route)
 
     # For the user's threads. They pass messages, or take the shortcut: a Ctrl-C leaves the loop's state whole.
 
@@ -97,20 +91,15 @@ class Hub(Context):
         if task.awaited and self._runs_here(task):
             self._run_here(task)
             return
-        if not self._inbox and type(task.arguments) is bytes and task.target != DRIVER_ID and self._shortcut.send(task):
+        in_turn = not self._inbox.tasks
+        if in_turn and type(task.arguments) is bytes and task.target != DRIVER_ID and self._shortcut.send(task):
             return
         try:
-            self._inbox.append(task)
-            if not self._waking:
-                self._waking = True
-                self._wake.send(b"!")
-            elif len(self._inbox) == _FULL_INBOX:  # or the workers would idle until the caller has submitted all
-                self.io.make_way()
-        except OSError:  # closed by another thread meanwhile
+            self._inbox.put(task)
+        except OSError:
+            if not self.closed:  # a signal handler's
+                raise
             self._fail_inbox()
-        except BaseException:
-            self.io.soon(self._take_inbox)
-            raise
 
     def interrupt(self, task: Task) -> None:
         if not self.closed:
@@ -135,7 +124,7 @@ class Hub(Context):
             request.set_result(work.result()) if error is None else request.set_exception(error)
 
         def begin() -> None:
-            self._take_inbox()  # it keeps its place after the calls made before it
+            self._inbox.take()  # it keeps its place after the calls made before it
             request.token = start()
             request.token.add_done_callback(finish)
 
@@ -170,8 +159,7 @@ class Hub(Context):
             self.closed = "This cluster is closed."
             closing.result()
             self.io.stop()
-            self._wake.close()
-            self._woken.close()
+            self._inbox.close()
             self._fail_inbox()
             self.values.clear()
             self.code.close()
@@ -182,7 +170,7 @@ class Hub(Context):
         if not self.closed:
             self.closed = "This cluster belongs to the process that this one was forked from."
             direct = [number for worker in list(self.workers.values()) for number in worker.direct.open_descriptors()]
-            descriptors.disown([*self.gate.open_descriptors(), *direct, self._wake.fileno(), self._woken.fileno()])
+            descriptors.disown([*self.gate.open_descriptors(), *direct, *self._inbox.open_descriptors()])
         self._closing = threading.Lock()
 
     def record_of(self, worker_id: int) -> Record:
@@ -218,19 +206,10 @@ class Hub(Context):
             self._serving.task = outer
 
     def _fail_inbox(self) -> None:
-        while self._inbox:
-            self._inbox.popleft().failed(WorkersError(self.closed), Fault.FINAL, -1)
+        while self._inbox.tasks:
+            self._inbox.tasks.popleft().failed(WorkersError(self.closed), Fault.FINAL, -1)
 
     # On the loop
-
-    def _take_inbox(self) -> None:
-        try:  # noqa: SIM105 - the hot path
-            self._woken.recv(64)
-        except BlockingIOError:
-            pass
-        self._waking = False
-        if self._inbox:
-            self.route(*[self._inbox.popleft() for _ in range(len(self._inbox))])
 
     def route(self, *tasks: Task) -> None:
         for_workers = []
@@ -239,7 +218,7 @@ class Hub(Context):
         self.dispatcher.submit(*for_workers)
 
     def stop(self, task: Task) -> None:
-        self._take_inbox()
+        self._inbox.take()
         if (seat := self.dispatcher.withdraw(task)) is not None and seat.id in self.workers:
             self.workers[seat.id].command(messages.INTERRUPT, task.ticket)
 
@@ -276,7 +255,7 @@ class Hub(Context):
         self._liveness_check = self.io.loop.call_later(delay, self._check_liveness) if self.workers else None
 
     def _note_wait(self, within: Task, task: Task | None) -> None:
-        self._take_inbox()
+        self._inbox.take()
         self.nesting.note_wait(within, task)
 
     def _forget_value(self, key: int, users: set[int]) -> None:
@@ -301,7 +280,7 @@ class Hub(Context):
         return WorkerLost("\n".join([self.closed or "No worker is left to run this, and none is coming.", *reasons]))
 
     async def _close(self) -> None:
-        self._take_inbox()
+        self._inbox.take()
         self.dispatcher.fail_all(lambda: WorkerLost("The cluster was closed before this call started."))
         await asyncio.gather(*(fleet.close("the cluster was closed") for fleet in list(self.fleets.values())))
         self.dispatcher.review()

@@ -14,8 +14,6 @@ from workers.threads import in_background
 
 T = TypeVar("T")
 
-_LONGEST_ROUND = 0.01
-
 
 class _Selector(selectors.DefaultSelector):  # type: ignore[misc, valid-type, unused-ignore]
     """Gives up the loop's turn for as long as the loop sleeps."""
@@ -75,16 +73,6 @@ class IoLoop:
 
     def wake(self) -> None:
         self.soon(int)
-
-    def make_way(self) -> None:
-        """From a busy thread: let the loop go round once.
-
-        Left to itself it gets the GIL only every few milliseconds, and loses it again at each read and write.
-        """
-        done = threading.Lock()
-        done.acquire()
-        if self.soon(self.loop.call_soon, done.release):
-            done.acquire(timeout=_LONGEST_ROUND)
 
     def stop(self) -> None:
         self.soon(self.loop.stop)

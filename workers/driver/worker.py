@@ -97,7 +97,7 @@ class Worker:
 
     def _new_direct_line(self) -> DirectLine:
         decoder = Decoder(self.holdings)
-        return DirectLine(self.hub.io, lambda data: self._act_on(self._decode(decoder, data)))
+        return DirectLine(self.hub.io, lambda data: self._act_on(self._decode(decoder, data)), self.drop)
 
     def command(self, *message: Any) -> None:
         self.send(CONTROL, [message])

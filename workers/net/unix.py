@@ -4,9 +4,21 @@ import os
 import socket
 import struct
 import sys
+from typing import Any
 
 _CREDENTIALS = struct.Struct("iII")
 _BUFFER = 2 << 20
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+
+
+class _Quiet(socket.socket):
+    """Writing to a dead peer is an error, also in a script that has asked to be killed by SIGPIPE."""
+
+    def send(self, data: Any, flags: int = 0, /) -> int:
+        return super().send(data, flags | _NO_SIGNAL)
+
+    def sendmsg(self, buffers: Any, /, *_: Any) -> int:
+        return super().sendmsg(buffers, (), _NO_SIGNAL)
 
 
 def listen() -> socket.socket:
@@ -40,7 +52,7 @@ def accept(listener: socket.socket, pid: int) -> socket.socket | None:
             break
         if _leads_to(sock, pid):
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)
-            return sock
+            return _Quiet(fileno=sock.detach())
         sock.close()
     return None
 

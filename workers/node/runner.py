@@ -146,7 +146,8 @@ class _Runner:
         if cells[EPOCH] != epoch:
             return ticket, messages.SKIPPED, int(cells[EPOCH]), 0, 0
         began = cells[BEGAN_AT] = time.monotonic()
-        cells[OVERRUN_AT] = patience and began + patience
+        if patience is not None:
+            cells[OVERRUN_AT] = patience and began + patience
         cells[ITEM] = 0
         cells[STARTED] = ticket
         call.epoch = epoch

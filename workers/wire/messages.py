@@ -22,7 +22,7 @@ DRAINING: Final = 14  # (cause, whether the deadline caused it, whether it must 
 GOODBYE: Final = 15  # (cause, whether the running call may be to blame)
 
 # CALLS lane, driver to runner: (ticket, epoch, function, arguments, flags, timeout, patience, checkpoint)
-# A function of None is that of the call before it in the envelope.
+# None for the function or the patience means that it shares that of the call before it in the envelope.
 STABLE: Final = 1  # flag: the loaded function may be kept for the next call with the same bytes
 BATCH: Final = 2  # flag: the function runs map items, and times them itself
 SCALARS: Final = 4  # flag: the arguments are a tuple of built-in scalars, marshalled, which is quicker than pickled
