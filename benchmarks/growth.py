@@ -32,6 +32,7 @@ _PER_WORKER = [
     Figure("leave", "CPU to remove a worker (ms)", growth=1.5),
     Figure("memory", "memory per worker (KiB)", growth=1.5),
     Figure("burst", "CPU per call, 20,000 at once (µs)", growth=1.5),
+    Figure("unbatched", "the same, with a message for each (µs)", growth=1.5),
     Figure("lone", "CPU per call, one at a time (µs)", growth=1.5),
     Figure("item", "CPU per map item of 20 ms (µs)", growth=1.5),
     Figure("idle", "CPU while all are idle (% of a core)", limit=2),
@@ -75,8 +76,9 @@ def series_table(series, sizes, small, large):
 def ceiling(size, figures):
     return page.paragraph(
         f"**The ceiling.** One driver holds {size:,} workers in {figures['memory'] * size / 1024:,.0f} MiB, and with a"
-        f" core to itself has CPU for about {page.number(1e6 / figures['burst'])} calls a second. To keep"
-        f" that many workers busy, a call must therefore last {page.number(size * figures['burst'] / 1e6)} s or more."
+        f" core to itself has CPU for about {page.number(1e6 / figures['burst'])} quick calls a second, or"
+        f" {page.number(1e6 / figures['unbatched'])} that each need a message of their own. To keep that many workers"
+        f" busy, a call must therefore last {page.number(size * figures['unbatched'] / 1e6)} s or more."
     )
 
 

@@ -22,6 +22,10 @@ def answer():
     return ANSWER
 
 
+def answer_too():
+    return ANSWER
+
+
 def nap(number):
     time.sleep(0.02)
     return number
@@ -39,8 +43,14 @@ def check(condition):
         raise SystemExit("a result was wrong, or a worker was lost")
 
 
-def burst():
-    check(all(future.result() == ANSWER for future in [remote_call(answer, ANY) for _ in range(_CALLS)]))
+def burst(functions=(answer,)):
+    futures = [remote_call(function, ANY) for function in functions * (_CALLS // len(functions))]
+    check(all(future.result() == ANSWER for future in futures))
+
+
+def unbatched_burst():
+    """Only a run of one quick function shares a message. So these travel one by one, as slow calls do."""
+    burst((answer, answer_too))
 
 
 def one_by_one():
@@ -74,6 +84,7 @@ def many_workers(add, count, idle_seconds):
         used, passed = sorted(cost(burst, _CALLS) for _ in range(3))[1]
         report("burst", 1e6 * used)
         report("rate", 1 / passed)
+        report("unbatched", 1e6 * sorted(cost(unbatched_burst, _CALLS)[0] for _ in range(3))[1])
         report("lone", 1e6 * cost(one_by_one, _LONE_CALLS)[0])
         if add is add_real:
             pmap(nap, range(2 * count))
