@@ -2,12 +2,14 @@
 
 import argparse
 import sys
+from statistics import median
 from typing import NamedTuple
 
 from benchmarks import page
 from benchmarks.network import restart_in_namespace
 from benchmarks.processes import Failed, fresh_process, prepare
 
+ROUNDS = 3
 HEARTBEAT_SECONDS = 15
 TIME_LIMIT = 150
 
@@ -49,6 +51,12 @@ SERIES = {
     "items": Series("items through `pimap`", (1_000_000, 10_000_000), _PER_ITEM),
     "simulated": Series("simulated workers", (500, 5000), _PER_WORKER, has_targets=False),
 }
+
+
+def medians(kind, sizes, rounds, idle_seconds):
+    """The sizes take turns, since a shared machine's speed drifts. Returns the figures of each."""
+    runs = [[measure(kind, size, idle_seconds) for size in sizes] for _ in range(rounds)]
+    return [{name: median(run[name] for run in same) for name in same[0]} for same in zip(*runs, strict=True)]
 
 
 def measure(kind, size, idle_seconds):
@@ -93,7 +101,8 @@ def main():
     for kind in [arguments.only] if arguments.only else SERIES:
         sizes = [size // 50 for size in SERIES[kind].sizes] if arguments.quick else SERIES[kind].sizes
         try:
-            small, large = (measure(kind, size, 0.2 if arguments.quick else HEARTBEAT_SECONDS) for size in sizes)
+            rounds = ROUNDS if SERIES[kind].has_targets and not arguments.quick else 1
+            small, large = medians(kind, sizes, rounds, 0.2 if arguments.quick else HEARTBEAT_SECONDS)
         except Failed as error:
             raise SystemExit(f"FAILED: {error}") from None
         parts.append(series_table(SERIES[kind], sizes, small, large))

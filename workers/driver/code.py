@@ -5,6 +5,8 @@ import contextlib
 import os
 import sys
 import threading
+from collections.abc import Callable
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from managers.launch import ManagerError
@@ -88,6 +90,7 @@ class Code:
 
         if not self._following:
             self._following = True
+            import_module("workers.node.settings")  # here, and not on the loop
             sources.listeners.append(self._changed)
         self._shadowed = sorted(project.shadowed_names())
         sources.follow()
@@ -98,13 +101,16 @@ class Code:
 
             sources.listeners[:] = [listener for listener in sources.listeners if listener != self._changed]
 
-    def settings(self, worker: "Worker") -> tuple[Any, ...]:
-        """The arguments of `node.settings.apply`."""
+    def settings(self, worker: "Worker") -> tuple[Callable[..., int], tuple[Any, ...]]:
+        """A runner's first call, and its arguments."""
+        from workers.node.settings import apply
         from workers.shipping import project
 
         same_installation = worker.order.loopback and worker.identity.executable == sys.executable
         search_path = project.search_path() if same_installation else None
-        return worker.id, search_path, self._shadowed, worker.order.shipment is not None, not worker.restarts
+        includes = worker.order.shipment is not None
+        direct_line = worker.direct.offer() if worker.order.loopback else None
+        return apply, (worker.id, search_path, self._shadowed, includes, not worker.restarts, direct_line)
 
     def find_module(self, name: str) -> tuple[Any, ...] | None:
         """Its location, whether it is the project's, and its source. Blocks."""

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from workers.context import Fault, Target, Task
 from workers.driver.dispatch import SetupTask
 from workers.errors import WorkerLost
-from workers.node import settings
 from workers.tail import quote
 from workers.wire import messages, pickling
 from workers.wire.failures import describe_error
@@ -88,8 +87,8 @@ class Replay:
             worker.pid = pickle.loads(payload)
             worker.direct.accept(worker.pid)
 
-        arguments = (*self._hub.code.settings(worker), worker.direct.offer() if worker.order.loopback else None)
-        first = _Step(pickling.dumps(settings.apply), pickling.dumps((arguments, {})), None, "set itself up")
+        function, arguments = self._hub.code.settings(worker)
+        first = _Step(pickling.dumps(function), pickling.dumps((arguments, {})), None, "set itself up")
         worker.seat.setup.clear()
         worker.seat.setup.append(_Setup(worker, first, note_pid))
         worker.seat.setup.extend(_Setup(worker, step) for step in self._steps if worker.seat.serves(step.target))

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ipaddress
 import os
 import socket
 from collections.abc import Coroutine
@@ -12,7 +11,6 @@ from workers.errors import LaunchError
 from workers.net import tls
 from workers.net.addresses import LOCAL, Endpoint, announcement, describe_failure
 from workers.net.link import Link
-from workers.net.listening import listen_on
 from workers.wire import handshake
 from workers.wire.frames import ProtocolError
 from workers.wire.handshake import Identity, Refused, WorkerSide
@@ -90,6 +88,8 @@ class _Search:
                 self._refusals[endpoint] = error
 
     async def _listen(self) -> None:
+        from workers.net.listening import listen_on  # most workers never listen, and all would pay for the import
+
         hosts = await self._own_hosts()
         with listen_on("") as listener:
             port = listener.getsockname()[1]
@@ -120,6 +120,8 @@ class _Search:
 
     async def _own_hosts(self) -> list[str]:
         """The addresses that face the driver, and the host's name. Connecting a UDP socket sends nothing."""
+        import ipaddress
+
         hosts = []
         for endpoint in self._endpoints:
             for family in (socket.AF_INET, socket.AF_INET6):
@@ -153,6 +155,8 @@ class _Search:
 
 def _family_of(host: str) -> socket.AddressFamily | None:
     """None for a name, which may have addresses of either."""
+    import ipaddress
+
     try:
         return socket.AF_INET6 if ipaddress.ip_address(host).version == 6 else socket.AF_INET
     except ValueError:

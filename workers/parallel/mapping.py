@@ -24,8 +24,7 @@ _TICK = 0.1
 """How often a waiting map looks for workers that have joined."""
 
 
-@dataclass(frozen=True)
-class Policy:
+class Policy(NamedTuple):
     batch_size: int | None = None
     timeout: float | None = None
     retries: int = 0
