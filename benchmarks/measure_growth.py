@@ -43,18 +43,18 @@ def check(condition):
         raise SystemExit("a result was wrong, or a worker was lost")
 
 
-def burst(functions=(answer,)):
-    futures = [remote_call(function, ANY) for function in functions * (_CALLS // len(functions))]
+def burst(calls, functions=(answer,)):
+    futures = [remote_call(function, ANY) for function in functions * (calls // len(functions))]
     check(all(future.result() == ANSWER for future in futures))
 
 
-def unbatched_burst():
+def unbatched_burst(calls):
     """Only a run of one quick function shares a message. So these travel one by one, as slow calls do."""
-    burst((answer, answer_too))
+    burst(calls, (answer, answer_too))
 
 
-def one_by_one():
-    check(all(remote_call_fetch(answer, ANY) == ANSWER for _ in range(_LONE_CALLS)))
+def one_by_one(calls):
+    check(all(remote_call_fetch(answer, ANY) == ANSWER for _ in range(calls)))
 
 
 def add_real(count):
@@ -81,11 +81,12 @@ def many_workers(add, count, idle_seconds):
         report("memory", (psutil.Process().memory_info().rss - before) / count / 1024)
         for future in [remote_call(answer, worker) for worker in worker_ids()]:
             future.result()
-        used, passed = sorted(cost(burst, _CALLS) for _ in range(3))[1]
+        calls, lone_calls = min(_CALLS, 400 * count), min(_LONE_CALLS, 40 * count)  # fewer in a check of the instrument
+        used, passed = sorted(cost(lambda: burst(calls), calls) for _ in range(3))[1]
         report("burst", 1e6 * used)
         report("rate", 1 / passed)
-        report("unbatched", 1e6 * sorted(cost(unbatched_burst, _CALLS)[0] for _ in range(3))[1])
-        report("lone", 1e6 * cost(one_by_one, _LONE_CALLS)[0])
+        report("unbatched", 1e6 * sorted(cost(lambda: unbatched_burst(calls), calls)[0] for _ in range(3))[1])
+        report("lone", 1e6 * cost(lambda: one_by_one(lone_calls), lone_calls)[0])
         if add is add_real:
             pmap(nap, range(2 * count))
             naps = min(_NAPS, 80 * count)
