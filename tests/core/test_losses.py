@@ -1,3 +1,4 @@
+import concurrent.futures
 import os
 import signal
 import subprocess
@@ -137,3 +138,17 @@ def test_replacement_gives_up_with_the_reason(cluster, tmp_path):
         pmap(abs, [1])
     with pytest.raises(LaunchError, match="Gave up"):
         group.wait(1)
+
+
+def test_a_warned_job_that_is_killed_runner_first_is_not_taken_for_a_crash(cluster, tmp_path):
+    add_workers(LocalManager(1, env={"WORKERS_GRACE": "inf"}))
+    call, _ = occupy(2, tmp_path)
+    runner, supervisor = worker_info(2).pid, supervisor_of(2)
+    supervisor.terminate()
+    wait_until(lambda: worker_info(2).state == "draining")
+    os.kill(runner, signal.SIGKILL)
+    wait_until(lambda: not psutil.pid_exists(runner))
+    assert not concurrent.futures.wait([call], timeout=0.2).done
+    supervisor.kill()
+    with pytest.raises(WorkerLost, match=r"was lost: .*it was sent SIGTERM"):
+        call.result()

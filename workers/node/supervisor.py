@@ -24,6 +24,7 @@ from workers.wire.codec import merged, pack, unpack
 from workers.wire.frames import CALLS, CONTROL, LANE_MASK, SERVICE, FrameReader, frame
 
 _TIDY_EXIT_SECONDS = 1.0
+_KILL_SPREAD = 2.0
 _GATHER_SECONDS, _FEW_RESULTS = 0.0003, 2048
 """While the runner works through calls that were sent ahead, its results are left to gather for this long: waking
 this process and the driver for each would cost more than the calls do."""
@@ -61,6 +62,9 @@ class Supervisor:
         link.receive_with(self._from_driver)
         while True:
             await asyncio.wait([leaving, self._exit], return_when=asyncio.FIRST_COMPLETED)
+            if not leaving.done() and self._may_be_killed_next():
+                self._watchdog.retire()
+                await asyncio.wait([leaving], timeout=_KILL_SPREAD)
             if leaving.done() or not await self._replace_runner(self._exit.result()):
                 break
         await self._leave()
@@ -185,6 +189,11 @@ class Supervisor:
         self._leaving.set()
 
     # Endings
+
+    def _may_be_killed_next(self) -> bool:
+        """A scheduler kills a warned job's processes one by one. That is no crash, and only it can say the cause."""
+        own_doing = self._watchdog.killed_for or self._verdict
+        return bool(self._cells[board.WARNED]) and self._exit.result().killed and not own_doing
 
     def _take_last_words(self) -> None:
         self._capture.drain()
