@@ -249,7 +249,10 @@ class SlurmManager(BatchManager):
 
     def task_script(self, request: Request, address: str, secret: str | None = None) -> str:
         script = worker_script(self, [*request.args, address], secret=secret, remote=bool(self.via))
-        return f"{_TASK_VARIABLES}\n{script}"
+        # With a trap, the shell outlasts its running command. If that missed the signal, and Slurm knows a job's
+        # processes only by descent, it would be orphaned and never killed.
+        outlast = "trap 'exit 143' TERM\n" if self.setup else ""
+        return f"{_TASK_VARIABLES}\n{outlast}{script}"
 
     def _sbatch_flags(self, job: Job) -> list[list[str]]:
         own = [f"--job-name={job.name}", "--output=/dev/null", "--error=/dev/null", *self._on_cluster()]

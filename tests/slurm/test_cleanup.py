@@ -8,8 +8,10 @@ import sys
 import psutil
 import pytest
 
+from managers import SlurmManager
 from tests.slurm.support import driver, modes, wrap_commands
 from tests.support import alive, wait_until, write_script
+from workers import add_workers
 
 RUNNING_AND_PENDING = """
     import os, subprocess, time
@@ -156,3 +158,19 @@ def test_a_job_whose_answer_was_lost_is_cancelled_once_that_is_possible(slurm, t
         assert (tmp_path / "job").read_text()
         slurm.wait_until_empty()
         wait_until(lambda: not psutil.Process(process.pid).children(), 30)
+
+
+@pytest.mark.parametrize("mode", ["srun", "sbatch", "array"])
+def test_a_setup_command_that_misses_the_cancellation_does_not_outlive_its_job(slurm, cluster, tmp_path, mode):
+    """As one does that starts just when Slurm signals. The lab's Slurm knows a job's processes only by descent."""
+    deaf = "sh -c 'trap \"\" TERM; echo > started-$$; exec sleep 600'"
+    group = add_workers(SlurmManager(2, mode, cwd=tmp_path, setup=[deaf]), min_workers=0)
+    wait_until(lambda: len(list(tmp_path.glob("started-*"))) == 2)
+    pids = [int(path.name.removeprefix("started-")) for path in tmp_path.glob("started-*")]
+    try:
+        group.close()
+        wait_until(lambda: not any(map(alive, pids)), 20)
+    finally:
+        for pid in filter(alive, pids):
+            os.kill(pid, signal.SIGKILL)
+    slurm.wait_until_empty(30)
