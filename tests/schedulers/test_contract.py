@@ -44,6 +44,11 @@ class TestSlurm(Contract):
     def make(self, n, **options):
         return SlurmManager(n, self.mode, **options)
 
+    @pytest.mark.usefixtures("slurm_cgroup")
+    def test_cancelling_ends_workers_that_have_not_joined(self):
+        """It cancels just as `setup` forks, and only a Slurm with control groups never loses such a process."""
+        super().test_cancelling_ends_workers_that_have_not_joined()
+
 
 @sites()
 class TestSchedulers(Contract):

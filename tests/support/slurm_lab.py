@@ -76,7 +76,7 @@ def slurm_lab(*options):
     for program, package in programs.items():
         require(shutil.which(program, path=f"{os.environ['PATH']}:/usr/sbin"), f"needs `apt install {package}`")
     require(os.geteuid() == 0, "a private Slurm cluster needs root")
-    require("--cgroup" not in options or Path("/sys/fs/cgroup/memory").is_dir(), "memory limits need cgroup v1")
+    require("--cgroup" not in options or Path("/sys/fs/cgroup/memory").is_dir(), "this lab needs cgroup v1")
     # Not under pytest's folder: munge's socket needs a short path that every user can reach.
     folder = Path(tempfile.mkdtemp(prefix="slurm-lab-", dir="/tmp"))
     folder.chmod(0o755)
