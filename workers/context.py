@@ -17,6 +17,8 @@ MAX_REQUEUES = 100
 """How often one call or map item may be requeued or resumed from a checkpoint."""
 MAX_STRIKES = 2
 """Work that has killed its runner this often is not run again."""
+SHORTEST_WORTHWHILE = 0.001
+"""Fewer seconds of work than this cost more to spread over workers than to leave with one."""
 
 Target = int | frozenset[int] | str | None
 """Where a task may run: on one worker, one of several, one of the group with this name, or any."""

@@ -227,7 +227,10 @@ class Dispatcher:
                 error = WorkerLost(seat.closed) if seat else self._hopeless(target)
                 task.failed(error or WorkerLost(f"Worker {target} is gone."), Fault.FINAL, -1)
                 continue
-            queue.appendleft(task) if front else queue.append(task)
+            if front:
+                queue.appendleft(task)
+            else:
+                queue.append(task)
         for target in {task.target for task in tasks}.difference(passed_over):
             self._offer(target, ahead=ahead)
 

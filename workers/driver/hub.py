@@ -214,7 +214,10 @@ class Hub(Context):
     def route(self, *tasks: Task) -> None:
         for_workers = []
         for task in tasks:
-            in_background(self._run_here, task) if self._runs_here(task) else for_workers.append(task)
+            if self._runs_here(task):
+                in_background(self._run_here, task)
+            else:
+                for_workers.append(task)
         self.dispatcher.submit(*for_workers)
 
     def stop(self, task: Task) -> None:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from workers.context import Target, Task
+from workers.context import SHORTEST_WORTHWHILE, Target, Task
 from workers.wire import messages
 from workers.wire.parcel import Payload
 
@@ -14,8 +14,6 @@ _MAX_HELD = 1024
 _BATCH_SECONDS = 0.008
 _MAX_ROUND_TRIP = 0.25
 _LEAST_PACE = 1e-6
-_SHORTEST_WORTHWHILE = 0.001
-"""Less work than this costs more to spread over workers than to leave with one."""
 
 
 class Seat:
@@ -82,4 +80,4 @@ class Seat:
         even = math.ceil(len(queue) / seats)
         if queue[0].flags & messages.BATCH:  # a map has sized these itself
             return even
-        return max(even, int(_SHORTEST_WORTHWHILE / (self.pace + _LEAST_PACE)))
+        return max(even, int(SHORTEST_WORTHWHILE / (self.pace + _LEAST_PACE)))

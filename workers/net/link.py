@@ -18,6 +18,7 @@ HANDSHAKE_BYTES = 64 << 10
 _WRITE_BUFFER = 1 << 20
 _BYTES_PER_TURN = 2 << 20
 _MOST_IN_TRANSIT = 8 << 20
+"""More than a Unix socket of ours can hold: the kernel grants at most twice the buffer that is asked for."""
 _TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 8}
 
 

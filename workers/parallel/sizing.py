@@ -3,13 +3,12 @@
 import math
 import time
 
-from workers.context import Context, Target
+from workers.context import SHORTEST_WORTHWHILE, Context, Target
 
 MAX_BATCH = 1 << 15
 _MAX_BATCH_BYTES = 1 << 20
 _GROWTH = 16
 _CAPACITY_AGE = 0.1
-_SHORTEST_WORTHWHILE = 0.001
 
 
 class Sizer:
@@ -42,7 +41,7 @@ class Sizer:
         if remaining is None:
             return self._size
         # Towards the end, smaller batches let all workers finish together.
-        share = max(math.ceil(remaining / (2 * self.workers)), int(_SHORTEST_WORTHWHILE / self._per_item), 1)
+        share = max(math.ceil(remaining / (2 * self.workers)), int(SHORTEST_WORTHWHILE / self._per_item), 1)
         return min(self._size, share)
 
     def measured(self, items: int, seconds: float, size_in_bytes: int) -> None:
