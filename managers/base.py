@@ -9,6 +9,8 @@ from typing import Any, Self, TypedDict, Unpack
 from managers.launch import Launch, Request
 
 PathLike = str | os.PathLike[str]
+HASH_SEED = seed if (seed := os.environ.get("PYTHONHASHSEED", "")).isdecimal() else "0"
+"""For all workers, so that they agree on the hash of a string, and on the order of a set."""
 
 
 class Options(TypedDict, total=False):
@@ -81,7 +83,7 @@ class ClusterManager(ABC):
 
     def worker_environment(self) -> dict[str, str]:
         """The user's variables, and the ones that tell a worker what it was granted."""
-        granted = {"WORKERS_CPUS": self.cpus, "WORKERS_GPUS": self.gpus}
+        granted = {"WORKERS_CPUS": self.cpus, "WORKERS_GPUS": self.gpus, "PYTHONHASHSEED": HASH_SEED}
         return {name: str(value) for name, value in granted.items() if value is not None} | self.env
 
     def __repr__(self) -> str:

@@ -1,9 +1,11 @@
 """Call Python functions on workers: on a laptop, over SSH, or on a scheduler's nodes."""
 
+import sys as _sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from workers.context import current as _current
+from workers.state.watcher import watcher as _watcher
 from workers.version import VERSION as _VERSION
 
 if TYPE_CHECKING:
@@ -101,3 +103,4 @@ def __dir__() -> list[str]:
 
 
 _current.make_default = lambda: import_module("workers.driver.cluster").default_hub()
+_watcher.start(_sys._getframe())

@@ -7,7 +7,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Protocol
 
 from workers.waits import result_of
 from workers.wire.parcel import Payload
@@ -37,6 +37,21 @@ class Fault(enum.IntEnum):
     """It cannot or must not run anywhere."""
 
 
+class State(Protocol):
+    """Holding one keeps it available to workers. See `workers.state`."""
+
+    @property
+    def number(self) -> int: ...
+
+
+class _NoState:
+    number = 0
+
+
+NO_STATE: State = _NoState()
+"""The worker stays as it is."""
+
+
 class Task:
     """A call on its way. A subclass hears what becomes of it; its methods run on an I/O thread and must not block."""
 
@@ -51,6 +66,9 @@ class Task:
     """Whether its caller does nothing but wait for it, so that it may as well run in the caller's thread."""
     alone = False
     """It may have killed a worker, so nothing is sent along with it that could be blamed instead."""
+
+    state: State = NO_STATE
+    """The driver's, when the call was made."""
 
     caller = contextvars.Context()
     """Output is echoed in this context, which tells a notebook the cell to show it under."""
@@ -130,6 +148,10 @@ class Context(ABC):
     @abstractmethod
     def abandon(self, request: Request) -> None:
         """Stop a request. If it was sent it still ends: with the answer, if that was already given."""
+
+    def state(self, *, for_map: bool = False) -> State:
+        """For a call that is being made. Ask before pickling it. A worker's calls take that of the call they are in."""
+        return NO_STATE
 
     def serving(self) -> Task | None:
         """In the driver: the call from a worker that this thread is running, if any."""

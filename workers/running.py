@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from workers import board
@@ -15,11 +15,13 @@ from workers.board import ARMED, BEGAN_AT, DEADLINE, ITEM, Cells
 from workers.context import MAX_REQUEUES, Fault, Task
 from workers.errors import Requeue, WorkersError
 from workers.wire import messages, pickling
-from workers.wire.by_value import Namespace
+from workers.wire.by_value import Loaded, Namespace
 from workers.wire.failures import dumps_error, payload_error
 from workers.wire.parcel import Payload, private_copy
+from workers.wire.streams import Stream
 
 _FUNCTIONS_KEPT = 256
+_ONE_CALL = (0,)
 _NONE = pickle.dumps(None, pickling.PROTOCOL)
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
@@ -62,7 +64,7 @@ class Running:
         """Names this process in errors."""
         self.cells = board.cells_of(bytearray(board.SIZE)) if cells is None else cells
         self.namespace = namespace
-        self.functions: dict[bytes, tuple[Callable[..., Any], dict[str, Any]]] = {}
+        self.functions: dict[bytes, Loaded] = {}
         self.explain_load_failure: Callable[[BaseException], str] = lambda error: ""
         self.epoch = 0.0
         self.timeout: float | None = None
@@ -72,9 +74,21 @@ class Running:
         self.successor: Call | None = None
         """What runs in place of the function that was called, because its `checkpoint` method said so."""
         self._resumable: Call | None = None
+        self.state = 0
+        """The number of the driver's state that this process is in."""
+        self.streams: list[Stream] = []
+        self.looks_up_names = False
+        self.items: Sequence[int] = _ONE_CALL
+        """The positions in their map of the items that are running."""
 
     def execute(
-        self, function: Payload, arguments: Payload, flags: int, timeout: float | None, checkpoint: Payload | None
+        self,
+        function: Payload,
+        arguments: Payload,
+        flags: int,
+        timeout: float | None,
+        checkpoint: Payload | None,
+        state: int = 0,
     ) -> tuple[int, Payload]:
         """Returns an outcome and its payload. Never raises."""
         cells = self.cells
@@ -84,9 +98,20 @@ class Running:
         try:
             try:
                 cells[ARMED] = 1
+                if state != self.state and state:
+                    self.enter_state(state)
                 f, args, kwargs = self._load(function, arguments, flags)
                 outcome = messages.RAISED
-                value = f(*args, **kwargs) if flags & messages.BATCH else self.call(f, args, kwargs)
+                if flags & messages.BATCH:
+                    value = f(*args, **kwargs)
+                else:
+                    self.ready(_ONE_CALL)
+                    if self.streams:
+                        self.begin_item(0)
+                    try:
+                        value = self.call(f, args, kwargs)
+                    finally:
+                        self.review(f, args)
                 return self._dumps_result(value)
             finally:
                 cells[ARMED] = cells[DEADLINE] = 0
@@ -98,6 +123,27 @@ class Running:
             return messages.TIMED_OUT if self.timed_out else outcome, dumps_error(error, self.place)
         finally:
             self.checkpoint = self.seed = None
+            self.looks_up_names = False
+            self.streams.clear()
+
+    def adopt(self, loaded: Loaded) -> Any:
+        """Set up what a payload brings besides its value, for each call that uses it."""
+        if loaded.globals and self.namespace is not None:
+            self.namespace.bind(loaded.globals)
+        self.streams += loaded.streams
+        self.looks_up_names |= loaded.looks_up_names
+        return loaded.value
+
+    def ready(self, items: Sequence[int]) -> None:
+        """All has been loaded for these items of a map, or for a call."""
+        self.items = items
+        self.note_imports()
+        if self.looks_up_names and self.namespace is not None and self is process_call:
+            self.namespace.drop_leftovers()
+
+    def begin_item(self, item: int) -> None:
+        for stream in self.streams:
+            stream.begin(item)
 
     def call(self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call `f` under the timeout, or whatever its checkpoint put in its place."""
@@ -116,6 +162,15 @@ class Running:
         if self.timed_out:
             raise TimedOut("the call went on after its timeout")
         return value
+
+    def enter_state(self, number: int) -> None:
+        """Follow the driver. A call that runs in its caller's process is there already."""
+
+    def note_imports(self) -> None:
+        """Loading a call may have imported modules."""
+
+    def review(self, f: Any, arguments: Any) -> None:
+        """After a call or a batch: tell the user of anything that may have made its answer differ from the script's."""
 
     def note_error(self, error: BaseException) -> None:
         """Sees each exception that ends a call, before it is pickled."""
@@ -159,9 +214,9 @@ class Running:
             self.save_checkpoint(self.load_checkpoint()._replace(call=call))
             raise Requeue
 
-    def load(self, what: str, payload: Payload) -> tuple[Any, dict[str, Any]]:
+    def load(self, what: str, payload: Payload) -> Loaded:
         try:
-            return pickling.loads_with_globals(payload, self.namespace)
+            return pickling.loads_into(payload, self.namespace)
         except Exception as error:
             failure = payload_error(what, f"loaded on {self.place}", error)
             failure.args = (f"{failure}{self.explain_load_failure(error)}",)
@@ -175,14 +230,12 @@ class Running:
                 if len(self.functions) >= _FUNCTIONS_KEPT:
                     self.functions.clear()
                 kept = self.functions[function] = self.load("The function", function)
-            elif kept[1] and self.namespace is not None:
-                self.namespace.bind(kept[1])
-            f = kept[0]
         else:
-            f = self.load("The function", function)[0]
+            kept = self.load("The function", function)
+        f = self.adopt(kept)
         if flags & messages.SCALARS and isinstance(arguments, bytes):
             return f, marshal.loads(arguments), {}
-        args, kwargs = self.load("An argument", arguments)[0]
+        args, kwargs = self.adopt(self.load("An argument", arguments))
         return f, args, kwargs
 
     def _dumps_result(self, value: object) -> tuple[int, Payload]:

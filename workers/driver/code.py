@@ -9,9 +9,13 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from managers.base import HASH_SEED
 from managers.launch import ManagerError
-from workers.driver.logs import notify
+from workers.context import NO_STATE
 from workers.errors import WorkersError
+from workers.shipping import project
+from workers.shipping.sources import report_edit, sources
+from workers.state.watcher import watcher
 from workers.wire import functions, pickling
 from workers.wire.parcel import Payload
 
@@ -19,7 +23,7 @@ if TYPE_CHECKING:
     from workers.driver.hub import Hub
     from workers.driver.worker import Worker
 
-# workers.shipping is imported inside the methods: that way it loads while the first workers are starting.
+# Much of workers.shipping is imported inside the methods: that way it loads while the first workers are starting.
 
 _PUSH_SECONDS = 30
 
@@ -61,7 +65,7 @@ class Shipment:
         return [(status.st_mtime_ns, status.st_size) for status in map(os.stat, origins)]
 
     def _read(self) -> Contents:
-        from workers.shipping import cache, project
+        from workers.shipping import cache
 
         packages, data = self._files
         files = project.read_files(data)
@@ -81,13 +85,9 @@ class Code:
         self._following = False
         self._shadowed: list[str] = []
         self._served: set[str] = set()
-        self._reported: set[tuple[str, bytes | None]] = set()
 
     def follow(self) -> None:
         """Call for each `add_workers`, before any of its workers is admitted. Blocks."""
-        from workers.shipping import project
-        from workers.shipping.sources import sources
-
         if not self._following:
             self._following = True
             import_module("workers.node.settings")  # here, and not on the loop
@@ -97,40 +97,29 @@ class Code:
 
     def close(self) -> None:
         if self._following:
-            from workers.shipping.sources import sources
-
             sources.listeners[:] = [listener for listener in sources.listeners if listener != self._changed]
 
     def settings(self, worker: "Worker") -> tuple[Callable[..., int], tuple[Any, ...]]:
         """A runner's first call, and its arguments."""
-        from workers.node.settings import apply
-        from workers.shipping import project
+        from workers.node.settings import Launch, apply
 
         same_installation = worker.order.loopback and worker.identity.executable == sys.executable
         search_path = project.search_path() if same_installation else None
         includes = worker.order.shipment is not None
         direct_line = worker.direct.offer() if worker.order.loopback else None
-        return apply, (worker.id, search_path, self._shadowed, includes, not worker.restarts, direct_line)
+        manager = worker.order.fleet.manager
+        hash_seed = manager.worker_environment().get("PYTHONHASHSEED", HASH_SEED)
+        launch = Launch(worker.order.state.reference, list(manager.env), manager.cwd is not None, hash_seed)
+        return apply, (worker.id, search_path, self._shadowed, includes, not worker.restarts, direct_line, launch)
 
     def find_module(self, name: str) -> tuple[Any, ...] | None:
-        """Its location, whether it is the project's, and its source. Blocks."""
-        from workers.shipping.sources import is_outdated, sources
-
+        """Its location, whether it is the project's, its source, and the state in which it was imported. Blocks."""
         self._served.add(name)
         if (version := sources.version(name)) is None:
             return None
-        if (name, version.source) not in self._reported and (version.edited_early or is_outdated(version)):
-            self._reported.add((name, version.source))
-            effect = (
-                "before the first add_workers, so workers run the edited version and the driver does not"
-                if version.edited_early
-                else "workers go on with the earlier version"
-            )
-            notify(
-                f"{version.location.file} has changed since it was imported, and {effect}. For the new one, call"
-                f" importlib.reload on {name} in the driver."
-            )
-        return tuple(version.location), version.location.in_project, version.source
+        report_edit(version)
+        state = watcher.at_import.get(name, NO_STATE)
+        return tuple(version.location), version.location.in_project, version.source, state.number
 
     def _changed(self, names: list[str], in_place: bool) -> None:
         """In the thread that reloads. It waits, so that its next call cannot overtake the change."""

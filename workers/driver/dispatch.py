@@ -201,7 +201,9 @@ class Dispatcher:
             elif previous is not None and not task.flags & messages.BATCH:
                 limit = None  # calls that were all taken for quick share one limit
             if_new = None if function is previous else function
-            sending.append((ticket, epoch, if_new, arguments, task.flags, task.timeout, limit, task.checkpoint))
+            sending.append(
+                (ticket, epoch, if_new, arguments, task.flags, task.timeout, limit, task.checkpoint, task.state.number)
+            )
             previous = function
         return room
 

@@ -6,11 +6,11 @@ import itertools
 from typing import TYPE_CHECKING
 
 from managers.base import ClusterManager
-from workers.driver.logs import notify
 from workers.driver.loop import Changes
 from workers.driver.order import Order
 from workers.driver.worker import Worker
 from workers.errors import LaunchError
+from workers.notices import notify
 
 if TYPE_CHECKING:
     from workers.driver.hub import Hub

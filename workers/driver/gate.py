@@ -12,12 +12,12 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol
 
 from workers.driver import descriptors
-from workers.driver.logs import notify
 from workers.driver.loop import IoLoop
 from workers.net import tls
 from workers.net.addresses import LOCAL, Endpoint, format_address
 from workers.net.link import Link
 from workers.net.listening import Binding, listen_on
+from workers.notices import notify
 from workers.wire import handshake
 from workers.wire.frames import ProtocolError
 from workers.wire.handshake import DriverSide, Identity, Refused

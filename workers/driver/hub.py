@@ -1,6 +1,7 @@
 """One cluster's driver: the context of the user's threads, and the owner of all that lives on the loop."""
 
 import asyncio
+import contextvars
 import itertools
 import os
 import socket
@@ -11,7 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from workers.context import DRIVER_ID, Context, Fault, Request, Target, Task, current
+from workers.context import DRIVER_ID, Context, Fault, Request, State, Target, Task, current
 from workers.driver import descriptors
 from workers.driver.code import Code
 from workers.driver.dispatch import Dispatcher
@@ -28,6 +29,7 @@ from workers.driver.worker import Worker
 from workers.errors import WorkerLost, WorkersError
 from workers.net.listening import Binding
 from workers.running import Inline
+from workers.state.watcher import watcher
 from workers.tail import Tail
 from workers.threads import in_background
 from workers.wire import messages
@@ -57,6 +59,7 @@ class Hub(Context):
 
     def __init__(self, logs: Logs, binding: Binding, liveness: float) -> None:
         super().__init__()
+        watcher.start()
         self.logs = logs
         self.io = IoLoop()
         self.gate = Gate(self.io, binding)
@@ -88,9 +91,11 @@ class Hub(Context):
             raise WorkersError(self.closed)
         if type(task.arguments) is Parcel or type(task.function) is Parcel:
             self._check_anchors(task)
-        if task.awaited and self._runs_here(task):
-            self._run_here(task)
-            return
+        if (task.target == DRIVER_ID or not self.has_had_workers) and self._runs_here(task):
+            if task.awaited:
+                self._run_here(task)
+                return
+            task.caller = contextvars.copy_context()  # which holds the decimal context and NumPy's error settings
         in_turn = not self._inbox.tasks
         if in_turn and type(task.arguments) is bytes and task.target != DRIVER_ID and self._shortcut.send(task):
             return
@@ -140,6 +145,9 @@ class Hub(Context):
         if not request.done():
             self.io.soon(lambda: request.token and request.token.cancel())
 
+    def state(self, *, for_map: bool = False) -> State:
+        return watcher.before_map() if for_map else watcher.current()
+
     def serving(self) -> Task | None:
         return self._serving.task
 
@@ -155,6 +163,7 @@ class Hub(Context):
         with self._closing:
             if self.closed:
                 return
+            watcher.settle()
             closing = self.on_loop(lambda: self.io.spawn(self._close()))
             self.closed = "This cluster is closed."
             closing.result()
@@ -215,7 +224,7 @@ class Hub(Context):
         for_workers = []
         for task in tasks:
             if self._runs_here(task):
-                in_background(self._run_here, task)
+                in_background(task.caller.copy().run, self._run_here, task)
             else:
                 for_workers.append(task)
         self.dispatcher.submit(*for_workers)

@@ -1,79 +1,32 @@
 """Showing and storing what workers print, without ever making the loop wait for a terminal or a disk."""
 
 import codecs
-import contextlib
 import contextvars
+import logging
 import os
 import re
 import sys
 import threading
 import time
-from collections import deque
-from collections.abc import Callable
-from typing import Any, TextIO
+from typing import TextIO
 
-from workers.threads import in_background
+from workers.driver.records import Records
+from workers.notices import ECHO_BACKLOG, Spool, flush_notices, notify
+from workers.reports import Report, Splitter
 
-ECHO_BACKLOG = 4 << 20
 FILE_BACKLOG = 64 << 20
 _ECHO_WAIT = 1.0
-
-
-def notify(text: str) -> None:
-    """Tell the user what is going on. From any thread; never blocks."""
-    _notices.put(len(text), contextvars.copy_context().run, _print_notice, text)
-
-
-def _print_notice(text: str) -> None:
-    print(f"hpc-workers: {text}", file=sys.stderr, flush=True)
-
-
-class _Spool:
-    """Runs writes in order on a helper thread, and refuses more when too many bytes wait."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._jobs: deque[tuple[int, Callable[..., object], tuple[Any, ...]]] = deque()
-        self._changed = threading.Condition()
-        self._accepted = self._written = 0
-
-    def put(self, size: int, write: Callable[..., object], *arguments: Any) -> bool:
-        with self._changed:
-            if self._accepted - self._written > self._limit:
-                return False
-            if self._accepted == self._written:
-                in_background(self._work)
-            self._accepted += size + 100
-            self._jobs.append((size + 100, write, arguments))
-        return True
-
-    def flush(self, timeout: float) -> None:
-        with self._changed:
-            goal = self._accepted
-            self._changed.wait_for(lambda: self._written >= goal, timeout)
-
-    def _work(self) -> None:
-        while True:
-            with self._changed:
-                size, write, arguments = self._jobs.popleft()
-            with contextlib.suppress(Exception):  # a closed terminal must not stop the computation
-                write(*arguments)
-            with self._changed:
-                self._written += size
-                self._changed.notify_all()
-                if self._written == self._accepted:
-                    return
-
-
-_notices = _Spool(ECHO_BACKLOG)
 
 
 class Logs:
     """Where one cluster's output goes."""
 
     def __init__(self, echo: bool, folder: str | None) -> None:
-        self.echo = _Spool(ECHO_BACKLOG) if echo else None
-        self.files = _Spool(FILE_BACKLOG)
+        self.echoes = echo
+        self.shown = Spool(ECHO_BACKLOG)
+        """For the terminal and the script's log handlers, in one order."""
+        self.records = Records()
+        self.files = Spool(FILE_BACKLOG)
         self.folder = folder
         self.open_lines: dict[int, int] = {}
         """By descriptor: the worker whose last line there has no end yet."""
@@ -81,12 +34,12 @@ class Logs:
             os.makedirs(folder, exist_ok=True)
 
     def flush_echo(self) -> None:
-        _notices.flush(_ECHO_WAIT)
-        if self.echo is not None:
-            self.echo.flush(_ECHO_WAIT)
+        self.shown.flush(_ECHO_WAIT)
+        flush_notices(_ECHO_WAIT)
 
     def close(self) -> None:
-        self.flush_echo()
+        self.shown.flush_while_it_moves(_ECHO_WAIT)
+        flush_notices(_ECHO_WAIT)
         self.files.flush(60)
 
 
@@ -98,22 +51,54 @@ class WorkerOutput:
         self._id = worker_id
         self._prefix = f"[worker {worker_id}] "
         self._decoders = {descriptor: codecs.getincrementaldecoder("utf-8")("replace") for descriptor in (1, 2)}
-        self._not_echoed = self._not_stored = 0
+        self._splitter = Splitter()
+        self._not_echoed = self._not_stored = self._not_reported = 0
         self._store_failed = False
+        self._counting = threading.Lock()
         if logs.folder is not None:
             heading = f"=== worker {worker_id} on {host}, joined {time.strftime('%Y-%m-%d %H:%M:%S')} ===\n"
             logs.files.put(len(heading), self._store, heading.encode())
 
-    def write(self, descriptor: int, data: bytes, caller: contextvars.Context) -> None:
-        logs = self._logs
-        if logs.echo is not None:
-            shown = _gap(self._not_echoed, "the terminal") + data
-            taken = logs.echo.put(len(shown), caller.copy().run, self._echo, descriptor, shown)
-            self._not_echoed = 0 if taken else self._not_echoed + len(data)
+    def write(self, descriptor: int, data: bytes, caller: contextvars.Context) -> bytes:
+        """Returns it as text, with the reports in it spelled out."""
+        logs, pieces = self._logs, []
+        for piece in self._splitter.feed(data) if descriptor == 2 else (data,):
+            if isinstance(piece, bytes):
+                pieces.append(piece)
+                if logs.echoes:
+                    shown = _gap(self._not_echoed, "the terminal") + piece
+                    taken = logs.shown.put(len(shown), caller.copy().run, self._echo, descriptor, shown)
+                    self._not_echoed = 0 if taken else self._not_echoed + len(piece)
+            else:
+                pieces.append(self._report(piece, caller))
+        data = b"".join(pieces)
         if logs.folder is not None:
             stored = _gap(self._not_stored, "the disk") + data
             taken = logs.files.put(len(stored), self._store, stored)
             self._not_stored = 0 if taken else self._not_stored + len(data)
+        return data
+
+    def _report(self, report: Report, caller: contextvars.Context) -> bytes:
+        is_record = report["kind"] in ("log", "warning")
+        text: bytes = report["text"].encode(errors="backslashreplace") if is_record else b""
+        deliver = caller.copy().run, self._logs.records.deliver, report, self._id, self._echo_text
+        if not self._logs.shown.put(len(text), *deliver, always=not is_record):
+            with self._counting:
+                self._not_reported += 1
+                first = self._not_reported == 1
+            if first:
+                self._logs.shown.put(0, self._mark_gap, always=True)
+        return text
+
+    def _mark_gap(self) -> None:
+        with self._counting:
+            count, self._not_reported = self._not_reported, 0
+        text = f"{count} log records of worker {self._id} were dropped: the handlers could not keep up"
+        logging.getLogger("workers").warning(text, extra={"worker": self._id})
+
+    def _echo_text(self, text: str) -> None:
+        if self._logs.echoes:
+            self._echo(2, text.encode(errors="backslashreplace"))
 
     def _echo(self, descriptor: int, data: bytes) -> None:
         if not (text := self._decoders[descriptor].decode(data)):

@@ -31,7 +31,7 @@ class RelayedTask(Task):
         self._generation = origin.line.generation
         origin.line.tasks[key] = self
         if running := next(iter(origin.seat.flights.values()), None):
-            self.caller = running.caller
+            self.caller, self.state = running.caller, running.state
 
     def starting(self, worker: int) -> bool:
         self._report("starting", worker)

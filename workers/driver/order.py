@@ -11,11 +11,13 @@ from workers.driver import bootstrap, descriptors
 from workers.driver.code import Shipment
 from workers.driver.gate import Route
 from workers.driver.job import Job
-from workers.driver.logs import notify
 from workers.driver.reverse import dial_announced
 from workers.driver.waiting import WaitNotices
 from workers.driver.worker import Worker
 from workers.net.link import Link
+from workers.notices import notify
+from workers.state.description import Part
+from workers.state.watcher import watcher
 from workers.wire.handshake import Identity
 
 if TYPE_CHECKING:
@@ -32,6 +34,8 @@ class Order:
         self.loopback = fleet.manager.loopback
         self.jobs: list[Job] = []
         self.shipment: Shipment | None = None
+        self.state: Part
+        """The driver's at the launch, which the workers' own surroundings stand for."""
         self.failed = False
         self._hub = fleet.hub
         self._elastic = elastic
@@ -101,6 +105,7 @@ class Order:
             raise ManagerError("it launched nothing.")
         if not self.fleet.established:
             hub.code.follow()
+        self.state = watcher.current()
         return [Job(launch, open_ended=manager.open_ended) for launch in launches]
 
     def _accept(self, sock: socket.socket) -> None:

@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from workers.context import Fault, Target, Task
+from workers.context import NO_STATE, Fault, State, Target, Task
 from workers.driver.dispatch import SetupTask
 from workers.errors import WorkerLost
 from workers.tail import quote
@@ -25,13 +25,14 @@ class _Step(NamedTuple):
     arguments: Payload
     target: Target
     purpose: str = "replay an everywhere call"
+    state: State = NO_STATE
 
 
 class _Setup(SetupTask):
     def __init__(self, worker: "Worker", step: _Step, then: Callable[[Payload], None] | None = None) -> None:
         super().__init__(step.function, step.arguments, worker.id)
         self._worker, self._then, self._purpose = worker, then, step.purpose
-        self._generation = worker.line.generation
+        self._generation, self.state = worker.line.generation, step.state
 
     def again(self) -> None:
         if self._generation == self._worker.line.generation:  # a new runner starts from the top anyway
@@ -55,7 +56,7 @@ class _Setup(SetupTask):
 class _Everywhere(Task):
     def __init__(self, worker: "Worker", step: _Step) -> None:
         super().__init__(step.function, step.arguments, worker.id)
-        self.worker = worker
+        self.worker, self.state = worker, step.state
         self.ran_in: int | None = None
         self.ended: asyncio.Future[tuple[int, int, Payload] | None] = worker.hub.io.loop.create_future()
         """None if the worker was taken away, which is no fault of the call's."""
@@ -93,17 +94,12 @@ class Replay:
         worker.seat.setup.append(_Setup(worker, first, note_pid))
         worker.seat.setup.extend(_Setup(worker, step) for step in self._steps if worker.seat.serves(step.target))
 
-    def record(self, function: Payload, arguments: Payload, target: Target, done: dict[int, Any] | None = None) -> None:
-        """Have every runner run this before further work, now and later, except those that have `done` it."""
-        step = _Step(function, arguments, target)
-        self._steps.append(step)
-        self._queue(step, done or {})
-
     def run_first(self, function: Payload, arguments: Payload) -> None:
         """Have the runners that there are now run this before further work."""
         self._queue(_Step(function, arguments, None, "follow a reload"), {})
 
     def _queue(self, step: _Step, done: dict[int, Any]) -> None:
+        """For every runner but those that have `done` it."""
         for worker in list(self._hub.workers.values()):
             if worker.seat.serves(step.target) and done.get(worker.id) != worker.line.generation:
                 worker.seat.setup.append(_Setup(worker, step))
@@ -112,9 +108,11 @@ class Replay:
     def forget(self, target: Target) -> None:
         self._steps = [step for step in self._steps if step.target != target]
 
-    async def everywhere(self, function: Payload, arguments: Payload, target: Target) -> list[tuple[int, int, Payload]]:
+    async def everywhere(
+        self, function: Payload, arguments: Payload, target: Target, state: State
+    ) -> list[tuple[int, int, Payload]]:
         """Gives (worker, outcome, payload) for each worker that stayed."""
-        step = _Step(function, arguments, target)
+        step = _Step(function, arguments, target, state=state)
         workers = [worker for worker in self._hub.workers.values() if worker.state in ("ready", "restarting")]
         tasks = [_Everywhere(worker, step) for worker in workers if worker.seat.serves(target)]
         for task in tasks:
@@ -128,5 +126,6 @@ class Replay:
         if self._hub.closed:
             raise WorkerLost("The cluster was closed before everywhere had finished.")
         if all(task.ran_in is not None or task.ended.result() is None for task in tasks):
-            self.record(function, arguments, target, {task.worker.id: task.ran_in for task in tasks})
+            self._steps.append(step)
+            self._queue(step, {task.worker.id: task.ran_in for task in tasks})
         return [result for result in results if result is not None]

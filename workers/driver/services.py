@@ -7,12 +7,14 @@ import asyncio
 import inspect
 from typing import TYPE_CHECKING, Any
 
-from workers.context import Target, Task
+from workers.context import NO_STATE, State, Target, Task
 from workers.driver.keeping import Kept, Making
 from workers.driver.nesting import RelayedTask
 from workers.driver.objects import Cached, Channel, Shared
 from workers.driver.sweeping import Sweeper
 from workers.errors import WorkersError
+from workers.state import description
+from workers.wire import buffers
 from workers.wire.parcel import Anchor, Parcel, Payload
 
 if TYPE_CHECKING:
@@ -85,8 +87,10 @@ class Services:
                 for task in list(worker.seat.flights.values())[:1]:
                     self._hub.stop(task)
 
-    async def everywhere(self, asker: "Asker", function: Payload, arguments: Payload, target: Target) -> Any:
-        return await self._hub.replay.everywhere(function, arguments, target)
+    async def everywhere(
+        self, asker: "Asker", function: Payload, arguments: Payload, target: Target, state: State
+    ) -> Any:
+        return await self._hub.replay.everywhere(function, arguments, target, state)
 
     def has_had_workers(self, asker: "Asker") -> bool:
         return self._hub.has_had_workers
@@ -121,6 +125,12 @@ class Services:
 
     async def find_module(self, asker: "Worker", name: str) -> Any:
         return await self._hub.io.blocking(self._hub.code.find_module, name)
+
+    def state(self, asker: "Worker", number: int) -> Payload | None:
+        return description.payload_of(number)
+
+    async def mapped_file(self, asker: "Worker", *window: Any) -> Payload:
+        return Parcel([await self._hub.io.blocking(buffers.read_for_worker, *window)])
 
     def imports_failed(self, asker: "Worker", names: list[str]) -> None:
         from workers.shipping.sources import sources
@@ -164,10 +174,11 @@ class Services:
     def keep(self, asker: "Asker") -> Kept:
         return Kept(self._hub)
 
-    def make_kept(self, asker: "Asker", kept: Kept, target: Target, *call: Any) -> bool:
+    def make_kept(self, asker: "Asker", kept: Kept, target: Target, state: State | None, *call: Any) -> bool:
         """True if the asker should run the call itself."""
         kept.making = making = Making(kept, call[0], call[1], target)
         making.flags, making.timeout = call[2:]
+        making.state = state or next((task.state for task in (asker.seat.flights.values() if asker else ())), NO_STATE)
         if asker is not None and self._hub.nesting.runs_inline(asker, target):
             kept.lend(asker)
             return True

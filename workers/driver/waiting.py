@@ -5,7 +5,7 @@ import time
 from managers.base import ClusterManager
 from managers.launch import State
 from workers.driver.job import Job
-from workers.driver.logs import notify
+from workers.notices import notify
 
 _QUIET_AT_FIRST = 1.5
 _QUIET_WHILE_STARTING = 8.0

@@ -11,11 +11,12 @@ from workers.context import Fault
 from workers.driver.direct_line import DirectLine
 from workers.driver.holdings import Holdings
 from workers.driver.job import Job
-from workers.driver.logs import WorkerOutput, notify
+from workers.driver.logs import WorkerOutput
 from workers.driver.seat import Seat
 from workers.driver.service_line import ServiceLine
 from workers.errors import CallTimeout, WorkerLost
 from workers.net.link import Link
+from workers.notices import notify
 from workers.tail import Tail, quote
 from workers.wire import messages
 from workers.wire.codec import Decoder, Encoder, Message
@@ -151,11 +152,12 @@ class Worker:
             self._cause, self._fault = details[0], Fault.SUSPECT if details[1] else Fault.NOBODY
 
     def _printed(self, ticket: int, descriptor: int, data: bytes) -> None:
-        self.tail.append(data)
         if (task := self.seat.flights.get(ticket)) is not None:
-            task.printed(data)
             self._last_caller = task.caller
-        self._output.write(descriptor, data, self._last_caller)
+        text = self._output.write(descriptor, data, self._last_caller)
+        self.tail.append(text)
+        if task is not None:
+            task.printed(text)
 
     def _runner_died(self, epoch: int, ticket: int, item: int, timed_out: bool, cause: str, peak_memory: int) -> None:
         self.restarts += 1

@@ -61,6 +61,8 @@ class Run:
                 _say(f"run {self._run} begins on {self._place}")
             self._rule_out(pending)
             self._grant.cap_threads()
+            if self._spec.hash_seed is not None:  # the same in every submission
+                os.environ["PYTHONHASHSEED"] = self._spec.hash_seed
             if self._plan.local:
                 os.environ.update(self._grant.gpu_environment(0))
             while pending := self._read().pending:
@@ -132,6 +134,8 @@ class Run:
             place=self._place,
             deadline=self._grant.deadline,
             warn_before=self._grant.warn_before,
+            fixed_variables=self._plan.fixed_variables,
+            fixed_folder=self._plan.fixed_folder,
         )
         self._note({"called": True})
         began, kills = time.time(), family.out_of_memory_kills()

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import signal
 import sys
@@ -9,17 +10,22 @@ import threading
 import time
 import zlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from workers import board, running
+from workers import board, reports, running
 from workers.errors import Requeue, WorkersError
 from workers.jobs import files, layout, outcomes, processes, snapshot
+from workers.jobs import state as stored_state
+from workers.jobs.finder import CopyFinder
 from workers.jobs.layout import Outcome, Spec
 from workers.journal.records import Damaged, Reader, Writer
+from workers.outputs import Outputs
 from workers.parallel.seeds import seed_item
-from workers.running import Running
-from workers.wire import pickling
-from workers.wire.by_value import Namespace
+from workers.shipping import sources
+from workers.state.calls import FollowingCall
+from workers.state.follower import Follower
+from workers.wire import pickling, streams
+from workers.wire.by_value import Loaded, Namespace
 from workers.wire.failures import portray
 from workers.wire.parcel import Payload, private_copy
 
@@ -38,18 +44,20 @@ class Order(NamedTuple):
     place: str
     deadline: float | None
     warn_before: float
+    fixed_variables: list[str]
+    fixed_folder: bool
 
 
-class ItemCall(Running):
+class ItemCall(FollowingCall):
     """Runs a stored job's items. `reading` opens one of the job's record files, or gives None."""
 
     def __init__(
         self, place: str, spec: Spec, reading: Callable[[str], Reader | None], namespace: Namespace | None = None
     ) -> None:
-        super().__init__(place, namespace=namespace)
+        super().__init__(place, None, namespace)
         self._spec, self._reading = spec, reading
-        self._function: Callable[..., Any] | None = None
-        self._chunk: tuple[int, list[Any]] = (-1, [])
+        self._function: Loaded | None = None
+        self._chunk: tuple[int, Loaded] = (-1, Loaded())
         self.earlier_seconds = 0.0
         """What the current item had run when it saved the checkpoint that it goes on from."""
 
@@ -64,10 +72,13 @@ class ItemCall(Running):
             self._chunk = chunk, self._stored("An argument", chunk)
         if (reader := self._reading(layout.checkpoint_file(".", item))) is not None:
             self._resume(reader)
+        self.streams.clear()
+        f, (args, kwargs) = self.adopt(self._function), self.adopt(self._chunk[1])[position]
+        self.ready([item])
+        self.begin_item(item)
         if self._spec.seed is not None:
             self.seed = seed_item(self._spec.seed, item)
-        args, kwargs = self._chunk[1][position]
-        return self._function, args, kwargs
+        return f, args, kwargs
 
     def store_checkpoint(self, item: int, payload: Payload) -> None:
         """Kept in memory only, when an item is run by hand."""
@@ -79,10 +90,10 @@ class ItemCall(Running):
             raise WorkersError(f"The checkpoint {error}. Delete it to start from the beginning.") from None
         self.earlier_seconds = next(iter(reader)).label["seconds"]
 
-    def _stored(self, what: str, label: object) -> Any:
+    def _stored(self, what: str, label: object) -> Loaded:
         if (reader := self._reading("work.records")) is None:
             raise FileNotFoundError("the job's work.records is missing")
-        return self.load(what, private_copy(layout.load_payload(reader, label)))[0]
+        return self.load(what, private_copy(layout.load_payload(reader, label)))
 
 
 class _Recorded(ItemCall):
@@ -95,6 +106,8 @@ class _Recorded(ItemCall):
         self._values, self._states = Writer(f"{order.stem}.values"), Writer(f"{order.stem}.states")
         self._began = 0.0
         self._has_code = False
+        self._outputs = Outputs(anew=False)
+        self._told: set[str] = set()
         self._timer: threading.Timer | None = None
         self.cells[board.ENDS_AT] = order.deadline or 0
 
@@ -132,16 +145,24 @@ class _Recorded(ItemCall):
         try:
             if not self._has_code:
                 snapshot.install(self._order.root, self._spec.code, for_children=self._spec.kind == "command")
+                if self._spec.kind != "command":
+                    self._enter_the_scripts_state()
                 self._has_code = True
             with self._opened:
                 f, args, kwargs = self.prepare(item)
             self._arm_warning(f)
-            state, message, body = "done", "", outcomes.dumps_value(self.call(f, args, kwargs), self.place)
+            try:
+                value = self.call(f, args, kwargs)
+            finally:
+                self._outputs.flush()
+                self.review(f, args)
+            state, message, body = "done", "", outcomes.dumps_value(value, self.place)
         except Requeue:
             return False
         except BaseException as error:
             if os.getpid() != pid:  # a child that the call forked is exiting
                 raise
+            self.note_error(error)
             if self._spec.kind != "command":
                 print(portray(error, self.place)[2].partition("\n")[2], file=sys.stderr)
             state, (message, body) = "failed", outcomes.dumps_error(error, self.place)
@@ -152,6 +173,37 @@ class _Recorded(ItemCall):
             with contextlib.suppress(OSError):
                 os.unlink(layout.checkpoint_file(self._order.job, item))
         return True
+
+    def _enter_the_scripts_state(self) -> None:
+        order = self._order
+        stored, fetch = stored_state.load(order.job)
+        reports.send = self._tell
+        assert logging.lastResort is not None  # no handler of the script's is here, so records go to the job's log
+        logging.lastResort.setLevel(logging.NOTSET)
+        logging.lastResort.setFormatter(logging.Formatter(logging.BASIC_FORMAT))
+        follower = Follower(
+            fetch, stored.number, fixed_variables=order.fixed_variables, fixed_folder=order.fixed_folder
+        )
+        self.follow_with(follower)
+        if "project" in self._spec.code:
+            copy = f"{order.root}/{self._spec.code['project']}"
+            sources.copies.update({file: f"{copy}/{path}" for path, file in stored.files.items()})
+            sys.meta_path.insert(0, CopyFinder(copy, stored.files, stored.import_states, follower))
+        sys.path += [folder for folder in stored.folders if folder not in sys.path]  # for what the copy lacks
+        self.enter_state(stored.number)
+
+    def _tell(self, report: reports.Report) -> None:
+        """A notice goes to the log, and to whoever takes the results."""
+        notices = [(report["topic"], report["text"])] if report["kind"] == "notice" else []
+        # No element hears what the others drew, so it is enough that they have the same generator.
+        for watch in report.get("generators", ()):
+            if watch.sent_before or (self._spec.count > self._spec.chunk_size and not watch.in_items):
+                notices.append((watch.name, streams.advice(watch.name)))
+        for topic, text in notices:
+            if topic not in self._told:
+                self._told.add(topic)
+                print(f"hpc-workers: {text}", file=sys.stderr)
+                self._states.append([({f"{layout.NOTICE}{topic}": text}, b"")])
 
     def _record(self, item: int, state: str, message: str, body: bytes) -> None:
         value = None

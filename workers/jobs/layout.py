@@ -18,6 +18,9 @@ FILE_DELAY = 65.0
 BEAT = 30.0
 """How often a running job notes that it lives."""
 
+NOTICE = "notice "
+"""Begins the name of a fact that is for the user."""
+
 # Exit codes of a job. managers/script.py has more.
 ITEMS_FAILED = 3
 RUN_AGAIN = 75
@@ -45,6 +48,9 @@ class Spec:
     max_running: int | None
     successors: int
     created: float
+    uses: dict[str, str] = dataclasses.field(default_factory=dict)
+    """A digest of each function and value that the work reaches by name."""
+    hash_seed: str | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,9 @@ class Plan:
     executable: str
     submitter: list[Any]
     created: float
+    fixed_variables: list[str] = dataclasses.field(default_factory=list)
+    """The names in the manager's `env`."""
+    fixed_folder: bool = False
 
     @property
     def local(self) -> bool:
@@ -131,12 +140,13 @@ def loads_json(data: bytes | None, path: str) -> dict[str, Any]:
 
 
 def parse(kind: type[T], data: bytes | None, path: str) -> T:
-    """Fields that a later release added are passed over."""
+    """Fields that a later release added are passed over, and those that an earlier one lacked have their defaults."""
     given = loads_json(data, path)
-    try:
-        return kind(**{name: given[name] for name in kind.__annotations__})
-    except KeyError as missing:
-        raise Damaged(f"{path} is damaged: it lacks {missing}") from None
+    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
+    for field in fields:
+        if field.name not in given and field.default is field.default_factory is dataclasses.MISSING:
+            raise Damaged(f"{path} is damaged: it lacks {field.name!r}")
+    return kind(**{field.name: given[field.name] for field in fields if field.name in given})
 
 
 def payload_records(label: object, payload: Payload) -> list[tuple[object, Any]]:

@@ -4,6 +4,7 @@ import operator
 import os
 import re
 import time
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -12,14 +13,18 @@ from managers.base import ClusterManager, PathLike, whole_number
 from managers.batch import BatchManager
 from workers.context import MAX_REQUEUES
 from workers.errors import WorkersError
-from workers.jobs import layout, snapshot, submitting, work
+from workers.jobs import layout, snapshot, state, submitting, work
 from workers.jobs.job import Job
 from workers.jobs.status import UNFINISHED, JobStatus
 from workers.jobs.store import Look, Store
 from workers.jobs.work import Work
-from workers.journal import keys
+from workers.journal import keys, uses
 from workers.journal.values import PYTHON
+from workers.notices import flush_notices
+from workers.shipping import project
+from workers.state.watcher import watcher
 from workers.threads import in_background
+from workers.wire.clones import as_drawn
 
 After = Job | str | Iterable[Job | str]
 _NAME = re.compile(r"\w(?:[\w .,=+@-]{0,98}[\w,=+@-])?")
@@ -111,7 +116,7 @@ class Registry(Mapping[str, Job]):
         chunk_size = whole_number("chunk_size", chunk_size, least=1)
         max_running = whole_number("max_running", max_running, least=1)
         title, seed = _title(f), None if seed is None else operator.index(seed)
-        items: list[work.Arguments] = [(args, {}) for args in zip(*iterables, strict=False)]
+        items: list[work.Arguments] = [(args, {}) for args in zip(*map(as_drawn, iterables), strict=False)]
         return self._add(manager, Work("map", f, items, title, seed), name, after, successors, chunk_size, max_running)
 
     def run(
@@ -211,8 +216,11 @@ class Registry(Mapping[str, Job]):
         if name not in store.names():
             most = _LARGEST_ARRAY if isinstance(manager, BatchManager) else _LOCAL_CHUNKS_PER_WORKER * (manager.n or 1)
             chunk_size = chunk_size or -(-len(work.items) // most) or 1
+            watcher.start()
+            now = watcher.before_map()
             stored = work.dumps(chunk_size)
             store.create()
+            code, origins = snapshot.take(store.folder, manager.include, work=stored if work.uses_project else None)
             spec = layout.Spec(
                 kind=work.kind,
                 title=work.title,
@@ -221,19 +229,24 @@ class Registry(Mapping[str, Job]):
                 function_digest=work.function_digest(),
                 arguments_digest=work.arguments_digest(),
                 python=PYTHON,
-                code=snapshot.take(store.folder, manager.include, project=work.uses_project),
+                code=code,
                 after=waits_for,
                 seed=work.seed,
                 max_running=max_running,
                 successors=successors,
                 created=time.time(),
+                uses=work.uses(),
+                hash_seed=manager.worker_environment().get("PYTHONHASHSEED"),
             )
             files = {"job.json": layout.dumps_json(spec), "work.records": stored}
+            if work.kind != "command":
+                files |= state.dumps(now, watcher.at_import, origins, project.project_folders())
             if (
                 submitting.submit(store, manager, name, spec, range(spec.count), job_files=files)
                 if spec.count
                 else store.folder.publish(layout.job_folder(name), files)
             ):
+                flush_notices()
                 return Job(store, name)
         return _reattach(store, manager, work, name)
 
@@ -244,6 +257,13 @@ def _reattach(store: Store, manager: ClusterManager, work: Work, name: str) -> J
         raise WorkersError(
             f"The registry {store.folder} already has a job {name!r}, with {difference}. Choose another name, or "
             f"delete that job with `registry.remove({name!r})`."
+        )
+    if look.history.spec.python == PYTHON and (names := uses.changed(look.history.spec.uses, work.uses())):
+        warnings.warn(
+            f"The job {name!r} was submitted with another version of {uses.listed(names)}, and its results are from"
+            f" that one. To compute them anew, choose another name, or first call `registry.remove({name!r})`.",
+            RuntimeWarning,
+            stacklevel=4,
         )
     while look.history.submissions and look.history.submissions[-1].ids is None:
         last = look.history.submissions[-1]

@@ -13,6 +13,7 @@ from workers.jobs.folder import Folder
 from workers.jobs.history import History
 from workers.jobs.store import Look
 from workers.journal.records import Damaged
+from workers.notices import flush_notices, notify_once
 
 _BYTES_AT_ONCE = 16 << 20
 _TAIL_BYTES = 8000
@@ -34,6 +35,7 @@ class _Place(NamedTuple):
 
 def values(folder: Folder, history: History, *, leave_out_unreadable: bool = False) -> dict[int, Any]:
     """Of the items that are done."""
+    _pass_notices_on(history)
     found = {}
     for place, body in _bodies(folder, _places(history, "done")):
         try:
@@ -50,6 +52,7 @@ def values(folder: Folder, history: History, *, leave_out_unreadable: bool = Fal
 def error(folder: Folder, look: Look, item: int) -> Exception:
     """What `result` raises for an item that did not succeed."""
     history, status = look.history, look.status.items[item]
+    _pass_notices_on(history)
     if stored := [place for place in _places(history, "failed") if place.item == item]:
         place, body = next(_bodies(folder, stored))
         own = outcomes.loads_error(_sound(folder, place, body))
@@ -63,6 +66,13 @@ def error(folder: Folder, look: Look, item: int) -> Exception:
     has_outcome = item in submission.elements[number].outcomes
     kind = WorkerLost if status.state == "lost" else WorkersError if has_outcome else LaunchError
     return kind(text + _last_output(folder, history, item))
+
+
+def _pass_notices_on(history: History) -> None:
+    runs = (run for one in history.submissions for element in one.elements for run in element.runs.values())
+    for name, text in (fact for run in runs for fact in run.items() if fact[0].startswith(layout.NOTICE)):
+        notify_once(name.removeprefix(layout.NOTICE), f"in the job {history.name!r}, {text}")
+    flush_notices()
 
 
 def _last_output(folder: Folder, history: History, item: int) -> str:

@@ -5,6 +5,7 @@ import os
 import stat
 import sys
 from collections.abc import Mapping, Sequence
+from importlib.machinery import all_suffixes
 from typing import Any
 
 from workers.jobs import layout
@@ -36,14 +37,19 @@ sys.exit(main({root!a}, {submission!a}, sys.argv[1]))
 """
 
 
-def take(folder: Folder, include: Sequence[str], *, project: bool) -> dict[str, Any]:
-    """Store the code, unless an earlier job stored the same. Returns `Spec.code`. Raises ValueError for `include`."""
+def take(folder: Folder, include: Sequence[str], *, work: bytes | None) -> tuple[dict[str, Any], dict[str, str]]:
+    """Store the code, unless an earlier job stored the same. Raises ValueError for `include`.
+
+    Returns `Spec.code`, and for each module's file where the script has it. `work` is the pickled work, if that may
+    import the project.
+    """
     from workers.shipping.bundle import library
     from workers.shipping.include import resolve
     from workers.shipping.project import read_files
-    from workers.shipping.snapshot import project_files
+    from workers.shipping.snapshot import project_files, sources_as_imported
 
-    included = project_files(include) if project else resolve(include)
+    included = resolve(include) if work is None else project_files(include, work)
+    texts = {} if work is None else sources_as_imported()
     present = set(folder.names("code"))
     sources = {path: text for files in library(whole=True).values() for path, text in files.items()}
     name = f"library-{cache.digest(sources)}.zip"
@@ -53,12 +59,17 @@ def take(folder: Folder, include: Sequence[str], *, project: bool) -> dict[str, 
     code: dict[str, Any] = {"library": f"code/{name}"}
     for kind, origins in (("project", included.packages), ("data", included.data)):
         if files := read_files(origins):
+            if kind == "project":
+                files |= {path: texts[origin] for path, origin in origins.items() if origin in texts}
             closed = any(not os.stat(origin).st_mode & stat.S_IROTH for origin in origins.values())
             name = f"{kind}-{cache.digest(files)}{'.private' * closed}"
             if name not in present:
                 folder.publish(f"code/{name}", files)
             code[kind] = f"code/{name}"
-    return code | {"executable": [path for path, origin in included.data.items() if os.access(origin, os.X_OK)]}
+    code["executable"] = [path for path, origin in included.data.items() if os.access(origin, os.X_OK)]
+    # A package that is included whole has its data files beside its copy.
+    whole = {path.partition("/")[0] for path in included.packages if not path.endswith(tuple(all_suffixes()))}
+    return code, {path: origin for path, origin in included.packages.items() if path.partition("/")[0] not in whole}
 
 
 def start_program(root: str, submission: str, spec: layout.Spec) -> str:

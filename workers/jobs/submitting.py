@@ -132,6 +132,8 @@ def _plan(manager: ClusterManager, scheduler: Scheduler | None, spec: Spec, item
         executable=manager.python or sys.executable,
         submitter=processes.this_process(),
         created=time.time(),
+        fixed_variables=list(manager.env),
+        fixed_folder=manager.cwd is not None,
     )
 
 

@@ -7,8 +7,11 @@ from typing import Any, Literal, NamedTuple
 
 from workers.jobs import layout
 from workers.journal import keys, records, values
+from workers.journal.uses import Digests, uses_of
 from workers.wire import pickling
+from workers.wire.by_value import importable
 from workers.wire.failures import payload_error
+from workers.wire.streams import NeedsOwnBatch, Streams
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -26,12 +29,18 @@ class Work(NamedTuple):
         """A command's function is the library's own, which may change from release to release."""
         if self.kind == "command":
             return ""
-        try:
-            passed = keys.code_within(list(self.items))
-        except Exception:  # then the digest of the arguments is that of their pickle, which holds the code
-            passed = []
+        passed = [code for code in self._code_in_items() if not importable(code)]
         own, *others = (keys.fingerprint(code, with_data=True) for code in (self.f, *passed))
         return (keys.key_of((own, set(others))) if others else own).hex()
+
+    def uses(self) -> Digests:
+        return {} if self.kind == "command" else uses_of(self.f, self._code_in_items())
+
+    def _code_in_items(self) -> list[Any]:
+        try:
+            return keys.code_within(list(self.items))
+        except Exception:  # then the digest of the arguments is that of their pickle, which holds the code
+            return []
 
     def arguments_digest(self) -> str:
         try:
@@ -51,10 +60,20 @@ class Work(NamedTuple):
 
     def dumps(self, chunk_size: int) -> bytes:
         """The file work.records. Raises pickle.PicklingError."""
-        stored = _records("function", f"The function {self.title}, or something it uses,", self.f)
+        streams = Streams(self.f)
+        stored = _records("function", f"The function {self.title}, or something it uses,", self.f, streams)
         for number, start in enumerate(range(0, len(self.items), chunk_size)):
-            stored += _records(number, "An argument", self.items[start : start + chunk_size])
+            stored += self._chunk(number, range(start, min(start + chunk_size, len(self.items))), streams)
         return records.file_of(stored)
+
+    def _chunk(self, number: int, items: range, streams: Streams) -> list[tuple[object, Any]]:
+        streams.items = items
+        try:
+            return _records(number, "An argument", self.items[items.start : items.stop], streams)
+        except NeedsOwnBatch:  # pickled one by one, each generator comes to know its first item
+            for item in items:
+                self._chunk(number, range(item, item + 1), streams)
+            return self._chunk(number, items, streams)
 
 
 def of_command(command: object) -> Work:
@@ -80,9 +99,11 @@ def of_command(command: object) -> Work:
     return Work("command", execute, [(arguments, {})], title.split()[0], uses_project=isinstance(command, os.PathLike))
 
 
-def _records(label: object, what: str, value: object) -> list[tuple[object, Any]]:
+def _records(label: object, what: str, value: object, streams: Streams) -> list[tuple[object, Any]]:
     try:
-        payload = pickling.dumps(value, snapshot=False)
+        payload = pickling.dumps(value, snapshot=False, streams=streams, self_contained=True)
+    except NeedsOwnBatch:
+        raise
     except Exception as error:
         raise payload_error(what, "pickled", error) from error
     return layout.payload_records(label, payload)

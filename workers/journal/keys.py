@@ -19,8 +19,10 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from workers.wire.by_value import global_generator, importable
-from workers.wire.functions import global_names
+from workers.wire.buffers import window_of
+from workers.wire.by_value import closure_of, importable
+from workers.wire.generators import global_home
+from workers.wire.lookups import global_names
 from workers.wire.pickling import ATOMS
 
 SIZE = 16
@@ -45,11 +47,21 @@ def fingerprint(f: Callable[..., Any], *, with_data: bool = False) -> bytes:
     return _hash(_CodeEncoder(with_data).encode(f))
 
 
+def of_own_code(f: types.FunctionType) -> bytes:
+    """Without the functions that it calls. Comparable only within one minor version of Python."""
+    return of_data((f.__code__, f.__defaults__, f.__kwdefaults__))
+
+
+def of_data(value: object, *, with_code: bool = False) -> bytes:
+    """Never raises: of what cannot be pickled only the type counts. Functions count by name, unless `with_code`."""
+    return _hash(_DataEncoder(with_code).encode(value))
+
+
 def code_within(value: object) -> list[Any]:
-    """The functions and classes in `value` that would be pickled whole, and not by name. Raises as `key_of` does."""
+    """The functions and classes in `value`. Raises as `key_of` does."""
     encoder = _Encoder()
     encoder.encode(value)
-    return [found for found in encoder.met.values() if not importable(found)]
+    return list(encoder.met.values())
 
 
 def function_name(f: Any) -> str:
@@ -170,7 +182,7 @@ class _Encoder:
     def _function(self, f: types.FunctionType) -> bytes:
         if importable(f):
             return self._in_order(b"g", (_name(f),))
-        return self._in_order(b"L", (_name(f), f.__code__, f.__defaults__, f.__kwdefaults__, _closure(f)))
+        return self._in_order(b"L", (_name(f), f.__code__, f.__defaults__, f.__kwdefaults__, closure_of(f)))
 
     def _code(self, code: types.CodeType) -> bytes:
         # Constants are taken where they are loaded, which leaves the docstring out.
@@ -182,7 +194,39 @@ class _Encoder:
         return self._in_order(b"K", steps)
 
 
-class _CodeEncoder(_Encoder):
+class _TolerantEncoder(_Encoder):
+    def encode(self, value: Any) -> bytes:
+        try:
+            return super().encode(value)
+        except Exception:
+            return self._in_order(b"?", (_name(type(value)),))
+
+    def _object(self, value: Any) -> bytes:
+        if (home := global_home(value)) is not None:  # its state does not travel, and differs in every process
+            return self._in_order(b"g", home)
+        return super()._object(value)
+
+
+class _DataEncoder(_TolerantEncoder):
+    def __init__(self, with_code: bool) -> None:
+        super().__init__()
+        self._with_code = with_code
+
+    def _function(self, f: types.FunctionType) -> bytes:
+        return super()._function(f) if self._with_code else self._in_order(b"g", (_name(f),))
+
+    def _array(self, numpy: Any, array: Any) -> bytes:
+        if (window := window_of(array)) is not None:  # it may be huge, or be where the results go
+            return self._in_order(b"w", (window.path, window.start, window.shape, window.strides))
+        return super()._array(numpy, array)
+
+    def _object(self, value: Any) -> bytes:
+        if hasattr(type(value), "_made_from"):  # a handle
+            return self._in_order(b"h", (value._made_from(),))
+        return super()._object(value)
+
+
+class _CodeEncoder(_TolerantEncoder):
     """Follows functions into their module's helpers. Lists and other objects that they use change as a program runs,
     so of those only the type counts."""
 
@@ -191,12 +235,6 @@ class _CodeEncoder(_Encoder):
         self._with_data = with_data
         self._home: str | None = None
         self._followed: set[object] = set()
-
-    def encode(self, value: Any) -> bytes:
-        try:
-            return super().encode(value)
-        except Exception:
-            return self._in_order(b"?", (_name(type(value)),))
 
     def _follows(self, value: Any) -> bool:
         if value in self._followed:
@@ -209,7 +247,7 @@ class _CodeEncoder(_Encoder):
         if not self._follows(f):
             return self._in_order(b"g", (f.__qualname__,))
         names = sorted(f.__globals__.keys() & set(global_names(f.__code__, "LOAD_GLOBAL")) - {"__file__"})
-        used = [*_closure(f), *(f.__globals__[name] for name in names)]
+        used = [*closure_of(f), *(f.__globals__[name] for name in names)]
         travels = self._with_data and not importable(f)
         fixed = [value if travels or self._counts(value) else _name(type(value)) for value in used]
         return self._in_order(b"L", (f.__code__, f.__defaults__, f.__kwdefaults__, fixed))
@@ -227,11 +265,6 @@ class _CodeEncoder(_Encoder):
             or (not name.startswith("__") and (self._counts(value) or (travels and not name.startswith("_"))))
         ]
         return self._in_order(b"C", (cls.__qualname__, own, *(base for base in cls.__bases__ if base is not object)))
-
-    def _object(self, value: Any) -> bytes:
-        if (home := global_generator(value)) is not None:  # its state does not travel, and differs in every process
-            return self._in_order(b"g", home)
-        return super()._object(value)
 
     def _counts(self, value: object) -> bool:
         """Settings may be a cache in truth. That is worth a needless warning, but not a refused job."""
@@ -256,11 +289,6 @@ def _members(cls: type) -> Iterator[tuple[str, Any]]:
             yield name, value.func
         else:
             yield name, value.fget if isinstance(value, property) else value
-
-
-def _closure(f: types.FunctionType) -> list[Any]:
-    empty = types.CellType()
-    return [None if cell == empty else cell.cell_contents for cell in f.__closure__ or ()]
 
 
 def _is_fixed(value: object) -> bool:

@@ -10,11 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from workers.errors import WorkersError
-from workers.journal import keys, values
+from workers.journal import keys, uses, values
 from workers.journal.lock import Busy, Lock
 from workers.journal.records import Damaged, Reader, Record, Writer
 from workers.wire.failures import payload_error
-from workers.wire.pickling import PROTOCOL
 
 _FILE_NAME = re.compile(r"(\d+)\.records")
 _PLACE = struct.Struct(">IQQQI")
@@ -42,7 +41,15 @@ class MapJournal:
             raise TypeError(f"key takes a function of an item's arguments, not {key!r}")
         self._folder = os.path.abspath(os.path.expanduser(folder))
         self._star, self._key, self._seed = star, key, seed
-        self._about = {"function": keys.function_name(f), "fingerprint": keys.fingerprint(f), "python": values.PYTHON}
+        self._about: dict[str, Any] = {
+            "function": keys.function_name(f),
+            "fingerprint": keys.fingerprint(f),
+            "python": values.PYTHON,
+            "bound": uses.bound_arguments(f),
+            "uses": uses.uses_of(f),
+        }
+        self._other_arguments: list[str] = []
+        """The bound arguments that were different in runs whose results are passed over."""
         self._paths: list[str] = []
         self._places: dict[bytes, bytes] = {}
         self._further_places: dict[bytes, list[bytes]] = {}
@@ -60,6 +67,12 @@ class MapJournal:
                     self._index(os.path.join(self._folder, name))
             self._next_number = files[-1][0] + 1 if files else 1
             self._resources = resources.pop_all()
+        if self._other_arguments and not self._places:
+            self._warn_once(
+                "bound",
+                f"The function has changed: the journal {self._folder} holds results for other values of its bound"
+                f" arguments ({uses.listed(sorted(set(self._other_arguments)))}). They are kept, and not used.",
+            )
         for key_, further in self._further_places.items():
             further.append(self._places.pop(key_))
             further.sort(reverse=True)
@@ -112,6 +125,9 @@ class MapJournal:
             reader = Reader(file, path)
             for label, offset, size, checksum in reader:
                 if isinstance(label, dict):
+                    if other := self._differently_bound(label):
+                        self._other_arguments += other
+                        return
                     self._compare(label)
                     continue
                 key, index = label[:2]
@@ -121,13 +137,24 @@ class MapJournal:
         if reader.damage:
             self._warn_of_damage(path, reader.damage[0])
 
+    def _differently_bound(self, earlier: dict[str, Any]) -> list[str]:
+        bound: dict[str, str] = self._about["bound"]
+        if "bound" in earlier:
+            return [name for name in bound | earlier["bound"] if bound.get(name) != earlier["bound"].get(name)]
+        # A file without that field has only the fingerprint, which cannot tell other arguments from other code.
+        differs = earlier["python"] == values.PYTHON and earlier["fingerprint"] != self._about["fingerprint"]
+        return list(bound) if differs else []
+
     def _compare(self, earlier: dict[str, Any]) -> None:
-        telling = "fingerprint" if earlier["python"] == values.PYTHON else "function"
-        if earlier[telling] != self._about[telling]:
+        comparable = earlier["python"] == values.PYTHON
+        names = uses.changed(earlier.get("uses", {}), self._about["uses"]) if comparable else []
+        telling = "fingerprint" if comparable else "function"
+        if names or earlier[telling] != self._about[telling]:
+            which = f", which differed in {uses.listed(names)}" if names else ""
             self._warn_once(
                 "changed",
                 f"The function has changed: the journal {self._folder} holds results of another version of "
-                f"{earlier['function']}. They are used all the same. To compute them anew, use another folder.",
+                f"{earlier['function']}{which}. They are used all the same. To compute them anew, use another folder.",
             )
 
     def _key_of(self, index: int, item: Any) -> bytes:
@@ -184,7 +211,7 @@ class MapJournal:
 
 def _dumps(index: int, value: object) -> bytes:
     with contextlib.suppress(Exception):  # classes by name where that works: the same script will read them
-        return pickle.dumps(value, PROTOCOL)
+        return values.dumps_by_name(value)
     try:
         return values.dumps(value)
     except Exception as error:

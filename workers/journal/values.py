@@ -11,11 +11,12 @@ from typing import Any
 
 import cloudpickle
 
+from workers.wire import buffers, sentinels
 from workers.wire.by_value import importable
+from workers.wire.caches import CachedFunction
 from workers.wire.pickling import ATOMS, PROTOCOL
 
 PYTHON = "{}.{}".format(*sys.version_info)
-_CACHED: Any = type(functools.cache(len))
 _complete: weakref.WeakSet[type] = weakref.WeakSet()
 """Classes whose methods a stored copy must not replace."""
 
@@ -29,14 +30,35 @@ def dumps(value: object) -> bytes:
     return file.getvalue()
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+def dumps_by_name(value: object) -> bytes:
+    """As `pickle.dumps`, and raises as that does."""
+    if type(value) in ATOMS:
+        return pickle.dumps(value, PROTOCOL)
+    file = io.BytesIO()
+    _ByName(file, PROTOCOL).dump(value)
+    return file.getvalue()
+
+
+class _ByName(pickle.Pickler):
+    @functools.cached_property
+    def _sentinels(self) -> sentinels.Reducer:
+        return sentinels.Reducer()
+
+    def reducer_override(self, obj: object) -> Any:
+        reduced = self._sentinels.reduce(obj)
+        return buffers.reduce_tensor(obj) if reduced is NotImplemented else reduced
+
+
+class _Pickler(cloudpickle.Pickler, _ByName):  # type: ignore[misc]
     def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, types.CodeType):
             return load_code, (PYTHON, marshal.dumps(obj))
         if type(obj) is functools.cached_property:  # on Python 3.11 it holds a lock
             return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
-        if isinstance(obj, _CACHED) and not importable(obj):  # pickle would store only its name
+        if isinstance(obj, CachedFunction) and not importable(obj):  # pickle would store only its name
             return load_cached, (obj.__wrapped__, obj.cache_parameters())
+        if (reduced := _ByName.reducer_override(self, obj)) is not NotImplemented:
+            return reduced
         reduced = super().reducer_override(obj)
         if not isinstance(obj, type) or reduced is NotImplemented or len(reduced) < 6:
             return reduced

@@ -8,6 +8,7 @@ from types import FrameType
 
 from workers import board
 from workers.running import Running, TimedOut
+from workers.shipping.hooks import is_importing
 
 
 def install(call: Running) -> Callable[[], object]:
@@ -27,7 +28,7 @@ def _on_interrupt(call: Running, number: int, frame: FrameType | None) -> None:
         return
     if reason == board.FOR_WARNING:
         call.on_warning()
-    elif reason and _importing(frame):  # a half-imported NumPy would spoil this runner for all later calls
+    elif reason and is_importing(frame):  # a half-imported NumPy would spoil this runner for all later calls
         call.timed_out |= reason == board.FOR_TIMEOUT
         cells[board.SIGNAL_REASON] = board.ASK_AGAIN
     elif reason == board.FOR_TIMEOUT:
@@ -35,9 +36,3 @@ def _on_interrupt(call: Running, number: int, frame: FrameType | None) -> None:
         raise TimedOut
     else:
         raise KeyboardInterrupt
-
-
-def _importing(frame: FrameType | None) -> bool:
-    while frame is not None and not frame.f_code.co_filename.startswith("<frozen importlib"):
-        frame = frame.f_back
-    return frame is not None

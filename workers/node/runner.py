@@ -1,8 +1,8 @@
 """The runner: runs calls on its main thread, one at a time, with blocking I/O, as a script would."""
 
-import atexit
 import contextlib
 import faulthandler
+import functools
 import os
 import select
 import socket
@@ -11,9 +11,9 @@ import time
 import traceback
 import types
 from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn, TextIO
+from typing import Any, NoReturn
 
-from workers import running
+from workers import reports, running
 from workers.board import (
     BEGAN_AT,
     CLAIMED,
@@ -28,15 +28,16 @@ from workers.board import (
     Cells,
 )
 from workers.context import current
+from workers.node import endings, records
 from workers.node.service import RunnerCall, RunnerContext
 from workers.node.system import capture, family, inside, signals
-from workers.wire import messages, pickling
+from workers.outputs import Outputs
+from workers.wire import caches, messages, pickling
 from workers.wire.by_value import Namespace
 from workers.wire.codec import Decoder, Encoder, Message
 from workers.wire.frames import CALLS
 from workers.wire.parcel import read_buffer
 
-_OUTPUTS = {"stdout": 1, "stderr": 2}
 _MEASURED_FROM = 0.001
 """A call shorter than this cannot have moved the peak memory by much."""
 
@@ -51,10 +52,10 @@ def main(descriptors: inside.Descriptors) -> NoReturn:
         cells = inside.take(descriptors)
         _empty_the_input()
         faulthandler.enable(2, all_threads=False)
-        atexit._clear()  # any inherited ones are the supervisor's
-        _Runner(descriptors, cells).serve()
-        atexit._run_exitfuncs()
-        sys.stdout.flush()
+        endings.forget_inherited_handlers()
+        runner = _Runner(descriptors, cells)
+        runner.serve()
+        runner.tidy_up()
         code = 0
     except BaseException:
         traceback.print_exc()
@@ -68,19 +69,14 @@ def _empty_the_input() -> None:
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
 
 
-def _open_output(name: str) -> TextIO:
-    descriptor = _OUTPUTS[name]
-    stream = open(descriptor, "w", 1, "utf-8", "backslashreplace", newline="\n", closefd=False)  # noqa: SIM115
-    setattr(sys, name, stream)
-    return stream
-
-
 class _Runner:
     def __init__(self, descriptors: inside.Descriptors, cells: Cells) -> None:
         self._cells = cells
         self._socket = socket.socket(fileno=descriptors.calls)
         self._barrier = capture.OutputBarrier(self._cells, (descriptors.stdout_read, descriptors.stderr_read))
-        self._streams = [_open_output(name) for name in _OUTPUTS]
+        self._outputs = Outputs(anew=True)
+        reports.send = functools.partial(reports.write, self._outputs.spare["stderr"])
+        records.forward()
         self._original_main = sys.modules["__main__"]  # a forked runner's stack still runs in it
         sys.modules["__main__"] = main_module = types.ModuleType("__main__")
         pickling.namespace = Namespace(vars(main_module))
@@ -140,7 +136,7 @@ class _Runner:
         return self._encoder.encode(CALLS, (self._run(call, function),))
 
     def _run(self, message: Message, function: Any) -> Sequence[object]:
-        ticket, epoch, _, arguments, flags, timeout, patience, checkpoint = message
+        ticket, epoch, _, arguments, flags, timeout, patience, checkpoint, state = message
         cells, call = self._cells, self._call
         cells[CLAIMED] = ticket
         if cells[EPOCH] != epoch:
@@ -152,25 +148,19 @@ class _Runner:
         cells[STARTED] = ticket
         call.epoch = epoch
         self._reinstall_interrupt()
-        outcome, payload = call.execute(function, arguments, flags, timeout, checkpoint)
+        outcome, payload = call.execute(function, arguments, flags, timeout, checkpoint, state)
         seconds = time.monotonic() - began
         if call.timed_out:
             family.kill_descendants(os.getppid(), since=cells[BEGAN_AT])
-        for stream in self._streams:
-            try:
-                stream.flush()
-            except (OSError, ValueError):
-                self._reopen(stream)
+        self._outputs.flush()
         self._barrier.wait()
         peak = inside.peak_memory() if seconds > _MEASURED_FROM else 0
         return ticket, outcome, payload, seconds, peak
 
-    def _reopen(self, stream: TextIO) -> None:
-        """A call has closed it, as `with sys.stdout:` does, and later calls must still be able to print."""
-        for place, name in enumerate(_OUTPUTS):
-            if self._streams[place] is stream and getattr(sys, name, None) is stream:
-                with contextlib.suppress(OSError, ValueError):  # it closed the descriptor too, or took the buffer
-                    self._streams[place] = _open_output(name) if stream.closed else stream
+    def tidy_up(self) -> None:
+        modules = [sys.modules["__main__"], *(self._call.follower.modules if self._call.follower else ())]
+        endings.tidy_up([self._context.values, self._call.functions, caches.kept, *map(vars, modules)])
+        family.flush_c_streams()
 
     def _disown(self) -> None:
         """A child that a call forks is no worker."""

@@ -14,7 +14,8 @@ from workers import board
 from workers.context import Context, Fault, Request, Task
 from workers.errors import WorkerLost, WorkersError
 from workers.node.ledger import RunnerLedger
-from workers.running import Inline, Running, current_call
+from workers.running import Inline, current_call
+from workers.state.calls import FollowingCall
 from workers.threads import in_background
 from workers.wire import messages, pickling
 from workers.wire.by_value import Namespace
@@ -137,7 +138,7 @@ class RunnerContext(Context):
         self._outbox.put((messages.ANSWER, number, *answer))
 
 
-class RunnerCall(Running):
+class RunnerCall(FollowingCall):
     def __init__(self, context: RunnerContext, cells: board.Cells, namespace: Namespace) -> None:
         super().__init__("a new worker", cells, namespace)
         self._context = context

@@ -4,18 +4,30 @@ import functools
 import os
 import socket
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from workers import running
+from workers import reports, running
 from workers.context import Context, current
 from workers.net import unix
-from workers.node.service import RunnerContext
-from workers.wire import pickling
+from workers.node.service import RunnerCall, RunnerContext
+from workers.state.description import Reference
+from workers.state.follower import Follower
+from workers.wire import buffers, pickling
 
 if TYPE_CHECKING:
     from workers.shipping.versions import Differences
 from workers.shipping.finder import DriverFinder
 from workers.shipping.project import is_standard
+
+
+class Launch(NamedTuple):
+    """What the worker's own surroundings stand for."""
+
+    state: Reference
+    """The driver's, at that time."""
+    fixed_variables: list[str]
+    fixed_folder: bool
+    hash_seed: str
 
 
 def apply(
@@ -25,6 +37,7 @@ def apply(
     includes: bool,
     first: bool,
     direct_line: tuple[bytes, int] | None,
+    launch: Launch,
 ) -> int:
     """Returns the runner's process id.
 
@@ -36,7 +49,7 @@ def apply(
         direct_line: where a driver on the same machine listens, and its process id.
     """
     context, call = current(), running.process_call
-    assert call is not None and isinstance(context, RunnerContext)
+    assert isinstance(call, RunnerCall) and isinstance(context, RunnerContext)
     if direct_line is not None:
         context.direct_line = unix.dial(*direct_line)
     context.my_id = worker_id
@@ -46,10 +59,21 @@ def apply(
     # A stray file in the working folder can stand in for nothing: the project's modules come through the finder.
     standard = [folder for folder in sys.path if is_standard(folder)]
     sys.path[:] = dict.fromkeys([*standard, *included, *(search_path or ()), *sys.path, os.getcwd()])
-    finder = DriverFinder(context, shadowed, same_installation=search_path is not None)
+    fetch = functools.partial(context.ask, "state")
+    buffers.ask_driver = functools.partial(context.ask, "mapped_file")
+    follower = Follower(fetch, launch.state, fixed_variables=launch.fixed_variables, fixed_folder=launch.fixed_folder)
+    call.follow_with(follower)
+    if os.environ.get("PYTHONHASHSEED") != launch.hash_seed:
+        reports.notice(
+            "hashes",
+            f"{call.place} hashes strings differently from other workers. Start it with"
+            f" PYTHONHASHSEED={launch.hash_seed}.",
+        )
+    finder = DriverFinder(context, shadowed, follower, same_installation=search_path is not None)
     sys.meta_path.insert(0, finder)
 
     def note_error(error: BaseException) -> None:
+        RunnerCall.note_error(call, error)
         finder.report_failed_imports()
         if isinstance(error, ImportError):
             _differences().amend(error)

@@ -59,7 +59,9 @@ def _serve(endpoints: list[Endpoint], cookie: str, grant: Grant, sibling: int) -
     board, output = process.SharedBoard(), capture.Capture()
     family.adopt_orphans()
     # Forking saves a Python start, but only before there is an event loop or a thread to inherit.
-    first = process.RunnerProcess(board, output, runner.main if threading.active_count() == 1 else None)
+    can_fork = threading.active_count() == 1 and "PYTHONHASHSEED" in os.environ
+    os.environ.setdefault("PYTHONHASHSEED", "0")  # started by hand: only a new Python hashes as the other workers do
+    first = process.RunnerProcess(board, output, runner.main if can_fork else None)
     supervisor = Supervisor(grant, board, output, first)
 
     async def live() -> None:

@@ -34,7 +34,7 @@ def mishap_payload(mishap: Mishap) -> Payload:
     return Parcel([memoryview(part) for part in mishap[2]], mishap[3])
 
 
-def run_batch(anchor: Anchor, items: Sequence[Any], indices: Sequence[int] | None) -> Packed:
+def run_batch(anchor: Anchor, items: Sequence[Any], indices: Sequence[int]) -> Packed:
     """Gives (how many items ran, their values, their mishaps). With a reducer there is one value, for all that worked.
 
     It stops early when the supervisor takes the rest back, and after a timeout or a requeue.
@@ -42,11 +42,18 @@ def run_batch(anchor: Anchor, items: Sequence[Any], indices: Sequence[int] | Non
     call = current_call()
     assert call is not None
     recipe = _recipe(call, anchor)
+    call.ready(indices)
     values: list[Any] = []
     mishaps: list[Mishap] = []
-    # An item with a `checkpoint` method, a timeout or a seed needs more than the bare loop.
+    # An item with a `checkpoint` method, a timeout or random numbers needs more than the bare loop.
     bare = call.timeout is None and recipe.seed is None and call.checkpoint is None and not _has_checkpoint(recipe.f)
-    run = _bare_loop if bare else _careful_loop if recipe.seed is None else seeds.restoring()(_careful_loop)
+    run = (
+        _bare_loop
+        if bare and not call.streams
+        else _careful_loop
+        if recipe.seed is None
+        else seeds.restoring()(_careful_loop)
+    )
     remaining = iter(items)
     while True:
         try:
@@ -63,6 +70,7 @@ def run_batch(anchor: Anchor, items: Sequence[Any], indices: Sequence[int] | Non
             if outcome != messages.RAISED or not recipe.keep_going:
                 break
     count = len(values)
+    call.review(recipe.f, items[:1])
     if recipe.reducer is not None:
         values = _fold(recipe.reducer, values[: count - len(mishaps)])
     call.cells[ARMED] = 0
@@ -72,11 +80,8 @@ def run_batch(anchor: Anchor, items: Sequence[Any], indices: Sequence[int] | Non
 def _recipe(call: Running, anchor: Anchor) -> Recipe:
     context = cast(Context, anchor.context)
     if (known := context.values.get(anchor.key)) is None:
-        payload = context.ask("fetch", anchor)
-        known = context.values[anchor.key] = call.load("The function", private_copy(payload))
-    elif call.namespace is not None:
-        call.namespace.bind(known[1])  # a call in between may have brought other values of the same globals
-    return cast(Recipe, known[0])
+        known = context.values[anchor.key] = call.load("The function", private_copy(context.ask("fetch", anchor)))
+    return cast(Recipe, call.adopt(known))  # a call in between may have brought other values of the same globals
 
 
 def _has_checkpoint(f: object) -> bool:
@@ -96,7 +101,7 @@ def _bare_loop(call: Running, recipe: Recipe, items: Iterator[Any], _: object, v
 
 
 def _careful_loop(
-    call: Running, recipe: Recipe, items: Iterator[Any], indices: Sequence[int] | None, values: list[Any]
+    call: Running, recipe: Recipe, items: Iterator[Any], indices: Sequence[int], values: list[Any]
 ) -> None:
     for at, item in enumerate(items, len(values)):
         call.cells[ITEM] = at
@@ -104,7 +109,8 @@ def _careful_loop(
             call.checkpoint = None
             if call.cells[EPOCH] != call.epoch:
                 return
-        if recipe.seed is not None and indices is not None:
+        call.begin_item(indices[at])
+        if recipe.seed is not None:
             call.seed = seeds.seed_item(recipe.seed, indices[at])
         values.append(call.call(recipe.f, item if recipe.star else (item,), {}))
 

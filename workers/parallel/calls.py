@@ -9,6 +9,7 @@ from workers.context import Context, Target
 from workers.parallel.future import CallTask, Future
 from workers.parallel.packing import checked_timeout, name_of, pack_call, pack_wrapped
 from workers.parallel.pool import Where, resolve
+from workers.wire.streams import Streams
 
 T = TypeVar("T")
 
@@ -39,7 +40,9 @@ def remote_call_fetch(
     """`remote_call(...).result()`, except that Ctrl-C also stops the call. Raises what those two raise."""
     context, target = resolve(where)
     # The caller waits, so its arrays can be sent from where they are.
-    task = CallTask(context, pack_call(f, args, kwargs, snapshot=False), target, checked_timeout(timeout))
+    task = CallTask(
+        context, context.state(), pack_call(f, args, kwargs, snapshot=False), target, checked_timeout(timeout)
+    )
     task.awaited = True
     future: Future[T] = task.future
     try:
@@ -64,7 +67,13 @@ def remote_do(f: Callable[..., Any], where: Where, /, *args: Any, timeout: float
             trace = "".join(traceback.format_exception(error))
             print(f"hpc-workers: remote_do({name}) failed:\n{trace}", end="", file=sys.stderr, flush=True)
 
-    task = CallTask(context, pack_wrapped(_discard, f, args, kwargs), target, checked_timeout(timeout))
+    task = CallTask(
+        context,
+        context.state(),
+        pack_wrapped(_discard, f, args, kwargs, streams=Streams(f)),
+        target,
+        checked_timeout(timeout),
+    )
     task.future.add_done_callback(report)
     context.submit(task)
 
@@ -77,7 +86,13 @@ def submit(
     kwargs: dict[str, Any],
     timeout: float | None = None,
 ) -> Future[T]:
-    task = CallTask(context, pack_call(f, args, kwargs), target, None if timeout is None else checked_timeout(timeout))
+    task = CallTask(
+        context,
+        context.state(),
+        pack_call(f, args, kwargs),
+        target,
+        None if timeout is None else checked_timeout(timeout),
+    )
     context.submit(task)
     return task.future
 

@@ -11,9 +11,10 @@ from workers.context import DRIVER_ID, Context, Target, current
 from workers.errors import WorkersError
 from workers.parallel.packing import pack_wrapped, unpack_outcome
 from workers.running import current_call
-from workers.wire import by_value, pickling
+from workers.wire import by_value, caches, pickling
 from workers.wire.by_value import Home, Namespace
-from workers.wire.functions import global_names
+from workers.wire.lookups import global_names
+from workers.wire.streams import Streams
 
 T = TypeVar("T")
 _UNSET = object()
@@ -38,7 +39,8 @@ def run_everywhere(
 ) -> dict[int, T]:
     if context.my_id != DRIVER_ID or context.serving() is not None:
         raise WorkersError("Only the driver's own code can call everywhere: a worker would wait for itself.")
-    function, arguments, _ = pack_wrapped(_set_up, f, args, kwargs)
+    state = context.state(for_map=True)
+    function, arguments, _ = pack_wrapped(_set_up, f, args, kwargs, streams=Streams(None))  # the same on every worker
     results: dict[int, T] = {}
     if not context.ask("has_had_workers"):
         home = Home(vars(sys.modules["__main__"]))
@@ -46,7 +48,7 @@ def run_everywhere(
             results[DRIVER_ID] = f(*args, **kwargs)
         by_value.stays_home.update({name: home.values[name] for name in home.owned if name in home.values})
     errors: dict[int, Exception] = {}
-    for worker, outcome, payload in context.ask("everywhere", function, arguments, target):
+    for worker, outcome, payload in context.ask("everywhere", function, arguments, target, state):
         try:
             results[worker] = unpack_outcome(outcome, payload, worker, None)
         except Exception as error:
@@ -74,7 +76,10 @@ def _claiming_globals(namespace: Namespace, f: Any) -> Iterator[None]:
     yield
     # Values that merely arrived meanwhile, with a function that was loaded, are still the driver's.
     arrived = {name for name, value in namespace.bound.items() if namespace.values.get(name, _UNSET) is value}
-    namespace.owned |= _changed(namespace.values, before) - arrived
+    namespace.owned |= (assigned := _changed(namespace.values, before) - arrived)
+    if assigned:
+        namespace.lasting |= namespace.of_call
+        caches.forget_users_of(assigned)
     if getattr(f := _plain(f), "__globals__", None) is namespace.values:  # even if it assigned the value that was there
         namespace.owned.update(global_names(f.__code__, "STORE_GLOBAL"))
 

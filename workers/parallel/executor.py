@@ -18,6 +18,7 @@ from workers.parallel.future import CallTask, Future
 from workers.parallel.packing import pack_call
 from workers.parallel.pool import Where, resolve
 from workers.threads import on_helper_thread
+from workers.wire.streams import Streams
 
 T = TypeVar("T")
 
@@ -55,9 +56,16 @@ class Executor(concurrent.futures.Executor):
             RuntimeError: the executor was shut down.
             WorkersError: the cluster is closed.
         """
+        return self._submit(fn, args, kwargs, None)
+
+    def _submit(
+        self, fn: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any], streams: Streams | None
+    ) -> Future[T]:
         self._check_open()
         try:
-            task = CallTask(self._context, pack_call(fn, args, kwargs), self._target, None)
+            task = CallTask(
+                self._context, self._context.state(), pack_call(fn, args, kwargs, streams=streams), self._target, None
+            )
         except Exception as error:
             failed: Future[T] = Future()
             failed.set_exception(error)

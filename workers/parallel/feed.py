@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from workers.wire.clones import as_drawn
+
 _SLOW_SOURCE = 0.005
 
 
@@ -30,7 +32,8 @@ class Feed:
         """What the iterable itself raised, after `drawn` items."""
         # A slice of a range is a range, which costs nothing to make or to send.
         self._range = iterables[0] if type(iterables[0]) is range and not self.star else None
-        self._items = zip(*iterables, strict=False) if self.star else iter(iterables[0])
+        sources = list(map(as_drawn, iterables))
+        self._items = zip(*sources, strict=False) if self.star else sources[0]
 
     def draw(self, count: int) -> Span:
         """Up to `count` items; fewer if they are slow to come, so that those in hand need not wait."""

@@ -15,6 +15,7 @@ from workers.parallel.pool import Where, resolve
 from workers.running import Inline, current_call, successor_of
 from workers.wire import messages, pickling
 from workers.wire.parcel import Anchor, Parcel, Payload, private_copy
+from workers.wire.streams import Streams
 
 T = TypeVar("T")
 _MISSING = object()
@@ -48,6 +49,10 @@ class _Shared(Handle[T]):
             if key not in context.values:
                 context.values[key] = self._open(context)
             return context.values[key]
+
+    def _made_from(self) -> Any:
+        """For a journal, which must tell one shared value from another."""
+        return pickling.loads(self._context.ask("fetch", self._anchor))
 
     def _open(self, context: Context) -> Any:
         mapped, location, payload = context.ask("locate", self._anchor, undo=lambda _: self._offer(context, None))
@@ -152,7 +157,7 @@ def share(value: T) -> Handle[T]:
 
 
 def share_in(context: Context, value: T) -> Handle[T]:
-    return _Shared._first(context.ask("share", pack_value("The shared value", value)))
+    return _Shared._first(context.ask("share", pack_value("The shared value", value, Streams(None))))
 
 
 def per_worker(factory: Callable[..., T], /, *args: Any, **kwargs: Any) -> Handle[T]:
@@ -161,7 +166,7 @@ def per_worker(factory: Callable[..., T], /, *args: Any, **kwargs: Any) -> Handl
     Raises:
         pickle.PicklingError: the factory or its arguments cannot be pickled. Its result need not be picklable.
     """
-    pack_call(factory, (), {})  # for its clearer errors
+    pack_call(factory, (), {}, streams=Streams(None))  # for its clearer errors
     return _PerWorker._first(current().ask("share", pack_value("An argument of the factory", (factory, args, kwargs))))
 
 
@@ -178,16 +183,25 @@ def remote_keep(
     context, target = resolve(where)
     timeout = checked_timeout(timeout)
     anchor = context.ask("keep")
-    call = pack_wrapped(_keep, f, args, kwargs, anchor)
+    state = context.state()
+    call = pack_wrapped(_keep, f, args, kwargs, anchor, streams=Streams(f))
     borrowed = _Borrowed(anchor, *call, timeout, None)
     if context.ask(
-        "make_kept", anchor, target, *call, timeout, undo=lambda lent: borrowed.interrupted() if lent else None
+        "make_kept",
+        anchor,
+        target,
+        state if state.number else None,
+        *call,
+        timeout,
+        undo=lambda lent: borrowed.interrupted() if lent else None,
     ):
         borrowed.run()
     return _Kept._first(anchor)
 
 
 def _keep(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], anchor: Anchor) -> None:
+    if (namespace := pickling.namespace) is not None:
+        namespace.lasting |= namespace.of_call
     cast(Context, anchor.context).values[anchor.key] = f(*args, **kwargs)
 
 

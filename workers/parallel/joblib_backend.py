@@ -12,6 +12,8 @@ from workers.parallel.executor import Executor
 from workers.parallel.future import Future
 from workers.parallel.handles import Handle, share_in
 from workers.parallel.pool import Where
+from workers.wire.buffers import window_of
+from workers.wire.streams import Streams
 
 
 class _Opened:
@@ -35,6 +37,7 @@ class WorkersBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
         self._executor = Executor(pool)
         self._lock = threading.Lock()
         self._futures: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
+        self._has_streams = False
         self._shared_from: int | None = None
         self._shared: dict[int, tuple[weakref.ref[Any], _Opened]] = {}
         """By id: the large arrays among this call's arguments."""
@@ -52,6 +55,10 @@ class WorkersBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
         self._shared_from = options.get("max_nbytes") if options.get("mmap_mode") == "r" else None
         return self.effective_n_jobs(n_jobs)
 
+    def compute_batch_size(self) -> int:
+        """A random generator gives one stream to a call. Batches that followed the clock would not be reproducible."""
+        return 1 if self._has_streams else int(super().compute_batch_size())
+
     def submit(self, func: Any, callback: Callable[[Any], object] | None = None) -> Future[Any]:
         future: Future[Any]
         try:
@@ -59,7 +66,8 @@ class WorkersBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
                 (f, tuple(map(self._by_handle, args)), {name: self._by_handle(arg) for name, arg in kwargs.items()})
                 for f, args, kwargs in func.items
             ]
-            future = self._executor.submit(func)
+            future = self._executor._submit(func, (), {}, streams := Streams(func))
+            self._has_streams |= bool(streams.known)
         except Exception as error:  # joblib submits from callbacks too, and would wait for ever for one that raised
             future = Future()
             future.set_exception(error)
@@ -84,6 +92,7 @@ class WorkersBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
         self._shared.clear()
 
     def terminate(self) -> None:
+        self._has_streams = False
         self.reset_batch_stats()
 
     def _by_handle(self, value: Any) -> Any:
@@ -91,7 +100,7 @@ class WorkersBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
         numpy = sys.modules.get("numpy")
         if numpy is None or self._shared_from is None or type(value) is not numpy.ndarray:
             return value
-        if value.nbytes <= self._shared_from or value.dtype.hasobject:
+        if value.nbytes <= self._shared_from or value.dtype.hasobject or window_of(value):
             return value
         if (known := self._shared.get(key := id(value))) is None:
             watch = weakref.ref(value, lambda _: self._shared.pop(key, None))

@@ -17,11 +17,12 @@ from workers.parallel.sizing import Sizer
 from workers.running import requeued_too_often
 from workers.wire import messages, pickling
 from workers.wire.failures import payload_error
-from workers.wire.functions import dumps_function
 from workers.wire.parcel import Payload
+from workers.wire.streams import Streams
 
 _TICK = 0.1
 """How often a waiting map looks for workers that have joined."""
+_RUN_BATCH = pickling.dumps_any(run_batch)
 
 
 class Policy(NamedTuple):
@@ -65,7 +66,7 @@ class _Batch(Task):
 
     def __init__(self, run: "Mapping", span: Span, arguments: Payload) -> None:
         super().__init__(run.function, arguments, run.target)
-        self.span = span
+        self.span, self.state = span, run.state
         self.size = len(span.items)
         self.worker: int | None = None
         self.has_output = False
@@ -95,14 +96,16 @@ class _Batch(Task):
 class Mapping:
     def __init__(self, context: Context, target: Target, recipe: Recipe, feed: Feed, policy: Policy) -> None:
         self.target = target
-        self.function = dumps_function(run_batch)[0]
+        self.state = context.state(for_map=True)
+        self._streams = Streams(recipe.f)
+        self.function = _RUN_BATCH
         self.events: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
         self.sizer = Sizer(context, target, policy.batch_size)
         self.feed = feed
         self.memory: Memory | None = None
         self._context, self._recipe, self._policy = context, recipe, policy
         self._anchor: Any = context.ask(
-            "share", pack_value(f"The function {name_of(recipe.f)}, or something it uses,", recipe)
+            "share", pack_value(f"The function {name_of(recipe.f)}, or something it uses,", recipe, self._streams)
         )
         self._out: set[_Batch] = set()
         self._again: deque[Span] = deque()
@@ -188,9 +191,9 @@ class Mapping:
 
     def _send(self, span: Span, behind: int) -> None:
         try:
-            indices = None if self._recipe.seed is None else span.indices
-            arguments = pickling.dumps_any(((self._anchor, span.items, indices), {}))
-        except Exception as error:
+            self._streams.items = span.indices
+            arguments = pickling.dumps_any(((self._anchor, span.items, span.indices), {}), streams=self._streams)
+        except Exception as error:  # or NeedsOwnBatch, for which halving is the remedy too
             self._isolate(span, payload_error("An argument", "pickled", error))
             return
         batch = _Batch(self, span, arguments)

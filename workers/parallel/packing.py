@@ -9,44 +9,59 @@ from typing import Any
 from workers.errors import CallTimeout, PayloadError
 from workers.wire import messages, pickling
 from workers.wire.failures import loads_error, payload_error
-from workers.wire.functions import dumps_function
+from workers.wire.functions import dumps_function, known_payload
 from workers.wire.parcel import Payload
+from workers.wire.streams import Streams
 
 
 def pack_call(
-    f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], *, snapshot: bool = True
+    f: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    snapshot: bool = True,
+    streams: Streams | None = None,
 ) -> tuple[Payload, Payload, int]:
     """Returns the function, the arguments and the flags."""
-    if not callable(f):
-        raise TypeError(f"The first argument must be the function to call, not {f!r}.")
-    try:
-        function, stable = dumps_function(f)
-    except Exception as error:
-        raise payload_error(f"The function {name_of(f)}, or something that it uses,", "pickled", error) from error
-    flags = messages.STABLE if stable else 0
+    function: Payload | None
+    flags = messages.STABLE
+    if (function := known_payload(f)) is None:
+        if not callable(f):
+            raise TypeError(f"The first argument must be the function to call, not {f!r}.")
+        streams = streams or Streams(f)
+        try:
+            function, stable = dumps_function(f, streams)
+        except Exception as error:
+            raise payload_error(f"The function {name_of(f)}, or something that it uses,", "pickled", error) from error
+        flags = messages.STABLE if stable else 0
     if not kwargs and pickling.SCALARS.issuperset(map(type, args)):
         return function, marshal.dumps(args), flags | messages.SCALARS
     try:
-        arguments = pickling.dumps((args, kwargs), snapshot=snapshot)
+        arguments = pickling.dumps((args, kwargs), snapshot=snapshot, streams=streams or Streams(f))
     except Exception as error:
         raise payload_error(f"{_culprit(args, kwargs)} of {name_of(f)}", "pickled", error) from error
     return function, arguments, flags
 
 
 def pack_wrapped(
-    wrapper: Callable[..., Any], f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], *extra: Any
+    wrapper: Callable[..., Any],
+    f: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *extra: Any,
+    streams: Streams,
 ) -> tuple[Payload, Payload, int]:
     """Like `pack_call` for `wrapper(f, args, kwargs, *extra)`, with errors that speak of `f`."""
     if callable(f):
         with contextlib.suppress(PayloadError):
-            return pack_call(wrapper, (f, args, kwargs, *extra), {})
-    pack_call(f, args, kwargs, snapshot=False)
-    return pack_call(wrapper, (f, args, kwargs, *extra), {})
+            return pack_call(wrapper, (f, args, kwargs, *extra), {}, streams=streams)
+    pack_call(f, args, kwargs, snapshot=False, streams=Streams(None))
+    return pack_call(wrapper, (f, args, kwargs, *extra), {}, streams=streams)
 
 
-def pack_value(what: str, value: object) -> Payload:
+def pack_value(what: str, value: object, streams: Streams | None = None) -> Payload:
     try:
-        return pickling.dumps(value)
+        return pickling.dumps(value, streams=streams)
     except Exception as error:
         raise payload_error(what, "pickled", error) from error
 

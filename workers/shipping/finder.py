@@ -8,9 +8,10 @@ import threading
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType
+from typing import Any, Protocol
 
 from workers.context import Context
-from workers.shipping import project
+from workers.shipping import hooks, project
 from workers.shipping.cache import read
 from workers.shipping.project import Location
 from workers.shipping.sources import imports_allowed
@@ -18,11 +19,19 @@ from workers.shipping.sources import imports_allowed
 _LIBRARY_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
+class Imports(Protocol):
+    """What the driver's state has to do with finding modules."""
+
+    import_states: dict[str, int]
+
+    def origin_of(self, name: str) -> tuple[Any, bytes] | None: ...
+
+
 class DriverFinder:
     """Asks once for each top-level name outside the standard library, and once for each submodule of the project."""
 
-    def __init__(self, context: Context, shadowed: Sequence[str], *, same_installation: bool) -> None:
-        self._context = context
+    def __init__(self, context: Context, shadowed: Sequence[str], imports: Imports, *, same_installation: bool) -> None:
+        self._context, self._imports = context, imports
         self._standard = sys.stdlib_module_names - set(shadowed)
         self._same_installation = same_installation
         self._pid = os.getpid()
@@ -30,6 +39,9 @@ class DriverFinder:
         self._unconfirmed: list[str] = []
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        return hooks.hooked(by_origin(self._imports, name) or self._find(name, path, target))
+
+    def _find(self, name: str, path: Sequence[str] | None, target: object) -> ModuleSpec | None:
         if name.partition(".")[0] in project.LIBRARY:
             return self._find_in_library(name, path)
         parent = name.rpartition(".")[0]
@@ -61,7 +73,7 @@ class DriverFinder:
         own = PathFinder.find_spec(name, [_LIBRARY_FOLDER] if path is None else path)
         if own is not None or (answer := self._ask(name)) is None or answer[2] is None:
             return own
-        spec = _sent(answer[0], answer[0].file or "", answer[2])
+        spec = from_text(answer[0], answer[0].file or "", answer[2])
         spec.submodule_search_locations = None if answer[0].folders is None else []
         return spec
 
@@ -79,7 +91,20 @@ class DriverFinder:
             return None
         with imports_allowed():
             answer = self._context.ask("find_module", name)
-        return None if answer is None else (Location(*answer[0]), answer[1], answer[2])
+        if answer is None:
+            return None
+        if answer[2] is not None and name.partition(".")[0] not in project.LIBRARY:
+            self._imports.import_states[name] = answer[3]
+        return Location(*answer[0]), answer[1], answer[2]
+
+
+def by_origin(imports: Imports, name: str) -> ModuleSpec | None:
+    """For a file that the script loaded by its path, under the name of an earlier module."""
+    if project.searching.active or (origin := imports.origin_of(name)) is None:
+        return None
+    location = Location(*origin[0])
+    imports.import_states[name] = 0
+    return from_text(location, location.file or "", origin[1])
 
 
 class _SentLoader(SourceFileLoader):
@@ -104,11 +129,11 @@ def _from_source(location: Location, source: bytes, own: ModuleSpec | None, *, r
         files.insert(0, own.origin)
     identical = next((file for file in files if read(file) == source), None)
     if identical is None or reloading or _bytecode_may_be_stale(identical):
-        return _sent(location, identical or files[0], source)
+        return from_text(location, identical or files[0], source)
     return importlib.util.spec_from_file_location(location.name, identical)
 
 
-def _sent(location: Location, file: str, source: bytes) -> ModuleSpec:
+def from_text(location: Location, file: str, source: bytes) -> ModuleSpec:
     spec = ModuleSpec(location.name, _SentLoader(location.name, file, source), origin=file)
     spec.has_location = True
     spec.submodule_search_locations = None if location.folders is None else [os.path.dirname(file)]

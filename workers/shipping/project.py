@@ -58,6 +58,15 @@ def loaded(name: str) -> Location | None:
         return None
 
 
+def is_users(name: object) -> bool:
+    """Whether the module of this name is the script, one of the project's, or one that was run without an import."""
+    if not isinstance(name, str) or name.partition(".")[0] in LIBRARY:
+        return False
+    if name == "__main__" or name.partition(".")[0] not in sys.modules:
+        return True
+    return (location := loaded(name)) is not None and location.in_project
+
+
 def search(name: str) -> Location | None:
     """Where an import or a reload would find it now."""
     parent_name, _, last = name.rpartition(".")

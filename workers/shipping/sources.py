@@ -5,17 +5,17 @@ So all workers run one version however late they join, and it changes only when 
 
 import _imp
 import contextlib
-import os
-import struct
 import sys
 from collections.abc import Callable, Iterator
 from importlib.machinery import SourceFileLoader
-from importlib.util import MAGIC_NUMBER
+from types import CodeType, FunctionType
 from typing import NamedTuple
 
-from workers.shipping import project
+from workers.notices import notify_once
+from workers.shipping import hooks, project
 from workers.shipping.cache import read
 from workers.shipping.project import Location
+from workers.wire import homes
 
 
 class Version(NamedTuple):
@@ -24,12 +24,16 @@ class Version(NamedTuple):
     """None for a namespace package or a compiled module."""
     imported: bool
     """False if only workers have asked for it."""
-    edited_early: bool = False
-    """It was edited before this process began to follow its imports, so the source that it runs is gone."""
+    seen_late: bool = False
+    """It was imported before this process began to follow its imports, and may have been edited in between."""
 
 
 Listener = Callable[[list[str], bool], None]
 """Takes the names of the modules to run again, and whether in place, as by a reload, or as new modules."""
+
+
+copies: dict[str, str] = {}
+"""In a job that has workers of its own: for each of the project's files, the copy that the job runs."""
 
 
 @contextlib.contextmanager
@@ -51,6 +55,8 @@ class Sources:
 
     def __init__(self) -> None:
         self.listeners: list[Listener] = []
+        self.asked_for: set[str] = set()
+        """By some worker."""
         self._versions: dict[str, Version] = {}
         self._failed: set[str] = set()
         self._watches_cells = False
@@ -58,20 +64,39 @@ class Sources:
     def follow(self) -> None:
         """Catch up with this process's imports, and follow them from now on."""
         if sys.meta_path[0] is not self:
+            hooks.go_first()
             # A new list, as an import in another thread may be walking the old one.
             sys.meta_path = [self, *(finder for finder in sys.meta_path if finder is not self)]
         for location in project.loaded_project():
-            if location.name not in self._versions:
-                version = _version(location, imported=True)
-                self._versions[location.name] = version._replace(edited_early=_edited_since_import(location.name))
+            self.note_loaded(location)
         self._renew_unloaded()
         shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
         if shell is not None and not self._watches_cells:
             self._watches_cells = True
             shell.events.register("pre_run_cell", self._before_cell)
 
+    def note_loaded(self, location: Location) -> None:
+        if location.name not in self._versions:
+            self._versions[location.name] = _version(location, imported=True)._replace(seen_late=True)
+
+    def is_source_of_project(self, name: str) -> bool:
+        return name in self._versions and self._versions[name].source is not None
+
+    def text(self, location: Location) -> bytes | None:
+        """The module's source: as it was imported if this process holds it, and else as it is now."""
+        version = self._versions.get(location.name)
+        if version is not None and version.location == location == project.loaded(location.name):
+            return version.source
+        return _version(location, imported=False).source
+
+    def held(self) -> list[Version]:
+        """The project's source modules that this process has imported."""
+        versions = self._versions.copy().items()
+        return [one for name, one in versions if one.source is not None and project.loaded(name) == one.location]
+
     def version(self, name: str) -> Version | None:
         """Has a source only for the project's modules and the library's."""
+        self.asked_for.add(name)
         if name in self._failed:
             self._failed.discard(name)
             self._renew_unloaded()
@@ -141,26 +166,58 @@ class Sources:
                 listener(names, in_place)
 
 
+def read_source(file: str) -> bytes | None:
+    return read(copies.get(file, file))
+
+
 def is_outdated(version: Version) -> bool:
-    return version.source is not None and read(version.location.file or "") not in (version.source, None)
+    return version.source is not None and read_source(version.location.file or "") not in (version.source, None)
 
 
-def _edited_since_import(name: str) -> bool:
-    """The import left the source's time and size in its bytecode file, if it could write one."""
-    with contextlib.suppress(AttributeError, KeyError, OSError, TypeError):
-        spec = object.__getattribute__(sys.modules[name], "__spec__")  # plain access would wake a lazy module
-        writes = not sys.dont_write_bytecode and os.access(os.path.dirname(spec.cached), os.W_OK)
-        if writes and type(spec.loader) is SourceFileLoader:
-            with open(spec.cached, "rb") as file:
-                kind, stamp = file.read(8), file.read(8)
-            source = os.stat(spec.origin)
-            now = struct.pack("<II", int(source.st_mtime) & 0xFFFFFFFF, source.st_size & 0xFFFFFFFF)
-            return kind == MAGIC_NUMBER + bytes(4) and stamp != now
-    return False
+def report_edit(version: Version) -> None:
+    """Tell the user, once, if the file is no longer what the driver runs."""
+    if version.seen_late and _runs_other_code(version):
+        effect = "before `workers` was, so workers run the edited version and the driver does not"
+    elif is_outdated(version):
+        effect = "workers go on with the earlier version"
+    else:
+        return
+    notify_once(
+        (version.location, version.source),
+        f"{version.location.file} has changed since it was imported, and {effect}. For the new one, call"
+        f" importlib.reload on {version.location.name} in the driver.",
+    )
+
+
+def _runs_other_code(version: Version) -> bool:
+    """Whether a function of the loaded module is not among those that its source compiles to."""
+    module, file = sys.modules.get(version.location.name), version.location.file or ""
+    values = list(homes.members(module).values())
+    if (
+        type(homes.members(module).get("__loader__")) is not SourceFileLoader
+        or project.loaded(version.location.name) != version.location
+    ):
+        return False
+    values += [member for value in values if isinstance(value, type) for member in vars(value).values()]
+    functions = (homes.members(value).get("__wrapped__", value) for value in values)
+    running = [f.__code__ for f in functions if type(f) is FunctionType and f.__code__.co_filename == file]
+    try:
+        compiled = [compile(version.source or b"", file, "exec", dont_inherit=True)] if running else []
+    except (SyntaxError, ValueError):
+        return True
+    for code in compiled:
+        compiled += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return not set(map(_without_lines, running)) <= set(map(_without_lines, compiled))
+
+
+def _without_lines(code: CodeType) -> object:
+    """A comment that moves a function is no edit. Functions within it are compared only by their names."""
+    constants = (each.co_name if isinstance(each, CodeType) else each for each in code.co_consts)
+    return code.co_code, code.co_names, tuple(constants)
 
 
 def _version(location: Location, *, imported: bool) -> Version:
-    return Version(location, read(location.file or "") if location.is_source else None, imported)
+    return Version(location, read_source(location.file or "") if location.is_source else None, imported)
 
 
 sources = Sources()

@@ -3,7 +3,8 @@
 - It gives each loaded function fresh globals. Here, functions of `__main__` share one namespace on a worker.
 - It overwrites a class's methods with frozen copies when an instance comes home.
 - It drops the file name from code, and with it the source lines of a traceback.
-- It cannot load an `lru_cache` function of `__main__`, nor pickle the lock in Python 3.11's `cached_property`.
+- It cannot pickle the lock in Python 3.11's `cached_property`.
+- It misses a global that is named only in a string, and an attribute that was deleted from a class.
 - It copies the global generator behind `from random import gauss`, so that all workers draw the same numbers.
 """
 
@@ -18,10 +19,24 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-_LruFunction = type(functools.lru_cache(len))
+import cloudpickle
+
+from workers.wire.generators import global_home
+from workers.wire.lookups import lookups_in
+
 _MODULE_NAMES = ("__package__", "__name__", "__path__", "__file__")
-_GLOBAL_GENERATORS = {"Random": ("random", "_inst"), "RandomState": ("numpy.random.mtrand", "_rand")}
-"""By the name of its type: the module that has one, and its name there."""
+
+
+class Loaded:
+    """A payload's value, and what must be set up again whenever a call uses it."""
+
+    value: Any = None
+    looks_up_names = False
+    """Whether a function in it may look for a global by a name in a string."""
+
+    def __init__(self) -> None:
+        self.globals: dict[str, Any] = {}
+        self.streams: list[Any] = []
 
 
 class Namespace:
@@ -37,6 +52,8 @@ class Namespace:
         """The values last sent by the driver."""
         self.of_call: set[str] = set()
         """The names that came with the running call."""
+        self.lasting: set[str] = set()
+        """Names that came with something that outlives its call, such as a kept value, whose methods may use them."""
 
     def bind(self, sent: dict[str, Any]) -> None:
         if self.owned:
@@ -45,12 +62,19 @@ class Namespace:
         self.bound.update(sent)
         self.of_call.update(sent)
 
+    def drop_leftovers(self) -> None:
+        """Remove what only earlier calls brought: the driver's value may have changed since."""
+        for name in self.bound.keys() - self.of_call - self.lasting - self.owned - set(_MODULE_NAMES):
+            value = self.bound[name]
+            if self.values.get(name) is value and not isinstance(value, types.ModuleType):
+                del self.values[name], self.bound[name]
+
 
 class Aside(Namespace):
     """For a value that a call opens, such as a shared one. It may be older, so it leaves the call's globals alone."""
 
     def __init__(self, namespace: Namespace) -> None:
-        vars(self).update(vars(namespace), of_call=set())
+        vars(self).update(vars(namespace), of_call=namespace.lasting)
         self._spared = namespace.of_call
 
     def bind(self, sent: dict[str, Any]) -> None:
@@ -67,15 +91,16 @@ class Home(Namespace):
 
 class _Loading(threading.local):
     namespace: Namespace | None = None
-    sent: dict[str, Any]
-    """The globals that came with the payload being loaded."""
+    loaded = Loaded()
+    """Of the payload being loaded."""
 
 
 loading = _Loading()
 stays_home: dict[str, Any] = {}
 """Globals that `everywhere` assigned on the driver itself. Workers build their own, so these are not sent."""
 _defined_here: weakref.WeakSet[type] = weakref.WeakSet()
-_defined_elsewhere: weakref.WeakSet[type] = weakref.WeakSet()
+_defined_elsewhere: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
+"""With the names of the attributes that last came."""
 
 
 def mend(value: Any, reduced: Any) -> Any:
@@ -84,11 +109,9 @@ def mend(value: Any, reduced: Any) -> Any:
         if type(value) is types.CodeType:
             with contextlib.suppress(ValueError):  # a constant that only pickle can take
                 return marshal.loads, (marshal.dumps(value),)
-        if type(value) is _LruFunction and not importable(value):
-            return _make_lru, (value.__wrapped__, value.cache_parameters())
         if type(value) is functools.cached_property:
             return functools.cached_property, (value.func,), {"attrname": value.attrname}
-        if home := global_generator(value):
+        if home := global_home(value):
             return pkgutil.resolve_name, (":".join(home),)
         return reduced
     if len(reduced) < 6:
@@ -101,6 +124,11 @@ def mend(value: Any, reduced: Any) -> Any:
     if value.__globals__.get("__name__") != "__main__":
         return make, arguments, (set_state, state), None, None, _set_other_function_state
     used = state[1]["__globals__"]
+    lookups = lookups_in(value.__code__)
+    for name in (lookups.names & value.__globals__.keys()) - used.keys():
+        with contextlib.suppress(Exception):  # the word may be there by chance, and must not fail the call
+            cloudpickle.dumps(value.__globals__[name], 5, lambda buffer: False)
+            used[name] = value.__globals__[name]
     for name in stays_home.keys() & used.keys():
         if used[name] is stays_home[name]:
             del used[name]
@@ -116,24 +144,28 @@ def importable(value: Any) -> bool:
     return found is value
 
 
-def global_generator(value: object) -> tuple[str, str] | None:
-    """The module and name of `value`, if it is the generator behind that module's functions."""
-    home = _GLOBAL_GENERATORS.get(type(value).__name__)
-    return home if home and value is _found_at(*home) else None
-
-
-def _found_at(module: str, name: str) -> object:
-    return getattr(sys.modules.get(module), name, None)
+def closure_of(f: types.FunctionType) -> list[Any]:
+    """None for a variable that has no value yet."""
+    values = []
+    for cell in f.__closure__ or ():
+        try:
+            values.append(cell.cell_contents)
+        except ValueError:
+            values.append(None)
+    return values
 
 
 def _make_lru(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    """Named by jobs that were stored before `workers.wire.caches` was there."""
     return functools.lru_cache(**parameters)(function)
 
 
 def _set_class_state(cls: type, setter_and_state: tuple[Any, Any]) -> None:
     if cls not in _defined_here:
-        _defined_elsewhere.add(cls)
         set_state, state = setter_and_state
+        for gone in (_defined_elsewhere.get(cls, set()) - state[0].keys()) & vars(cls).keys():
+            delattr(cls, gone)
+        _defined_elsewhere[cls] = set(state[0])
         set_state(cls, state)
         # Plain pickle, as in `torch.save`, looks a class up by name, even if no function has mentioned it.
         name, namespace = cls.__qualname__, loading.namespace
@@ -159,7 +191,8 @@ def _make_main_function(make: Any, code: types.CodeType, module_globals: dict[st
 def _set_main_function_state(function: types.FunctionType, setter_and_state: tuple[Any, Any]) -> None:
     set_state, (attributes, slots) = setter_and_state
     if (namespace := loading.namespace) is not None:
-        loading.sent.update(slots["__globals__"])
+        loading.loaded.globals.update(slots["__globals__"])
+        loading.loaded.looks_up_names |= lookups_in(function.__code__).possible
         namespace.bind(slots["__globals__"])
         slots = slots | {"__globals__": {}}
     set_state(function, (attributes, slots))

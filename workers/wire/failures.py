@@ -11,7 +11,7 @@ from typing import Any
 
 from workers.errors import PayloadError, RemoteError, RemoteTraceback
 from workers.wire.parcel import Parcel, Payload
-from workers.wire.pickling import dumps, loads, loads_with_globals
+from workers.wire.pickling import dumps, loads, loads_into
 
 _LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -103,7 +103,7 @@ def dumps_faithfully(error: BaseException, dumps: Callable[[object], Payload] = 
     for form in (_WithoutInit(error), error):  # the later is preferred, unless only the earlier keeps the text
         try:
             payload = dumps(form)
-            copy = loads_with_globals(payload, None)[0]
+            copy = loads_into(payload, None).value
         except BaseException:
             continue
         if type(copy) is type(error) and (_text(copy) == _text(error) or best == pickle.dumps(None)):

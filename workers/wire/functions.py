@@ -5,14 +5,15 @@ a *stable* function is cached: one that uses nothing but values that cannot chan
 to check at each call.
 """
 
-import dis
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from workers.wire.by_value import importable
+from workers.wire.lookups import lookups_in, mentioned_names
 from workers.wire.parcel import Payload
 from workers.wire.pickling import ATOMS, dumps_any
+from workers.wire.streams import Streams
 
 _CACHE_SIZE = 256
 _UNSET = object()
@@ -29,17 +30,23 @@ class _Entry(NamedTuple):
 _cache: dict[object, _Entry] = {}
 
 
-def dumps_function(function: Callable[..., Any]) -> tuple[Payload, bool]:
+def known_payload(function: Callable[..., Any]) -> bytes | None:
+    """The payload of a stable function that has been pickled before."""
+    if type(function) in _CACHEABLE and (entry := _cache.get(function)) is not None and _unchanged(entry):
+        return entry.payload
+    return None
+
+
+def dumps_function(function: Callable[..., Any], streams: Streams) -> tuple[Payload, bool]:
     """Returns the payload, and whether the function is stable."""
-    cacheable = type(function) in _CACHEABLE
-    if cacheable and (entry := _cache.get(function)) is not None and _unchanged(entry):
-        return entry.payload, True
     entry = _Entry(b"", [], [])
     # Surveyed first: a change made in between then shows as a change next time.
-    stable = cacheable and _survey(function, entry, ())
-    payload = dumps_any(function)
-    if not stable or not isinstance(payload, bytes):
+    stable = type(function) in _CACHEABLE and _survey(function, entry, ())
+    payload = dumps_any(function, streams=streams)
+    if not stable or not isinstance(payload, bytes) or streams.known:
         return payload, False
+    if streams.f is None:  # a call of it may have to come with streams
+        return payload, True
     if len(_cache) >= _CACHE_SIZE:
         _cache.clear()
     _cache[function] = entry._replace(payload=payload)
@@ -49,14 +56,6 @@ def dumps_function(function: Callable[..., Any]) -> tuple[Payload, bool]:
 def forget_all() -> None:
     """After a reload, a name may no longer lead to the function that was cached under it."""
     _cache.clear()
-
-
-def global_names(code: types.CodeType, *operations: str) -> Iterator[str]:
-    """The names that `code`, and the code nested in it, uses with these bytecode operations."""
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname in operations)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from global_names(constant, *operations)
 
 
 def _unchanged(entry: _Entry) -> bool:
@@ -84,15 +83,9 @@ def _survey(value: Any, entry: _Entry, within: tuple[object, ...]) -> bool:
     if type(value) is not _Function or value in within or value.__closure__ or value.__dict__ or value.__kwdefaults__:
         return False
     entry.shapes.append((value, value.__code__, value.__defaults__))
-    for name in _mentioned_names(value.__code__):
+    for name in mentioned_names(value.__code__) | lookups_in(value.__code__).names:
         used = value.__globals__.get(name, _UNSET)
         entry.bindings.append((value.__globals__, name, used))
         if used is not _UNSET and not _survey(used, entry, (*within, value)):
             return False
     return _survey(value.__defaults__, entry, (*within, value))
-
-
-def _mentioned_names(code: types.CodeType) -> set[str]:
-    """Attribute names too: that errs on the safe side, and is far quicker than reading the bytecode."""
-    nested = (_mentioned_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return set(code.co_names).union(*nested)

@@ -21,7 +21,7 @@ RUNNER_DIED: Final = 13  # (epoch, ticket last started, item, whether for a time
 DRAINING: Final = 14  # (cause, whether the deadline caused it, whether it must stay until the scheduler ends it)
 GOODBYE: Final = 15  # (cause, whether the running call may be to blame)
 
-# CALLS lane, driver to runner: (ticket, epoch, function, arguments, flags, timeout, patience, checkpoint)
+# CALLS lane, driver to runner: (ticket, epoch, function, arguments, flags, timeout, patience, checkpoint, state)
 # None for the function or the patience means that it shares that of the call before it in the envelope.
 STABLE: Final = 1  # flag: the loaded function may be kept for the next call with the same bytes
 BATCH: Final = 2  # flag: the function runs map items, and times them itself

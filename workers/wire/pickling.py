@@ -1,15 +1,20 @@
 """Values to payloads and back."""
 
+import hashlib
 import io
 import pickle
 import threading
+import types
+import zlib
 from typing import Any
 
 import cloudpickle
 
-from workers.wire import by_value
-from workers.wire.by_value import Namespace
+from workers.wire import buffers, by_value, caches, generators, homes, sentinels
+from workers.wire.by_value import Loaded, Namespace
+from workers.wire.lookups import mentioned_names
 from workers.wire.parcel import INLINE_LIMIT, Anchor, Parcel, Payload, copy_of
+from workers.wire.streams import Streams, at_home
 
 PROTOCOL = 5
 SCALARS = frozenset({type(None), bool, int, float})
@@ -29,24 +34,83 @@ class _PlainPickler(pickle.Pickler):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO) -> None:
-        buffers: list[memoryview] = []
+    def __init__(self, *, self_contained: bool = False) -> None:
+        large: list[memoryview] = []
 
         def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
             view = buffer.raw()
             if len(view) > INLINE_LIMIT:
-                buffers.append(view)
+                large.append(view)
             return len(view) <= INLINE_LIMIT
 
-        super().__init__(file, PROTOCOL, stays_in_band)
-        self.buffers = buffers
+        self.file = io.BytesIO()
+        super().__init__(self.file, PROTOCOL, stays_in_band)
+        self.buffers = large
         self.anchors: list[Anchor] = []
+        self.code: list[Any] = []
+        """The functions and classes that it has met."""
+        self.generators: list[Any] = []
+        self.at_home: dict[int, homes.Home] = {}
+        """By id: objects for which the reader has its own."""
+        self._self_contained = self_contained
+        self._sentinels = sentinels.Reducer()
 
-    def reducer_override(self, obj: object) -> Any:
-        if isinstance(obj, Anchor):
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is types.FunctionType or issubclass(kind, type):
+            self.code.append(obj)
+        elif issubclass(kind, Anchor):
             self.anchors.append(obj)
             return _anchor_at, (len(self.anchors) - 1,)
+        elif kind is caches.CachedFunction:
+            self.code.append(obj)
+            if not by_value.importable(obj):
+                name = f"{obj.__module__}.{getattr(obj, '__qualname__', '')}"
+                return caches.cached, (obj.__wrapped__, obj.cache_parameters(), name, self._version(obj))
+        elif generators.kind_of(kind) is not None:
+            if id(obj) in self.at_home:
+                return at_home, (self.at_home[id(obj)],)
+            if not generators.global_home(obj):
+                self.generators.append(obj)
+        elif (window := buffers.window_of(obj)) is not None:
+            return buffers.reduce_map(obj, window, with_copy=self._self_contained or namespace is not None)
+        elif (reduced := self._sentinels.reduce(obj)) is not NotImplemented or (
+            reduced := buffers.reduce_tensor(obj)
+        ) is not NotImplemented:
+            return reduced
         return by_value.mend(obj, super().reducer_override(obj))
+
+    def _version(self, cached: Any) -> caches.Version | None:
+        pickler = _ForDigest()
+        pickler.dump(cached.__wrapped__)
+        functions = [code for code in pickler.code if type(code) is types.FunctionType]
+        modules = {*pickler.modules, *(code.__module__ for code in pickler.code)} & caches.module_versions.keys()
+        others = (
+            [zlib.crc32(buffer) for buffer in pickler.buffers],
+            [anchor.key for anchor in pickler.anchors],
+            sorted(map(caches.module_versions.__getitem__, modules)),
+        )
+        digest = hashlib.blake2b(pickler.file.getbuffer(), digest_size=16)
+        digest.update(repr(others).encode())
+        names = frozenset().union(*(mentioned_names(f.__code__) for f in functions if not by_value.importable(f)))
+        return caches.Version(id(cached), digest.digest(), names)
+
+
+class _ForDigest(_Pickler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.modules: list[str] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is types.ModuleType:
+            self.modules.append(obj.__name__)
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, type) and reduced is not NotImplemented and len(reduced) == 6:
+            reduced[2][1][0].pop("__slotnames__", None)  # appears when the first instance is pickled
+        return reduced
+
+    def _version(self, cached: Any) -> None:
+        return None
 
 
 class _Opening(threading.local):
@@ -75,12 +139,23 @@ def dumps_plain(value: object) -> Payload | None:
     return data if len(data) <= INLINE_LIMIT else Parcel([memoryview(data)])
 
 
-def dumps_any(value: object, *, snapshot: bool = True) -> Payload:
-    """Without `snapshot` the payload points into the value's own large buffers, so send it before they change."""
-    file = io.BytesIO()
-    pickler = _Pickler(file)
+def dumps_any(
+    value: object, *, snapshot: bool = True, streams: Streams | None = None, self_contained: bool = False
+) -> Payload:
+    """Pickle anything.
+
+    Args:
+        snapshot: if false, the payload points into the value's own large buffers, so send it before they change.
+        streams: for the function or arguments of a call or map, whose random generators must not be plain copies.
+        self_contained: it will be loaded where there is no driver to ask.
+    """
+    pickler = _Pickler(self_contained=self_contained)
     pickler.dump(value)
-    data = file.getvalue()
+    if streams is not None and (arranged := streams.arrange(value, pickler.code, pickler.generators)) is not None:
+        pickler = _Pickler(self_contained=self_contained)
+        pickler.at_home = arranged.at_home
+        pickler.dump(arranged)
+    data = pickler.file.getvalue()
     if len(data) <= INLINE_LIMIT and not pickler.buffers and not pickler.anchors:
         return data
     return Parcel(
@@ -88,25 +163,30 @@ def dumps_any(value: object, *, snapshot: bool = True) -> Payload:
     )
 
 
-def dumps(value: object, *, snapshot: bool = True) -> Payload:
+def dumps(
+    value: object, *, snapshot: bool = True, streams: Streams | None = None, self_contained: bool = False
+) -> Payload:
     plain = dumps_plain(value)
-    return dumps_any(value, snapshot=snapshot) if plain is None else plain
+    return (
+        dumps_any(value, snapshot=snapshot, streams=streams, self_contained=self_contained) if plain is None else plain
+    )
 
 
 def loads(payload: Payload) -> Any:
-    return loads_with_globals(payload, namespace and by_value.Aside(namespace))[0]
+    return loads_into(payload, namespace and by_value.Aside(namespace)).value
 
 
-def loads_with_globals(payload: Payload, into: Namespace | None) -> tuple[Any, dict[str, Any]]:
-    """Also returns the globals that came along, to be bound again whenever a kept function is called again."""
+def loads_into(payload: Payload, into: Namespace | None) -> Loaded:
     loading = by_value.loading
-    outer = loading.namespace, getattr(loading, "sent", {}), _opening.parcel
-    sent: dict[str, Any] = {}
-    loading.namespace, loading.sent = into, sent
+    outer = loading.namespace, loading.loaded, _opening.parcel
+    loading.namespace = into
+    loading.loaded = loaded = Loaded()
     try:
         if isinstance(payload, bytes):
-            return pickle.loads(payload), sent
-        _opening.parcel = payload
-        return pickle.loads(payload.parts[0], buffers=payload.parts[1:]), sent
+            loaded.value = pickle.loads(payload)
+        else:
+            _opening.parcel = payload
+            loaded.value = pickle.loads(payload.parts[0], buffers=payload.parts[1:])
+        return loaded
     finally:
-        loading.namespace, loading.sent, _opening.parcel = outer
+        loading.namespace, loading.loaded, _opening.parcel = outer

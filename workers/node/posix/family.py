@@ -33,6 +33,12 @@ def adopt_orphans() -> None:
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def flush_c_streams() -> None:
+    """What compiled code has written with `fprintf`."""
+    if _libc is not None:
+        _libc.fflush(None)
+
+
 def kill_descendants(supervisor: int, *, since: float) -> None:
     """Kill the supervisor's descendants that started after the monotonic time `since`, other than this process."""
     if sys.platform != "linux":

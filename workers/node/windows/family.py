@@ -31,6 +31,10 @@ def own_job() -> kernel.Job:
     return job
 
 
+def flush_c_streams() -> None:
+    """Here the C runtime does so even after `os._exit`."""
+
+
 def kill_descendants(supervisor: int, *, since: float) -> None:
     """Kill this runner's descendants that started after the monotonic time `since`."""
     oldest = time.monotonic() - since + _CLOCK_TICK

@@ -1,0 +1,72 @@
+"""The driver's state at submission, stored with a job so that its items see what a live call would have."""
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from workers.errors import WorkersError
+from workers.jobs import layout
+from workers.journal import records
+from workers.journal.records import Reader
+from workers.state.description import Part
+from workers.wire.parcel import Payload
+
+_PUBLIC, _PRIVATE = "state.records", "environment.private"
+
+
+class Stored(NamedTuple):
+    number: int
+    """Of the state itself."""
+    import_states: dict[str, int]
+    files: dict[str, str]
+    """For each file of the copied project, where the script has it."""
+    folders: list[str]
+    """The script's own entries of sys.path."""
+
+
+def dumps(state: Part, at_import: dict[str, Part], files: dict[str, str], folders: list[str]) -> dict[str, bytes]:
+    """The job's files, by name."""
+    about = {
+        "number": state.number,
+        "import_states": {name: part.number for name, part in at_import.items()},
+        "files": [[os.fsencode(path), os.fsencode(origin)] for path, origin in files.items()],
+        "folders": list(map(os.fsencode, folders)),
+    }
+    stored: dict[str, list[tuple[object, Any]]] = {_PUBLIC: [(about, b"")]}
+    for part in _with_their_parts([state, *at_import.values()]):
+        with contextlib.suppress(WorkersError):  # it holds a handle. An item that needs it is told.
+            labelled = layout.payload_records(part.number, part.payload)
+            stored.setdefault(_PRIVATE if part.private else _PUBLIC, []).extend(labelled)
+    return {name: records.file_of(contents) for name, contents in stored.items()}
+
+
+def load(job: str) -> tuple[Stored, Callable[[int], Payload | None]]:
+    """Also returns the function that reads a part."""
+
+    def fetch(number: int) -> Payload | None:
+        for name in (_PUBLIC, _PRIVATE):
+            with contextlib.suppress(OSError, records.Damaged), open(f"{job}/{name}", "rb") as file:
+                return layout.load_payload(Reader(file, file.name), number)
+        return None
+
+    with open(f"{job}/{_PUBLIC}", "rb") as file:
+        first = next(iter(Reader(file, file.name)), None)
+    if first is None or not isinstance(first.label, dict):
+        raise records.Damaged(f"{file.name} is damaged")
+    files = {os.fsdecode(path): os.fsdecode(origin) for path, origin in first.label["files"]}
+    folders = list(map(os.fsdecode, first.label["folders"]))
+    return Stored(first.label["number"], first.label["import_states"], files, folders), fetch
+
+
+def _with_their_parts(states: Sequence[Part]) -> list[Part]:
+    """Those that are fetched by number."""
+    found = {state.number: state for state in states}
+    waiting = list(found.values())
+    for part in waiting:
+        for inner in part.refers_to:
+            if inner.number not in found:
+                found[inner.number] = inner
+                waiting.append(inner)
+    tops = {state.number for state in states}
+    return [part for number, part in found.items() if number in tops or part.reference == number]

@@ -1,0 +1,87 @@
+"""What a call has to tell the driver besides its result: log records, warnings and notices.
+
+A report travels inside the call's standard error, as a marked line that the driver takes out again. So it is tied to
+its call, arrives before the result, survives a crash and is held back in a flood, all just as output is.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Report = dict[str, Any]
+Destination = tuple[str, str]
+"""The name of a handler's logger, and where the handler writes."""
+
+CONSOLE = "console"
+_MARK = b"\0\x1ehpc-workers "
+_PIECE = 4000
+"""A pipe takes this much in one step, so that no other writer comes between."""
+_MOST_UNFINISHED = 64
+
+send: Callable[[Report], object] = lambda report: None  # noqa: E731 - set in a process that runs calls
+drivers_destinations: frozenset[Destination] = frozenset()
+
+
+def notice(topic: str, text: str) -> None:
+    """The user is told once of each topic, however many workers have it."""
+    send({"kind": "notice", "topic": topic, "text": text})
+
+
+def destination_of(handler: logging.Handler) -> str:
+    if isinstance(handler, logging.FileHandler):
+        return handler.baseFilename
+    if getattr(handler, "stream", handler) in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        return CONSOLE
+    return type(handler).__qualname__
+
+
+def destinations() -> frozenset[Destination]:
+    """Of all this process's handlers."""
+    loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
+    return frozenset(
+        (logger.name, destination_of(handler))
+        for logger in loggers
+        if isinstance(logger, logging.Logger)
+        for handler in logger.handlers
+        if not isinstance(handler, logging.NullHandler)
+    )
+
+
+def write(descriptor: int, report: Report) -> None:
+    body, writer = json.dumps(report).encode(), b"%d.%d" % (os.getpid(), threading.get_ident())
+    with contextlib.suppress(OSError):
+        for at in range(0, len(body), _PIECE):
+            place = b"%d %d" % (at, len(body))
+            os.write(descriptor, b"%s%s %s %s\n" % (_MARK, writer, place, body[at : at + _PIECE]))
+
+
+class Splitter:
+    """Takes the reports out of one worker's standard error."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+        self._unfinished: dict[bytes, bytes] = {}
+
+    def feed(self, data: bytes) -> Iterator[bytes | Report]:
+        first, *marked = (self._rest + data).split(_MARK)
+        self._rest = b""
+        if marked and b"\n" not in marked[-1] and len(marked[-1]) < 2 * _PIECE:
+            self._rest = _MARK + marked.pop()
+        if first:
+            yield first
+        for part in marked:
+            line, _, output = part.partition(b"\n")
+            with contextlib.suppress(ValueError):  # its writer died half way
+                writer, at, size, piece = line.removesuffix(b"\r").split(b" ", 3)
+                body = self._unfinished.pop(writer, b"")[: int(at)] + piece
+                if len(body) >= int(size):
+                    yield json.loads(body)
+                elif len(self._unfinished) < _MOST_UNFINISHED:
+                    self._unfinished[writer] = body
+            if output:
+                yield output

@@ -1,0 +1,97 @@
+"""The driver's state as it travels. A state never changes: a change in the driver makes a new one.
+
+Stored jobs are run by the release that stored them, so nothing here is a format that later releases must read.
+"""
+
+import enum
+import itertools
+import pickle
+import weakref
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from workers.wire.homes import Path
+from workers.wire.parcel import Payload
+
+_INLINE_BYTES = 2048
+_numbers = itertools.count(1)
+_alive: "weakref.WeakValueDictionary[int, Part]" = weakref.WeakValueDictionary()
+
+Reference = bytes | int
+"""A small payload itself, or the number by which a worker fetches a larger one if it needs it."""
+
+
+class Part:
+    """A payload that can be fetched by its number for as long as a call, a later state or an import refers to it."""
+
+    def __init__(self, payload: Payload, refers_to: Iterable["Part"] = (), *, private: bool = False) -> None:
+        self.number = next(_numbers)
+        self.payload = payload
+        self.refers_to = tuple(refers_to)
+        self.private = private
+        """It may hold secrets, so a job stores it apart."""
+        _alive[self.number] = self
+
+    @property
+    def reference(self) -> Reference:
+        if isinstance(self.payload, bytes) and len(self.payload) <= _INLINE_BYTES and not self.private:
+            return self.payload
+        return self.number
+
+
+class How(enum.Enum):
+    ASSIGNED = "assigned"
+    """Or deleted, if the value is `Absent`."""
+    REFILLED = "changed in place"
+    UNSURE = "as it was when its module was first seen, which was some time after the import"
+
+
+class Change(NamedTuple):
+    number: int
+    how: How
+    value: Reference | None
+    """None if it cannot be sent."""
+    summary: bytes | None = None
+    """For a worker to tell whether its own value is the same. Given unless the value is sure to be applied."""
+
+
+class Scope(NamedTuple):
+    """What has changed in one group of settings, or in one module."""
+
+    changes: dict[Path, Change]
+    obstacle: str = ""
+    """Why none of a module's changes follow."""
+    paths: frozenset[Path] | None = None
+    """All that a module had when it was first seen, if the script may have deleted some before."""
+    untouched: bool = False
+    """Whether the script had done nothing but import by then."""
+
+
+class Origin(NamedTuple):
+    """A file that was loaded by its path under the name of an earlier module."""
+
+    number: int
+    location: tuple[str, str | None, tuple[str, ...] | None]
+    source: Reference
+
+
+class Description(NamedTuple):
+    settings: dict[str, tuple[int, Reference]]
+    """By topic, the number of its pickled `Scope`, and that itself."""
+    modules: dict[str, tuple[int, Reference]]
+    origins: dict[str, Origin]
+    registrars: dict[str, frozenset[str]]
+    """Project modules whose import registers something with others, and those others."""
+    unused: dict[str, frozenset[str]]
+    """Modules that the script imports and never mentions again, with the packages that they build on."""
+    destinations: frozenset[tuple[str, str]]
+    """Where the driver's log handlers write, each with its logger."""
+
+
+def part_of(described: Scope | Description, refers_to: Iterable[Part], *, private: bool = False) -> Part:
+    return Part(pickle.dumps(described, 5), refers_to, private=private)
+
+
+def payload_of(number: int) -> Payload | None:
+    part = _alive.get(number)
+    return None if part is None else part.payload

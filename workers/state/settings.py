@@ -1,0 +1,160 @@
+"""The settings that follow the driver: for each topic, how to read them and how to write one. Imports no library."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from workers.state import filters
+from workers.wire.homes import Absent
+
+Values = dict[Any, Any]
+_LEAST_RECURSION_LIMIT = 200
+"""A worker's own frames need some room."""
+_DECIMAL_FIELDS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
+_ERRORS_BY_DEFAULT = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
+_NOT_PLOT_STYLE = ("backend", "backend_fallback", "interactive")
+
+
+class Topic(NamedTuple):
+    """Each function takes the module first."""
+
+    module: str
+    read: Callable[[Any], Values]
+    write: Callable[[Any, Any, Any], object]
+    defaults: Callable[[Any], Values] = lambda module: {}
+    """A setting follows from the time at which it first differs from its default. One that has none always follows."""
+    glance: Callable[[Any], object] | None = None
+    """A quicker `read`, for comparing at every call. None if the watcher has its own way."""
+    per_thread: bool = False
+
+
+def _read_interpreter(_: Any) -> Values:
+    return {"argv": list(sys.argv), "recursion": sys.getrecursionlimit(), "digits": sys.get_int_max_str_digits()}
+
+
+def _write_interpreter(_: Any, key: str, value: Any) -> None:
+    if key == "argv":
+        sys.argv[:] = value
+    elif key == "recursion":
+        sys.setrecursionlimit(max(value, _LEAST_RECURSION_LIMIT))
+    else:
+        sys.set_int_max_str_digits(value)
+
+
+def working_folder() -> str | None:
+    with contextlib.suppress(OSError):
+        return os.getcwd()
+    return None
+
+
+def _write_variable(_: Any, name: str, value: Any) -> None:
+    if value is Absent:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+    if name == "TZ" and sys.platform != "win32":
+        time.tzset()
+
+
+def _read_levels(logging: Any) -> Values:
+    loggers = logging.root.manager.loggerDict.copy()
+    levels = {name: logger.level for name, logger in loggers.items() if getattr(logger, "level", 0)}
+    return levels | {"": logging.root.level, None: logging.root.manager.disable}
+
+
+def _write_level(logging: Any, name: str | None, level: Any) -> None:
+    if name is None:
+        logging.disable(level)
+    else:
+        logging.getLogger(name).setLevel(0 if level is Absent else level)
+
+
+def _read_decimal(context: Any) -> Values:
+    return {name: getattr(context, name) for name in _DECIMAL_FIELDS} | {"traps": context.traps.copy()}
+
+
+def _flattened(options: Mapping[str, Any], prefix: str = "") -> Values:
+    flat: Values = {}
+    for name, value in options.items():
+        flat |= _flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return flat
+
+
+def _style(parameters: Any) -> Values:
+    return {name: value for name, value in dict.items(parameters) if name not in _NOT_PLOT_STYLE}
+
+
+def _write_torch(torch: Any, key: str, value: Any) -> None:
+    (torch.set_default_dtype if key == "dtype" else torch.set_grad_enabled)(value)
+
+
+TOPICS = {
+    "interpreter": Topic("sys", _read_interpreter, _write_interpreter, lambda _: {"recursion": 1000, "digits": 4300}),
+    "folder": Topic("os", lambda _: {"": working_folder()}, lambda os, _, folder: os.chdir(folder)),
+    "environment": Topic("os", lambda os: dict(os.environ), _write_variable),
+    "warnings": Topic("warnings", filters.read, filters.write),
+    "logging": Topic("logging", _read_levels, _write_level, lambda logging: {"": logging.WARNING, None: 0}),
+    "decimal": Topic(
+        "decimal",
+        lambda decimal: _read_decimal(decimal.getcontext()),
+        lambda decimal, name, value: setattr(decimal.getcontext(), name, value),
+        lambda decimal: _read_decimal(decimal.Context(28, decimal.ROUND_HALF_EVEN, -999999, 999999, 1, 0)),
+        lambda decimal: repr(decimal.getcontext()),
+        per_thread=True,
+    ),
+    "numpy": Topic(
+        "numpy",
+        lambda numpy: numpy.geterr(),
+        lambda numpy, name, value: numpy.seterr(**{name: value}),
+        lambda _: _ERRORS_BY_DEFAULT,
+        lambda numpy: numpy.geterr(),
+        per_thread=True,
+    ),
+    "pandas": Topic(
+        "pandas",
+        lambda pandas: _flattened(pandas.options.d),
+        lambda pandas, name, value: pandas.set_option(name, value),
+        lambda pandas: {name: one.defval for name, one in pandas._config.config._registered_options.items()},
+    ),
+    "scikit-learn": Topic(
+        "sklearn",
+        lambda sklearn: sklearn.get_config(),
+        lambda sklearn, name, value: sklearn.set_config(**{name: value}),
+        lambda sklearn: sklearn._config._global_config,
+        lambda sklearn: sklearn.get_config(),
+        per_thread=True,
+    ),
+    "matplotlib": Topic(
+        "matplotlib",
+        lambda matplotlib: _style(matplotlib.rcParams),
+        lambda matplotlib, name, value: matplotlib.rcParams.update({name: value}),
+        lambda matplotlib: _style(matplotlib.rcParamsOrig),
+    ),
+    "torch": Topic(
+        "torch",
+        lambda torch: {"dtype": torch.get_default_dtype(), "grad": torch.is_grad_enabled()},
+        _write_torch,
+        lambda torch: {"dtype": torch.float32, "grad": True},
+        lambda torch: (torch.get_default_dtype(), torch.is_grad_enabled()),
+        per_thread=True,
+    ),
+}
+
+
+def live_tables() -> list[dict[Any, Any]]:
+    """The dicts in which settings are kept. Comparing these with copies is many times quicker than reading them."""
+    logging = sys.modules["logging"]
+    canary = logging.getLogger("workers.levels")
+    canary.isEnabledFor(1)  # fills its cache, which `logging` empties whenever any level changes
+    tables = [vars(os.environ)["_data"], vars(canary)["_cache"]]
+    with contextlib.suppress(KeyError, AttributeError):
+        groups = [sys.modules["pandas"].options.d]
+        for group in groups:
+            groups += [inner for inner in group.values() if isinstance(inner, dict)]
+        tables += groups
+    with contextlib.suppress(KeyError, AttributeError):
+        tables.append(sys.modules["matplotlib"].rcParams)
+    return tables

@@ -1,0 +1,173 @@
+"""Arrays that are windows on something larger: NumPy's memory maps, and views of a PyTorch tensor.
+
+Stored jobs name `open_map` and `Window`: keep them.
+"""
+
+import contextlib
+import functools
+import mmap
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+READ_ONLY_ADVICE = (
+    "This process cannot see {}, so it got a read-only copy of that memory map. Put the file in a folder that the"
+    " workers share with the script, or return the values instead of writing them."
+)
+
+
+class Window(NamedTuple):
+    """An array within a file."""
+
+    path: str
+    inode: int
+    kernel: str
+    """Processes under one kernel see each other's writes at once. Others do only through the file system."""
+    start: int
+    size: int
+    first: int
+    """Where its first element is, from `start`. Not 0 if it runs backwards."""
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: Any
+    writable: bool
+
+
+ask_driver: Callable[[str, int, int, int], Any] | None = None
+"""Set in a runner: has the driver run `read_for_worker`."""
+copied: set[str] = set()
+"""The files of which this process got read-only copies."""
+written_from_afar: dict[str, tuple[Any, int]] = {}
+"""Writable maps of another host's files that the running call opened, with the file's time before."""
+_inodes: weakref.WeakKeyDictionary[mmap.mmap, int | None] = weakref.WeakKeyDictionary()
+
+
+def window_of(value: Any) -> Window | None:
+    """None unless `value` is an array on a file that is still there, and to which writes would go."""
+    numpy = sys.modules.get("numpy")
+    if numpy is None or type(value) not in (numpy.ndarray, numpy.memmap) or not value.size:
+        return None
+    whole = value
+    while getattr(whole, "base", None) is not None and not isinstance(whole.base, mmap.mmap):
+        whole = whole.base
+    if not isinstance(whole, numpy.memmap) or whole.base is None or not whole.filename or whole.mode == "c":
+        return None
+    if (inode := _inode(whole)) is None:
+        return None
+    reaches = [(length - 1) * stride for length, stride in zip(value.shape, value.strides, strict=True)]
+    first = -sum(reach for reach in reaches if reach < 0)
+    start = whole.offset + _address(value) - _address(whole) - first
+    size = sum(map(abs, reaches)) + value.itemsize
+    layout = value.shape, value.strides, value.dtype
+    return Window(os.fspath(whole.filename), inode, _kernel(), start, size, first, *layout, value.flags.writeable)
+
+
+def reduce_map(value: Any, window: Window, *, with_copy: bool) -> Any:
+    """`with_copy` is for a reader that has no driver to ask for the contents."""
+    numpy = sys.modules["numpy"]
+    return open_map, (window, type(value), _Contents(numpy.asarray(value)) if with_copy else None)
+
+
+class _Contents:
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._array.__reduce_ex__(protocol)
+
+
+def open_map(window: Window, kind: type, contents: Any) -> Any:
+    import numpy
+
+    def array_in(memory: Any) -> Any:
+        return numpy.ndarray.__new__(kind, window.shape, window.dtype, memory, window.first, window.strides)
+
+    far = window.kernel != _kernel()
+    with contextlib.suppress(OSError, ValueError):
+        if (status := os.stat(window.path)).st_ino == window.inode:
+            if far and ask_driver is not None and contents is None:
+                ask_driver(window.path, window.inode, 0, 0)
+            whole = numpy.memmap(window.path, "u1", "r+" if window.writable else "r", window.start, window.size)
+            if far and window.writable:
+                written_from_afar[f"{window.path}:{window.start}"] = whole, status.st_mtime_ns
+            array = array_in(whole)
+            if kind is numpy.memmap:
+                vars(array).update(vars(whole), offset=window.start + window.first)
+            return array
+    if contents is None:
+        if ask_driver is None:
+            raise FileNotFoundError(f"the file of a memory map, {window.path}, is not there")
+        contents = array_in(ask_driver(window.path, window.inode, window.start, window.size).parts[0])
+    copied.add(window.path)
+    contents.flags.writeable = False
+    return contents.view(kind)
+
+
+def read_for_worker(path: str, inode: int, start: int, size: int) -> memoryview:
+    """In the driver. With no size, it writes out what the script has changed, so that another host can see it."""
+    with open(path, "rb") as file:
+        if os.fstat(file.fileno()).st_ino != inode:
+            raise FileNotFoundError(f"{path} has been replaced since its memory map was passed to a call")
+        if not size:
+            with contextlib.suppress(OSError):
+                os.fsync(file.fileno())
+        file.seek(start)
+        return memoryview(file.read(size))
+
+
+def flush_written_from_afar() -> list[str]:
+    """Returns the files that have changed."""
+    changed = []
+    while written_from_afar:
+        whole, before = written_from_afar.popitem()[1]
+        with contextlib.suppress(OSError):
+            whole.flush()
+            if os.stat(whole.filename).st_mtime_ns != before:
+                changed.append(os.fspath(whole.filename))
+    return changed
+
+
+def reduce_tensor(value: Any) -> Any:
+    """PyTorch pickles all the storage behind a view. NotImplemented unless `value` is a small part of one."""
+    torch = sys.modules.get("torch")
+    if torch is None or type(value) is not getattr(torch, "Tensor", None) or value.layout != torch.strided:
+        return NotImplemented
+    if value.is_nested or value.untyped_storage().nbytes() <= value.numel() * value.element_size():
+        return NotImplemented
+    compact = value.detach().clone().requires_grad_(value.requires_grad)
+    vars(compact).update(vars(value))
+    return compact.__reduce_ex__(5)
+
+
+def _address(array: Any) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def _inode(whole: Any) -> int | None:
+    """None if the name no longer leads to the file that was mapped."""
+    try:
+        inode = os.stat(whole.filename).st_ino
+    except OSError:
+        return None
+    if whole.base not in _inodes:
+        _inodes[whole.base] = None if _is_deleted(_address(whole)) else inode
+    return inode if _inodes[whole.base] == inode else None
+
+
+def _is_deleted(address: int) -> bool:
+    """Only Linux tells."""
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        deleted = (line.split()[0].split(b"-") for line in maps if line.endswith(b" (deleted)\n"))
+        return any(int(low, 16) <= address < int(high, 16) for low, high in deleted)
+    return False
+
+
+@functools.cache
+def _kernel() -> str:
+    import socket
+
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+    return socket.gethostname()

@@ -1,0 +1,73 @@
+"""Functions that may look a global up by a name in a string, as `eval("LIMIT")` and `frame.query("x > @LIMIT")` do."""
+
+import dis
+import functools
+import re
+import types
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_TAKE_ANY_NAME = frozenset({"eval", "exec", "globals", "evaluate"})
+_MAY_LOOK_UP = _TAKE_ANY_NAME | {"query", "f_globals", "__main__", "from_formula", "dmatrix", "dmatrices", "ols", "glm"}
+_WORD = re.compile(r"[^\W\d]\w*")
+_PANDAS_VARIABLE = re.compile(r"(?<!\w)@([^\W\d]\w*)")
+_FORMULA = re.compile(r"[\w)]\s*~\s*[\w(]")
+
+ADVICE = (
+    "A worker gets the script's globals that a function's code names, and this name is only in a string that was made"
+    " elsewhere. Pass the value as an argument, or name the global in the function."
+)
+
+
+class Lookups(NamedTuple):
+    possible: bool
+    names: frozenset[str]
+    """Those that its own strings spell out."""
+
+
+@functools.lru_cache(1024)
+def lookups_in(code: types.CodeType) -> Lookups:
+    mentioned, names = mentioned_names(code), set()
+    # `model.eval()` is common and takes no string, so `eval` counts only where no attribute has that name.
+    any_word = not _TAKE_ANY_NAME.isdisjoint(mentioned) and _calls_evaluator(code)
+    for text in _strings(code):
+        names.update((_WORD if any_word or _FORMULA.search(text) else _PANDAS_VARIABLE).findall(text))
+    return Lookups(bool(names) or not _MAY_LOOK_UP.isdisjoint(mentioned), frozenset(names))
+
+
+def may_have_failed(error: BaseException, by_call: bool) -> bool:
+    """Whether `error` is that of such a lookup. `by_call` if the call's own code may make one."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_next is not None:
+        frames = frames.tb_next
+    if frames is None or not isinstance(error, NameError | KeyError):
+        return False
+    code = frames.tb_frame.f_code
+    if isinstance(error, KeyError):
+        return by_call and "globals" in code.co_names
+    return code.co_filename == "<string>" or getattr(error, "name", None) not in code.co_names
+
+
+def mentioned_names(code: types.CodeType) -> set[str]:
+    """Attribute names too: that errs on the safe side, and is far quicker than reading the bytecode."""
+    nested = (mentioned_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return set(code.co_names).union(*nested)
+
+
+@functools.lru_cache(4096)
+def global_names(code: types.CodeType, *operations: str) -> frozenset[str]:
+    """The names that `code`, and the code nested in it, uses with these bytecode operations."""
+    own = frozenset(step.argval for step in dis.get_instructions(code) if step.opname in operations)
+    return own.union(*(global_names(inner, *operations) for inner in code.co_consts if type(inner) is types.CodeType))
+
+
+def _calls_evaluator(code: types.CodeType) -> bool:
+    return "evaluate" in mentioned_names(code) or not _TAKE_ANY_NAME.isdisjoint(global_names(code, "LOAD_GLOBAL"))
+
+
+def _strings(constant: object) -> Iterator[str]:
+    if isinstance(constant, str):
+        yield constant
+    elif isinstance(constant, types.CodeType | tuple | frozenset):
+        for inner in constant.co_consts if isinstance(constant, types.CodeType) else constant:
+            yield from _strings(inner)
