@@ -5,7 +5,6 @@ its call, arrives before the result, survives a crash and is held back in a floo
 """
 
 import contextlib
-import json
 import logging
 import os
 import sys
@@ -53,6 +52,8 @@ def destinations() -> frozenset[Destination]:
 
 
 def write(descriptor: int, report: Report) -> None:
+    import json  # most workers never report
+
     body, writer = json.dumps(report).encode(), b"%d.%d" % (os.getpid(), threading.get_ident())
     with contextlib.suppress(OSError):
         for at in range(0, len(body), _PIECE):
@@ -68,6 +69,8 @@ class Splitter:
         self._unfinished: dict[bytes, bytes] = {}
 
     def feed(self, data: bytes) -> Iterator[bytes | Report]:
+        import json
+
         first, *marked = (self._rest + data).split(_MARK)
         self._rest = b""
         if marked and b"\n" not in marked[-1] and len(marked[-1]) < 2 * _PIECE:

@@ -2,6 +2,11 @@
 
 import textwrap
 
+import pytest
+
+from tests.fixtures.far import write_files
+from tests.support import run_script
+
 HELPER = """
     import functools
 
@@ -178,16 +183,28 @@ def test_a_reload_gives_no_function_the_code_of_another(project):
     run(project, source)
 
 
-def test_an_edit_before_the_first_workers_is_reported(project):
+def test_an_edit_before_the_first_workers_does_not_reach_them(project):
     source = """
-        sys.dont_write_bytecode = False
         import helper, user
         edit("helper.py", "return 1", "return 22")
         add_workers(far()), add_workers(1)
-        on_all(user.values)
+        assert on_all(user.values) == {(1, 1, 1)}
         importlib.reload(helper)
         add_workers(1)
         assert on_all(helper.value) == {helper.value()} == {22}
     """
     (notice,) = run(project, source).stderr.splitlines()
-    assert "helper.py has changed since it was imported, and before" in notice
+    assert "helper.py has changed since it was imported, and workers go on with the earlier version" in notice
+
+
+@pytest.mark.parametrize(("old", "new", "notices"), [("return 1", "return 22", 1), ("import", "# moved\nimport", 0)])
+def test_an_edit_before_the_library_was_imported_is_reported(tmp_path, old, new, notices):
+    write_files(tmp_path, {"helper.py": HELPER})
+    source = f"""
+        import helper, pathlib
+        pathlib.Path("helper.py").write_text(pathlib.Path("helper.py").read_text().replace({old!r}, {new!r}))
+        from workers import add_workers, everywhere
+        add_workers(2)
+        everywhere(helper.value)
+    """
+    assert run_script(tmp_path, source).stderr.count("so workers run the edited version") == notices

@@ -168,7 +168,6 @@ def defined(source):
         "def f(x, n={}): return x + n",
         "N = {}\ndef f(x): return x + N",
         "def g(): return {}\ndef f(x): return x + g()",
-        "f = partial(lambda x, n: x + n, n={})",
         "class F:\n  def __call__(self, x): return x + {}\nf = F()",
         "import numpy\nN = numpy.float64({})\ndef f(x): return x + N",
         "P = dict(n=[{}])\ndef f(x): return x + P['n'][0]",

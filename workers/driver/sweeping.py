@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from workers.context import Fault, Task
 from workers.parallel.holders import drop_globals
-from workers.parallel.packing import pack_call
+from workers.wire import pickling
 from workers.wire.parcel import Anchor, Payload
 
 if TYPE_CHECKING:
@@ -52,8 +52,8 @@ class Sweeper:
             for anchor in held:
                 self._asked[anchor].add(worker.id)
             if held:
-                function, arguments, _ = pack_call(drop_globals, ([anchor.key for anchor in held],), {})
-                self._hub.dispatcher.submit(_Sweep(function, arguments, worker.id))
+                arguments = pickling.dumps((([anchor.key for anchor in held],), {}))
+                self._hub.dispatcher.submit(_Sweep(pickling.dumps(drop_globals), arguments, worker.id))
         if self._asked and (len(idle) < len(workers) or self._hub.dispatcher.queues):
             self._schedule()
         else:

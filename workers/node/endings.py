@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from workers.wire.identities import by_type
+
 _LAYERS = (io.TextIOWrapper, object, io.BufferedWriter | io.BufferedRandom, io.FileIO)
 
 
@@ -23,9 +25,11 @@ def forget_inherited_handlers() -> None:
 
 def tidy_up(holders: Iterable[dict[Any, Any]]) -> None:
     """Run the exit handlers, then the finalizers of what `holders` hold, and close the files that are still open."""
+    for file in _open_files():  # first of all, as a handler may hang
+        with contextlib.suppress(Exception):
+            file.flush()
     atexit._run_exitfuncs()
-    # Held here, as the collector would close a file before the buffer above it has been written.
-    files = [found for found in gc.get_objects() if io.IOBase in type(found).__mro__ or type(found).__module__ == "_io"]
+    files = _open_files()  # held, as the collector would close a file before the buffer above it has been written
     for holder in holders:
         for key in reversed(list(holder)):
             if not callable(holder.get(key)) and not isinstance(
@@ -33,10 +37,24 @@ def tidy_up(holders: Iterable[dict[Any, Any]]) -> None:
             ):  # a finalizer may need them
                 holder.pop(key, None)
     gc.collect()
-    for file in sorted(files, key=_depth):
+    for file in files:
         with contextlib.suppress(Exception):
-            if file.writable():
-                file.flush() if file.fileno() <= 2 else file.close()
+            file.close()
+
+
+def _open_files() -> list[Any]:
+    """Those that are open for writing, apart from the standard streams. The outermost come first."""
+    files = []
+    for found in gc.get_objects():
+        if _is_file(type(found)):
+            with contextlib.suppress(Exception):
+                files += [found] if found.writable() and found.fileno() > 2 else []
+    return sorted(files, key=_depth)
+
+
+@by_type
+def _is_file(kind: type) -> bool:
+    return issubclass(kind, io.IOBase)
 
 
 def _depth(file: object) -> int:

@@ -24,6 +24,8 @@ from workers.wire.codec import merged, pack, unpack
 from workers.wire.frames import CALLS, CONTROL, LANE_MASK, SERVICE, FrameReader, frame
 
 _TIDY_EXIT_SECONDS = 1.0
+_EXIT_HANDLER_SECONDS = 2.0
+_CUT_SHORT = b"hpc-workers: its exit handlers did not finish in %d s, and were stopped\n" % _EXIT_HANDLER_SECONDS
 _KILL_SPREAD = 2.0
 _GATHER_SECONDS, _FEW_RESULTS = 0.0003, 2048
 """While the runner works through calls that were sent ahead, its results are left to gather for this long: waking
@@ -252,7 +254,9 @@ class Supervisor:
             # An idle runner exits by itself at the end of its input, which lets its atexit handlers run.
             with contextlib.suppress(OSError):
                 self.runner.calls.shutdown(socket.SHUT_WR)
-            await asyncio.wait([self._exit], timeout=_TIDY_EXIT_SECONDS)
+            await asyncio.wait([self._exit], timeout=_EXIT_HANDLER_SECONDS)
+            if not self._exit.done():
+                self._report(messages.OUTPUT, 0, 2, _CUT_SHORT)
         self.runner.kill()
         await self._exit
         self._take_last_words()

@@ -40,9 +40,7 @@ def remote_call_fetch(
     """`remote_call(...).result()`, except that Ctrl-C also stops the call. Raises what those two raise."""
     context, target = resolve(where)
     # The caller waits, so its arrays can be sent from where they are.
-    task = CallTask(
-        context, context.state(), pack_call(f, args, kwargs, snapshot=False), target, checked_timeout(timeout)
-    )
+    task = CallTask(context, pack_call(context, f, args, kwargs, snapshot=False), target, checked_timeout(timeout))
     task.awaited = True
     future: Future[T] = task.future
     try:
@@ -68,11 +66,7 @@ def remote_do(f: Callable[..., Any], where: Where, /, *args: Any, timeout: float
             print(f"hpc-workers: remote_do({name}) failed:\n{trace}", end="", file=sys.stderr, flush=True)
 
     task = CallTask(
-        context,
-        context.state(),
-        pack_wrapped(_discard, f, args, kwargs, streams=Streams(f)),
-        target,
-        checked_timeout(timeout),
+        context, pack_wrapped(context, _discard, f, args, kwargs, streams=Streams(f)), target, checked_timeout(timeout)
     )
     task.future.add_done_callback(report)
     context.submit(task)
@@ -87,11 +81,7 @@ def submit(
     timeout: float | None = None,
 ) -> Future[T]:
     task = CallTask(
-        context,
-        context.state(),
-        pack_call(f, args, kwargs),
-        target,
-        None if timeout is None else checked_timeout(timeout),
+        context, pack_call(context, f, args, kwargs), target, None if timeout is None else checked_timeout(timeout)
     )
     context.submit(task)
     return task.future

@@ -39,8 +39,9 @@ def run_everywhere(
 ) -> dict[int, T]:
     if context.my_id != DRIVER_ID or context.serving() is not None:
         raise WorkersError("Only the driver's own code can call everywhere: a worker would wait for itself.")
-    state = context.state(for_map=True)
-    function, arguments, _ = pack_wrapped(_set_up, f, args, kwargs, streams=Streams(None))  # the same on every worker
+    context.state(for_map=True)
+    # Generators are not reseeded here: every worker, also a later one, is to be set up alike.
+    function, arguments, _, state = pack_wrapped(context, _set_up, f, args, kwargs, streams=Streams(None))
     results: dict[int, T] = {}
     if not context.ask("has_had_workers"):
         home = Home(vars(sys.modules["__main__"]))

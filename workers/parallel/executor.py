@@ -64,7 +64,7 @@ class Executor(concurrent.futures.Executor):
         self._check_open()
         try:
             task = CallTask(
-                self._context, self._context.state(), pack_call(fn, args, kwargs, streams=streams), self._target, None
+                self._context, pack_call(self._context, fn, args, kwargs, streams=streams), self._target, None
             )
         except Exception as error:
             failed: Future[T] = Future()

@@ -7,8 +7,8 @@ from collections.abc import Callable, Generator
 from concurrent.futures._base import CANCELLED, CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from typing import Any, TypeVar
 
-from workers.context import Context, Fault, State, Target, Task
-from workers.parallel.packing import unpack_outcome
+from workers.context import Context, Fault, Target, Task
+from workers.parallel.packing import PackedCall, unpack_outcome
 from workers.tail import Tail
 from workers.threads import in_background
 from workers.waits import result_of
@@ -115,12 +115,10 @@ class Future(concurrent.futures.Future[T]):
 
 
 class CallTask(Task):
-    def __init__(
-        self, context: Context, state: State, call: tuple[Payload, Payload, int], target: Target, timeout: float | None
-    ) -> None:
-        function, arguments, self.flags = call
+    def __init__(self, context: Context, call: PackedCall, target: Target, timeout: float | None) -> None:
+        function, arguments, self.flags, self.state = call
         super().__init__(function, arguments, target)
-        self.timeout, self.state = timeout, state
+        self.timeout = timeout
         self.future: Future[Any] = Future()
         self.future._task, self.future._context = self, context
 

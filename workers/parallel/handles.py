@@ -166,7 +166,7 @@ def per_worker(factory: Callable[..., T], /, *args: Any, **kwargs: Any) -> Handl
     Raises:
         pickle.PicklingError: the factory or its arguments cannot be pickled. Its result need not be picklable.
     """
-    pack_call(factory, (), {}, streams=Streams(None))  # for its clearer errors
+    pack_call(current(), factory, (), {}, streams=Streams(None))  # for its clearer errors
     return _PerWorker._first(current().ask("share", pack_value("An argument of the factory", (factory, args, kwargs))))
 
 
@@ -183,8 +183,8 @@ def remote_keep(
     context, target = resolve(where)
     timeout = checked_timeout(timeout)
     anchor = context.ask("keep")
-    state = context.state()
-    call = pack_wrapped(_keep, f, args, kwargs, anchor, streams=Streams(f))
+    function, arguments, flags, state = pack_wrapped(context, _keep, f, args, kwargs, anchor, streams=Streams(f))
+    call = function, arguments, flags
     borrowed = _Borrowed(anchor, *call, timeout, None)
     if context.ask(
         "make_kept",

@@ -47,7 +47,7 @@ def pmap(
             `retry_if(exception)` agrees.
         on_error: called here with the exception of an item that has failed for good; gives the item's value.
         progress: show a progress bar. Text is its label.
-        seed: seed `random` and NumPy's global generator for each item, from this and its position. See `item_seed`.
+        seed: seed the global generators of `random`, NumPy and PyTorch for each item, from this and its position.
         journal: a folder in which each result is recorded, and from which a later run takes those it finds.
         key: called with an item's arguments; names the item in the journal. By default the arguments themselves do.
 

@@ -6,57 +6,66 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from workers.context import NO_STATE, Context, State
 from workers.errors import CallTimeout, PayloadError
-from workers.wire import messages, pickling
+from workers.wire import functions, messages, pickling
 from workers.wire.failures import loads_error, payload_error
-from workers.wire.functions import dumps_function, known_payload
 from workers.wire.parcel import Payload
 from workers.wire.streams import Streams
 
+PackedCall = tuple[Payload, Payload, int, State]
+"""The function, the arguments, the flags, and the driver's state."""
+
 
 def pack_call(
+    context: Context,
     f: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     *,
     snapshot: bool = True,
     streams: Streams | None = None,
-) -> tuple[Payload, Payload, int]:
-    """Returns the function, the arguments and the flags."""
-    function: Payload | None
-    flags = messages.STABLE
-    if (function := known_payload(f)) is None:
+) -> PackedCall:
+    scalars = not kwargs and pickling.SCALARS.issuperset(map(type, args))
+    if scalars and (known := functions.known(f)) is not None and known.self_contained:
+        return known.payload, marshal.dumps(args), messages.STABLE | messages.SCALARS, NO_STATE
+    state = context.state()  # first, as it may find that a known function has lost its name
+    function: Payload
+    if (known := functions.known(f)) is not None:
+        function, flags = known.payload, messages.STABLE
+    else:
         if not callable(f):
             raise TypeError(f"The first argument must be the function to call, not {f!r}.")
         streams = streams or Streams(f)
         try:
-            function, stable = dumps_function(f, streams)
+            function, stable = functions.dumps_function(f, streams)
         except Exception as error:
             raise payload_error(f"The function {name_of(f)}, or something that it uses,", "pickled", error) from error
         flags = messages.STABLE if stable else 0
-    if not kwargs and pickling.SCALARS.issuperset(map(type, args)):
-        return function, marshal.dumps(args), flags | messages.SCALARS
+    if scalars:
+        return function, marshal.dumps(args), flags | messages.SCALARS, state
     try:
         arguments = pickling.dumps((args, kwargs), snapshot=snapshot, streams=streams or Streams(f))
     except Exception as error:
         raise payload_error(f"{_culprit(args, kwargs)} of {name_of(f)}", "pickled", error) from error
-    return function, arguments, flags
+    return function, arguments, flags, state
 
 
 def pack_wrapped(
+    context: Context,
     wrapper: Callable[..., Any],
     f: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     *extra: Any,
     streams: Streams,
-) -> tuple[Payload, Payload, int]:
+) -> PackedCall:
     """Like `pack_call` for `wrapper(f, args, kwargs, *extra)`, with errors that speak of `f`."""
     if callable(f):
         with contextlib.suppress(PayloadError):
-            return pack_call(wrapper, (f, args, kwargs, *extra), {}, streams=streams)
-    pack_call(f, args, kwargs, snapshot=False, streams=Streams(None))
-    return pack_call(wrapper, (f, args, kwargs, *extra), {}, streams=streams)
+            return pack_call(context, wrapper, (f, args, kwargs, *extra), {}, streams=streams)
+    pack_call(context, f, args, kwargs, snapshot=False, streams=Streams(None))
+    return pack_call(context, wrapper, (f, args, kwargs, *extra), {}, streams=streams)
 
 
 def pack_value(what: str, value: object, streams: Streams | None = None) -> Payload:

@@ -15,6 +15,8 @@ from workers.wire.homes import Absent, Path
 
 _written: dict[tuple[int, Any], Any] = {}
 """By holder and key, since two modules may hold one dict: the value that the driver's change put there."""
+_undo: dict[tuple[int, Any], Callable[[], object]] = {}
+"""Likewise: what brings back the value from before the first change."""
 
 
 class Doubt(NamedTuple):
@@ -34,7 +36,7 @@ class ModuleCopy:
         self._imported, self._branches = flat.values, set(flat.branches)
         self._own: set[Path] = set()
         self._applied: dict[Path, Change] = {}
-        self._undo: dict[Path, Callable[[], object]] = {}
+        self._slots: dict[Path, tuple[int, Any]] = {}
         self._loaded: dict[Path, dict[int, Any]] = {}
         """The last two values of each path, since every later import goes back to an earlier state for a moment."""
         note_sentinels(module, flat)
@@ -106,8 +108,8 @@ class ModuleCopy:
             self.doubts.pop(path, None)
             return True
         value = homes.at(self.module, path)
-        if homes.at(self.module, path[:-1]) is Absent or change.summary == data.summary(
-            type(value) if path in self._branches else value
+        if homes.at(self.module, path[:-1]) is Absent or change.summary == data.outline(
+            value, is_branch=path in self._branches
         ):
             return False
         computed = source.computed_names(source.text_of(self.module))
@@ -134,7 +136,8 @@ class ModuleCopy:
         if holder is Absent:
             return
         in_place = change.how is not How.ASSIGNED and data.can_refill(present, value)
-        if path not in self._undo:
+        self._slots[path] = slot = self._slot(path)
+        if slot not in _undo:
             contents = copy.copy(present) if in_place else None
 
             def undo() -> None:
@@ -142,15 +145,15 @@ class ModuleCopy:
                 if in_place:
                     data.refill(present, contents)
 
-            self._undo[path] = undo
+            _undo[slot] = undo
         if in_place:
             data.refill(present, value)
         self._store(holder, path[-1], present if in_place else value)
         self._applied[path] = change
 
     def _revert(self, path: Path, *, replaced: bool) -> None:
-        undo = self._undo.pop(path)
-        if not replaced and path not in self._own:
+        slot = self._slots.pop(path)
+        if not replaced and path not in self._own and (undo := _undo.pop(slot, None)):
             undo()
         del self._applied[path]
 

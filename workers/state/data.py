@@ -14,6 +14,7 @@ from typing import Any
 
 from workers.shipping import project
 from workers.wire import buffers, generators, homes
+from workers.wire.by_value import importable
 from workers.wire.homes import Absent, Path
 from workers.wire.identities import by_type
 from workers.wire.pickling import ATOMS
@@ -34,7 +35,7 @@ _UNCHANGING_MODULES = frozenset({
 
 
 class Flat:
-    """Every value in a module by its path. Dicts, classes and the user's objects are *branches*, with paths inside."""
+    """Every value in a module by its path. Dicts, and the user's classes, functions and objects, are *branches*."""
 
     def __init__(self, module: types.ModuleType) -> None:
         self.values: dict[Path, Any] = {}
@@ -50,21 +51,31 @@ class Flat:
 
     def _add(self, path: Path, value: Any, above: tuple[int, ...]) -> None:
         self.values[path] = value
-        if type(value) in ATOMS or id(value) in above or not self._is_branch(value):
+        if type(value) in ATOMS or id(value) in above or not self._is_branch(path, value):
             return
-        inside, is_class = homes.members(value), issubclass(type(value), type)
-        if not is_class and (len(inside) > self._room or not all(map(_is_key, inside))):
-            return
-        self._room -= 0 if is_class else len(inside)
+        inside = homes.members(value)
+        if not is_code(value):
+            if len(inside) > self._room or not all(map(_is_key, inside)):
+                return
+            self._room -= len(inside)
         self.branches[path] = inside, (copy := copy_of(inside))
         for key, member in copy.items():
             if inside is value or not _is_bookkeeping(key, member):
                 self._add((*path, key), member, (*above, id(value)))
 
-    def _is_branch(self, value: Any) -> bool:
+    def _is_branch(self, path: Path, value: Any) -> bool:
+        """A class or function that has its own place elsewhere is taken apart there."""
         kind = type(value)
         if issubclass(kind, type):
-            return value.__module__ == self._name and not issubclass(value, enum.Enum)
+            at_home = value.__module__ == self._name and value.__qualname__.split(".") == list(path)
+            return at_home and not issubclass(value, enum.Enum)
+        if kind is types.FunctionType:
+            module = value.__globals__.get("__name__")
+            if value.__code__.co_filename.startswith("<") or module == "__main__":  # generated, or sent whole
+                return False
+            return (value.__module__ == self._name or not importable(value)) and (
+                module == self._name or project.is_users(module)
+            )
         return (issubclass(kind, dict) or is_record(kind)) and not belongs_to_a_library(value)
 
 
@@ -176,7 +187,8 @@ def store(parent: Any, key: Any, value: Any) -> None:
         elif key in vars(parent):
             type.__delattr__(parent, key)
     elif value is Absent:
-        homes.members(parent).pop(key, None)  # type: ignore[attr-defined]
+        if key in homes.members(parent):
+            del homes.members(parent)[key]  # type: ignore[attr-defined]
     else:
         homes.members(parent)[key] = value  # type: ignore[index]
 
@@ -187,14 +199,19 @@ def can_refill(target: Any, contents: Any) -> bool:
         return False
     if is_array(target):
         return bool((target.shape, target.dtype) == (contents.shape, contents.dtype) and target.flags.writeable)
-    return is_record(type(target)) or isinstance(target, dict | list | set | collections.deque)
+    return _is_only_attributes(type(target)) or isinstance(target, dict | list | set | bytearray | collections.deque)
+
+
+def _is_only_attributes(kind: Any) -> bool:
+    in_python = kind.__new__ is object.__new__ and kind.__dictoffset__
+    return bool(in_python or is_record(kind)) and not any(getattr(base, "__slots__", ()) for base in kind.__mro__)
 
 
 def refill(target: Any, contents: Any) -> None:
     if is_array(target):
         target[...] = contents
         return
-    if is_record(type(target)):
+    if _is_only_attributes(type(target)):
         target, contents = vars(target), vars(contents)
     target.clear()
     for key, value in contents.items() if isinstance(target, dict) else ():
@@ -206,6 +223,11 @@ def refill(target: Any, contents: Any) -> None:
 def summary(value: object) -> bytes:
     """Equal in two processes for equal plain data. Of other objects only the type counts."""
     return hashlib.blake2b(b"".join(_pieces(value, 8)), digest_size=8).digest()
+
+
+def outline(value: object, *, is_branch: bool) -> bytes:
+    """Like `summary`, less what has paths of its own."""
+    return summary(type(value) if is_branch and not is_code(value) else value)
 
 
 def _pieces(value: Any, depth: int) -> Iterator[bytes]:

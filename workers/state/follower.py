@@ -198,13 +198,14 @@ class Follower:
                 afterwards.callback(self._stack.pop)
                 self._apply()
             yield
+            _finishing.add(name)
             if name in self.import_states:
                 self._copies[name] = ModuleCopy(module, self._load)
-        _finishing.add(name)
         try:
             self._apply()
             if outermost:
-                self.catch_up()
+                self._import_registrars()
+                filters.restore_order()
         finally:
             _finishing.discard(name)
 

@@ -1,42 +1,87 @@
 """Telling quickly that nothing has changed. This runs before every call, so the comparing is left to C."""
 
-import operator
+import gc
 import types
 from collections.abc import Callable, Iterable
+from operator import attrgetter, call, getitem, is_
 from typing import Any
 
-from workers.state.data import Imprint
+from workers.state import shortcuts
+from workers.state.data import Imprint, is_code
+from workers.wire.homes import FunctionParts
+
+_contents_of = attrgetter("cell_contents")
+
+
+class _Comparison:
+    def __init__(self) -> None:
+        self.live: list[Any] = []
+        self.copies: list[Any] = []
+        self.holders: list[Any] = []
+        self.keys: list[Any] = []
+        self.members: list[Any] = []
+        """Those for which `==` is not enough: 1 equals 1.0, and a new list may equal the old one for a while."""
+        self.dicts: list[Any] = []
+        self.orders: list[list[Any]] = []
+
+    def add(self, live: Any, copy: Any, *, by_identity: bool) -> None:
+        self.live.append(live)
+        self.copies.append(copy)
+        if by_identity and isinstance(copy, dict) and len(copy) > 1:
+            self.dicts.append(live)
+            self.orders.append(list(copy))
+        if by_identity and not isinstance(copy, set):
+            for key, member in copy.items() if isinstance(copy, dict) else enumerate(copy):
+                if _may_equal_another(type(member)) and not (type(key) is str and key.startswith("__")):
+                    self.holders.append(live)
+                    self.keys.append(key)
+                    self.members.append(member)
+
+    def extend(self, other: "_Comparison") -> None:
+        for name, items in vars(other).items():
+            vars(self)[name] += items
+
+    def holds(self) -> bool:
+        return (
+            self.live == self.copies
+            and (not self.members or all(map(is_, map(getitem, self.holders, self.keys), self.members)))
+            and (not self.dicts or list(map(list, self.dicts)) == self.orders)
+        )
 
 
 class Glance:
     def __init__(self, parts: Iterable["Glance"] = ()) -> None:
-        self.live: list[Any] = []
-        self.copies: list[Any] = []
-        self._holders: list[Any] = []
-        self._keys: list[Any] = []
-        self._members: list[Any] = []
-        """Those for which `==` is not enough: 1 equals 1.0, and a new list may equal the old one for a while."""
+        self._dicts, self._others = _Comparison(), _Comparison()
         self._readers: list[Callable[[], object]] = []
         self._readings: list[object] = []
+        self._cells: list[types.CellType] = []
+        self._contents: list[object] = []
+        self._read_versions: Callable[[], bytes] | None = None
+        self._versions = b""
         for part in parts:
-            for name, items in vars(part).items():
-                vars(self)[name] += items
+            self._dicts.extend(part._dicts)
+            self._others.extend(part._others)
+            self._cells += part._cells
+            self._contents += part._contents
+            self._readers += part._readers
+            self._readings += part._readings
 
-    def add_table(self, live: Any, copy: Any) -> None:
-        self.live.append(live)
-        self.copies.append(copy)
-
-    def add_container(self, live: Any, copy: Any) -> None:
-        self.add_table(live, copy)
-        for key, member in copy.items() if isinstance(copy, dict) else () if isinstance(copy, set) else enumerate(copy):
-            if _may_equal_another(type(member)) and not (type(key) is str and key.startswith("__")):
-                self._holders.append(live)
-                self._keys.append(key)
-                self._members.append(member)
+    def add(self, live: Any, copy: Any, *, by_identity: bool = True, of_instance: bool = False) -> None:
+        """`of_instance` for an object's attributes, which CPython may write without counting."""
+        if isinstance(live, FunctionParts):
+            for name, cell in live.cells.items():
+                if name in copy and not is_code(copy[name]):
+                    self._cells.append(cell)
+                    self._contents.append(copy[name])
+            live, copy = vars(live.function), {name: copy[name] for name in copy if not name.startswith("<")}
+        elif type(live) is types.MappingProxyType:  # a class's
+            (live,) = gc.get_referents(live)
+        counted = isinstance(live, dict) and not of_instance
+        (self._dicts if counted else self._others).add(live, copy, by_identity=by_identity)
 
     def add_imprint(self, imprint: Imprint) -> None:
         for live, copy in zip(imprint.containers, imprint.copies, strict=True):
-            self.add_container(live, copy)
+            self.add(live, copy, of_instance=True)
         self._readers += [array.tobytes for array in imprint.arrays]
         self._readings += imprint.contents
 
@@ -44,13 +89,18 @@ class Glance:
         self._readings.append(reader())
         self._readers.append(reader)
 
+    def speed_up(self) -> None:
+        self._read_versions = shortcuts.version_reader(self._dicts.live)
+
     def holds(self) -> bool:
         try:
-            return (
-                self.live == self.copies
-                and all(map(operator.is_, map(operator.getitem, self._holders, self._keys), self._members))
-                and (not self._readers or list(map(operator.call, self._readers)) == self._readings)
-            )
+            if (versions := self._read_versions and self._read_versions()) != self._versions:
+                if not self._dicts.holds():
+                    return False
+                self._versions = versions or b""
+            if self._cells and not all(map(is_, map(_contents_of, self._cells), self._contents)):
+                return False
+            return self._others.holds() and (not self._readers or list(map(call, self._readers)) == self._readings)
         except Exception:  # a new value's `==` has objected, as an array's does
             return False
 

@@ -9,6 +9,7 @@ from workers.state.data import Flat, Imprint
 from workers.state.description import Change, How, Part, Scope, part_of
 from workers.state.glance import Glance
 from workers.wire import generators, homes, pickling, sentinels
+from workers.wire.by_value import importable
 from workers.wire.homes import Absent, Path
 from workers.wire.parcel import private_copy
 
@@ -24,10 +25,8 @@ class _Sent(NamedTuple):
     obstacle: str = ""
 
     @property
-    def holds_script_code(self) -> bool:
-        """Which has taken the script's globals along, and those may change by themselves."""
-        payload = self.part and self.part.payload
-        return isinstance(payload, bytes) and self.how is not How.UNSURE and b"_make_main_function" in payload
+    def holds_code(self) -> bool:
+        return self.part is not None and b"_function_state" in _contents(self.part)[0]
 
 
 class WatchedModule:
@@ -47,32 +46,26 @@ class WatchedModule:
     @property
     def is_costly(self) -> bool:
         """Whether `look_in_depth` has anything to do."""
-        return any(imprint.costly for imprint in self._imprints.values()) or any(
-            sent.holds_script_code for sent in self._sent.values()
-        )
+        return any(imprint.costly for imprint in self._imprints.values())
 
     def carry_over(self, earlier: "WatchedModule") -> None:
         """A reload keeps whatever the module's code does not assign again, and a new worker would lack that."""
         paths = (path for path, sent in earlier._sent.items() if sent.how is not How.UNSURE)
         self._send({path: earlier._sent[path].how for path in paths if path[:-1] in self._flat.branches})
+        self._adopt(self._flat, {})
 
     def look(self) -> None:
         if not self.glance.holds():
             flat = Flat(self.module)
             changed = self._differences(flat)
+            changed = {path: self._sent[path].how for path in self._outdated()} | changed
             self._send(changed)
             self._adopt(flat, changed)
 
     def look_in_depth(self) -> list[Path]:
         """Returns what has changed in place."""
+        self.look()
         changed = {path: How.REFILLED for path, imprint in self._imprints.items() if not imprint.holds_in_depth()}
-        for path, sent in self._sent.items():
-            if (
-                sent.part
-                and sent.holds_script_code
-                and ((now := self._pickled(path, sent.how).part) is None or now.payload != sent.part.payload)
-            ):
-                changed[path] = sent.how
         if changed:
             self._send(changed)
             self._adopt(self._flat, changed)
@@ -88,10 +81,17 @@ class WatchedModule:
             if _is_as_defined(path, value) or (costly and self._untouched) or self._sent_above(path):
                 continue
             unsure[path] = sent = _Sent(How.UNSURE, next(_numbers), None) if costly else self._pickled(path, How.UNSURE)
-            self._summaries[sent.number] = data.summary(type(value) if path in self._flat.branches else value)
+            self._summaries[sent.number] = data.outline(value, is_branch=path in self._flat.branches)
         self._sent, self._first_paths = unsure | self._sent, frozenset(self._flat.values)
         self._describe()
+        self._adopt(self._flat, {})
         self._late = False
+
+    def _outdated(self) -> list[Path]:
+        """Values that hold a function by value have taken its globals along, and those change by themselves."""
+        holding = ((path, sent.part) for path, sent in self._sent.items() if sent.holds_code)
+        now = ((path, part, self._pickled(path, How.ASSIGNED).part) for path, part in holding)
+        return [path for path, old, new in now if not old or not new or _contents(old) != _contents(new)]
 
     def _differences(self, flat: Flat) -> dict[Path, How]:
         old, changed = self._flat, dict[Path, How]()
@@ -110,8 +110,8 @@ class WatchedModule:
 
     def _adopt(self, flat: Flat, changed: dict[Path, How]) -> None:
         glance, imprints, self.generators = Glance(), {}, {}
-        for live, copy in flat.branches.values():
-            glance.add_container(live, copy)
+        for path, (live, copy) in flat.branches.items():
+            glance.add(live, copy, of_instance=data.is_record(type(flat.values.get(path))))
         for path, value in flat.values.items():
             if type(value) in pickling.ATOMS or data.is_code(value):
                 continue
@@ -122,6 +122,8 @@ class WatchedModule:
                 if imprint := self._imprints[path] if kept else Imprint(value):
                     imprints[path] = imprint
                     glance.add_imprint(imprint)
+        if any(sent.holds_code for sent in self._sent.values()):
+            glance.add_reader(self._outdated)
         note_sentinels(self.module, flat)
         self._flat, self._imprints, self.glance = flat, imprints, glance
 
@@ -188,6 +190,10 @@ def note_sentinels(module: types.ModuleType, flat: Flat) -> None:
                 sentinels.in_project.put(value, (module.__name__, path))
 
 
+def _contents(part: Part) -> list[bytes]:
+    return [part.payload] if isinstance(part.payload, bytes) else list(map(bytes, part.payload.parts))
+
+
 def _is_reordered(path: Path, old: Flat, new: Flat) -> bool:
     """Whether setting and deleting a dict's keys one by one would leave them in another order than they are."""
     if path not in new.branches or not isinstance(new.values[path], dict):
@@ -197,11 +203,11 @@ def _is_reordered(path: Path, old: Flat, new: Flat) -> bool:
 
 
 def _is_as_defined(path: Path, value: object) -> bool:
-    """A function, class or module under its own name, where a `def`, `class` or `import` would have put it."""
+    """Code that is where the module's own `def`, `class`, `import` or decorator would have put it."""
     if not data.is_code(value):
         return False
     if not isinstance(value, type | types.FunctionType):
         return True
-    return (
-        value.__module__ != "__main__" and value.__name__ == path[-1] and len(path) == 1 + value.__qualname__.count(".")
-    )
+    if value.__module__ == "__main__":
+        return False
+    return value.__name__ == path[-1] or not importable(value)

@@ -32,16 +32,14 @@ class Topic(NamedTuple):
 
 
 def _read_interpreter(_: Any) -> Values:
-    return {"argv": list(sys.argv), "recursion": sys.getrecursionlimit(), "digits": sys.get_int_max_str_digits()}
+    return {"argv": list(sys.argv), "recursion": sys.getrecursionlimit()}
 
 
 def _write_interpreter(_: Any, key: str, value: Any) -> None:
     if key == "argv":
         sys.argv[:] = value
-    elif key == "recursion":
-        sys.setrecursionlimit(max(value, _LEAST_RECURSION_LIMIT))
     else:
-        sys.set_int_max_str_digits(value)
+        sys.setrecursionlimit(max(value, _LEAST_RECURSION_LIMIT))
 
 
 def working_folder() -> str | None:
@@ -92,7 +90,7 @@ def _write_torch(torch: Any, key: str, value: Any) -> None:
 
 
 TOPICS = {
-    "interpreter": Topic("sys", _read_interpreter, _write_interpreter, lambda _: {"recursion": 1000, "digits": 4300}),
+    "interpreter": Topic("sys", _read_interpreter, _write_interpreter, lambda _: {"recursion": 1000}),
     "folder": Topic("os", lambda _: {"": working_folder()}, lambda os, _, folder: os.chdir(folder)),
     "environment": Topic("os", lambda os: dict(os.environ), _write_variable),
     "warnings": Topic("warnings", filters.read, filters.write),

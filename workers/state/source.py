@@ -4,6 +4,7 @@ import ast
 import contextlib
 import dis
 import functools
+import itertools
 import re
 import sys
 import types
@@ -57,7 +58,7 @@ def computed_names(source: bytes) -> frozenset[str]:
     pure, computed = set(_PURE_BUILTINS), set[str]()
 
     def visit(body: list[ast.stmt], prefix: str) -> None:
-        for statement in body:
+        for statement in itertools.chain.from_iterable(map(_one_by_one, body)):
             names = {prefix + name for name in _bound_by(statement)}
             if isinstance(statement, ast.ClassDef):
                 visit(statement.body, f"{prefix}{statement.name}.")
@@ -69,6 +70,14 @@ def computed_names(source: bytes) -> frozenset[str]:
 
     visit(_parse(source), "")
     return frozenset(computed)
+
+
+def _one_by_one(statement: ast.stmt) -> list[ast.stmt]:
+    """`a, b = 1, f()` as two assignments."""
+    match statement:
+        case ast.Assign(targets=[ast.Tuple(elts=names)], value=ast.Tuple(elts=values)) if len(names) == len(values):
+            return [ast.Assign([name], value) for name, value in zip(names, values, strict=True)]
+    return [statement]
 
 
 def _is_pure(statement: ast.stmt, pure: set[str]) -> bool:

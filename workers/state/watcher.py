@@ -11,7 +11,7 @@ import threading
 import time
 import types
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from workers import reports
@@ -19,7 +19,7 @@ from workers.notices import notify_once
 from workers.shipping import hooks, project
 from workers.shipping.cache import read
 from workers.shipping.sources import sources
-from workers.state import source
+from workers.state import shortcuts, source
 from workers.state.description import Description, Origin, Part, part_of
 from workers.state.glance import Glance
 from workers.state.modules import WatchedModule
@@ -29,9 +29,10 @@ from workers.threads import on_helper_thread
 from workers.wire import caches, functions, homes, streams
 
 _SHARE_OF_TIME = 0.05
-_ALLOWANCE = 0.1
+_ALLOWANCE = 0.25
 """Large values are compared at every call until that has cost this many seconds, and then for a share of the time."""
 _ALWAYS_FOR_A_MAP = 0.05
+_CALLS_BEFORE_SPEED_UP = 8
 _LOCK_PATIENCE = 1.0
 _numbers = itertools.count(1)
 
@@ -60,6 +61,8 @@ class Watcher:
         self._filters = warnings.filters
         self._glance, self._costly = Glance(), list[WatchedModule]()
         self._due_at, self._cost, self._unchecked = 0.0, 0.0, False
+        self._until_speed_up = 0
+        self._read_folder: Callable[[], object] = os.getcwd
         self._pick_modules: Callable[[Any], object] = operator.itemgetter("sys")
         self.at_import: dict[str, Part] = {}
         """By module: the state in which the driver imported it, and so workers do."""
@@ -90,6 +93,8 @@ class Watcher:
             unchanged = False
         if not unchanged or not self._glance.holds():
             self._refresh()
+        elif self._until_speed_up:
+            self._count_down()
         if self._costly:
             if time.monotonic() >= self._due_at:
                 self.look_in_depth()
@@ -110,28 +115,36 @@ class Watcher:
 
     def look_in_depth(self) -> None:
         with self._exclusively() as allowed:
-            if not allowed:
-                return
-            began = time.monotonic()
-            changed = {module: paths for module in self._costly if (paths := module.look_in_depth())}
-            self._cost = time.monotonic() - began
-            self._due_at = max(self._due_at, began - _ALLOWANCE / _SHARE_OF_TIME) + self._cost / _SHARE_OF_TIME
-            for watched, paths in changed.items() if self._unchecked else ():
-                if watched.module.__name__ in sources.asked_for:
-                    name = homes.describe(watched.module, paths[0])
-                    notify_once(
-                        name,
-                        f"{name} has changed in place, and is too large to compare at every call, so the calls made"
-                        " just before may have seen its earlier contents. Assign a new value to that name instead.",
-                    )
-            self._unchecked = False
+            changed = allowed and self._compare_large_values(self._costly)
         if changed:
             self._refresh()
 
+    def _compare_large_values(self, modules: Iterable[WatchedModule]) -> bool:
+        """Returns whether any has changed."""
+        began = time.monotonic()
+        changed = {module: paths for module in modules if (paths := module.look_in_depth())}
+        self._cost = time.monotonic() - began
+        self._due_at = max(self._due_at, began - _ALLOWANCE / _SHARE_OF_TIME) + self._cost / _SHARE_OF_TIME
+        for watched, paths in changed.items() if self._unchecked else ():
+            if watched.module.__name__ in sources.asked_for:
+                name = homes.describe(watched.module, paths[0])
+                notify_once(
+                    name,
+                    f"{name} has changed in place, and is too large to compare at every call, so the calls made just"
+                    " before may have seen its earlier contents. Assign a new value to that name instead.",
+                )
+        self._unchecked = False
+        return bool(changed)
+
+    def _count_down(self) -> None:
+        self._until_speed_up = left = max(0, self._until_speed_up - 1)
+        if not left:
+            self._glance.speed_up()
+            self._read_folder = shortcuts.folder_reader()  # its first answer looks like a change, and does no harm
+
     def _read_outline(self) -> tuple[Any, ...]:
         modules = sys.modules
-        limits = sys.getrecursionlimit(), sys.get_int_max_str_digits()
-        return os.getcwd(), sys.argv, limits, len(modules), self._pick_modules(modules)
+        return self._read_folder(), sys.argv, sys.getrecursionlimit(), len(modules), self._pick_modules(modules)
 
     @contextlib.contextmanager
     def _exclusively(self, patience: float = -1) -> Iterator[bool]:
@@ -163,14 +176,14 @@ class Watcher:
             self._look()
             self._costly = [module for module in self._modules.values() if module.is_costly]
             self._glance = Glance([settings, *(module.glance for module in self._modules.values())])
-            self._outline = outline
+            self._outline, self._until_speed_up = outline, _CALLS_BEFORE_SPEED_UP
 
     def _glance_at_settings(self) -> Glance:
         glance, self._filters = Glance(), warnings.filters
         for table in live_tables():
-            glance.add_table(table, dict(dict.items(table)))
+            glance.add(table, dict(dict.items(table)), by_identity=False)
         for members in (self._filters, logging.root.handlers):
-            glance.add_table(members, list(members))
+            glance.add(members, list(members), by_identity=False)
         for topic in TOPICS.values():
             if topic.glance is not None and topic.module in sys.modules:
                 with contextlib.suppress(AttributeError):  # another thread is still importing it
@@ -256,6 +269,8 @@ class Watcher:
         with self._exclusively(_LOCK_PATIENCE) as allowed:
             if allowed:
                 self._outline = None
+                if time.monotonic() >= self._due_at:
+                    self._compare_large_values(self._modules.values())
                 self._look()
                 self.at_import.update(dict.fromkeys(names, self._state))
 

@@ -3,7 +3,7 @@
 - It gives each loaded function fresh globals. Here, functions of `__main__` share one namespace on a worker.
 - It overwrites a class's methods with frozen copies when an instance comes home.
 - It drops the file name from code, and with it the source lines of a traceback.
-- It cannot pickle the lock in Python 3.11's `cached_property`.
+- It cannot pickle a `singledispatch` function, nor the lock in Python 3.11's `cached_property`.
 - It misses a global that is named only in a string, and an attribute that was deleted from a class.
 - It copies the global generator behind `from random import gauss`, so that all workers draw the same numbers.
 """
@@ -24,6 +24,7 @@ import cloudpickle
 from workers.wire.generators import global_home
 from workers.wire.lookups import lookups_in
 
+_DISPATCHING_CODE = getattr(functools.singledispatch(len), "__code__")  # noqa: B009
 _MODULE_NAMES = ("__package__", "__name__", "__path__", "__file__")
 
 
@@ -116,6 +117,8 @@ def mend(value: Any, reduced: Any) -> Any:
         return reduced
     if len(reduced) < 6:
         return reduced
+    if getattr(value, "__code__", None) is _DISPATCHING_CODE:
+        return functools.singledispatch, (value.__wrapped__,), dict(value.registry), None, None, _register_all
     make, arguments, state, _, _, set_state = reduced
     if isinstance(value, type):
         if value not in _defined_elsewhere:
@@ -158,6 +161,11 @@ def closure_of(f: types.FunctionType) -> list[Any]:
 def _make_lru(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     """Named by jobs that were stored before `workers.wire.caches` was there."""
     return functools.lru_cache(**parameters)(function)
+
+
+def _register_all(dispatcher: Any, implementations: dict[type, Any]) -> None:
+    for kind, implementation in implementations.items():
+        dispatcher.register(kind, implementation)
 
 
 def _set_class_state(cls: type, setter_and_state: tuple[Any, Any]) -> None:

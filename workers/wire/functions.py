@@ -5,12 +5,13 @@ a *stable* function is cached: one that uses nothing but values that cannot chan
 to check at each call.
 """
 
+import math
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from workers.wire.by_value import importable
-from workers.wire.lookups import lookups_in, mentioned_names
+from workers.wire.lookups import global_names, lookups_in, mentioned_names
 from workers.wire.parcel import Payload
 from workers.wire.pickling import ATOMS, dumps_any
 from workers.wire.streams import Streams
@@ -18,28 +19,34 @@ from workers.wire.streams import Streams
 _CACHE_SIZE = 256
 _UNSET = object()
 _Function = types.FunctionType
+_COMPUTING_BUILTINS = frozenset({
+    "abs", "all", "any", "bool", "complex", "dict", "divmod", "enumerate", "float", "int", "len", "list", "max", "min",
+    "pow", "range", "reversed", "round", "sorted", "str", "sum", "tuple", "zip",
+})  # fmt: skip
 _CACHEABLE = (_Function, types.BuiltinFunctionType, type)
 
 
-class _Entry(NamedTuple):
+class Known(NamedTuple):
     payload: bytes
+    self_contained: bool
+    """It only computes with its arguments and with constants, so no setting or module's data can change its answer."""
     bindings: list[tuple[dict[str, Any], str, object]]
-    shapes: list[tuple[_Function, types.CodeType, object]]
+    shapes: list[tuple[_Function, types.CodeType, tuple[Any, ...] | None]]
 
 
-_cache: dict[object, _Entry] = {}
+_cache: dict[object, Known] = {}
 
 
-def known_payload(function: Callable[..., Any]) -> bytes | None:
-    """The payload of a stable function that has been pickled before."""
+def known(function: Callable[..., Any]) -> Known | None:
+    """For a stable function that has been pickled before."""
     if type(function) in _CACHEABLE and (entry := _cache.get(function)) is not None and _unchanged(entry):
-        return entry.payload
+        return entry
     return None
 
 
 def dumps_function(function: Callable[..., Any], streams: Streams) -> tuple[Payload, bool]:
     """Returns the payload, and whether the function is stable."""
-    entry = _Entry(b"", [], [])
+    entry = Known(b"", False, [], [])
     # Surveyed first: a change made in between then shows as a change next time.
     stable = type(function) in _CACHEABLE and _survey(function, entry, ())
     payload = dumps_any(function, streams=streams)
@@ -49,7 +56,7 @@ def dumps_function(function: Callable[..., Any], streams: Streams) -> tuple[Payl
         return payload, True
     if len(_cache) >= _CACHE_SIZE:
         _cache.clear()
-    _cache[function] = entry._replace(payload=payload)
+    _cache[function] = entry._replace(payload=payload, self_contained=_is_self_contained(entry))
     return payload, True
 
 
@@ -58,7 +65,25 @@ def forget_all() -> None:
     _cache.clear()
 
 
-def _unchanged(entry: _Entry) -> bool:
+def _is_self_contained(entry: Known) -> bool:
+    functions = [function for function, _, _ in entry.shapes]
+
+    def is_inert(value: object) -> bool:
+        return type(value) in ATOMS or value is math or any(value is function for function in functions)
+
+    return bool(functions) and all(
+        all(map(is_inert, defaults or ()))
+        and not global_names(code, "IMPORT_NAME")
+        and not any(name.startswith("__") for name in mentioned_names(code))
+        and all(
+            is_inert(function.__globals__[name]) if name in function.__globals__ else name in _COMPUTING_BUILTINS
+            for name in global_names(code, "LOAD_GLOBAL")
+        )
+        for function, code, defaults in entry.shapes
+    )
+
+
+def _unchanged(entry: Known) -> bool:
     for values, name, value in entry.bindings:
         if values.get(name, _UNSET) is not value:
             return False
@@ -70,7 +95,7 @@ def _unchanged(entry: _Entry) -> bool:
     return True
 
 
-def _survey(value: Any, entry: _Entry, within: tuple[object, ...]) -> bool:
+def _survey(value: Any, entry: Known, within: tuple[object, ...]) -> bool:
     """Whether `value` is stable. Notes in `entry` what must stay the same."""
     if type(value) in ATOMS:
         return True

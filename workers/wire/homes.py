@@ -1,5 +1,6 @@
 """Naming an object by where a module keeps it, so that another process can use its own in its place."""
 
+import contextlib
 import importlib
 import sys
 import types
@@ -15,10 +16,40 @@ class Absent:
     """Stands for the value at a path that has none. It is a class so that it stays itself when pickled."""
 
 
+class FunctionParts(dict[str, Any]):
+    """Where a function keeps data: its attributes, the variables of its closure, and defaults that can change."""
+
+    def __init__(self, f: types.FunctionType) -> None:
+        self.function = f
+        self.cells = {f"<{name}>": cell for name, cell in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True)}
+        self.cells.pop("<__class__>", None)
+        defaults = [*enumerate(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).items()]
+        self._defaults = {f"<default {key}>": key for key, value in defaults if type(value).__hash__ is None}
+        super().__init__(vars(f))
+        self.update((name, dict(defaults)[key]) for name, key in self._defaults.items())
+        for name, cell in self.cells.items():
+            with contextlib.suppress(ValueError):  # it has no value yet
+                dict.__setitem__(self, name, cell.cell_contents)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        f: Any = self.function
+        if name in self.cells:
+            self.cells[name].cell_contents = value
+        elif isinstance(key := self._defaults.get(name), int):
+            f.__defaults__ = (*f.__defaults__[:key], value, *f.__defaults__[key + 1 :])
+        else:
+            (vars(f) if key is None else f.__kwdefaults__)[key or name] = value
+
+    def __delitem__(self, name: str) -> None:
+        vars(self.function).pop(name, None)
+
+
 def members(value: Any) -> Mapping[Any, Any]:
     """What the next step of a path chooses among. Runs none of the object's own code."""
     if issubclass(type(value), dict):
         return value  # type: ignore[no-any-return]
+    if type(value) is types.FunctionType:
+        return FunctionParts(value)
     try:
         found = vars(value) if issubclass(type(value), type) else object.__getattribute__(value, "__dict__")
     except AttributeError:

@@ -9,7 +9,6 @@ import hashlib
 import os
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from workers.wire import by_value, generators, homes
@@ -51,11 +50,11 @@ class Watch(NamedTuple):
     """Whether it came with some items of a map, and not with the function that all of them run."""
 
 
-@dataclass
 class _Record:
-    token: str
-    uses: int = 0
-    sendings: int = 0
+    uses = sendings = 0
+
+    def __init__(self) -> None:
+        self.token = os.urandom(8).hex()
 
 
 class NeedsOwnBatch(Exception):
@@ -70,15 +69,14 @@ reached_in_project: Callable[[Sequence[Any]], Iterable[tuple[Any, Home]]] | None
 """Set while the project's modules hold generators. Gives those that the code of these functions and classes names."""
 
 
-@dataclass
-class Arranged:
+class Arranged(NamedTuple):
     """Pickled in place of a value that has generators, and arrives as that value."""
 
     arguments: tuple[Any, list[Stream], list[tuple[Any, Watch]]]
     at_home: dict[int, Home]
     """By id: the generators of project modules, of which the worker has its own."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return arrived, self.arguments
 
 
@@ -182,7 +180,7 @@ def advice(name: str) -> str:
 
 
 def _record(generator: Any) -> _Record:
-    return _sent.get(generator) or _sent.put(generator, _Record(os.urandom(8).hex()))
+    return _sent.get(generator) or _sent.put(generator, _Record())
 
 
 def _named_by(f: types.FunctionType) -> list[Any]:

@@ -1,0 +1,145 @@
+"""Detached jobs and journals, as the project changes around them."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+
+def test_a_jobs_modules_lie_where_the_scripts_do_and_run_as_submitted(detached):
+    detached.write({
+        "pkg/__init__.py": "",
+        "pkg/params.yaml": "depth: 3",
+        "pkg/model.py": """
+            import importlib.resources, pathlib
+            HERE = pathlib.Path(__file__).parent
+            def fit():
+                (HERE / "result.txt").write_text("as imported")
+                return (HERE / "params.yaml").read_text(), (importlib.resources.files("pkg") / "params.yaml").is_file()
+        """,
+    })  # fmt: skip
+    printed = detached.run("""
+        from pkg import model
+        start()
+        pathlib.Path(model.__file__).write_text("def fit(): return 'edited'")
+        assert fetch(model.fit) == ("depth: 3", True)
+    """)
+    assert (detached.folder / "pkg/result.txt").read_text() == "as imported"
+    assert "model.py has changed since it was imported" in printed
+
+
+def test_a_folder_that_is_named_only_in_data_can_be_imported(detached):
+    detached.write({"models/net.py": "SIZE = 1", "losses/deep/mean.py": "SIZE = 2", "target.txt": "losses.deep.mean"})
+    detached.run_quietly("""
+        size = lambda name: importlib.import_module(name).SIZE
+        job = registry.submit(LocalManager(1), lambda config: size(config["_target_"]), {"_target_": "models.net"})
+        assert job.result() == 1
+        os.rename("models", "moved")
+        assert job.resubmit(items=[0]).result() == 1
+        assert registry.submit(LocalManager(1), lambda: size(open("target.txt").read())).result() == 2
+    """)
+
+
+def test_variables_are_stored_for_their_owner_alone(detached):
+    detached.run_quietly("""
+        os.environ["TOKEN"] = "secret"
+        job = registry.submit(LocalManager(1), lambda: len(os.environ["TOKEN"]), name="one")
+        assert job.result() == 6
+        del os.environ["TOKEN"]
+        assert job.resubmit(items=[0]).result() == 6
+    """)
+    files = [path for path in (detached.folder / "runs/jobs").rglob("*") if path.is_file()]
+    (holder,) = [path for path in files if b"secret" in path.read_bytes()]
+    assert holder.stat().st_mode & 0o077 == 0
+
+
+HELPERS = """
+    RATE = 1
+    class Model:
+        def fit(self): return 1
+    def scale(x): return x * RATE
+    def unrelated(): return 1
+"""
+STORED = """
+    import helpers, numpy as np, warnings
+    DATA, SIZES = np.ones(3), [1]
+    exec(os.environ.get("CHANGE", ""))
+
+    def work(x):
+        import lazy
+        return helpers.scale(x) + helpers.Model().fit() + DATA.sum() + SIZES[0] + lazy.K
+
+    with warnings.catch_warnings(record=True, action="always") as told:
+        {store}
+    print(*(one.message for one in told), file=sys.stderr)
+"""
+
+
+@pytest.mark.parametrize(
+    "store",
+    ['pmap(work, [1], journal="journal")', 'registry.map(LocalManager(1), work, [1], name="one").result()'],
+    ids=["journal", "job"],
+)
+def test_old_results_come_with_a_warning_that_names_what_changed(detached, store):
+    def rerun(old="", new="", file="helpers.py", **env):
+        files = {"helpers.py": HELPERS, "lazy.py": "K = 1"}
+        detached.write(files | {file: files[file].replace(old, new)})
+        return detached.run(STORED.format(store=store), **env).strip()
+
+    assert rerun() == "" == rerun("unrelated(): return 1", "unrelated(): return 2  # edited")
+    assert " helpers.scale" in rerun("x * RATE", "x + RATE")
+    assert " helpers.Model.fit" in rerun("fit(self): return 1", "fit(self): return 2")
+    assert " helpers.RATE" in rerun(CHANGE="helpers.RATE = 2")
+    assert " lazy" in rerun("1", "22", "lazy.py")
+    if "journal" in store:  # a job refuses these
+        assert "differed in DATA, SIZES." in rerun(CHANGE="DATA[1] = SIZES[0] = 5")
+
+
+def test_a_journal_never_mixes_bound_arguments(local):
+    local.run_quietly("""
+        import functools, numpy as np, warnings
+        ran = []
+
+        def work(data, x, rate=1):
+            ran.append(x)
+            return float(np.sum(data.get() if hasattr(data, "get") else data) * x * rate)
+
+        class Scaled:
+            def __init__(self, rate):
+                self.rate = rate
+            def __call__(self, x):
+                return work(1, x, self.rate)
+
+        def resume(f):
+            ran.clear()
+            with warnings.catch_warnings(record=True, action="always") as told:
+                return pmap(f, [1], journal="journal")[0], len(ran), " ".join(str(one.message) for one in told)
+
+        first = functools.partial(work, np.ones(2), rate=2)
+        assert resume(first) == (4, 1, "")
+        for f, value, name in [
+            (functools.partial(work, np.ones(2), rate=3), 6, "(rate)"),
+            (functools.partial(work, np.ones(4), rate=2), 8, "data"),
+            (functools.partial(work, share(5), rate=2), 10, "data"),
+            (functools.partial(work, share(6), rate=2), 12, "data"),
+            (Scaled(7), 7, "self"),
+            (Scaled(9).__call__, 9, "self"),
+        ]:
+            got, runs, warning = resume(f)
+            assert (got, runs) == (value, 1) and name in warning, (got, runs, warning)
+        assert resume(first) == (4, 0, "")
+    """)
+
+
+def test_a_released_journal_resumes_for_the_same_bound_arguments_only(local):
+    """Never write the sample anew: it stands for journals that do not record their bound arguments."""
+    shutil.copytree(Path(__file__).parents[1] / "journal/version-1-bound", local.folder / "journal")
+    local.run_quietly("""
+        import functools, operator, warnings
+        assert pmap(functools.partial(operator.mul, 2), [5], journal="journal") == [10]
+        assert len(list(pathlib.Path("journal").glob("*.records"))) == 1
+        if sys.version_info[:2] == (3, 11):  # the sample's. Under another, only the function's name is known.
+            with warnings.catch_warnings(record=True, action="always") as told:
+                assert pmap(functools.partial(operator.mul, 3), [5], journal="journal") == [15]
+            assert "bound arguments" in str(told[0].message)
+    """)
