@@ -1,11 +1,11 @@
 """Call Python functions on workers: on a laptop, over SSH, or on a scheduler's nodes."""
 
+import os as _os
 import sys as _sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from workers.context import current as _current
-from workers.state.watcher import watcher as _watcher
 from workers.version import VERSION as _VERSION
 
 if TYPE_CHECKING:
@@ -103,4 +103,5 @@ def __dir__() -> list[str]:
 
 
 _current.make_default = lambda: import_module("workers.driver.cluster").default_hub()
-_watcher.start(_sys._getframe())
+if "WORKERS_PATIENCE" not in _os.environ:  # which a launch sets: a worker has no script to watch
+    import_module("workers.state.watcher").watcher.start(_sys._getframe())

@@ -1,13 +1,13 @@
 """Running calls in the driver's state: what a runner and a job have in common."""
 
 import socket
+import sys
 from typing import Any
 
 from workers import reports
 from workers.board import Cells
 from workers.running import Running
 from workers.state.follower import Follower
-from workers.state.watcher import watcher
 from workers.wire import buffers, lookups, streams
 from workers.wire.by_value import Namespace
 from workers.wire.identities import Identities
@@ -20,7 +20,8 @@ class FollowingCall(Running):
     def __init__(self, place: str, cells: Cells | None, namespace: Namespace | None) -> None:
         super().__init__(place, cells, namespace)
         if namespace is not None:
-            watcher.stop()
+            if (watching := sys.modules.get("workers.state.watcher")) is not None:
+                watching.watcher.stop()
             streams.watched = Identities()
 
     def follow_with(self, follower: Follower) -> None:

@@ -8,17 +8,19 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from workers import reports
 from workers.shipping import hooks
 from workers.state import filters
-from workers.state.copies import ModuleCopy
 from workers.state.description import Description, Reference, Scope
 from workers.state.settings import TOPICS
 from workers.state.topics import FollowedEnvironment, FollowedFolder, FollowedTopic
 from workers.wire import functions, homes, pickling
 from workers.wire.parcel import Parcel, Payload, private_copy
+
+if TYPE_CHECKING:
+    from workers.state.copies import ModuleCopy
 
 _NO_CHANGES = Scope({})
 _LIBRARIES = {topic.module for topic in TOPICS.values()}
@@ -200,6 +202,8 @@ class Follower:
             yield
             _finishing.add(name)
             if name in self.import_states:
+                from workers.state.copies import ModuleCopy  # here, so that a worker starts sooner
+
                 self._copies[name] = ModuleCopy(module, self._load)
         try:
             self._apply()

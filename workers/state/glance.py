@@ -74,6 +74,8 @@ class Glance:
                     self._cells.append(cell)
                     self._contents.append(copy[name])
             live, copy = vars(live.function), {name: copy[name] for name in copy if not name.startswith("<")}
+            if not copy:  # as in nearly all functions, and those outnumber all else in a project
+                return
         elif type(live) is types.MappingProxyType:  # a class's
             (live,) = gc.get_referents(live)
         counted = isinstance(live, dict) and not of_instance
