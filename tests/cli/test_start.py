@@ -74,7 +74,8 @@ def test_workers_come_and_go_during_a_map(door, start, tmp_path):
     assert second.wait(20) == 0
 
 
-def test_a_worker_loads_no_driver_and_no_other_dependency(door, start):
+def test_a_worker_loads_no_driver_and_no_other_dependency(door, start, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "0")  # so that its runner is forked, and has all that the command loaded
     manager, group = door
     start(f"\ufeff {manager.cookie}\r\n")
     wait_until(lambda: group)

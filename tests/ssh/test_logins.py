@@ -147,7 +147,7 @@ def test_an_open_master_connection_is_reused_and_left_open(start_sshd, tmp_path_
             assert transport_used(sshd.host, config=config) == "openssh"
             assert (sshd.logins(), master.poll()) == (1, None)
         finally:
-            master.terminate()
+            master.kill()  # ssh misses a SIGTERM that comes just before it waits
 
 
 def test_many_logins_stay_within_max_startups(start_sshd):

@@ -22,6 +22,8 @@ def make_server() -> Server:
     import datetime
     import tempfile
 
+    # First, as managers.remote.pool does: two threads that enter this circular import at its two ends deadlock.
+    import cryptography.hazmat.backends.openssl  # noqa: F401
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec

@@ -78,7 +78,7 @@ class WatchedModule:
         unsure = {}
         for path, value in self._flat.values.items():
             costly = path in self._imprints and bool(self._imprints[path].costly)
-            if _is_as_defined(path, value) or (costly and self._untouched) or self._sent_above(path):
+            if self._is_as_defined(path, value) or (costly and self._untouched) or self._sent_above(path):
                 continue
             unsure[path] = sent = _Sent(How.UNSURE, next(_numbers), None) if costly else self._pickled(path, How.UNSURE)
             self._summaries[sent.number] = data.outline(value, is_branch=path in self._flat.branches)
@@ -86,6 +86,13 @@ class WatchedModule:
         self._describe()
         self._adopt(self._flat, {})
         self._late = False
+
+    def _is_as_defined(self, path: Path, value: object) -> bool:
+        """Code that is where the module's own `def`, `class`, `import` or decorator would have put it."""
+        if not isinstance(value, type | types.FunctionType):
+            return data.is_code(value)
+        in_namespace = data.is_code(self._flat.values.get(path[:-1], self.module))
+        return value.__module__ != "__main__" and in_namespace and (value.__name__ == path[-1] or not importable(value))
 
     def _outdated(self) -> list[Path]:
         """Values that hold a function by value have taken its globals along, and those change by themselves."""
@@ -200,14 +207,3 @@ def _is_reordered(path: Path, old: Flat, new: Flat) -> bool:
         return False
     before, now = old.branches[path][1], new.branches[path][1]
     return [*(key for key in before if key in now), *(key for key in now if key not in before)] != list(now)
-
-
-def _is_as_defined(path: Path, value: object) -> bool:
-    """Code that is where the module's own `def`, `class`, `import` or decorator would have put it."""
-    if not data.is_code(value):
-        return False
-    if not isinstance(value, type | types.FunctionType):
-        return True
-    if value.__module__ == "__main__":
-        return False
-    return value.__name__ == path[-1] or not importable(value)
