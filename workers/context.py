@@ -149,7 +149,7 @@ class Context(ABC):
     def abandon(self, request: Request) -> None:
         """Stop a request. If it was sent it still ends: with the answer, if that was already given."""
 
-    def state(self, *, for_map: bool = False) -> State:
+    def state(self, f: object, *, for_map: bool = False) -> State:
         """For a call that is being made. Ask before pickling it. A worker's calls take that of the call they are in."""
         return NO_STATE
 

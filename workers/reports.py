@@ -12,6 +12,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from workers.shipping import project
+
 Report = dict[str, Any]
 Destination = tuple[str, str]
 """The name of a handler's logger, and where the handler writes."""
@@ -36,7 +38,13 @@ def destination_of(handler: logging.Handler) -> str:
         return handler.baseFilename
     if getattr(handler, "stream", handler) in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         return CONSOLE
-    return type(handler).__qualname__
+    # What a handler keeps in memory, the process that has it may want to read.
+    keeps = (
+        isinstance(handler, logging.StreamHandler)
+        or hasattr(handler, "buffer")
+        or project.is_users(type(handler).__module__)
+    )
+    return f"{os.getpid()} {id(handler)}" if keeps else type(handler).__qualname__
 
 
 def destinations() -> frozenset[Destination]:

@@ -119,10 +119,10 @@ CONNECTION = """
     import sqlite3
     READY, HANDLE, RATE = False, None, 1
 
-    def query():
+    def query(path=":memory:"):
         global READY, HANDLE
         if not READY:
-            READY, HANDLE = True, sqlite3.connect(":memory:")
+            READY, HANDLE = True, sqlite3.connect(path)
         return HANDLE.execute("select 1").fetchone()[0]
 
     def rate():

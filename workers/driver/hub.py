@@ -145,8 +145,8 @@ class Hub(Context):
         if not request.done():
             self.io.soon(lambda: request.token and request.token.cancel())
 
-    def state(self, *, for_map: bool = False) -> State:
-        return watcher.before_map() if for_map else watcher.current()
+    def state(self, f: object, *, for_map: bool = False) -> State:
+        return watcher.before_map(f) if for_map else watcher.current(f)
 
     def serving(self) -> Task | None:
         return self._serving.task

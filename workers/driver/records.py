@@ -65,7 +65,9 @@ def _log(report: Report, worker: int, echo: Callable[[str], None]) -> None:
         {"worker": worker} | fields | {"msg": fields["message"], "processName": f"worker {worker}"}
     )
     logger = logging.getLogger(record.name)
-    if logger.hasHandlers():
+    if logger.hasHandlers() and report["filtered"]:  # by the same module's filter, on the worker
+        logger.callHandlers(record)
+    elif logger.hasHandlers():
         logger.handle(record)
     elif record.levelno >= logging.WARNING and not report["handled"]:
         echo(report["text"])

@@ -41,7 +41,13 @@ def _call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
         return
     fields = {name: _plain(value) for name, value in vars(record).items() if name not in ("args", "exc_info", "msg")}
     reports.send(
-        {"kind": "log", "fields": fields, "text": "" if shown else _plain(text) + "\n", "handled": has_handlers}
+        {
+            "kind": "log",
+            "fields": fields,
+            "text": "" if shown else _plain(text) + "\n",
+            "handled": has_handlers,
+            "filtered": bool(logger.filters),
+        }
     )
 
 

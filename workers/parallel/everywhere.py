@@ -39,7 +39,7 @@ def run_everywhere(
 ) -> dict[int, T]:
     if context.my_id != DRIVER_ID or context.serving() is not None:
         raise WorkersError("Only the driver's own code can call everywhere: a worker would wait for itself.")
-    context.state(for_map=True)
+    context.state(f, for_map=True)
     # Generators are not reseeded here: every worker, also a later one, is to be set up alike.
     function, arguments, _, state = pack_wrapped(context, _set_up, f, args, kwargs, streams=Streams(None))
     results: dict[int, T] = {}
@@ -78,9 +78,8 @@ def _claiming_globals(namespace: Namespace, f: Any) -> Iterator[None]:
     # Values that merely arrived meanwhile, with a function that was loaded, are still the driver's.
     arrived = {name for name, value in namespace.bound.items() if namespace.values.get(name, _UNSET) is value}
     namespace.owned |= (assigned := _changed(namespace.values, before) - arrived)
-    if assigned:
-        namespace.lasting |= namespace.of_call
-        caches.forget_users_of(assigned)
+    namespace.lasting |= namespace.of_call
+    caches.forget_users_of(assigned)
     if getattr(f := _plain(f), "__globals__", None) is namespace.values:  # even if it assigned the value that was there
         namespace.owned.update(global_names(f.__code__, "STORE_GLOBAL"))
 

@@ -157,7 +157,7 @@ def share(value: T) -> Handle[T]:
 
 
 def share_in(context: Context, value: T) -> Handle[T]:
-    return _Shared._first(context.ask("share", pack_value("The shared value", value, Streams(None))))
+    return _Shared._first(context.ask("share", pack_value("The shared value", value, Streams(None, lasting=True))))
 
 
 def per_worker(factory: Callable[..., T], /, *args: Any, **kwargs: Any) -> Handle[T]:

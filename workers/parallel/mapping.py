@@ -96,7 +96,7 @@ class _Batch(Task):
 class Mapping:
     def __init__(self, context: Context, target: Target, recipe: Recipe, feed: Feed, policy: Policy) -> None:
         self.target = target
-        self.state = context.state(for_map=True)
+        self.state = context.state(recipe.f, for_map=True)
         self._streams = Streams(recipe.f)
         self.function = _RUN_BATCH
         self.events: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()

@@ -29,7 +29,9 @@ def pack_call(
     scalars = not kwargs and pickling.SCALARS.issuperset(map(type, args))
     if scalars and (known := functions.known(f)) is not None and known.self_contained:
         return known.payload, marshal.dumps(args), messages.STABLE | messages.SCALARS, NO_STATE
-    state = context.state()  # first, as it may find that a known function has lost its name
+    state = context.state(
+        f if streams is None else streams.f
+    )  # first, as it may find that a known function has lost its name
     function: Payload
     if (known := functions.known(f)) is not None:
         function, flags = known.payload, messages.STABLE

@@ -69,6 +69,23 @@ def hooked(spec: ModuleSpec | None) -> ModuleSpec | None:
     return spec
 
 
+def when_imported(module: ModuleType, then: Callable[[], object]) -> bool:
+    """For a module whose import began before there were hooks. False if it has ended too."""
+    spec = vars(module).get("__spec__")
+    if type(spec) is not ModuleSpec or not getattr(spec, "_initializing", False):
+        return False
+
+    class Ending(ModuleSpec):
+        def __setattr__(self, name: str, value: object) -> None:
+            super().__setattr__(name, value)
+            if (name, value) == ("_initializing", False):  # the import system's last step
+                super().__setattr__("__class__", ModuleSpec)
+                then()
+
+    spec.__class__ = Ending
+    return True
+
+
 def is_importing(frame: FrameType | None) -> bool:
     while frame is not None and not frame.f_code.co_filename.startswith("<frozen importlib"):
         frame = frame.f_back

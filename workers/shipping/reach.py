@@ -3,6 +3,7 @@
 It reads names and runs nothing, so it misses what is looked up by a string or arrives as an argument.
 """
 
+import collections
 import dis
 import functools
 import itertools
@@ -19,7 +20,8 @@ from workers.wire.pickling import ATOMS
 
 _MOST_MEMBERS = 200
 """Of a container or an object, in which functions are looked for."""
-_MOST_OBJECTS = 20_000
+_MOST_OBJECTS = 3000
+"""The nearest come first. From one function of a large package, all of it can be reached."""
 
 
 class Use(NamedTuple):
@@ -35,9 +37,9 @@ class Use(NamedTuple):
 
 def reach(roots: Iterable[Any]) -> Iterator[Use]:
     is_users = functools.cache(project.is_users)
-    waiting, seen = list(roots), {}
-    while waiting:
-        if type(value := waiting.pop()) in ATOMS or id(value) in seen:
+    waiting, seen = collections.deque(roots), dict[int, object]()
+    while waiting and len(seen) < _MOST_OBJECTS:
+        if type(value := waiting.popleft()) in ATOMS or id(value) in seen:
             continue
         seen[id(value)] = value
         uses: Iterable[Use] = ()
@@ -50,7 +52,7 @@ def reach(roots: Iterable[Any]) -> Iterator[Use]:
         for use in uses:
             waiting.append(use.value)
             yield use
-        waiting += _inside(value) if len(seen) < _MOST_OBJECTS else ()
+        waiting += _inside(value)
 
 
 def imported_inside(f: types.FunctionType) -> set[str]:

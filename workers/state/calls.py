@@ -2,6 +2,7 @@
 
 import socket
 import sys
+import types
 from typing import Any
 
 from workers import reports
@@ -11,6 +12,8 @@ from workers.state.follower import Follower
 from workers.wire import buffers, lookups, streams
 from workers.wire.by_value import Namespace
 from workers.wire.identities import Identities
+
+_SEEDING = frozenset({"seed", "manual_seed"})
 
 
 class FollowingCall(Running):
@@ -38,7 +41,8 @@ class FollowingCall(Running):
             self.follower.catch_up()
 
     def review(self, f: Any, arguments: Any) -> None:
-        if streams.watched is not None and streams.watched.entries and (drawn := list(streams.drawn_from())):
+        drawn = streams.watched is not None and streams.watched.entries and list(streams.drawn_from())
+        if drawn and not _seeds_for_itself(f, arguments):
             reports.send({"kind": "drew", "generators": drawn, "items": [self.items[0], self.items[-1]]})
         if self.follower is not None and self.follower.has_doubts:
             self.follower.report_doubts(f, arguments)
@@ -64,3 +68,10 @@ class FollowingCall(Running):
             ]
         if notes := [note for note in notes if note not in getattr(error, "__notes__", ())]:
             vars(error).setdefault("__notes__", []).extend(notes)  # even if it is frozen
+
+
+def _seeds_for_itself(f: Any, arguments: Any) -> bool:
+    from workers.shipping.reach import reach
+
+    codes = (use.value.__code__ for use in reach([f, arguments]) if type(use.value) is types.FunctionType)
+    return any(not _SEEDING.isdisjoint(lookups.method_names(code)) for code in codes)

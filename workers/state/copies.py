@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +10,6 @@ from typing import Any, NamedTuple
 from workers.state import data, source
 from workers.state.data import Flat
 from workers.state.description import Change, How, Reference, Scope
-from workers.state.modules import note_sentinels
 from workers.wire import generators, homes, streams
 from workers.wire.homes import Absent, Path
 
@@ -24,6 +24,8 @@ class Doubt(NamedTuple):
 
     summary: bytes | None
     why: str
+    unless_reached: str = ""
+    """A function that would set it up."""
 
 
 class ModuleCopy:
@@ -36,13 +38,21 @@ class ModuleCopy:
         self._imported, self._branches = flat.values, set(flat.branches)
         self._own: set[Path] = set()
         self._applied: dict[Path, Change] = {}
+        self._as_they_are: set[int] = set()
+        """Unsure changes that are not to be applied."""
+        self._deleted: dict[Path, Change] | None = None
         self._slots: dict[Path, tuple[int, Any]] = {}
         self._loaded: dict[Path, dict[int, Any]] = {}
         """The last two values of each path, since every later import goes back to an earlier state for a moment."""
-        note_sentinels(module, flat)
+        data.note_sentinels(module, flat)
         for path, value in flat.values.items():
             if (generator := generators.behind(value)) is not None:
                 streams.watch_in_module(generator, homes.describe(module, path))
+
+    def changed_paths(self) -> list[Path]:
+        now = Flat(self.module).values
+        assigned = [path for path in now | self._imported if not data.is_same(now.get(path), self._imported.get(path))]
+        return [path for path in [*assigned, *self._applied] if path[:-1] not in assigned]
 
     def note_own(self, scope: Scope) -> None:
         """What the worker's own code has assigned stays the worker's."""
@@ -61,6 +71,7 @@ class ModuleCopy:
             changes = scope.changes | self._deletions(scope)
             due = {path: change for path, change in changes.items() if self._is_due(path, change, scope)}
             values = {path: self._value(path, change) for path, change in due.items()}
+            due = {path: change for path, change in due.items() if not self._is_made_by_imports(path, change)}
             for path in [path for path in reversed(self._applied) if path not in changes]:
                 self._revert(
                     path,
@@ -71,6 +82,9 @@ class ModuleCopy:
                 )
             for path in sorted(due, key=len):
                 self._apply(path, due[path], values[path])
+        for name, function in scope.set_up_by if number != self.scope_number else ():
+            why = f"{function}() sets it up once in each process, and has not run there. Call it with everywhere()."
+            self.doubts[(name,)] = Doubt(None, why, function)
         self.scope_number = number
 
     def give_up(self, number: int, scope: Scope, error: Exception) -> None:
@@ -78,8 +92,10 @@ class ModuleCopy:
         self.scope_number = number
 
     def differs(self, path: Path) -> bool:
-        summary = self.doubts[path].summary
-        return path not in self._own and (summary is None or summary != data.summary(homes.at(self.module, path)))
+        doubt, value = self.doubts[path], homes.at(self.module, path)
+        if doubt.unless_reached:
+            return data.is_same(value, self._imported.get(path, Absent))
+        return path not in self._own and (doubt.summary is None or doubt.summary != data.summary(value))
 
     def _doubt_all(self, scope: Scope, why: str) -> None:
         sure = {path: change for path, change in scope.changes.items() if change.how is not How.UNSURE}
@@ -90,16 +106,28 @@ class ModuleCopy:
         """Data that the script deleted before the driver first saw the module."""
         if scope.paths is None:
             return {}
-        holders = {(), *(path[:-1] for path in scope.paths)}
-        gone = [
-            path
-            for path, value in self._imported.items()
-            if path not in scope.paths and path[:-1] in holders and not data.is_code(value)
-        ]
-        return dict.fromkeys(gone, _DELETED)
+        if self._deleted is None:
+            holders = {(), *(path[:-1] for path in scope.paths)}
+            gone = [
+                path for path, value in self._imported.items() if path not in scope.paths and not data.is_code(value)
+            ]
+            self._deleted = {
+                path: _DELETED._replace(number=-1 - at) for at, path in enumerate(gone) if path[:-1] in holders
+            }
+        return self._deleted
+
+    def _is_made_by_imports(self, path: Path, change: Change) -> bool:
+        """If so, what is there now is the driver's doing and not the worker's own."""
+        made = bool(change.importers) and all(name in sys.modules for name in change.importers)
+        if made and (path not in self._applied or self._applied[path].number != change.number):
+            _written[self._slot(path)] = homes.at(self.module, path)
+            self._applied[path] = change
+        return made
 
     def _is_due(self, path: Path, change: Change, scope: Scope) -> bool:
-        if any(path[: depth + 1] in self._own for depth in range(len(path))):
+        if change.number in self._as_they_are or any(path[: depth + 1] in self._own for depth in range(len(path))):
+            return False
+        if self._is_made_by_imports(path, change) or (change.importers and change.value is None):
             return False
         if path in self._applied:
             overwritten = homes.at(self.module, path) is not _written.get(self._slot(path), Absent)  # by an import
@@ -107,16 +135,14 @@ class ModuleCopy:
         if change.how is not How.UNSURE:
             self.doubts.pop(path, None)
             return True
-        value = homes.at(self.module, path)
-        if homes.at(self.module, path[:-1]) is Absent or change.summary == data.outline(
-            value, is_branch=path in self._branches
-        ):
-            return False
-        computed = source.computed_names(source.text_of(self.module))
-        if change.value is not None and computed.isdisjoint((path[0], ".".join(map(str, path[:2])))):
-            return True
-        if not scope.untouched and path not in self._branches:
-            self.doubts[path] = Doubt(change.summary, _SEEN_LATE)
+        outline = data.outline(homes.at(self.module, path), is_branch=path in self._branches)
+        if homes.at(self.module, path[:-1]) is not Absent and change.summary != outline:
+            computed = source.computed_names(source.text_of(self.module))
+            if change.value is not None and computed.isdisjoint((path[0], ".".join(map(str, path[:2])))):
+                return True
+            if not scope.untouched and path not in self._branches:
+                self.doubts[path] = Doubt(change.summary, _SEEN_LATE)
+        self._as_they_are.add(change.number)
         return False
 
     def _value(self, path: Path, change: Change) -> Any:
@@ -152,10 +178,12 @@ class ModuleCopy:
         self._applied[path] = change
 
     def _revert(self, path: Path, *, replaced: bool) -> None:
-        slot = self._slots.pop(path)
-        if not replaced and path not in self._own and (undo := _undo.pop(slot, None)):
+        slot, change, present = self._slots.pop(path, None), self._applied.pop(path), homes.at(self.module, path)
+        if slot and not replaced and path not in self._own and (undo := _undo.pop(slot, None)):
+            kept = self._loaded.get(path, {})
+            if change.how is not How.ASSIGNED and data.can_refill(present, kept.get(change.number)):
+                kept[change.number] = copy.copy(present)  # with what the running call has done to it
             undo()
-        del self._applied[path]
 
     @staticmethod
     def _store(holder: Any, key: Any, value: Any) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from workers.shipping import project
-from workers.wire import buffers, generators, homes
+from workers.wire import buffers, generators, homes, sentinels
 from workers.wire.by_value import importable
 from workers.wire.homes import Absent, Path
 from workers.wire.identities import by_type
@@ -166,10 +166,19 @@ def belongs_to_a_library(value: object) -> bool:
     )
 
 
+def note_sentinels(module: types.ModuleType, flat: Flat) -> None:
+    for path, value in flat.values.items():
+        if sentinels.compares_by_identity(type(value)) and value is not None and not is_code(value):
+            home = sentinels.in_project.get(value)
+            if home is None or not homes.holds(home, value):  # a module that imports it comes later
+                sentinels.in_project.put(value, (module.__name__, path))
+
+
 def copy_of(container: Any) -> Any:
     """Of a built-in type, so that comparing the two runs none of the user's code."""
+    ordered = type(container) is collections.OrderedDict  # which keeps its order apart from the dict's
     if isinstance(container, dict | types.MappingProxyType):
-        return dict(dict.items(container)) if isinstance(container, dict) else dict(container)
+        return dict(dict.items(container)) if isinstance(container, dict) and not ordered else dict(container)
     if isinstance(container, collections.deque):
         return collections.deque(container)
     return set(container) if isinstance(container, set) else list(container)
@@ -245,7 +254,7 @@ def _pieces(value: Any, depth: int) -> Iterator[bytes]:
     elif depth and issubclass(kind, _SEQUENCES):
         yield from itertools.chain.from_iterable(_pieces(member, depth - 1) for member in value)
     elif depth and (issubclass(kind, (dict, *_SETS)) or is_record(kind)) and not belongs_to_a_library(value):
-        members = value if issubclass(kind, _SETS) else homes.members(value).items()
+        members = value if issubclass(kind, _SETS) else copy_of(homes.members(value)).items()
         yield from sorted(b"".join(_pieces(member, depth - 1)) for member in members)
     yield b";"
 
@@ -266,7 +275,7 @@ def _same_members(container: Any, copy: Any) -> bool:
     if isinstance(copy, set):
         return bool(container == copy)
     if isinstance(copy, dict):
-        container, copy = [*dict.keys(container), *dict.values(container)], [*copy, *copy.values()]
+        container, copy = [*(now := copy_of(container)), *now.values()], [*copy, *copy.values()]
     return len(container) == len(copy) and all(map(is_same, list(container), copy))
 
 
@@ -295,8 +304,10 @@ class _Summer(pickle.Pickler):
             self.total = zlib.crc32(piece, self.total)
 
     def reducer_override(self, obj: Any) -> Any:
-        if obj is not int and issubclass(type(obj), _CODE):
+        if obj is not int and obj is not list and issubclass(type(obj), _CODE):
             return int, (id(obj),)
+        if issubclass(type(obj), dict):  # its own methods may do anything, even import
+            return list, (list(dict.items(obj)),)
         if (window := buffers.window_of(obj)) is not None:  # its contents are the file's business
             return int, (window.start,)
         return NotImplemented

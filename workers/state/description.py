@@ -7,7 +7,7 @@ import enum
 import itertools
 import pickle
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from workers.wire.homes import Path
@@ -16,6 +16,8 @@ from workers.wire.parcel import Payload
 _INLINE_BYTES = 2048
 _numbers = itertools.count(1)
 _alive: "weakref.WeakValueDictionary[int, Part]" = weakref.WeakValueDictionary()
+followed: dict[str, Callable[[], Iterable[Path]]] = {}
+"""In a process that follows a driver: for each project module, what gives the paths that differ from its import."""
 
 Reference = bytes | int
 """A small payload itself, or the number by which a worker fetches a larger one if it needs it."""
@@ -53,6 +55,8 @@ class Change(NamedTuple):
     """None if it cannot be sent."""
     summary: bytes | None = None
     """For a worker to tell whether its own value is the same. Given unless the value is sure to be applied."""
+    importers: frozenset[str] = frozenset()
+    """The modules whose import made this change, if the script did not. A worker that has them has made it too."""
 
 
 class Scope(NamedTuple):
@@ -65,6 +69,8 @@ class Scope(NamedTuple):
     """All that a module had when it was first seen, if the script may have deleted some before."""
     untouched: bool = False
     """Whether the script had done nothing but import by then."""
+    set_up_by: tuple[tuple[str, str], ...] = ()
+    """Names that have changed, each with the function that sets it up once in every process. They do not follow."""
 
 
 class Origin(NamedTuple):

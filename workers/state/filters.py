@@ -12,6 +12,7 @@ Entry = tuple[str, Any, tuple[str, str], Any, int]
 _installed: list[Entry] | None = None
 _arranged: list[Any] = []
 """With those of the worker's own code."""
+_seen: tuple[int, object] = (0, None)
 version = 0
 """Of the driver's filters. Whenever that changes, Python forgets which warnings it has shown."""
 
@@ -32,8 +33,10 @@ def name_of(category: type) -> tuple[str, str]:
 
 
 def read(_: Any = None) -> dict[str, Any]:
-    # `catch_warnings` makes a new list, and with it a new start.
-    return {"": (id(warnings.filters), [_portable(entry) for entry in warnings.filters])}
+    global _seen
+    if warnings.filters is not _seen[1]:  # `catch_warnings` makes a new list, and with it a new start
+        _seen = _seen[0] + 1, warnings.filters
+    return {"": (_seen[0], [_portable(entry) for entry in warnings.filters])}
 
 
 def write(_: Any, key: str, value: tuple[int, list[Entry]]) -> None:

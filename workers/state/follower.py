@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from workers import reports
 from workers.shipping import hooks
-from workers.state import filters
+from workers.state import description, filters
 from workers.state.description import Description, Reference, Scope
 from workers.state.settings import TOPICS
 from workers.state.topics import FollowedEnvironment, FollowedFolder, FollowedTopic
-from workers.wire import functions, homes, pickling
+from workers.wire import functions, homes, pickling, streams
 from workers.wire.parcel import Parcel, Payload, private_copy
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ class Follower:
         names = {use.name.partition(".")[0] for use in reach([f, arguments])} | {type(f).__name__}
         for copy in self._copies.values():
             for path, doubt in list(copy.doubts.items()):
-                if not (differs := copy.differs(path)) or path[0] in names:
+                if not (differs := copy.differs(path)) or (path[0] in names and doubt.unless_reached not in names):
                     del copy.doubts[path]
                     if differs:
                         text = f"{homes.describe(copy.module, path)} is not on the workers as in the script"
@@ -194,17 +194,23 @@ class Follower:
                     for topic in self._topics.values():
                         if topic.scope_number and topic.name != "warnings":
                             afterwards.enter_context(topic.kept())
-                afterwards.callback(self._apply, again=True)
+                afterwards.callback(self._apply, again=outermost)
                 then = self.import_states[name]
                 self._stack.append(self._described(then) if then else self._stack[-1])
                 afterwards.callback(self._stack.pop)
                 self._apply()
+            before = streams.global_fingerprints() if name in self.import_states else {}
             yield
             _finishing.add(name)
             if name in self.import_states:
-                from workers.state.copies import ModuleCopy  # here, so that a worker starts sooner
+                # Here, so that a worker starts sooner.
+                from workers.state import source
+                from workers.state.copies import ModuleCopy
 
-                self._copies[name] = ModuleCopy(module, self._load)
+                self._copies[name] = copy = ModuleCopy(module, self._load)
+                description.followed[name] = copy.changed_paths
+                if b"seed(" in source.text_of(module):
+                    streams.watch_global_ones(before, name)
         try:
             self._apply()
             if outermost:

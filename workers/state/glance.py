@@ -2,6 +2,7 @@
 
 import gc
 import types
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from operator import attrgetter, call, getitem, is_
 from typing import Any
@@ -10,6 +11,7 @@ from workers.state import shortcuts
 from workers.state.data import Imprint, is_code
 from workers.wire.homes import FunctionParts
 
+_KEEP_ORDER = (dict, OrderedDict, defaultdict, Counter)
 _contents_of = attrgetter("cell_contents")
 
 
@@ -27,7 +29,7 @@ class _Comparison:
     def add(self, live: Any, copy: Any, *, by_identity: bool) -> None:
         self.live.append(live)
         self.copies.append(copy)
-        if by_identity and isinstance(copy, dict) and len(copy) > 1:
+        if by_identity and type(live) in _KEEP_ORDER and len(copy) > 1:
             self.dicts.append(live)
             self.orders.append(list(copy))
         if by_identity and not isinstance(copy, set):
@@ -78,7 +80,7 @@ class Glance:
                 return
         elif type(live) is types.MappingProxyType:  # a class's
             (live,) = gc.get_referents(live)
-        counted = isinstance(live, dict) and not of_instance
+        counted = isinstance(live, dict) and not of_instance and type(live) is not OrderedDict  # nor `move_to_end`
         (self._dicts if counted else self._others).add(live, copy, by_identity=by_identity)
 
     def add_imprint(self, imprint: Imprint) -> None:

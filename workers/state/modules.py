@@ -1,17 +1,20 @@
 """One project module as the driver watches it: which of its data has changed since its import."""
 
+import functools
 import itertools
 import types
-from typing import NamedTuple
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
 
-from workers.state import data
+from workers.state import data, source
 from workers.state.data import Flat, Imprint
 from workers.state.description import Change, How, Part, Scope, part_of
 from workers.state.glance import Glance
-from workers.wire import generators, homes, pickling, sentinels
+from workers.wire import generators, homes, pickling
 from workers.wire.by_value import importable
 from workers.wire.homes import Absent, Path
 from workers.wire.parcel import private_copy
+from workers.wire.streams import Streams
 
 MAX_BYTES = 100 << 20
 """Of one value."""
@@ -23,10 +26,19 @@ class _Sent(NamedTuple):
     number: int
     part: Part | None
     obstacle: str = ""
+    with_code: list[bytes] | None = None
+    """Its plain pickle, if that holds a function by value."""
+    importers: frozenset[str] = frozenset()
 
-    @property
-    def holds_code(self) -> bool:
-        return self.part is not None and b"_function_state" in _contents(self.part)[0]
+
+class _At:
+    """Arrives as the worker's own object at this place."""
+
+    def __init__(self, home: homes.Home) -> None:
+        self._home = home
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return homes.find, (self._home,)
 
 
 class WatchedModule:
@@ -39,53 +51,94 @@ class WatchedModule:
         self._summaries: dict[int, bytes] = {}
         """By the number of the change."""
         self._late, self._untouched = late, untouched
-        self._first_paths: frozenset[Path] | None = None
+        self._was_late = late
         self._imprints: dict[Path, Imprint] = {}
+        self._unpickled: set[Path] = set()
+        """Changes by imports, which can be thousands, wait until a call is made."""
+        self.needs_imports: set[str] = set()
+        """Modules whose import has put something here that a copy cannot stand for."""
+        self.assignments = 0
+        """How often a name has been given other code, and so may lead elsewhere."""
+        self._set_up_by: dict[str, str] = {}
         self._adopt(Flat(module), {})
+        self._first_paths = frozenset(self._flat.values)
 
     @property
-    def is_costly(self) -> bool:
-        """Whether `look_in_depth` has anything to do."""
+    def has_large_values(self) -> bool:
         return any(imprint.costly for imprint in self._imprints.values())
 
-    def carry_over(self, earlier: "WatchedModule") -> None:
-        """A reload keeps whatever the module's code does not assign again, and a new worker would lack that."""
-        paths = (path for path, sent in earlier._sent.items() if sent.how is not How.UNSURE)
-        self._send({path: earlier._sent[path].how for path in paths if path[:-1] in self._flat.branches})
-        self._adopt(self._flat, {})
+    @property
+    def changed_paths(self) -> list[Path]:
+        return [path for path, sent in self._sent.items() if sent.how is not How.UNSURE and not sent.importers]
 
-    def look(self) -> None:
+    def include(self, paths: Iterable[Path]) -> None:
+        """These differ from a fresh import, though they have not changed since this watch began."""
+        if present := [path for path in paths if path[:-1] in self._flat.branches]:
+            self._first_paths |= set(present)
+            self._change(self._flat, dict.fromkeys(present, How.REFILLED), None)
+
+    def look(self, importer: str | None) -> None:
         if not self.glance.holds():
             flat = Flat(self.module)
-            changed = self._differences(flat)
-            changed = {path: self._sent[path].how for path in self._outdated()} | changed
-            self._send(changed)
-            self._adopt(flat, changed)
+            outdated = {path: self._sent[path].how for path in self._outdated()}
+            self._change(flat, outdated | self._differences(flat), importer)
 
-    def look_in_depth(self) -> list[Path]:
-        """Returns what has changed in place."""
-        self.look()
+    def look_in_depth(self, importer: str | None) -> list[Path]:
+        """Returns the large values that have changed in place."""
+        if not self.has_large_values:
+            return []
+        self.look(importer)
         changed = {path: How.REFILLED for path, imprint in self._imprints.items() if not imprint.holds_in_depth()}
         if changed:
-            self._send(changed)
-            self._adopt(self._flat, changed)
+            self._change(self._flat, changed, importer)
         return list(changed)
 
-    def describe_beginning(self) -> None:
-        """What happened before it was first seen, only a worker can tell, by comparing with its own fresh import."""
-        if not self._late:
+    def complete(self, still_importing: Collection[str]) -> None:
+        """Before a call. A module that makes calls while it is being imported is in truth the script."""
+        by_script = {
+            path: sent.how for path, sent in self._sent.items() if sent.importers.intersection(still_importing)
+        }
+        if not (self._late or self._unpickled or by_script):
             return
+        for path in self._unpickled & self._sent.keys():
+            earlier = self._sent[path]
+            sent = self._pickled(path, earlier.how)
+            if sent.with_code or sent.obstacle:
+                self.needs_imports |= earlier.importers.difference(still_importing)
+            else:
+                self._sent[path] = sent._replace(importers=earlier.importers)
+        if self._late:
+            self._sent = self._unsure() | self._sent
+        self._change(self._flat, by_script, None)
+        self._describe()
+        self._unpickled, self._late = set(), False
+
+    def _unsure(self) -> dict[Path, _Sent]:
+        """What happened before it was first seen, only a worker can tell, by comparing with its own fresh import."""
         unsure = {}
         for path, value in self._flat.values.items():
             costly = path in self._imprints and bool(self._imprints[path].costly)
-            if self._is_as_defined(path, value) or (costly and self._untouched) or self._sent_above(path):
+            if (
+                self._is_as_defined(path, value)
+                or (costly and self._untouched)
+                or self._sent_above(path)
+                or self._is_lazy(path)
+            ):
                 continue
-            unsure[path] = sent = _Sent(How.UNSURE, next(_numbers), None) if costly else self._pickled(path, How.UNSURE)
+            sent = _Sent(How.UNSURE, next(_numbers), None) if costly else self._pickled(path, How.UNSURE)
+            if sent.with_code and b"_main_function" not in sent.with_code[0]:  # a module's own closure is never copied
+                sent = _Sent(How.UNSURE, sent.number, None)
+            unsure[path] = sent
             self._summaries[sent.number] = data.outline(value, is_branch=path in self._flat.branches)
-        self._sent, self._first_paths = unsure | self._sent, frozenset(self._flat.values)
-        self._describe()
-        self._adopt(self._flat, {})
-        self._late = False
+        return unsure
+
+    @functools.cached_property
+    def _lazy(self) -> dict[str, str]:
+        return source.set_up_lazily(source.text_of(self.module))
+
+    def _is_lazy(self, path: Path) -> bool:
+        """Whether each process sets it up for itself. Not if the script names it: then it may have assigned it."""
+        return path[0] in self._lazy and not source.script_mentions(str(path[0]))
 
     def _is_as_defined(self, path: Path, value: object) -> bool:
         """Code that is where the module's own `def`, `class`, `import` or decorator would have put it."""
@@ -96,9 +149,8 @@ class WatchedModule:
 
     def _outdated(self) -> list[Path]:
         """Values that hold a function by value have taken its globals along, and those change by themselves."""
-        holding = ((path, sent.part) for path, sent in self._sent.items() if sent.holds_code)
-        now = ((path, part, self._pickled(path, How.ASSIGNED).part) for path, part in holding)
-        return [path for path, old, new in now if not old or not new or _contents(old) != _contents(new)]
+        holding = [(path, sent.with_code) for path, sent in self._sent.items() if sent.with_code]
+        return [path for path, before in holding if _plain_pickle(homes.at(self.module, path)) != before]
 
     def _differences(self, flat: Flat) -> dict[Path, How]:
         old, changed = self._flat, dict[Path, How]()
@@ -125,13 +177,13 @@ class WatchedModule:
             if (generator := generators.behind(value)) is not None:
                 self.generators[id(generator)] = generator, (self.module.__name__, path)
             elif path not in flat.branches:
-                kept = path in self._imprints and not any(path[: depth + 1] in changed for depth in range(len(path)))
+                kept = path in self._imprints and not _is_within(path, changed)
                 if imprint := self._imprints[path] if kept else Imprint(value):
                     imprints[path] = imprint
                     glance.add_imprint(imprint)
-        if any(sent.holds_code for sent in self._sent.values()):
+        if any(sent.with_code for sent in self._sent.values()):
             glance.add_reader(self._outdated)
-        note_sentinels(self.module, flat)
+        data.note_sentinels(self.module, flat)
         self._flat, self._imprints, self.glance = flat, imprints, glance
 
     def _sent_above(self, path: Path) -> Path | None:
@@ -139,33 +191,63 @@ class WatchedModule:
         above = (path[: depth + 1] for depth in range(len(path)))
         return next((one for one in above if one in self._sent and self._sent[one].how is not How.UNSURE), None)
 
-    def _send(self, changed: dict[Path, How]) -> None:
+    def _change(self, flat: Flat, changed: dict[Path, How], importer: str | None) -> None:
         """Once changed, a path is in every later state, also if it has its first value again."""
         wholes = {}
         for path, how in changed.items():
+            if self._is_lazy(path):
+                self._set_up_by[str(path[0])] = self._lazy[str(path[0])]
+                continue
             whole = self._sent_above(path) or path
             assigned_before = whole in self._sent and self._sent[whole].how is How.ASSIGNED
             wholes[whole] = How.ASSIGNED if assigned_before else how if whole == path else How.REFILLED
-        if wholes:
-            kept = {
-                path: sent
-                for path, sent in self._sent.items()
-                if not any(path[: depth + 1] in wholes for depth in range(len(path)))
-            }
-            self._sent = kept | {path: self._pickled(path, how) for path, how in wholes.items()}
+        sent = {path: one for path, one in self._sent.items() if not _is_within(path, wholes)}
+        for path, how in wholes.items():
+            if path in flat.values or path in self._first_paths:  # what came and went leaves no trace
+                sent[path] = self._by_import(path, how, importer) or self._pickled(path, how, flat)
+        self._sent = sent
+        self.assignments += any(data.is_code(flat.values.get(path)) for path in changed)
+        if changed:
             self._describe()
+        self._adopt(flat, changed)
 
-    def _pickled(self, path: Path, how: How) -> _Sent:
+    def _by_import(self, path: Path, how: How, importer: str | None) -> _Sent | None:
+        earlier = self._sent.get(path)
+        if importer is None or importer == self.module.__name__ or (earlier and path in self.changed_paths):
+            return None
+        importers = frozenset({importer, *(earlier.importers if earlier else ())})
         value = homes.at(self.module, path)
+        if type(value) in pickling.ATOMS:
+            return _Sent(how, next(_numbers), Part(pickling.dumps(value)), importers=importers)
+        self._unpickled.add(path)
+        return _Sent(how, next(_numbers), None, importers=importers)
+
+    def _pickled(self, path: Path, how: How, flat: Flat | None = None) -> _Sent:
+        value = homes.at(self.module, path)
+        if flat and how is How.ASSIGNED and (other := self._other_path(value, path, flat)):
+            return _Sent(how, next(_numbers), Part(pickling.dumps(_At((self.module.__name__, other)))))
         try:
-            payload = pickling.dumps(value, snapshot=False)
+            payload = pickling.dumps(value, snapshot=False, streams=Streams(None, lasting=True))
         except Exception as error:
             obstacle = f"cannot be pickled ({type(error).__name__}: {error})"
         else:
             if len(payload) <= MAX_BYTES:
-                return _Sent(how, next(_numbers), Part(private_copy(payload)))
+                has_code = b"_function_state" in (payload if isinstance(payload, bytes) else bytes(payload.parts[0]))
+                return _Sent(
+                    how, next(_numbers), Part(private_copy(payload)), "", _plain_pickle(value) if has_code else None
+                )
             obstacle = f"is over the limit of {MAX_BYTES >> 20} MiB"
         return _Sent(how, next(_numbers), None, f"{homes.describe(self.module, path)} {obstacle}")
+
+    def _other_path(self, value: object, path: Path, flat: Flat) -> Path | None:
+        """After `current = EXACT`, the two must be one object on a worker too."""
+        if data.cannot_change(value):
+            return None
+        others = (other for other, one in flat.values.items() if one is value and other != path)
+        as_imported = (
+            other for other in others if other in self._first_paths and self._flat.values.get(other) is value
+        )
+        return next((other for other in as_imported if not self._sent_above(other)), None)
 
     def _describe(self) -> None:
         sure = {path: sent for path, sent in self._sent.items() if sent.how is not How.UNSURE}
@@ -182,23 +264,33 @@ class WatchedModule:
                 sent.how,
                 sent.part.reference if sent.part and not obstacle else None,
                 self._summaries.get(sent.number),
+                sent.importers,
             )
             for path, sent in self._sent.items()
         }
         parts = [sent.part for sent in self._sent.values() if sent.part and not obstacle]
-        self.part = part_of(Scope(changes, obstacle, self._first_paths, self._untouched), parts)
+        self.part = part_of(
+            Scope(
+                changes,
+                obstacle,
+                self._first_paths if self._was_late else None,
+                self._untouched,
+                tuple(self._set_up_by.items()),
+            ),
+            parts,
+        )
 
 
-def note_sentinels(module: types.ModuleType, flat: Flat) -> None:
-    for path, value in flat.values.items():
-        if sentinels.compares_by_identity(type(value)) and value is not None and not data.is_code(value):
-            home = sentinels.in_project.get(value)
-            if home is None or not homes.holds(home, value):  # a module that imports it comes later
-                sentinels.in_project.put(value, (module.__name__, path))
+def _plain_pickle(value: object) -> list[bytes]:
+    try:
+        payload = pickling.dumps(value, snapshot=False)
+    except Exception:
+        return []
+    return [payload] if isinstance(payload, bytes) else list(map(bytes, payload.parts))
 
 
-def _contents(part: Part) -> list[bytes]:
-    return [part.payload] if isinstance(part.payload, bytes) else list(map(bytes, part.payload.parts))
+def _is_within(path: Path, others: Collection[Path]) -> bool:
+    return any(path[: depth + 1] in others for depth in range(len(path)))
 
 
 def _is_reordered(path: Path, old: Flat, new: Flat) -> bool:

@@ -144,10 +144,9 @@ TOPICS = {
 
 def live_tables() -> list[dict[Any, Any]]:
     """The dicts in which settings are kept. Comparing these with copies is many times quicker than reading them."""
-    logging = sys.modules["logging"]
-    canary = logging.getLogger("workers.levels")
-    canary.isEnabledFor(1)  # fills its cache, which `logging` empties whenever any level changes
-    tables = [vars(os.environ)["_data"], vars(canary)["_cache"]]
+    levels = vars(sys.modules["logging"].root)["_cache"]
+    levels[-1] = False  # `logging` empties this whenever any level changes
+    tables = [vars(os.environ)["_data"], levels]
     with contextlib.suppress(KeyError, AttributeError):
         groups = [sys.modules["pandas"].options.d]
         for group in groups:

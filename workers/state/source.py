@@ -9,7 +9,7 @@ import re
 import sys
 import types
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from workers.shipping import project
 from workers.shipping.cache import read
@@ -20,7 +20,7 @@ _PURE_BUILTINS |= {"set", "sorted", "str", "sum", "tuple", "zip"}
 _PURE_LIBRARIES = {"argparse", "collections", "dataclasses", "decimal", "fractions", "math", "numpy", "types"}
 _IMPURE_PARTS = re.compile(r"random|load|from|parse|empty|memmap")
 _CHANGING_STEPS = ("CALL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_", "BINARY_OP")
-_MAY_REGISTER = re.compile(rb"register|^class \w+\(|^\w+\.[\w.]+(\[.*\])? *=[^=]", re.MULTILINE | re.IGNORECASE)
+_MAY_REGISTER = re.compile(rb"^@?[\w.]*register|^\w+\.[\w.]+(\[.*\])? *=[^=]", re.MULTILINE | re.IGNORECASE)
 _SETTINGS_THAT_FOLLOW = {"os", "sys", "atexit", "faulthandler", "logging", "warnings", "workers", "managers"}
 
 
@@ -68,8 +68,48 @@ def computed_names(source: bytes) -> frozenset[str]:
                 pure.difference_update(names)
                 computed.update(() if isinstance(statement, ast.FunctionDef) else names)
 
-    visit(_parse(source), "")
+    visit(body := _parse(source), "")
+    functions = {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
+    others = (
+        node
+        for statement in body
+        if not isinstance(statement, ast.FunctionDef | ast.ClassDef)
+        for node in ast.walk(statement)
+    )
+    for called in {_dotted(node) for node in others if isinstance(node, ast.Call)} & functions.keys():
+        computed.update(*map(_bound_by, functions[called].body))
     return frozenset(computed)
+
+
+def set_up_lazily(source: bytes) -> dict[str, str]:
+    """The globals that a function assigns if they are not yet set, whatever its arguments, each with that function."""
+    found: dict[str, str] = {}
+    for function in _parse(source) if b"global " in source else ():
+        nodes = list(ast.walk(function)) if isinstance(function, ast.FunctionDef) else []
+        declared = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+        tested = (part for node in nodes if isinstance(node, ast.If) for part in ast.walk(node.test))
+        if not any(isinstance(part, ast.Name) and part.id in declared for part in tested):
+            continue
+        assignments = [
+            node
+            for node in nodes
+            if isinstance(node, ast.Assign | ast.AugAssign) and declared.intersection(_bound_by(node))
+        ]
+        end = max((node.end_lineno or 0 for node in assignments), default=0)
+        used = {node.id for node in nodes if isinstance(node, ast.Name) and node.lineno <= end}
+        parameters = {node.arg for node in nodes if isinstance(node, ast.arg)}
+        if not used & parameters and not any(isinstance(node, ast.AugAssign) for node in assignments):
+            found |= dict.fromkeys(declared, getattr(function, "name", ""))
+    return found
+
+
+def script_mentions(word: str) -> bool:
+    return any(_read_cell(cell)[1][word] for cell in _cells())
+
+
+def _cells() -> list[str | bytes]:
+    main = homes.members(sys.modules.get("__main__"))
+    return main.get("_ih") or [_script_text(main.get("__file__"))]
 
 
 def _one_by_one(statement: ast.stmt) -> list[ast.stmt]:
@@ -111,9 +151,10 @@ def _bound_by(statement: ast.stmt) -> Iterator[str]:
             yield called.partition(".")[0]
 
 
-def registers_with(source: bytes, package: str) -> frozenset[str]:
+def registers_with(source: bytes, package: str, counts_subclasses: Collection[str]) -> frozenset[str]:
     """The modules in which importing this one leaves something that does not follow as data."""
-    if not _MAY_REGISTER.search(source):
+    may_subclass = any(name.rpartition(".")[2].encode() in source for name in counts_subclasses)
+    if not may_subclass and not _MAY_REGISTER.search(source):
         return frozenset()
     body = _parse(source)
     imported, touched = _imports(body, package), set()
@@ -129,8 +170,7 @@ def registers_with(source: bytes, package: str) -> frozenset[str]:
                 touched.add(owner)
         for base in statement.bases if isinstance(statement, ast.ClassDef) else ():
             owner = _module_of(imported.get(_dotted(base).partition(".")[0], ""))
-            file = project.is_users(owner) and getattr(sys.modules.get(owner), "__file__", None)
-            if file and b"__subclasses__" in (read(file) or b""):
+            if owner in counts_subclasses:
                 touched.add(owner)
     modules = {module if project.is_users(module) else module.partition(".")[0] for module in map(_module_of, touched)}
     return frozenset(modules - _SETTINGS_THAT_FOLLOW - {""})
@@ -138,11 +178,9 @@ def registers_with(source: bytes, package: str) -> frozenset[str]:
 
 def unused_imports() -> dict[str, frozenset[str]]:
     """What the script or notebook imports and never mentions again, each with the packages that it builds on."""
-    main = homes.members(sys.modules.get("__main__"))
-    cells = main.get("_ih") or [_script_text(main.get("__file__"))]
     imported: dict[str, str] = {}
     mentions: Counter[str] = Counter()
-    for cell in cells:
+    for cell in _cells():
         imported |= _read_cell(cell)[0]
         mentions += _read_cell(cell)[1]
     unused = (module for word, module in imported.items() if not mentions[word] and module in sys.modules)

@@ -41,6 +41,7 @@ copied: set[str] = set()
 """The files of which this process got read-only copies."""
 written_from_afar: dict[str, tuple[Any, int]] = {}
 """Writable maps of another host's files that the running call opened, with the file's time before."""
+_maps: weakref.WeakValueDictionary[tuple[str, int, int, bool], Any] = weakref.WeakValueDictionary()
 _inodes: weakref.WeakKeyDictionary[mmap.mmap, int | None] = weakref.WeakKeyDictionary()
 
 
@@ -81,28 +82,42 @@ class _Contents:
 def open_map(window: Window, kind: type, contents: Any) -> Any:
     import numpy
 
-    def array_in(memory: Any) -> Any:
-        return numpy.ndarray.__new__(kind, window.shape, window.dtype, memory, window.first, window.strides)
+    def array_in(memory: Any, start: int) -> Any:
+        return numpy.ndarray.__new__(kind, window.shape, window.dtype, memory, start + window.first, window.strides)
 
-    far = window.kernel != _kernel()
-    with contextlib.suppress(OSError, ValueError):
-        if (status := os.stat(window.path)).st_ino == window.inode:
-            if far and ask_driver is not None and contents is None:
-                ask_driver(window.path, window.inode, 0, 0)
-            whole = numpy.memmap(window.path, "u1", "r+" if window.writable else "r", window.start, window.size)
-            if far and window.writable:
-                written_from_afar[f"{window.path}:{window.start}"] = whole, status.st_mtime_ns
-            array = array_in(whole)
-            if kind is numpy.memmap:
-                vars(array).update(vars(whole), offset=window.start + window.first)
-            return array
+    if (whole := _mapped(window, flush=contents is None)) is not None:
+        array = array_in(whole, window.start)
+        if kind is numpy.memmap:
+            vars(array).update(vars(whole), offset=window.start + window.first)
+        return array
     if contents is None:
         if ask_driver is None:
             raise FileNotFoundError(f"the file of a memory map, {window.path}, is not there")
-        contents = array_in(ask_driver(window.path, window.inode, window.start, window.size).parts[0])
+        contents = array_in(ask_driver(window.path, window.inode, window.start, window.size).parts[0], 0)
     copied.add(window.path)
     contents.flags.writeable = False
     return contents.view(kind)
+
+
+def _mapped(window: Window, *, flush: bool) -> Any:
+    """The whole file, once for all windows on it: each map takes a descriptor. None if it is out of reach."""
+    import numpy
+
+    try:
+        status = os.stat(window.path)
+    except OSError:
+        return None
+    may = os.access(window.path, os.R_OK | os.W_OK if window.writable else os.R_OK)
+    if status.st_ino != window.inode or status.st_size < window.start + window.size or not may:
+        return None
+    far, key = window.kernel != _kernel(), (window.path, window.inode, status.st_size, window.writable)
+    if (whole := _maps.get(key)) is None:
+        if far and flush and ask_driver is not None:
+            ask_driver(window.path, window.inode, 0, 0)
+        whole = _maps[key] = numpy.memmap(window.path, "u1", "r+" if window.writable else "r")
+    if far and window.writable:
+        written_from_afar.setdefault(window.path, (whole, status.st_mtime_ns))
+    return whole
 
 
 def read_for_worker(path: str, inode: int, start: int, size: int) -> memoryview:

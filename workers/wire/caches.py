@@ -18,10 +18,30 @@ class Version(NamedTuple):
     """Of its pickle, which holds all that it uses."""
     names: frozenset[str]
     """The names that its code and that of its helpers mention."""
+    clearings: int
 
 
 kept: dict[str, tuple[Version, Any]] = {}
 """By qualified name, so that a new definition frees the old one's values."""
+
+
+class _CountedClear:
+    """Stands in for a function's `cache_clear`, so that workers hear of it."""
+
+    def __init__(self, function: Any) -> None:
+        self._function, self.count = function, 0
+
+    def __call__(self) -> None:
+        self.count += 1
+        CachedFunction.cache_clear(self._function)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._function, "cache_clear")
+
+
+def clearings_of(function: Any) -> int:
+    counted: _CountedClear = vars(function).setdefault("cache_clear", _CountedClear(function))
+    return getattr(counted, "count", 0)
 
 
 def cached(function: Callable[..., Any], parameters: dict[str, Any], name: str, version: Version | None) -> Any:

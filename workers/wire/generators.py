@@ -76,6 +76,12 @@ def kind_of(cls: type) -> Kind | None:
     return next((_KINDS[name] for name in names if name in _KINDS), None)
 
 
+def global_ones() -> dict[str, Any]:
+    """By module, of those that are loaded."""
+    found = {module: getattr(sys.modules.get(module), name, None) for module, name in _GLOBAL_ONES}
+    return {module: generator for module, generator in found.items() if generator is not None}
+
+
 def global_home(value: object) -> tuple[str, str] | None:
     """The module and name of `value`, if it is the generator behind that module's functions."""
     if kind_of(type(value)) is None:

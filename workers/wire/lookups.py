@@ -2,13 +2,15 @@
 
 import dis
 import functools
+import itertools
 import re
 import types
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_TAKE_ANY_NAME = frozenset({"eval", "exec", "globals", "evaluate"})
-_MAY_LOOK_UP = _TAKE_ANY_NAME | {"query", "f_globals", "__main__", "from_formula", "dmatrix", "dmatrices", "ols", "glm"}
+_EVALUATORS = frozenset({"eval", "exec", "globals"})
+_TAKE_FORMULAS = frozenset({"from_formula", "dmatrix", "dmatrices", "model_matrix", "ols", "glm", "logit", "mixedlm"})
+_MAY_LOOK_UP = _EVALUATORS | _TAKE_FORMULAS | {"query", "f_globals", "__main__", "numexpr", "ne"}
 _WORD = re.compile(r"[^\W\d]\w*")
 _PANDAS_VARIABLE = re.compile(r"(?<!\w)@([^\W\d]\w*)")
 _FORMULA = re.compile(r"[\w)]\s*~\s*[\w(]")
@@ -28,11 +30,17 @@ class Lookups(NamedTuple):
 @functools.lru_cache(1024)
 def lookups_in(code: types.CodeType) -> Lookups:
     mentioned, names = mentioned_names(code), set()
-    # `model.eval()` is common and takes no string, so `eval` counts only where no attribute has that name.
-    any_word = not _TAKE_ANY_NAME.isdisjoint(mentioned) and _calls_evaluator(code)
-    for text in _strings(code):
-        names.update((_WORD if any_word or _FORMULA.search(text) else _PANDAS_VARIABLE).findall(text))
-    return Lookups(bool(names) or not _MAY_LOOK_UP.isdisjoint(mentioned), frozenset(names))
+    if not _MAY_LOOK_UP.isdisjoint(mentioned):
+        # `model.eval()` is common and takes no string, so only the builtin counts.
+        any_word = (
+            not _EVALUATORS.isdisjoint(global_names(code, "LOAD_GLOBAL"))
+            or {"evaluate", "ne"} <= mentioned
+            or {"evaluate", "numexpr"} <= mentioned
+        )
+        for text in _strings(global_names(code, "LOAD_CONST")):  # which leaves the docstring out
+            is_formula = _FORMULA.search(text) and not _TAKE_FORMULAS.isdisjoint(mentioned)
+            names.update((_WORD if any_word or is_formula else _PANDAS_VARIABLE).findall(text))
+    return Lookups(not _MAY_LOOK_UP.isdisjoint(mentioned), frozenset(names))
 
 
 def may_have_failed(error: BaseException, by_call: bool) -> bool:
@@ -61,13 +69,22 @@ def global_names(code: types.CodeType, *operations: str) -> frozenset[str]:
     return own.union(*(global_names(inner, *operations) for inner in code.co_consts if type(inner) is types.CodeType))
 
 
-def _calls_evaluator(code: types.CodeType) -> bool:
-    return "evaluate" in mentioned_names(code) or not _TAKE_ANY_NAME.isdisjoint(global_names(code, "LOAD_GLOBAL"))
+@functools.lru_cache(4096)
+def method_names(code: types.CodeType) -> frozenset[str]:
+    """The attributes that it calls. For those of a module, the bytecode looks like a plain read before a call."""
+    steps = list(dis.get_instructions(code))
+    own = {step.argval for step in steps if step.opname == "LOAD_METHOD" or "NULL|self" in step.argrepr}
+    own |= {
+        step.argval
+        for before, step in itertools.pairwise(steps)
+        if step.opname == "LOAD_ATTR" and before.argval == "random"
+    }
+    return frozenset(own).union(*(method_names(inner) for inner in code.co_consts if type(inner) is types.CodeType))
 
 
 def _strings(constant: object) -> Iterator[str]:
     if isinstance(constant, str):
         yield constant
-    elif isinstance(constant, types.CodeType | tuple | frozenset):
-        for inner in constant.co_consts if isinstance(constant, types.CodeType) else constant:
+    elif isinstance(constant, tuple | frozenset):
+        for inner in constant:
             yield from _strings(inner)

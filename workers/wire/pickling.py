@@ -93,7 +93,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         digest = hashlib.blake2b(pickler.file.getbuffer(), digest_size=16)
         digest.update(repr(others).encode())
         names = frozenset().union(*(mentioned_names(f.__code__) for f in functions if not by_value.importable(f)))
-        return caches.Version(id(cached), digest.digest(), names)
+        return caches.Version(id(cached), digest.digest(), names, caches.clearings_of(cached))
 
 
 class _ForDigest(_Pickler):

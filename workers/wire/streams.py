@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from workers.wire import by_value, generators, homes
 from workers.wire.homes import Home
 from workers.wire.identities import Identities
-from workers.wire.lookups import global_names
+from workers.wire.lookups import global_names, mentioned_names
 
 
 class Stream(NamedTuple):
@@ -87,8 +87,9 @@ class Streams:
     """The positions of the items that are being pickled."""
     _sender = ""
 
-    def __init__(self, f: Callable[..., Any] | None) -> None:
-        self.f = f
+    def __init__(self, f: Callable[..., Any] | None, *, lasting: bool = False) -> None:
+        """`lasting` for a value that each worker loads once, and that many calls then use."""
+        self.f, self._lasting = f, lasting
         self.known: dict[int, Stream] = {}
 
     def arrange(self, value: object, code: Sequence[Any], met: Sequence[Any]) -> Arranged | None:
@@ -120,7 +121,8 @@ class Streams:
         return [self.known[id(generator)] for generator in named]
 
     def _watch(self, generator: Any) -> Watch:
-        self._sender = self._sender or os.urandom(8).hex()
+        if not self._sender and not self._lasting:
+            self._sender = os.urandom(8).hex()
         record = _record(generator)
         record.sendings += 1
         fingerprint = generators.fingerprint(generators.state_of(generator))
@@ -141,6 +143,22 @@ def watch_in_module(generator: Any, name: str) -> None:
         watched.put(generator, Watch(name, name, fingerprint, os.urandom(8).hex()))
 
 
+def global_fingerprints() -> dict[str, str]:
+    return {
+        module: generators.fingerprint(generators.state_of(one)) for module, one in generators.global_ones().items()
+    }
+
+
+def watch_global_ones(before: dict[str, str], importer: str) -> None:
+    """Those that an import has seeded: every worker's import does the same."""
+    for module, fingerprint in global_fingerprints().items():
+        if fingerprint != before.get(module) and watched is not None:
+            watched.discard(generator := generators.global_ones()[module])
+            watch_in_module(
+                generator, f"{module.partition('.')[0]}'s global generator, which {importer} seeds on import,"
+            )
+
+
 def at_home(home: Home) -> Any:
     return generators.behind(homes.find(home))
 
@@ -157,7 +175,7 @@ def arrived(value: Any, streams: list[Stream], others: list[tuple[Any, Watch]]) 
         for stream in streams:
             watched.discard(stream.generator)
         for generator, watch in others:
-            watched.put(generator, watch)
+            watched.put(generator, watch if watch.sender else watch._replace(sender=os.urandom(8).hex()))
     return value
 
 
@@ -184,4 +202,6 @@ def _record(generator: Any) -> _Record:
 
 
 def _named_by(f: types.FunctionType) -> list[Any]:
+    if "jumped" in mentioned_names(f.__code__):  # it makes its own streams, from the root as it is
+        return []
     return [*map(f.__globals__.get, sorted(global_names(f.__code__, "LOAD_GLOBAL"))), *by_value.closure_of(f)]
