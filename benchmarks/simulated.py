@@ -10,10 +10,10 @@ import sys
 
 from workers.net.addresses import parse_address
 from workers.node.join import join
-from workers.wire import messages
-from workers.wire.codec import Decoder, Encoder
-from workers.wire.frames import CALLS, CONTROL
-from workers.wire.handshake import Identity
+from workers.protocol import messages
+from workers.protocol.codec import Decoder, Encoder
+from workers.protocol.frames import CALLS, CONTROL
+from workers.protocol.handshake import WorkerIdentity
 
 ANSWER = 0
 """It also serves for a runner's process id, which is what the first call asks for."""
@@ -52,7 +52,7 @@ async def simulate(address, cookie, count):
 
     async def live():
         async with turn:
-            link = await join(parse_address(address), cookie, Identity("simulated", "none", None, None, 1), None)
+            link = await join(parse_address(address), cookie, WorkerIdentity("simulated", "none", None, None, 1), None)
         SimulatedWorker(link)
         await link.closed
 

@@ -24,9 +24,9 @@ FURTHER = {
     "managers.script": "explain_exit script_command worker_script",
     "managers.shell": "Completed Process Shell open_shell",
     "workers.testing": "ManagerContract",
-    "workers.parallel.future": "Future",
-    "workers.parallel.handles": "Handle",
-    "workers.parallel.roster": "WorkerInfo",
+    "workers.api.future": "Future",
+    "workers.api.handles": "Handle",
+    "workers.api.roster": "WorkerInfo",
     "workers.jobs.job": "Job",
 }
 EXPORTED = [(module, name) for module in (workers, managers) for name in module.__all__]

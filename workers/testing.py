@@ -11,11 +11,11 @@ from typing import Any
 
 from managers import ClusterManager, Launch, Request, State
 from managers.batch import BatchManager
-from workers.driver.cluster import Cluster
+from workers.api.calls import remote_call, remote_call_fetch
+from workers.api.cluster import Cluster
+from workers.api.launching import add_workers, remove_workers
+from workers.api.maps import pmap
 from workers.errors import LaunchError, WorkerLost
-from workers.launching import add_workers, remove_workers
-from workers.parallel.calls import remote_call, remote_call_fetch
-from workers.parallel.maps import pmap
 
 __all__ = ["ManagerContract"]
 

@@ -80,7 +80,7 @@ def test_a_worker_loads_no_driver_and_no_other_dependency(door, start, monkeypat
     start(f"\ufeff {manager.cookie}\r\n")
     wait_until(lambda: group)
     loaded = remote_call_fetch(lambda: set(sys.modules), group[0])
-    unwanted = {"workers.driver", "managers", "yaml", "jinja2", "asyncssh", "cryptography", "ifaddr", "tqdm"}
+    unwanted = {"workers.coordinator", "managers", "yaml", "jinja2", "asyncssh", "cryptography", "ifaddr", "tqdm"}
     assert "workers.cli.start" in loaded
     assert not loaded & unwanted
 

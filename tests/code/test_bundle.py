@@ -16,7 +16,7 @@ from managers import LocalManager
 from tests.fixtures.far import write_files
 from tests.support import require
 from workers import LaunchError, add_workers, remote_call_fetch
-from workers.driver import bootstrap
+from workers.coordinator import bootstrap
 
 WHERE_IS_THE_LIBRARY = """
     print(fetch(lambda: sys.modules["workers"].__file__, add_workers(far({options}))))

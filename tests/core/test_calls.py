@@ -334,7 +334,9 @@ def test_peak_memory_is_reported(pair):
 
 def test_a_worker_imports_no_driver(pair):
     loaded = remote_call_fetch(lambda: list(sys.modules), 2)
-    assert not [name for name in loaded if name.startswith(("workers.driver", "managers", "cryptography", "asyncssh"))]
+    assert not [
+        name for name in loaded if name.startswith(("workers.coordinator", "managers", "cryptography", "asyncssh"))
+    ]
 
 
 @pytest.mark.parametrize("draw", [random.random, functools.partial(random.gauss, 0, 1), np.random.normal])

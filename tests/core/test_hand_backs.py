@@ -6,8 +6,9 @@ import time
 from managers import LocalManager
 from tests.core.support import count_run, occupy, runs, until_exists
 from tests.support import wait_until, write_script
-from workers import ANY, WorkerLost, add_workers, board, pmap, remote_call, remote_call_fetch, remove_workers, running
-from workers.wire import codec, messages
+from workers import ANY, WorkerLost, add_workers, pmap, remote_call, remote_call_fetch, remove_workers
+from workers.execution import board, running
+from workers.protocol import codec, messages
 
 
 def be_slow_to_report_skips():

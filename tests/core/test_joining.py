@@ -14,10 +14,10 @@ import pytest
 from managers import ExternalManager, LocalManager
 from tests.support import run_script, wait_until
 from workers import ANY, Cluster, LaunchError, add_workers, pimap, pmap, remote_call, remote_call_fetch, worker_ids
-from workers.driver.gate import MAX_HANDSHAKES
+from workers.coordinator.admission import MAX_HANDSHAKES
 from workers.net import tls
+from workers.protocol import handshake
 from workers.version import VERSION
-from workers.wire import handshake
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
@@ -31,7 +31,7 @@ def door():
 
 
 def run_worker(address, cookie, patch=""):
-    code = f"import workers, workers.wire.handshake as h; {patch}; workers.start_worker({address!r})".replace(
+    code = f"import workers, workers.protocol.handshake as h; {patch}; workers.start_worker({address!r})".replace(
         "; ;", ";"
     )
     return subprocess.run([sys.executable, "-c", code], input=cookie, capture_output=True, text=True, timeout=60)

@@ -6,11 +6,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from workers.context import Fault, Task
-from workers.driver.dispatch import Dispatcher
-from workers.driver.seat import Seat
+from workers.client.base import Task
+from workers.coordinator.core.placement import Dispatcher
+from workers.coordinator.core.queues import Seat
 from workers.errors import WorkerLost
-from workers.wire import messages
+from workers.protocol import messages
+from workers.protocol.calls import Fault
 
 some = st.integers(0, 5)
 

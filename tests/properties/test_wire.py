@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workers.wire import handshake
-from workers.wire.codec import Decoder, Encoder, merged, pack
-from workers.wire.frames import CALLS, HEADER, MAX_BODY, SERVICE, FrameReader, ProtocolError, frame
-from workers.wire.handshake import DriverSide, Identity, Refused, WorkerSide
-from workers.wire.parcel import Anchor, Parcel
+from workers.protocol import handshake
+from workers.protocol.codec import Decoder, Encoder, merged, pack
+from workers.protocol.frames import CALLS, HEADER, MAX_BODY, SERVICE, FrameReader, ProtocolError, frame
+from workers.protocol.handshake import DriverSide, Refused, WorkerIdentity, WorkerSide
+from workers.protocol.parcel import Parcel, Ref
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 cuts = st.lists(st.integers(1, 70_000) | st.integers(1, 9), min_size=1, max_size=8).filter(
@@ -24,11 +24,11 @@ batches = st.tuples(st.sampled_from([CALLS, SERVICE]), st.lists(st.lists(fields,
 
 
 class Ledger:
-    def sending(self, anchor):
-        return anchor.key
+    def sending(self, ref):
+        return ref.key
 
     def received(self, key):
-        return Anchor(key, None)
+        return Ref(key, None)
 
 
 def pieces(stream, sizes):
@@ -82,7 +82,7 @@ def test_a_huge_frame_is_refused_from_its_header():
 
 
 def introduced():
-    worker, driver = WorkerSide("cookie", Identity("node", "python", "7", 0, 1)), DriverSide()
+    worker, driver = WorkerSide("cookie", WorkerIdentity("node", "python", "7", 0, 1)), DriverSide()
     driver.read_preamble(worker.preamble())
     worker.read_preamble(driver.preamble())
     return worker, driver

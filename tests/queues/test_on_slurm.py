@@ -21,7 +21,7 @@ from workers import (
     remote_call_fetch,
     worker_info,
 )
-from workers.driver import bootstrap
+from workers.coordinator import bootstrap
 
 LMOD = Path("/usr/share/lmod/lmod/libexec/lmod")
 
@@ -40,7 +40,7 @@ def test_a_queue_without_a_template(queue_file, slurm):
 
 
 def test_a_pysqa_template_starts_many_workers_and_shows_no_secret(queue_file, slurm, tmp_path, monkeypatch):
-    monkeypatch.setattr("workers.driver.bootstrap.secret", _marked(bootstrap.secret))
+    monkeypatch.setattr("workers.coordinator.bootstrap.secret", _marked(bootstrap.secret))
     body = "set -euvx\nexport FROM_SITE=yes\necho {{command}}\ncd {{working_directory}} && {{command}}\necho done"
     templated(queue_file, TEMPLATE.replace("{{command}}", body))
     odd = Path.cwd() / "it's $a folder"

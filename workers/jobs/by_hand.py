@@ -8,15 +8,15 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from workers import running
+from workers.api import seeds
 from workers.errors import WorkersError
+from workers.execution import running
 from workers.jobs import layout
 from workers.jobs.folder import Folder
 from workers.jobs.history import History
 from workers.jobs.items import ItemCall
 from workers.journal.records import Reader
 from workers.journal.values import PYTHON
-from workers.parallel import seeds
 
 
 def run(folder: Folder, history: History, item: int, *, debug: bool) -> Any:

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from workers.jobs.status import UNFINISHED, JobStatus
-from workers.progress import progress_bar
+from workers.observe.progress import progress_bar
 
 _EXPLAIN_AFTER = 5.0
 

@@ -12,19 +12,18 @@ import subprocess
 import sys
 import time
 
-from workers.context import MAX_REQUEUES
 from workers.errors import WorkersError
+from workers.execution.policy import MAX_REQUEUES, requeued_too_often
 from workers.jobs import layout, processes
 from workers.jobs.folder import Folder
 from workers.jobs.history import Archive, Element, Facts, read_element
-from workers.jobs.items import Order, log_size
+from workers.jobs.items import Assignment, log_size
 from workers.jobs.layout import Outcome, Plan, Spec
 from workers.jobs.notice import Warnings
 from workers.journal.records import Writer
 from workers.node.grant import Grant
 from workers.node.spawning import python_arguments
 from workers.node.system import family
-from workers.running import requeued_too_often
 
 _TICK = 0.1
 _CANCEL_GRACE = 2.0
@@ -125,7 +124,7 @@ class Run:
         if self._warnings.signal or (self._children and time.time() >= self._deadline - self._grant.warn_before):
             return False
         self._children += 1
-        order = Order(
+        assignment = Assignment(
             root=self._folder.root,
             job=self._folder.path(self._job),
             stem=self._stem(self._children),
@@ -142,7 +141,7 @@ class Run:
         child = subprocess.Popen([sys.executable, *python_arguments("workers.jobs.items", "")], stdin=subprocess.PIPE)
         assert child.stdin
         with contextlib.suppress(OSError), child.stdin:
-            child.stdin.write(json.dumps(order).encode())
+            child.stdin.write(json.dumps(assignment).encode())
         out_of_time = self._watch(child, began)
         element = self._read()
         # A command that the time limit ended has paused too, but would only start from the beginning again.

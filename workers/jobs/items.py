@@ -12,27 +12,28 @@ import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from workers import board, reports, running
+from workers.api.seeds import seed_item
 from workers.errors import Requeue, WorkersError
+from workers.execution import board, running
+from workers.execution.outputs import Outputs
 from workers.jobs import files, layout, outcomes, processes, snapshot
 from workers.jobs import state as stored_state
 from workers.jobs.finder import CopyFinder
 from workers.jobs.layout import Outcome, Spec
 from workers.journal.records import Damaged, Reader, Writer
-from workers.outputs import Outputs
-from workers.parallel.seeds import seed_item
+from workers.observe import reports
+from workers.protocol.parcel import Payload, private_copy
+from workers.serialize import pickling, streams
+from workers.serialize.by_value import Loaded, Namespace
+from workers.serialize.failures import portray
 from workers.shipping import sources
 from workers.state.calls import FollowingCall
 from workers.state.follower import Follower
-from workers.wire import pickling, streams
-from workers.wire.by_value import Loaded, Namespace
-from workers.wire.failures import portray
-from workers.wire.parcel import Payload, private_copy
 
 WARNINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGUSR2", "SIGBREAK") if hasattr(signal, name)]
 
 
-class Order(NamedTuple):
+class Assignment(NamedTuple):
     """What `element` asks of this process. Paths are absolute."""
 
     root: str
@@ -97,22 +98,22 @@ class ItemCall(FollowingCall):
 
 
 class _Recorded(ItemCall):
-    def __init__(self, order: Order) -> None:
-        with open(f"{order.job}/job.json", "rb") as file:
+    def __init__(self, assignment: Assignment) -> None:
+        with open(f"{assignment.job}/job.json", "rb") as file:
             spec = layout.parse(Spec, file.read(), file.name)
-        super().__init__(order.place, spec, self._open, Namespace(vars(sys.modules["__main__"])))
-        self._order = order
+        super().__init__(assignment.place, spec, self._open, Namespace(vars(sys.modules["__main__"])))
+        self._assignment = assignment
         self._opened = contextlib.ExitStack()
-        self._values, self._states = Writer(f"{order.stem}.values"), Writer(f"{order.stem}.states")
+        self._values, self._states = Writer(f"{assignment.stem}.values"), Writer(f"{assignment.stem}.states")
         self._began = 0.0
         self._has_code = False
         self._outputs = Outputs(anew=False)
         self._told: set[str] = set()
         self._timer: threading.Timer | None = None
-        self.cells[board.ENDS_AT] = order.deadline or 0
+        self.cells[board.ENDS_AT] = assignment.deadline or 0
 
     def run(self) -> None:
-        items = (item for start, stop in self._order.items for item in range(start, stop))
+        items = (item for start, stop in self._assignment.items for item in range(start, stop))
         with contextlib.closing(self._states), contextlib.closing(self._values):
             for position, item in enumerate(items):
                 if (position and self.should_stop()) or not self._run_one(item):
@@ -120,10 +121,10 @@ class _Recorded(ItemCall):
                     return
 
     def should_stop(self) -> bool:
-        return super().should_stop() or self.time_left() <= self._order.warn_before
+        return super().should_stop() or self.time_left() <= self._assignment.warn_before
 
     def store_checkpoint(self, item: int, payload: Payload) -> None:
-        path = layout.checkpoint_file(self._order.job, item)
+        path = layout.checkpoint_file(self._assignment.job, item)
         os.makedirs(os.path.dirname(path), exist_ok=True)
         draft = files.beside(path)
         about = {"seconds": self._seconds(), "saved": time.time()}
@@ -144,7 +145,7 @@ class _Recorded(ItemCall):
         self._began, pid = time.monotonic(), os.getpid()
         try:
             if not self._has_code:
-                snapshot.install(self._order.root, self._spec.code, for_children=self._spec.kind == "command")
+                snapshot.install(self._assignment.root, self._spec.code, for_children=self._spec.kind == "command")
                 if self._spec.kind != "command":
                     self._enter_the_scripts_state()
                 self._has_code = True
@@ -171,22 +172,22 @@ class _Recorded(ItemCall):
             self._values.sync()
             self._states.sync()
             with contextlib.suppress(OSError):
-                os.unlink(layout.checkpoint_file(self._order.job, item))
+                os.unlink(layout.checkpoint_file(self._assignment.job, item))
         return True
 
     def _enter_the_scripts_state(self) -> None:
-        order = self._order
-        stored, fetch = stored_state.load(order.job)
+        assignment = self._assignment
+        stored, fetch = stored_state.load(assignment.job)
         reports.send = self._tell
         assert logging.lastResort is not None  # no handler of the script's is here, so records go to the job's log
         logging.lastResort.setLevel(logging.NOTSET)
         logging.lastResort.setFormatter(logging.Formatter(logging.BASIC_FORMAT))
         follower = Follower(
-            fetch, stored.number, fixed_variables=order.fixed_variables, fixed_folder=order.fixed_folder
+            fetch, stored.number, fixed_variables=assignment.fixed_variables, fixed_folder=assignment.fixed_folder
         )
         self.follow_with(follower)
         if "project" in self._spec.code:
-            copy = f"{order.root}/{self._spec.code['project']}"
+            copy = f"{assignment.root}/{self._spec.code['project']}"
             sources.copies.update({file: f"{copy}/{path}" for path, file in stored.files.items()})
             sys.meta_path.insert(0, CopyFinder(copy, stored.files, stored.import_states, follower))
         sys.path += [folder for folder in stored.folders if folder not in sys.path]  # for what the copy lacks
@@ -210,15 +211,17 @@ class _Recorded(ItemCall):
         try:
             value = [self._values.append([(item, body)]) - len(body), len(body), zlib.crc32(body)]
         except OSError as error:
-            state, message = "failed", message or f"Its result could not be written to {self._order.job}: {error}"
-        outcome = Outcome(item, state, self._seconds(), processes.peak_memory(), log_size(self._order.log), message)
+            state, message = "failed", message or f"Its result could not be written to {self._assignment.job}: {error}"
+        outcome = Outcome(
+            item, state, self._seconds(), processes.peak_memory(), log_size(self._assignment.log), message
+        )
         self._states.append([(outcome._replace(value=value), b"")])
 
     def _arm_warning(self, f: object) -> None:
         """A callable with a `checkpoint` method does not ask `should_stop`, so it has to be interrupted."""
         resumable = hasattr(f, "checkpoint") or hasattr(f, "__submitit_checkpoint__")
-        if resumable and self._order.deadline and self._timer is None:
-            wait = max(0.1, self.time_left() - self._order.warn_before)
+        if resumable and self._assignment.deadline and self._timer is None:
+            wait = max(0.1, self.time_left() - self._assignment.warn_before)
             if sys.platform == "win32":
                 self._timer = threading.Timer(wait, signal.raise_signal, [signal.SIGTERM])
             else:
@@ -230,7 +233,7 @@ class _Recorded(ItemCall):
         return self.earlier_seconds + time.monotonic() - self._began
 
     def _open(self, name: str) -> Reader | None:
-        path = os.path.normpath(f"{self._order.job}/{name}")
+        path = os.path.normpath(f"{self._assignment.job}/{name}")
         try:
             return Reader(self._opened.enter_context(open(path, "rb")), path)
         except FileNotFoundError:
@@ -254,10 +257,10 @@ def _obey_signals() -> None:
 
 
 def spawned(_: str) -> None:
-    order = Order(*json.loads(sys.stdin.read()))
+    assignment = Assignment(*json.loads(sys.stdin.read()))
     del sys.argv[1:]
     try:
-        call = running.process_call = _Recorded(order)
+        call = running.process_call = _Recorded(assignment)
         pickling.namespace = call.namespace
         for number in WARNINGS:
             signal.signal(number, call.hear_warning)
@@ -265,5 +268,5 @@ def spawned(_: str) -> None:
             os.register_at_fork(after_in_child=_obey_signals)
         call.run()
     except OSError as error:
-        print(f"hpc-workers: cannot write to {order.job}: {error}", file=sys.stderr)
+        print(f"hpc-workers: cannot write to {assignment.job}: {error}", file=sys.stderr)
         sys.exit(layout.NO_REGISTRY)

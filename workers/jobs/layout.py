@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from workers.errors import WorkersError
 from workers.journal.records import Damaged, Reader
-from workers.wire.parcel import Parcel, Payload
+from workers.protocol.parcel import Parcel, Payload
 
 VERSION = 1
 FILE_DELAY = 65.0
@@ -151,7 +151,7 @@ def parse(kind: type[T], data: bytes | None, path: str) -> T:
 
 def payload_records(label: object, payload: Payload) -> list[tuple[object, Any]]:
     """One record for the pickle, and one for each of its large buffers."""
-    if isinstance(payload, Parcel) and payload.anchors:
+    if isinstance(payload, Parcel) and payload.refs:
         raise WorkersError("A handle or channel lives only as long as its cluster, so a detached job cannot use it.")
     return [(label, part) for part in ([payload] if isinstance(payload, bytes) else payload.parts)]
 

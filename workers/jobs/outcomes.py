@@ -6,7 +6,7 @@ from typing import Any
 import msgpack
 
 from workers.journal import values
-from workers.wire import failures
+from workers.serialize import failures
 
 _LONGEST_MESSAGE = 1000
 

@@ -11,8 +11,8 @@ from typing import Any, Self
 
 from managers.base import ClusterManager, PathLike, whole_number
 from managers.batch import BatchManager
-from workers.context import MAX_REQUEUES
 from workers.errors import WorkersError
+from workers.execution.policy import MAX_REQUEUES
 from workers.jobs import layout, snapshot, state, submitting, work
 from workers.jobs.job import Job
 from workers.jobs.status import UNFINISHED, JobStatus
@@ -20,11 +20,11 @@ from workers.jobs.store import Look, Store
 from workers.jobs.work import Work
 from workers.journal import keys, uses
 from workers.journal.values import PYTHON
-from workers.notices import flush_notices
+from workers.observe.notices import flush_notices
+from workers.serialize.clones import as_drawn
 from workers.shipping import project
 from workers.state.watcher import watcher
 from workers.threads import in_background
-from workers.wire.clones import as_drawn
 
 After = Job | str | Iterable[Job | str]
 _NAME = re.compile(r"\w(?:[\w .,=+@-]{0,98}[\w,=+@-])?")

@@ -6,14 +6,14 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from workers import tail
 from workers.errors import LaunchError, WorkerLost, WorkersError
 from workers.jobs import layout, outcomes
 from workers.jobs.folder import Folder
 from workers.jobs.history import History
 from workers.jobs.store import Look
 from workers.journal.records import Damaged
-from workers.notices import flush_notices, notify_once
+from workers.observe import tail
+from workers.observe.notices import flush_notices, notify_once
 
 _BYTES_AT_ONCE = 16 << 20
 _TAIL_BYTES = 8000

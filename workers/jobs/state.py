@@ -9,8 +9,8 @@ from workers.errors import WorkersError
 from workers.jobs import layout
 from workers.journal import records
 from workers.journal.records import Reader
+from workers.protocol.parcel import Payload
 from workers.state.description import Part
-from workers.wire.parcel import Payload
 
 _PUBLIC, _PRIVATE = "state.records", "environment.private"
 

@@ -16,7 +16,7 @@ from managers.base import ClusterManager
 from managers.batch import BatchManager, Scheduler
 from managers.launch import ManagerError, Request
 from managers.local import LocalManager
-from workers.driver import bootstrap
+from workers.coordinator import bootstrap
 from workers.errors import LaunchError, WorkersError
 from workers.jobs import keeper, layout, processes, snapshot
 from workers.jobs.history import Submission

@@ -8,10 +8,10 @@ from typing import Any, Literal, NamedTuple
 from workers.jobs import layout
 from workers.journal import keys, records, values
 from workers.journal.uses import Digests, uses_of
-from workers.wire import pickling
-from workers.wire.by_value import importable
-from workers.wire.failures import payload_error
-from workers.wire.streams import NeedsOwnBatch, Streams
+from workers.serialize import pickling
+from workers.serialize.by_value import importable
+from workers.serialize.failures import payload_error
+from workers.serialize.streams import NeedsOwnBatch, Streams
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -19,11 +19,11 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from workers.wire.buffers import window_of
-from workers.wire.by_value import closure_of, importable
-from workers.wire.generators import global_home
-from workers.wire.lookups import global_names
-from workers.wire.pickling import ATOMS
+from workers.serialize.buffers import window_of
+from workers.serialize.by_value import closure_of, importable
+from workers.serialize.generators import global_home
+from workers.serialize.lookups import global_names
+from workers.serialize.pickling import ATOMS
 
 SIZE = 16
 _FIXED_KINDS = (

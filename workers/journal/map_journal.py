@@ -13,7 +13,7 @@ from workers.errors import WorkersError
 from workers.journal import keys, uses, values
 from workers.journal.lock import Busy, Lock
 from workers.journal.records import Damaged, Reader, Record, Writer
-from workers.wire.failures import payload_error
+from workers.serialize.failures import payload_error
 
 _FILE_NAME = re.compile(r"(\d+)\.records")
 _PLACE = struct.Struct(">IQQQI")

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from workers.journal import keys
+from workers.serialize import generators
 from workers.shipping import project
 from workers.shipping.reach import imported_inside, reach
 from workers.shipping.sources import sources
-from workers.wire import generators
 
 Digests = dict[str, str]
 _MOST_NAMED = 5

@@ -11,10 +11,10 @@ from typing import Any
 
 import cloudpickle
 
-from workers.wire import buffers, sentinels
-from workers.wire.by_value import importable
-from workers.wire.caches import CachedFunction
-from workers.wire.pickling import ATOMS, PROTOCOL
+from workers.serialize import buffers, sentinels
+from workers.serialize.by_value import importable
+from workers.serialize.caches import CachedFunction
+from workers.serialize.pickling import ATOMS, PROTOCOL
 
 PYTHON = "{}.{}".format(*sys.version_info)
 _complete: weakref.WeakSet[type] = weakref.WeakSet()

@@ -10,8 +10,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
-from workers.wire.frames import ProtocolError
-from workers.wire.parcel import read_buffer
+from workers.protocol.frames import ProtocolError
+from workers.protocol.parcel import read_buffer
 
 HANDSHAKE_BYTES = 64 << 10
 """A peer that sends more than this before it is trusted is dropped."""

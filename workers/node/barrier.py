@@ -7,7 +7,7 @@ the call on the board is the one that wrote it. A silent call pays one look at t
 import time
 from collections.abc import Callable
 
-from workers.board import DRAINS, Cells
+from workers.execution.board import DRAINS, Cells
 
 _ENOUGH_DRAINS = 6
 """Both pipes have been emptied by then: what is left comes from a thread or child that prints on."""

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from workers.wire.identities import by_type
+from workers.serialize.identities import by_type
 
 _LAYERS = (io.TextIOWrapper, object, io.BufferedWriter | io.BufferedRandom, io.FileIO)
 

@@ -6,8 +6,8 @@ import signal
 from collections.abc import Callable
 from types import FrameType
 
-from workers import board
-from workers.running import Running, TimedOut
+from workers.execution import board
+from workers.execution.running import Running, TimedOut
 from workers.shipping.hooks import is_importing
 
 

@@ -11,9 +11,9 @@ from workers.errors import LaunchError
 from workers.net import tls
 from workers.net.addresses import LOCAL, Endpoint, announcement, describe_failure
 from workers.net.link import Link
-from workers.wire import handshake
-from workers.wire.frames import ProtocolError
-from workers.wire.handshake import Identity, Refused, WorkerSide
+from workers.protocol import handshake
+from workers.protocol.frames import ProtocolError
+from workers.protocol.handshake import Refused, WorkerIdentity, WorkerSide
 
 _LISTEN_AFTER = 1.5
 _REPEAT_ANNOUNCEMENT = 10.0
@@ -23,13 +23,13 @@ _LOOKUP_SECONDS = 2.0
 _MAX_STRANGERS = 32
 
 
-async def join(endpoints: list[Endpoint], cookie: str, identity: Identity, patience: float | None) -> Link:
+async def join(endpoints: list[Endpoint], cookie: str, identity: WorkerIdentity, patience: float | None) -> Link:
     """`patience` is None for a worker started by hand: nobody reads its announcement, so it only dials."""
     return await _Search(endpoints, cookie, identity).run(patience)
 
 
 class _Search:
-    def __init__(self, endpoints: list[Endpoint], cookie: str, identity: Identity) -> None:
+    def __init__(self, endpoints: list[Endpoint], cookie: str, identity: WorkerIdentity) -> None:
         self._endpoints = endpoints
         self._cookie = cookie
         self._identity = identity

@@ -1,11 +1,11 @@
-"""The anchors that a runner holds, and telling the driver when it no longer does."""
+"""The refs that a runner holds, and telling the driver when it no longer does."""
 
 import threading
 import weakref
 from dataclasses import dataclass
 
-from workers.context import Context
-from workers.wire.parcel import Anchor
+from workers.client.base import Client
+from workers.protocol.parcel import Ref
 
 
 @dataclass
@@ -16,31 +16,31 @@ class _Crossings:
     sent: int = 0
 
 
-class _HeldAnchor(Anchor):
+class _HeldRef(Ref):
     crossings: _Crossings
 
 
 class RunnerLedger:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._held: weakref.WeakValueDictionary[int, _HeldAnchor] = weakref.WeakValueDictionary()
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._held: weakref.WeakValueDictionary[int, _HeldRef] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
-    def received(self, key: int) -> Anchor:
+    def received(self, key: int) -> Ref:
         with self._lock:
-            if (anchor := self._held.get(key)) is None:
-                anchor = self._held[key] = _HeldAnchor(key, self._context)
-                anchor.crossings = _Crossings()
-                weakref.finalize(anchor, self._release, key, anchor.crossings).atexit = False
-            anchor.crossings.received += 1
-        return anchor
+            if (ref := self._held.get(key)) is None:
+                ref = self._held[key] = _HeldRef(key, self._client)
+                ref.crossings = _Crossings()
+                weakref.finalize(ref, self._release, key, ref.crossings).atexit = False
+            ref.crossings.received += 1
+        return ref
 
-    def sending(self, anchor: Anchor) -> int:
-        if not isinstance(anchor, _HeldAnchor):
+    def sending(self, ref: Ref) -> int:
+        if not isinstance(ref, _HeldRef):
             raise TypeError("this handle belongs to another cluster")
         with self._lock:
-            anchor.crossings.sent += 1
-        return anchor.key
+            ref.crossings.sent += 1
+        return ref.key
 
     def _release(self, key: int, crossings: _Crossings) -> None:
-        self._context.tell("release", key, crossings.received, crossings.sent)
+        self._client.tell("release", key, crossings.received, crossings.sent)

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from workers import reports
+from workers.observe import reports
 from workers.state import filters
 
 _LONGEST_TEXT = 256 << 10

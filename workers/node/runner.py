@@ -13,8 +13,9 @@ import types
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
-from workers import reports, running
-from workers.board import (
+from workers.client.base import current
+from workers.execution import running
+from workers.execution.board import (
     BEGAN_AT,
     CLAIMED,
     DRAINS,
@@ -27,16 +28,17 @@ from workers.board import (
     WARNED,
     Cells,
 )
-from workers.context import current
+from workers.execution.outputs import Outputs
 from workers.node import endings, records
-from workers.node.service import RunnerCall, RunnerContext
+from workers.node.service import RunnerCall, RunnerClient
 from workers.node.system import capture, family, inside, signals
-from workers.outputs import Outputs
-from workers.wire import caches, messages, pickling
-from workers.wire.by_value import Namespace
-from workers.wire.codec import Decoder, Encoder, Message
-from workers.wire.frames import CALLS
-from workers.wire.parcel import read_buffer
+from workers.observe import reports
+from workers.protocol import messages
+from workers.protocol.codec import Decoder, Encoder, Message
+from workers.protocol.frames import CALLS
+from workers.protocol.parcel import read_buffer
+from workers.serialize import caches, pickling
+from workers.serialize.by_value import Namespace
 
 _MEASURED_FROM = 0.001
 """A call shorter than this cannot have moved the peak memory by much."""
@@ -81,11 +83,11 @@ class _Runner:
         sys.modules["__main__"] = main_module = types.ModuleType("__main__")
         pickling.namespace = Namespace(vars(main_module))
 
-        context = self._context = RunnerContext(socket.socket(fileno=descriptors.service))
-        current.stack[:] = [context]
-        self._call = running.process_call = RunnerCall(context, self._cells, pickling.namespace)
-        self._encoder = Encoder(context.ledger)
-        self._decoder, self._direct_decoder = Decoder(context.ledger), Decoder(context.ledger)
+        client = self._client = RunnerClient(socket.socket(fileno=descriptors.service))
+        current.stack[:] = [client]
+        self._call = running.process_call = RunnerCall(client, self._cells, pickling.namespace)
+        self._encoder = Encoder(client.ledger)
+        self._decoder, self._direct_decoder = Decoder(client.ledger), Decoder(client.ledger)
         self._buffer = read_buffer(256 << 10)
         self._reinstall_interrupt = signals.install(self._call)
         inside.in_forked_children(self._disown)
@@ -97,10 +99,10 @@ class _Runner:
             self._run_all(self._buffer[:size])
             received += size
             self._cells[IDLE_AFTER] = received
-            if self._context.direct_line is None:
+            if self._client.direct_line is None:
                 wait_for_input()
             else:
-                self._serve_directly(self._context.direct_line)
+                self._serve_directly(self._client.direct_line)
 
     def _run_all(self, data: memoryview) -> None:
         for _, calls in self._decoder.feed(data):
@@ -159,15 +161,15 @@ class _Runner:
 
     def tidy_up(self) -> None:
         modules = [sys.modules["__main__"], *(self._call.follower.modules if self._call.follower else ())]
-        endings.tidy_up([self._context.values, self._call.functions, caches.kept, *map(vars, modules)])
+        endings.tidy_up([self._client.values, self._call.functions, caches.kept, *map(vars, modules)])
         family.flush_c_streams()
 
     def _disown(self) -> None:
         """A child that a call forks is no worker."""
         with contextlib.suppress(OSError):
             self._socket.close()
-            if self._context.direct_line is not None:
-                self._context.direct_line.close()
+            if self._client.direct_line is not None:
+                self._client.direct_line.close()
         current.stack.clear()
         running.process_call = None
         signals.uninstall()

@@ -10,22 +10,24 @@ import socket
 import threading
 from typing import Any
 
-from workers import board
-from workers.context import Context, Fault, Request, Task
+from workers.client.base import Client, Request, Task
 from workers.errors import WorkerLost, WorkersError
+from workers.execution import board
+from workers.execution.running import Inline, current_call
 from workers.node.ledger import RunnerLedger
-from workers.running import Inline, current_call
+from workers.protocol import messages
+from workers.protocol.calls import Fault
+from workers.protocol.codec import Decoder, Encoder, Message
+from workers.protocol.frames import SERVICE
+from workers.protocol.parcel import Payload, read_buffer
+from workers.serialize import pickling
+from workers.serialize.by_value import Namespace
+from workers.serialize.failures import payload_error
 from workers.state.calls import FollowingCall
 from workers.threads import in_background
-from workers.wire import messages, pickling
-from workers.wire.by_value import Namespace
-from workers.wire.codec import Decoder, Encoder, Message
-from workers.wire.failures import payload_error
-from workers.wire.frames import SERVICE
-from workers.wire.parcel import Payload, read_buffer
 
 
-class RunnerContext(Context):
+class RunnerClient(Client):
     def __init__(self, sock: socket.socket) -> None:
         super().__init__()
         self.my_id = 0
@@ -139,9 +141,9 @@ class RunnerContext(Context):
 
 
 class RunnerCall(FollowingCall):
-    def __init__(self, context: RunnerContext, cells: board.Cells, namespace: Namespace) -> None:
+    def __init__(self, client: RunnerClient, cells: board.Cells, namespace: Namespace) -> None:
         super().__init__("a new worker", cells, namespace)
-        self._context = context
+        self._client = client
 
     def store_checkpoint(self, item: int, payload: Payload) -> None:
-        self._context.ask("checkpoint", int(self.cells[board.STARTED]), item, payload)
+        self._client.ask("checkpoint", int(self.cells[board.STARTED]), item, payload)

@@ -6,13 +6,14 @@ import socket
 import sys
 from typing import TYPE_CHECKING, NamedTuple
 
-from workers import reports, running
-from workers.context import Context, current
+from workers.client.base import Client, current
+from workers.execution import running
 from workers.net import unix
-from workers.node.service import RunnerCall, RunnerContext
+from workers.node.service import RunnerCall, RunnerClient
+from workers.observe import reports
+from workers.serialize import buffers, pickling
 from workers.state.description import Reference
 from workers.state.follower import Follower
-from workers.wire import buffers, pickling
 
 if TYPE_CHECKING:
     from workers.shipping.versions import Differences
@@ -48,19 +49,19 @@ def apply(
         first: whether this is the worker's first runner.
         direct_line: where a driver on the same machine listens, and its process id.
     """
-    context, call = current(), running.process_call
-    assert isinstance(call, RunnerCall) and isinstance(context, RunnerContext)
+    client, call = current(), running.process_call
+    assert isinstance(call, RunnerCall) and isinstance(client, RunnerClient)
     if direct_line is not None:
-        context.direct_line = unix.dial(*direct_line)
-    context.my_id = worker_id
+        client.direct_line = unix.dial(*direct_line)
+    client.my_id = worker_id
     call.place = f"worker {worker_id} ({socket.gethostname()})"
 
-    included = _receive(context, packages=search_path is None, data=first) if includes else []
+    included = _receive(client, packages=search_path is None, data=first) if includes else []
     # A stray file in the working folder can stand in for nothing: the project's modules come through the finder.
     standard = [folder for folder in sys.path if is_standard(folder)]
     sys.path[:] = dict.fromkeys([*standard, *included, *(search_path or ()), *sys.path, os.getcwd()])
-    fetch = functools.partial(context.ask, "state")
-    buffers.ask_driver = functools.partial(context.ask, "mapped_file")
+    fetch = functools.partial(client.ask, "state")
+    buffers.ask_driver = functools.partial(client.ask, "mapped_file")
     follower = Follower(fetch, launch.state, fixed_variables=launch.fixed_variables, fixed_folder=launch.fixed_folder)
     call.follow_with(follower)
     if os.environ.get("PYTHONHASHSEED") != launch.hash_seed:
@@ -69,7 +70,7 @@ def apply(
             f"{call.place} hashes strings differently from other workers. Start it with"
             f" PYTHONHASHSEED={launch.hash_seed}.",
         )
-    finder = DriverFinder(context, shadowed, follower, same_installation=search_path is not None)
+    finder = DriverFinder(client, shadowed, follower, same_installation=search_path is not None)
     sys.meta_path.insert(0, finder)
 
     def note_error(error: BaseException) -> None:
@@ -83,14 +84,14 @@ def apply(
     return os.getpid()
 
 
-def _receive(context: Context, *, packages: bool, data: bool) -> list[str]:
+def _receive(client: Client, *, packages: bool, data: bool) -> list[str]:
     """Returns the folders to put on the path."""
     from workers.shipping import cache, placing
 
-    if data and not placing.is_in_place(context.ask("included", "digests")):
-        files, executable, modules = pickling.loads(context.ask("included", "data"))
+    if data and not placing.is_in_place(client.ask("included", "digests")):
+        files, executable, modules = pickling.loads(client.ask("included", "data"))
         placing.place(files, executable=executable, optional=modules)
-    if packages and (files := pickling.loads(context.ask("included", "packages"))):
+    if packages and (files := pickling.loads(client.ask("included", "packages"))):
         return [cache.unpack(f"included-{cache.digest(files)}", files)]
     return []
 

@@ -17,7 +17,7 @@ from workers.node.grant import Grant
 from workers.node.join import join
 from workers.node.supervisor import Supervisor
 from workers.node.system import capture, family, process, siblings, signals
-from workers.wire.handshake import Identity
+from workers.protocol.handshake import WorkerIdentity
 
 _COULD_NOT_JOIN = 3
 
@@ -55,7 +55,7 @@ def _serve(endpoints: list[Endpoint], cookie: str, grant: Grant, sibling: int) -
     except ValueError as error:
         raise LaunchError(str(error)) from None
     slot = None if grant.slot is None and grant.count == 1 else (grant.slot or 0) + sibling
-    identity = Identity(socket.gethostname(), sys.executable, grant.job, slot, grant.count)
+    identity = WorkerIdentity(socket.gethostname(), sys.executable, grant.job, slot, grant.count)
     board, output = process.SharedBoard(), capture.Capture()
     family.adopt_orphans()
     # Forking saves a Python start, but only before there is an event loop or a thread to inherit.

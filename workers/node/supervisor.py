@@ -13,15 +13,15 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from workers import board
+from workers.execution import board
 from workers.net.link import Link
 from workers.node.grant import Grant
 from workers.node.spawning import Exit
 from workers.node.system import capture, family, process, signals
 from workers.node.watchdog import GRACE, Watchdog
-from workers.wire import messages
-from workers.wire.codec import merged, pack, unpack
-from workers.wire.frames import CALLS, CONTROL, LANE_MASK, SERVICE, FrameReader, frame
+from workers.protocol import messages
+from workers.protocol.codec import merged, pack, unpack
+from workers.protocol.frames import CALLS, CONTROL, LANE_MASK, SERVICE, FrameReader, frame
 
 _TIDY_EXIT_SECONDS = 1.0
 _EXIT_HANDLER_SECONDS = 2.0

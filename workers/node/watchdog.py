@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from workers import board
-from workers.board import ARMED, CLAIMED, DEADLINE, EPOCH, ITEM, OVERRUN_AT, STARTED, Cells
+from workers.execution import board
+from workers.execution.board import ARMED, CLAIMED, DEADLINE, EPOCH, ITEM, OVERRUN_AT, STARTED, Cells
 from workers.node.system import process
-from workers.wire import messages
+from workers.protocol import messages
 
 GRACE = {board.FOR_TIMEOUT: 1.0, board.FOR_USER: 5.0}
 """Seconds from the interrupt to the kill."""

@@ -12,11 +12,11 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from workers.serialize import homes
+from workers.serialize.by_value import closure_of
+from workers.serialize.lookups import global_names, lookups_in, mentioned_names
+from workers.serialize.pickling import ATOMS
 from workers.shipping import project
-from workers.wire import homes
-from workers.wire.by_value import closure_of
-from workers.wire.lookups import global_names, lookups_in, mentioned_names
-from workers.wire.pickling import ATOMS
 
 _MOST_MEMBERS = 200
 """Of a container or an object, in which functions are looked for."""

@@ -8,7 +8,7 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from workers import running
+from workers.execution import running
 
 _superseded: dict[tuple[str, str], list[Any]] = {}
 """By module and name: the earlier functions and classes, which other modules and kept values may still hold."""

@@ -11,11 +11,11 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
-from workers.notices import notify_once
+from workers.observe.notices import notify_once
+from workers.serialize import homes
 from workers.shipping import hooks, project
 from workers.shipping.cache import read
 from workers.shipping.project import Location
-from workers.wire import homes
 
 
 class Version(NamedTuple):

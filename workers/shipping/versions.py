@@ -5,7 +5,7 @@ import importlib.metadata
 import sys
 from collections.abc import Iterable, Mapping
 
-from workers.context import Context
+from workers.client.base import Client
 from workers.shipping import project
 
 _UNKNOWN = "a version of unknown number"
@@ -26,8 +26,8 @@ def installed_versions(names: Iterable[str]) -> dict[str, tuple[str, str]]:
 class Differences:
     """The worker's side. It remembers, since every item of a map may fail in the same way."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, client: Client) -> None:
+        self._client = client
         self._notes: dict[str, str] = {}
 
     def explain_load_failure(self, error: BaseException) -> str:
@@ -45,7 +45,7 @@ class Differences:
         names = [name for name in names if name.isidentifier() and name not in ignored]
         try:
             if new := [name for name in names if name not in self._notes]:
-                at_driver = self._context.ask("installed_versions", new)
+                at_driver = self._client.ask("installed_versions", new)
                 self._notes |= {name: _compare(name, *at_driver[name]) if name in at_driver else "" for name in new}
         except Exception:  # a hint must not hide the error that it is about
             return ""

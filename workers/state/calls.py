@@ -5,13 +5,13 @@ import sys
 import types
 from typing import Any
 
-from workers import reports
-from workers.board import Cells
-from workers.running import Running
+from workers.execution.board import Cells
+from workers.execution.running import Running
+from workers.observe import reports
+from workers.serialize import buffers, lookups, streams
+from workers.serialize.by_value import Namespace
+from workers.serialize.identities import Identities
 from workers.state.follower import Follower
-from workers.wire import buffers, lookups, streams
-from workers.wire.by_value import Namespace
-from workers.wire.identities import Identities
 
 _SEEDING = frozenset({"seed", "manual_seed"})
 

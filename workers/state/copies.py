@@ -7,11 +7,11 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from workers.serialize import generators, homes, streams
+from workers.serialize.homes import Absent, Path
 from workers.state import data, source
 from workers.state.data import Flat
 from workers.state.description import Change, How, Reference, Scope
-from workers.wire import generators, homes, streams
-from workers.wire.homes import Absent, Path
 
 _written: dict[tuple[int, Any], Any] = {}
 """By holder and key, since two modules may hold one dict: the value that the driver's change put there."""

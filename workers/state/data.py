@@ -12,12 +12,12 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from workers.serialize import buffers, generators, homes, sentinels
+from workers.serialize.by_value import importable
+from workers.serialize.homes import Absent, Path
+from workers.serialize.identities import by_type
+from workers.serialize.pickling import ATOMS
 from workers.shipping import project
-from workers.wire import buffers, generators, homes, sentinels
-from workers.wire.by_value import importable
-from workers.wire.homes import Absent, Path
-from workers.wire.identities import by_type
-from workers.wire.pickling import ATOMS
 
 SMALL = 256
 """A name that holds no more values than this is compared at every call."""
@@ -136,7 +136,7 @@ def is_array(value: object) -> bool:
 
 
 def cannot_change(value: Any) -> bool:
-    """Or changes only in ways that are not data. Random generators move, but `workers.wire.streams` sees to those."""
+    """Or changes only in ways that are not data. Random generators move, but are seen to as streams."""
     return type(value) in ATOMS or _is_unchanging(type(value))
 
 

@@ -10,8 +10,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from workers.wire.homes import Path
-from workers.wire.parcel import Payload
+from workers.protocol.parcel import Payload
+from workers.serialize.homes import Path
 
 _INLINE_BYTES = 2048
 _numbers = itertools.count(1)

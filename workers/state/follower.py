@@ -10,14 +10,14 @@ import types
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
-from workers import reports
+from workers.observe import reports
+from workers.protocol.parcel import Parcel, Payload, private_copy
+from workers.serialize import functions, homes, pickling, streams
 from workers.shipping import hooks
 from workers.state import description, filters
 from workers.state.description import Description, Reference, Scope
 from workers.state.settings import TOPICS
 from workers.state.topics import FollowedEnvironment, FollowedFolder, FollowedTopic
-from workers.wire import functions, homes, pickling, streams
-from workers.wire.parcel import Parcel, Payload, private_copy
 
 if TYPE_CHECKING:
     from workers.state.copies import ModuleCopy

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from operator import attrgetter, call, getitem, is_
 from typing import Any
 
+from workers.serialize.homes import FunctionParts
 from workers.state import shortcuts
 from workers.state.data import Imprint, is_code
-from workers.wire.homes import FunctionParts
 
 _KEEP_ORDER = (dict, OrderedDict, defaultdict, Counter)
 _contents_of = attrgetter("cell_contents")

@@ -6,15 +6,15 @@ import types
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
+from workers.protocol.parcel import private_copy
+from workers.serialize import generators, homes, pickling
+from workers.serialize.by_value import importable
+from workers.serialize.homes import Absent, Path
+from workers.serialize.streams import Streams
 from workers.state import data, source
 from workers.state.data import Flat, Imprint
 from workers.state.description import Change, How, Part, Scope, part_of
 from workers.state.glance import Glance
-from workers.wire import generators, homes, pickling
-from workers.wire.by_value import importable
-from workers.wire.homes import Absent, Path
-from workers.wire.parcel import private_copy
-from workers.wire.streams import Streams
 
 MAX_BYTES = 100 << 20
 """Of one value."""

@@ -7,6 +7,7 @@ import types
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from workers.serialize import functions, generators, homes, streams
 from workers.shipping import project
 from workers.shipping.cache import read
 from workers.shipping.reach import reach
@@ -14,7 +15,6 @@ from workers.shipping.sources import sources
 from workers.state import source
 from workers.state.description import Origin, Part
 from workers.state.modules import WatchedModule
-from workers.wire import functions, generators, homes, streams
 
 _numbers = itertools.count(1)
 

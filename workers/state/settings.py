@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from workers.serialize.homes import Absent
 from workers.state import filters
-from workers.wire.homes import Absent
 
 Values = dict[Any, Any]
 _LEAST_RECURSION_LIMIT = 200
@@ -99,7 +99,7 @@ TOPICS = {
         "decimal",
         lambda decimal: _read_decimal(decimal.getcontext()),
         lambda decimal, name, value: setattr(decimal.getcontext(), name, value),
-        lambda decimal: _read_decimal(decimal.Context(28, decimal.ROUND_HALF_EVEN, -999999, 999999, 1, 0)),
+        lambda decimal: _read_decimal(decimal.Client(28, decimal.ROUND_HALF_EVEN, -999999, 999999, 1, 0)),
         lambda decimal: repr(decimal.getcontext()),
         per_thread=True,
     ),

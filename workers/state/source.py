@@ -11,9 +11,9 @@ import types
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
+from workers.serialize import homes
 from workers.shipping import project
 from workers.shipping.cache import read
-from workers.wire import homes
 
 _PURE_BUILTINS = {"abs", "bool", "dict", "float", "frozenset", "int", "len", "list", "max", "min", "range", "round"}
 _PURE_BUILTINS |= {"set", "sorted", "str", "sum", "tuple", "zip"}

@@ -8,12 +8,12 @@ import sys
 from collections.abc import Callable, Collection
 from typing import Any
 
-from workers import reports
-from workers.notices import notify_once
+from workers.observe import reports
+from workers.observe.notices import notify_once
+from workers.serialize import pickling
+from workers.serialize.homes import Absent
 from workers.state.description import Change, How, Part, Reference, Scope, part_of
 from workers.state.settings import TOPICS, Values, working_folder
-from workers.wire import pickling
-from workers.wire.homes import Absent
 
 _SET_FOR_THE_WORKER = (
     *("SLURM", "SBATCH_", "SRUN_", "SALLOC_", "PBS_", "SGE_", "LSB_", "LSF_", "_CONDOR_", "CCP_", "PMI", "OMPI_"),

@@ -13,8 +13,10 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from workers import reports
-from workers.notices import notify_once
+from workers.observe import reports
+from workers.observe.notices import notify_once
+from workers.serialize import caches, homes
+from workers.serialize.ration import Ration
 from workers.shipping import hooks, project
 from workers.shipping.reach import reach
 from workers.shipping.sources import sources
@@ -26,8 +28,6 @@ from workers.state.project import WatchedProject
 from workers.state.settings import TOPICS, live_tables
 from workers.state.topics import WatchedTopic
 from workers.threads import on_helper_thread
-from workers.wire import caches, homes
-from workers.wire.ration import Ration
 
 _ALWAYS_FOR_A_MAP = 0.05
 """Seconds. Large values are compared before each map if it takes no longer."""

@@ -124,7 +124,7 @@ def node(job):
     import ctypes
     import subprocess
 
-    from workers.node.windows.kernel import Job, handle_of
+    from workers.node.windows.kernel import JobObject, handle_of
 
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"CCP_JOBID": job}
     while any(state_of(parent) != "Finished" for parent in fact(job, "parents")):
@@ -137,7 +137,7 @@ def node(job):
             line = f'cmd.exe /S /c "{task["CommandLine"]}"'
             nothing = subprocess.DEVNULL
             child = subprocess.Popen(line, env=env, stdin=nothing, stdout=log, stderr=nothing, creationflags=SUSPENDED)
-        running[number] = child, Job(), time.time() + float(task.get("RuntimeSeconds", "inf"))
+        running[number] = child, JobObject(), time.time() + float(task.get("RuntimeSeconds", "inf"))
         running[number][1].add(child.pid)  # before it can start anything
         ctypes.windll.ntdll.NtResumeProcess(ctypes.c_void_p(handle_of(child)))
         record({"State": "Running", "Allocated Nodes": "NODE1"}, job, f"task{number}")

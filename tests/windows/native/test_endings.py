@@ -13,7 +13,7 @@ from managers import ExternalManager, LocalManager
 from managers.local_shell import LocalShell
 from tests.support import alive, wait_until, write_script
 from workers import Cluster, WorkerLost, add_workers, remote_call, remote_call_fetch, should_stop
-from workers.driver import descriptors
+from workers.coordinator import descriptors
 
 pytestmark = pytest.mark.slow
 

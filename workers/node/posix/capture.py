@@ -10,7 +10,7 @@ import os
 import select
 from collections.abc import Callable, Sequence
 
-from workers.board import DRAINS, STARTED, Cells
+from workers.execution.board import DRAINS, STARTED, Cells
 from workers.node.barrier import await_drains
 
 _PIPE_BYTES = 1 << 20  # one read must empty a pipe, even one that has been enlarged

@@ -11,7 +11,7 @@ import select
 from collections.abc import Callable
 from typing import NamedTuple
 
-from workers import board
+from workers.execution import board
 
 
 class Descriptors(NamedTuple):

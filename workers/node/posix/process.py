@@ -13,7 +13,7 @@ import socket
 import time
 from collections.abc import Callable
 
-from workers import board
+from workers.execution import board
 from workers.node.posix import family
 from workers.node.posix.capture import Capture
 from workers.node.posix.inside import Descriptors, peak_bytes

@@ -11,10 +11,10 @@ import signal
 import time
 from collections.abc import Callable
 
-from workers import board
-from workers.board import Cells
+from workers.execution import board
+from workers.execution.board import Cells
+from workers.execution.running import Running
 from workers.node import interrupts
-from workers.running import Running
 
 WARNINGS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 """How schedulers say that a job will be stopped soon."""

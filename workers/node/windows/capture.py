@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing import connection
 from typing import Any
 
-from workers.board import DRAINS, STARTED, Cells
+from workers.execution.board import DRAINS, STARTED, Cells
 from workers.node.barrier import await_drains
 from workers.node.windows import kernel
 

@@ -24,9 +24,9 @@ def adopt_orphans() -> None:
 
 
 @functools.cache
-def own_job() -> kernel.Job:
+def own_job() -> kernel.JobObject:
     """This runner and all that it starts from now on. It nests in the supervisor's job, which only that may hold."""
-    job = kernel.Job()
+    job = kernel.JobObject()
     job.add(os.getpid())
     return job
 

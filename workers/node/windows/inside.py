@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-from workers import board
+from workers.execution import board
 from workers.node.windows import family, kernel
 
 

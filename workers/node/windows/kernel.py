@@ -72,7 +72,7 @@ class _Memory(ctypes.Structure):
     _fields_ = (("size", DWORD), ("faults", DWORD), ("peak", c_size_t), ("others", c_size_t * 7))
 
 
-class Job:
+class JobObject:
     """A job object: processes and all that they start. They are killed when its owner ends, however that happens.
 
     Only a child started with CREATE_BREAKAWAY_FROM_JOB escapes.

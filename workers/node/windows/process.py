@@ -50,7 +50,7 @@ class RunnerProcess:
         # results, still unread, would be lost.
         self._far_ends = (far_calls, far_service)
         self._interrupt = kernel.new_event()
-        self._job = kernel.Job()
+        self._job = kernel.JobObject()
         self._child = _spawn(shared, [self._interrupt, *capture.read_ends], capture)
         self.pid = self._child.pid
         assert self._child.stdin

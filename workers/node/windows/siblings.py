@@ -21,7 +21,7 @@ from workers.node.windows.signals import FAREWELLS, WARNINGS
 
 def run(work: Callable[[int], int], count: int, *, fatal: int) -> bool:
     """Give `work(0)`, `work(1)`... a process each, and wait. If one returns `fatal`, kill all and return False."""
-    job = kernel.Job()
+    job = kernel.JobObject()
     codes: queue.SimpleQueue[int] = queue.SimpleQueue()
 
     def follow(child: "subprocess.Popen[bytes]") -> None:

@@ -10,8 +10,8 @@ import socket
 from collections.abc import Callable
 from typing import Any, TypeVarTuple
 
+from workers.execution.running import Running
 from workers.node import interrupts
-from workers.running import Running
 
 Arguments = TypeVarTuple("Arguments")
 

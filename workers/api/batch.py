@@ -1,0 +1,145 @@
+"""A map's side on the worker: running one batch of items."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
+
+from workers.api import seeds
+from workers.client.base import Client
+from workers.errors import Requeue
+from workers.execution.board import ARMED, EPOCH, ITEM
+from workers.execution.running import Packed, Running, current_call
+from workers.protocol import messages
+from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
+from workers.serialize import pickling
+from workers.serialize.failures import dumps_error, payload_error
+
+
+class MapSpec(NamedTuple):
+    """What all batches of a map have in common. It crosses the wire once per worker."""
+
+    f: Callable[..., Any]
+    star: bool
+    """Whether an item is a tuple of arguments."""
+    seed: int | None
+    reducer: Callable[[Any, Any], Any] | None
+    keep_going: bool
+    """Whether the items after a failed one are still wanted."""
+
+
+ItemError = tuple[int, int, list[bytearray], Sequence[Ref]]
+"""An item's place in its batch, an outcome as for a call, and the parts and refs of its pickled error."""
+
+
+def error_payload(item_error: ItemError) -> Payload:
+    return Parcel([memoryview(part) for part in item_error[2]], item_error[3])
+
+
+def run_batch(ref: Ref, items: Sequence[Any], indices: Sequence[int]) -> Packed:
+    """Gives (how many items ran, their values, their errors). With a reducer there is one value, for all that worked.
+
+    It stops early when the supervisor takes the rest back, and after a timeout or a requeue.
+    """
+    call = current_call()
+    assert call is not None
+    spec = _spec(call, ref)
+    call.ready(indices)
+    values: list[Any] = []
+    item_errors: list[ItemError] = []
+    # An item with a `checkpoint` method, a timeout or random numbers needs more than the bare loop.
+    bare = call.timeout is None and spec.seed is None and call.checkpoint is None and not _has_checkpoint(spec.f)
+    run = (
+        _bare_loop
+        if bare and not call.streams
+        else _careful_loop
+        if spec.seed is None
+        else seeds.restoring()(_careful_loop)
+    )
+    remaining = iter(items)
+    while True:
+        try:
+            run(call, spec, remaining, indices, values)
+            break
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) and not call.timed_out:
+                raise
+            at = int(call.cells[ITEM])
+            values[at:] = [None]
+            requeued = isinstance(error, Requeue)
+            outcome = messages.TIMED_OUT if call.timed_out else messages.REQUEUED if requeued else messages.RAISED
+            item_errors.append(_item_error(call, at, outcome, error))
+            if outcome != messages.RAISED or not spec.keep_going:
+                break
+    count = len(values)
+    call.review(spec.f, items[:1])
+    if spec.reducer is not None:
+        values = _fold(spec.reducer, values[: count - len(item_errors)])
+    call.cells[ARMED] = 0
+    return Packed(_pack(call, count, values, item_errors, folded=spec.reducer is not None))
+
+
+def _spec(call: Running, ref: Ref) -> MapSpec:
+    client = cast(Client, ref.client)
+    if (known := client.values.get(ref.key)) is None:
+        known = client.values[ref.key] = call.load("The function", private_copy(client.ask("fetch", ref)))
+    return cast(MapSpec, call.adopt(known))  # a call in between may have brought other values of the same globals
+
+
+def _has_checkpoint(f: object) -> bool:
+    return hasattr(f, "checkpoint") or hasattr(f, "__submitit_checkpoint__")
+
+
+def _bare_loop(call: Running, spec: MapSpec, items: Iterator[Any], _: object, values: list[Any]) -> None:
+    cells, epoch, f, star, append = call.cells, call.epoch, spec.f, spec.star, values.append
+    at = float(len(values))  # as the board holds it
+    for item in items:
+        cells[ITEM] = at
+        if cells[EPOCH] != epoch and at:  # the first always runs, so that every batch gets somewhere
+            return
+        call.checkpoint = None
+        append(f(*item) if star else f(item))
+        at += 1.0
+
+
+def _careful_loop(
+    call: Running, spec: MapSpec, items: Iterator[Any], indices: Sequence[int], values: list[Any]
+) -> None:
+    for at, item in enumerate(items, len(values)):
+        call.cells[ITEM] = at
+        if at:
+            call.checkpoint = None
+            if call.cells[EPOCH] != call.epoch:
+                return
+        call.begin_item(indices[at])
+        if spec.seed is not None:
+            call.seed = seeds.seed_item(spec.seed, indices[at])
+        values.append(call.call(spec.f, item if spec.star else (item,), {}))
+
+
+def _fold(reducer: Callable[[Any, Any], Any], values: list[Any]) -> list[Any]:
+    return [functools.reduce(reducer, values)] if values else []
+
+
+def _item_error(call: Running, at: int, outcome: int, error: BaseException) -> ItemError:
+    call.note_error(error)
+    payload = dumps_error(error, call.place)
+    if isinstance(payload, bytes):
+        return at, outcome, [bytearray(payload)], ()
+    return at, outcome, [bytearray(part) for part in payload.parts], payload.refs
+
+
+def _pack(call: Running, count: int, values: list[Any], item_errors: list[ItemError], *, folded: bool) -> Payload:
+    try:
+        return pickling.dumps((count, values, item_errors), snapshot=False)
+    except Exception as error:
+        if folded:
+            raise payload_error("The result", f"pickled on {call.place}", error) from error
+    for at, value in enumerate(values):  # only the items at fault fail
+        try:
+            pickling.dumps(value, snapshot=False)
+        except Exception as error:
+            values[at] = None
+            item_errors.append(
+                _item_error(call, at, messages.RAISED, payload_error("The result", f"pickled on {call.place}", error))
+            )
+    return pickling.dumps((count, values, sorted(item_errors, key=lambda item_error: item_error[0])), snapshot=False)

@@ -1,0 +1,91 @@
+"""Single calls."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from workers.api.future import CallTask, Future
+from workers.api.packing import checked_timeout, name_of, pack_call, pack_wrapped
+from workers.api.pool import Where, resolve
+from workers.client.base import Client, Target
+from workers.serialize.streams import Streams
+
+T = TypeVar("T")
+
+
+def remote_call(
+    f: Callable[..., T], where: Where, /, *args: Any, timeout: float | None = None, **kwargs: Any
+) -> Future[T]:
+    """Start `f(*args, **kwargs)` on a worker, and return its future. The arguments are copied before this returns.
+
+    Args:
+        where: a worker's id, a pool, or `ANY`.
+        timeout: seconds that the call may run; waiting does not count. `f`'s own goes through `functools.partial`.
+
+    Raises:
+        pickle.PicklingError: `f` or an argument cannot be sent. It is also a WorkersError.
+        TypeError, ValueError: `f` is not callable, or `where` or `timeout` makes no sense.
+
+    The future raises `f`'s own exception, with the remote traceback as its cause; RemoteError if that exception cannot
+    be rebuilt here; CallTimeout; or WorkerLost.
+    """
+    client, target = resolve(where)
+    return submit(client, target, f, args, kwargs, timeout)
+
+
+def remote_call_fetch(
+    f: Callable[..., T], where: Where, /, *args: Any, timeout: float | None = None, **kwargs: Any
+) -> T:
+    """`remote_call(...).result()`, except that Ctrl-C also stops the call. Raises what those two raise."""
+    client, target = resolve(where)
+    # The caller waits, so its arrays can be sent from where they are.
+    task = CallTask(client, pack_call(client, f, args, kwargs, snapshot=False), target, checked_timeout(timeout))
+    task.awaited = True
+    future: Future[T] = task.future
+    try:
+        client.submit(task)
+        return future.result()
+    except BaseException:
+        future.interrupt()
+        future._exception = None  # its traceback holds the future, and that cycle would keep the arguments alive
+        raise
+
+
+def remote_do(f: Callable[..., Any], where: Where, /, *args: Any, timeout: float | None = None, **kwargs: Any) -> None:
+    """Like `remote_call`, but nothing comes back. If the call fails, its error is printed on standard error.
+
+    Raises what `remote_call` itself raises.
+    """
+    client, target = resolve(where)
+    name = name_of(f)
+
+    def report(future: Any) -> None:
+        if (error := future.exception()) is not None:
+            trace = "".join(traceback.format_exception(error))
+            print(f"hpc-workers: remote_do({name}) failed:\n{trace}", end="", file=sys.stderr, flush=True)
+
+    task = CallTask(
+        client, pack_wrapped(client, _discard, f, args, kwargs, streams=Streams(f)), target, checked_timeout(timeout)
+    )
+    task.future.add_done_callback(report)
+    client.submit(task)
+
+
+def submit(
+    client: Client,
+    target: Target,
+    f: Callable[..., T],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    timeout: float | None = None,
+) -> Future[T]:
+    task = CallTask(
+        client, pack_call(client, f, args, kwargs), target, None if timeout is None else checked_timeout(timeout)
+    )
+    client.submit(task)
+    return task.future
+
+
+def _discard(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    f(*args, **kwargs)

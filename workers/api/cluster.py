@@ -1,0 +1,121 @@
+"""Cluster: a driver with its own workers, ids and settings."""
+
+import atexit
+import functools
+import math
+import os
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
+
+from workers.api import calls, everywhere, handles, launching, maps, roster
+from workers.client.base import current
+from workers.client.local import Hub
+from workers.client.output import Logs
+from workers.net.listening import Binding, Listen
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_open_hubs: list[Hub] = []
+
+
+def _method(function: Callable[P, T]) -> Callable[Concatenate["Cluster", P], T]:
+    @functools.wraps(function)
+    def on_this_cluster(self: "Cluster", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        chosen = current.chosen.set(self._hub)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            current.chosen.reset(chosen)
+
+    del on_this_cluster.__wrapped__  # or `help` would drop the function's first parameter for `self`
+    return on_this_cluster
+
+
+class Cluster:
+    """A driver with workers of its own. In a `with` block it is the current cluster, and at the end it is closed.
+
+    The module's functions act on a default cluster, so most scripts need none. They are all methods here too.
+
+    Args:
+        echo: show the workers' output as it comes.
+        log_dir: also write it to `worker-ID.log` in this folder.
+        listen: where workers may connect: an address, an interface, a port, a range of ports, or both, as in
+            `"ib0:9000-9100"`. By default any port on all interfaces.
+        liveness: seconds without a sign of life after which a worker is lost.
+
+    Raises:
+        ValueError: `listen` or `liveness` makes no sense.
+        OSError: `log_dir` cannot be made.
+    """
+
+    def __init__(
+        self,
+        *,
+        echo: bool = True,
+        log_dir: str | os.PathLike[str] | None = None,
+        listen: Listen = None,
+        liveness: float = 60,
+    ) -> None:
+        if not 0 < liveness < math.inf:
+            raise ValueError(f"liveness must be a positive number of seconds, not {liveness!r}")
+        binding = Binding.parse(listen)
+        folder = None if log_dir is None else os.path.abspath(os.path.expanduser(log_dir))
+        self._hub = Hub(Logs(echo, folder), binding, liveness)
+        _open_hubs.append(self._hub)
+
+    def close(self) -> None:
+        """End its workers and cancel its jobs. Unfinished calls fail with WorkerLost."""
+        _close(self._hub)
+
+    def __enter__(self) -> "Cluster":
+        current.stack.append(self._hub)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    add_workers = _method(launching.add_workers)
+    remove_workers = _method(launching.remove_workers)
+    worker_ids = _method(roster.worker_ids)
+    worker_info = _method(roster.worker_info)
+    worker_logs = _method(roster.worker_logs)
+    my_id = _method(roster.my_id)
+    interrupt = _method(roster.interrupt)
+    remote_call = _method(calls.remote_call)
+    remote_call_fetch = _method(calls.remote_call_fetch)
+    remote_do = _method(calls.remote_do)
+    remote_keep = _method(handles.remote_keep)
+    share = _method(handles.share)
+    per_worker = _method(handles.per_worker)
+    everywhere = _method(everywhere.everywhere)
+    pmap = _method(maps.pmap)
+    pimap = _method(maps.pimap)
+    preduce = _method(maps.preduce)
+
+
+def default_hub() -> Hub:
+    return Cluster()._hub
+
+
+def _close(hub: Hub) -> None:
+    current.stack[:] = [client for client in current.stack if client is not hub]
+    hub.close()
+    if hub in _open_hubs:
+        _open_hubs.remove(hub)
+
+
+@atexit.register
+def _close_all() -> None:
+    for hub in _open_hubs[::-1]:
+        _close(hub)
+
+
+def _disown_all() -> None:
+    for hub in _open_hubs:  # they stay listed: collecting them would close descriptors that the parent uses
+        hub.disown()
+    current.stack.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)

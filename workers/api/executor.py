@@ -1,0 +1,152 @@
+"""The workers as a `concurrent.futures.Executor`."""
+
+import atexit
+import concurrent.futures
+import functools
+import itertools
+import operator
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+from workers.api.future import CallTask, Future
+from workers.api.packing import pack_call
+from workers.api.pool import Where, resolve
+from workers.client.base import DRIVER_ID
+from workers.serialize.streams import Streams
+from workers.threads import on_helper_thread
+
+T = TypeVar("T")
+
+
+class Executor(concurrent.futures.Executor):
+    """A `concurrent.futures.Executor` on the workers of `pool`; by default on all, those that join later included.
+
+    It starts no workers and ends none. Its futures are those of `remote_call`.
+
+    Raises:
+        TypeError: `pool` is no pool.
+    """
+
+    def __init__(self, pool: Where | None = None) -> None:
+        if pool is not None and not isinstance(pool, Iterable) and hasattr(pool, "__index__"):
+            raise TypeError(
+                f"Executor takes a pool, not a number. For {pool} new workers: Executor(add_workers({pool}))."
+            )
+        self._client, self._target = resolve(pool)
+        self._futures: weakref.WeakSet[Future[Any]] = weakref.WeakSet()  # an unfinished one is held by its call
+        self._lock = threading.RLock()
+        self._shut_down = False
+        self._at_exit = _awaited_at_exit(os.getpid()) if self._client.my_id == DRIVER_ID else weakref.WeakSet()
+
+    @property
+    def _max_workers(self) -> int:
+        """Dask reads this, and keeps as many tasks going."""
+        count: int = self._client.ask("breadth", self._target)
+        return max(count, 1)
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        """Start `fn(*args, **kwargs)`. Every keyword goes to `fn`, and a pickling error goes into the future.
+
+        Raises:
+            RuntimeError: the executor was shut down.
+            WorkersError: the cluster is closed.
+        """
+        return self._submit(fn, args, kwargs, None)
+
+    def _submit(
+        self, fn: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any], streams: Streams | None
+    ) -> Future[T]:
+        self._check_open()
+        try:
+            task = CallTask(
+                self._client, pack_call(self._client, fn, args, kwargs, streams=streams), self._target, None
+            )
+        except Exception as error:
+            failed: Future[T] = Future()
+            failed.set_exception(error)
+            return failed
+        with self._lock:
+            self._check_open()
+            self._futures.add(task.future)
+            self._at_exit.add(task.future)
+        try:
+            self._client.submit(task)
+        except BaseException:
+            task.future.cancel()  # or `shutdown` would wait for it
+            raise
+        return task.future
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        **options: Any,
+    ) -> Iterator[T]:
+        """As in `ProcessPoolExecutor`: each `chunksize` items are one call.
+
+        Raises:
+            ValueError: `chunksize` is below 1.
+            TimeoutError: from the iterator, if a result is not there `timeout` seconds after this was called.
+        """
+        if operator.index(chunksize) < 1:
+            raise ValueError("chunksize must be >= 1.")
+        self._check_open()
+        if chunksize == 1:
+            return super().map(fn, *iterables, timeout=timeout, **options)
+        items = zip(*iterables, strict=False)
+        chunks = iter(lambda: list(itertools.islice(items, chunksize)), [])
+        return _unchunked(super().map(functools.partial(_run_chunk, fn), chunks, timeout=timeout, **options))
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Refuse further calls. With `wait`, return once the calls and their callbacks are done. The workers stay."""
+        with self._lock:
+            self._shut_down = True
+            futures = list(self._futures)
+        if cancel_futures:
+            for future in futures:
+                future.cancel()
+        if wait:
+            _join(futures)
+
+    def _check_open(self) -> None:
+        if self._shut_down:
+            raise RuntimeError("cannot schedule new futures after shutdown")
+
+
+def _run_chunk(fn: Callable[..., T], chunk: list[tuple[Any, ...]]) -> list[T]:
+    return [fn(*args) for args in chunk]
+
+
+def _unchunked(chunks: Iterator[list[T]]) -> Iterator[T]:
+    for chunk in chunks:
+        chunk.reverse()
+        while chunk:
+            yield chunk.pop()  # so that no result is held here once it has been handed out
+
+
+def _join(futures: list[Future[Any]]) -> None:
+    concurrent.futures.wait(futures)
+    if not on_helper_thread():  # a callback must not wait for itself
+        for future in futures:
+            while future._done_callbacks:
+                time.sleep(0.001)
+
+
+@functools.cache
+def _awaited_at_exit(pid: int) -> "weakref.WeakSet[Future[Any]]":
+    """Like the standard executors, a program finishes its calls before it exits, unless it ends with an exception."""
+    futures: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
+
+    @atexit.register  # later than the clusters' own handler, and so run before it
+    def finish() -> None:
+        if os.getpid() == pid and not hasattr(sys, "last_value"):
+            _join(list(futures))
+
+    return futures

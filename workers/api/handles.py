@@ -1,0 +1,216 @@
+"""Handles: small stand-ins for values that should not travel with every call."""
+
+import contextlib
+import threading
+import types
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar, cast
+
+from workers.api import host_copy
+from workers.api.holders import Holder
+from workers.api.packing import checked_timeout, error_of, pack_call, pack_value, pack_wrapped, unpack_value
+from workers.api.pool import Where, resolve
+from workers.client.base import DRIVER_ID, Client, Task, current
+from workers.errors import WorkerLost, WorkersError
+from workers.execution.running import Inline, current_call, successor_of
+from workers.protocol import messages
+from workers.protocol.calls import Fault
+from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
+from workers.serialize import pickling
+from workers.serialize.streams import Streams
+
+T = TypeVar("T")
+_MISSING = object()
+
+
+class Handle(Holder, Generic[T]):
+    """Stands for a value. It can be passed to any process, and the value is freed when its last holder drops it."""
+
+    def get(self) -> T:
+        """The value, fetched or built if this process does not have it yet.
+
+        Raises:
+            WorkerLost: the value was kept on a worker whose runner is gone.
+            Exception: whatever the factory, or the call that was to make it, raised.
+        """
+        client = self._client
+        value = client.values.get(self._ref.key, _MISSING)
+        return cast(T, self._obtain(client) if value is _MISSING else value)
+
+    def _obtain(self, client: Client) -> Any:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"<Handle {self._ref.key}>"
+
+
+class _Shared(Handle[T]):
+    def _obtain(self, client: Client) -> Any:
+        key = self._ref.key
+        with vars(self._ref).setdefault("opening", threading.RLock()):  # once, even if threads race for it
+            if key not in client.values:
+                client.values[key] = self._open(client)
+            return client.values[key]
+
+    def _made_from(self) -> Any:
+        """For a journal, which must tell one shared value from another."""
+        return pickling.loads(self._client.ask("fetch", self._ref))
+
+    def _open(self, client: Client) -> Any:
+        mapped, location, payload = client.ask("locate", self._ref, undo=lambda _: self._offer(client, None))
+        if mapped:
+            payload = self._host_copy(client, location, payload)
+        if isinstance(payload, Parcel):
+            payload = Parcel([part.toreadonly() for part in payload.parts], payload.refs)
+        return unpack_value("The shared value", payload)
+
+    def _host_copy(self, client: Client, location: Any, parcel: Parcel) -> Payload:
+        own = None
+        try:
+            if location is not None:
+                with contextlib.suppress(OSError):
+                    own, parts = host_copy.attach(host_copy.Location(*location))
+                    return Parcel(parts, parcel.refs)
+                parcel = client.ask("fetch", self._ref)
+            with contextlib.suppress(OSError):  # a private copy will do
+                own, parts = host_copy.publish(parcel)
+                return Parcel(parts, parcel.refs)
+            return parcel
+        finally:
+            self._offer(client, own)
+
+    def _offer(self, client: Client, location: host_copy.Location | None) -> None:
+        if client.my_id != DRIVER_ID:
+            client.tell("note_copy", self._ref, location and tuple(location))
+
+
+class _PerWorker(_Shared[T]):
+    def _open(self, client: Client) -> Any:
+        payload = client.ask("fetch", self._ref)
+        # The driver is given its own payload, which the factory must not change for the workers.
+        factory, args, kwargs = unpack_value(
+            "The factory", private_copy(payload) if client.my_id == DRIVER_ID else payload
+        )
+        return factory(*args, **kwargs)
+
+
+class _Kept(Handle[T]):
+    def _obtain(self, client: Client) -> Any:
+        kind, detail = self._fetch(client)
+        if kind == "run":
+            _Borrowed(self._ref, *detail).run()
+            kind, detail = self._fetch(client)
+        if kind == "failed":
+            raise error_of(*detail)
+        if kind == "value":
+            return unpack_value("The kept value", detail)
+        if self._ref.key not in client.values:
+            raise WorkerLost(f"The value kept on worker {client.my_id} was lost when its runner was replaced.")
+        return client.values[self._ref.key]
+
+    def _fetch(self, client: Client) -> Any:
+        def undo(answer: tuple[str, Any]) -> None:
+            if answer[0] == "run":
+                _Borrowed(self._ref, *answer[1]).interrupted()
+
+        blocks_worker = threading.current_thread() is threading.main_thread()
+        return client.ask("fetch_kept", self._ref, blocks_worker, client.serving(), undo=undo)
+
+
+class _Borrowed(Task):
+    """The call that makes a kept value, which the driver has handed to this worker to run inline."""
+
+    def __init__(self, ref: Ref, function: Payload, arguments: Payload, *options: Any) -> None:
+        super().__init__(function, arguments, None)
+        self.flags, self.timeout, self.checkpoint = options
+        self._ref, self._client = ref, cast(Client, ref.client)
+
+    def run(self) -> None:
+        outer = current_call()
+        assert outer is not None
+        try:
+            Inline(outer.place, outer.namespace).run(self, self._client.my_id)
+        except BaseException:
+            self.interrupted()  # only the first word counts
+            raise
+
+    def interrupted(self) -> None:
+        error = WorkersError(
+            f"The call of remote_keep ran inside another on worker {self._client.my_id}, which was stopped."
+        )
+        self.failed(error, Fault.FINAL, 0)
+
+    def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
+        self._client.tell("settle", self._ref, outcome, payload)
+
+    def failed(self, error: Exception, fault: Fault, item: int) -> None:
+        self.finished(messages.FAILED, pickling.dumps(error), 0)
+
+
+def share(value: T) -> Handle[T]:
+    """A handle to a snapshot of `value`, which each worker fetches at most once, when it first calls `get`.
+
+    Large arrays in it are read-only, and on Linux all workers of a host map one copy.
+
+    Raises:
+        pickle.PicklingError: `value` cannot be pickled.
+    """
+    return share_in(current(), value)
+
+
+def share_in(client: Client, value: T) -> Handle[T]:
+    return _Shared._first(client.ask("share", pack_value("The shared value", value, Streams(None, lasting=True))))
+
+
+def per_worker(factory: Callable[..., T], /, *args: Any, **kwargs: Any) -> Handle[T]:
+    """A handle whose `get` calls `factory(*args, **kwargs)` once in each process, and then returns that object.
+
+    Raises:
+        pickle.PicklingError: the factory or its arguments cannot be pickled. Its result need not be picklable.
+    """
+    pack_call(current(), factory, (), {}, streams=Streams(None))  # for its clearer errors
+    return _PerWorker._first(current().ask("share", pack_value("An argument of the factory", (factory, args, kwargs))))
+
+
+def remote_keep(
+    f: Callable[..., T], where: Where, /, *args: Any, timeout: float | None = None, **kwargs: Any
+) -> Handle[T]:
+    """Like `remote_call`, but the result stays on its worker. Returns a handle at once.
+
+    `get` waits for the call and raises its errors. On that worker it gives the object itself; elsewhere, a fresh copy.
+
+    Raises:
+        pickle.PicklingError: `f` or an argument cannot be sent. The result need not be picklable.
+    """
+    client, target = resolve(where)
+    timeout = checked_timeout(timeout)
+    ref = client.ask("keep")
+    function, arguments, flags, state = pack_wrapped(client, _keep, f, args, kwargs, ref, streams=Streams(f))
+    call = function, arguments, flags
+    borrowed = _Borrowed(ref, *call, timeout, None)
+    if client.ask(
+        "make_kept",
+        ref,
+        target,
+        state if state.number else None,
+        *call,
+        timeout,
+        undo=lambda lent: borrowed.interrupted() if lent else None,
+    ):
+        borrowed.run()
+    return _Kept._first(ref)
+
+
+def _keep(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], ref: Ref) -> None:
+    if (namespace := pickling.namespace) is not None:
+        namespace.lasting |= namespace.of_call
+    cast(Client, ref.client).values[ref.key] = f(*args, **kwargs)
+
+
+def _checkpoint_keep(f: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ref: Ref) -> object:
+    """Passes a warning on to `f`'s own `checkpoint` method, and keeps the result of what that names instead."""
+    call = successor_of(f, args, kwargs)
+    return call and types.SimpleNamespace(function=_keep, args=(*call, ref), kwargs={})
+
+
+vars(_keep)["checkpoint"] = _checkpoint_keep

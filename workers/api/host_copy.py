@@ -1,0 +1,83 @@
+"""One read-only copy of a large payload per host, on Linux.
+
+The copy is an anonymous file that other workers open through /proc. It has no name to clean up: the kernel frees it
+with its last holder, however that ends.
+"""
+
+import contextlib
+import mmap
+import os
+import sys
+import weakref
+from typing import NamedTuple
+
+from workers.protocol.parcel import Parcel
+
+_STEP = 8 << 20
+
+
+class Location(NamedTuple):
+    path: str
+    name: str
+    """Random, so that a path which has come to mean another file is noticed."""
+    sizes: tuple[int, ...]
+
+
+def publish(parcel: Parcel) -> tuple[Location, list[memoryview]]:
+    """Move the parcel's parts, which are left empty, into a new copy. Raises OSError, before harming them."""
+    if sys.platform != "linux" or not hasattr(os, "memfd_create"):
+        raise OSError("anonymous files need Linux")
+    import resource
+
+    name = f"workers-{os.urandom(8).hex()}"
+    sizes = tuple(map(len, parcel.parts))
+    if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < _offsets(sizes)[-1]:
+        raise OSError("`ulimit -f` also limits anonymous files")
+    descriptor = os.memfd_create(name)
+    try:
+        for part, offset in zip(parcel.parts, _offsets(sizes), strict=False):
+            _move(part, descriptor, offset)
+        return _map(descriptor, name, sizes)
+    except BaseException as error:
+        os.close(descriptor)
+        if isinstance(error, OSError):  # the parts are already harmed
+            raise MemoryError(f"there is no room for the shared value: {error}") from error
+        raise
+
+
+def _move(part: memoryview, descriptor: int, offset: int) -> None:
+    for at in range(0, len(part), _STEP):
+        piece = part[at : at + _STEP]
+        if os.pwrite(descriptor, piece, offset + at) != len(piece):
+            raise OSError("a write fell short")
+        if isinstance(part.obj, mmap.mmap):  # or this worker would hold the value twice for a moment
+            part.obj.madvise(mmap.MADV_DONTNEED, at, len(piece))
+
+
+def attach(location: Location) -> tuple[Location, list[memoryview]]:
+    """Raises OSError if the copy is out of reach: its holder has gone, or is in another container."""
+    descriptor = os.open(location.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    if location.name not in os.readlink(f"/proc/self/fd/{descriptor}"):
+        os.close(descriptor)
+        raise FileNotFoundError(location.path)
+    return _map(descriptor, location.name, location.sizes)
+
+
+def _offsets(sizes: tuple[int, ...]) -> list[int]:
+    offsets = [0]
+    for size in sizes:
+        offsets.append(offsets[-1] + -(-size // 64) * 64)  # aligned, for arrays of any type
+    return offsets
+
+
+def _map(descriptor: int, name: str, sizes: tuple[int, ...]) -> tuple[Location, list[memoryview]]:
+    memory = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+    weakref.finalize(memory, _close, descriptor)
+    view = memoryview(memory)
+    parts = [view[offset : offset + size] for offset, size in zip(_offsets(sizes), sizes, strict=False)]
+    return Location(f"/proc/{os.getpid()}/fd/{descriptor}", name, sizes), parts
+
+
+def _close(descriptor: int) -> None:
+    with contextlib.suppress(OSError):
+        os.close(descriptor)

@@ -1,0 +1,49 @@
+"""add_workers and remove_workers. Importing them loads no driver, as a worker may import them along with user code."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from workers.api.roster import flatten_ids
+from workers.client.base import current
+
+if TYPE_CHECKING:
+    from managers import ClusterManager
+    from workers.api.group import WorkerGroup
+
+
+def add_workers(
+    workers: "ClusterManager | int | Sequence[str | tuple[str, int | str]] | None" = None,
+    /,
+    *,
+    min_workers: int | None = None,
+    timeout: float | None = None,
+    connect_timeout: float = 60,
+) -> "WorkerGroup":
+    """Start workers, and return once they have joined.
+
+    Args:
+        workers: a manager, a number of local workers, or a list of SSH hosts. By default one local worker per CPU.
+        min_workers: return when this many have joined, or at once for 0. The rest keep coming.
+        timeout: seconds to wait in all, the queue included.
+        connect_timeout: seconds that a job may run before its workers have connected.
+
+    Raises:
+        LaunchError: too few workers can come, or `timeout` passed. The launch is cancelled, as it is on Ctrl-C.
+        TypeError, ValueError: an argument makes no sense. Nothing has been started.
+        WorkersError: called on a worker.
+    """
+    from workers.api import group
+
+    return group.add(current(), workers, min_workers, timeout, connect_timeout)
+
+
+def remove_workers(*ids: int | Iterable[int]) -> None:
+    """End these workers now. Their running calls fail with WorkerLost; their map items run elsewhere.
+
+    Raises:
+        ValueError: an id is the driver's, or was never a worker's.
+        WorkersError: called on a worker.
+    """
+    from workers.api import group
+
+    group.remove(current(), flatten_ids(ids))

@@ -1,0 +1,326 @@
+"""A map's side in the caller: sending batches, and deciding what becomes of each item. Runs in the caller's thread."""
+
+import heapq
+import queue
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from workers.api.batch import MapSpec, error_payload, run_batch
+from workers.api.feed import Feed, Span
+from workers.api.packing import error_of, name_of, pack_value, unpack_outcome
+from workers.api.sizing import Sizer
+from workers.client.base import Client, Target, Task
+from workers.errors import PayloadError
+from workers.execution.policy import MAX_REQUEUES, MAX_STRIKES, requeued_too_often
+from workers.protocol import messages
+from workers.protocol.calls import Fault
+from workers.protocol.parcel import Payload
+from workers.serialize import pickling
+from workers.serialize.failures import payload_error
+from workers.serialize.streams import Streams
+
+_TICK = 0.1
+"""How often a waiting map looks for workers that have joined."""
+_RUN_BATCH = pickling.dumps_any(run_batch)
+
+
+class Policy(NamedTuple):
+    batch_size: int | None = None
+    timeout: float | None = None
+    retries: int = 0
+    retry_delay: float = 0
+    retry_if: Callable[[Exception], bool] | None = None
+    on_error: Callable[[Exception], Any] | None = None
+
+
+class Memory(Protocol):
+    """Results that outlive the map."""
+
+    def recall(self, indices: Sequence[int], items: Sequence[Any]) -> dict[int, Any]: ...
+    def record(self, indices: Sequence[int], values: Sequence[Any]) -> None: ...
+
+
+class Finished(NamedTuple):
+    """Items that are done. `indices` has no gaps. With a reducer there is one value for them all."""
+
+    indices: range
+    values: Sequence[Any]
+    error: Exception | None = None
+    """Set for one item that failed for good."""
+
+
+@dataclass
+class _History:
+    """Of an item that has had trouble. It runs by itself from then on."""
+
+    failures: int = 0
+    strikes: int = 0
+    requeues: int = 0
+    checkpoint: Payload | None = None
+
+
+class _Batch(Task):
+    flags = messages.BATCH | messages.STABLE
+    awaited = True
+
+    def __init__(self, run: "Mapping", span: Span, arguments: Payload) -> None:
+        super().__init__(run.function, arguments, run.target)
+        self.span, self.state = span, run.state
+        self.size = len(span.items)
+        self.worker: int | None = None
+        self.has_output = False
+        self.checkpoint_item = 0
+        self._report = run.events.put
+
+    def starting(self, worker: int) -> bool:
+        self.worker = worker
+        return True
+
+    def printed(self, data: bytes) -> None:
+        self.has_output = True
+
+    def saved(self, item: int, checkpoint: Payload) -> None:
+        self.checkpoint_item, self.checkpoint = item, checkpoint
+
+    def shortened(self, keep: int) -> None:
+        self._report((Mapping.on_shortened, self, keep))
+
+    def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
+        self._report((Mapping.on_answer, self, outcome, payload, seconds))
+
+    def failed(self, error: Exception, fault: Fault, item: int) -> None:
+        self._report((Mapping.on_loss, self, error, fault, item))
+
+
+class Mapping:
+    def __init__(self, client: Client, target: Target, spec: MapSpec, feed: Feed, policy: Policy) -> None:
+        self.target = target
+        self.state = client.state(spec.f, for_map=True)
+        self._streams = Streams(spec.f)
+        self.function = _RUN_BATCH
+        self.events: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        self.sizer = Sizer(client, target, policy.batch_size)
+        self.feed = feed
+        self.memory: Memory | None = None
+        self._client, self._spec, self._policy = client, spec, policy
+        self._ref: Any = client.ask(
+            "share", pack_value(f"The function {name_of(spec.f)}, or something it uses,", spec, self._streams)
+        )
+        self._out: set[_Batch] = set()
+        self._again: deque[Span] = deque()
+        self._delayed: list[tuple[float, int, Span]] = []
+        self._histories: dict[int, _History] = {}
+        self._finished: deque[Finished] = deque()
+        self._failed = False
+
+    def run(self, may_draw: Callable[[], bool]) -> Iterator[Finished | None]:
+        """Yields items as they finish, and None now and then while there are none. `may_draw` holds new items back."""
+        while True:
+            self._send_more(may_draw)
+            if self._finished:
+                while self._finished:
+                    yield self._finished.popleft()
+                if len(self._out) < self.sizer.window and self.events.empty():
+                    continue  # handing those out may have made room to draw more
+            if not (self._out or self._again or self._delayed):
+                if self.feed.exhausted or self._failed:
+                    break
+                continue
+            wait = min(_TICK, max(0.0, self._delayed[0][0] - time.monotonic())) if self._delayed else _TICK
+            try:
+                handler, *details = self.events.get(timeout=wait if self._out or self._delayed else 0)
+            except queue.Empty:
+                self._client.waiting_for(next(iter(self._out), None))
+                yield None
+            else:
+                handler(self, *details)
+                del details
+        if self.feed.error is not None:
+            yield Finished(range(self.feed.drawn, self.feed.drawn + 1), (), self.feed.error)
+
+    def stop(self) -> list[Finished]:
+        """Stop all that still runs. Returns what has finished, but was not yet handed out."""
+        self._client.waiting_for(None)
+        for batch in self._out:
+            self._client.interrupt(batch)
+        self._policy = Policy()  # no more of the user's handlers
+        try:
+            while not self.events.empty():
+                handler, *details = self.events.get()
+                if handler is not Mapping.on_loss:
+                    handler(self, *details)
+        except Exception:  # the map already has its error
+            pass
+        self._ref = None
+        self._out.clear()
+        return [finished for finished in self._finished if finished.error is None]
+
+    # Sending
+
+    def _send_more(self, may_draw: Callable[[], bool]) -> None:
+        self.sizer.refresh()
+        while self._delayed and self._delayed[0][0] <= time.monotonic():
+            self._again.append(heapq.heappop(self._delayed)[2])
+        sent = 0
+        # Answers go first, once a batch is out: the next item may be slow to come, or run right here.
+        while len(self._out) < self.sizer.window and (not sent or self.events.empty()):
+            remaining = None if self.feed.total is None else self.feed.total - self.feed.drawn
+            handed_back = len(self._again[0].items) if self._again else 0
+            size = self.sizer.size(None if remaining is None else remaining + handed_back)
+            if self._again:
+                span = self._again.popleft()
+                if len(span.items) > size:
+                    self._again.appendleft(span.part(size))
+                    span = span.part(0, size)
+            elif self.feed.exhausted or self._failed or not may_draw() or (self._finished and remaining is None):
+                return  # in the last case a stream may block, and the results in hand should not wait for it
+            else:
+                span = self._unknown(self.feed.draw(size))
+            if not span.items:  # all were in the journal, or there are no more
+                return
+            self._send(span, remaining or 0)
+            sent += 1
+
+    def _unknown(self, span: Span) -> Span:
+        if self.memory is None or not (known := self.memory.recall(*span)):
+            return span
+        self._finished.extend(Finished(range(index, index + 1), (value,)) for index, value in known.items())
+        rest = [pair for pair in zip(*span, strict=True) if pair[0] not in known]
+        return Span([index for index, _ in rest], [item for _, item in rest])
+
+    def _send(self, span: Span, behind: int) -> None:
+        try:
+            self._streams.items = span.indices
+            arguments = pickling.dumps_any(((self._ref, span.items, span.indices), {}), streams=self._streams)
+        except Exception as error:  # or NeedsOwnBatch, for which halving is the remedy too
+            self._isolate(span, payload_error("An argument", "pickled", error))
+            return
+        batch = _Batch(self, span, arguments)
+        batch.timeout, batch.behind = self._policy.timeout, behind
+        if (history := self._histories.get(span.indices[0])) is not None:
+            batch.checkpoint, batch.alone = history.checkpoint, True
+        self._out.add(batch)
+        self._client.submit(batch)
+
+    def _isolate(self, span: Span, error: Exception) -> None:
+        """Something in the span cannot be pickled or loaded. Halve it until that item stands alone."""
+        if len(span.items) == 1:
+            self._item_failed(span, error)
+        else:
+            half = len(span.items) // 2
+            self._again.extendleft([span.part(half), span.part(0, half)])
+
+    # What comes back
+
+    def on_shortened(self, batch: _Batch, keep: int) -> None:
+        self._run_later(batch.span.part(keep))
+        batch.span = batch.span.part(0, keep)
+        self.sizer.overran()
+
+    def on_answer(self, batch: _Batch, outcome: int, payload: Payload, seconds: float) -> None:
+        self._out.discard(batch)
+        span = batch.span
+        if batch.has_output:
+            self._client.after_output()
+        try:
+            count, values, item_errors = unpack_outcome(outcome, payload, batch.worker, batch.timeout)
+        except Exception as error:
+            if outcome == messages.UNLOADABLE or (outcome <= messages.VALUE and isinstance(error, PayloadError)):
+                self._isolate(span, error)
+                return
+            raise  # the function cannot be loaded, the reducer failed, or the worker was interrupted
+        assert count <= len(span.items), "a batch ran items that it had handed back"
+        self.sizer.measured(count, seconds, max(len(payload), len(batch.arguments)))
+        self._run_later(span.part(count))
+        start = 0
+        for at in [*(item_error[0] for item_error in item_errors), count]:
+            if start < at:
+                self._succeeded(
+                    span.indices[start:at], values if not item_errors or self._spec.reducer else values[start:at]
+                )
+            start = at + 1
+        for item_error in item_errors:
+            item = self._single(batch, item_error[0])
+            if item_error[1] == messages.REQUEUED:
+                self._requeue(item)
+            else:
+                self._item_failed(item, error_of(item_error[1], error_payload(item_error), batch.worker, batch.timeout))
+
+    def on_loss(self, batch: _Batch, error: Exception, fault: Fault, item: int) -> None:
+        self._out.discard(batch)
+        span = batch.span
+        if fault is Fault.FINAL:
+            raise error
+        if item < 0 and fault is Fault.SUSPECT:  # any of them may have done it: each runs alone until that shows
+            for at in reversed(range(len(span.items))):
+                self._again.appendleft(self._single(batch, at))
+            return
+        if item < 0 and batch.checkpoint is None:
+            self._run_later(span)
+            return
+        at = min(batch.checkpoint_item if item < 0 else item, len(span.items) - 1)
+        self._run_later(span.part(at + 1))
+        self._run_later(span.part(0, at))
+        running = self._single(batch, at)
+        history = self._histories[running.indices[0]]
+        history.strikes += fault is not Fault.NOBODY
+        if fault is Fault.TIMEOUT:
+            history.strikes = 0
+            self._item_failed(running, error)
+        elif history.strikes >= MAX_STRIKES:
+            self._give_up(running, error)
+        else:
+            self._requeue(running)
+
+    def _run_later(self, span: Span) -> None:
+        if span.items:
+            self._again.appendleft(span)
+
+    def _single(self, batch: _Batch, at: int) -> Span:
+        """One item of the batch, with its history brought up to date."""
+        history = self._histories.setdefault(batch.span.indices[at], _History())
+        if batch.checkpoint is not None and batch.checkpoint_item == at:
+            if batch.checkpoint is not history.checkpoint:  # it got further, so it is not stuck on one crash
+                history.strikes = 0
+            history.checkpoint = batch.checkpoint
+        return batch.span.part(at, at + 1)
+
+    def _succeeded(self, indices: Sequence[int], values: Sequence[Any]) -> None:
+        if self.memory is not None:
+            self.memory.record(indices, values)
+        if len(indices) == 1:
+            self._histories.pop(indices[0], None)
+        if isinstance(indices, range):
+            self._finished.append(Finished(indices, values))
+        else:
+            self._finished.extend(Finished(range(i, i + 1), (value,)) for i, value in zip(indices, values, strict=True))
+
+    def _requeue(self, item: Span) -> None:
+        history = self._histories[item.indices[0]]
+        history.requeues += 1
+        if history.requeues > MAX_REQUEUES:
+            self._give_up(item, requeued_too_often())
+        else:
+            self._again.appendleft(item)
+
+    def _item_failed(self, item: Span, error: Exception) -> None:
+        policy, index = self._policy, item.indices[0]
+        history = self._histories.setdefault(index, _History())
+        history.failures += 1
+        if history.failures <= policy.retries and (policy.retry_if is None or policy.retry_if(error)):
+            heapq.heappush(self._delayed, (time.monotonic() + policy.retry_delay, index, item))
+        else:
+            self._give_up(item, error)
+
+    def _give_up(self, item: Span, error: Exception) -> None:
+        index = item.indices[0]
+        self._histories.pop(index, None)
+        vars(error).setdefault("__notes__", []).append(f"This was item {index} of the map.")  # even if it is frozen
+        if self._policy.on_error is not None:
+            self._finished.append(Finished(range(index, index + 1), (self._policy.on_error(error),)))
+        else:
+            self._failed = True
+            self._finished.append(Finished(range(index, index + 1), (), error))

@@ -1,0 +1,241 @@
+"""pmap, pimap and preduce."""
+
+import contextlib
+import functools
+import operator
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any, Literal, TypeVar
+
+from workers.api.batch import MapSpec
+from workers.api.feed import Feed
+from workers.api.mapping import Finished, Mapping, Policy
+from workers.api.packing import checked_timeout, name_of
+from workers.api.pool import Where, resolve
+from workers.observe.progress import progress_bar
+
+T = TypeVar("T")
+BatchSize = int | Literal["auto"]
+_AHEAD_PER_WORKER = 256
+
+
+def pmap(
+    f: Callable[..., T],
+    /,
+    *iterables: Iterable[Any],
+    pool: Where | None = None,
+    batch_size: BatchSize = "auto",
+    timeout: float | None = None,
+    retries: int = 0,
+    retry_delay: float = 0,
+    retry_if: Callable[[Exception], bool] | None = None,
+    on_error: Callable[[Exception], Any] | None = None,
+    progress: bool | str = False,
+    seed: int | None = None,
+    journal: str | os.PathLike[str] | None = None,
+    key: Callable[..., Any] | None = None,
+) -> list[T]:
+    """`list(map(f, *iterables))`, on the workers. If none was ever added, it runs in the driver.
+
+    Items of a worker that is lost run again elsewhere, which spends no retries.
+
+    Args:
+        pool: the workers to use. By default all, including those that join meanwhile.
+        batch_size: items per message. By default it follows how long they take.
+        timeout: seconds that each item may run.
+        retries: further attempts for an item that raised or timed out, `retry_delay` seconds later, if
+            `retry_if(exception)` agrees.
+        on_error: called here with the exception of an item that has failed for good; gives the item's value.
+        progress: show a progress bar. Text is its label.
+        seed: seed the global generators of `random`, NumPy and PyTorch for each item, from this and its position.
+        journal: a folder in which each result is recorded, and from which a later run takes those it finds.
+        key: called with an item's arguments; names the item in the journal. By default the arguments themselves do.
+
+    Raises:
+        Exception: the first error of an item: its own, CallTimeout, or WorkerLost if it killed its runner twice or no
+            worker is left. Whatever is raised, Ctrl-C included, has `.partial`: the finished results by index.
+        TypeError, ValueError: an option makes no sense. Nothing has been run.
+    """
+    policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error)
+    run = _Run(f, iterables, pool, policy, progress, seed, journal, key)
+    with run as finishing:
+        for finished in finishing:
+            if finished.error is not None:
+                raise finished.error
+            run.held[finished.indices.start] = finished
+    results: list[T] = []
+    for start in sorted(run.held):
+        results += run.held[start].values
+    return results
+
+
+def pimap(
+    f: Callable[..., T],
+    /,
+    *iterables: Iterable[Any],
+    ordered: bool = True,
+    pool: Where | None = None,
+    batch_size: BatchSize = "auto",
+    timeout: float | None = None,
+    retries: int = 0,
+    retry_delay: float = 0,
+    retry_if: Callable[[Exception], bool] | None = None,
+    on_error: Callable[[Exception], Any] | None = None,
+    progress: bool | str = False,
+    seed: int | None = None,
+    journal: str | os.PathLike[str] | None = None,
+    key: Callable[..., Any] | None = None,
+) -> Generator[T, None, None]:
+    """A lazy `pmap`: it reads only a little ahead, so the iterables may be endless. Closing it stops the work.
+
+    With `ordered=False` results come as they finish. Errors are those of `pmap`; in order, an item's error is raised
+    when its turn comes. `.partial` holds the results that had finished but were not yet yielded.
+    """
+    policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error)
+    run = _Run(f, iterables, pool, policy, progress, seed, journal, key)
+
+    def results() -> Generator[T, None, None]:
+        with run as finishing:
+            for finished in run.in_order(finishing) if ordered else finishing:
+                if finished.error is not None:
+                    raise finished.error
+                yield from finished.values
+
+    return results()
+
+
+def preduce(
+    f: Callable[..., T],
+    op: Callable[[T, T], T],
+    /,
+    *iterables: Iterable[Any],
+    pool: Where | None = None,
+    batch_size: BatchSize = "auto",
+    timeout: float | None = None,
+    retries: int = 0,
+    retry_delay: float = 0,
+    retry_if: Callable[[Exception], bool] | None = None,
+    progress: bool | str = False,
+    seed: int | None = None,
+) -> T:
+    """`functools.reduce(op, map(f, *iterables))`, with each batch reduced on its worker first.
+
+    The order of the items is kept, so `op` need not be commutative, but it must be associative.
+
+    Raises:
+        ValueError: there are no items.
+        Exception: as for `pmap`, or whatever `op` raises.
+    """
+    if not callable(op):
+        raise TypeError(f"preduce takes the function, then the reducer, then the iterables; {op!r} is no reducer.")
+    run = _Run(
+        f, iterables, pool, _policy(batch_size, timeout, retries, retry_delay, retry_if, None), progress, seed, op=op
+    )
+    total: list[T] = []
+    with run as finishing:
+        for finished in run.in_order(finishing):
+            if finished.error is not None:
+                raise finished.error
+            total = [functools.reduce(op, [*total, *finished.values])]
+    if not total:
+        raise ValueError("preduce needs at least one item.")
+    return total[0]
+
+
+def _policy(
+    batch_size: BatchSize,
+    timeout: float | None,
+    retries: int,
+    retry_delay: float,
+    retry_if: Callable[[Exception], bool] | None,
+    on_error: Callable[[Exception], Any] | None,
+) -> Policy:
+    if batch_size != "auto" and (not hasattr(batch_size, "__index__") or operator.index(batch_size) < 1):
+        raise ValueError(f'batch_size must be "auto" or a whole number from 1, not {batch_size!r}')
+    if operator.index(retries) < 0 or not retry_delay >= 0:
+        raise ValueError("retries and retry_delay cannot be negative")
+    for name, handler in (("retry_if", retry_if), ("on_error", on_error)):
+        if handler is not None and (not callable(handler) or _is_exception_type(handler)):
+            raise TypeError(f"{name} takes a function of the exception, such as `lambda error: ...`, not {handler!r}")
+    size = None if batch_size == "auto" else operator.index(batch_size)
+    return Policy(size, checked_timeout(timeout), retries, retry_delay, retry_if, on_error)
+
+
+def _is_exception_type(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, BaseException)
+
+
+class _Run:
+    """One map from start to end. Entering it gives the finished items; leaving it stops whatever still runs."""
+
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        iterables: tuple[Iterable[Any], ...],
+        pool: Where | None,
+        policy: Policy,
+        progress: bool | str,
+        seed: int | None,
+        journal: str | os.PathLike[str] | None = None,
+        key: Callable[..., Any] | None = None,
+        *,
+        op: Callable[[Any, Any], Any] | None = None,
+    ) -> None:
+        if not callable(f):
+            raise TypeError(f"The first argument must be the function to map, not {f!r}.")
+        if key is not None and journal is None:
+            raise ValueError("key names the items in a journal, so it needs journal=.")
+        feed = Feed(iterables)
+        keep_going = op is None and (policy.retries > 0 or policy.on_error is not None)
+        self._spec = MapSpec(f, feed.star, None if seed is None else operator.index(seed), op, keep_going)
+        self._mapping = Mapping(*resolve(pool), self._spec, feed, policy)
+        self._progress, self._journal, self._key = progress, journal, key
+        self._resources = contextlib.ExitStack()
+        self._next: int | None = None
+        """The index that is due next, when items are handed out in order."""
+        self.held: dict[int, Finished] = {}
+        """Finished and not handed out, by first index."""
+
+    def __enter__(self) -> Iterator[Finished]:
+        spec = self._spec
+        if self._journal is not None:
+            from workers.journal import MapJournal
+
+            journal = MapJournal(self._journal, spec.f, star=spec.star, key=self._key, seed=spec.seed)
+            self._mapping.memory = self._resources.enter_context(contextlib.closing(journal))
+        finishing = self._mapping.run(self._may_draw)
+        return self._with_bar(finishing) if self._progress else filter(None, finishing)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._resources:
+            late = self._mapping.stop()
+        if error is not None and self._spec.reducer is None:
+            vars(error)["partial"] = _by_index([*self.held.values(), *late])
+
+    def in_order(self, finishing: Iterator[Finished]) -> Iterator[Finished]:
+        self._next = 0
+        for finished in finishing:
+            self.held[finished.indices.start] = finished
+            while self._next in self.held:
+                due = self.held.pop(self._next)
+                self._next = due.indices.stop
+                yield due
+
+    def _may_draw(self) -> bool:
+        """While the item that is due runs long, results must not pile up behind it without bound."""
+        sizer = self._mapping.sizer
+        limit = max(_AHEAD_PER_WORKER * sizer.workers, 4 * sizer.window * sizer.size())
+        return self._next is None or self._mapping.feed.drawn - self._next < limit
+
+    def _with_bar(self, finishing: Iterator[Finished | None]) -> Iterator[Finished]:
+        label = self._progress if isinstance(self._progress, str) else name_of(self._spec.f)
+        bar = self._resources.enter_context(progress_bar(total=self._mapping.feed.total, desc=label, miniters=0))
+        for finished in finishing:
+            bar.update(len(finished.indices) if finished and finished.error is None else 0)
+            if finished:
+                yield finished
+
+
+def _by_index(pieces: Sequence[Finished]) -> dict[int, Any]:
+    pairs = (pair for piece in pieces for pair in zip(piece.indices, piece.values, strict=False))
+    return dict(sorted(pairs, key=operator.itemgetter(0)))

@@ -1,0 +1,122 @@
+"""Packing a call and unpacking its outcome, with errors that say which part was at fault."""
+
+import contextlib
+import marshal
+import math
+from collections.abc import Callable
+from typing import Any
+
+from workers.client.base import NO_STATE, Client, State
+from workers.errors import CallTimeout, PayloadError
+from workers.protocol import messages
+from workers.protocol.parcel import Payload
+from workers.serialize import functions, pickling
+from workers.serialize.failures import loads_error, payload_error
+from workers.serialize.streams import Streams
+
+PackedCall = tuple[Payload, Payload, int, State]
+"""The function, the arguments, the flags, and the driver's state."""
+
+
+def pack_call(
+    client: Client,
+    f: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    snapshot: bool = True,
+    streams: Streams | None = None,
+) -> PackedCall:
+    scalars = not kwargs and pickling.SCALARS.issuperset(map(type, args))
+    if scalars and (known := functions.known(f)) is not None and known.self_contained:
+        return known.payload, marshal.dumps(args), messages.STABLE | messages.SCALARS, NO_STATE
+    state = client.state(
+        f if streams is None else streams.f
+    )  # first, as it may find that a known function has lost its name
+    function: Payload
+    if (known := functions.known(f)) is not None:
+        function, flags = known.payload, messages.STABLE
+    else:
+        if not callable(f):
+            raise TypeError(f"The first argument must be the function to call, not {f!r}.")
+        streams = streams or Streams(f)
+        try:
+            function, stable = functions.dumps_function(f, streams)
+        except Exception as error:
+            raise payload_error(f"The function {name_of(f)}, or something that it uses,", "pickled", error) from error
+        flags = messages.STABLE if stable else 0
+    if scalars:
+        return function, marshal.dumps(args), flags | messages.SCALARS, state
+    try:
+        arguments = pickling.dumps((args, kwargs), snapshot=snapshot, streams=streams or Streams(f))
+    except Exception as error:
+        raise payload_error(f"{_culprit(args, kwargs)} of {name_of(f)}", "pickled", error) from error
+    return function, arguments, flags, state
+
+
+def pack_wrapped(
+    client: Client,
+    wrapper: Callable[..., Any],
+    f: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *extra: Any,
+    streams: Streams,
+) -> PackedCall:
+    """Like `pack_call` for `wrapper(f, args, kwargs, *extra)`, with errors that speak of `f`."""
+    if callable(f):
+        with contextlib.suppress(PayloadError):
+            return pack_call(client, wrapper, (f, args, kwargs, *extra), {}, streams=streams)
+    pack_call(client, f, args, kwargs, snapshot=False, streams=Streams(None))
+    return pack_call(client, wrapper, (f, args, kwargs, *extra), {}, streams=streams)
+
+
+def pack_value(what: str, value: object, streams: Streams | None = None) -> Payload:
+    try:
+        return pickling.dumps(value, streams=streams)
+    except Exception as error:
+        raise payload_error(what, "pickled", error) from error
+
+
+def unpack_value(what: str, payload: Payload) -> Any:
+    try:
+        return pickling.loads(payload)
+    except (Exception, SystemExit) as error:
+        raise payload_error(what, "loaded here", error) from error
+
+
+def unpack_outcome(outcome: int, payload: Payload, worker: int | None, timeout: float | None) -> Any:
+    """Returns the call's value, or raises its error."""
+    if outcome <= messages.VALUE:
+        return unpack_value(f"The result from worker {worker}", payload)
+    raise error_of(outcome, payload, worker, timeout)
+
+
+def error_of(outcome: int, payload: Payload, worker: int | None, timeout: float | None) -> Exception:
+    error: Exception = pickling.loads(payload) if outcome == messages.FAILED else loads_error(payload)
+    if outcome != messages.TIMED_OUT:
+        return error
+    timed_out = CallTimeout(f"The call ran past its timeout of {timeout:g} s on worker {worker}, and was stopped.")
+    timed_out.__cause__ = error.__cause__  # shows where it was
+    return timed_out
+
+
+def checked_timeout(timeout: float | None) -> float | None:
+    if timeout is None or timeout == math.inf:
+        return None
+    if not hasattr(timeout, "__float__") or not timeout > 0:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    return float(timeout)
+
+
+def name_of(f: object) -> str:
+    return getattr(f, "__qualname__", None) or type(f).__qualname__
+
+
+def _culprit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    for name, value in (*enumerate(args, start=1), *kwargs.items()):
+        try:
+            pickling.dumps(value, snapshot=False)
+        except Exception:
+            return f"The argument {name!r} ({type(value).__qualname__})"
+    return "An argument"

@@ -1,0 +1,56 @@
+"""How many items go in a batch, and how many batches are out at once."""
+
+import math
+import time
+
+from workers.client.base import SHORTEST_WORTHWHILE, Client, Target
+
+MAX_BATCH = 1 << 15
+_MAX_BATCH_BYTES = 1 << 20
+_GROWTH = 16
+_CAPACITY_AGE = 0.1
+
+
+class Sizer:
+    """Sizes batches by time: long enough that their cost is lost in the work, short enough to keep workers level.
+
+    It can afford to guess high, because a supervisor hands back the rest of a batch that overruns.
+    """
+
+    def __init__(self, client: Client, target: Target, fixed: int | None) -> None:
+        self._client, self._target, self._fixed = client, target, fixed
+        self.workers = 1
+        self._seconds = 0.0
+        self._asked_at = -math.inf
+        self._size = 1
+        self._per_item = math.inf
+
+    def refresh(self) -> None:
+        if time.monotonic() - self._asked_at > _CAPACITY_AGE:
+            workers, self._seconds = self._client.ask("capacity", self._target)
+            self.workers, self._asked_at = max(workers, 1), time.monotonic()
+
+    @property
+    def window(self) -> int:
+        """For each worker, one batch that runs and two that are on their way there or back."""
+        return 3 * self.workers
+
+    def size(self, remaining: int | None = None) -> int:
+        if self._fixed is not None:
+            return self._fixed
+        if remaining is None:
+            return self._size
+        # Towards the end, smaller batches let all workers finish together.
+        share = max(math.ceil(remaining / (2 * self.workers)), int(SHORTEST_WORTHWHILE / self._per_item), 1)
+        return min(self._size, share)
+
+    def measured(self, items: int, seconds: float, size_in_bytes: int) -> None:
+        if items:
+            self._per_item = max(seconds, 1e-7) / items
+            fitting = min(self._seconds / self._per_item, _MAX_BATCH_BYTES * items / (size_in_bytes + 1), MAX_BATCH)
+            # A small batch is mostly overhead, so it is no reason to shrink unless it was really slow.
+            fitting = max(fitting, self._size) if seconds < self._seconds / 8 and size_in_bytes < 4096 else fitting
+            self._size = max(1, int(min(fitting, max(_GROWTH * items, self._size))))
+
+    def overran(self) -> None:
+        self._size = 1

@@ -1,0 +1,69 @@
+"""How tasks get from the user's threads to the loop: many for one wake-up."""
+
+import socket
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from workers.client.base import Task
+from workers.coordinator.loop import IoLoop
+
+_FULL = 512
+_LONGEST_ROUND = 0.01
+
+
+class Inbox:
+    def __init__(self, io: IoLoop, route: Callable[..., None]) -> None:
+        self._io, self._route = io, route
+        self.tasks: deque[Task] = deque()
+        self._waking = False
+        self._standing_by: deque[threading.Lock] = deque()
+        self._wake, self._woken = socket.socketpair()
+        if sys.platform == "win32":  # there the pair is TCP, which holds small writes back
+            self._wake.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._woken.setblocking(False)
+        io.soon(io.loop.add_reader, self._woken, self.take)
+
+    def put(self, task: Task) -> None:
+        """From any thread. Raises OSError once it is closed."""
+        try:
+            self.tasks.append(task)
+            if not self._waking:
+                self._waking = True
+                self._wake.send(b"!")
+            elif len(self.tasks) == _FULL:
+                self._make_way()
+        except BaseException:  # a signal handler's, perhaps, before the loop was woken
+            self._io.soon(self.take)
+            raise
+
+    def _make_way(self) -> None:
+        """Let the loop go round once, or the workers would idle until the caller has submitted all.
+
+        Left to itself it gets the GIL only every few milliseconds, and loses it again at each read and write.
+        """
+        done = threading.Lock()
+        done.acquire()
+        self._standing_by.append(done)
+        if self._waking:
+            done.acquire(timeout=_LONGEST_ROUND)
+
+    def take(self) -> None:
+        """On the loop: route all that has been put."""
+        try:  # noqa: SIM105 - the hot path
+            self._woken.recv(64)
+        except BlockingIOError:
+            pass
+        self._waking = False
+        if self.tasks:
+            self._route(*[self.tasks.popleft() for _ in range(len(self.tasks))])
+        while self._standing_by:
+            self._io.loop.call_soon(self._standing_by.popleft().release)
+
+    def open_descriptors(self) -> list[int]:
+        return [self._wake.fileno(), self._woken.fileno()]
+
+    def close(self) -> None:
+        self._wake.close()
+        self._woken.close()

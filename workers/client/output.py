@@ -1,0 +1,135 @@
+"""Showing and storing what workers print, without ever making the loop wait for a terminal or a disk."""
+
+import codecs
+import contextvars
+import logging
+import os
+import re
+import sys
+import threading
+import time
+from typing import TextIO
+
+from workers.client.records import Records
+from workers.observe.notices import ECHO_BACKLOG, Spool, flush_notices, notify
+from workers.observe.reports import Report, Splitter
+
+FILE_BACKLOG = 64 << 20
+_ECHO_WAIT = 1.0
+
+
+class Logs:
+    """Where one cluster's output goes."""
+
+    def __init__(self, echo: bool, folder: str | None) -> None:
+        self.echoes = echo
+        self.shown = Spool(ECHO_BACKLOG)
+        """For the terminal and the script's log handlers, in one order."""
+        self.records = Records()
+        self.files = Spool(FILE_BACKLOG)
+        self.folder = folder
+        self.open_lines: dict[int, int] = {}
+        """By descriptor: the worker whose last line there has no end yet."""
+        if folder is not None:
+            os.makedirs(folder, exist_ok=True)
+
+    def flush_echo(self) -> None:
+        self.shown.flush(_ECHO_WAIT)
+        flush_notices(_ECHO_WAIT)
+
+    def close(self) -> None:
+        self.shown.flush_while_it_moves(_ECHO_WAIT)
+        flush_notices(_ECHO_WAIT)
+        self.files.flush(60)
+
+
+class WorkerOutput:
+    """One worker's share of `Logs`."""
+
+    def __init__(self, logs: Logs, worker_id: int, host: str) -> None:
+        self._logs = logs
+        self._id = worker_id
+        self._prefix = f"[worker {worker_id}] "
+        self._decoders = {descriptor: codecs.getincrementaldecoder("utf-8")("replace") for descriptor in (1, 2)}
+        self._splitter = Splitter()
+        self._not_echoed = self._not_stored = self._not_reported = 0
+        self._store_failed = False
+        self._counting = threading.Lock()
+        if logs.folder is not None:
+            heading = f"=== worker {worker_id} on {host}, joined {time.strftime('%Y-%m-%d %H:%M:%S')} ===\n"
+            logs.files.put(len(heading), self._store, heading.encode())
+
+    def write(self, descriptor: int, data: bytes, caller: contextvars.Context) -> bytes:
+        """Returns it as text, with the reports in it spelled out."""
+        logs, pieces = self._logs, []
+        for piece in self._splitter.feed(data) if descriptor == 2 else (data,):
+            if isinstance(piece, bytes):
+                pieces.append(piece)
+                if logs.echoes:
+                    shown = _gap(self._not_echoed, "the terminal") + piece
+                    taken = logs.shown.put(len(shown), caller.copy().run, self._echo, descriptor, shown)
+                    self._not_echoed = 0 if taken else self._not_echoed + len(piece)
+            else:
+                pieces.append(self._report(piece, caller))
+        data = b"".join(pieces)
+        if logs.folder is not None:
+            stored = _gap(self._not_stored, "the disk") + data
+            taken = logs.files.put(len(stored), self._store, stored)
+            self._not_stored = 0 if taken else self._not_stored + len(data)
+        return data
+
+    def _report(self, report: Report, caller: contextvars.Context) -> bytes:
+        is_record = report["kind"] in ("log", "warning")
+        text: bytes = report["text"].encode(errors="backslashreplace") if is_record else b""
+        deliver = caller.copy().run, self._logs.records.deliver, report, self._id, self._echo_text
+        if not self._logs.shown.put(len(text), *deliver, always=not is_record):
+            with self._counting:
+                self._not_reported += 1
+                first = self._not_reported == 1
+            if first:
+                self._logs.shown.put(0, self._mark_gap, always=True)
+        return text
+
+    def _mark_gap(self) -> None:
+        with self._counting:
+            count, self._not_reported = self._not_reported, 0
+        text = f"{count} log records of worker {self._id} were dropped: the handlers could not keep up"
+        logging.getLogger("workers").warning(text, extra={"worker": self._id})
+
+    def _echo_text(self, text: str) -> None:
+        if self._logs.echoes:
+            self._echo(2, text.encode(errors="backslashreplace"))
+
+    def _echo(self, descriptor: int, data: bytes) -> None:
+        if not (text := self._decoders[descriptor].decode(data)):
+            return
+        text = re.sub(r"(\r\n|\n|\r)(?!\Z)", lambda end: end[0] + self._prefix, text)
+        open_line = self._logs.open_lines.pop(descriptor, None)
+        if open_line != self._id:
+            text = ("" if open_line is None else "\n") + self._prefix + text
+        if not text.endswith(("\n", "\r")):
+            self._logs.open_lines[descriptor] = self._id
+        _show(sys.stdout if descriptor == 1 else sys.stderr, text)
+
+    def _store(self, data: bytes) -> None:
+        assert self._logs.folder is not None
+        path = os.path.join(self._logs.folder, f"worker-{self._id}.log")
+        try:
+            with open(path, "ab") as file:  # opened each time, so that a thousand workers hold no descriptors
+                file.write(data)
+        except OSError as error:
+            if not self._store_failed:
+                notify(f"cannot write {path}: {error.strerror}. The work goes on.")
+            self._store_failed = True
+
+
+def _gap(size: int, slow: str) -> bytes:
+    return f"\n[{size} bytes were dropped here: {slow} could not keep up]\n".encode() if size else b""
+
+
+def _show(stream: TextIO, text: str) -> None:
+    try:
+        stream.write(text)
+    except UnicodeEncodeError:
+        stream.write(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
+    stream.flush()

@@ -1,0 +1,188 @@
+"""Where connections come in, and the few that prove a cookie become workers."""
+
+import asyncio
+import contextlib
+import errno
+import socket
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Literal, NamedTuple, Protocol
+
+from workers.coordinator import descriptors
+from workers.coordinator.loop import IoLoop
+from workers.net import tls
+from workers.net.addresses import LOCAL, Endpoint, format_address
+from workers.net.link import Link
+from workers.net.listening import Binding, listen_on
+from workers.observe.notices import notify
+from workers.protocol import handshake
+from workers.protocol.frames import ProtocolError
+from workers.protocol.handshake import DriverSide, Refused, WorkerIdentity
+
+HANDSHAKE_SECONDS = 10
+MAX_HANDSHAKES = 128
+_EVICTABLE_AFTER = 2.0
+_NOTICE_INTERVAL = 10.0
+
+
+class Route(NamedTuple):
+    """How a worker's connection came about."""
+
+    kind: Literal["loopback", "forward", "reverse", "relay"]
+    address: str = ""
+    """The one that was dialled."""
+
+
+class Host(Protocol):
+    """Whoever gave out a cookie."""
+
+    cookie: str
+    loopback: bool
+
+    def welcome(self, link: Link, identity: WorkerIdentity) -> None: ...
+    def refused(self, reason: str) -> None: ...
+
+
+class _Port(NamedTuple):
+    listener: socket.socket
+    address: str
+
+
+class Gate:
+    def __init__(self, io: IoLoop, binding: Binding) -> None:
+        self._io = io
+        self._binding = binding
+        self._hosts: dict[bytes, Host] = {}
+        self._ports: dict[bool, _Port] = {}
+        self._accepting: list[asyncio.Task[None]] = []
+        self._handshakes: dict[asyncio.Task[str | None], float] = {}
+        self.routes: weakref.WeakKeyDictionary[Link, Route] = weakref.WeakKeyDictionary()
+        self._tls: asyncio.Future[tls.Server] | None = None
+        self._lock = threading.Lock()
+        self._noticed: dict[str, float] = {}
+
+    def expect(self, host: Host) -> None:
+        self._hosts[handshake.cookie_name(host.cookie)] = host
+
+    def revoke(self, host: Host) -> None:
+        self._hosts.pop(handshake.cookie_name(host.cookie), None)
+
+    def address(self, *, loopback: bool) -> str:
+        """Opens the port at first use. From any thread but the loop's. Raises OSError."""
+        with self._lock:
+            if loopback not in self._ports:
+                listener, hosts = (listen_on("127.0.0.1"), [LOCAL]) if loopback else self._binding.open()
+                port = listener.getsockname()[1]
+                self._ports[loopback] = _Port(listener, format_address(Endpoint(host, port) for host in hosts))
+                self._io.soon(lambda: self._accepting.append(self._io.spawn(self._accept(listener, not loopback))))
+            return self._ports[loopback].address
+
+    def prepare_tls(self) -> asyncio.Future[tls.Server]:
+        """Making the certificate is slow, so it is done once, on a helper thread."""
+        self._tls = self._tls or self._io.blocking(tls.make_server)
+        return self._tls
+
+    def take(self, sock: socket.socket, route: Route) -> "asyncio.Task[str | None]":
+        """Start the handshake on a connection. The task gives None if a worker joined, else what went wrong."""
+        task = self._io.spawn(self._limited(sock, route))
+        self._handshakes[task] = time.monotonic()
+        task.add_done_callback(self._handshakes.pop)
+        return task
+
+    def open_descriptors(self) -> list[int]:
+        sockets = [port.listener for port in self._ports.values()] + [link.socket for link in list(self.routes)]
+        return [sock.fileno() for sock in sockets if sock.fileno() >= 0]
+
+    async def close(self) -> None:
+        if tasks := [*self._accepting, *self._handshakes]:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        for port in self._ports.values():
+            port.listener.close()
+        if self._tls is not None:  # a thread that is inside cryptography's Rust code at exit aborts the process
+            await asyncio.wait([self._tls])
+
+    async def _accept(self, listener: socket.socket, secure: bool) -> None:
+        while True:
+            while len(self._handshakes) >= MAX_HANDSHAKES:  # the oldest makes way, once it has had a fair chance
+                oldest, since = next(iter(self._handshakes.items()))
+                if time.monotonic() - since > _EVICTABLE_AFTER:
+                    oldest.cancel()
+                await asyncio.wait([oldest], timeout=0.05)
+            try:
+                sock, _ = await self._io.loop.sock_accept(listener)
+                host, port = sock.getsockname()[:2]
+                dialled = str(Endpoint(host.removeprefix("::ffff:"), port))
+                self.take(sock, Route("forward" if secure else "loopback", dialled))
+            except OSError as error:
+                if error.errno == errno.EMFILE and (shortage := descriptors.make_room(MAX_HANDSHAKES)):
+                    self._notice(shortage)
+                await asyncio.sleep(0.05)
+            await asyncio.sleep(0)  # sock_accept does not yield while connections wait
+
+    async def _limited(self, sock: socket.socket, route: Route) -> str | None:
+        if sys.platform == "win32" and len(self.open_descriptors()) - len(self._ports) >= descriptors.WINDOWS_LINKS:
+            sock.close()
+            self._notice(descriptors.TOO_MANY_FOR_WINDOWS)
+            return descriptors.TOO_MANY_FOR_WINDOWS
+        link = await Link.over(sock)
+        self.routes[link] = route
+        greeting = asyncio.ensure_future(self._greet(link, secure=route.kind != "loopback"))
+        try:
+            for _ in range(HANDSHAKE_SECONDS):  # counted in ticks, so that a stall of this process costs one
+                if (await asyncio.wait([greeting], timeout=1))[0]:
+                    return greeting.result()
+            return "connected, but silent"
+        finally:
+            if greeting.cancel():
+                link.abort()
+
+    async def _greet(self, link: Link, secure: bool) -> str | None:
+        side, certificate = DriverSide(), b""
+        try:
+            side.read_preamble(await link.read(handshake.PREAMBLE.size))
+            server = await asyncio.shield(self.prepare_tls()) if secure else None
+            link.write(side.preamble())
+            if server is not None:
+                await link.start_tls(server.context, server_side=True)
+                certificate = server.certificate
+            hello = await link.read(handshake.message_length(await link.read(handshake.LENGTH.size)))
+            name, identity, verdict = side.read_hello(hello, certificate, self._cookies(secure))
+        except Refused as refusal:
+            self._turn_away(link, refusal)
+            return str(refusal)
+        except (OSError, ProtocolError) as error:
+            link.abort()
+            return str(error)
+        link.write(verdict)
+        self._hosts[name].welcome(link, identity)
+        return None
+
+    def _cookies(self, secure: bool) -> Callable[[bytes], str | None]:
+        def cookie(name: bytes) -> str | None:
+            host = self._hosts.get(name)
+            return host.cookie if host is not None and (secure or host.loopback) else None
+
+        return cookie
+
+    def _turn_away(self, link: Link, refusal: Refused) -> None:
+        peer = "an unknown address"
+        with contextlib.suppress(OSError, IndexError):
+            peer = link.socket.getpeername()[0].removeprefix("::ffff:")
+        link.write(refusal.reply)
+        link.close()
+        self._io.loop.call_later(1, link.abort)
+        if (host := self._hosts.get(refusal.cookie_name or b"")) is not None:
+            host.refused(str(refusal))
+        self._notice(f"refused a worker from {peer}: {refusal}")
+
+    def _notice(self, text: str) -> None:
+        now = time.monotonic()
+        self._noticed = {said: at for said, at in self._noticed.items() if now - at < _NOTICE_INTERVAL}
+        if text not in self._noticed and len(self._noticed) < 10:
+            self._noticed[text] = now
+            notify(text)

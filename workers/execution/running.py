@@ -1,0 +1,332 @@
+"""Running one call, in a runner or in the caller's own thread, and what the call can learn of itself."""
+
+import marshal
+import math
+import pickle
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from workers.client.base import Task
+from workers.errors import Requeue, WorkersError
+from workers.execution import board
+from workers.execution.board import ARMED, BEGAN_AT, DEADLINE, ITEM, Cells
+from workers.execution.policy import MAX_REQUEUES, requeued_too_often
+from workers.protocol import messages
+from workers.protocol.calls import Fault
+from workers.protocol.parcel import Payload, private_copy
+from workers.serialize import pickling
+from workers.serialize.by_value import Loaded, Namespace
+from workers.serialize.failures import dumps_error, payload_error
+from workers.serialize.streams import Stream
+
+_FUNCTIONS_KEPT = 256
+_ONE_CALL = (0,)
+_NONE = pickle.dumps(None, pickling.PROTOCOL)
+
+Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+
+class TimedOut(KeyboardInterrupt):
+    """Raised inside a call that ran too long. Libraries let a KeyboardInterrupt through, and clean up on it."""
+
+
+class Packed(NamedTuple):
+    """A result that has pickled itself."""
+
+    payload: Payload
+
+
+class Checkpoint(NamedTuple):
+    state: tuple[Any] | None = None
+    """From `save_checkpoint`."""
+    call: Call | None = None
+    """From a callable's own `checkpoint` method: what to call in its place."""
+
+
+def successor_of(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+    """What `f`'s submitit-style `checkpoint` method, if it has one, wants called in its place."""
+    method = getattr(f, "__submitit_checkpoint__", None) or getattr(f, "checkpoint", None)
+    if not callable(method) or isinstance(f, type) or (successor := method(*args, **kwargs)) is None:
+        return None
+    return successor.function, tuple(successor.args), dict(successor.kwargs)
+
+
+class Running:
+    """Runs calls, one at a time, and holds the state of the current one."""
+
+    def __init__(self, place: str, cells: Cells | None = None, namespace: Namespace | None = None) -> None:
+        self.place = place
+        """Names this process in errors."""
+        self.cells = board.cells_of(bytearray(board.SIZE)) if cells is None else cells
+        self.namespace = namespace
+        self.functions: dict[bytes, Loaded] = {}
+        self.explain_load_failure: Callable[[BaseException], str] = lambda error: ""
+        self.epoch = 0.0
+        self.timeout: float | None = None
+        self.timed_out = False
+        self.checkpoint: Payload | None = None
+        self.seed: int | None = None
+        self.successor: Call | None = None
+        """What runs in place of the function that was called, because its `checkpoint` method said so."""
+        self._resumable: Call | None = None
+        self.state = 0
+        """The number of the driver's state that this process is in."""
+        self.streams: list[Stream] = []
+        self.looks_up_names = False
+        self.items: Sequence[int] = _ONE_CALL
+        """The positions in their map of the items that are running."""
+
+    def execute(
+        self,
+        function: Payload,
+        arguments: Payload,
+        flags: int,
+        timeout: float | None,
+        checkpoint: Payload | None,
+        state: int = 0,
+    ) -> tuple[int, Payload]:
+        """Returns an outcome and its payload. Never raises."""
+        cells = self.cells
+        self.timeout, self.checkpoint = timeout, checkpoint
+        self.timed_out = False
+        outcome = messages.UNLOADABLE
+        try:
+            try:
+                cells[ARMED] = 1
+                if state != self.state and state:
+                    self.enter_state(state)
+                f, args, kwargs = self._load(function, arguments, flags)
+                outcome = messages.RAISED
+                if flags & messages.BATCH:
+                    value = f(*args, **kwargs)
+                else:
+                    self.ready(_ONE_CALL)
+                    if self.streams:
+                        self.begin_item(0)
+                    try:
+                        value = self.call(f, args, kwargs)
+                    finally:
+                        self.review(f, args)
+                return self._dumps_result(value)
+            finally:
+                cells[ARMED] = cells[DEADLINE] = 0
+        except Requeue:
+            return messages.REQUEUED, _NONE
+        except BaseException as error:
+            cells[ARMED] = cells[DEADLINE] = 0  # the interrupt may have hit the `finally`
+            self.note_error(error)
+            return messages.TIMED_OUT if self.timed_out else outcome, dumps_error(error, self.place)
+        finally:
+            self.checkpoint = self.seed = None
+            self.looks_up_names = False
+            self.streams.clear()
+
+    def adopt(self, loaded: Loaded) -> Any:
+        """Set up what a payload brings besides its value, for each call that uses it."""
+        if loaded.globals and self.namespace is not None:
+            self.namespace.bind(loaded.globals)
+        self.streams += loaded.streams
+        self.looks_up_names |= loaded.looks_up_names
+        return loaded.value
+
+    def ready(self, items: Sequence[int]) -> None:
+        """All has been loaded for these items of a map, or for a call."""
+        self.items = items
+        self.note_imports()
+        if self.looks_up_names and self.namespace is not None and self is process_call:
+            self.namespace.drop_leftovers()
+
+    def begin_item(self, item: int) -> None:
+        for stream in self.streams:
+            stream.begin(item)
+
+    def call(self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call `f` under the timeout, or whatever its checkpoint put in its place."""
+        if self.checkpoint is not None:
+            self.successor = self.load_checkpoint().call
+            f, args, kwargs = self.successor or (f, args, kwargs)
+        self._resumable = f, args, kwargs
+        try:
+            if self.timeout is not None:
+                self.start_clock(self.timeout)
+            value = f(*args, **kwargs)
+        finally:
+            self._resumable = self.successor = None
+            if self.timeout is not None:
+                self.stop_clock()
+        if self.timed_out:
+            raise TimedOut("the call went on after its timeout")
+        return value
+
+    def enter_state(self, number: int) -> None:
+        """Follow the driver. A call that runs in its caller's process is there already."""
+
+    def note_imports(self) -> None:
+        """Loading a call may have imported modules."""
+
+    def review(self, f: Any, arguments: Any) -> None:
+        """After a call or a batch: tell the user of anything that may have made its answer differ from the script's."""
+
+    def note_error(self, error: BaseException) -> None:
+        """Sees each exception that ends a call, before it is pickled."""
+
+    def start_clock(self, seconds: float) -> None:
+        now = self.cells[BEGAN_AT] = time.monotonic()
+        self.cells[DEADLINE] = now + seconds
+
+    def stop_clock(self) -> None:
+        self.cells[DEADLINE] = 0
+
+    def should_stop(self) -> bool:
+        return bool(self.cells[board.WARNED])
+
+    def time_left(self) -> float:
+        ends_at: float = self.cells[board.ENDS_AT]
+        return max(0.0, ends_at - time.time()) if ends_at else math.inf
+
+    def load_checkpoint(self) -> Checkpoint:
+        loaded: Checkpoint = Checkpoint() if self.checkpoint is None else pickling.loads(private_copy(self.checkpoint))
+        return loaded
+
+    def save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        try:
+            payload = pickling.dumps(checkpoint)
+        except Exception as error:
+            raise payload_error("The checkpoint", "pickled", error) from error
+        self.store_checkpoint(int(self.cells[ITEM]), payload)
+        self.checkpoint = payload
+
+    def store_checkpoint(self, item: int, payload: Payload) -> None:
+        """Put it where it outlives this run."""
+        raise NotImplementedError
+
+    def on_warning(self) -> None:
+        """Called on the call's own stack when the worker is warned: honours a submitit-style `checkpoint` method."""
+        if self._resumable is None:
+            return
+        resumable, self._resumable = self._resumable, None
+        if (call := successor_of(*resumable)) is not None:
+            self.save_checkpoint(self.load_checkpoint()._replace(call=call))
+            raise Requeue
+
+    def load(self, what: str, payload: Payload) -> Loaded:
+        try:
+            return pickling.loads_into(payload, self.namespace)
+        except Exception as error:
+            failure = payload_error(what, f"loaded on {self.place}", error)
+            failure.args = (f"{failure}{self.explain_load_failure(error)}",)
+            raise failure from error
+
+    def _load(self, function: Payload, arguments: Payload, flags: int) -> Call:
+        if self.namespace is not None and self.namespace.of_call and self is process_call:
+            self.namespace.of_call.clear()
+        if flags & messages.STABLE and isinstance(function, bytes):
+            if (kept := self.functions.get(function)) is None:
+                if len(self.functions) >= _FUNCTIONS_KEPT:
+                    self.functions.clear()
+                kept = self.functions[function] = self.load("The function", function)
+        else:
+            kept = self.load("The function", function)
+        f = self.adopt(kept)
+        if flags & messages.SCALARS and isinstance(arguments, bytes):
+            return f, marshal.loads(arguments), {}
+        args, kwargs = self.adopt(self.load("An argument", arguments))
+        return f, args, kwargs
+
+    def _dumps_result(self, value: object) -> tuple[int, Payload]:
+        if value is None:
+            return messages.PLAIN, _NONE
+        if type(value) is Packed:
+            return messages.VALUE, value.payload
+        try:
+            if (plain := pickling.dumps_plain(value)) is not None:
+                return messages.PLAIN if isinstance(plain, bytes) else messages.VALUE, plain
+            return messages.VALUE, pickling.dumps_any(value, snapshot=False)
+        except Exception as error:
+            raise payload_error("The result", f"pickled on {self.place}", error) from error
+
+
+class Inline(Running):
+    """A call in its caller's process. No supervisor watches it, so its timeout is an alarm where one can be set."""
+
+    def __init__(self, place: str, namespace: Namespace | None) -> None:
+        super().__init__(place, namespace=namespace)
+        self._outer = current_call()
+        self._restore_alarm: Callable[[], object] | None = None
+        self.interrupt: KeyboardInterrupt | None = None
+
+    def run(self, task: Task, worker_id: int) -> None:
+        """Run `task` here and now, and tell it how that went."""
+        if not task.starting(worker_id):
+            return
+        self._task = task
+        began = time.monotonic()
+        inner, _calls.inline = _calls.inline, self
+        try:
+            for _ in range(MAX_REQUEUES + 1):
+                arguments = private_copy(task.arguments)
+                outcome, payload = self.execute(task.function, arguments, task.flags, task.timeout, task.checkpoint)
+                if outcome != messages.REQUEUED or self.should_stop():
+                    break
+        finally:
+            _calls.inline = inner
+        if self.interrupt is not None:  # meant for the caller, whose thread this is
+            task.failed(WorkersError("The call was interrupted."), Fault.FINAL, 0)
+            raise self.interrupt
+        if outcome == messages.REQUEUED:
+            task.failed(requeued_too_often(), Fault.FINAL, 0)
+            if self.should_stop():  # there is no time left here, for the caller either
+                raise Requeue
+        else:
+            task.finished(outcome, private_copy(payload), time.monotonic() - began)
+
+    def note_error(self, error: BaseException) -> None:
+        if isinstance(error, KeyboardInterrupt) and not self.timed_out:
+            self.interrupt = error
+
+    def store_checkpoint(self, item: int, payload: Payload) -> None:
+        self._task.saved(item, payload)
+
+    def should_stop(self) -> bool:
+        return self._outer is not None and self._outer.should_stop()
+
+    def time_left(self) -> float:
+        return math.inf if self._outer is None else self._outer.time_left()
+
+    def start_clock(self, seconds: float) -> None:
+        super().start_clock(seconds)
+        if sys.platform != "win32" and threading.current_thread() is threading.main_thread():
+            handler = signal.signal(signal.SIGALRM, self._ring)
+            timer = signal.setitimer(signal.ITIMER_REAL, seconds)
+            self._restore_alarm = lambda: (
+                signal.setitimer(signal.ITIMER_REAL, *timer),
+                signal.signal(signal.SIGALRM, handler),
+            )
+
+    def stop_clock(self) -> None:
+        if self._restore_alarm is not None:
+            self._restore_alarm()
+            self._restore_alarm = None
+        self.timed_out |= 0 < self.cells[DEADLINE] < time.monotonic()
+        super().stop_clock()
+
+    def _ring(self, *_: object) -> None:
+        self.timed_out = True
+        raise TimedOut
+
+
+class _Calls(threading.local):
+    inline: Running | None = None
+
+
+_calls = _Calls()
+process_call: Running | None = None
+"""The one that this process exists for. Every thread that a call starts sees it."""
+
+
+def current_call() -> Running | None:
+    return _calls.inline or process_call

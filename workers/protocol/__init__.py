@@ -1,0 +1,1 @@
+"""What crosses a link: frames, messages, requests and the handshake. No I/O."""

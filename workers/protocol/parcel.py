@@ -1,0 +1,76 @@
+"""Payloads: pickled values, which nothing between sender and receiver opens."""
+
+import contextlib
+import mmap
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+INLINE_LIMIT = 16 << 10
+"""A payload up to this size travels inside its envelope."""
+_MAPPED_FROM = 1 << 20
+_COPY_STEP = 4 << 20
+
+
+class Ref:
+    """Keeps one of the driver's objects (a shared value, a channel) alive for as long as this process holds it."""
+
+    def __init__(self, key: int, client: object) -> None:
+        self.key = key
+        self.client = client
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a handle or channel lives only as long as its cluster: pass it in calls, but do not store it")
+
+
+class Parcel:
+    """A payload that is large, has out-of-band buffers, or mentions refs."""
+
+    __slots__ = ("parts", "refs")
+
+    def __init__(self, parts: Sequence[memoryview], refs: Sequence[Ref] = ()) -> None:
+        self.parts = parts
+        """The pickle, then its buffers."""
+        self.refs = refs
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+
+Payload = bytes | Parcel
+
+
+def allocate(size: int) -> memoryview:
+    """Writable memory. Large blocks are mapped: nothing fills them under the GIL, and freeing returns them at once."""
+    if size < _MAPPED_FROM:
+        return memoryview(bytearray(size))
+    block = _mapped(size)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            block.madvise(mmap.MADV_HUGEPAGE)  # page faults cost more than the copy itself
+    return memoryview(block)
+
+
+def read_buffer(size: int) -> memoryview:
+    """Only the pages that a read reaches cost time and memory, and most reads are small."""
+    return memoryview(_mapped(size))
+
+
+def _mapped(size: int) -> mmap.mmap:
+    if sys.platform == "win32":
+        return mmap.mmap(-1, size)
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+
+
+def copy_of(source: memoryview) -> memoryview:
+    copy = allocate(len(source))
+    for at in range(0, len(source), _COPY_STEP):  # in steps, so that other threads get the GIL
+        copy[at : at + _COPY_STEP] = source[at : at + _COPY_STEP]
+    return copy
+
+
+def private_copy(payload: Payload) -> Payload:
+    """For a payload that is opened more than once: arrays would otherwise share its buffers."""
+    if isinstance(payload, bytes):
+        return payload
+    return Parcel([payload.parts[0], *map(copy_of, payload.parts[1:])], payload.refs)

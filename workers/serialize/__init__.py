@@ -1,0 +1,1 @@
+"""The user's objects to payloads and back."""

@@ -1,0 +1,206 @@
+"""Functions and classes that travel by value: where cloudpickle's way needs mending.
+
+- It gives each loaded function fresh globals. Here, functions of `__main__` share one namespace on a worker.
+- It overwrites a class's methods with frozen copies when an instance comes home.
+- It drops the file name from code, and with it the source lines of a traceback.
+- It cannot pickle a `singledispatch` function, nor the lock in Python 3.11's `cached_property`.
+- It misses a global that is named only in a string, and an attribute that was deleted from a class.
+- It copies the global generator behind `from random import gauss`, so that all workers draw the same numbers.
+"""
+
+import contextlib
+import functools
+import marshal
+import pkgutil
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+from workers.serialize.generators import global_home
+from workers.serialize.lookups import lookups_in
+
+_DISPATCHING_CODE = getattr(functools.singledispatch(len), "__code__")  # noqa: B009
+_MODULE_NAMES = ("__package__", "__name__", "__path__", "__file__")
+
+
+class Loaded:
+    """A payload's value, and what must be set up again whenever a call uses it."""
+
+    value: Any = None
+    looks_up_names = False
+    """Whether a function in it may look for a global by a name in a string."""
+
+    def __init__(self) -> None:
+        self.globals: dict[str, Any] = {}
+        self.streams: list[Any] = []
+
+
+class Namespace:
+    """The globals of the driver's `__main__`, as a worker sees them."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = values
+        self.owned: set[str] = set()
+        """Names that an `everywhere` function assigned. The driver's values no longer replace them."""
+        self.owned_elsewhere: dict[str, dict[str, dict[str, Any]]] = {}
+        """The same for other modules: by module and name, the globals in which the worker's value is."""
+        self.bound: dict[str, Any] = {}
+        """The values last sent by the driver."""
+        self.of_call: set[str] = set()
+        """The names that came with the running call."""
+        self.lasting: set[str] = set()
+        """Names that came with something that outlives its call, such as a kept value, whose methods may use them."""
+
+    def bind(self, sent: dict[str, Any]) -> None:
+        if self.owned:
+            sent = {name: value for name, value in sent.items() if name not in self.owned}
+        self.values.update(sent)
+        self.bound.update(sent)
+        self.of_call.update(sent)
+
+    def drop_leftovers(self) -> None:
+        """Remove what only earlier calls brought: the driver's value may have changed since."""
+        for name in self.bound.keys() - self.of_call - self.lasting - self.owned - set(_MODULE_NAMES):
+            value = self.bound[name]
+            if self.values.get(name) is value and not isinstance(value, types.ModuleType):
+                del self.values[name], self.bound[name]
+
+
+class HandleNamespace(Namespace):
+    """For a value that a call opens, such as a shared one. It may be older, so it leaves the call's globals alone."""
+
+    def __init__(self, namespace: Namespace) -> None:
+        vars(self).update(vars(namespace), of_call=namespace.lasting)
+        self._spared = namespace.of_call
+
+    def bind(self, sent: dict[str, Any]) -> None:
+        super().bind({name: value for name, value in sent.items() if name not in self._spared})
+
+
+class ScriptNamespace(Namespace):
+    """The driver's real `__main__`: a worker's call to the driver sees the live globals, not a copy."""
+
+    def bind(self, sent: dict[str, Any]) -> None:
+        for name, value in sent.items():
+            self.values.setdefault(name, value)
+
+
+class _Loading(threading.local):
+    namespace: Namespace | None = None
+    loaded = Loaded()
+    """Of the payload being loaded."""
+
+
+loading = _Loading()
+stays_home: dict[str, Any] = {}
+"""Globals that `everywhere` assigned on the driver itself. Workers build their own, so these are not sent."""
+_defined_here: weakref.WeakSet[type] = weakref.WeakSet()
+_defined_elsewhere: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
+"""With the names of the attributes that last came."""
+
+
+def mend(value: Any, reduced: Any) -> Any:
+    """Takes what cloudpickle's `reducer_override` gave for `value`, and returns what to use instead."""
+    if reduced is NotImplemented:
+        if type(value) is types.CodeType:
+            with contextlib.suppress(ValueError):  # a constant that only pickle can take
+                return marshal.loads, (marshal.dumps(value),)
+        if type(value) is functools.cached_property:
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
+        if home := global_home(value):
+            return pkgutil.resolve_name, (":".join(home),)
+        return reduced
+    if len(reduced) < 6:
+        return reduced
+    if getattr(value, "__code__", None) is _DISPATCHING_CODE:
+        return functools.singledispatch, (value.__wrapped__,), dict(value.registry), None, None, _register_all
+    make, arguments, state, _, _, set_state = reduced
+    if isinstance(value, type):
+        if value not in _defined_elsewhere:
+            _defined_here.add(value)
+        return make, arguments, (set_state, state), None, None, _set_class_state
+    if value.__globals__.get("__name__") != "__main__":
+        return make, arguments, (set_state, state), None, None, _set_other_function_state
+    used = state[1]["__globals__"]
+    lookups = lookups_in(value.__code__)
+    for name in (lookups.names & value.__globals__.keys()) - used.keys():
+        with contextlib.suppress(Exception):  # the word may be there by chance, and must not fail the call
+            cloudpickle.dumps(value.__globals__[name], 5, lambda buffer: False)
+            used[name] = value.__globals__[name]
+    for name in stays_home.keys() & used.keys():
+        if used[name] is stays_home[name]:
+            del used[name]
+    return _make_main_function, (make, *arguments), (set_state, state), None, None, _set_main_function_state
+
+
+def importable(value: Any) -> bool:
+    """Whether another process finds `value` by its module and name."""
+    module = getattr(value, "__module__", None)
+    found: Any = None if module == "__main__" else sys.modules.get(module or "")
+    for name in getattr(value, "__qualname__", "?").split("."):
+        found = getattr(found, name, None)
+    return found is value
+
+
+def closure_of(f: types.FunctionType) -> list[Any]:
+    """None for a variable that has no value yet."""
+    values = []
+    for cell in f.__closure__ or ():
+        try:
+            values.append(cell.cell_contents)
+        except ValueError:
+            values.append(None)
+    return values
+
+
+def _make_lru(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    """Named by jobs that were stored before `workers.serialize.caches` was there."""
+    return functools.lru_cache(**parameters)(function)
+
+
+def _register_all(dispatcher: Any, implementations: dict[type, Any]) -> None:
+    for kind, implementation in implementations.items():
+        dispatcher.register(kind, implementation)
+
+
+def _set_class_state(cls: type, setter_and_state: tuple[Any, Any]) -> None:
+    if cls not in _defined_here:
+        set_state, state = setter_and_state
+        for gone in (_defined_elsewhere.get(cls, set()) - state[0].keys()) & vars(cls).keys():
+            delattr(cls, gone)
+        _defined_elsewhere[cls] = set(state[0])
+        set_state(cls, state)
+        # Plain pickle, as in `torch.save`, looks a class up by name, even if no function has mentioned it.
+        name, namespace = cls.__qualname__, loading.namespace
+        if namespace and cls.__module__ == "__main__" and name.isidentifier() and name not in namespace.values:
+            namespace.bind({name: cls})
+
+
+def _set_other_function_state(function: types.FunctionType, setter_and_state: tuple[Any, Any]) -> None:
+    set_state, state = setter_and_state
+    set_state(function, state)
+    if (namespace := loading.namespace) is not None and namespace.owned_elsewhere:
+        owned = namespace.owned_elsewhere.get(function.__globals__.get("__name__", ""), {})
+        function.__globals__.update({name: home[name] for name, home in owned.items() if name in home})
+
+
+def _make_main_function(make: Any, code: types.CodeType, module_globals: dict[str, Any], *rest: Any) -> Any:
+    if (namespace := loading.namespace) is None:
+        return make(code, module_globals, *rest)
+    namespace.bind({name: module_globals[name] for name in _MODULE_NAMES if name in module_globals})
+    return make(code, namespace.values, *rest)
+
+
+def _set_main_function_state(function: types.FunctionType, setter_and_state: tuple[Any, Any]) -> None:
+    set_state, (attributes, slots) = setter_and_state
+    if (namespace := loading.namespace) is not None:
+        loading.loaded.globals.update(slots["__globals__"])
+        loading.loaded.looks_up_names |= lookups_in(function.__code__).possible
+        namespace.bind(slots["__globals__"])
+        slots = slots | {"__globals__": {}}
+    set_state(function, (attributes, slots))

@@ -1,0 +1,60 @@
+"""A cached function of the script keeps its cache on a worker, until the function or what it uses changes."""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from workers.serialize import by_value
+
+CachedFunction: Any = type(functools.cache(len))
+module_versions: dict[str, int] = {}
+"""For each project module whose data has changed, a number that changes with it."""
+
+
+class Version(NamedTuple):
+    identity: int
+    """Of the sender's object: two of the same code have a cache each."""
+    digest: bytes
+    """Of its pickle, which holds all that it uses."""
+    names: frozenset[str]
+    """The names that its code and that of its helpers mention."""
+    clearings: int
+
+
+kept: dict[str, tuple[Version, Any]] = {}
+"""By qualified name, so that a new definition frees the old one's values."""
+
+
+class _CountedClear:
+    """Stands in for a function's `cache_clear`, so that workers hear of it."""
+
+    def __init__(self, function: Any) -> None:
+        self._function, self.count = function, 0
+
+    def __call__(self) -> None:
+        self.count += 1
+        CachedFunction.cache_clear(self._function)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._function, "cache_clear")
+
+
+def clearings_of(function: Any) -> int:
+    counted: _CountedClear = vars(function).setdefault("cache_clear", _CountedClear(function))
+    return getattr(counted, "count", 0)
+
+
+def cached(function: Callable[..., Any], parameters: dict[str, Any], name: str, version: Version | None) -> Any:
+    """Stored jobs name this: keep it."""
+    if version is None or by_value.loading.namespace is None:
+        return functools.lru_cache(**parameters)(function)
+    if name not in kept or kept[name][0] != version:
+        kept[name] = version, functools.lru_cache(**parameters)(function)
+    return kept[name][1]
+
+
+def forget_users_of(names: Collection[str]) -> None:
+    """These globals have changed on the worker itself."""
+    for version, function in list(kept.values()):
+        if not version.names.isdisjoint(names):
+            function.cache_clear()

@@ -1,0 +1,111 @@
+"""Exceptions across processes: as themselves where possible, and always with their traceback."""
+
+import contextlib
+import linecache
+import os
+import pickle
+import re
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from workers.errors import PayloadError, RemoteError, RemoteTraceback
+from workers.protocol.parcel import Parcel, Payload
+from workers.serialize.pickling import dumps, loads, loads_into
+
+_LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def dumps_error(error: BaseException, where: str) -> Payload:
+    """Never raises. `where` names this process in the traceback's heading."""
+    # The exception is pickled apart, so that its name and text arrive even where it cannot be loaded.
+    inner = dumps_faithfully(error)
+    return dumps((*portray(error, where), [bytearray(part) for part in inner.parts], inner.refs))
+
+
+def portray(error: BaseException, where: str) -> tuple[str, str, str]:
+    """Its type's name, its text and its traceback."""
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_LIBRARY):
+        frames = frames.tb_next
+    trace = f"on {where}\n" + "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    kind = type(error)
+    name = (
+        kind.__qualname__ if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}.{kind.__qualname__}"
+    )
+    return name, _text(error), trace
+
+
+def loads_error(payload: Payload) -> Exception:
+    name, text, trace, parts, refs = loads(payload)
+    return rebuild(name, text, trace, Parcel([memoryview(part) for part in parts], refs))
+
+
+def rebuild(name: str, text: str, trace: str, pickled: Payload) -> Exception:
+    error: Exception = RemoteError(name, text, trace)
+    with contextlib.suppress(BaseException):
+        original = loads(pickled)
+        # Raised as themselves, the others would end the caller's program or its loop.
+        if isinstance(original, Exception) and not isinstance(original, StopIteration | StopAsyncIteration):
+            error = original
+    BaseException.__setattr__(error, "__cause__", RemoteTraceback(_with_source(trace)))  # even on a frozen dataclass
+    return error
+
+
+def _with_source(trace: str) -> str:
+    """Adds the lines that the worker could not look up and this process has in memory: those of a notebook's cells."""
+
+    def complete(frame: re.Match[str]) -> str:
+        line = linecache.getline(frame[1], int(frame[2])).strip() if frame[1] in linecache.cache else ""
+        return f"{frame[0]}    {line}\n" if line else frame[0]
+
+    return re.sub(r'^  File "(.*)", line (\d+), in .*\n(?!    )', complete, trace, flags=re.MULTILINE)
+
+
+def describe_error(payload: Payload) -> str:
+    """Its traceback, without loading the exception itself."""
+    trace: str = loads(payload)[2]
+    return trace
+
+
+def payload_error(what: str, verb: str, cause: BaseException) -> PayloadError:
+    error = PayloadError(f"{what} could not be {verb}: {type(cause).__name__}: {_text(cause)}")
+    error.__cause__ = cause
+    return error
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(its __str__ failed)"
+
+
+class _WithoutInit:
+    """Pickle calls `cls(*args)`, which is wrong for the many exceptions whose `__init__` takes other arguments."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _new_error, (type(self._error), self._error.args, vars(self._error))
+
+
+def _new_error(cls: type[BaseException], args: tuple[Any, ...], attributes: dict[str, Any]) -> BaseException:
+    error = cls.__new__(cls)
+    BaseException.__setattr__(error, "args", args)
+    vars(error).update(attributes)
+    return error
+
+
+def dumps_faithfully(error: BaseException, dumps: Callable[[object], Payload] = dumps) -> Parcel:
+    best: Payload = pickle.dumps(None)
+    for form in (_WithoutInit(error), error):  # the later is preferred, unless only the earlier keeps the text
+        try:
+            payload = dumps(form)
+            copy = loads_into(payload, None).value
+        except BaseException:
+            continue
+        if type(copy) is type(error) and (_text(copy) == _text(error) or best == pickle.dumps(None)):
+            best = payload
+    return Parcel([memoryview(best)]) if isinstance(best, bytes) else best

@@ -1,0 +1,190 @@
+"""Values to payloads and back."""
+
+import hashlib
+import io
+import pickle
+import threading
+import types
+import zlib
+from typing import Any
+
+import cloudpickle
+
+from workers.protocol.parcel import INLINE_LIMIT, Parcel, Payload, Ref, copy_of
+from workers.serialize import buffers, by_value, caches, generators, homes, sentinels
+from workers.serialize.by_value import Loaded, Namespace
+from workers.serialize.lookups import mentioned_names
+from workers.serialize.streams import Streams, at_home
+
+PROTOCOL = 5
+SCALARS = frozenset({type(None), bool, int, float})
+ATOMS = SCALARS | {str, bytes}
+
+namespace: Namespace | None = None
+"""Where loaded functions of `__main__` get their globals. Set in a runner; elsewhere each gets a frozen copy."""
+
+
+class _NotPlain(Exception):
+    pass
+
+
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, obj: object) -> Any:  # not called for the built-in scalars and containers
+        raise _NotPlain
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, *, self_contained: bool = False) -> None:
+        large: list[memoryview] = []
+
+        def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
+            view = buffer.raw()
+            if len(view) > INLINE_LIMIT:
+                large.append(view)
+            return len(view) <= INLINE_LIMIT
+
+        self.file = io.BytesIO()
+        super().__init__(self.file, PROTOCOL, stays_in_band)
+        self.buffers = large
+        self.refs: list[Ref] = []
+        self.code: list[Any] = []
+        """The functions and classes that it has met."""
+        self.generators: list[Any] = []
+        self.at_home: dict[int, homes.Home] = {}
+        """By id: objects for which the reader has its own."""
+        self._self_contained = self_contained
+        self._sentinels = sentinels.Reducer()
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is types.FunctionType or issubclass(kind, type):
+            self.code.append(obj)
+        elif issubclass(kind, Ref):
+            self.refs.append(obj)
+            return _ref_at, (len(self.refs) - 1,)
+        elif kind is caches.CachedFunction:
+            self.code.append(obj)
+            if not by_value.importable(obj):
+                name = f"{obj.__module__}.{getattr(obj, '__qualname__', '')}"
+                return caches.cached, (obj.__wrapped__, obj.cache_parameters(), name, self._version(obj))
+        elif generators.kind_of(kind) is not None:
+            if id(obj) in self.at_home:
+                return at_home, (self.at_home[id(obj)],)
+            if not generators.global_home(obj):
+                self.generators.append(obj)
+        elif (window := buffers.window_of(obj)) is not None:
+            return buffers.reduce_map(obj, window, with_copy=self._self_contained or namespace is not None)
+        elif (reduced := self._sentinels.reduce(obj)) is not NotImplemented or (
+            reduced := buffers.reduce_tensor(obj)
+        ) is not NotImplemented:
+            return reduced
+        return by_value.mend(obj, super().reducer_override(obj))
+
+    def _version(self, cached: Any) -> caches.Version | None:
+        pickler = _ForDigest()
+        pickler.dump(cached.__wrapped__)
+        functions = [code for code in pickler.code if type(code) is types.FunctionType]
+        modules = {*pickler.modules, *(code.__module__ for code in pickler.code)} & caches.module_versions.keys()
+        others = (
+            [zlib.crc32(buffer) for buffer in pickler.buffers],
+            [ref.key for ref in pickler.refs],
+            sorted(map(caches.module_versions.__getitem__, modules)),
+        )
+        digest = hashlib.blake2b(pickler.file.getbuffer(), digest_size=16)
+        digest.update(repr(others).encode())
+        names = frozenset().union(*(mentioned_names(f.__code__) for f in functions if not by_value.importable(f)))
+        return caches.Version(id(cached), digest.digest(), names, caches.clearings_of(cached))
+
+
+class _ForDigest(_Pickler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.modules: list[str] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is types.ModuleType:
+            self.modules.append(obj.__name__)
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, type) and reduced is not NotImplemented and len(reduced) == 6:
+            reduced[2][1][0].pop("__slotnames__", None)  # appears when the first instance is pickled
+        return reduced
+
+    def _version(self, cached: Any) -> None:
+        return None
+
+
+class _Opening(threading.local):
+    parcel: Parcel | None = None
+
+
+_opening = _Opening()
+
+
+def _ref_at(index: int) -> Ref:
+    assert _opening.parcel is not None
+    return _opening.parcel.refs[index]
+
+
+def dumps_plain(value: object) -> Payload | None:
+    """None unless `value` is made of built-in scalars and containers alone. Several times quicker than `dumps_any`."""
+    if type(value) in ATOMS:
+        data = pickle.dumps(value, PROTOCOL)
+    else:
+        file = io.BytesIO()
+        try:
+            _PlainPickler(file, PROTOCOL).dump(value)
+        except _NotPlain:
+            return None
+        data = file.getvalue()
+    return data if len(data) <= INLINE_LIMIT else Parcel([memoryview(data)])
+
+
+def dumps_any(
+    value: object, *, snapshot: bool = True, streams: Streams | None = None, self_contained: bool = False
+) -> Payload:
+    """Pickle anything.
+
+    Args:
+        snapshot: if false, the payload points into the value's own large buffers, so send it before they change.
+        streams: for the function or arguments of a call or map, whose random generators must not be plain copies.
+        self_contained: it will be loaded where there is no driver to ask.
+    """
+    pickler = _Pickler(self_contained=self_contained)
+    pickler.dump(value)
+    if streams is not None and (arranged := streams.arrange(value, pickler.code, pickler.generators)) is not None:
+        pickler = _Pickler(self_contained=self_contained)
+        pickler.at_home = arranged.at_home
+        pickler.dump(arranged)
+    data = pickler.file.getvalue()
+    if len(data) <= INLINE_LIMIT and not pickler.buffers and not pickler.refs:
+        return data
+    return Parcel([memoryview(data), *(map(copy_of, pickler.buffers) if snapshot else pickler.buffers)], pickler.refs)
+
+
+def dumps(
+    value: object, *, snapshot: bool = True, streams: Streams | None = None, self_contained: bool = False
+) -> Payload:
+    plain = dumps_plain(value)
+    return (
+        dumps_any(value, snapshot=snapshot, streams=streams, self_contained=self_contained) if plain is None else plain
+    )
+
+
+def loads(payload: Payload) -> Any:
+    return loads_into(payload, namespace and by_value.HandleNamespace(namespace)).value
+
+
+def loads_into(payload: Payload, into: Namespace | None) -> Loaded:
+    loading = by_value.loading
+    outer = loading.namespace, loading.loaded, _opening.parcel
+    loading.namespace = into
+    loading.loaded = loaded = Loaded()
+    try:
+        if isinstance(payload, bytes):
+            loaded.value = pickle.loads(payload)
+        else:
+            _opening.parcel = payload
+            loaded.value = pickle.loads(payload.parts[0], buffers=payload.parts[1:])
+        return loaded
+    finally:
+        loading.namespace, loading.loaded, _opening.parcel = outer
