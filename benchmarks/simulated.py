@@ -11,12 +11,11 @@ import sys
 from workers.net.addresses import parse_address
 from workers.node.join import join
 from workers.protocol import messages
-from workers.protocol.codec import Decoder, Encoder
+from workers.protocol.codec import Decoder, Encoder, pack
 from workers.protocol.frames import CALLS, CONTROL
 from workers.protocol.handshake import WorkerIdentity
 
 ANSWER = 0
-"""It also serves for a runner's process id, which is what the first call asks for."""
 _PAYLOAD = pickle.dumps(ANSWER)
 _JOINING_AT_ONCE = 50
 
@@ -31,7 +30,8 @@ class SimulatedWorker:
         for lane, batch in self._decoder.feed(data):
             if lane == CALLS:
                 for ticket, *_ in batch:  # a frame each, as a runner sends them
-                    self._send(CALLS, (ticket, messages.PLAIN, _PAYLOAD, 1e-5, 0))
+                    payload = _PAYLOAD if ticket > 1 else pack(0)  # the first call asks for a process id
+                    self._send(CALLS, (ticket, messages.PLAIN, payload, 1e-5, 0))
             elif lane == CONTROL:
                 for kind, *details in batch:
                     if kind == messages.WELCOME:

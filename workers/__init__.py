@@ -103,7 +103,7 @@ def __dir__() -> list[str]:
     return __all__
 
 
-_current.make_default = lambda: import_module("workers.api.cluster").default_hub()
+_current.make_default = lambda: import_module("workers.api.cluster").default_driver()
 _former_names.install()
 if "WORKERS_PATIENCE" not in _os.environ:  # which a launch sets: a worker has no script to watch
     import_module("workers.state.watcher").watcher.start(_sys._getframe())

@@ -1,74 +1,154 @@
-"""Threads for whatever may block, so that I/O threads never do.
+"""Threads for whatever may block, so that I/O threads never do. Giving them work takes no lock (see `workers.once`).
 
 Not a ThreadPoolExecutor: that has a fixed size, which blocked callbacks can use up, and it refuses work at exit.
 """
 
+import _thread
 import contextlib
 import os
 import queue
 import threading
+import time
 import traceback
+import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+OWN_THREADS = "workers-"
+"""Begins the name of each thread of this library."""
 _IDLE_SECONDS = 5.0
-_NAME = "workers-helper"
+_NAME = f"{OWN_THREADS}helper"
+
+_Work = tuple[Callable[..., object], tuple[Any, ...]]
+
+
+class _Finalizer(weakref.ref[Any]):
+    work: _Work
 
 
 class _Helpers:
-    """Keeps one thread spare: whichever takes the last free place starts another before it runs its job.
+    """Keeps one thread spare: whichever takes the last free place starts another before it runs its work.
 
-    So a job never waits behind one that blocks, and a burst of short jobs does not start a thread each.
+    So no work waits behind some that blocks, and a burst of short work does not start a thread each.
     """
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Callable[..., object], tuple[Any, ...]]] = queue.SimpleQueue()
-        self._lock = threading.Lock()
-        self._free = 0
+        self.waiting: queue.SimpleQueue[_Work | _Finalizer] = queue.SimpleQueue()
+        self.finalizers: dict[int, _Finalizer] = {}
+        self.started = False
+        self.busy = self._free = 0
+        self._counting = threading.Lock()
 
-    def run(self, function: Callable[..., object], arguments: tuple[Any, ...]) -> None:
-        self._jobs.put((function, arguments))
-        if not self._free:
-            with self._lock:
-                self._keep_one_free()
+    def start(self) -> None:
+        """`Thread.start` takes locks, so even the first helper is started by a thread of its own."""
+        with contextlib.suppress(RuntimeError):  # at exit, some Python versions start no threads
+            _thread.start_new_thread(self._keep_one_free, ())
+        self.started = True
 
-    def _keep_one_free(self) -> None:
-        if not self._free:
-            with contextlib.suppress(RuntimeError):  # at exit, some Python versions start no threads
+    def _keep_one_free(self, taken: int = 0) -> None:
+        with self._counting, contextlib.suppress(RuntimeError):
+            self._free, self.busy = self._free - taken, self.busy + taken
+            if not self._free:
                 threading.Thread(target=self._serve, name=_NAME, daemon=True).start()
                 self._free += 1
 
     def _serve(self) -> None:
         while True:
             try:
-                function, arguments = self._jobs.get(timeout=_IDLE_SECONDS if self._free > 1 else None)
+                work = self.waiting.get(timeout=_IDLE_SECONDS if self._free > 1 else None)
             except queue.Empty:
-                with self._lock:
+                with self._counting:
                     if self._free > 1:
                         self._free -= 1
                         return
                 continue
-            with self._lock:
-                self._free -= 1
-                self._keep_one_free()
+            self._keep_one_free(taken=1)
+            if isinstance(work, _Finalizer):
+                work = self.finalizers.pop(id(work)).work
             try:
-                function(*arguments)
+                work[0](*work[1])
             except BaseException:
                 traceback.print_exc()
-            del function, arguments
-            with self._lock:
-                self._free += 1
+            del work
+            with self._counting:
+                self._free, self.busy = self._free + 1, self.busy - 1
 
 
 _helpers = _Helpers()
 
 
 def in_background(function: Callable[..., object], *arguments: Any) -> None:
-    _helpers.run(function, arguments)
+    _helpers.waiting.put((function, arguments))
+    if not _helpers.started:
+        _helpers.start()
+
+
+def when_collected(watched: object, function: Callable[..., object], *arguments: Any) -> None:
+    """Like `weakref.finalize`, on a helper thread. Python swallows a Ctrl-C in a finalizer, so this one is all C."""
+    finalizer = _Finalizer(watched, _helpers.waiting.put)
+    finalizer.work = function, arguments
+    _helpers.finalizers[id(finalizer)] = finalizer
+    if not _helpers.started:
+        _helpers.start()
+
+
+def on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 def on_helper_thread() -> bool:
     return threading.current_thread().name == _NAME
+
+
+def is_alone() -> bool:
+    """From a helper thread: whether the main thread is the only one that may be running the user's code."""
+    foreign = [one for one in threading.enumerate() if not one.name.startswith(OWN_THREADS) and one.is_alive()]
+    return _helpers.busy <= 1 and all(
+        one is threading.main_thread() or "Dummy" in type(one).__name__ for one in foreign
+    )
+
+
+class Crew:
+    """Runs work on a bounded number of helpers. Some of it may wait for the rest, so a stall adds one more."""
+
+    def __init__(self, size: int, patience: float = 1.0) -> None:
+        self._size, self._patience = size, patience
+        self._waiting: deque[_Work] = deque()
+        self._running = self._ended = 0
+        self._counting, self._watching = threading.Lock(), threading.Lock()
+
+    def run(self, function: Callable[..., object], *arguments: Any) -> None:
+        self._waiting.append((function, arguments))
+        if not self._watching.locked():
+            in_background(self._staff)
+
+    def _staff(self) -> None:
+        while self._waiting and self._watching.acquire(blocking=False):
+            ended, since = self._ended, time.monotonic()
+            while self._waiting:
+                if ended != self._ended:
+                    ended, since = self._ended, time.monotonic()
+                if self._running < self._size or time.monotonic() > since + self._patience:
+                    since = time.monotonic()
+                    with self._counting:
+                        self._running += 1
+                    in_background(self._work)
+                time.sleep(0.001 if self._running < self._size else 0.02)
+            self._watching.release()
+
+    def _work(self) -> None:
+        try:
+            while self._waiting:
+                try:
+                    function, arguments = self._waiting.popleft()
+                except IndexError:
+                    return
+                function(*arguments)
+                self._ended += 1
+        finally:
+            with self._counting:
+                self._running -= 1
 
 
 def _forget_parents_threads() -> None:

@@ -69,8 +69,8 @@ def test_many_unpack_at_once_and_a_damaged_cache_is_mended(project):
 
         groups = [add_workers(far(), min_workers=0) for _ in range(4)]
         (folder,) = {library(group.wait(1)) for group in groups}
-        (folder / "running.py").unlink()
-        (folder / "context.py").write_text("raise SystemExit")
+        (folder / "threads.py").unlink()
+        (folder / "errors.py").write_text("raise SystemExit")
         assert library(add_workers(far())) == folder
     """)
     assert len(list(project.far_home.glob(".cache/*/code/*"))) == 3

@@ -229,7 +229,7 @@ def test_calls_that_each_turn_out_a_little_slow_are_shared_out(cluster):
     for worker in add_workers(2):
         for _ in range(30):
             remote_call_fetch(nap, worker, 0)
-    with cluster._hub.io.turn:  # so that they come as one burst
+    with cluster._driver.io.turn:  # so that they come as one burst
         futures = [remote_call(nap, ANY, 0.012) for _ in range(80)]
     places = [future.result() for future in futures]
     assert min(map(places.count, (2, 3))) > 10
@@ -237,7 +237,7 @@ def test_calls_that_each_turn_out_a_little_slow_are_shared_out(cluster):
 
 def test_an_idle_worker_takes_the_call_that_came_first(cluster):
     add_workers(1)
-    with cluster._hub.io.turn:  # so that they come together
+    with cluster._driver.io.turn:  # so that they come together
         futures = [remote_call(time.monotonic, where) for where in (ANY, 2)]
     assert futures[0].result() < futures[1].result()
 

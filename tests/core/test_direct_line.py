@@ -31,7 +31,7 @@ def frozen_supervisor(worker):
 
 
 def direct_link(cluster, worker):
-    return wait_until(lambda: cluster._hub.workers[worker].direct.link)
+    return wait_until(lambda: cluster._driver.coordinator.links[worker].direct.link)
 
 
 def test_every_runner_gets_a_line_and_only_calls_without_a_timeout_take_it(cluster):
@@ -76,7 +76,7 @@ def test_news_of_a_death_never_overtakes_a_result(cluster, tmp_path):
     pid, future = worker_info(2).pid, remote_call(answer_then_die, 2)
     wait_until(future.running)
     supervisor = supervisor_of(2)
-    cluster._hub.io.soon(link.set_reading, False)  # so the supervisor's word is certain to come first
+    cluster._driver.io.soon(link.set_reading, False)  # so the supervisor's word is certain to come first
     go.touch()
     wait_until(lambda: not alive(pid) and supervisor.children())
     assert future.result(30) == bytes(150_000)
@@ -133,14 +133,14 @@ def test_a_runners_death_does_not_kill_a_driver_that_dies_of_broken_pipes(tmp_pa
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         with Cluster() as cluster:
             add_workers(1)
-            while not (link := cluster._hub.workers[2].direct.link):
+            while not (link := cluster._driver.coordinator.links[2].direct.link):
                 time.sleep(0.01)
             pid = worker_info(2).pid
             os.kill(pid, signal.SIGSTOP)
             future = remote_call(len, 2, bytes(50 << 20))
             while not link.congested:
                 time.sleep(0.01)
-            cluster._hub.io.soon(lambda: (link.set_reading(False), os.kill(pid, signal.SIGKILL)))
+            cluster._driver.io.soon(lambda: (link.set_reading(False), os.kill(pid, signal.SIGKILL)))
             assert future.result() == 50 << 20
         """,
     )

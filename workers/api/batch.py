@@ -9,7 +9,7 @@ from workers.client.base import Client
 from workers.errors import Requeue
 from workers.execution.board import ARMED, EPOCH, ITEM
 from workers.execution.running import Packed, Running, current_call
-from workers.protocol import messages
+from workers.protocol import messages, requests
 from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
 from workers.serialize import pickling
 from workers.serialize.failures import dumps_error, payload_error
@@ -81,7 +81,7 @@ def run_batch(ref: Ref, items: Sequence[Any], indices: Sequence[int]) -> Packed:
 def _spec(call: Running, ref: Ref) -> MapSpec:
     client = cast(Client, ref.client)
     if (known := client.values.get(ref.key)) is None:
-        known = client.values[ref.key] = call.load("The function", private_copy(client.ask("fetch", ref)))
+        known = client.values[ref.key] = call.load("The function", private_copy(client.ask(requests.Fetch(ref))))
     return cast(MapSpec, call.adopt(known))  # a call in between may have brought other values of the same globals
 
 
@@ -123,8 +123,6 @@ def _fold(reducer: Callable[[Any, Any], Any], values: list[Any]) -> list[Any]:
 def _item_error(call: Running, at: int, outcome: int, error: BaseException) -> ItemError:
     call.note_error(error)
     payload = dumps_error(error, call.place)
-    if isinstance(payload, bytes):
-        return at, outcome, [bytearray(payload)], ()
     return at, outcome, [bytearray(part) for part in payload.parts], payload.refs
 
 

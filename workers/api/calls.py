@@ -5,10 +5,11 @@ import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from workers.api.future import CallTask, Future
+from workers.api.future import Future, FutureCall
 from workers.api.packing import checked_timeout, name_of, pack_call, pack_wrapped
 from workers.api.pool import Where, resolve
-from workers.client.base import Client, Target
+from workers.client.base import Client
+from workers.protocol.calls import Target
 from workers.serialize.streams import Streams
 
 T = TypeVar("T")
@@ -40,15 +41,16 @@ def remote_call_fetch(
     """`remote_call(...).result()`, except that Ctrl-C also stops the call. Raises what those two raise."""
     client, target = resolve(where)
     # The caller waits, so its arrays can be sent from where they are.
-    task = CallTask(client, pack_call(client, f, args, kwargs, snapshot=False), target, checked_timeout(timeout))
-    task.awaited = True
-    future: Future[T] = task.future
+    call = FutureCall(
+        client, pack_call(client, f, args, kwargs, snapshot=False), target, checked_timeout(timeout), True
+    )
+    future: Future[T] = call.future
     try:
-        client.submit(task)
+        client.submit(call)
         return future.result()
     except BaseException:
         future.interrupt()
-        future._exception = None  # its traceback holds the future, and that cycle would keep the arguments alive
+        del future, call  # the traceback holds them, and that cycle would keep the arguments alive
         raise
 
 
@@ -65,11 +67,11 @@ def remote_do(f: Callable[..., Any], where: Where, /, *args: Any, timeout: float
             trace = "".join(traceback.format_exception(error))
             print(f"hpc-workers: remote_do({name}) failed:\n{trace}", end="", file=sys.stderr, flush=True)
 
-    task = CallTask(
+    call = FutureCall(
         client, pack_wrapped(client, _discard, f, args, kwargs, streams=Streams(f)), target, checked_timeout(timeout)
     )
-    task.future.add_done_callback(report)
-    client.submit(task)
+    call.future.add_done_callback(report)
+    client.submit(call)
 
 
 def submit(
@@ -80,11 +82,11 @@ def submit(
     kwargs: dict[str, Any],
     timeout: float | None = None,
 ) -> Future[T]:
-    task = CallTask(
+    call = FutureCall(
         client, pack_call(client, f, args, kwargs), target, None if timeout is None else checked_timeout(timeout)
     )
-    client.submit(task)
-    return task.future
+    client.submit(call)
+    return call.future
 
 
 def _discard(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -1,17 +1,19 @@
-"""Channels: queues that any process can use. Their items wait in the driver."""
+"""Channels: queues that any process can use. Their items wait in the coordinator."""
 
-import concurrent.futures
 import math
 import operator
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar, cast
 
 from workers.api.holders import Holder
 from workers.api.packing import pack_value, unpack_value
-from workers.client.base import Request, current
+from workers.client.base import Reply, current
 from workers.errors import ChannelClosed, WorkersError
+from workers.once import Once
+from workers.protocol import requests
 from workers.protocol.parcel import private_copy
-from workers.waits import result_of
+from workers.threads import on_main_thread, when_collected
 
 T = TypeVar("T")
 _SETTLE_SECONDS = 1.0
@@ -29,43 +31,62 @@ class RemoteChannel(Holder, Generic[T]):
     def __init__(self, capacity: int = 1) -> None:
         if operator.index(capacity) < 0:
             raise ValueError(f"capacity cannot be negative, as {capacity} is")
-        self._hold_first(current().ask("channel", operator.index(capacity)))
+        self._hold_first(current().ask(requests.OpenChannel(operator.index(capacity))))
+        self.__setstate__({})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        channels, alive = self._client.channels, weakref.ref(self)
+        channels[id(alive)] = alive
+        when_collected(self, channels.pop, id(alive), None)
 
     def put(self, item: T, timeout: float | None = None) -> None:
         """Add a copy of `item`, waiting for room. Raises TimeoutError, ChannelClosed or pickle.PicklingError."""
-        self._client.ask("put", self._ref, pack_value("The item", item), _seconds(timeout))
+        request = requests.Put(
+            self._ref, pack_value(self._client, "The item", item), _seconds(timeout), on_main_thread()
+        )
+        self._blocked(request, self._client.ask)
 
     def take(self, timeout: float | None = None) -> T:
         """Remove and return the oldest item, waiting for one. Raises TimeoutError or ChannelClosed."""
-        seconds, request = _seconds(timeout), Request()
+        request, reply = requests.Take(self._ref, True, _seconds(timeout), on_main_thread()), Reply()
         try:
-            self._client.send(request, "take", self._ref, seconds, True)
-            return cast(T, unpack_value("The item", result_of(request)))
+            self._client.send(reply, request)
+            return cast(T, unpack_value("The item", self._blocked(request, lambda _: reply.result())))
         except BaseException as error:
             # An item that cannot be loaded would, if put back, block the channel for good.
             if not isinstance(error, WorkersError):
-                self._give_up(request)
+                self._give_up(reply)
             raise
 
-    def _give_up(self, request: Request) -> None:
+    def _give_up(self, reply: Reply) -> None:
         """Withdraw a `take`, and return its item to the front if one came all the same."""
+        restored = Once()
 
-        def restore(done: "concurrent.futures.Future[Any]") -> None:
-            if done.exception() is None:
-                self._client.tell("restore", self._ref, done.result())
+        def restore() -> None:
+            if reply.outcome()[1] is None:
+                self._client.tell(requests.Restore(self._ref, reply.result()))
+            restored.settle()
 
-        request.add_done_callback(restore)
-        self._client.abandon(request)
-        concurrent.futures.wait([request], _SETTLE_SECONDS)  # so that no item put from now on goes its way first
+        reply.listen(restore)
+        self._client.abandon(reply)
+        restored.wait(_SETTLE_SECONDS)  # so that no item put from now on goes its way first
 
     def peek(self, timeout: float | None = None) -> T:
         """Return the oldest item and leave it, waiting for one. Raises TimeoutError or ChannelClosed."""
-        payload = self._client.ask("take", self._ref, _seconds(timeout), False)
+        payload = self._blocked(requests.Take(self._ref, False, _seconds(timeout), on_main_thread()), self._client.ask)
         return cast(T, unpack_value("The item", private_copy(payload)))
+
+    def _blocked(self, request: requests.Put | requests.Take, wait: Callable[[requests.Request], Any]) -> Any:
+        try:
+            self._client.is_blocked |= request.on_main_thread and request.timeout is None
+            return wait(request)
+        finally:
+            self._client.is_blocked &= not request.on_main_thread
 
     def close(self) -> None:
         """Refuse further items. Those it holds can still be taken."""
-        self._client.ask("close_channel", self._ref)
+        self._client.ask(requests.CloseChannel(self._ref))
 
     def __iter__(self) -> Iterator[T]:
         while True:

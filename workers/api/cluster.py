@@ -1,6 +1,7 @@
 """Cluster: a driver with its own workers, ids and settings."""
 
 import atexit
+import contextlib
 import functools
 import math
 import os
@@ -9,20 +10,22 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from workers.api import calls, everywhere, handles, launching, maps, roster
 from workers.client.base import current
-from workers.client.local import Hub
-from workers.client.output import Logs
+from workers.client.driver import Driver
+from workers.client.local import LocalDriver
+from workers.client.output import Output
+from workers.coordinator.coordinator import Settings
 from workers.net.listening import Binding, Listen
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_open_hubs: list[Hub] = []
+_open_drivers: list[Driver] = []
 
 
 def _method(function: Callable[P, T]) -> Callable[Concatenate["Cluster", P], T]:
     @functools.wraps(function)
     def on_this_cluster(self: "Cluster", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        chosen = current.chosen.set(self._hub)
+        chosen = current.chosen.set(self._driver)
         try:
             return function(*args, **kwargs)
         finally:
@@ -49,6 +52,8 @@ class Cluster:
         OSError: `log_dir` cannot be made.
     """
 
+    _make_driver: Callable[[Output, Settings], Driver] = LocalDriver
+
     def __init__(
         self,
         *,
@@ -61,15 +66,16 @@ class Cluster:
             raise ValueError(f"liveness must be a positive number of seconds, not {liveness!r}")
         binding = Binding.parse(listen)
         folder = None if log_dir is None else os.path.abspath(os.path.expanduser(log_dir))
-        self._hub = Hub(Logs(echo, folder), binding, liveness)
-        _open_hubs.append(self._hub)
+        self._driver = Cluster._make_driver(Output(echo, folder), Settings(binding, liveness, folder))
+        _open_drivers.append(self._driver)
 
     def close(self) -> None:
         """End its workers and cancel its jobs. Unfinished calls fail with WorkerLost."""
-        _close(self._hub)
+        _close(self._driver)
 
     def __enter__(self) -> "Cluster":
-        current.stack.append(self._hub)
+        current.stack.append(self._driver)
+        current.blocks.set((*current.blocks.get(), self._driver))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -94,26 +100,29 @@ class Cluster:
     preduce = _method(maps.preduce)
 
 
-def default_hub() -> Hub:
-    return Cluster()._hub
+def default_driver() -> Driver:
+    return Cluster()._driver
 
 
-def _close(hub: Hub) -> None:
-    current.stack[:] = [client for client in current.stack if client is not hub]
-    hub.close()
-    if hub in _open_hubs:
-        _open_hubs.remove(hub)
+def _close(driver: Driver) -> None:
+    with contextlib.suppress(ValueError):  # one by one, since other threads add theirs meanwhile
+        while True:
+            current.stack.remove(driver)
+    current.blocks.set(tuple(block for block in current.blocks.get() if block is not driver))
+    driver.close()
+    if driver in _open_drivers:
+        _open_drivers.remove(driver)
 
 
 @atexit.register
 def _close_all() -> None:
-    for hub in _open_hubs[::-1]:
-        _close(hub)
+    for driver in _open_drivers[::-1]:
+        _close(driver)
 
 
 def _disown_all() -> None:
-    for hub in _open_hubs:  # they stay listed: collecting them would close descriptors that the parent uses
-        hub.disown()
+    for driver in _open_drivers:  # they stay listed: collecting them would close descriptors that the parent uses
+        driver.disown()
     current.stack.clear()
 
 

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from workers.api.packing import pack_wrapped, unpack_outcome
-from workers.client.base import DRIVER_ID, Client, Target, current
+from workers.client.base import Client, current
 from workers.errors import WorkersError
 from workers.execution.running import current_call
-from workers.serialize import by_value, caches, pickling
+from workers.protocol import requests
+from workers.protocol.calls import DRIVER_ID, CallSpec, Target
+from workers.serialize import caches, pickling
 from workers.serialize.by_value import Namespace, ScriptNamespace
 from workers.serialize.lookups import global_names
 from workers.serialize.streams import Streams
@@ -43,13 +45,16 @@ def run_everywhere(
     # Generators are not reseeded here: every worker, also a later one, is to be set up alike.
     function, arguments, _, state = pack_wrapped(client, _set_up, f, args, kwargs, streams=Streams(None))
     results: dict[int, T] = {}
-    if not client.ask("has_had_workers"):
+    if not client.has_had_workers:
         home = ScriptNamespace(vars(sys.modules["__main__"]))
         with _claiming_globals(home, f):
             results[DRIVER_ID] = f(*args, **kwargs)
-        by_value.stays_home.update({name: home.values[name] for name in home.owned if name in home.values})
+        client.assigned_here.update({name: home.values[name] for name in home.owned if name in home.values})
     errors: dict[int, Exception] = {}
-    for worker, outcome, payload in client.ask("everywhere", function, arguments, target, state):
+    client.keep_state(0, state)
+    for worker, outcome, payload in client.ask(
+        requests.Everywhere(CallSpec(function, arguments, 0, target, state=state.number))
+    ):
         try:
             results[worker] = unpack_outcome(outcome, payload, worker, None)
         except Exception as error:

@@ -7,16 +7,15 @@ import itertools
 import operator
 import os
 import sys
-import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from workers.api.future import CallTask, Future
+from workers.api.future import Future, FutureCall, FutureSet
 from workers.api.packing import pack_call
 from workers.api.pool import Where, resolve
-from workers.client.base import DRIVER_ID
+from workers.protocol import requests
+from workers.protocol.calls import DRIVER_ID
 from workers.serialize.streams import Streams
 from workers.threads import on_helper_thread
 
@@ -38,15 +37,14 @@ class Executor(concurrent.futures.Executor):
                 f"Executor takes a pool, not a number. For {pool} new workers: Executor(add_workers({pool}))."
             )
         self._client, self._target = resolve(pool)
-        self._futures: weakref.WeakSet[Future[Any]] = weakref.WeakSet()  # an unfinished one is held by its call
-        self._lock = threading.RLock()
+        self._futures = FutureSet()  # an unfinished one is held by its call
         self._shut_down = False
-        self._at_exit = _awaited_at_exit(os.getpid()) if self._client.my_id == DRIVER_ID else weakref.WeakSet()
+        self._at_exit = _awaited_at_exit(os.getpid()) if self._client.my_id == DRIVER_ID else FutureSet()
 
     @property
     def _max_workers(self) -> int:
         """Dask reads this, and keeps as many tasks going."""
-        count: int = self._client.ask("breadth", self._target)
+        count: int = self._client.ask(requests.Breadth(self._target))
         return max(count, 1)
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
@@ -63,23 +61,22 @@ class Executor(concurrent.futures.Executor):
     ) -> Future[T]:
         self._check_open()
         try:
-            task = CallTask(
+            call = FutureCall(
                 self._client, pack_call(self._client, fn, args, kwargs, streams=streams), self._target, None
             )
         except Exception as error:
             failed: Future[T] = Future()
             failed.set_exception(error)
             return failed
-        with self._lock:
-            self._check_open()
-            self._futures.add(task.future)
-            self._at_exit.add(task.future)
         try:
-            self._client.submit(task)
+            self._futures.add(call.future)
+            self._at_exit.add(call.future)
+            self._check_open()
+            self._client.submit(call)
         except BaseException:
-            task.future.cancel()  # or `shutdown` would wait for it
+            call.future.cancel()  # or `shutdown` would wait for it
             raise
-        return task.future
+        return call.future
 
     def map(
         self,
@@ -106,9 +103,8 @@ class Executor(concurrent.futures.Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Refuse further calls. With `wait`, return once the calls and their callbacks are done. The workers stay."""
-        with self._lock:
-            self._shut_down = True
-            futures = list(self._futures)
+        self._shut_down = True
+        futures = self._futures.alive()
         if cancel_futures:
             for future in futures:
                 future.cancel()
@@ -135,18 +131,18 @@ def _join(futures: list[Future[Any]]) -> None:
     concurrent.futures.wait(futures)
     if not on_helper_thread():  # a callback must not wait for itself
         for future in futures:
-            while future._done_callbacks:
+            while future._has_callbacks_to_run():
                 time.sleep(0.001)
 
 
 @functools.cache
-def _awaited_at_exit(pid: int) -> "weakref.WeakSet[Future[Any]]":
+def _awaited_at_exit(pid: int) -> FutureSet:
     """Like the standard executors, a program finishes its calls before it exits, unless it ends with an exception."""
-    futures: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
+    futures = FutureSet()
 
     @atexit.register  # later than the clusters' own handler, and so run before it
     def finish() -> None:
         if os.getpid() == pid and not hasattr(sys, "last_value"):
-            _join(list(futures))
+            _join(futures.alive())
 
     return futures

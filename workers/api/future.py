@@ -1,58 +1,46 @@
-"""The future of one call."""
+"""The future of one call. It shares no lock with the thread that ends it: `workers.once` says why.
+
+`concurrent.futures.wait` and `as_completed` reach into a future's `_condition`, `_state` and `_waiters`. Here those
+stand in for the base class's.
+"""
 
 import concurrent.futures
+import functools
+import logging
 import pickle
 import threading
+import weakref
 from collections.abc import Callable, Generator
-from concurrent.futures._base import CANCELLED, CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
+from concurrent.futures import CancelledError, InvalidStateError
 from typing import Any, TypeVar
 
+from workers import cpython
 from workers.api.packing import PackedCall, unpack_outcome
-from workers.client.base import Client, Target, Task
+from workers.client.base import Client
 from workers.observe.tail import Tail
+from workers.once import OUTCOME, Once
 from workers.protocol import messages
-from workers.protocol.calls import Fault
+from workers.protocol.calls import Call, CallSpec, Fault, Target
 from workers.protocol.parcel import Payload
 from workers.threads import in_background
-from workers.waits import result_of
 
 T = TypeVar("T")
 
-
-class _OnFirstUse:
-    """The base class's condition and lists cost more than the rest of a call, and most futures never need them."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, future: "Future[Any] | None", owner: type) -> Any:
-        if future is None:
-            return self
-        with future._lock:
-            if not future._watched:
-                future._condition, future._waiters, future._done_callbacks = threading.Condition(future._lock), [], []
-                future._watched = True
-        return getattr(future, self._name)
+_CLAIM, _CALLBACKS = "claim", "callbacks"
+"""Starting and cancelling each try to set the claim, and the first wins."""
+_RUNNING, _CANCELLED = "RUNNING", "CANCELLED_AND_NOTIFIED"
+_NOTHING = CallSpec(b"", b"", size=0)
+_MAIN = threading.main_thread()
 
 
-class Future(concurrent.futures.Future[T]):
+class Future(Once, concurrent.futures.Future[T]):
     """A `concurrent.futures.Future` that can also be awaited. `cancel` works until the call has been sent."""
 
-    worker: int | None
+    worker: int | None = None
     """The id of the worker that runs or ran the call. None while it waits for one."""
-    _output: Tail | None
-    _task: "CallTask | None" = None
+    _output: Tail | None = None
+    _call: "FutureCall | None" = None
     _client: Client
-    _condition: Any = _OnFirstUse()
-    _waiters: Any = _OnFirstUse()
-    _done_callbacks: Any = _OnFirstUse()
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._state = PENDING
-        self._result = self._exception = self._output = self.worker = None
-        self._watched = False
-        """Whether anything has waited for it, or hung a callback on it."""
 
     @property
     def logs(self) -> str:
@@ -61,84 +49,243 @@ class Future(concurrent.futures.Future[T]):
 
     def interrupt(self) -> None:
         """Cancel the call if it waits. If it runs, raise KeyboardInterrupt in it; after 5 s its runner is killed."""
-        if not self.cancel() and (task := self._task) is not None:
-            self._client.interrupt(task)
+        if not self.cancel() and (call := self._call) is not None:
+            self._client.interrupt(call)
 
     def cancel(self) -> bool:
-        if not super().cancel():
-            return False
-        with self._condition:
-            if self._state == CANCELLED:  # `wait` and `as_completed` need not wait for its turn in the queue
-                self.set_running_or_notify_cancel()
-            task, self._task = self._task, None
-        if task is not None:
-            task.release()
-        return True
+        call = self._call
+        if _CLAIM not in self._facts and not self.done() and (call is None or self._client.may_cancel(call)):
+            self._facts.setdefault(_CLAIM, _CANCELLED)
+        if self.cancelled():
+            self._call = None
+            if call is not None:  # it may stay in a queue for a while yet
+                call.spec = _NOTHING._replace(target=call.spec.target)
+            self.settle(error=CancelledError())
+            self._run_callbacks()
+        return self.cancelled()
+
+    def cancelled(self) -> bool:
+        return self._facts.get(_CLAIM) is _CANCELLED
+
+    def running(self) -> bool:
+        return self._facts.get(_CLAIM) is _RUNNING and not self.done()
 
     def result(self, timeout: float | None = None) -> T:
-        if timeout is not None or (task := self._task) is None:
-            return self._value(timeout)
+        value, error = self._facts.get(OUTCOME) or self._await_outcome(timeout)
+        if error is None:
+            return value  # type: ignore[no-any-return]
         try:
-            self._client.waiting_for(task)
-            return self._value(None)
+            raise CancelledError if self.cancelled() else error
         finally:
-            self._client.waiting_for(None)
+            del error, self  # or the traceback and the error would hold each other
 
-    def _value(self, timeout: float | None) -> T:
-        if self._state is FINISHED and self._exception is None:
-            return self._result  # type: ignore[return-value]
-        return result_of(self, timeout)
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = self._await_outcome(timeout)[1]
+        if self.cancelled():
+            raise CancelledError
+        return error
+
+    def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        pending = self._facts.setdefault(_CALLBACKS, [])
+        if self.done():
+            _call_back(fn, self)
+            return
+        pending.append(fn)
+        # Never on the thread that finished the call: that may be the one that serves every link.
+        self.listen(lambda: self.cancelled() or in_background(self._run_callbacks))  # type: ignore[func-returns-value]
+        if self.cancelled():
+            self._run_callbacks()
+
+    def set_running_or_notify_cancel(self) -> bool:
+        return self._facts.setdefault(_CLAIM, _RUNNING) is _RUNNING
 
     def set_result(self, result: T) -> None:
-        with self._lock:
-            if not self._watched and self._state is RUNNING:
-                self._result = result
-                self._state = FINISHED
-                return
-        super().set_result(result)
+        if not self.settle(result):
+            raise InvalidStateError(f"{self!r} has ended")
+
+    def set_exception(self, exception: BaseException | None) -> None:
+        if not self.settle(error=exception):
+            raise InvalidStateError(f"{self!r} has ended")
+
+    def __repr__(self) -> str:
+        value, error = self._facts.get(OUTCOME, (None, None))
+        ended = f"finished raised {type(error).__name__}" if error else f"finished returned {type(value).__name__}"
+        state = (
+            "cancelled" if self.cancelled() else ended if self.done() else "running" if self.running() else "pending"
+        )
+        return f"<Future at {id(self):#x} state={state}>"
 
     def __await__(self) -> Generator[Any, None, T]:
         import asyncio
 
-        return asyncio.wrap_future(self).__await__()
+        wrapped = asyncio.wrap_future(self)
+        awaited = _awaited.setdefault(loop := wrapped.get_loop(), [])
+        awaited.append(self)
+        if len(awaited) == 1 and self._call is not None and (self._client.my_id != 1 or self._client.serving()):
+            loop.call_later(0.1, _report_awaits, loop, self._client, awaited)
+        try:
+            return (yield from wrapped)
+        finally:
+            awaited.remove(self)
+            if not awaited:
+                del _awaited[loop]
+            if hasattr(self, "_client"):
+                self._client.waiting_for(())
 
-    def _invoke_callbacks(self) -> None:
-        # Never on the thread that finished the call: that may be the one that serves every link.
-        if self._done_callbacks:
-            if self.cancelled():
-                self._run_callbacks()
-            else:
-                in_background(self._run_callbacks)
+    def _await_outcome(self, timeout: float | None) -> tuple[Any, BaseException | None]:
+        if timeout is None:
+            _blocked_on([self], self.wait, needs_all=True)
+        elif not self.wait(timeout):
+            raise TimeoutError
+        return self.outcome()
+
+    def _has_callbacks_to_run(self) -> bool:
+        return bool(self._facts.get(_CALLBACKS))
 
     def _run_callbacks(self) -> None:
-        super()._invoke_callbacks()  # type: ignore[misc]
-        self._done_callbacks.clear()
+        """In order, though several threads may come here. Each stays listed while it runs."""
+        pending, mine = self._facts.get(_CALLBACKS), object()
+        while pending and self._facts.setdefault("calling back", mine) is mine:
+            try:
+                while pending:
+                    try:
+                        _call_back(pending[0], self)
+                    finally:
+                        del pending[0]
+            finally:
+                del self._facts["calling back"]
+
+    @property
+    def _condition(self) -> Any:  # type: ignore[override]
+        return _View(self)
+
+    @property
+    def _waiters(self) -> Any:  # type: ignore[override]
+        return _View(self)
+
+    @property
+    def _state(self) -> str:  # type: ignore[override]
+        """As it was when this thread acquired the condition."""
+        return self._facts.get(threading.get_ident()) or _View(self).state
 
 
-class CallTask(Task):
-    def __init__(self, client: Client, call: PackedCall, target: Target, timeout: float | None) -> None:
-        function, arguments, self.flags, self.state = call
-        super().__init__(function, arguments, target)
-        self.timeout = timeout
+class FutureSet:
+    """Holds futures weakly. Unlike a WeakSet it runs no Python code when one goes, where a Ctrl-C would be lost."""
+
+    def __init__(self) -> None:
+        self._references: set[weakref.ref[Future[Any]]] = set()
+
+    def add(self, future: Future[Any]) -> None:
+        self._references.add(weakref.ref(future, self._references.discard))
+
+    def alive(self) -> list[Future[Any]]:
+        return [future for reference in self._references.copy() if (future := reference()) is not None]
+
+
+class _View:
+    """In place of holding the future still, it remembers how the future was, and tells a waiter what came since."""
+
+    def __init__(self, future: Future[Any]) -> None:
+        self._future = future
+
+    @property
+    def state(self) -> str:
+        future = self._future
+        return (
+            (_CANCELLED if future.cancelled() else "FINISHED")
+            if future.done()
+            else _RUNNING
+            if future.running()
+            else "PENDING"
+        )
+
+    def acquire(self) -> None:
+        self._future._facts[threading.get_ident()] = self.state
+
+    def release(self, *_: object) -> None:
+        self._future._facts.pop(threading.get_ident(), None)
+
+    __enter__, __exit__ = acquire, release
+
+    def append(self, waiter: Any) -> None:
+        future = self._future
+        if future._state in (_CANCELLED, "FINISHED"):
+            return
+        if not (listeners := vars(waiter).setdefault("listeners", {})):
+            wait, needs_all = waiter.event.wait, type(waiter).__name__ == "_AllCompletedWaiter"
+            waiter.event.wait = lambda timeout=None: (
+                _blocked_on(list(listeners), wait, needs_all=needs_all) if timeout is None else wait(timeout)
+            )
+        listeners[future] = functools.partial(in_background, self._tell, waiter)  # a waiter has locks of its own
+        future.listen(listeners[future])
+
+    def remove(self, waiter: Any) -> None:
+        if (listener := vars(waiter).get("listeners", {}).pop(self._future, None)) is not None:
+            self._future.stop_listening(listener)
+
+    def _tell(self, waiter: Any) -> None:
+        future = self._future
+        (
+            waiter.add_cancelled
+            if future.cancelled()
+            else waiter.add_exception
+            if future.outcome()[1]
+            else waiter.add_result
+        )(future)
+
+
+def _blocked_on(futures: list[Future[Any]], wait: Callable[[], bool], *, needs_all: bool) -> bool:
+    if not (calls := [call for future in futures if (call := future._call) is not None]):
+        return wait()
+    client, on_main_thread = calls[0].future._client, threading.current_thread() is _MAIN
+    try:
+        client.is_blocked |= on_main_thread
+        client.waiting_for(calls, needs_all=needs_all)
+        return wait()
+    finally:
+        client.is_blocked &= not on_main_thread
+        client.waiting_for(())
+
+
+_awaited: dict[Any, list[Future[Any]]] = {}
+"""By event loop."""
+
+
+def _report_awaits(loop: Any, client: Client, awaited: list[Future[Any]]) -> None:
+    """A loop with a timer may get on without them, as in `wait_for`."""
+    if awaited:
+        client.waiting_for(() if cpython.has_timers(loop) else [one._call for one in awaited if one._call])
+        loop.call_later(0.1, _report_awaits, loop, client, awaited)
+
+
+def _call_back(callback: Callable[[Any], object], future: Future[Any]) -> None:
+    try:
+        callback(future)
+    except Exception:
+        logging.getLogger("concurrent.futures").exception("exception calling callback for %r", future)
+
+
+class FutureCall(Call):
+    def __init__(
+        self, client: Client, packed: PackedCall, target: Target, timeout: float | None, awaited: bool = False
+    ) -> None:
+        function, arguments, flags, self._script_state = packed
+        self.spec = CallSpec(function, arguments, flags, target, timeout, self._script_state.number, awaited)
         self.future: Future[Any] = Future()
-        self.future._task, self.future._client = self, client
-
-    def release(self) -> None:
-        """It was cancelled, and may stay in a queue for a while yet."""
-        self.function = self.arguments = b""
-        self.size = 0
+        self.future._call, self.future._client = self, client
 
     def starting(self, worker: int) -> bool:
         future = self.future
-        with future._lock:
-            if future._state in (CANCELLED, CANCELLED_AND_NOTIFIED):
-                return False
-            future._state, future.worker = RUNNING, worker or None
-        return True
+        if future._facts.setdefault(_CLAIM, _RUNNING) is _RUNNING:
+            future.worker = worker or None
+            return True
+        in_background(future.cancel)  # whoever cancelled it may have been stopped half way
+        return False
 
     def returned(self) -> None:
-        with self.future._lock:
-            self.future._state, self.future.worker = PENDING, None
+        if self.future._facts.get(_CLAIM) is _RUNNING:
+            self.future.worker = None
+            del self.future._facts[_CLAIM]
 
     def printed(self, data: bytes) -> None:
         if self.future._output is None:
@@ -147,18 +294,17 @@ class CallTask(Task):
 
     def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
         future = self.future
-        future._task = None
+        future._call = None
         if outcome == messages.PLAIN and future._output is None:
-            future.set_result(pickle.loads(payload))  # type: ignore[arg-type]
+            future.settle(pickle.loads(payload))  # type: ignore[arg-type]
         else:
-            worker, timeout = future.worker, self.timeout
+            worker, timeout = future.worker, self.spec.timeout
             in_background(_deliver, future, lambda: unpack_outcome(outcome, payload, worker, timeout))
 
     def failed(self, error: Exception, fault: Fault, item: int) -> None:
-        future = self.future
-        future._task = None
-        if self.starting(future.worker or 0):
-            future.set_exception(error)
+        self.future._call = None
+        if self.starting(self.future.worker or 0):
+            self.future.settle(error=error)
 
 
 def _deliver(future: Future[Any], unpack: Callable[[], Any]) -> None:
@@ -167,6 +313,6 @@ def _deliver(future: Future[Any], unpack: Callable[[], Any]) -> None:
     try:
         value = unpack()
     except Exception as error:
-        future.set_exception(error.with_traceback(None))
+        future.settle(error=error.with_traceback(None))
     else:
-        future.set_result(value)
+        future.settle(value)

@@ -10,14 +10,15 @@ from workers.api import host_copy
 from workers.api.holders import Holder
 from workers.api.packing import checked_timeout, error_of, pack_call, pack_value, pack_wrapped, unpack_value
 from workers.api.pool import Where, resolve
-from workers.client.base import DRIVER_ID, Client, Task, current
+from workers.client.base import Client, current
 from workers.errors import WorkerLost, WorkersError
 from workers.execution.running import Inline, current_call, successor_of
-from workers.protocol import messages
-from workers.protocol.calls import Fault
+from workers.protocol import messages, requests
+from workers.protocol.calls import DRIVER_ID, Call, CallSpec, Fault
 from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
 from workers.serialize import pickling
 from workers.serialize.streams import Streams
+from workers.threads import on_main_thread
 
 T = TypeVar("T")
 _MISSING = object()
@@ -54,10 +55,10 @@ class _Shared(Handle[T]):
 
     def _made_from(self) -> Any:
         """For a journal, which must tell one shared value from another."""
-        return pickling.loads(self._client.ask("fetch", self._ref))
+        return pickling.loads(self._client.ask(requests.Fetch(self._ref)))
 
     def _open(self, client: Client) -> Any:
-        mapped, location, payload = client.ask("locate", self._ref, undo=lambda _: self._offer(client, None))
+        mapped, location, payload = client.ask(requests.Locate(self._ref), undo=lambda _: self._offer(client, None))
         if mapped:
             payload = self._host_copy(client, location, payload)
         if isinstance(payload, Parcel):
@@ -71,7 +72,7 @@ class _Shared(Handle[T]):
                 with contextlib.suppress(OSError):
                     own, parts = host_copy.attach(host_copy.Location(*location))
                     return Parcel(parts, parcel.refs)
-                parcel = client.ask("fetch", self._ref)
+                parcel = client.ask(requests.Fetch(self._ref))
             with contextlib.suppress(OSError):  # a private copy will do
                 own, parts = host_copy.publish(parcel)
                 return Parcel(parts, parcel.refs)
@@ -81,12 +82,12 @@ class _Shared(Handle[T]):
 
     def _offer(self, client: Client, location: host_copy.Location | None) -> None:
         if client.my_id != DRIVER_ID:
-            client.tell("note_copy", self._ref, location and tuple(location))
+            client.tell(requests.NoteCopy(self._ref, location and tuple(location)))
 
 
 class _PerWorker(_Shared[T]):
     def _open(self, client: Client) -> Any:
-        payload = client.ask("fetch", self._ref)
+        payload = client.ask(requests.Fetch(self._ref))
         # The driver is given its own payload, which the factory must not change for the workers.
         factory, args, kwargs = unpack_value(
             "The factory", private_copy(payload) if client.my_id == DRIVER_ID else payload
@@ -98,7 +99,7 @@ class _Kept(Handle[T]):
     def _obtain(self, client: Client) -> Any:
         kind, detail = self._fetch(client)
         if kind == "run":
-            _Borrowed(self._ref, *detail).run()
+            _Borrowed(self._ref, CallSpec._make(detail)).run()
             kind, detail = self._fetch(client)
         if kind == "failed":
             raise error_of(*detail)
@@ -111,18 +112,16 @@ class _Kept(Handle[T]):
     def _fetch(self, client: Client) -> Any:
         def undo(answer: tuple[str, Any]) -> None:
             if answer[0] == "run":
-                _Borrowed(self._ref, *answer[1]).interrupted()
+                _Borrowed(self._ref, CallSpec._make(answer[1])).interrupted()
 
-        blocks_worker = threading.current_thread() is threading.main_thread()
-        return client.ask("fetch_kept", self._ref, blocks_worker, client.serving(), undo=undo)
+        return client.ask(requests.FetchKept(self._ref, on_main_thread(), client.serving()), undo)
 
 
-class _Borrowed(Task):
-    """The call that makes a kept value, which the driver has handed to this worker to run inline."""
+class _Borrowed(Call):
+    """The call that makes a kept value, which the coordinator has handed to this worker to run inline."""
 
-    def __init__(self, ref: Ref, function: Payload, arguments: Payload, *options: Any) -> None:
-        super().__init__(function, arguments, None)
-        self.flags, self.timeout, self.checkpoint = options
+    def __init__(self, ref: Ref, spec: CallSpec) -> None:
+        super().__init__(spec)
         self._ref, self._client = ref, cast(Client, ref.client)
 
     def run(self) -> None:
@@ -141,7 +140,7 @@ class _Borrowed(Task):
         self.failed(error, Fault.FINAL, 0)
 
     def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
-        self._client.tell("settle", self._ref, outcome, payload)
+        self._client.tell(requests.SettleKept(self._ref, outcome, payload))
 
     def failed(self, error: Exception, fault: Fault, item: int) -> None:
         self.finished(messages.FAILED, pickling.dumps(error), 0)
@@ -159,7 +158,9 @@ def share(value: T) -> Handle[T]:
 
 
 def share_in(client: Client, value: T) -> Handle[T]:
-    return _Shared._first(client.ask("share", pack_value("The shared value", value, Streams(None, lasting=True))))
+    return _Shared._first(
+        client.ask(requests.Share(pack_value(client, "The shared value", value, Streams(None, lasting=True))))
+    )
 
 
 def per_worker(factory: Callable[..., T], /, *args: Any, **kwargs: Any) -> Handle[T]:
@@ -168,8 +169,9 @@ def per_worker(factory: Callable[..., T], /, *args: Any, **kwargs: Any) -> Handl
     Raises:
         pickle.PicklingError: the factory or its arguments cannot be pickled. Its result need not be picklable.
     """
-    pack_call(current(), factory, (), {}, streams=Streams(None))  # for its clearer errors
-    return _PerWorker._first(current().ask("share", pack_value("An argument of the factory", (factory, args, kwargs))))
+    pack_call(client := current(), factory, (), {}, streams=Streams(None))  # for its clearer errors
+    payload = pack_value(client, "An argument of the factory", (factory, args, kwargs))
+    return _PerWorker._first(client.ask(requests.Share(payload)))
 
 
 def remote_keep(
@@ -184,19 +186,11 @@ def remote_keep(
     """
     client, target = resolve(where)
     timeout = checked_timeout(timeout)
-    ref = client.ask("keep")
+    ref = client.ask(requests.Keep())
     function, arguments, flags, state = pack_wrapped(client, _keep, f, args, kwargs, ref, streams=Streams(f))
-    call = function, arguments, flags
-    borrowed = _Borrowed(ref, *call, timeout, None)
-    if client.ask(
-        "make_kept",
-        ref,
-        target,
-        state if state.number else None,
-        *call,
-        timeout,
-        undo=lambda lent: borrowed.interrupted() if lent else None,
-    ):
+    client.keep_state(ref.key, state)
+    borrowed = _Borrowed(ref, CallSpec(function, arguments, flags, target, timeout, state.number))
+    if client.ask(requests.MakeKept(ref, borrowed.spec), undo=lambda lent: borrowed.interrupted() if lent else None):
         borrowed.run()
     return _Kept._first(ref)
 

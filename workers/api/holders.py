@@ -1,12 +1,14 @@
-"""What handles and channels have in common: each holds one of the driver's objects, which lives while any does."""
+"""What handles and channels have in common: each holds one of the coordinator's values, which lives while any does."""
 
 import gc
-import weakref
 from typing import Any, Self, cast
 
-from workers.client.base import DRIVER_ID, Client
+from workers.client.base import Client
+from workers.protocol import requests
+from workers.protocol.calls import DRIVER_ID
 from workers.protocol.parcel import Ref
 from workers.serialize import pickling
+from workers.threads import when_collected
 
 
 class Holder:
@@ -20,7 +22,7 @@ class Holder:
         """For the holder that the object's maker gets. All others are copies of it."""
         self._ref = ref
         if self._client.my_id == DRIVER_ID:
-            weakref.finalize(self, self._client.tell, "dropped", ref).atexit = False
+            when_collected(self, self._client.tell, requests.Dropped(ref))
         return self
 
     @property

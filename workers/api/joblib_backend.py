@@ -1,7 +1,6 @@
 """The joblib backend "workers". Loaded only when joblib asks for it."""
 
 import sys
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from joblib.parallel import AutoBatchingMixin, ParallelBackendBase
 
 from workers.api.executor import Executor
-from workers.api.future import Future
+from workers.api.future import Future, FutureSet
 from workers.api.handles import Handle, share_in
 from workers.api.pool import Where
 from workers.serialize.buffers import window_of
@@ -35,8 +34,7 @@ class WorkersBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
     def __init__(self, pool: Where | None = None, **options: Any) -> None:
         super().__init__(**options)
         self._executor = Executor(pool)
-        self._lock = threading.Lock()
-        self._futures: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
+        self._futures = FutureSet()
         self._has_streams = False
         self._shared_from: int | None = None
         self._shared: dict[int, tuple[weakref.ref[Any], _Opened]] = {}
@@ -71,8 +69,7 @@ class WorkersBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
         except Exception as error:  # joblib submits from callbacks too, and would wait for ever for one that raised
             future = Future()
             future.set_exception(error)
-        with self._lock:
-            self._futures.add(future)
+        self._futures.add(future)
         if callback is not None:
             future.add_done_callback(callback)
         return future
@@ -83,8 +80,7 @@ class WorkersBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
         return out.result()
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
-        with self._lock:
-            futures = list(self._futures)
+        futures = self._futures.alive()
         for future in [future for future in futures if not future.cancel()]:  # waiting ones first, or they would start
             future.interrupt()
 

@@ -32,9 +32,10 @@ def add_workers(
         TypeError, ValueError: an argument makes no sense. Nothing has been started.
         WorkersError: called on a worker.
     """
+    client = current()
     from workers.api import group
 
-    return group.add(current(), workers, min_workers, timeout, connect_timeout)
+    return group.add(client, workers, min_workers, timeout, connect_timeout)
 
 
 def remove_workers(*ids: int | Iterable[int]) -> None:

@@ -5,22 +5,23 @@ import queue
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from workers.api.batch import MapSpec, error_payload, run_batch
 from workers.api.feed import Feed, Span
-from workers.api.packing import error_of, name_of, pack_value, unpack_outcome
+from workers.api.packing import error_of, for_workers_of, name_of, pack_value, unpack_outcome
 from workers.api.sizing import Sizer
-from workers.client.base import Client, Target, Task
+from workers.client.base import Client, State
 from workers.errors import PayloadError
-from workers.execution.policy import MAX_REQUEUES, MAX_STRIKES, requeued_too_often
-from workers.protocol import messages
-from workers.protocol.calls import Fault
+from workers.execution.policy import Attempts, Verdict, requeued_too_often
+from workers.execution.running import current_call
+from workers.protocol import messages, requests
+from workers.protocol.calls import Call, CallSpec, Fault, Target
 from workers.protocol.parcel import Payload
 from workers.serialize import pickling
 from workers.serialize.failures import payload_error
 from workers.serialize.streams import Streams
+from workers.threads import on_main_thread
 
 _TICK = 0.1
 """How often a waiting map looks for workers that have joined."""
@@ -52,28 +53,20 @@ class Finished(NamedTuple):
     """Set for one item that failed for good."""
 
 
-@dataclass
-class _History:
+class _History(Attempts):
     """Of an item that has had trouble. It runs by itself from then on."""
 
-    failures: int = 0
-    strikes: int = 0
-    requeues: int = 0
+    failures = 0
     checkpoint: Payload | None = None
 
 
-class _Batch(Task):
-    flags = messages.BATCH | messages.STABLE
-    awaited = True
-
-    def __init__(self, run: "Mapping", span: Span, arguments: Payload) -> None:
-        super().__init__(run.function, arguments, run.target)
-        self.span, self.state = span, run.state
-        self.size = len(span.items)
+class _Batch(Call):
+    def __init__(self, spec: CallSpec, span: Span, state: State, report: Callable[[tuple[Any, ...]], None]) -> None:
+        super().__init__(spec)
+        self.span, self._script_state, self._report = span, state, report
         self.worker: int | None = None
         self.has_output = False
         self.checkpoint_item = 0
-        self._report = run.events.put
 
     def starting(self, worker: int) -> bool:
         self.worker = worker
@@ -83,7 +76,8 @@ class _Batch(Task):
         self.has_output = True
 
     def saved(self, item: int, checkpoint: Payload) -> None:
-        self.checkpoint_item, self.checkpoint = item, checkpoint
+        self.checkpoint_item = item
+        super().saved(item, checkpoint)
 
     def shortened(self, keep: int) -> None:
         self._report((Mapping.on_shortened, self, keep))
@@ -100,15 +94,17 @@ class Mapping:
         self.target = target
         self.state = client.state(spec.f, for_map=True)
         self._streams = Streams(spec.f)
-        self.function = _RUN_BATCH
+        self._label = name_of(spec.f)
+        if (outer := current_call()) is not None:
+            outer.maps_begun += 1
+            self._label += f" {outer.maps_begun}"
         self.events: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
         self.sizer = Sizer(client, target, policy.batch_size)
         self.feed = feed
         self.memory: Memory | None = None
         self._client, self._spec, self._policy = client, spec, policy
-        self._ref: Any = client.ask(
-            "share", pack_value(f"The function {name_of(spec.f)}, or something it uses,", spec, self._streams)
-        )
+        what = f"The function {name_of(spec.f)}, or something it uses,"
+        self._ref: Any = client.ask(requests.Share(pack_value(client, what, spec, self._streams)))
         self._out: set[_Batch] = set()
         self._again: deque[Span] = deque()
         self._delayed: list[tuple[float, int, Span]] = []
@@ -133,9 +129,11 @@ class Mapping:
             try:
                 handler, *details = self.events.get(timeout=wait if self._out or self._delayed else 0)
             except queue.Empty:
-                self._client.waiting_for(next(iter(self._out), None))
+                self._client.is_blocked |= on_main_thread() and not self._delayed
+                self._client.waiting_for(() if self._delayed else list(self._out))
                 yield None
             else:
+                self._client.is_blocked &= not on_main_thread()
                 handler(self, *details)
                 del details
         if self.feed.error is not None:
@@ -143,7 +141,8 @@ class Mapping:
 
     def stop(self) -> list[Finished]:
         """Stop all that still runs. Returns what has finished, but was not yet handed out."""
-        self._client.waiting_for(None)
+        self._client.is_blocked &= not on_main_thread()
+        self._client.waiting_for(())
         for batch in self._out:
             self._client.interrupt(batch)
         self._policy = Policy()  # no more of the user's handlers
@@ -194,14 +193,27 @@ class Mapping:
     def _send(self, span: Span, behind: int) -> None:
         try:
             self._streams.items = span.indices
-            arguments = pickling.dumps_any(((self._ref, span.items, span.indices), {}), streams=self._streams)
+            call: Any = (self._ref, span.items, span.indices), {}
+            arguments = for_workers_of(self._client, lambda: pickling.dumps_any(call, streams=self._streams))
         except Exception as error:  # or NeedsOwnBatch, for which halving is the remedy too
             self._isolate(span, payload_error("An argument", "pickled", error))
             return
-        batch = _Batch(self, span, arguments)
-        batch.timeout, batch.behind = self._policy.timeout, behind
-        if (history := self._histories.get(span.indices[0])) is not None:
-            batch.checkpoint, batch.alone = history.checkpoint, True
+        history = self._histories.get(span.indices[0])
+        spec = CallSpec(
+            _RUN_BATCH,
+            arguments,
+            messages.BATCH | messages.STABLE,
+            self.target,
+            self._policy.timeout,
+            self.state.number,
+            awaited=True,
+            checkpoint=None if history is None else history.checkpoint,
+            size=len(span.items),
+            behind=behind,
+            alone=history is not None,
+            label=f"{self._label} {span.indices[0]}",
+        )
+        batch = _Batch(spec, span, self.state, self.events.put)
         self._out.add(batch)
         self._client.submit(batch)
 
@@ -226,14 +238,14 @@ class Mapping:
         if batch.has_output:
             self._client.after_output()
         try:
-            count, values, item_errors = unpack_outcome(outcome, payload, batch.worker, batch.timeout)
+            count, values, item_errors = unpack_outcome(outcome, payload, batch.worker, batch.spec.timeout)
         except Exception as error:
             if outcome == messages.UNLOADABLE or (outcome <= messages.VALUE and isinstance(error, PayloadError)):
                 self._isolate(span, error)
                 return
             raise  # the function cannot be loaded, the reducer failed, or the worker was interrupted
         assert count <= len(span.items), "a batch ran items that it had handed back"
-        self.sizer.measured(count, seconds, max(len(payload), len(batch.arguments)))
+        self.sizer.measured(count, seconds, max(len(payload), len(batch.spec.arguments)))
         self._run_later(span.part(count))
         start = 0
         for at in [*(item_error[0] for item_error in item_errors), count]:
@@ -245,9 +257,11 @@ class Mapping:
         for item_error in item_errors:
             item = self._single(batch, item_error[0])
             if item_error[1] == messages.REQUEUED:
-                self._requeue(item)
+                self._follow(self._histories[item.indices[0]].requeued(), item, requeued_too_often())
             else:
-                self._item_failed(item, error_of(item_error[1], error_payload(item_error), batch.worker, batch.timeout))
+                self._item_failed(
+                    item, error_of(item_error[1], error_payload(item_error), batch.worker, batch.spec.timeout)
+                )
 
     def on_loss(self, batch: _Batch, error: Exception, fault: Fault, item: int) -> None:
         self._out.discard(batch)
@@ -258,22 +272,15 @@ class Mapping:
             for at in reversed(range(len(span.items))):
                 self._again.appendleft(self._single(batch, at))
             return
-        if item < 0 and batch.checkpoint is None:
+        if item < 0 and batch.spec.checkpoint is None:
             self._run_later(span)
             return
         at = min(batch.checkpoint_item if item < 0 else item, len(span.items) - 1)
         self._run_later(span.part(at + 1))
         self._run_later(span.part(0, at))
         running = self._single(batch, at)
-        history = self._histories[running.indices[0]]
-        history.strikes += fault is not Fault.NOBODY
-        if fault is Fault.TIMEOUT:
-            history.strikes = 0
-            self._item_failed(running, error)
-        elif history.strikes >= MAX_STRIKES:
-            self._give_up(running, error)
-        else:
-            self._requeue(running)
+        verdict = self._histories[running.indices[0]].cut_off(fault, repeatable=True)
+        self._item_failed(running, error) if fault is Fault.TIMEOUT else self._follow(verdict, running, error)
 
     def _run_later(self, span: Span) -> None:
         if span.items:
@@ -282,10 +289,10 @@ class Mapping:
     def _single(self, batch: _Batch, at: int) -> Span:
         """One item of the batch, with its history brought up to date."""
         history = self._histories.setdefault(batch.span.indices[at], _History())
-        if batch.checkpoint is not None and batch.checkpoint_item == at:
-            if batch.checkpoint is not history.checkpoint:  # it got further, so it is not stuck on one crash
-                history.strikes = 0
-            history.checkpoint = batch.checkpoint
+        if batch.spec.checkpoint is not None and batch.checkpoint_item == at:
+            if batch.spec.checkpoint is not history.checkpoint:
+                history.made_progress()
+            history.checkpoint = batch.spec.checkpoint
         return batch.span.part(at, at + 1)
 
     def _succeeded(self, indices: Sequence[int], values: Sequence[Any]) -> None:
@@ -298,13 +305,11 @@ class Mapping:
         else:
             self._finished.extend(Finished(range(i, i + 1), (value,)) for i, value in zip(indices, values, strict=True))
 
-    def _requeue(self, item: Span) -> None:
-        history = self._histories[item.indices[0]]
-        history.requeues += 1
-        if history.requeues > MAX_REQUEUES:
-            self._give_up(item, requeued_too_often())
-        else:
+    def _follow(self, verdict: Verdict, item: Span, error: Exception) -> None:
+        if verdict is Verdict.RUN_AGAIN:
             self._again.appendleft(item)
+        else:
+            self._give_up(item, error if verdict is Verdict.FAILED else requeued_too_often())
 
     def _item_failed(self, item: Span, error: Exception) -> None:
         policy, index = self._policy, item.indices[0]

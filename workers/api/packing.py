@@ -1,19 +1,22 @@
 """Packing a call and unpacking its outcome, with errors that say which part was at fault."""
 
 import contextlib
+import contextvars
 import marshal
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from workers.client.base import NO_STATE, Client, State
 from workers.errors import CallTimeout, PayloadError
 from workers.protocol import messages
 from workers.protocol.parcel import Payload
 from workers.serialize import functions, pickling
+from workers.serialize.by_value import stays_home
 from workers.serialize.failures import loads_error, payload_error
 from workers.serialize.streams import Streams
 
+T = TypeVar("T")
 PackedCall = tuple[Payload, Payload, int, State]
 """The function, the arguments, the flags, and the driver's state."""
 
@@ -30,9 +33,10 @@ def pack_call(
     scalars = not kwargs and pickling.SCALARS.issuperset(map(type, args))
     if scalars and (known := functions.known(f)) is not None and known.self_contained:
         return known.payload, marshal.dumps(args), messages.STABLE | messages.SCALARS, NO_STATE
-    state = client.state(
-        f if streams is None else streams.f
-    )  # first, as it may find that a known function has lost its name
+    if client.assigned_here and stays_home.get() is None:
+        return for_workers_of(client, lambda: pack_call(client, f, args, kwargs, snapshot=snapshot, streams=streams))
+    # First, as it may find that a known function has lost its name.
+    state = client.state(f if streams is None else streams.f)
     function: Payload
     if (known := functions.known(f)) is not None:
         function, flags = known.payload, messages.STABLE
@@ -71,9 +75,18 @@ def pack_wrapped(
     return pack_call(client, wrapper, (f, args, kwargs, *extra), {}, streams=streams)
 
 
-def pack_value(what: str, value: object, streams: Streams | None = None) -> Payload:
+def for_workers_of(client: Client, pack: Callable[[], T]) -> T:
+    """Leaves out the globals that these workers assign for themselves."""
+    if not client.assigned_here:
+        return pack()
+    context = contextvars.copy_context()
+    context.run(stays_home.set, client.assigned_here)
+    return context.run(pack)
+
+
+def pack_value(client: Client, what: str, value: object, streams: Streams | None = None) -> Payload:
     try:
-        return pickling.dumps(value, streams=streams)
+        return for_workers_of(client, lambda: pickling.dumps(value, streams=streams))
     except Exception as error:
         raise payload_error(what, "pickled", error) from error
 

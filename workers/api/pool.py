@@ -7,7 +7,9 @@ from typing import Any, TypeVar, overload
 
 from workers.api.everywhere import run_everywhere
 from workers.api.roster import WorkerInfo
-from workers.client.base import DRIVER_ID, Client, Target, current
+from workers.client.base import Client, current
+from workers.protocol import requests
+from workers.protocol.calls import DRIVER_ID, Target
 
 T = TypeVar("T")
 _ROWS_SHOWN = 50
@@ -42,14 +44,14 @@ class WorkerPool(Sequence[int]):
         if not members or DRIVER_ID in members:
             raise ValueError("A pool needs at least one worker's id, and cannot hold the driver's.")
         for stranger in members.difference(self._ids()):
-            self._client.ask("worker_info", stranger)  # raises unless it is a worker that has gone
+            self._client.ask(requests.Describe(stranger))  # raises unless it is a worker that has gone
 
     def everywhere(self, f: Callable[..., T], /, *args: Any, **kwargs: Any) -> dict[int, T]:
         """Like `workers.everywhere`, for this pool's workers only."""
         return run_everywhere(self._client, self._target, f, args, kwargs)
 
     def _ids(self) -> Sequence[int]:
-        ids: Sequence[int] = self._client.ask("members", self._target)
+        ids: Sequence[int] = self._client.ask(requests.Members(self._target))
         return ids
 
     @overload
@@ -81,7 +83,7 @@ class WorkerPool(Sequence[int]):
         """A table, in a notebook."""
         from html import escape
 
-        infos = [WorkerInfo(*self._client.ask("worker_info", worker_id)) for worker_id in self[:_ROWS_SHOWN]]
+        infos = [WorkerInfo(*self._client.ask(requests.Describe(worker_id))) for worker_id in self[:_ROWS_SHOWN]]
         rows = [(*info[:-1], f"{info.peak_memory >> 20} MiB" if info.peak_memory else "") for info in infos]
         heading = "".join(f"<th>{name.replace('_', ' ')}</th>" for name in WorkerInfo._fields)
         body = "".join("<tr>" + "".join(f"<td>{escape(str(cell))}</td>" for cell in row) + "</tr>" for row in rows)

@@ -4,7 +4,9 @@ import operator
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from workers.client.base import DRIVER_ID, current
+from workers.client.base import current
+from workers.protocol import requests
+from workers.protocol.calls import DRIVER_ID
 
 
 class WorkerInfo(NamedTuple):
@@ -30,17 +32,17 @@ def my_id() -> int:
 
 def worker_ids() -> list[int]:
     """The workers that take work, in order. The driver is not one of them."""
-    return list(current().ask("worker_ids"))
+    return list(current().ask(requests.Members(None)))
 
 
 def worker_info(id: int) -> WorkerInfo:
     """Where a worker runs and how it is, also after it has gone. Raises ValueError for an unknown id."""
-    return WorkerInfo(*current().ask("worker_info", operator.index(id)))
+    return WorkerInfo(*current().ask(requests.Describe(operator.index(id))))
 
 
 def worker_logs(id: int) -> str:
     """The last MiB that a worker printed, also after it has gone. Raises ValueError for an unknown id."""
-    text: str = current().ask("worker_logs", operator.index(id))
+    text: str = current().ask(requests.LastOutput(operator.index(id)))
     return text
 
 
@@ -51,7 +53,7 @@ def interrupt(*ids: int | Iterable[int]) -> None:
         ValueError: there never was such a worker.
     """
     if (chosen := flatten_ids(ids)) or not ids:
-        current().ask("interrupt_workers", chosen)
+        current().ask(requests.InterruptWorkers(chosen))
 
 
 def flatten_ids(ids: Iterable[int | Iterable[int]]) -> list[int]:

@@ -3,7 +3,9 @@
 import math
 import time
 
-from workers.client.base import SHORTEST_WORTHWHILE, Client, Target
+from workers.client.base import Client
+from workers.protocol import requests
+from workers.protocol.calls import SHORTEST_WORTHWHILE, Target
 
 MAX_BATCH = 1 << 15
 _MAX_BATCH_BYTES = 1 << 20
@@ -27,7 +29,7 @@ class Sizer:
 
     def refresh(self) -> None:
         if time.monotonic() - self._asked_at > _CAPACITY_AGE:
-            workers, self._seconds = self._client.ask("capacity", self._target)
+            workers, self._seconds = self._client.ask(requests.Capacity(self._target))
             self.workers, self._asked_at = max(workers, 1), time.monotonic()
 
     @property

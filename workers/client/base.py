@@ -1,23 +1,20 @@
-"""The small interface through which any process makes calls. The driver and the runner each implement it."""
+"""The interface through which any process uses a cluster, and which cluster is the current one."""
 
 import contextvars
-import sys
 import threading
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from workers.protocol.calls import Fault
-from workers.protocol.parcel import Payload
-from workers.waits import result_of
-
-DRIVER_ID = 1
-SHORTEST_WORTHWHILE = 0.001
-"""Fewer seconds of work than this cost more to spread over workers than to leave with one."""
-
-Target = int | frozenset[int] | str | None
-"""Where a task may run: on one worker, one of several, one of the group with this name, or any."""
+from workers.errors import WorkerLost
+from workers.once import Once
+from workers.protocol import requests
+from workers.protocol.calls import Call
+from workers.protocol.requests import Request
+from workers.serialize import pickling
+from workers.serialize.failures import payload_error
+from workers.threads import in_background, is_alone
 
 
 class State(Protocol):
@@ -32,152 +29,141 @@ class _NoState:
 
 
 NO_STATE: State = _NoState()
-"""The worker stays as it is."""
 
 
-class Task:
-    """A call on its way. A subclass hears what becomes of it; its methods run on an I/O thread and must not block."""
-
-    timeout: float | None = None
-    flags = 0
-    checkpoint: Payload | None = None
-    size = 1
-    """Map items in it. Those that have not started can be handed back."""
-    behind = 0
-    """Further items that its map has yet to send, for groups that grow with the backlog."""
-    awaited = False
-    """Whether its caller does nothing but wait for it, so that it may as well run in the caller's thread."""
-    alone = False
-    """It may have killed a worker, so nothing is sent along with it that could be blamed instead."""
-
-    state: State = NO_STATE
-    """The driver's, when the call was made."""
-
-    caller = contextvars.Context()
-    """Output is echoed in this context, which tells a notebook the cell to show it under."""
-
-    # The dispatcher's own notes.
-    seat: Any = None
-    order = ticket = epoch = requeues = strikes = 0
-    stopped = False
-
-    def __init__(self, function: Payload, arguments: Payload, target: Target) -> None:
-        self.function = function
-        self.arguments = arguments
-        self.target = target
-        if "ipykernel" in sys.modules:
-            self.caller = contextvars.copy_context()
-
-    def starting(self, worker: int) -> bool:
-        """It is being sent. False drops it."""
-        return True
-
-    def returned(self) -> None:
-        """It did not start after all, and waits again."""
-
-    def printed(self, data: bytes) -> None:
-        """More of its output."""
-
-    def shortened(self, keep: int) -> None:
-        """Only its first `keep` items will run."""
-
-    def saved(self, item: int, checkpoint: Payload) -> None:
-        self.checkpoint = checkpoint
-
-    def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
-        raise NotImplementedError
-
-    def failed(self, error: Exception, fault: Fault, item: int) -> None:
-        """`item` is the one that was running, or -1 if that is not known."""
-        raise NotImplementedError
-
-
-class Request(Future[Any]):
-    """A service's answer to come. The asker makes it before sending, so that no interrupt can lose track of it."""
+class Reply(Once):
+    """An answer to come. The asker makes it before sending, so that no interrupt can lose track of it."""
 
     token: Any = None
-    """By which the context finds the work again, to abandon it."""
+    """By which the client finds the request again, to abandon it."""
+
+    def result(self) -> Any:
+        value, error = self.outcome()
+        if error is None:
+            return value
+        try:
+            raise error
+        finally:
+            del error, self  # or the traceback and the error would hold each other
 
 
 class Client(ABC):
     """One process's view of one cluster. Any thread may use it."""
 
     my_id: int
+    has_had_workers = True
 
     def __init__(self) -> None:
         self.values: dict[int, Any] = {}
         """By handle key: what this process has fetched, built or kept. Dropped when the handle's last holder goes."""
+        self.channels: dict[int, weakref.ref[Any]] = {}
+        """By the id of each object: the channels that this process has."""
+        self.assigned_here: dict[str, Any] = {}
+        """Globals that `everywhere` assigned in the driver itself. Workers build their own, so these are not sent."""
+        self.is_blocked = False
+        """Whether the main thread waits, with no time limit, for something of this cluster."""
 
     @abstractmethod
-    def submit(self, task: Task) -> None:
-        """Raises WorkersError if the cluster is closed. Any other trouble reaches `task.failed`."""
+    def submit(self, call: Call) -> None:
+        """Raises WorkersError if the cluster is closed. Any other trouble reaches `call.failed`."""
 
     @abstractmethod
-    def interrupt(self, task: Task) -> None:
-        """Stop the task if it runs, and fail it if it waits."""
+    def send(self, reply: Reply | None, request: Request) -> None:
+        """Never blocks. With no `reply`, never raises either."""
 
     @abstractmethod
-    def waiting_for(self, task: Task | None) -> None:
-        """This thread is about to block on `task`, or has stopped. Lets the driver see cycles."""
-
-    @abstractmethod
-    def send(self, request: Request, name: str, *arguments: Any) -> None:
-        """Start one of the driver's services. Arguments and answers are what a message may hold."""
-
-    @abstractmethod
-    def tell(self, name: str, *arguments: Any) -> None:
-        """Like `send`, with no answer. Safe in a finalizer."""
-
-    @abstractmethod
-    def abandon(self, request: Request) -> None:
+    def abandon(self, reply: Reply) -> None:
         """Stop a request. If it was sent it still ends: with the answer, if that was already given."""
+
+    def key_of(self, call: Call) -> requests.CallKey:
+        return id(call)
+
+    def may_cancel(self, call: Call) -> bool:
+        """Whether the call will not start, now that its future refuses it."""
+        return True
+
+    def waiting_for(self, calls: Sequence[Call], *, needs_all: bool = False) -> None:
+        """This thread is about to block on these, or with none, has stopped. Lets the coordinator see cycles."""
+        if threading.current_thread() is threading.main_thread():  # only its wait keeps a worker from other calls
+            self.tell(requests.Waiting(list(map(self.key_of, calls)), needs_all))
 
     def state(self, f: object, *, for_map: bool = False) -> State:
         """For a call that is being made. Ask before pickling it. A worker's calls take that of the call they are in."""
         return NO_STATE
 
-    def serving(self) -> Task | None:
-        """In the driver: the call from a worker that this thread is running, if any."""
+    def keep_state(self, key: int, state: State) -> None:  # noqa: B027 - only the driver has states
+        """For as long as the value with this key lives. With 0, for as long as the cluster does."""
+
+    def serving(self) -> int | None:
+        """In the driver: the key of the worker's call that this thread is running, if any."""
         return None
 
     def after_output(self) -> None:  # noqa: B027 - only the driver echoes
         """Wait, briefly, until the output that has arrived so far is shown."""
 
-    def ask(self, name: str, *arguments: Any, undo: Callable[[Any], None] | None = None) -> Any:
-        """Wait for a service's answer. If the wait is interrupted, an answer that comes all the same goes to `undo`."""
-        return self.wait(lambda request: self.send(request, name, *arguments), undo)
+    def tell(self, request: Request) -> None:
+        self.send(None, request)
 
-    def wait(self, send: Callable[[Request], object], undo: Callable[[Any], None] | None = None) -> Any:
-        request = Request()
+    def interrupt(self, call: Call) -> None:
+        """Stop the call if it runs, and fail it if it waits."""
+        self.tell(requests.Interrupt(self.key_of(call)))
+
+    def ask(self, request: Request, undo: Callable[[Any], None] | None = None) -> Any:
+        """Wait for the answer. If the wait is interrupted, an answer that comes all the same goes to `undo`."""
+        reply = Reply()
         try:
-            send(request)
-            return result_of(request)
+            self.send(reply, request)
+            return reply.result()
         except BaseException:
-            self.abandon(request)
+            self.abandon(reply)
             if undo is not None:
-                request.add_done_callback(lambda done: done.exception() or undo(done.result()))
+                reply.listen(lambda: reply.outcome()[1] or undo(reply.outcome()[0]))
             raise
+
+    # From the coordinator
+
+    def hear(self, event: Request) -> None:
+        """On an I/O thread, so it must not block."""
+        if isinstance(event, requests.Forget) and event.key in self.values:
+            in_background(self.values.pop, event.key, None)  # its finalizers are user code
+
+    def answer(self, request: Request) -> Any:
+        """On a helper thread."""
+        if isinstance(request, requests.MayUse):
+            held = (channel() for channel in list(self.channels.values()))
+            return any(hash(one) in request.keys for one in held if one is not None), is_alone(), self.is_blocked
+        assert isinstance(request, requests.Give)
+        if request.key not in self.values:
+            raise WorkerLost(f"The value kept on worker {self.my_id} was lost when its runner was replaced.")
+        try:
+            return pickling.dumps(self.values[request.key])
+        except Exception as error:
+            raise payload_error("The kept value", f"pickled on worker {self.my_id}", error) from error
 
 
 class Current:
-    """Which context the module-level functions act on."""
+    """Which client the module-level functions act on."""
 
     def __init__(self) -> None:
         self.stack: list[Client] = []
-        """The runner's context, or the default cluster and then the `with Cluster()` blocks that are open."""
+        """A runner's client, or the default cluster's and then those of the open `with Cluster()` blocks."""
+        self.blocks: contextvars.ContextVar[tuple[Client, ...]] = contextvars.ContextVar("blocks", default=())
+        """The blocks that this thread or task has opened itself, which go before those of others."""
         self.chosen: contextvars.ContextVar[Client | None] = contextvars.ContextVar("cluster", default=None)
         """Set during a Cluster's method."""
         self.make_default: Callable[[], Client]
-        self.lock = threading.Lock()
+        self._making = threading.Lock()
 
     def __call__(self) -> Client:
         if (chosen := self.chosen.get()) is not None:
             return chosen
+        if len(self.stack) == 1:
+            return self.stack[0]
         if not self.stack:
-            with self.lock:
+            with self._making:
                 if not self.stack:
                     self.stack.append(self.make_default())
-        return self.stack[-1]
+        return next((client for client in reversed(self.blocks.get()) if client in self.stack), self.stack[-1])
 
 
 current = Current()

@@ -1,27 +1,19 @@
 """What the driver tells workers about code: where they start from, the project's modules, and every reload."""
 
-import asyncio
 import contextlib
 import os
-import sys
 import threading
-from collections.abc import Callable
-from importlib import import_module
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from managers.base import HASH_SEED
-from managers.launch import ManagerError
-from workers.client.base import NO_STATE
+from workers.client.base import NO_STATE, Client, Reply
 from workers.errors import WorkersError
-from workers.protocol.parcel import Payload
+from workers.protocol import requests
+from workers.protocol.calls import CallSpec
+from workers.protocol.parcel import Payload, function_named
 from workers.serialize import functions, pickling
 from workers.shipping import project
 from workers.shipping.sources import report_edit, sources
 from workers.state.watcher import watcher
-
-if TYPE_CHECKING:
-    from workers.client.local import Hub
-    from workers.coordinator.core.membership import Worker
 
 # Much of workers.shipping is imported inside the methods: that way it loads while the first workers are starting.
 
@@ -40,18 +32,15 @@ class Shipment:
     """The files that one launch's `include=` names. Its methods block.
 
     Raises:
-        ManagerError: they cannot be sent.
+        OSError, ValueError: they cannot be sent.
     """
 
     def __init__(self, entries: tuple[str, ...]) -> None:
         from workers.shipping.include import resolve
 
         self._lock = threading.Lock()
-        try:
-            self._files = resolve(entries)
-            self._stamps, self._contents = self._stamp(), self._read()
-        except (OSError, ValueError) as error:
-            raise ManagerError(str(error)) from None
+        self._files = resolve(entries)
+        self._stamps, self._contents = self._stamp(), self._read()
 
     def contents(self) -> Contents:
         """As they are now, or a worker that shares the driver's folder would take an edited file for a stranger's."""
@@ -80,40 +69,45 @@ class Shipment:
 
 
 class Code:
-    def __init__(self, hub: "Hub") -> None:
-        self._hub = hub
-        self._following = False
-        self._shadowed: list[str] = []
-        self._served: set[str] = set()
+    """Its methods block."""
 
-    def follow(self) -> None:
-        """Call for each `add_workers`, before any of its workers is admitted. Blocks."""
-        if not self._following:
-            self._following = True
-            import_module("workers.node.settings")  # here, and not on the loop
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._served: set[str] = set()
+        self.shipments: dict[str, Shipment] = {}
+        """By group."""
+
+    def follow(self) -> tuple[list[str], list[str]]:
+        """For each launch, before any of its workers is admitted. Gives sys.path, and the standard names it shadows."""
+        if self._changed not in sources.listeners:
             sources.listeners.append(self._changed)
-        self._shadowed = sorted(project.shadowed_names())
         sources.follow()
+        return project.search_path(), sorted(project.shadowed_names())
 
     def close(self) -> None:
-        if self._following:
-            sources.listeners[:] = [listener for listener in sources.listeners if listener != self._changed]
+        sources.listeners[:] = [listener for listener in sources.listeners if listener != self._changed]
 
-    def settings(self, worker: "Worker") -> tuple[Callable[..., int], tuple[Any, ...]]:
-        """A runner's first call, and its arguments."""
-        from workers.node.settings import Launch, apply
+    def answer(self, request: requests.Request) -> Any:
+        match request:
+            case requests.FindModule(name):
+                return self._find_module(name)
+            case requests.ImportsFailed(names):
+                sources.note_failures(names)
+            case requests.InstalledVersions(names):
+                from workers.shipping.versions import installed_versions
 
-        same_installation = worker.order.loopback and worker.identity.executable == sys.executable
-        search_path = project.search_path() if same_installation else None
-        includes = worker.order.shipment is not None
-        direct_line = worker.direct.offer() if worker.order.loopback else None
-        manager = worker.order.fleet.manager
-        hash_seed = manager.worker_environment().get("PYTHONHASHSEED", HASH_SEED)
-        launch = Launch(worker.order.state.reference, list(manager.env), manager.cwd is not None, hash_seed)
-        return apply, (worker.id, search_path, self._shadowed, includes, not worker.restarts, direct_line, launch)
+                return installed_versions(names)
+            case requests.Included(part, group):
+                return self.shipments[group].contents()._asdict()[part]
+            case requests.CheckIncludes(group, entries):
+                try:
+                    self.shipments[group] = Shipment(entries)
+                except (OSError, ValueError) as error:
+                    return str(error)
+        return None
 
-    def find_module(self, name: str) -> tuple[Any, ...] | None:
-        """Its location, whether it is the project's, its source, and the state in which it was imported. Blocks."""
+    def _find_module(self, name: str) -> tuple[Any, ...] | None:
+        """Its location, whether it is the project's, its source, and the state in which it was imported."""
         self._served.add(name)
         if (version := sources.version(name)) is None:
             return None
@@ -123,17 +117,11 @@ class Code:
 
     def _changed(self, names: list[str], in_place: bool) -> None:
         """In the thread that reloads. It waits, so that its next call cannot overtake the change."""
-        from workers.shipping.reloading import run_again
-
         functions.forget_all()
-        if self._served.isdisjoint(names):
-            return
-        call = pickling.dumps(run_again), pickling.dumps(((names, in_place), {}))
-
-        async def push() -> None:
-            self._hub.replay.run_first(*call)
-
-        with contextlib.suppress(WorkersError, TimeoutError):  # it is closed, or closing
-            pushed = self._hub.on_loop(lambda: self._hub.io.spawn(push()))
-            if asyncio._get_running_loop() is not self._hub.io.loop:
-                pushed.result(_PUSH_SECONDS)
+        if not self._served.isdisjoint(names):
+            spec = CallSpec(
+                function_named("workers.shipping.reloading", "run_again"), pickling.dumps(((names, in_place), {}))
+            )
+            with contextlib.suppress(WorkersError):  # it is closed
+                self._client.send(pushed := Reply(), requests.RunFirst(spec))
+                pushed.wait(_PUSH_SECONDS)

@@ -1,13 +1,14 @@
-"""How tasks get from the user's threads to the loop: many for one wake-up."""
+"""How calls get from the user's threads to the loop: many for one wake-up."""
 
+import contextlib
 import socket
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from workers.client.base import Task
 from workers.coordinator.loop import IoLoop
+from workers.protocol.calls import Call
 
 _FULL = 512
 _LONGEST_ROUND = 0.01
@@ -16,7 +17,7 @@ _LONGEST_ROUND = 0.01
 class Inbox:
     def __init__(self, io: IoLoop, route: Callable[..., None]) -> None:
         self._io, self._route = io, route
-        self.tasks: deque[Task] = deque()
+        self.calls: deque[Call] = deque()
         self._waking = False
         self._standing_by: deque[threading.Lock] = deque()
         self._wake, self._woken = socket.socketpair()
@@ -25,14 +26,14 @@ class Inbox:
         self._woken.setblocking(False)
         io.soon(io.loop.add_reader, self._woken, self.take)
 
-    def put(self, task: Task) -> None:
+    def put(self, call: Call) -> None:
         """From any thread. Raises OSError once it is closed."""
         try:
-            self.tasks.append(task)
+            self.calls.append(call)
             if not self._waking:
                 self._waking = True
                 self._wake.send(b"!")
-            elif len(self.tasks) == _FULL:
+            elif len(self.calls) == _FULL:
                 self._make_way()
         except BaseException:  # a signal handler's, perhaps, before the loop was woken
             self._io.soon(self.take)
@@ -56,10 +57,16 @@ class Inbox:
         except BlockingIOError:
             pass
         self._waking = False
-        if self.tasks:
-            self._route(*[self.tasks.popleft() for _ in range(len(self.tasks))])
+        if self.calls:
+            self._route(*[self.calls.popleft() for _ in range(len(self.calls))])
         while self._standing_by:
             self._io.loop.call_soon(self._standing_by.popleft().release)
+
+    def drain(self) -> Iterator[Call]:
+        """From any thread, once the loop has stopped."""
+        with contextlib.suppress(IndexError):
+            while True:
+                yield self.calls.popleft()
 
     def open_descriptors(self) -> list[int]:
         return [self._wake.fileno(), self._woken.fileno()]

@@ -8,17 +8,18 @@ import re
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from typing import TextIO
 
 from workers.client.records import Records
 from workers.observe.notices import ECHO_BACKLOG, Spool, flush_notices, notify
-from workers.observe.reports import Report, Splitter
+from workers.observe.reports import Report, as_text
 
 FILE_BACKLOG = 64 << 20
 _ECHO_WAIT = 1.0
 
 
-class Logs:
+class Output:
     """Where one cluster's output goes."""
 
     def __init__(self, echo: bool, folder: str | None) -> None:
@@ -28,12 +29,16 @@ class Logs:
         self.records = Records()
         self.files = Spool(FILE_BACKLOG)
         self.folder = folder
+        self.workers: dict[int, WorkerOutput] = {}
         self.open_lines: dict[int, int] = {}
         """By descriptor: the worker whose last line there has no end yet."""
         if folder is not None:
             os.makedirs(folder, exist_ok=True)
 
-    def flush_echo(self) -> None:
+    def add(self, worker: int, host: str) -> None:
+        self.workers[worker] = WorkerOutput(self, worker, host)
+
+    def flush(self) -> None:
         self.shown.flush(_ECHO_WAIT)
         flush_notices(_ECHO_WAIT)
 
@@ -44,14 +49,13 @@ class Logs:
 
 
 class WorkerOutput:
-    """One worker's share of `Logs`."""
+    """One worker's share of `Output`."""
 
-    def __init__(self, logs: Logs, worker_id: int, host: str) -> None:
+    def __init__(self, logs: Output, worker_id: int, host: str) -> None:
         self._logs = logs
         self._id = worker_id
         self._prefix = f"[worker {worker_id}] "
         self._decoders = {descriptor: codecs.getincrementaldecoder("utf-8")("replace") for descriptor in (1, 2)}
-        self._splitter = Splitter()
         self._not_echoed = self._not_stored = self._not_reported = 0
         self._store_failed = False
         self._counting = threading.Lock()
@@ -59,36 +63,30 @@ class WorkerOutput:
             heading = f"=== worker {worker_id} on {host}, joined {time.strftime('%Y-%m-%d %H:%M:%S')} ===\n"
             logs.files.put(len(heading), self._store, heading.encode())
 
-    def write(self, descriptor: int, data: bytes, caller: contextvars.Context) -> bytes:
-        """Returns it as text, with the reports in it spelled out."""
-        logs, pieces = self._logs, []
-        for piece in self._splitter.feed(data) if descriptor == 2 else (data,):
-            if isinstance(piece, bytes):
-                pieces.append(piece)
-                if logs.echoes:
-                    shown = _gap(self._not_echoed, "the terminal") + piece
-                    taken = logs.shown.put(len(shown), caller.copy().run, self._echo, descriptor, shown)
-                    self._not_echoed = 0 if taken else self._not_echoed + len(piece)
-            else:
-                pieces.append(self._report(piece, caller))
-        data = b"".join(pieces)
+    def write(self, descriptor: int, pieces: Sequence[bytes | Report], caller: contextvars.Context | None) -> None:
+        logs, caller = self._logs, caller or contextvars.Context()
+        for piece in pieces:
+            if not isinstance(piece, bytes):
+                self._report(piece, caller)
+            elif logs.echoes:
+                shown = _gap(self._not_echoed, "the terminal") + piece
+                taken = logs.shown.put(len(shown), caller.copy().run, self._echo, descriptor, shown)
+                self._not_echoed = 0 if taken else self._not_echoed + len(piece)
         if logs.folder is not None:
+            data = b"".join(map(as_text, pieces))
             stored = _gap(self._not_stored, "the disk") + data
             taken = logs.files.put(len(stored), self._store, stored)
             self._not_stored = 0 if taken else self._not_stored + len(data)
-        return data
 
-    def _report(self, report: Report, caller: contextvars.Context) -> bytes:
+    def _report(self, report: Report, caller: contextvars.Context) -> None:
         is_record = report["kind"] in ("log", "warning")
-        text: bytes = report["text"].encode(errors="backslashreplace") if is_record else b""
         deliver = caller.copy().run, self._logs.records.deliver, report, self._id, self._echo_text
-        if not self._logs.shown.put(len(text), *deliver, always=not is_record):
+        if not self._logs.shown.put(len(as_text(report)), *deliver, always=not is_record):
             with self._counting:
                 self._not_reported += 1
                 first = self._not_reported == 1
             if first:
                 self._logs.shown.put(0, self._mark_gap, always=True)
-        return text
 
     def _mark_gap(self) -> None:
         with self._counting:

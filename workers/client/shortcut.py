@@ -4,20 +4,21 @@ That saves two thread switches, which are half of a round trip. The caller borro
 sleeps, so the same code runs on the same state, one thread at a time. If anything else is going on, it does not try.
 """
 
-import _signal  # type: ignore[import-not-found]
 import os
 import select
+import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
 
-from workers.client.base import Task
+from workers.coordinator.core.cluster import ClusterCore
+from workers.coordinator.links import WorkerLink
+from workers.coordinator.loop import IoLoop
+from workers.cpython import get_signal_handler, is_held_by_this_thread, set_signal_handler
+from workers.protocol.calls import Call
 
-if TYPE_CHECKING:
-    from workers.client.local import Hub
-
+_SIGINT = int(signal.SIGINT)
 _QUICK = 0.0005
 """A reply is waited for only if the function has lately taken less than this."""
 _SPIN = 0.0004
@@ -27,35 +28,33 @@ _WAIT_MS = 2
 
 
 class Shortcut:
-    def __init__(self, hub: "Hub") -> None:
-        self._hub = hub
-        self._io = hub.io
-        self._dispatcher = hub.dispatcher
+    def __init__(self, io: IoLoop, core: ClusterCore, links: Mapping[int, WorkerLink]) -> None:
+        self._io, self._core, self._placement, self._links = io, core, core.placement, links
         self._main = threading.main_thread().ident
         self._interrupted = False
 
-    def send(self, task: Task) -> bool:
-        """False if the task must go through the loop's thread."""
-        dispatcher = self._dispatcher
-        alone = 0 < len(dispatcher.idle) == len(dispatcher.seats)
-        return alone and sys.platform == "linux" and self._borrowing(self._send, task)
+    def send(self, call: Call) -> bool:
+        """False if the call must go through the loop's thread."""
+        placement = self._placement
+        alone = 0 < len(placement.idle) == len(placement.workers)
+        return alone and sys.platform == "linux" and self._borrowing(self._send, call)
 
-    def collect(self, task: Task) -> None:
-        """Wait a moment for the task's reply, and deal with it if it comes."""
-        seat, dispatcher = task.seat, self._dispatcher
-        quick = seat is not None and seat.pace < _QUICK and seat.last_function == task.function
-        if quick and len(dispatcher.idle) == len(dispatcher.seats) - 1:
-            self._borrowing(self._collect, task)
+    def collect(self, call: Call) -> None:
+        """Wait a moment for the call's reply, and deal with it if it comes."""
+        queue, placement = call.sent_to, self._placement
+        quick = queue is not None and queue.pace < _QUICK and queue.last_function == call.spec.function
+        if quick and len(placement.idle) == len(placement.workers) - 1:
+            self._borrowing(self._collect, call)
 
-    def _send(self, task: Task) -> bool:
-        self._dispatcher.submit(task)
+    def _send(self, call: Call) -> bool:
+        self._placement.submit(call)
         return True
 
-    def _collect(self, task: Task) -> bool:
-        if sys.platform != "linux" or task.seat is None or len(task.seat.flights) != 1:
+    def _collect(self, call: Call) -> bool:
+        if sys.platform != "linux" or call.sent_to is None or len(call.sent_to.sent) != 1:
             return False
-        worker = self._hub.workers[task.seat.id]
-        link = (worker.direct.ticket == task.ticket and worker.direct.link) or worker.link
+        worker = self._links[call.sent_to.id]
+        link = (worker.direct.ticket == call.ticket and worker.direct.link) or worker.link
         if (descriptor := link.idle_descriptor()) < 0:
             return False
         readable = select.poll()
@@ -79,28 +78,28 @@ class Shortcut:
                 self._io.epoll.modify(descriptor, select.EPOLLIN)
         return True
 
-    def _borrowing(self, work: Callable[[Task], bool], task: Task) -> bool:
+    def _borrowing(self, work: Callable[[Call], bool], call: Call) -> bool:
         io = self._io
         # Ctrl-C in the middle would leave the loop's state torn, so it waits until the end.
         deferring = threading.get_ident() == self._main
-        if io.turn._is_owned() or (deferring and _signal.getsignal(_signal.SIGINT) is None):
+        if is_held_by_this_thread(io.turn) or (deferring and get_signal_handler(_SIGINT) is None):
             return False
-        handler = _signal.signal(_signal.SIGINT, self._defer_interrupt) if deferring else None
+        handler = set_signal_handler(_SIGINT, self._defer_interrupt) if deferring else None
         try:
-            if not io.turn.acquire(timeout=_QUICK) or self._hub.closed:
+            if not io.turn.acquire(timeout=_QUICK) or self._core.closed:
                 return False
             io.loop.has_news = False
-            return work(task)
+            return work(call)
         finally:
-            if io.turn._is_owned():
+            if is_held_by_this_thread(io.turn):
                 if io.loop.has_news:
                     io.wake()
                 io.turn.release()
             if deferring:
-                _signal.signal(_signal.SIGINT, handler)
+                set_signal_handler(_SIGINT, handler)
                 if self._interrupted:
                     self._interrupted = False
-                    _signal.raise_signal(_signal.SIGINT)
+                    signal.raise_signal(_SIGINT)
 
     def _defer_interrupt(self, *_: object) -> None:
         self._interrupted = True

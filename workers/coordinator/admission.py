@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 from workers.coordinator import descriptors
 from workers.coordinator.loop import IoLoop
@@ -17,7 +17,6 @@ from workers.net import tls
 from workers.net.addresses import LOCAL, Endpoint, format_address
 from workers.net.link import Link
 from workers.net.listening import Binding, listen_on
-from workers.observe.notices import notify
 from workers.protocol import handshake
 from workers.protocol.frames import ProtocolError
 from workers.protocol.handshake import DriverSide, Refused, WorkerIdentity
@@ -36,14 +35,13 @@ class Route(NamedTuple):
     """The one that was dialled."""
 
 
-class Host(Protocol):
-    """Whoever gave out a cookie."""
+class Pass(NamedTuple):
+    """A cookie that has been given out, and what to do with those who bring it."""
 
     cookie: str
     loopback: bool
-
-    def welcome(self, link: Link, identity: WorkerIdentity) -> None: ...
-    def refused(self, reason: str) -> None: ...
+    welcome: Callable[[Link, WorkerIdentity], None]
+    refused: Callable[[str], None]
 
 
 class _Port(NamedTuple):
@@ -51,11 +49,11 @@ class _Port(NamedTuple):
     address: str
 
 
-class Gate:
-    def __init__(self, io: IoLoop, binding: Binding) -> None:
-        self._io = io
+class Admission:
+    def __init__(self, io: IoLoop, binding: Binding, notify: Callable[[str], None]) -> None:
+        self._io, self._notify = io, notify
         self._binding = binding
-        self._hosts: dict[bytes, Host] = {}
+        self._passes: dict[bytes, Pass] = {}
         self._ports: dict[bool, _Port] = {}
         self._accepting: list[asyncio.Task[None]] = []
         self._handshakes: dict[asyncio.Task[str | None], float] = {}
@@ -64,11 +62,11 @@ class Gate:
         self._lock = threading.Lock()
         self._noticed: dict[str, float] = {}
 
-    def expect(self, host: Host) -> None:
-        self._hosts[handshake.cookie_name(host.cookie)] = host
+    def expect(self, given: Pass) -> None:
+        self._passes[handshake.cookie_name(given.cookie)] = given
 
-    def revoke(self, host: Host) -> None:
-        self._hosts.pop(handshake.cookie_name(host.cookie), None)
+    def revoke(self, given: Pass) -> None:
+        self._passes.pop(handshake.cookie_name(given.cookie), None)
 
     def address(self, *, loopback: bool) -> str:
         """Opens the port at first use. From any thread but the loop's. Raises OSError."""
@@ -159,13 +157,13 @@ class Gate:
             link.abort()
             return str(error)
         link.write(verdict)
-        self._hosts[name].welcome(link, identity)
+        self._passes[name].welcome(link, identity)
         return None
 
     def _cookies(self, secure: bool) -> Callable[[bytes], str | None]:
         def cookie(name: bytes) -> str | None:
-            host = self._hosts.get(name)
-            return host.cookie if host is not None and (secure or host.loopback) else None
+            given = self._passes.get(name)
+            return given.cookie if given is not None and (secure or given.loopback) else None
 
         return cookie
 
@@ -176,8 +174,8 @@ class Gate:
         link.write(refusal.reply)
         link.close()
         self._io.loop.call_later(1, link.abort)
-        if (host := self._hosts.get(refusal.cookie_name or b"")) is not None:
-            host.refused(str(refusal))
+        if (given := self._passes.get(refusal.cookie_name or b"")) is not None:
+            given.refused(str(refusal))
         self._notice(f"refused a worker from {peer}: {refusal}")
 
     def _notice(self, text: str) -> None:
@@ -185,4 +183,4 @@ class Gate:
         self._noticed = {said: at for said, at in self._noticed.items() if now - at < _NOTICE_INTERVAL}
         if text not in self._noticed and len(self._noticed) < 10:
             self._noticed[text] = now
-            notify(text)
+            self._notify(text)

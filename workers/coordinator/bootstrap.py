@@ -11,7 +11,6 @@ import os
 import sys
 import zlib
 
-import workers
 from managers.base import ClusterManager
 
 ARGS = ("-u", "-c", "import sys;exec(sys.stdin.readline());start_worker(sys.argv[1],cookie)")
@@ -71,7 +70,7 @@ _WRONG_PYTHON_CODE = 100
 def secret(manager: ClusterManager, cookie: str, patience: float) -> str:
     bundle: tuple[str, ...] = ()
     if manager.loopback and manager.python == sys.executable:
-        root = os.path.dirname(os.path.dirname(os.path.abspath(workers.__file__)))
+        root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
         find_library = _FROM_THE_DRIVERS_FOLDER.format(root=root)
     else:
         bundle = _bundle()

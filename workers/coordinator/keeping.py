@@ -1,99 +1,82 @@
-"""Values that stay on their worker. The driver owns the call that makes one, so it always learns how that ended."""
+"""Values that stay on their worker. The coordinator owns the call that makes one, so it learns how that ends."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
-from workers.client.base import DRIVER_ID, Target, Task
-from workers.coordinator.loop import Changes
-from workers.coordinator.values import Cached
+from workers.coordinator.core.cluster import ClusterCore
+from workers.coordinator.core.waits import BorrowableCall
+from workers.coordinator.peers import Peer
+from workers.coordinator.values import Value
 from workers.errors import WorkerLost
-from workers.protocol import messages
-from workers.protocol.calls import Fault
+from workers.protocol import messages, requests
+from workers.protocol.calls import CallSpec, CallState, Fault
 from workers.protocol.parcel import Payload
-from workers.serialize import pickling
-
-if TYPE_CHECKING:
-    from workers.client.local import Hub
-    from workers.coordinator.core.membership import Worker
+from workers.protocol.relaying import pickled
 
 _RECHECK = 0.25
 """A call can come back to its queue at any time, unannounced."""
 
 
-class Making(Task):
-    def __init__(self, kept: "Kept", function: Payload, arguments: Payload, target: Target) -> None:
-        super().__init__(function, arguments, target)
+class KeepCall(BorrowableCall):
+    def __init__(self, kept: "Kept", spec: CallSpec) -> None:
+        super().__init__(spec)
         self._kept = kept
-        self.borrower: int | None = None
-        """The worker that runs it inline, outside the dispatcher's sight."""
 
     def starting(self, worker: int) -> bool:
         self._kept.note_home(worker)
         return True
 
     def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
-        self._kept.hub.io.soon(self._kept.settle, outcome, payload)  # in the driver, it runs on a thread of its own
+        self._kept.settle(outcome, payload)
 
     def failed(self, error: Exception, fault: Fault, item: int) -> None:
         if self.borrower is None:
-            self.finished(messages.FAILED, pickling.dumps(error), 0)
+            self.finished(messages.FAILED, pickled(error), 0)
 
 
-class Kept(Cached):
-    def __init__(self, hub: "Hub") -> None:
-        super().__init__(hub)
-        self.hub = hub
-        self.making: Making | None = None
-        self._home = 0
-        self._failure: tuple[Any, ...] | None = None
-        self._changes = Changes()
+class Kept(Value):
+    call: KeepCall | None = None
+    """Until it has ended."""
+    _home = 0
+    _failure: tuple[Any, ...] | None = None
 
     def note_home(self, worker_id: int) -> None:
         self._home = worker_id
         self.users.add(worker_id)
 
-    def lend(self, worker: "Worker") -> tuple[Any, ...]:
+    def lend(self, core: ClusterCore, worker_id: int) -> CallSpec:
         """Take the call out of its queue, for this worker to run inline."""
-        call = self.making
-        assert call is not None
-        call.borrower = worker.id
-        self.hub.dispatcher.withdraw(call)
-        self.note_home(worker.id)
-        return call.function, call.arguments, call.flags, call.timeout, call.checkpoint
+        assert self.call is not None
+        self.call.borrower = worker_id
+        core.placement.withdraw(self.call)
+        self.note_home(worker_id)
+        return self.call.spec
 
     def settle(self, outcome: int, payload: Payload) -> None:
-        if self.making is not None:
+        if self.call is not None:
             if outcome not in (messages.PLAIN, messages.VALUE):
-                self._failure = outcome, payload, self._home, self.making.timeout
-            self.making = None
+                self._failure = outcome, payload, self._home, self.call.spec.timeout
+            self.call = None
             self._changes.announce()
 
-    def runner_gone(self, worker: "Worker") -> None:
-        if self.making is not None and self.making.borrower == worker.id:
-            error = WorkerLost(f"{worker} lost its runner while that ran the call of remote_keep inline.")
-            self.settle(messages.FAILED, pickling.dumps(error))
+    def runner_gone(self, peer: Peer) -> None:
+        if self.call is not None and self.call.borrower == peer.id:
+            error = WorkerLost(f"{peer.worker} lost its runner while that ran the call of remote_keep inline.")
+            self.settle(messages.FAILED, pickled(error))
 
-    async def fetch(self, asker: "Worker | None") -> tuple[str, Any]:
-        """Gives ("value", payload), ("yours", None), ("failed", outcome and so on) or ("run", call)."""
-        while (call := self.making) is not None:
+    async def fetch(self, core: ClusterCore, asker: Peer, peer_of: Callable[[int], Peer | None]) -> tuple[str, Any]:
+        """Gives ("value", payload), ("yours", None), ("failed", outcome and so on) or ("run", spec)."""
+        while (call := self.call) is not None:
             # The call may be queued behind the very worker that waits for it.
-            if asker is not None and call.seat is None and call.borrower is None and _may_run(asker, call):
-                return "run", self.lend(asker)
-            await self._changes.until(lambda: self.making is None, _RECHECK)
+            queue = asker.worker and asker.worker.queue
+            if queue and call.state is CallState.QUEUED and queue.closed is None and queue.serves(call.spec.target):
+                return "run", self.lend(core, asker.id)
+            await self._changes.until(lambda: self.call is None, _RECHECK)
         if self._failure is not None:
             return "failed", self._failure
-        if self._home == (DRIVER_ID if asker is None else asker.id):
+        if self._home == asker.id:
             return "yours", None
-        if self._home == DRIVER_ID:
-            return "value", await self.hub.io.blocking(pickling.dumps, self.hub.values[self.key])
-        worker = self.hub.workers.get(self._home)
-        if worker is None or worker.link_closed:
-            fate = self.hub.record_of(self._home).fate
+        if (home := peer_of(self._home)) is None or home.is_gone:
+            fate = core.record_of(self._home).fate
             raise WorkerLost(f"The value was kept on worker {self._home}, which is gone. {fate}".rstrip())
-        found, payload = await worker.line.ask("give", self.key)
-        if not found:
-            raise pickling.loads(payload)
-        return "value", payload
-
-
-def _may_run(worker: "Worker", call: Task) -> bool:
-    return worker.seat.closed is None and worker.seat.serves(call.target) and call in worker.hub.nesting.queue_of(call)
+        return "value", await home.ask(requests.Give(self.key))

@@ -1,4 +1,4 @@
-"""The driver's event loop, on a thread of its own so that the user's thread, and its own loop, stay free."""
+"""The coordinator's event loop, on a thread of its own so that the user's thread, and its own loop, stay free."""
 
 import asyncio
 import contextlib

@@ -1,72 +1,95 @@
-"""The driver's end of a runner's service lane: requests in both directions."""
+"""A client, as the coordinator sees it: the driver, or one runner."""
 
 import asyncio
 import functools
 import itertools
-from typing import TYPE_CHECKING, Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
 
-from workers.client.base import Task
+from workers.coordinator.core.workers import Worker
+from workers.coordinator.references import References
 from workers.errors import WorkerLost, WorkersError
-from workers.protocol import messages
+from workers.protocol import messages, requests
+from workers.protocol.calls import DRIVER_ID, Call
 from workers.protocol.codec import Message
-from workers.protocol.frames import SERVICE
-from workers.serialize import pickling
-
-if TYPE_CHECKING:
-    from workers.coordinator.core.membership import Worker
+from workers.protocol.relaying import PickledError, pickled
+from workers.protocol.requests import Request
 
 
-class ServiceLine:
-    def __init__(self, worker: "Worker") -> None:
-        self._worker = worker
+class Peer(ABC):
+    client: object = None
+    """In the coordinator's own process: what handles are to name as their client."""
+
+    def __init__(self, worker: Worker | None = None, references: References | None = None) -> None:
+        self.worker = worker
+        self.id = DRIVER_ID if worker is None else worker.id
+        self.calls: dict[int, Call] = {}
+        """Those that it has made, by its own key."""
+        self.references = references or References()
+        self.is_gone = False
+
+    @abstractmethod
+    def tell(self, event: Request) -> None: ...
+    @abstractmethod
+    def ask(self, request: Request) -> asyncio.Future[Any]: ...
+
+    def open_manager(self, manager: Any) -> Any:
+        return manager
+
+    def call(self, key: requests.CallKey) -> Call | None:
+        return key if isinstance(key, Call) else self.calls.get(key)
+
+
+Serve = Callable[[Peer, Request], asyncio.Future[Any]]
+
+
+class SessionPeer(Peer):
+    """At the other end of a service lane."""
+
+    def __init__(
+        self, worker: Worker | None, send: Callable[[Message], None], serve: Serve, references: References | None = None
+    ) -> None:
+        super().__init__(worker, references)
+        self._send, self._serve = send, serve
         self._numbers = itertools.count(1)
         self._serving: dict[int, asyncio.Future[Any]] = {}
         self._asked: dict[int, asyncio.Future[Any]] = {}
-        self.tasks: dict[int, Task] = {}
-        """The runner's nested calls, by its own key."""
-        self.generation = 0
-        """Changes when the runner does."""
 
-    def tell(self, name: str, *arguments: Any) -> None:
-        self._worker.send(SERVICE, [(messages.ASK, 0, name, arguments)])
+    def tell(self, event: Request) -> None:
+        if not self.is_gone:
+            self._send((messages.ASK, 0, requests.number_of(event), event))
 
-    def ask(self, name: str, *arguments: Any) -> asyncio.Future[Any]:
+    def ask(self, request: Request) -> asyncio.Future[Any]:
         number = next(self._numbers)
-        self._asked[number] = answer = self._worker.hub.io.loop.create_future()
-        self._worker.send(SERVICE, [(messages.ASK, number, name, arguments)])
+        self._asked[number] = answer = asyncio.get_running_loop().create_future()
+        self.close() if self.is_gone else self._send((messages.ASK, number, requests.number_of(request), request))
         return answer
 
     def hear(self, message: Message) -> None:
         kind, number, *rest = message
         if kind == messages.ASK:
-            work = self._worker.hub.services.start(self._worker, *rest)
+            work = self._serve(self, requests.rebuild(*rest))
             if number:
                 self._serving[number] = work
-                work.add_done_callback(functools.partial(self._answer, number, self.generation))
+                work.add_done_callback(functools.partial(self._answer, number))
         elif kind == messages.ABANDON:
             if number in self._serving:
                 self._serving[number].cancel()
         elif not (answer := self._asked.pop(number)).done():
-            answer.set_result(rest)
+            answer.set_result(rest[1]) if rest[0] else answer.set_exception(PickledError(rest[1]))
 
-    def reset(self) -> None:
-        """The runner is dead."""
-        self.generation += 1
-        serving, asked, tasks = self._serving, self._asked, self.tasks
-        self._serving, self._asked, self.tasks = {}, {}, {}
-        for work in serving.values():
-            work.cancel()
-        for answer in asked.values():
-            if not answer.done():
-                answer.set_exception(WorkerLost(f"{self._worker} lost its runner, and the values kept there."))
-        for task in tasks.values():
-            if task.awaited:  # nobody else wants its result
-                self._worker.hub.stop(task)
-        self._worker.hub.services.runner_gone(self._worker)
+    def close(self) -> None:
+        self.is_gone = True
+        while self._serving:
+            self._serving.popitem()[1].cancel()
+        while self._asked:
+            if not (answer := self._asked.popitem()[1]).done():
+                answer.set_exception(WorkerLost(f"{self.worker} lost its runner, and the values kept there."))
 
-    def _answer(self, number: int, generation: int, work: asyncio.Future[Any]) -> None:
+    def _answer(self, number: int, work: asyncio.Future[Any]) -> None:
         error = WorkersError("The request was abandoned.") if work.cancelled() else work.exception()
-        if generation == self.generation:
-            del self._serving[number]
-            answer = (True, work.result()) if error is None else (False, pickling.dumps(error))
-            self._worker.send(SERVICE, [(messages.ANSWER, number, *answer)])
+        if self._serving.pop(number, None) is not None:
+            self._send(
+                (messages.ANSWER, number, *((True, work.result()) if error is None else (False, pickled(error))))
+            )

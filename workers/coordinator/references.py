@@ -1,5 +1,5 @@
-"""The driver's objects that one runner holds. Python's own reference counts do the rest: an object lives while a
-handle in the driver, a payload on its way or some runner's holdings refer to it.
+"""The coordinator's values that one client holds. Python's own reference counts do the rest: an object lives while a
+handle in the driver, a payload on its way or some runner's references refer to it.
 """
 
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from workers.protocol.parcel import Ref
 
 
 @dataclass
-class _Holding:
+class _Count:
     ref: Ref
     outward: int = 0
     """Mentions sent to the runner, less those it has released."""
@@ -17,15 +17,15 @@ class _Holding:
     """Mentions received from the runner, less those it has declared. They travel on two lanes, in no fixed order."""
 
 
-class Holdings:
+class References:
     def __init__(self) -> None:
-        self._held: dict[int, _Holding] = {}
+        self._held: dict[int, _Count] = {}
 
     def __iter__(self) -> Iterator[Ref]:
-        return (holding.ref for holding in self._held.values())
+        return (count.ref for count in self._held.values())
 
     def sending(self, ref: Ref) -> int:
-        self._held.setdefault(ref.key, _Holding(ref)).outward += 1
+        self._held.setdefault(ref.key, _Count(ref)).outward += 1
         return ref.key
 
     def received(self, key: int) -> Ref:
@@ -34,10 +34,10 @@ class Holdings:
         return ref
 
     def release(self, key: int, received: int, sent: int) -> None:
-        holding = self._held[key]
-        holding.outward -= received
-        holding.inward -= sent
-        if not holding.outward and not holding.inward:
+        count = self._held[key]
+        count.outward -= received
+        count.inward -= sent
+        if not count.outward and not count.inward:
             del self._held[key]
 
     def clear(self) -> None:

@@ -1,133 +1,199 @@
 """What a runner does before it takes work: its settings, then every successful `everywhere`, in order."""
 
 import asyncio
+import contextlib
+import mmap
 import pickle
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from typing import IO, Any
 
-from workers.client.base import NO_STATE, State, Target, Task
-from workers.coordinator.core.placement import SetupTask
+from managers.base import HASH_SEED
+from workers.coordinator.core.cluster import ClusterCore
+from workers.coordinator.core.queues import SetupCall
+from workers.coordinator.links import WorkerLink
+from workers.coordinator.loop import IoLoop
+from workers.coordinator.peers import Peer
 from workers.errors import WorkerLost
 from workers.observe.tail import quote
-from workers.protocol import messages
-from workers.protocol.calls import Fault
-from workers.protocol.parcel import Payload
-from workers.serialize import pickling
-from workers.serialize.failures import describe_error
-
-if TYPE_CHECKING:
-    from workers.client.local import Hub
-    from workers.coordinator.core.membership import Worker
+from workers.protocol import messages, requests
+from workers.protocol.calls import Call, CallSpec, Fault
+from workers.protocol.codec import unpack
+from workers.protocol.parcel import Parcel, Payload, function_named, traceback_in
+from workers.protocol.relaying import pickled
 
 _SUCCESS = (messages.PLAIN, messages.VALUE)
+_SET_UP, _REPLAY = "set itself up", "replay an everywhere call"
+_SHELVED_FROM = 256 << 10
 
 
-class _Step(NamedTuple):
-    function: Payload
-    arguments: Payload
-    target: Target
-    purpose: str = "replay an everywhere call"
-    state: State = NO_STATE
+class _Shelf:
+    """Large payloads that only a later worker may need, in a file with no name."""
+
+    def __init__(self) -> None:
+        self._file: IO[bytes] | None = None
+        self._lock = threading.Lock()
+        self._places: dict[int, tuple[list[tuple[int, int]], Any]] = {}
+
+    def put(self, parcel: Parcel) -> int:
+        """Blocks. Returns its number."""
+        import tempfile
+
+        with self._lock:
+            file = self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            places = [(file.seek(0, 2), file.write(part)) for part in parcel.parts]
+            file.flush()
+            self._places[len(self._places)] = places, parcel.refs
+            return len(self._places) - 1
+
+    def take(self, number: int, mapped: list[memoryview]) -> Parcel:
+        """`mapped` holds the file's mapping, so that several parcels can share one."""
+        assert self._file is not None
+        mapped[:] = mapped or [memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))]
+        places, refs = self._places[number]
+        return Parcel([mapped[0][start : start + size] for start, size in places], refs)
 
 
-class _Setup(SetupTask):
-    def __init__(self, worker: "Worker", step: _Step, then: Callable[[Payload], None] | None = None) -> None:
-        super().__init__(step.function, step.arguments, worker.id)
-        self._worker, self._then, self._purpose = worker, then, step.purpose
-        self._generation, self.state = worker.line.generation, step.state
+class _Step:
+    def __init__(self, spec: CallSpec) -> None:
+        self.spec = spec
+        self.shelved: int | None = None
 
-    def again(self) -> None:
-        if self._generation == self._worker.line.generation:  # a new runner starts from the top anyway
-            self._worker.seat.setup.appendleft(self)
+
+class _Setup(SetupCall):
+    def __init__(self, link: WorkerLink, spec: CallSpec, then: Callable[[int, Payload | Exception], None]) -> None:
+        super().__init__(spec._replace(target=link.worker.id, alone=True))
+        self._queue, self._peer, self._then = link.worker.queue, link.peer, then
+
+    def returned(self) -> None:
+        if not self._peer.is_gone:  # a new runner starts from the top anyway
+            self._queue.setup.appendleft(self)
 
     def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
-        worker = self._worker
-        if outcome not in _SUCCESS:
-            worker.retire(f"it could not {self._purpose}.{quote('The error', describe_error(payload))}")
-            return
-        if self._then is not None:
-            self._then(payload)
-        if not worker.seat.setup and worker.state in ("starting", "restarting"):
-            worker.set_state("ready")
+        self._then(outcome, payload)
 
     def failed(self, error: Exception, fault: Fault, item: int) -> None:
-        if self._worker.state not in ("draining", "lost", "removed"):
-            self._worker.retire(f"it could not finish its start-up and everywhere calls. {error}")
+        self._then(messages.FAILED, error)
 
 
-class _Everywhere(Task):
-    def __init__(self, worker: "Worker", step: _Step) -> None:
-        super().__init__(step.function, step.arguments, worker.id)
-        self.worker, self.state = worker, step.state
-        self.ran_in: int | None = None
-        self.ended: asyncio.Future[tuple[int, int, Payload] | None] = worker.hub.io.loop.create_future()
+class _Everywhere(Call):
+    def __init__(self, link: WorkerLink, spec: CallSpec) -> None:
+        super().__init__(spec._replace(target=link.worker.id))
+        self.link, self._id = link, link.worker.id
+        self.ran_in: Peer | None = None
+        self.ended: asyncio.Future[tuple[int, int, Payload] | None] = asyncio.get_running_loop().create_future()
         """None if the worker was taken away, which is no fault of the call's."""
 
     def starting(self, worker: int) -> bool:
-        if worker != self.worker.id:  # a checkpoint must not move it to another
+        if worker != self._id:  # a checkpoint must not move it to another
             self.ended.set_result(None)
-        return worker == self.worker.id
+        return worker == self._id
 
     def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
-        self.ran_in = self.worker.line.generation if outcome in _SUCCESS else None
-        self.ended.set_result((self.worker.id, outcome, payload))
+        self.ran_in = self.link.peer if outcome in _SUCCESS else None
+        self.ended.set_result((self._id, outcome, payload))
 
     def failed(self, error: Exception, fault: Fault, item: int) -> None:
-        taken_away = fault in (Fault.NOBODY, Fault.FINAL) and self.worker.state in ("draining", "lost", "removed")
-        self.ended.set_result(None if taken_away else (self.worker.id, messages.FAILED, pickling.dumps(error)))
+        taken_away = fault in (Fault.NOBODY, Fault.FINAL) and self.link.worker.is_leaving
+        self.ended.set_result(None if taken_away else (self._id, messages.FAILED, pickled(error)))
 
 
 class Replay:
-    def __init__(self, hub: "Hub") -> None:
-        self._hub = hub
+    def __init__(self, io: IoLoop, core: ClusterCore, links: Mapping[int, WorkerLink]) -> None:
+        self._io, self._core, self._links = io, core, links
         self._steps: list[_Step] = []
+        self._shelf = _Shelf()
 
-    def prepare(self, worker: "Worker") -> None:
+    def prepare(self, link: WorkerLink) -> None:
         """Queue all that a new runner of this worker must do first."""
+        queue, mapped = link.worker.queue, list[memoryview]()
+        queue.setup.clear()
+        settings = pickle.dumps(((self._settings(link),), {}))
+        self._add(link, CallSpec(function_named("workers.node.settings", "apply"), settings), _SET_UP)
+        for step in self._steps:
+            if queue.serves(step.spec.target):
+                arguments = step.spec.arguments if step.shelved is None else self._shelf.take(step.shelved, mapped)
+                self._add(link, step.spec._replace(arguments=arguments))
 
-        def note_pid(payload: Payload) -> None:
-            assert isinstance(payload, bytes)
-            worker.pid = pickle.loads(payload)
-            worker.direct.accept(worker.pid)
+    def run_first(
+        self, spec: CallSpec, purpose: str = "follow a reload", done: frozenset[Peer | None] = frozenset()
+    ) -> None:
+        """On the runners that there are now, but for those that have `done` it."""
+        for link in list(self._links.values()):
+            if link.worker.queue.serves(spec.target) and link.peer not in done:
+                self._add(link, spec, purpose)
+                self._core.placement.fill(link.worker.queue)
 
-        function, arguments = self._hub.code.settings(worker)
-        first = _Step(pickling.dumps(function), pickling.dumps((arguments, {})), None, "set itself up")
-        worker.seat.setup.clear()
-        worker.seat.setup.append(_Setup(worker, first, note_pid))
-        worker.seat.setup.extend(_Setup(worker, step) for step in self._steps if worker.seat.serves(step.target))
-
-    def run_first(self, function: Payload, arguments: Payload) -> None:
-        """Have the runners that there are now run this before further work."""
-        self._queue(_Step(function, arguments, None, "follow a reload"), {})
-
-    def _queue(self, step: _Step, done: dict[int, Any]) -> None:
-        """For every runner but those that have `done` it."""
-        for worker in list(self._hub.workers.values()):
-            if worker.seat.serves(step.target) and done.get(worker.id) != worker.line.generation:
-                worker.seat.setup.append(_Setup(worker, step))
-                self._hub.dispatcher.fill(worker.seat)
-
-    def forget(self, target: Target) -> None:
-        self._steps = [step for step in self._steps if step.target != target]
-
-    async def everywhere(
-        self, function: Payload, arguments: Payload, target: Target, state: State
-    ) -> list[tuple[int, int, Payload]]:
-        """Gives (worker, outcome, payload) for each worker that stayed."""
-        step = _Step(function, arguments, target, state=state)
-        workers = [worker for worker in self._hub.workers.values() if worker.state in ("ready", "restarting")]
-        tasks = [_Everywhere(worker, step) for worker in workers if worker.seat.serves(target)]
-        for task in tasks:
-            self._hub.dispatcher.submit(task)
+    async def everywhere(self, spec: CallSpec) -> list[tuple[int, int, Payload]]:
+        links = [link for link in self._links.values() if link.worker.takes_work]
+        calls = [_Everywhere(link, spec) for link in links if link.worker.queue.serves(spec.target)]
+        for call in calls:
+            self._core.placement.submit(call)
         try:
-            results = [await asyncio.shield(task.ended) for task in tasks]
+            results = [await asyncio.shield(call.ended) for call in calls]
         except asyncio.CancelledError:
-            for task in tasks:
-                self._hub.stop(task)
+            for call in calls:
+                self._core.interrupt(call)
             raise
-        if self._hub.closed:
+        if self._core.closed:
             raise WorkerLost("The cluster was closed before everywhere had finished.")
-        if all(task.ran_in is not None or task.ended.result() is None for task in tasks):
-            self._steps.append(step)
-            self._queue(step, {task.worker.id: task.ran_in for task in tasks})
+        if all(call.ran_in is not None or call.ended.result() is None for call in calls):
+            self.run_first(spec, _REPLAY, frozenset(call.ran_in for call in calls))
+            await self._record(_Step(spec))
         return [result for result in results if result is not None]
+
+    def forget_unneeded(self) -> None:
+        """The steps for pools that can get no further runner."""
+        workers = self._core.membership.workers
+
+        def is_needed(target: Any) -> bool:
+            return (
+                not target.isdisjoint(workers)
+                if type(target) is frozenset
+                else target is None or bool(self._core.groups_of(target))
+            )
+
+        self._steps = [step for step in self._steps if is_needed(step.spec.target)]
+
+    async def _record(self, step: _Step) -> None:
+        self._steps.append(step)
+        self.forget_unneeded()
+        if isinstance(arguments := step.spec.arguments, Parcel) and len(arguments) >= _SHELVED_FROM:
+            with contextlib.suppress(OSError):  # with no room on disk, it stays in memory
+                step.shelved = await self._io.blocking(self._shelf.put, arguments)
+                step.spec = step.spec._replace(arguments=b"")
+
+    def _settings(self, link: WorkerLink) -> requests.RunnerSettings:
+        worker = link.worker
+        manager, (search_path, shadowed, state) = self._core.groups[worker.order.group].manager, worker.order.script
+        return requests.RunnerSettings(
+            worker.id,
+            is_first_runner=not worker.restarts,
+            search_path=search_path if manager.loopback and link.executable == sys.executable else None,
+            shadowed=shadowed,
+            has_includes=bool(manager.include),
+            direct_line=link.direct.offer() if manager.loopback else None,
+            state=state,
+            fixed_variables=list(manager.env),
+            fixed_folder=manager.cwd is not None,
+            hash_seed=manager.worker_environment().get("PYTHONHASHSEED", HASH_SEED),
+        )
+
+    def _add(self, link: WorkerLink, spec: CallSpec, purpose: str = _REPLAY) -> None:
+        worker, membership, is_first = link.worker, self._core.membership, purpose == _SET_UP
+
+        def then(outcome: int, result: Payload | Exception) -> None:
+            if isinstance(result, Exception):
+                if not worker.is_leaving:
+                    membership.retire(worker, f"it could not finish its start-up and everywhere calls. {result}")
+            elif outcome not in _SUCCESS:
+                membership.retire(worker, f"it could not {purpose}.{quote('The error', traceback_in(result))}")
+            else:
+                if is_first and isinstance(result, bytes):
+                    worker.pid = unpack(result)
+                    link.direct.accept(worker.pid)
+                if not worker.queue.setup:
+                    membership.set_up(worker)
+
+        worker.queue.setup.append(_Setup(link, spec, then))

@@ -1,215 +1,186 @@
-"""What any process may ask of the driver, through `Client.request`. Runs on the loop.
-
-Each service takes the asker first: a worker, or None for the driver's own threads.
-"""
+"""What clients may ask of the coordinator about calls, handles and channels. Runs on the loop."""
 
 import asyncio
-import inspect
-from typing import TYPE_CHECKING, Any
+import functools
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, cast
 
-from workers.client.base import NO_STATE, State, Target, Task
-from workers.coordinator.core.waits import RelayedTask
-from workers.coordinator.keeping import Kept, Making
+from workers.coordinator.core.cluster import ClusterCore
+from workers.coordinator.core.waits import ForCalls, ForChannel
+from workers.coordinator.core.workers import Worker
+from workers.coordinator.deadlocks import Deadlocks
+from workers.coordinator.keeping import KeepCall, Kept
+from workers.coordinator.links import WorkerLink
+from workers.coordinator.loop import IoLoop
+from workers.coordinator.peers import Peer
 from workers.coordinator.sweeping import Sweeper
-from workers.coordinator.values import Cached, Channel, Shared
+from workers.coordinator.values import Channel, Shared
 from workers.errors import WorkersError
-from workers.protocol.parcel import Parcel, Payload, Ref
-from workers.serialize import buffers
-from workers.state import description
-
-if TYPE_CHECKING:
-    from workers.client.local import Hub
-    from workers.coordinator.core.membership import Worker
-
-    Asker = Worker | None
-
-_MAPPED_FROM = 1 << 20
-"""A shared value with this many bytes of buffers is kept once per host."""
+from workers.protocol import messages, relaying
+from workers.protocol import requests as r
+from workers.protocol.calls import DRIVER_ID, Call, CallSpec, CallState
+from workers.protocol.relaying import PickledError, RelayedCall
 
 
 class Services:
-    def __init__(self, hub: "Hub") -> None:
-        self._hub = hub
-        self._sweeper = Sweeper(hub)
+    def __init__(self, io: IoLoop, core: ClusterCore, links: Mapping[int, WorkerLink], driver: Peer) -> None:
+        self._io, self._core, self._links, self._driver = io, core, links, driver
+        self._deadlocks, self._sweeper = Deadlocks(io, core, links, driver), Sweeper(io, core, links)
+        self._with_driver: dict[int, Call] = {}
+        """The calls that the driver is running, by key."""
 
-    def start(self, asker: "Asker", name: str, arguments: tuple[Any, ...]) -> asyncio.Future[Any]:
-        """A plain service runs at once, so that it keeps its place among the asker's other messages."""
-        answer: asyncio.Future[Any] = self._hub.io.loop.create_future()
-        try:
-            value = getattr(self, name)(asker, *arguments)
-        except Exception as error:
-            answer.set_exception(error)
-            return answer
-        if inspect.iscoroutine(value):
-            return self._hub.io.spawn(value)
-        answer.set_result(value)
-        return answer
+    def answer(self, peer: Peer, request: r.Request) -> Any:
+        """The answer, or something to await for it."""
+        match request:
+            case r.Submit(key, spec):
+                return self._submit(peer, key, spec)
+            case r.Waiting(keys, needs_all, within):
+                calls = [call for call in map(peer.call, keys) if call is not None]
+                if (waiter := peer.id if peer.worker else self._with_driver.get(within or 0)) is not None:
+                    self._deadlocks.note(
+                        waiter, ForCalls(calls, needs_all) if calls and (needs_all or len(calls) == len(keys)) else None
+                    )
+            case r.RanInline(key) if peer.worker:
+                peer.worker.queue.inline.pop(key, None)
+            case r.Interrupt(key) if (call := peer.call(key)) is not None:
+                self._core.interrupt(call)
+            case r.Withdraw(key):
+                if queued := (call := peer.call(key)) is not None and call.state is CallState.QUEUED:
+                    del peer.calls[key]
+                    self._core.placement.withdraw(call)
+                return queued
+            case r.SaveCheckpoint(ticket, item, payload) if peer.worker:
+                if (call := peer.worker.queue.sent.get(ticket)) is None:
+                    raise WorkersError("save_checkpoint was called after its call had ended.")
+                if call.attempts is not None:
+                    call.attempts.made_progress()
+                call.saved(item, payload)
+            case r.Included(part) if peer.worker:
+                return self._driver.ask(r.Included(part, peer.worker.order.group))
+            case _ if type(request) in r.FOR_THE_DRIVER:
+                return self._driver.ask(request)
+            case _ if type(request) in r.CALL_EVENTS:
+                relaying.deliver(cast(r.CallEvent, request), self._with_driver, PickledError)
+            case _:
+                return self._about_values(peer, request)
+        return None
 
-    def runner_gone(self, worker: "Worker") -> None:
-        self._hub.nesting.note_wait(worker.id, None)
-        for ref in worker.holdings:
+    def route(self, *calls: Call) -> None:
+        for_workers = []
+        for call in calls:
+            if call.spec.target == DRIVER_ID or (call.spec.target is None and not self._core.has_had_workers):
+                self._with_driver[id(call)] = call
+                self._driver.tell(r.RunCall(id(call), call.spec, call.caller))
+            else:
+                for_workers.append(call)
+        self._core.placement.submit(*for_workers)
+
+    def runner_went(self, link: WorkerLink) -> None:
+        self._deadlocks.note(link.worker.id, None)
+        for call in list(link.peer.calls.values()):
+            if call.spec.awaited:  # nobody else wants its result
+                self._core.interrupt(call)
+        for ref in link.references:
             if isinstance(ref, Kept):
-                ref.runner_gone(worker)
+                ref.runner_gone(link.peer)
 
-    # The cluster
+    def _submit(self, peer: Peer, key: int, spec: CallSpec) -> int:
+        call = RelayedCall(key, spec, functools.partial(_report, peer))
+        if peer.worker is None or not self._runs_inline(peer, peer.worker, spec):
+            peer.calls[key] = call
+            self.route(_within(peer, call))
+            return r.QUEUED
+        if spec.flags & messages.BATCH:
+            admitted = self._core.membership.nesting.admit(peer.worker.queue, key, RelayedCall(key, spec, peer.tell))
+            return r.RUN_INLINE if admitted else r.QUEUED
+        # Its caller may be the one who is to empty or fill that channel.
+        beside = not spec.awaited and any(isinstance(ref, Channel) for ref in spec.refs)
+        return r.RUN_ON_THREAD if beside else r.RUN_INLINE
 
-    def worker_ids(self, asker: "Asker") -> list[int]:
-        return sorted(worker_id for fleet in self._hub.fleets.values() for worker_id in fleet.ids)
+    def _runs_inline(self, peer: Peer, worker: Worker, spec: CallSpec) -> bool:
+        waiting = [number for number, link in self._links.items() if link.peer.calls] if spec.alone else ()
+        return self._core.membership.nesting.runs_inline(worker.queue, spec, peer.calls.values(), waiting)
 
-    def members(self, asker: "Asker", target: Target) -> list[int]:
-        seats = self._hub.dispatcher.seats
-        return [worker_id for worker_id in self.worker_ids(asker) if seats[worker_id].serves(target)]
+    def _about_values(self, peer: Peer, request: r.Request) -> Any:
+        match request:
+            case r.Release(key, received, sent):
+                peer.references.release(key, received, sent)
+            case r.Dropped(ref):
+                self._sweeper.dropped(ref)
+            case r.Share(payload):
+                return Shared(self._driver.client, self._forget, payload)
+            case r.Fetch(Shared() as shared) | r.Locate(Shared() as shared):
+                shared.users.add(peer.id)
+                return shared.payload if type(request) is r.Fetch else shared.locate(peer)
+            case r.NoteCopy(Shared() as shared, location):
+                shared.note_copy(peer, location)
+            case r.Keep():
+                return Kept(self._driver.client, self._forget)
+            case r.MakeKept(Kept() as kept, spec):
+                kept.call = call = KeepCall(kept, spec)
+                inline = peer.worker is not None and self._runs_inline(peer, peer.worker, spec)
+                kept.lend(self._core, peer.id) if inline else self.route(_within(peer, call))
+                return inline
+            case r.SettleKept(Kept() as kept, outcome, payload):
+                kept.settle(outcome, payload)
+            case r.FetchKept(Kept() as kept, on_main_thread, within):
+                return self._fetch_kept(peer, kept, on_main_thread, within)
+            case r.OpenChannel(capacity):
+                return Channel(self._driver.client, capacity)
+            case r.Put(Channel() as channel, item, timeout, on_main_thread):
+                return self._use(
+                    peer, channel, functools.partial(channel.put, item, timeout), on_main_thread and timeout is None
+                )
+            case r.Take(Channel() as channel, remove, timeout, on_main_thread):
+                return self._use(
+                    peer, channel, functools.partial(channel.take, timeout, remove), on_main_thread and timeout is None
+                )
+            case r.Restore(Channel() as channel, item):
+                channel.restore(item)
+            case r.CloseChannel(Channel() as channel):
+                channel.close()
+        return None
 
-    def capacity(self, asker: "Asker", target: Target) -> tuple[int, float]:
-        """How many workers serve the target, and how long a batch should run for its round trip not to matter."""
-        lengths = sorted(seat.batch_seconds for seat in self._hub.dispatcher.members(target))
-        return (len(lengths), lengths[len(lengths) // 2]) if lengths else (0, 0.02)
+    async def _fetch_kept(self, peer: Peer, kept: Kept, on_main_thread: bool, within: int | None) -> Any:
+        waiter = self._with_driver.get(within or 0) if peer.worker is None else peer.id if on_main_thread else None
+        with self._deadlocks.waiting(waiter, ForCalls([kept.call], True) if kept.call else None):
+            return await kept.fetch(self._core, peer, self._peer_of)
 
-    def breadth(self, asker: "Asker", target: Target) -> int:
-        """How many calls could run at once, counting workers that are coming or that a backlog would bring."""
-        if isinstance(target, frozenset):
-            return len(self.members(asker, target))
-        fleets = [fleet for fleet in self._hub.fleets.values() if target in (None, fleet.name)]
-        return sum(fleet.maximum if fleet.adapting else fleet.size for fleet in fleets)
+    async def _use(self, peer: Peer, channel: Channel, operation: Callable[[], Awaitable[Any]], blocks: bool) -> Any:
+        running, task, errors = peer.worker and peer.worker.queue.running, asyncio.current_task(), []
 
-    def worker_info(self, asker: "Asker", worker_id: int) -> tuple[Any, ...]:
-        return self._hub.record_of(worker_id).info
+        def fail(error: Exception) -> None:
+            errors.append(error)
+            cast(asyncio.Task[Any], task).cancel()
 
-    def worker_logs(self, asker: "Asker", worker_id: int) -> str:
-        return self._hub.record_of(worker_id).tail.text()
+        wait = ForChannel(channel.key, functools.partial(self._deadlocks.users_of, channel), fail)
+        try:
+            with self._deadlocks.waiting(peer.id if blocks and running and not running.spec.timeout else None, wait):
+                return await operation()
+        except asyncio.CancelledError:
+            if not errors:
+                raise
+        raise errors[0]
 
-    def interrupt_workers(self, asker: "Asker", worker_ids: list[int]) -> None:
-        for worker_id in worker_ids:
-            self._hub.record_of(worker_id)
-        for worker_id in worker_ids or list(self._hub.workers):
-            worker = self._hub.workers.get(worker_id)
-            if worker is not None and worker is not asker and worker.state in ("ready", "draining"):
-                for task in list(worker.seat.flights.values())[:1]:
-                    self._hub.stop(task)
+    def _peer_of(self, peer_id: int) -> Peer | None:
+        return self._driver if peer_id == DRIVER_ID else link.peer if (link := self._links.get(peer_id)) else None
 
-    async def everywhere(
-        self, asker: "Asker", function: Payload, arguments: Payload, target: Target, state: State
-    ) -> Any:
-        return await self._hub.replay.everywhere(function, arguments, target, state)
+    def _forget(self, key: int, users: set[int]) -> None:
+        def tell_them() -> None:
+            for peer in filter(None, map(self._peer_of, {DRIVER_ID, *users})):
+                peer.tell(r.Forget(key))
 
-    def has_had_workers(self, asker: "Asker") -> bool:
-        return self._hub.has_had_workers
+        self._io.soon(tell_them)
 
-    # Calls from workers
 
-    def submit(
-        self, asker: "Worker", key: int, function: Payload, arguments: Payload, target: Target, *rest: Any
-    ) -> bool:
-        """False if the asker should run it itself."""
-        if self._hub.nesting.runs_inline(asker, target):
-            return False
-        task = RelayedTask(asker, key, function, arguments, target)
-        task.flags, task.timeout, task.checkpoint, task.size, task.behind, task.awaited = rest
-        self._hub.route(task)
-        return True
+def _report(peer: Peer, event: r.CallEvent) -> None:
+    # One that was withdrawn is no longer among its calls, and it needs no word of that.
+    if (peer.calls.pop(event.key, None) if relaying.is_last(event) else peer.calls.get(event.key)) is not None:
+        peer.tell(event)
 
-    def interrupt_task(self, asker: "Worker", key: int) -> None:
-        if key in asker.line.tasks:
-            self._hub.stop(asker.line.tasks[key])
 
-    def waiting(self, asker: "Worker", key: int | None) -> None:
-        self._hub.nesting.note_wait(asker.id, None if key is None else asker.line.tasks.get(key))
-
-    def checkpoint(self, asker: "Worker", ticket: int, item: int, payload: Payload) -> None:
-        if (task := asker.seat.flights.get(ticket)) is None:
-            raise WorkersError("save_checkpoint was called after its call had ended.")
-        task.strikes = 0
-        task.saved(item, payload)
-
-    # Code
-
-    async def find_module(self, asker: "Worker", name: str) -> Any:
-        return await self._hub.io.blocking(self._hub.code.find_module, name)
-
-    def state(self, asker: "Worker", number: int) -> Payload | None:
-        return description.payload_of(number)
-
-    async def mapped_file(self, asker: "Worker", *window: Any) -> Payload:
-        return Parcel([await self._hub.io.blocking(buffers.read_for_worker, *window)])
-
-    def imports_failed(self, asker: "Worker", names: list[str]) -> None:
-        from workers.shipping.sources import sources
-
-        sources.note_failures(names)
-
-    async def included(self, asker: "Worker", part: str) -> Any:
-        assert asker.order.shipment is not None
-        return getattr(await self._hub.io.blocking(asker.order.shipment.contents), part)
-
-    async def installed_versions(self, asker: "Worker", names: list[str]) -> Any:
-        from workers.shipping.versions import installed_versions
-
-        return await self._hub.io.blocking(installed_versions, names)
-
-    # Handles
-
-    def release(self, asker: "Worker", key: int, received: int, sent: int) -> None:
-        asker.holdings.release(key, received, sent)
-
-    def share(self, asker: "Asker", payload: Payload) -> Shared:
-        return Shared(self._hub, payload)
-
-    def fetch(self, asker: "Asker", shared: Shared) -> Payload:
-        self._note_user(asker, shared)
-        return shared.payload
-
-    async def locate(self, asker: "Asker", shared: Shared) -> tuple[bool, Any, Payload]:
-        """Like `fetch`, but says whether the value is to be mapped, and from where if its host has a copy."""
-        payload = self.fetch(asker, shared)
-        if asker is None or not isinstance(payload, Parcel) or sum(map(len, payload.parts[1:])) < _MAPPED_FROM:
-            return False, None, payload
-        return True, *await shared.locate(asker)
-
-    def note_copy(self, asker: "Worker", shared: Shared, location: Any) -> None:
-        shared.note_copy(asker, location)
-
-    def dropped(self, asker: None, ref: Ref) -> None:
-        self._sweeper.dropped(ref)
-
-    def keep(self, asker: "Asker") -> Kept:
-        return Kept(self._hub)
-
-    def make_kept(self, asker: "Asker", kept: Kept, target: Target, state: State | None, *call: Any) -> bool:
-        """True if the asker should run the call itself."""
-        kept.making = making = Making(kept, call[0], call[1], target)
-        making.flags, making.timeout = call[2:]
-        making.state = state or next((task.state for task in (asker.seat.flights.values() if asker else ())), NO_STATE)
-        if asker is not None and self._hub.nesting.runs_inline(asker, target):
-            kept.lend(asker)
-            return True
-        self._hub.route(making)
-        return False
-
-    def settle(self, asker: "Worker", kept: Kept, outcome: int, payload: Payload) -> None:
-        kept.settle(outcome, payload)
-
-    async def fetch_kept(self, asker: "Asker", kept: Kept, blocks_worker: bool, within: Task | None) -> Any:
-        waiter = within if asker is None else asker.id if blocks_worker else None
-        with self._hub.nesting.waiting(waiter, kept.making):
-            return await kept.fetch(asker)
-
-    def _note_user(self, asker: "Asker", cached: Cached) -> None:
-        if asker is not None:
-            cached.users.add(asker.id)
-
-    # Channels
-
-    def channel(self, asker: "Asker", capacity: int) -> Channel:
-        return Channel(self._hub, capacity)
-
-    async def put(self, asker: "Asker", channel: Channel, item: Payload, timeout: float | None) -> None:
-        await channel.put(item, timeout)
-
-    async def take(self, asker: "Asker", channel: Channel, timeout: float | None, remove: bool) -> Payload:
-        return await channel.take(timeout, remove)
-
-    def restore(self, asker: "Asker", channel: Channel, item: Payload) -> None:
-        channel.restore(item)
-
-    def close_channel(self, asker: "Asker", channel: Channel) -> None:
-        channel.close()
+def _within(peer: Peer, call: Call) -> Call:
+    """A worker's call has the driver's state of the call in which it is made, and its output is shown with that."""
+    if peer.worker is not None and (outer := peer.worker.queue.running) is not None:
+        call.caller, call.spec = outer.caller, call.spec._replace(state=outer.spec.state)
+    return call

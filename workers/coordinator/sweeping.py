@@ -3,22 +3,21 @@
 So once the driver has dropped a handle, each worker that still holds it when it has nothing to do is asked to look.
 """
 
+import pickle
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
 
-from workers.api.holders import drop_globals
-from workers.client.base import Task
-from workers.protocol.calls import Fault
-from workers.protocol.parcel import Payload, Ref
-from workers.serialize import pickling
+from workers.coordinator.core.cluster import ClusterCore
+from workers.coordinator.links import WorkerLink
+from workers.coordinator.loop import IoLoop
+from workers.protocol.calls import Call, CallSpec, Fault
+from workers.protocol.parcel import Payload, Ref, function_named
 
-if TYPE_CHECKING:
-    from workers.client.local import Hub
-
+_DROP_GLOBALS = function_named("workers.api.holders", "drop_globals")
 _INTERVAL = 0.25
 
 
-class _Sweep(Task):
+class _Sweep(Call):
     """Nobody waits for it, and a runner that dies instead holds nothing either."""
 
     def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
@@ -29,8 +28,8 @@ class _Sweep(Task):
 
 
 class Sweeper:
-    def __init__(self, hub: "Hub") -> None:
-        self._hub = hub
+    def __init__(self, io: IoLoop, core: ClusterCore, links: Mapping[int, WorkerLink]) -> None:
+        self._io, self._core, self._links = io, core, links
         self._asked: weakref.WeakKeyDictionary[Ref, set[int]] = weakref.WeakKeyDictionary()
         """For each dropped object that is still alive, the workers that have looked."""
         self._due = False
@@ -42,20 +41,20 @@ class Sweeper:
     def _schedule(self) -> None:
         if not self._due:
             self._due = True
-            self._hub.io.loop.call_later(_INTERVAL, self._sweep)
+            self._io.loop.call_later(_INTERVAL, self._sweep)
 
     def _sweep(self) -> None:
         self._due = False
-        workers = self._hub.workers.values()
-        idle = [worker for worker in workers if not worker.busy]
-        for worker in idle:
-            held = [ref for ref in worker.holdings if worker.id not in self._asked.get(ref, {worker.id})]
+        idle = [self._links[worker] for worker in self._core.placement.idle]
+        for link in idle:
+            worker = link.worker.id
+            held = [ref for ref in link.references if worker not in self._asked.get(ref, {worker})]
             for ref in held:
-                self._asked[ref].add(worker.id)
+                self._asked[ref].add(worker)
             if held:
-                arguments = pickling.dumps((([ref.key for ref in held],), {}))
-                self._hub.dispatcher.submit(_Sweep(pickling.dumps(drop_globals), arguments, worker.id))
-        if self._asked and (len(idle) < len(workers) or self._hub.dispatcher.queues):
+                arguments = pickle.dumps((([ref.key for ref in held],), {}))
+                self._core.placement.submit(_Sweep(CallSpec(_DROP_GLOBALS, arguments, target=worker)))
+        if self._asked and (len(idle) < len(self._links) or self._core.placement.pools):
             self._schedule()
         else:
             self._asked.clear()

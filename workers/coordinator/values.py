@@ -1,72 +1,95 @@
-"""What handles and channels stand for. These live on the driver's loop, until nobody holds them."""
+"""What shared values and channels stand for. They live on the coordinator's loop, until nobody holds them."""
 
 import itertools
 import weakref
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from workers.coordinator.loop import Changes
+from workers.coordinator.peers import Peer
 from workers.errors import ChannelClosed
 from workers.protocol.parcel import Parcel, Payload, Ref
+from workers.threads import when_collected
 
-if TYPE_CHECKING:
-    from workers.client.local import Hub
-    from workers.coordinator.core.membership import Worker
-
+_MAPPED_FROM = 1 << 20
+"""A shared value with this many bytes of buffers is kept once per host."""
 _keys = itertools.count(1)
 
 
-class Cached(Ref):
-    """An object of which processes keep a value in `Client.values`. They are told when it goes."""
+class Value(Ref):
+    _alive: dict[int, "weakref.ref[Value]"] = {}  # noqa: RUF012
 
-    def __init__(self, hub: "Hub") -> None:
-        super().__init__(next(_keys), hub)
+    def __init__(self, client: object, forget: Callable[[int, set[int]], object]) -> None:
+        """`forget` hears, on any thread, that it has gone, and which workers had a copy."""
+        super().__init__(next(_keys), client)
         self.users: set[int] = set()
-        weakref.finalize(self, hub.forget_value, self.key, self.users).atexit = False
-
-
-class Shared(Cached):
-    def __init__(self, hub: "Hub", payload: Payload) -> None:
-        super().__init__(hub)
-        self.payload = payload
-        self._copies: dict[str, dict[Worker, tuple[int, Any]]] = {}
-        """By host: the runners that have a copy which others can map, or are making one (with no location yet)."""
         self._changes = Changes()
+        Value._alive[self.key] = weakref.ref(self)
+        when_collected(self, Value._alive.pop, self.key)
+        when_collected(self, forget, self.key, self.users)
 
-    async def locate(self, asker: "Worker") -> tuple[Any, Payload]:
-        """Where a copy is on the asker's host, and a payload with only the refs. Or None, and the whole payload."""
-        assert isinstance(self.payload, Parcel)
-        copies = self._copies.setdefault(asker.identity.host, {})
+    @property
+    def payloads(self) -> Iterable[Payload]:
+        return ()
+
+    @property
+    def is_inside_another(self) -> bool:
+        others = (other for alive in list(Value._alive.values()) if (other := alive()) is not None)
+        return any(isinstance(one, Parcel) and self in one.refs for other in others for one in other.payloads)
+
+
+class Shared(Value):
+    def __init__(self, client: object, forget: Callable[[int, set[int]], object], payload: Payload) -> None:
+        super().__init__(client, forget)
+        self.payload = payload
+        self._copies: dict[str, dict[Peer, Any]] = {}
+        """By host: the runners that have a copy which others can map, or are making one (with no location yet)."""
+
+    @property
+    def payloads(self) -> Iterable[Payload]:
+        return (self.payload,)
+
+    async def locate(self, asker: Peer) -> tuple[bool, Any, Payload]:
+        """Whether to map it. If its host has a copy, also where that is, and then the payload has only the refs."""
+        payload = self.payload
+        if asker.worker is None or not isinstance(payload, Parcel) or sum(map(len, payload.parts[1:])) < _MAPPED_FROM:
+            return False, None, payload
+        copies = self._copies.setdefault(asker.worker.host, {})
         while True:
-            for worker, (generation, location) in list(copies.items()):
-                if worker is asker or generation != worker.line.generation:
-                    del copies[worker]
+            for peer, location in list(copies.items()):
+                if peer is asker or peer.is_gone:
+                    del copies[peer]
                 elif location is not None:
-                    return location, Parcel([memoryview(b"-")], self.payload.refs)
+                    return True, location, Parcel([memoryview(b"-")], payload.refs)
             if not copies:
-                copies[asker] = (asker.line.generation, None)
-                return None, self.payload
-            await self._changes.until(lambda: not copies or any(copy[1] for copy in copies.values()), 0.5)
+                copies[asker] = None
+                return True, None, payload
+            await self._changes.until(lambda: not copies or any(copies.values()), 0.5)
 
-    def note_copy(self, worker: "Worker", location: Any) -> None:
-        copies = self._copies.setdefault(worker.identity.host, {})
+    def note_copy(self, peer: Peer, location: Any) -> None:
+        assert peer.worker is not None
+        copies = self._copies.setdefault(peer.worker.host, {})
         if location is None:
-            copies.pop(worker, None)
+            copies.pop(peer, None)
         else:
-            copies[worker] = (worker.line.generation, location)
+            copies[peer] = location
         self._changes.announce()
 
 
-class Channel(Ref):
+class Channel(Value):
     """Waiters are served in order. None changes anything after its last `await`, so a cancelled one has no effect."""
 
-    def __init__(self, hub: "Hub", capacity: int) -> None:
-        super().__init__(next(_keys), hub)
+    def __init__(self, client: object, capacity: int) -> None:
+        super().__init__(client, lambda key, users: None)
         self._capacity = capacity
         self._items: deque[Payload] = deque()
         self._takers = 0
         self._closed = False
-        self._changes = Changes()
+
+    @property
+    def payloads(self) -> Iterable[Payload]:
+        return self._items
 
     async def put(self, item: Payload, timeout: float | None) -> None:
         # With no capacity, an item goes in only for a taker that is waiting.

@@ -10,13 +10,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from workers.client.base import Task
 from workers.errors import Requeue, WorkersError
 from workers.execution import board
 from workers.execution.board import ARMED, BEGAN_AT, DEADLINE, ITEM, Cells
 from workers.execution.policy import MAX_REQUEUES, requeued_too_often
 from workers.protocol import messages
-from workers.protocol.calls import Fault
+from workers.protocol.calls import Call, Fault
 from workers.protocol.parcel import Payload, private_copy
 from workers.serialize import pickling
 from workers.serialize.by_value import Loaded, Namespace
@@ -27,7 +26,7 @@ _FUNCTIONS_KEPT = 256
 _ONE_CALL = (0,)
 _NONE = pickle.dumps(None, pickling.PROTOCOL)
 
-Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+Invocation = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 
 class TimedOut(KeyboardInterrupt):
@@ -43,11 +42,11 @@ class Packed(NamedTuple):
 class Checkpoint(NamedTuple):
     state: tuple[Any] | None = None
     """From `save_checkpoint`."""
-    call: Call | None = None
+    call: Invocation | None = None
     """From a callable's own `checkpoint` method: what to call in its place."""
 
 
-def successor_of(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+def successor_of(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation | None:
     """What `f`'s submitit-style `checkpoint` method, if it has one, wants called in its place."""
     method = getattr(f, "__submitit_checkpoint__", None) or getattr(f, "checkpoint", None)
     if not callable(method) or isinstance(f, type) or (successor := method(*args, **kwargs)) is None:
@@ -70,13 +69,14 @@ class Running:
         self.timed_out = False
         self.checkpoint: Payload | None = None
         self.seed: int | None = None
-        self.successor: Call | None = None
+        self.successor: Invocation | None = None
         """What runs in place of the function that was called, because its `checkpoint` method said so."""
-        self._resumable: Call | None = None
+        self._resumable: Invocation | None = None
         self.state = 0
         """The number of the driver's state that this process is in."""
         self.streams: list[Stream] = []
         self.looks_up_names = False
+        self.maps_begun = 0
         self.items: Sequence[int] = _ONE_CALL
         """The positions in their map of the items that are running."""
 
@@ -122,7 +122,7 @@ class Running:
             return messages.TIMED_OUT if self.timed_out else outcome, dumps_error(error, self.place)
         finally:
             self.checkpoint = self.seed = None
-            self.looks_up_names = False
+            self.looks_up_names, self.maps_begun = False, 0
             self.streams.clear()
 
     def adopt(self, loaded: Loaded) -> Any:
@@ -145,7 +145,7 @@ class Running:
             stream.begin(item)
 
     def call(self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Call `f` under the timeout, or whatever its checkpoint put in its place."""
+        """Invocation `f` under the timeout, or whatever its checkpoint put in its place."""
         if self.checkpoint is not None:
             self.successor = self.load_checkpoint().call
             f, args, kwargs = self.successor or (f, args, kwargs)
@@ -221,7 +221,7 @@ class Running:
             failure.args = (f"{failure}{self.explain_load_failure(error)}",)
             raise failure from error
 
-    def _load(self, function: Payload, arguments: Payload, flags: int) -> Call:
+    def _load(self, function: Payload, arguments: Payload, flags: int) -> Invocation:
         if self.namespace is not None and self.namespace.of_call and self is process_call:
             self.namespace.of_call.clear()
         if flags & messages.STABLE and isinstance(function, bytes):
@@ -259,37 +259,38 @@ class Inline(Running):
         self._restore_alarm: Callable[[], object] | None = None
         self.interrupt: KeyboardInterrupt | None = None
 
-    def run(self, task: Task, worker_id: int) -> None:
-        """Run `task` here and now, and tell it how that went."""
-        if not task.starting(worker_id):
+    def run(self, call: Call, worker_id: int) -> None:
+        """Run `call` here and now, and tell it how that went."""
+        if not call.starting(worker_id):
             return
-        self._task = task
+        self._call = call
         began = time.monotonic()
         inner, _calls.inline = _calls.inline, self
         try:
             for _ in range(MAX_REQUEUES + 1):
-                arguments = private_copy(task.arguments)
-                outcome, payload = self.execute(task.function, arguments, task.flags, task.timeout, task.checkpoint)
+                spec = call.spec
+                arguments = private_copy(spec.arguments)
+                outcome, payload = self.execute(spec.function, arguments, spec.flags, spec.timeout, spec.checkpoint)
                 if outcome != messages.REQUEUED or self.should_stop():
                     break
         finally:
             _calls.inline = inner
         if self.interrupt is not None:  # meant for the caller, whose thread this is
-            task.failed(WorkersError("The call was interrupted."), Fault.FINAL, 0)
+            call.failed(WorkersError("The call was interrupted."), Fault.FINAL, 0)
             raise self.interrupt
         if outcome == messages.REQUEUED:
-            task.failed(requeued_too_often(), Fault.FINAL, 0)
+            call.failed(requeued_too_often(), Fault.FINAL, 0)
             if self.should_stop():  # there is no time left here, for the caller either
                 raise Requeue
         else:
-            task.finished(outcome, private_copy(payload), time.monotonic() - began)
+            call.finished(outcome, private_copy(payload), time.monotonic() - began)
 
     def note_error(self, error: BaseException) -> None:
         if isinstance(error, KeyboardInterrupt) and not self.timed_out:
             self.interrupt = error
 
     def store_checkpoint(self, item: int, payload: Payload) -> None:
-        self._task.saved(item, payload)
+        self._call.saved(item, payload)
 
     def should_stop(self) -> bool:
         return self._outer is not None and self._outer.should_stop()

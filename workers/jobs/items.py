@@ -62,7 +62,7 @@ class ItemCall(FollowingCall):
         self.earlier_seconds = 0.0
         """What the current item had run when it saved the checkpoint that it goes on from."""
 
-    def prepare(self, item: int) -> running.Call:
+    def prepare(self, item: int) -> running.Invocation:
         """Load the item, its checkpoint and its seed."""
         self.cells[board.ITEM] = item
         self.checkpoint, self.earlier_seconds = None, 0.0

@@ -8,9 +8,10 @@ import ssl
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, cast
+from typing import cast
 
-from workers.protocol.frames import ProtocolError
+from workers import cpython
+from workers.protocol.frames import HEADER, ProtocolError
 from workers.protocol.parcel import read_buffer
 
 HANDSHAKE_BYTES = 64 << 10
@@ -66,10 +67,7 @@ class Link(asyncio.BufferedProtocol):
         if secured is None:
             raise ConnectionResetError("the connection closed while TLS was starting")
         self._use(secured)
-        # asyncio gives each TLS connection 256 KiB to read into, and has emptied it before it calls us. Ours will do.
-        layer: Any = self._raw.get_protocol()
-        if hasattr(layer, "_ssl_buffer_view"):
-            layer._ssl_buffer = layer._ssl_buffer_view = self._buffer[: len(layer._ssl_buffer_view)]
+        cpython.share_read_buffer(self._raw.get_protocol(), self._buffer)
         if not server_side:
             self.certificate = secured.get_extra_info("ssl_object").getpeercert(binary_form=True)
 
@@ -96,11 +94,14 @@ class Link(asyncio.BufferedProtocol):
         elif not self._transport.is_closing():
             self._transport.write(data)
 
-    def send(self, pieces: Iterable[bytes | memoryview]) -> None:
-        """A tuple is written at once. Any other iterable is drawn on only as fast as the peer reads."""
+    def send(self, pieces: Iterable[bytes | memoryview], *, urgent: bool = False) -> None:
+        """A tuple is written at once. Any other iterable is drawn on only as fast as the peer reads.
+
+        An `urgent` tuple does not wait for those: it goes between two of their frames.
+        """
         if self._transport.is_closing():
             return
-        if type(pieces) is tuple and not self._backlog:
+        if type(pieces) is tuple and (urgent or not self._backlog):
             for piece in pieces:
                 self._transport.write(piece)
             return
@@ -161,6 +162,9 @@ class Link(asyncio.BufferedProtocol):
             else:
                 self._transport.write(piece)
                 written += len(piece)
+                if len(piece) == HEADER.size:  # its body follows at once, so that nothing urgent comes between
+                    self._transport.write(body := next(self._backlog[0]))
+                    written += len(body)
 
     def _use(self, transport: asyncio.Transport) -> None:
         self._transport = transport

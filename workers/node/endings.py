@@ -1,26 +1,16 @@
 """What a script's end does by itself, and a runner's must do by hand since it is forked and leaves by `os._exit`."""
 
-import atexit
 import contextlib
 import gc
 import io
-import logging
 import sys
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from workers import cpython
 from workers.serialize.identities import by_type
 
 _LAYERS = (io.TextIOWrapper, object, io.BufferedWriter | io.BufferedRandom, io.FileIO)
-
-
-def forget_inherited_handlers() -> None:
-    """They are the supervisor's. Two that the standard library registers only once are wanted here too."""
-    atexit._clear()
-    atexit.register(logging.shutdown)
-    vars(weakref.finalize)["_registry"].clear()
-    weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]
 
 
 def tidy_up(holders: Iterable[dict[Any, Any]]) -> None:
@@ -28,7 +18,7 @@ def tidy_up(holders: Iterable[dict[Any, Any]]) -> None:
     for file in _open_files():  # first of all, as a handler may hang
         with contextlib.suppress(Exception):
             file.flush()
-    atexit._run_exitfuncs()
+    cpython.run_exit_handlers()
     files = _open_files()  # held, as the collector would close a file before the buffer above it has been written
     for holder in holders:
         for key in reversed(list(holder)):

@@ -1,11 +1,11 @@
 """An interrupt is raised only inside user code, and only in the call that it was meant for."""
 
-import _signal  # type: ignore[import-not-found]
 import functools
 import signal
 from collections.abc import Callable
 from types import FrameType
 
+from workers.cpython import set_signal_handler
 from workers.execution import board
 from workers.execution.running import Running, TimedOut
 from workers.shipping.hooks import is_importing
@@ -13,8 +13,7 @@ from workers.shipping.hooks import is_importing
 
 def install(call: Running) -> Callable[[], object]:
     """Returns the function that puts the interrupt handler back, in case a call has replaced it."""
-    # The C function: the wrapper in `signal` spends microseconds on enums, and this runs before every call.
-    reinstall = functools.partial(_signal.signal, int(signal.SIGINT), functools.partial(_on_interrupt, call))
+    reinstall = functools.partial(set_signal_handler, int(signal.SIGINT), functools.partial(_on_interrupt, call))
     reinstall()
     return reinstall
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from workers.observe import reports
-from workers.state import filters
+from workers.state import filters, log_handlers
 
 _LONGEST_TEXT = 256 << 10
 _formatter = logging.Formatter(logging.BASIC_FORMAT)
@@ -24,16 +24,16 @@ def forward() -> None:
 def _call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
     """The worker's own handlers run too, unless the driver has the same: a module that adds one does so in both."""
     chain = list(_upwards(logger))
-    in_driver = {where for name, where in reports.drivers_destinations if any(name == one.name for one in chain)}
+    in_driver = {where for name, where in log_handlers.drivers_destinations if any(name == one.name for one in chain)}
     has_handlers = shown = False
     for owner in chain:
         for handler in owner.handlers:
-            has_handlers, where = True, reports.destination_of(handler)
+            has_handlers, where = True, log_handlers.destination_of(handler)
             # In the script, `basicConfig` would have done nothing here; and `logging.info` calls it unasked.
-            overruled = where == reports.CONSOLE and owner is logging.root and _driver_has_root_handler()
+            overruled = where == log_handlers.CONSOLE and owner is logging.root and _driver_has_root_handler()
             if record.levelno >= handler.level and where not in in_driver and not overruled:
                 handler.handle(record)
-                shown |= where == reports.CONSOLE
+                shown |= where == log_handlers.CONSOLE
     try:
         text = _formatter.format(record)  # which also fills in `message` and `exc_text`
     except Exception:
@@ -58,12 +58,12 @@ def _upwards(logger: logging.Logger | None) -> Iterator[logging.Logger]:
 
 
 def _driver_has_root_handler() -> bool:
-    return any(name == logging.root.name for name, _ in reports.drivers_destinations)
+    return any(name == logging.root.name for name, _ in log_handlers.drivers_destinations)
 
 
 def _plain(value: Any, depth: int = 4) -> Any:
-    """As JSON can hold it. The driver runs no code of the user's to read a record."""
-    if value is None or type(value) in (bool, int, float):
+    """As JSON and msgpack can hold it. The driver runs no code of the user's to read a record."""
+    if value is None or type(value) in (bool, float) or (type(value) is int and value.bit_length() < 64):
         return value
     if depth and type(value) in (list, tuple) and len(value) <= 1000:
         return [_plain(member, depth - 1) for member in value]

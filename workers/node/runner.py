@@ -13,6 +13,7 @@ import types
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
+from workers import cpython
 from workers.client.base import current
 from workers.execution import running
 from workers.execution.board import (
@@ -54,7 +55,7 @@ def main(descriptors: inside.Descriptors) -> NoReturn:
         cells = inside.take(descriptors)
         _empty_the_input()
         faulthandler.enable(2, all_threads=False)
-        endings.forget_inherited_handlers()
+        cpython.forget_exit_handlers()  # they are the supervisor's
         runner = _Runner(descriptors, cells)
         runner.serve()
         runner.tidy_up()
@@ -86,8 +87,8 @@ class _Runner:
         client = self._client = RunnerClient(socket.socket(fileno=descriptors.service))
         current.stack[:] = [client]
         self._call = running.process_call = RunnerCall(client, self._cells, pickling.namespace)
-        self._encoder = Encoder(client.ledger)
-        self._decoder, self._direct_decoder = Decoder(client.ledger), Decoder(client.ledger)
+        self._encoder = Encoder(client.session.ledger)
+        self._decoder, self._direct_decoder = Decoder(client.session.ledger), Decoder(client.session.ledger)
         self._buffer = read_buffer(256 << 10)
         self._reinstall_interrupt = signals.install(self._call)
         inside.in_forked_children(self._disown)

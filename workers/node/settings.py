@@ -4,15 +4,16 @@ import functools
 import os
 import socket
 import sys
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from workers.client.base import Client, current
 from workers.execution import running
 from workers.net import unix
 from workers.node.service import RunnerCall, RunnerClient
 from workers.observe import reports
+from workers.protocol import requests
+from workers.protocol.codec import pack
 from workers.serialize import buffers, pickling
-from workers.state.description import Reference
 from workers.state.follower import Follower
 
 if TYPE_CHECKING:
@@ -21,56 +22,37 @@ from workers.shipping.finder import DriverFinder
 from workers.shipping.project import is_standard
 
 
-class Launch(NamedTuple):
-    """What the worker's own surroundings stand for."""
-
-    state: Reference
-    """The driver's, at that time."""
-    fixed_variables: list[str]
-    fixed_folder: bool
-    hash_seed: str
-
-
-def apply(
-    worker_id: int,
-    search_path: list[str] | None,
-    shadowed: list[str],
-    includes: bool,
-    first: bool,
-    direct_line: tuple[bytes, int] | None,
-    launch: Launch,
-) -> int:
-    """Returns the runner's process id.
-
-    Args:
-        search_path: the driver's, for a worker that shares its installation.
-        shadowed: names of the standard library that the project may use for modules of its own.
-        includes: whether the manager has an `include=`.
-        first: whether this is the worker's first runner.
-        direct_line: where a driver on the same machine listens, and its process id.
-    """
+def apply(settings: requests.RunnerSettings) -> running.Packed:
+    """Gives the runner's process id, in a form that the coordinator can read without unpickling."""
+    search_path, direct_line = settings.search_path, settings.direct_line
     client, call = current(), running.process_call
     assert isinstance(call, RunnerCall) and isinstance(client, RunnerClient)
     if direct_line is not None:
         client.direct_line = unix.dial(*direct_line)
-    client.my_id = worker_id
-    call.place = f"worker {worker_id} ({socket.gethostname()})"
+    client.my_id = settings.worker
+    call.place = f"worker {settings.worker} ({socket.gethostname()})"
 
-    included = _receive(client, packages=search_path is None, data=first) if includes else []
+    included = (
+        _receive(client, packages=search_path is None, data=settings.is_first_runner) if settings.has_includes else []
+    )
     # A stray file in the working folder can stand in for nothing: the project's modules come through the finder.
     standard = [folder for folder in sys.path if is_standard(folder)]
     sys.path[:] = dict.fromkeys([*standard, *included, *(search_path or ()), *sys.path, os.getcwd()])
-    fetch = functools.partial(client.ask, "state")
-    buffers.ask_driver = functools.partial(client.ask, "mapped_file")
-    follower = Follower(fetch, launch.state, fixed_variables=launch.fixed_variables, fixed_folder=launch.fixed_folder)
+    buffers.ask_driver = lambda *window: client.ask(requests.MappedFile(*window))
+    follower = Follower(
+        lambda number: client.ask(requests.StatePart(number)),
+        settings.state,
+        fixed_variables=settings.fixed_variables,
+        fixed_folder=settings.fixed_folder,
+    )
     call.follow_with(follower)
-    if os.environ.get("PYTHONHASHSEED") != launch.hash_seed:
+    if os.environ.get("PYTHONHASHSEED") != settings.hash_seed:
         reports.notice(
             "hashes",
             f"{call.place} hashes strings differently from other workers. Start it with"
-            f" PYTHONHASHSEED={launch.hash_seed}.",
+            f" PYTHONHASHSEED={settings.hash_seed}.",
         )
-    finder = DriverFinder(client, shadowed, follower, same_installation=search_path is not None)
+    finder = DriverFinder(client, settings.shadowed, follower, same_installation=search_path is not None)
     sys.meta_path.insert(0, finder)
 
     def note_error(error: BaseException) -> None:
@@ -81,17 +63,17 @@ def apply(
 
     call.explain_load_failure = lambda error: _differences().explain_load_failure(error)
     call.note_error = note_error  # type: ignore[method-assign]
-    return os.getpid()
+    return running.Packed(pack(os.getpid()))
 
 
 def _receive(client: Client, *, packages: bool, data: bool) -> list[str]:
     """Returns the folders to put on the path."""
     from workers.shipping import cache, placing
 
-    if data and not placing.is_in_place(client.ask("included", "digests")):
-        files, executable, modules = pickling.loads(client.ask("included", "data"))
+    if data and not placing.is_in_place(client.ask(requests.Included("digests"))):
+        files, executable, modules = pickling.loads(client.ask(requests.Included("data")))
         placing.place(files, executable=executable, optional=modules)
-    if packages and (files := pickling.loads(client.ask("included", "packages"))):
+    if packages and (files := pickling.loads(client.ask(requests.Included("packages")))):
         return [cache.unpack(f"included-{cache.digest(files)}", files)]
     return []
 

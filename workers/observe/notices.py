@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from workers.once import Once
 from workers.threads import in_background
 
 ECHO_BACKLOG = 4 << 20
@@ -38,41 +39,38 @@ class Spool:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._jobs: deque[tuple[int, Callable[..., object], tuple[Any, ...]]] = deque()
-        self._changed = threading.Condition()
+        self._working = threading.Lock()
         self._accepted = self._written = 0
 
     def put(self, size: int, write: Callable[..., object], *arguments: Any, always: bool = False) -> bool:
-        with self._changed:
-            if self._accepted - self._written > self._limit and not always:
-                return False
-            if self._accepted == self._written:
-                in_background(self._work)
-            self._accepted += size + 100
-            self._jobs.append((size + 100, write, arguments))
+        if self._accepted - self._written > self._limit and self._jobs and not always:
+            return False
+        self._accepted += size + 100
+        self._jobs.append((size + 100, write, arguments))
+        if not self._working.locked():
+            in_background(self._work)
         return True
 
     def flush(self, timeout: float) -> None:
-        with self._changed:
-            goal = self._accepted
-            self._changed.wait_for(lambda: self._written >= goal, timeout)
+        if self._jobs:
+            self.put(0, (reached := Once()).settle, always=True)
+            reached.wait(timeout)
 
     def flush_while_it_moves(self, patience: float) -> None:
         before = -1
-        while before < self._written < self._accepted:
+        while self._jobs and before < self._written:
             before = self._written
             self.flush(patience)
 
     def _work(self) -> None:
-        while True:
-            with self._changed:
-                size, write, arguments = self._jobs.popleft()
-            with contextlib.suppress(Exception):  # a closed terminal must not stop the computation
-                write(*arguments)
-            with self._changed:
+        while self._jobs and self._working.acquire(blocking=False):
+            while self._jobs:
+                size, write, arguments = self._jobs[0]
+                with contextlib.suppress(BaseException):  # a closed terminal must not stop the computation
+                    write(*arguments)
                 self._written += size
-                self._changed.notify_all()
-                if self._written == self._accepted:
-                    return
+                self._jobs.popleft()
+            self._working.release()
 
 
 _notices = Spool(ECHO_BACKLOG)

@@ -5,27 +5,19 @@ its call, arrives before the result, survives a crash and is held back in a floo
 """
 
 import contextlib
-import logging
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from workers.shipping import project
-
 Report = dict[str, Any]
-Destination = tuple[str, str]
-"""The name of a handler's logger, and where the handler writes."""
 
-CONSOLE = "console"
 _MARK = b"\0\x1ehpc-workers "
 _PIECE = 4000
 """A pipe takes this much in one step, so that no other writer comes between."""
 _MOST_UNFINISHED = 64
 
 send: Callable[[Report], object] = lambda report: None  # noqa: E731 - set in a process that runs calls
-drivers_destinations: frozenset[Destination] = frozenset()
 
 
 def notice(topic: str, text: str) -> None:
@@ -33,30 +25,11 @@ def notice(topic: str, text: str) -> None:
     send({"kind": "notice", "topic": topic, "text": text})
 
 
-def destination_of(handler: logging.Handler) -> str:
-    if isinstance(handler, logging.FileHandler):
-        return handler.baseFilename
-    if getattr(handler, "stream", handler) in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        return CONSOLE
-    # What a handler keeps in memory, the process that has it may want to read.
-    keeps = (
-        isinstance(handler, logging.StreamHandler)
-        or hasattr(handler, "buffer")
-        or project.is_users(type(handler).__module__)
-    )
-    return f"{os.getpid()} {id(handler)}" if keeps else type(handler).__qualname__
-
-
-def destinations() -> frozenset[Destination]:
-    """Of all this process's handlers."""
-    loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
-    return frozenset(
-        (logger.name, destination_of(handler))
-        for logger in loggers
-        if isinstance(logger, logging.Logger)
-        for handler in logger.handlers
-        if not isinstance(handler, logging.NullHandler)
-    )
+def as_text(piece: bytes | Report) -> bytes:
+    """As it stands in a worker's log."""
+    if isinstance(piece, bytes):
+        return piece
+    return piece["text"].encode(errors="backslashreplace") if piece["kind"] in ("log", "warning") else b""
 
 
 def write(descriptor: int, report: Report) -> None:

@@ -38,6 +38,6 @@ SKIPPED: Final = 6  # the payload is the new epoch
 FAILED: Final = 7  # only in the driver's answers about a call: the payload is the pickled error that ended it
 
 # SERVICE lane, either way
-ASK: Final = 0  # (request number or 0 for no answer, name, arguments)
+ASK: Final = 0  # (request number or 0 for no answer, the number of its kind in `requests`, its fields)
 ANSWER: Final = 1  # (request number, success, value or pickled exception)
 ABANDON: Final = 2  # (request number)

@@ -74,3 +74,19 @@ def private_copy(payload: Payload) -> Payload:
     if isinstance(payload, bytes):
         return payload
     return Parcel([payload.parts[0], *map(copy_of, payload.parts[1:])], payload.refs)
+
+
+def function_named(module: str, name: str) -> bytes:
+    """The pickle of one of the library's functions, for a process that has no reason to import it."""
+    return f"c{module}\n{name}\n.".encode()
+
+
+def with_traceback(payload: Payload, text: str) -> Parcel:
+    """An error's traceback goes as a last part of its own, so that it can be read without opening the rest."""
+    parts, refs = ([memoryview(payload)], ()) if isinstance(payload, bytes) else (payload.parts, payload.refs)
+    return Parcel([*parts, memoryview(text.encode(errors="backslashreplace"))], refs)
+
+
+def traceback_in(error: Payload) -> str:
+    assert isinstance(error, Parcel)
+    return str(error.parts[-1], "utf-8")

@@ -9,6 +9,7 @@
 """
 
 import contextlib
+import contextvars
 import functools
 import marshal
 import pkgutil
@@ -97,8 +98,8 @@ class _Loading(threading.local):
 
 
 loading = _Loading()
-stays_home: dict[str, Any] = {}
-"""Globals that `everywhere` assigned on the driver itself. Workers build their own, so these are not sent."""
+stays_home: contextvars.ContextVar[dict[str, Any] | None] = contextvars.ContextVar("stays_home", default=None)
+"""Globals to leave out of what is being pickled, for as long as they have these values."""
 _defined_here: weakref.WeakSet[type] = weakref.WeakSet()
 _defined_elsewhere: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
 """With the names of the attributes that last came."""
@@ -132,8 +133,8 @@ def mend(value: Any, reduced: Any) -> Any:
         with contextlib.suppress(Exception):  # the word may be there by chance, and must not fail the call
             cloudpickle.dumps(value.__globals__[name], 5, lambda buffer: False)
             used[name] = value.__globals__[name]
-    for name in stays_home.keys() & used.keys():
-        if used[name] is stays_home[name]:
+    for name, kept in (stays_home.get() or {}).items():
+        if name in used and used[name] is kept:
             del used[name]
     return _make_main_function, (make, *arguments), (set_state, state), None, None, _set_main_function_state
 

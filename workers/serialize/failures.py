@@ -10,17 +10,18 @@ from collections.abc import Callable
 from typing import Any
 
 from workers.errors import PayloadError, RemoteError, RemoteTraceback
-from workers.protocol.parcel import Parcel, Payload
+from workers.protocol.parcel import Parcel, Payload, traceback_in, with_traceback
 from workers.serialize.pickling import dumps, loads, loads_into
 
 _LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-def dumps_error(error: BaseException, where: str) -> Payload:
+def dumps_error(error: BaseException, where: str) -> Parcel:
     """Never raises. `where` names this process in the traceback's heading."""
     # The exception is pickled apart, so that its name and text arrive even where it cannot be loaded.
     inner = dumps_faithfully(error)
-    return dumps((*portray(error, where), [bytearray(part) for part in inner.parts], inner.refs))
+    name, text, trace = portray(error, where)
+    return with_traceback(dumps((name, text, [bytearray(part) for part in inner.parts], inner.refs)), trace)
 
 
 def portray(error: BaseException, where: str) -> tuple[str, str, str]:
@@ -37,8 +38,8 @@ def portray(error: BaseException, where: str) -> tuple[str, str, str]:
 
 
 def loads_error(payload: Payload) -> Exception:
-    name, text, trace, parts, refs = loads(payload)
-    return rebuild(name, text, trace, Parcel([memoryview(part) for part in parts], refs))
+    name, text, parts, refs = loads(payload)
+    return rebuild(name, text, traceback_in(payload), Parcel([memoryview(part) for part in parts], refs))
 
 
 def rebuild(name: str, text: str, trace: str, pickled: Payload) -> Exception:
@@ -60,12 +61,6 @@ def _with_source(trace: str) -> str:
         return f"{frame[0]}    {line}\n" if line else frame[0]
 
     return re.sub(r'^  File "(.*)", line (\d+), in .*\n(?!    )', complete, trace, flags=re.MULTILINE)
-
-
-def describe_error(payload: Payload) -> str:
-    """Its traceback, without loading the exception itself."""
-    trace: str = loads(payload)[2]
-    return trace
 
 
 def payload_error(what: str, verb: str, cause: BaseException) -> PayloadError:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from workers.protocol.parcel import Payload
-from workers.serialize.by_value import importable
+from workers.serialize.by_value import importable, stays_home
 from workers.serialize.lookups import global_names, lookups_in, mentioned_names
 from workers.serialize.pickling import ATOMS, dumps_any
 from workers.serialize.streams import Streams
@@ -52,7 +52,7 @@ def dumps_function(function: Callable[..., Any], streams: Streams) -> tuple[Payl
     payload = dumps_any(function, streams=streams)
     if not stable or not isinstance(payload, bytes) or streams.known:
         return payload, False
-    if streams.f is None:  # a call of it may have to come with streams
+    if streams.f is None or stays_home.get():  # another call of it may need streams, or all its globals
         return payload, True
     if len(_cache) >= _CACHE_SIZE:
         _cache.clear()

@@ -10,11 +10,11 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType
 from typing import Any, Protocol
 
-from workers.client.base import Client
+from workers.cpython import imports_allowed
+from workers.protocol import requests
 from workers.shipping import hooks, project
 from workers.shipping.cache import read
 from workers.shipping.project import Location
-from workers.shipping.sources import imports_allowed
 
 _LIBRARY_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
@@ -30,7 +30,9 @@ class Imports(Protocol):
 class DriverFinder:
     """Asks once for each top-level name outside the standard library, and once for each submodule of the project."""
 
-    def __init__(self, client: Client, shadowed: Sequence[str], imports: Imports, *, same_installation: bool) -> None:
+    def __init__(
+        self, client: requests.Asker, shadowed: Sequence[str], imports: Imports, *, same_installation: bool
+    ) -> None:
         self._client, self._imports = client, imports
         self._standard = sys.stdlib_module_names - set(shadowed)
         self._same_installation = same_installation
@@ -67,7 +69,7 @@ class DriverFinder:
     def report_failed_imports(self) -> None:
         names, self._unconfirmed = self._unconfirmed, []
         if failed := [name for name in names if name not in sys.modules]:
-            self._client.tell("imports_failed", failed)
+            self._client.tell(requests.ImportsFailed(failed))
 
     def _find_in_library(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         own = PathFinder.find_spec(name, [_LIBRARY_FOLDER] if path is None else path)
@@ -90,7 +92,7 @@ class DriverFinder:
         if project.searching.active or carries_answers or os.getpid() != self._pid:
             return None
         with imports_allowed():
-            answer = self._client.ask("find_module", name)
+            answer = self._client.ask(requests.FindModule(name))
         if answer is None:
             return None
         if answer[2] is not None and name.partition(".")[0] not in project.LIBRARY:

@@ -3,14 +3,14 @@
 So all workers run one version however late they join, and it changes only when the driver's does.
 """
 
-import _imp
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
+from workers.cpython import imports_allowed
 from workers.observe.notices import notify_once
 from workers.serialize import homes
 from workers.shipping import hooks, project
@@ -34,20 +34,6 @@ Listener = Callable[[list[str], bool], None]
 
 copies: dict[str, str] = {}
 """In a job that has workers of its own: for each of the project's files, the copy that the job runs."""
-
-
-@contextlib.contextmanager
-def imports_allowed() -> Iterator[None]:
-    """Finders run under the global import lock. One that waits for another thread must let that thread import."""
-    try:
-        _imp.release_lock()
-    except RuntimeError:  # not called for an import
-        yield
-        return
-    try:
-        yield
-    finally:
-        _imp.acquire_lock()
 
 
 class Sources:

@@ -5,7 +5,7 @@ import importlib.metadata
 import sys
 from collections.abc import Iterable, Mapping
 
-from workers.client.base import Client
+from workers.protocol import requests
 from workers.shipping import project
 
 _UNKNOWN = "a version of unknown number"
@@ -26,7 +26,7 @@ def installed_versions(names: Iterable[str]) -> dict[str, tuple[str, str]]:
 class Differences:
     """The worker's side. It remembers, since every item of a map may fail in the same way."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: requests.Asker) -> None:
         self._client = client
         self._notes: dict[str, str] = {}
 
@@ -45,7 +45,7 @@ class Differences:
         names = [name for name in names if name.isidentifier() and name not in ignored]
         try:
             if new := [name for name in names if name not in self._notes]:
-                at_driver = self._client.ask("installed_versions", new)
+                at_driver = self._client.ask(requests.InstalledVersions(new))
                 self._notes |= {name: _compare(name, *at_driver[name]) if name in at_driver else "" for name in new}
         except Exception:  # a hint must not hide the error that it is about
             return ""

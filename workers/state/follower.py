@@ -14,7 +14,7 @@ from workers.observe import reports
 from workers.protocol.parcel import Parcel, Payload, private_copy
 from workers.serialize import functions, homes, pickling, streams
 from workers.shipping import hooks
-from workers.state import description, filters
+from workers.state import description, filters, log_handlers
 from workers.state.description import Description, Reference, Scope
 from workers.state.settings import TOPICS
 from workers.state.topics import FollowedEnvironment, FollowedFolder, FollowedTopic
@@ -133,7 +133,7 @@ class Follower:
     def _apply(self, *, quiet: bool = False, again: bool = False) -> None:
         """`again` also rewrites what an import may have overwritten."""
         state, importing = self._stack[-1], len(self._stack) > 1
-        reports.drivers_destinations = self._stack[0].destinations
+        log_handlers.drivers_destinations = self._stack[0].destinations
         for name, topic in self._topics.items():
             if topic.scope_number != state.settings.get(name, (0,))[0] and _is_loaded(topic.topic.module):
                 try:

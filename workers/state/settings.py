@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from workers import cpython
 from workers.serialize.homes import Absent
 from workers.state import filters
 
@@ -144,9 +145,7 @@ TOPICS = {
 
 def live_tables() -> list[dict[Any, Any]]:
     """The dicts in which settings are kept. Comparing these with copies is many times quicker than reading them."""
-    levels = vars(sys.modules["logging"].root)["_cache"]
-    levels[-1] = False  # `logging` empties this whenever any level changes
-    tables = [vars(os.environ)["_data"], levels]
+    tables = [cpython.environment_table(), cpython.log_level_table()]
     with contextlib.suppress(KeyError, AttributeError):
         groups = [sys.modules["pandas"].options.d]
         for group in groups:

@@ -13,14 +13,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from workers.observe import reports
 from workers.observe.notices import notify_once
 from workers.serialize import caches, homes
 from workers.serialize.ration import Ration
 from workers.shipping import hooks, project
 from workers.shipping.reach import reach
 from workers.shipping.sources import sources
-from workers.state import description, shortcuts, source
+from workers.state import description, log_handlers, shortcuts, source
 from workers.state.description import Description, Part, part_of
 from workers.state.glance import Glance
 from workers.state.modules import WatchedModule
@@ -199,7 +198,7 @@ class Watcher:
             {name: origin for name, (origin, _) in self._project.origins.items()},
             self._project.registrars(),
             self._project.unused,
-            reports.destinations(),
+            log_handlers.destinations(),
         )
         if described != self._description:
             caches.module_versions = {name: part.number for name, part in modules.items()}

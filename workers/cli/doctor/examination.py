@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from workers import Cluster
 from workers.cli.doctor.report import Failed, Report
+from workers.protocol.requests import RouteOf
 
 T = TypeVar("T")
 
@@ -53,8 +54,8 @@ def examine(cluster: Cluster, worker: int, report: Report) -> None:
         found = [(package.metadata["Name"], package.version) for package in distributions()]
         return {name.lower().replace("_", "-"): version for name, version in reversed(found) if name}
 
-    route = cluster._hub.workers[worker].route
-    report.ok("network", _ROUTES[route.kind].format(route.address))
+    kind, address = cluster._driver.ask(RouteOf(worker))
+    report.ok("network", _ROUTES[kind].format(address))
     report.ok("node", "{} ({}), {} CPUs usable".format(*ask("node", machine)))
     report.ok("python", "{} at {}".format(*ask("python", interpreter)))
     _compare_packages(packages(), ask("packages", packages), report)

@@ -1,13 +1,11 @@
-"""One launch as the driver follows it: which of its workers are here, awaited or gone."""
+"""Launches as the coordinator follows them: which of their workers are here, awaited or gone."""
 
-import time
-from typing import TYPE_CHECKING
+import enum
+from typing import Any
 
 from managers.launch import Ending, Launch, State, Status
 from workers.observe.tail import quote
-
-if TYPE_CHECKING:
-    from workers.coordinator.core.membership import Worker
+from workers.protocol.states import moved
 
 _REQUEUE_WAIT = 180.0
 """How long a job that was stopped may take to show up in the queue again."""
@@ -15,48 +13,67 @@ _PARTIAL_LOSS_WAIT = 8.0
 """If some of its workers are still well after this long, the job was not stopped as a whole."""
 
 
-class Job:
-    """Each worker has a slot: its index within the launch."""
+class LaunchState(enum.Enum):
+    """Of an order, and of each allocation that it brought."""
+
+    SUBMITTING = enum.auto()
+    ABANDONED = enum.auto()
+    """No longer wanted, while the manager still submits it."""
+    ACTIVE = enum.auto()
+    CLOSING = enum.auto()
+    """It takes no more workers, and is cancelled once those that it has are gone."""
+    CANCELLING = enum.auto()
+    GONE = enum.auto()
+
+
+LAUNCH_MOVES = {
+    LaunchState.SUBMITTING: {LaunchState.ABANDONED, LaunchState.ACTIVE, LaunchState.CLOSING},
+    LaunchState.ABANDONED: {LaunchState.CLOSING},
+    LaunchState.ACTIVE: {LaunchState.CLOSING, LaunchState.CANCELLING},
+    LaunchState.CLOSING: {LaunchState.CANCELLING},
+    LaunchState.CANCELLING: {LaunchState.GONE},
+    LaunchState.GONE: set(),
+}
+_HELD = (LaunchState.ACTIVE, LaunchState.CLOSING)
+
+
+class Allocation:
+    """One job, process or login. Each of its workers has a slot: its index within it."""
 
     def __init__(self, launch: Launch, *, open_ended: bool) -> None:
+        self.state = LaunchState.ACTIVE
         self.launch = launch
         self.open_ended = open_ended
         self.size = launch.count
         self.awaited: set[int] = set() if open_ended else set(range(launch.count or 1))
         self.returning: dict[int, float] = {}
         """Slots whose worker was stopped in a way after which the scheduler may requeue the job, and since when."""
-        self.workers: dict[int, Worker] = {}
+        self.workers: dict[int, int] = {}
+        """The id of the worker in each slot."""
         self.status = Status(State.QUEUED)
         self.output = ""
         self.running_for = 0.0
         """Seconds it has been seen running while workers were awaited."""
         self.dials: dict[str, dict[str, str]] = {}
         """By announced address: how each attempt to dial it went."""
-        self.retired = False
 
     @property
     def expected(self) -> int:
         return len(self.awaited) + len(self.returning)
 
-    def look(self) -> tuple[Status, str]:
-        """Blocks."""
-        try:
-            status = self.launch.status()
-            return status, "" if status.state is State.QUEUED else self.launch.output()
-        except Exception as error:
-            return Status(State.ENDED, f"its manager failed: {error!r}", Ending.EXITED), ""
+    @property
+    def is_held(self) -> bool:
+        return self.state in _HELD
 
-    def note_start(self) -> None:
-        """Blocks. Lets the manager see where the job runs: after a requeue the scheduler no longer says."""
-        self.launch.expect_change()
-        self.launch.status()
+    def move(self, state: LaunchState) -> None:
+        self.state = moved(LAUNCH_MOVES, self.state, state)
 
-    def seat(self, slot: int | None, siblings: int) -> int | None:
+    def slot_for(self, slot: int | None, siblings: int) -> int | None:
         """The slot for a worker that has just connected, or None if none is wanted."""
-        if self.retired:
+        if not self.is_held:
             return None
         if self.open_ended:
-            return next(reversed(self.workers), -1) + 1  # they were seated in rising order
+            return next(reversed(self.workers), -1) + 1  # they were given in rising order
         if self.size is None:
             self.size, self.awaited = siblings, set(range(siblings))
         if slot is None or not 0 <= slot < self.size:
@@ -82,15 +99,14 @@ class Job:
             return set(self.awaited), f"runs, but its workers did not connect within {connect_timeout:g} s"
         return set(), ""
 
-    def settle_returning(self) -> int:
+    def settle_returning(self, now: float, *, partly_well: bool) -> int:
         """Decide, from the last status, about slots that may be requeued. Returns how many are gone for good."""
         if not self.returning:
             return 0
         if self.status.state is State.QUEUED:
             self._await_the_returning()
             return 0
-        partly_well = any(worker.state == "ready" for worker in self.workers.values())
-        waited = time.monotonic() - min(self.returning.values())
+        waited = now - min(self.returning.values())
         over = self.status.state is State.ENDED or self.status.ending in (Ending.CANCELLED, Ending.TIME_LIMIT)
         if not over and waited < (_PARTIAL_LOSS_WAIT if partly_well else _REQUEUE_WAIT):
             return 0
@@ -119,3 +135,55 @@ class Job:
         if self.status.state is State.RUNNING and not self.status.exited:
             return "if `setup` or Python starts slowly there, give add_workers a longer connect_timeout."
         return ""
+
+
+class Order:
+    """One request to a manager, from its submission until its last allocation is gone."""
+
+    def __init__(self, group: str, count: int | None, assumed: int, *, elastic: bool) -> None:
+        self.group, self.count, self.elastic = group, count, elastic
+        self.state = LaunchState.SUBMITTING
+        self.allocations: list[Allocation] = []
+        self.wanted = self.assumed = assumed
+        """While it is being submitted: how many workers it is to bring, of those that it was for."""
+        self.has_failed = self.is_watched = False
+        self.refusal = ""
+        """Why a worker of it was last turned away."""
+        self.script: Any = None
+        """What the driver has said of itself, for the workers' first call."""
+
+    @property
+    def is_submitted(self) -> bool:
+        return self.state not in (LaunchState.SUBMITTING, LaunchState.ABANDONED)
+
+    @property
+    def expected(self) -> int:
+        """Workers yet to join. At least this many, while its size is unknown."""
+        if self.state is LaunchState.ACTIVE:
+            return sum(allocation.expected for allocation in self.allocations)
+        return self.wanted if self.state is LaunchState.SUBMITTING else 0
+
+    @property
+    def has_unknown_size(self) -> bool:
+        unsized = any(allocation.size is None and allocation.is_held for allocation in self.allocations)
+        return self.state is LaunchState.SUBMITTING or (self.state is LaunchState.ACTIVE and unsized)
+
+    @property
+    def is_cancelling(self) -> bool:
+        return any(allocation.state is LaunchState.CANCELLING for allocation in self.allocations)
+
+    def move(self, state: LaunchState) -> None:
+        self.state = moved(LAUNCH_MOVES, self.state, state)
+
+    def give_up(self, count: int) -> int:
+        """Stop waiting for up to `count` workers. Returns how many that was."""
+        if self.state is LaunchState.SUBMITTING:
+            self.wanted -= (dropped := min(count, self.wanted))
+            return dropped
+        dropped = 0
+        for allocation in reversed(self.allocations) if self.state is LaunchState.ACTIVE else ():
+            for slot in sorted(allocation.awaited | allocation.returning.keys(), reverse=True)[: count - dropped]:
+                allocation.awaited.discard(slot)
+                allocation.returning.pop(slot, None)
+                dropped += 1
+        return dropped

@@ -1,208 +1,176 @@
-"""One request to a manager, from submission until its last job is gone."""
+"""Ordering workers from a manager, watching for them, and ordering again when they do not come."""
 
-import asyncio
-import os
-import socket
-import time
-from typing import TYPE_CHECKING
+import functools
+from collections.abc import Callable, Sequence
 
-from managers.launch import Ending, ManagerError, Request, State, Status
-from workers.client.code import Shipment
-from workers.coordinator import bootstrap, descriptors
-from workers.coordinator.admission import Route
-from workers.coordinator.core.allocations import Job
-from workers.coordinator.core.membership import Worker
-from workers.coordinator.core.wait_notices import WaitNotices
-from workers.coordinator.reverse import dial_announced
-from workers.net.link import Link
-from workers.observe.notices import notify
-from workers.protocol.handshake import WorkerIdentity
-from workers.state.description import Part
-from workers.state.watcher import watcher
-
-if TYPE_CHECKING:
-    from workers.coordinator.core.groups import Fleet
+from managers.launch import Ending, Launch, ManagerError, State, Status
+from workers.coordinator.core.allocations import Allocation, LaunchState, Order
+from workers.coordinator.core.groups import MAX_FAILURES, Group
+from workers.coordinator.core.notices import WaitNotices
+from workers.coordinator.core.outside import Outside
+from workers.coordinator.core.workers import WorkerState
+from workers.errors import LaunchError
+from workers.protocol.requests import Notice
 
 _FIRST_POLL, _LAST_POLL = 0.05, 0.5
+_SLOW_SUBMISSION = 10.0
+_FIRST_BACKOFF = 0.5
+_GATHER = 0.1
+"""Workers that are lost together are replaced in one job."""
 
 
-class Order:
-    def __init__(self, fleet: "Fleet", count: int | None, *, elastic: bool) -> None:
-        self.fleet = fleet
-        self.count = count
-        self.cookie = os.urandom(32).hex()
-        self.loopback = fleet.manager.loopback
-        self.jobs: list[Job] = []
-        self.shipment: Shipment | None = None
-        self.state: Part
-        """The driver's at the launch, which the workers' own surroundings stand for."""
-        self.failed = False
-        self._hub = fleet.hub
-        self._elastic = elastic
-        self._refusal = ""
-        self._closed = False
-        self._watching: asyncio.Task[None] | None = None
-        self._cancelling: list[asyncio.Task[None]] = []
-        self._hub.gate.expect(self)
-        self.submitted = False
-        self._submission = self._hub.io.spawn(self._submit())
+class Launching:
+    def __init__(self, outside: Outside, changed: Callable[[], None]) -> None:
+        self._outside, self.changed = outside, changed
+        self._reordering: set[Group] = set()
+        self.last_failed: Group | None = None
+        """Its error explains why there are no workers."""
 
-    @property
-    def expected(self) -> int:
-        """Workers yet to join. At least this many, while the order is `vague`."""
-        if self._closed:
-            return 0
-        return sum(job.expected for job in self.jobs) if self.submitted else self.count or self.fleet.manager.n or 1
+    def order(self, group: Group, count: int | None) -> None:
+        order = Order(group.name, count, count or group.manager.n or 1, elastic=group.bounds is not None)
+        group.orders.append(order)
+        slow = self._outside.later(_SLOW_SUBMISSION, lambda: self._notify(f"still submitting {group.manager!r}..."))
 
-    @property
-    def vague(self) -> bool:
-        return not self._closed and (
-            not self.submitted or any(job.size is None and not job.retired for job in self.jobs)
-        )
-
-    @property
-    def cancelling(self) -> bool:
-        return not all(task.done() for task in self._cancelling)
-
-    # Submitting
-
-    async def _submit(self) -> None:
-        manager = self.fleet.manager
-        slow = self._hub.io.loop.call_later(10, notify, f"still submitting {manager!r}...")
-        try:
-            launching = self._hub.io.blocking(self._launch)
-            if not self.loopback:
-                self._hub.gate.prepare_tls()
-            self.jobs = await launching
-        except Exception as error:
-            lost, self._closed = self.expected, True
-            reason = str(error) if isinstance(error, ManagerError | OSError) else repr(error)
-            self.fleet.launch_failed(self, lost, reason, None if isinstance(error, ManagerError) else error)
-        finally:
+        def submitted(launches: Sequence[Launch], error: Exception | None) -> None:
             slow.cancel()
-            self.submitted = True
-        self.review()
+            order.allocations = [Allocation(launch, open_ended=group.manager.open_ended) for launch in launches]
+            wanted = order.expected
+            order.move(LaunchState.ACTIVE if error is None and wanted else LaunchState.CLOSING)
+            order.give_up(order.assumed - order.wanted)
+            if error is not None:
+                reason = str(error) if isinstance(error, ManagerError | OSError) else repr(error)
+                self.failed(group, order, wanted, reason, None if isinstance(error, ManagerError) else error)
+            self.review(group, order)
 
-    def _launch(self) -> list[Job]:
-        hub, manager = self._hub, self.fleet.manager
-        if shortage := descriptors.make_room(self.expected):
-            raise ManagerError(shortage)
-        self.shipment = Shipment(manager.include) if manager.include else None
-        request = Request(
-            name=f"workers-{os.urandom(6).hex()}",
-            args=bootstrap.ARGS,
-            # Longer than the driver waits, so that it is the driver that reports, knowing both directions.
-            secret=self.cookie
-            if manager.open_ended
-            else bootstrap.secret(manager, self.cookie, self.fleet.connect_timeout + 30),
-            listen=lambda: hub.gate.address(loopback=self.loopback),
-            accept=self._accept,
-            count=self.count,
-            elastic=self._elastic,
-            log_dir=hub.logs.folder,
-        )
-        if not (launches := manager.launch(request)):
-            raise ManagerError("it launched nothing.")
-        if not self.fleet.established:
-            hub.code.follow()
-        self.state = watcher.current()
-        return [Job(launch, open_ended=manager.open_ended) for launch in launches]
+        self._outside.submit(group, order, submitted)
 
-    def _accept(self, sock: socket.socket) -> None:
-        if not self._hub.io.soon(self._hub.gate.take, sock, Route("relay")):
-            sock.close()
+    def slot_for(
+        self, group: Group, order: Order, job: str | None, slot: int | None, siblings: int
+    ) -> tuple[Allocation, int] | None:
+        """For a worker that has just connected. None if it is not wanted."""
+        named = [allocation for allocation in order.allocations if allocation.launch.job_id == job]
+        for allocation in sorted(named or order.allocations, key=lambda allocation: not allocation.expected):
+            if order.state is LaunchState.ACTIVE and (found := allocation.slot_for(slot, siblings)) is not None:
+                former = group.workers.get(allocation.workers.get(found, 0))  # its job was restarted
+                is_surplus = former and (former.is_dismissed or (group.manager.replace and not former.counts))
+                return None if is_surplus else (allocation, found)
+        return None
 
-    # Joining
+    def close(self, group: Group, order: Order) -> None:
+        """Its allocations are cancelled as soon as their workers are gone, and the submission has returned."""
+        if order.state in (LaunchState.SUBMITTING, LaunchState.ACTIVE):
+            order.move(LaunchState.CLOSING if order.is_submitted else LaunchState.ABANDONED)
+        self.review(group, order)
 
-    def welcome(self, link: Link, identity: WorkerIdentity) -> None:
-        if not self.submitted:  # quicker than its own submission
-            self._submission.add_done_callback(lambda _: self.welcome(link, identity))
+    def review(self, group: Group, order: Order) -> None:
+        """Call after any change: cancels allocations that are of no more use, and watches those that owe workers."""
+        for allocation in order.allocations:
+            wanted = order.state is LaunchState.ACTIVE and (allocation.expected or allocation.open_ended)
+            if allocation.is_held and not allocation.workers and not wanted:
+                allocation.move(LaunchState.CANCELLING)
+                allocation.awaited, allocation.returning = set(), {}
+                self._outside.cancel(allocation, functools.partial(self._cancelled, group, order, allocation))
+        if order.state is LaunchState.ACTIVE and order.expected and not order.is_watched:
+            order.is_watched = True
+            self._watch(group, order, WaitNotices(group.manager, self._outside.now()), _FIRST_POLL)
+        if order.state in (LaunchState.ACTIVE, LaunchState.CLOSING) and not any(
+            one.is_held for one in order.allocations
+        ):
+            order.move(LaunchState.CANCELLING)
+            self._outside.stop_admitting(order)
+        if order.state is LaunchState.CANCELLING and not order.is_cancelling:
+            order.move(LaunchState.GONE)
+            group.orders.remove(order)
+        self.changed()
+
+    def lost(self, group: Group, count: int, *, replaceable: bool) -> None:
+        """The group has that many fewer workers than it should."""
+        if replaceable and group.manager.replace and group.failures < MAX_FAILURES and not group.closed:
+            self.owe(group, count)
+
+    def failed(
+        self,
+        group: Group,
+        order: Order,
+        count: int,
+        reason: str,
+        cause: Exception | None = None,
+        *,
+        replaceable: bool = True,
+    ) -> None:
+        if group.closed or not count:
             return
-        named = [job for job in self.jobs if job.launch.job_id == identity.job]
-        for job in sorted(named or self.jobs, key=lambda job: not job.expected):
-            if not self._closed and (slot := job.seat(identity.slot, identity.siblings)) is not None:
-                former = job.workers.get(slot)
-                job.workers[slot] = worker = Worker(self._hub, self, job, slot, link, identity)
-                self.fleet.admit(worker)
-                if job.status.state is not State.RUNNING and not (self.loopback or job.open_ended):
-                    job.status = Status(State.RUNNING)
-                    self._hub.io.blocking(job.note_start)
-                if former is not None:
-                    former.drop("its job was restarted")
-                return
-        link.close()
+        error = LaunchError(f"Could not start {count} worker{'s' * (count != 1)} of {group.manager!r}: {reason}")
+        error.__cause__ = cause
+        if not order.has_failed:
+            order.has_failed = True
+            group.failures += 1
+            group.error, self.last_failed = error, group
+            if group.failures >= MAX_FAILURES and (group.manager.replace or group.bounds):
+                group.error = LaunchError(f"Gave up after {MAX_FAILURES} failed launches in a row. {error}")
+                group.owed, group.bounds = 0, None
+            if group.established:
+                self._notify(str(group.error))
+        if group.established:
+            self.lost(group, count, replaceable=replaceable)
+        self.changed()
 
-    def refused(self, reason: str) -> None:
-        self._refusal = reason
+    def owe(self, group: Group, count: int) -> None:
+        def order_what_is_owed() -> None:
+            self._reordering.discard(group)
+            owed, group.owed = group.owed, 0
+            if owed:
+                self.order(group, owed)
 
-    # Watching
+        group.owed += count
+        if group not in self._reordering:
+            self._reordering.add(group)
+            self._outside.later(
+                _FIRST_BACKOFF * 2 ** (group.failures - 1) if group.failures else _GATHER, order_what_is_owed
+            )
 
-    def review(self) -> None:
-        """Call after any change: cancels the jobs that are of no more use, and watches those that owe workers."""
-        for job in self.jobs:
-            if not job.retired and not job.workers and (self._closed or not (job.expected or job.open_ended)):
-                job.retired = True
-                job.awaited, job.returning = set(), {}
-                self._cancelling.append(self._hub.io.spawn(self._cancel(job)))
-        if self.submitted and self.expected and (self._watching is None or self._watching.done()):
-            self._watching = self._hub.io.spawn(self._watch())
-        if self.submitted and all(job.retired for job in self.jobs):
-            self._hub.gate.revoke(self)
-            if not self.cancelling:
-                self.fleet.orders.discard(self)
-        self.fleet.changed()
+    def _cancelled(self, group: Group, order: Order, allocation: Allocation) -> None:
+        allocation.move(LaunchState.GONE)
+        self.review(group, order)
 
-    def give_up(self, count: int) -> int:
-        """Stop waiting for up to `count` workers. Returns how many that was."""
-        dropped = 0
-        for job in reversed(self.jobs):
-            for slot in sorted(job.awaited | job.returning.keys(), reverse=True)[: count - dropped]:
-                job.awaited.discard(slot)
-                job.returning.pop(slot, None)
-                dropped += 1
-        self.review()
-        return dropped
+    def _watch(self, group: Group, order: Order, notices: WaitNotices, pause: float) -> None:
+        before = self._outside.now()
 
-    def close(self) -> None:
-        """Its jobs are cancelled as soon as their workers are gone, and the submission has returned."""
-        self._closed = True
-        self.review()
+        def look() -> None:
+            order.is_watched = bool(order.expected)
+            if late := [allocation for allocation in order.allocations if order.is_watched and allocation.expected]:
+                self._outside.look_at(late, functools.partial(seen, late))
 
-    async def _cancel(self, job: Job) -> None:
-        try:
-            await self._hub.io.blocking(job.launch.cancel)
-        except Exception as error:
-            notify(f"could not cancel {job.launch.job_id}: {error}")
-        self._hub.io.loop.call_soon(self.review)
-
-    async def _watch(self) -> None:
-        notices = WaitNotices(self.fleet.manager)
-        pause, before = _FIRST_POLL, time.monotonic()
-        while not await self.fleet.changes.until(lambda: not self.expected, pause):
-            jobs = [job for job in self.jobs if job.expected]
-            looks: list[tuple[Status, str]] = await self._hub.io.blocking(list, map(Job.look, jobs))
-            now = time.monotonic()
+        def seen(late: list[Allocation], looks: list[tuple[Status, str]]) -> None:
+            now = self._outside.now()
             elapsed = min(now - before, 2 * _LAST_POLL + 1)  # a stall of this process is not the job's fault
-            for job, (status, output) in zip(jobs, looks, strict=True):
-                job.status, job.output = status, output
+            for allocation, (status, output) in zip(late, looks, strict=True):
+                allocation.status, allocation.output = status, output
                 if status.state is not State.UNKNOWN:
-                    job.running_for = job.running_for + elapsed if status.state is State.RUNNING else 0.0
-                if not self._closed:
-                    self._judge(job)
-            notices.update([job for job in jobs if job.expected])
-            pause, before = min(1.5 * pause, _LAST_POLL), now
-            self.review()
+                    allocation.running_for = allocation.running_for + elapsed if status.state is State.RUNNING else 0.0
+                if order.state is LaunchState.ACTIVE:
+                    self._judge(group, order, allocation)
+            for text in notices.update([allocation for allocation in late if allocation.expected], now):
+                self._notify(text)
+            self._watch(group, order, notices, min(1.5 * pause, _LAST_POLL))
+            self.review(group, order)
 
-    def _judge(self, job: Job) -> None:
-        cancelled = job.status.ending is Ending.CANCELLED
-        if gone := job.settle_returning():
-            self.fleet.shrank(gone, replaceable=not cancelled)
-        failed, what_happened = job.failed_slots(self.fleet.connect_timeout)
+        self._outside.later(pause, look)
+
+    def _judge(self, group: Group, order: Order, allocation: Allocation) -> None:
+        replaceable = allocation.status.ending is not Ending.CANCELLED
+        partly_well = any(group.workers[one].state is WorkerState.READY for one in allocation.workers.values())
+        if gone := allocation.settle_returning(self._outside.now(), partly_well=partly_well):
+            self.lost(group, gone, replaceable=replaceable)
+        failed, what_happened = allocation.failed_slots(group.connect_timeout)
         if failed:
-            job.awaited -= failed
-            reason = job.explain(what_happened)
-            if self._refusal and self._refusal not in reason:
-                reason += f"\nThe driver refused a worker: {self._refusal}"
-            self.fleet.launch_failed(self, len(failed), f"job {reason}", replaceable=not cancelled)
-        elif job.awaited and not self.loopback:
-            dial_announced(job, self._hub.io, self._hub.gate)
+            allocation.awaited -= failed
+            reason = allocation.explain(what_happened)
+            if order.refusal and order.refusal not in reason:
+                reason += f"\nThe driver refused a worker: {order.refusal}"
+            self.failed(group, order, len(failed), f"job {reason}", replaceable=replaceable)
+        elif allocation.awaited and not group.manager.loopback:
+            self._outside.dial_back(allocation)
+
+    def _notify(self, text: str) -> None:
+        self._outside.announce(Notice(text))

@@ -1,313 +1,323 @@
-"""Which worker runs which task, and what becomes of tasks when workers go. No I/O, and one thread.
+"""Which worker runs which call, and what becomes of calls when workers go.
 
-An idle worker gets one task, unless they come in a burst. A worker that has just answered quickly also gets more of
+An idle worker gets one call, unless they come in a burst. A worker that has just answered quickly also gets more of
 the same function to hold, which hides the round trip. If one of them then runs long, its supervisor hands the others
 back.
 """
 
 import itertools
 import operator
-import time
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from workers.client.base import Target, Task
-from workers.coordinator.core.queues import Seat
+from workers.coordinator.core.queues import Calls, SetupCall, WorkerQueue
 from workers.errors import RemoteError, WorkerLost
-from workers.execution.policy import MAX_REQUEUES, MAX_STRIKES, requeued_too_often
+from workers.execution.policy import MAX_STRIKES, Attempts, Verdict, requeued_too_often
 from workers.protocol import messages
-from workers.protocol.calls import Fault
+from workers.protocol.calls import CALL_MOVES, Call, CallState, Fault, Target
+from workers.protocol.states import moved
 
 _MAX_HELD_BYTES = 512 << 10
 _PATIENCE = 3.0
 """In batch lengths: how long a call may keep work waiting behind it."""
 _BURST = 16
-"""When more tasks than this come at once, even an idle worker may get several."""
+"""When more calls than this come at once, even an idle worker may get several."""
+_QUEUED, _SENT, _STOPPING, _ENDED = CallState.QUEUED, CallState.SENT, CallState.STOPPING, CallState.ENDED
 
 
-class Dispatcher:
-    def __init__(self, hopeless: Callable[[Target], Exception | None]) -> None:
-        """`hopeless` is asked about a target that has no open seat: its tasks' error, or None if a seat may come."""
-        self.seats: dict[int, Seat] = {}
-        self.idle: dict[int, Seat] = {}
-        self.queues: dict[Target, deque[Task]] = {}
-        """Tasks for pools. No queue is empty, and none has an idle seat that serves it."""
-        self._hopeless = hopeless
+class Placement:
+    def __init__(self, now: Callable[[], float], why_nobody: Callable[[Target], Exception | None]) -> None:
+        """`why_nobody` is asked about a target that no worker serves: its calls' error, or None if one may come."""
+        self.workers: dict[int, WorkerQueue] = {}
+        self.idle: dict[int, WorkerQueue] = {}
+        self.pools: dict[Target, Calls] = {}
+        """Calls that wait for one of several workers. No queue is empty, and none has an idle worker that serves it."""
+        self._now, self._why_nobody = now, why_nobody
         self._order = itertools.count()
 
     # From callers
 
-    def submit(self, *tasks: Task) -> None:
-        for task in tasks:
-            task.order = next(self._order)
-        # Target by target, in order: a worker prefers its own tasks, but an idle one is owed to whichever came first.
-        for _, group in itertools.groupby(tasks, operator.attrgetter("target")):
+    def submit(self, *calls: Call) -> None:
+        for call in calls:
+            call.order = next(self._order)
+        # Target by target, in order: a worker prefers its own calls, but an idle one is owed to whichever came first.
+        for target, group in itertools.groupby(calls, operator.attrgetter("spec.target")):
             run = list(group)
-            self._enqueue(run, front=False, ahead=len(run) > _BURST)
+            self._enqueue(target, run, ahead=len(run) > _BURST)
 
-    def withdraw(self, task: Task) -> Seat | None:
-        """Fails a waiting task. For one that has been sent, returns the seat that must interrupt it."""
-        if task.seat is not None:
-            task.stopped = True
-            seat: Seat = task.seat
-            return seat
-        pinned = self.seats.get(task.target) if type(task.target) is int else None
-        queue = pinned.own if pinned else self.queues.get(task.target)
-        if queue and task in queue:
-            queue.remove(task)
-            if not queue:
-                self.queues.pop(task.target, None)
-            task.failed(_interrupted(), Fault.FINAL, -1)
+    def withdraw(self, call: Call, error: Exception | None = None) -> WorkerQueue | None:
+        """Fails a queued call. For one that has been sent, returns the worker that must interrupt it."""
+        if call.sent_to is not None:
+            call.state = moved(CALL_MOVES, call.state, _STOPPING)
+            return call.sent_to  # type: ignore[no-any-return]
+        target = call.spec.target
+        calls = self.workers[target].own if type(target) is int and target in self.workers else self.pools.get(target)
+        if calls and call in calls:
+            del calls[call]
+            if not calls:
+                self.pools.pop(target, None)
+            _fail(call, error or _interrupted())
         return None
 
-    def members(self, target: Target) -> Iterable[Seat]:
-        return (seat for seat in self.seats.values() if seat.closed is None and seat.serves(target))
+    def members(self, target: Target) -> Iterable[WorkerQueue]:
+        return (worker for worker in self.workers.values() if worker.closed is None and worker.serves(target))
 
     def review(self) -> None:
-        """Fail the tasks that no worker is left, or coming, to run."""
-        for target in list(self.queues):
+        """Fail the calls that no worker is left, or coming, to run."""
+        for target in list(self.pools):
             self._offer(target)
 
     def fail_all(self, error: Callable[[], Exception]) -> None:
-        while self.queues:
-            for task in self.queues.popitem()[1]:
-                task.failed(error(), Fault.FINAL, -1)
+        while self.pools:
+            for call in self.pools.popitem()[1]:
+                _fail(call, error())
 
     # From workers
 
-    def add(self, seat: Seat) -> None:
-        self.seats[seat.id] = seat
-        self.fill(seat)
+    def add(self, worker: WorkerQueue) -> None:
+        self.workers[worker.id] = worker
+        self.fill(worker)
 
-    def answered(self, seat: Seat, ticket: int, outcome: int, payload: Any, seconds: float) -> None:
+    def answered(self, worker: WorkerQueue, ticket: int, outcome: int, payload: Any, seconds: float) -> None:
         """Call `fill` after a run of these."""
         if outcome == messages.SKIPPED:
-            self.hand_back(seat, payload, ticket - 1, None)
+            self.hand_back(worker, payload, ticket - 1, None)
             return
-        if (task := seat.flights.pop(ticket, None)) is None:
+        if (call := worker.sent.pop(ticket, None)) is None:
             return
-        task.seat = None
-        seat.timed(task, seconds)
-        if outcome == messages.REQUEUED:
-            self._run_again(seat, task)
+        call.sent_to = None
+        if ticket == worker.timed_ticket:
+            worker.round_trip = min(worker.round_trip, max(0.0, self._now() - worker.timed_since - seconds))
+        if call.spec.function == worker.last_function:
+            worker.pace = seconds if seconds > worker.pace else 0.75 * worker.pace + 0.25 * seconds
         else:
-            task.finished(outcome, payload, seconds)
+            worker.last_function, worker.pace = call.spec.function, seconds
+        if outcome != messages.REQUEUED:
+            call.state = _ENDED  # every state of a call that was sent allows it, and this is the hot path
+            call.finished(outcome, payload, seconds)
+        elif isinstance(call, SetupCall) or _attempts(call).requeued() is not Verdict.RUN_AGAIN:
+            _fail(call, requeued_too_often())
+        else:
+            self._run_again(worker, call)
 
-    def hand_back(self, seat: Seat, epoch: int, ticket: int, item: int | None) -> None:
+    def hand_back(self, worker: WorkerQueue, epoch: int, ticket: int, item: int | None) -> None:
         """Of what was sent before `epoch`, nothing after that item of that ticket will start."""
-        seat.epoch = max(seat.epoch, epoch)
-        seat.last_function = None
-        running = seat.flights.get(ticket)
-        if running is not None and item is not None and running.epoch < epoch and item + 1 < running.size:
-            running.size = item + 1
+        worker.epoch = max(worker.epoch, epoch)
+        worker.last_function = None
+        running = worker.sent.get(ticket)
+        if running is not None and item is not None and running.epoch < epoch and item + 1 < running.spec.size:
+            running.spec = running.spec._replace(size=item + 1)
             running.shortened(item + 1)
-        self._put_back(self._recall(seat, lambda task: task.ticket > ticket and task.epoch < epoch))
+        self._put_back(_recall(worker, lambda call: call.ticket > ticket and call.epoch < epoch))
 
     def runner_died(
-        self, seat: Seat, epoch: int, ticket: int, item: int, error: Callable[[], Exception], fault: Fault
+        self, worker: WorkerQueue, epoch: int, ticket: int, item: int, error: Callable[[], Exception], fault: Fault
     ) -> None:
-        """`ticket` is the last that it started. The seat's `setup` must already be that of the new runner."""
-        seat.epoch, seat.last_function = epoch, None
-        started = self._recall(seat, lambda task: task.ticket <= ticket)
-        # A task whose mere arrival kills the runner, by its size, never starts and would be sent for ever.
-        seat.deaths_on_arrival = seat.deaths_on_arrival + 1 if seat.flights and not started else 0
-        if seat.deaths_on_arrival >= MAX_STRIKES:
-            first = next(iter(seat.flights))
-            started, item = self._recall(seat, lambda task: task.ticket == first), 0
-        self._put_back(self._recall(seat, lambda task: True))
-        for task in started:
-            self._abort(seat, task, error(), fault, item)
-        self.fill(seat)
+        """`ticket` is the last that it started. The worker's `setup` must already be that of the new runner."""
+        worker.epoch, worker.last_function, worker.inline = epoch, None, {}
+        started = _recall(worker, lambda call: call.ticket <= ticket)
+        # A call whose mere arrival kills the runner, by its size, never starts and would be sent for ever.
+        worker.deaths_on_arrival = worker.deaths_on_arrival + 1 if worker.sent and not started else 0
+        if worker.deaths_on_arrival >= MAX_STRIKES:
+            first = next(iter(worker.sent))
+            started, item = _recall(worker, lambda call: call.ticket == first), 0
+        self._put_back(_recall(worker, lambda call: True))
+        for call in started:
+            self._cut_off(worker, call, error(), fault, item)
+        self.fill(worker)
 
-    def pause(self, seat: Seat) -> None:
-        """Its link is gone. Its tasks stay put until the cause is known."""
-        seat.paused = True
-        self.idle.pop(seat.id, None)
+    def pause(self, worker: WorkerQueue) -> None:
+        """Its link is gone. Its calls stay put until the cause is known."""
+        worker.paused = True
+        self.idle.pop(worker.id, None)
 
-    def close(self, seat: Seat, why: str) -> None:
+    def close(self, worker: WorkerQueue, why: str) -> None:
         """It finishes what it runs, and starts nothing else."""
-        seat.closed = why
-        self.idle.pop(seat.id, None)
-        own, seat.own = seat.own, deque()
-        self._enqueue(own, front=False)
-        self.fill(seat)
+        worker.closed = why
+        self.idle.pop(worker.id, None)
+        while worker.own:
+            _fail(worker.own.popitem(last=False)[0], WorkerLost(why))
+        self.fill(worker)
 
-    def remove(self, seat: Seat, error: Callable[[], Exception], fault: Fault) -> None:
-        self.pause(seat)
-        del self.seats[seat.id]
-        flights = self._recall(seat, lambda task: True)
-        for task in flights:
-            self._abort(seat, task, error(), fault, 0 if len(flights) == 1 and task.size == 1 else -1)
-        while seat.own:
-            seat.own.popleft().failed(error(), Fault.FINAL, -1)
-        seat.setup.clear()
+    def remove(self, worker: WorkerQueue, error: Callable[[], Exception], fault: Fault) -> None:
+        self.pause(worker)
+        del self.workers[worker.id]
+        sent = _recall(worker, lambda call: True)
+        for call in sent:
+            self._cut_off(worker, call, error(), fault, 0 if len(sent) == 1 and call.spec.size == 1 else -1)
+        while worker.own:
+            _fail(worker.own.popitem(last=False)[0], error())
+        worker.setup.clear()
         self.review()
 
     # Sending
 
-    def fill(self, seat: Seat, *, ahead: bool = True) -> None:
-        flights = seat.flights
-        if seat.paused:
+    def fill(self, worker: WorkerQueue, *, ahead: bool = True) -> None:
+        sent = worker.sent
+        if worker.paused:
             return
-        if seat.closed is not None:
-            if not flights:
-                seat.drained()
+        if worker.closed is not None:
+            if not sent:
+                worker.drained()
             return
-        room = seat.room() if ahead and not seat.setup else 1
         sending: list[Any] = []
-        while len(flights) < room and (queue := seat.setup or seat.own or self._oldest_queue(seat)):
-            target = queue[0].target
-            shared = queue is not seat.own and queue is not seat.setup
-            if shared and room > 1:
-                room = min(room, len(flights) + seat.share(queue, len(self.seats)))
-            room = self._take(seat, queue, room, sending)
-            if shared and not queue:
-                del self.queues[target]
-                room = seat.room() if not flights and ahead else min(room, len(flights) or 1)
+        if worker.setup and not sent:
+            self._take(worker, OrderedDict.fromkeys([worker.setup.popleft()]), 1, sending)
+        room = worker.room() if ahead and not worker.setup and not sending else 1
+        while len(sent) < room and (calls := worker.own or self._oldest_pool(worker)):
+            target, is_pool = next(iter(calls)).spec.target, calls is not worker.own
+            if is_pool and room > 1:
+                room = min(room, len(sent) + worker.share(calls, len(self.workers)))
+            room = self._take(worker, calls, room, sending)
+            if is_pool and not calls:
+                del self.pools[target]
+                room = worker.room() if not sent and ahead else min(room, len(sent) or 1)
         if sending:
-            self.idle.pop(seat.id, None)
-            if len(flights) == 1:
-                seat.lone_ticket, seat.lone_sent_at = seat.last_ticket, time.monotonic()
-            seat.send(sending)
-        elif not flights and seat.id not in self.idle:
-            self.idle[seat.id], seat.idle_since = seat, time.monotonic()
+            self.idle.pop(worker.id, None)
+            if len(sent) == 1:
+                worker.timed_ticket, worker.timed_since = worker.last_ticket, self._now()
+            worker.send(sending)
+        elif not sent and worker.id not in self.idle:
+            self.idle[worker.id], worker.idle_since = worker, self._now()
 
-    def _take(self, seat: Seat, queue: deque[Task], room: int, sending: list[Any]) -> int:
-        """Move tasks from the queue to the seat. Returns the room, which is less if one could not be held."""
-        flights, epoch = seat.flights, seat.epoch
-        patience = _PATIENCE * seat.batch_seconds
-        held, previous = len(flights), None
-        while queue and held < room:
-            task = queue[0]
-            function, arguments = task.function, task.arguments
+    def _take(self, worker: WorkerQueue, calls: Calls, room: int, sending: list[Any]) -> int:
+        """Move calls from the queue to the worker. Returns the room, which is less if one could not be held."""
+        sent, epoch = worker.sent, worker.epoch
+        patience = _PATIENCE * worker.batch_seconds
+        held, previous = len(sent), None
+        while calls and held < room:
+            call = calls.popitem(False)[0]
+            function, arguments, flags, _, timeout, state, _, checkpoint, size, _, alone, _ = call.spec
             if room > 1 and (
-                function != seat.last_function
-                or task.alone
-                or task.checkpoint is not None
+                function != worker.last_function
+                or alone
+                or checkpoint is not None
                 or (held + 1) * (len(function) + len(arguments)) > _MAX_HELD_BYTES
             ):
+                calls[call] = None
+                calls.move_to_end(call, last=False)
                 room = 1
                 continue
-            queue.popleft()
-            if not task.starting(seat.id):
+            if not call.starting(worker.id):
+                call.state = moved(CALL_MOVES, call.state, _ENDED)
                 continue
-            seat.last_ticket = ticket = seat.last_ticket + 1
-            task.seat, task.ticket, task.epoch = seat, ticket, epoch
-            flights[ticket] = task
+            worker.last_ticket = ticket = worker.last_ticket + 1
+            call.state, call.sent_to, call.ticket, call.epoch = (
+                moved(CALL_MOVES, call.state, _SENT),
+                worker,
+                ticket,
+                epoch,
+            )
+            sent[ticket] = call
             held += 1
             limit: float | None = patience
-            if room == 1 and task.size == 1:
-                limit, seat.solo_ticket = 0, ticket
-            elif previous is not None and not task.flags & messages.BATCH:
+            if room == 1 and size == 1:
+                limit, worker.solo_ticket = 0, ticket
+            elif previous is not None and not flags & messages.BATCH:
                 limit = None  # calls that were all taken for quick share one limit
             if_new = None if function is previous else function
-            sending.append(
-                (ticket, epoch, if_new, arguments, task.flags, task.timeout, limit, task.checkpoint, task.state.number)
-            )
+            sending.append((ticket, epoch, if_new, arguments, flags, timeout, limit, checkpoint, state))
             previous = function
         return room
 
-    def _oldest_queue(self, seat: Seat) -> deque[Task] | None:
+    def _oldest_pool(self, worker: WorkerQueue) -> Calls | None:
         oldest = None
-        for target, queue in self.queues.items():
-            if seat.serves(target) and (oldest is None or queue[0].order < oldest[0].order):
-                oldest = queue
+        for target, calls in self.pools.items():
+            if worker.serves(target) and (oldest is None or next(iter(calls)).order < next(iter(oldest)).order):
+                oldest = calls
         return oldest
 
     # Queueing
 
-    def _enqueue(self, tasks: Sequence[Task], *, front: bool, ahead: bool = False) -> None:
-        passed_over = () if front else tuple(self.queues)  # no idle seat serves these
-        for task in reversed(tasks) if front else tasks:
-            target = task.target
-            if type(target) is not int:
-                if (queue := self.queues.get(target)) is None:
-                    queue = self.queues[target] = deque()
-            elif (seat := self.seats.get(target)) is not None and seat.closed is None:
-                queue = seat.own
-            else:
-                error = WorkerLost(seat.closed) if seat else self._hopeless(target)
-                task.failed(error or WorkerLost(f"Worker {target} is gone."), Fault.FINAL, -1)
-                continue
-            if front:
-                queue.appendleft(task)
-            else:
-                queue.append(task)
-        for target in {task.target for task in tasks}.difference(passed_over):
-            self._offer(target, ahead=ahead)
+    def _enqueue(self, target: Target, calls: Sequence[Call], *, ahead: bool) -> None:
+        passed_over = target in self.pools  # no idle worker serves it
+        if (queue := self._queue_for(target, calls)) is not None:
+            for call in calls:
+                call.state, queue[call] = moved(CALL_MOVES, call.state, _QUEUED), None
+            if not passed_over:
+                self._offer(target, ahead=ahead)
+
+    def _queue_for(self, target: Target, calls: Sequence[Call]) -> Calls | None:
+        """None, and the calls have failed, if they are for a worker that takes none."""
+        if type(target) is not int:
+            return self.pools.get(target) or self.pools.setdefault(target, OrderedDict())
+        if (worker := self.workers.get(target)) is not None and worker.closed is None:
+            return worker.own
+        for call in calls:
+            error = WorkerLost(worker.closed) if worker else self._why_nobody(target)
+            _fail(call, error or WorkerLost(f"Worker {target} is gone."))
+        return None
 
     def _offer(self, target: Target, *, ahead: bool = False) -> None:
         if type(target) is int:
-            if (pinned := self.seats.get(target)) is not None and pinned.own and not pinned.flights:
+            if (pinned := self.workers.get(target)) is not None and pinned.own and not pinned.sent:
                 self.fill(pinned, ahead=False)
             return
-        while target in self.queues:
-            seat = next((seat for seat in self.idle.values() if seat.serves(target)), None)
-            if seat is None:
+        while target in self.pools:
+            worker = next((worker for worker in self.idle.values() if worker.serves(target)), None)
+            if worker is None:
                 break
-            self.fill(seat, ahead=ahead)
-        if target in self.queues and not any(self.members(target)) and self._hopeless(target):
-            for task in self.queues.pop(target):
-                task.failed(self._hopeless(target) or WorkerLost("No worker is left."), Fault.FINAL, -1)
+            self.fill(worker, ahead=ahead)
+        if target in self.pools and not self._has_prospects(target):
+            for call in self.pools.pop(target):
+                _fail(call, self._why_nobody(target) or WorkerLost("No worker is left."))
 
-    def _recall(self, seat: Seat, chosen: Callable[[Task], bool]) -> list[Task]:
-        tasks = [task for task in seat.flights.values() if chosen(task)]
-        for task in tasks:
-            del seat.flights[task.ticket]
-            task.seat = None
-        return tasks
+    def _put_back(self, calls: list[Call]) -> None:
+        """At the front of their queues."""
+        for call in reversed(calls):
+            if call.state is _STOPPING:
+                _fail(call, _interrupted())
+                continue
+            call.state = moved(CALL_MOVES, call.state, _QUEUED)
+            call.returned()
+            if not isinstance(call, SetupCall) and (queue := self._queue_for(call.spec.target, [call])) is not None:
+                queue[call] = None
+                queue.move_to_end(call, last=False)
+        for target in {call.spec.target for call in calls if not isinstance(call, SetupCall)}:
+            self._offer(target)
 
-    def _put_back(self, tasks: list[Task]) -> None:
-        waiting = []
-        for task in tasks:
-            if task.stopped:
-                task.failed(_interrupted(), Fault.FINAL, -1)
-            elif isinstance(task, SetupTask):
-                task.again()
-            else:
-                task.returned()
-                waiting.append(task)
-        self._enqueue(waiting, front=True)
-
-    def _abort(self, seat: Seat, task: Task, error: Exception, fault: Fault, item: int) -> None:
-        """Only a call that has saved a checkpoint may run again. Maps decide for their own items."""
-        if (
-            task.checkpoint is not None
-            and fault < Fault.TIMEOUT
-            and not task.stopped
-            and not task.flags & messages.BATCH
-        ):
-            task.strikes += fault is not Fault.NOBODY
-            if task.strikes < MAX_STRIKES:
-                self._run_again(seat, task, error)
-                return
-        task.failed(error, fault, item)
-
-    def _run_again(self, seat: Seat, task: Task, loss: Exception | None = None) -> None:
-        task.requeues += 1
-        if isinstance(task, SetupTask) or task.requeues > MAX_REQUEUES:
-            task.failed(requeued_too_often(), Fault.FINAL, -1)
-            return
-        if type(task.target) is not str and task.target is not None and not any(self.members(task.target)):
-            task.target = seat.group if self._has_prospects(seat.group) else None
-        if loss is not None and type(task.target) is not int and not self._has_prospects(task.target):
-            task.failed(loss, Fault.FINAL, -1)
+    def _cut_off(self, worker: WorkerQueue, call: Call, error: Exception, fault: Fault, item: int) -> None:
+        """Maps decide for their own items."""
+        resumable = call.spec.checkpoint is not None and not call.spec.flags & messages.BATCH
+        verdict = _attempts(call).cut_off(fault, repeatable=resumable and call.state is _SENT)
+        if verdict is Verdict.FAILED or isinstance(call, SetupCall):
+            _fail(call, error, fault, item)
+        elif verdict is Verdict.REQUEUED_TOO_OFTEN:
+            _fail(call, requeued_too_often())
         else:
-            self._put_back([task])
+            self._run_again(worker, call, error)
+
+    def _run_again(self, worker: WorkerQueue, call: Call, loss: Exception | None = None) -> None:
+        target = call.spec.target
+        if type(target) is not str and target is not None and not any(self.members(target)):
+            target = worker.group if self._has_prospects(worker.group) else None
+            call.spec = call.spec._replace(target=target)
+        if loss is not None and type(target) is not int and not self._has_prospects(target):
+            _fail(call, loss)
+        else:
+            self._put_back([call])
 
     def _has_prospects(self, target: Target) -> bool:
-        return any(self.members(target)) or self._hopeless(target) is None
+        return any(self.members(target)) or self._why_nobody(target) is None
 
 
-class SetupTask(Task):
-    """A task for `Seat.setup`."""
+def _recall(worker: WorkerQueue, chosen: Callable[[Call], bool]) -> list[Call]:
+    calls = [call for call in worker.sent.values() if chosen(call)]
+    for call in calls:
+        del worker.sent[call.ticket]
+        call.sent_to = None
+    return calls
 
-    alone = True
 
-    def again(self) -> None:
-        """It was handed back unstarted."""
-        raise NotImplementedError
+def _attempts(call: Call) -> Attempts:
+    call.attempts = attempts = call.attempts or Attempts()
+    return attempts
+
+
+def _fail(call: Call, error: Exception, fault: Fault = Fault.FINAL, item: int = -1) -> None:
+    call.state = moved(CALL_MOVES, call.state, _ENDED)
+    call.failed(error, fault, item)
 
 
 def _interrupted() -> Exception:

@@ -1,160 +1,97 @@
-"""Calls that workers make: passed on through the driver, which also sees when they wait for each other."""
+"""Who waits for whom. A worker runs one call at a time, so workers that wait for each other would do so for ever."""
 
-import contextlib
-from collections import deque
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
 
-from workers.client.base import DRIVER_ID, Target, Task
-from workers.coordinator.keeping import Making
-from workers.errors import WorkersError
-from workers.protocol.calls import Fault
-from workers.protocol.parcel import Payload
-from workers.serialize import pickling
+from workers.coordinator.core.cluster import ClusterCore
+from workers.protocol.calls import DRIVER_ID, Call, CallState
 
-if TYPE_CHECKING:
-    from workers.client.local import Hub
-    from workers.coordinator.core.membership import Worker
+Waiter = int | Call
+"""A worker's main thread, by its id, or a call that the driver runs for a worker."""
 
 
-Waiter = int | Task
-"""A worker, by id, or a call that a worker made to the driver."""
-_CHECK_INTERVAL = 0.2
+class ForCalls(NamedTuple):
+    calls: Sequence[Call]
+    needs_all: bool
 
 
-class RelayedTask(Task):
-    """Stands here for a task in a runner, and reports all that happens to it."""
-
-    def __init__(self, origin: "Worker", key: int, function: Payload, arguments: Payload, target: Target) -> None:
-        super().__init__(function, arguments, target)
-        self.origin = origin
-        self._key = key
-        self._generation = origin.line.generation
-        origin.line.tasks[key] = self
-        if running := next(iter(origin.seat.flights.values()), None):
-            self.caller, self.state = running.caller, running.state
-
-    def starting(self, worker: int) -> bool:
-        self._report("starting", worker)
-        return True
-
-    def printed(self, data: bytes) -> None:
-        self._report("printed", data)
-
-    def shortened(self, keep: int) -> None:
-        self._report("shortened", keep)
-
-    def saved(self, item: int, checkpoint: Payload) -> None:
-        super().saved(item, checkpoint)
-        self._report("saved", item, checkpoint)
-
-    def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
-        self._report("finished", outcome, payload, seconds)
-
-    def failed(self, error: Exception, fault: Fault, item: int) -> None:
-        self._report("failed", pickling.dumps(error), int(fault), item)
-
-    def _report(self, *event: Any) -> None:
-        self.origin.hub.io.soon(self._send, event)  # a call to the driver itself reports from its own thread
-
-    def _send(self, event: tuple[Any, ...]) -> None:
-        line = self.origin.line
-        if self._generation == line.generation:
-            if event[0] in ("finished", "failed"):
-                del line.tasks[self._key]
-            line.tell("task", self._key, *event)
+class ForChannel(NamedTuple):
+    key: int
+    users: Callable[[], Collection[int] | None]
+    """The workers that hold it or have a call coming that does. None if anyone may get it from a value."""
+    fail: Callable[[Exception], None]
 
 
-class Nesting:
-    def __init__(self, hub: "Hub") -> None:
-        self._hub = hub
-        self._waits: dict[Waiter, Task] = {}
-        """The task that each is blocked on."""
-        self._checking = False
+Wait = ForCalls | ForChannel
 
-    def runs_inline(self, caller: "Worker", target: Target) -> bool:
-        if type(target) is int:
-            return target == caller.id
-        dispatcher = self._hub.dispatcher
-        if any(seat.serves(target) for seat in dispatcher.idle.values()):
-            return False
-        # From outside a pool, the caller's own earlier calls are worth waiting for: they cannot be waiting for it.
-        own_calls = (task.seat for task in caller.line.tasks.values() if task.seat is not None)
-        return caller.seat.serves(target) or not any(seat.serves(target) for seat in own_calls)
 
-    def queue_of(self, task: Task) -> deque[Task]:
-        """Where the task is, if it waits."""
-        dispatcher = self._hub.dispatcher
-        seat = dispatcher.seats.get(task.target) if type(task.target) is int else None
-        return seat.own if seat else dispatcher.queues.get(task.target, deque())
+class BorrowableCall(Call):
+    """One that a worker which needs its result may take from its queue, and run inline."""
 
-    def note_wait(self, waiter: Waiter, task: Task | None) -> None:
-        if task is None:
-            self._waits.pop(waiter, None)
-            return
-        self._waits[waiter] = task
-        if not self._checking:
-            self._checking = True
-            self._hub.io.loop.call_later(_CHECK_INTERVAL, self._check, [])
+    borrower: int | None = None
 
-    @contextlib.contextmanager
-    def waiting(self, waiter: Waiter | None, task: Task | None) -> Iterator[None]:
-        if waiter is not None and task is not None:
-            self.note_wait(waiter, task)
-        try:
-            yield
-        finally:
-            if waiter is not None and self._waits.get(waiter) is task:
-                self.note_wait(waiter, None)
 
-    def _check(self, suspects: list[Task]) -> None:
-        """A cycle must show twice running, since an answer that ends one of its waits may be on its way."""
-        stuck = []
-        for cycle in self._cycles():
-            queued = [task for task in map(self._waits.__getitem__, cycle) if task in self.queue_of(task)]
-            if queued and (newest := max(queued, key=lambda task: task.order)) in suspects:
-                self._fail(newest, cycle)
-            elif queued:
-                stuck.append(newest)
-        self._checking = bool(self._waits)
-        if self._checking:
-            self._hub.io.loop.call_later(_CHECK_INTERVAL, self._check, stuck)
+class Waits:
+    def __init__(self, core: ClusterCore) -> None:
+        self._core = core
+        self.of: dict[Waiter, Wait] = {}
 
-    def _cycles(self) -> Iterator[list[Waiter]]:
-        needs = {waiter: self._could_end(task) for waiter, task in self._waits.items()}
-        while hopeful := [waiter for waiter, others in needs.items() if not others or not needs.keys() >= set(others)]:
+    def stuck(self) -> dict[Waiter, list[Waiter]]:
+        """Those that only others among them could set free, each with those others. The driver is not counted."""
+        options = {waiter: self._ways_out(waiter, wait) for waiter, wait in self.of.items()}
+        while hopeful := [one for one, needs in options.items() if not any(_is_among(need, options) for need in needs)]:
             for waiter in hopeful:
-                del needs[waiter]
-        seen: set[Waiter] = set()
-        for waiter in needs:
-            path = []
-            while waiter not in seen:
-                seen.add(waiter)
-                path.append(waiter)
-                waiter = needs[waiter][0]
-            if waiter in path:
-                yield path[path.index(waiter) :]
+                del options[waiter]
+        return {waiter: next(need for need in needs if _is_among(need, options)) for waiter, needs in options.items()}
 
-    def _could_end(self, task: Task) -> list[Waiter]:
-        """Those of whom one must get on for the task to end. Empty if it may end without them."""
-        if task.seat is not None:
-            return [task.seat.id]
-        if isinstance(task, Making) and task.borrower is not None:
-            return [task.borrower]
-        if task.target == DRIVER_ID:
-            return [task]
-        fleets = (fleet for fleet in self._hub.fleets.values() if task.target in (None, fleet.name))
-        if task not in self.queue_of(task) or any(fleet.coming or fleet.may_adapt_up for fleet in fleets):
+    def _ways_out(self, waiter: Waiter, wait: Wait) -> list[list[Waiter]]:
+        """It is stuck if, for one of these lists, all on it are. An empty list is a way out that needs nobody."""
+        if isinstance(wait, ForChannel):
+            users = wait.users()
+            busy: list[Waiter] = [user for user in users or () if user not in self._core.placement.idle]
+            return [] if users is None else [busy or [waiter]]
+        needs = [self._could_end(call) for call in wait.calls]
+        if wait.needs_all:
+            return needs
+        return [[other for need in needs for other in need]] if all(needs) else []
+
+    def _could_end(self, call: Call) -> list[Waiter]:
+        """Those of whom one must get on for the call to end. Empty if it may end without them."""
+        if call.sent_to is not None:
+            return [call.sent_to.id]
+        if isinstance(call, BorrowableCall) and call.borrower is not None:
+            return [call.borrower]
+        if call.spec.target == DRIVER_ID:
+            return [call]
+        if call.state is not CallState.QUEUED or self.may_get_workers(call):
             return []
-        members: list[Waiter] = [seat.id for seat in self._hub.dispatcher.members(task.target)]
-        about_to_borrow = isinstance(task, Making) and any(self._waits.get(member) is task for member in members)
-        return [] if about_to_borrow else members
+        members: list[Waiter] = [queue.id for queue in self._core.placement.members(call.spec.target)]
+        needing = (self.of.get(member) for member in members) if isinstance(call, BorrowableCall) else ()
+        return [] if any(isinstance(wait, ForCalls) and call in wait.calls for wait in needing) else members
 
-    def _fail(self, task: Task, cycle: list[Waiter]) -> None:
-        names = " -> ".join(str(waiter if isinstance(waiter, int) else DRIVER_ID) for waiter in [*cycle, cycle[0]])
-        queue = self.queue_of(task)
-        queue.remove(task)
-        if not queue:
-            self._hub.dispatcher.queues.pop(task.target, None)
-        error = WorkersError(f"Deadlock: a cycle of waits, {names}. A worker runs one call at a time.")
-        task.failed(error, Fault.FINAL, -1)
+    def may_get_workers(self, call: Call) -> bool:
+        return any(group.coming or group.may_adapt_up for group in self._core.groups_of(call.spec.target))
+
+
+def cycles(stuck: dict[Waiter, list[Waiter]]) -> Iterable[list[Waiter]]:
+    seen: set[Waiter] = set()
+    for waiter in stuck:
+        path = []
+        while waiter not in seen:
+            seen.add(waiter)
+            path.append(waiter)
+            waiter = next((other for other in stuck[waiter] if other != waiter), waiter)
+        if waiter in path:
+            yield path[path.index(waiter) :]
+
+
+def behind(cycle: Iterable[Waiter], stuck: dict[Waiter, list[Waiter]]) -> list[Waiter]:
+    """The cycle, and all that it needs."""
+    found = list(cycle)
+    for waiter in found:
+        found += [other for other in dict.fromkeys(stuck[waiter]) if other not in found]
+    return found
+
+
+def _is_among(need: list[Waiter], waiters: Collection[Waiter]) -> bool:
+    return bool(need) and all(other in waiters for other in need)

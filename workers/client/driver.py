@@ -1,0 +1,162 @@
+"""The driver: the user's script as a client. It owns its cluster, and has the code, the state and the terminal."""
+
+import bisect
+import contextvars
+import os
+import socket
+import sys
+import threading
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from workers.client.base import Client, State, current
+from workers.client.code import Code
+from workers.client.output import Output
+from workers.errors import WorkersError
+from workers.execution.running import Inline
+from workers.observe.notices import notify
+from workers.protocol import requests as r
+from workers.protocol.calls import DRIVER_ID, Call
+from workers.protocol.parcel import Parcel
+from workers.protocol.relaying import RelayedCall
+from workers.serialize import buffers
+from workers.serialize.by_value import ScriptNamespace
+from workers.state import description
+from workers.state.watcher import watcher
+from workers.threads import Crew
+
+_CALLS_AT_ONCE = 32
+"""In the driver itself, each on a thread."""
+
+
+class _Serving(threading.local):
+    key: int | None = None
+
+
+class Driver(Client):
+    my_id = DRIVER_ID
+
+    def __init__(self, output: Output) -> None:
+        super().__init__()
+        watcher.start()
+        self._output, self._code = output, Code(self)
+        self.groups: dict[str, tuple[int, ...]] = {}
+        """The workers that take work."""
+        self.has_had_workers = False
+        self.closed: str | None = None
+        """Why it can no longer be used."""
+        self._states: dict[int | str, list[State]] = {}
+        self._serving, self._crew, self._closing = _Serving(), Crew(_CALLS_AT_ONCE), threading.RLock()
+
+    @abstractmethod
+    def _pass_on(self, call: Call) -> None:
+        """To the coordinator."""
+
+    @abstractmethod
+    def _end_coordinator(self) -> None: ...
+    @abstractmethod
+    def _let_go_of_sockets(self) -> None: ...
+
+    def manager_to_send(self, manager: Any) -> Any:
+        return manager
+
+    def submit(self, call: Call) -> None:
+        if self.closed:
+            raise WorkersError(self.closed)
+        spec = call.spec
+        has_parcel = type(spec.arguments) is Parcel or type(spec.function) is Parcel
+        if has_parcel and any(ref.client is not self for ref in spec.refs):
+            raise WorkersError("A handle or channel of one cluster cannot be passed to the workers of another.")
+        if spec.target != DRIVER_ID and (self.has_had_workers or spec.target is not None):
+            if "ipykernel" in sys.modules:
+                call.caller = contextvars.copy_context()
+            self._pass_on(call)
+        elif spec.awaited:
+            self._run_here(call, self._serving.key)
+        else:  # in the caller's context, which holds the decimal context and NumPy's error settings
+            self._crew.run(contextvars.copy_context().run, self._run_here, call, None)
+
+    def waiting_for(self, calls: Sequence[Call], *, needs_all: bool = False) -> None:
+        if self._serving.key is not None:
+            self.tell(r.Waiting(list(map(self.key_of, calls)), needs_all, self._serving.key))
+
+    def state(self, f: object, *, for_map: bool = False) -> State:
+        return watcher.before_map(f) if for_map else watcher.current(f)
+
+    def keep_state(self, key: int | str, state: State) -> None:
+        if state not in (kept := self._states.setdefault(key, []))[-1:]:
+            kept.append(state)
+
+    def serving(self) -> int | None:
+        return self._serving.key
+
+    def after_output(self) -> None:
+        self._output.flush()
+
+    def close(self) -> None:
+        with self._closing:
+            if not self.closed:
+                watcher.settle()
+                self._end_coordinator()
+                self.values.clear()
+                self._states.clear()
+                self._code.close()
+                self._output.close()
+
+    def disown(self) -> None:
+        """In a forked child, which must neither keep the parent's links open nor end its workers."""
+        if not self.closed:
+            self.closed = "This cluster belongs to the process that this one was forked from."
+            self._let_go_of_sockets()
+        self._closing = threading.RLock()
+
+    def hear(self, event: r.Request) -> None:
+        match event:
+            case r.Output(worker, descriptor, pieces, caller):
+                self._output.workers[worker].write(descriptor, pieces, caller)
+            case r.RunCall(key, spec, caller):
+                context = contextvars.Context() if caller is None else caller.copy()
+                self._crew.run(context.run, self._run_here, RelayedCall(key, spec, self.tell), key)
+            case r.WorkerListed(worker, group, takes_work):
+                ids = self.groups.get(group, ())
+                at = bisect.bisect_left(ids, worker)
+                self.groups[group] = ids[:at] + (worker,) * takes_work + ids[at + (not takes_work) :]
+            case r.WorkerJoined(worker, host):
+                self.has_had_workers = True
+                self._output.add(worker, host)
+            case r.WorkerLeft(worker):
+                del self._output.workers[worker]
+            case r.Notice(text):
+                notify(text)
+            case r.GroupGone(group):
+                for held in (self.groups, self._states, self._code.shipments):
+                    held.pop(group, None)
+            case r.Forget(key):
+                self._states.pop(key, None)
+                super().hear(event)
+
+    def answer(self, request: r.Request) -> Any:
+        match request:
+            case r.StatePart(number):
+                return description.payload_of(number)
+            case r.MappedFile(path, inode, start, size):
+                return Parcel([buffers.read_for_worker(path, inode, start, size)])
+            case r.Describe():
+                return DRIVER_ID, socket.gethostname(), os.getpid(), None, "driver", 0, 0
+            case r.DescribeScript(group):
+                paths = self._code.follow()
+                self.keep_state(group, state := watcher.current())
+                return *paths, state.reference
+            case r.Give() | r.MayUse():
+                return super().answer(request)
+        return self._code.answer(request)
+
+    def _run_here(self, call: Call, key: int | None) -> None:
+        outer, self._serving.key = self._serving.key, key
+        chosen = current.chosen.set(self)
+        try:
+            Inline("the driver", ScriptNamespace(vars(sys.modules["__main__"]))).run(call, DRIVER_ID)
+        finally:
+            current.chosen.reset(chosen)
+            self._serving.key = outer

@@ -1,0 +1,117 @@
+"""A client's end of a service lane: requests and events in both directions, over a socket.
+
+Two threads serve it. The caller's thread never touches the socket, so an interrupt cannot tear a frame.
+"""
+
+import itertools
+import os
+import queue
+import socket
+import threading
+import traceback
+from typing import Any, cast
+
+from workers.client.base import Client, Reply
+from workers.client.ledger import Ledger
+from workers.errors import WorkersError
+from workers.protocol import messages, relaying, requests
+from workers.protocol.calls import Call, Fault
+from workers.protocol.codec import Decoder, Encoder, Message
+from workers.protocol.frames import SERVICE
+from workers.protocol.parcel import Payload, read_buffer
+from workers.serialize import pickling
+from workers.threads import OWN_THREADS, in_background
+
+
+class Session:
+    def __init__(self, sock: socket.socket, client: Client) -> None:
+        self.ledger = Ledger(client)
+        self.calls: dict[int, Call] = {}
+        """Those that the coordinator has, by key."""
+        self._socket, self._client, self._pid = sock, client, os.getpid()
+        self._numbers = itertools.count(1)
+        self._replies: dict[int, Reply] = {}
+        self._outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._ended = False
+        for work in (self._read, self._write):
+            threading.Thread(target=work, name=f"{OWN_THREADS}service", daemon=True).start()
+
+    def send(self, reply: Reply | None, request: requests.Request) -> None:
+        if reply is not None:
+            if os.getpid() != self._pid:
+                raise WorkersError(
+                    "This process was forked from a worker. Only the worker itself can reach the driver."
+                )
+            reply.token = next(self._numbers)
+            self._replies[reply.token] = reply
+        self._outbox.put((messages.ASK, 0 if reply is None else reply.token, requests.number_of(request), request))
+        if self._ended:
+            self._fail_all()
+
+    def abandon(self, reply: Reply) -> None:
+        if reply.token and not reply.done():
+            self._outbox.put((messages.ABANDON, reply.token))
+
+    def _write(self) -> None:
+        encoder = Encoder(self.ledger)
+        while self._send(encoder, self._outbox.get()):
+            pass
+
+    def _send(self, encoder: Encoder, message: Message | None) -> bool:
+        if message is None:
+            return False
+        try:
+            for piece in encoder.encode(SERVICE, (message,)):
+                self._socket.sendall(piece)
+        except OSError:
+            return False
+        except Exception as error:  # a value that no message can hold
+            if message[0] == messages.ASK and message[1]:
+                self._replies.pop(message[1]).settle(error=error)
+        return True
+
+    def _read(self) -> None:
+        decoder, buffer = Decoder(self.ledger), read_buffer(128 << 10)
+        try:
+            while size := self._socket.recv_into(buffer):
+                self._handle(decoder.feed(buffer[:size]))
+        except OSError:
+            pass
+        finally:  # whatever the reason, nobody may be left waiting
+            self._ended = True
+            self._outbox.put(None)
+            self._fail_all()
+
+    def _handle(self, batches: list[tuple[int, Any]]) -> None:
+        for kind, number, first, second in itertools.chain.from_iterable(batch for _, batch in batches):
+            try:
+                if kind == messages.ANSWER:
+                    self._replies.pop(number).settle(*((second,) if first else (None, _open_error(second))))
+                elif type(request := requests.rebuild(first, second)) in requests.CALL_EVENTS:
+                    relaying.deliver(cast(requests.CallEvent, request), self.calls, _open_error)
+                elif number:
+                    in_background(self._answer, number, request)
+                else:
+                    self._client.hear(request)
+            except Exception:  # one message must not end the session
+                traceback.print_exc()
+
+    def _answer(self, number: int, request: requests.Request) -> None:
+        try:
+            self._outbox.put((messages.ANSWER, number, True, self._client.answer(request)))
+        except Exception as error:
+            self._outbox.put((messages.ANSWER, number, False, relaying.pickled(error)))
+
+    def _fail_all(self) -> None:
+        for number in list(self._replies):
+            self._replies.pop(number, Reply()).settle(error=WorkersError("This cluster is closed."))
+        for key in list(self.calls):
+            if (call := self.calls.pop(key, None)) is not None:
+                call.failed(WorkersError("This cluster is closed."), Fault.FINAL, -1)
+
+
+def _open_error(payload: Payload) -> Exception:
+    try:
+        return cast(Exception, pickling.loads(payload))
+    except Exception as error:
+        return WorkersError(f"The coordinator answered with an error that cannot be loaded here: {error!r}")

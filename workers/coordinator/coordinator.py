@@ -1,0 +1,109 @@
+"""One cluster's coordinator: the core, and the parts around it that do its I/O. All of it runs on the loop."""
+
+import asyncio
+import inspect
+from typing import Any, NamedTuple
+
+from managers.launch import State, Status
+from workers.coordinator.admission import Admission
+from workers.coordinator.core.allocations import Order
+from workers.coordinator.core.cluster import ClusterCore
+from workers.coordinator.core.workers import Worker
+from workers.coordinator.launches import Launches
+from workers.coordinator.links import WorkerLink
+from workers.coordinator.loop import IoLoop
+from workers.coordinator.peers import Peer
+from workers.coordinator.replay import Replay
+from workers.coordinator.roster import Roster
+from workers.coordinator.services import Services
+from workers.net.link import Link
+from workers.net.listening import Binding
+from workers.protocol import requests
+from workers.protocol.handshake import WorkerIdentity
+
+
+class Settings(NamedTuple):
+    binding: Binding
+    liveness: float
+    log_dir: str | None
+
+
+class Coordinator:
+    def __init__(self, io: IoLoop, driver: Peer, settings: Settings) -> None:
+        self._io, self._driver = io, driver
+        self.links: dict[int, WorkerLink] = {}
+        """Of the workers that have a runner, by id."""
+        self._admission = Admission(io, settings.binding, lambda text: driver.tell(requests.Notice(text)))
+        self._launches = Launches(io, self._admission, driver, settings.log_dir, self._welcome)
+        self.core = ClusterCore(self._launches, settings.liveness)
+        self.services = Services(io, self.core, self.links, driver)
+        self._roster = Roster(self.core, self.links, self._launches.changes, driver)
+        self._replay = Replay(io, self.core, self.links)
+
+    def serve(self, peer: Peer, request: requests.Request) -> asyncio.Future[Any]:
+        """What needs no waiting is done at once, so that it keeps its place among the client's other messages."""
+        answer: asyncio.Future[Any] = self._io.loop.create_future()
+        try:
+            value = self._answer(peer, request)
+        except Exception as error:
+            answer.set_exception(error)
+            return answer
+        if isinstance(value, asyncio.Future):
+            return value
+        if inspect.iscoroutine(value):
+            return self._io.spawn(value)
+        answer.set_result(value)
+        return answer
+
+    def runner_came(self, link: WorkerLink) -> None:
+        self.links[link.worker.id] = link
+        self._replay.prepare(link)
+
+    def runner_went(self, link: WorkerLink) -> None:
+        del self.links[link.worker.id]
+        self.services.runner_went(link)
+
+    def open_descriptors(self) -> list[int]:
+        direct = [number for link in list(self.links.values()) for number in link.direct.open_descriptors()]
+        return [*self._admission.open_descriptors(), *direct]
+
+    def _answer(self, peer: Peer, request: requests.Request) -> Any:
+        match request:
+            case requests.Everywhere(spec):
+                return self._replay.everywhere(spec)
+            case requests.RunFirst(spec):
+                return self._replay.run_first(spec)
+            case requests.Shutdown():
+                return self._shut_down()
+            case requests.CloseGroup() | requests.ReleaseGroup():
+                self._io.loop.call_soon(self._replay.forget_unneeded)
+        answer = self._roster.answer(peer, request)
+        return self.services.answer(peer, request) if answer is NotImplemented else answer
+
+    def _welcome(self, order: Order, link: Link, identity: WorkerIdentity) -> None:
+        group = self.core.groups.get(order.group)
+        place = group and self.core.launching.slot_for(group, order, identity.job, identity.slot, identity.siblings)
+        if group is None or place is None:
+            link.close()
+            return
+
+        def connect(worker: Worker) -> WorkerLink:
+            line = WorkerLink(worker, link, self._admission.routes[link], self._io, self.core, self._driver, self)
+            line.executable = identity.executable
+            self._io.loop.call_soon(line.listen)
+            return line
+
+        allocation = place[0]
+        self.core.has_had_workers = True
+        self.core.membership.join(order, *place, identity.host, connect)
+        is_local = allocation.open_ended or group.manager.loopback
+        if allocation.status.state is not State.RUNNING and not is_local:
+            allocation.status = Status(State.RUNNING)
+            self._launches.note_start(allocation)
+
+    async def _shut_down(self) -> None:
+        self.core.close()
+        groups = self.core.groups.values()
+        await self._launches.changes.until(lambda: not any(group.orders or group.workers for group in groups))
+        self.core.placement.review()
+        await self._admission.close()

@@ -1,0 +1,170 @@
+"""The core as a whole: its groups, their sizes, and why a call has nobody to run it."""
+
+import itertools
+
+from managers.base import ClusterManager
+from workers.coordinator.core.groups import Bounds, Group
+from workers.coordinator.core.launching import Launching
+from workers.coordinator.core.membership import Membership
+from workers.coordinator.core.outside import Outside
+from workers.coordinator.core.placement import Placement
+from workers.coordinator.core.workers import Record, Worker, WorkerState
+from workers.errors import WorkerLost, WorkersError
+from workers.protocol import messages
+from workers.protocol.calls import Call, Target
+from workers.protocol.requests import GroupGone, Notice
+
+_names = (f"group-{number}" for number in itertools.count(1))
+
+
+class ClusterCore:
+    def __init__(self, outside: Outside, liveness: float) -> None:
+        self._outside = outside
+        self.groups: dict[str, Group] = {}
+        self.placement = Placement(outside.now, self._why_nobody)
+        self.launching = Launching(outside, self._changed)
+        self.membership = Membership(outside, self.groups, self.placement, self.launching, liveness)
+        self.has_had_workers = self.closed = False
+        self._released: set[str] = set()
+        """Groups that the user no longer has. Each goes when nothing is left of it."""
+        self._told_how_to_start: dict[str, int] = {}
+        self._review_is_due = False
+
+    def record_of(self, worker_id: int) -> Record:
+        if (worker := self.membership.workers.get(worker_id)) is not None:
+            return worker.record()
+        if worker_id not in self.membership.gone:
+            raise ValueError(f"There has been no worker {worker_id!r} in this cluster.")
+        return self.membership.gone[worker_id]
+
+    def groups_of(self, target: Target) -> list[Group]:
+        return [group for group in self.groups.values() if target in (None, group.name) and not group.closed]
+
+    def is_busy(self, worker: Worker) -> bool:
+        return worker.id not in self.placement.idle
+
+    def interrupt(self, call: Call) -> None:
+        if (queue := self.placement.withdraw(call)) is not None and queue.id in self.membership.workers:
+            self.membership.workers[queue.id].line.command(messages.INTERRUPT, call.ticket)
+
+    # Groups
+
+    def open_group(self, manager: ClusterManager, connect_timeout: float) -> Group:
+        group = Group(next(_names), manager, connect_timeout)
+        self.groups[group.name] = group
+        return group
+
+    def scale(self, group: Group, size: int) -> None:
+        if (surplus := group.size - size) >= 0:
+            self._shed(group, surplus, sorted(group.workers.values(), key=self._worth_keeping))
+        elif group.failures and group.retries:
+            self.launching.owe(group, -surplus)
+        else:
+            group.failures = 0
+            self.launching.order(group, -surplus)
+        self._changed()
+
+    def adapt(self, group: Group, bounds: Bounds) -> None:
+        """Grow with the backlog, and give back workers that have had no work for `idle` seconds."""
+        group.failures, group.bounds = 0, bounds
+        minimum, maximum, idle = bounds
+
+        def step(unwanted_since: float) -> None:
+            if group.bounds is not bounds:
+                return
+            now, staying = self._outside.now(), group.staying
+            wanted = max(minimum, min(maximum, sum(map(self.is_busy, staying)) + self._backlog(group, maximum)))
+            if wanted >= group.size:
+                unwanted_since = now
+            if wanted > group.size or group.size > maximum:
+                self.scale(group, wanted if wanted > group.size else maximum)
+            # Idle workers are no reason to give up a place in the queue before `idle` has passed for that too.
+            elif wanted < group.size and (now - unwanted_since >= idle or not group.coming):
+                rested = [one for one in staying if not self.is_busy(one) and now - one.queue.idle_since >= idle]
+                self._shed(group, group.size - wanted, rested)
+            self._outside.later(min(0.25, max(idle / 4, 0.02)), lambda: step(unwanted_since))
+
+        step(self._outside.now())
+
+    def close_group(self, group: Group, why: str) -> None:
+        """It is over once it has no orders and no workers."""
+        group.closed, group.bounds, group.owed = True, None, 0
+        for worker in list(group.workers.values()):
+            self.membership.dismiss(worker, why, at_once=True)
+        for order in list(group.orders):
+            self.launching.close(group, order)
+        self._changed()
+
+    def release_group(self, name: str) -> None:
+        self._released.add(name)
+        self._changed()
+
+    def close(self) -> None:
+        self.closed = True
+        self.placement.fail_all(lambda: WorkerLost("The cluster was closed before this call started."))
+        for group in self.groups_of(None):
+            self.close_group(group, "the cluster was closed")
+
+    def _worth_keeping(self, worker: Worker) -> tuple[bool, bool, int]:
+        return worker.state is not WorkerState.STARTING, self.is_busy(worker), -worker.id
+
+    def _shed(self, group: Group, count: int, workers: list[Worker]) -> None:
+        """Be rid of `count` workers: first those not here yet, then these. Busy ones finish their call."""
+        forgiven = min(count, group.owed)
+        group.owed -= forgiven
+        count -= forgiven
+        for order in reversed(list(group.orders)):
+            if count:
+                count -= order.give_up(count)
+                self.launching.review(group, order)
+        for worker in [worker for worker in workers if worker.counts][:count]:
+            self.membership.dismiss(worker, "its group was scaled down", at_once=False)
+
+    def _backlog(self, group: Group, enough: int) -> int:
+        """Calls and map items that a new worker of this group could start."""
+        pools = [calls for target, calls in self.placement.pools.items() if target in (None, group.name)]
+        wanted = (call.spec for calls in pools for call in calls if call.spec.size)  # a cancelled call has no size
+        waiting = list(itertools.islice(wanted, enough))
+        return len(waiting) + max((spec.behind for spec in waiting), default=0)
+
+    def _changed(self) -> None:
+        if not self._review_is_due:  # once, however many workers have changed
+            self._review_is_due = True
+            self._outside.later(0, self._review)
+
+    def _review(self) -> None:
+        self._review_is_due = False
+        self._outside.changed()
+        self.placement.review()
+        for group in [self.groups[name] for name in self._released]:
+            explains = group is self.launching.last_failed and not group.closed
+            if not (group.workers or group.orders or group.owed or group.bounds or explains):
+                del self.groups[group.name]
+                self._released.remove(group.name)
+                self._outside.announce(GroupGone(group.name))
+
+    def _why_nobody(self, target: Target) -> Exception | None:
+        gone = self.membership.gone
+        if isinstance(target, int):
+            if target in gone:
+                return WorkerLost(gone[target].fate)
+            return WorkersError(f"There is no worker {target}. worker_ids() lists those there are.")
+        groups = self.groups_of(target)
+        if any(group.may_grow for group in groups):
+            for group in groups:
+                self._say_how_to_start(group)
+            return None
+        queues, records = self.placement.workers.values(), self.membership.recently_gone
+        reasons = ["This cluster is closed." if self.closed else "No worker is left to run this, and none is coming."]
+        reasons += [str(group.error) for group in groups if group.error is not None]
+        reasons += [queue.closed for queue in queues if queue.closed and queue.serves(target)][:1]
+        reasons += [one.fate for one in records if not isinstance(target, frozenset) or one.info[0] in target][-1:]
+        return WorkerLost("\n".join(reasons))
+
+    def _say_how_to_start(self, group: Group) -> None:
+        """Work waits, and there is no worker. Launches say by themselves why; this is for workers started by hand."""
+        by_hand = [one for order in group.orders for one in order.allocations if one.open_ended]
+        ever_joined = len(self.membership.workers) + len(self.membership.gone)
+        if by_hand and self._told_how_to_start.get(group.name) != ever_joined:
+            self._told_how_to_start[group.name] = ever_joined
+            self._outside.announce(Notice(f"work is waiting for a worker. Start one with: {by_hand[0].launch.command}"))

@@ -1,0 +1,72 @@
+"""Calls that workers make: which run inline in their caller, and who is to blame when such a one crashes.
+
+An inline item that crashes kills the runner of the outer item too. That one is not blamed. It runs again, now with one
+inner item at a time, so that the next crash shows which it is. From then on that item fails without being run.
+"""
+
+import weakref
+from collections.abc import Collection
+
+from workers.coordinator.core.placement import Placement
+from workers.coordinator.core.queues import WorkerQueue
+from workers.errors import WorkerLost
+from workers.protocol import messages
+from workers.protocol.calls import Call, CallSpec, Fault
+from workers.protocol.parcel import Ref
+
+_Path = tuple[str, ...]
+"""The labels of an outer item, and of those that run inside it."""
+
+
+class Nesting:
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+        self._crashes: weakref.WeakKeyDictionary[Ref, dict[_Path, str]] = weakref.WeakKeyDictionary()
+        """By outer map."""
+
+    def runs_inline(
+        self, caller: WorkerQueue, spec: CallSpec, its_calls: Collection[Call], waiting: Collection[int]
+    ) -> bool:
+        """A worker that waited for a pool with no free worker might be waiting for itself, or for others that wait."""
+        target, is_batch = spec.target, spec.flags & messages.BATCH
+        if type(target) is int:
+            return target == caller.id
+        if any(queue.serves(target) for queue in self._placement.idle.values()):
+            return False
+        if is_batch and any(
+            queue is not caller and (queue.is_setting_up or (spec.alone and queue.id not in waiting))
+            for queue in self._placement.members(target)
+        ):
+            return False
+        # The caller's own earlier calls are worth waiting for: they cannot be waiting for it.
+        elsewhere = any(call.sent_to is not None and call.sent_to.serves(target) for call in its_calls)
+        return not elsewhere or (caller.serves(target) and not is_batch)
+
+    def admit(self, caller: WorkerQueue, key: int, batch: Call) -> bool:
+        """Whether it is to run inline. If not, it has failed."""
+        outer = caller.running
+        if outer and outer.spec.alone and (ref := _map_of(outer)) and (known := self._crashes.get(ref)) is not None:
+            if batch.spec.size > 1:
+                batch.failed(WorkerLost("One of these items may have crashed."), Fault.SUSPECT, -1)
+                return False
+            if (text := known.get((*_path(caller, outer), batch.spec.label))) is not None:
+                batch.failed(WorkerLost(text), Fault.CRASH, 0)
+                return False
+        caller.inline[key] = batch.spec.label
+        return True
+
+    def blames_inner_item(self, worker: WorkerQueue, outer: Call | None, text: str) -> bool:
+        if outer is None or not worker.inline or (outer_map := _map_of(outer)) is None:
+            return False
+        if outer.spec.alone and outer_map in self._crashes:
+            self._crashes[outer_map][_path(worker, outer)] = text
+        self._crashes.setdefault(outer_map, {})
+        return True
+
+
+def _map_of(call: Call) -> Ref | None:
+    return call.spec.refs[0] if call.spec.flags & messages.BATCH else None
+
+
+def _path(worker: WorkerQueue, outer: Call) -> _Path:
+    return outer.spec.label, *worker.inline.values()

@@ -1,0 +1,36 @@
+"""All that the core asks of the world. Nothing here blocks, and no `then` is called before its method has returned."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from managers.launch import Launch, Status
+from workers.coordinator.core.allocations import Allocation, Order
+from workers.coordinator.core.groups import Group
+from workers.protocol.requests import Request
+
+
+class Timer(Protocol):
+    def cancel(self) -> object: ...
+
+
+class Outside(Protocol):
+    now: Callable[[], float]
+    announce: Callable[[Request], None]
+    """To the driver."""
+    changed: Callable[[], None]
+    """Whoever waits for a group should look again."""
+
+    def later(self, seconds: float, action: Callable[[], object]) -> Timer: ...
+
+    def submit(self, group: Group, order: Order, then: Callable[[Sequence[Launch], Exception | None], None]) -> None:
+        """`then` gets whatever was launched, even if there is an error too."""
+
+    def stop_admitting(self, order: Order) -> None: ...
+    def look_at(self, allocations: Sequence[Allocation], then: Callable[[list[tuple[Status, str]]], None]) -> None: ...
+    def dial_back(self, allocation: Allocation) -> None:
+        """Its workers may have said in their output that they cannot reach the coordinator."""
+
+    def inquire(self, allocation: Allocation, is_known: Callable[[Status], bool], then: Callable[[], None]) -> None:
+        """Bring its status and output up to date, again and again until that `is_known` or a few seconds are up."""
+
+    def cancel(self, allocation: Allocation, then: Callable[[], None]) -> None: ...

@@ -1,0 +1,172 @@
+"""The world as the core asks for it: a clock, the driver, and managers, whose methods block and so run on helpers."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import socket
+import time
+from collections.abc import Callable, Sequence
+
+from managers.launch import Ending, Launch, ManagerError, Request, State, Status
+from workers.coordinator import bootstrap, descriptors
+from workers.coordinator.admission import Admission, Pass, Route
+from workers.coordinator.core.allocations import Allocation, Order
+from workers.coordinator.core.groups import Group
+from workers.coordinator.core.outside import Timer
+from workers.coordinator.loop import Changes, IoLoop
+from workers.coordinator.peers import Peer
+from workers.net.addresses import Endpoint, describe_failure, find_announcements, parse_address
+from workers.net.link import Link
+from workers.protocol import requests
+from workers.protocol.handshake import WorkerIdentity
+
+_INQUIRY_SECONDS = 2.5
+"""How long a scheduler gets to say why a worker vanished, before its calls are failed anyway."""
+_DIAL_SECONDS, _REDIAL_SECONDS, _HEAD_START = 4.0, 3.0, 0.3
+
+
+class Launches:
+    def __init__(
+        self,
+        io: IoLoop,
+        admission: Admission,
+        driver: Peer,
+        log_dir: str | None,
+        welcome: Callable[[Order, Link, WorkerIdentity], None],
+    ) -> None:
+        self._welcome = welcome
+        self._io, self._admission, self._driver, self._log_dir = io, admission, driver, log_dir
+        self.changes = Changes()
+        self._passes: dict[Order, Pass] = {}
+        self.now: Callable[[], float] = time.monotonic
+        self.changed: Callable[[], None] = self.changes.announce
+        self.announce: Callable[[requests.Request], None] = driver.tell
+
+    def later(self, seconds: float, action: Callable[[], object]) -> Timer:
+        return self._io.loop.call_later(seconds, action) if seconds else self._io.loop.call_soon(action)
+
+    def submit(self, group: Group, order: Order, then: Callable[[Sequence[Launch], Exception | None], None]) -> None:
+        def welcome(link: Link, identity: WorkerIdentity) -> None:  # a worker may be quicker than its own submission
+            submitting.add_done_callback(lambda _: self._welcome(order, link, identity))
+
+        async def submit() -> None:
+            launches: Sequence[Launch] = ()
+            try:
+                manager = group.manager
+                if manager.include and (
+                    wrong := await self._driver.ask(requests.CheckIncludes(group.name, manager.include))
+                ):
+                    raise ManagerError(wrong)
+                launching = self._io.blocking(self._launch, group, order, cookie)
+                if not manager.loopback:
+                    self._admission.prepare_tls()
+                launches = await launching
+                order.script = await self._driver.ask(requests.DescribeScript(group.name))
+            except Exception as error:
+                then(launches, error)
+            else:
+                then(launches, None)
+
+        cookie, refused = os.urandom(32).hex(), functools.partial(setattr, order, "refusal")
+        self._passes[order] = Pass(cookie, group.manager.loopback, welcome, refused)
+        self._admission.expect(self._passes[order])
+        submitting = self._io.spawn(submit())
+
+    def stop_admitting(self, order: Order) -> None:
+        self._admission.revoke(self._passes.pop(order))
+
+    def look_at(self, allocations: Sequence[Allocation], then: Callable[[list[tuple[Status, str]]], None]) -> None:
+        looks = self._io.blocking(lambda: [_look(allocation.launch) for allocation in allocations])
+        looks.add_done_callback(lambda done: done.cancelled() or then(done.result()))  # type: ignore[func-returns-value]
+
+    def note_start(self, allocation: Allocation) -> None:
+        """Lets the manager see where the job runs: after a requeue the scheduler no longer says."""
+        self._io.blocking(_look, allocation.launch, True)
+
+    def inquire(self, allocation: Allocation, is_known: Callable[[Status], bool], then: Callable[[], None]) -> None:
+        async def inquire() -> None:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_INQUIRY_SECONDS):
+                    allocation.status, allocation.output = await self._io.blocking(_look, allocation.launch, True)
+                    while not is_known(allocation.status):
+                        await asyncio.sleep(0.2)
+                        allocation.status, allocation.output = await self._io.blocking(_look, allocation.launch)
+            then()
+
+        self._io.spawn(inquire())
+
+    def cancel(self, allocation: Allocation, then: Callable[[], None]) -> None:
+        async def cancel() -> None:
+            try:
+                await self._io.blocking(allocation.launch.cancel)
+            except Exception as error:
+                self.announce(requests.Notice(f"could not cancel {allocation.launch.job_id}: {error}"))
+            then()
+
+        self._io.spawn(cancel())
+
+    def dial_back(self, allocation: Allocation) -> None:
+        for address in find_announcements(allocation.output) - allocation.dials.keys():
+            allocation.dials[address] = {}
+            self._io.spawn(self._keep_dialling(allocation, address))
+
+    def _launch(self, group: Group, order: Order, cookie: str) -> Sequence[Launch]:
+        manager = group.manager
+        if shortage := descriptors.make_room(order.assumed):
+            raise ManagerError(shortage)
+        request = Request(
+            name=f"workers-{os.urandom(6).hex()}",
+            args=bootstrap.ARGS,
+            # Longer than the coordinator waits, so that it is the coordinator that reports, knowing both directions.
+            secret=cookie if manager.open_ended else bootstrap.secret(manager, cookie, group.connect_timeout + 30),
+            listen=lambda: self._admission.address(loopback=manager.loopback),
+            accept=self._accept,
+            count=order.count,
+            elastic=order.elastic,
+            log_dir=self._log_dir,
+        )
+        if not (launches := manager.launch(request)):
+            raise ManagerError("it launched nothing.")
+        return launches
+
+    def _accept(self, sock: socket.socket) -> None:
+        if not self._io.soon(self._admission.take, sock, Route("relay")):
+            sock.close()
+
+    async def _keep_dialling(self, allocation: Allocation, address: str) -> None:
+        outcomes, joined = allocation.dials[address], asyncio.Event()
+
+        async def attempt(endpoint: Endpoint, delay: float) -> None:
+            await asyncio.sleep(delay)
+            if joined.is_set():
+                return
+            outcomes.setdefault(str(endpoint), "no answer")
+            try:
+                sock = await self._io.blocking(allocation.launch.dial, *endpoint, _DIAL_SECONDS)
+                failure = await self._admission.take(sock, Route("reverse", str(endpoint)))
+            except (OSError, ManagerError) as error:
+                failure = describe_failure(error)
+            if failure is None:
+                joined.set()
+            else:
+                outcomes[str(endpoint)] = failure
+
+        while allocation.awaited and not joined.is_set():
+            endpoints = enumerate(parse_address(address))
+            await asyncio.gather(*(attempt(endpoint, index * _HEAD_START) for index, endpoint in endpoints))
+            if not joined.is_set():
+                await asyncio.sleep(_REDIAL_SECONDS)
+        if joined.is_set():
+            outcomes.clear()
+
+
+def _look(launch: Launch, expecting_change: bool = False) -> tuple[Status, str]:
+    """Its status and output. Never raises, whatever the manager does."""
+    try:
+        if expecting_change:
+            launch.expect_change()
+        status = launch.status()
+        return status, "" if status.state is State.QUEUED else launch.output()
+    except Exception as error:
+        return Status(State.ENDED, f"its manager failed: {error!r}", Ending.EXITED), ""

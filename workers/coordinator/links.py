@@ -1,0 +1,144 @@
+"""One worker's link: messages in become events for the core, and its actions become messages out."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from workers.coordinator.admission import Route
+from workers.coordinator.core.cluster import ClusterCore
+from workers.coordinator.core.workers import Worker, WorkerState
+from workers.coordinator.direct_line import DirectLine
+from workers.coordinator.loop import IoLoop
+from workers.coordinator.peers import Peer, SessionPeer
+from workers.coordinator.references import References
+from workers.net.link import Link
+from workers.observe import reports
+from workers.protocol import messages, requests
+from workers.protocol.codec import Decoder, Encoder, Message
+from workers.protocol.frames import CALLS, CONTROL, SERVICE, ProtocolError
+
+_URGENT = (messages.INTERRUPT, messages.LEAVE, messages.PREEMPT)
+"""These go ahead of any large payload that is still being written."""
+
+
+class Runners(Protocol):
+    """Whoever is to hear of a worker's runners."""
+
+    def serve(self, peer: Peer, request: requests.Request) -> asyncio.Future[Any]: ...
+    def runner_came(self, link: "WorkerLink") -> None: ...
+    def runner_went(self, link: "WorkerLink") -> None: ...
+
+
+class WorkerLink:
+    peer: SessionPeer
+    """The present runner."""
+    direct: DirectLine
+
+    def __init__(
+        self, worker: Worker, link: Link, route: Route, io: IoLoop, core: ClusterCore, driver: Peer, runners: Runners
+    ) -> None:
+        self.worker, self.link, self.route = worker, link, route
+        self._io, self._placement, self._membership = io, core.placement, core.membership
+        self._driver, self._runners = driver, runners
+        self.references = References()
+        self.executable = ""
+        self._encoder, self._decoder = Encoder(self.references), Decoder(self.references)
+        self._splitter = reports.Splitter()
+        self._last_caller = None
+        self._has_runner = False
+
+    def listen(self) -> None:
+        self.link.receive_with(self._receive)
+        self.link.closed.add_done_callback(lambda closed: self._closed(closed.result()))
+
+    def send_calls(self, calls: list[Any]) -> None:
+        queue, link = self.worker.queue, self.direct.link
+        ticket = queue.last_ticket
+        if link is not None and ticket == queue.solo_ticket and queue.sent[ticket].spec.timeout is None:
+            self.direct.ticket = ticket
+        else:
+            link = self.link
+        link.send(self._encoder.encode(CALLS, calls))
+
+    def command(self, *message: Any) -> None:
+        self.link.send(self._encoder.encode(CONTROL, [message]), urgent=message[0] in _URGENT)
+
+    def cut(self) -> None:
+        self.link.abort()
+
+    def set_up_runner(self) -> None:
+        self._forget_runner()
+        decoder, self._has_runner = Decoder(self.references), True
+        self.peer = SessionPeer(self.worker, self._send_service, self._runners.serve, self.references)
+        self.direct = DirectLine(self._io, lambda data: self._act_on(self._decode(decoder, data)), self.drop)
+        self._runners.runner_came(self)
+
+    def drop(self, cause: str) -> None:
+        self._membership.drop(self.worker, cause)
+
+    def _send_service(self, message: Message) -> None:
+        self.link.send(self._encoder.encode(SERVICE, [message]))
+
+    def _forget_runner(self) -> None:
+        if self._has_runner:
+            self._has_runner = False
+            self.peer.close()
+            self.direct.close()
+            self._runners.runner_went(self)
+            self.references.clear()
+
+    def _closed(self, failure: Exception | None) -> None:
+        self._placement.pause(self.worker.queue)
+        self.direct.catch_up()
+        self._forget_runner()
+        self._membership.disconnected(self.worker, failure)
+
+    def _receive(self, data: memoryview) -> None:
+        self.worker.silent_checks = 0
+        batches = self._decode(self._decoder, data)
+        if self.direct.ticket in self.worker.queue.sent:  # no word of the supervisor's may overtake a result
+            self.direct.catch_up()
+        self._act_on(batches)
+
+    def _decode(self, decoder: Decoder, data: memoryview) -> list[tuple[int, Sequence[Message]]]:
+        try:
+            return decoder.feed(data)
+        except ProtocolError as error:
+            self.drop(f"its link carried something unreadable: {error}")
+            return []
+
+    def _act_on(self, batches: list[tuple[int, Sequence[Message]]]) -> None:
+        worker, answered = self.worker, self._placement.answered
+        for lane, batch in batches:
+            if lane == CALLS:
+                worker.answers += worker.state is WorkerState.READY
+                for ticket, outcome, payload, seconds, peak_memory in batch:
+                    if peak_memory > worker.peak_memory:
+                        worker.peak_memory = peak_memory
+                    answered(worker.queue, ticket, outcome, payload, seconds)
+            else:
+                for message in batch:
+                    self._hear(*message) if lane == CONTROL else self.peer.hear(message)
+        if batches:
+            self._placement.fill(worker.queue)
+
+    def _hear(self, kind: int, *details: Any) -> None:
+        if kind == messages.OUTPUT:
+            self._printed(*details)
+        elif kind == messages.HANDBACK:
+            self._placement.hand_back(self.worker.queue, *details)
+        elif kind == messages.RUNNER_DIED:
+            self._membership.runner_died(self.worker, *details)
+        elif kind == messages.DRAINING:
+            self._membership.warned(self.worker, *details)
+        elif kind == messages.GOODBYE:
+            self._membership.said_goodbye(self.worker, *details)
+
+    def _printed(self, ticket: int, descriptor: int, data: bytes) -> None:
+        pieces = list(self._splitter.feed(data)) if descriptor == 2 else [data]
+        if (call := self.worker.queue.sent.get(ticket)) is not None:
+            self._last_caller = call.caller
+        self._driver.tell(requests.Output(self.worker.id, descriptor, pieces, self._last_caller))
+        self.worker.tail.append(text := b"".join(map(reports.as_text, pieces)))
+        if call is not None:
+            call.printed(text)

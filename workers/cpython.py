@@ -1,0 +1,72 @@
+"""What this library needs of CPython beyond its public API. tests/test_cpython.py checks each on the Python at hand.
+
+`workers.api.future` and `workers.state.shortcuts` have one more each, which are too bound up with them to stand here.
+"""
+
+import _imp
+import _signal  # type: ignore[import-not-found]
+import atexit
+import contextlib
+import logging
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+get_signal_handler: Callable[[int], Any] = _signal.getsignal
+set_signal_handler: Callable[[int, Any], Any] = _signal.signal
+"""The wrappers in `signal` spend microseconds on enums, and these run around every call."""
+
+
+def is_held_by_this_thread(lock: Any) -> bool:
+    """An RLock. After an interrupt nothing else tells whether `acquire` had returned."""
+    return bool(lock._is_owned())
+
+
+def share_read_buffer(tls_layer: Any, buffer: memoryview) -> None:
+    """asyncio gives each TLS connection 256 KiB to read into, and has emptied it before it calls us. One will do."""
+    if hasattr(tls_layer, "_ssl_buffer_view"):
+        tls_layer._ssl_buffer = tls_layer._ssl_buffer_view = buffer[: len(tls_layer._ssl_buffer_view)]
+
+
+def has_timers(loop: Any) -> bool:
+    """Whether an event loop will wake by itself. True for a loop that does not tell."""
+    return not all(timer.cancelled() for timer in loop._scheduled) if hasattr(loop, "_scheduled") else True
+
+
+def forget_exit_handlers() -> None:
+    """In a forked process. Two that the standard library registers only once are wanted there too."""
+    atexit._clear()
+    atexit.register(logging.shutdown)
+    vars(weakref.finalize)["_registry"].clear()
+    weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]
+
+
+def run_exit_handlers() -> None:
+    """For a process that leaves by `os._exit`."""
+    atexit._run_exitfuncs()
+
+
+def environment_table() -> dict[Any, Any]:
+    """Comparing this with a copy is a hundred times quicker than reading `os.environ`."""
+    return vars(os.environ)["_data"]  # type: ignore[no-any-return]
+
+
+def log_level_table() -> dict[int, bool]:
+    """A dict that is emptied whenever the level of any logger changes."""
+    (table := vars(logging.root)["_cache"])[-1] = False
+    return table  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def imports_allowed() -> Iterator[None]:
+    """Finders run under the global import lock. One that waits for another thread must let that thread import."""
+    try:
+        _imp.release_lock()
+    except RuntimeError:  # not called for an import
+        yield
+        return
+    try:
+        yield
+    finally:
+        _imp.acquire_lock()
