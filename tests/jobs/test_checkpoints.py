@@ -1,4 +1,4 @@
-"""Preemptions and time limits, rehearsed with LocalManager."""
+"""Preemptions, crashes and time limits, rehearsed with LocalManager."""
 
 import os
 import signal
@@ -48,6 +48,42 @@ def test_a_call_without_a_checkpoint_is_not_started_twice_but_an_item_is(registr
     wait_until(lambda: items.logs().count("begun") == 2, PATIENCE)
     (tmp_path / "go").touch()
     assert items.result(PATIENCE) == [""] and call.logs().count("begun") == 1
+
+
+def crash(times, checkpoints=0):
+    """Kills its process on its first `times` tries, and saves a checkpoint on its first `checkpoints`."""
+    with open(f"tries-{times}", "a") as file:
+        file.write("x")
+    tries = os.path.getsize(f"tries-{times}")
+    if tries <= checkpoints:
+        save_checkpoint(tries)
+    if tries <= times:
+        os._exit(9)
+    return tries
+
+
+def test_an_item_that_crashes_gets_two_tries_and_a_call_one(registry, tmp_path):
+    items, call = registry.map(ONE, crash, [1, 5, 0], chunk_size=3), registry.submit(ONE, crash, 6)
+    assert items.wait(PATIENCE).counts == {"done": 2, "lost": 1} and call.wait(PATIENCE).state == "lost"
+    assert items.results() == {0: 2, 2: 1} and "exited with code 9" in items.errors()[1]
+    assert "exited with code 9" in items.logs(0)
+    assert [(tmp_path / f"tries-{times}").read_text() for times in (5, 6)] == ["xx", "x"]
+
+
+def test_a_call_that_crashes_goes_on_while_it_saves_new_checkpoints(registry, tmp_path):
+    advancing, stuck = registry.submit(ONE, crash, 3, checkpoints=3), registry.submit(ONE, crash, 5, checkpoints=1)
+    assert advancing.result(PATIENCE) == 4
+    assert stuck.wait(PATIENCE).state == "lost" and (tmp_path / "tries-5").read_text() == "xx"
+
+
+def test_a_crash_still_counts_after_a_requeue(registry, tmp_path):
+    def crash_or_requeue(_):
+        if crash(0) == 2:
+            raise Requeue
+        os._exit(9)
+
+    assert registry.map(ONE, crash_or_requeue, [0]).wait(PATIENCE).state == "lost"
+    assert (tmp_path / "tries-0").read_text() == "xxx"
 
 
 def test_a_preempted_command_hears_of_it_and_starts_again(registry):

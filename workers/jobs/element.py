@@ -13,7 +13,7 @@ import sys
 import time
 
 from workers.errors import WorkersError
-from workers.execution.policy import MAX_REQUEUES, requeued_too_often
+from workers.execution.policy import Attempts, Verdict, requeued_too_often
 from workers.jobs import layout, processes
 from workers.jobs.folder import Folder
 from workers.jobs.history import Archive, Element, Facts, read_element
@@ -24,6 +24,7 @@ from workers.journal.records import Writer
 from workers.node.grant import Grant
 from workers.node.spawning import python_arguments
 from workers.node.system import family
+from workers.protocol.calls import Fault
 
 _TICK = 0.1
 _CANCEL_GRACE = 2.0
@@ -31,6 +32,10 @@ _LAST_MOMENT = 10.0
 """At most this long before the time limit, a call that is still running is stopped so that the job can go on."""
 _LINGER = 900.0
 """How long to wait for a scheduler to kill a job that it has warned."""
+_NOT_TWICE = (
+    "It was stopped before it had saved a checkpoint, and a call is not started twice unasked. "
+    "`resubmit` runs it again."
+)
 
 
 class Run:
@@ -81,23 +86,30 @@ class Run:
 
     def _rule_out(self, pending: list[int]) -> None:
         """Settle the items that must not run."""
-        runs, first = list(self._earlier.runs.values()), pending[0]
+        runs, first = self._earlier.runs.values(), pending[0]
         if blocker := self._unmet_dependency():
             for item in pending:
                 self._settle(item, "failed", f"It did not run, because the job {blocker!r} did not succeed.")
-        elif sum(run.get("item") == first for run in runs) > MAX_REQUEUES:
-            self._settle(first, "failed", str(requeued_too_often()))
-        elif self._spec.kind == "call" and self._was_cut_off(runs) and not self._saved_since(first, 0):
-            self._settle(
-                first,
-                "lost",
-                "It was stopped before it had saved a checkpoint, and a call is not started twice unasked. "
-                "`resubmit` runs it again.",
-            )
+        elif self._earlier.last_run.get("item") == first:
+            cut_off = any("called" in run for run in runs) and not any("paused" in run for run in runs)
+            self._retry_or_record(first, Fault.NOBODY if cut_off and self._spec.kind == "call" else None, _NOT_TWICE)
 
-    @staticmethod
-    def _was_cut_off(runs: list[Facts]) -> bool:
-        return any("called" in run for run in runs) and not any("paused" in run for run in runs)
+    def _retry_or_record(self, item: int, fault: Fault | None, loss: str, seconds: float = 0.0) -> bool:
+        """Ask the policy whether an unfinished item runs again. If not, record why. No `fault` means a requeue."""
+        noted = [run["attempts"] for _, run in sorted(self._read().runs.items()) if "attempts" in run]
+        _, requeues, strikes, noted_at = noted[-1] if noted and noted[-1][0] == item else (item, 0, 0, 0)
+        attempts = Attempts(requeues, strikes)
+        if self._saved_since(item, noted_at):
+            attempts.made_progress()
+        repeatable = self._spec.kind == "map" or self._saved_since(item, 0)
+        verdict = attempts.requeued() if fault is None else attempts.cut_off(fault, repeatable=repeatable)
+        if verdict is Verdict.RUN_AGAIN:  # the counts must outlast this allocation
+            self._note({"attempts": [item, attempts.requeues, attempts.strikes, time.time()]})
+        elif verdict is Verdict.FAILED:
+            self._settle(item, "lost", loss, seconds)
+        else:
+            self._settle(item, "failed", str(requeued_too_often()), seconds)
+        return verdict is Verdict.RUN_AGAIN
 
     def _unmet_dependency(self) -> str | None:
         """The scheduler only waits for the others to end. Whether they succeeded is in their files."""
@@ -158,7 +170,9 @@ class Run:
         if child.returncode == layout.NO_REGISTRY:
             raise OSError("the results could not be written")
         how = self._describe_death(child.returncode, family.out_of_memory_kills() > kills)
-        self._settle(item, "lost", f"Its process on {self._place} {how}.", seconds)
+        loss = f"Its process on {self._place} {how}."
+        if self._retry_or_record(item, Fault.CRASH, loss, seconds):
+            _say(f"{loss} Trying again.")
         return True
 
     def _watch(self, child: "subprocess.Popen[bytes]", began: float) -> bool:
