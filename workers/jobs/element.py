@@ -13,6 +13,7 @@ import sys
 import time
 
 from workers.errors import WorkersError
+from workers.execution.deaths import Deaths, Exit
 from workers.execution.policy import Attempts, Verdict, requeued_too_often
 from workers.jobs import layout, processes
 from workers.jobs.folder import Folder
@@ -149,7 +150,8 @@ class Run:
             fixed_folder=self._plan.fixed_folder,
         )
         self._note({"called": True})
-        began, kills = time.time(), family.out_of_memory_kills()
+        began = time.time()
+        deaths = Deaths(family.out_of_memory_kills, lambda: self._grant.memory or family.memory_limit())
         child = subprocess.Popen([sys.executable, *python_arguments("workers.jobs.items", "")], stdin=subprocess.PIPE)
         assert child.stdin
         with contextlib.suppress(OSError), child.stdin:
@@ -169,8 +171,8 @@ class Run:
             return False
         if child.returncode == layout.NO_REGISTRY:
             raise OSError("the results could not be written")
-        how = self._describe_death(child.returncode, family.out_of_memory_kills() > kills)
-        loss = f"Its process on {self._place} {how}."
+        how = deaths.describe(Exit(child.returncode, processes.peak_memory(own=False) or 0))
+        loss = f"Its process on {self._place} {how}{' in the middle of the call' if child.returncode >= 0 else ''}."
         if self._retry_or_record(item, Fault.CRASH, loss, seconds):
             _say(f"{loss} Trying again.")
         return True
@@ -218,14 +220,6 @@ class Run:
         path = layout.checkpoint_file(self._job, item)
         begins = self._folder.read(path, 0, 512) or b""
         return any(record.label["saved"] >= moment for record in list(layout.reader_of(begins, path))[:1])
-
-    def _describe_death(self, code: int, out_of_memory: bool) -> str:
-        if code >= 0:
-            return f"exited with code {code} in the middle of the call"
-        if out_of_memory and code == -9:
-            limit = self._grant.memory or family.memory_limit()
-            return "ran out of memory" + (f" (the limit is {limit >> 20} MiB). Raise memory=" if limit else "")
-        return f"was killed by {next((known.name for known in signal.Signals if known == -code), f'signal {-code}')}"
 
     def _hand_over(self) -> int:
         """Items remain, and this allocation is over."""

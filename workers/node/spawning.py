@@ -1,15 +1,6 @@
-"""Starting a new Python that finds the library where this one did, and hearing how it ended."""
+"""Starting a new Python that finds the library where this one did."""
 
 import sys
-from typing import NamedTuple
-
-
-class Exit(NamedTuple):
-    how: str
-    """Completes the sentence "its runner ..."."""
-    peak_memory: int
-    killed: bool = False
-    """Ended in the way that the kernel uses when memory runs out."""
 
 
 def python_arguments(module: str, argument: str) -> list[str]:

@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from workers.execution import board
+from workers.execution.deaths import Deaths, Exit
 from workers.net.link import Link
 from workers.node.grant import Grant
-from workers.node.spawning import Exit
 from workers.node.system import capture, family, process, signals
 from workers.node.watchdog import GRACE, Watchdog
 from workers.protocol import messages
@@ -27,6 +27,7 @@ _TIDY_EXIT_SECONDS = 1.0
 _EXIT_HANDLER_SECONDS = 2.0
 _CUT_SHORT = b"hpc-workers: its exit handlers did not finish in %d s, and were stopped\n" % _EXIT_HANDLER_SECONDS
 _KILL_SPREAD = 2.0
+"""How long after the runner a scheduler may take to kill this process too."""
 _GATHER_SECONDS, _FEW_RESULTS = 0.0003, 2048
 """While the runner works through calls that were sent ahead, its results are left to gather for this long: waking
 this process and the driver for each would cost more than the calls do."""
@@ -45,10 +46,11 @@ class Supervisor:
         self._frames = FrameReader()
         self._lanes: dict[int, Link] = {}
         self._lanes_open = True
-        """False from a runner's death until the driver has heard of it: what comes till then was for the dead one."""
+        """False from a runner's death until the driver sends RESUME. Frames in between were for the dead runner."""
         self._stopped_since: float | None = None
-        self._verdict: str | None = None
-        self._memory_kills = family.out_of_memory_kills()
+        self._killed_as_frozen: str | None = None
+        """What to say of a runner that was killed because it stayed stopped."""
+        self._deaths = Deaths(family.out_of_memory_kills, lambda: grant.memory or family.memory_limit())
 
     async def serve(self, link: Link) -> None:
         """Returns when the driver lets this worker go, or is gone."""
@@ -57,7 +59,7 @@ class Supervisor:
         self._leaving = asyncio.Event()
         self._capture.deliver_to(self._cells, lambda *output: self._report(messages.OUTPUT, *output))
         self._watch_for_the_end()
-        link.on_relief = self._balance
+        link.on_relief = self._apply_backpressure
         link.closed.add_done_callback(lambda _: self._leaving.set())
         leaving: asyncio.Future[Any] = asyncio.ensure_future(self._leaving.wait())
         await self._attach()
@@ -74,7 +76,7 @@ class Supervisor:
     def _report(self, *message: Any) -> None:
         self._link.write(frame(CONTROL, pack((message,))))
         if self._link.congested:
-            self._balance()
+            self._apply_backpressure()
 
     # Passing frames on
 
@@ -85,19 +87,19 @@ class Supervisor:
         self._forwarders = {runner.calls: self._forwarder(), runner.service: self._forwarder()}
         for lane, sock in ((CALLS, runner.calls), (SERVICE, runner.service)):
             self._lanes[lane] = link = await Link.over(sock)
-            link.on_relief = self._balance
+            link.on_relief = self._apply_backpressure
             link.receive_with(self._forwarders[sock])
-        self._balance()
+        self._apply_backpressure()
 
     def _forwarder(self) -> Callable[[memoryview], None]:
         frames = FrameReader()
 
         def from_runner(data: memoryview) -> None:
-            # Only whole frames go up, so that others can go between them, and a dying runner tears none.
+            # Forward only whole frames, so that ours can go between them, and a runner's death cuts none in half.
             if whole := frames.feed(data):
                 self._link.write(merged(whole))
             if self._link.congested:
-                self._balance()
+                self._apply_backpressure()
             if not self._watchdog.alert:
                 self._watchdog.wake()
             if len(data) < _FEW_RESULTS and self._cells[board.OVERRUN_AT] and self._watchdog.busy:
@@ -109,7 +111,7 @@ class Supervisor:
         for tag, body in self._frames.feed(data):
             if tag == CONTROL:
                 for message in unpack(body):
-                    self._obey(*message)
+                    self._handle_control(*message)
             elif self._lanes_open:
                 piece = frame(tag, body)
                 lane = self._lanes[tag & LANE_MASK]
@@ -117,11 +119,11 @@ class Supervisor:
                 if tag < SERVICE:
                     self._watchdog.forwarded += len(piece)
                 if lane.congested:
-                    self._balance()
+                    self._apply_backpressure()
         if not self._watchdog.alert:
             self._watchdog.wake()
 
-    def _balance(self) -> None:
+    def _apply_backpressure(self) -> None:
         """Read from each side only as fast as the other takes it, so that nothing piles up here."""
         upwards = not self._link.congested
         for lane in self._lanes.values():
@@ -129,9 +131,9 @@ class Supervisor:
         self._capture.set_reading(upwards)
         self._link.set_reading(not any(lane.congested for lane in self._lanes.values()))
 
-    def _obey(self, kind: int, *arguments: Any) -> None:
+    def _handle_control(self, kind: int, *arguments: Any) -> None:
         if kind == messages.WELCOME:
-            self._beat(*arguments)
+            self._heartbeat(*arguments)
         elif kind == messages.INTERRUPT and self._lanes_open:
             self._watchdog.interrupt(*arguments)
         elif kind == messages.RESUME:
@@ -141,14 +143,14 @@ class Supervisor:
         elif kind == messages.LEAVE:
             self._leaving.set()
 
-    def _beat(self, interval: float, frozen_limit: float) -> None:
-        self._loop.call_later(interval, self._beat, interval, frozen_limit)
+    def _heartbeat(self, interval: float, frozen_limit: float) -> None:
+        self._loop.call_later(interval, self._heartbeat, interval, frozen_limit)
         if not self._link.congested:
             self._report(messages.HEARTBEAT)
         now = time.monotonic()
         self._stopped_since = (self._stopped_since or now) if family.is_stopped(self.runner.pid) else None
         if self._stopped_since is not None and now - self._stopped_since >= frozen_limit:
-            self._verdict = f"its runner was frozen (stopped by a signal) for {frozen_limit:g} s, and was killed"
+            self._killed_as_frozen = f"was frozen (stopped by a signal) for {frozen_limit:g} s, and was killed"
             self.runner.kill()
 
     # Warnings and deadlines
@@ -180,24 +182,24 @@ class Supervisor:
         self._warn_runner()
 
     def _warn_runner(self) -> None:
-        if not self._lanes_open:  # a hand-back from the new runner would pass the dead one's call off as unstarted
+        if not self._lanes_open:  # a hand-back now would report the dead runner's call as never started
             self._cells[board.WARNED] = 1
         elif not self._cells[board.WARNED]:
             self._watchdog.warn()
 
     def _say_goodbye(self, cause: str) -> None:
-        self._take_last_words()
+        self._forward_remaining_output()
         self._report(messages.GOODBYE, cause, False)
         self._leaving.set()
 
     # Endings
 
     def _may_be_killed_next(self) -> bool:
-        """A scheduler kills a warned job's processes one by one. That is no crash, and only it can say the cause."""
-        own_doing = self._watchdog.killed_for or self._verdict
-        return bool(self._cells[board.WARNED]) and self._exit.result().killed and not own_doing
+        """A scheduler kills a warned job's processes one by one, so the runner's death may be no crash."""
+        killed_by_us = self._watchdog.killed_for or self._killed_as_frozen
+        return bool(self._cells[board.WARNED]) and self._exit.result().killed and not killed_by_us
 
-    def _take_last_words(self) -> None:
+    def _forward_remaining_output(self) -> None:
         self._capture.drain()
         for sock, forward in self._forwarders.items():
             with contextlib.suppress(OSError):
@@ -210,12 +212,12 @@ class Supervisor:
         for lane in self._lanes.values():
             lane.abort()
         self._lanes = {}
-        self._balance()
+        self._apply_backpressure()
 
     async def _replace_runner(self, ended: Exit) -> bool:
         cells = self._cells
         self.runner.kill()
-        self._take_last_words()
+        self._forward_remaining_output()
         self._detach()
         self.runner.close()
         cause = self._explain(ended)
@@ -234,20 +236,11 @@ class Supervisor:
         return True
 
     def _explain(self, ended: Exit) -> str:
-        verdict, self._verdict, self._stopped_since = self._verdict, None, None
-        earlier_kills, self._memory_kills = self._memory_kills, family.out_of_memory_kills()
-        if verdict is not None:
-            return verdict
+        how = self._deaths.describe(ended)
+        frozen, self._killed_as_frozen, self._stopped_since = self._killed_as_frozen, None, None
         if reason := self._watchdog.killed_for:
-            return f"its runner ignored the interrupt for {GRACE[reason]:g} s, and was killed"
-        if not ended.killed or self._memory_kills == earlier_kills:
-            return f"its runner {ended.how}"
-        limit = self._grant.memory or family.memory_limit()
-        allowed = f"the limit is {limit >> 20} MiB" if limit else "the machine had no more"
-        return (
-            f"its runner {ended.how}, out of memory: {allowed} and its peak was {ended.peak_memory >> 20} MiB."
-            " Ask for more with memory=, or give each call less to hold"
-        )
+            how = f"ignored the interrupt for {GRACE[reason]:g} s, and was killed"
+        return f"its runner {frozen or how}"
 
     async def _leave(self) -> None:
         if not self._exit.done() and not self._watchdog.busy:
@@ -259,7 +252,7 @@ class Supervisor:
                 self._report(messages.OUTPUT, 0, 2, _CUT_SHORT)
         self.runner.kill()
         await self._exit
-        self._take_last_words()
+        self._forward_remaining_output()
         if self._lanes_open:  # what was sent ahead can run elsewhere
             self._report(messages.HANDBACK, int(self._cells[board.EPOCH]) + 1, int(self._cells[board.STARTED]), None)
         self._detach()

@@ -14,10 +14,11 @@ import time
 from collections.abc import Callable
 
 from workers.execution import board
+from workers.execution.deaths import Exit
 from workers.node.posix import family
 from workers.node.posix.capture import Capture
 from workers.node.posix.inside import Descriptors, peak_bytes
-from workers.node.spawning import Exit, python_arguments
+from workers.node.spawning import python_arguments
 
 _SOCKET_BUFFER = 2 << 20
 
@@ -99,21 +100,11 @@ class RunnerProcess:
         while True:
             pid, status, usage = os.wait4(-1, 0)
             if pid == self.pid:
-                return _ending(os.waitstatus_to_exitcode(status), peak_bytes(usage.ru_maxrss))
+                return Exit(os.waitstatus_to_exitcode(status), peak_bytes(usage.ru_maxrss))
 
     def close(self) -> None:
         for sock in self._far_ends:
             sock.close()
-
-
-def _ending(code: int, peak_memory: int) -> Exit:
-    if code >= 0:
-        return Exit(f"exited with code {code}", peak_memory)
-    try:
-        name = f"{signal.Signals(-code).name} ({signal.strsignal(-code)})"
-    except ValueError:
-        name = f"signal {-code}"
-    return Exit(f"was killed by {name}", peak_memory, killed=-code == signal.SIGKILL)
 
 
 def _spawn(descriptors: Descriptors) -> int:

@@ -12,23 +12,13 @@ import subprocess
 from collections.abc import Callable
 from typing import Any
 
-from workers.node.spawning import Exit, python_arguments
+from workers.execution.deaths import Exit
+from workers.node.spawning import python_arguments
 from workers.node.windows import kernel
 from workers.node.windows.capture import Capture
 from workers.node.windows.inside import Descriptors, map_board
 
 _SOCKET_BUFFER = 2 << 20
-_FIRST_CRASH_CODE = 0x80000000
-_CRASHES = {
-    0xC0000005: "access violation",
-    0xC000001D: "illegal instruction",
-    0xC0000094: "integer division by zero",
-    0xC00000FD: "stack overflow",
-    0xC0000135: "a DLL was not found",
-    0xC000013A: "Ctrl-C or Ctrl-Break",
-    0xC0000374: "heap corruption",
-    0xC0000409: "abort, or a stack buffer overrun",
-}
 
 
 class SharedBoard:
@@ -69,8 +59,7 @@ class RunnerProcess:
 
     def wait(self) -> Exit:
         """Blocks."""
-        code = self._child.wait()
-        return Exit(_describe(code), kernel.peak_memory_of(kernel.handle_of(self._child)))
+        return Exit(self._child.wait(), kernel.peak_memory_of(kernel.handle_of(self._child)))
 
     def close(self) -> None:
         for sock in self._far_ends:
@@ -109,9 +98,3 @@ def _spawn(shared: SharedBoard, handles: list[int], capture: Capture) -> "subpro
         startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles}),
         creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,  # Ctrl-C in the console is for the supervisor
     )
-
-
-def _describe(code: int) -> str:
-    if code < _FIRST_CRASH_CODE:
-        return f"exited with code {code}"
-    return f"crashed with 0x{code:08X} ({_CRASHES[code]})" if code in _CRASHES else f"exited with code 0x{code:08X}"
