@@ -12,10 +12,20 @@ from workers.protocol import messages
 
 GRACE = {board.FOR_TIMEOUT: 1.0, board.FOR_USER: 5.0}
 """Seconds from the interrupt to the kill."""
-_CLOSE_LOOK, _RELAXED_LOOK = 0.01, 0.25
-_SETTLE = 0.001
-"""The runner stores its claim, then reads the epoch; this side stores the epoch, then reads the claim. Nothing
-orders a store before a load across processors, but after this long any store is visible."""
+_FAST_POLL, _SLOW_POLL = 0.01, 0.25
+_STORE_DELAY = 0.001
+"""Seconds from raising EPOCH to reading what the runner has claimed. The delay stands in for a memory fence.
+
+The runner stores CLAIMED or ITEM and then loads EPOCH; the supervisor stores EPOCH and then loads CLAIMED and ITEM.
+A processor may hold a store back past a later load. If both sides read the old value, a call is handed back and also
+runs. With the delay, that needs one of the stores to stay invisible for half a millisecond. A running processor
+writes its stores out within microseconds, and a process that is descheduled passes a fence in the kernel. This is
+how hardware behaves; no memory model promises a time.
+
+A real fence would cost the runner time on every item. Those that another process can impose do not serve everywhere:
+Linux's `membarrier` either interrupts every registered runner on the node or is refused on `nohz_full` kernels, and
+Windows documents `FlushProcessWriteBuffers` only for the threads of its caller.
+"""
 
 
 class _Stopping(NamedTuple):
@@ -39,7 +49,7 @@ class Watchdog:
         self.forwarded = 0
         """Bytes of calls sent to the runner."""
         self.alert = False
-        """Whether the next look is due soon. If not, call `wake` on any sign of activity."""
+        """Whether the next poll is due soon. If not, call `wake` on any sign of activity."""
         self.killed_for = 0
 
     @property
@@ -47,7 +57,7 @@ class Watchdog:
         return bool(self._cells[board.IDLE_AFTER] != self.forwarded or self._cells[board.ON_DIRECT_LINE])
 
     def wake(self) -> None:
-        self._look_again(_CLOSE_LOOK)
+        self._poll_after(_FAST_POLL)
 
     def retire(self) -> None:
         self._retired = True
@@ -57,7 +67,8 @@ class Watchdog:
     def take_back(self, then: Callable[[], None] | None = None) -> None:
         """No call or item that has been sent, but has not started, will start."""
         self._cells[EPOCH] += 1
-        self._loop.call_later(_SETTLE, self._report_handback, int(self._cells[EPOCH]), then)
+        due = time.perf_counter() + _STORE_DELAY
+        self._loop.call_later(_STORE_DELAY, self._report_handback, int(self._cells[EPOCH]), due, then)
 
     def interrupt(self, ticket: int) -> None:
         def stop_it() -> None:
@@ -82,10 +93,13 @@ class Watchdog:
             if cells[ARMED]:
                 action()
             else:
-                self._loop.call_later(_CLOSE_LOOK, self._once_armed, ticket, action)
+                self._loop.call_later(_FAST_POLL, self._once_armed, ticket, action)
 
-    def _report_handback(self, epoch: int, then: Callable[[], None] | None) -> None:
-        if not self._retired:
+    def _report_handback(self, epoch: int, due: float, then: Callable[[], None] | None) -> None:
+        # asyncio may run a timer early by one tick of its clock, which can be 16 ms on Windows.
+        if time.perf_counter() < due:
+            self._loop.call_later(_STORE_DELAY, self._report_handback, epoch, due, then)
+        elif not self._retired:
             ticket = int(self._cells[CLAIMED])
             # A call that is only claimed may yet be skipped and sent again whole, and ITEM is still an earlier call's.
             item = int(self._cells[ITEM]) if self._cells[STARTED] == ticket else None
@@ -108,13 +122,13 @@ class Watchdog:
         self._signal(reason)
         self.wake()
 
-    def _look_again(self, delay: float) -> None:
+    def _poll_after(self, delay: float) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self.alert = delay <= _CLOSE_LOOK
-        self._timer = None if self._retired else self._loop.call_later(delay, self._look)
+        self.alert = delay <= _FAST_POLL
+        self._timer = None if self._retired else self._loop.call_later(delay, self._poll)
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         cells, now = self._cells, time.monotonic()
         position = cells[STARTED], cells[ITEM]
         deadline, overrun_at = cells[DEADLINE], cells[OVERRUN_AT]
@@ -128,9 +142,9 @@ class Watchdog:
 
         moved, self._last_position = position != self._last_position, position
         if self._stopping is not None or (moved and self.busy):
-            self._look_again(_CLOSE_LOOK)
+            self._poll_after(_FAST_POLL)
         elif self.busy:
-            self._look_again(min([_RELAXED_LOOK, *(moment - now for moment in (deadline, overrun_at) if moment > now)]))
+            self._poll_after(min([_SLOW_POLL, *(moment - now for moment in (deadline, overrun_at) if moment > now)]))
         else:
             self._timer, self.alert = None, False
 
