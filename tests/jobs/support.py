@@ -12,7 +12,7 @@ PATIENCE = 90
 
 def until_file(name):
     """Says that it has begun, then waits for the file."""
-    print("begun in", os.getpid(), "under", os.getppid())
+    print(f"begun in {os.getpid()} under {os.getppid()}")
     while not Path(name).exists():
         time.sleep(0.02)
     return Path(name).read_text()
@@ -21,7 +21,7 @@ def until_file(name):
 def count_runs(name):
     """Goes on from run to run until the file exists. Returns how many runs that took."""
     save_checkpoint(runs := load_checkpoint(0) + 1)
-    print("run", runs, "under", os.getppid())
+    print(f"run {runs} under {os.getppid()}")
     while not Path(name).exists():
         if should_stop():
             raise Requeue
