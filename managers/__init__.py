@@ -1,10 +1,11 @@
 """Managers say where workers run and how they are started."""
 
 from contextlib import suppress
-from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 from warnings import warn
+
+from managers import exports
 
 if TYPE_CHECKING:
     from managers.base import ClusterManager as ClusterManager
@@ -27,29 +28,7 @@ if TYPE_CHECKING:
     from managers.slurm import SlurmManager as SlurmManager
     from managers.ssh import SSHManager as SSHManager
 
-# Each name is imported on first use, so that a script pays only for the manager it names.
-_HOMES = {
-    "ClusterManager": "base",
-    "Ending": "launch",
-    "ExternalManager": "external",
-    "GridEngineManager": "gridengine",
-    "HPCPackManager": "hpcpack",
-    "HTCondorManager": "htcondor",
-    "LSFManager": "lsf",
-    "Launch": "launch",
-    "LocalManager": "local",
-    "MPIManager": "mpi",
-    "ManagerError": "launch",
-    "PBSManager": "pbs",
-    "Request": "launch",
-    "SSHManager": "ssh",
-    "SlurmManager": "slurm",
-    "State": "launch",
-    "Status": "launch",
-    "find_manager": "lookup",
-    "from_queue": "queues",
-}
-__all__ = sorted(_HOMES)
+__all__ = sorted(exports.MODULES)
 
 # Python's own message for the import that is about to fail would not say whose name was taken.
 if (_found := find_spec("workers")) and _found.origin and not _found.submodule_search_locations:
@@ -57,11 +36,11 @@ if (_found := find_spec("workers")) and _found.origin and not _found.submodule_s
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"managers.{_HOMES[name]}"), name)
+    if name in exports.MODULES:
+        return exports.load(name)
     if name[:1].isupper():  # anything else is a submodule about to be imported, or a tool's probe
         with suppress(LookupError):
-            return import_module("managers.lookup").find_manager(name)
+            return exports.load("find_manager")(name)
     raise AttributeError(f"module 'managers' has no attribute {name!r}")
 
 

@@ -12,9 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from managers import janitor
 from managers.launch import ManagerError, Request
-from managers.shell import OUTPUT_LIMIT, Completed, Process, Shell
-
-Overlay = Mapping[str, str | None] | None
+from managers.shell_base import OUTPUT_LIMIT, Completed, Overlay, Process, Shell
 
 LAST_OUTPUT_WAIT = 0.5
 """How long to wait for the end of a finished command's output, which a child of it may hold open for ever."""

@@ -3,7 +3,7 @@
 import difflib
 from importlib.metadata import EntryPoint, entry_points
 
-import managers
+from managers import exports
 from managers.base import ClusterManager
 from managers.launch import ManagerError
 
@@ -19,10 +19,10 @@ def find_manager(name: str) -> type[ClusterManager]:
         LookupError: there is none. The text lists those there are.
         ManagerError: the package that declares it is broken, or two packages declare it.
     """
-    own = [known for known in managers.__all__ if known.endswith("Manager") and known != "ClusterManager"]
+    own = [known for known in exports.MODULES if known.endswith("Manager") and known != "ClusterManager"]
     for known in own:
         if _key(known) == _key(name):
-            found: type[ClusterManager] = getattr(managers, known)
+            found: type[ClusterManager] = exports.load(known)
             return found
     declared = entry_points(group=GROUP)
     matches = {point.value: point for point in declared if _key(point.name) == _key(name)}

@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, get_type_hints
 
-from managers import find_manager
 from managers.base import ClusterManager
+from managers.lookup import find_manager
 from managers.queues.files import Queue
 from managers.queues.values import suggestion
 

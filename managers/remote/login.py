@@ -14,7 +14,7 @@ from managers.remote.destination import Route
 from managers.remote.relay.mux import BEATS, Garbled, Mux, Stream
 from managers.remote.settings import Settings
 from managers.remote.transport import Receiver, Transport
-from managers.shell import LoginLost
+from managers.shell_base import LoginLost
 
 Message = dict[str, Any]
 Connect = Callable[[Route, Settings, Receiver], Coroutine[None, None, Transport]]

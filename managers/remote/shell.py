@@ -8,9 +8,7 @@ from managers.launch import Request
 from managers.remote.destination import Route
 from managers.remote.login import Login, Message, Refused
 from managers.remote.pool import current_pool
-from managers.shell import OUTPUT_LIMIT, Completed, LoginLost, Process, Shell
-
-Overlay = Mapping[str, str | None] | None
+from managers.shell_base import OUTPUT_LIMIT, Completed, LoginLost, Overlay, Process, Shell
 
 _PATIENCE = 3
 
