@@ -1,25 +1,17 @@
 """Workers as jobs: one `Launch` for each job or array element."""
 
 import contextlib
-import shlex
 import socket
 import threading
 import time
 from abc import abstractmethod
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from managers.batch.job import Job, JobInfo
-from managers.batch.logs import Logs, node_log, tail_on_node
+from managers.batch.logs import LogFolder, node_log, tail_on_node
+from managers.batch.owned import OwnedJobs
 from managers.batch.polling import Polled
-from managers.batch.submission import Submission
-from managers.launch import Ending, Launch, ManagerError, Request, State, Status
-from managers.script import explain_exit
-from managers.shell import Shell
-
-if TYPE_CHECKING:
-    from managers.batch.manager import BatchManager
+from managers.launch import Ending, Launch, ManagerError, State, Status
 
 LONGEST_LOG_PAUSE = 5.0
 LONGEST_NODE_PAUSE = 20.0
@@ -28,37 +20,14 @@ NODE_LOG_DELAY = 1.0
 _node_visits = threading.Semaphore(8)
 
 
-def launch_workers(manager: "BatchManager", request: Request) -> Sequence[Launch]:
-    submission = Submission(manager, request.name)
-    with submission.submitting():
-        scheduler = submission.scheduler
-        logs = manager.logs_type(scheduler.shell, request)
-        submission.held.callback(logs.close)
-        job = manager.worker_job(request, scheduler.shell.address(request), logs.stem)
-        if job.private or manager.writes_private:
-            remove = ["rm", "-f", job.private_path]
-            submission.guard(remove)
-            submission.held.callback(_quietly, scheduler.shell, remove)
-        ids = scheduler.submit(job)
-        submission.watch(ids)
-        command = shlex.join(manager.submit_command(job)) + scheduler.place
-        tails = _Tails(logs)
-        return [_ScriptLaunch(submission, id, command, job, index, tails) for index, id in enumerate(ids)]
-
-
-def _quietly(shell: Shell, argv: Sequence[str]) -> None:
-    with contextlib.suppress(ManagerError):  # behind a lost login, the guard does it
-        shell.run(argv)
-
-
 class JobLaunch(Launch):
     """A launch whose status comes from the scheduler. A subclass says where its output is."""
 
-    def __init__(self, submission: Submission, job_id: str, count: int, command: str) -> None:
+    def __init__(self, jobs: OwnedJobs, job_id: str, count: int, command: str) -> None:
         self.job_id, self.count, self.command = job_id, count, command
-        self._submission = submission
-        self._scheduler = submission.scheduler
-        self._manager = submission.scheduler.manager
+        self._jobs = jobs
+        self._scheduler = jobs.scheduler
+        self._manager = jobs.scheduler.manager
         self._lock = threading.RLock()
         self._listed_by = time.monotonic() + self._manager.listing_delay
         self._info = JobInfo(job_id, Status(State.QUEUED, "submitted"), listed=False)
@@ -67,7 +36,7 @@ class JobLaunch(Launch):
         self._stage: tuple[State, Ending | None, int] = (State.QUEUED, None, 0)
 
     def status(self) -> Status:
-        info = None if self._final else self._submission.info(self.job_id)
+        info = None if self._final else self._jobs.info(self.job_id)
         with self._lock:
             if self._final:
                 return self._final
@@ -78,7 +47,7 @@ class JobLaunch(Launch):
             before, self._info = self._info, replace(info, node=info.node or self._info.node)
             if (stage := (info.status.state, info.status.ending, info.restarts)) != self._stage:
                 self._stage = stage
-                self._moved_on()
+                self._stage_changed()
             status = info.status
             with contextlib.suppress(ManagerError):
                 status = self._manager.interpret(self._scheduler, self._info, before, self.output)
@@ -90,10 +59,10 @@ class JobLaunch(Launch):
 
     def cancel(self) -> None:
         self._mark_cancelled()
-        self._submission.release(self.job_id, cancel=self._stage[0] is not State.ENDED)
+        self._jobs.release(self.job_id, cancel=self._stage[0] is not State.ENDED)
 
     def expect_change(self) -> None:
-        self._submission.expect_change()
+        self._jobs.expect_change()
 
     def dial(self, host: str, port: int, timeout: float) -> socket.socket:
         return self._scheduler.shell.dial(host, port, timeout)
@@ -104,21 +73,21 @@ class JobLaunch(Launch):
     def _conclude(self, status: Status, earlier: Ending | None) -> Status:
         info, reason, fix = self._info, status.reason, status.fix
         if info.exit_code is not None and status.ending is Ending.EXITED:
-            meaning, advice = explain_exit(self._manager, info.exit_code)
+            meaning, advice = self._manager.explain_exit(info.exit_code)
             reason, fix = f"{reason}, {meaning}", fix or advice
         if info.node:
             reason += f" (on {info.node})"
         return Status(State.ENDED, reason, earlier or status.ending or Ending.EXITED, fix)
 
     @abstractmethod
-    def _moved_on(self) -> None:
+    def _stage_changed(self) -> None:
         """The job has started, is being stopped, has ended or was requeued."""
 
 
-class _Tails:
+class LogTails:
     """Reads the logs that anyone has lately asked for, all with one command."""
 
-    def __init__(self, logs: Logs) -> None:
+    def __init__(self, logs: LogFolder) -> None:
         self._logs = logs
         self._wanted_at: dict[str, float] = {}
         self.texts = Polled[dict[str, str | None]](self._read, {}, longest_pause=LONGEST_LOG_PAUSE)
@@ -142,22 +111,22 @@ class _Tails:
             return {}
 
 
-class _ScriptLaunch(JobLaunch):
-    def __init__(self, submission: Submission, job_id: str, command: str, job: Job, index: int, tails: _Tails) -> None:
-        super().__init__(submission, job_id, job.tasks, command)
+class ScriptLaunch(JobLaunch):
+    def __init__(self, jobs: OwnedJobs, job_id: str, command: str, job: Job, index: int, tails: LogTails) -> None:
+        super().__init__(jobs, job_id, job.tasks, command)
         self._job, self._index, self._tails = job, index, tails
         self._path = job.log_path(index)
-        self._moved_at = time.monotonic()
+        self._stage_began = time.monotonic()
         self._text: str | None = None
         self._node_text = Polled[str | None](self._read_on_node, None, longest_pause=LONGEST_NODE_PAUSE, patience=0)
 
     def output(self) -> str:
         if self._final is None and self._info.status.state is not State.QUEUED:
-            self._read_log(self._moved_at if self._info.status.ending else 0)
+            self._read_log(self._stage_began if self._info.status.ending else 0)
         return self._text or ""
 
-    def _moved_on(self) -> None:
-        self._moved_at = time.monotonic()
+    def _stage_changed(self) -> None:
+        self._stage_began = time.monotonic()
         self._tails.texts.hurry()
         self._node_text.hurry()
         if self._info.status.state is State.QUEUED:
@@ -167,7 +136,7 @@ class _ScriptLaunch(JobLaunch):
         texts = self._tails.get(self._path, newer_than)
         text = texts.get(self._path)
         running = self._info.status.state is State.RUNNING and not self._info.status.ending
-        if self._path in texts and text is None and running and time.monotonic() > self._moved_at + NODE_LOG_DELAY:
+        if self._path in texts and text is None and running and time.monotonic() > self._stage_began + NODE_LOG_DELAY:
             text = self._node_text.get()
         if text is not None:
             self._text = text
@@ -181,7 +150,7 @@ class _ScriptLaunch(JobLaunch):
         status = super()._conclude(status, earlier)
         if status.ending in (Ending.NEVER_STARTS, Ending.LOGIN_LOST):
             return status
-        self._read_log(self._moved_at)
+        self._read_log(self._stage_began)
         if self._text is None and self._info.node:
             where = f"{self._path} or {node_log(self._job, self._index)}"
             note = f"Its output is not visible here; if it printed any, that stayed on {self._info.node}, in {where}"

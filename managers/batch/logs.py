@@ -45,7 +45,7 @@ def tail_on_node(job: Job, index: int) -> str:
     return f"cat {quote(job.log_path(index))} {node_log(job, index)} 2>/dev/null | tail -c {TAIL_BYTES}"
 
 
-class Logs:
+class LogFolder:
     """The logs of one request for workers: in the user's `log_dir`, or in a folder that goes when the workers do.
 
     Methods raise ManagerError when the machine cannot be reached.

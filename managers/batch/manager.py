@@ -1,23 +1,25 @@
 """What a scheduler has to say about itself."""
 
+import contextlib
 import os
 import re
+import shlex
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from shlex import quote
 from typing import Unpack, cast
 
 from managers.base import ClusterManager, Options, PathLike
 from managers.batch.job import Identity, Job, JobInfo
-from managers.batch.launches import launch_workers
-from managers.batch.logs import Logs, count_runs, redirect_output
+from managers.batch.launches import LogTails, ScriptLaunch
+from managers.batch.logs import LogFolder, count_runs, redirect_output
+from managers.batch.owned import OwnedJobs
 from managers.batch.scheduler import Scheduler
-from managers.launch import Launch, Request, Status
+from managers.launch import Launch, ManagerError, Request, Status
 from managers.private import input_from
-from managers.script import with_input, worker_script
-from managers.shell import Completed, open_shell
+from managers.script import explain_exit, with_input, worker_script
+from managers.shell import Completed, Shell, open_shell
 from managers.units import Duration, parse_limit, parse_size, warning_time
 
 _BODY_MARK = "WORKERS_SCRIPT_BODY"
@@ -86,7 +88,6 @@ class BatchManager(ClusterManager):
     """Whether others can read a job's script. The workers' secret then goes beside their logs, as `Job.private`."""
     writes_private = False
     """Whether `send` leaves a file at `Job.private_path`, to be removed when the workers go."""
-    logs_type = Logs
 
     def __init__(self, n: int | None = None, **options: Unpack[BatchOptions]) -> None:
         super().__init__(n, **cast(Options, options))
@@ -124,7 +125,19 @@ class BatchManager(ClusterManager):
             raise
 
     def launch(self, request: Request) -> Sequence[Launch]:
-        return launch_workers(self, request)
+        jobs = OwnedJobs(scheduler := self.connect(), request.name)
+        with jobs.submitting():
+            logs = LogFolder(scheduler.shell, request)
+            jobs.held.callback(logs.close)
+            job = self.worker_job(request, scheduler.shell.address(request), logs.stem)
+            if job.private or self.writes_private:
+                remove = ["rm", "-f", job.private_path]
+                jobs.guard(remove)
+                jobs.held.callback(_run_quietly, scheduler.shell, remove)
+            ids = scheduler.submit(job)
+            jobs.watch(ids)
+            command, tails = shlex.join(self.submit_command(job)) + scheduler.place, LogTails(logs)
+            return [ScriptLaunch(jobs, id, command, job, index, tails) for index, id in enumerate(ids)]
 
     def script(self) -> str:
         """What would be submitted, with stand-ins for the driver's address and the secret. Runs nothing."""
@@ -219,6 +232,10 @@ class BatchManager(ClusterManager):
         """The status of a job of workers, given the previous look at it and a way to read its log. Called often."""
         return info.status
 
+    def explain_exit(self, code: int) -> tuple[str, str]:
+        """What the exit code of a job of workers means, and the likely fix."""
+        return explain_exit(self, code)
+
     def worker_job(self, request: Request, address: str, log_stem: str) -> Job:
         """An array with a worker in each element."""
         count = request.count or self.n or 1
@@ -265,7 +282,7 @@ class BatchManager(ClusterManager):
     def preamble(self, job: Job, time_limit: float | None, cluster: str) -> str:
         """Shell lines that set the variables which `Job` promises."""
         who = self.identity(job)
-        suffix = quote(f"@{cluster}") if cluster else ""
+        suffix = shlex.quote(f"@{cluster}") if cluster else ""
         identity = f'WORKERS_JOB="{who.id}"{suffix} WORKERS_ARRAY_INDEX="{who.index}"'
         identity += f'\nWORKERS_RESTARTS="{who.restarts or count_runs(job)}"; export WORKERS_RESTARTS'
         if time_limit is None:
@@ -297,6 +314,11 @@ def one_line(name: str, value: str | None) -> str | None:
     if re.search(r"[\0\r\n]", value.strip()):
         raise ValueError(f"{name} cannot hold a line break or NUL: {value!r}")
     return value.strip() or None
+
+
+def _run_quietly(shell: Shell, argv: Sequence[str]) -> None:
+    with contextlib.suppress(ManagerError):  # if the login is lost, the guard runs the command
+        shell.run(argv)
 
 
 def _items(value: str | Sequence[str] | None) -> tuple[str, ...]:

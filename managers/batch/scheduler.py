@@ -5,20 +5,17 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from shlex import quote
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import Protocol, Self, TypeVar
 
 from managers.batch.job import Job, JobInfo
 from managers.launch import Ending, ManagerError, State, Status
 from managers.private import write_private
 from managers.script import checked_lines, enter_folder, quote_path, script_command
 from managers.shell import Completed, Process, Shell
-
-if TYPE_CHECKING:
-    from managers.batch.manager import BatchManager
 
 IDS_PER_COMMAND = 500
 AWAY_PATIENCE = 30.0
@@ -41,7 +38,7 @@ class Unconfirmed(ManagerError):
     """A submission got no answer. The job may exist all the same, or may yet appear."""
 
 
-def patiently(attempt: Callable[[], T]) -> T:
+def retry_while_away(attempt: Callable[[], T]) -> T:
     deadline = time.monotonic() + AWAY_PATIENCE
     while True:
         try:
@@ -52,13 +49,46 @@ def patiently(attempt: Callable[[], T]) -> T:
             time.sleep(2)
 
 
+class Description(Protocol):
+    """The part of `BatchManager` that a connected scheduler and its jobs use. Each member is documented there."""
+
+    system: str
+    program: str
+    usual_folders: Sequence[str]
+    fixes: Mapping[str, str]
+    away_pattern: str
+    listing_delay: float
+    prefix: tuple[str, ...]
+    bin_dir: str | None
+
+    def command_environment(self, inherited: Mapping[str, str]) -> dict[str, str | None]: ...
+    def cluster_name(self, scheduler: "Scheduler") -> str: ...
+    def time_limit(self, scheduler: "Scheduler") -> float | None: ...
+    def compose(self, job: Job, time_limit: float | None, cluster: str) -> str: ...
+    def send(self, scheduler: "Scheduler", job: Job, script: str) -> Completed: ...
+    def parse_submission(self, done: Completed, job: Job) -> list[str]: ...
+    def status_command(self, ids: Sequence[str]) -> list[str]: ...
+    def parse_status(self, done: Completed) -> Iterable[JobInfo] | None: ...
+    def look_closer(self, scheduler: "Scheduler", jobs: Sequence[JobInfo]) -> Iterable[JobInfo]: ...
+    def cancel_command(self, ids: Sequence[str]) -> list[str]: ...
+    def cancel_named_command(self, name: str) -> list[str]: ...
+    def cancel_failed(self, done: Completed) -> bool: ...
+    def requeue_command(self) -> list[str] | None: ...
+    def warning_command(self) -> list[str] | None: ...
+    def read_on_node(self, scheduler: "Scheduler", info: JobInfo, command: str) -> str | None: ...
+    def explain_exit(self, code: int) -> tuple[str, str]: ...
+    def interpret(
+        self, scheduler: "Scheduler", info: JobInfo, before: JobInfo, output: Callable[[], str]
+    ) -> Status: ...
+
+
 class Scheduler:
     """One cluster's queue. Get it from `BatchManager.connect()`. Safe to use from many threads.
 
     Every method raises ManagerError when the login to `via` is lost.
     """
 
-    def __init__(self, manager: "BatchManager", shell: Shell) -> None:
+    def __init__(self, manager: Description, shell: Shell) -> None:
         self.manager, self.shell = manager, shell
         inherited = shell.environment()
         self._env = manager.command_environment(inherited)
@@ -100,7 +130,7 @@ class Scheduler:
             ManagerError: it was refused. After a time-out it may exist all the same: `find` tells.
         """
         job = replace(job, after=self._bare(job.after), after_any=self._bare(job.after_any))
-        return patiently(lambda: self._submit(job))
+        return retry_while_away(lambda: self._submit(job))
 
     def _submit(self, job: Job) -> list[str]:
         if job.private is not None:

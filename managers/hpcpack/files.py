@@ -7,15 +7,12 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from managers.batch import BatchManager
 from managers.launch import ManagerError, Request
 from managers.script import NO_FOLDER, NO_INTERPRETER, NUMBERED_LINES, SETUP_FAILED
 from managers.units import mebibytes, warning_time
-
-if TYPE_CHECKING:
-    from managers.hpcpack.manager import HPCPackManager
 
 _NAMESPACE = "http://schemas.microsoft.com/HPCS2008R2/scheduler/"
 _NO_SUCH_COMMAND = 9009
@@ -27,7 +24,7 @@ def check_folder(folder: str) -> None:
         raise ManagerError(f"cmd.exe would misread the {found[0]} in {os.path.dirname(folder)}. {SHARE_FIX}")
 
 
-def write_all(manager: "HPCPackManager", folder: str, job: str, launch: str) -> None:
+def write_all(manager: BatchManager, folder: str, job: str, launch: str) -> None:
     """Make the private folder, with the texts of job.xml and launch.json and the programs that read the latter."""
     starter = Path(__file__).with_name("starter.py").read_text()
     texts = {"job.xml": job, "worker.cmd": worker_cmd(manager), "starter.py": starter, "launch.json": launch}
@@ -46,7 +43,7 @@ def log_path(folder: str, task: int) -> str:
     return ntpath.join(folder, f"task-{task}.log")
 
 
-def job_xml(manager: "HPCPackManager", name: str, count: int, folder: str, max_running: int | None = None) -> str:
+def job_xml(manager: BatchManager, name: str, count: int, folder: str, max_running: int | None = None) -> str:
     """A plain task for each worker. In a parametric one, HPC Pack would rewrite every `*` of the command line."""
     job = _element(
         "Job",
@@ -83,7 +80,7 @@ def job_xml(manager: "HPCPackManager", name: str, count: int, folder: str, max_r
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(job, "unicode")}\n'
 
 
-def worker_cmd(manager: "HPCPackManager") -> str:
+def worker_cmd(manager: BatchManager) -> str:
     """Runs `setup`, then the starter. It fails with the same exit codes as `managers.script.worker_script`."""
     lines = []
     for number, line in enumerate((line for entry in manager.setup for line in entry.splitlines()), start=1):
@@ -105,7 +102,7 @@ def worker_cmd(manager: "HPCPackManager") -> str:
 
 
 def launch_json(
-    manager: "HPCPackManager", request: Request, address: str, id_suffix: str, log_stem: str | None = None
+    manager: BatchManager, request: Request, address: str, id_suffix: str, log_stem: str | None = None
 ) -> str:
     """What starter.py reads. It holds the secret. With `log_stem`, each task adds to a log as `Job` describes."""
     warning = {"WORKERS_WARN_BEFORE": str(warning_time(manager.time, manager.warn_before))} if manager.time else {}

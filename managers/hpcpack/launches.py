@@ -8,17 +8,15 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
+from managers.batch import BatchManager
 from managers.batch.launches import JobLaunch
 from managers.batch.logs import TAIL_BYTES
-from managers.batch.submission import Submission
+from managers.batch.owned import OwnedJobs
 from managers.hpcpack import files
 from managers.hpcpack.scheduler import HPCPackScheduler
 from managers.launch import Ending, Launch, Request, State, Status
-
-if TYPE_CHECKING:
-    from managers.hpcpack.manager import HPCPackManager
 
 _REMOVE = "import shutil, sys; shutil.rmtree(sys.argv[1], ignore_errors=True)"
 _REMOVAL_PAUSES = (0, 0.1, 0.2, 0.4, 0.8, 1.5)
@@ -26,24 +24,24 @@ _REMOVAL_PAUSES = (0, 0.1, 0.2, 0.4, 0.8, 1.5)
 _CALL_FIX = "In setup, put `call` before each batch file, such as conda or activate, or it ends the task."
 
 
-def launch_workers(manager: "HPCPackManager", request: Request) -> Sequence[Launch]:
+def launch_workers(manager: BatchManager, request: Request, shared_dir: str | None) -> Sequence[Launch]:
     count = request.count or manager.n or 1
-    folder = os.path.join(os.path.realpath(manager.shared_dir or "."), f".{request.name}")
+    folder = os.path.join(os.path.realpath(shared_dir or "."), f".{request.name}")
     files.check_folder(folder)
-    submission = Submission(manager, request.name)
-    scheduler = cast(HPCPackScheduler, submission.scheduler)
-    with submission.submitting():
-        submission.held.callback(_remove, folder, scheduler.guard([sys.executable, "-I", "-S", "-c", _REMOVE, folder]))
+    scheduler = cast(HPCPackScheduler, manager.connect())
+    jobs = OwnedJobs(scheduler, request.name)
+    with jobs.submitting():
+        jobs.held.callback(_remove, folder, scheduler.guard([sys.executable, "-I", "-S", "-c", _REMOVE, folder]))
         launch = files.launch_json(manager, request, request.listen(), scheduler.qualified(""))
         files.write_all(manager, folder, files.job_xml(manager, request.name, count, folder), launch)
         job = scheduler.create(os.path.join(folder, "job.xml"))
-        submission.guard(manager.cancel_command([job]))
+        jobs.guard(manager.cancel_command([job]))
         scheduler.queue(job)
         ids = [scheduler.qualified(f"{job}.{task}") for task in range(1, count + 1)]
         scheduler.wanted.update(ids)
-        submission.watch(ids)
-        command = subprocess.list2cmdline(manager.command("job", "submit", f"/id:{job}"))
-        return [_TaskLaunch(submission, id, command, files.log_path(folder, task)) for task, id in enumerate(ids, 1)]
+        jobs.watch(ids)
+        command = subprocess.list2cmdline(scheduler.command("job", "submit", f"/id:{job}"))
+        return [_TaskLaunch(jobs, id, command, files.log_path(folder, task)) for task, id in enumerate(ids, 1)]
 
 
 def _remove(folder: str, call_off_guard: Callable[[], None]) -> None:
@@ -56,8 +54,10 @@ def _remove(folder: str, call_off_guard: Callable[[], None]) -> None:
 
 
 class _TaskLaunch(JobLaunch):
-    def __init__(self, submission: Submission, job_id: str, command: str, log: str) -> None:
-        super().__init__(submission, job_id, 1, command)
+    _scheduler: HPCPackScheduler
+
+    def __init__(self, jobs: OwnedJobs, job_id: str, command: str, log: str) -> None:
+        super().__init__(jobs, job_id, 1, command)
         self._log = log
         self._text: str | None = None
 
@@ -68,10 +68,10 @@ class _TaskLaunch(JobLaunch):
         return self._text or ""
 
     def cancel(self) -> None:
-        cast(HPCPackScheduler, self._scheduler).wanted.discard(self.job_id)
+        self._scheduler.wanted.discard(self.job_id)
         super().cancel()
 
-    def _moved_on(self) -> None:
+    def _stage_changed(self) -> None:
         if self._info.status.state is State.QUEUED:
             self._text = None  # the next run starts its log afresh
 
@@ -82,4 +82,5 @@ class _TaskLaunch(JobLaunch):
             return status
         if self._text is None and self._info.node:
             return replace(status, reason=f"{status.reason}. It wrote no log in {self._log}", fix=files.SHARE_FIX)
-        return replace(status, fix=_CALL_FIX) if self._info.exit_code == 0 and self._manager.setup else status
+        ended_in_setup = self._info.exit_code == 0 and self._scheduler.manager.setup
+        return replace(status, fix=_CALL_FIX) if ended_in_setup else status

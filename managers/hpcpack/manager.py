@@ -81,10 +81,10 @@ class HPCPackManager(BatchManager):
         """Raises ManagerError off Windows, or if job.exe is not found."""
         if sys.platform != "win32":
             raise ManagerError("HPCPackManager needs a driver on Windows, with HPC Pack's client utilities.")
-        return HPCPackScheduler(self, open_shell())
+        return HPCPackScheduler(self, open_shell(), self.command)
 
     def launch(self, request: Request) -> Sequence[Launch]:
-        return launch_workers(self, request)
+        return launch_workers(self, request, self.shared_dir)
 
     def script(self) -> str:
         """The job file that would be submitted, and then the batch file that its tasks run. Runs nothing."""

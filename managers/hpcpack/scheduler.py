@@ -3,18 +3,13 @@
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from managers.batch.job import Job, JobInfo
-from managers.batch.scheduler import Scheduler
+from managers.batch import BatchManager, Job, JobInfo, Scheduler
 from managers.hpcpack import files, reports
 from managers.launch import Ending, ManagerError, State, Status
 from managers.shell import Completed, Shell
-
-if TYPE_CHECKING:
-    from managers.hpcpack.manager import HPCPackManager
 
 SUBMIT_TIMEOUT = 60.0
 _PROMPT = re.compile(r"enter (?:the |your )?password|password[^\n]*:[ \t]*\Z|\(y/n\)", re.IGNORECASE)
@@ -22,10 +17,12 @@ _UNKNOWN_JOB = re.compile(r"job id is not valid", re.IGNORECASE)
 
 
 class HPCPackScheduler(Scheduler):
-    manager: "HPCPackManager"
+    manager: BatchManager
 
-    def __init__(self, manager: "HPCPackManager", shell: Shell) -> None:
+    def __init__(self, manager: BatchManager, shell: Shell, command: Callable[..., list[str]]) -> None:
         super().__init__(manager, shell)
+        self.command = command
+        """Makes the command line for one of HPC Pack's programs and its arguments."""
         self.wanted: set[str] = set()
         """Tasks that must go on. A job that has none is cancelled as a whole, with one command."""
 
@@ -43,13 +40,13 @@ class HPCPackScheduler(Scheduler):
     def create(self, job_file: str, *flags: str) -> str:
         """Returns the id of the new job, which holds nothing until it is submitted."""
         flags = (f"/jobfile:{job_file}", *self.manager.options, *flags)
-        done = self._run_unattended(self.manager.command("job", "new", *flags))
+        done = self._run_unattended(self.command("job", "new", *flags))
         if done.code != 0 or not (found := re.search(r"\bID:\s*(\d+)", done.stdout, re.IGNORECASE)):
             raise self.refusal(done)
         return found[1]
 
     def queue(self, job: str) -> None:
-        done = self._run_unattended(self.manager.command("job", "submit", f"/id:{job}"))
+        done = self._run_unattended(self.command("job", "submit", f"/id:{job}"))
         if done.code != 0:
             raise self.refusal(done)
 
@@ -70,13 +67,13 @@ class HPCPackScheduler(Scheduler):
                 cancelled.add(target)
 
     def _look_at(self, job: str, ids: Sequence[str]) -> list[JobInfo]:
-        done = self.run(self.manager.command("job", "view", job))
+        done = self.run(self.command("job", "view", job))
         if _UNKNOWN_JOB.search(done.stdout + done.stderr):
             gone = Status(State.ENDED, "HPC Pack no longer lists it", Ending.EXITED)
             return [JobInfo(id, gone, listed=False) for id in ids]
         whole, tasks = reports.records(done.stdout), []
         if whole and reports.job_info(whole[0]).status.state is not State.QUEUED:
-            done = self.run(self.manager.command("job", "listtasks", job, "/format:list"))
+            done = self.run(self.command("job", "listtasks", job, "/format:list"))
             tasks = reports.records(done.stdout)
         if not whole or done.code != 0:
             return [JobInfo(id, Status(State.UNKNOWN, f"HPC Pack did not answer: {done.describe()}")) for id in ids]

@@ -1,5 +1,6 @@
 """Slurm, described for the shared batch code."""
 
+import contextlib
 import math
 import os
 import re
@@ -9,8 +10,9 @@ from typing import Literal, Unpack, cast, get_args
 
 from managers.batch import BatchManager, BatchOptions, Identity, Job, JobInfo, Scheduler
 from managers.batch.manager import one_line
-from managers.batch.scheduler import patiently
-from managers.launch import Launch, Request, Status
+from managers.batch.owned import OwnedJobs
+from managers.batch.scheduler import retry_while_away
+from managers.launch import Launch, Request, State, Status
 from managers.script import script_command, with_input, worker_script
 from managers.shell import Completed
 from managers.slurm import flags, reports, srun
@@ -18,6 +20,9 @@ from managers.slurm.diagnosis import diagnose, with_task_exits
 from managers.units import LONGEST_DEFAULT_WARNING, mebibytes
 
 Mode = Literal["auto", "srun", "sbatch", "array"]
+
+_HELPER_STEP = ("--overlap", "--mem=0", "--gres=none", "--cpu-bind=none", "--nodes=1", "--ntasks=1", "--quiet")
+"""srun's flags for one small task that takes no resources from the job's own."""
 
 # Tasks that all see the node's GPUs, and were not told how many are theirs, get equal shares.
 _TASK_VARIABLES = """\
@@ -87,10 +92,10 @@ class SlurmManager(BatchManager):
         self.user_flags = flags.split_flags(self.options)
 
     def launch(self, request: Request) -> Sequence[Launch]:
-        if self._wants_step() and (step := patiently(lambda: srun.launch_step(self, request))):
+        if self._wants_step() and (step := retry_while_away(lambda: self._launch_step(request))):
             return [step]
         if self.mode == "srun" or (self.mode == "auto" and not request.elastic):
-            return [patiently(lambda: srun.launch_job(self, request))]
+            return [retry_while_away(lambda: self._launch_job(request))]
         return super().launch(request)
 
     def script(self) -> str:
@@ -98,7 +103,7 @@ class SlurmManager(BatchManager):
             return super().script()
         request = self.sample_request()
         job = Job(request.name, "", "", tasks=self.n or 1)
-        step = self._wants_step() and srun.step_flags(self, job, os.environ["SLURM_JOB_ID"], self.cpus or 1)
+        step = self._wants_step() and self._step_flags(job, os.environ["SLURM_JOB_ID"], self.cpus or 1)
         task = f"{self.preamble(job, self.time, '')}\n{self.task_script(request, 'DRIVER_ADDRESS')}"
         command = shlex.join(["srun", *(step or self.srun_flags(job))])
         return f"# Each task of this command runs the lines below:\n# {command}\n{task}\n"
@@ -153,8 +158,7 @@ class SlurmManager(BatchManager):
         # Only steps hear the start of a preemption's grace time, and --signal.
         traps = 'for s in TERM USR1 USR2; do trap "echo SIG$s" $s; done'
         relay = f"{traps}; exec 3<&0; (trap '' TERM USR1 USR2; read _ <&3) & until wait; do :; done"
-        beside = ["--overlap", "--mem=0", "--gres=none", "--cpu-bind=none", "--nodes=1", "--ntasks=1", "--quiet"]
-        return ["srun", *beside, "--job-name=warnings", "/bin/sh", "-c", relay]
+        return ["srun", *_HELPER_STEP, "--job-name=warnings", "/bin/sh", "-c", relay]
 
     def parse_submission(self, done: Completed, job: Job) -> list[str]:
         # Sites print banners and quotas around the id, and wrappers drop --parsable.
@@ -226,9 +230,8 @@ class SlurmManager(BatchManager):
     def read_on_node(self, scheduler: Scheduler, info: JobInfo, command: str) -> str | None:
         if not isinstance(info, reports.SlurmJobInfo):
             return None
-        beside = ["--overlap", "--mem=0", "--gres=none", "--cpu-bind=none", "--immediate=5", "--quiet", "--chdir=/"]
-        where = [f"--jobid={info.own_id}", f"--nodelist={info.batch_host}", "--nodes=1", "--ntasks=1"]
-        done = scheduler.run(["srun", *self._on_cluster(), *where, *beside, "/bin/sh", "-c", command], timeout=15)
+        where = [f"--jobid={info.own_id}", f"--nodelist={info.batch_host}", "--immediate=5", "--chdir=/"]
+        done = scheduler.run(["srun", *self._on_cluster(), *where, *_HELPER_STEP, "/bin/sh", "-c", command], timeout=15)
         return done.stdout if done.code == 0 and done.stdout else None
 
     def interpret(self, scheduler: Scheduler, info: JobInfo, before: JobInfo, output: Callable[[], str]) -> Status:
@@ -253,6 +256,52 @@ class SlurmManager(BatchManager):
         # processes only by descent, it would be orphaned and never killed.
         outlast = "trap 'exit 143' TERM\n" if self.setup else ""
         return f"{_TASK_VARIABLES}\n{outlast}{script}"
+
+    def _launch_job(self, request: Request) -> Launch:
+        jobs = OwnedJobs(scheduler := self.connect(), request.name)
+        with jobs.submitting():
+            job = Job(request.name, "", "", tasks=request.count or self.n or 1)
+            preamble = self.preamble(job, self.time_limit(scheduler), scheduler.cluster)
+            running = self._start_srun(scheduler, request, self.srun_flags(job), preamble)
+            try:
+                job_id = srun.await_id(scheduler, self.squeue("--me", f"--name={request.name}"), running)
+            except BaseException:
+                running.stop()
+                raise
+            jobs.watch([job_id])
+            return srun.SrunJob(jobs, job_id, job.tasks, running)
+
+    def _launch_step(self, request: Request) -> Launch | None:
+        """None if the job in SLURM_JOB_ID is over."""
+        with contextlib.ExitStack() as held:
+            scheduler = held.enter_context(self.connect())
+            own_id = os.environ["SLURM_JOB_ID"]
+            done = scheduler.run(self.squeue(f"--jobs={own_id}"))
+            if (listed := self.parse_status(done)) is None:
+                raise scheduler.refusal(done)
+            allocation = next((info for info in listed if info.own_id == own_id), None)
+            if allocation is None or allocation.status.state is not State.RUNNING:
+                return None
+            count, cpus = srun.size_step(self, request, allocation)
+            job = Job(request.name, "", "", tasks=count)
+            preamble = self.preamble(job, allocation.seconds_left, "")
+            running = self._start_srun(scheduler, request, self._step_flags(job, own_id, cpus), preamble)
+            held.callback(running.stop)
+            return srun.SrunStep(self, scheduler, own_id, count, running, held.pop_all().close)
+
+    def _start_srun(self, scheduler: Scheduler, request: Request, words: list[str], preamble: str) -> srun.Srun:
+        script = self.task_script(request, scheduler.shell.address(request))
+        return srun.Srun(scheduler, request, words, f"{preamble}\n{script}", self.python)
+
+    def _step_flags(self, job: Job, job_id: str, cpus: int) -> list[str]:
+        # The driver's own step may hold all the job's CPUs and memory, and a step that does not fit waits in silence.
+        memory = f"--mem-per-cpu={mebibytes(-(-self.memory // cpus))}M" if self.memory else "--mem=0"
+        gpus = [f"--gpus-per-task={self.gpus}"] if self.gpus else []
+        return [
+            *(f"--jobid={job_id}", "--overlap", "--immediate=8", f"--cpus-per-task={cpus}", memory, *gpus),
+            *(word for flag in self.user_flags for word in flag),
+            *(f"--job-name={job.name}", f"--ntasks={job.tasks}", *srun.STEP_FLAGS),
+        ]
 
     def _sbatch_flags(self, job: Job) -> list[list[str]]:
         own = [f"--job-name={job.name}", "--output=/dev/null", "--error=/dev/null", *self._on_cluster()]

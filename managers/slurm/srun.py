@@ -7,76 +7,25 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from managers.batch import Job, Scheduler
+from managers.batch import BatchManager, Scheduler
 from managers.batch.launches import JobLaunch
-from managers.batch.submission import Submission
+from managers.batch.owned import OwnedJobs
 from managers.launch import Ending, Launch, ManagerError, Request, State, Status
-from managers.script import explain_exit, script_command
+from managers.script import script_command
 from managers.shell import Completed
 from managers.slurm.diagnosis import with_messages, with_task_exits
 from managers.slurm.reports import SlurmJobInfo
-from managers.units import mebibytes
-
-if TYPE_CHECKING:
-    from managers.slurm.manager import SlurmManager
 
 STEP_FLAGS = ("--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--export=ALL")
 """Whatever the site's defaults, the end of one task or node leaves the others alone."""
 SUBMISSION_TIMEOUT = 60
 STOP_GRACE = 10
-VERDICT_WAIT = 2.0
+AGREEMENT_WAIT = 2.0
 """How long srun and the queue may disagree on whether the job has ended."""
 
 
-def launch_job(manager: "SlurmManager", request: Request) -> Launch:
-    submission = Submission(manager, request.name)
-    with submission.submitting():
-        scheduler = submission.scheduler
-        job = Job(request.name, "", "", tasks=request.count or manager.n or 1)
-        preamble = manager.preamble(job, manager.time_limit(scheduler), scheduler.cluster)
-        srun = _Srun(manager, scheduler, request, manager.srun_flags(job), preamble)
-        try:
-            job_id = _await_id(manager, scheduler, request.name, srun)
-        except BaseException:
-            srun.stop()
-            raise
-        submission.watch([job_id])
-        return _JobOfSrun(submission, job_id, job.tasks, srun)
-
-
-def launch_step(manager: "SlurmManager", request: Request) -> Launch | None:
-    """None if the job that the environment speaks of is over."""
-    with contextlib.ExitStack() as held:
-        scheduler = held.enter_context(manager.connect())
-        own_id = os.environ["SLURM_JOB_ID"]
-        done = scheduler.run(manager.squeue(f"--jobs={own_id}"))
-        if (listed := manager.parse_status(done)) is None:
-            raise scheduler.refusal(done)
-        allocation = next((info for info in listed if info.own_id == own_id), None)
-        if allocation is None or allocation.status.state is not State.RUNNING:
-            return None
-        count, cpus = _share_out(manager, request, allocation)
-        job = Job(request.name, "", "", tasks=count)
-        preamble = manager.preamble(job, allocation.seconds_left, "")
-        srun = _Srun(manager, scheduler, request, step_flags(manager, job, own_id, cpus), preamble)
-        held.callback(srun.stop)
-        return _Step(manager, scheduler, own_id, count, srun, held.pop_all().close)
-
-
-def step_flags(manager: "SlurmManager", job: Job, job_id: str, cpus: int) -> list[str]:
-    # The driver's own step may hold all of the job's CPUs and memory, and a step that does not fit waits in silence.
-    memory = f"--mem-per-cpu={mebibytes(-(-manager.memory // cpus))}M" if manager.memory else "--mem=0"
-    gpus = [f"--gpus-per-task={manager.gpus}"] if manager.gpus else []
-    return [
-        *(f"--jobid={job_id}", "--overlap", "--immediate=8", f"--cpus-per-task={cpus}", memory, *gpus),
-        *(word for flag in manager.user_flags for word in flag),
-        *(f"--job-name={job.name}", f"--ntasks={job.tasks}", *STEP_FLAGS),
-    ]
-
-
-def _share_out(manager: "SlurmManager", request: Request, allocation: SlurmJobInfo) -> tuple[int, int]:
+def size_step(manager: BatchManager, request: Request, allocation: SlurmJobInfo) -> tuple[int, int]:
     """How many workers, and how many CPUs for each."""
     # If the driver runs under srun, the environment describes only its own step.
     tasks, cpus_per_task = max(int(os.environ.get("SLURM_NTASKS") or 1), allocation.tasks), allocation.cpus_per_task
@@ -84,13 +33,13 @@ def _share_out(manager: "SlurmManager", request: Request, allocation: SlurmJobIn
     return count, manager.cpus or (cpus_per_task if max(count, manager.n or 0) <= tasks else 1)
 
 
-def _await_id(manager: "SlurmManager", scheduler: Scheduler, name: str, srun: "_Srun") -> str:
-    """srun prints its job's id only if the job has to wait."""
+def await_id(scheduler: Scheduler, squeue: Sequence[str], srun: "Srun") -> str:
+    """Run `squeue` until it lists the job. srun itself prints the id only if the job has to wait."""
     deadline, pause = time.monotonic() + SUBMISSION_TIMEOUT, 0.03
     while True:
         time.sleep(pause)
         code = srun.process.poll()
-        for info in manager.parse_status(scheduler.run(manager.squeue("--me", f"--name={name}"))) or ():
+        for info in scheduler.manager.parse_status(scheduler.run(squeue)) or ():
             # A refused request can leave a record too, of a job that never had a node.
             if info.status.state is not State.ENDED or info.node:
                 return scheduler.qualified(info.id)
@@ -99,16 +48,15 @@ def _await_id(manager: "SlurmManager", scheduler: Scheduler, name: str, srun: "_
         pause = min(pause * 2, 2)
 
 
-class _Srun:
+class Srun:
     """A running srun, which does not outlive the driver."""
 
     def __init__(
-        self, manager: "SlurmManager", scheduler: Scheduler, request: Request, flags: Sequence[str], preamble: str
+        self, scheduler: Scheduler, request: Request, flags: Sequence[str], script: str, python: str | None
     ) -> None:
-        script = manager.task_script(request, scheduler.shell.address(request))
-        command, env = script_command(f"{preamble}\n{script}")
+        command, env = script_command(script)
         self.argv = ["srun", *flags]
-        self.description = f"{shlex.join(self.argv)} {manager.python or 'python'} ...{scheduler.place}"
+        self.description = f"{shlex.join(self.argv)} {python or 'python'} ...{scheduler.place}"
         self.process = scheduler.start([*self.argv, *command], stdin=request.secret, env=env)
         # A step has no name that scancel takes, but it ends with its srun. The name proves that the pid is still ours.
         end = 'grep -qs -e "$2" "/proc/$1/cmdline" && kill "$1"'
@@ -120,9 +68,9 @@ class _Srun:
             self._release_guard()
 
 
-class _JobOfSrun(JobLaunch):
-    def __init__(self, submission: Submission, job_id: str, count: int, srun: _Srun) -> None:
-        super().__init__(submission, job_id, count, srun.description)
+class SrunJob(JobLaunch):
+    def __init__(self, jobs: OwnedJobs, job_id: str, count: int, srun: Srun) -> None:
+        super().__init__(jobs, job_id, count, srun.description)
         self._srun = srun
         self._seen: tuple[int, int | None] = (0, None)
         self._seen_at = time.monotonic()
@@ -135,12 +83,12 @@ class _JobOfSrun(JobLaunch):
         # srun speaks up when anything happens to its job, so there is no need to wait for the next query.
         if (seen := (self.output().count("srun: "), code)) != self._seen:
             self._seen, self._seen_at = seen, time.monotonic()
-            self._submission.expect_change(within=0)
+            self._jobs.expect_change(within=0)
         status = super().status()
-        if code is None or status.state is State.ENDED or time.monotonic() < self._seen_at + VERDICT_WAIT:
+        if code is None or status.state is State.ENDED or time.monotonic() < self._seen_at + AGREEMENT_WAIT:
             return status
         # Without its srun the job is of no use, whatever the queue says.
-        meaning, fix = explain_exit(self._manager, code)
+        meaning, fix = self._manager.explain_exit(code)
         ended = Status(State.ENDED, f"srun ended, {meaning}", status.ending or Ending.EXITED, fix)
         return with_messages(ended, self.output())
 
@@ -152,29 +100,23 @@ class _JobOfSrun(JobLaunch):
         self._srun.stop()
         super().cancel()
 
-    def _moved_on(self) -> None:
-        """The output comes by itself."""
+    def _stage_changed(self) -> None:
+        """srun delivers the output, so there is no log to read."""
 
     def _conclude(self, status: Status, earlier: Ending | None) -> Status:
         if status.ending is Ending.EXITED:
-            last_words = time.monotonic() + VERDICT_WAIT
+            deadline = time.monotonic() + AGREEMENT_WAIT
             with contextlib.suppress(ManagerError):
-                while self._srun.process.poll() is None and time.monotonic() < last_words:
+                while self._srun.process.poll() is None and time.monotonic() < deadline:
                     time.sleep(0.02)
         return super()._conclude(status, earlier)
 
 
-class _Step(Launch):
+class SrunStep(Launch):
     """The job is the driver's own: it is neither polled nor ever cancelled."""
 
     def __init__(
-        self,
-        manager: "SlurmManager",
-        scheduler: Scheduler,
-        job_id: str,
-        count: int,
-        srun: _Srun,
-        end: Callable[[], None],
+        self, manager: BatchManager, scheduler: Scheduler, job_id: str, count: int, srun: Srun, end: Callable[[], None]
     ) -> None:
         self.job_id, self.count, self.command = job_id, count, srun.description
         self._manager, self._scheduler, self._srun, self._end = manager, scheduler, srun, end
@@ -183,7 +125,7 @@ class _Step(Launch):
         code, output = self._srun.process.poll(), self.output()
         if code is None:
             return with_task_exits(with_messages(Status(State.RUNNING, "RUNNING"), output), output, self._manager)
-        meaning, fix = explain_exit(self._manager, code)
+        meaning, fix = self._manager.explain_exit(code)
         status = with_messages(Status(State.ENDED, f"the step ended, {meaning}", Ending.EXITED), output)
         return replace(status, fix=status.fix or fix or self._scheduler.fix_for(output))
 

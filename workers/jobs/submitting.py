@@ -161,15 +161,15 @@ def _hand_in(
 ) -> list[list[str]]:
     root = store.folder.root
     program = bootstrap.as_input(snapshot.start_program(root, submission, spec))
-    if scheduler is None:
-        assert isinstance(manager, LocalManager)
+    if isinstance(manager, LocalManager):
         return [keeper.start(manager, root, submission, plan, spec, [*bootstrap.ARGS, plan.name], program)]
+    assert isinstance(manager, BatchManager) and scheduler
     rounds: list[list[str]] = []
     for name in plan.names:
         # A job of one worker has all that a job of ours needs, on any system: only its input and its argument differ.
         request = Request(name, bootstrap.ARGS, program, listen=str, accept=lambda _: None, count=1)
         job = dataclasses.replace(
-            scheduler.manager.worker_job(request, plan.name, store.folder.path(layout.log_stem(submission))),
+            manager.worker_job(request, plan.name, store.folder.path(layout.log_stem(submission))),
             array=len(plan.elements) if len(plan.elements) > 1 else None,
             max_running=(spec.max_running or manager.n) if len(plan.elements) > 1 else None,
             after_any=tuple(rounds[-1] if rounds else after),

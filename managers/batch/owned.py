@@ -1,20 +1,16 @@
-"""Jobs that belong to this process: watched together, and cancelled whatever becomes of it."""
+"""Jobs that belong to this process. They are polled together, and cancelled however the process ends."""
 
 import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, ClassVar
 from weakref import WeakKeyDictionary
 
 from managers.batch.job import JobInfo
 from managers.batch.polling import Polled, in_background
-from managers.batch.scheduler import Rejected, Scheduler, SchedulerAway, Unconfirmed
+from managers.batch.scheduler import Description, Rejected, Scheduler, SchedulerAway, Unconfirmed
 from managers.launch import Ending, ManagerError, State, Status
 from managers.shell import LoginLost
-
-if TYPE_CHECKING:
-    from managers.batch.manager import BatchManager
 
 LONGEST_STATUS_PAUSE = 30.0
 RETRY_PAUSES = (1, 2, 4, 8, 15, *[30] * 20)
@@ -23,18 +19,12 @@ LATE_JOB_PAUSES = (1, 3, 6)
 """Between sweeps for a job whose submission was cut short, and which may yet appear."""
 
 
-class Watcher:
+class _Watcher:
     """Asks about all the jobs of one manager with one query."""
-
-    _of: ClassVar["WeakKeyDictionary[BatchManager, Watcher]"] = WeakKeyDictionary()
 
     def __init__(self) -> None:
         self.watched: dict[str, Scheduler] = {}
         self.answers = Polled[dict[str, JobInfo]](self._ask, {}, longest_pause=LONGEST_STATUS_PAUSE)
-
-    @classmethod
-    def of(cls, manager: "BatchManager") -> "Watcher":
-        return cls._of.setdefault(manager, cls())
 
     def _ask(self) -> dict[str, JobInfo]:
         watched = self.watched.copy()
@@ -52,18 +42,21 @@ class Watcher:
         return answers
 
 
-class Submission:
-    """The jobs of one name, and all that is held for them. That is given back when the last of them is released."""
+_watchers: WeakKeyDictionary[Description, _Watcher] = WeakKeyDictionary()
 
-    def __init__(self, manager: "BatchManager", name: str) -> None:
+
+class OwnedJobs:
+    """The jobs of one name. `held` has their connection, guards and logs, and is closed with the last job's release."""
+
+    def __init__(self, scheduler: Scheduler, name: str) -> None:
         self.held = contextlib.ExitStack()
-        self.scheduler = self.held.enter_context(manager.connect())
+        self.scheduler = self.held.enter_context(scheduler)
         self._name = name
-        self._watcher = Watcher.of(manager)
+        self._watcher = _watchers.setdefault(scheduler.manager, _Watcher())
         self._lock = threading.Lock()
         self._cancelling = threading.Lock()
         self._open: set[str] = set()
-        self._doomed: list[str] = []
+        self._to_cancel: list[str] = []
         self._fresh_after = 0.0
 
     @contextlib.contextmanager
@@ -76,7 +69,7 @@ class Submission:
             self.held.close()
             raise
         except Rejected:
-            # Once, for what an earlier step may have made. Whatever refused the job may well refuse this for ever.
+            # An earlier step may have made a job. Do not retry: a scheduler that refused it may refuse this too.
             self._cancel_named()
             self.held.close()
             raise
@@ -113,17 +106,17 @@ class Submission:
             self._open.remove(id)
             self._watcher.watched.pop(id, None)
             if cancel:
-                self._doomed.append(id)
-        if not self._cancel_doomed():
-            in_background(lambda: _retry(self._cancel_doomed, RETRY_PAUSES))
+                self._to_cancel.append(id)
+        if not self._cancel_released():
+            in_background(lambda: _retry(self._cancel_released, RETRY_PAUSES))
 
-    def _cancel_doomed(self) -> bool:
+    def _cancel_released(self) -> bool:
         with self._cancelling:
             with self._lock:
-                ids, last = self._doomed.copy(), not self._open
+                ids, last = self._to_cancel.copy(), not self._open
             if not _succeeds(lambda: self.scheduler.cancel(ids)):
                 return False
-            del self._doomed[: len(ids)]
+            del self._to_cancel[: len(ids)]
             if last:
                 self.held.close()
             return True
