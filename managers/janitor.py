@@ -91,7 +91,7 @@ def _start() -> "subprocess.Popen[bytes]":
         )
 
     if sys.platform == "win32":
-        # An IDE or a notebook server may end its job object with all that is in it. Some jobs let nothing out.
+        # Leave our Windows job object if it allows that: an IDE or a notebook server may kill all that is in it.
         with contextlib.suppress(PermissionError):
             return start({"creationflags": DETACHED["creationflags"] | subprocess.CREATE_BREAKAWAY_FROM_JOB})
     return start(DETACHED)

@@ -26,19 +26,19 @@ class LocalShell(Shell):
             child = _spawn(argv, env, stderr=subprocess.PIPE)
         except OSError as error:
             return Completed(tuple(argv), 127, "", f"{argv[0]}: {error.strerror}")
-        code, heard_out = None, False
+        code, finished = None, False
         try:
             out, err = child.communicate(_encode(stdin), timeout)
-            code, heard_out = child.returncode, True
+            code, finished = child.returncode, True
         except subprocess.TimeoutExpired as late:
             out, err = late.stdout or b"", late.stderr or b""
             code = child.poll()  # it may have ended in time, leaving a daemon that holds its output open
         finally:
-            if not heard_out and sys.platform == "win32":
+            if not finished and sys.platform == "win32":
                 out, err = _kill_and_collect(child)
-            elif not heard_out:
+            elif not finished:
                 with child:
-                    _signal_group(child, force=True)
+                    signal_group(child, force=True)
         return Completed(tuple(argv), code, _decode(out), _decode(err))
 
     def start(self, argv: Sequence[str], *, stdin: str = "", env: Overlay = None, cwd: str | None = None) -> Process:
@@ -82,7 +82,7 @@ class _LocalProcess(Process):
         self._ended_at = self._ended_at or time.monotonic()
         if self._reader.is_alive():
             return code if time.monotonic() > self._ended_at + LAST_OUTPUT_WAIT else None
-        # Once the group is empty its number may be given to a stranger, who must not get our signals.
+        # Once the group is empty its number may be reused by another process, which must not get our signals.
         self._group_gone = self._group_gone or not _group_exists(self.pid)
         return code
 
@@ -94,11 +94,11 @@ class _LocalProcess(Process):
             if self._group_gone:
                 return
             deadline = time.monotonic() + grace
-            _signal_group(self._child, force=False)
+            signal_group(self._child, force=False)
             self._reader.join(grace)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._child.wait(max(0, deadline - time.monotonic()))
-            _signal_group(self._child, force=True)
+            signal_group(self._child, force=True)
             self._child.wait()
             self._group_gone = True
             self._reader.join(LAST_OUTPUT_WAIT)
@@ -135,7 +135,7 @@ def _spawn(argv: Sequence[str], overlay: Overlay, *, stderr: int, cwd: str | Non
     return subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, stderr=stderr, env=env, cwd=cwd, **janitor.DETACHED)
 
 
-def _signal_group(child: "subprocess.Popen[bytes]", *, force: bool) -> None:
+def signal_group(child: "subprocess.Popen[bytes]", *, force: bool) -> None:
     with contextlib.suppress(OSError):
         if sys.platform == "win32":
             child.kill()

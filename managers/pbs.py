@@ -86,7 +86,7 @@ class PBSManager(FlagManager):
         torque, memory = self.flavor == "torque", self.memory and f"{mebibytes(self.memory)}mb"
         node = {"ppn": self.cpus or 1, "gpus": self.gpus} if torque else {"ncpus": self.cpus or 1, "ngpus": self.gpus}
         shape = ":".join(f"{name}={n}" for name, n in (node if torque else node | {"mem": memory}).items() if n)
-        # Two such requests would clash, so one in options or in a template stands, unless ours says something.
+        # Two resource requests would clash. Leave ours out if the user gave one and ours would add nothing.
         theirs = self.template or re.search(r"\b(select|nodes)=", " ".join(self.options))
         wanted = not theirs or self.cpus or self.gpus or (memory and not torque)
         asked = {
@@ -152,7 +152,7 @@ class PBSManager(FlagManager):
         return [self._read(id, job, jobs.get(_whole(id), {})) for id, job in jobs.items() if not id.endswith("[]")]
 
     def look_closer(self, scheduler: Scheduler, jobs: Sequence[JobInfo]) -> list[JobInfo]:
-        # Asked apart, since a server that keeps no history refuses the whole question.
+        # A separate query, since a server that keeps no history refuses any query with -x.
         gone = sorted({_whole(info.id) for info in jobs if not info.listed})
         history = gone and self.flavor == "pro" and self.parse_status(scheduler.run(["qstat", "-x", "-f", "-t", *gone]))
         return history or []

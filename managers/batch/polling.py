@@ -1,4 +1,4 @@
-"""A costly question, asked only while someone wants the answer, and less often as time passes."""
+"""Caches a costly query. It is repeated only when a caller wants the result, and less often as time passes."""
 
 import math
 import threading
@@ -20,19 +20,19 @@ class Polled(Generic[T]):
         self._ask, self._value, self._longest_pause, self._patience = ask, initial, longest_pause, patience
         self._changed = threading.Condition()
         self._asking = False
-        self._calm_since = time.monotonic()
+        self._backoff_since = time.monotonic()
         self._asked_at = self._answered_at = -math.inf
 
     def hurry(self) -> None:
         """Go back to short pauses."""
-        self._calm_since = time.monotonic()
+        self._backoff_since = time.monotonic()
 
     def get(self, newer_than: float = -math.inf) -> T:
         """Ask again if the pause is over, or if the last question was put before the monotonic time `newer_than`."""
         with self._changed:
             self._await_answer()
             now = time.monotonic()
-            pause = min(max((now - self._calm_since) / 4, SHORTEST_PAUSE), self._longest_pause)
+            pause = min(max((now - self._backoff_since) / 4, SHORTEST_PAUSE), self._longest_pause)
             if not self._asking and (self._asked_at < newer_than or now >= self._answered_at + pause):
                 self._asking, self._asked_at = True, now
                 in_background(self._refresh)

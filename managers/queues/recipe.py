@@ -39,9 +39,9 @@ class Recipe:
         self._variables: dict[str, object] = {}
         self.limits: list[Limits] = []
         if queue.type == "REMOTE":
-            self._follow(queue)
+            self._read_remote(queue)
         else:
-            self._begin(queue)
+            self._read_queue(queue)
 
     def manager(self, n: int | None, overrides: Mapping[str, Any], *, trial: bool = False) -> ClusterManager:
         """`trial` asks for as little as the queue allows, so as not to wait long."""
@@ -59,7 +59,7 @@ class Recipe:
         elif "time" not in given and (not self._template or "run_time_max" in self._template.variables):
             options |= self._default_time(None)  # as in pysqa
         manager = self._build(
-            options, self._variables | given, blameless=[*overrides, *(["n"] if n is not None else [])]
+            options, self._variables | given, explicit=[*overrides, *(["n"] if n is not None else [])]
         )
         for limit in self.limits:
             time, memory = getattr(manager, "time", None), getattr(manager, "memory", None)
@@ -68,9 +68,9 @@ class Recipe:
 
     def connection(self) -> ClusterManager:
         """A manager that only reaches the queue's scheduler, whatever the queue asks of a job."""
-        return self._plain({name: value for name, value in self._options.items() if value is not None}, blameless=[])
+        return self._plain({name: value for name, value in self._options.items() if value is not None}, explicit=[])
 
-    def _begin(self, queue: Queue) -> None:
+    def _read_queue(self, queue: Queue) -> None:
         self.kind = manager_type(queue)
         self.option_types = option_types(self.kind)
         self._template: Template | None = None
@@ -80,7 +80,7 @@ class Recipe:
             if not issubclass(self.kind, BatchManager):
                 raise script.mistake(f"{self.kind.__name__} submits no script, so it cannot use a template.")
             self._template = template.Template(script, queue.folder)
-        self._absorb(queue)
+        self._read_settings(queue)
         if queue.type == "GENT":
             cluster = queue.setting("cluster")
             if cluster is None or not re.fullmatch(r"[\w./+-]+", cluster.text()):
@@ -88,7 +88,7 @@ class Recipe:
             swap = f"module --quiet swap cluster/{cluster.text()}"
             self._options |= {"cluster": None, "prefix": [*as_list(self._options.get("prefix") or []), swap]}
 
-    def _follow(self, queue: Queue) -> None:
+    def _read_remote(self, queue: Queue) -> None:
         types = get_type_hints(BatchOptions)
         own = {key: value.option(types[key]) for key in remote.LOGIN_OPTIONS if (value := queue.setting(key))}
         login = remote.login_options(queue) | own
@@ -97,14 +97,14 @@ class Recipe:
         )
         with contextlib.closing(shell):
             far = remote.far_queue(queue, shell)
-            self._begin(far)
+            self._read_queue(far)
             if not issubclass(self.kind, BatchManager):
                 raise far.kind.mistake("a REMOTE queue must lead to a batch scheduler.")
             self._options = {**login, **remote.far_folder(queue, shell), **self._options}
-        self._absorb(queue)
+        self._read_settings(queue)
         self.notes += remote.unused_credentials(queue)
 
-    def _absorb(self, queue: Queue) -> None:
+    def _read_settings(self, queue: Queue) -> None:
         for key, value in (entry for layer in queue.layers for entry in layer.items()):
             if key in self.option_types:
                 self._options = overlay(self._options, {key: value.option(self.option_types[key])})
@@ -145,8 +145,8 @@ class Recipe:
         seconds = min(filter(None, [at_most, *(limit.seconds for limit in self.limits)]), default=None)
         return {"time": timedelta(seconds=seconds)} if seconds and "time" in self.option_types else {}
 
-    def _build(self, options: dict[str, Any], variables: Mapping[str, object], blameless: list[str]) -> ClusterManager:
-        manager = self._plain(options, blameless)
+    def _build(self, options: dict[str, Any], variables: Mapping[str, object], explicit: list[str]) -> ClusterManager:
+        manager = self._plain(options, explicit)
         if self._template is None or not isinstance(manager, BatchManager):
             return manager
         from managers.queues.site_script import with_template
@@ -154,18 +154,18 @@ class Recipe:
         used = {name: variables.get(name) for name in self._template_variables}
         return with_template(type(manager), options, self._template, used)
 
-    def _plain(self, options: dict[str, Any], blameless: list[str]) -> ClusterManager:
-        """With no template. `blameless` are the options that did not come from the file."""
-        if error := self._complaint(options):
+    def _plain(self, options: dict[str, Any], explicit: list[str]) -> ClusterManager:
+        """With no template. `explicit` are the options that did not come from the file."""
+        if error := self._error_with(options):
             # The option to blame is the one without which the manager no longer says that.
             for key, value in self._written.items():
                 without = {name: given for name, given in options.items() if name != key}
-                if key not in blameless and str(self._complaint(without)) != str(error):
+                if key not in explicit and str(self._error_with(without)) != str(error):
                     raise value.mistake(str(error))
-            raise error if blameless else self.queue.entry.mistake(str(error))
+            raise error if explicit else self.queue.entry.mistake(str(error))
         return self.kind(**options)
 
-    def _complaint(self, options: dict[str, Any]) -> Exception | None:
+    def _error_with(self, options: dict[str, Any]) -> Exception | None:
         try:
             self.kind(**options)
         except (TypeError, ValueError) as error:

@@ -170,7 +170,7 @@ class Login:
         else:
             try:
                 self.handlers.get(message["key"], self._turn_away)(message)
-            except Exception as error:  # One connection's trouble must not tear the stream that all share.
+            except Exception as error:  # An error in one connection must not end the shared login.
                 self._loop.call_exception_handler({"message": f"SSH relay: {message['event']}", "exception": error})
 
     def _turn_away(self, message: Message) -> None:
@@ -178,7 +178,7 @@ class Login:
             Stream(self._mux, message["stream"]).connection_lost(None)
 
     def _beat(self, missed: int) -> None:
-        # Beats are counted, not seconds, so that the driver's own stalls are not held against the far side.
+        # Count missed heartbeats, not seconds, so that a stall of the driver does not look like a silent host.
         missed = 0 if self._mux.beat() else missed + 1
         if missed >= BEATS:
             self.ended(f"nothing came from it for {self._silence:g} s")

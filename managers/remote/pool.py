@@ -77,7 +77,7 @@ class Pool:
             if route.ssh_command is None and not settings.need_openssh:
                 # Importing asyncssh warns of old algorithms that it supports, whether or not they are used.
                 warnings.filterwarnings("ignore", category=UserWarning, module=r"asyncssh\.crypto")
-                # First, as the driver's TLS does: two threads that enter this circular import at its two ends deadlock.
+                # cryptography has circular imports. Start where the driver's TLS does, or two threads can deadlock.
                 import cryptography.hazmat.backends.openssl  # noqa: F401
 
                 from managers.remote import over_asyncssh

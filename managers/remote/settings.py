@@ -62,6 +62,6 @@ class Settings:
 
     @property
     def first_server(self) -> str:
-        """Equal for logins that knock at the same sshd first."""
+        """Equal for logins whose first hop is the same sshd."""
         jump = self.values.get("proxyjump", "").split(",")[0]
         return jump or self.values.get("proxycommand") or f"{self.values.get('hostname')}:{self.values.get('port')}"

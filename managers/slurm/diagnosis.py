@@ -33,7 +33,7 @@ def diagnose(info: JobInfo, before: JobInfo, output: Callable[[], str], node_sta
     if stopping and earlier and status.ending in (None, Ending.EXITED):
         return replace(status, ending=earlier)
     if info.completing and status.ending is None:
-        # Every other cause shows as a reason, and workers do not end well unless the driver has let them go.
+        # Slurm gives a reason for every other cause, and workers exit cleanly only when the driver lets them go.
         return replace(status, ending=Ending.CANCELLED)
     if info.tasks > 1 and not info.restarts:
         return with_messages(replace(status, exited=before.status.exited), output())

@@ -1,6 +1,6 @@
 """Detached jobs. docs/jobs.md describes them, and the folder through which their parts talk.
 
 On a node: `element` (one allocation) starts `items` (the user's calls). Neither imports the managers.
-For the user: `registry` and `job`, over `submitting`, `history` (what the files say), `queues` (what the scheduler
-says) and `status` (what both mean). `keeper` is the scheduler of LocalManager's jobs.
+For the user: `registry` and `job`, over `submitting`, `history` (what the files say), `schedulers` (what the
+scheduler says) and `status` (what both mean). `keeper` is the scheduler of LocalManager's jobs.
 """

@@ -20,7 +20,7 @@ from workers.jobs.folder import Folder
 from workers.jobs.history import Archive, Element, Facts, read_element
 from workers.jobs.items import Assignment, log_size
 from workers.jobs.layout import Outcome, Plan, Spec
-from workers.jobs.notice import Warnings
+from workers.jobs.warning_signals import WarningSignals
 from workers.journal.records import Writer
 from workers.node.grant import Grant
 from workers.node.spawning import python_arguments
@@ -31,7 +31,7 @@ _TICK = 0.1
 _CANCEL_GRACE = 2.0
 _LAST_MOMENT = 10.0
 """At most this long before the time limit, a call that is still running is stopped so that the job can go on."""
-_LINGER = 900.0
+_KILL_WAIT = 900.0
 """How long to wait for a scheduler to kill a job that it has warned."""
 _NOT_TWICE = (
     "It was stopped before it had saved a checkpoint, and a call is not started twice unasked. "
@@ -59,12 +59,12 @@ class Run:
         if not (pending := self._earlier.pending) or self._is_cancelled():
             return 0
         os.makedirs(self._folder.path(f"{self._submission}/{self._number}"), exist_ok=True)
-        with contextlib.closing(self._open_states()) as self._states, Warnings(self._note) as self._warnings:
+        with contextlib.closing(self._open_states()) as self._states, WarningSignals(self._note) as self._warnings:
             process, job = processes.this_process(), self._grant.job
             self._note({"job": job, "process": process, "began": self._began, "item": pending[0]})
             if self._earlier.runs:
-                _say(f"run {self._run} begins on {self._place}")
-            self._rule_out(pending)
+                _log_line(f"run {self._run} begins on {self._place}")
+            self._skip_what_must_not_run(pending)
             self._grant.cap_threads()
             if self._spec.hash_seed is not None:  # the same in every submission
                 os.environ["PYTHONHASHSEED"] = self._spec.hash_seed
@@ -72,7 +72,7 @@ class Run:
                 os.environ.update(self._grant.gpu_environment(0))
             while pending := self._read().pending:
                 if not self._run_items(pending) and self._read().pending:
-                    return self._hand_over()
+                    return self._end_allocation()
             self._note({"end": "finished"})
         return (
             0 if all(outcome.state == "done" for outcome, _ in self._read().outcomes.values()) else layout.ITEMS_FAILED
@@ -82,15 +82,14 @@ class Run:
         while True:
             try:
                 return Writer(f"{self._stem(0)}.states")
-            except FileExistsError:  # a run that died before its first word
+            except FileExistsError:  # a run that died before it wrote a record
                 self._run += 1
 
-    def _rule_out(self, pending: list[int]) -> None:
-        """Settle the items that must not run."""
+    def _skip_what_must_not_run(self, pending: list[int]) -> None:
         runs, first = self._earlier.runs.values(), pending[0]
         if blocker := self._unmet_dependency():
             for item in pending:
-                self._settle(item, "failed", f"It did not run, because the job {blocker!r} did not succeed.")
+                self._record_outcome(item, "failed", f"It did not run, because the job {blocker!r} did not succeed.")
         elif self._earlier.last_run.get("item") == first:
             cut_off = any("called" in run for run in runs) and not any("paused" in run for run in runs)
             self._retry_or_record(first, Fault.NOBODY if cut_off and self._spec.kind == "call" else None, _NOT_TWICE)
@@ -107,9 +106,9 @@ class Run:
         if verdict is Verdict.RUN_AGAIN:  # the counts must outlast this allocation
             self._note({"attempts": [item, attempts.requeues, attempts.strikes, time.time()]})
         elif verdict is Verdict.FAILED:
-            self._settle(item, "lost", loss, seconds)
+            self._record_outcome(item, "lost", loss, seconds)
         else:
-            self._settle(item, "failed", str(requeued_too_often()), seconds)
+            self._record_outcome(item, "failed", str(requeued_too_often()), seconds)
         return verdict is Verdict.RUN_AGAIN
 
     def _unmet_dependency(self) -> str | None:
@@ -158,7 +157,7 @@ class Run:
             child.stdin.write(json.dumps(assignment).encode())
         out_of_time = self._watch(child, began)
         element = self._read()
-        # A command that the time limit ended has paused too, but would only start from the beginning again.
+        # A command also notes "paused" at its time limit, but a requeue would only start it from the beginning.
         asked = "paused" in element.runs.get(self._run, {}) and self._spec.kind != "command"
         out_of_time |= bool(self._warnings.signal) and self._is_at_limit()
         if asked or not element.pending or (self._warnings.signal and not out_of_time):
@@ -167,14 +166,14 @@ class Run:
         seconds = time.time() - began - sum(element.outcomes[n][0].seconds for n in pending if n in element.outcomes)
         if out_of_time:
             if not self._made_progress(element):
-                self._settle(item, "lost", f"It reached its time limit on {self._place}. Raise time=.", seconds)
+                self._record_outcome(item, "lost", f"It reached its time limit on {self._place}. Raise time=.", seconds)
             return False
         if child.returncode == layout.NO_REGISTRY:
             raise OSError("the results could not be written")
         how = deaths.describe(Exit(child.returncode, processes.peak_memory(own=False) or 0))
         loss = f"Its process on {self._place} {how}{' in the middle of the call' if child.returncode >= 0 else ''}."
         if self._retry_or_record(item, Fault.CRASH, loss, seconds):
-            _say(f"{loss} Trying again.")
+            _log_line(f"{loss} Trying again.")
         return True
 
     def _watch(self, child: "subprocess.Popen[bytes]", began: float) -> bool:
@@ -200,7 +199,7 @@ class Run:
                 self._note({})
             if now > last_moment:
                 element = self._read()
-                # With nothing to go on with, it may as well use the last second that the scheduler allows.
+                # Stop early only if a requeue would help. Otherwise the item may use all the time that is left.
                 if len(element.pending) > 1 or self._made_progress(element):
                     self._deadline = now
                 last_moment = math.inf
@@ -221,8 +220,8 @@ class Run:
         begins = self._folder.read(path, 0, 512) or b""
         return any(record.label["saved"] >= moment for record in list(layout.reader_of(begins, path))[:1])
 
-    def _hand_over(self) -> int:
-        """Items remain, and this allocation is over."""
+    def _end_allocation(self) -> int:
+        """Items remain, so have the job requeued unless it was cancelled. Returns the exit code."""
         if self._is_cancelled():
             self._note({"end": "stopped"})
             return 0
@@ -233,14 +232,14 @@ class Run:
             # Only the scheduler knows whether it is preempting or cancelling. And a job that ends by itself in its
             # grace time is not requeued.
             self._note({"end": "stopped"})
-            if self._linger(_LINGER):
+            if self._wait_to_be_killed(_KILL_WAIT):
                 return 0
         self._note({"end": "requeued"})
-        _say("asking to be requeued")
+        _log_line("asking to be requeued")
         if (why := self._requeue()) is None:
-            self._linger(layout.FILE_DELAY)
+            self._wait_to_be_killed(layout.FILE_DELAY)
         else:
-            _say(f"this job cannot be requeued from {self._place}: {why}")
+            _log_line(f"this job cannot be requeued from {self._place}: {why}")
             self._note({"end": "stranded", "why": why})
         return layout.RUN_AGAIN
 
@@ -261,15 +260,15 @@ class Run:
                 return None
         return f"`{shlex.join(argv)}` failed: {(done.stderr + done.stdout).strip()}"
 
-    def _linger(self, seconds: float) -> bool:
-        """Wait to be killed. Returns whether the job was cancelled meanwhile."""
+    def _wait_to_be_killed(self, seconds: float) -> bool:
+        """Returns whether the job was cancelled meanwhile."""
         until = time.monotonic() + seconds
         while time.monotonic() < until and not self._is_cancelled():
             time.sleep(1)
         return self._is_cancelled()
 
-    def _settle(self, item: int, state: str, message: str, seconds: float = 0.0) -> None:
-        _say(message if self._spec.kind != "map" else f"item {item}: {message}")
+    def _record_outcome(self, item: int, state: str, message: str, seconds: float = 0.0) -> None:
+        _log_line(message if self._spec.kind != "map" else f"item {item}: {message}")
         peak = processes.peak_memory(own=False) if seconds else None
         self._states.append([(Outcome(item, state, max(0.0, seconds), peak, log_size(self._log), message), b"")])
 
@@ -288,11 +287,10 @@ class Run:
         return time.time() >= self._deadline - min(_LAST_MOMENT, self._grant.warn_before)
 
     def _is_cancelled(self) -> bool:
-        path = self._folder.path(self._submission)
-        return os.path.exists(f"{path}/cancelled.json") or not os.path.exists(path)
+        return layout.is_cancelled(self._folder.path(self._submission))
 
 
-def _say(text: str) -> None:
+def _log_line(text: str) -> None:
     print(f"hpc-workers: {text}", file=sys.stderr, flush=True)
 
 
@@ -308,5 +306,5 @@ def main(root: str, submission: str, name: str) -> int:
         # HPC Pack starts no job that waits for one that has failed.
         return 0 if sys.platform == "win32" and not plan.local else code
     except (OSError, WorkersError) as error:
-        _say(f"{socket.gethostname()} cannot use the registry {root}: {error}")
+        _log_line(f"{socket.gethostname()} cannot use the registry {root}: {error}")
         return layout.NO_REGISTRY

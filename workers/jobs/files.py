@@ -63,7 +63,7 @@ def stamp(begins: bytes, size: int) -> bytes:
 
 def write(path: str, data: bytes) -> None:
     """All or nothing."""
-    draft = beside(path)
+    draft = draft_path(path)
     try:
         _write(draft, data)
         os.replace(draft, path)
@@ -74,7 +74,7 @@ def write(path: str, data: bytes) -> None:
 
 def publish(folder: str, contents: "dict[str, bytes]") -> bool:
     """Make a folder appear with these files in it. False if it exists: of several who try, only one succeeds."""
-    draft = beside(folder)
+    draft = draft_path(folder)
     try:
         os.makedirs(draft, 0o700 if folder.endswith(".private") else 0o777)
         for name, data in contents.items():
@@ -96,12 +96,12 @@ def create(folder: str) -> None:
 
 
 def remove(folder: str) -> None:
-    doomed = beside(folder)
-    os.rename(folder, doomed)
-    shutil.rmtree(doomed, ignore_errors=True)
+    renamed = draft_path(folder)
+    os.rename(folder, renamed)
+    shutil.rmtree(renamed, ignore_errors=True)
 
 
-def beside(path: str) -> str:
+def draft_path(path: str) -> str:
     """A name for a draft, which readers pass over."""
     return os.path.join(os.path.dirname(path), f".draft-{os.urandom(8).hex()}")
 

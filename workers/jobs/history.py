@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from workers.jobs import files, layout
+from workers.jobs import files, layout, processes
 from workers.jobs.folder import Folder
 from workers.jobs.layout import Outcome, Plan, Spec
 
@@ -49,6 +49,8 @@ class Element:
 
 @dataclass
 class Submission:
+    """One time that a job was given to a scheduler: the first, or a `resubmit`."""
+
     number: int
     folder: str
     plan: Plan
@@ -62,8 +64,12 @@ class Submission:
 
     @property
     def settled(self) -> bool:
-        """Whether the scheduler could add nothing."""
+        """Whether the files tell every item's state, so that the scheduler need not be asked."""
         return self.cancelled or all(len(element.outcomes) >= len(element.items) for element in self.elements)
+
+    def keeper_is_alive(self) -> bool | None:
+        """None if it is on another host."""
+        return processes.is_alive(self.keeper[0]["process"]) if self.keeper else False
 
 
 @dataclass
@@ -73,7 +79,7 @@ class History:
     submissions: list[Submission]
 
     def places(self) -> list[tuple[Submission, int]]:
-        """For each item, the submission and the element that speak for it: the last, unless an earlier succeeded."""
+        """For each item, the submission and element that ran it last, unless an earlier one succeeded."""
         places: list[Any] = [None] * self.spec.count
         done: set[int] = set()
         for submission in self.submissions:

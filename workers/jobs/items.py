@@ -126,7 +126,7 @@ class _Recorded(ItemCall):
     def store_checkpoint(self, item: int, payload: Payload) -> None:
         path = layout.checkpoint_file(self._assignment.job, item)
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        draft = files.beside(path)
+        draft = files.draft_path(path)
         about = {"seconds": self._seconds(), "saved": time.time()}
         try:
             with contextlib.closing(Writer(draft)) as writer:
@@ -196,7 +196,7 @@ class _Recorded(ItemCall):
     def _tell(self, report: reports.Report) -> None:
         """A notice goes to the log, and to whoever takes the results."""
         notices = [(report["topic"], report["text"])] if report["kind"] == "notice" else []
-        # No element hears what the others drew, so it is enough that they have the same generator.
+        # Elements cannot compare their random draws, so warn whenever several start with the same generator.
         for watch in report.get("generators", ()):
             if watch.sent_before or (self._spec.count > self._spec.chunk_size and not watch.in_items):
                 notices.append((watch.name, streams.advice(watch.name)))
@@ -250,7 +250,7 @@ def log_size(path: str) -> int:
         return 0
 
 
-def _obey_signals() -> None:
+def _restore_default_signals() -> None:
     """In a child that the call forks: `Pool.terminate` must be able to end it."""
     for number in WARNINGS:
         signal.signal(number, signal.SIG_DFL)
@@ -265,7 +265,7 @@ def spawned(_: str) -> None:
         for number in WARNINGS:
             signal.signal(number, call.hear_warning)
         if sys.platform != "win32":
-            os.register_at_fork(after_in_child=_obey_signals)
+            os.register_at_fork(after_in_child=_restore_default_signals)
         call.run()
     except OSError as error:
         print(f"hpc-workers: cannot write to {assignment.job}: {error}", file=sys.stderr)

@@ -8,10 +8,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from managers.base import ClusterManager
-from workers.errors import WorkersError
 from workers.jobs import logs, results, submitting
-from workers.jobs.commentary import Commentary
 from workers.jobs.history import History
+from workers.jobs.progress import ProgressDisplay
 from workers.jobs.status import UNFINISHED, JobState, JobStatus
 from workers.jobs.store import Look, Store
 
@@ -117,9 +116,9 @@ class Job:
 
     def follow(self) -> Iterator[str]:
         """The lines of its logs, from the start and then as they come, until it has ended."""
-        follower, commentary = logs.Follower(self._store.folder), Commentary(progress=False)
+        follower, display = logs.LogFollower(self._store.folder), ProgressDisplay(progress=False)
         for look in self._store.looks(self.name):
-            commentary.see(look.status)
+            display.update(look.status)
             yield from follower.new_lines(look.history, last=look.status.state not in UNFINISHED)
 
     def search(self, pattern: str | re.Pattern[str]) -> dict[int, list[str]]:
@@ -129,7 +128,7 @@ class Job:
     def cancel(self) -> bool:
         """Stop what is queued or running, and return whether anything was. Results and checkpoints are kept."""
         look = self._store.look(self.name, max_age=0)
-        active = {number for (number, _), verdict in look.verdicts.items() if verdict.state in UNFINISHED}
+        active = {number for (number, _), found in look.element_statuses.items() if found.state in UNFINISHED}
         for submission in look.history.submissions:
             if submission.number in active or submission.cancelled or submission.plan.successors:
                 submitting.cancel(self._store, submission, mark=submission.number in active)
@@ -165,7 +164,7 @@ class Job:
             using = submitting.checked_manager(store, given)
             submitting.check_python(using, history.spec)
             for submission in history.submissions:
-                if (verdict := look.verdicts.get((submission.number, 0))) and verdict.interrupted:
+                if (found := look.element_statuses.get((submission.number, 0))) and found.interrupted:
                     submitting.cancel(store, submission, mark=True)  # its job may yet appear
             anew = chosen is not None
             if submitting.submit(store, using, self.name, history.spec, wanted, number=last.number + 1, anew=anew):
@@ -181,30 +180,28 @@ class Job:
             Exception: the item's own.
             WorkersError: the job was submitted under another minor version of Python.
         """
-        from workers.jobs import by_hand
+        from workers.jobs import run_here
 
         history = self._history()
-        return by_hand.run(self._store.folder, history, _index(history, item), debug=debug)
+        return run_here.run(self._store.folder, history, _index(history, item), debug=debug)
 
     def _history(self) -> History:
         with self._store.lock:
             try:
                 return self._store.archive.read(self.name)
             except KeyError:
-                raise WorkersError(
-                    f"The job {self.name!r} is no longer in the registry {self._store.folder}."
-                ) from None
+                raise self._store.missing(self.name) from None
 
     def _wait(self, timeout: float | None, progress: bool | str) -> Look:
         if timeout is not None and not hasattr(timeout, "__float__"):
             raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
-        with contextlib.closing(Commentary(progress)) as commentary:
+        with contextlib.closing(ProgressDisplay(progress)) as display:
             for look in self._store.looks(self.name, math.inf if timeout is None else timeout):
                 status = look.status
-                commentary.see(status)
+                display.update(status)
                 if status.state not in UNFINISHED:
                     return look
-                if status.state == "queued" and any(verdict.hopeless for verdict in look.verdicts.values()):
+                if status.state == "queued" and any(found.never_starts for found in look.element_statuses.values()):
                     first = next(n for n, item in enumerate(status.items) if item.state == "queued")
                     raise results.error(self._store.folder, look, first)
         raise TimeoutError(f"The job {self.name!r} is still {status.state} after {timeout:g} s: {status.reason}")

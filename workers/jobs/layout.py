@@ -4,6 +4,7 @@ import dataclasses
 import io
 import itertools
 import json
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -121,6 +122,11 @@ def log_file(submission: str, element: int) -> str:
 
 def checkpoint_file(job: str, item: int) -> str:
     return f"{job}/checkpoints/{item}.records"
+
+
+def is_cancelled(submission: str) -> bool:
+    """Given the absolute path of a submission. One that was deleted counts too."""
+    return os.path.exists(f"{submission}/cancelled.json") or not os.path.exists(submission)
 
 
 def as_ranges(items: Iterable[int]) -> list[list[int]]:

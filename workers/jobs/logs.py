@@ -34,7 +34,7 @@ def search(folder: Folder, history: History, pattern: re.Pattern[str]) -> dict[i
     return dict(sorted(found.items()))
 
 
-class Follower:
+class LogFollower:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._offsets: dict[str, int] = {}

@@ -181,7 +181,7 @@ class Registry(Mapping[str, Job]):
         if via not in self._stores:
             login = {"via": via, "ssh_config": ssh_config, "ssh_command": ssh_command} if via else None
             store = self._stores[via] = Store(self._path, login)
-            for part in (store.queues, store.folder):
+            for part in (store.schedulers, store.folder):
                 weakref.finalize(store, in_background, part.close).atexit = False
         return self._stores[via]
 
@@ -267,7 +267,7 @@ def _reattach(store: Store, manager: ClusterManager, work: Work, name: str) -> J
         )
     while look.history.submissions and look.history.submissions[-1].ids is None:
         last = look.history.submissions[-1]
-        if any(verdict.interrupted for (number, _), verdict in look.verdicts.items() if number == last.number):
+        if any(found.interrupted for (number, _), found in look.element_statuses.items() if number == last.number):
             return Job(store, name).resubmit(manager)
         if last.settled or last.folder in look.listings:
             break

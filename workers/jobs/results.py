@@ -23,7 +23,7 @@ class JobCancelled(WorkersError, concurrent.futures.CancelledError):
     """Asked for the result of a job that was cancelled."""
 
 
-class _Place(NamedTuple):
+class _StoredValue(NamedTuple):
     item: int
     path: str
     offset: int
@@ -37,10 +37,10 @@ def values(folder: Folder, history: History, *, leave_out_unreadable: bool = Fal
     """Of the items that are done."""
     _pass_notices_on(history)
     found = {}
-    for place, body in _bodies(folder, _places(history, "done")):
+    for place, body in _bodies(folder, _stored_values(history, "done")):
         try:
             what = f"The result of item {place.item} of {history.name!r}"
-            found[place.item] = outcomes.loads_value(_sound(folder, place, body), what)
+            found[place.item] = outcomes.loads_value(_verified(folder, place, body), what)
         except WorkersError as error:
             if not leave_out_unreadable:
                 if isinstance(error.__cause__, ImportError | AttributeError) and "project" in history.spec.code:
@@ -53,9 +53,9 @@ def error(folder: Folder, look: Look, item: int) -> Exception:
     """What `result` raises for an item that did not succeed."""
     history, status = look.history, look.status.items[item]
     _pass_notices_on(history)
-    if stored := [place for place in _places(history, "failed") if place.item == item]:
+    if stored := [place for place in _stored_values(history, "failed") if place.item == item]:
         place, body = next(_bodies(folder, stored))
-        own = outcomes.loads_error(_sound(folder, place, body))
+        own = outcomes.loads_error(_verified(folder, place, body))
         if history.spec.kind == "command":
             own.add_note(_last_output(folder, history, item).strip())
         return own
@@ -87,7 +87,7 @@ def _last_output(folder: Folder, history: History, item: int) -> str:
     return tail.quote(f"The end of its log, {folder.path(path)}", (data or b"").decode(errors="replace"))
 
 
-def _places(history: History, state: str) -> list[_Place]:
+def _stored_values(history: History, state: str) -> list[_StoredValue]:
     places = []
     for item, (submission, number) in enumerate(history.places()):
         element = submission.elements[number]
@@ -96,11 +96,11 @@ def _places(history: History, state: str) -> list[_Place]:
             seen = 0 if submission.plan.local else element.last_run.get("seen", 0)
             offset, size, checksum = outcome.value
             file = f"{path.removesuffix('.states')}.values"
-            places.append(_Place(item, file, offset, size, checksum, seen + layout.BEAT + layout.FILE_DELAY))
+            places.append(_StoredValue(item, file, offset, size, checksum, seen + layout.BEAT + layout.FILE_DELAY))
     return places
 
 
-def _bodies(folder: Folder, places: Sequence[_Place]) -> Iterator[tuple[_Place, bytes | None]]:
+def _bodies(folder: Folder, places: Sequence[_StoredValue]) -> Iterator[tuple[_StoredValue, bytes | None]]:
     start = size = 0
     for stop, place in enumerate(places, 1):
         if (size := size + place.size) >= _BYTES_AT_ONCE or stop == len(places):
@@ -109,7 +109,7 @@ def _bodies(folder: Folder, places: Sequence[_Place]) -> Iterator[tuple[_Place, 
             start, size = stop, 0
 
 
-def _sound(folder: Folder, place: _Place, body: bytes | None) -> bytes:
+def _verified(folder: Folder, place: _StoredValue, body: bytes | None) -> bytes:
     """On NFS an outcome may show before its value does, which is then missing, short or zeros."""
     while body is None or len(body) != place.size or zlib.crc32(body) != place.checksum:
         if time.time() > place.due or (body and len(body) == place.size and body[-1]):

@@ -18,7 +18,7 @@ SUBMISSION_TIME = 120.0
 """The longest that a living submitter takes over one job."""
 ORPHAN_TIME = 10.0
 """How long the submit command of a killed submitter is given to finish by itself."""
-_FIRST_TO_TELL: tuple[JobState, ...] = ("running", "queued", "failed", "lost", "cancelled")
+_PRECEDENCE: tuple[JobState, ...] = ("running", "queued", "failed", "lost", "cancelled")
 _OWN_COMPLAINT = re.compile(r"^(?:hpc-)?workers: (.*)", re.MULTILINE)
 
 
@@ -53,7 +53,7 @@ class JobStatus:
     def of(cls, name: str, id: str, items: list[ItemStatus]) -> "JobStatus":
         found = Counter(item.state for item in items)
         counts = {state: found[state] for state in get_args(JobState) if found[state]}
-        state: JobState = next((state for state in _FIRST_TO_TELL if found[state]), "done")
+        state: JobState = next((state for state in _PRECEDENCE if found[state]), "done")
         index = next((index for index, item in enumerate(items) if item.state == state), None)
         reason = "" if index is None else items[index].reason
         if len(items) > 1 and state not in (*UNFINISHED, "done"):
@@ -63,12 +63,12 @@ class JobStatus:
         return cls(name, id, state, reason, counts, sum(times) if times else None, peak, items)
 
 
-class Verdict(NamedTuple):
-    """On the items of an element that have no outcome."""
+class ElementStatus(NamedTuple):
+    """The state of those of an element's items that have no outcome yet."""
 
     state: JobState
     reason: str
-    hopeless: bool = False
+    never_starts: bool = False
     """Queued, and can never start."""
     interrupted: bool = False
     """Its submitter was killed before the scheduler had it."""
@@ -86,22 +86,22 @@ class Evidence(NamedTuple):
     explain_exit: Callable[[int], tuple[str, str]]
 
 
-def item_statuses(history: History, verdicts: dict[tuple[int, int], Verdict]) -> list[ItemStatus]:
+def item_statuses(history: History, element_statuses: dict[tuple[int, int], ElementStatus]) -> list[ItemStatus]:
     statuses: list[ItemStatus] = []
     begun: set[tuple[int, int]] = set()
     for item, (submission, number) in enumerate(history.places()):
         element, id = submission.elements[number], submission.ids[0][number] if submission.ids else ""
-        if (found := element.outcomes.get(item)) is not None:
-            _, state, seconds, peak, _, message, _ = found[0]
+        if (recorded := element.outcomes.get(item)) is not None:
+            _, state, seconds, peak, _, message, _ = recorded[0]
             statuses.append(ItemStatus(cast(JobState, state), message, id, seconds, peak))
             continue
-        verdict, is_next = verdicts[submission.number, number], (submission.number, number) not in begun
+        current, is_next = element_statuses[submission.number, number], (submission.number, number) not in begun
         begun.add((submission.number, number))
-        if verdict.state == "running" and not is_next:
+        if current.state == "running" and not is_next:
             statuses.append(ItemStatus("queued", "waiting for the items before it in its chunk", id))
         else:
-            seconds_so_far = _time_so_far(element, running=verdict.state == "running") if is_next else None
-            statuses.append(ItemStatus(verdict.state, verdict.reason, id, seconds_so_far))
+            seconds_so_far = _time_so_far(element, running=current.state == "running") if is_next else None
+            statuses.append(ItemStatus(current.state, current.reason, id, seconds_so_far))
     return statuses
 
 
@@ -114,30 +114,30 @@ def _time_so_far(element: Element, *, running: bool) -> float | None:
     return max(0.0, total - sum(outcome.seconds for outcome, _ in element.outcomes.values()))
 
 
-def judge_unconfirmed(submission: Submission) -> Verdict:
+def judge_unconfirmed(submission: Submission) -> ElementStatus:
     """No scheduler has heard of it."""
     plan = submission.plan
     patience = ORPHAN_TIME if processes.is_alive(plan.submitter) is False else SUBMISSION_TIME * len(plan.names)
     if time.time() < plan.created + patience:
-        return Verdict("queued", f"being submitted by process {plan.submitter[1]} on {plan.submitter[0]}")
-    return Verdict("lost", "Its submission was interrupted. Submit it again, or `resubmit` it.", interrupted=True)
+        return ElementStatus("queued", f"being submitted by process {plan.submitter[1]} on {plan.submitter[0]}")
+    return ElementStatus("lost", "Its submission was interrupted. Submit it again, or `resubmit` it.", interrupted=True)
 
 
-def judge(submission: Submission, element: Element, evidence: Evidence, after: list[str]) -> Verdict:
+def judge(submission: Submission, element: Element, evidence: Evidence, after: list[str]) -> ElementStatus:
     run = element.last_run
     if evidence.ending is not None:
         return _judge_ended(submission, element, evidence)
     info = next(info for info in evidence.infos if info.status.state is not State.ENDED)
     status = info.status
     if status.state is State.UNKNOWN:
-        return Verdict("running" if run and "end" not in run else "queued", status.reason)
+        return ElementStatus("running" if run and "end" not in run else "queued", status.reason)
     if status.state is State.RUNNING:
         details = [info.node and f"on {info.node}", status.reason if status.reason.lower() != "running" else ""]
-        return Verdict("running", ", ".join(filter(None, [*details, status.ending and status.ending.value])))
+        return ElementStatus("running", ", ".join(filter(None, [*details, status.ending and status.ending.value])))
     if status.ending is Ending.NEVER_STARTS:
-        return Verdict("queued", f"It can never start: {status.reason}. {status.fix}".strip(), hopeless=True)
+        return ElementStatus("queued", f"It can never start: {status.reason}. {status.fix}".strip(), never_starts=True)
     detail = f" (to go on after run {max(element.runs)})" if run else f" (after {', '.join(after)})" if after else ""
-    return Verdict("queued", status.reason + detail)
+    return ElementStatus("queued", status.reason + detail)
 
 
 def ending_of(info: JobInfo, element: Element) -> Facts:
@@ -154,7 +154,7 @@ def ending_of(info: JobInfo, element: Element) -> Facts:
     }
 
 
-def _judge_ended(submission: Submission, element: Element, evidence: Evidence) -> Verdict:
+def _judge_ended(submission: Submission, element: Element, evidence: Evidence) -> ElementStatus:
     ending, run, plan = evidence.ending or {}, element.last_run, submission.plan
     how, code = Ending.__members__.get(ending["how"], Ending.EXITED), ending["code"]
     node = ending["node"] or run.get("process", [""])[0]
@@ -162,33 +162,34 @@ def _judge_ended(submission: Submission, element: Element, evidence: Evidence) -
     unwritable = f"The nodes must be able to write the registry's folder, {evidence.root}."
     resume = "`resubmit` goes on from the last checkpoint, if there is one."
     if element.damaged:
-        return Verdict("lost", f"Its record in {element.damaged} is damaged. `resubmit` runs it again.")
+        return ElementStatus("lost", f"Its record in {element.damaged} is damaged. `resubmit` runs it again.")
     if how is Ending.CANCELLED:
-        return Verdict("cancelled", f"{job} was cancelled in {plan.system}.")
+        return ElementStatus("cancelled", f"{job} was cancelled in {plan.system}.")
     if code == layout.NO_REGISTRY:
-        return Verdict("failed", f"{job} ended with exit code {code}: it cannot write its results. {unwritable}")
+        return ElementStatus("failed", f"{job} ended with exit code {code}: it cannot write its results. {unwritable}")
     if run.get("end") == "stranded":
         ahead = "Next time, successors= queues jobs beforehand that do so."
-        return Verdict("lost", f"{job} had to stop, and could not be requeued: {run['why']}. {resume} {ahead}")
+        return ElementStatus("lost", f"{job} had to stop, and could not be requeued: {run['why']}. {resume} {ahead}")
     if how is not Ending.EXITED:
         ended = ending["reason"] if plan.local else how.value
-        return Verdict("lost", " ".join(filter(None, [f"{job}: {ended}.", ending["fix"], resume])))
+        return ElementStatus("lost", " ".join(filter(None, [f"{job}: {ended}.", ending["fix"], resume])))
     complaint = _OWN_COMPLAINT.findall(evidence.log_tail)
     if code not in (None, 0, layout.ITEMS_FAILED, layout.RUN_AGAIN):
         what, fix = evidence.explain_exit(code)
         if run or code < 0:
-            return Verdict("lost", f"{job} ended: {what}. {resume}")
+            return ElementStatus("lost", f"{job} ended: {what}. {resume}")
         fix = fix or ("See its log." if evidence.log_tail else f"It left no log. {unwritable}")
-        return Verdict("failed", f"{job} could not start: {what}. {fix}")
+        return ElementStatus("failed", f"{job} could not start: {what}. {fix}")
     if complaint:
-        return Verdict("failed", f"{job} could not start: {complaint[-1]}")
+        return ElementStatus("failed", f"{job} could not start: {complaint[-1]}")
     if time.time() < _last_files_due(submission, run, ending):
-        return Verdict("running" if run or ending["listed"] else "queued", f"{ending['reason']}; waiting for its files")
+        state: JobState = "running" if run or ending["listed"] else "queued"
+        return ElementStatus(state, f"{ending['reason']}; waiting for its files")
     if run:
         stopped = f"was stopped by {run['signal']}" if "signal" in run else "ended without a result"
-        return Verdict("lost", f"{job} {stopped} ({ending['reason']}). {resume}")
+        return ElementStatus("lost", f"{job} {stopped} ({ending['reason']}). {resume}")
     cause = "It was cancelled before it started, or its node cannot write there."
-    return Verdict("lost", f"{job} left nothing in {evidence.root} ({ending['reason']}). {cause}")
+    return ElementStatus("lost", f"{job} left nothing in {evidence.root} ({ending['reason']}). {cause}")
 
 
 def _last_files_due(submission: Submission, run: Facts, ending: Facts) -> float:
@@ -196,7 +197,7 @@ def _last_files_due(submission: Submission, run: Facts, ending: Facts) -> float:
     if submission.plan.local or ("signal" in run and run.get("end") != "requeued"):
         return 0
     if "seen" in run and "end" not in run and not ending["listed"]:
-        # While it lives it writes at every beat. So this also holds if we asked the wrong cluster.
+        # A running element writes a heartbeat, so this also holds if we asked the wrong cluster.
         return (
             0 if processes.is_alive(run["process"]) is False else float(run["seen"]) + layout.BEAT + layout.FILE_DELAY
         )

@@ -18,8 +18,8 @@ from workers.errors import WorkersError
 from workers.jobs import layout, status
 from workers.jobs.folder import Folder, RemoteFolder
 from workers.jobs.history import Archive, Facts, History, Submission
-from workers.jobs.queues import Listing, Queues
-from workers.jobs.status import UNFINISHED, Evidence, JobStatus, Verdict
+from workers.jobs.schedulers import Listing, Schedulers
+from workers.jobs.status import UNFINISHED, ElementStatus, Evidence, JobStatus
 from workers.journal.records import Damaged
 
 FRESH = 0.5
@@ -33,8 +33,10 @@ _LISTING_DELAY = 15.0
 
 
 class Look(NamedTuple):
+    """What a job's files and its scheduler said at one moment."""
+
     history: History
-    verdicts: dict[tuple[int, int], Verdict]
+    element_statuses: dict[tuple[int, int], ElementStatus]
     """By the numbers of the submission and the element."""
     listings: dict[str, Listing]
     status: JobStatus
@@ -67,7 +69,7 @@ class Store:
         self.login = login
         self.folder = Folder(path) if login is None else RemoteFolder(path, login)
         self.archive = Archive(self.folder)
-        self.queues = Queues(self.folder, login)
+        self.schedulers = Schedulers(self.folder, login)
         self.lock = threading.RLock()
         self._checked = False
         self._heard: dict[tuple[str, str], Facts] = {}
@@ -75,7 +77,7 @@ class Store:
 
     def close(self) -> None:
         with self.lock:
-            self.queues.close()
+            self.schedulers.close()
             self.folder.close()
 
     def exists(self) -> bool:
@@ -101,8 +103,11 @@ class Store:
         """Raises WorkersError."""
         found = self.look_at([name], max_age).get(name)
         if not isinstance(found, Look):
-            raise found or WorkersError(f"The job {name!r} is no longer in the registry {self.folder}.")
+            raise found or self.missing(name)
         return found
+
+    def missing(self, name: str) -> WorkersError:
+        return WorkersError(f"The job {name!r} is no longer in the registry {self.folder}.")
 
     def looks(self, name: str, timeout: float = math.inf) -> Iterator[Look]:
         """Ever less often, until the job has ended or the time is up."""
@@ -121,7 +126,7 @@ class Store:
         with self.lock:
             histories = self._histories(names)
             unsettled = [one for one in _submissions(histories) if not one.settled]
-            listings = self.queues.listings(unsettled, max_age)
+            listings = self.schedulers.listings(unsettled, max_age)
             if any(_ended(one, listings) for one in unsettled):
                 # It may have finished between our reading of its files and our question.
                 ids = {one.folder: one.ids for one in unsettled}
@@ -146,17 +151,19 @@ class Store:
 
     @_without_collector()
     def _judge(self, history: History, listings: dict[str, Listing]) -> Look:
-        verdicts: dict[tuple[int, int], Verdict] = {}
+        element_statuses: dict[tuple[int, int], ElementStatus] = {}
         for submission in history.submissions:
-            for number, verdict in self._verdicts(history, submission, listings).items():
-                verdicts[submission.number, number] = verdict
-        items = status.item_statuses(history, verdicts)
-        return Look(history, verdicts, listings, JobStatus.of(history.name, _job_id(history), items))
+            for number, found in self._element_statuses(history, submission, listings).items():
+                element_statuses[submission.number, number] = found
+        items = status.item_statuses(history, element_statuses)
+        return Look(history, element_statuses, listings, JobStatus.of(history.name, _job_id(history), items))
 
-    def _verdicts(self, history: History, submission: Submission, listings: dict[str, Listing]) -> dict[int, Verdict]:
+    def _element_statuses(
+        self, history: History, submission: Submission, listings: dict[str, Listing]
+    ) -> dict[int, ElementStatus]:
         unfinished = [n for n, element in enumerate(submission.elements) if len(element.outcomes) < len(element.items)]
         if submission.cancelled:
-            return dict.fromkeys(unfinished, Verdict("cancelled", "It was cancelled."))
+            return dict.fromkeys(unfinished, ElementStatus("cancelled", "It was cancelled."))
         if (listing := listings.get(submission.folder)) is None:
             return dict.fromkeys(unfinished, status.judge_unconfirmed(submission))
         endings = self._endings(submission, {number: listing[number] for number in unfinished})
@@ -164,15 +171,15 @@ class Store:
         pieces = [(layout.log_file(submission.folder, number), -_TAIL_BYTES, -1) for number in silent]
         tails = dict(zip(silent, self.folder.read_all(pieces) if pieces else (), strict=True))
         explain = functools.partial(self._explain_exit, submission)
-        verdicts = {}
+        statuses = {}
         for number in unfinished:
             tail = (tails.get(number) or b"").decode(errors="replace")
             evidence = Evidence(listing[number], endings.get(number), tail, self.folder.root, explain)
-            verdicts[number] = status.judge(submission, submission.elements[number], evidence, history.spec.after)
-        return verdicts
+            statuses[number] = status.judge(submission, submission.elements[number], evidence, history.spec.after)
+        return statuses
 
     def _endings(self, submission: Submission, infos: dict[int, list[JobInfo]]) -> dict[int, Facts]:
-        """The scheduler's last word on each element that has ended. It is noted, as schedulers soon forget."""
+        """How the scheduler says that each element ended. That is written down, since schedulers soon forget."""
         endings, news = {}, {}
         for number, chain in infos.items():
             element, last, states = submission.elements[number], chain[-1], {info.status.state for info in chain}
@@ -195,7 +202,7 @@ class Store:
 
     def _explain_exit(self, submission: Submission, code: int) -> tuple[str, str]:
         try:
-            return explain_exit(self.queues.manager(submission), code)
+            return explain_exit(self.schedulers.manager(submission), code)
         except WorkersError:
             return f"exit code {code}", ""
 

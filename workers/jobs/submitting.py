@@ -21,7 +21,7 @@ from workers.errors import LaunchError, WorkersError
 from workers.jobs import keeper, layout, processes, snapshot
 from workers.jobs.history import Submission
 from workers.jobs.layout import Plan, Spec
-from workers.jobs.queues import MANAGER_FILE, dumps_manager
+from workers.jobs.schedulers import MANAGER_FILE, dumps_manager
 from workers.jobs.store import Store
 from workers.journal.values import PYTHON
 
@@ -33,7 +33,7 @@ def checked_manager(store: Store, manager: object) -> ClusterManager:
         raise TypeError(f"A detached job takes a scheduler's manager or a LocalManager first, not {manager!r}.")
     if isinstance(manager, LocalManager) and store.login:
         raise ValueError(f"A LocalManager cannot write to a registry on {store.login['via']}. Use a local folder.")
-    return store.queues.routed(manager)
+    return store.schedulers.routed(manager)
 
 
 def submit(
@@ -61,7 +61,7 @@ def submit(
             if not store.folder.publish(made, files):
                 return False
             try:
-                ids = _hand_in(store, manager, scheduler, submission, plan, spec, after)
+                ids = _send(store, manager, scheduler, submission, plan, spec, after)
                 store.folder.write(f"{submission}/ids.json", layout.dumps_json({"ids": ids}))
             except BaseException:
                 with contextlib.suppress(WorkersError):
@@ -79,7 +79,7 @@ def submit(
 def same_manager(store: Store, submission: Submission) -> ClusterManager:
     """The manager of that submission, with the folder and the Python that were then the defaults."""
     try:
-        manager, plan = store.queues.load_manager(submission, "submit"), submission.plan
+        manager, plan = store.schedulers.load_manager(submission, "submit"), submission.plan
     except WorkersError as error:
         raise WorkersError(f"{error}\nPass a manager to `resubmit`.") from error
     if not store.login:
@@ -99,21 +99,21 @@ def check_python(manager: ClusterManager, spec: Spec) -> None:
 
 
 def cancel(store: Store, submission: Submission, *, mark: bool) -> None:
-    """With the mark, its jobs stop or never start even if the scheduler cannot be told. Raises WorkersError."""
+    """`mark` writes cancelled.json, which stops the jobs even if the scheduler is away. Raises WorkersError."""
     if mark:
         store.folder.write(f"{submission.folder}/cancelled.json", layout.dumps_json({"at": time.time()}))
     if submission.plan.local:
         give_up = time.monotonic() + _STOP_PATIENCE
-        while (mark or submission.cancelled) and keeper.is_running(submission) and time.monotonic() < give_up:
+        while (mark or submission.cancelled) and submission.keeper_is_alive() and time.monotonic() < give_up:
             time.sleep(0.05)
         return
     try:
         for name in submission.plan.names:
-            store.queues.scheduler(submission).cancel_named(name)
+            store.schedulers.scheduler(submission).cancel_named(name)
     except ManagerError as error:
         raise WorkersError(f"The job is marked as cancelled, and will stop by itself. {error}") from None
     finally:
-        store.queues.forget()
+        store.schedulers.forget()
 
 
 def _plan(manager: ClusterManager, scheduler: Scheduler | None, spec: Spec, items: Sequence[int], anew: bool) -> Plan:
@@ -150,7 +150,7 @@ def _ids_to_wait_for(store: Store, spec: Spec, plan: Plan) -> list[str]:
     return ids
 
 
-def _hand_in(
+def _send(
     store: Store,
     manager: ClusterManager,
     scheduler: Scheduler | None,
@@ -166,7 +166,7 @@ def _hand_in(
     assert isinstance(manager, BatchManager) and scheduler
     rounds: list[list[str]] = []
     for name in plan.names:
-        # A job of one worker has all that a job of ours needs, on any system: only its input and its argument differ.
+        # On every scheduler, a detached job is the job of one worker with another input and another argument.
         request = Request(name, bootstrap.ARGS, program, listen=str, accept=lambda _: None, count=1)
         job = dataclasses.replace(
             manager.worker_job(request, plan.name, store.folder.path(layout.log_stem(submission))),

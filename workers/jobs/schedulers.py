@@ -15,7 +15,7 @@ from managers.base import ClusterManager
 from managers.batch import BatchManager, JobInfo, Scheduler
 from managers.launch import Ending, ManagerError, State, Status
 from workers.errors import WorkersError
-from workers.jobs import keeper, layout
+from workers.jobs import layout, processes
 from workers.jobs.folder import Folder
 from workers.jobs.history import Submission
 from workers.journal import records, values
@@ -41,16 +41,16 @@ def dumps_manager(manager: ClusterManager) -> bytes:
     return records.file_of(stored)
 
 
-class Queues:
+class Schedulers:
     def __init__(self, folder: Folder, login: Mapping[str, Any] | None) -> None:
         self._folder, self._login = folder, login
         self._managers: dict[str, ClusterManager] = {}
-        self._schedulers: dict[str, Scheduler] = {}
+        self._connections: dict[str, Scheduler] = {}
         self._answers: dict[str, tuple[float, dict[str, JobInfo]]] = {}
 
     def close(self) -> None:
-        while self._schedulers:
-            self._schedulers.popitem()[1].close()
+        while self._connections:
+            self._connections.popitem()[1].close()
 
     def routed(self, manager: ClusterManager) -> ClusterManager:
         """The manager, going through the registry's login if it has none of its own."""
@@ -77,21 +77,21 @@ class Queues:
             manager: ClusterManager = kind(*args, **options)
         except Exception as error:
             raise WorkersError(f"The manager in {reader.name} cannot be loaded: {error}") from error
-        # The way to the cluster depends on where we are now, unless that is where we were.
+        # The stored `via` holds only on the host that submitted, and only if the registry has no login of its own.
         if isinstance(manager, BatchManager) and (self._login or submission.plan.submitter[0] != socket.gethostname()):
             manager.via = None
         return self.routed(manager)
 
     def scheduler(self, submission: Submission) -> Scheduler:
         """Raises ManagerError or WorkersError."""
-        if submission.plan.cluster not in self._schedulers:
+        if submission.plan.cluster not in self._connections:
             manager = self.manager(submission)
             assert isinstance(manager, BatchManager)
-            self._schedulers[submission.plan.cluster] = manager.connect()
-        return self._schedulers[submission.plan.cluster]
+            self._connections[submission.plan.cluster] = manager.connect()
+        return self._connections[submission.plan.cluster]
 
     def forget(self) -> None:
-        """We have changed something, so no earlier answer will do."""
+        """Drop the cached answers, after a change to the jobs."""
         self._answers.clear()
 
     def listings(self, submissions: Sequence[Submission], max_age: float) -> dict[str, Listing]:
@@ -102,14 +102,14 @@ class Queues:
             if not submission.plan.local:
                 by_cluster[submission.plan.cluster].append(submission)
             elif submission.keeper:
-                infos = keeper.listing(submission, remote=self._login is not None)
+                infos = _local_listing(submission, remote=self._login is not None)
                 listings[submission.folder] = [[info] for info in infos]
         for cluster, group in by_cluster.items():
             try:
                 listings |= self._listings_of_cluster(group, max_age)
             except (ManagerError, WorkersError) as error:
-                if cluster in self._schedulers:  # the next look logs in again
-                    self._schedulers.pop(cluster).close()
+                if cluster in self._connections:  # the next look logs in again
+                    self._connections.pop(cluster).close()
                 silent = Status(State.UNKNOWN, f"{group[0].plan.system} cannot be asked from here: {error}")
                 for one in group:
                     rounds = one.ids or [[""] * len(one.elements)]
@@ -129,13 +129,35 @@ class Queues:
             answers = scheduler.status(wanted)
             self._answers[cluster] = time.monotonic(), answers
         return {
-            one.folder: [[_ours(one, id, answers.get(id)) for id in ids] for ids in zip(*one.ids or (), strict=True)]
+            one.folder: [[_if_ours(one, id, answers.get(id)) for id in ids] for ids in zip(*one.ids or (), strict=True)]
             for one in group
         }
 
 
-def _ours(submission: Submission, id: str, info: JobInfo | None) -> JobInfo:
-    """Numbers come round again, and a copied registry may meet another cluster. Some schedulers shorten names."""
+def _local_listing(submission: Submission, *, remote: bool) -> list[JobInfo]:
+    """What a scheduler would say of each element of a local job."""
+    host = submission.keeper[0]["process"][0]
+    alive = None if remote else submission.keeper_is_alive()
+    latest = {facts["element"]: facts for facts in submission.keeper if "element" in facts}
+    infos = []
+    for number, id in enumerate(submission.plan.local_ids()):
+        code, run = latest.get(number, {}).get("code"), submission.elements[number].last_run
+        if code is not None:
+            status = Status(State.ENDED, "ended", Ending.EXITED)
+        elif alive is None:
+            status = Status(State.UNKNOWN, f"it is a local job of {host}, and only there can its process be seen")
+        elif alive:
+            status = Status(State.RUNNING) if number in latest else Status(State.QUEUED, "waiting for its turn")
+        elif run and processes.is_alive(run["process"]):
+            status = Status(State.RUNNING)
+        else:
+            status = Status(State.ENDED, "its processes are gone", Ending.NODE_FAILURE)
+        infos.append(JobInfo(id, status, submission.plan.name, host, code))
+    return infos
+
+
+def _if_ours(submission: Submission, id: str, info: JobInfo | None) -> JobInfo:
+    """The id may now be another job's, so its name must match too. Some schedulers list only a name's start."""
     if info is not None and submission.plan.name.startswith(info.name[: len(submission.plan.name)]):
         return info
     return JobInfo(id, Status(State.ENDED, f"{submission.plan.system} no longer lists it", Ending.EXITED), listed=False)
@@ -151,8 +173,8 @@ def _recovered_ids(submission: Submission, everything: Sequence[JobInfo]) -> lis
         ]
         known = [None] * len(started) if rounds else started
         rest = sorted(listed - set(known), key=lambda id: [int(number) for number in re.findall(r"\d+", id)])
-        # Elements start in order, so any that the scheduler has forgotten are the first. They stand and fall with
-        # one that it lists, which may also be the array as a whole.
+        # Elements start in order, so any that the scheduler has forgotten are the first. They get the lowest id that
+        # it lists, which may be that of the whole array.
         ids = [id or (rest.pop() if rest else min(listed, default="")) for id in reversed(known)][::-1]
         if any(ids):
             rounds.append(ids)

@@ -10,7 +10,7 @@ from workers.observe.progress import progress_bar
 _EXPLAIN_AFTER = 5.0
 
 
-class Commentary:
+class ProgressDisplay:
     def __init__(self, progress: bool | str) -> None:
         self._progress = progress
         self._bar: Any = None
@@ -18,7 +18,7 @@ class Commentary:
         self._changed_at = time.monotonic()
         self._told = ""
 
-    def see(self, status: JobStatus) -> None:
+    def update(self, status: JobStatus) -> None:
         if status.counts != self._counts:
             self._counts, self._changed_at = status.counts, time.monotonic()
             if self._progress:

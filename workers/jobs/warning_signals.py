@@ -11,7 +11,7 @@ from workers.jobs.history import Facts
 from workers.jobs.items import WARNINGS
 
 
-class Warnings:
+class WarningSignals:
     """Catches the scheduler's signals, so that none of them ends this process."""
 
     def __init__(self, note: Callable[[Facts], None]) -> None:
@@ -40,7 +40,7 @@ class Warnings:
 
     @property
     def signal(self) -> int | None:
-        """The latest. Asking puts the first on record, which a handler could not safely do."""
+        """The latest signal. Reading this also records the first one, since a signal handler cannot safely write."""
         if self._heard and not self._noted:
             self._noted = True
             self._note({"signal": signal.Signals(self._heard[0]).name})
