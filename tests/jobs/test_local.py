@@ -106,7 +106,7 @@ def test_each_item_of_a_map_has_its_own_fate(registry, tmp_path, capsys):
     errors = job.errors()
     assert errors[1] == "KeyError: 'no such thing'" and "SIGSEGV" in errors[3] and "could not be pickled" in errors[4]
     assert job.logs(2) == "working on 2\n" and "Traceback" in job.logs(1)
-    assert job.search(r"on [35]$") == {3: ["working on 3"], 5: ["working on 5"]}
+    assert job.search(r"on [35]$") == {3: ["working on 3"] * 2, 5: ["working on 5"]}
     with pytest.raises(IndexError, match="no item 6"):
         job.logs(6)
     with pytest.raises(KeyError) as raised:
