@@ -32,6 +32,8 @@ from workers import (
     worker_info,
 )
 
+pytestmark = pytest.mark.usefixtures("either_coordinator")
+
 
 class NeedsTwo(Exception):
     def __init__(self, first, second):
@@ -219,27 +221,6 @@ def test_a_burst_of_calls_that_were_quick_before_still_reaches_every_worker(clus
         for _ in range(20):
             remote_call_fetch(meet, worker, 0)
     assert not concurrent.futures.wait([remote_call(meet, ANY, 4) for _ in range(60)], timeout=30).not_done
-
-
-def test_calls_that_each_turn_out_a_little_slow_are_shared_out(cluster):
-    def nap(seconds):
-        time.sleep(seconds) if seconds else None
-        return my_id()
-
-    for worker in add_workers(2):
-        for _ in range(30):
-            remote_call_fetch(nap, worker, 0)
-    with cluster._driver.io.turn:  # so that they come as one burst
-        futures = [remote_call(nap, ANY, 0.012) for _ in range(80)]
-    places = [future.result() for future in futures]
-    assert min(map(places.count, (2, 3))) > 10
-
-
-def test_an_idle_worker_takes_the_call_that_came_first(cluster):
-    add_workers(1)
-    with cluster._driver.io.turn:  # so that they come together
-        futures = [remote_call(time.monotonic, where) for where in (ANY, 2)]
-    assert futures[0].result() < futures[1].result()
 
 
 def test_a_signal_handlers_error_reaches_a_caller_in_the_middle_of_a_burst(tmp_path):

@@ -6,7 +6,7 @@ import time
 from managers import LocalManager
 from tests.core.support import count_run, occupy, runs, until_exists
 from tests.support import wait_until, write_script
-from workers import ANY, WorkerLost, add_workers, pmap, remote_call, remote_call_fetch, remove_workers
+from workers import ANY, WorkerLost, add_workers, my_id, pmap, remote_call, remote_call_fetch, remove_workers
 from workers.execution import board, running
 from workers.protocol import codec, messages
 
@@ -68,3 +68,17 @@ def test_calls_that_a_removed_worker_had_not_started_run_elsewhere(pair, tmp_pat
     remove_workers(2)
     release.touch()
     assert sum(future.exception() is not None for future in [held, *futures]) <= 1
+
+
+def test_calls_that_each_turn_out_a_little_slow_are_shared_out(cluster):
+    def nap(seconds):
+        time.sleep(seconds) if seconds else None
+        return my_id()
+
+    for worker in add_workers(2):
+        for _ in range(30):
+            remote_call_fetch(nap, worker, 0)
+    with cluster._driver.io.turn:  # so that they come as one burst
+        futures = [remote_call(nap, ANY, 0.012) for _ in range(80)]
+    places = [future.result() for future in futures]
+    assert min(map(places.count, (2, 3))) > 10

@@ -28,6 +28,8 @@ from workers import (
 
 batch_sizes = pytest.mark.parametrize("batch_size", ["auto", 1, 7])
 
+pytestmark = pytest.mark.usefixtures("either_coordinator")
+
 
 def name_of(error):
     return type(error).__name__

@@ -18,6 +18,8 @@ from workers import (
     worker_info,
 )
 
+pytestmark = pytest.mark.usefixtures("either_coordinator")
+
 
 def fill(channel, items):
     for item in items:

@@ -27,6 +27,8 @@ from workers import (
 
 SETTING = "the driver's"
 
+pytestmark = pytest.mark.usefixtures("either_coordinator")
+
 
 def note(text):
     os.environ["NOTES"] = notes() + text

@@ -25,7 +25,7 @@ from workers import (
     worker_info,
 )
 
-pytestmark = pytest.mark.timeout(60)
+pytestmark = [pytest.mark.timeout(60), pytest.mark.usefixtures("either_coordinator")]
 
 
 def test_its_worker_has_the_object_and_others_get_copies(pair):

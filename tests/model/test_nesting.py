@@ -1,3 +1,5 @@
+import asyncio
+import concurrent.futures
 import os
 import time
 
@@ -24,7 +26,7 @@ from workers import (
     worker_info,
 )
 
-pytestmark = pytest.mark.timeout(60)
+pytestmark = [pytest.mark.timeout(60), pytest.mark.usefixtures("either_coordinator")]
 
 
 def hop(*route):
@@ -111,6 +113,90 @@ def test_cycles_through_maps_pools_and_crossing_calls_are_seen(pair):
     meeting = RemoteChannel(0)
     crossing = [remote_call(lambda: (meeting.put(0), hop(3)), 2), remote_call(lambda: (meeting.take(), hop(2)), 3)]
     assert sorted("cycle" in str(future.exception(30)) for future in crossing) == [False, True]
+
+
+async def _awaiting(future):
+    return await future
+
+
+WAITS = {
+    "exception": lambda future: future.exception(),
+    "wait": lambda future: concurrent.futures.wait([future]),
+    "as_completed": lambda future: list(concurrent.futures.as_completed([future])),
+    "await": lambda future: asyncio.run(_awaiting(future)),
+}
+
+
+@pytest.mark.parametrize("how", WAITS)
+def test_a_cycle_is_seen_however_it_waits(pair, how):
+    def wait_for(function, where, *args):
+        future = remote_call(function, where, *args)
+        WAITS[how](future)
+        return future.result()
+
+    with pytest.raises(WorkersError, match="cycle of waits"):
+        remote_call(wait_for, 2, wait_for, 3, my_id, 2).result(30)
+
+
+def test_a_wait_that_has_another_way_out_is_no_cycle(pair):
+    def first_of_two():
+        futures = [remote_call(hop, 3, 2), remote_call(time.sleep, 1, 1)]
+        return len(concurrent.futures.wait(futures, return_when="FIRST_COMPLETED").done), futures[0].done()
+
+    assert remote_call_fetch(first_of_two, 2) == (1, False)
+
+
+def test_a_cycle_through_channels_is_seen(tmp_path):
+    script = """
+        from workers import *
+
+        add_workers(2)
+        there, back = RemoteChannel(), RemoteChannel()
+
+        def relay(source, sink):
+            try:
+                source.take()
+            finally:
+                sink.put(None)
+
+        futures = [remote_call(relay, 2, there, back), remote_call(relay, 3, back, there)]
+        print([future.exception() for future in futures])
+        consumer = remote_call(RemoteChannel.take, 2, third := RemoteChannel())
+        remote_call(third.put, 2, "queued behind its taker")
+        print(consumer.exception())
+    """
+    assert run_script(tmp_path, script, timeout=40).stdout.count("cycle of waits") == 2
+
+
+def test_an_inline_call_may_fill_a_channel_that_its_caller_empties(cluster):
+    def consume():
+        channel = RemoteChannel(1)
+        remote_do(lambda: [*map(channel.put, range(5)), channel.close()], ANY)
+        return list(channel)
+
+    add_workers(1)
+    assert remote_call(consume, 2).result(30) == [0, 1, 2, 3, 4]
+
+
+def _inner_map(outer):
+    return pmap(lambda x: die() if x in (outer, 5) else x, range(7), on_error=lambda error: type(error).__name__)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_crash_in_a_nested_map_fails_only_its_own_item(cluster, size):
+    add_workers(size)
+    assert pmap(_inner_map, range(3)) == [["WorkerLost" if x in (n, 5) else x for x in range(7)] for n in range(3)]
+
+
+def test_a_nested_item_that_has_crashed_is_not_tried_in_its_caller(pair):
+    assert remote_call_fetch(_inner_map, 2, 0) == ["WorkerLost", 1, 2, 3, 4, "WorkerLost", 6]
+
+
+def test_an_outer_item_that_crashes_after_its_map_is_blamed_itself(cluster):
+    add_workers(1)
+    with pytest.raises(WorkerLost):
+        pmap(lambda _: die(pmap(abs, range(3))), [0])
+    assert worker_info(2).restarts == 2
 
 
 def test_a_long_wait_that_can_end_is_no_cycle(pair):

@@ -28,6 +28,8 @@ from workers import (
 linux = pytest.mark.skipif(sys.platform != "linux", reason="one copy per host needs Linux")
 MIB = 1 << 20
 
+pytestmark = pytest.mark.usefixtures("either_coordinator")
+
 
 def stash(handle):
     sys.stashed = handle

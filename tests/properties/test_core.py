@@ -179,6 +179,14 @@ def test_adapting_follows_the_backlog_and_spares_busy_workers(world):
     assert not group.workers and all(job.is_cancelled for job in world.jobs)
 
 
+def test_an_idle_worker_takes_the_call_that_came_first(world):
+    world.add_group(1)
+    world.settle(1)
+    world.core.placement.submit(Probe(0, None), Probe(1, 2))
+    world.work_off()
+    assert [number for number, _ in world.runs] == [0, 1]
+
+
 def test_withdrawing_a_call_looks_at_no_other(world):
     looks = Counter()
 

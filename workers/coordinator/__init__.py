@@ -2,5 +2,5 @@
 
 import managers
 
-if not hasattr(managers, "_HOMES"):
+if not hasattr(managers, "exports"):
     raise ImportError(f"{managers!r} hides the `managers` package of hpc-workers. Rename that file or folder.")

@@ -82,8 +82,8 @@ class Coordinator:
 
     def _welcome(self, order: Order, link: Link, identity: WorkerIdentity) -> None:
         group = self.core.groups.get(order.group)
-        place = group and self.core.launching.slot_for(group, order, identity.job, identity.slot, identity.siblings)
-        if group is None or place is None:
+        claim = identity.job, identity.slot, identity.siblings
+        if group is None or (place := self.core.launching.slot_for(group, order, *claim)) is None:
             link.close()
             return
 

@@ -106,7 +106,7 @@ def item_statuses(history: History, element_statuses: dict[tuple[int, int], Elem
 
 
 def _time_so_far(element: Element, *, running: bool) -> float | None:
-    runs = [run for run in element.runs.values() if "began" in run]
+    runs = [run for _, run in sorted(element.runs.items()) if "began" in run]
     if not runs:
         return None
     ends = [run["seen"] for run in runs[:-1]] + [time.time() if running and "end" not in runs[-1] else runs[-1]["seen"]]

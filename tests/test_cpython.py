@@ -1,0 +1,83 @@
+"""Each use of CPython's insides, checked on the Python at hand."""
+
+import asyncio
+import logging
+import os
+import signal
+import ssl
+import sys
+import threading
+from asyncio.sslproto import SSLProtocol
+
+from tests.support import run_script
+from workers import cpython
+
+
+def test_signal_handlers_are_those_of_the_signal_module():
+    before = cpython.set_signal_handler(signal.SIGINT, print)
+    assert signal.signal(signal.SIGINT, before) is print and cpython.get_signal_handler(signal.SIGINT) is before
+
+
+def test_a_lock_knows_its_thread():
+    with (lock := threading.RLock()):
+        assert cpython.is_held_by_this_thread(lock)
+    assert not cpython.is_held_by_this_thread(lock)
+
+
+def test_a_tls_layer_reads_into_the_shared_buffer():
+    async def check():
+        layer = SSLProtocol(asyncio.get_running_loop(), asyncio.Protocol(), ssl.create_default_context(), None)
+        cpython.share_read_buffer(layer, memoryview(shared := bytearray(1 << 20)))
+        return layer.get_buffer(-1).obj is shared
+
+    assert asyncio.run(check())
+
+
+def test_a_loop_tells_whether_it_has_timers():
+    async def check():
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(60, print)
+        had = cpython.has_timers(loop)
+        timer.cancel()
+        return had, cpython.has_timers(loop)
+
+    assert asyncio.run(check()) == (True, False)
+
+
+def test_the_tables_change_with_their_settings(monkeypatch):
+    environment, levels = dict(cpython.environment_table()), cpython.log_level_table()
+    monkeypatch.setenv("A_NEW_VARIABLE", "1")
+    assert levels and len(cpython.environment_table()) == len(environment) + 1 == len(os.environ)
+    logging.getLogger(__name__).setLevel(logging.INFO)
+    assert not levels
+
+
+def test_another_thread_may_import_while_a_finder_waits(monkeypatch):
+    class Finder:
+        def find_spec(self, name, path, target=None):
+            if name == "colorsys":
+                with cpython.imports_allowed():
+                    other.start()
+                    other.join(20)
+                    finished.append(not other.is_alive())
+
+    finished, other = [], threading.Thread(target=__import__, args=["graphlib"])
+    for name in ("colorsys", "graphlib"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    monkeypatch.setattr(sys, "meta_path", [Finder(), *sys.meta_path])
+    __import__("colorsys")
+    assert finished == [True]
+
+
+def test_exit_handlers_are_forgotten_and_run(tmp_path):
+    script = """
+        import atexit, os, weakref
+        from workers import cpython
+
+        atexit.register(print, "inherited"), weakref.finalize(os, print, "inherited")
+        cpython.forget_exit_handlers()
+        atexit.register(print, "handler", flush=True), weakref.finalize(os, print, "finalizer")
+        cpython.run_exit_handlers()
+        os._exit(0)
+    """
+    assert run_script(tmp_path, script).stdout.split() == ["finalizer", "handler"]
