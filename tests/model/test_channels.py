@@ -116,6 +116,7 @@ class InterruptsItsFirstLoad:
 
 
 def test_an_item_that_arrives_with_the_interrupt_goes_back_to_the_front(cluster):
+    InterruptsItsFirstLoad.loads = 0
     channel = RemoteChannel(2)
     fill(channel, [InterruptsItsFirstLoad(), "next"])
     with pytest.raises(KeyboardInterrupt):

@@ -30,6 +30,7 @@ _CLAIM, _CALLBACKS = "claim", "callbacks"
 """Starting and cancelling each try to set the claim, and the first wins."""
 _RUNNING, _CANCELLED = "RUNNING", "CANCELLED_AND_NOTIFIED"
 _NOTHING = CallSpec(b"", b"", size=0)
+_OTHER_FIELDS = CallSpec(b"", b"")[7:]
 _MAIN = threading.main_thread()
 
 
@@ -270,7 +271,8 @@ class FutureCall(Call):
         self, client: Client, packed: PackedCall, target: Target, timeout: float | None, awaited: bool = False
     ) -> None:
         function, arguments, flags, self._script_state = packed
-        self.spec = CallSpec(function, arguments, flags, target, timeout, self._script_state.number, awaited)
+        first_fields = function, arguments, flags, target, timeout, self._script_state.number, awaited
+        self.spec = tuple.__new__(CallSpec, first_fields + _OTHER_FIELDS)  # twice as quick as its own constructor
         self.future: Future[Any] = Future()
         self.future._call, self.future._client = self, client
 

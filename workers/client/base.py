@@ -85,7 +85,7 @@ class Client(ABC):
     def waiting_for(self, calls: Sequence[Call], *, needs_all: bool = False) -> None:
         """This thread is about to block on these, or with none, has stopped. Lets the coordinator see cycles."""
         if threading.current_thread() is threading.main_thread():  # only its wait keeps a worker from other calls
-            self.tell(requests.Waiting(list(map(self.key_of, calls)), needs_all))
+            self.tell(requests.Waiting(list(map(self.key_of, calls)), needs_all, None))
 
     def state(self, f: object, *, for_map: bool = False) -> State:
         """For a call that is being made. Ask before pickling it. A worker's calls take that of the call they are in."""

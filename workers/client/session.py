@@ -77,6 +77,8 @@ class Session:
                 self._handle(decoder.feed(buffer[:size]))
         except OSError:
             pass
+        except Exception:
+            traceback.print_exc()
         finally:  # whatever the reason, nobody may be left waiting
             self._ended = True
             self._outbox.put(None)

@@ -12,7 +12,8 @@ from typing import Any
 import cloudpickle
 
 from workers.serialize import buffers, sentinels
-from workers.serialize.by_value import importable
+from workers.serialize.by_value import importable, is_by_value, repair
+from workers.serialize.by_value import load_cached as load_cached
 from workers.serialize.caches import CachedFunction
 from workers.serialize.pickling import ATOMS, PROTOCOL
 
@@ -53,15 +54,13 @@ class _Pickler(cloudpickle.Pickler, _ByName):  # type: ignore[misc]
     def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, types.CodeType):
             return load_code, (PYTHON, marshal.dumps(obj))
-        if type(obj) is functools.cached_property:  # on Python 3.11 it holds a lock
-            return functools.cached_property, (obj.func,), {"attrname": obj.attrname}
         if isinstance(obj, CachedFunction) and not importable(obj):  # pickle would store only its name
             return load_cached, (obj.__wrapped__, obj.cache_parameters())
         if (reduced := _ByName.reducer_override(self, obj)) is not NotImplemented:
             return reduced
         reduced = super().reducer_override(obj)
-        if not isinstance(obj, type) or reduced is NotImplemented or len(reduced) < 6:
-            return reduced
+        if not isinstance(obj, type) or not is_by_value(reduced):
+            return repair(obj, reduced) or reduced
         _complete.add(obj)
         make, arguments, state, _, _, set_state = reduced
         name = obj.__qualname__ if obj.__module__ == "__main__" else ""
@@ -74,10 +73,6 @@ def load_code(python: str, data: bytes) -> Any:
             f"it holds a function or class that was defined in a script under Python {python}, and this is {PYTHON}"
         )
     return marshal.loads(data)
-
-
-def load_cached(function: Any, parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
 
 
 def find_class(name: str, make: Any, arguments: tuple[Any, ...]) -> Any:

@@ -70,10 +70,10 @@ def _receive(client: Client, *, packages: bool, data: bool) -> list[str]:
     """Returns the folders to put on the path."""
     from workers.shipping import cache, placing
 
-    if data and not placing.is_in_place(client.ask(requests.Included("digests"))):
-        files, executable, modules = pickling.loads(client.ask(requests.Included("data")))
+    if data and not placing.is_in_place(client.ask(requests.Included("digests", ""))):
+        files, executable, modules = pickling.loads(client.ask(requests.Included("data", "")))
         placing.place(files, executable=executable, optional=modules)
-    if packages and (files := pickling.loads(client.ask(requests.Included("packages")))):
+    if packages and (files := pickling.loads(client.ask(requests.Included("packages", "")))):
         return [cache.unpack(f"included-{cache.digest(files)}", files)]
     return []
 

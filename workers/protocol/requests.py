@@ -3,52 +3,68 @@
 A *request* may be asked, for an answer, or told. An *event* is only told. Fields are what a message may hold.
 """
 
-from typing import Any, NamedTuple, Protocol, get_args
+import operator
+from typing import Any, NamedTuple, Protocol, Self, dataclass_transform, get_args
 
 from workers.protocol.calls import CallSpec, Target
 from workers.protocol.parcel import Payload, Ref
 
 CallKey = Any
 """A number that the call's client chose. A client in the coordinator's process may give the `Call` itself."""
+_KINDS: list[type["Request"]] = []
+
+
+@dataclass_transform()
+class Request(tuple[Any, ...]):
+    """Like a NamedTuple whose fields are given by position. So many real ones would slow every worker's start."""
+
+    def __init_subclass__(cls) -> None:
+        cls.__match_args__ = tuple(cls.__annotations__)  # type: ignore[attr-defined, misc]
+        for index, name in enumerate(cls.__annotations__):
+            setattr(cls, name, property(operator.itemgetter(index)))
+        _KINDS.append(cls)
+
+    def __new__(cls, *fields: Any) -> Self:
+        return super().__new__(cls, fields)
 
 
 # From any client to the coordinator: the cluster
-class Members(NamedTuple):
+class Members(Request):
     target: Target
 
 
-class Capacity(NamedTuple):
+class Capacity(Request):
     """How many serve it, and how long a batch should run."""
 
     target: Target
 
 
-class Breadth(NamedTuple):
+class Breadth(Request):
     """How many could, with those that are coming or that a backlog would bring."""
 
     target: Target
 
 
-class Describe(NamedTuple):
+class Describe(Request):
     worker: int
 
 
-class LastOutput(NamedTuple):
+class LastOutput(Request):
     worker: int
 
 
-class RouteOf(NamedTuple):
+class RouteOf(Request):
     worker: int
 
 
-class InterruptWorkers(NamedTuple):
+class InterruptWorkers(Request):
     """All, if there are none."""
 
     workers: list[int]
 
 
 # Calls
-class Submit(NamedTuple):
+class Submit(Request):
     """Answers with one of the three below."""
 
     key: int
@@ -58,272 +74,272 @@ class Submit(NamedTuple):
 QUEUED, RUN_INLINE, RUN_ON_THREAD = range(3)
 
 
-class RanInline(NamedTuple):
+class RanInline(Request):
     """A batch has ended that the asker was told to run."""
 
     key: int
 
 
-class Withdraw(NamedTuple):
+class Withdraw(Request):
     """Answers whether it had not been sent."""
 
     key: CallKey
 
 
-class Interrupt(NamedTuple):
+class Interrupt(Request):
     key: CallKey
 
 
-class SaveCheckpoint(NamedTuple):
+class SaveCheckpoint(Request):
     ticket: int
     item: int
     payload: Payload
 
 
-class Waiting(NamedTuple):
+class Waiting(Request):
     """A worker's main thread, or the driver's thread that runs the call `within`, is blocked. With no keys: no more."""
 
     keys: list[CallKey]
-    needs_all: bool = False
-    within: int | None = None
+    needs_all: bool
+    within: int | None
 
 
 # Handles and channels
-class Release(NamedTuple):
+class Release(Request):
     key: int
     received: int
     sent: int
 
 
-class Dropped(NamedTuple):
+class Dropped(Request):
     """The driver's own handle is gone, so its copies among a worker's globals are stale."""
 
     ref: Ref
 
 
-class Share(NamedTuple):
+class Share(Request):
     payload: Payload
 
 
-class Fetch(NamedTuple):
+class Fetch(Request):
     ref: Ref
 
 
-class Locate(NamedTuple):
+class Locate(Request):
     """Like Fetch, but says whether to map the value, and from where on this host."""
 
     ref: Ref
 
 
-class NoteCopy(NamedTuple):
+class NoteCopy(Request):
     ref: Ref
     location: Any
 
 
-class Keep(NamedTuple):
+class Keep(Request):
     pass
 
 
-class MakeKept(NamedTuple):
+class MakeKept(Request):
     """Answers whether the asker is to run it itself."""
 
     ref: Ref
     spec: CallSpec
 
 
-class SettleKept(NamedTuple):
+class SettleKept(Request):
     ref: Ref
     outcome: int
     payload: Payload
 
 
-class FetchKept(NamedTuple):
+class FetchKept(Request):
     ref: Ref
     on_main_thread: bool
     within: int | None
 
 
-class OpenChannel(NamedTuple):
+class OpenChannel(Request):
     capacity: int
 
 
-class Put(NamedTuple):
+class Put(Request):
     ref: Ref
     item: Payload
     timeout: float | None
     on_main_thread: bool
 
 
-class Take(NamedTuple):
+class Take(Request):
     ref: Ref
     remove: bool
     timeout: float | None
     on_main_thread: bool
 
 
-class Restore(NamedTuple):
+class Restore(Request):
     ref: Ref
     item: Payload
 
 
-class CloseChannel(NamedTuple):
+class CloseChannel(Request):
     ref: Ref
 
 
 # From the driver alone
-class OpenGroup(NamedTuple):
+class OpenGroup(Request):
     """Answers with its name."""
 
     manager: Any
     connect_timeout: float
 
 
-class StartGroup(NamedTuple):
+class StartGroup(Request):
     group: str
     min_workers: int | None
     timeout: float | None
 
 
-class AwaitWorkers(NamedTuple):
+class AwaitWorkers(Request):
     group: str
     wanted: int | None
     timeout: float | None
 
 
-class Scale(NamedTuple):
+class Scale(Request):
     group: str
     size: int
 
 
-class Adapt(NamedTuple):
+class Adapt(Request):
     group: str
     minimum: int
     maximum: int
     idle: float
 
 
-class Preempt(NamedTuple):
+class Preempt(Request):
     group: str
     workers: list[int]
     grace: float
 
 
-class CloseGroup(NamedTuple):
+class CloseGroup(Request):
     group: str
 
 
-class ReleaseGroup(NamedTuple):
+class ReleaseGroup(Request):
     """The user no longer has it."""
 
     group: str
 
 
-class RemoveWorkers(NamedTuple):
+class RemoveWorkers(Request):
     workers: list[int]
 
 
-class Everywhere(NamedTuple):
+class Everywhere(Request):
     """Answers with (worker, outcome, payload) for each worker that stayed."""
 
     spec: CallSpec
 
 
-class RunFirst(NamedTuple):
+class RunFirst(Request):
     """On the runners that there are now, before further work."""
 
     spec: CallSpec
 
 
-class Shutdown(NamedTuple):
+class Shutdown(Request):
     pass
 
 
 # To the driver, from the coordinator or through it
-class FindModule(NamedTuple):
+class FindModule(Request):
     name: str
 
 
-class ImportsFailed(NamedTuple):
+class ImportsFailed(Request):
     names: list[str]
 
 
-class InstalledVersions(NamedTuple):
+class InstalledVersions(Request):
     names: list[str]
 
 
-class Included(NamedTuple):
+class Included(Request):
     """The coordinator fills the group in."""
 
     part: str
-    group: str = ""
+    group: str
 
 
-class StatePart(NamedTuple):
+class StatePart(Request):
     number: int
 
 
-class MappedFile(NamedTuple):
+class MappedFile(Request):
     path: str
     inode: int
     start: int
     size: int
 
 
-class CheckIncludes(NamedTuple):
+class CheckIncludes(Request):
     """Answers with what is wrong, or nothing."""
 
     group: str
     entries: tuple[str, ...]
 
 
-class DescribeScript(NamedTuple):
+class DescribeScript(Request):
     """Answers with sys.path, the standard names it shadows, and its state."""
 
     group: str
 
 
 # From the coordinator to any client
-class Give(NamedTuple):
+class Give(Request):
     key: int
 
 
-class MayUse(NamedTuple):
+class MayUse(Request):
     """Answers: holds one of these channels, has one thread, and that is blocked."""
 
     keys: list[int]
 
 
-class Forget(NamedTuple):
+class Forget(Request):
     key: int
 
 
 # Events for the driver
-class RunCall(NamedTuple):
+class RunCall(Request):
     key: int
     spec: CallSpec
     caller: Any
 
 
-class Notice(NamedTuple):
+class Notice(Request):
     text: str
 
 
-class WorkerJoined(NamedTuple):
+class WorkerJoined(Request):
     worker: int
     host: str
 
 
-class WorkerListed(NamedTuple):
+class WorkerListed(Request):
     worker: int
     group: str
     takes_work: bool
 
 
-class WorkerLeft(NamedTuple):
+class WorkerLeft(Request):
     worker: int
 
 
-class Output(NamedTuple):
+class Output(Request):
     """Bytes, and reports."""
 
     worker: int
@@ -332,44 +348,44 @@ class Output(NamedTuple):
     caller: Any
 
 
-class GroupGone(NamedTuple):
+class GroupGone(Request):
     group: str
 
 
 # Events about a call, for the client that made it, or from the driver about one that it runs
-class CallStarted(NamedTuple):
+class CallStarted(Request):
     key: int
     worker: int
 
 
-class CallReturned(NamedTuple):
+class CallReturned(Request):
     key: int
 
 
-class CallPrinted(NamedTuple):
+class CallPrinted(Request):
     key: int
     data: bytes
 
 
-class CallShortened(NamedTuple):
+class CallShortened(Request):
     key: int
     keep: int
 
 
-class CallSaved(NamedTuple):
+class CallSaved(Request):
     key: int
     item: int
     checkpoint: Payload
 
 
-class CallFinished(NamedTuple):
+class CallFinished(Request):
     key: int
     outcome: int
     payload: Payload
     seconds: float
 
 
-class CallFailed(NamedTuple):
+class CallFailed(Request):
     key: int
     error: Payload
     fault: int
@@ -393,13 +409,8 @@ class RunnerSettings(NamedTuple):
 
 CallEvent = CallStarted | CallReturned | CallPrinted | CallShortened | CallSaved | CallFinished | CallFailed
 ForTheDriver = FindModule | ImportsFailed | InstalledVersions | Included | StatePart | MappedFile
-Request = tuple[Any, ...]
 
-_KINDS: list[Any] = [
-    one for one in list(globals().values()) if getattr(one, "__module__", "") == __name__ and isinstance(one, type)
-]
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
-_WITH_SPEC = {kind for kind in _KINDS if "spec" in kind._fields}
 CALL_EVENTS, FOR_THE_DRIVER = frozenset(get_args(CallEvent)), frozenset(get_args(ForTheDriver))
 
 
@@ -413,5 +424,10 @@ def number_of(request: Request) -> int:
 
 
 def rebuild(number: int, fields: tuple[Any, ...]) -> Request:
-    request: Any = _KINDS[number]._make(fields)
-    return request._replace(spec=CallSpec._make(request.spec)) if type(request) in _WITH_SPEC else request  # type: ignore[no-any-return]
+    kind = _KINDS[number]
+    return kind(
+        *(
+            CallSpec._make(field) if name == "spec" else field
+            for name, field in zip(kind.__annotations__, fields, strict=True)
+        )
+    )

@@ -105,21 +105,30 @@ _defined_elsewhere: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyD
 """With the names of the attributes that last came."""
 
 
+def repair(value: Any, reduced: Any) -> Any:
+    """For what cloudpickle cannot pickle, live or stored. None if what its `reducer_override` gave will do."""
+    if type(value) is functools.cached_property:
+        return functools.cached_property, (value.func,), {"attrname": value.attrname}
+    if is_by_value(reduced) and getattr(value, "__code__", None) is _DISPATCHING_CODE:
+        return functools.singledispatch, (value.__wrapped__,), dict(value.registry), None, None, _register_all
+    return None
+
+
+def is_by_value(reduced: Any) -> bool:
+    return reduced is not NotImplemented and len(reduced) == 6
+
+
 def mend(value: Any, reduced: Any) -> Any:
-    """Takes what cloudpickle's `reducer_override` gave for `value`, and returns what to use instead."""
-    if reduced is NotImplemented:
+    """For a payload: what to use instead of what cloudpickle's `reducer_override` gave for `value`."""
+    if (repaired := repair(value, reduced)) is not None:
+        return repaired
+    if not is_by_value(reduced):
         if type(value) is types.CodeType:
             with contextlib.suppress(ValueError):  # a constant that only pickle can take
                 return marshal.loads, (marshal.dumps(value),)
-        if type(value) is functools.cached_property:
-            return functools.cached_property, (value.func,), {"attrname": value.attrname}
-        if home := global_home(value):
+        if reduced is NotImplemented and (home := global_home(value)):
             return pkgutil.resolve_name, (":".join(home),)
         return reduced
-    if len(reduced) < 6:
-        return reduced
-    if getattr(value, "__code__", None) is _DISPATCHING_CODE:
-        return functools.singledispatch, (value.__wrapped__,), dict(value.registry), None, None, _register_all
     make, arguments, state, _, _, set_state = reduced
     if isinstance(value, type):
         if value not in _defined_elsewhere:
@@ -159,9 +168,12 @@ def closure_of(f: types.FunctionType) -> list[Any]:
     return values
 
 
-def _make_lru(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    """Named by jobs that were stored before `workers.serialize.caches` was there."""
+def load_cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
+
+
+_make_lru = load_cached
+"""Stored pickles name this, and the other functions that load."""
 
 
 def _register_all(dispatcher: Any, implementations: dict[type, Any]) -> None:

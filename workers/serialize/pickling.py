@@ -105,7 +105,7 @@ class _ForDigest(_Pickler):
         if type(obj) is types.ModuleType:
             self.modules.append(obj.__name__)
         reduced = super().reducer_override(obj)
-        if isinstance(obj, type) and reduced is not NotImplemented and len(reduced) == 6:
+        if isinstance(obj, type) and by_value.is_by_value(reduced):
             reduced[2][1][0].pop("__slotnames__", None)  # appears when the first instance is pickled
         return reduced
 

@@ -94,7 +94,7 @@ class Placement:
         else:
             worker.last_function, worker.pace = call.spec.function, seconds
         if outcome != messages.REQUEUED:
-            call.state = _ENDED  # every state of a call that was sent allows it, and this is the hot path
+            call.state = _ENDED
             call.finished(outcome, payload, seconds)
         elif isinstance(call, SetupCall) or _attempts(call).requeued() is not Verdict.RUN_AGAIN:
             _fail(call, requeued_too_often())
@@ -182,7 +182,10 @@ class Placement:
             self.idle[worker.id], worker.idle_since = worker, self._now()
 
     def _take(self, worker: WorkerQueue, calls: Calls, room: int, sending: list[Any]) -> int:
-        """Move calls from the queue to the worker. Returns the room, which is less if one could not be held."""
+        """Move calls from the queue to the worker. Returns the room, which is less if one could not be held.
+
+        Here and in `answered`, where a call lies implies its state, so the time to check the move is saved.
+        """
         sent, epoch = worker.sent, worker.epoch
         patience = _PATIENCE * worker.batch_seconds
         held, previous = len(sent), None
@@ -203,12 +206,7 @@ class Placement:
                 call.state = moved(CALL_MOVES, call.state, _ENDED)
                 continue
             worker.last_ticket = ticket = worker.last_ticket + 1
-            call.state, call.sent_to, call.ticket, call.epoch = (
-                moved(CALL_MOVES, call.state, _SENT),
-                worker,
-                ticket,
-                epoch,
-            )
+            call.state, call.sent_to, call.ticket, call.epoch = _SENT, worker, ticket, epoch
             sent[ticket] = call
             held += 1
             limit: float | None = patience

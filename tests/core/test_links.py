@@ -1,0 +1,55 @@
+"""The two ends of a link, over a socket pair."""
+
+import asyncio
+import socket
+
+import pytest
+
+from workers.client.base import Reply
+from workers.errors import WorkersError
+from workers.net.link import Link
+from workers.node.service import RunnerClient
+from workers.protocol import messages, requests
+from workers.protocol.codec import Decoder, Encoder
+from workers.protocol.frames import CALLS, CONTROL, SERVICE, frame
+from workers.protocol.parcel import Parcel
+
+
+def test_an_urgent_message_overtakes_a_large_payload():
+    async def lanes():
+        near, far = [await Link.over(end) for end in socket.socketpair()]
+        encoder, decoder, arrived = Encoder(None), Decoder(None), asyncio.Queue()
+        near.send(encoder.encode(CALLS, [(Parcel([memoryview(bytes(64 << 20))]),)]))
+        near.send(encoder.encode(CONTROL, [(messages.LEAVE,)]), urgent=True)
+        far.receive_with(lambda data: [arrived.put_nowait(lane) for lane, _ in decoder.feed(data)])
+        try:
+            return [await arrived.get(), await arrived.get()]
+        finally:
+            near.abort(), far.abort()
+
+    assert asyncio.run(lanes()) == [CONTROL, CALLS]
+
+
+@pytest.fixture
+def asked():
+    """A runner's open request, and the coordinator's end."""
+    near, far = socket.socketpair()
+    with near, far:
+        RunnerClient(near).send(reply := Reply(), requests.Members(None))
+        assert far.recv(100)
+        yield reply, far
+        far.shutdown(socket.SHUT_RDWR)
+
+
+def test_a_message_that_raises_does_not_end_the_session(asked):
+    reply, far = asked
+    far.sendall(
+        *Encoder(None).encode(SERVICE, [(messages.ANSWER, 99, True, 0), (messages.ANSWER, reply.token, True, 7)])
+    )
+    assert reply.wait(20) and reply.result() == 7
+
+
+def test_an_unreadable_frame_leaves_nobody_waiting(asked):
+    reply, far = asked
+    far.sendall(frame(SERVICE, b"\xc1"))
+    assert reply.wait(20) and isinstance(reply.outcome()[1], WorkersError)
