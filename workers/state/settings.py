@@ -100,7 +100,7 @@ TOPICS = {
         "decimal",
         lambda decimal: _read_decimal(decimal.getcontext()),
         lambda decimal, name, value: setattr(decimal.getcontext(), name, value),
-        lambda decimal: _read_decimal(decimal.Client(28, decimal.ROUND_HALF_EVEN, -999999, 999999, 1, 0)),
+        lambda decimal: _read_decimal(decimal.Context(28, decimal.ROUND_HALF_EVEN, -999999, 999999, 1, 0)),
         lambda decimal: repr(decimal.getcontext()),
         per_thread=True,
     ),
