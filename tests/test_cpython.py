@@ -37,9 +37,9 @@ def test_a_loop_tells_whether_it_has_timers():
     async def check():
         loop = asyncio.get_running_loop()
         timer = loop.call_later(60, print)
-        had = cpython.has_timers(loop)
+        had = cpython.may_wake_by_itself(loop)
         timer.cancel()
-        return had, cpython.has_timers(loop)
+        return had, cpython.may_wake_by_itself(loop)
 
     assert asyncio.run(check()) == (True, False)
 

@@ -9,6 +9,7 @@ import atexit
 import contextlib
 import logging
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -29,9 +30,16 @@ def share_read_buffer(tls_layer: Any, buffer: memoryview) -> None:
         tls_layer._ssl_buffer = tls_layer._ssl_buffer_view = buffer[: len(tls_layer._ssl_buffer_view)]
 
 
-def has_timers(loop: Any) -> bool:
-    """Whether an event loop will wake by itself. True for a loop that does not tell."""
-    return not all(timer.cancelled() for timer in loop._scheduled) if hasattr(loop, "_scheduled") else True
+def may_wake_by_itself(loop: Any) -> bool:
+    """Whether an event loop has a timer, or a socket besides its own. True for a loop that does not tell."""
+    if not (hasattr(loop, "_scheduled") and hasattr(loop, "_selector")):
+        return True
+    return not all(timer.cancelled() for timer in loop._scheduled) or len(loop._selector.get_map()) > 1
+
+
+def running_threads() -> set[int]:
+    """The ids of all that are in Python code, also those that `threading` does not know."""
+    return set(sys._current_frames())
 
 
 def forget_exit_handlers() -> None:

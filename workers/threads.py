@@ -15,6 +15,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from workers import cpython
+
 OWN_THREADS = "workers-"
 """Begins the name of each thread of this library."""
 _IDLE_SECONDS = 5.0
@@ -101,12 +103,11 @@ def on_helper_thread() -> bool:
     return threading.current_thread().name == _NAME
 
 
-def is_alone() -> bool:
-    """From a helper thread: whether the main thread is the only one that may be running the user's code."""
-    foreign = [one for one in threading.enumerate() if not one.name.startswith(OWN_THREADS) and one.is_alive()]
-    return _helpers.busy <= 1 and all(
-        one is threading.main_thread() or "Dummy" in type(one).__name__ for one in foreign
-    )
+def no_other_thread_runs_user_code() -> bool:
+    """Apart from this one and the main thread."""
+    ours = {one.ident for one in threading.enumerate() if one.daemon and one.name.startswith(OWN_THREADS)}
+    others = cpython.running_threads() - ours - {threading.main_thread().ident, threading.get_ident()}
+    return not others and _helpers.busy <= on_helper_thread()
 
 
 class Crew:

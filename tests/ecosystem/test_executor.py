@@ -185,3 +185,26 @@ def test_a_call_that_a_closed_cluster_refuses_is_not_waited_for():
         executor = Executor()
     with pytest.raises(WorkersError, match="closed"), executor:
         executor.submit(abs, -1)
+
+
+def test_callbacks_may_shut_down_on_a_cancellation_and_submit_at_exit(tmp_path):
+    script = """
+        import os, time
+        from workers import *
+
+        add_workers(1)
+        first, second = Executor(), Executor()
+        running = remote_call(time.sleep, 2, 1)
+        (waiting := first.submit(abs, 1)).add_done_callback(lambda _: first.shutdown())
+        print(waiting.cancel(), flush=True)
+        if not os.fork():
+            try:
+                running.result()
+            except WorkersError as error:
+                print("forked" in str(error), flush=True)
+            os._exit(0)
+        os.wait()
+        again = lambda _: second.submit(lambda: time.sleep(0.3) or 7).add_done_callback(lambda f: print(f.result()))
+        second.submit(time.sleep, 0.3).add_done_callback(again)
+    """
+    assert run_script(tmp_path, script).stdout.split() == ["True", "True", "7"]

@@ -204,3 +204,18 @@ def test_a_scripts_globals(tmp_path):
         assert remote_call_fetch(predict, 2, 2) == '["late", 20]'
     """
     run_script(tmp_path, script)
+
+
+def test_replays_keep_the_order_of_asking_not_of_ending(pair):
+    def mark(letter):
+        os.environ["MARKS"] = os.environ.get("MARKS", "") + letter
+
+    release = occupy(3)
+    with ThreadPoolExecutor() as threads:
+        slow = threads.submit(everywhere, mark, "a")
+        wait_until(lambda: remote_call_fetch(os.getenv, 2, "MARKS") == "a")
+        WorkerPool([2]).everywhere(mark, "b")
+        release()
+        slow.result()
+    restart(2)
+    assert remote_call_fetch(os.getenv, 2, "MARKS") == "ab"

@@ -146,6 +146,37 @@ def test_a_wait_that_has_another_way_out_is_no_cycle(pair):
     assert remote_call_fetch(first_of_two, 2) == (1, False)
 
 
+def _fail_later():
+    time.sleep(1.5)
+    raise ValueError
+
+
+def _first_exception(stuck):
+    concurrent.futures.wait([stuck, remote_call(_fail_later, 1)], return_when="FIRST_EXCEPTION")
+
+
+def _first_with_a_thread(stuck):
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        concurrent.futures.wait([stuck, threads.submit(time.sleep, 1.5)], return_when="FIRST_COMPLETED")
+
+
+def _await_beside_a_thread(stuck):
+    async def race():
+        tasks = map(asyncio.create_task, [_awaiting(stuck), asyncio.to_thread(time.sleep, 1.5)])
+        await asyncio.wait(list(tasks), return_when="FIRST_COMPLETED")
+
+    asyncio.run(race())
+
+
+@pytest.mark.parametrize("wait", [_first_exception, _first_with_a_thread, _await_beside_a_thread])
+def test_a_wait_that_something_else_ends_is_no_cycle(pair, wait):
+    def outer():
+        wait(stuck := remote_call(hop, 3, 2))
+        return stuck.done()
+
+    assert remote_call_fetch(outer, 2) is False
+
+
 def test_a_cycle_through_channels_is_seen(tmp_path):
     script = """
         from workers import *

@@ -129,9 +129,9 @@ def _unchunked(chunks: Iterator[list[T]]) -> Iterator[T]:
 
 def _join(futures: list[Future[Any]]) -> None:
     concurrent.futures.wait(futures)
-    if not on_helper_thread():  # a callback must not wait for itself
+    if not on_helper_thread():  # two callbacks must not wait for each other
         for future in futures:
-            while future._has_callbacks_to_run():
+            while future._has_callbacks_to_wait_for():
                 time.sleep(0.001)
 
 
@@ -143,6 +143,7 @@ def _awaited_at_exit(pid: int) -> FutureSet:
     @atexit.register  # later than the clusters' own handler, and so run before it
     def finish() -> None:
         if os.getpid() == pid and not hasattr(sys, "last_value"):
-            _join(futures.alive())
+            while left := [one for one in futures.alive() if not one.done() or one._has_callbacks_to_wait_for()]:
+                _join(left)  # a callback may submit more
 
     return futures

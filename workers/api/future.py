@@ -14,9 +14,10 @@ from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, InvalidStateError
 from typing import Any, TypeVar
 
-from workers import cpython
+from workers.api.blocking import block_on, block_on_several, report_awaits
 from workers.api.packing import PackedCall, unpack_outcome
 from workers.client.base import Client
+from workers.errors import WorkersError
 from workers.observe.tail import Tail
 from workers.once import OUTCOME, Once
 from workers.protocol import messages
@@ -31,7 +32,6 @@ _CLAIM, _CALLBACKS = "claim", "callbacks"
 _RUNNING, _CANCELLED = "RUNNING", "CANCELLED_AND_NOTIFIED"
 _NOTHING = CallSpec(b"", b"", size=0)
 _OTHER_FIELDS = CallSpec(b"", b"")[7:]
-_MAIN = threading.main_thread()
 
 
 class Future(Once, concurrent.futures.Future[T]):
@@ -98,6 +98,8 @@ class Future(Once, concurrent.futures.Future[T]):
             self._run_callbacks()
 
     def set_running_or_notify_cancel(self) -> bool:
+        if not self.cancelled() and (self.running() or self.done()):
+            raise RuntimeError("Future in unexpected state")
         return self._facts.setdefault(_CLAIM, _RUNNING) is _RUNNING
 
     def set_result(self, result: T) -> None:
@@ -123,7 +125,7 @@ class Future(Once, concurrent.futures.Future[T]):
         awaited = _awaited.setdefault(loop := wrapped.get_loop(), [])
         awaited.append(self)
         if len(awaited) == 1 and self._call is not None and (self._client.my_id != 1 or self._client.serving()):
-            loop.call_later(0.1, _report_awaits, loop, self._client, awaited)
+            loop.call_later(0.1, report_awaits, loop, self._client, awaited)
         try:
             return (yield from wrapped)
         finally:
@@ -134,18 +136,22 @@ class Future(Once, concurrent.futures.Future[T]):
                 self._client.waiting_for(())
 
     def _await_outcome(self, timeout: float | None) -> tuple[Any, BaseException | None]:
-        if timeout is None:
-            _blocked_on([self], self.wait, needs_all=True)
+        call = self._call
+        if call is not None and self._client.disowned:
+            raise WorkersError(self._client.disowned)
+        if call is not None and timeout is None:
+            block_on(self._client, [call], self.wait, needs_all=True)
         elif not self.wait(timeout):
             raise TimeoutError
         return self.outcome()
 
-    def _has_callbacks_to_run(self) -> bool:
-        return bool(self._facts.get(_CALLBACKS))
+    def _has_callbacks_to_wait_for(self) -> bool:
+        """Not those that this thread is running."""
+        return bool(self._facts.get(_CALLBACKS)) and self._facts.get("calling back") != [threading.get_ident()]
 
     def _run_callbacks(self) -> None:
         """In order, though several threads may come here. Each stays listed while it runs."""
-        pending, mine = self._facts.get(_CALLBACKS), object()
+        pending, mine = self._facts.get(_CALLBACKS), [threading.get_ident()]
         while pending and self._facts.setdefault("calling back", mine) is mine:
             try:
                 while pending:
@@ -158,16 +164,16 @@ class Future(Once, concurrent.futures.Future[T]):
 
     @property
     def _condition(self) -> Any:  # type: ignore[override]
-        return _View(self)
+        return _ConditionStandIn(self)
 
     @property
     def _waiters(self) -> Any:  # type: ignore[override]
-        return _View(self)
+        return _ConditionStandIn(self)
 
     @property
     def _state(self) -> str:  # type: ignore[override]
         """As it was when this thread acquired the condition."""
-        return self._facts.get(threading.get_ident()) or _View(self).state
+        return self._facts.get(threading.get_ident()) or _ConditionStandIn(self).state
 
 
 class FutureSet:
@@ -183,7 +189,7 @@ class FutureSet:
         return [future for reference in self._references.copy() if (future := reference()) is not None]
 
 
-class _View:
+class _ConditionStandIn:
     """In place of holding the future still, it remembers how the future was, and tells a waiter what came since."""
 
     def __init__(self, future: Future[Any]) -> None:
@@ -192,13 +198,9 @@ class _View:
     @property
     def state(self) -> str:
         future = self._future
-        return (
-            (_CANCELLED if future.cancelled() else "FINISHED")
-            if future.done()
-            else _RUNNING
-            if future.running()
-            else "PENDING"
-        )
+        if future.done():
+            return _CANCELLED if future.cancelled() else "FINISHED"
+        return _RUNNING if future.running() else "PENDING"
 
     def acquire(self) -> None:
         self._future._facts[threading.get_ident()] = self.state
@@ -213,9 +215,9 @@ class _View:
         if future._state in (_CANCELLED, "FINISHED"):
             return
         if not (listeners := vars(waiter).setdefault("listeners", {})):
-            wait, needs_all = waiter.event.wait, type(waiter).__name__ == "_AllCompletedWaiter"
+            wait, needs_all = waiter.event.wait, not getattr(waiter, "stop_on_exception", True)
             waiter.event.wait = lambda timeout=None: (
-                _blocked_on(list(listeners), wait, needs_all=needs_all) if timeout is None else wait(timeout)
+                block_on_several(listeners, wait, needs_all=needs_all) if timeout is None else wait(timeout)
             )
         listeners[future] = functools.partial(in_background, self._tell, waiter)  # a waiter has locks of its own
         future.listen(listeners[future])
@@ -226,37 +228,16 @@ class _View:
 
     def _tell(self, waiter: Any) -> None:
         future = self._future
-        (
-            waiter.add_cancelled
-            if future.cancelled()
-            else waiter.add_exception
-            if future.outcome()[1]
-            else waiter.add_result
-        )(future)
-
-
-def _blocked_on(futures: list[Future[Any]], wait: Callable[[], bool], *, needs_all: bool) -> bool:
-    if not (calls := [call for future in futures if (call := future._call) is not None]):
-        return wait()
-    client, on_main_thread = calls[0].future._client, threading.current_thread() is _MAIN
-    try:
-        client.is_blocked |= on_main_thread
-        client.waiting_for(calls, needs_all=needs_all)
-        return wait()
-    finally:
-        client.is_blocked &= not on_main_thread
-        client.waiting_for(())
+        if future.cancelled():
+            waiter.add_cancelled(future)
+        elif future.outcome()[1]:
+            waiter.add_exception(future)
+        else:
+            waiter.add_result(future)
 
 
 _awaited: dict[Any, list[Future[Any]]] = {}
 """By event loop."""
-
-
-def _report_awaits(loop: Any, client: Client, awaited: list[Future[Any]]) -> None:
-    """A loop with a timer may get on without them, as in `wait_for`."""
-    if awaited:
-        client.waiting_for(() if cpython.has_timers(loop) else [one._call for one in awaited if one._call])
-        loop.call_later(0.1, _report_awaits, loop, client, awaited)
 
 
 def _call_back(callback: Callable[[Any], object], future: Future[Any]) -> None:

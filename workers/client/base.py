@@ -14,7 +14,7 @@ from workers.protocol.calls import Call
 from workers.protocol.requests import Request
 from workers.serialize import pickling
 from workers.serialize.failures import payload_error
-from workers.threads import in_background, is_alone
+from workers.threads import in_background, no_other_thread_runs_user_code
 
 
 class State(Protocol):
@@ -62,6 +62,8 @@ class Client(ABC):
         """Globals that `everywhere` assigned in the driver itself. Workers build their own, so these are not sent."""
         self.is_blocked = False
         """Whether the main thread waits, with no time limit, for something of this cluster."""
+        self.disowned: str | None = None
+        """In a forked child: why no answer will ever come."""
 
     @abstractmethod
     def submit(self, call: Call) -> None:
@@ -131,7 +133,8 @@ class Client(ABC):
         """On a helper thread."""
         if isinstance(request, requests.MayUse):
             held = (channel() for channel in list(self.channels.values()))
-            return any(hash(one) in request.keys for one in held if one is not None), is_alone(), self.is_blocked
+            holds = any(hash(one) in request.keys for one in held if one is not None)
+            return holds, no_other_thread_runs_user_code(), self.is_blocked
         assert isinstance(request, requests.Give)
         if request.key not in self.values:
             raise WorkerLost(f"The value kept on worker {self.my_id} was lost when its runner was replaced.")

@@ -107,7 +107,7 @@ class Driver(Client):
     def disown(self) -> None:
         """In a forked child, which must neither keep the parent's links open nor end its workers."""
         if not self.closed:
-            self.closed = "This cluster belongs to the process that this one was forked from."
+            self.closed = self.disowned = "This cluster belongs to the process that this one was forked from."
             self._let_go_of_sockets()
         self._closing = threading.RLock()
 

@@ -9,9 +9,9 @@ from workers.coordinator.admission import Admission
 from workers.coordinator.core.allocations import Order
 from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.core.workers import Worker
-from workers.coordinator.launches import Launches
 from workers.coordinator.links import WorkerLink
 from workers.coordinator.loop import IoLoop
+from workers.coordinator.manager_calls import ManagerCalls
 from workers.coordinator.peers import Peer
 from workers.coordinator.replay import Replay
 from workers.coordinator.roster import Roster
@@ -34,7 +34,7 @@ class Coordinator:
         self.links: dict[int, WorkerLink] = {}
         """Of the workers that have a runner, by id."""
         self._admission = Admission(io, settings.binding, lambda text: driver.tell(requests.Notice(text)))
-        self._launches = Launches(io, self._admission, driver, settings.log_dir, self._welcome)
+        self._launches = ManagerCalls(io, self._admission, driver, settings.log_dir, self._welcome)
         self.core = ClusterCore(self._launches, settings.liveness)
         self.services = Services(io, self.core, self.links, driver)
         self._roster = Roster(self.core, self.links, self._launches.changes, driver)

@@ -74,14 +74,15 @@ class Deadlocks:
         try:
             holds, is_alone, is_blocked = await self._driver.ask(question)
             # A lone wait holds up nobody else, unless it is all that the driver waits for.
-            if (holds or len(waits) == 1) and not (is_alone and is_blocked and self._is_still(stuck)):
+            if (holds or len(waits) == 1) and not (is_alone and is_blocked and self._no_worker_can_progress(stuck)):
                 return False
             async with asyncio.timeout(1):  # one that holds the GIL is not blocked
-                return all([(await peer.ask(question))[1] for peer in holders])
+                answers = [await peer.ask(question) for peer in holders]
+            return all(is_alone for _, is_alone, _ in answers)
         except Exception:
             return False
 
-    def _is_still(self, stuck: Collection[Waiter]) -> bool:
+    def _no_worker_can_progress(self, stuck: Collection[Waiter]) -> bool:
         placement = self._core.placement
         queued = [next(iter(calls)) for calls in placement.pools.values()]
         working = [queue for queue in placement.workers.values() if queue.id not in placement.idle]

@@ -1,7 +1,9 @@
 """What a runner does before it takes work: its settings, then every successful `everywhere`, in order."""
 
 import asyncio
+import bisect
 import contextlib
+import itertools
 import mmap
 import pickle
 import sys
@@ -56,8 +58,10 @@ class _Shelf:
 
 
 class _Step:
+    _numbers = itertools.count()
+
     def __init__(self, spec: CallSpec) -> None:
-        self.spec = spec
+        self.spec, self.number = spec, next(self._numbers)
         self.shelved: int | None = None
 
 
@@ -126,6 +130,7 @@ class Replay:
                 self._core.placement.fill(link.worker.queue)
 
     async def everywhere(self, spec: CallSpec) -> list[tuple[int, int, Payload]]:
+        step = _Step(spec)  # numbered now: workers run it in the order of asking, which need not be that of ending
         links = [link for link in self._links.values() if link.worker.takes_work]
         calls = [_Everywhere(link, spec) for link in links if link.worker.queue.serves(spec.target)]
         for call in calls:
@@ -140,7 +145,7 @@ class Replay:
             raise WorkerLost("The cluster was closed before everywhere had finished.")
         if all(call.ran_in is not None or call.ended.result() is None for call in calls):
             self.run_first(spec, _REPLAY, frozenset(call.ran_in for call in calls))
-            await self._record(_Step(spec))
+            await self._record(step)
         return [result for result in results if result is not None]
 
     def forget_unneeded(self) -> None:
@@ -157,7 +162,7 @@ class Replay:
         self._steps = [step for step in self._steps if is_needed(step.spec.target)]
 
     async def _record(self, step: _Step) -> None:
-        self._steps.append(step)
+        bisect.insort(self._steps, step, key=lambda one: one.number)
         self.forget_unneeded()
         if isinstance(arguments := step.spec.arguments, Parcel) and len(arguments) >= _SHELVED_FROM:
             with contextlib.suppress(OSError):  # with no room on disk, it stays in memory

@@ -26,7 +26,7 @@ _INQUIRY_SECONDS = 2.5
 _DIAL_SECONDS, _REDIAL_SECONDS, _HEAD_START = 4.0, 3.0, 0.3
 
 
-class Launches:
+class ManagerCalls:
     def __init__(
         self,
         io: IoLoop,
