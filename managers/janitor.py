@@ -41,7 +41,7 @@ class _Owner:
         """Register a command and its whole environment. Returns the function that calls it off."""
         with self._lock:
             key = next(self._keys)
-            self._orders[key] = {"key": key, "argv": list(argv), "env": dict(env)}
+            self._orders[key] = {"key": key, "argv": list(argv), "env": dict(env), "cwd": _working_folder()}
             self._send(self._orders[key])
         return lambda: self._release(key)
 
@@ -109,18 +109,27 @@ def _serve() -> None:
             orders[order["key"]] = order
             if "argv" not in order:
                 del orders[order["key"]]
-    threads = [threading.Thread(target=_carry_out, args=(order["argv"], order["env"])) for order in orders.values()]
+    threads = [threading.Thread(target=_carry_out, args=(order,)) for order in orders.values()]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
 
 
-def _carry_out(argv: list[str], env: dict[str, str]) -> None:
+def _working_folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        return os.sep
+
+
+def _carry_out(order: dict[str, Any]) -> None:
+    """In the owner's folder, to which paths in the command and its variables may be relative."""
     for pause in PAUSES:
         time.sleep(pause)
+        place = {"env": order["env"], "cwd": order["cwd"] if os.path.isdir(order["cwd"]) else None}
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, timeout=COMMAND_TIMEOUT, **DETACHED)
+            subprocess.run(order["argv"], stdin=subprocess.DEVNULL, timeout=COMMAND_TIMEOUT, **place, **DETACHED)
 
 
 _owner = _Owner()

@@ -11,6 +11,14 @@ class ManagerError(Exception):
     """A manager could not do what was asked. The text says what ran, where, what it printed, and the likely fix."""
 
 
+class QueueFull(ManagerError):
+    """The site lets the user queue no more jobs just now, or only `room` more. `limit` is its name for the rule."""
+
+    def __init__(self, text: str, limit: str = "", room: int = 0) -> None:
+        super().__init__(text)
+        self.limit, self.room = limit, room
+
+
 @dataclass(frozen=True)
 class Request:
     """Asks a manager for workers.
@@ -55,6 +63,7 @@ class Ending(enum.Enum):
     OUT_OF_MEMORY = "ran out of memory"
     NEVER_STARTS = "can never start"
     LOGIN_LOST = "lost its SSH login"
+    REQUEUED = "requeued"
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,17 @@ class Identity:
 
 
 @dataclass(frozen=True)
+class Room:
+    """How many elements a site will take, where that is fewer than were wanted."""
+
+    most: int
+    limit: str
+    """The site's name for the rule."""
+    per_array: bool
+    """Whether it counts one array, or all of the user's jobs."""
+
+
+@dataclass(frozen=True)
 class JobInfo:
     """One job, or one element of an array, as the scheduler lists it."""
 

@@ -8,21 +8,23 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Unpack, cast
+from typing import TypeVar, Unpack, cast
 
 from managers.base import ClusterManager, Options, PathLike
-from managers.batch.job import Identity, Job, JobInfo
+from managers.batch.job import Identity, Job, JobInfo, Room
 from managers.batch.launches import LogTails, ScriptLaunch
 from managers.batch.logs import LogFolder, count_runs, redirect_output
 from managers.batch.owned import OwnedJobs
-from managers.batch.scheduler import Scheduler
-from managers.launch import Launch, ManagerError, Request, Status
+from managers.batch.scheduler import Rejected, Scheduler, retry_unconfirmed
+from managers.launch import Launch, ManagerError, QueueFull, Request, Status
 from managers.private import input_from
 from managers.script import explain_exit, with_input, worker_script
 from managers.shell import Completed, Shell, open_shell
 from managers.units import Duration, parse_limit, parse_size, warning_time
 
 _BODY_MARK = "WORKERS_SCRIPT_BODY"
+
+T = TypeVar("T")
 
 
 class BatchOptions(Options, total=False):
@@ -80,6 +82,8 @@ class BatchManager(ClusterManager):
     """For a pattern in a refused submission's output, the likely fix."""
     away_pattern = ""
     """What the commands print when they could not reach the scheduler at all."""
+    full_pattern = ""
+    """The name of a limit on a user's queued jobs, as a refusal gives it."""
     pair_unit = 1
     """The seconds in the last field of a time such as `10:30`."""
     listing_delay = 0.0
@@ -125,11 +129,49 @@ class BatchManager(ClusterManager):
             raise
 
     def launch(self, request: Request) -> Sequence[Launch]:
+        try:
+            return self.persistently(request, self._launch_script)
+        except Rejected as refusal:
+            job = self.worker_job(request, "", "")
+            with self.connect() as scheduler:
+                room = self.room(scheduler, job) if job.array else None
+            if room is None:
+                raise
+            if not room.per_array:
+                text = f"{refusal}\nThere is room for {room.most} more jobs, and each of these workers needs one."
+                raise QueueFull(text, room.limit, room.most) from None
+        return self._launch_in_parts(request, job.array or 1, room.most)
+
+    def persistently(self, request: Request, submit: Callable[[Request], T]) -> T:
+        """If a submission gets no answer, make another. Should the first one's job appear, it is cancelled."""
+
+        def attempt(earlier: int) -> T:
+            named = replace(request, name=f"{request.name}-try{earlier + 1}") if earlier else request
+            return self.in_a_form_accepted(lambda: submit(named))
+
+        return retry_unconfirmed(attempt)
+
+    def _launch_in_parts(self, request: Request, count: int, most: int) -> Sequence[Launch]:
+        launches: list[Launch] = []
+        try:
+            for first in range(0, count, most):
+                part = replace(request, name=f"{request.name}-{first}", count=min(most, count - first))
+                launches += self.persistently(part, partial(self._launch_script, as_array=most > 1))
+        except BaseException as error:
+            for launch in launches:
+                launch.cancel()
+            if isinstance(error, QueueFull):
+                error.room = len(launches)
+            raise
+        return launches
+
+    def _launch_script(self, request: Request, *, as_array: bool = True) -> Sequence[Launch]:
         jobs = OwnedJobs(scheduler := self.connect(), request.name)
         with jobs.submitting():
             logs = LogFolder(scheduler.shell, request)
             jobs.held.callback(logs.close)
-            job = self.worker_job(request, scheduler.shell.address(request), logs.stem)
+            job = self._warned_job(request, scheduler.shell.address(request), logs.stem)
+            job = job if as_array else replace(job, array=None)
             if job.private or self.writes_private:
                 remove = ["rm", "-f", job.private_path]
                 jobs.guard(remove)
@@ -141,7 +183,7 @@ class BatchManager(ClusterManager):
 
     def script(self) -> str:
         """What would be submitted, with stand-ins for the driver's address and the secret. Runs nothing."""
-        job = self.worker_job(self.sample_request(), "DRIVER_ADDRESS", "LOG_FOLDER/workers-NAME")
+        job = self._warned_job(self.sample_request(), "DRIVER_ADDRESS", "LOG_FOLDER/workers-NAME")
         return self.compose(job, self.time, "")
 
     @staticmethod
@@ -203,6 +245,18 @@ class BatchManager(ClusterManager):
         It prints the name of each warning signal, such as SIGTERM, and ends when its input does.
         """
         return None
+
+    def room(self, scheduler: Scheduler, job: Job) -> Room | None:
+        """If the site would refuse this array for its number of elements: how many it would take."""
+        return None
+
+    def in_a_form_accepted(self, submit: Callable[[], T]) -> T:
+        """Where a request can be worded in several ways, a scheduler may call `submit` again after a refusal."""
+        return submit()
+
+    def explain_refusal(self, scheduler: Scheduler, done: Completed) -> str:
+        """What a closer look shows of why a submission was refused."""
+        return ""
 
     def cancel_failed(self, done: Completed) -> bool:
         """Whether to try again. Most schedulers exit with an error for a job that is merely gone."""
@@ -290,6 +344,17 @@ class BatchManager(ClusterManager):
         warning = warning_time(time_limit, self.warn_before)
         deadline = f'WORKERS_DEADLINE="$(($(date +%s) + {round(time_limit)}))" WORKERS_WARN_BEFORE={warning:g}'
         return f"export {identity}\nexport {deadline}"
+
+    def _warned_job(self, request: Request, address: str, log_stem: str) -> Job:
+        """A lone worker takes the script's place, so it gets from `warning_command` what the script would not hear."""
+        job = self.worker_job(request, address, log_stem)
+        if job.tasks > 1 or (command := self.warning_command()) is None:
+            return job
+        # In the background of a subshell, so that these are not the worker's children.
+        relay = f"while kill -0 $$ 2>/dev/null; do sleep 1; done | {shlex.join(command)}"
+        relay += ' | while read _w_name; do kill -s "${_w_name#SIG}" $$; done'
+        start = f"! command -v {shlex.quote(command[0])} >/dev/null || ({{ {relay}; }} </dev/null &)"
+        return replace(job, body=f"{start}\n{job.body}")
 
     def _shielded(self, body: str) -> str:
         """Some schedulers take a line for a directive wherever it stands, even inside a quoted value."""

@@ -1,5 +1,6 @@
 """A scheduler's commands, run where they are. Knows jobs, and nothing of workers."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -12,7 +13,7 @@ from shlex import quote
 from typing import Protocol, Self, TypeVar
 
 from managers.batch.job import Job, JobInfo
-from managers.launch import Ending, ManagerError, State, Status
+from managers.launch import Ending, ManagerError, QueueFull, State, Status
 from managers.private import write_private
 from managers.script import checked_lines, enter_folder, quote_path, script_command
 from managers.shell import Completed, Process, Shell
@@ -20,6 +21,9 @@ from managers.shell import Completed, Process, Shell
 IDS_PER_COMMAND = 500
 AWAY_PATIENCE = 30.0
 """For how long a submission is tried again while the scheduler is away."""
+SUBMISSION_TRIES = 3
+"""For a submission that got no answer, and left no job."""
+_LOOKS_FOR_A_LATE_JOB = (0.0, 1.0, 3.0)
 _FOUND = "found: "
 _ANSWER_LOST = r"(?i)(send|receive|communication) failure|zero bytes|connection reset|end of file"
 
@@ -34,8 +38,16 @@ class Rejected(ManagerError):
     """The scheduler has answered no, so there is no such job."""
 
 
+class TooManyJobs(Rejected, QueueFull):
+    pass
+
+
 class Unconfirmed(ManagerError):
     """A submission got no answer. The job may exist all the same, or may yet appear."""
+
+
+def numeric_order(id: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", id)]
 
 
 def retry_while_away(attempt: Callable[[], T]) -> T:
@@ -49,6 +61,14 @@ def retry_while_away(attempt: Callable[[], T]) -> T:
             time.sleep(2)
 
 
+def retry_unconfirmed(attempt: Callable[[int], T]) -> T:
+    """`attempt` takes the number of earlier tries. It must use a new name, and see that a late job does no harm."""
+    for number in range(SUBMISSION_TRIES - 1):
+        with contextlib.suppress(Unconfirmed):
+            return attempt(number)
+    return attempt(SUBMISSION_TRIES - 1)
+
+
 class Description(Protocol):
     """The part of `BatchManager` that a connected scheduler and its jobs use. Each member is documented there."""
 
@@ -57,6 +77,7 @@ class Description(Protocol):
     usual_folders: Sequence[str]
     fixes: Mapping[str, str]
     away_pattern: str
+    full_pattern: str
     listing_delay: float
     prefix: tuple[str, ...]
     bin_dir: str | None
@@ -67,6 +88,7 @@ class Description(Protocol):
     def compose(self, job: Job, time_limit: float | None, cluster: str) -> str: ...
     def send(self, scheduler: "Scheduler", job: Job, script: str) -> Completed: ...
     def parse_submission(self, done: Completed, job: Job) -> list[str]: ...
+    def explain_refusal(self, scheduler: "Scheduler", done: Completed) -> str: ...
     def status_command(self, ids: Sequence[str]) -> list[str]: ...
     def parse_status(self, done: Completed) -> Iterable[JobInfo] | None: ...
     def look_closer(self, scheduler: "Scheduler", jobs: Sequence[JobInfo]) -> Iterable[JobInfo]: ...
@@ -117,6 +139,13 @@ class Scheduler:
         """What follows `@` in job ids; empty for the default cluster."""
         return self.manager.cluster_name(self)
 
+    @cached_property
+    def environment(self) -> Mapping[str, str]:
+        """What the scheduler's commands find in theirs."""
+        if self.manager.prefix:
+            return dict(entry.partition("=")[::2] for entry in self.run(["env", "-0"]).stdout.split("\0"))
+        return {name: value for name, value in {**self.shell.environment(), **self._env}.items() if value is not None}
+
     @property
     def place(self) -> str:
         """For messages: where the commands run, when that is not simply here."""
@@ -127,10 +156,32 @@ class Scheduler:
         """Queue a job, and return the id of each element. Nothing cancels it when this process ends.
 
         Raises:
-            ManagerError: it was refused. After a time-out it may exist all the same: `find` tells.
+            ManagerError: it was refused.
+            Unconfirmed: there was no answer, and no job of its name has appeared so far.
         """
         job = replace(job, after=self._bare(job.after), after_any=self._bare(job.after_any))
-        return retry_while_away(lambda: self._submit(job))
+        try:
+            return retry_while_away(lambda: self._submit(job))
+        except Unconfirmed:
+            if ids := self._accepted_after_all(job):
+                return ids
+            raise
+
+    def _accepted_after_all(self, job: Job) -> list[str]:
+        give_up, pauses = time.monotonic() + AWAY_PATIENCE, list(_LOOKS_FOR_A_LATE_JOB)
+        while pauses and time.monotonic() < give_up:
+            time.sleep(pauses[0])
+            if (listed := self._list(())[1]) is None:
+                pauses[0] = max(pauses[0], 1.0)
+                continue
+            # A refused request can leave a record too, of a job that never had a node.
+            ids = {
+                one.id for one in listed if one.name == job.name and (one.status.state is not State.ENDED or one.node)
+            }
+            if len(ids) == (job.array or 1):
+                return sorted(ids, key=numeric_order)
+            del pauses[0]
+        return []
 
     def _submit(self, job: Job) -> list[str]:
         if job.private is not None:
@@ -151,8 +202,12 @@ class Scheduler:
             kind = SchedulerAway
         elif re.search(_ANSWER_LOST, printed):
             kind = Unconfirmed
+        elif self.manager.full_pattern and (limit := re.search(self.manager.full_pattern, printed)):
+            return TooManyJobs(f"{text}\n{self.fix_for(printed)}".strip(), limit[0])
+        elif done.code:
+            kind, text = Rejected, f"{text}\n{self.manager.explain_refusal(self, done)}".strip()
         else:
-            kind = Rejected if done.code else ManagerError  # after a success, there may be a job whose id we missed
+            kind = ManagerError  # after a success, there may be a job whose id we missed
         return kind(f"{text}\n{self.fix_for(printed)}".strip())
 
     def fix_for(self, printed: str) -> str:

@@ -10,7 +10,7 @@ from managers.launch import Ending, State, Status
 from managers.script import explain_exit
 from managers.slurm import reports
 
-_IMPOSED = (Ending.PREEMPTED, Ending.NODE_FAILURE, Ending.TIME_LIMIT)
+_IMPOSED = (Ending.PREEMPTED, Ending.REQUEUED, Ending.NODE_FAILURE, Ending.TIME_LIMIT)
 
 
 def diagnose(info: JobInfo, before: JobInfo, output: Callable[[], str], node_states: Callable[[str], str]) -> Status:
@@ -24,10 +24,12 @@ def diagnose(info: JobInfo, before: JobInfo, output: Callable[[], str], node_sta
         if info.restarts > before.restarts:
             # A requeue wipes its cause from the job's record.
             down = before.node and re.search(r"down|fail|\*", node_states(before.node))
-            earlier = earlier or (Ending.NODE_FAILURE if down else Ending.PREEMPTED)
+            earlier = earlier or (Ending.NODE_FAILURE if down else Ending.REQUEUED)
+        if earlier is Ending.REQUEUED and Ending.PREEMPTED in (status.ending, reports.announced_ending(output())):
+            earlier = Ending.PREEMPTED
         if earlier:
             return Status(status.state, f"requeued by Slurm: {status.reason}", earlier)
-    if status.state is State.QUEUED:
+    if status.state in (State.QUEUED, State.UNKNOWN):
         return status
     stopping = (status.state is State.ENDED or info.completing) and info.restarts == before.restarts
     if stopping and earlier and status.ending in (None, Ending.EXITED):

@@ -1,5 +1,6 @@
 """Slurm's flags: those a user gives, and those it would take from the environment."""
 
+import itertools
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,27 @@ _ALWAYS_DROPPED = re.compile(
 # Inside a job, these describe that job, and sbatch and srun would take them as requests for the next.
 _OF_THE_JOB = re.compile(r"(SLURM|SRUN)_\w+|(CUDA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL")
 _OF_THE_USER = re.compile(r"SLURM_(CONF|CONF_SERVER|JWT|CLUSTERS|ACCOUNT|PARTITION|QOS|RESERVATION)")
+
+# srun knows these under SLURM_. The others that sbatch reads are about scripts, arrays and output.
+_FLAG_OF_VARIABLE = {
+    "TIMELIMIT": "--time",
+    "MEM_PER_NODE": "--mem",
+    "BURST_BUFFER": "--bb",
+    **{
+        name: "--" + name.lower().replace("_", "-")
+        for name in (
+            *("ACCOUNT", "PARTITION", "QOS", "RESERVATION", "WCKEY", "CONSTRAINT", "CLUSTER_CONSTRAINT", "EXCLUSIVE"),
+            *("MEM_PER_CPU", "MEM_PER_GPU", "GRES", "GRES_FLAGS", "GPUS", "GPUS_PER_NODE", "GPUS_PER_TASK"),
+            *("CPUS_PER_GPU", "HINT", "THREADS_PER_CORE", "CORE_SPEC", "DISTRIBUTION", "NETWORK"),
+        )
+    },
+}
+# Of each of these sets Slurm takes only one.
+_RIVALS = (
+    {"--mem", "--mem-per-cpu", "--mem-per-gpu"},
+    {"--gres", "--gpus", "-G", "--gpus-per-node", "--gpus-per-task"},
+    {"--cpus-per-task", "-c", "--cpus-per-gpu"},
+)
 
 
 def split_flags(items: Sequence[str]) -> list[list[str]]:
@@ -52,10 +74,30 @@ def value_of(flags: Sequence[Sequence[str]], long: str, short: str) -> str | Non
     for first, *rest in reversed(flags):
         if first in (long, short):
             return "".join(rest)
-        for start in (f"{long}=", short):
+        for start in (f"{long}=", *([short] if short != long else [])):
             if first.startswith(start):
                 return first.removeprefix(start)
     return None
+
+
+def from_environment(variables: Mapping[str, str], explicit: Sequence[str]) -> list[str]:
+    """Flags for what SBATCH_ variables ask. Put them first, so that the `explicit` words overrule them."""
+    taken = {word.partition("=")[0] for word in explicit}
+    taken.update(*(rivals for rivals in _RIVALS if rivals & taken))
+    values = {flag: variables.get(f"SBATCH_{name}") for name, flag in _FLAG_OF_VARIABLE.items()}
+    taken.update(flag for name, flag in _FLAG_OF_VARIABLE.items() if f"SLURM_{name}" in variables)
+    return [f"{flag}={value}" for flag, value in values.items() if value and flag not in taken]
+
+
+def grouped(words: Sequence[str]) -> list[list[str]]:
+    """Each flag of a command line with the words that follow it."""
+    starts = [index for index, word in enumerate(words) if word.startswith("-")]
+    return [list(words[start:end]) for start, end in itertools.pairwise([*starts, len(words)])]
+
+
+def without_login_mode(script: str) -> str:
+    """From 25.05 sbatch refuses `--get-user-env=L`, which many sites' templates have."""
+    return re.sub(r"(?m)^(#SBATCH\s.*--get-user-env)=\S*", r"\1", script)
 
 
 def as_directive(words: Sequence[str]) -> str:

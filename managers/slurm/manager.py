@@ -5,34 +5,26 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, Unpack, cast, get_args
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Literal, TypeVar, Unpack, cast, get_args
 
 from managers.batch import BatchManager, BatchOptions, Identity, Job, JobInfo, Scheduler
+from managers.batch.job import Room
 from managers.batch.manager import one_line
 from managers.batch.owned import OwnedJobs
-from managers.batch.scheduler import retry_while_away
-from managers.launch import Launch, Request, State, Status
+from managers.batch.scheduler import Rejected, TooManyJobs, retry_while_away
+from managers.launch import Ending, Launch, Request, State, Status
 from managers.script import script_command, with_input, worker_script
 from managers.shell import Completed
-from managers.slurm import flags, reports, srun
+from managers.slurm import flags, reports, srun, task
 from managers.slurm.diagnosis import diagnose, with_task_exits
-from managers.units import LONGEST_DEFAULT_WARNING, mebibytes
+from managers.slurm.site import QUEUE_IS_FULL, Site
+from managers.units import mebibytes
 
 Mode = Literal["auto", "srun", "sbatch", "array"]
 
-_HELPER_STEP = ("--overlap", "--mem=0", "--gres=none", "--cpu-bind=none", "--nodes=1", "--ntasks=1", "--quiet")
-"""srun's flags for one small task that takes no resources from the job's own."""
-
-# Tasks that all see the node's GPUs, and were not told how many are theirs, get equal shares.
-_TASK_VARIABLES = """\
-export WORKERS_SLOT="${SLURM_PROCID:-0}" WORKERS_LOCAL_RANK="${SLURM_LOCALID:-0}"
-export WORKERS_CPUS="${SLURM_CPUS_PER_TASK:-1}"
-_w_count() { echo "$1" | tr , '\\n' | grep -c .; }
-if [ -n "$CUDA_VISIBLE_DEVICES" -a -z "$SLURM_GPUS_PER_TASK" ]; then
-    _w_gpus=$(($(_w_count "$CUDA_VISIBLE_DEVICES") / $(_w_count "${SLURM_GTIDS:-0}")))
-    [ $_w_gpus = 0 ] || export WORKERS_GPUS=$_w_gpus
-fi"""
+T = TypeVar("T")
 
 
 class SlurmOptions(BatchOptions, total=False):
@@ -63,7 +55,9 @@ class SlurmManager(BatchManager):
         *("/cm/shared/apps/slurm/current/bin", "/opt/software/slurm/bin"),
     )
     away_pattern = r"Unable to contact slurm controller \(connect failure"
+    full_pattern = QUEUE_IS_FULL
     fixes: Mapping[str, str] = {
+        QUEUE_IS_FULL: "Wait for some of your jobs to end, or put all workers into one job with mode='sbatch'.",
         "nvalid partition": "Pass partition= one of those that `sinfo -s` lists.",
         "Invalid account": "Pass account= one of those that `sacctmgr show associations user=$USER` lists.",
         "Invalid qos": "Pass qos= one of those that `sacctmgr show qos` lists.",
@@ -73,7 +67,9 @@ class SlurmManager(BatchManager):
             "No node has all that. Compare cpus, memory, gpus and options with `sinfo -N -o '%N %c %m %G %f'`."
         ),
         "time limit is invalid": "Pass a time= within the partition's limit, which `sinfo -s` shows.",
-        "(unrecognized|invalid) option": "Correct options=. In the default mode they go to srun, otherwise to sbatch.",
+        "(unrecognized|invalid) option|t allow an argument": (
+            "Correct options=. In the default mode they go to srun, otherwise to sbatch."
+        ),
         "talking to (the )?database|No cluster .* known": "Check cluster= against `sacctmgr show clusters`.",
         "contact slurm controller": "Slurm's controller is not answering. Try again when `scontrol ping` says UP.",
     }
@@ -90,12 +86,15 @@ class SlurmManager(BatchManager):
         if self.cluster and (self.cluster == "all" or "," in self.cluster):
             raise ValueError(f"cluster names one cluster, not {self.cluster!r}. Add a manager for each.")
         self.user_flags = flags.split_flags(self.options)
+        self._memory_by_cpu = False
+        """Whether the site has refused --mem."""
+        self._version: tuple[int, int] | None = None
 
     def launch(self, request: Request) -> Sequence[Launch]:
         if self._wants_step() and (step := retry_while_away(lambda: self._launch_step(request))):
             return [step]
         if self.mode == "srun" or (self.mode == "auto" and not request.elastic):
-            return [retry_while_away(lambda: self._launch_job(request))]
+            return [self.persistently(request, lambda named: retry_while_away(lambda: self._launch_job(named)))]
         return super().launch(request)
 
     def script(self) -> str:
@@ -104,18 +103,19 @@ class SlurmManager(BatchManager):
         request = self.sample_request()
         job = Job(request.name, "", "", tasks=self.n or 1)
         step = self._wants_step() and self._step_flags(job, os.environ["SLURM_JOB_ID"], self.cpus or 1)
-        task = f"{self.preamble(job, self.time, '')}\n{self.task_script(request, 'DRIVER_ADDRESS')}"
-        command = shlex.join(["srun", *(step or self.srun_flags(job))])
-        return f"# Each task of this command runs the lines below:\n# {command}\n{task}\n"
+        lines = f"{self.preamble(job, self.time, '')}\n{self.task_script(request, 'DRIVER_ADDRESS')}"
+        command = shlex.join(["srun", *(step or self.srun_flags(job, {} if self.via else os.environ))])
+        return f"# Each task of this command runs the lines below:\n# {command}\n{lines}\n"
 
     def resources(self, job: Job) -> list[str]:
         """The flags that say what a new job asks for, in every mode. Override this to apply a site's rules."""
         whole = job.tasks == 1
-        memory = self.memory and f"{mebibytes(self.memory if whole else -(-self.memory // (self.cpus or 1)))}M"
+        by_node = whole and not self._memory_by_cpu
+        memory = self.memory and f"{mebibytes(self.memory if by_node else -(-self.memory // (self.cpus or 1)))}M"
         asked = {
             "ntasks": job.tasks,
             "cpus-per-task": self.cpus,
-            "mem" if whole else "mem-per-cpu": memory,
+            "mem" if by_node else "mem-per-cpu": memory,
             "gres" if whole else "gpus-per-task": self.gpus and (f"gpu:{self.gpus}" if whole else self.gpus),
             "time": self.time and math.ceil(self.time / 60),
             "partition": self.partition,
@@ -156,9 +156,49 @@ class SlurmManager(BatchManager):
 
     def warning_command(self) -> list[str]:
         # Only steps hear the start of a preemption's grace time, and --signal.
-        traps = 'for s in TERM USR1 USR2; do trap "echo SIG$s" $s; done'
-        relay = f"{traps}; exec 3<&0; (trap '' TERM USR1 USR2; read _ <&3) & until wait; do :; done"
-        return ["srun", *_HELPER_STEP, "--job-name=warnings", "/bin/sh", "-c", relay]
+        return ["srun", *task.HELPER_STEP, "--job-name=warnings", "/bin/sh", "-c", task.PRINT_WARNINGS]
+
+    def recognize(self, scheduler: Scheduler) -> None:
+        self._version = self._version or self._site(scheduler).version()
+
+    def compose(self, job: Job, time_limit: float | None, cluster: str) -> str:
+        script = super().compose(job, time_limit, cluster)
+        return flags.without_login_mode(script) if self._is_at_least(25, 5) else script
+
+    def room(self, scheduler: Scheduler, job: Job) -> Room | None:
+        def trial(size: int) -> tuple[list[str], str]:
+            empty = replace(job, body=":", array=size, after=(), after_any=())
+            return self.submit_command(empty), self.compose(empty, None, "")
+
+        return self._site(scheduler).room(trial, job.array or 1)
+
+    def in_a_form_accepted(self, submit: Callable[[], T]) -> T:
+        try:
+            return submit()
+        except Rejected as first:
+            # Sites that refuse --mem each say so in their own words.
+            if self._memory_by_cpu or " --mem=" not in str(first) or not self.memory or isinstance(first, TooManyJobs):
+                raise
+            self._memory_by_cpu = True
+            try:
+                return submit()
+            except Rejected as second:
+                if set(_complaints(first)) - set(_complaints(second)):
+                    raise  # --mem was one obstacle, and this is the next
+                self._memory_by_cpu = False
+                raise first from None
+
+    def explain_refusal(self, scheduler: Scheduler, done: Completed) -> str:
+        if done.argv[0] not in ("sbatch", "srun"):
+            return ""
+        return self._site(scheduler).exceeded_limits(self._as_slurm_reads(scheduler, done.argv[1:]))
+
+    def look_closer(self, scheduler: Scheduler, jobs: Sequence[JobInfo]) -> Iterable[JobInfo]:
+        site = self._site(scheduler)
+        for info in jobs:
+            if isinstance(info, reports.SlurmJobInfo) and info.status.ending is Ending.NEVER_STARTS:
+                asked = self.submit_command(Job("any", "", "", tasks=info.tasks or 1))[1:]
+                yield site.reconsider(info, self._as_slurm_reads(scheduler, [*asked, f"--partition={info.partition}"]))
 
     def parse_submission(self, done: Completed, job: Job) -> list[str]:
         # Sites print banners and quotas around the id, and wrappers drop --parsable.
@@ -169,7 +209,13 @@ class SlurmManager(BatchManager):
         return reports.parse_squeue(done.stdout) if done.code == 0 or "Invalid job id" in done.stderr else None
 
     def command_environment(self, inherited: Mapping[str, str]) -> dict[str, str | None]:
-        return dict.fromkeys(flags.harmful_variables(inherited))
+        # Where a site sets OOMKillStep, one call that runs out of memory would end every worker of the step.
+        changes = dict.fromkeys(flags.harmful_variables(inherited)) | {"SLURM_OOM_KILL_STEP": "0"}
+        if (file := inherited.get("SLURM_CONF")) and not self.via:
+            changes["SLURM_CONF"] = os.path.abspath(file)
+        if "SBATCH_CLUSTERS" in inherited and not self._wants_step():  # the other commands must look there too
+            changes["SLURM_CLUSTERS"] = inherited["SBATCH_CLUSTERS"]
+        return changes
 
     def cluster_name(self, scheduler: Scheduler) -> str:
         if self.cluster or not self.prefix:
@@ -180,32 +226,25 @@ class SlurmManager(BatchManager):
         raise scheduler.refusal(done)
 
     def time_limit(self, scheduler: Scheduler) -> float | None:
+        native = self.mode in ("auto", "srun")
+
+        def exported(name: str) -> str | None:
+            variables = scheduler.environment
+            return (native and variables.get(f"SLURM_{name}")) or variables.get(f"SBATCH_{name}")
+
         if self.time and not self._flag("--time", "-t"):
             return self.time
-        environment = scheduler.shell.environment()
-        family = "SLURM" if self.mode in ("auto", "srun") else "SBATCH"
-        if given := self._flag("--time", "-t") or environment.get(f"{family}_TIMELIMIT"):
+        if given := self._flag("--time", "-t") or exported("TIMELIMIT"):
             return reports.seconds(given) or None
         if self.template:
             return None
-        chosen = self._flag("--partition", "-p") or self.partition or environment.get(f"{family}_PARTITION")
-        done = scheduler.run(["sinfo", *self._on_cluster(), "--noheader", "--all", "--format=%P|%L|%l"])
-        limits = [
-            reports.seconds(default) or reports.seconds(most)
-            for name, star, default, most in re.findall(r"^([^|*\n]+)(\*?)\|(.*)\|(.*)$", done.stdout, re.MULTILINE)
-            if (name in chosen.split(",") if chosen else star)
-        ]
-        return min(filter(None, limits), default=None)
+        return self._site(scheduler).default_time(
+            self._flag("--partition", "-p") or self.partition or exported("PARTITION")
+        )
 
     def preamble(self, job: Job, time_limit: float | None, cluster: str) -> str:
         lines = super().preamble(job, time_limit, cluster)
-        if self.time:
-            return lines
-        # Slurm 23.02 and later know better than our guess, which misses the limits of a QOS.
-        warning = f"$(((SLURM_JOB_END_TIME - $(date +%s)) / 10)); _w_most={LONGEST_DEFAULT_WARNING:g}"
-        chosen = "$((_w_tenth < _w_most ? _w_tenth : _w_most))" if self.warn_before is None else f"{self.warn_before:g}"
-        export = f'export WORKERS_DEADLINE="$SLURM_JOB_END_TIME" WORKERS_WARN_BEFORE="{chosen}"'
-        return f'{lines}\nif [ -n "$SLURM_JOB_END_TIME" ]; then\n    _w_tenth={warning}\n    {export}\nfi'
+        return lines if self.time else f"{lines}\n{task.deadline_from_slurm(self.warn_before)}"
 
     def worker_environment(self) -> dict[str, str]:
         variables = super().worker_environment()
@@ -231,38 +270,38 @@ class SlurmManager(BatchManager):
         if not isinstance(info, reports.SlurmJobInfo):
             return None
         where = [f"--jobid={info.own_id}", f"--nodelist={info.batch_host}", "--immediate=5", "--chdir=/"]
-        done = scheduler.run(["srun", *self._on_cluster(), *where, *_HELPER_STEP, "/bin/sh", "-c", command], timeout=15)
+        done = scheduler.run(
+            ["srun", *self._on_cluster(), *where, *task.HELPER_STEP, "/bin/sh", "-c", command], timeout=15
+        )
         return done.stdout if done.code == 0 and done.stdout else None
 
     def interpret(self, scheduler: Scheduler, info: JobInfo, before: JobInfo, output: Callable[[], str]) -> Status:
-        def node_states(nodes: str) -> str:
-            return scheduler.run(["sinfo", *self._on_cluster(), "--noheader", f"--nodes={nodes}", "--format=%T"]).stdout
-
-        status = diagnose(info, before, output, node_states)
+        status = diagnose(info, before, output, self._site(scheduler).node_states)
         return with_task_exits(status, output(), self) if status.exited else status
 
     def squeue(self, *filters: str) -> list[str]:
         table = ["--noheader", "--all", "--array", "--states=all", f"--Format={reports.SQUEUE_FORMAT}"]
         return ["squeue", *self._on_cluster(), *filters, *table]
 
-    def srun_flags(self, job: Job) -> list[str]:
+    def srun_flags(self, job: Job, variables: Mapping[str, str] | None = None) -> list[str]:
         user = [word for flag in self.user_flags for word in flag]
         own = [f"--job-name={job.name}", f"--ntasks={job.tasks}", *srun.STEP_FLAGS]
-        return [*self._on_cluster(), *(flag for flag in self.resources(job) if flag not in own), *user, *own]
+        explicit = [*(flag for flag in self.resources(job) if flag not in own), *user, *own]
+        return [*self._on_cluster(), *flags.from_environment(variables or {}, explicit), *explicit]
 
     def task_script(self, request: Request, address: str, secret: str | None = None) -> str:
         script = worker_script(self, [*request.args, address], secret=secret, remote=bool(self.via))
         # With a trap, the shell outlasts its running command. If that missed the signal, and Slurm knows a job's
         # processes only by descent, it would be orphaned and never killed.
         outlast = "trap 'exit 143' TERM\n" if self.setup else ""
-        return f"{_TASK_VARIABLES}\n{outlast}{script}"
+        return f"{task.VARIABLES}\n{outlast}{script}"
 
     def _launch_job(self, request: Request) -> Launch:
         jobs = OwnedJobs(scheduler := self.connect(), request.name)
         with jobs.submitting():
             job = Job(request.name, "", "", tasks=request.count or self.n or 1)
             preamble = self.preamble(job, self.time_limit(scheduler), scheduler.cluster)
-            running = self._start_srun(scheduler, request, self.srun_flags(job), preamble)
+            running = self._start_srun(scheduler, request, self.srun_flags(job, scheduler.environment), preamble)
             try:
                 job_id = srun.await_id(scheduler, self.squeue("--me", f"--name={request.name}"), running)
             except BaseException:
@@ -309,12 +348,27 @@ class SlurmManager(BatchManager):
             own.append(f"--array=0-{job.array - 1}" + (f"%{job.max_running}" if job.max_running else ""))
         if job.tasks > 1:
             own.append("--no-kill")
+        if self._is_at_least(24, 11):  # sbatch has no variable for it, and older versions refuse the flag
+            own.append("--oom-kill-step=0")
         if job.requeue is not None:
             own.append("--requeue" if job.requeue else "--no-requeue")
         waits = {"afterok": job.after, "afterany": job.after_any}
         if dependency := ",".join(":".join([kind, *ids]) for kind, ids in waits.items() if ids):
             own.append(f"--dependency={dependency}")
-        return [*([flag] for flag in self.resources(job)), *self.user_flags, *([flag] for flag in own)]
+        newer = self._is_at_least(25, 5)
+        user = [
+            ["--get-user-env"] if newer and one[0].startswith("--get-user-env=") else one for one in self.user_flags
+        ]
+        return [*([flag] for flag in self.resources(job)), *user, *([flag] for flag in own)]
+
+    def _as_slurm_reads(self, scheduler: Scheduler, words: Sequence[str]) -> list[list[str]]:
+        return flags.grouped([*flags.from_environment(scheduler.environment, words), *words])
+
+    def _site(self, scheduler: Scheduler) -> Site:
+        return Site(scheduler, self._on_cluster())
+
+    def _is_at_least(self, *version: int) -> bool:
+        return self._version is not None and self._version >= version
 
     def _on_cluster(self) -> list[str]:
         return [f"--clusters={self.cluster}"] if self.cluster else []
@@ -326,3 +380,8 @@ class SlurmManager(BatchManager):
         asked = (self.partition, self.time, self.account, self.qos, self.cluster, self.prefix, self.via)
         flagged = (self._flag("--partition", "-p"), self._flag("--time", "-t"), self._flag("--account", "-A"))
         return self.mode in ("auto", "srun") and bool(os.environ.get("SLURM_JOB_ID")) and not any((*asked, *flagged))
+
+
+def _complaints(refusal: Rejected) -> list[str]:
+    """What Slurm printed, without our own command."""
+    return [line.strip() for line in str(refusal).splitlines() if re.search(r"(sbatch|srun): ", line)]

@@ -14,7 +14,11 @@ _FIELDS = (
 )
 SQUEUE_FORMAT = ":|,".join(_FIELDS) + ":"
 
-_WAITING = {"PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
+_WAITING = {
+    *("PENDING", "CONFIGURING", "EXPEDITING", "POWER_UP_NODE", "RESV_DEL_HOLD", "SPECIAL_EXIT"),
+    *("REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD"),
+}
+_STARTED = {"RUNNING", "COMPLETING", "RESIZING", "SIGNALING", "STAGE_OUT", "STOPPED", "SUSPENDED"}
 _ENDING_OF_STATE = {
     "BOOT_FAIL": Ending.NODE_FAILURE,
     "CANCELLED": Ending.CANCELLED,
@@ -37,7 +41,8 @@ _ENDING_OF_REASON = {
 }
 _ENDING_OF_MESSAGE = {
     r"\*\*\* .* DUE TO TIME LIMIT": Ending.TIME_LIMIT,
-    r"\*\*\* .* DUE TO (PREEMPTION|JOB REQUEUE)": Ending.PREEMPTED,
+    r"\*\*\* .* DUE TO PREEMPTION": Ending.PREEMPTED,
+    r"\*\*\* .* DUE TO JOB REQUEUE": Ending.REQUEUED,
     r"\*\*\* .* DUE TO NODE FAILURE": Ending.NODE_FAILURE,
     r"\*\*\* (STEP|JOB) \S+ ON \S+ CANCELLED AT": Ending.CANCELLED,
 }
@@ -48,7 +53,11 @@ _FIX_FOR_HOPELESS_REASON = {
     ),
     r"(QOS|Assoc)(Max\w+Per(Job|Node)\w*|Min\w+)": "Keep within the limits that `sacctmgr show qos` lists.",
     "(Account|QOS)NotAllowed": "Choose an account and a qos that this partition allows.",
-    "launch.failed.requeued.held": "Slurm could not start the job on its node. Your administrator can see why.",
+    "Invalid(Account|QOS)": "Choose an account and a qos that `sacctmgr show associations user=$USER` lists.",
+    "Reservation(Deleted|Invalid)": "Choose a reservation that `scontrol show reservations` lists.",
+    "user.env.retrieval.*held": "Slurm could not read your login environment. Do without --get-user-env.",
+    ".*requeued.held|JobHoldMaxRequeue": "Slurm could not start the job on its node. Your administrator can see why.",
+    "JobHeldAdmin": "An administrator or a rule of the site has held the job. Ask your administrator why.",
     "DependencyNeverSatisfied": "A job that it waits for has failed.",
 }
 MEMORY_FIX = "Raise memory=."
@@ -63,11 +72,15 @@ class SlurmJobInfo(JobInfo):
     cpus_per_task: int = 1
     seconds_left: float | None = None
     completing: bool = False
+    partition: str = ""
 
 
 def parse_squeue(text: str) -> list[SlurmJobInfo]:
     rows = (line.split("|", len(_FIELDS) - 1) for line in text.splitlines())
-    return [_job(dict(zip(_FIELDS, map(str.strip, row), strict=True))) for row in rows if len(row) == len(_FIELDS)]
+    jobs = [_job(dict(zip(_FIELDS, map(str.strip, row), strict=True))) for row in rows if len(row) == len(_FIELDS)]
+    # In a federation a job is listed as REVOKED by each cluster but the one that runs it.
+    known = {job.id for job in jobs if job.status.state is not State.UNKNOWN}
+    return [job for job in jobs if job.status.state is not State.UNKNOWN or job.id not in known]
 
 
 def seconds(text: str) -> float | None:
@@ -115,6 +128,7 @@ def _job(row: dict[str, str]) -> SlurmJobInfo:
         tasks=_number(row["NumTasks"]),
         cpus_per_task=_number(row["cpus-per-task"]) or 1,
         seconds_left=seconds(row["TimeLeft"]),
+        partition=row["Partition"],
         completing=row["State"] == "COMPLETING",
     )
 
@@ -124,14 +138,18 @@ def _status(row: dict[str, str]) -> Status:
     if state in _WAITING:
         for pattern, fix in _FIX_FOR_HOPELESS_REASON.items():
             # With several partitions, the reason speaks of only one of them.
-            if re.fullmatch(pattern, reason) and "," not in row["Partition"]:
+            if re.fullmatch(pattern, reason) and ("," not in row["Partition"] or "held" in reason.lower()):
                 return Status(State.QUEUED, f"{state} with the reason {reason}", Ending.NEVER_STARTS, fix)
+        if reason == "JobHeldUser":
+            return Status(State.QUEUED, f"{reason}, until you run `scontrol release` on it")
         start = f", estimated start {row['StartTime']}" if row["StartTime"][:1].isdigit() else ""
         return Status(State.QUEUED, f"{reason or state}{start}")
     preempted = Ending.PREEMPTED if row["PreemptTime"][:1].isdigit() else None
     if ending := _ENDING_OF_STATE.get(state):
         fix = MEMORY_FIX if ending is Ending.OUT_OF_MEMORY else ""
         return Status(State.ENDED, state, ending if state == "COMPLETED" else preempted or ending, fix)
+    if state not in _STARTED:
+        return Status(State.UNKNOWN, f"Slurm gives its state as {state}")
     ending = _ENDING_OF_REASON.get(reason.partition(":")[0]) if state == "COMPLETING" else None
     return Status(State.RUNNING, state, preempted or ending)
 

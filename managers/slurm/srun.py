@@ -20,6 +20,8 @@ from managers.slurm.reports import SlurmJobInfo
 STEP_FLAGS = ("--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--export=ALL")
 """Whatever the site's defaults, the end of one task or node leaves the others alone."""
 SUBMISSION_TIMEOUT = 60
+_ANSWER_WAIT = 12.0
+"""A little over Slurm's usual MessageTimeout."""
 STOP_GRACE = 10
 AGREEMENT_WAIT = 2.0
 """How long srun and the queue may disagree on whether the job has ended."""
@@ -35,16 +37,20 @@ def size_step(manager: BatchManager, request: Request, allocation: SlurmJobInfo)
 
 def await_id(scheduler: Scheduler, squeue: Sequence[str], srun: "Srun") -> str:
     """Run `squeue` until it lists the job. srun itself prints the id only if the job has to wait."""
-    deadline, pause = time.monotonic() + SUBMISSION_TIMEOUT, 0.03
+    began, pause = time.monotonic(), 0.03
     while True:
         time.sleep(pause)
-        code = srun.process.poll()
-        for info in scheduler.manager.parse_status(scheduler.run(squeue)) or ():
+        earlier = srun.process.poll()  # only a list made after its end can show that it had no job
+        listed = scheduler.manager.parse_status(scheduler.run(squeue)) or ()
+        code, printed = srun.process.poll(), srun.process.output()
+        # A job whose srun never heard of it is of no use. An srun that has to wait says so, unless it is --quiet.
+        has_heard = "queued and waiting" in printed or time.monotonic() > began + _ANSWER_WAIT
+        for info in listed if code is None or "timed out on send" not in printed else ():
             # A refused request can leave a record too, of a job that never had a node.
-            if info.status.state is not State.ENDED or info.node:
+            if info.node or (has_heard and info.status.state is not State.ENDED):
                 return scheduler.qualified(info.id)
-        if code is not None or time.monotonic() > deadline:
-            raise scheduler.refusal(Completed(tuple(srun.argv), code, srun.process.output(), ""))
+        if earlier is not None or time.monotonic() > began + SUBMISSION_TIMEOUT:
+            raise scheduler.refusal(Completed(tuple(srun.argv), code, printed, ""))
         pause = min(pause * 2, 2)
 
 

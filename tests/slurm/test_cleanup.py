@@ -174,3 +174,26 @@ def test_a_setup_command_that_misses_the_cancellation_does_not_outlive_its_job(s
         for pid in filter(alive, pids):
             os.kill(pid, signal.SIGKILL)
     slurm.wait_until_empty(30)
+
+
+def test_a_relative_slurm_conf_still_holds_after_a_chdir_and_a_kill(slurm, tmp_path):
+    (tmp_path / "site").symlink_to(slurm.folder)
+    source = """
+        import os, time
+        os.environ["SLURM_CONF"] = "site/slurm.conf"
+        from managers import SlurmManager
+        from workers import add_workers
+
+        add_workers(SlurmManager(1, "sbatch", options="--begin=now+600"), min_workers=0)
+        while not os.path.exists("queued"):
+            time.sleep(0.05)
+        os.chdir("/")
+        print("ready")
+        time.sleep(600)
+    """
+    with driver(tmp_path, source) as process:
+        wait_until(slurm.queue, 30)
+        (tmp_path / "queued").touch()
+        process.await_text("ready")
+        process.kill()
+        slurm.wait_until_empty()

@@ -1,6 +1,7 @@
 """What the cluster does to running jobs. Each loss has a cause, and the work goes on."""
 
 import os
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -73,9 +74,37 @@ def test_the_memory_limit_is_named_and_the_worker_goes_on(slurm_cgroup, cluster,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cause", ["preempted", "lost its node"])
-def test_a_requeued_job_rejoins_and_is_not_doubled(slurm, cluster, tmp_path, cause):
-    mode, count = ("sbatch", 2) if cause == "preempted" else ("array", 1)
+@pytest.mark.parametrize("mode", MODES)
+def test_a_lone_worker_hears_the_grace_time_begin(slurm, cluster, tmp_path, mode):
+    def work():
+        (tmp_path / "working").touch()
+        while not should_stop():
+            time.sleep(0.02)
+        return subprocess.check_output(["squeue", "--noheader", "--partition=main", "--format=%T"], text=True)
+
+    call = remote_call(work, add_workers(SlurmManager(1, mode))[0])
+    wait_until((tmp_path / "working").exists)
+    wait_until(lambda: mode == "srun" or "warnings" in slurm.run("squeue", "--steps"))
+    preempt(slurm)
+    assert call.result(60).split() == ["RUNNING"], "once the grace time is over, it is COMPLETING"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["sbatch", "array"])
+def test_a_requeue_by_hand_is_not_called_a_preemption(slurm, cluster, tmp_path, mode):
+    worker = add_workers(SlurmManager(2 if mode == "sbatch" else 1, mode))[0]
+    call = busy(worker, tmp_path)
+    slurm.run("scontrol", "requeue", worker_info(worker).job)
+    with pytest.raises(WorkerLost, match="was requeued") as caught:
+        call.result(30)
+    assert "preempted" not in str(caught.value)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("cause", "mode", "count"), [("preempted", "sbatch", 2), ("preempted", "array", 1), ("lost its node", "array", 1)]
+)
+def test_a_requeued_job_rejoins_and_is_not_doubled(slurm, cluster, tmp_path, cause, mode, count):
     group = add_workers(SlurmManager(count, mode, partition="spot", replace=True))
     old, node, (job,) = set(group), node_of(group[0]), slurm.queue()
     call = busy(group[0], tmp_path)

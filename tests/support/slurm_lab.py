@@ -55,10 +55,13 @@ class SlurmLab:
         self.wait_until_empty(30)
         wait_until(lambda: self.run("sinfo", "-h", "-p", "main", "-o", "%D %t") == "3 idle", 30, "idle nodes")
 
+    @property
+    def controller_pid(self):
+        return int((self.folder / "run" / "slurmctld.pid").read_text())
+
     @contextlib.contextmanager
     def controller_away(self):
-        pid = int((self.folder / "run" / "slurmctld.pid").read_text())
-        os.kill(pid, signal.SIGTERM)
+        os.kill(pid := self.controller_pid, signal.SIGTERM)
         wait_until(lambda: not alive(pid))
         try:
             yield

@@ -2,6 +2,7 @@
 job requeued whatever that code is doing."""
 
 import contextlib
+import errno
 import json
 import math
 import os
@@ -63,7 +64,7 @@ class Run:
             process, job = processes.this_process(), self._grant.job
             self._note({"job": job, "process": process, "began": self._began, "item": pending[0]})
             if self._earlier.runs:
-                _log_line(f"run {self._run} begins on {self._place}")
+                layout.log_line(f"run {self._run} begins on {self._place}")
             self._skip_what_must_not_run(pending)
             self._grant.cap_threads()
             if self._spec.hash_seed is not None:  # the same in every submission
@@ -168,12 +169,12 @@ class Run:
             if not self._made_progress(element):
                 self._record_outcome(item, "lost", f"It reached its time limit on {self._place}. Raise time=.", seconds)
             return False
-        if child.returncode == layout.NO_REGISTRY:
-            raise OSError("the results could not be written")
+        if child.returncode in (layout.NO_REGISTRY, layout.DISK_FULL):
+            raise OSError(errno.ENOSPC if child.returncode == layout.DISK_FULL else errno.EIO, "results not written")
         how = deaths.describe(Exit(child.returncode, processes.peak_memory(own=False) or 0))
         loss = f"Its process on {self._place} {how}{' in the middle of the call' if child.returncode >= 0 else ''}."
         if self._retry_or_record(item, Fault.CRASH, loss, seconds):
-            _log_line(f"{loss} Trying again.")
+            layout.log_line(f"{loss} Trying again.")
         return True
 
     def _watch(self, child: "subprocess.Popen[bytes]", began: float) -> bool:
@@ -235,11 +236,11 @@ class Run:
             if self._wait_to_be_killed(_KILL_WAIT):
                 return 0
         self._note({"end": "requeued"})
-        _log_line("asking to be requeued")
+        layout.log_line("asking to be requeued")
         if (why := self._requeue()) is None:
             self._wait_to_be_killed(layout.FILE_DELAY)
         else:
-            _log_line(f"this job cannot be requeued from {self._place}: {why}")
+            layout.log_line(f"this job cannot be requeued from {self._place}: {why}")
             self._note({"end": "stranded", "why": why})
         return layout.RUN_AGAIN
 
@@ -268,7 +269,7 @@ class Run:
         return self._is_cancelled()
 
     def _record_outcome(self, item: int, state: str, message: str, seconds: float = 0.0) -> None:
-        _log_line(message if self._spec.kind != "map" else f"item {item}: {message}")
+        layout.log_line(message if self._spec.kind != "map" else f"item {item}: {message}")
         peak = processes.peak_memory(own=False) if seconds else None
         self._states.append([(Outcome(item, state, max(0.0, seconds), peak, log_size(self._log), message), b"")])
 
@@ -290,10 +291,6 @@ class Run:
         return layout.is_cancelled(self._folder.path(self._submission))
 
 
-def _log_line(text: str) -> None:
-    print(f"hpc-workers: {text}", file=sys.stderr, flush=True)
-
-
 def main(root: str, submission: str, name: str) -> int:
     folder = Folder(root)
     try:
@@ -306,5 +303,5 @@ def main(root: str, submission: str, name: str) -> int:
         # HPC Pack starts no job that waits for one that has failed.
         return 0 if sys.platform == "win32" and not plan.local else code
     except (OSError, WorkersError) as error:
-        _log_line(f"{socket.gethostname()} cannot use the registry {root}: {error}")
-        return layout.NO_REGISTRY
+        layout.log_line(f"{socket.gethostname()} cannot use the registry {root}: {error}")
+        return layout.exit_code_for(error)

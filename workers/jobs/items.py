@@ -165,7 +165,8 @@ class _Recorded(ItemCall):
                 raise
             self.note_error(error)
             if self._spec.kind != "command":
-                print(portray(error, self.place)[2].partition("\n")[2], file=sys.stderr)
+                with contextlib.suppress(OSError):
+                    print(portray(error, self.place)[2].partition("\n")[2], file=sys.stderr)
             state, (message, body) = "failed", outcomes.dumps_error(error, self.place)
         self._record(item, state, message, body)
         if state == "done" and self.checkpoint is not None:
@@ -203,7 +204,7 @@ class _Recorded(ItemCall):
         for topic, text in notices:
             if topic not in self._told:
                 self._told.add(topic)
-                print(f"hpc-workers: {text}", file=sys.stderr)
+                layout.log_line(text)
                 self._states.append([({f"{layout.NOTICE}{topic}": text}, b"")])
 
     def _record(self, item: int, state: str, message: str, body: bytes) -> None:
@@ -268,5 +269,5 @@ def spawned(_: str) -> None:
             os.register_at_fork(after_in_child=_restore_default_signals)
         call.run()
     except OSError as error:
-        print(f"hpc-workers: cannot write to {assignment.job}: {error}", file=sys.stderr)
-        sys.exit(layout.NO_REGISTRY)
+        layout.log_line(f"cannot write to {assignment.job}: {error}")
+        os._exit(layout.exit_code_for(error))  # output that cannot be flushed would change the code

@@ -1,6 +1,8 @@
 """What is stored in a registry, and where. docs/jobs.md describes it: within a version, only add to it."""
 
+import contextlib
 import dataclasses
+import errno
 import io
 import itertools
 import json
@@ -25,6 +27,7 @@ NOTICE = "notice "
 # Exit codes of a job. managers/script.py has more.
 ITEMS_FAILED = 3
 RUN_AGAIN = 75
+DISK_FULL = 94
 NO_REGISTRY = 95
 
 T = TypeVar("T")
@@ -106,6 +109,18 @@ class Outcome(NamedTuple):
     message: str = ""
     value: Sequence[int] | None = None
     """The offset, size and checksum of its value or exception, in the .values file of the same name."""
+
+
+def exit_code_for(error: BaseException) -> int:
+    """For an error in using the registry. The log may be unwritable too, so the code has to tell the cause."""
+    codes = {getattr(one, "errno", None) for one in (error, error.__cause__, error.__context__)}
+    return DISK_FULL if codes & {errno.ENOSPC, errno.EDQUOT} else NO_REGISTRY
+
+
+def log_line(text: str) -> None:
+    """Unbuffered: what stayed in a buffer on a full disk would change Python's exit code."""
+    with contextlib.suppress(OSError):
+        os.write(2, f"hpc-workers: {text}\n".encode(errors="backslashreplace"))
 
 
 def job_folder(name: str) -> str:

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import os
 import pickle
-import re
 import socket
 import time
 from collections import defaultdict
@@ -13,6 +12,7 @@ from typing import Any
 
 from managers.base import ClusterManager
 from managers.batch import BatchManager, JobInfo, Scheduler
+from managers.batch.scheduler import numeric_order
 from managers.launch import Ending, ManagerError, State, Status
 from workers.errors import WorkersError
 from workers.jobs import layout, processes
@@ -172,7 +172,7 @@ def _recovered_ids(submission: Submission, everything: Sequence[JobInfo]) -> lis
             element.runs[min(element.runs)].get("job") if element.runs else None for element in submission.elements
         ]
         known = [None] * len(started) if rounds else started
-        rest = sorted(listed - set(known), key=lambda id: [int(number) for number in re.findall(r"\d+", id)])
+        rest = sorted(listed - set(known), key=numeric_order)
         # Elements start in order, so any that the scheduler has forgotten are the first. They get the lowest id that
         # it lists, which may be that of the whole array.
         ids = [id or (rest.pop() if rest else min(listed, default="")) for id in reversed(known)][::-1]

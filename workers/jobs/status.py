@@ -165,6 +165,9 @@ def _judge_ended(submission: Submission, element: Element, evidence: Evidence) -
         return ElementStatus("lost", f"Its record in {element.damaged} is damaged. `resubmit` runs it again.")
     if how is Ending.CANCELLED:
         return ElementStatus("cancelled", f"{job} was cancelled in {plan.system}.")
+    if code == layout.DISK_FULL:
+        full = f"the disk of {evidence.root} is full, or your quota there is used up"
+        return ElementStatus("failed", f"{job} could not write its results: {full}. Make room. {resume}")
     if code == layout.NO_REGISTRY:
         return ElementStatus("failed", f"{job} ended with exit code {code}: it cannot write its results. {unwritable}")
     if run.get("end") == "stranded":

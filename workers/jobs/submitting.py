@@ -7,6 +7,7 @@ the ids are noted. Whoever finds a plan without ids looks for that name. A job w
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import sys
 import time
@@ -14,6 +15,8 @@ from collections.abc import Mapping, Sequence
 
 from managers.base import ClusterManager
 from managers.batch import BatchManager, Scheduler
+from managers.batch import Job as BatchJob
+from managers.batch.scheduler import Unconfirmed, retry_unconfirmed
 from managers.launch import ManagerError, Request
 from managers.local import LocalManager
 from workers.coordinator import bootstrap
@@ -24,6 +27,7 @@ from workers.jobs.layout import Plan, Spec
 from workers.jobs.schedulers import MANAGER_FILE, dumps_manager
 from workers.jobs.store import Store
 from workers.journal.values import PYTHON
+from workers.observe.notices import notify_once
 
 _STOP_PATIENCE = 10.0
 
@@ -50,30 +54,65 @@ def submit(
     """False if another process got there first. `job_files` are those of a new job. Raises LaunchError."""
     job = layout.job_folder(name)
     submission = f"{job}/{number}"
+    made = submission if job_files is None else job
+
+    def attempt(scheduler: Scheduler | None) -> bool:
+        plan = _plan(manager, scheduler, spec, items, _items_per_element(manager, scheduler, name, spec, items), anew)
+        after = _ids_to_wait_for(store, spec, plan)
+        files = {"plan.json": layout.dumps_json(plan), MANAGER_FILE: dumps_manager(manager)}
+        if job_files is not None:
+            files = {**job_files, **{f"{number}/{path}": data for path, data in files.items()}}
+        if not store.folder.publish(made, files):
+            return False
+        try:
+            ids = _send(store, manager, scheduler, submission, plan, spec, after)
+            store.folder.write(f"{submission}/ids.json", layout.dumps_json({"ids": ids}))
+        except BaseException as error:
+            has_begun = isinstance(error, Unconfirmed) and store.folder.gather([submission], (".states",), {})
+            _give_up(store, scheduler, plan, made)
+            if has_begun:  # another try would run it twice
+                raise ManagerError(str(error)) from None
+            raise
+        return True
+
     try:
-        with manager.connect() if isinstance(manager, BatchManager) else contextlib.nullcontext() as scheduler:
-            plan = _plan(manager, scheduler, spec, items, anew)
-            after = _ids_to_wait_for(store, spec, plan)
-            files = {"plan.json": layout.dumps_json(plan), MANAGER_FILE: dumps_manager(manager)}
-            if job_files is not None:
-                files = {**job_files, **{f"{number}/{path}": data for path, data in files.items()}}
-            made = submission if job_files is None else job
-            if not store.folder.publish(made, files):
-                return False
-            try:
-                ids = _send(store, manager, scheduler, submission, plan, spec, after)
-                store.folder.write(f"{submission}/ids.json", layout.dumps_json({"ids": ids}))
-            except BaseException:
-                with contextlib.suppress(WorkersError):
-                    store.folder.remove(made)
-                if scheduler is not None:
-                    with contextlib.suppress(ManagerError):
-                        for queued in plan.names:
-                            scheduler.cancel_named(queued)
-                raise
+        if not isinstance(manager, BatchManager):
+            return attempt(None)
+        with manager.connect() as connected:
+            return retry_unconfirmed(lambda _: manager.in_a_form_accepted(lambda: attempt(connected)))
     except ManagerError as error:
         raise LaunchError(f"The job {name!r} was not submitted. {error}") from None
-    return True
+
+
+def _give_up(store: Store, scheduler: Scheduler | None, plan: Plan, folder: str) -> None:
+    with contextlib.suppress(WorkersError):
+        store.folder.remove(folder)
+    if scheduler is not None:
+        with contextlib.suppress(ManagerError):
+            for queued in plan.names:
+                scheduler.cancel_named(queued)
+
+
+def _items_per_element(
+    manager: ClusterManager, scheduler: Scheduler | None, name: str, spec: Spec, items: Sequence[int]
+) -> int:
+    """The chunk size, or more where the site would refuse that many elements."""
+    elements, rounds = math.ceil(len(items) / spec.chunk_size), 1 + spec.successors
+    if elements < 2 or scheduler is None or not isinstance(manager, BatchManager):
+        return spec.chunk_size
+    if (room := manager.room(scheduler, BatchJob("workers-trial", "", "", array=elements * rounds))) is None:
+        return spec.chunk_size
+    # A tenth of the queue stays free, for the job that collects the results.
+    most = room.most if room.per_array else (room.most - (room.most > 2) * math.ceil(room.most / 10)) // rounds
+    if most >= elements or not room.most:
+        return spec.chunk_size
+    size = math.ceil(len(items) / max(most, 1))
+    notify_once(
+        (name, room.limit),
+        f"the site has room for {room.most} jobs ({room.limit}), so the {len(items)} items of {name!r} run as"
+        f" {math.ceil(len(items) / size)} jobs of up to {size} each.",
+    )
+    return size
 
 
 def same_manager(store: Store, submission: Submission) -> ClusterManager:
@@ -116,8 +155,9 @@ def cancel(store: Store, submission: Submission, *, mark: bool) -> None:
         store.schedulers.forget()
 
 
-def _plan(manager: ClusterManager, scheduler: Scheduler | None, spec: Spec, items: Sequence[int], anew: bool) -> Plan:
-    size = spec.chunk_size
+def _plan(
+    manager: ClusterManager, scheduler: Scheduler | None, spec: Spec, items: Sequence[int], size: int, anew: bool
+) -> Plan:
     system = scheduler.manager.system if scheduler else "local"
     return Plan(
         name=f"workers-job-{os.urandom(6).hex()}",

@@ -7,13 +7,14 @@ import sys
 from typing import TYPE_CHECKING
 
 from workers.client.base import Client, current
-from workers.execution import running
+from workers.execution import ranks, running
 from workers.net import unix
 from workers.node.service import RunnerCall, RunnerClient
 from workers.observe import reports
 from workers.protocol import requests
 from workers.protocol.codec import pack
 from workers.serialize import buffers, pickling
+from workers.shipping import hooks
 from workers.state.follower import Follower
 
 if TYPE_CHECKING:
@@ -53,6 +54,8 @@ def apply(settings: requests.RunnerSettings) -> running.Packed:
             f" PYTHONHASHSEED={settings.hash_seed}.",
         )
     finder = DriverFinder(client, settings.shadowed, follower, same_installation=search_path is not None)
+    if ranks.is_a_lone_task():
+        hooks.watch(ranks.LIGHTNING.__eq__, ranks.as_rank_zero)
     sys.meta_path.insert(0, finder)
 
     def note_error(error: BaseException) -> None:

@@ -30,6 +30,8 @@ class Group:
         """Workers to order once the back-off ends."""
         self.failures = 0
         """Of launches, in a row."""
+        self.times_full = 0
+        """How often the site's queue has had no room for an order."""
         self.error: LaunchError | None = None
         """The last of them."""
         self.established = False

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 
-from managers.launch import Ending, Launch, ManagerError, State, Status
+from managers.launch import Ending, Launch, ManagerError, QueueFull, State, Status
 from workers.coordinator.core.allocations import Allocation, LaunchState, Order
 from workers.coordinator.core.groups import MAX_FAILURES, Group
 from workers.coordinator.core.notices import WaitNotices
@@ -15,6 +15,7 @@ from workers.protocol.requests import Notice
 _FIRST_POLL, _LAST_POLL = 0.05, 0.5
 _SLOW_SUBMISSION = 10.0
 _FIRST_BACKOFF = 0.5
+_LONGEST_WAIT_FOR_ROOM = 60.0
 _GATHER = 0.1
 """Workers that are lost together are replaced in one job."""
 
@@ -37,7 +38,9 @@ class Launching:
             wanted = order.expected
             order.move(LaunchState.ACTIVE if error is None and wanted else LaunchState.CLOSING)
             order.give_up(order.assumed - order.wanted)
-            if error is not None:
+            if isinstance(error, QueueFull) and group.retries and not group.closed:
+                self._fit_into_queue(group, wanted, error)
+            elif error is not None:
                 reason = str(error) if isinstance(error, ManagerError | OSError) else repr(error)
                 self.failed(group, order, wanted, reason, None if isinstance(error, ManagerError) else error)
             self.review(group, order)
@@ -115,7 +118,7 @@ class Launching:
             self.lost(group, count, replaceable=replaceable)
         self.changed()
 
-    def owe(self, group: Group, count: int) -> None:
+    def owe(self, group: Group, count: int, pause: float | None = None) -> None:
         def order_what_is_owed() -> None:
             self._reordering.discard(group)
             owed, group.owed = group.owed, 0
@@ -125,9 +128,21 @@ class Launching:
         group.owed += count
         if group not in self._reordering:
             self._reordering.add(group)
-            self._outside.later(
-                _FIRST_BACKOFF * 2 ** (group.failures - 1) if group.failures else _GATHER, order_what_is_owed
+            backoff = _FIRST_BACKOFF * 2 ** (group.failures - 1) if group.failures else _GATHER
+            self._outside.later(pause or backoff, order_what_is_owed)
+
+    def _fit_into_queue(self, group: Group, wanted: int, full: QueueFull) -> None:
+        """Order as many as there is room for, and the rest later. It is no failure, as other jobs will end."""
+        if wanted and not group.times_full:
+            self._notify(
+                f"the site limits your queued jobs ({full.limit}), so {group.manager!r} has room for"
+                f" {full.room} of {wanted} more workers. The others follow when there is room."
             )
+        group.times_full += bool(wanted)
+        if fitting := min(full.room, wanted):
+            self.order(group, fitting)
+        if wanted > fitting:
+            self.owe(group, wanted - fitting, min(2.0 * group.times_full, _LONGEST_WAIT_FOR_ROOM))
 
     def _cancelled(self, group: Group, order: Order, allocation: Allocation) -> None:
         allocation.move(LaunchState.GONE)

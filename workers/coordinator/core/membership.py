@@ -26,7 +26,8 @@ _PROVEN_AFTER = 10.0
 _SLOW_START = 30.0
 _FULL_LOGS_KEPT = 32
 """Of workers that are gone. Older ones keep only their last few lines."""
-_NOT_THE_WORK = (Ending.CANCELLED, Ending.TIME_LIMIT, Ending.PREEMPTED, Ending.NODE_FAILURE, Ending.LOGIN_LOST)
+_INTERRUPTED = (Ending.PREEMPTED, Ending.REQUEUED, Ending.NODE_FAILURE)
+_NOT_THE_WORK = (Ending.CANCELLED, Ending.TIME_LIMIT, Ending.LOGIN_LOST, *_INTERRUPTED)
 _FINAL = (Ending.CANCELLED, Ending.TIME_LIMIT)
 
 
@@ -249,5 +250,5 @@ class Membership:
 def _may_return(worker: Worker, status: Status) -> bool:
     if status.state is State.ENDED or status.ending in _FINAL:
         return False
-    stopped = status.ending in (Ending.PREEMPTED, Ending.NODE_FAILURE)
+    stopped = status.ending in _INTERRUPTED
     return worker.standing is Standing.MAY_BE_REQUEUED or stopped or status.state is State.QUEUED

@@ -10,7 +10,7 @@ from workers.observe.tail import Tail, quote
 from workers.protocol.calls import Fault
 from workers.protocol.states import moved
 
-_ENDINGS: dict[Ending | None, str] = {Ending.CANCELLED: "was cancelled", Ending.PREEMPTED: "was preempted"}
+_ENDINGS = {ending: f"was {ending.value}" for ending in (Ending.CANCELLED, Ending.PREEMPTED, Ending.REQUEUED)}
 
 
 class WorkerState(enum.Enum):

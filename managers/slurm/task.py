@@ -1,0 +1,46 @@
+"""Shell lines that run in each of a job's tasks, before its worker."""
+
+from managers.units import LONGEST_DEFAULT_WARNING
+
+# Tasks that all see the node's GPUs get equal shares. Those that Slurm has bound to their own keep them.
+_GRANT = """\
+export WORKERS_SLOT="${SLURM_PROCID:-0}" WORKERS_LOCAL_RANK="${SLURM_LOCALID:-0}"
+export WORKERS_CPUS="${SLURM_CPUS_PER_TASK:-1}"
+_w_count() { echo "$1" | tr , '\\n' | grep -c .; }
+case "${SLURM_GPUS_PER_TASK:+gpu}$SLURM_TRES_PER_TASK,$SLURM_TRES_BIND,${SLURM_GPU_BIND:+gpu:$SLURM_GPU_BIND}" in
+    *gpu:none | *gpu:none,*) _w_bound= ;;
+    *gpu*) _w_bound=yes ;;
+    *) _w_bound= ;;
+esac
+if [ -n "$CUDA_VISIBLE_DEVICES" -a -z "$_w_bound" ]; then
+    _w_gpus=$(($(_w_count "$CUDA_VISIBLE_DEVICES") / $(_w_count "${SLURM_GTIDS:-0}")))
+    [ $_w_gpus = 0 ] || export WORKERS_GPUS=$_w_gpus
+fi"""
+
+# A step's workers are not one parallel program, which libraries would conclude from the number of tasks. And they
+# hold all the job's CPUs, so an srun that a call starts has to share them, with a binding of its own.
+_ON_ITS_OWN = """\
+if [ -n "$SLURM_STEP_ID" ]; then
+    unset SLURM_NTASKS SLURM_NPROCS SLURM_NTASKS_PER_NODE SLURM_EXCLUSIVE
+    unset SLURM_CPU_BIND SLURM_CPU_BIND_LIST SLURM_CPU_BIND_TYPE SLURM_CPU_BIND_VERBOSE
+    export SLURM_OVERLAP=1
+fi"""
+
+VARIABLES = f"{_GRANT}\n{_ON_ITS_OWN}"
+
+HELPER_STEP = ("--overlap", "--mem=0", "--gres=none", "--cpu-bind=none", "--nodes=1", "--ntasks=1", "--quiet")
+"""srun's flags for one small task that takes no resources from the job's own."""
+
+# Nothing follows SIGTERM but the kill, and Slurm would wait for this step before it lets the job end.
+PRINT_WARNINGS = (
+    "for s in USR1 USR2; do trap \"echo SIG$s\" $s; done; trap 'echo SIGTERM; kill -KILL $!; exit 0' TERM; "
+    "exec 3<&0; (trap '' TERM USR1 USR2; read _ <&3) & until wait; do :; done"
+)
+
+
+def deadline_from_slurm(warn_before: float | None) -> str:
+    """Slurm 23.02 and later know better than our guess, which misses the limits of a QOS."""
+    tenth = f"$(((SLURM_JOB_END_TIME - $(date +%s)) / 10)); _w_most={LONGEST_DEFAULT_WARNING:g}"
+    chosen = "$((_w_tenth < _w_most ? _w_tenth : _w_most))" if warn_before is None else f"{warn_before:g}"
+    export = f'export WORKERS_DEADLINE="$SLURM_JOB_END_TIME" WORKERS_WARN_BEFORE="{chosen}"'
+    return f'if [ -n "$SLURM_JOB_END_TIME" ]; then\n    _w_tenth={tenth}\n    {export}\nfi'
