@@ -18,10 +18,10 @@ if [ -n "$CUDA_VISIBLE_DEVICES" -a -z "$_w_bound" ]; then
 fi"""
 
 # A step's workers are not one parallel program, which libraries would conclude from the number of tasks. And they
-# hold all the job's CPUs, so an srun that a call starts has to share them, with a binding of its own.
+# hold all the job's CPUs and memory, so an srun that a call starts has to share those, with a binding of its own.
 _ON_ITS_OWN = """\
 if [ -n "$SLURM_STEP_ID" ]; then
-    unset SLURM_NTASKS SLURM_NPROCS SLURM_NTASKS_PER_NODE SLURM_EXCLUSIVE
+    unset SLURM_NTASKS SLURM_NPROCS SLURM_NTASKS_PER_NODE SLURM_EXCLUSIVE SLURM_MEM_PER_CPU
     unset SLURM_CPU_BIND SLURM_CPU_BIND_LIST SLURM_CPU_BIND_TYPE SLURM_CPU_BIND_VERBOSE
     export SLURM_OVERLAP=1
 fi"""

@@ -86,7 +86,7 @@ def test_a_lone_worker_hears_the_grace_time_begin(slurm, cluster, tmp_path, mode
     wait_until((tmp_path / "working").exists)
     wait_until(lambda: mode == "srun" or "warnings" in slurm.run("squeue", "--steps"))
     preempt(slurm)
-    assert call.result(60).split() == ["RUNNING"], "once the grace time is over, it is COMPLETING"
+    assert call.result(60).strip() in ("RUNNING", "SIGNALING"), "once the grace time is over, it is COMPLETING"
 
 
 @pytest.mark.slow

@@ -187,5 +187,5 @@ def test_a_newer_slurm_gets_the_flags_that_it_needs(slurm, cluster, tmp_path):
 def test_a_reason_that_can_pass_is_waited_out(slurm, cluster, tmp_path, reason):
     squeue = f"""{shutil.which("squeue")} "$@" | sed 's/|BeginTime|/|{reason}|/'; exit"""
     manager = SlurmManager(1, "sbatch", options="--begin=now+600", bin_dir=wrap_commands(tmp_path, squeue=squeue))
-    with pytest.raises((TimeoutError, LaunchError), match=f"is queued: {reason}"):
+    with pytest.raises((TimeoutError, LaunchError), match=f"timed out.* is queued: .*{reason}"):
         add_workers(manager, timeout=4)
