@@ -21,6 +21,7 @@ class Options(TypedDict, total=False):
     include: PathLike | Sequence[PathLike] | None
     cpus: int | None
     gpus: int | None
+    max_calls: int | None
 
 
 class ClusterManager(ABC):
@@ -35,6 +36,7 @@ class ClusterManager(ABC):
         include: files, folders or package names to send along.
         cpus: CPUs for each worker. BLAS and OpenMP threads are capped at this, unless already set.
         gpus: GPUs for each worker.
+        max_calls: calls and map items after which a worker gets a fresh runner, under the same id.
 
     Raises:
         TypeError: an unknown option, with the nearest known one.
@@ -49,6 +51,7 @@ class ClusterManager(ABC):
     """Whether workers come and go by themselves, so that none is waited for."""
     replace = False
     """Whether the driver submits successors for workers that are lost or about to be."""
+    max_calls: int | None = None
     made_with: tuple[tuple[Any, ...], dict[str, Any]]
     """The constructor's arguments. A registry stores these, since they mean the same to every release."""
 
@@ -72,6 +75,7 @@ class ClusterManager(ABC):
         self.include: tuple[str, ...] = tuple(os.fspath(path) for path in included)
         self.cpus = whole_number("cpus", options.get("cpus"), least=1)
         self.gpus = whole_number("gpus", options.get("gpus"), least=0)
+        self.max_calls = whole_number("max_calls", options.get("max_calls"), least=1)
 
     @abstractmethod
     def launch(self, request: Request) -> Sequence[Launch]:

@@ -11,7 +11,7 @@ from managers.launch import Ending, ManagerError, State, Status
 from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.core.queues import SetupCall
 from workers.protocol import messages
-from workers.protocol.calls import Call, CallSpec
+from workers.protocol.calls import Call, CallSpec, Fault
 
 LIVENESS = 60
 
@@ -120,7 +120,8 @@ class Model:
     def crash(self, *, timed_out=False):
         if not self.restarting and not self.is_frozen:
             self.epoch += 1
-            details = self.epoch, self.started, 0, timed_out and bool(self.running), "it crashed", 0
+            fault = Fault.TIMEOUT if timed_out and self.running else Fault.CRASH
+            details = self.epoch, self.started, 0, fault, "it crashed", 0
             self._say(self.membership.runner_died, self.worker, *details)
             self.claimed, self.running, self.restarting = 0, None, True
 

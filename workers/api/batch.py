@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 from workers.api import seeds
 from workers.client.base import Client
 from workers.errors import Requeue
-from workers.execution.board import ARMED, EPOCH, ITEM
+from workers.execution.board import ARMED, EPOCH, ITEM, WORK_DONE
 from workers.execution.running import Packed, Running, current_call
 from workers.protocol import messages, requests
 from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
@@ -38,7 +38,7 @@ def error_payload(item_error: ItemError) -> Payload:
 def run_batch(ref: Ref, items: Sequence[Any], indices: Sequence[int]) -> Packed:
     """Gives (how many items ran, their values, their errors). With a reducer there is one value, for all that worked.
 
-    It stops early when the supervisor takes the rest back, and after a timeout or a requeue.
+    It stops early when the supervisor takes the rest back, after a timeout or a requeue, and at `max_calls`.
     """
     call = current_call()
     assert call is not None
@@ -55,7 +55,7 @@ def run_batch(ref: Ref, items: Sequence[Any], indices: Sequence[int]) -> Packed:
         if spec.seed is None
         else seeds.restoring()(_careful_loop)
     )
-    remaining = iter(items)
+    remaining = iter(items[:left] if (left := call.calls_left()) else items)
     while True:
         try:
             run(call, spec, remaining, indices, values)
@@ -75,7 +75,9 @@ def run_batch(ref: Ref, items: Sequence[Any], indices: Sequence[int]) -> Packed:
     if spec.reducer is not None:
         values = _fold(spec.reducer, values[: count - len(item_errors)])
     call.cells[ARMED] = 0
-    return Packed(_pack(call, count, values, item_errors, folded=spec.reducer is not None))
+    payload = _pack(call, count, values, item_errors, folded=spec.reducer is not None)
+    call.cells[WORK_DONE] += count - 1  # the runner counts one for any call
+    return Packed(payload)
 
 
 def _spec(call: Running, ref: Ref) -> MapSpec:

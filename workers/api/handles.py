@@ -198,7 +198,9 @@ def remote_keep(
 def _keep(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], ref: Ref) -> None:
     if (namespace := pickling.namespace) is not None:
         namespace.lasting |= namespace.of_call
-    cast(Client, ref.client).values[ref.key] = f(*args, **kwargs)
+    client = cast(Client, ref.client)
+    client.values[ref.key] = f(*args, **kwargs)
+    client.kept.add(ref.key)
 
 
 def _checkpoint_keep(f: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ref: Ref) -> object:

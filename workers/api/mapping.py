@@ -202,7 +202,7 @@ class Mapping:
         spec = CallSpec(
             _RUN_BATCH,
             arguments,
-            messages.BATCH | messages.STABLE,
+            messages.BATCH | messages.STABLE | (messages.FRESH if history and history.needs_fresh_runner else 0),
             self.target,
             self._policy.timeout,
             self.state.number,

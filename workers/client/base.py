@@ -56,6 +56,8 @@ class Client(ABC):
     def __init__(self) -> None:
         self.values: dict[int, Any] = {}
         """By handle key: what this process has fetched, built or kept. Dropped when the handle's last holder goes."""
+        self.kept: set[int] = set()
+        """The keys of the values that exist only here."""
         self.channels: dict[int, weakref.ref[Any]] = {}
         """By the id of each object: the channels that this process has."""
         self.assigned_here: dict[str, Any] = {}
@@ -125,6 +127,7 @@ class Client(ABC):
     def hear(self, event: Request) -> None:
         """On an I/O thread, so it must not block."""
         if isinstance(event, requests.Forget) and event.key in self.values:
+            self.kept.discard(event.key)
             in_background(self.values.pop, event.key, None)  # its finalizers are user code
 
     def answer(self, request: Request) -> Any:

@@ -63,7 +63,7 @@ class _Step:
 
 class _Setup(SetupCall):
     def __init__(self, link: WorkerLink, spec: CallSpec, then: Callable[[int, Payload | Exception], None]) -> None:
-        super().__init__(spec._replace(target=link.worker.id, alone=True))
+        super().__init__(spec._replace(target=link.worker.id, alone=True, flags=spec.flags | messages.CHORE))
         self._queue, self._peer, self._then = link.worker.queue, link.peer, then
 
     def returned(self) -> None:
@@ -79,7 +79,7 @@ class _Setup(SetupCall):
 
 class _Everywhere(Call):
     def __init__(self, link: WorkerLink, spec: CallSpec) -> None:
-        super().__init__(spec._replace(target=link.worker.id))
+        super().__init__(spec._replace(target=link.worker.id, flags=spec.flags | messages.CHORE))
         self.link, self._id = link, link.worker.id
         self.ran_in: Peer | None = None
         self.ended: asyncio.Future[tuple[int, int, Payload] | None] = asyncio.get_running_loop().create_future()
@@ -178,6 +178,7 @@ class Replay:
             fixed_variables=list(manager.env),
             fixed_folder=manager.cwd is not None,
             hash_seed=manager.worker_environment().get("PYTHONHASHSEED", HASH_SEED),
+            max_calls=manager.max_calls,
         )
 
     def _add(self, link: WorkerLink, spec: CallSpec, purpose: str = _REPLAY) -> None:

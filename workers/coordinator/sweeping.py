@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.links import WorkerLink
 from workers.coordinator.loop import IoLoop
+from workers.protocol import messages
 from workers.protocol.calls import Call, CallSpec, Fault
 from workers.protocol.parcel import Payload, Ref, function_named
 
@@ -53,7 +54,7 @@ class Sweeper:
                 self._asked[ref].add(worker)
             if held:
                 arguments = pickle.dumps((([ref.key for ref in held],), {}))
-                self._core.placement.submit(_Sweep(CallSpec(_DROP_GLOBALS, arguments, target=worker)))
+                self._core.placement.submit(_Sweep(CallSpec(_DROP_GLOBALS, arguments, messages.CHORE, worker)))
         if self._asked and (len(idle) < len(self._links) or self._core.placement.pools):
             self._schedule()
         else:

@@ -14,19 +14,21 @@ ARMED: Final = 3  # 1 while user code runs, and so may be interrupted
 DEADLINE: Final = 4  # monotonic time at which the call or item has run too long; 0 for never
 OVERRUN_AT: Final = 5  # monotonic time from which work behind this call should be handed back; 0 for never
 BEGAN_AT: Final = 6  # monotonic time
-IDLE_AFTER: Final = 7  # the bytes it had received when it last ran out of work
+IDLE_AFTER: Final = 7  # the bytes it had received when it last ran out of work; -1 once it is spent
 ON_DIRECT_LINE: Final = 8  # 1 while it runs a call that came past the supervisor
+WORK_DONE: Final = 9  # how many calls and map items it has finished
+SPENT_AT: Final = 10  # monotonic time at which it began to make way for a fresh runner; 0 until then
 
 # Written by the supervisor
-EPOCH: Final = 9
-WARNED: Final = 10  # 1 once the worker is about to be stopped
-ENDS_AT: Final = 11  # epoch seconds of the job's end; 0 if unknown
-DRAINS: Final = 12  # how often it has set about emptying an output pipe
-SIGNAL_TICKET: Final = 13  # for which call, item and reason the last SIGINT was sent
-SIGNAL_ITEM: Final = 14
-SIGNAL_REASON: Final = 15
+EPOCH: Final = 11
+WARNED: Final = 12  # 1 once the worker is about to be stopped
+ENDS_AT: Final = 13  # epoch seconds of the job's end; 0 if unknown
+DRAINS: Final = 14  # how often it has set about emptying an output pipe
+SIGNAL_TICKET: Final = 15  # for which call, item and reason the last SIGINT was sent
+SIGNAL_ITEM: Final = 16
+SIGNAL_REASON: Final = 17
 
-SIZE: Final = 16 * 8
+SIZE: Final = 18 * 8
 
 # Values of SIGNAL_REASON
 FOR_TIMEOUT: Final = 1

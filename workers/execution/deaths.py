@@ -35,12 +35,15 @@ class Deaths:
     def __init__(self, count_memory_kills: Callable[[], int], memory_limit: Callable[[], int | None]) -> None:
         self._count_memory_kills, self._memory_limit = count_memory_kills, memory_limit
         self._memory_kills = count_memory_kills()
+        self.was_for_memory = False
+        """Of the death that was described last."""
 
     def describe(self, ended: Exit) -> str:
         """Completes the sentence "The process ...". Call it once for each death."""
         earlier_kills, self._memory_kills = self._memory_kills, self._count_memory_kills()
         how = _describe_code(ended.code)
-        if not ended.killed or self._memory_kills == earlier_kills:
+        self.was_for_memory = ended.killed and self._memory_kills != earlier_kills
+        if not self.was_for_memory:
             return how
         limit = self._memory_limit()
         allowed = f"the limit is {limit >> 20} MiB" if limit else "the machine had no more"

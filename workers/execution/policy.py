@@ -23,6 +23,7 @@ class Attempts:
 
     def __init__(self, requeues: int = 0, strikes: int = 0) -> None:
         self.requeues, self.strikes = requeues, strikes
+        self.needs_fresh_runner = False
 
     def made_progress(self) -> None:
         """It saved a checkpoint, so it is not stuck on one crash."""
@@ -38,6 +39,9 @@ class Attempts:
             self.strikes = 0
             return Verdict.FAILED
         self.strikes += fault is not Fault.NOBODY
+        if fault is Fault.MAYBE_A_LEAK:  # only a run in a process of its own can show that it needs too much
+            self.needs_fresh_runner = True
+            return self.requeued()
         return Verdict.FAILED if self.strikes >= MAX_STRIKES else self.requeued()
 
 

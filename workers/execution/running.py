@@ -79,6 +79,7 @@ class Running:
         self.maps_begun = 0
         self.items: Sequence[int] = _ONE_CALL
         """The positions in their map of the items that are running."""
+        self.max_calls: int | None = None
 
     def execute(
         self,
@@ -124,6 +125,10 @@ class Running:
             self.checkpoint = self.seed = None
             self.looks_up_names, self.maps_begun = False, 0
             self.streams.clear()
+
+    def calls_left(self) -> int | None:
+        """How many more calls and map items this process may run. None for any number."""
+        return self.max_calls and max(0, self.max_calls - int(self.cells[board.WORK_DONE]))
 
     def adopt(self, loaded: Loaded) -> Any:
         """Set up what a payload brings besides its value, for each call that uses it."""

@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import functools
+import itertools
 import os
 import select
 import socket
@@ -25,8 +26,10 @@ from workers.execution.board import (
     ITEM,
     ON_DIRECT_LINE,
     OVERRUN_AT,
+    SPENT_AT,
     STARTED,
     WARNED,
+    WORK_DONE,
     Cells,
 )
 from workers.execution.outputs import Outputs
@@ -45,6 +48,10 @@ _MEASURED_FROM = 0.001
 """A call shorter than this cannot have moved the peak memory by much."""
 
 
+class _Spent(Exception):
+    """This runner is to make way for a fresh one."""
+
+
 def spawned(descriptors: str) -> NoReturn:
     main(inside.inherited(descriptors))
 
@@ -57,7 +64,8 @@ def main(descriptors: inside.Descriptors) -> NoReturn:
         faulthandler.enable(2, all_threads=False)
         cpython.forget_exit_handlers()  # they are the supervisor's
         runner = _Runner(descriptors, cells)
-        runner.serve()
+        with contextlib.suppress(_Spent):
+            runner.serve()
         runner.tidy_up()
         code = 0
     except BaseException:
@@ -110,8 +118,7 @@ class _Runner:
             function = None
             for call in calls:
                 function = call[2] or function
-                for piece in self._answer(call, function):
-                    self._socket.sendall(piece)
+                self._reply(self._answer(call, function), self._socket)
 
     def _serve_directly(self, line: socket.socket) -> None:
         """Until the supervisor has something to say."""
@@ -130,8 +137,25 @@ class _Runner:
             cells[ON_DIRECT_LINE] = 0
             # A result must not overtake what the supervisor has had to say: output, a hand-back, a warning.
             way_back = line if (cells[DRAINS], cells[EPOCH], cells[WARNED]) == undisturbed else self._socket
-            for piece in answer:
-                way_back.sendall(piece)
+            self._reply(answer, way_back)
+
+    def _reply(self, answer: Iterable[bytes | memoryview], way_back: socket.socket) -> None:
+        if self._call.max_calls and self._call.calls_left() == 0 and self._may_make_way():
+            self._make_way(answer)
+        for piece in answer:
+            way_back.sendall(piece)
+
+    def _may_make_way(self) -> bool:
+        """Kept values would be lost with it, and a warned worker has no use for another runner."""
+        return not self._client.kept and not self._cells[WARNED]
+
+    def _make_way(self, last_answer: Iterable[bytes | memoryview] = ()) -> NoReturn:
+        """The notice goes before the answer, on hearing which the coordinator would send more."""
+        self._cells[IDLE_AFTER] = -1  # so that the supervisor watches it until it has gone
+        for piece in itertools.chain(self._encoder.encode(CALLS, [(0, messages.SPENT, 0, 0, 0)]), last_answer):
+            self._socket.sendall(piece)
+        self._cells[SPENT_AT] = time.monotonic()
+        raise _Spent
 
     def _answer(self, call: Message, function: Any) -> Iterable[bytes | memoryview]:
         if call[0] < self._cells[CLAIMED]:  # it was handed back, and a later call has come the other way
@@ -144,6 +168,8 @@ class _Runner:
         cells[CLAIMED] = ticket
         if cells[EPOCH] != epoch:
             return ticket, messages.SKIPPED, int(cells[EPOCH]), 0, 0
+        if flags & messages.FRESH and cells[WORK_DONE] and self._may_make_way():
+            self._make_way()
         began = cells[BEGAN_AT] = time.monotonic()
         if patience is not None:
             cells[OVERRUN_AT] = patience and began + patience
@@ -153,6 +179,8 @@ class _Runner:
         self._reinstall_interrupt()
         outcome, payload = call.execute(function, arguments, flags, timeout, checkpoint, state)
         seconds = time.monotonic() - began
+        if not flags & messages.CHORE:
+            cells[WORK_DONE] += 1
         if call.timed_out:
             family.kill_descendants(os.getppid(), since=cells[BEGAN_AT])
         self._outputs.flush()

@@ -29,7 +29,7 @@ def apply(settings: requests.RunnerSettings) -> running.Packed:
     assert isinstance(call, RunnerCall) and isinstance(client, RunnerClient)
     if direct_line is not None:
         client.direct_line = unix.dial(*direct_line)
-    client.my_id = settings.worker
+    client.my_id, call.max_calls = settings.worker, settings.max_calls
     call.place = f"worker {settings.worker} ({socket.gethostname()})"
 
     included = (

@@ -18,14 +18,14 @@ from workers.execution.deaths import Deaths, Exit
 from workers.net.link import Link
 from workers.node.grant import Grant
 from workers.node.system import capture, family, process, signals
-from workers.node.watchdog import GRACE, Watchdog
+from workers.node.watchdog import EXIT_HANDLER_SECONDS, GRACE, Watchdog
 from workers.protocol import messages
+from workers.protocol.calls import Fault
 from workers.protocol.codec import merged, pack, unpack
 from workers.protocol.frames import CALLS, CONTROL, LANE_MASK, SERVICE, FrameReader, frame
 
 _TIDY_EXIT_SECONDS = 1.0
-_EXIT_HANDLER_SECONDS = 2.0
-_CUT_SHORT = b"hpc-workers: its exit handlers did not finish in %d s, and were stopped\n" % _EXIT_HANDLER_SECONDS
+_CUT_SHORT = b"hpc-workers: its exit handlers did not finish in %d s, and were stopped\n" % EXIT_HANDLER_SECONDS
 _KILL_SPREAD = 2.0
 """How long after the runner a scheduler may take to kill this process too."""
 _GATHER_SECONDS, _FEW_RESULTS = 0.0003, 2048
@@ -225,15 +225,25 @@ class Supervisor:
         if not ticket:
             self._report(messages.GOODBYE, f"{cause} before it ran anything", True)
             return False
-        timed_out = self._watchdog.killed_for == board.FOR_TIMEOUT
+        if (fault := self._fault()) is Fault.NOBODY and ended.killed:
+            self._report(messages.OUTPUT, 0, 2, _CUT_SHORT)
         for cell in range(board.EPOCH):
             cells[cell] = 0
         cells[board.SIGNAL_REASON] = 0
         cells[board.EPOCH] += 1
         self.runner = process.RunnerProcess(self._board, self._capture)
         await self._attach()
-        self._report(messages.RUNNER_DIED, int(cells[board.EPOCH]), ticket, item, timed_out, cause, ended.peak_memory)
+        self._report(messages.RUNNER_DIED, int(cells[board.EPOCH]), ticket, item, fault, cause, ended.peak_memory)
         return True
+
+    def _fault(self) -> Fault:
+        cells = self._cells
+        if cells[board.SPENT_AT]:
+            return Fault.NOBODY
+        if self._watchdog.killed_for == board.FOR_TIMEOUT:
+            return Fault.TIMEOUT
+        was_used = cells[board.WORK_DONE] or cells[board.ITEM]
+        return Fault.MAYBE_A_LEAK if self._deaths.was_for_memory and was_used else Fault.CRASH
 
     def _explain(self, ended: Exit) -> str:
         how = self._deaths.describe(ended)
@@ -243,11 +253,11 @@ class Supervisor:
         return f"its runner {frozen or how}"
 
     async def _leave(self) -> None:
-        if not self._exit.done() and not self._watchdog.busy:
+        if not self._exit.done() and (self._cells[board.IDLE_AFTER] < 0 or not self._watchdog.busy):
             # An idle runner exits by itself at the end of its input, which lets its atexit handlers run.
             with contextlib.suppress(OSError):
                 self.runner.calls.shutdown(socket.SHUT_WR)
-            await asyncio.wait([self._exit], timeout=_EXIT_HANDLER_SECONDS)
+            await asyncio.wait([self._exit], timeout=EXIT_HANDLER_SECONDS)
             if not self._exit.done():
                 self._report(messages.OUTPUT, 0, 2, _CUT_SHORT)
         self.runner.kill()

@@ -12,6 +12,7 @@ from workers.protocol import messages
 
 GRACE = {board.FOR_TIMEOUT: 1.0, board.FOR_USER: 5.0}
 """Seconds from the interrupt to the kill."""
+EXIT_HANDLER_SECONDS = 2.0
 _FAST_POLL, _SLOW_POLL = 0.01, 0.25
 _STORE_DELAY = 0.001
 """Seconds from raising EPOCH to reading what the runner has claimed. The delay stands in for a memory fence.
@@ -132,7 +133,10 @@ class Watchdog:
         cells, now = self._cells, time.monotonic()
         position = cells[STARTED], cells[ITEM]
         deadline, overrun_at = cells[DEADLINE], cells[OVERRUN_AT]
-        if self._stopping is not None:
+        if 0 < cells[board.SPENT_AT] <= now - EXIT_HANDLER_SECONDS:
+            self._runner.kill()
+            self.retire()
+        elif self._stopping is not None:
             self._follow_up(self._stopping, position, now)
         elif 0 < deadline <= now and position == (cells[STARTED], cells[ITEM]):
             self._stop(board.FOR_TIMEOUT)

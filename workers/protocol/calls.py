@@ -22,8 +22,10 @@ class Fault(enum.IntEnum):
     SUSPECT = 1
     """The whole worker died, perhaps of this call."""
     CRASH = 2
-    TIMEOUT = 3
-    FINAL = 4
+    MAYBE_A_LEAK = 3
+    """Its runner ran out of memory, which the work that it had run before may have filled."""
+    TIMEOUT = 4
+    FINAL = 5
     """It cannot or must not run anywhere."""
 
 

@@ -17,7 +17,7 @@ LEAVE: Final = 4  # ()
 HEARTBEAT: Final = 10  # ()
 OUTPUT: Final = 11  # (ticket or 0, descriptor, bytes)
 HANDBACK: Final = 12  # (epoch, ticket, item or None for its last): nothing after that item of that call will start
-RUNNER_DIED: Final = 13  # (epoch, ticket last started, item, whether for a timeout, cause, peak memory)
+RUNNER_DIED: Final = 13  # (epoch, ticket last started, item, the Fault (NOBODY if it was spent), cause, peak memory)
 DRAINING: Final = 14  # (cause, whether the deadline caused it, whether it must stay until the scheduler ends it)
 GOODBYE: Final = 15  # (cause, whether the running call may be to blame)
 
@@ -26,6 +26,8 @@ GOODBYE: Final = 15  # (cause, whether the running call may be to blame)
 STABLE: Final = 1  # flag: the loaded function may be kept for the next call with the same bytes
 BATCH: Final = 2  # flag: the function runs map items, and times them itself
 SCALARS: Final = 4  # flag: the arguments are a tuple of built-in scalars, marshalled, which is quicker than pickled
+CHORE: Final = 8  # flag: it sets the runner up or tidies it, and does not count as work that the runner has done
+FRESH: Final = 16  # flag: a runner that has done other work must leave it to its successor
 
 # CALLS lane, runner to driver: (ticket, outcome, payload, seconds, peak memory or 0)
 PLAIN: Final = 0  # a small value of built-in types: loading it is quick and runs no user code
@@ -36,6 +38,7 @@ TIMED_OUT: Final = 4  # the payload is an error that shows where it was
 REQUEUED: Final = 5
 SKIPPED: Final = 6  # the payload is the new epoch
 FAILED: Final = 7  # only in the driver's answers about a call: the payload is the pickled error that ended it
+SPENT: Final = 8  # with ticket 0: the runner starts no more calls, and is about to exit
 
 # SERVICE lane, either way
 ASK: Final = 0  # (request number or 0 for no answer, the number of its kind in `requests`, its fields)

@@ -405,6 +405,7 @@ class RunnerSettings(NamedTuple):
     fixed_variables: list[str]
     fixed_folder: bool
     hash_seed: str
+    max_calls: int | None
 
 
 CallEvent = CallStarted | CallReturned | CallPrinted | CallShortened | CallSaved | CallFinished | CallFailed

@@ -71,7 +71,7 @@ class Membership:
     # What its supervisor says
 
     def runner_died(
-        self, worker: Worker, epoch: int, ticket: int, item: int, timed_out: bool, cause: str, peak_memory: int
+        self, worker: Worker, epoch: int, ticket: int, item: int, blamed: int, cause: str, peak_memory: int
     ) -> None:
         worker.restarts += 1
         worker.peak_memory = max(worker.peak_memory, peak_memory)
@@ -79,15 +79,16 @@ class Membership:
         worker.line.set_up_runner()
         if worker.state is WorkerState.READY:
             self._move(worker, WorkerState.RESTARTING)
-        call = worker.queue.sent.get(ticket)
+        call, fault = worker.queue.sent.get(ticket), Fault(blamed)
+        was_spent = fault is Fault.NOBODY
         kind: type[Exception] = WorkerLost
         text = f"{worker}: {cause}.{quote('Last output', worker.tail.text())}"
-        if timed_out and call is not None:
+        if fault is Fault.TIMEOUT and call is not None:
             kind, text = CallTimeout, f"The call ran past its timeout of {call.spec.timeout:g} s. {text}"
-        fault = Fault.TIMEOUT if timed_out else Fault.NOBODY if worker.is_leaving else Fault.CRASH
-        if fault is Fault.CRASH and self.nesting.blames_inner_item(worker.queue, call, text):
+        crashed = fault in (Fault.CRASH, Fault.MAYBE_A_LEAK)
+        if crashed and (worker.is_leaving or self.nesting.blames_inner_item(worker.queue, call, text, fault)):
             fault = Fault.NOBODY
-        if not worker.queue.sent:
+        if not worker.queue.sent and not was_spent:
             self._notify(f"{worker}: {cause}, while idle. It has a new runner.")
         self._placement.runner_died(worker.queue, epoch, ticket, item, lambda: kind(text), fault)
 

@@ -55,9 +55,11 @@ class Nesting:
         caller.inline[key] = batch.spec.label
         return True
 
-    def blames_inner_item(self, worker: WorkerQueue, outer: Call | None, text: str) -> bool:
+    def blames_inner_item(self, worker: WorkerQueue, outer: Call | None, text: str, fault: Fault) -> bool:
         if outer is None or not worker.inline or (outer_map := _map_of(outer)) is None:
             return False
+        if fault is Fault.MAYBE_A_LEAK and not outer.spec.flags & messages.FRESH:
+            return False  # the outer item is tried on a fresh runner first
         if outer.spec.alone and outer_map in self._crashes:
             self._crashes[outer_map][_path(worker, outer)] = text
         self._crashes.setdefault(outer_map, {})

@@ -53,10 +53,12 @@ class Placement:
             return call.sent_to  # type: ignore[no-any-return]
         target = call.spec.target
         calls = self.workers[target].own if type(target) is int and target in self.workers else self.pools.get(target)
+        if call.spec.flags & messages.FRESH:
+            calls = next((worker.own for worker in self.workers.values() if call in worker.own), calls)
         if calls and call in calls:
             del calls[call]
-            if not calls:
-                self.pools.pop(target, None)
+            if not calls and calls is self.pools.get(target):
+                del self.pools[target]
             _fail(call, error or _interrupted())
         return None
 
@@ -85,6 +87,9 @@ class Placement:
             self.hand_back(worker, payload, ticket - 1, None)
             return
         if (call := worker.sent.pop(ticket, None)) is None:
+            if outcome == messages.SPENT:
+                worker.is_spent = True
+                self.idle.pop(worker.id, None)
             return
         call.sent_to = None
         if ticket == worker.timed_ticket:
@@ -119,6 +124,8 @@ class Placement:
         started = _recall(worker, lambda call: call.ticket <= ticket)
         # A call whose mere arrival kills the runner, by its size, never starts and would be sent for ever.
         worker.deaths_on_arrival = worker.deaths_on_arrival + 1 if worker.sent and not started else 0
+        if worker.is_spent:
+            worker.is_spent, worker.deaths_on_arrival = False, 0
         if worker.deaths_on_arrival >= MAX_STRIKES:
             first = next(iter(worker.sent))
             started, item = _recall(worker, lambda call: call.ticket == first), 0
@@ -136,8 +143,7 @@ class Placement:
         """It finishes what it runs, and starts nothing else."""
         worker.closed = why
         self.idle.pop(worker.id, None)
-        while worker.own:
-            _fail(worker.own.popitem(last=False)[0], WorkerLost(why))
+        self._disown(worker, lambda: WorkerLost(why))
         self.fill(worker)
 
     def remove(self, worker: WorkerQueue, error: Callable[[], Exception], fault: Fault) -> None:
@@ -146,8 +152,7 @@ class Placement:
         sent = _recall(worker, lambda call: True)
         for call in sent:
             self._cut_off(worker, call, error(), fault, 0 if len(sent) == 1 and call.spec.size == 1 else -1)
-        while worker.own:
-            _fail(worker.own.popitem(last=False)[0], error())
+        self._disown(worker, error)
         worker.setup.clear()
         self.review()
 
@@ -160,6 +165,8 @@ class Placement:
         if worker.closed is not None:
             if not sent:
                 worker.drained()
+            return
+        if worker.is_spent:
             return
         sending: list[Any] = []
         if worker.setup and not sent:
@@ -229,12 +236,33 @@ class Placement:
     # Queueing
 
     def _enqueue(self, target: Target, calls: Sequence[Call], *, ahead: bool) -> None:
+        calls = [call for call in calls if not (call.spec.flags & messages.FRESH and self._reserve(call))]
+        if not calls:
+            return
         passed_over = target in self.pools  # no idle worker serves it
         if (queue := self._queue_for(target, calls)) is not None:
             for call in calls:
                 call.state, queue[call] = moved(CALL_MOVES, call.state, _QUEUED), None
             if not passed_over:
                 self._offer(target, ahead=ahead)
+
+    def _reserve(self, call: Call) -> bool:
+        """Keep a call that needs a fresh runner for a worker that is getting one, or each that met it would get one."""
+        if not call.spec.flags & messages.FRESH or type(call.spec.target) is int:
+            return False
+        for worker in self.members(call.spec.target):
+            if worker.is_setting_up and not worker.own and not worker.paused:
+                call.state, worker.own[call] = moved(CALL_MOVES, call.state, _QUEUED), None
+                return True
+        return False
+
+    def _disown(self, worker: WorkerQueue, error: Callable[[], Exception]) -> None:
+        while worker.own:
+            call = worker.own.popitem(last=False)[0]
+            if type(call.spec.target) is int:
+                _fail(call, error())
+            else:
+                self._enqueue(call.spec.target, [call], ahead=False)
 
     def _queue_for(self, target: Target, calls: Sequence[Call]) -> Calls | None:
         """None, and the calls have failed, if they are for a worker that takes none."""
@@ -269,7 +297,9 @@ class Placement:
                 continue
             call.state = moved(CALL_MOVES, call.state, _QUEUED)
             call.returned()
-            if not isinstance(call, SetupCall) and (queue := self._queue_for(call.spec.target, [call])) is not None:
+            if isinstance(call, SetupCall) or self._reserve(call):
+                continue
+            if (queue := self._queue_for(call.spec.target, [call])) is not None:
                 queue[call] = None
                 queue.move_to_end(call, last=False)
         for target in {call.spec.target for call in calls if not isinstance(call, SetupCall)}:
@@ -284,6 +314,8 @@ class Placement:
         elif verdict is Verdict.REQUEUED_TOO_OFTEN:
             _fail(call, requeued_too_often())
         else:
+            if _attempts(call).needs_fresh_runner:
+                call.spec = call.spec._replace(flags=call.spec.flags | messages.FRESH, alone=True)
             self._run_again(worker, call, error)
 
     def _run_again(self, worker: WorkerQueue, call: Call, loss: Exception | None = None) -> None:

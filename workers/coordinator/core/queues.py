@@ -36,12 +36,14 @@ class WorkerQueue:
         self.setup: deque[Call] = deque()
         """Goes before all else, one at a time."""
         self.own: Calls = OrderedDict()
-        """Calls for this worker's id."""
+        """Calls for this worker's id, and those of a pool that wait for its fresh runner."""
         self.inline: dict[int, str] = {}
         """The labels of the nested batches that it runs itself just now, by key."""
         self.closed: str | None = None
         """Why it takes no new work."""
         self.paused = False
+        self.is_spent = False
+        """Its runner is making way for a fresh one."""
         self.epoch = 0
         self.last_ticket = 0
         self.last_function: Payload | None = None
