@@ -20,7 +20,7 @@ class ExternalManager(ClusterManager):
 
     def __init__(self, **options: Unpack[Options]) -> None:
         super().__init__(**options)
-        if useless := sorted(options.keys() - {"include"}):
+        if useless := sorted(options.keys() - {"include", "max_calls"}):
             raise TypeError(f"ExternalManager starts no process, so it cannot apply {', '.join(useless)}.")
         self._request: Request | None = None
         self._address = ""
