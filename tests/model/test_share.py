@@ -1,6 +1,8 @@
 import copy
 import os
 import pickle
+import shlex
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +12,11 @@ import psutil
 import pytest
 
 from tests.model.support import Tracked, await_freed, noted, restart
-from tests.support import run_script, wait_until
+from tests.support import require, run_script, wait_until
 from workers import (
     RemoteChannel,
     WorkersError,
     add_workers,
-    everywhere,
     my_id,
     per_worker,
     pmap,
@@ -97,11 +98,43 @@ def test_arrays_of_all_shapes_arrive_whole(pair):
 
 
 @linux
-def test_a_limit_on_file_sizes_only_costs_the_sharing(pair):
-    import resource
+@pytest.mark.parametrize("lacking", ["Python", "the C library"])
+def test_one_copy_needs_no_memfd_create_in(pair, capsys, lacking):
+    def take_away():
+        import ctypes
 
-    everywhere(resource.setrlimit, resource.RLIMIT_FSIZE, (12 * MIB, 12 * MIB))
-    assert on_each(pair, total, share(np.ones(30 * MIB, np.uint8))) == [30 * MIB] * 2
+        vars(os).pop("memfd_create", None)
+        if lacking == "the C library":
+            ctypes.CDLL.memfd_create = property(lambda _: os.memfd_create)
+
+    def mapped_file(handle):
+        assert total(handle) == 4 * MIB
+        with open("/proc/self/maps") as maps:
+            return [line.split()[4] for line in maps if "memfd:workers-" in line and "board" not in line]
+
+    on_each(pair, take_away)
+    first, second = on_each(pair, mapped_file, share(np.ones(4 * MIB, np.uint8)))
+    assert first == second != [] and capsys.readouterr().err == ""
+
+
+@linux
+@pytest.mark.parametrize("obstacle", ["`ulimit -f`", "separate containers"])
+def test_where_one_copy_cannot_be_had_each_has_its_own_and_that_is_told_once(tmp_path, obstacle):
+    contain = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+    prefix = ["prlimit", f"--fsize={12 * MIB}"] if "ulimit" in obstacle else contain
+    require(not subprocess.call([*prefix, "true"]), f"needs `{prefix[0]}`")
+    (python := tmp_path / "python").write_text(f'#!/bin/sh\nexec {shlex.join([*prefix, sys.executable])} "$@"\n')
+    python.chmod(0o755)
+    script = """
+        import numpy as np
+        from managers import LocalManager
+        from workers import *
+        workers = [add_workers(LocalManager(1, python="./python")) for _ in range(2)]
+        for handle in (share(np.ones(30 << 20, np.uint8)) for _ in range(2)):
+            assert [remote_call_fetch(lambda: handle.get().sum(), worker) for worker in workers] == [30 << 20] * 2
+    """
+    told = run_script(tmp_path, script).stderr
+    assert told.count("cannot map one copy") == 1 and obstacle in told
 
 
 @pytest.mark.parametrize("how", ["drops", "dies"])

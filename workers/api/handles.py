@@ -1,9 +1,10 @@
 """Handles: small stand-ins for values that should not travel with every call."""
 
 import contextlib
+import socket
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar, cast
 
 from workers.api import host_copy
@@ -13,6 +14,7 @@ from workers.api.pool import Where, resolve
 from workers.client.base import Client, current
 from workers.errors import WorkerLost, WorkersError
 from workers.execution.running import Inline, current_call, successor_of
+from workers.observe import reports
 from workers.protocol import messages, requests
 from workers.protocol.calls import DRIVER_ID, Call, CallSpec, Fault
 from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
@@ -69,11 +71,11 @@ class _Shared(Handle[T]):
         own = None
         try:
             if location is not None:
-                with contextlib.suppress(OSError):
+                with _or_own_copy():
                     own, parts = host_copy.attach(host_copy.Location(*location))
                     return Parcel(parts, parcel.refs)
                 parcel = client.ask(requests.Fetch(self._ref))
-            with contextlib.suppress(OSError):  # a private copy will do
+            with _or_own_copy():
                 own, parts = host_copy.publish(parcel)
                 return Parcel(parts, parcel.refs)
             return parcel
@@ -83,6 +85,20 @@ class _Shared(Handle[T]):
     def _offer(self, client: Client, location: host_copy.Location | None) -> None:
         if client.my_id != DRIVER_ID:
             client.tell(requests.NoteCopy(self._ref, location and tuple(location)))
+
+
+@contextlib.contextmanager
+def _or_own_copy() -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, ProcessLookupError):  # the holder has just gone, and this worker takes its place
+        pass
+    except OSError as error:
+        reports.notice(
+            "host copy",
+            f"the workers on {socket.gethostname()} cannot map one copy of a shared value ({error}), so each holds"
+            " its own. Allow for that in their memory.",
+        )
 
 
 class _PerWorker(_Shared[T]):

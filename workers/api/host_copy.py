@@ -11,6 +11,7 @@ import sys
 import weakref
 from typing import NamedTuple
 
+from workers.node import anonymous
 from workers.protocol.parcel import Parcel
 
 _STEP = 8 << 20
@@ -21,19 +22,21 @@ class Location(NamedTuple):
     name: str
     """Random, so that a path which has come to mean another file is noticed."""
     sizes: tuple[int, ...]
+    container: str
+    """The holder's namespace of process ids, outside which the path means nothing."""
 
 
 def publish(parcel: Parcel) -> tuple[Location, list[memoryview]]:
     """Move the parcel's parts, which are left empty, into a new copy. Raises OSError, before harming them."""
-    if sys.platform != "linux" or not hasattr(os, "memfd_create"):
-        raise OSError("anonymous files need Linux")
+    if sys.platform != "linux":
+        raise OSError("that needs Linux")
     import resource
 
     name = f"workers-{os.urandom(8).hex()}"
     sizes = tuple(map(len, parcel.parts))
     if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < _offsets(sizes)[-1]:
         raise OSError("`ulimit -f` also limits anonymous files")
-    descriptor = os.memfd_create(name)
+    descriptor = anonymous.create(name)
     try:
         for part, offset in zip(parcel.parts, _offsets(sizes), strict=False):
             _move(part, descriptor, offset)
@@ -55,12 +58,21 @@ def _move(part: memoryview, descriptor: int, offset: int) -> None:
 
 
 def attach(location: Location) -> tuple[Location, list[memoryview]]:
-    """Raises OSError if the copy is out of reach: its holder has gone, or is in another container."""
+    """Raises FileNotFoundError or ProcessLookupError if its holder has gone, and another OSError if it is barred."""
+    if location.container != _container():
+        raise OSError("they are in separate containers")
     descriptor = os.open(location.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     if location.name not in os.readlink(f"/proc/self/fd/{descriptor}"):
         os.close(descriptor)
         raise FileNotFoundError(location.path)
     return _map(descriptor, location.name, location.sizes)
+
+
+def _container() -> str:
+    try:
+        return os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return ""
 
 
 def _offsets(sizes: tuple[int, ...]) -> list[int]:
@@ -75,7 +87,7 @@ def _map(descriptor: int, name: str, sizes: tuple[int, ...]) -> tuple[Location, 
     weakref.finalize(memory, _close, descriptor)
     view = memoryview(memory)
     parts = [view[offset : offset + size] for offset, size in zip(_offsets(sizes), sizes, strict=False)]
-    return Location(f"/proc/{os.getpid()}/fd/{descriptor}", name, sizes), parts
+    return Location(f"/proc/{os.getpid()}/fd/{descriptor}", name, sizes, _container()), parts
 
 
 def _close(descriptor: int) -> None:

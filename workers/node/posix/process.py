@@ -15,6 +15,7 @@ from collections.abc import Callable
 
 from workers.execution import board
 from workers.execution.deaths import Exit
+from workers.node import anonymous
 from workers.node.posix import family
 from workers.node.posix.capture import Capture
 from workers.node.posix.inside import Descriptors, peak_bytes
@@ -25,9 +26,9 @@ _SOCKET_BUFFER = 2 << 20
 
 class SharedBoard:
     def __init__(self) -> None:
-        if sys.platform == "linux" and hasattr(os, "memfd_create"):
-            self.descriptor = os.memfd_create("workers-board")
-        else:
+        try:
+            self.descriptor = anonymous.create("workers-board")
+        except OSError:
             import tempfile
 
             with tempfile.TemporaryFile() as file:
