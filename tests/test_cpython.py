@@ -26,7 +26,13 @@ def test_a_lock_knows_its_thread():
 
 def test_a_tls_layer_reads_into_the_shared_buffer():
     async def check():
-        layer = SSLProtocol(asyncio.get_running_loop(), asyncio.Protocol(), ssl.create_default_context(), None)
+        layer = SSLProtocol(
+            asyncio.get_running_loop(),
+            asyncio.Protocol(),
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER),
+            None,
+            server_side=True,
+        )
         cpython.share_read_buffer(layer, memoryview(shared := bytearray(1 << 20)))
         return layer.get_buffer(-1).obj is shared
 

@@ -9,6 +9,8 @@ import atexit
 import contextlib
 import logging
 import os
+import pickle
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,6 +18,9 @@ from typing import Any
 get_signal_handler: Callable[[int], Any] = _signal.getsignal
 set_signal_handler: Callable[[int, Any], Any] = _signal.signal
 """The wrappers in `signal` spend microseconds on enums, and these run around every call."""
+
+PythonUnpickler: Any = vars(pickle)["_Unpickler"]
+"""Unlike the one in C, it has a `stack`, a `metastack` of what lies under each mark, and a `dispatch` by opcode."""
 
 
 def is_held_by_this_thread(lock: Any) -> bool:
@@ -45,6 +50,14 @@ def forget_exit_handlers() -> None:
 def run_exit_handlers() -> None:
     """For a process that leaves by `os._exit`."""
     atexit._run_exitfuncs()
+
+
+def fork_by_default() -> None:
+    """Make `multiprocessing` on Linux fork, as it did up to 3.13. `set_start_method` would work only once."""
+    if sys.version_info >= (3, 14) and sys.platform == "linux":
+        from multiprocessing import context, get_context
+
+        vars(context)["_default_context"]._default_context = get_context("fork")
 
 
 def environment_table() -> dict[Any, Any]:

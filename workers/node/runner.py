@@ -61,7 +61,7 @@ def main(descriptors: inside.Descriptors) -> NoReturn:
     try:
         cells = inside.take(descriptors)
         _empty_the_input()
-        faulthandler.enable(2, all_threads=False)
+        _report_crashes()
         cpython.forget_exit_handlers()  # they are the supervisor's
         runner = _Runner(descriptors, cells)
         with contextlib.suppress(_Spent):
@@ -72,6 +72,13 @@ def main(descriptors: inside.Descriptors) -> NoReturn:
         traceback.print_exc()
     finally:
         os._exit(code)
+
+
+def _report_crashes() -> None:
+    if sys.version_info >= (3, 14):  # C frames would push the Python ones, and the call's output, out of the report
+        faulthandler.enable(2, all_threads=False, c_stack=False)
+    else:
+        faulthandler.enable(2, all_threads=False)
 
 
 def _empty_the_input() -> None:

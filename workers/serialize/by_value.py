@@ -11,6 +11,7 @@
 import contextlib
 import contextvars
 import functools
+import io
 import marshal
 import pkgutil
 import sys
@@ -20,8 +21,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
-
+from workers.serialize import annotations
 from workers.serialize.generators import global_home
 from workers.serialize.lookups import lookups_in
 
@@ -115,7 +115,8 @@ def repair(value: Any, reduced: Any) -> Any:
 
 
 def is_by_value(reduced: Any) -> bool:
-    return reduced is not NotImplemented and len(reduced) == 6
+    """Whether a pickler's `reducer_override` gave this for a function or class that travels whole."""
+    return reduced is not NotImplemented and len(reduced) == 6 and reduced[5] is not annotations.fill_alias
 
 
 def mend(value: Any, reduced: Any) -> Any:
@@ -140,7 +141,7 @@ def mend(value: Any, reduced: Any) -> Any:
     lookups = lookups_in(value.__code__)
     for name in (lookups.names & value.__globals__.keys()) - used.keys():
         with contextlib.suppress(Exception):  # the word may be there by chance, and must not fail the call
-            cloudpickle.dumps(value.__globals__[name], 5, lambda buffer: False)
+            annotations.Pickler(io.BytesIO(), 5, lambda buffer: False).dump(value.__globals__[name])
             used[name] = value.__globals__[name]
     for name, kept in (stays_home.get() or {}).items():
         if name in used and used[name] is kept:

@@ -6,12 +6,11 @@ import pickle
 import threading
 import types
 import zlib
+from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
-
 from workers.protocol.parcel import INLINE_LIMIT, Parcel, Payload, Ref, copy_of
-from workers.serialize import buffers, by_value, caches, generators, homes, sentinels
+from workers.serialize import annotations, buffers, by_value, caches, generators, homes, sentinels
 from workers.serialize.by_value import Loaded, Namespace
 from workers.serialize.lookups import mentioned_names
 from workers.serialize.streams import Streams, at_home
@@ -33,7 +32,7 @@ class _PlainPickler(pickle.Pickler):
         raise _NotPlain
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(annotations.Pickler):  # type: ignore[misc]
     def __init__(self, *, self_contained: bool = False) -> None:
         large: list[memoryview] = []
 
@@ -170,21 +169,21 @@ def dumps(
     )
 
 
-def loads(payload: Payload) -> Any:
-    return loads_into(payload, namespace and by_value.HandleNamespace(namespace)).value
+def loads(payload: Payload, unpickle: Callable[..., Any] = pickle.loads) -> Any:
+    return loads_into(payload, namespace and by_value.HandleNamespace(namespace), unpickle).value
 
 
-def loads_into(payload: Payload, into: Namespace | None) -> Loaded:
+def loads_into(payload: Payload, into: Namespace | None, unpickle: Callable[..., Any] = pickle.loads) -> Loaded:
     loading = by_value.loading
     outer = loading.namespace, loading.loaded, _opening.parcel
     loading.namespace = into
     loading.loaded = loaded = Loaded()
     try:
         if isinstance(payload, bytes):
-            loaded.value = pickle.loads(payload)
+            loaded.value = unpickle(payload)
         else:
             _opening.parcel = payload
-            loaded.value = pickle.loads(payload.parts[0], buffers=payload.parts[1:])
+            loaded.value = unpickle(payload.parts[0], buffers=payload.parts[1:])
         return loaded
     finally:
         loading.namespace, loading.loaded, _opening.parcel = outer

@@ -12,7 +12,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from workers.serialize import homes
+from workers.serialize import annotations, homes
 from workers.serialize.by_value import closure_of
 from workers.serialize.lookups import global_names, lookups_in, mentioned_names
 from workers.serialize.pickling import ATOMS
@@ -46,7 +46,7 @@ def reach(roots: Iterable[Any]) -> Iterator[Use]:
         if type(value) is types.FunctionType and is_users(value.__globals__.get("__name__")):
             uses = _of_function(value)
         elif issubclass(type(value), type) and is_users(value.__module__):
-            members = [item for item in vars(value).items() if not item[0].startswith("__") or _is_code(item[1])]
+            members = [item for item in vars(value).items() if _is_users_member(*item)]
             uses = (Use(value.__module__, f"{value.__qualname__}.{name}", member) for name, member in members)
             waiting += value.__bases__
         for use in uses:
@@ -92,8 +92,9 @@ def _globals_read(code: types.CodeType) -> frozenset[str]:
     return own.union(*(_globals_read(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
 
 
-def _is_code(value: object) -> bool:
-    return isinstance(value, types.FunctionType | staticmethod | classmethod)
+def _is_users_member(name: str, value: object) -> bool:
+    is_method = isinstance(value, types.FunctionType | staticmethod | classmethod) and name != annotations.EVALUATOR
+    return is_method or not name.startswith("__")
 
 
 def _inside(value: Any) -> list[Any]:

@@ -5,6 +5,7 @@ import sys
 import types
 from typing import Any
 
+from workers import cpython
 from workers.execution.board import Cells
 from workers.execution.running import Running
 from workers.observe import reports
@@ -26,6 +27,8 @@ class FollowingCall(Running):
             if (watching := sys.modules.get("workers.state.watcher")) is not None:
                 watching.watcher.stop()
             streams.watched = Identities()
+            # Any other child would run the driver's script again, and lack the functions that came by value.
+            cpython.fork_by_default()
 
     def follow_with(self, follower: Follower) -> None:
         self.follower, follower.on_switch = follower, self.functions.clear

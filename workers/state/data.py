@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import enum
+import functools
 import hashlib
 import itertools
 import pickle
@@ -12,7 +13,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from workers.serialize import buffers, generators, homes, sentinels
+from workers.serialize import annotations, buffers, generators, homes, sentinels
 from workers.serialize.by_value import importable
 from workers.serialize.homes import Absent, Path
 from workers.serialize.identities import by_type
@@ -144,7 +145,7 @@ def cannot_change(value: Any) -> bool:
 def _is_unchanging(kind: type) -> bool:
     if issubclass(kind, (*_CODE, enum.Enum, int, float, complex, str, bytes, range)) or kind is object:
         return True
-    if hasattr(kind, "__get__") or generators.kind_of(kind) is not None:
+    if _is_descriptor(kind) or generators.kind_of(kind) is not None:
         return True
     numpy = sys.modules.get("numpy")
     if numpy is not None and issubclass(kind, getattr(numpy, "generic", ())):
@@ -153,7 +154,12 @@ def _is_unchanging(kind: type) -> bool:
 
 
 def is_code(value: object) -> bool:
-    return issubclass(type(value), _CODE) or hasattr(type(value), "__get__")
+    return issubclass(type(value), _CODE) or _is_descriptor(type(value))
+
+
+def _is_descriptor(kind: type) -> bool:
+    """From Python 3.13 partials and bound methods have a `__get__` too. They hold data all the same."""
+    return hasattr(kind, "__get__") and not issubclass(kind, (functools.partial, types.MethodType))
 
 
 def belongs_to_a_library(value: object) -> bool:
@@ -264,7 +270,7 @@ def _is_bookkeeping(name: object, value: object) -> bool:
     special = isinstance(name, str) and (
         (name.startswith(("__", "@")) and not name[-1].isalnum()) or name == "_abc_impl"
     )
-    return special and type(value) is not types.FunctionType
+    return special and (type(value) is not types.FunctionType or name == annotations.EVALUATOR)
 
 
 def _is_key(key: object) -> bool:
