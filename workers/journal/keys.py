@@ -248,7 +248,8 @@ class _CodeEncoder(_TolerantEncoder):
             return self._in_order(b"g", (f.__qualname__,))
         names = sorted(f.__globals__.keys() & set(global_names(f.__code__, "LOAD_GLOBAL")) - {"__file__"})
         used = [*closure_of(f), *(f.__globals__[name] for name in names)]
-        travels = self._with_data and not importable(f)
+        # What evaluates a class's annotations holds the class's whole dict, with line numbers and caches.
+        travels = self._with_data and not importable(f) and "__classdict__" not in f.__code__.co_freevars
         fixed = [value if travels or self._counts(value) else _name(type(value)) for value in used]
         return self._in_order(b"L", (f.__code__, f.__defaults__, f.__kwdefaults__, fixed))
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from workers.journal import keys
-from workers.serialize import generators
+from workers.serialize import annotations, generators
 from workers.shipping import project
 from workers.shipping.reach import imported_inside, reach
 from workers.shipping.sources import sources
@@ -40,7 +40,8 @@ def bound_arguments(f: Any) -> Digests:
         positional, bound, f = (*f.args, *positional), f.keywords | bound, f.func
     names: list[str] = []
     with contextlib.suppress(TypeError, ValueError):
-        names = [one.name for one in inspect.signature(f).parameters.values() if one.kind <= one.POSITIONAL_OR_KEYWORD]
+        parameters = annotations.signature(f).parameters.values()
+        names = [one.name for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD]
     bound |= {names[at] if at < len(names) else f"argument {at + 1}": value for at, value in enumerate(positional)}
     owner = getattr(f, "__self__", None) if inspect.isroutine(f) else f
     if owner is not None and not isinstance(owner, type | types.ModuleType) and not hasattr(owner, "__wrapped__"):

@@ -9,9 +9,7 @@ import types
 import weakref
 from typing import Any
 
-import cloudpickle
-
-from workers.serialize import buffers, sentinels
+from workers.serialize import annotations, buffers, sentinels
 from workers.serialize.by_value import importable, is_by_value, repair
 from workers.serialize.by_value import load_cached as load_cached
 from workers.serialize.caches import CachedFunction
@@ -50,7 +48,7 @@ class _ByName(pickle.Pickler):
         return buffers.reduce_tensor(obj) if reduced is NotImplemented else reduced
 
 
-class _Pickler(cloudpickle.Pickler, _ByName):  # type: ignore[misc]
+class _Pickler(annotations.Pickler, _ByName):  # type: ignore[misc]
     def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, types.CodeType):
             return load_code, (PYTHON, marshal.dumps(obj))
