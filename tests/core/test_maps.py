@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 
+import numpy as np
 import pytest
 from tqdm import tqdm
 
@@ -124,6 +125,43 @@ def test_only_the_item_that_cannot_travel_fails(pair, batch_size):
         "The result from",
     ]
     assert all(map(str.startswith, results[20:24], beginnings)), results[20:24]
+
+
+@pytest.mark.parametrize("flaw", ["constructor", "state", "class", "cycle"])
+def test_a_result_that_cannot_be_loaded_costs_its_neighbours_no_second_run(pair, tmp_path, flaw):
+    driver = os.getpid()
+
+    class Result:
+        def __init__(self, n, is_bad=False):
+            self.n, self.is_bad, self.parts = n, is_bad, {"array": np.full(5000, n), "set": {frozenset([n])}}
+
+        def __setstate__(self, state):
+            if state["is_bad"] and os.getpid() == driver:
+                raise KeyError("bad state")
+            vars(self).update(state)
+
+    def item(n):
+        count_run(tmp_path, n)
+        if n == 7:
+            raise ZeroDivisionError
+        if n % 10 != 3:
+            return Result(n)
+        if flaw == "class":
+            return type("Local", (), {"attribute": FailsToLoad()})()
+        bad = FailsToLoad() if flaw == "constructor" else Result(n, is_bad=True)
+        if flaw == "cycle":
+            bad.parts["self"] = [bad]
+        return {"deep": [(bad, n)]}
+
+    results = pmap(item, range(20), batch_size=20, on_error=lambda error: error)
+    assert [runs(tmp_path, n) for n in range(20)] == [1] * 20
+    for n, result in enumerate(results):
+        if n % 10 == 3:
+            assert "The result from worker" in str(result) and f"item {n} " in result.__notes__[-1]
+        elif n == 7:
+            assert isinstance(result, ZeroDivisionError)
+        else:
+            assert result.n == result.parts["array"][-1] == n and result.parts["set"] == {frozenset([n])}
 
 
 @batch_sizes

@@ -1,5 +1,6 @@
 """A map's side in the caller: sending batches, and deciding what becomes of each item. Runs in the caller's thread."""
 
+import contextlib
 import heapq
 import queue
 import time
@@ -238,7 +239,7 @@ class Mapping:
         if batch.has_output:
             self._client.after_output()
         try:
-            count, values, item_errors = unpack_outcome(outcome, payload, batch.worker, batch.spec.timeout)
+            count, values, item_errors, unloadable = self._open(batch, outcome, payload)
         except Exception as error:
             if outcome == messages.UNLOADABLE or (outcome <= messages.VALUE and isinstance(error, PayloadError)):
                 self._isolate(span, error)
@@ -248,10 +249,11 @@ class Mapping:
         self.sizer.measured(count, seconds, max(len(payload), len(batch.spec.arguments)))
         self._run_later(span.part(count))
         start = 0
-        for at in [*(item_error[0] for item_error in item_errors), count]:
+        failed = sorted([*(item_error[0] for item_error in item_errors), *unloadable])
+        for at in [*failed, count]:
             if start < at:
                 self._succeeded(
-                    span.indices[start:at], values if not item_errors or self._spec.reducer else values[start:at]
+                    span.indices[start:at], values if not failed or self._spec.reducer else values[start:at]
                 )
             start = at + 1
         for item_error in item_errors:
@@ -262,6 +264,25 @@ class Mapping:
                 self._item_failed(
                     item, error_of(item_error[1], error_payload(item_error), batch.worker, batch.spec.timeout)
                 )
+        for at, cause in unloadable.items():
+            unloaded = payload_error(f"The result from worker {batch.worker}", "loaded here", cause)
+            self._item_failed(self._single(batch, at), unloaded)
+
+    def _open(self, batch: _Batch, outcome: int, payload: Payload) -> tuple[int, Any, Any, dict[int, BaseException]]:
+        """What `run_batch` gave, and by their place in the batch, the errors of the values that cannot be loaded."""
+        try:
+            count, values, item_errors = unpack_outcome(outcome, payload, batch.worker, batch.spec.timeout)
+            return count, values, item_errors, {}
+        except PayloadError:
+            if outcome > messages.VALUE or self._spec.reducer is not None or len(batch.span.items) == 1:
+                raise
+            from workers.serialize import salvage
+
+            with contextlib.suppress(Exception):
+                (count, values, item_errors), damage = salvage.loads(payload)
+                errors = enumerate(map(damage.error_in, values))
+                return count, values, item_errors, {at: error for at, error in errors if error is not None}
+            raise
 
     def on_loss(self, batch: _Batch, error: Exception, fault: Fault, item: int) -> None:
         self._out.discard(batch)
