@@ -16,6 +16,7 @@ from typing import Any
 from workers.execution import board
 from workers.execution.deaths import Deaths, Exit
 from workers.net.link import Link
+from workers.net.silence import abort_when_silent
 from workers.node.grant import Grant
 from workers.node.system import capture, family, process, signals
 from workers.node.watchdog import EXIT_HANDLER_SECONDS, GRACE, Watchdog
@@ -59,6 +60,7 @@ class Supervisor:
         self._leaving = asyncio.Event()
         self._capture.deliver_to(self._cells, lambda *output: self._report(messages.OUTPUT, *output))
         self._watch_for_the_end()
+        abort_when_silent(link)
         link.on_relief = self._apply_backpressure
         link.closed.add_done_callback(lambda _: self._leaving.set())
         leaving: asyncio.Future[Any] = asyncio.ensure_future(self._leaving.wait())
