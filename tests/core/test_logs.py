@@ -3,8 +3,10 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.core.support import until_exists
-from tests.support import run_script, wait_until
+from tests.support import require, run_script, wait_until
 from workers import ANY, Cluster, add_workers, remote_call, remote_call_fetch, remove_workers, worker_logs
 
 
@@ -103,3 +105,41 @@ def test_a_gigabyte_of_output_to_a_stuck_terminal_stalls_nothing(tmp_path):
         """,
     )
     assert int(done.stderr) < 150, "MiB in the driver"
+
+
+@pytest.mark.parametrize("room_returns", [True, False])
+def test_what_a_full_disk_loses_is_marked_with_its_size(tmp_path, room_returns):
+    in_own_mounts = ["unshare", "--map-root-user", "--mount"]
+    require(sys.platform == "linux" and not subprocess.call([*in_own_mounts, "true"]), "a small disk needs `unshare`")
+    done = run_script(
+        tmp_path,
+        f"""
+        import os, pathlib, re, subprocess, sys, time
+        from workers import *
+        os.mkdir("disk")
+        subprocess.run("mount -t tmpfs -o size=64k none disk".split(), check=True)
+        log, filler = pathlib.Path("disk/worker-2.log"), pathlib.Path("disk/filler")
+
+        class Terminal(list):
+            write, flush = list.append, int
+
+        with Cluster(echo=False, log_dir="disk"):
+            sys.stderr = told = Terminal()
+            filler.write_bytes(bytes(56 << 10))
+            add_workers(1)
+            remote_call_fetch(os.write, 2, 1, b"#" * 20_000)
+            while not told:
+                time.sleep(0.01)
+            if {room_returns}:
+                filler.unlink()
+                remote_call_fetch(os.write, 2, 1, b"after")
+            else:
+                for size in [1000] * 9 + [1] * 1000:  # to the last byte
+                    remote_call_fetch(os.write, 2, 1, b"#" * size)
+        sys.stderr, text = sys.__stderr__, log.read_text()
+        dropped = re.findall(r"\\[(\\d+) bytes were dropped here: No space left on device]", text)
+        print(text.count("#") + sum(map(int, dropped)), text.endswith("after"), "".join(told).count("cannot write"))
+        """,
+        prefix=in_own_mounts,
+    )
+    assert done.stdout.split() == ["20000" if room_returns else "30000", str(room_returns), "1"]

@@ -126,7 +126,7 @@ class Driver(Client):
                 self.has_had_workers = True
                 self._output.add(worker, host)
             case r.WorkerLeft(worker):
-                del self._output.workers[worker]
+                self._output.workers.pop(worker).finish()
             case r.Notice(text):
                 notify(text)
             case r.GroupGone(group):

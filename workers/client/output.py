@@ -11,12 +11,14 @@ import time
 from collections.abc import Sequence
 from typing import TextIO
 
+from workers.client.log_files import LogFile, gap
 from workers.client.records import Records
-from workers.observe.notices import ECHO_BACKLOG, Spool, flush_notices, notify
+from workers.observe.notices import ECHO_BACKLOG, Spool, flush_notices
 from workers.observe.reports import Report, as_text
 
 FILE_BACKLOG = 64 << 20
 _ECHO_WAIT = 1.0
+_SLOW_DISK = "the disk could not keep up"
 
 
 class Output:
@@ -44,8 +46,8 @@ class Output:
 
     def close(self) -> None:
         self.shown.flush_while_it_moves(_ECHO_WAIT)
-        flush_notices(_ECHO_WAIT)
         self.files.flush(60)
+        flush_notices(_ECHO_WAIT)
 
 
 class WorkerOutput:
@@ -57,11 +59,12 @@ class WorkerOutput:
         self._prefix = f"[worker {worker_id}] "
         self._decoders = {descriptor: codecs.getincrementaldecoder("utf-8")("replace") for descriptor in (1, 2)}
         self._not_echoed = self._not_stored = self._not_reported = 0
-        self._store_failed = False
+        self._file: LogFile | None = None
         self._counting = threading.Lock()
         if logs.folder is not None:
+            self._file = LogFile(os.path.join(logs.folder, f"worker-{worker_id}.log"))
             heading = f"=== worker {worker_id} on {host}, joined {time.strftime('%Y-%m-%d %H:%M:%S')} ===\n"
-            logs.files.put(len(heading), self._store, heading.encode())
+            logs.files.put(len(heading), self._file.append, heading.encode())
 
     def write(self, descriptor: int, pieces: Sequence[bytes | Report], caller: contextvars.Context | None) -> None:
         logs, caller = self._logs, caller or contextvars.Context()
@@ -69,14 +72,20 @@ class WorkerOutput:
             if not isinstance(piece, bytes):
                 self._report(piece, caller)
             elif logs.echoes:
-                shown = _gap(self._not_echoed, "the terminal") + piece
+                shown = gap(self._not_echoed, "the terminal could not keep up") + piece
                 taken = logs.shown.put(len(shown), caller.copy().run, self._echo, descriptor, shown)
                 self._not_echoed = 0 if taken else self._not_echoed + len(piece)
-        if logs.folder is not None:
+        if self._file is not None:
             data = b"".join(map(as_text, pieces))
-            stored = _gap(self._not_stored, "the disk") + data
-            taken = logs.files.put(len(stored), self._store, stored)
+            stored = gap(self._not_stored, _SLOW_DISK) + data
+            taken = logs.files.put(len(stored), self._file.append, stored)
             self._not_stored = 0 if taken else self._not_stored + len(data)
+
+    def finish(self) -> None:
+        if self._file is not None:
+            if mark := gap(self._not_stored, _SLOW_DISK):
+                self._logs.files.put(0, self._file.append, mark, always=True)
+            self._logs.files.put(0, self._file.finish, always=True)
 
     def _report(self, report: Report, caller: contextvars.Context) -> None:
         is_record = report["kind"] in ("log", "warning")
@@ -108,21 +117,6 @@ class WorkerOutput:
         if not text.endswith(("\n", "\r")):
             self._logs.open_lines[descriptor] = self._id
         _show(sys.stdout if descriptor == 1 else sys.stderr, text)
-
-    def _store(self, data: bytes) -> None:
-        assert self._logs.folder is not None
-        path = os.path.join(self._logs.folder, f"worker-{self._id}.log")
-        try:
-            with open(path, "ab") as file:  # opened each time, so that a thousand workers hold no descriptors
-                file.write(data)
-        except OSError as error:
-            if not self._store_failed:
-                notify(f"cannot write {path}: {error.strerror}. The work goes on.")
-            self._store_failed = True
-
-
-def _gap(size: int, slow: str) -> bytes:
-    return f"\n[{size} bytes were dropped here: {slow} could not keep up]\n".encode() if size else b""
 
 
 def _show(stream: TextIO, text: str) -> None:
