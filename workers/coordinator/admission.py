@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
@@ -25,6 +26,7 @@ HANDSHAKE_SECONDS = 10
 MAX_HANDSHAKES = 128
 _EVICTABLE_AFTER = 2.0
 _NOTICE_INTERVAL = 10.0
+_REVOKED_KEPT = 4096
 
 
 class Route(NamedTuple):
@@ -54,6 +56,7 @@ class Admission:
         self._io, self._notify = io, notify
         self._binding = binding
         self._passes: dict[bytes, Pass] = {}
+        self._revoked: deque[bytes] = deque(maxlen=_REVOKED_KEPT)
         self._ports: dict[bool, _Port] = {}
         self._accepting: list[asyncio.Task[None]] = []
         self._handshakes: dict[asyncio.Task[str | None], float] = {}
@@ -66,7 +69,8 @@ class Admission:
         self._passes[handshake.cookie_name(given.cookie)] = given
 
     def revoke(self, given: Pass) -> None:
-        self._passes.pop(handshake.cookie_name(given.cookie), None)
+        self._passes.pop(name := handshake.cookie_name(given.cookie), None)
+        self._revoked.append(name)
 
     def address(self, *, loopback: bool) -> str:
         """Opens the port at first use. From any thread but the loop's. Raises OSError."""
@@ -176,7 +180,8 @@ class Admission:
         self._io.loop.call_later(1, link.abort)
         if (given := self._passes.get(refusal.cookie_name or b"")) is not None:
             given.refused(str(refusal))
-        self._notice(f"refused a worker from {peer}: {refusal}")
+        if refusal.unknown_name not in self._revoked:  # or it was merely on its way when its launch was cancelled
+            self._notice(f"refused a worker from {peer}: {refusal}")
 
     def _notice(self, text: str) -> None:
         now = time.monotonic()

@@ -31,12 +31,16 @@ MAX_MESSAGE = 4096
 class Refused(Exception):
     """The peer speaks this protocol but cannot be worked with. The text is for the user."""
 
-    def __init__(self, text: str, *, reply: bytes = b"", cookie_name: bytes | None = None) -> None:
+    def __init__(
+        self, text: str, *, reply: bytes = b"", cookie_name: bytes | None = None, unknown_name: bytes = b""
+    ) -> None:
         super().__init__(text)
         self.reply = reply
         """To be sent before closing, so that the other side can say why too."""
         self.cookie_name = cookie_name
         """Set if the worker did prove its cookie."""
+        self.unknown_name = unknown_name
+        """Of the cookie that it claimed and did not prove."""
 
 
 class Versions(NamedTuple):
@@ -134,7 +138,9 @@ class DriverSide(_Side):
         name, proof, library, python, *rest = _fields(data, (bytes, bytes, str, str, *_IDENTITY_TYPES))
         cookie = cookies(name)
         if cookie is None or not hmac.compare_digest(proof, self._proof(cookie, "worker", certificate)):
-            raise Refused("wrong cookie: it is not the cookie of any live launch.", reply=_message(b"", "", ""))
+            raise Refused(
+                "wrong cookie: it is not the cookie of any live launch.", reply=_message(b"", "", ""), unknown_name=name
+            )
         identity = WorkerIdentity(*rest)
         verdict = _message(self._proof(cookie, "driver", certificate), *Versions.here())
         if mismatch := _mismatch(Versions.here(), Versions(library, python), identity):
