@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
-from workers.api import calls, everywhere, handles, launching, maps, roster
+from workers.api import calls, everywhere, exiting, handles, launching, maps, roster
 from workers.client.base import current
 from workers.client.driver import Driver
 from workers.client.local import LocalDriver
@@ -117,7 +117,8 @@ def _close(driver: Driver) -> None:
 @atexit.register
 def _close_all() -> None:
     for driver in _open_drivers[::-1]:
-        _close(driver)
+        with exiting.interruptible():  # workers leave when their links close, and the janitor cancels the jobs
+            _close(driver)
 
 
 def _disown_all() -> None:

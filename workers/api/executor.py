@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+from workers.api import exiting
 from workers.api.future import Future, FutureCall, FutureSet
 from workers.api.packing import pack_call
 from workers.api.pool import Where, resolve
@@ -143,6 +144,7 @@ def _awaited_at_exit(pid: int) -> FutureSet:
     @atexit.register  # later than the clusters' own handler, and so run before it
     def finish() -> None:
         if os.getpid() == pid and not hasattr(sys, "last_value"):
-            _join(futures.alive())
+            with exiting.interruptible():
+                _join(futures.alive())
 
     return futures
