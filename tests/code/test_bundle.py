@@ -76,6 +76,27 @@ def test_many_unpack_at_once_and_a_damaged_cache_is_mended(project):
     assert len(list(project.far_home.glob(".cache/*/code/*"))) == 3
 
 
+def test_the_cache_loses_only_what_is_old_and_that_no_worker_holds(project):
+    project.write({f"{name}/__init__.py": "" for name in ("held", "unused", "recent", "unstamped", "new")})
+    project.run(f"""
+        import time
+        cache = pathlib.Path({str(project.far_home)!r}, ".cache/hpc-workers/code")
+        groups = {{name: add_workers(far(include=name)) for name in ("held", "unused", "recent", "unstamped")}}
+        for name in "unused", "recent", "unstamped":
+            groups[name].close()
+        (cache / ".draft-of-a-killed-process").mkdir()
+        next(cache.glob("included-*/unstamped")).with_name(".in-use").unlink()
+        for path in cache.rglob("*"):
+            os.utime(path, (time.time() - 31 * 24 * 3600,) * 2)
+        os.utime(next(cache.glob("included-*/recent")).with_name(".in-use"), (time.time() - 29 * 24 * 3600,) * 2)
+
+        add_workers(far(include="new"))
+        assert sorted(path.name for path in cache.glob("included-*/[!.]*")) == ["held", "new", "recent", "unstamped"]
+        assert not list(cache.glob(".draft-*"))
+        assert fetch(lambda: __import__("held").__name__, groups["held"]) == "held"
+    """)
+
+
 @pytest.mark.parametrize("flaw", ["no home", "open to others", "a link", "another owner"])
 def test_a_cache_that_is_not_private_is_passed_over(project, tmp_path, flaw):
     cache = project.far_home / ".cache/hpc-workers/code"

@@ -1,11 +1,13 @@
 """`include=` sends packages and data files."""
 
 import os
+import re
 
 import pytest
 
 from managers import LocalManager
 from tests.fixtures.far import write_files
+from tests.support import run_script
 from workers import LaunchError, add_workers, worker_ids
 
 
@@ -72,3 +74,24 @@ def test_what_cannot_be_sent_is_refused_before_the_launch(cluster, tmp_path, mon
     with pytest.raises(LaunchError, match=complaint):
         add_workers(LocalManager(1, include=include))
     assert not worker_ids()
+
+
+@pytest.mark.parametrize(
+    ("include", "mode"), [("data", 0o000), ("data", 0o600), ("data/closed", 0o300), ("mine", 0o000)]
+)
+def test_a_folder_that_cannot_be_read_is_refused(tmp_path, include, mode):
+    write_files(tmp_path, {"data/closed/a": "", "lib/mine/__init__.py": "", "lib/mine/closed/a": ""})
+    (tmp_path / "data/dead link").symlink_to("nowhere")
+    script = f"""
+        import sys
+        from managers import LocalManager
+        from workers import *
+        sys.path.append("lib")
+        add_workers(LocalManager(1, include={include!r}))
+    """
+    run_script(tmp_path, script)
+    for folder in tmp_path.glob("**/closed"):
+        folder.chmod(mode)
+    no_privilege = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
+    told = run_script(tmp_path, script, prefix=no_privilege, check=False).stderr
+    assert re.search(r"LaunchError: .*include= cannot send .*closed.*, which cannot be read: Permission denied", told)

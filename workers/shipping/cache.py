@@ -9,12 +9,16 @@ import importlib.util
 import os
 import stat
 import sys
+import time
 from collections.abc import Iterator, Mapping
 
 Files = Mapping[str, bytes]
 """Contents by relative path, with `/` between folders."""
 
 _OLDEST_MSGPACK = (1, 0, 5)
+_STAMP = ".in-use"
+"""In each entry. Whoever takes the entry into use renews this file's date, and holds a shared lock on it for life."""
+_KEPT_SECONDS = 30 * 24 * 3600
 
 
 def provide(packages: Mapping[str, Files]) -> None:
@@ -42,8 +46,10 @@ def unpack(name: str, files: Files) -> str:
     for cache in private_folders():
         folder = os.path.join(cache, name)
         try:
-            if not os.path.isdir(folder):
+            if not _hold(folder):
+                _clean(cache)  # only here does the cache grow
                 _create(folder, files)
+                _hold(folder)
             for path in differing(folder, files):  # cleaners of temporary folders take old files one by one
                 write(os.path.join(folder, path), files[path])
             return folder
@@ -122,6 +128,64 @@ def _create(folder: str, files: Files) -> None:
             os.rename(draft, folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _hold(folder: str) -> bool:
+    """Keep the entry from being cleaned for as long as this process, or a fork of it, lives. False if there is none."""
+    stamp = os.path.join(folder, _STAMP)
+    try:
+        descriptor = os.open(stamp, os.O_RDWR | os.O_CREAT, 0o600)
+    except FileNotFoundError:
+        return False
+    except OSError:  # a cache that is full or read-only still serves what it has
+        return os.path.isdir(folder)
+    with contextlib.suppress(OSError):
+        os.utime(stamp)
+    with contextlib.suppress(OSError):
+        for _ in range(100):  # a cleaner has the lock only for a moment
+            if _lock(descriptor, alone=False):
+                break
+            time.sleep(0.05)
+    with contextlib.suppress(OSError):
+        if os.path.samestat(os.fstat(descriptor), os.stat(stamp)):
+            return True
+    os.close(descriptor)
+    return False
+
+
+def _lock(descriptor: int, *, alone: bool) -> bool:
+    """False if another process is in the way. Raises OSError where the file system has no locks."""
+    if sys.platform == "win32":  # a folder with an open file in it cannot be renamed, which serves as well
+        return True
+    import fcntl
+
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _clean(cache: str) -> None:
+    """Remove the entries that nobody holds or has taken for a month. One with no stamp may be an older release's."""
+    import shutil
+
+    def is_old(path: str) -> bool:
+        return os.stat(path).st_mtime < time.time() - _KEPT_SECONDS
+
+    for name in os.listdir(cache):
+        folder = os.path.join(cache, name)
+        with contextlib.suppress(OSError):
+            if name.startswith(".draft-") and is_old(folder):  # of a process that was killed
+                shutil.rmtree(folder)
+            elif is_old(stamp := os.path.join(folder, _STAMP)):
+                with open(stamp, "r+b") as file:
+                    if not _lock(file.fileno(), alone=True) or not is_old(stamp):
+                        continue
+                    if sys.platform == "win32":
+                        file.close()
+                    os.rename(folder, doomed := os.path.join(cache, f".draft-{os.urandom(8).hex()}"))
+                shutil.rmtree(doomed)
 
 
 def _has_usable_msgpack() -> bool:

@@ -45,6 +45,13 @@ class Allowance:
 
 def resolve(entries: Sequence[str]) -> Included:
     """Raises ValueError for an entry that names nothing or cannot be sent, and for too much."""
+    try:
+        return _resolve(entries)
+    except OSError as error:
+        raise ValueError(f"include= cannot send {error.filename}, which cannot be read: {error.strerror}.") from None
+
+
+def _resolve(entries: Sequence[str]) -> Included:
     included, allowance = Included({}, {}), Allowance("include=")
     for entry in entries:
         path = os.path.abspath(os.path.expanduser(entry))
@@ -67,7 +74,7 @@ def _add_path(path: str, included: Included, allowance: Allowance) -> None:
     here = os.getcwd()
     inside = (path + os.sep).startswith(os.path.join(here, ""))
     relative = os.path.relpath(path, here).replace(os.sep, "/") if inside else os.path.basename(path)
-    files = allowance.take(project.walk(path, relative))
+    files = allowance.take(project.walk(path, relative, strict=True))
     module = _top_level(os.path.basename(path).removesuffix(".py"))
     if module is not None and path in module.places and any(name.endswith(".py") for name in files):
         included.packages.update(_package_files(module, allowance))
@@ -85,7 +92,7 @@ def _top_level(name: str) -> Location | None:
 def _package_files(module: Location, allowance: Allowance) -> dict[str, str]:
     if module.name in project.LIBRARY or any(map(project.is_standard, module.places)):
         return {}  # every worker has these
-    files = allowance.take(project.files_of(module))
+    files = allowance.take(project.files_of(module, strict=True))
     if module.in_project:
         return files
     if compiled := [path for path in files if path.endswith((".so", ".pyd"))]:

@@ -1,5 +1,6 @@
 """Where this process finds a module, and whether that is in the user's project or was installed."""
 
+import errno
 import functools
 import os
 import sys
@@ -125,28 +126,34 @@ def is_standard(path: str) -> bool:
     return (path + os.sep).startswith(_STANDARD) and _SITE_FOLDERS.isdisjoint(path.split(os.sep))
 
 
-def listing(folder: str) -> list[str]:
+def listing(folder: str, *, strict: bool = False) -> list[str]:
     try:
         return sorted(os.listdir(folder))
-    except OSError:
+    except OSError as error:
+        if strict and error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):  # a dead link, a socket, a pipe
+            raise
         return []
 
 
-def walk(place: str, relative: str, _above: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
-    """(relative path, real path) for a file, or for each file in a folder. Leaves out caches and version control."""
+def walk(place: str, relative: str, *, strict: bool = False, _above: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
+    """(relative path, real path) for a file, or for each file in a folder. Leaves out caches and version control.
+
+    What cannot be looked into is left out too, or if `strict` raises OSError.
+    """
     if os.path.isfile(place):
         yield relative, place
     elif (real := os.path.realpath(place)) not in _above:  # links are followed, but not in circles
-        for entry in listing(place):
+        for entry in listing(place, strict=strict):
             if entry not in ("__pycache__", ".git", ".hg", ".ipynb_checkpoints"):
-                yield from walk(os.path.join(place, entry), f"{relative}/{entry}".removeprefix("./"), (*_above, real))
+                path = f"{relative}/{entry}".removeprefix("./")
+                yield from walk(os.path.join(place, entry), path, strict=strict, _above=(*_above, real))
 
 
-def files_of(module: Location) -> Iterator[tuple[str, str]]:
+def files_of(module: Location, *, strict: bool = False) -> Iterator[tuple[str, str]]:
     """All files of a top-level module or package, as from `walk`."""
     suffix = "" if module.folders is not None else "." + os.path.basename(module.places[0]).partition(".")[2]
     for place in reversed(module.places):  # so that in a dict the first portion of a namespace wins
-        yield from walk(place, module.name + suffix)
+        yield from walk(place, module.name + suffix, strict=strict)
 
 
 def read_files(origins: Mapping[str, str]) -> dict[str, bytes]:
