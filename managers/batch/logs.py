@@ -19,11 +19,13 @@ def redirect_output(job: Job) -> str:
     """Shell lines that open the job's log.
 
     A scheduler that cannot open a log kills the job without a word, so the script does it, and has a way out.
+    Nobody else sees the logs that are left on the node that way, so the script also removes those a month old.
     """
     return f"""\
 _w_log={quote(job.log_stem)}.$WORKERS_ARRAY_INDEX.log
 if ! (: >>"$_w_log") 2>/dev/null; then
     _w_log={_NODE_FOLDER}; mkdir -m 700 "$_w_log" 2>/dev/null
+    find "$_w_log" -maxdepth 1 -name '*.log' -user "$(id -u)" -mtime +30 -delete 2>/dev/null
     [ -O "$_w_log" -a ! -L "$_w_log" ] && _w_log=$_w_log/{job.name}.$WORKERS_ARRAY_INDEX.log || _w_log=/dev/null
 fi
 {"" if job.append else ': >"$_w_log"; '}exec >>"$_w_log" 2>&1"""

@@ -8,7 +8,10 @@ import sys
 import pytest
 
 from managers import SlurmManager
+from managers.batch.job import Job
+from managers.batch.logs import redirect_output
 from managers.script import explain_exit, worker_script
+from tests.support import require
 
 ECHO = ["-c", "import os, sys; print(os.environ.get('A'), os.getcwd(), sys.stdin.read())"]
 
@@ -66,3 +69,17 @@ def test_a_verbose_setup_does_not_print_the_secret():
     script = worker_script(SlurmManager(1, setup="set -xv"), ["-c", "pass"], secret="the cookie")
     done = subprocess.run(["bash"], input=script, capture_output=True, text=True, check=True)
     assert "the cookie" not in done.stderr
+
+
+def test_a_job_that_must_log_on_its_node_removes_the_old_logs_there():
+    in_own_mounts = ["unshare", "--map-root-user", "--mount"]
+    require(sys.platform == "linux" and not subprocess.call([*in_own_mounts, "true"]), "a new /tmp needs `unshare`")
+    script = f"""
+        mount -t tmpfs none /tmp && mkdir -m 700 /tmp/hpc-workers-0 && cd /tmp/hpc-workers-0 && mkdir code || exit
+        touch -d '31 days ago' old.0.log code/data.log other; touch -d '29 days ago' recent.0.log
+        WORKERS_ARRAY_INDEX=0
+        ({redirect_output(Job("new", "", "/nowhere/new"))})
+        find . -type f | sort
+    """
+    left = subprocess.check_output([*in_own_mounts, "sh", "-c", script], text=True).split()
+    assert left == ["./code/data.log", "./new.0.log", "./other", "./recent.0.log"]
