@@ -363,3 +363,9 @@ def test_a_relative_cwd_means_the_same_when_resubmitted_from_elsewhere(registry,
 def test_a_timeout_is_a_number(registry):
     with pytest.raises(TypeError, match="number of seconds, not '1m'"):
         registry.map(ONE, abs, []).result(timeout="1m")
+
+
+def test_max_calls_gives_an_element_a_fresh_process(registry):
+    job = registry.map(LocalManager(1, max_calls=2), lambda _: os.getpid(), range(5), chunk_size=5)
+    pids = job.result(PATIENCE)
+    assert [pids.count(pid) for pid in dict.fromkeys(pids)] == [2, 2, 1]

@@ -71,7 +71,7 @@ class Run:
             if self._plan.local:
                 os.environ.update(self._grant.gpu_environment(0))
             while pending := self._read().pending:
-                if not self._run_items(pending) and self._read().pending:
+                if not self._run_items(pending[: self._plan.max_calls]) and self._read().pending:
                     return self._end_allocation()
             self._note({"end": "finished"})
         return (
@@ -168,6 +168,8 @@ class Run:
             if not self._made_progress(element):
                 self._record_outcome(item, "lost", f"It reached its time limit on {self._place}. Raise time=.", seconds)
             return False
+        if item not in pending:  # it has run its `max_calls`
+            return True
         if child.returncode == layout.NO_REGISTRY:
             raise OSError("the results could not be written")
         how = deaths.describe(Exit(child.returncode, processes.peak_memory(own=False) or 0))

@@ -77,6 +77,7 @@ class Plan:
     fixed_variables: list[str] = dataclasses.field(default_factory=list)
     """The names in the manager's `env`."""
     fixed_folder: bool = False
+    max_calls: int | None = None
 
     @property
     def local(self) -> bool:

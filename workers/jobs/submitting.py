@@ -134,6 +134,7 @@ def _plan(manager: ClusterManager, scheduler: Scheduler | None, spec: Spec, item
         created=time.time(),
         fixed_variables=list(manager.env),
         fixed_folder=manager.cwd is not None,
+        max_calls=manager.max_calls,
     )
 
 
