@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= 3
 BIN := $(VENV)/bin
+CONDA := $(abspath $(VENV)-python3.14)
 
-.PHONY: demo test lint bench growth chaos bytecode
+.PHONY: demo test test-conda lint bench growth chaos bytecode
 
 demo: $(VENV)/.run
 	$(BIN)/python examples/percolation.py
@@ -11,6 +12,13 @@ demo: $(VENV)/.run
 # SLOW=1 adds the tests that need minutes. ARGS goes to pytest. Tests mostly wait, so JOBS files run at once.
 test: $(VENV)/.test bytecode
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(if $(SLOW),,-m "not slow") $(ARGS)
+
+# The tests that need no scheduler, on conda-forge's Python 3.14, which is built without some of the usual functions.
+test-conda: $(CONDA)/bin/python
+	@WORKERS_NO_LABS=1 $(MAKE) --silent PYTHON=$< VENV=$(VENV)-conda test
+
+$(CONDA)/bin/python:
+	micromamba create --yes --quiet --prefix $(CONDA) --override-channels --channel conda-forge python=3.14
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
