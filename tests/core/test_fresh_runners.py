@@ -54,7 +54,7 @@ def test_each_item_counts_and_runs_once(cluster, tmp_path, batch_size):
     pids = pmap(lambda n: count_run(tmp_path, n) and os.getpid(), range(100), batch_size=batch_size)
     assert max(shares(pids)) == 20 and len(set(pids)) <= 6
     assert [runs(tmp_path, n) for n in range(100)] == [1] * 100
-    assert preduce(operator.add, abs, range(100), batch_size=batch_size) == 4950
+    assert preduce(abs, operator.add, range(100), batch_size=batch_size) == 4950
 
 
 def test_a_fresh_runner_is_set_up_again_which_does_not_count(cluster):
@@ -63,7 +63,6 @@ def test_a_fresh_runner_is_set_up_again_which_does_not_count(cluster):
         everywhere(setattr, sys, "marker", "set")
     handle = share("shared")
     answers = [remote_call_fetch(lambda: (sys.marker, handle.get(), os.getpid()), 2) for _ in range(4)]
-    del sys.marker
     assert {answer[:2] for answer in answers} == {("set", "shared")} and shares(answers) == [2, 2]
 
 
