@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+from workers.api import exiting
 from workers.api.future import Future, FutureCall, FutureSet
 from workers.api.packing import pack_call
 from workers.api.pool import Where, resolve
@@ -143,7 +144,8 @@ def _awaited_at_exit(pid: int) -> FutureSet:
     @atexit.register  # later than the clusters' own handler, and so run before it
     def finish() -> None:
         if os.getpid() == pid and not hasattr(sys, "last_value"):
-            while left := [one for one in futures.alive() if not one.done() or one._has_callbacks_to_wait_for()]:
-                _join(left)  # a callback may submit more
+            with exiting.interruptible():
+                while left := [one for one in futures.alive() if not one.done() or one._has_callbacks_to_wait_for()]:
+                    _join(left)  # a callback may submit more
 
     return futures

@@ -72,7 +72,7 @@ class Run:
             if self._plan.local:
                 os.environ.update(self._grant.gpu_environment(0))
             while pending := self._read().pending:
-                if not self._run_items(pending) and self._read().pending:
+                if not self._run_items(pending[: self._plan.max_calls]) and self._read().pending:
                     return self._end_allocation()
             self._note({"end": "finished"})
         return (
@@ -171,6 +171,8 @@ class Run:
             return False
         if child.returncode in (layout.NO_REGISTRY, layout.DISK_FULL):
             raise OSError(errno.ENOSPC if child.returncode == layout.DISK_FULL else errno.EIO, "results not written")
+        if item not in pending:  # it has run its `max_calls`
+            return True
         how = deaths.describe(Exit(child.returncode, processes.peak_memory(own=False) or 0))
         loss = f"Its process on {self._place} {how}{' in the middle of the call' if child.returncode >= 0 else ''}."
         if self._retry_or_record(item, Fault.CRASH, loss, seconds):

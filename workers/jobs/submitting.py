@@ -174,6 +174,7 @@ def _plan(
         created=time.time(),
         fixed_variables=list(manager.env),
         fixed_folder=manager.cwd is not None,
+        max_calls=manager.max_calls,
     )
 
 
