@@ -1,5 +1,6 @@
 """Schedulers whose directives are the flags of their submit command: Grid Engine, PBS and LSF."""
 
+import contextlib
 import re
 import shlex
 from abc import abstractmethod
@@ -42,6 +43,14 @@ class FlagManager(BatchManager):
     @abstractmethod
     def job_flags(self, job: Job) -> list[Flag]:
         """The flags for its name, output, array, dependencies and requeueing."""
+
+    def template_flags(self, job: Job) -> list[Flag]:
+        """The template's directives, so that ours can fit in with the site's. Unreadable ones are left out."""
+        text, flags = self.template(job, ":") if self.template else "", []
+        for line in re.findall(rf"^[ \t]*{re.escape(self.marker)}(.*)", text, re.MULTILINE):
+            with contextlib.suppress(ValueError):
+                flags += split_options([shlex.join(shlex.split(line, comments=True))])
+        return flags
 
     def directives(self, job: Job) -> list[str]:
         # Not the user's, since not every flag bears repeating: for Grid Engine, a second -h undoes the first.
