@@ -23,7 +23,8 @@ class GridEngineManager(FlagManager):
     """Starts workers on Grid Engine, as an array with a task for each. Takes the options of `BatchManager`, and:
 
     Args:
-        pe: the parallel environment that gives a worker several `cpus` on one node. Default: `"smp"`.
+        pe: the parallel environment that gives a worker several `cpus` on one node. Default: the one that
+            `options` or the template names, or else `"smp"`.
         memory_resource: the resource, counted per slot, through which `memory` is asked for. Default: `"h_vmem"`.
 
     Raises:
@@ -57,6 +58,7 @@ class GridEngineManager(FlagManager):
     def __init__(self, n: int | None = None, **options: Unpack[GridEngineOptions]) -> None:
         super().__init__(n, **cast(BatchOptions, options))
         self.pe = one_line("pe", options.get("pe")) or "smp"
+        self._pe_is_chosen = bool(options.get("pe"))
         self.memory_resource = one_line("memory_resource", options.get("memory_resource")) or "h_vmem"
 
     def resources(self, job: Job) -> list[Flag]:
@@ -69,7 +71,7 @@ class GridEngineManager(FlagManager):
             "-l gpu=": self.gpus,
             "-w": "e",  # refuse what no queue could ever run, which would otherwise wait for ever
         }
-        return [*given(asked), *([["-pe", self.pe, str(slots)]] if slots > 1 else [])]
+        return [*given(asked), *([["-pe", self._environment(job), str(slots)]] if slots > 1 else [])]
 
     def job_flags(self, job: Job) -> list[Flag]:
         own = {
@@ -127,6 +129,10 @@ class GridEngineManager(FlagManager):
             for info in waiting
             if (cause := causes.get(info.id.partition(".")[0]))
         ]
+
+    def _environment(self, job: Job) -> str:
+        named = [flag[1] for flag in (*self.template_flags(job), *self.user_flags) if flag[0] == "-pe" and flag[1:]]
+        return named[-1] if named and not self._pe_is_chosen else self.pe
 
 
 def _numbers(ids: Sequence[str]) -> list[str]:

@@ -4,8 +4,9 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from managers.batch import Identity, Job, JobInfo
+from managers.batch import Identity, Job, JobInfo, Scheduler
 from managers.batch.flags import NO_WAITING, OWN_LOG, OWN_NAME, Flag, FlagManager, given
 from managers.launch import Ending, State, Status
 from managers.shell import Completed
@@ -20,10 +21,12 @@ _ENDINGS = {
     "TERM_PREEMPT|preemption": Ending.PREEMPTED,
     "TERM_(FORCE_)?(OWNER|ADMIN)|killed by (owner|root)": Ending.CANCELLED,
 }
-_HOPELESS = {
-    "invalid or never satisfied": "A job that it waits for has failed.",
-    "no suitable hosts": "Ask for no more than a host has: see `lshosts`.",
+_PENDING = {
+    "invalid or never satisfied": (Ending.NEVER_STARTS, "A job that it waits for has failed."),
+    # Not final: a host that would do may only be closed for now.
+    "no suitable hosts": (None, "If that lasts, ask for no more than a host has: see `lshosts` and `bhosts`."),
 }
+_NOT_QUIET = ("env", "-u", "BSUB_QUIET", "-u", "BSUB_QUIET2")
 MOST_CONDITIONS = 100
 """In one dependency. Beyond that, a job waits for whole arrays."""
 
@@ -87,6 +90,11 @@ class LSFManager(FlagManager):
             return Identity("${LSB_JOBID}[$LSB_JOBINDEX]", "$((LSB_JOBINDEX - 1))", restarts=None)
         return Identity("$LSB_JOBID", restarts=None)
 
+    def send(self, scheduler: Scheduler, job: Job, script: str) -> Completed:
+        # These variables hide the job's id. They are dropped at the last moment, since `prefix` may set them too.
+        argv = self.submit_command(job)
+        return replace(scheduler.run([*_NOT_QUIET, *argv], stdin=script), argv=tuple(argv))
+
     def status_command(self, ids: Sequence[str]) -> list[str]:
         return ["bjobs", "-a", "-json", "-o", _FIELDS, *sorted({id.partition("[")[0] for id in ids})]
 
@@ -103,7 +111,8 @@ class LSFManager(FlagManager):
         return done.code != 0 and not re.search(f"{_NONE_FOUND}|already finished|is being", done.stdout + done.stderr)
 
     def parse_submission(self, done: Completed, job: Job) -> list[str]:
-        found = re.findall(r"^Job <(\d+)> is submitted", done.stdout, re.MULTILINE)
+        # With BSUB_STDERR set, the line goes to standard error.
+        found = re.findall(r"^Job <(\d+)> is submitted", f"{done.stderr}\n{done.stdout}", re.MULTILINE)
         return [f"{found[-1]}[{index + 1}]" for index in range(job.array)] if found and job.array else found[-1:]
 
     def parse_status(self, done: Completed) -> list[JobInfo] | None:
@@ -125,8 +134,8 @@ def _read(job: Mapping[str, str]) -> JobInfo:
     elif state == "PSUSP":
         status = Status(State.QUEUED, f"held, {reason}", Ending.NEVER_STARTS, "Find out who holds it, or drop -H.")
     elif state in ("PEND", "WAIT", "PROV"):
-        fix = next((fix for text, fix in _HOPELESS.items() if text in why), "")
-        status = Status(State.QUEUED, reason, Ending.NEVER_STARTS if fix else None, fix)
+        outlook = next((outlook for text, outlook in _PENDING.items() if text in why), (None, ""))
+        status = Status(State.QUEUED, reason, *outlook)
     elif state == "ZOMBI":
         status = Status(State.ENDED, "ZOMBI: its host cannot be reached", Ending.NODE_FAILURE)
     else:

@@ -18,6 +18,9 @@ _IMPOSED: Mapping[Flavor, Mapping[int, Ending]] = {
     "torque": {-10: Ending.OUT_OF_MEMORY, -11: Ending.TIME_LIMIT},
 }
 _SIGNALLED, _DELETED = 256, 271
+_OF_A_HOST = frozenset({"ncpus", "ngpus", "mem", "vmem", "mpiprocs", "ompthreads", "arch", "host", "vnode"})
+"""The usual resources that PBS Professional refuses beside a `select`. A site may define more."""
+_CLASH = r'cannot be used with "select" or "place", resource is: *([\w-]+)'
 _MY_JOBS = 'set -f; ids=$(qselect -u "$(id -un)" "$@") || exit; [ -n "$ids" ] || exit 0; '
 # Torque adds the index to the name of an array's element, so qselect would miss those.
 _TORQUE_NAMED = """\
@@ -61,12 +64,14 @@ class PBSManager(FlagManager):
         "Unknown queue": "Pass partition= one of those that `qstat -Q` lists.",
         "resource limits": "Compare cpus, memory and time with the queue's limits in `qstat -Qf`.",
         "Unknown resource": "Correct options=. `pbsnodes -a` shows the resources that nodes have.",
+        "be used with .?select": "Put all that a host must have in one `-l select=`, or drop `select` and `place`.",
         away_pattern: "The PBS server is not answering. Try again when `qstat -B` works.",
     }
 
     def __init__(self, n: int | None = None, **options: Unpack[PBSOptions]) -> None:
         super().__init__(n, **cast(BatchOptions, options))
         self.flavor = options.get("flavor")
+        self._of_a_host = _OF_A_HOST
         if self.flavor not in (None, *get_args(Flavor)):
             raise ValueError(f"flavor must be 'pro' (also for OpenPBS) or 'torque', not {self.flavor!r}")
         if "@" in (self.partition or ""):
@@ -83,21 +88,8 @@ class PBSManager(FlagManager):
             self.flavor = "pro" if found[1] == "pbs_version" else "torque"
 
     def resources(self, job: Job) -> list[Flag]:
-        torque, memory = self.flavor == "torque", self.memory and f"{mebibytes(self.memory)}mb"
-        node = {"ppn": self.cpus or 1, "gpus": self.gpus} if torque else {"ncpus": self.cpus or 1, "ngpus": self.gpus}
-        shape = ":".join(f"{name}={n}" for name, n in (node if torque else node | {"mem": memory}).items() if n)
-        # Two resource requests would clash. Leave ours out if the user gave one and ours would add nothing.
-        theirs = self.template or re.search(r"\b(select|nodes)=", " ".join(self.options))
-        wanted = not theirs or self.cpus or self.gpus or (memory and not torque)
-        asked = {
-            "-q": self.partition,
-            "-A": self.account,
-            "-l nodes=1:" if torque else "-l select=1:": wanted and shape,
-            "-l mem=": torque and memory,
-            "-l walltime=": self.time and clock(self.time),
-            "-m": "n",
-        }
-        return given(asked)
+        time = self.time and clock(self.time)
+        return given({"-q": self.partition, "-A": self.account, **self._size(job), "-l walltime=": time, "-m": "n"})
 
     def job_flags(self, job: Job) -> list[Flag]:
         array, cap = self._is_array(job), f"%{job.max_running}" if job.max_running else ""
@@ -118,6 +110,15 @@ class PBSManager(FlagManager):
         index = "$PBS_ARRAYID" if self.flavor == "torque" else "$PBS_ARRAY_INDEX"
         # The server's name is left out of ids: sites spell it differently in qsub, in qstat and in the job.
         return Identity("${PBS_JOBID%%.*}", index if self._is_array(job) else "0", restarts=None)
+
+    def send(self, scheduler: Scheduler, job: Job, script: str) -> Completed:
+        done, size = super().send(scheduler, job, script), self._size(job)
+        if done.code and (clash := re.search(_CLASH, done.stderr)):
+            # Only the refusal tells that one of the site's own resources is a host's.
+            self._of_a_host |= {clash[1]}
+            if self._size(job) != size:
+                return super().send(scheduler, job, self.compose(job, self.time_limit(scheduler), scheduler.cluster))
+        return done
 
     def status_command(self, ids: Sequence[str]) -> list[str]:
         if not ids:
@@ -149,13 +150,31 @@ class PBSManager(FlagManager):
             id.partition(".")[0]: dict(re.findall(r"^ +(\S+) = (.*)", text, re.MULTILINE))
             for id, text in zip(blocks[::2], blocks[1::2], strict=True)
         }
-        return [self._read(id, job, jobs.get(_whole(id), {})) for id, job in jobs.items() if not id.endswith("[]")]
+        known = {id: job for id, job in jobs.items() if not id.endswith("[]") and not _is_forgotten(job)}
+        return [self._read(id, job, jobs.get(_whole(id), {})) for id, job in known.items()]
 
     def look_closer(self, scheduler: Scheduler, jobs: Sequence[JobInfo]) -> list[JobInfo]:
         # A separate query, since a server that keeps no history refuses any query with -x.
         gone = sorted({_whole(info.id) for info in jobs if not info.listed})
         history = gone and self.flavor == "pro" and self.parse_status(scheduler.run(["qstat", "-x", "-f", "-t", *gone]))
         return history or []
+
+    def _size(self, job: Job) -> dict[str, object]:
+        """CPUs, GPUs and memory, in the form that the template and `options` use. PBS refuses a mix of forms."""
+        theirs = _resource_list([*self.template_flags(job), *self.user_flags])
+        torque, memory = self.flavor == "torque", self.memory and f"{mebibytes(self.memory)}mb"
+        inside: Mapping[str, object]
+        if torque or "nodes" in theirs:
+            form, cpus, inside = "nodes", "ppn", {"ppn": self.cpus, "gpus" if torque else "ngpus": self.gpus}
+        elif "select" in theirs or self._of_a_host.isdisjoint(theirs):
+            form, cpus, inside = "select", "ncpus", {"ncpus": self.cpus, "ngpus": self.gpus, "mem": memory}
+        else:
+            return {"-l ncpus=": self.cpus, "-l ngpus=": self.gpus, "-l mem=": memory}
+        # Ours replaces theirs, so it is left out where it would add nothing. `place` needs a `select`.
+        settled = form in theirs or "select" in theirs or (self.template and "place" not in theirs)
+        wanted = any(inside.values()) or not settled
+        chunk = _chunk(theirs.get(form, "1"), cpus, inside)
+        return {f"-l {form}=": wanted and chunk, "-l mem=": form == "nodes" and memory}
 
     def _is_array(self, job: Job) -> bool:
         return (job.array or 1) > 1  # PBS Professional refuses an array of one
@@ -169,7 +188,9 @@ class PBSManager(FlagManager):
             name = name.removesuffix(f"-{index[1]}")
         exited = job.get("Exit_status") or job.get("exit_status")
         code = None
-        if state in ("F", "X", "C") or (state == "E" and exited):
+        if _is_made_up(job):
+            status = Status(State.ENDED, "deleted", Ending.CANCELLED)
+        elif state in ("F", "X", "C") or (state == "E" and exited):
             status, code = self._ending(None if exited is None else int(exited), job)
         elif state in ("R", "E", "S", "U"):
             status = Status(State.RUNNING, f"state {state}", Ending.CANCELLED if _deleted(job) else None)
@@ -187,6 +208,32 @@ class PBSManager(FlagManager):
         if code == _DELETED or _deleted(job) or (code is None and job.get("job_state") != "X"):
             return Status(State.ENDED, "deleted", Ending.CANCELLED), None
         return Status(State.ENDED, "finished", Ending.EXITED), _SIGNALLED - code if code and code > _SIGNALLED else code
+
+
+def _resource_list(flags: Sequence[Flag]) -> dict[str, str]:
+    lists = (" ".join(flag)[2:] for flag in flags if flag[0].startswith("-l"))
+    return dict(pair for text in lists for pair in re.findall(r"""([\w-]+) *= *((?:"[^"]*"|'[^']*'|[^,\s])*)""", text))
+
+
+def _chunk(theirs: str, cpus: str, ours: Mapping[str, object]) -> str:
+    """One node with what we ask for, and all else that their first asks for, such as `model=fast`."""
+    first, *rest = theirs.partition("+")[0].split(":")
+    if first.isdigit() or "=" in first:  # otherwise it names a host
+        first, rest = "1", rest if first.isdigit() else [first, *rest]
+    parts = {cpus: f"{cpus}=1"} | {part.partition("=")[0]: part for part in rest}
+    return ":".join([first, *(parts | {name: f"{name}={value}" for name, value in ours.items() if value}).values()])
+
+
+def _is_made_up(job: Mapping[str, str]) -> bool:
+    """For a subjob that it has no record of, PBS Professional lists the array's attributes, with its exit status."""
+    ended = job.get("job_state") in ("X", "F")
+    return ended and job.get("comment") in ("Subjob finished", "Subjob failed", "Subjob terminated")
+
+
+def _is_forgotten(job: Mapping[str, str]) -> bool:
+    # State F needs job history, and there only a subjob that was deleted before it ran has no record.
+    deleted = job.get("job_state") == "F" or job.get("comment") == "Subjob terminated" or _deleted(job)
+    return _is_made_up(job) and not deleted
 
 
 def _whole(id: str) -> str:

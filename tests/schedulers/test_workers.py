@@ -93,10 +93,10 @@ def test_the_time_limit_is_named(site, cluster):
         ("pbs", PBSManager(partition="nope"), "Unknown queue.*qstat -Q"),
         ("pbs", PBSManager(2, cpus=999), r"can never start.*Can Never Run.*T: 16\) on any vnode"),
         ("pbs", PBSManager(options="-h"), "can never start: held"),
+        ("pbs", PBSManager(options="-l mem=1gb,place=excl"), "cannot be used with.*Put all that a host must have"),
         ("torque", PBSManager(cpus=999), "exceeds queue resource limits.*qstat -Qf"),
         ("torque", PBSManager(2, options="-h"), "can never start: held"),
         ("lsf", LSFManager(partition="nope"), "No such queue.*bqueues"),
-        ("lsf", LSFManager(cpus=999), "can never start.*no suitable hosts"),
         ("lsf", LSFManager(options="-H"), "can never start: held"),
     ],
 )

@@ -20,7 +20,8 @@ import json, os, socket, sys
 name = os.path.basename(sys.argv[0])
 with socket.socket(socket.AF_UNIX) as engine:
     engine.connect({path!r})
-    engine.sendall(json.dumps([name, sys.argv[1:], sys.stdin.read() if "sub" in name else ""]).encode() + b"\\n")
+    asked = [name, sys.argv[1:], sys.stdin.read() if "sub" in name else "", dict(os.environ)]
+    engine.sendall(json.dumps(asked).encode() + b"\\n")
     code, out, err = json.load(engine.makefile())
 sys.stdout.write(out), sys.stderr.write(err), sys.exit(code)
 """
@@ -137,7 +138,7 @@ class Engine:
                         self._watch(task)
 
     def _answer(self, connection, *_):
-        name, args, stdin = json.loads(connection.makefile().readline())
+        name, args, stdin, self.callers_env = json.loads(connection.makefile().readline())
         self.commands.append([name, *args])
         try:
             if self.down:

@@ -50,7 +50,9 @@ class LSF(Engine):
             after=after,
             limit=int(last.get("-W", 0)) * self.minute,
         )
-        return 0, f"Project <77> is charged.\nJob <{number}> is submitted to default queue <normal>.\n", ""
+        said = "" if "BSUB_QUIET" in self.callers_env else f"Job <{number}> is submitted to default queue <normal>.\n"
+        out, err = ("", said) if "BSUB_STDERR" in self.callers_env else (said, "")
+        return 0, f"Project <77> is charged.\n{out}", err
 
     def do_bjobs(self, args, _):
         flags, ids = read_flags(args, "-o", "-a -json", _USAGE)

@@ -9,7 +9,10 @@ _USAGE = "invalid option -- '{}'"
 
 
 class PBSPro(Engine):
-    array_flag, index_variable, shape = "-J", "PBS_ARRAY_INDEX", r"select=1:ncpus=(\d+)(:ngpus=\d+)?(:mem=\d+mb)?"
+    array_flag, index_variable = "-J", "PBS_ARRAY_INDEX"
+    of_a_job, of_a_host = ("walltime", "select", "place"), ("nodes", "ncpus", "ngpus", "mem", "jobfs")
+    resources = None
+    """Of the last job that it took."""
     waits = "afterok|afterany"
     history = True
     away = Refusal(1, f"cannot connect to server {SERVER} (errno=111)")
@@ -19,19 +22,14 @@ class PBSPro(Engine):
         last = {name: values[-1] for name, values in flags.items()}
         if last.get("-q", "workq") != "workq":
             raise Refusal(170, "qsub: Unknown queue")
-        cpus, limit = 1, None
-        for resource in flags.get("-l", ()):
-            if found := re.fullmatch(self.shape, resource):
-                cpus = int(found[1])
-            elif found := re.fullmatch(r"walltime=(\d+):(\d\d):(\d\d)", resource):
-                limit = int(found[1]) * 3600 + int(found[2]) * 60 + int(found[3])
-            elif not re.fullmatch(r"mem=\d+mb", resource):
-                raise Refusal(188, f"qsub: Unknown resource: {resource}")
+        asked = self.resources = self._resources(flags, script)
+        cpus = re.search(r"\b(?:ncpus|ppn)=(\d+)", " ".join(f"{name}={value}" for name, value in asked.items()))
+        limit = sum(int(part) * 60**n for n, part in enumerate(reversed(asked.get("walltime", "0").split(":"))))
         indices, cap = self._range(last)
         number = self.add(
             indices,
             self._environment,
-            cpus,
+            int(cpus[1]) if cpus else 1,
             "held" if "-h" in flags else None,
             name=last["-N"],
             script=script,
@@ -64,7 +62,7 @@ class PBSPro(Engine):
                     out += _block(
                         f"{tasks[0].number}[]", {"Job_Name": tasks[0].name, "job_state": "F" if over else "B"}
                     )
-                out += "".join(_block(task.id, self._attributes(task)) for task in tasks)
+                out += "".join(_block(task.id, self._listed(task)) for task in tasks)
         return code, out, err
 
     def do_qselect(self, args, _):
@@ -77,6 +75,29 @@ class PBSPro(Engine):
         for id in ids:
             self.delete(id)
         return 153 if gone else 0, "", "".join(f"qdel: Unknown Job Id {id}\n" for id in gone)
+
+    def _resources(self, flags, script):
+        """The command line's beat the script's."""
+        lists = [*re.findall(r"^#PBS -l (\S+)", script, re.MULTILINE), *flags.get("-l", ())]
+        asked = dict(item.partition("=")[::2] for text in lists for item in text.split(","))
+        for name in asked:
+            if name not in (*self.of_a_job, *self.of_a_host):
+                raise Refusal(188, f"qsub: Unknown resource: {name}")
+            if name in self.of_a_host and asked.keys() & {"select", "place"}:
+                clash = f'"-lresource=" cannot be used with "select" or "place", resource is: {name}'
+                raise Refusal(1, f"qsub: {'Cannot be used with select or place: nodes' if name == 'nodes' else clash}")
+        if "place" in asked and "select" not in asked:
+            raise Refusal(1, 'qsub: Cannot have "place" without "select"')
+        return asked
+
+    def _listed(self, task):
+        """Without history, a subjob that has ended is made up from its array, whose exit status is a summary."""
+        job = self._attributes(task)
+        if self.history or job["job_state"] != "X":
+            return job
+        code = job["Exit_status"] or 0
+        summary = {"Exit_status": 2 if code < 0 else min(code, 1), "substate": 70, "comment": "Subjob finished"}
+        return {"Job_Name": task.name, "job_state": "X", **summary}
 
     def _range(self, last):
         if self.array_flag not in last:
@@ -127,7 +148,8 @@ class PBSPro(Engine):
 
 
 class Torque(PBSPro):
-    array_flag, index_variable, shape = "-t", "PBS_ARRAYID", r"nodes=1:ppn=(\d+)(:gpus=\d+)?"
+    array_flag, index_variable = "-t", "PBS_ARRAYID"
+    of_a_job, of_a_host = ("walltime",), ("nodes", "mem")
     waits = "after(?:ok|any)(?:array)?"
 
     def do_qsub(self, args, script):
