@@ -136,6 +136,8 @@ def judge(submission: Submission, element: Element, evidence: Evidence, after: l
         return ElementStatus("running", ", ".join(filter(None, [*details, status.ending and status.ending.value])))
     if status.ending is Ending.NEVER_STARTS:
         return ElementStatus("queued", f"It can never start: {status.reason}. {status.fix}".strip(), never_starts=True)
+    if status.ending is Ending.OUT_OF_MEMORY:  # HTCondor holds such a job instead of ending it
+        return ElementStatus("queued", f"It ran out of memory, and is {status.reason}. {status.fix}", never_starts=True)
     detail = f" (to go on after run {max(element.runs)})" if run else f" (after {', '.join(after)})" if after else ""
     return ElementStatus("queued", status.reason + detail)
 
