@@ -3,11 +3,14 @@
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from shlex import quote
 from typing import Any, Unpack
 
 from managers.batch import BatchManager, BatchOptions, Identity, Job, JobInfo, Scheduler
+from managers.htcondor_pool import JOB_ATTRIBUTES, Demand, outlook
 from managers.launch import Ending, State, Status
 from managers.private import write_private
 from managers.shell import Completed
@@ -15,10 +18,14 @@ from managers.units import mebibytes
 
 _ATTRIBUTES = (
     "ClusterId,ProcId,JobStatus,JobBatchName,RemoteHost,LastRemoteHost,NumJobStarts,"
-    "ExitCode,ExitSignal,HoldReason,HoldReasonCode,RemoveReason,WorkersGated"
+    f"ExitCode,ExitSignal,HoldReason,HoldReasonCode,RemoveReason,WorkersGated,{JOB_ATTRIBUTES}"
 )
 _IDLE, _REMOVED, _COMPLETED, _HELD = 1, 3, 4, 5
-_SUBMITTED_ON_HOLD = 15
+_SUBMITTED_ON_HOLD, _OUT_OF_RESOURCES = 15, 34
+_BY_POLICY = (3, 21, 26)
+"""The hold codes of the job's, the node's and the site's own rules."""
+_POOL_PAUSE = 30.0
+"""Between looks at the pool's slots, of which there may be many thousands."""
 _RESERVED = (
     *("executable", "arguments", "output", "error", "queue", "max_materialize", "max_idle"),
     *("batch_name", "+jobbatchname", "my.jobbatchname"),
@@ -43,6 +50,12 @@ while sleep $pause; do
     pause=1
 done
 """
+
+
+@dataclass(frozen=True)
+class _Info(JobInfo):
+    demand: Demand | None = None
+    """Of an idle job."""
 
 
 class HTCondorManager(BatchManager):
@@ -76,13 +89,14 @@ class HTCondorManager(BatchManager):
             if found[1].lower() in _RESERVED:
                 raise ValueError(f"options cannot hold {found[1]}: the manager sets that itself")
         _text("account", self.account or "")
+        self._outlooks: dict[Demand, tuple[float, Status | None]] = {}
 
     def resources(self, job: Job) -> list[str]:
         """The submit commands that say what a job asks for. Override this to apply a site's rules."""
         asked = {
             "request_cpus": self.cpus,
             "request_gpus": self.gpus,
-            "request_memory": self.memory and mebibytes(self.memory),
+            "request_memory": self.memory and f"{mebibytes(self.memory)}MB",  # a site may refuse a bare number
             "accounting_group": self.account and _text("account", self.account),
             "periodic_remove": self.time
             and f"JobStatus == 2 && time() - EnteredCurrentStatus > {math.ceil(self.time)}",
@@ -154,6 +168,22 @@ class HTCondorManager(BatchManager):
             return None
 
     def look_closer(self, scheduler: Scheduler, jobs: Sequence[JobInfo]) -> list[JobInfo]:
+        idle = [(info, info.demand) for info in jobs if isinstance(info, _Info) and info.demand]
+        judged = [replace(info, status=self._outlook(scheduler, demand) or info.status) for info, demand in idle]
+        return [*judged, *self._history(scheduler, jobs)]
+
+    def interpret(self, scheduler: Scheduler, info: JobInfo, before: JobInfo, output: Callable[[], str]) -> Status:
+        # A job that is held stays in the queue, but its worker is gone for good.
+        return replace(info.status, state=State.ENDED) if info.status.ending is Ending.OUT_OF_MEMORY else info.status
+
+    def _outlook(self, scheduler: Scheduler, demand: Demand) -> Status | None:
+        due, status = self._outlooks.get(demand, (0.0, None))
+        if time.monotonic() >= due:
+            status = outlook(scheduler, demand)
+            self._outlooks[demand] = time.monotonic() + _POOL_PAUSE, status
+        return status
+
+    def _history(self, scheduler: Scheduler, jobs: Sequence[JobInfo]) -> list[JobInfo]:
         if not (gone := [info.id for info in jobs if not info.listed]):
             return []
         # The history of a busy pool takes minutes to read, and what ended lately comes first.
@@ -198,10 +228,21 @@ def _one_of(ids: Sequence[str]) -> str:
     return " || ".join(tests) or "false"
 
 
+def _is_held_for_memory(job: Mapping[str, Any]) -> bool:
+    code, why = job.get("HoldReasonCode"), str(job.get("HoldReason")).lower()
+    if code == _OUT_OF_RESOURCES:
+        return "disk" not in why
+    # A rule with no reason of its own is quoted whole, and its part about memory may not be the one that fired.
+    return code in _BY_POLICY and bool(job.get("NumJobStarts")) and "memory" in why and "evaluated to" not in why
+
+
 def _read(job: Mapping[str, Any]) -> JobInfo:
     id, state, code = f"{job['ClusterId']}.{job['ProcId']}", job["JobStatus"], None
     if state == _HELD and job.get("WorkersGated") and job.get("HoldReasonCode") == _SUBMITTED_ON_HOLD:
         status = Status(State.QUEUED, "waiting for earlier jobs to end")
+    elif state == _HELD and _is_held_for_memory(job):
+        why = f"held: {job.get('HoldReason')}"
+        status = Status(State.QUEUED, why, Ending.OUT_OF_MEMORY, "Ask for more with memory=.")
     elif state == _HELD:
         why = f"held: {job.get('HoldReason')}"
         status = Status(State.QUEUED, why, Ending.NEVER_STARTS, "Correct that, and submit it again.")
@@ -218,4 +259,6 @@ def _read(job: Mapping[str, Any]) -> JobInfo:
         status = Status(State.RUNNING, "running")
     node = (job.get("RemoteHost") or job.get("LastRemoteHost", "")).rpartition("@")[2]
     restarts = max(job.get("NumJobStarts", 0) - (state != _IDLE), 0)
-    return JobInfo(id, status, job.get("JobBatchName", ""), node, code, restarts)
+    # A job that has run is proof that the pool has had a slot for it, which may be back.
+    demand = Demand.of(job) if state == _IDLE and not job.get("NumJobStarts") else None
+    return _Info(id, status, job.get("JobBatchName", ""), node, code, restarts, demand=demand)

@@ -23,7 +23,7 @@ ASKED = {"cpus": 4, "gpus": 2, "memory": "8G", "time": "90m", "account": "lab"}
         (PBSManager(3, flavor="torque", **ASKED), "-l nodes=1:ppn=4:gpus=2|-l mem=8192mb|-t 0-2"),
         (LSFManager(3, **ASKED), '-n 4|-R "span[hosts=1]"|-M 8192MB|-gpu num=2|-W 90|-J "workers-NAME[1-3]"'),
         (LSFManager(time="1:30"), "-W 90"),
-        (HTCondorManager(3, **ASKED), "request_cpus = 4|request_gpus = 2|request_memory = 8192|queue 3"),
+        (HTCondorManager(3, **ASKED), "request_cpus = 4|request_gpus = 2|request_memory = 8192MB|queue 3"),
     ],
 )
 def test_the_script_shows_the_request(manager, lines):
