@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import re
 import shlex
 from collections.abc import Sequence
@@ -31,6 +32,12 @@ export WORKERS_LOCAL_RANK="${MPI_LOCALRANKID:-${OMPI_COMM_WORLD_LOCAL_RANK:-${PA
 kill -KILL $!
 echo "workers: rank $WORKERS_SLOT ended with code $code on $(uname -n)"
 """
+
+# By default Open MPI binds a rank to one core, whatever `cpus` says, and each mpiexec starts again at the first core.
+_UNBOUND = {"OMPI_MCA_hwloc_base_binding_policy": "none", "PRTE_MCA_hwloc_default_binding_policy": "none"}
+"""For versions 4 and 5. Other launchers ignore them."""
+_PLACING_FLAG = r"bind|map-?by|mapping|rank-?file|^-rf$|^--?cpus?-"
+_PLACING_VARIABLE = r"(OMPI|PRTE)_MCA_\w*(binding|mapping)_policy"
 
 
 class MPIOptions(Options, total=False):
@@ -63,7 +70,7 @@ class MPIManager(ClusterManager):
             self.flags = [word for item in ([items] if isinstance(items, str) else items) for word in shlex.split(item)]
         except ValueError as error:
             raise ValueError(f"options: cannot read {items!r}: {error}") from None
-        if {"-n", "-np", "--np"} & set(self.flags):
+        if {"-n", "--n", "-np", "--np"} & set(self.flags):
             raise ValueError("options cannot hold -n: give the number of workers as the first argument")
 
     def launch(self, request: Request) -> Sequence[Launch]:
@@ -79,11 +86,16 @@ class MPIManager(ClusterManager):
             held.callback(shell.run, ["rm", "-f", path])
             write_private(shell, path, script)
             try:
-                process = shell.start([*command, "/bin/sh", "-c", _RANK, path])
+                process = shell.start([*command, "/bin/sh", "-c", _RANK, path], env=self._binding())
             except ManagerError as error:
                 raise ManagerError(f"{error}\nLoad an MPI module first, or pass mpiexec= its path.") from None
             held.callback(process.stop)
             return [_Ranks(self, process, job_id, count, shlex.join(command), held.pop_all())]
+
+    def _binding(self) -> dict[str, str]:
+        """Nothing if the user places the ranks, since Open MPI refuses some placements without binding."""
+        by_flag = any(re.search(_PLACING_FLAG, word) for word in self.flags)
+        return {} if by_flag or any(re.fullmatch(_PLACING_VARIABLE, name) for name in os.environ) else _UNBOUND
 
 
 class _Ranks(Launch):

@@ -1,12 +1,9 @@
 """Every manager of ours passes the published contract, and a manager that breaks it does not."""
 
-import shutil
-
 import pytest
 
 from managers import Launch, LocalManager, MPIManager, SlurmManager, SSHManager, State, Status
 from tests.schedulers.support import sites
-from tests.support import require
 from workers.testing import ManagerContract
 
 
@@ -28,9 +25,9 @@ class TestSSH(Contract):
         return SSHManager([(self.sshd.host, n)], config=self.sshd.config, **options)
 
 
+@pytest.mark.usefixtures("mpi")
 class TestMPI(Contract):
     def make(self, n, **options):
-        require(shutil.which("mpiexec"), "needs `apt install mpich`")
         return MPIManager(n, **options)
 
 
