@@ -17,6 +17,7 @@ from managers.shell import LoginLost, Process, Shell, open_shell
 
 
 class SSHOptions(Options, total=False):
+    ssh_config: PathLike | None
     config: PathLike | None
     ssh_command: str | Sequence[PathLike] | None
 
@@ -32,12 +33,13 @@ class SSHManager(ClusterManager):
     Args:
         hosts: each `"[count*][user@]host[:port]"` or `(host, count)`. A count is a number or `"auto"`, for as many
             workers as fit that machine's CPUs. The default is 1.
-        config: an ssh_config file to read instead of `~/.ssh/config`.
+        ssh_config: a file to read instead of `~/.ssh/config`.
+        config: another name for `ssh_config`.
         ssh_command: log in with this program, which takes OpenSSH's options, as in `"ssh -i key"`.
 
     Raises:
         TypeError: an unknown option, or a host that is neither text nor a pair.
-        ValueError: a malformed host or count, or a missing `config`.
+        ValueError: a malformed host or count, a missing `ssh_config`, or two different ones.
     """
 
     option_types = SSHOptions
@@ -46,8 +48,12 @@ class SSHManager(ClusterManager):
         self._machines = parse_specs(hosts)
         counts = [count for count in self._machines.values() if count != "auto"]
         super().__init__(sum(counts) if len(counts) == len(self._machines) else None, **cast(Options, options))
-        route = Route.of(self.hosts[0][0], options.get("config"), options.get("ssh_command"))
+        files = {options.get("ssh_config"), options.get("config")} - {None} or {None}
+        route, *others = {Route.of(self.hosts[0][0], file, options.get("ssh_command")) for file in files}
+        if others:
+            raise ValueError("ssh_config and config are two names for one option, and they differ. Give only one.")
         self.config, self.ssh_command = route.config, route.ssh_command
+        self.ssh_config = self.config
         self._launches: list[_HostLaunch] = []
         self._unreachable: set[Destination] = set()
 

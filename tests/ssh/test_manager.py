@@ -10,7 +10,7 @@ from collections import Counter
 import psutil
 import pytest
 
-from managers import SSHManager
+from managers import SSHManager, from_queue
 from tests.fixtures.sshd import free_port
 from tests.ssh.test_shell import both_transports
 from tests.support import alive, require, wait_until, write_script
@@ -121,3 +121,12 @@ def test_a_suspended_driver_keeps_its_workers_and_a_killed_one_does_not(start_ss
             driver.kill()
         # The forked child lives on until the end of this block.
         wait_until(lambda: not any(alive(process.pid) for process in far_side), 15)
+
+
+def test_the_ssh_config_file_has_two_names(cluster, sshd, tmp_path, queue_file):
+    assert len(cluster.add_workers(SSHManager(sshd.host, ssh_config=sshd.config))) == 1
+    (other := tmp_path / "other").touch()
+    with pytest.raises(ValueError, match="two names for one option"):
+        SSHManager(sshd.host, ssh_config=sshd.config, config=other)
+    queue_file(f"queue_type: SSH\nqueues: {{q: {{hosts: a, config: {sshd.config}}}}}")
+    assert from_queue("q", ssh_config=other).config == str(other)
