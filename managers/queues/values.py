@@ -16,6 +16,9 @@ import yaml
 _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|seq|map|timestamp|merge|value)")
 _FLAGS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 _MOST_MERGES = 100
+_CURLY_OPENING = re.compile(r"(?:^|=)\s*[\u2018-\u201f\u00ab\u00bb\u2039\u203a\uff02]", re.MULTILINE)
+"""Word processors and web pages put these for quotes. To YAML and to the shell they are ordinary letters."""
+_CURLY_FIX = "Use straight quotes (\" or ')."
 
 
 @final
@@ -68,6 +71,12 @@ class Value:
 
     def text(self) -> str:
         self._expect(yaml.ScalarNode, "a single value")
+        in_quotes = getattr(self.node, "style", None) in ("'", '"')
+        is_literal = in_quotes or self.key == "description" or not self.node.start_mark  # as from the command line
+        if not is_literal and _CURLY_OPENING.search(self.node.value):
+            raise self.mistake(
+                f"these are curly quotes. {_CURLY_FIX} If they are meant, put the whole value in quotes."
+            )
         return str(self.node.value).strip()
 
     def whole(self) -> int:
@@ -173,8 +182,11 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str) -> str:
     line = mark.line + 1 if mark else 1
     begun = error.context_mark and error.context_mark.line + 1
     context = f" ({error.context}, from line {begun})" if begun and begun != line else ""
-    tabbed = "\t" in text.split("\n")[min(line - 1, text.count("\n"))]
-    fix = (
-        "Use spaces here, not tabs." if tabbed else "Check the indentation, the brackets and the space after each `:`."
-    )
+    written = text.split("\n")[min(line - 1, text.count("\n"))]
+    if "\t" in written:
+        fix = "Use spaces here, not tabs."
+    elif any(map(_CURLY_OPENING.search, written.split())):
+        fix = _CURLY_FIX
+    else:
+        fix = "Check the indentation, the brackets and the space after each `:`."
     return f"{file}, line {line}: not valid YAML: {error.problem}{context}. {fix}"

@@ -99,6 +99,12 @@ MISTAKES = {
     slurm_file("cores_min: 8\ncores_max: 4"): "line 4: cores_min: 8 is more than cores_max, 4",
     slurm_file("replace: maybe"): "line 4: replace: expected true or false",
     slurm_file("partition: [a, b]"): "line 4: partition: expected a single value",
+    slurm_file("partition: \u201cmain\u201d"): "line 4: partition: these are curly quotes",
+    slurm_file("account: \u201elab\u201c"): "line 4: account: these are curly quotes",
+    slurm_file("env: {A: \u20181\u2019}"): "line 4: A: these are curly quotes",
+    slurm_file("options:\n- --comment=\u201ca b\u201d"): "line 5: options: these are curly quotes",
+    slurm_file("setup: |\n  export A=\u201cb\u201d"): "line 4: setup: these are curly quotes",
+    slurm_file("setup: \u201cecho a: b\u201d"): "are not allowed here. Use straight quotes",
     slurm_file("env: A=1"): "line 4: env: expected `key: value` pairs",
     slurm_file("time: 1h\ntime: 2h"): "line 5: time: already given on line 4",
     slurm_file("time: 1h\nTime: 2h"): "line 5: Time: already given on line 4",
@@ -131,6 +137,11 @@ def test_a_mistake_names_its_place(queue_file, text):
     path = queue_file(text)
     with pytest.raises(ValueError, match=f"^{re.escape(str(path))}.*{re.escape(MISTAKES[text])}"):
         from_queue("q")
+
+
+def test_curly_quotes_that_are_meant_stay(queue_file):
+    queue_file(slurm_file("env: {A: '\u201ca\u201d', B: it\u2019s}"))
+    assert from_queue("q").env == {"A": "\u201ca\u201d", "B": "it\u2019s"}
 
 
 def test_a_syntax_error_does_not_quote_a_password(queue_file):
