@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack
 
+from managers.group_limits import GroupLimits
 from managers.launch import Launch, Request
 
 PathLike = str | os.PathLike[str]
@@ -49,6 +50,8 @@ class ClusterManager(ABC):
     """Whether workers come and go by themselves, so that none is waited for."""
     replace = False
     """Whether the driver submits successors for workers that are lost or about to be."""
+    group_limits = GroupLimits()
+    """What `scale` and `adapt` may ask for. A queue file sets them."""
     made_with: tuple[tuple[Any, ...], dict[str, Any]]
     """The constructor's arguments. A registry stores these, since they mean the same to every release."""
 

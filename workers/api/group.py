@@ -48,10 +48,11 @@ class WorkerGroup(WorkerPool):
         """Grow or shrink to `n` workers, without waiting, and stop adapting. Busy workers finish their call first.
 
         Raises:
-            TypeError, ValueError: `n` is not a whole number from 0 up.
+            TypeError, ValueError: `n` is not a whole number from 0 up, or is outside the limits of the group's queue.
             WorkersError: the group is closed, or its workers are started by hand.
         """
         whole_number("n", n, least=0)
+        self._manager.group_limits.check(n, now=len(self))
         self._client.ask(requests.Scale(self._target, int(n)))
         return self
 
@@ -61,11 +62,12 @@ class WorkerGroup(WorkerPool):
         `idle` is in seconds, or a time such as `"10m"`.
 
         Raises:
-            ValueError: the bounds or `idle` make no sense.
+            ValueError: the bounds or `idle` make no sense, or the group's queue allows no size between the bounds.
             WorkersError: the group is closed, or its workers are started by hand.
         """
         whole_number("minimum", minimum, least=0)
         whole_number("maximum", maximum, least=max(minimum, 1))
+        maximum = self._manager.group_limits.fit(minimum, maximum)
         self._client.ask(requests.Adapt(self._target, int(minimum), int(maximum), _seconds("idle", idle)))
         return self
 
