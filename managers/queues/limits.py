@@ -1,13 +1,16 @@
 """A queue's limits. A request outside them is refused, never trimmed."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from managers.group_limits import Bound, GroupLimits
 from managers.queues.files import Queue
 from managers.queues.values import Value
 from managers.units import clock, parse_duration, parse_size
 
 KEYS = ("cores_min", "cores_max", "run_time_max", "memory_max")
+_PER_CORE = re.compile(r"\s*(/|per\s)\s*(core|cpu|slot)$", re.IGNORECASE)
 
 
 class Incomplete(ValueError):
@@ -22,15 +25,18 @@ class Limits:
     seconds: float | None
     memory: int | None
     """Bytes; None also for a bare number whose unit nothing tells."""
+    per_core: bool = False
+    """Whether `memory` is for each core, or for all workers together."""
 
     @classmethod
-    def of(cls, queue: Queue, memory_unit: str | None = None, pair_unit: int = 1) -> "Limits":
-        """`memory_unit` is what the queue's template prints after `memory_max`; `pair_unit` is its manager's."""
+    def of(cls, queue: Queue, memory_unit: str | None = None, pair_unit: int = 1, per_core: bool = False) -> "Limits":
+        """`memory_unit` and `per_core` are how the queue's template uses `memory_max`; `pair_unit` is its manager's."""
         least, most, time, memory = map(queue.setting, KEYS)
         if least and most and least.whole() > most.whole():
             raise least.mistake(f"{least.whole()} is more than cores_max, {most.whole()}.")
         seconds, size = time and _seconds(time, pair_unit), memory and _bytes(memory, memory_unit)
-        return cls(queue, least and least.whole(), most and most.whole(), seconds, size)
+        per_core = per_core or bool(memory and _PER_CORE.search(memory.text()))
+        return cls(queue, least and least.whole(), most and most.whole(), seconds, size, per_core)
 
     def check(self, workers: int, cpus: int, seconds: float | None, memory_each: int | None) -> None:
         cores = f"{workers * cpus} core{'s' * (workers * cpus != 1)} ({workers} x {cpus} for each worker)"
@@ -43,14 +49,35 @@ class Limits:
         if memory_each and (limit := self.queue.setting("memory_max")):
             if self.memory is None:
                 raise limit.mistake(f"memory= cannot be checked against {limit.text()}. Add a unit, such as M or G.")
-            if workers * memory_each > self.memory:
-                asked = f"{gibibytes(workers * memory_each)} ({workers} x {gibibytes(memory_each)} for each worker)"
-                raise self._refusal("memory_max", f"{asked} is more than the {gibibytes(self.memory)}")
+            each, most = gibibytes(memory_each), gibibytes(self.memory)
+            if self.per_core and memory_each > cpus * self.memory:
+                asked = f"{each} for a worker with {cpus} core{'s' * (cpus != 1)}"
+                raise self._refusal("memory_max", f"{asked} is more than the {most} per core")
+            if not self.per_core and workers * memory_each > self.memory:
+                asked = f"{gibibytes(workers * memory_each)} ({workers} x {each} for each worker)"
+                refusal = self._refusal("memory_max", f"{asked} is more than the {most}")
+                raise ValueError(f"{refusal} If that limit is for each core, write it as {most}/core.")
 
     def _refusal(self, key: str, comparison: str, verb: str = "allows") -> ValueError:
-        value = self.queue.settings[key]
-        text = f"{comparison} that queue {self.queue.full_name!r} {verb} ({key} in {value.file}, line {value.line})."
+        text = f"{comparison} {self.source(key, verb)}."
         return ValueError(text[0].upper() + text[1:])
+
+    def source(self, key: str, verb: str = "allows") -> str:
+        value = self.queue.settings[key]
+        return f"that queue {self.queue.full_name!r} {verb} ({key} in {value.file}, line {value.line})"
+
+
+def for_a_group(limits: Sequence[Limits], cpus: int, memory_each: int | None) -> GroupLimits:
+    """The same limits as numbers of such workers, for when their group changes its size."""
+    fewest, most = [], []
+    for one in limits:
+        if one.cores_min:
+            fewest.append(Bound(-(-one.cores_min // cpus), one.source("cores_min", "requires")))
+        if one.cores_max is not None:
+            most.append(Bound(one.cores_max // cpus, one.source("cores_max")))
+        if one.memory and memory_each and not one.per_core:
+            most.append(Bound(one.memory // memory_each, one.source("memory_max")))
+    return GroupLimits(max(fewest, default=None), min(most, default=None))
 
 
 def gibibytes(size: int) -> str:
@@ -67,7 +94,7 @@ def _seconds(value: Value, pair_unit: int) -> float:
 
 
 def _bytes(value: Value, unit: str | None) -> int | None:
-    text = value.text()
+    text = _PER_CORE.sub("", value.text())
     if re.fullmatch(r"[0-9_.]+", text):
         unit = "M" if value.is_quoted else unit  # pysqa's rule for text
         if unit is None:

@@ -61,9 +61,10 @@ class Recipe:
         manager = self._build(
             options, self._variables | given, explicit=[*overrides, *(["n"] if n is not None else [])]
         )
+        time, memory = getattr(manager, "time", None), getattr(manager, "memory", None)
         for limit in self.limits:
-            time, memory = getattr(manager, "time", None), getattr(manager, "memory", None)
             limit.check(manager.n or 1, manager.cpus or 1, time, memory)
+        manager.group_limits = limits.for_a_group(self.limits, manager.cpus or 1, memory)
         return manager
 
     def connection(self) -> ClusterManager:
@@ -121,7 +122,8 @@ class Recipe:
                     value.remark(f"{value.key} means nothing to {self.kind.__name__}, and is ignored.{near}")
                 )
         memory_unit = self._template.memory_unit if self._template else None
-        self.limits.append(Limits.of(queue, memory_unit, getattr(self.kind, "pair_unit", 1)))
+        per_core = bool(self._template and self._template.memory_is_per_core)
+        self.limits.append(Limits.of(queue, memory_unit, getattr(self.kind, "pair_unit", 1), per_core))
 
     @property
     def _template_variables(self) -> set[str]:

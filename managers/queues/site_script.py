@@ -44,7 +44,7 @@ class SiteScript:
     def __call__(self, job: Job, body: str) -> str:
         text = self.render(job).lstrip()
         if isinstance(self.manager, SlurmManager):
-            text = self._for_slurm(text, job)
+            text = self._for_slurm(text, job, self.manager.resources(job))
         header, rest = split_header(text)
         end = f"END_OF_{job.name}"
         # The shell that reads this inherits the template's `set -v` if SHELLOPTS is exported.
@@ -59,7 +59,7 @@ class SiteScript:
                 "job_name": job.name,
                 "working_directory": self._working_directory(),
                 "cores": self._cores(job),
-                "memory_max": manager.memory and self._memory(manager.memory * job.tasks),
+                "memory_max": manager.memory and self._memory(manager.memory, job),
                 "run_time_max": manager.time and math.ceil(manager.time),
                 "dependency_list": None,  # the manager's own directives say what a job waits for
                 "command": COMMAND,
@@ -80,7 +80,8 @@ class SiteScript:
     def _cores(self, job: Job) -> int:
         return job.tasks * (self.manager.cpus or 1)
 
-    def _memory(self, size: int) -> int | str:
+    def _memory(self, each: int, job: Job) -> int | str:
+        size = -(-each // (self.manager.cpus or 1)) if self._template.memory_is_per_core else each * job.tasks
         unit = self._template.memory_unit
         return -(-size // parse_size("memory", f"1{unit}")) if unit else f"{mebibytes(size)}M"
 
@@ -89,10 +90,14 @@ class SiteScript:
         folder = self.manager.cwd or ("." if self.manager.via else os.getcwd())
         return folder if folder.startswith("/") and _PLAIN.fullmatch(folder) else "."
 
-    def _for_slurm(self, text: str, job: Job) -> str:
+    def _for_slurm(self, text: str, job: Job, ours: list[str]) -> str:
+        # Slurm refuses two of these in one job, so the template's goes where ours is another.
+        memory_flags = {"--mem", "--mem-per-cpu", "--mem-per-gpu"}
+        clashing = memory_flags - {flag.partition("=")[0] for flag in ours}
+
         def edit(line: str) -> str:
-            if line.startswith("#SBATCH") and self.manager.memory and job.tasks > 1:
-                return re.sub(r"\s--mem[= ]\S+", "", line)  # Slurm refuses it beside our --mem-per-cpu
+            if line.startswith("#SBATCH") and clashing != memory_flags:
+                return re.sub(rf"\s({'|'.join(clashing)})[= ]\S+", "", line)
             if line in _command_lines(line):
                 # There is a task for each worker, not for each core.
                 line = re.sub(rf"(\bsrun\b.*?)\s(?:-n ?|--ntasks[= ]){self._cores(job)}\b", r"\1", line)

@@ -18,6 +18,8 @@ from managers.queues.values import Value, slip_for
 VARIABLES = ("job_name", "working_directory", "cores", "memory_max", "run_time_max", "dependency_list", "command")
 _MOST_STEPS = 100_000
 _OPTION_BEHIND = {"memory_max": "memory", "run_time_max": "time"}
+_PER_CORE_FLAG = re.compile(r"(--mem-per-cpu[= ]|\bpv?mem=|^#\$.*\w*(mem|rss|data)\w*=)\s*[\"']?$")
+"""The end of the text before a value that is for each core. Grid Engine counts all memory per slot."""
 
 
 class Template:
@@ -42,6 +44,14 @@ class Template:
         unit = re.search(r"\{\{[^}]*\bmemory_max\b[^}]*\}\}([kmgt])", source, re.IGNORECASE)
         self.memory_unit = unit[1].upper() if unit else None
         """The unit that it prints after `memory_max`, and so expects that number in."""
+
+    @property
+    def memory_is_per_core(self) -> bool:
+        """Whether it takes `memory_max` for the memory of one core, going by the first directive that prints it."""
+        found = re.search(r"^(?:\{%.*?%\})?(#\S.*?)\{\{([^}]*\bmemory_max\b[^}]*)", self.source, re.MULTILINE)
+        if not found or re.search(r"/\s*cores\b", found[2]):
+            return False
+        return bool(_PER_CORE_FLAG.search(found[1]) or re.search(r"\*\s*cores\b|\bcores\s*\*", found[2]))
 
     def render(self, variables: Mapping[str, object]) -> str:
         pieces, size = [], 0

@@ -50,7 +50,9 @@ def _check(queue: Queue) -> tuple[Limits, list[str]]:
 def _limit_cells(limits: Limits) -> list[str]:
     cores = f"{limits.cores_min or 1}-{limits.cores_max or ''}" if limits.cores_min or limits.cores_max else ""
     written = limits.queue.setting("memory_max")
-    memory = gibibytes(limits.memory) if limits.memory else written.text() if written else ""
+    memory = (
+        gibibytes(limits.memory) + "/core" * limits.per_core if limits.memory else written.text() if written else ""
+    )
     return [cores, clock(limits.seconds) if limits.seconds else "", memory]
 
 
