@@ -1,0 +1,76 @@
+"""A call as short text, for messages and tables: `summarize('data/s07.csv')`."""
+
+import dataclasses
+import itertools
+import reprlib
+import types
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+_LONGEST_CALL = 200
+_LONGEST_VALUE = 100
+_MOST_MEMBERS = 6
+
+
+def describe_call(name: str, args: Sequence[object]) -> str:
+    """One line of at most 200 characters. It never raises, and reads only the start of a large argument."""
+    described = ", ".join(map(_Brief().repr, itertools.islice(args, _LONGEST_CALL // 2)))
+    name = _shortened(name, _LONGEST_VALUE)
+    return f"{name}({_shortened(described, _LONGEST_CALL - len(name) - 2)})"
+
+
+def _shortened(text: str, most: int) -> str:
+    text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text[: most + 1])
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
+class _Brief(reprlib.Repr):
+    """reprlib sorts a whole dict or set, and takes the whole `repr` of any type that it does not know."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel, self.maxstring = 3, _LONGEST_VALUE
+
+    def repr1(self, x: Any, level: int) -> str:
+        try:
+            return self._describe(x, level)
+        except Exception:
+            return f"<{type(x).__name__}>"
+
+    def _describe(self, x: Any, level: int) -> str:
+        kind = type(x).__name__
+        if isinstance(x, str):
+            return self.repr_str(str.__str__(x), level) if len(x) > _LONGEST_VALUE else repr(x)
+        if isinstance(x, bytes | bytearray):
+            return repr(x[: _MOST_MEMBERS * 4]) + "..." * (len(x) > _MOST_MEMBERS * 4)
+        if type(x) in (list, tuple):
+            return super().repr1(x, level)
+        if isinstance(shape := getattr(x, "shape", None), tuple) and shape:
+            return f"<{kind} of shape {tuple(shape)}>"
+        if isinstance(x, Mapping):
+            pairs = (f"{self.repr1(key, level - 1)}: {self.repr1(value, level - 1)}" for key, value in x.items())
+            return f"{{{_some(pairs, level)}}}"
+        if (fields := _fields(x)) is not None:
+            return f"{kind}({_some((f'{name}={self.repr1(value, level - 1)}' for name, value in fields), level)})"
+        if isinstance(x, set | frozenset) and x:
+            return f"{{{_some((self.repr1(member, level - 1) for member in x), level)}}}"
+        if isinstance(x, Collection) and not isinstance(x, range) and shape is None and len(x):
+            return f"<{kind} of {len(x)}>"
+        if isinstance(x, int) and x.bit_length() > 3 * _LONGEST_VALUE:
+            return f"<int of {x.bit_length()} bits>"
+        return _shortened(" ".join(repr(x)[: 10 * _LONGEST_VALUE].splitlines()), _LONGEST_VALUE)
+
+
+def _fields(x: Any) -> Iterable[tuple[str, object]] | None:
+    if dataclasses.is_dataclass(x) and not isinstance(x, type):
+        return ((field.name, getattr(x, field.name)) for field in dataclasses.fields(x) if field.repr)
+    if isinstance(x, tuple) and hasattr(x, "_fields"):
+        return zip(x._fields, x, strict=False)
+    return vars(x).items() if isinstance(x, types.SimpleNamespace) else None
+
+
+def _some(texts: Iterable[str], level: int) -> str:
+    if level <= 0:
+        return "..."
+    first = list(itertools.islice(texts, _MOST_MEMBERS + 1))
+    return ", ".join(first[:_MOST_MEMBERS] + ["..."] * (len(first) > _MOST_MEMBERS))
