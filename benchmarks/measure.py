@@ -10,6 +10,8 @@ import time
 from benchmarks.peers import ADAPTERS, SLURM_ADAPTERS
 
 REPEAT_SECONDS = 0.4
+DATA = None
+DATA_BYTES = {"emcee": 16 << 20, "global": 8 << 20}
 
 
 def echo(value):
@@ -24,6 +26,23 @@ def sleep(seconds):
 def pid_after(seconds):
     time.sleep(seconds)
     return os.getpid()
+
+
+def spin(seconds):
+    """Uses that much of a processor."""
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass
+    return seconds
+
+
+def log_likelihood(point):
+    spin(0.005)
+    return -0.5 * float(point @ point) + DATA[::512].sum()
+
+
+def look_up(index):
+    return DATA[index]
 
 
 def report(name, value):
@@ -83,6 +102,10 @@ def array(peer, count, size):
     def peak():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
+    def changed_echo():
+        data[0] += 1  # an unchanged array would be sent only once
+        return peer.call(echo, data)
+
     for _ in range(2 * count):  # the workers import numpy
         peer.call(echo, numpy.ones(8))
     if hasattr(peer, "calls"):
@@ -90,9 +113,33 @@ def array(peer, count, size):
     data = numpy.arange(size // 8, dtype=float)
     before = peak()
     # Three times, because a virtual machine's first touch of fresh memory can cost more than the transfer.
-    seconds = median_seconds(lambda: peer.call(echo, data), lambda back: (back[::-4099] == data[::-4099]).all(), 3)
+    seconds = median_seconds(changed_echo, lambda back: (back[::-4099] == data[::-4099]).all(), 3)
     report("array", size / seconds / 1e6)
     report("array-memory", (peak() - before) / size)
+
+
+def short_maps(peer, count, size):
+    items = [0.0002] * 32
+    maps = lambda: all(peer.map(spin, items) == items for _ in range(size))  # noqa: E731
+    report("short-maps", median_seconds(maps, bool))
+
+
+def sampler(peer, count, size):
+    import emcee
+    import numpy
+
+    start = numpy.random.default_rng(1).normal(size=(32, 4))
+    peer.map(log_likelihood, list(start))  # the workers import numpy
+    ensemble = emcee.EnsembleSampler(*start.shape, log_likelihood, pool=peer)
+    report("emcee", median_seconds(lambda: ensemble.run_mcmc(start, size), lambda _: ensemble.iteration >= size))
+
+
+def large_global(peer, count, size):
+    import resource
+
+    if peer.calls(look_up, range(size)) != [0.0] * size:
+        raise SystemExit("a result was wrong")
+    report("global", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6)
 
 
 def idle(peer, count, size):
@@ -115,10 +162,16 @@ def slurm(peer, count, size):
 
 
 WARM_CASES = {"round-trip": round_trip, "calls": calls, "map": trivial_map, "uneven": uneven_map, "array": array}
+WARM_CASES |= {"short-maps": short_maps, "emcee": sampler, "global": large_global}
 CASES = WARM_CASES | {"idle": idle, "script": script, "slurm": slurm}
 
 
 def main(name, case, count, size):
+    if case in DATA_BYTES:  # before the peers fork
+        import numpy
+
+        global DATA
+        DATA = numpy.full(DATA_BYTES[case] // 8, 0.0)
     peer = (SLURM_ADAPTERS if case == "slurm" else ADAPTERS)[name](count)
     try:
         if case in WARM_CASES and hasattr(peer, "calls"):

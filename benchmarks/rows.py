@@ -58,6 +58,9 @@ _CALLS = Case("calls", 20_000, 100, smaller={"executor": 5000, "loky": 5000, "da
 _MAP = Case("map", 200_000, 100, smaller=_CALLS.smaller)
 _UNEVEN = Case("uneven", 400, 40)
 _ARRAY = Case("array", 256 << 20, 4 << 20, peers=tuple(PEERS))
+_SHORT_MAPS = Case("short-maps", 1000, 5, peers=("workers", "tls", "pool"))
+_EMCEE = Case("emcee", 30, 1, peers=_SHORT_MAPS.peers)
+_GLOBAL = Case("global", 150, 5, peers=("workers", "tls", "pool", "executor"))
 _IDLE = Case("idle")
 _SIXTEEN = Case("script", workers=16, peers=tuple(peer for peer in _LIBRARIES if peer != "julia"))
 _SLURM = Case("slurm", workers=8, peers=("workers", "dask"))
@@ -67,6 +70,9 @@ ROWS = [
     Row("calls", "20,000 single calls", "calls/s", _CALLS, Target(3, "pool"), True),
     Row("map", "map of 200,000 trivial items", "items/s", _MAP, Target(0.5, "pool"), True),
     Row("uneven", "map of 380 sleeps of 1 ms, then 20 of 100 ms", "share of ideal", _UNEVEN, Target(0.92), True),
+    Row("short-maps", "1,000 maps of 32 items of 0.2 ms", "s", _SHORT_MAPS, Target(1, "pool")),
+    Row("emcee", "emcee, 5 ms likelihood, 16 MB of globals", "s", _EMCEE, Target(1.15, "pool")),
+    Row("global", "driver's peak memory, 150 calls with an 8 MB global", "MB", _GLOBAL, Target(100)),
     Row("array", "echo of a 256 MiB array", "MB/s", _ARRAY, Target(2, "dask"), True, rival="ray"),
     Row("array-memory", "extra driver memory for that echo", "arrays", _ARRAY, Target(2.2)),
     Row("script-2", "whole script, 2 workers", "s", Case("script"), Target(1, "loky")),

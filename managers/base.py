@@ -21,7 +21,7 @@ class Options(TypedDict, total=False):
     setup: str | Sequence[str] | None
     include: PathLike | Sequence[PathLike] | None
     cpus: int | None
-    gpus: int | None
+    gpus: int | str | None
     max_calls: int | None
 
 
@@ -36,7 +36,7 @@ class ClusterManager(ABC):
         setup: shell lines to run first. Any line that fails stops the launch.
         include: files, folders or package names to send along.
         cpus: CPUs for each worker. BLAS and OpenMP threads are capped at this, unless already set.
-        gpus: GPUs for each worker.
+        gpus: GPUs for each worker. On Slurm and LSF also with their type, as in `"a100:1"`.
         max_calls: calls and map items after which a worker gets a fresh runner, under the same id.
 
     Raises:
@@ -53,6 +53,7 @@ class ClusterManager(ABC):
     replace = False
     """Whether the driver submits successors for workers that are lost or about to be."""
     max_calls: int | None = None
+    knows_gpu_types = False
     group_limits = GroupLimits()
     """What `scale` and `adapt` may ask for. A queue file sets them."""
     made_with: tuple[tuple[Any, ...], dict[str, Any]]
@@ -77,7 +78,12 @@ class ClusterManager(ABC):
         included: Sequence[PathLike] = [include] if isinstance(include, str | os.PathLike) else include
         self.include: tuple[str, ...] = tuple(os.fspath(path) for path in included)
         self.cpus = whole_number("cpus", options.get("cpus"), least=1)
-        self.gpus = whole_number("gpus", options.get("gpus"), least=0)
+        self.gpu_type, self.gpus = _gpus(options.get("gpus"))
+        if self.gpu_type and not self.knows_gpu_types:
+            raise ValueError(
+                f"{type(self).__name__} cannot choose GPUs by type. Pass gpus={self.gpus}; a scheduler may take the"
+                " type in options=."
+            )
         self.max_calls = whole_number("max_calls", options.get("max_calls"), least=1)
 
     @abstractmethod
@@ -102,8 +108,11 @@ class ClusterManager(ABC):
             if name not in known:
                 import difflib
 
-                near = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
-                guess = f" Did you mean {near[0]!r}?" if near else ""
+                from managers.synonyms import advice
+
+                near = difflib.get_close_matches(name.removeprefix("slurm_"), known, n=1, cutoff=0.7)
+                hint = advice(type(self).__name__, name, known) or "".join(f"Did you mean {one!r}?" for one in near)
+                guess = f" {hint}" if hint else ""
                 raise TypeError(f"{type(self).__name__} has no option {name!r}.{guess} It takes {', '.join(known)}.")
 
 
@@ -115,6 +124,15 @@ def whole_number(name: str, value: int | None, *, least: int) -> int | None:
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
     return int(value)
+
+
+def _gpus(value: int | str | None) -> tuple[str | None, int | None]:
+    """Their type and their number."""
+    if not isinstance(value, str):
+        return None, whole_number("gpus", value, least=0)
+    if not (found := re.fullmatch(r"(?:gpu:)?(?:([\w.-]+):)?(\d{1,6})", value.strip(), re.ASCII)):
+        raise ValueError(f"gpus takes a whole number, or a type and a number such as 'a100:1', not {value!r}")
+    return found[1], int(found[2])
 
 
 def _optional_path(path: PathLike | None) -> str | None:

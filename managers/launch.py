@@ -90,6 +90,8 @@ class Launch(ABC):
     """None when only the far side knows."""
     command: str
     """What was run and where, for error messages. Holds no secret."""
+    remark = ""
+    """Something about it that the user may not expect. It is said once."""
 
     @abstractmethod
     def status(self) -> Status:

@@ -52,6 +52,7 @@ class LSFManager(FlagManager):
         **dict.fromkeys(("-o", "-oo", "-e", "-eo"), OWN_LOG),
         **dict.fromkeys(("-K", "-I", "-Ip", "-Is"), NO_WAITING),
     }
+    knows_gpu_types = True
     away_pattern = "LSF is down|batch system daemon not responding"
     fixes: Mapping[str, str] = {
         "No such queue": "Pass partition= one of those that `bqueues` lists.",
@@ -71,7 +72,7 @@ class LSFManager(FlagManager):
             "-R span": (self.cpus or 1) > 1 and "[hosts=1]",
             "-R rusage": memory and f"[mem={memory}/host]",
             "-M": memory,
-            "-gpu num=": self.gpus,
+            "-gpu num=": self.gpus and f"{self.gpus}{f':gmodel={self.gpu_type}' if self.gpu_type else ''}",
             "-W": self.time and math.ceil(self.time / 60),
         }
         return given(asked)

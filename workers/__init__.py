@@ -31,13 +31,13 @@ if TYPE_CHECKING:
     from workers.api.maps import pimap as pimap
     from workers.api.maps import pmap as pmap
     from workers.api.maps import preduce as preduce
-    from workers.api.pool import ANY as ANY
     from workers.api.pool import WorkerPool as WorkerPool
     from workers.api.roster import interrupt as interrupt
     from workers.api.roster import my_id as my_id
     from workers.api.roster import worker_ids as worker_ids
     from workers.api.roster import worker_info as worker_info
     from workers.api.roster import worker_logs as worker_logs
+    from workers.api.where import ANY as ANY
     from workers.errors import CallTimeout as CallTimeout
     from workers.errors import ChannelClosed as ChannelClosed
     from workers.errors import LaunchError as LaunchError
@@ -50,7 +50,7 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use: a worker loads no driver, and a driver no worker.
 _HOMES = {
-    "ANY": "api.pool",
+    "ANY": "api.where",
     "CallTimeout": "errors",
     "ChannelClosed": "errors",
     "Cluster": "api.cluster",

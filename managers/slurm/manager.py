@@ -55,6 +55,7 @@ class SlurmManager(BatchManager):
         *("/cm/shared/apps/slurm/current/bin", "/opt/software/slurm/bin"),
     )
     away_pattern = r"Unable to contact slurm controller \(connect failure"
+    knows_gpu_types = True
     full_pattern = QUEUE_IS_FULL
     fixes: Mapping[str, str] = {
         QUEUE_IS_FULL: "Wait for some of your jobs to end, or put all workers into one job with mode='sbatch'.",
@@ -116,7 +117,7 @@ class SlurmManager(BatchManager):
             "ntasks": job.tasks,
             "cpus-per-task": self.cpus,
             "mem" if by_node else "mem-per-cpu": memory,
-            "gres" if whole else "gpus-per-task": self.gpus and (f"gpu:{self.gpus}" if whole else self.gpus),
+            "gres" if whole else "gpus-per-task": self.gpus and (f"gpu:{self._gpus()}" if whole else self._gpus()),
             "time": self.time and math.ceil(self.time / 60),
             "partition": self.partition,
             "account": self.account,
@@ -326,7 +327,13 @@ class SlurmManager(BatchManager):
             preamble = self.preamble(job, allocation.seconds_left, "")
             running = self._start_srun(scheduler, request, self._step_flags(job, own_id, cpus), preamble)
             held.callback(running.stop)
-            return srun.SrunStep(self, scheduler, own_id, count, running, held.pop_all().close)
+            step = srun.SrunStep(self, scheduler, own_id, count, running, held.pop_all().close)
+            if count == 1 < cpus and not (self.n or self.cpus or request.count):
+                step.remark = (
+                    f"this job has one task of {cpus} CPUs, so {self!r} starts one worker. For a worker on each CPU,"
+                    f" use SlurmManager(cpus=1), or sbatch -n {cpus} in place of -c {cpus}."
+                )
+            return step
 
     def _start_srun(self, scheduler: Scheduler, request: Request, words: list[str], preamble: str) -> srun.Srun:
         script = self.task_script(request, scheduler.shell.address(request))
@@ -335,7 +342,7 @@ class SlurmManager(BatchManager):
     def _step_flags(self, job: Job, job_id: str, cpus: int) -> list[str]:
         # The driver's own step may hold all the job's CPUs and memory, and a step that does not fit waits in silence.
         memory = f"--mem-per-cpu={mebibytes(-(-self.memory // cpus))}M" if self.memory else "--mem=0"
-        gpus = [f"--gpus-per-task={self.gpus}"] if self.gpus else []
+        gpus = [f"--gpus-per-task={self._gpus()}"] if self.gpus else []
         return [
             *(f"--jobid={job_id}", "--overlap", "--immediate=8", f"--cpus-per-task={cpus}", memory, *gpus),
             *(word for flag in self.user_flags for word in flag),
@@ -369,6 +376,9 @@ class SlurmManager(BatchManager):
 
     def _is_at_least(self, *version: int) -> bool:
         return self._version is not None and self._version >= version
+
+    def _gpus(self) -> str:
+        return f"{self.gpu_type}:{self.gpus}" if self.gpu_type else str(self.gpus)
 
     def _on_cluster(self) -> list[str]:
         return [f"--clusters={self.cluster}"] if self.cluster else []

@@ -323,3 +323,33 @@ def test_closing_pimap_frees_its_workers(pair):
 def test_an_iterable_whose_length_cannot_be_told_is_mapped(cluster):
     assert pmap(abs, tqdm((-n for n in range(3)), disable=True)) == [0, 1, 2]
     assert list(itertools.islice(pimap(abs, range(10**20)), 3)) == [0, 1, 2]
+
+
+def test_large_results_do_not_pile_up_behind_a_slow_item(pair, tmp_path):
+    def work(number):
+        (tmp_path / str(number)).touch()
+        if number == 0:  # until the others have stopped coming
+            count = 0
+            while count < (count := len(list(tmp_path.iterdir()))):
+                time.sleep(1)
+            return count
+        return bytes(8 << 20)
+
+    results = pimap(work, range(200))
+    assert next(results) < 20
+    assert sum(map(len, results)) == 199 * (8 << 20)
+
+
+def test_a_map_that_was_quick_last_time_still_spreads_slow_items(pair, tmp_path):
+    def work(wait):
+        if wait:
+            (tmp_path / str(os.getpid())).touch()
+            wait_until(lambda: len(list(tmp_path.iterdir())) == 2)
+
+    pmap(work, [False] * 5000)
+    assert pmap(work, [True] * 2) == [None] * 2
+
+
+def test_a_maps_changes_to_its_function_do_not_reach_the_next_map(pair):
+    seen = []
+    assert [pmap(lambda x: seen.append(x) or len(seen), [0], pool=[2]) for _ in range(3)] == [[1]] * 3

@@ -22,6 +22,7 @@ from workers import (
     my_id,
     worker_ids,
 )
+from workers.execution.running import current_call
 
 
 class Thing:
@@ -208,3 +209,49 @@ def test_callbacks_may_shut_down_on_a_cancellation_and_submit_at_exit(tmp_path):
         second.submit(time.sleep, 0.3).add_done_callback(again)
     """
     assert run_script(tmp_path, script).stdout.split() == ["True", "True", "7"]
+
+
+def test_map_runs_all_items_as_they_were_without_being_iterated(pair, tmp_path):
+    def touch(name):
+        (tmp_path / str(name[0])).touch()
+        return 1 / name[0]
+
+    items = [[number] for number in range(-300, 300)]
+    with Executor() as executor:
+        results = executor.map(touch, items)
+        for item in items:
+            item[0] = "changed"
+    assert len(list(tmp_path.iterdir())) == 600
+    assert [next(results) for _ in range(300)] == [1 / number for number in range(-300, 0)]
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+
+
+def test_map_batches_quick_items_and_runs_none_twice(pair, tmp_path):
+    def work(number):
+        with open(tmp_path / "runs", "a") as runs:
+            runs.write(f"{number}\n")
+        return die() if number == 1500 else number
+
+    seen = []
+    with pytest.raises(WorkerLost), Executor() as executor:
+        seen.extend(executor.map(work, range(2000)))
+    runs = (tmp_path / "runs").read_text().split()
+    assert seen == list(range(len(seen))) and "1500" in runs and len(runs) == len(set(runs))
+    batches = Executor().map(lambda _: len(current_call().items), range(2000))
+    assert max(batches) > 10
+
+
+def test_shutdown_cancels_the_unsent_items_of_a_map(pair, tmp_path):
+    def wait(number):
+        (tmp_path / f"began-{number}").touch()
+        wait_until((tmp_path / "go").exists)
+
+    results = (executor := Executor()).map(wait, range(50))
+    wait_until(lambda: len(list(tmp_path.iterdir())) == 2)
+    executor.shutdown(wait=False, cancel_futures=True)
+    (tmp_path / "go").touch()
+    executor.shutdown()
+    assert [next(results), next(results)] == [None, None] and len(list(tmp_path.iterdir())) == 3
+    with pytest.raises(concurrent.futures.CancelledError):
+        next(results)

@@ -9,6 +9,7 @@ import pytest
 from managers import SlurmManager
 from tests.jobs.support import PATIENCE
 from tests.support import require
+from tests.support.slurm_lab import slurm_lab
 from workers import Registry, WorkersError
 
 
@@ -19,6 +20,14 @@ def small_disk(tmp_path):
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "none", disk], check=True)
     yield disk
     subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@pytest.fixture
+def slurm(small_disk, monkeypatch):
+    """A lab of its own, since a lab's nodes see only what was mounted before they started."""
+    with slurm_lab() as lab:
+        monkeypatch.setenv("SLURM_CONF", str(lab.conf))
+        yield lab
 
 
 def fill(disk):

@@ -151,15 +151,16 @@ def test_late_files_and_a_silent_scheduler_lose_no_job(slurm, registry, tmp_path
 
 @pytest.mark.parametrize("moment", ["before", "after"])
 def test_a_submitter_killed_around_sbatch_submits_nothing_twice(slurm, registry, tmp_path, wrap, monkeypatch, moment):
+    trial = 'case "$*" in *--test-only*) exec $real "$@";; esac'
     sbatch = f'echo >>{tmp_path}/submitted; $real "$@"'
-    wrap("sbatch", f"{sbatch if moment == 'after' else ':'}; kill -9 $PPID")
+    wrap("sbatch", f"{trial}; {sbatch if moment == 'after' else ':'}; kill -9 $PPID")
     source = f"""
         from managers import SlurmManager
         from workers import Registry
         Registry({str(registry.folder)!r}).map(SlurmManager(), abs, [-1, -2], name="once")
     """
     assert run_script(tmp_path, source, check=False).returncode == -signal.SIGKILL
-    wrap("sbatch", sbatch)
+    wrap("sbatch", f"{trial}; {sbatch}")
     monkeypatch.setattr("workers.jobs.status.ORPHAN_TIME", 0)
     assert registry.map(SlurmManager(), abs, [-1, -2], name="once").result(PATIENCE) == [1, 2]
     assert (tmp_path / "submitted").read_text() == "\n"

@@ -204,3 +204,11 @@ def test_slurm_is_found_when_it_is_not_on_path(slurm, tmp_path):
     for name in ("sh", "bash", "mkdir", "rm", "tail", "id"):
         (tools / name).symlink_to(f"/bin/{name}")
     assert run_script(tmp_path, source, env=os.environ | {"PATH": str(tools)}).stdout == "3\n"
+
+
+def test_one_task_of_several_cpus_is_pointed_out(slurm, tmp_path):
+    script = write_script(
+        tmp_path, "import managers, workers; print(len(workers.add_workers(managers.SlurmManager())))"
+    )
+    printed = slurm.run("srun", "--cpus-per-task=4", "sh", "-c", '"$0" "$1" 2>&1', sys.executable, script)
+    assert printed.count("SlurmManager(cpus=1), or sbatch -n 4") == 1 and "1" in printed.splitlines()

@@ -12,11 +12,12 @@ from workers.execution.running import Packed, Running, current_call
 from workers.protocol import messages, requests
 from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
 from workers.serialize import pickling
+from workers.serialize.by_value import Loaded
 from workers.serialize.failures import dumps_error, payload_error
 
 
 class MapSpec(NamedTuple):
-    """What all batches of a map have in common. It crosses the wire once per worker."""
+    """What all batches of a map have in common. A worker loads it once."""
 
     f: Callable[..., Any]
     star: bool
@@ -27,6 +28,11 @@ class MapSpec(NamedTuple):
     """Whether the items after a failed one are still wanted."""
 
 
+Source = Ref | tuple[bytes, bytes]
+"""Where a batch finds its `MapSpec`. A small one comes along, with a name for its map, which saves a round trip."""
+_RECENT_MAPS = 8
+_recent: dict[bytes, Loaded] = {}
+
 ItemError = tuple[int, int, list[bytearray], Sequence[Ref]]
 """An item's place in its batch, an outcome as for a call, and the parts and refs of its pickled error."""
 
@@ -35,14 +41,14 @@ def error_payload(item_error: ItemError) -> Payload:
     return Parcel([memoryview(part) for part in item_error[2]], item_error[3])
 
 
-def run_batch(ref: Ref, items: Sequence[Any], indices: Sequence[int]) -> Packed:
+def run_batch(source: Source, items: Sequence[Any], indices: Sequence[int]) -> Packed:
     """Gives (how many items ran, their values, their errors). With a reducer there is one value, for all that worked.
 
     It stops early when the supervisor takes the rest back, after a timeout or a requeue, and at `max_calls`.
     """
     call = current_call()
     assert call is not None
-    spec = _spec(call, ref)
+    spec = _spec(call, source)
     call.ready(indices)
     values: list[Any] = []
     item_errors: list[ItemError] = []
@@ -80,10 +86,16 @@ def run_batch(ref: Ref, items: Sequence[Any], indices: Sequence[int]) -> Packed:
     return Packed(payload)
 
 
-def _spec(call: Running, ref: Ref) -> MapSpec:
-    client = cast(Client, ref.client)
-    if (known := client.values.get(ref.key)) is None:
-        known = client.values[ref.key] = call.load("The function", private_copy(client.ask(requests.Fetch(ref))))
+def _spec(call: Running, source: Source) -> MapSpec:
+    if isinstance(source, Ref):
+        client = cast(Client, source.client)
+        if (known := client.values.get(source.key)) is None:
+            payload = private_copy(client.ask(requests.Fetch(source)))
+            known = client.values[source.key] = call.load("The function", payload)
+    elif (known := _recent.get(source[0])) is None:
+        known = _recent[source[0]] = call.load("The function", source[1])
+        for old in list(_recent)[:-_RECENT_MAPS]:
+            _recent.pop(old, None)
     return cast(MapSpec, call.adopt(known))  # a call in between may have brought other values of the same globals
 
 

@@ -5,9 +5,11 @@ import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from workers.api.durations import Duration, time_limit
 from workers.api.future import Future, FutureCall
-from workers.api.packing import checked_timeout, name_of, pack_call, pack_wrapped
-from workers.api.pool import Where, resolve
+from workers.api.packing import name_of, pack_call, pack_wrapped
+from workers.api.slips import with_hints
+from workers.api.where import Where, resolve
 from workers.client.base import Client
 from workers.protocol.calls import Target
 from workers.serialize.streams import Streams
@@ -15,14 +17,16 @@ from workers.serialize.streams import Streams
 T = TypeVar("T")
 
 
+@with_hints
 def remote_call(
-    f: Callable[..., T], where: Where, /, *args: Any, timeout: float | None = None, **kwargs: Any
+    f: Callable[..., T], where: Where, /, *args: Any, timeout: Duration | None = None, **kwargs: Any
 ) -> Future[T]:
     """Start `f(*args, **kwargs)` on a worker, and return its future. The arguments are copied before this returns.
 
     Args:
         where: a worker's id, a pool, or `ANY`.
-        timeout: seconds that the call may run; waiting does not count. `f`'s own goes through `functools.partial`.
+        timeout: how long the call may run, in seconds or as `"5m"`. Waiting does not count.
+            `f`'s own goes through `functools.partial`.
 
     Raises:
         pickle.PicklingError: `f` or an argument cannot be sent. It is also a WorkersError.
@@ -35,15 +39,14 @@ def remote_call(
     return submit(client, target, f, args, kwargs, timeout)
 
 
+@with_hints
 def remote_call_fetch(
-    f: Callable[..., T], where: Where, /, *args: Any, timeout: float | None = None, **kwargs: Any
+    f: Callable[..., T], where: Where, /, *args: Any, timeout: Duration | None = None, **kwargs: Any
 ) -> T:
     """`remote_call(...).result()`, except that Ctrl-C also stops the call. Raises what those two raise."""
     client, target = resolve(where)
     # The caller waits, so its arrays can be sent from where they are.
-    call = FutureCall(
-        client, pack_call(client, f, args, kwargs, snapshot=False), target, checked_timeout(timeout), True
-    )
+    call = FutureCall(client, pack_call(client, f, args, kwargs, snapshot=False), target, time_limit(timeout), True)
     future: Future[T] = call.future
     try:
         client.submit(call)
@@ -54,7 +57,10 @@ def remote_call_fetch(
         raise
 
 
-def remote_do(f: Callable[..., Any], where: Where, /, *args: Any, timeout: float | None = None, **kwargs: Any) -> None:
+@with_hints
+def remote_do(
+    f: Callable[..., Any], where: Where, /, *args: Any, timeout: Duration | None = None, **kwargs: Any
+) -> None:
     """Like `remote_call`, but nothing comes back. If the call fails, its error is printed on standard error.
 
     Raises what `remote_call` itself raises.
@@ -68,7 +74,7 @@ def remote_do(f: Callable[..., Any], where: Where, /, *args: Any, timeout: float
             print(f"hpc-workers: remote_do({name}) failed:\n{trace}", end="", file=sys.stderr, flush=True)
 
     call = FutureCall(
-        client, pack_wrapped(client, _discard, f, args, kwargs, streams=Streams(f)), target, checked_timeout(timeout)
+        client, pack_wrapped(client, _discard, f, args, kwargs, streams=Streams(f)), target, time_limit(timeout)
     )
     call.future.add_done_callback(report)
     client.submit(call)
@@ -80,10 +86,10 @@ def submit(
     f: Callable[..., T],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    timeout: float | None = None,
+    timeout: Duration | None = None,
 ) -> Future[T]:
     call = FutureCall(
-        client, pack_call(client, f, args, kwargs), target, None if timeout is None else checked_timeout(timeout)
+        client, pack_call(client, f, args, kwargs), target, None if timeout is None else time_limit(timeout)
     )
     client.submit(call)
     return call.future

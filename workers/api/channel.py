@@ -1,11 +1,11 @@
 """Channels: queues that any process can use. Their items wait in the coordinator."""
 
-import math
 import operator
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar, cast
 
+from workers.api.durations import Duration, time_limit
 from workers.api.holders import Holder
 from workers.api.packing import pack_value, unpack_value
 from workers.client.base import Reply, current
@@ -40,16 +40,16 @@ class RemoteChannel(Holder, Generic[T]):
         channels[id(alive)] = alive
         when_collected(self, channels.pop, id(alive), None)
 
-    def put(self, item: T, timeout: float | None = None) -> None:
+    def put(self, item: T, timeout: Duration | None = None) -> None:
         """Add a copy of `item`, waiting for room. Raises TimeoutError, ChannelClosed or pickle.PicklingError."""
         request = requests.Put(
-            self._ref, pack_value(self._client, "The item", item), _seconds(timeout), on_main_thread()
+            self._ref, pack_value(self._client, "The item", item), time_limit(timeout, zero=True), on_main_thread()
         )
         self._blocked(request, self._client.ask)
 
-    def take(self, timeout: float | None = None) -> T:
+    def take(self, timeout: Duration | None = None) -> T:
         """Remove and return the oldest item, waiting for one. Raises TimeoutError or ChannelClosed."""
-        request, reply = requests.Take(self._ref, True, _seconds(timeout), on_main_thread()), Reply()
+        request, reply = requests.Take(self._ref, True, time_limit(timeout, zero=True), on_main_thread()), Reply()
         try:
             self._client.send(reply, request)
             return cast(T, unpack_value("The item", self._blocked(request, lambda _: reply.result())))
@@ -72,9 +72,11 @@ class RemoteChannel(Holder, Generic[T]):
         self._client.abandon(reply)
         restored.wait(_SETTLE_SECONDS)  # so that no item put from now on goes its way first
 
-    def peek(self, timeout: float | None = None) -> T:
+    def peek(self, timeout: Duration | None = None) -> T:
         """Return the oldest item and leave it, waiting for one. Raises TimeoutError or ChannelClosed."""
-        payload = self._blocked(requests.Take(self._ref, False, _seconds(timeout), on_main_thread()), self._client.ask)
+        payload = self._blocked(
+            requests.Take(self._ref, False, time_limit(timeout, zero=True), on_main_thread()), self._client.ask
+        )
         return cast(T, unpack_value("The item", private_copy(payload)))
 
     def _blocked(self, request: requests.Put | requests.Take, wait: Callable[[requests.Request], Any]) -> Any:
@@ -98,11 +100,3 @@ class RemoteChannel(Holder, Generic[T]):
 
     def __repr__(self) -> str:
         return f"<RemoteChannel {self._ref.key}>"
-
-
-def _seconds(timeout: float | None) -> float | None:
-    if timeout is None or timeout == math.inf:
-        return None
-    if isinstance(timeout, str) or not timeout >= 0:
-        raise ValueError(f"timeout must be a number of seconds from 0, not {timeout!r}")
-    return float(timeout)

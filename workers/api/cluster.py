@@ -3,12 +3,13 @@
 import atexit
 import contextlib
 import functools
-import math
 import os
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
 from workers.api import calls, everywhere, exiting, handles, launching, maps, roster
+from workers.api.durations import Duration, seconds
+from workers.api.slips import with_hints
 from workers.client.base import current
 from workers.client.driver import Driver
 from workers.client.local import LocalDriver
@@ -54,19 +55,19 @@ class Cluster:
 
     _make_driver: Callable[[Output, Settings], Driver] = LocalDriver
 
+    @with_hints
     def __init__(
         self,
         *,
         echo: bool = True,
         log_dir: str | os.PathLike[str] | None = None,
         listen: Listen = None,
-        liveness: float = 60,
+        liveness: Duration = 60,
     ) -> None:
-        if not 0 < liveness < math.inf:
-            raise ValueError(f"liveness must be a positive number of seconds, not {liveness!r}")
+        liveness = seconds("liveness", liveness, zero=False)
         binding = Binding.parse(listen)
         folder = None if log_dir is None else os.path.abspath(os.path.expanduser(log_dir))
-        self._driver = Cluster._make_driver(Output(echo, folder), Settings(binding, liveness, folder))
+        self._driver: Driver = Cluster._make_driver(Output(echo, folder), Settings(binding, liveness, folder))
         _open_drivers.append(self._driver)
 
     def close(self) -> None:

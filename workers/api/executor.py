@@ -2,6 +2,7 @@
 
 import atexit
 import concurrent.futures
+import contextlib
 import functools
 import itertools
 import operator
@@ -12,11 +13,16 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from workers.api import exiting
+from workers.api.durations import Duration, wait_limit
+from workers.api.eager_map import EagerMap
 from workers.api.future import Future, FutureCall, FutureSet
 from workers.api.packing import pack_call
-from workers.api.pool import Where, resolve
+from workers.api.slips import with_hints
+from workers.api.where import Where, resolve
+from workers.errors import PayloadError
 from workers.protocol import requests
 from workers.protocol.calls import DRIVER_ID
+from workers.serialize.clones import copied
 from workers.serialize.streams import Streams
 from workers.threads import on_helper_thread
 
@@ -32,6 +38,7 @@ class Executor(concurrent.futures.Executor):
         TypeError: `pool` is no pool.
     """
 
+    @with_hints
     def __init__(self, pool: Where | None = None) -> None:
         if pool is not None and not isinstance(pool, Iterable) and hasattr(pool, "__index__"):
             raise TypeError(
@@ -83,24 +90,43 @@ class Executor(concurrent.futures.Executor):
         self,
         fn: Callable[..., T],
         *iterables: Iterable[Any],
-        timeout: float | None = None,
-        chunksize: int = 1,
+        timeout: Duration | None = None,
+        chunksize: int | None = None,
         **options: Any,
     ) -> Iterator[T]:
-        """As in `ProcessPoolExecutor`: each `chunksize` items are one call.
+        """As in `ProcessPoolExecutor`. Each `chunksize` items are one call; by default they are batched as by `pmap`.
 
         Raises:
             ValueError: `chunksize` is below 1.
             TimeoutError: from the iterator, if a result is not there `timeout` seconds after this was called.
         """
-        if operator.index(chunksize) < 1:
+        if chunksize is not None and operator.index(chunksize) < 1:
             raise ValueError("chunksize must be >= 1.")
         self._check_open()
-        if chunksize == 1:
+        timeout = wait_limit(timeout)
+        if chunksize is None and iterables and not options and self._can_batch():
+            rows = list(zip(*map(copied, iterables), strict=False))
+            iterables = columns = [[row[number] for row in rows] for number in range(len(iterables))]  # type: ignore[assignment]
+            with contextlib.suppress(PayloadError):  # below, it goes into the first result
+                return self._start(EagerMap(self._client, self._target, fn, columns), timeout)
+        if chunksize in (None, 1):
             return super().map(fn, *iterables, timeout=timeout, **options)
         items = zip(*iterables, strict=False)
         chunks = iter(lambda: list(itertools.islice(items, chunksize)), [])
         return _unchunked(super().map(functools.partial(_run_chunk, fn), chunks, timeout=timeout, **options))
+
+    def _can_batch(self) -> bool:
+        """A helper thread sends the batches. That would upset inline calls, and the order of calls to an id."""
+        client = self._client
+        is_script = client.my_id == DRIVER_ID and client.serving() is None and not getattr(client, "closed", None)
+        return is_script and client.has_had_workers and not isinstance(self._target, int)
+
+    def _start(self, eager: EagerMap, timeout: float | None) -> Iterator[Any]:
+        results = eager.start(timeout)
+        self._futures.add(eager.unsent)
+        self._futures.add(eager.ended)
+        self._at_exit.add(eager.ended)
+        return results
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Refuse further calls. With `wait`, return once the calls and their callbacks are done. The workers stay."""

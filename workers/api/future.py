@@ -15,6 +15,7 @@ from concurrent.futures import CancelledError, InvalidStateError
 from typing import Any, TypeVar
 
 from workers.api.blocking import block_on, block_on_several, report_awaits
+from workers.api.durations import Duration, wait_limit
 from workers.api.packing import PackedCall, unpack_outcome
 from workers.client.base import Client
 from workers.errors import WorkersError
@@ -71,7 +72,7 @@ class Future(Once, concurrent.futures.Future[T]):
     def running(self) -> bool:
         return self._facts.get(_CLAIM) is _RUNNING and not self.done()
 
-    def result(self, timeout: float | None = None) -> T:
+    def result(self, timeout: Duration | None = None) -> T:
         value, error = self._facts.get(OUTCOME) or self._await_outcome(timeout)
         if error is None:
             return value  # type: ignore[no-any-return]
@@ -80,7 +81,7 @@ class Future(Once, concurrent.futures.Future[T]):
         finally:
             del error, self  # or the traceback and the error would hold each other
 
-    def exception(self, timeout: float | None = None) -> BaseException | None:
+    def exception(self, timeout: Duration | None = None) -> BaseException | None:
         error = self._await_outcome(timeout)[1]
         if self.cancelled():
             raise CancelledError
@@ -135,13 +136,13 @@ class Future(Once, concurrent.futures.Future[T]):
             if hasattr(self, "_client"):
                 self._client.waiting_for(())
 
-    def _await_outcome(self, timeout: float | None) -> tuple[Any, BaseException | None]:
+    def _await_outcome(self, timeout: Duration | None) -> tuple[Any, BaseException | None]:
         call = self._call
         if call is not None and self._client.disowned:
             raise WorkersError(self._client.disowned)
         if call is not None and timeout is None:
             block_on(self._client, [call], self.wait, needs_all=True)
-        elif not self.wait(timeout):
+        elif not self.wait(wait_limit(timeout)):
             raise TimeoutError
         return self.outcome()
 

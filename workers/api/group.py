@@ -1,14 +1,14 @@
 """Adding and removing workers: the user's side of a group."""
 
-import math
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import Any
 
 from managers.base import ClusterManager, whole_number
+from workers.api.durations import Duration, seconds, time_limit
 from workers.api.joblib_hook import offer_backend
 from workers.api.pool import WorkerPool
 from workers.api.roster import flatten_ids
+from workers.api.slips import with_hints
 from workers.client.base import Client
 from workers.client.driver import Driver
 from workers.errors import LaunchError, WorkersError
@@ -33,7 +33,7 @@ class WorkerGroup(WorkerPool):
     def _ids(self) -> Sequence[int]:
         return self._client.groups.get(self._target, ())
 
-    def wait(self, n: int | None = None, timeout: float | None = None) -> "WorkerGroup":
+    def wait(self, n: int | None = None, timeout: Duration | None = None) -> "WorkerGroup":
         """Wait until `n` workers have joined; by default, all that are coming.
 
         Raises:
@@ -41,7 +41,7 @@ class WorkerGroup(WorkerPool):
             TimeoutError: they have not come yet. They still may.
         """
         whole_number("n", n, least=0)
-        self._client.ask(requests.AwaitWorkers(self._target, n and int(n), timeout and float(timeout)))
+        self._client.ask(requests.AwaitWorkers(self._target, n and int(n), time_limit(timeout, zero=True)))
         return self
 
     def scale(self, n: int) -> "WorkerGroup":
@@ -56,7 +56,8 @@ class WorkerGroup(WorkerPool):
         self._client.ask(requests.Scale(self._target, int(n)))
         return self
 
-    def adapt(self, minimum: int, maximum: int, idle: float | str | timedelta = 60) -> "WorkerGroup":
+    @with_hints
+    def adapt(self, minimum: int, maximum: int, idle: Duration = 60) -> "WorkerGroup":
         """Grow with the backlog up to `maximum`, and give back workers, down to `minimum`, that were `idle` so long.
 
         `idle` is in seconds, or a time such as `"10m"`.
@@ -68,16 +69,16 @@ class WorkerGroup(WorkerPool):
         whole_number("minimum", minimum, least=0)
         whole_number("maximum", maximum, least=max(minimum, 1))
         maximum = self._manager.group_limits.fit(minimum, maximum)
-        self._client.ask(requests.Adapt(self._target, int(minimum), int(maximum), _seconds("idle", idle)))
+        self._client.ask(requests.Adapt(self._target, int(minimum), int(maximum), seconds("idle", idle)))
         return self
 
-    def preempt(self, *ids: int, grace: float = 5) -> None:
+    def preempt(self, *ids: int, grace: Duration = 5) -> None:
         """Rehearse a preemption of these workers, or of all: they are warned now, and end after `grace` seconds.
 
         Raises:
             ValueError: an id is not in this group.
         """
-        self._client.ask(requests.Preempt(self._target, flatten_ids(ids), _seconds("grace", grace)))
+        self._client.ask(requests.Preempt(self._target, flatten_ids(ids), seconds("grace", grace)))
 
     def close(self) -> None:
         """End these workers, and cancel those still queued. Their running calls fail with WorkerLost."""
@@ -98,15 +99,15 @@ class WorkerGroup(WorkerPool):
 
 
 def add(
-    client: Client, workers: Any, min_workers: int | None, timeout: float | None, connect_timeout: float
+    client: Client, workers: Any, min_workers: int | None, timeout: Duration | None, connect_timeout: Duration
 ) -> WorkerGroup:
     driver = _driver(client, "add")
     manager = _as_manager(workers)
     whole_number("min_workers", min_workers, least=0)
     if min_workers and manager.n and min_workers > manager.n:
         raise ValueError(f"min_workers is {min_workers}, but {manager!r} starts only {manager.n}.")
-    limit = None if timeout is None else _seconds("timeout", timeout)
-    group = WorkerGroup(driver, manager, _seconds("connect_timeout", connect_timeout))
+    limit = None if timeout is None else seconds("timeout", timeout)
+    group = WorkerGroup(driver, manager, seconds("connect_timeout", connect_timeout))
     try:
         driver.ask(requests.StartGroup(group._target, min_workers and int(min_workers), limit))
         driver.has_had_workers = True
@@ -137,19 +138,11 @@ def _as_manager(workers: Any) -> ClusterManager:
 
     if isinstance(workers, ClusterManager):
         return workers
+    if isinstance(workers, type) and issubclass(workers, ClusterManager):
+        raise TypeError(f"add_workers takes a manager, not its class: add_workers({workers.__name__}(4)).")
     if workers is None or hasattr(workers, "__index__"):
         return managers.LocalManager(workers)
     if isinstance(workers, list | tuple):
         manager: ClusterManager = managers.SSHManager(workers)
         return manager
     raise TypeError(f"add_workers takes a manager, a number, or a list of SSH hosts, not {workers!r}.")
-
-
-def _seconds(name: str, value: float | str | timedelta) -> float:
-    if isinstance(value, str | timedelta):
-        from managers.units import parse_duration
-
-        return float(parse_duration(name, value))
-    if not 0 <= value < math.inf:
-        raise ValueError(f"{name} must be a number of seconds, not {value!r}")
-    return float(value)

@@ -1,16 +1,17 @@
 """Handles: small stand-ins for values that should not travel with every call."""
 
-import contextlib
 import socket
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar, cast
 
 from workers.api import host_copy
+from workers.api.durations import Duration, time_limit
 from workers.api.holders import Holder
-from workers.api.packing import checked_timeout, error_of, pack_call, pack_value, pack_wrapped, unpack_value
-from workers.api.pool import Where, resolve
+from workers.api.packing import error_of, pack_call, pack_value, pack_wrapped, unpack_value
+from workers.api.slips import with_hints
+from workers.api.where import Where, resolve
 from workers.client.base import Client, current
 from workers.errors import WorkerLost, WorkersError
 from workers.execution.running import Inline, current_call, successor_of
@@ -60,45 +61,18 @@ class _Shared(Handle[T]):
         return pickling.loads(self._client.ask(requests.Fetch(self._ref)))
 
     def _open(self, client: Client) -> Any:
-        mapped, location, payload = client.ask(requests.Locate(self._ref), undo=lambda _: self._offer(client, None))
-        if mapped:
-            payload = self._host_copy(client, location, payload)
+        payload, _ = host_copy.fetch(client, self._ref, _tell_of_own_copy)
         if isinstance(payload, Parcel):
             payload = Parcel([part.toreadonly() for part in payload.parts], payload.refs)
         return unpack_value("The shared value", payload)
 
-    def _host_copy(self, client: Client, location: Any, parcel: Parcel) -> Payload:
-        own = None
-        try:
-            if location is not None:
-                with _or_own_copy():
-                    own, parts = host_copy.attach(host_copy.Location(*location))
-                    return Parcel(parts, parcel.refs)
-                parcel = client.ask(requests.Fetch(self._ref))
-            with _or_own_copy():
-                own, parts = host_copy.publish(parcel)
-                return Parcel(parts, parcel.refs)
-            return parcel
-        finally:
-            self._offer(client, own)
 
-    def _offer(self, client: Client, location: host_copy.Location | None) -> None:
-        if client.my_id != DRIVER_ID:
-            client.tell(requests.NoteCopy(self._ref, location and tuple(location)))
-
-
-@contextlib.contextmanager
-def _or_own_copy() -> Iterator[None]:
-    try:
-        yield
-    except (FileNotFoundError, ProcessLookupError):  # the holder has just gone, and this worker takes its place
-        pass
-    except OSError as error:
-        reports.notice(
-            "host copy",
-            f"the workers on {socket.gethostname()} cannot map one copy of a shared value ({error}), so each holds"
-            " its own. Allow for that in their memory.",
-        )
+def _tell_of_own_copy(error: OSError) -> None:
+    reports.notice(
+        "host copy",
+        f"the workers on {socket.gethostname()} cannot map one copy of a shared value ({error}), so each holds"
+        " its own. Allow for that in their memory.",
+    )
 
 
 class _PerWorker(_Shared[T]):
@@ -190,8 +164,9 @@ def per_worker(factory: Callable[..., T], /, *args: Any, **kwargs: Any) -> Handl
     return _PerWorker._first(client.ask(requests.Share(payload)))
 
 
+@with_hints
 def remote_keep(
-    f: Callable[..., T], where: Where, /, *args: Any, timeout: float | None = None, **kwargs: Any
+    f: Callable[..., T], where: Where, /, *args: Any, timeout: Duration | None = None, **kwargs: Any
 ) -> Handle[T]:
     """Like `remote_call`, but the result stays on its worker. Returns a handle at once.
 
@@ -201,7 +176,7 @@ def remote_keep(
         pickle.PicklingError: `f` or an argument cannot be sent. The result need not be picklable.
     """
     client, target = resolve(where)
-    timeout = checked_timeout(timeout)
+    timeout = time_limit(timeout)
     ref = client.ask(requests.Keep())
     function, arguments, flags, state = pack_wrapped(client, _keep, f, args, kwargs, ref, streams=Streams(f))
     client.keep_state(ref.key, state)

@@ -9,12 +9,18 @@ import mmap
 import os
 import sys
 import weakref
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
+from workers.client.base import Client
 from workers.node import anonymous
-from workers.protocol.parcel import Parcel
+from workers.protocol import requests
+from workers.protocol.calls import DRIVER_ID
+from workers.protocol.parcel import Parcel, Ref
 
 _STEP = 8 << 20
+_MOST_WRITABLE = 64
+_writable: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 class Location(NamedTuple):
@@ -26,7 +32,50 @@ class Location(NamedTuple):
     """The holder's namespace of process ids, outside which the path means nothing."""
 
 
-def publish(parcel: Parcel) -> tuple[Location, list[memoryview]]:
+def fetch(client: Client, ref: Ref, refused: Callable[[OSError], object]) -> tuple[Any, Location | None]:
+    """A shared value's payload, and where that is if it is the host's copy. `refused` hears why it cannot be."""
+
+    def offer(location: Location | None) -> None:
+        if client.my_id != DRIVER_ID:
+            client.tell(requests.NoteCopy(ref, location and tuple(location)))
+
+    @contextlib.contextmanager
+    def or_own_copy() -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, ProcessLookupError):  # the holder has just gone, and this worker takes its place
+            pass
+        except OSError as error:
+            refused(error)
+
+    mapped, location, payload = client.ask(requests.Locate(ref), undo=lambda _: offer(None))
+    if not mapped:
+        return payload, None
+    own = None
+    try:
+        if location is not None:
+            with or_own_copy():
+                own, parts = _attach(Location(*location))
+                return Parcel(parts, payload.refs), own
+            payload = client.ask(requests.Fetch(ref))
+        with or_own_copy():
+            own, parts = _publish(payload)
+            return Parcel(parts, payload.refs), own
+        return payload, None
+    finally:
+        offer(own)
+
+
+def copy_on_write(own: Location) -> list[memoryview]:
+    """Writable parts that nobody else sees. Raises OSError."""
+    if len(_writable) >= _MOST_WRITABLE:
+        raise OSError("each takes a descriptor")
+    memory = mmap.mmap(int(os.path.basename(own.path)), 0, access=mmap.ACCESS_COPY)
+    _writable.add(memory)
+    return _parts(memory, own.sizes)
+
+
+def _publish(parcel: Parcel) -> tuple[Location, list[memoryview]]:
     """Move the parcel's parts, which are left empty, into a new copy. Raises OSError, before harming them."""
     if sys.platform != "linux":
         raise OSError("that needs Linux")
@@ -57,7 +106,7 @@ def _move(part: memoryview, descriptor: int, offset: int) -> None:
             part.obj.madvise(mmap.MADV_DONTNEED, at, len(piece))
 
 
-def attach(location: Location) -> tuple[Location, list[memoryview]]:
+def _attach(location: Location) -> tuple[Location, list[memoryview]]:
     """Raises FileNotFoundError or ProcessLookupError if its holder has gone, and another OSError if it is barred."""
     if location.container != _container():
         raise OSError("they are in separate containers")
@@ -85,9 +134,12 @@ def _offsets(sizes: tuple[int, ...]) -> list[int]:
 def _map(descriptor: int, name: str, sizes: tuple[int, ...]) -> tuple[Location, list[memoryview]]:
     memory = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
     weakref.finalize(memory, _close, descriptor)
+    return Location(f"/proc/{os.getpid()}/fd/{descriptor}", name, sizes, _container()), _parts(memory, sizes)
+
+
+def _parts(memory: mmap.mmap, sizes: tuple[int, ...]) -> list[memoryview]:
     view = memoryview(memory)
-    parts = [view[offset : offset + size] for offset, size in zip(_offsets(sizes), sizes, strict=False)]
-    return Location(f"/proc/{os.getpid()}/fd/{descriptor}", name, sizes, _container()), parts
+    return [view[offset : offset + size] for offset, size in zip(_offsets(sizes), sizes, strict=False)]
 
 
 def _close(descriptor: int) -> None:

@@ -10,7 +10,7 @@ from joblib.parallel import AutoBatchingMixin, ParallelBackendBase
 from workers.api.executor import Executor
 from workers.api.future import Future, FutureSet
 from workers.api.handles import Handle, share_in
-from workers.api.pool import Where
+from workers.api.where import Where
 from workers.serialize.buffers import window_of
 from workers.serialize.streams import Streams
 

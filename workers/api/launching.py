@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from workers.api.durations import Duration
 from workers.api.roster import flatten_ids
+from workers.api.slips import with_hints
 from workers.client.base import current
 
 if TYPE_CHECKING:
@@ -11,13 +13,14 @@ if TYPE_CHECKING:
     from workers.api.group import WorkerGroup
 
 
+@with_hints
 def add_workers(
     workers: "ClusterManager | int | Sequence[str | tuple[str, int | str]] | None" = None,
     /,
     *,
     min_workers: int | None = None,
-    timeout: float | None = None,
-    connect_timeout: float = 60,
+    timeout: Duration | None = None,
+    connect_timeout: Duration = 60,
 ) -> "WorkerGroup":
     """Start workers, and return once they have joined.
 

@@ -2,20 +2,24 @@
 
 import contextlib
 import heapq
+import os
 import queue
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
+from workers.api import stash
 from workers.api.batch import MapSpec, error_payload, run_batch
 from workers.api.feed import Feed, Span
 from workers.api.packing import error_of, for_workers_of, name_of, pack_value, unpack_outcome
+from workers.api.recall import Finished, Recall, in_runs
 from workers.api.sizing import Sizer
 from workers.client.base import Client, State
 from workers.errors import PayloadError
 from workers.execution.policy import Attempts, Verdict, requeued_too_often
 from workers.execution.running import current_call
+from workers.observe.inputs import name_the_item
 from workers.protocol import messages, requests
 from workers.protocol.calls import Call, CallSpec, Fault, Target
 from workers.protocol.parcel import Payload
@@ -26,6 +30,8 @@ from workers.threads import on_main_thread
 
 _TICK = 0.1
 """How often a waiting map looks for workers that have joined."""
+_SENT_ALONG = 4 << 10
+"""A function up to this size goes with each batch."""
 _RUN_BATCH = pickling.dumps_any(run_batch)
 
 
@@ -36,22 +42,8 @@ class Policy(NamedTuple):
     retry_delay: float = 0
     retry_if: Callable[[Exception], bool] | None = None
     on_error: Callable[[Exception], Any] | None = None
-
-
-class Memory(Protocol):
-    """Results that outlive the map."""
-
-    def recall(self, indices: Sequence[int], items: Sequence[Any]) -> dict[int, Any]: ...
-    def record(self, indices: Sequence[int], values: Sequence[Any]) -> None: ...
-
-
-class Finished(NamedTuple):
-    """Items that are done. `indices` has no gaps. With a reducer there is one value for them all."""
-
-    indices: range
-    values: Sequence[Any]
-    error: Exception | None = None
-    """Set for one item that failed for good."""
+    at_most_once: bool = False
+    """Whether an item that may have run fails, rather than run again."""
 
 
 class _History(Attempts):
@@ -68,10 +60,16 @@ class _Batch(Call):
         self.worker: int | None = None
         self.has_output = False
         self.checkpoint_item = 0
+        self.is_wanted = True
 
     def starting(self, worker: int) -> bool:
         self.worker = worker
-        return True
+        if not (is_wanted := self.is_wanted):
+            self._report((Mapping.on_dropped, self))
+        return is_wanted
+
+    def returned(self) -> None:
+        self.worker = None
 
     def printed(self, data: bytes) -> None:
         self.has_output = True
@@ -100,21 +98,27 @@ class Mapping:
             outer.maps_begun += 1
             self._label += f" {outer.maps_begun}"
         self.events: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-        self.sizer = Sizer(client, target, policy.batch_size)
+        self.sizer = Sizer(client, target, policy.batch_size, stash.kind_of(spec.f))
         self.feed = feed
-        self.memory: Memory | None = None
+        self.recall: Recall | None = None
         self._client, self._spec, self._policy = client, spec, policy
         what = f"The function {name_of(spec.f)}, or something it uses,"
-        self._ref: Any = client.ask(requests.Share(pack_value(client, what, spec, self._streams)))
+        payload = stash.thinned(client, pack_value(client, what, spec, self._streams, snapshot=False), function=spec.f)
+        is_small = isinstance(payload, bytes) and len(payload) <= _SENT_ALONG
+        self._source: Any = (os.urandom(8), payload) if is_small else client.ask(requests.Share(payload))
+        self.done = 0
+        self.cut_off: list[int] = []
+        """The items of batches that were lost since the last answer."""
         self._out: set[_Batch] = set()
         self._again: deque[Span] = deque()
         self._delayed: list[tuple[float, int, Span]] = []
         self._histories: dict[int, _History] = {}
         self._finished: deque[Finished] = deque()
-        self._failed = False
+        self._failed = self._cancelled = self._has_told_of_waiting = False
 
     def run(self, may_draw: Callable[[], bool]) -> Iterator[Finished | None]:
         """Yields items as they finish, and None now and then while there are none. `may_draw` holds new items back."""
+        self.sizer.begin(self.feed.total)
         while True:
             self._send_more(may_draw)
             if self._finished:
@@ -130,6 +134,7 @@ class Mapping:
             try:
                 handler, *details = self.events.get(timeout=wait if self._out or self._delayed else 0)
             except queue.Empty:
+                self._has_told_of_waiting = True
                 self._client.is_blocked |= on_main_thread() and not self._delayed
                 self._client.waiting_for(() if self._delayed else list(self._out))
                 yield None
@@ -140,13 +145,26 @@ class Mapping:
         if self.feed.error is not None:
             yield Finished(range(self.feed.drawn, self.feed.drawn + 1), (), self.feed.error)
 
+    @property
+    def with_workers(self) -> list[int]:
+        """The items that have been sent to a worker, and not come back."""
+        return sorted(index for batch in self._out if batch.worker is not None for index in batch.span.indices)
+
+    def cancel(self) -> None:
+        """From any thread: start nothing more, and let what workers have run on."""
+        self._cancelled = True
+        for batch in self._out.copy():
+            batch.is_wanted = False
+
     def stop(self) -> list[Finished]:
         """Stop all that still runs. Returns what has finished, but was not yet handed out."""
         self._client.is_blocked &= not on_main_thread()
-        self._client.waiting_for(())
+        if self._has_told_of_waiting:
+            self._client.waiting_for(())
+        self.sizer.end()
         for batch in self._out:
             self._client.interrupt(batch)
-        self._policy = Policy()  # no more of the user's handlers
+        self._policy = Policy(at_most_once=self._policy.at_most_once)  # no more of the user's handlers
         try:
             while not self.events.empty():
                 handler, *details = self.events.get()
@@ -154,7 +172,7 @@ class Mapping:
                     handler(self, *details)
         except Exception:  # the map already has its error
             pass
-        self._ref = None
+        self._source = None
         self._out.clear()
         return [finished for finished in self._finished if finished.error is None]
 
@@ -162,6 +180,10 @@ class Mapping:
 
     def _send_more(self, may_draw: Callable[[], bool]) -> None:
         self.sizer.refresh()
+        if self._cancelled:
+            self.cancel()
+            self._again.clear()
+            self._failed = True
         while self._delayed and self._delayed[0][0] <= time.monotonic():
             self._again.append(heapq.heappop(self._delayed)[2])
         sent = 0
@@ -178,31 +200,35 @@ class Mapping:
             elif self.feed.exhausted or self._failed or not may_draw() or (self._finished and remaining is None):
                 return  # in the last case a stream may block, and the results in hand should not wait for it
             else:
-                span = self._unknown(self.feed.draw(size))
+                span = self._draw(size)
             if not span.items:  # all were in the journal, or there are no more
                 return
             self._send(span, remaining or 0)
             sent += 1
 
-    def _unknown(self, span: Span) -> Span:
-        if self.memory is None or not (known := self.memory.recall(*span)):
-            return span
-        self._finished.extend(Finished(range(index, index + 1), (value,)) for index, value in known.items())
-        rest = [pair for pair in zip(*span, strict=True) if pair[0] not in known]
-        return Span([index for index, _ in rest], [item for _, item in rest])
+    def _draw(self, size: int) -> Span:
+        if self.recall is None:
+            return self.feed.draw(size)
+        known, rest = self.recall.split(self.feed.draw(max(size, self.recall.size)))
+        self._finished.extend(known)
+        self.done += sum(len(piece.indices) for piece in known)
+        self._run_later(rest.part(size))
+        return rest.part(0, size)
 
     def _send(self, span: Span, behind: int) -> None:
         try:
             self._streams.items = span.indices
-            call: Any = (self._ref, span.items, span.indices), {}
-            arguments = for_workers_of(self._client, lambda: pickling.dumps_any(call, streams=self._streams))
+            call: Any = (self._source, span.items, span.indices), {}
+            arguments = for_workers_of(
+                self._client, lambda: pickling.dumps_any(call, snapshot=False, streams=self._streams)
+            )
         except Exception as error:  # or NeedsOwnBatch, for which halving is the remedy too
             self._isolate(span, payload_error("An argument", "pickled", error))
             return
         history = self._histories.get(span.indices[0])
         spec = CallSpec(
             _RUN_BATCH,
-            arguments,
+            stash.thinned(self._client, arguments),
             messages.BATCH | messages.STABLE | (messages.FRESH if history and history.needs_fresh_runner else 0),
             self.target,
             self._policy.timeout,
@@ -228,6 +254,9 @@ class Mapping:
 
     # What comes back
 
+    def on_dropped(self, batch: _Batch) -> None:
+        self._out.discard(batch)
+
     def on_shortened(self, batch: _Batch, keep: int) -> None:
         self._run_later(batch.span.part(keep))
         batch.span = batch.span.part(0, keep)
@@ -236,13 +265,15 @@ class Mapping:
     def on_answer(self, batch: _Batch, outcome: int, payload: Payload, seconds: float) -> None:
         self._out.discard(batch)
         span = batch.span
+        self.cut_off.clear()
         if batch.has_output:
             self._client.after_output()
         try:
             count, values, item_errors, unloadable = self._open(batch, outcome, payload)
         except Exception as error:
             if outcome == messages.UNLOADABLE or (outcome <= messages.VALUE and isinstance(error, PayloadError)):
-                self._isolate(span, error)
+                has_run = outcome != messages.UNLOADABLE and self._policy.at_most_once
+                self._give_up_all(span, error) if has_run else self._isolate(span, error)
                 return
             raise  # the function cannot be loaded, the reducer failed, or the worker was interrupted
         assert count <= len(span.items), "a batch ran items that it had handed back"
@@ -253,7 +284,9 @@ class Mapping:
         for at in [*failed, count]:
             if start < at:
                 self._succeeded(
-                    span.indices[start:at], values if not failed or self._spec.reducer else values[start:at]
+                    span.indices[start:at],
+                    values if not failed or self._spec.reducer else values[start:at],
+                    len(payload) // count,
                 )
             start = at + 1
         for item_error in item_errors:
@@ -289,6 +322,12 @@ class Mapping:
         span = batch.span
         if fault is Fault.FINAL:
             raise error
+        self.cut_off += span.indices if item < 0 else span.indices[item : item + 1]
+        if self._policy.at_most_once and not (batch.spec.checkpoint is not None and len(span.items) == 1):
+            begun = len(span.items) if item < 0 else item + 1
+            self._run_later(span.part(begun))
+            self._give_up_all(span.part(0, begun), error)
+            return
         if item < 0 and fault is Fault.SUSPECT:  # any of them may have done it: each runs alone until that shows
             for at in reversed(range(len(span.items))):
                 self._again.appendleft(self._single(batch, at))
@@ -316,15 +355,13 @@ class Mapping:
             history.checkpoint = batch.spec.checkpoint
         return batch.span.part(at, at + 1)
 
-    def _succeeded(self, indices: Sequence[int], values: Sequence[Any]) -> None:
-        if self.memory is not None:
-            self.memory.record(indices, values)
+    def _succeeded(self, indices: Sequence[int], values: Sequence[Any], size_of_each: int) -> None:
+        if self.recall is not None:
+            self.recall.memory.record(indices, values)
         if len(indices) == 1:
             self._histories.pop(indices[0], None)
-        if isinstance(indices, range):
-            self._finished.append(Finished(indices, values))
-        else:
-            self._finished.extend(Finished(range(i, i + 1), (value,)) for i, value in zip(indices, values, strict=True))
+        self.done += len(indices)
+        self._finished.extend(in_runs(indices, values, size_of_each))
 
     def _follow(self, verdict: Verdict, item: Span, error: Exception) -> None:
         if verdict is Verdict.RUN_AGAIN:
@@ -341,10 +378,14 @@ class Mapping:
         else:
             self._give_up(item, error)
 
+    def _give_up_all(self, span: Span, error: Exception) -> None:
+        for at in range(len(span.items)):
+            self._give_up(span.part(at, at + 1), type(error)(*error.args))
+
     def _give_up(self, item: Span, error: Exception) -> None:
         index = item.indices[0]
         self._histories.pop(index, None)
-        vars(error).setdefault("__notes__", []).append(f"This was item {index} of the map.")  # even if it is frozen
+        name_the_item(error, name_of(self._spec.f), index, item.items[0] if self._spec.star else (item.items[0],))
         if self._policy.on_error is not None:
             self._finished.append(Finished(range(index, index + 1), (self._policy.on_error(error),)))
         else:

@@ -8,30 +8,38 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
 from workers.api.batch import MapSpec
+from workers.api.durations import Duration, seconds, time_limit
 from workers.api.feed import Feed
-from workers.api.mapping import Finished, Mapping, Policy
-from workers.api.packing import checked_timeout, name_of
-from workers.api.pool import Where, resolve
+from workers.api.mapping import Mapping, Policy
+from workers.api.packing import name_of
+from workers.api.recall import Finished, Recall
+from workers.api.seeds import checked_seed
+from workers.api.slips import with_hints
+from workers.api.where import Where, resolve
+from workers.errors import WorkerLost
 from workers.observe.progress import progress_bar
 
 T = TypeVar("T")
 BatchSize = int | Literal["auto"]
 _AHEAD_PER_WORKER = 256
+_BYTES_AHEAD = 64 << 20
+_ITEMS_NAMED = 8
 
 
+@with_hints
 def pmap(
     f: Callable[..., T],
     /,
     *iterables: Iterable[Any],
     pool: Where | None = None,
     batch_size: BatchSize = "auto",
-    timeout: float | None = None,
+    timeout: Duration | None = None,
     retries: int = 0,
-    retry_delay: float = 0,
+    retry_delay: Duration = 0,
     retry_if: Callable[[Exception], bool] | None = None,
     on_error: Callable[[Exception], Any] | None = None,
     progress: bool | str = False,
-    seed: int | None = None,
+    seed: Any = None,
     journal: str | os.PathLike[str] | None = None,
     key: Callable[..., Any] | None = None,
 ) -> list[T]:
@@ -42,18 +50,20 @@ def pmap(
     Args:
         pool: the workers to use. By default all, including those that join meanwhile.
         batch_size: items per message. By default it follows how long they take.
-        timeout: seconds that each item may run.
-        retries: further attempts for an item that raised or timed out, `retry_delay` seconds later, if
+        timeout: how long each item may run, in seconds or as `"5m"`.
+        retries: further attempts for an item that raised or timed out, `retry_delay` later, if
             `retry_if(exception)` agrees.
         on_error: called here with the exception of an item that has failed for good; gives the item's value.
         progress: show a progress bar. Text is its label.
         seed: seed the global generators of `random`, NumPy and PyTorch for each item, from this and its position.
+            A whole number or a SeedSequence.
         journal: a folder in which each result is recorded, and from which a later run takes those it finds.
         key: called with an item's arguments; names the item in the journal. By default the arguments themselves do.
 
     Raises:
         Exception: the first error of an item: its own, CallTimeout, or WorkerLost if it killed its runner twice or no
             worker is left. Whatever is raised, Ctrl-C included, has `.partial`: the finished results by index.
+            An item's error also has `.item`, its index, and `.inputs`, its arguments.
         TypeError, ValueError: an option makes no sense. Nothing has been run.
     """
     policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error)
@@ -69,6 +79,7 @@ def pmap(
     return results
 
 
+@with_hints
 def pimap(
     f: Callable[..., T],
     /,
@@ -76,13 +87,13 @@ def pimap(
     ordered: bool = True,
     pool: Where | None = None,
     batch_size: BatchSize = "auto",
-    timeout: float | None = None,
+    timeout: Duration | None = None,
     retries: int = 0,
-    retry_delay: float = 0,
+    retry_delay: Duration = 0,
     retry_if: Callable[[Exception], bool] | None = None,
     on_error: Callable[[Exception], Any] | None = None,
     progress: bool | str = False,
-    seed: int | None = None,
+    seed: Any = None,
     journal: str | os.PathLike[str] | None = None,
     key: Callable[..., Any] | None = None,
 ) -> Generator[T, None, None]:
@@ -104,6 +115,7 @@ def pimap(
     return results()
 
 
+@with_hints
 def preduce(
     f: Callable[..., T],
     op: Callable[[T, T], T],
@@ -111,12 +123,12 @@ def preduce(
     *iterables: Iterable[Any],
     pool: Where | None = None,
     batch_size: BatchSize = "auto",
-    timeout: float | None = None,
+    timeout: Duration | None = None,
     retries: int = 0,
-    retry_delay: float = 0,
+    retry_delay: Duration = 0,
     retry_if: Callable[[Exception], bool] | None = None,
     progress: bool | str = False,
-    seed: int | None = None,
+    seed: Any = None,
 ) -> T:
     """`functools.reduce(op, map(f, *iterables))`, with each batch reduced on its worker first.
 
@@ -144,21 +156,21 @@ def preduce(
 
 def _policy(
     batch_size: BatchSize,
-    timeout: float | None,
+    timeout: Duration | None,
     retries: int,
-    retry_delay: float,
+    retry_delay: Duration,
     retry_if: Callable[[Exception], bool] | None,
     on_error: Callable[[Exception], Any] | None,
 ) -> Policy:
     if batch_size != "auto" and (not hasattr(batch_size, "__index__") or operator.index(batch_size) < 1):
         raise ValueError(f'batch_size must be "auto" or a whole number from 1, not {batch_size!r}')
-    if operator.index(retries) < 0 or not retry_delay >= 0:
-        raise ValueError("retries and retry_delay cannot be negative")
+    if operator.index(retries) < 0:
+        raise ValueError("retries cannot be negative")
     for name, handler in (("retry_if", retry_if), ("on_error", on_error)):
         if handler is not None and (not callable(handler) or _is_exception_type(handler)):
             raise TypeError(f"{name} takes a function of the exception, such as `lambda error: ...`, not {handler!r}")
     size = None if batch_size == "auto" else operator.index(batch_size)
-    return Policy(size, checked_timeout(timeout), retries, retry_delay, retry_if, on_error)
+    return Policy(size, time_limit(timeout), retries, seconds("retry_delay", retry_delay), retry_if, on_error)
 
 
 def _is_exception_type(value: object) -> bool:
@@ -175,7 +187,7 @@ class _Run:
         pool: Where | None,
         policy: Policy,
         progress: bool | str,
-        seed: int | None,
+        seed: Any,
         journal: str | os.PathLike[str] | None = None,
         key: Callable[..., Any] | None = None,
         *,
@@ -187,7 +199,7 @@ class _Run:
             raise ValueError("key names the items in a journal, so it needs journal=.")
         feed = Feed(iterables)
         keep_going = op is None and (policy.retries > 0 or policy.on_error is not None)
-        self._spec = MapSpec(f, feed.star, None if seed is None else operator.index(seed), op, keep_going)
+        self._spec = MapSpec(f, feed.star, checked_seed(seed), op, keep_going)
         self._mapping = Mapping(*resolve(pool), self._spec, feed, policy)
         self._progress, self._journal, self._key = progress, journal, key
         self._resources = contextlib.ExitStack()
@@ -195,6 +207,7 @@ class _Run:
         """The index that is due next, when items are handed out in order."""
         self.held: dict[int, Finished] = {}
         """Finished and not handed out, by first index."""
+        self._held_bytes = 0
 
     def __enter__(self) -> Iterator[Finished]:
         spec = self._spec
@@ -202,22 +215,45 @@ class _Run:
             from workers.journal import MapJournal
 
             journal = MapJournal(self._journal, spec.f, star=spec.star, key=self._key, seed=spec.seed)
-            self._mapping.memory = self._resources.enter_context(contextlib.closing(journal))
+            self._mapping.recall = Recall(self._resources.enter_context(contextlib.closing(journal)))
         finishing = self._mapping.run(self._may_draw)
         return self._with_bar(finishing) if self._progress else filter(None, finishing)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        running = self._mapping.with_workers if error is not None else []
         with self._resources:
             late = self._mapping.stop()
         if error is not None and self._spec.reducer is None:
             vars(error)["partial"] = _by_index([*self.held.values(), *late])
+        if isinstance(error, KeyboardInterrupt) or (isinstance(error, WorkerLost) and not hasattr(error, "inputs")):
+            error.add_note(self._how_far(error, late, running))
+
+    def _how_far(self, error: BaseException, late: list[Finished], running: list[int]) -> str:
+        mapping, is_lost = self._mapping, isinstance(error, WorkerLost)
+        done = mapping.done
+        unfinished = sorted(set(running or mapping.cut_off).difference(*(piece.indices for piece in late)))
+        text = f"{done} of {mapping.feed.total or 'the'} items of {name_of(self._spec.f)} are done."
+        if unfinished:
+            more = f" and {len(unfinished) - _ITEMS_NAMED} more" * (len(unfinished) > _ITEMS_NAMED)
+            text += f" The workers had items {', '.join(map(str, unfinished[:_ITEMS_NAMED]))}{more}."
+        if self._journal is not None:
+            text += " The journal has the results: the same map goes on from there."
+        elif self._spec.reducer is None:
+            text += (
+                " This error's `.partial` has the results that you have not had; journal= keeps them for a later run."
+            )
+        return (
+            text + " With replace=True the manager replaces workers that are lost or reach their time limit." * is_lost
+        )
 
     def in_order(self, finishing: Iterator[Finished]) -> Iterator[Finished]:
         self._next = 0
         for finished in finishing:
             self.held[finished.indices.start] = finished
+            self._held_bytes += finished.size
             while self._next in self.held:
                 due = self.held.pop(self._next)
+                self._held_bytes -= due.size
                 self._next = due.indices.stop
                 yield due
 
@@ -225,12 +261,16 @@ class _Run:
         """While the item that is due runs long, results must not pile up behind it without bound."""
         sizer = self._mapping.sizer
         limit = max(_AHEAD_PER_WORKER * sizer.workers, 4 * sizer.window * sizer.size())
+        if self._held_bytes > _BYTES_AHEAD and len(self.held) >= sizer.workers:
+            return False
         return self._next is None or self._mapping.feed.drawn - self._next < limit
 
     def _with_bar(self, finishing: Iterator[Finished | None]) -> Iterator[Finished]:
         label = self._progress if isinstance(self._progress, str) else name_of(self._spec.f)
         bar = self._resources.enter_context(progress_bar(total=self._mapping.feed.total, desc=label, miniters=0))
         for finished in finishing:
+            if finished and finished.is_recalled:  # they took no time, and must not count in the rate
+                bar.initial += len(finished.indices)
             bar.update(len(finished.indices) if finished and finished.error is None else 0)
             if finished:
                 yield finished

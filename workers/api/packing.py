@@ -3,14 +3,14 @@
 import contextlib
 import contextvars
 import marshal
-import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from workers.api import stash
 from workers.client.base import NO_STATE, Client, State
 from workers.errors import CallTimeout, PayloadError
 from workers.protocol import messages
-from workers.protocol.parcel import Payload
+from workers.protocol.parcel import Payload, private_copy
 from workers.serialize import functions, pickling
 from workers.serialize.by_value import stays_home
 from workers.serialize.failures import loads_error, payload_error
@@ -48,14 +48,24 @@ def pack_call(
             function, stable = functions.dumps_function(f, streams)
         except Exception as error:
             raise payload_error(f"The function {name_of(f)}, or something that it uses,", "pickled", error) from error
-        flags = messages.STABLE if stable else 0
+        function, flags = _for_sending(client, function, streams, function=f), messages.STABLE if stable else 0
     if scalars:
         return function, marshal.dumps(args), flags | messages.SCALARS, state
     try:
-        arguments = pickling.dumps((args, kwargs), snapshot=snapshot, streams=streams or Streams(f))
+        arguments = pickling.dumps((args, kwargs), snapshot=False, streams=(streams := streams or Streams(f)))
     except Exception as error:
         raise payload_error(f"{_culprit(args, kwargs)} of {name_of(f)}", "pickled", error) from error
-    return function, arguments, flags, state
+    return function, _for_sending(client, arguments, streams, snapshot=snapshot), flags, state
+
+
+def _for_sending(
+    client: Client, payload: Payload, streams: Streams, *, function: object = None, snapshot: bool = True
+) -> Payload:
+    if isinstance(payload, bytes):
+        return payload
+    if streams.f is None:  # it is kept for replays, on disk, or only pickled to see that it can be
+        return private_copy(payload) if snapshot else payload
+    return stash.thinned(client, payload, function=function, snapshot=snapshot)
 
 
 def pack_wrapped(
@@ -84,9 +94,11 @@ def for_workers_of(client: Client, pack: Callable[[], T]) -> T:
     return context.run(pack)
 
 
-def pack_value(client: Client, what: str, value: object, streams: Streams | None = None) -> Payload:
+def pack_value(
+    client: Client, what: str, value: object, streams: Streams | None = None, *, snapshot: bool = True
+) -> Payload:
     try:
-        return for_workers_of(client, lambda: pickling.dumps(value, streams=streams))
+        return for_workers_of(client, lambda: pickling.dumps(value, snapshot=snapshot, streams=streams))
     except Exception as error:
         raise payload_error(what, "pickled", error) from error
 
@@ -112,14 +124,6 @@ def error_of(outcome: int, payload: Payload, worker: int | None, timeout: float 
     timed_out = CallTimeout(f"The call ran past its timeout of {timeout:g} s on worker {worker}, and was stopped.")
     timed_out.__cause__ = error.__cause__  # shows where it was
     return timed_out
-
-
-def checked_timeout(timeout: float | None) -> float | None:
-    if timeout is None or timeout == math.inf:
-        return None
-    if not hasattr(timeout, "__float__") or not timeout > 0:
-        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    return float(timeout)
 
 
 def name_of(f: object) -> str:

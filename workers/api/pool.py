@@ -1,32 +1,23 @@
-"""Where a call may run: on one worker, on one of a pool, or on any."""
+"""Pools: some of a cluster's workers."""
 
-import enum
-import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
 from workers.api.everywhere import run_everywhere
+from workers.api.maps import pmap
 from workers.api.roster import WorkerInfo
-from workers.client.base import Client, current
+from workers.api.where import ANY as ANY  # stored pickles name these two here
+from workers.api.where import Pool, checked_members
+from workers.api.where import _Any as _Any
+from workers.client.base import current
 from workers.protocol import requests
-from workers.protocol.calls import DRIVER_ID, Target
+from workers.protocol.calls import Target
 
 T = TypeVar("T")
 _ROWS_SHOWN = 50
 
 
-class _Any(enum.Enum):
-    ANY = "ANY"
-
-    def __repr__(self) -> str:
-        return "ANY"
-
-
-ANY = _Any.ANY
-"""As `where`: whichever worker is free first."""
-
-
-class WorkerPool(Sequence[int]):
+class WorkerPool(Pool, Sequence[int]):
     """Some of the current cluster's workers. A call or map given a pool runs on these only.
 
     It is a sequence of the ids that are still at work, and can be passed to workers.
@@ -35,20 +26,17 @@ class WorkerPool(Sequence[int]):
         ValueError: there is no id, or one is not a worker's.
     """
 
-    _client: Client
-    _target: Target
-
     def __init__(self, ids: Iterable[int]) -> None:
         self._client = ids._client if isinstance(ids, WorkerPool) else current()
-        self._target = members = frozenset(map(operator.index, ids))
-        if not members or DRIVER_ID in members:
-            raise ValueError("A pool needs at least one worker's id, and cannot hold the driver's.")
-        for stranger in members.difference(self._ids()):
-            self._client.ask(requests.Describe(stranger))  # raises unless it is a worker that has gone
+        self._target = checked_members(self._client, ids)
 
     def everywhere(self, f: Callable[..., T], /, *args: Any, **kwargs: Any) -> dict[int, T]:
         """Like `workers.everywhere`, for this pool's workers only."""
         return run_everywhere(self._client, self._target, f, args, kwargs)
+
+    def map(self, f: Callable[..., T], /, *iterables: Iterable[Any], **options: Any) -> list[T]:
+        """`pmap` on this pool, with its options. That makes it a pool for emcee, SciPy and their kind."""
+        return pmap(f, *iterables, pool=self, **options)
 
     def _ids(self) -> Sequence[int]:
         ids: Sequence[int] = self._client.ask(requests.Members(self._target))
@@ -101,20 +89,3 @@ def _arrived(target: Target) -> WorkerPool:
     pool = WorkerPool.__new__(WorkerPool)
     pool._client, pool._target = current(), target
     return pool
-
-
-Where = int | WorkerPool | Sequence[int] | _Any
-
-
-def resolve(where: Where | None) -> tuple[Client, Target]:
-    if type(where) is int:
-        return current(), where
-    if where is ANY or where is None:
-        return current(), None
-    if isinstance(where, list | tuple | set | frozenset | range):
-        where = WorkerPool(where)
-    if isinstance(where, WorkerPool):
-        return where._client, where._target
-    if isinstance(where, bool) or not hasattr(where, "__index__"):
-        raise TypeError(f"`where` is a worker's id, a pool or ANY, not {where!r}. It goes after the function.")
-    return current(), operator.index(where)  # type: ignore[arg-type]

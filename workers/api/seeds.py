@@ -17,7 +17,7 @@ def checked_seed(seed: Any) -> int | None:
     """A map's `seed` as a number. Equal SeedSequences give the same one, and each of their children another."""
     if seed is None:
         return None
-    if isinstance(seed, getattr(sys.modules.get("numpy.random"), "SeedSequence", ())):
+    if (numpy := sys.modules.get("numpy.random")) is not None and isinstance(seed, numpy.SeedSequence):
         return sum(int(word) << 32 * place for place, word in enumerate(seed.generate_state(4)))
     try:
         return operator.index(seed)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Hashable
 
 from workers.client.base import Client
 from workers.protocol import requests
@@ -11,26 +12,41 @@ MAX_BATCH = 1 << 15
 _MAX_BATCH_BYTES = 1 << 20
 _GROWTH = 16
 _CAPACITY_AGE = 0.1
+_MOST_REMEMBERED = 256
 
 
 class Sizer:
     """Sizes batches by time: long enough that their cost is lost in the work, short enough to keep workers level.
 
-    It can afford to guess high, because a supervisor hands back the rest of a batch that overruns.
+    It can afford to guess high, because a supervisor hands back the rest of a batch that overruns. So a map
+    starts with the size that the last one of its function reached.
     """
 
-    def __init__(self, client: Client, target: Target, fixed: int | None) -> None:
-        self._client, self._target, self._fixed = client, target, fixed
-        self.workers = 1
-        self._seconds = 0.0
-        self._asked_at = -math.inf
-        self._size = 1
-        self._per_item = math.inf
+    def __init__(self, client: Client, target: Target, fixed: int | None, kind: Hashable) -> None:
+        self._client, self._target, self._fixed, self._kind = client, target, fixed, kind
+        self.workers: int
+        self._size: int
+        self._asked_at, self.workers, self._seconds = client.sizing.get(("pool", target), (-math.inf, 1, 0.0))
+        self._size, self._per_item = client.sizing.get(kind, (1, math.inf))
+        self._even_share = 0
 
     def refresh(self) -> None:
         if time.monotonic() - self._asked_at > _CAPACITY_AGE:
             workers, self._seconds = self._client.ask(requests.Capacity(self._target))
             self.workers, self._asked_at = max(workers, 1), time.monotonic()
+            self._client.sizing["pool", self._target] = self._asked_at, self.workers, self._seconds
+
+    def begin(self, total: int | None) -> None:
+        """A map that is known to be so short that each worker's part fits one batch is dealt out evenly."""
+        self.refresh()
+        if total and (share := math.ceil(total / self.workers)) <= self._size and self._per_item < math.inf:
+            self._even_share = max(share, min(self._size, int(SHORTEST_WORTHWHILE / self._per_item)))
+
+    def end(self) -> None:
+        if len(self._client.sizing) > _MOST_REMEMBERED:
+            self._client.sizing.clear()
+        if self._fixed is None:
+            self._client.sizing[self._kind] = self._size, self._per_item
 
     @property
     def window(self) -> int:
@@ -42,6 +58,8 @@ class Sizer:
             return self._fixed
         if remaining is None:
             return self._size
+        if self._even_share:
+            return min(self._size, self._even_share)
         # Towards the end, smaller batches let all workers finish together.
         share = max(math.ceil(remaining / (2 * self.workers)), int(SHORTEST_WORTHWHILE / self._per_item), 1)
         return min(self._size, share)
@@ -55,4 +73,4 @@ class Sizer:
             self._size = max(1, int(min(fitting, max(_GROWTH * items, self._size))))
 
     def overran(self) -> None:
-        self._size = 1
+        self._size, self._even_share = 1, 0

@@ -4,7 +4,7 @@ import contextvars
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 from workers.errors import WorkerLost
@@ -62,6 +62,10 @@ class Client(ABC):
         """By the id of each object: the channels that this process has."""
         self.assigned_here: dict[str, Any] = {}
         """Globals that `everywhere` assigned in the driver itself. Workers build their own, so these are not sent."""
+        self.stash: dict[Hashable, Any] = {}
+        """See `workers.api.stash`."""
+        self.sizing: dict[Hashable, Any] = {}
+        """What earlier maps have learnt: see `workers.api.sizing`."""
         self.is_blocked = False
         """Whether the main thread waits, with no time limit, for something of this cluster."""
         self.disowned: str | None = None

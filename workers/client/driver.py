@@ -15,7 +15,7 @@ from workers.client.code import Code
 from workers.client.output import Output
 from workers.errors import WorkersError
 from workers.execution.running import Inline
-from workers.observe.notices import notify
+from workers.observe.notices import notify, notify_once
 from workers.protocol import requests as r
 from workers.protocol.calls import DRIVER_ID, Call
 from workers.protocol.parcel import Parcel
@@ -72,7 +72,10 @@ class Driver(Client):
             if "ipykernel" in sys.modules:
                 call.caller = contextvars.copy_context()
             self._pass_on(call)
-        elif spec.awaited:
+            return
+        if spec.target is None and self._serving.key is None:
+            notify_once("no workers", "no worker was added, so this runs in the script's own process. See add_workers.")
+        if spec.awaited:
             self._run_here(call, self._serving.key)
         else:  # in the caller's context, which holds the decimal context and NumPy's error settings
             self._crew.run(contextvars.copy_context().run, self._run_here, call, None)
@@ -100,6 +103,7 @@ class Driver(Client):
                 watcher.settle()
                 self._end_coordinator()
                 self.values.clear()
+                self.stash.clear()
                 self._states.clear()
                 self._code.close()
                 self._output.close()

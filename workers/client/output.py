@@ -13,7 +13,9 @@ from typing import TextIO
 
 from workers.client.log_files import LogFile, gap
 from workers.client.records import Records
+from workers.client.redraws import Redraws
 from workers.observe.notices import ECHO_BACKLOG, Spool, flush_notices
+from workers.observe.progress import LOG_INTERVAL, is_watched
 from workers.observe.reports import Report, as_text
 
 FILE_BACKLOG = 64 << 20
@@ -34,6 +36,8 @@ class Output:
         self.workers: dict[int, WorkerOutput] = {}
         self.open_lines: dict[int, int] = {}
         """By descriptor: the worker whose last line there has no end yet."""
+        self.bar_widths: dict[int, int] = {}
+        """By descriptor: of the progress bar that is on the last line. All workers share that line."""
         if folder is not None:
             os.makedirs(folder, exist_ok=True)
 
@@ -58,6 +62,7 @@ class WorkerOutput:
         self._id = worker_id
         self._prefix = f"[worker {worker_id}] "
         self._decoders = {descriptor: codecs.getincrementaldecoder("utf-8")("replace") for descriptor in (1, 2)}
+        self._redraws, self._bar_logged_at = {1: Redraws(), 2: Redraws()}, -LOG_INTERVAL
         self._not_echoed = self._not_stored = self._not_reported = 0
         self._file: LogFile | None = None
         self._counting = threading.Lock()
@@ -82,6 +87,7 @@ class WorkerOutput:
             self._not_stored = 0 if taken else self._not_stored + len(data)
 
     def finish(self) -> None:
+        self._logs.shown.put(0, self._show_last_bars, always=True)
         if self._file is not None:
             if mark := gap(self._not_stored, _SLOW_DISK):
                 self._logs.files.put(0, self._file.append, mark, always=True)
@@ -108,15 +114,38 @@ class WorkerOutput:
             self._echo(2, text.encode(errors="backslashreplace"))
 
     def _echo(self, descriptor: int, data: bytes) -> None:
-        if not (text := self._decoders[descriptor].decode(data)):
+        redraws = self._redraws[descriptor]
+        if text := redraws.feed(self._decoders[descriptor].decode(data)):
+            self._show_lines(descriptor, text)
+        if not redraws.bar.strip():
             return
-        text = re.sub(r"(\r\n|\n|\r)(?!\Z)", lambda end: end[0] + self._prefix, text)
+        if is_watched(_stream(descriptor)):
+            line = self._prefix + redraws.bar
+            start = "\n" if self._logs.open_lines.pop(descriptor, None) else "\r"
+            _show(_stream(descriptor), start + line.ljust(self._logs.bar_widths.get(descriptor, 0)))
+            self._logs.bar_widths[descriptor] = len(line)
+        elif time.monotonic() > self._bar_logged_at + LOG_INTERVAL:
+            self._bar_logged_at = time.monotonic()
+            self._show_lines(descriptor, f"{redraws.bar}\n")
+
+    def _show_last_bars(self) -> None:
+        for descriptor, redraws in self._redraws.items():
+            if redraws.bar.strip():
+                self._echo(descriptor, b"\n")
+
+    def _show_lines(self, descriptor: int, text: str) -> None:
+        text = re.sub(r"\n(?!\Z)", f"\n{self._prefix}", text)
         open_line = self._logs.open_lines.pop(descriptor, None)
         if open_line != self._id:
             text = ("" if open_line is None else "\n") + self._prefix + text
-        if not text.endswith(("\n", "\r")):
+        if not text.endswith("\n"):
             self._logs.open_lines[descriptor] = self._id
-        _show(sys.stdout if descriptor == 1 else sys.stderr, text)
+        width = self._logs.bar_widths.pop(descriptor, 0)
+        _show(_stream(descriptor), f"\r{' ' * width}\r{text}" if width else text)
+
+
+def _stream(descriptor: int) -> TextIO:
+    return sys.stdout if descriptor == 1 else sys.stderr
 
 
 def _show(stream: TextIO, text: str) -> None:

@@ -81,6 +81,9 @@ class MapJournal:
         """The recorded values among `items`, by index. The others may be recorded later."""
         wanted = [(index, self._key_of(index, item)) for index, item in zip(indices, items, strict=True)]
         known: dict[int, Any] = {}
+        if not self._places and not self._further_places:
+            self._awaited.update(wanted)
+            return known
         with self._explained("read"), contextlib.ExitStack() as opened:
             readers: dict[int, Reader] = {}
             for index, key in wanted:

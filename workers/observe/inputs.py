@@ -19,6 +19,16 @@ def describe_call(name: str, args: Sequence[object]) -> str:
     return f"{name}({_shortened(described, _LONGEST_CALL - len(name) - 2)})"
 
 
+def name_the_item(error: BaseException, function: str, index: int, args: Sequence[object]) -> None:
+    """Give a map's error `.item`, `.inputs` and a note. Through `vars`, since the error may be frozen."""
+    notes = vars(error).setdefault("__notes__", [])
+    is_from_an_inner_map = any(str(note).startswith("This was item ") for note in notes)
+    for name, value in (("item", index), ("inputs", tuple(args))):
+        if is_from_an_inner_map or not hasattr(error, name):  # the error's own attribute of that name stays
+            vars(error)[name] = value
+    notes.append(f"This was item {index} of the map. The call was {describe_call(function, args)}")
+
+
 def _shortened(text: str, most: int) -> str:
     text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text[: most + 1])
     return text if len(text) <= most else f"{text[: most - 3]}..."

@@ -1,11 +1,35 @@
-"""Progress bars: a widget in a notebook that has ipywidgets, and a line of text anywhere else."""
+"""Progress bars: a widget or a line that is redrawn where someone watches, and now and then a plain line in a log."""
 
+import sys
+import time
 import warnings
-from typing import Any
+from typing import Any, TextIO
+
+LOG_INTERVAL = 30.0
+
+
+def is_watched(stream: TextIO | None) -> bool:
+    """Whether a line on it can be redrawn."""
+    return type(stream).__module__.startswith("ipykernel") or bool(getattr(stream, "isatty", bool)())
 
 
 def progress_bar(**options: Any) -> Any:
+    """The rate is the average so far. tqdm's moving average takes each redraw for the time that an item took."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "IProgress not found")  # text is fine, and the user never asked for tqdm
         from tqdm.auto import tqdm
-    return tqdm(**options)
+    if is_watched(sys.stderr):
+        return tqdm(smoothing=0, **options)
+
+    class Logged(tqdm):  # type: ignore[type-arg]
+        written_at = -LOG_INTERVAL
+
+        def display(self, *_: Any, **__: Any) -> None:
+            if self.disable or time.monotonic() >= self.written_at + LOG_INTERVAL:  # it is disabled as it closes
+                self.written_at = time.monotonic()
+                print(self, end="" if self.disable else "\n", file=sys.stderr, flush=True)
+
+        def clear(self, *_: Any, **__: Any) -> None:
+            """There is nothing to wipe."""
+
+    return Logged(smoothing=0, **options)

@@ -24,6 +24,10 @@ _SHARED = (type, types.FunctionType, types.ModuleType, types.CodeType, CachedFun
 def as_drawn(iterable: Iterable[Any]) -> Iterator[Any]:
     if isinstance(iterable, _HOLD_THEIR_ITEMS) or type(iterable) is getattr(sys.modules.get("numpy"), "ndarray", None):
         return iter(iterable)
+    return copied(iterable)
+
+
+def copied(iterable: Iterable[Any]) -> Iterator[Any]:
     copier = _Copier()
     return (item if type(item) in ATOMS else copier.copy(item) for item in iterable)
 

@@ -45,11 +45,11 @@ def known(function: Callable[..., Any]) -> Known | None:
 
 
 def dumps_function(function: Callable[..., Any], streams: Streams) -> tuple[Payload, bool]:
-    """Returns the payload, and whether the function is stable."""
+    """Returns the payload, which points into the buffers that the function uses, and whether it is stable."""
     entry = Known(b"", False, [], [])
     # Surveyed first: a change made in between then shows as a change next time.
     stable = type(function) in _CACHEABLE and _survey(function, entry, ())
-    payload = dumps_any(function, streams=streams)
+    payload = dumps_any(function, snapshot=False, streams=streams)
     if not stable or not isinstance(payload, bytes) or streams.known:
         return payload, False
     if streams.f is None or stays_home.get():  # another call of it may need streams, or all its globals

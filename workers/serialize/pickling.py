@@ -60,7 +60,7 @@ class _Pickler(annotations.Pickler):  # type: ignore[misc]
             self.code.append(obj)
         elif issubclass(kind, Ref):
             self.refs.append(obj)
-            return _ref_at, (len(self.refs) - 1,)
+            return ref_at, (len(self.refs) - 1,)
         elif kind is caches.CachedFunction:
             self.code.append(obj)
             if not by_value.importable(obj):
@@ -119,7 +119,7 @@ class _Opening(threading.local):
 _opening = _Opening()
 
 
-def _ref_at(index: int) -> Ref:
+def ref_at(index: int) -> Ref:
     assert _opening.parcel is not None
     return _opening.parcel.refs[index]
 

@@ -148,7 +148,10 @@ class ClusterCore:
         if isinstance(target, int):
             if target in gone:
                 return WorkerLost(gone[target].fate)
-            return WorkersError(f"There is no worker {target}. worker_ids() lists those there are.")
+            return WorkersError(
+                f"There is no worker {target}. worker_ids() lists those there are. If {target} is meant for the"
+                " function, put ANY before it."
+            )
         groups = self.groups_of(target)
         if any(group.may_grow for group in groups):
             for group in groups:

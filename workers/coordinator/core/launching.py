@@ -35,6 +35,8 @@ class Launching:
         def submitted(launches: Sequence[Launch], error: Exception | None) -> None:
             slow.cancel()
             order.allocations = [Allocation(launch, open_ended=group.manager.open_ended) for launch in launches]
+            for remark in {launch.remark for launch in launches if launch.remark and not group.established}:
+                self._notify(remark)
             wanted = order.expected
             order.move(LaunchState.ACTIVE if error is None and wanted else LaunchState.CLOSING)
             order.give_up(order.assumed - order.wanted)

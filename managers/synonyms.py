@@ -1,0 +1,43 @@
+"""What submitit, Dask, multiprocessing and the schedulers themselves call our options."""
+
+import re
+from collections.abc import Collection
+
+_OUR_NAMES = {
+    "cpus": "cpus_per_task cores ncpus num_cpus cpu job_cpu threads threads_per_worker nthreads",
+    "gpus": "gpus_per_node gpus_per_task gres ngpus num_gpus gpu",
+    "memory": "mem mem_gb mem_per_cpu mem_per_gpu job_mem memory_limit ram",
+    "time": "timeout_min walltime wall_time time_limit timelimit runtime",
+    "partition": "queue",
+    "account": "project",
+    "options": "additional_parameters job_extra_directives job_extra srun_args extra resource_spec flags",
+    "setup": "job_script_prologue env_extra modules prologue",
+    "max_calls": "maxtasksperchild max_tasks_per_child",
+    "cwd": "chdir working_directory workdir",
+    "env": "environment export",
+}
+_EXAMPLES = {"memory": "'4G'", "time": "'30m'", "options": "['--constraint=fast']", "gpus": "1"}
+_COUNTS = "n_workers num_workers workers max_workers processes n_jobs jobs tasks ntasks tasks_per_node ntasks_per_node"
+_FLAGS = "constraint exclude exclusive nodelist reservation comment mail_type mail_user dependency wckey"
+_ADVICE = {
+    "folder log_directory output": "Logs go to Cluster(log_dir=...), and detached jobs to Registry(folder).",
+    "interface": "Workers find their way by themselves. To choose, use Cluster(listen=...).",
+    "initializer initargs": "To set workers up, call everywhere(f, *args).",
+    "array_parallelism": "Pass max_running= to Registry.map.",
+    "name job_name": "Workers' jobs are named by themselves. A detached job takes name= when it is submitted.",
+}
+
+
+def advice(manager: str, word: str, known: Collection[str]) -> str:
+    """For an option that the manager does not have. Empty if the word is not one of those libraries'."""
+    word = re.sub(r"^slurm_", "", word)
+    for ours, theirs in _OUR_NAMES.items():
+        if word in (ours, *theirs.split()) and ours in known:
+            example = f", as in {ours}={_EXAMPLES[ours]}" if ours in _EXAMPLES else ""
+            return f"Did you mean {ours!r}{example}?" + " It is for each worker." * (ours in ("cpus", "gpus", "memory"))
+    if word in (*_COUNTS.split(), "nodes"):
+        flag = " To fix the number of nodes too, add options='--nodes=2'." * (word == "nodes" and "qos" in known)
+        return f"Ask for workers, with their number first: {manager}(8).{flag}"
+    if word in _FLAGS.split() and "qos" in known:
+        return f"Pass it as a flag: options=['--{word.replace('_', '-')}{'=...' * (word != 'exclusive')}']."
+    return next((text for words, text in _ADVICE.items() if word in words.split()), "")
