@@ -15,23 +15,21 @@ MB = 1 << 20
 @pytest.mark.parametrize("kind", ["array", "argument", "bytes", "frame"])
 def test_it_crosses_once_over_calls_and_maps(tmp_path, kind):
     script = f"""
-        import os, resource, socket, numpy, pandas
+        import resource, socket, numpy, pandas
         from workers import *
 
         KIND = {kind!r}
         DATA = numpy.ones(1 << 20)
         DATA = DATA.tobytes() if KIND == "bytes" else pandas.DataFrame(DATA) if KIND == "frame" else DATA
-        sent = 0
+        sizes = []
 
         def counting(send):
             def counted(*arguments):
-                global sent
-                sent += (size := send(*arguments))
+                sizes.append(size := send(*arguments))
                 return size
             return counted
 
         socket.socket.send, socket.socket.sendmsg = counting(socket.socket.send), counting(socket.socket.sendmsg)
-        os.write, os.writev = counting(os.write), counting(os.writev)
         f, extra = (lambda n, data: len(data), [DATA]) if KIND == "argument" else (lambda n: len(DATA), [])
         with Cluster(), Executor(add_workers(2)) as executor:
             before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -39,10 +37,10 @@ def test_it_crosses_once_over_calls_and_maps(tmp_path, kind):
             for _ in range(10):
                 results += pmap(f, range(4), *[[one] * 4 for one in extra])
             assert results == [len(DATA)] * 100
-            print(sent / (8 << 20), (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / (8 << 10))
+            print(sum(sizes) / (8 << 20), (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / (8 << 10))
     """
     copies_sent, copies_held = map(float, run_script(tmp_path, script).stdout.split())
-    assert 0.9 < copies_sent < 3 and copies_held < 8
+    assert 1 <= copies_sent < 3 and copies_held < 8
 
 
 def test_a_change_in_place_is_seen_and_a_calls_own_is_not(either_coordinator, pair):

@@ -16,6 +16,7 @@ import pytest
 
 from tests.support import run_script, wait_until, write_script
 from workers import WorkersError, item_seed, pimap, pmap
+from workers.journal import keys
 
 pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.filterwarnings("error::RuntimeWarning")]
 SAMPLE = Path(__file__).with_name("version-1")
@@ -274,3 +275,24 @@ def test_options_of_the_wrong_kind_are_named(cluster, tmp_path):
     with pytest.raises(TypeError, match="key takes a function"):
         pmap(abs, [1], journal=tmp_path / "unmade", key="name")
     assert not (tmp_path / "unmade").exists()
+
+
+@pytest.mark.parametrize("item", [7, -1.5, "a", "long" * 40, b"b", None, True])
+def test_the_quick_key_of_a_scalar_is_the_stored_one(item):
+    assert keys.keys_of_lone_scalars([item, item]) == [keys.key_of((item,))] * 2
+
+
+def test_many_small_results_resume_around_damage_and_gaps(pair, tmp_path):
+    def run(items):
+        return pmap(lambda n: (n, os.urandom(4)), items, journal=tmp_path / "many")
+
+    items = [*range(20_000), 5, 5]
+    first = run(items)
+    assert run(items) == first
+    (path,) = (tmp_path / "many").glob("*.records")
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    with pytest.warns(RuntimeWarning, match="damaged"):
+        again = run([*items, -1])
+    assert sum(old != new for old, new in zip(first, again, strict=False)) == 1 and again[-1][0] == -1

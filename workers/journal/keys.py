@@ -16,7 +16,7 @@ import numbers
 import pathlib
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from workers.serialize.buffers import window_of
@@ -36,6 +36,17 @@ _FIXED_KINDS = (
 def key_of(value: object) -> bytes:
     """Equal for equal values of the same types. Raises whatever pickling `value` would."""
     return _hash(_Encoder().encode(value))
+
+
+def keys_of_lone_scalars(items: Sequence[Any]) -> list[bytes] | None:
+    """`key_of((item,))` for each, a few times quicker. None unless they are scalars of one type."""
+    if len(kinds := set(map(type, items))) != 1 or (encode := _SCALARS.get(kinds.pop())) is None:
+        return None
+    blake = hashlib.blake2b
+    return [
+        blake(b"(%d:%s" % (len(data), data if len(data) <= 64 else _hash(data)), digest_size=SIZE).digest()
+        for data in map(encode, items)
+    ]
 
 
 def fingerprint(f: Callable[..., Any], *, with_data: bool = False) -> bytes:

@@ -12,12 +12,16 @@ from typing import Any
 from workers.errors import WorkersError
 from workers.journal import keys, uses, values
 from workers.journal.lock import Busy, Lock
-from workers.journal.records import Damaged, Reader, Record, Writer
+from workers.journal.records import Damaged, Reader, Record, Stretch, Writer
 from workers.serialize.failures import payload_error
 
 _FILE_NAME = re.compile(r"(\d+)\.records")
 _PLACE = struct.Struct(">IQQQI")
 """A result's file, index in its map, offset, size and checksum: compact, and big-endian so that places sort."""
+_WITH_BODY = struct.Struct(">IQ")
+"""A small result needs no second reading: its place is the first two of those, and then its pickle."""
+_IS_BODY = pickle.PROTO[0]
+"""How a pickle begins, and no offset does."""
 
 
 class MapJournal:
@@ -79,15 +83,23 @@ class MapJournal:
 
     def recall(self, indices: Sequence[int], items: Sequence[Any]) -> dict[int, Any]:
         """The recorded values among `items`, by index. The others may be recorded later."""
-        wanted = [(index, self._key_of(index, item)) for index, item in zip(indices, items, strict=True)]
+        is_plain = not self._star and self._key is None and self._seed is None
+        names = (is_plain and keys.keys_of_lone_scalars(items)) or list(map(self._key_of, indices, items))
+        wanted = zip(indices, names, strict=True)
         known: dict[int, Any] = {}
         if not self._places and not self._further_places:
             self._awaited.update(wanted)
             return known
+        if (loaded := self._all_in_memory(names)) is not None:
+            return dict(zip(indices, loaded, strict=True))
         with self._explained("read"), contextlib.ExitStack() as opened:
             readers: dict[int, Reader] = {}
             for index, key in wanted:
                 while index not in known and (place := self._take_place(key)):
+                    if place[_WITH_BODY.size] == _IS_BODY:
+                        path = self._paths[_WITH_BODY.unpack_from(place)[0]]
+                        known.update(self._unpickle(index, path, place[_WITH_BODY.size :]))
+                        continue
                     number, _, *where = _PLACE.unpack(place)
                     if number not in readers:
                         path = self._paths[number]
@@ -109,6 +121,17 @@ class MapJournal:
         with self._explained("written"):
             self._resources.close()
 
+    def _all_in_memory(self, names: list[bytes]) -> list[Any] | None:
+        """The usual resume of many small results, at a fraction of the cost. None if any needs more care."""
+        with contextlib.suppress(Exception):
+            places = list(map(self._places.__getitem__, names))
+            if {place[_WITH_BODY.size] for place in places} == {_IS_BODY} and len(set(names)) == len(names):
+                loaded = [pickle.loads(place[_WITH_BODY.size :]) for place in places]
+                for name in names:
+                    del self._places[name]
+                return loaded
+        return None
+
     def _begin_file(self) -> Writer:
         while True:
             try:
@@ -126,19 +149,28 @@ class MapJournal:
         self._paths.append(path)
         with open(path, "rb") as file:
             reader = Reader(file, path)
-            for label, offset, size, checksum in reader:
+            for found in reader.scan(in_stretches=True):
+                if isinstance(found, Stretch):
+                    begin = _WITH_BODY.pack
+                    places = [begin(number, label[1]) + body for label, body in zip(*found, strict=True)]
+                    self._add_places([label[0] for label in found.labels], places)
+                    continue
+                label, offset, size, checksum = found
                 if isinstance(label, dict):
                     if other := self._differently_bound(label):
                         self._other_arguments += other
                         return
                     self._compare(label)
                     continue
-                key, index = label[:2]
-                place = _PLACE.pack(number, index, offset, size, checksum)
-                if self._places.setdefault(key, place) is not place:
-                    self._further_places.setdefault(key, []).append(place)
+                self._add_places([label[0]], [_PLACE.pack(number, label[1], offset, size, checksum)])
         if reader.damage:
             self._warn_of_damage(path, reader.damage[0])
+
+    def _add_places(self, names: list[bytes], places: list[bytes]) -> None:
+        if (first := list(map(self._places.setdefault, names, places))) != places:
+            for name, place, kept in zip(names, places, first, strict=True):
+                if kept is not place:
+                    self._further_places.setdefault(name, []).append(place)
 
     def _differently_bound(self, earlier: dict[str, Any]) -> list[str]:
         bound: dict[str, str] = self._about["bound"]
@@ -181,11 +213,14 @@ class MapJournal:
         except Damaged:
             self._warn_of_damage(reader.name, record.offset)
             return {}
+        return self._unpickle(index, reader.name, data)
+
+    def _unpickle(self, index: int, path: str, data: bytes) -> dict[int, Any]:
         try:
             return {index: pickle.loads(data)}
         except Exception as error:
             why = f"{type(error).__name__}: {error}"
-        self._warn_once("unloadable", f"Results in {reader.name} cannot be loaded, so their items run again: {why}")
+        self._warn_once("unloadable", f"Results in {path} cannot be loaded, so their items run again: {why}")
         return {}
 
     def _warn_of_damage(self, path: str, offset: int) -> None:
