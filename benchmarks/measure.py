@@ -142,6 +142,22 @@ def large_global(peer, count, size):
     report("global", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6)
 
 
+def resume(peer, count, size):
+    import tempfile
+
+    from workers import pmap
+
+    seconds = []
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(2):
+            start = time.perf_counter()
+            results = pmap(echo, range(size), journal=folder)
+            seconds.append(time.perf_counter() - start)
+            if results != list(range(size)):
+                raise SystemExit("a result was wrong")
+    report("resume", seconds[1] / seconds[0])
+
+
 def idle(peer, count, size):
     """Whoever started this process looks at it and its workers, and then closes its input."""
     print("\nidle", *worker_pids(peer, count), flush=True)
@@ -162,7 +178,7 @@ def slurm(peer, count, size):
 
 
 WARM_CASES = {"round-trip": round_trip, "calls": calls, "map": trivial_map, "uneven": uneven_map, "array": array}
-WARM_CASES |= {"short-maps": short_maps, "emcee": sampler, "global": large_global}
+WARM_CASES |= {"short-maps": short_maps, "emcee": sampler, "global": large_global, "resume": resume}
 CASES = WARM_CASES | {"idle": idle, "script": script, "slurm": slurm}
 
 

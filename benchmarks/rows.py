@@ -61,6 +61,7 @@ _ARRAY = Case("array", 256 << 20, 4 << 20, peers=tuple(PEERS))
 _SHORT_MAPS = Case("short-maps", 1000, 5, peers=("workers", "tls", "pool"))
 _EMCEE = Case("emcee", 30, 1, peers=_SHORT_MAPS.peers)
 _GLOBAL = Case("global", 150, 5, peers=("workers", "tls", "pool", "executor"))
+_RESUME = Case("resume", 100_000, 100, peers=("workers",))
 _IDLE = Case("idle")
 _SIXTEEN = Case("script", workers=16, peers=tuple(peer for peer in _LIBRARIES if peer != "julia"))
 _SLURM = Case("slurm", workers=8, peers=("workers", "dask"))
@@ -73,6 +74,7 @@ ROWS = [
     Row("short-maps", "1,000 maps of 32 items of 0.2 ms", "s", _SHORT_MAPS, Target(1, "pool")),
     Row("emcee", "emcee, 5 ms likelihood, 16 MB of globals", "s", _EMCEE, Target(1.15, "pool")),
     Row("global", "driver's peak memory, 150 calls with an 8 MB global", "MB", _GLOBAL, Target(100)),
+    Row("resume", "resuming a journal of 100,000 trivial items", "first runs", _RESUME, Target(0.5)),
     Row("array", "echo of a 256 MiB array", "MB/s", _ARRAY, Target(2, "dask"), True, rival="ray"),
     Row("array-memory", "extra driver memory for that echo", "arrays", _ARRAY, Target(2.2)),
     Row("script-2", "whole script, 2 workers", "s", Case("script"), Target(1, "loky")),
