@@ -53,7 +53,7 @@ MISTAKES = {
     "{{ cores | maxx }}": "line 2: not valid Jinja2: No filter named 'maxx'",
     "{{ run_tiem_max }}": "line 2: unknown variable 'run_tiem_max'. Did you mean 'run_time_max'?",
     "#SBATCH --mem={{ memory_max }}": "line 2: this line needs memory=",
-    "{{ cores // 0 }}": "line 2: integer division",
+    "{{ cores / 0 }}": "line 2: division by zero",
     "{{ job_name.__class__.__mro__ }}": "line 2: access to attribute '__class__'",
     "{% include 'other.sh' %}": "line 2: no loader",
     "{{ 'a' * 10**9 }}": "line 2: the result of * is too large",
