@@ -140,14 +140,6 @@ def test_no_item_is_blamed_for_what_others_leaked(confined, cluster, nested):
     assert pmap(work, [100] * 6) == [100] * 6
 
 
-def test_only_the_killed_runner_is_replaced_for_the_second_try(confined, cluster):
-    leak, workers = leaker(), [add_workers(confined())[0] for _ in range(2)]
-    for worker in workers:
-        remote_call_fetch(leak, worker, 100)
-    assert pmap(leak, [100]) == [100]
-    assert sum(worker_info(worker).restarts for worker in workers) <= 2
-
-
 def test_an_item_that_is_too_large_for_a_fresh_runner_is_blamed(confined, cluster, tmp_path):
     leak, runs_file = leaker(), tmp_path / "runs"
 

@@ -51,6 +51,7 @@ assert pmap(square, range(50)) == [x * x for x in range(50)]
 """
 
 
+@pytest.mark.timeout(300)  # a map takes 30 s of CPU, on a machine that other tests share
 @pytest.mark.parametrize("on_a_worker", [False, True], ids=["driver", "worker"])
 @pytest.mark.parametrize(
     "work",
@@ -58,6 +59,5 @@ assert pmap(square, range(50)) == [x * x for x in range(50)]
     ids=["fetch", "future", "map"],
 )
 def test_an_interrupt_at_every_bytecode(tmp_path, work, on_a_worker):
-    run_script(
-        tmp_path, _AT_EVERY_BYTECODE.replace("ON_A_WORKER", str(on_a_worker)).replace("lambda: WORK", f"lambda: {work}")
-    )
+    script = _AT_EVERY_BYTECODE.replace("ON_A_WORKER", str(on_a_worker)).replace("lambda: WORK", f"lambda: {work}")
+    run_script(tmp_path, script, timeout=280)

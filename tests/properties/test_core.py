@@ -15,7 +15,7 @@ from workers.coordinator.core.groups import MAX_FAILURES, Bounds
 from workers.coordinator.core.workers import WORKER_MOVES, WorkerState
 from workers.errors import LaunchError
 from workers.protocol import messages, requests
-from workers.protocol.calls import CALL_MOVES, CallState
+from workers.protocol.calls import CALL_MOVES, CallState, Fault
 from workers.protocol.states import moved
 
 some = st.integers(0, 7)
@@ -87,12 +87,14 @@ class Machine(RuleBasedStateMachine):
         pick(self.world.models, index).take_back(steps)
 
     @has_workers
-    @rule(index=some, how=st.sampled_from(["crash", "timeout", "requeue", "warn", "freeze", "die"]))
+    @rule(index=some, how=st.sampled_from(["crash", "timeout", "leak", "spend", "requeue", "warn", "freeze", "die"]))
     def trouble(self, index, how):
         model = pick(self.world.models, index)
         {
             "crash": model.crash,
-            "timeout": lambda: model.crash(timed_out=True),
+            "timeout": lambda: model.crash(Fault.TIMEOUT),
+            "leak": lambda: model.crash(Fault.MAYBE_A_LEAK),
+            "spend": model.make_way,
             "requeue": lambda: model.step(messages.REQUEUED),
             "warn": lambda: model.warn(must_stay=False),
             "freeze": lambda: setattr(model, "is_frozen", True),
@@ -216,3 +218,20 @@ def test_a_move_that_is_not_in_the_table_is_refused(table, old, new):
     assert set(table) == set(type(old))
     with pytest.raises(AssertionError, match="cannot become"):
         moved(table, old, new)
+
+
+@pytest.mark.parametrize("then", ["nothing", "its worker dies", "it is withdrawn"])
+def test_a_call_that_needs_a_fresh_runner_waits_for_the_one_that_is_starting(world, then):
+    world.add_group(2)
+    world.settle(1)
+    restarting = world.models[1]
+    restarting.crash()
+    restarting.deliver_all()
+    world.core.placement.submit(call := Probe(0, None, flags=messages.FRESH))
+    if then == "its worker dies":
+        restarting.die()
+    elif then == "it is withdrawn":
+        world.core.interrupt(call)
+    world.settle()
+    assert [queue.id for _, queue in world.runs] == {"nothing": [3], "its worker dies": [2]}.get(then, [])
+    assert len(call.endings) == 1

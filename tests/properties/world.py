@@ -117,10 +117,17 @@ class Model:
                 self.step()
             self._say(self.placement.hand_back, self.worker.queue, self.epoch, self.claimed, 0)
 
-    def crash(self, *, timed_out=False):
+    def make_way(self):
+        """As at `max_calls`, on finishing a call."""
+        if self.running and not self.restarting and not self.is_frozen:
+            self._answer(0, messages.SPENT, 0)
+            self.step()
+            self.crash(Fault.NOBODY)
+
+    def crash(self, fault=Fault.CRASH):
         if not self.restarting and not self.is_frozen:
             self.epoch += 1
-            fault = Fault.TIMEOUT if timed_out and self.running else Fault.CRASH
+            fault = Fault.CRASH if fault is Fault.TIMEOUT and not self.running else fault
             details = self.epoch, self.started, 0, fault, "it crashed", 0
             self._say(self.membership.runner_died, self.worker, *details)
             self.claimed, self.running, self.restarting = 0, None, True
