@@ -87,3 +87,11 @@ def test_exit_handlers_are_forgotten_and_run(tmp_path):
         os._exit(0)
     """
     assert run_script(tmp_path, script).stdout.split() == ["finalizer", "handler"]
+
+
+def test_an_exported_buffer_counts_as_a_reference():
+    holder = [bytearray(8)]
+    view = memoryview(holder[0])[2:]
+    assert not cpython.is_only_in(holder, 0)
+    del view
+    assert cpython.is_only_in(holder, 0)

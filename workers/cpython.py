@@ -41,6 +41,12 @@ def may_wake_by_itself(loop: Any) -> bool:
     return not all(timer.cancelled() for timer in loop._scheduled) or len(loop._selector.get_map()) > 1
 
 
+def is_only_in(holder: list[Any], index: int) -> bool:
+    """Whether nothing but the list refers to this member of it. A buffer that it exports is a reference too."""
+    alone = [object()]
+    return sys.getrefcount(holder[index]) == sys.getrefcount(alone[0])
+
+
 def running_threads() -> set[int]:
     """The ids of all that are in Python code, also those that `threading` does not know."""
     return set(sys._current_frames())

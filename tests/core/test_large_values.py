@@ -59,6 +59,19 @@ def test_a_change_in_place_is_seen_and_a_calls_own_is_not(either_coordinator, pa
     assert [pmap(spoil, [0]) for _ in range(3)] == [[(0, 2)]] * 3
 
 
+def test_a_copy_that_was_written_to_is_never_used_again(pair):
+    data = numpy.zeros(MB)
+
+    def look(place):
+        total = data.sum()
+        if place is not None:
+            data[place] = 1
+        return total
+
+    places = [None, None, None, 0, None, None, MB - 1, None, MB // 2, 7, None, None, None]
+    assert [remote_call_fetch(look, 2, place) for place in places] == [0] * len(places)
+
+
 def test_so_it_is_for_an_argument(pair):
     data = numpy.zeros(MB)
 

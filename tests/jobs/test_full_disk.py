@@ -23,7 +23,7 @@ def small_disk(tmp_path):
 
 
 @pytest.fixture
-def slurm(small_disk, monkeypatch):
+def slurm(labs_wanted, small_disk, monkeypatch):
     """A lab of its own, since a lab's nodes see only what was mounted before they started."""
     with slurm_lab() as lab:
         monkeypatch.setenv("SLURM_CONF", str(lab.conf))

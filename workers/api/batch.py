@@ -17,7 +17,7 @@ from workers.serialize.failures import dumps_error, payload_error
 
 
 class MapSpec(NamedTuple):
-    """What all batches of a map have in common. A worker loads it once."""
+    """What all batches of a map have in common."""
 
     f: Callable[..., Any]
     star: bool
@@ -27,9 +27,19 @@ class MapSpec(NamedTuple):
     keep_going: bool
     """Whether the items after a failed one are still wanted."""
 
+    @property
+    def code(self) -> Any:
+        """The part that a worker loads once. Most often it is the function alone, whose pickle may be at hand."""
+        return self.f if self.reducer is None else (self.f, self.reducer)
 
+    @property
+    def options(self) -> "Options":
+        return self.star, self.seed, self.reducer is not None, self.keep_going
+
+
+Options = tuple[bool, int | None, bool, bool]
 Source = Ref | tuple[bytes, bytes]
-"""Where a batch finds its `MapSpec`. A small one comes along, with a name for its map, which saves a round trip."""
+"""Where a batch finds `MapSpec.code`. If small it comes along, with a name for its map, which saves a round trip."""
 _RECENT_MAPS = 8
 _recent: dict[bytes, Loaded] = {}
 
@@ -41,14 +51,14 @@ def error_payload(item_error: ItemError) -> Payload:
     return Parcel([memoryview(part) for part in item_error[2]], item_error[3])
 
 
-def run_batch(source: Source, items: Sequence[Any], indices: Sequence[int]) -> Packed:
+def run_batch(source: Source, options: Options, items: Sequence[Any], indices: Sequence[int]) -> Packed:
     """Gives (how many items ran, their values, their errors). With a reducer there is one value, for all that worked.
 
     It stops early when the supervisor takes the rest back, after a timeout or a requeue, and at `max_calls`.
     """
     call = current_call()
     assert call is not None
-    spec = _spec(call, source)
+    spec = _spec(call, source, options)
     call.ready(indices)
     values: list[Any] = []
     item_errors: list[ItemError] = []
@@ -86,7 +96,7 @@ def run_batch(source: Source, items: Sequence[Any], indices: Sequence[int]) -> P
     return Packed(payload)
 
 
-def _spec(call: Running, source: Source) -> MapSpec:
+def _spec(call: Running, source: Source, options: Options) -> MapSpec:
     if isinstance(source, Ref):
         client = cast(Client, source.client)
         if (known := client.values.get(source.key)) is None:
@@ -96,7 +106,10 @@ def _spec(call: Running, source: Source) -> MapSpec:
         known = _recent[source[0]] = call.load("The function", source[1])
         for old in list(_recent)[:-_RECENT_MAPS]:
             _recent.pop(old, None)
-    return cast(MapSpec, call.adopt(known))  # a call in between may have brought other values of the same globals
+    code = call.adopt(known)  # a call in between may have brought other values of the same globals
+    star, seed, reduces, keep_going = options
+    f, reducer = code if reduces else (code, None)
+    return MapSpec(f, star, seed, reducer, keep_going)
 
 
 def _has_checkpoint(f: object) -> bool:

@@ -19,8 +19,6 @@ from workers.protocol.calls import DRIVER_ID
 from workers.protocol.parcel import Parcel, Ref
 
 _STEP = 8 << 20
-_MOST_WRITABLE = 64
-_writable: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 class Location(NamedTuple):
@@ -30,6 +28,14 @@ class Location(NamedTuple):
     sizes: tuple[int, ...]
     container: str
     """The holder's namespace of process ids, outside which the path means nothing."""
+
+    @property
+    def descriptor(self) -> int:
+        """In the holder."""
+        return int(os.path.basename(self.path))
+
+    def place_of(self, part: int) -> slice:
+        return slice(start := _offsets(self.sizes)[part], start + self.sizes[part])
 
 
 def fetch(client: Client, ref: Ref, refused: Callable[[OSError], object]) -> tuple[Any, Location | None]:
@@ -64,15 +70,6 @@ def fetch(client: Client, ref: Ref, refused: Callable[[OSError], object]) -> tup
         return payload, None
     finally:
         offer(own)
-
-
-def copy_on_write(own: Location) -> list[memoryview]:
-    """Writable parts that nobody else sees. Raises OSError."""
-    if len(_writable) >= _MOST_WRITABLE:
-        raise OSError("each takes a descriptor")
-    memory = mmap.mmap(int(os.path.basename(own.path)), 0, access=mmap.ACCESS_COPY)
-    _writable.add(memory)
-    return _parts(memory, own.sizes)
 
 
 def _publish(parcel: Parcel) -> tuple[Location, list[memoryview]]:
@@ -134,12 +131,9 @@ def _offsets(sizes: tuple[int, ...]) -> list[int]:
 def _map(descriptor: int, name: str, sizes: tuple[int, ...]) -> tuple[Location, list[memoryview]]:
     memory = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
     weakref.finalize(memory, _close, descriptor)
-    return Location(f"/proc/{os.getpid()}/fd/{descriptor}", name, sizes, _container()), _parts(memory, sizes)
-
-
-def _parts(memory: mmap.mmap, sizes: tuple[int, ...]) -> list[memoryview]:
     view = memoryview(memory)
-    return [view[offset : offset + size] for offset, size in zip(_offsets(sizes), sizes, strict=False)]
+    parts = [view[offset : offset + size] for offset, size in zip(_offsets(sizes), sizes, strict=False)]
+    return Location(f"/proc/{os.getpid()}/fd/{descriptor}", name, sizes, _container()), parts
 
 
 def _close(descriptor: int) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from workers.api import stash
 from workers.api.batch import MapSpec, error_payload, run_batch
 from workers.api.feed import Feed, Span
-from workers.api.packing import error_of, for_workers_of, name_of, pack_value, unpack_outcome
+from workers.api.packing import error_of, for_workers_of, name_of, pack_code, unpack_outcome
 from workers.api.recall import Finished, Recall, in_runs
 from workers.api.sizing import Sizer
 from workers.client.base import Client, State
@@ -32,6 +32,7 @@ _TICK = 0.1
 """How often a waiting map looks for workers that have joined."""
 _SENT_ALONG = 4 << 10
 """A function up to this size goes with each batch."""
+_FEW = 256
 _RUN_BATCH = pickling.dumps_any(run_batch)
 
 
@@ -102,8 +103,7 @@ class Mapping:
         self.feed = feed
         self.recall: Recall | None = None
         self._client, self._spec, self._policy = client, spec, policy
-        what = f"The function {name_of(spec.f)}, or something it uses,"
-        payload = stash.thinned(client, pack_value(client, what, spec, self._streams, snapshot=False), function=spec.f)
+        payload = pack_code(client, spec.code, self._streams)
         is_small = isinstance(payload, bytes) and len(payload) <= _SENT_ALONG
         self._source: Any = (os.urandom(8), payload) if is_small else client.ask(requests.Share(payload))
         self.done = 0
@@ -218,10 +218,12 @@ class Mapping:
     def _send(self, span: Span, behind: int) -> None:
         try:
             self._streams.items = span.indices
-            call: Any = (self._source, span.items, span.indices), {}
-            arguments = for_workers_of(
-                self._client, lambda: pickling.dumps_any(call, snapshot=False, streams=self._streams)
-            )
+            # A few plain items need no cloudpickle, unless they come as a range.
+            is_few = len(span.items) <= _FEW
+            indices, items = map(list, span) if is_few else span
+            call: Any = (self._source, self._spec.options, items, indices), {}
+            dumps = pickling.dumps if is_few else pickling.dumps_any
+            arguments = for_workers_of(self._client, lambda: dumps(call, snapshot=False, streams=self._streams))
         except Exception as error:  # or NeedsOwnBatch, for which halving is the remedy too
             self._isolate(span, payload_error("An argument", "pickled", error))
             return

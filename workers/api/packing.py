@@ -85,6 +85,17 @@ def pack_wrapped(
     return pack_call(client, wrapper, (f, args, kwargs, *extra), {}, streams=streams)
 
 
+def pack_code(client: Client, code: Any, streams: Streams) -> Payload:
+    """For a map: its function, alone or with others. Ask for the driver's state first."""
+    if (known := functions.known(code)) is not None:
+        return known.payload
+    try:
+        payload, _ = for_workers_of(client, lambda: functions.dumps_function(code, streams))
+    except Exception as error:
+        raise payload_error(f"The function {name_of(streams.f)}, or something it uses,", "pickled", error) from error
+    return stash.thinned(client, payload, function=streams.f)
+
+
 def for_workers_of(client: Client, pack: Callable[[], T]) -> T:
     """Leaves out the globals that these workers assign for themselves."""
     if not client.assigned_here:
@@ -94,11 +105,9 @@ def for_workers_of(client: Client, pack: Callable[[], T]) -> T:
     return context.run(pack)
 
 
-def pack_value(
-    client: Client, what: str, value: object, streams: Streams | None = None, *, snapshot: bool = True
-) -> Payload:
+def pack_value(client: Client, what: str, value: object, streams: Streams | None = None) -> Payload:
     try:
-        return for_workers_of(client, lambda: pickling.dumps(value, snapshot=snapshot, streams=streams))
+        return for_workers_of(client, lambda: pickling.dumps(value, streams=streams))
     except Exception as error:
         raise payload_error(what, "pickled", error) from error
 

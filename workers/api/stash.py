@@ -14,6 +14,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, cast
 
 from workers.api import host_copy
+from workers.api.private_maps import PrivateMaps
 from workers.client.base import Client
 from workers.protocol import requests
 from workers.protocol.calls import DRIVER_ID
@@ -163,9 +164,10 @@ def _load(plan: list[int], own: list[Any]) -> Any:
 def _contents(ref: Ref, *, writable: bool) -> memoryview:
     client = cast(Client, ref.client)
     if (known := client.values.get(ref.key)) is None:
-        known = client.values[ref.key] = host_copy.fetch(client, ref, lambda error: None)
-    parcel, location = known
+        parcel, location = host_copy.fetch(client, ref, lambda error: None)
+        known = client.values[ref.key] = parcel, location, location and PrivateMaps(location.descriptor)
+    parcel, location, maps = known
     if writable and location is not None:
         with contextlib.suppress(OSError):
-            return host_copy.copy_on_write(location)[1]
+            return cast(memoryview, maps.take()[location.place_of(1)])
     return copy_of(parcel.parts[1]) if writable else parcel.parts[1]
