@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import operator
 import random
 import sys
 from collections.abc import Iterator
@@ -10,6 +11,18 @@ from typing import Any
 
 from workers.execution.running import current_call
 from workers.shipping import hooks
+
+
+def checked_seed(seed: Any) -> int | None:
+    """A map's `seed` as a number. Equal SeedSequences give the same one, and each of their children another."""
+    if seed is None:
+        return None
+    if (numpy := sys.modules.get("numpy.random")) is not None and isinstance(seed, numpy.SeedSequence):
+        return sum(int(word) << 32 * place for place, word in enumerate(seed.generate_state(4)))
+    try:
+        return operator.index(seed)
+    except TypeError:
+        raise TypeError(f"seed must be a whole number or a NumPy SeedSequence, not {seed!r}") from None
 
 
 def seed_item(seed: int, index: int) -> int:
