@@ -11,7 +11,7 @@ from typing import Any
 import cloudpickle
 
 from workers.protocol.parcel import INLINE_LIMIT, Parcel, Payload, Ref, copy_of
-from workers.serialize import buffers, by_value, caches, generators, homes, sentinels
+from workers.serialize import buffers, by_value, caches, generators, homes, sentinels, trials
 from workers.serialize.by_value import Loaded, Namespace
 from workers.serialize.lookups import mentioned_names
 from workers.serialize.streams import Streams, at_home
@@ -72,6 +72,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return at_home, (self.at_home[id(obj)],)
             if not generators.global_home(obj):
                 self.generators.append(obj)
+        elif kind.__name__ == "Trial" and kind.__module__.startswith("optuna."):
+            trials.warn_if_lost(obj)
         elif (window := buffers.window_of(obj)) is not None:
             return buffers.reduce_map(obj, window, with_copy=self._self_contained or namespace is not None)
         elif (reduced := self._sentinels.reduce(obj)) is not NotImplemented or (
