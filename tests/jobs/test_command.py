@@ -57,7 +57,7 @@ def test_listing_errors_and_logs(sample):
     assert [line.split()[2] for line in workers("jobs", sample, "list", "map").stdout.splitlines()[1:]] == [
         *("done", "failed", "done")
     ]
-    assert "map 1: ZeroDivisionError: division by zero\n" in workers("jobs", sample, "errors").stdout
+    assert "map 1: ZeroDivisionError: division by zero\n    in divide(0)\n" in workers("jobs", sample, "errors").stdout
     assert workers("jobs", sample, "logs", "map", 0).stdout == "dividing by 1\n"
     assert workers("jobs", sample, "logs", "map", "--search", "by 2").stdout == "2: dividing by 2\n"
 

@@ -358,8 +358,3 @@ def test_a_relative_cwd_means_the_same_when_resubmitted_from_elsewhere(registry,
     for elsewhere in tmp_path / "run", tmp_path.parent:
         monkeypatch.chdir(elsewhere)
         assert job.resubmit(items=[0]).result(PATIENCE) == str(tmp_path / "run")
-
-
-def test_a_timeout_is_a_number(registry):
-    with pytest.raises(TypeError, match="number of seconds, not '1m'"):
-        registry.map(ONE, abs, []).result(timeout="1m")

@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 
 from managers import LocalManager, SlurmManager
+from tests.cli.support import workers
 from tests.jobs.support import PATIENCE, count_runs, printed, requeue_twice, until_file
-from tests.support import run_script, wait_until
+from tests.support import run_script, wait_until, write_script
 from workers import LaunchError, Registry, WorkerLost
 
 HELD = {"options": "--hold"}
@@ -222,3 +223,32 @@ def test_the_training_example_survives_preemption_and_its_time_limit(slurm, tmp_
     assert collected.splitlines()[-1] == example("direct").splitlines()[-1]
     assert collected.count("starting at epoch") >= 3 and collected.count("starting at epoch 0\n") == 1
     assert "asking to be requeued" in collected
+
+
+def test_the_queue_shows_a_jobs_own_name_and_namesakes_stay_apart(slurm, registry, tmp_path):
+    ours = registry.run(SlurmManager(**HELD), "true", name="fits, é=1")
+    other = Registry(tmp_path / "other").run(SlurmManager(**HELD), "true", name="fits, é=1")
+    digits = registry.run(SlurmManager(**HELD), "true", name="2nd")
+    names = slurm.run("squeue", "--noheader", "--sort=i", "--format=%j").split()
+    assert [name.partition(".")[0] for name in names] == ["fits____1", "fits____1", "job_2nd"]
+    assert names[0] in workers("status", "--on", "slurm").stdout
+    assert "whole name" in workers("cancel", "fits____1", "--on", "slurm", status=1).stderr
+    ours.cancel()
+    workers("cancel", names[2], "--on", "slurm")
+    wait_until(lambda: slurm.queue() == [other.id])
+    assert digits.state == "cancelled"
+
+
+def test_a_sweep_is_mended_from_the_command_line_with_more_memory(slurm, registry, tmp_path):
+    source = f"""
+        import os, threading, managers, workers
+        def fit(x):
+            return os.environ["SLURM_MEM_PER_NODE"] if x else threading.Event().wait()
+        manager = managers.SlurmManager(2, memory="200M")
+        workers.Registry({str(registry.folder)!r}).map(manager, fit, [0, 1], name="fits", timeout=1).wait()
+    """
+    run_script(tmp_path, source)
+    assert "CallTimeout" in registry["fits"].errors()[0]
+    write_script(tmp_path, source.replace("if x else", "if True else"))
+    workers("jobs", registry.folder, "resubmit", "fits", "--code", "current", "-o", "memory=300M")
+    assert registry["fits"].result(PATIENCE) == ["300", "200"]

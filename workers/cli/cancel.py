@@ -48,6 +48,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _matching(word: str, jobs: list[Found]) -> list[Found]:
     matches = [job for job in jobs if word in (job.info.name, *job.ids, *map(_whole_array, job.ids))]
+    if not matches and (names := sorted({job.info.name for job in jobs if job.info.name.startswith(f"{word}.")})):
+        # Jobs of different registries may have the same name of their own.
+        raise ValueError(f"Give the job's whole name: {' or '.join(names)}. Nothing was cancelled.")
     if not matches:
         raise ValueError(f"{word} is not one of your hpc-workers jobs (see `workers status`). Nothing was cancelled.")
     if len(names := sorted({job.info.name for job in matches})) > 1:

@@ -1,20 +1,34 @@
 """List the detached jobs in a registry's folder, or act on one of them."""
 
 import argparse
+import contextlib
 import datetime
 import io
 import os
 import re
 import sys
 import traceback
+from collections.abc import Iterator, Sequence
 
+from managers.base import ClusterManager
+from managers.batch import BatchManager
+from managers.local import LocalManager
+from managers.units import parse_duration
+from workers.cli import export, targets
 from workers.cli.table import print_table
 from workers.errors import Requeue, WorkersError
+from workers.jobs import inputs, submitting
 from workers.jobs.job import Job
 from workers.jobs.registry import Registry
+from workers.jobs.revising import project_on_path
 from workers.jobs.status import JobStatus
 
-_VERBS = ("list", "logs", "errors", "cancel", "resubmit", "debug")
+_VERBS = ("list", "logs", "errors", "results", "wait", "cancel", "resubmit", "remove", "debug")
+_FLAGS_OF = {
+    "results": {"json": "--json"},
+    "wait": {"timeout": "--timeout"},
+    "resubmit": {"code": "--code", "on": "--on", "options": "-o", "config": "--config"},
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +41,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     how.add_argument("--search", metavar="PATTERN", help="with logs: only the lines that match, by item")
     parser.add_argument("--via", metavar="HOST", help="the SSH host on which the folder lies")
     parser.add_argument("--ssh-config", metavar="FILE", help="the ssh_config file for --via")
+    parser.add_argument("--json", action="store_true", help="with results: JSON instead of CSV")
+    parser.add_argument("--timeout", metavar="TIME", type=_duration, help="with wait: give up after this, such as 5m")
+    parser.add_argument("--code", choices=("stored", "current"), help="with resubmit: current takes today's code")
+    parser.add_argument("--on", metavar="QUEUE", help="with resubmit: this queue or manager, instead of the last")
+    targets.add_options(parser)
+
+
+def _duration(text: str) -> float:
+    try:
+        return float(text) if re.fullmatch(r"\d+(\.\d+)?", text) else parse_duration("it", text, zero=True)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -41,9 +67,13 @@ def run(arguments: argparse.Namespace) -> int:
             job = None if name is None else registry[name]
         except KeyError as error:
             raise WorkersError(error.args[0]) from None
-        if job is None or action in ("list", "errors"):
-            statuses = [job.status()] if job else list(registry.status().values())
-            (_print_errors if action == "errors" else _print_items if job else _print_jobs)(statuses)
+        if action == "errors":
+            for status in [job.status()] if job else registry.status().values():
+                _print_errors(registry[status.name], status)
+        elif job is None:
+            _print_jobs(list(registry.status().values()))
+        elif action == "list":
+            _print_items(job)
         elif item is not None and not 0 <= item < len(job.status().items):
             raise WorkersError(f"The job {name!r} has no item {item}.")
         elif action == "logs":
@@ -51,7 +81,14 @@ def run(arguments: argparse.Namespace) -> int:
         elif action == "cancel":
             print(f"Cancelled {name}." if job.cancel() else f"{name} had already ended.")
         elif action == "resubmit":
-            _resubmit(job, item)
+            _resubmit(job, arguments)
+        elif action == "results":
+            _print_results(job, as_json=arguments.json)
+        elif action == "wait":
+            return _wait(job, arguments.timeout)
+        elif action == "remove":
+            registry.remove(name)
+            print(f"Removed {name}.")
         else:
             _debug(job, item or 0)
     return 0
@@ -63,7 +100,11 @@ def _check(arguments: argparse.Namespace) -> None:
         refuse(f"{action} needs the name of a job")
     if action != "logs" and (arguments.follow or arguments.search is not None):
         refuse("--follow and --search go with logs")
-    if arguments.item is not None and (action in ("list", "errors", "cancel") or arguments.follow):
+    for verb, flags in _FLAGS_OF.items():
+        for key, flag in flags.items():
+            if action != verb and getattr(arguments, key) != arguments.parser.get_default(key):
+                refuse(f"{flag} goes with {verb}")
+    if arguments.item is not None and (action not in ("logs", "resubmit", "debug") or arguments.follow):
         refuse(f"{'--follow' if arguments.follow else action} takes a whole job, not one item")
     if arguments.ssh_config is not None and not arguments.via:
         print("note: --ssh-config goes with --via, and has no effect here", file=sys.stderr)
@@ -76,24 +117,56 @@ def _check(arguments: argparse.Namespace) -> None:
 def _print_jobs(statuses: list[JobStatus]) -> None:
     rows = []
     for job in statuses:
-        counts = ", ".join(f"{n} {state}" for state, n in job.counts.items()) if len(job.items) > 1 else ""
+        counts = _counts(job)
         rows.append([job.name, job.id, job.state, counts, *_usage(job.run_time, job.peak_memory), _line(job.reason)])
     print_table(["NAME", "JOB", "STATE", "ITEMS", "TIME", "MEMORY", "REASON"], rows)
 
 
-def _print_items(statuses: list[JobStatus]) -> None:
+def _print_items(job: Job) -> None:
+    items = job.status().items
     rows = [
-        [str(n), item.id, item.state, *_usage(item.run_time, item.peak_memory), _line(item.reason)]
-        for n, item in enumerate(statuses[0].items)
+        [str(n), item.id, item.state, *_usage(item.run_time, item.peak_memory), call, _line(item.reason)]
+        for (n, item), call in zip(enumerate(items), _calls(job, range(len(items))), strict=True)
     ]
-    print_table(["ITEM", "JOB", "STATE", "TIME", "MEMORY", "REASON"], rows)
+    print_table(["ITEM", "JOB", "STATE", "TIME", "MEMORY", "INPUT", "REASON"], rows)
 
 
-def _print_errors(statuses: list[JobStatus]) -> None:
-    for job in statuses:
-        for n, item in enumerate(job.items):
-            if item.state in ("failed", "lost"):
-                print(f"{job.name}{f' {n}' if len(job.items) > 1 else ''}: {item.reason}")
+def _print_errors(job: Job, status: JobStatus) -> None:
+    failed = [n for n, item in enumerate(status.items) if item.state in ("failed", "lost")]
+    if not status.items:  # its description may be damaged
+        return
+    for n, call in zip(failed, _calls(job, failed), strict=True):
+        print(f"{job.name}{f' {n}' if len(status.items) > 1 else ''}: {status.items[n].reason}")
+        if call:
+            print(f"    in {call}")
+
+
+def _calls(job: Job, items: Sequence[int]) -> list[str]:
+    """The inputs of a map's items, as text."""
+    if not items or (history := job._history()).spec.kind != "map":
+        return [""] * len(items)
+    with _loading(job):
+        return [call or "(cannot be loaded here)" for _, call in inputs.calls(job._store.folder, history, items)]
+
+
+@contextlib.contextmanager
+def _loading(job: Job) -> Iterator[None]:
+    """Inputs and results may be of the project's classes, and importing those may print."""
+    with project_on_path(job._history()), contextlib.redirect_stdout(sys.stderr):
+        yield
+
+
+def _print_results(job: Job, *, as_json: bool) -> None:
+    with _loading(job):
+        rows = [{"item": n} | inputs.apart_from(["item"], row) for n, row in enumerate(job.table())]
+    (export.print_json if as_json else export.print_csv)(rows)
+
+
+def _wait(job: Job, timeout: float | None) -> int:
+    status = job.wait(timeout, progress=sys.stderr.isatty())
+    details = filter(None, [_counts(status), "" if status.state == "done" else _line(status.reason)])
+    print(f"{job.name} is {status.state}", *details, sep=": ")
+    return 0 if status.state == "done" else 1
 
 
 def _print_logs(job: Job, arguments: argparse.Namespace) -> None:
@@ -108,10 +181,26 @@ def _print_logs(job: Job, arguments: argparse.Namespace) -> None:
         sys.stdout.write(job.logs(arguments.item))
 
 
-def _resubmit(job: Job, item: int | None) -> None:
-    before = job.id
-    after = job.resubmit(items=None if item is None else [item]).id
+def _resubmit(job: Job, arguments: argparse.Namespace) -> None:
+    before, items = job.id, None if arguments.item is None else [arguments.item]
+    after = job.resubmit(_manager(job, arguments), items=items, code=arguments.code or "stored").id
     print(f"Resubmitted {job.name} as {after}." if after != before else f"{job.name} has nothing to run again.")
+
+
+def _manager(job: Job, arguments: argparse.Namespace) -> ClusterManager | None:
+    if arguments.on:
+        chosen = targets.build(targets.resolve(arguments.on, arguments.config), arguments.options)
+        if not isinstance(chosen, LocalManager | BatchManager):
+            raise ValueError(f"A detached job runs on a scheduler or locally, not on {arguments.on}.")
+        return chosen
+    if not arguments.options or not (submissions := job._history().submissions):
+        return None
+    last = submitting.same_manager(job._store, submissions[-1])
+    changed = targets.rebuild(last, arguments.options)
+    for name in {"cwd", "python", "via"} - dict(arguments.options).keys():  # as a plain resubmit would have them
+        if hasattr(last, name):
+            setattr(changed, name, getattr(last, name))
+    return changed
 
 
 def _debug(job: Job, item: int) -> None:
@@ -123,6 +212,10 @@ def _debug(job: Job, item: int) -> None:
     except (Exception, Requeue) as error:  # the item's own, which is no bug of ours
         raise WorkersError("".join(traceback.format_exception_only(error)).rstrip()) from None
     print(repr(value))
+
+
+def _counts(status: JobStatus) -> str:
+    return ", ".join(f"{n} {state}" for state, n in status.counts.items()) if len(status.items) > 1 else ""
 
 
 def _usage(seconds: float | None, memory: int | None) -> tuple[str, str]:

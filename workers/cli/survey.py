@@ -18,7 +18,7 @@ from managers.queues.search import all_queues
 from workers.cli import targets
 
 _WORKERS = re.compile(r"workers-[0-9a-f]{12}")
-_DETACHED = re.compile(r"workers-job-[0-9a-f]{12}(-\d+)?")
+_DETACHED = re.compile(r"([\w.-]+\.)?workers-job-[0-9a-f]{12}(-\d+)?")
 
 
 @dataclass

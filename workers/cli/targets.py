@@ -1,6 +1,7 @@
 """From words on the command line to a manager: a queue, a kind of manager or an SSH host, with `-o KEY=VALUE`."""
 
 import argparse
+import inspect
 import shutil
 import sys
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ import managers
 from managers import SSHManager, find_manager
 from managers.base import ClusterManager
 from managers.queues.files import Queue
-from managers.queues.options import option_types
+from managers.queues.options import option_types, overlay
 from managers.queues.recipe import Recipe
 from managers.queues.search import NoSuchQueue, find_queue
 from managers.queues.values import Value, slip_for
@@ -89,6 +90,16 @@ def build(
         count = n if n is not None or not trial else 1
         options: dict[str, Any] = {"n": count} if "n" in types else {}
         return target(**options | typed(pairs, types))
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+
+
+def rebuild(manager: ClusterManager, pairs: list[tuple[str, str]]) -> ClusterManager:
+    """One like it, with these options too. Raises ValueError for an option that it does not take."""
+    kind, (args, options) = type(manager), manager.made_with
+    by_position = dict(zip(list(inspect.signature(kind.__init__).parameters)[1:], args, strict=False))
+    try:
+        return kind(**overlay(by_position | options, typed(pairs, option_types(kind))))
     except TypeError as error:
         raise ValueError(str(error)) from None
 

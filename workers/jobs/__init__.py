@@ -3,4 +3,6 @@
 On a node: `element` (one allocation) starts `items` (the user's calls). Neither imports the managers.
 For the user: `registry` and `job`, over `submitting`, `history` (what the files say), `schedulers` (what the
 scheduler says) and `status` (what both mean). `keeper` is the scheduler of LocalManager's jobs.
+`storing` copies the code for a job. `revising` does so again for the same inputs, with `script` to find today's
+version of what the script defined. `advice` is what the user is told unasked.
 """

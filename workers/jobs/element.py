@@ -3,6 +3,7 @@ job requeued whatever that code is doing."""
 
 import contextlib
 import errno
+import functools
 import json
 import math
 import os
@@ -16,7 +17,8 @@ import time
 from workers.errors import WorkersError
 from workers.execution.deaths import Deaths, Exit
 from workers.execution.policy import Attempts, Verdict, requeued_too_often
-from workers.jobs import layout, processes
+from workers.jobs import layout, outcomes, processes
+from workers.jobs.clock import Clock, timeout_error
 from workers.jobs.folder import Folder
 from workers.jobs.history import Archive, Element, Facts, read_element
 from workers.jobs.items import Assignment, log_size
@@ -44,7 +46,8 @@ class Run:
     def __init__(self, folder: Folder, submission: str, plan: Plan) -> None:
         self._folder, self._submission, self._plan = folder, submission, plan
         self._job = submission.rpartition("/")[0]
-        self._spec = layout.parse(Spec, folder.read(f"{self._job}/job.json"), folder.path(f"{self._job}/job.json"))
+        self._code = layout.code_folder(self._job, plan.code_of)
+        self._spec = layout.parse(Spec, folder.read(f"{self._code}/job.json"), folder.path(f"{self._code}/job.json"))
         self._number = int(os.environ.pop("WORKERS_ARRAY_INDEX", None) or 0)
         os.environ.pop("WORKERS_RESTARTS", None)
         self._grant = Grant.take_from_environment()
@@ -137,6 +140,7 @@ class Run:
         if self._warnings.signal or (self._children and time.time() >= self._deadline - self._grant.warn_before):
             return False
         self._children += 1
+        clock = Clock() if self._spec.timeout else None
         assignment = Assignment(
             root=self._folder.root,
             job=self._folder.path(self._job),
@@ -148,15 +152,20 @@ class Run:
             warn_before=self._grant.warn_before,
             fixed_variables=self._plan.fixed_variables,
             fixed_folder=self._plan.fixed_folder,
+            code=self._folder.path(self._code),
+            failures=self._read().failures(pending[0]),
+            clock=clock.address if clock else None,
         )
         self._note({"called": True})
         began = time.time()
         deaths = Deaths(family.out_of_memory_kills, lambda: self._grant.memory or family.memory_limit())
-        child = subprocess.Popen([sys.executable, *python_arguments("workers.jobs.items", "")], stdin=subprocess.PIPE)
+        argv = [sys.executable, *python_arguments("workers.jobs.items", "")]
+        child = subprocess.Popen(argv, stdin=subprocess.PIPE, pass_fds=clock.descriptors if clock else ())
         assert child.stdin
         with contextlib.suppress(OSError), child.stdin:
             child.stdin.write(json.dumps(assignment).encode())
-        out_of_time = self._watch(child, began)
+        with contextlib.closing(clock) if clock else contextlib.nullcontext():
+            out_of_time = self._watch(child, began, clock)
         element = self._read()
         # A command also notes "paused" at its time limit, but a requeue would only start it from the beginning.
         asked = "paused" in element.runs.get(self._run, {}) and self._spec.kind != "command"
@@ -165,6 +174,9 @@ class Run:
             return False
         item = element.pending[0]
         seconds = time.time() - began - sum(element.outcomes[n][0].seconds for n in pending if n in element.outcomes)
+        if clock and clock.killed == item:
+            self._retry_or_time_out(item, element.failures(item) + 1)
+            return True
         if out_of_time:
             if not self._made_progress(element):
                 self._record_outcome(item, "lost", f"It reached its time limit on {self._place}. Raise time=.", seconds)
@@ -177,7 +189,23 @@ class Run:
             layout.log_line(f"{loss} Trying again.")
         return True
 
-    def _watch(self, child: "subprocess.Popen[bytes]", began: float) -> bool:
+    def _retry_or_time_out(self, item: int, failures: int) -> None:
+        """For an item that ignored its interrupt, and was killed."""
+        seconds = self._spec.timeout or 0.0
+        if failures <= self._spec.retries:
+            self._note(layout.retry_fact(item, failures))
+            layout.log_line(f"item {item}: {timeout_error(seconds, self._place)} Trying again.")
+            return
+        message, body = outcomes.dumps_error(timeout_error(seconds, self._place), self._place)
+        value = outcomes.append(self._values, item, body)
+        self._values.sync()
+        self._record_outcome(item, "failed", message, seconds, value)
+
+    @functools.cached_property
+    def _values(self) -> Writer:
+        return Writer(f"{self._stem(0)}.values")
+
+    def _watch(self, child: "subprocess.Popen[bytes]", began: float, clock: Clock | None) -> bool:
         """Wait for it, or kill it. Returns whether that was for the time limit."""
         kill_at, passed_on, beat_at = math.inf, None, began + layout.BEAT
         last_moment = self._deadline - min(_LAST_MOMENT, self._grant.warn_before / 4)
@@ -205,7 +233,7 @@ class Run:
                     self._deadline = now
                 last_moment = math.inf
                 kill_at = min(kill_at, self._deadline if self._plan.local or self._deadline == now else math.inf)
-            if now >= kill_at:
+            if now >= kill_at or (clock and clock.must_kill(child)):
                 family.kill_descendants(child.pid, since=-math.inf)
                 child.kill()
                 child.wait()
@@ -268,10 +296,12 @@ class Run:
             time.sleep(1)
         return self._is_cancelled()
 
-    def _record_outcome(self, item: int, state: str, message: str, seconds: float = 0.0) -> None:
+    def _record_outcome(
+        self, item: int, state: str, message: str, seconds: float = 0.0, value: list[int] | None = None
+    ) -> None:
         layout.log_line(message if self._spec.kind != "map" else f"item {item}: {message}")
         peak = processes.peak_memory(own=False) if seconds else None
-        self._states.append([(Outcome(item, state, max(0.0, seconds), peak, log_size(self._log), message), b"")])
+        self._states.append([(Outcome(item, state, max(0.0, seconds), peak, log_size(self._log), message, value), b"")])
 
     def _note(self, facts: Facts) -> None:
         self._states.append([({"seen": time.time(), **facts}, b"")])

@@ -1,11 +1,12 @@
 """A registry's folder, on this machine or behind SSH. Paths are relative to it."""
 
 import base64
+import io
 import pickle
 import pkgutil
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from workers.errors import WorkersError
 from workers.jobs import files
@@ -52,6 +53,13 @@ class Folder:
     def read(self, path: str, offset: int = 0, size: int = -1) -> bytes | None:
         return self.read_all([(path, offset, size)])[0]
 
+    def open(self, path: str) -> IO[bytes]:
+        """For a large file of which little is wanted."""
+        try:
+            return open(self.path(path), "rb")
+        except OSError as error:
+            raise WorkersError(f"The registry {self} cannot be used: {error}") from error
+
     def read_all(self, pieces: Sequence[tuple[str, int, int]]) -> list[bytes | None]:
         return list(self._do("read", [(self.path(path), offset, size) for path, offset, size in pieces]))
 
@@ -94,6 +102,9 @@ class RemoteFolder(Folder):
 
     def __str__(self) -> str:
         return f"{self._login['via']}:{vars(self).get('root', self._given)}"
+
+    def open(self, path: str) -> IO[bytes]:
+        return io.BytesIO(self.read(path) or b"")
 
     def close(self) -> None:
         shell, self._shell = self._shell, None

@@ -22,6 +22,13 @@ class States(NamedTuple):
     damaged: bool
 
 
+class Code(NamedTuple):
+    """One version of a job's code."""
+
+    folder: str
+    spec: Spec
+
+
 @dataclass
 class Element:
     """One job at the scheduler, which runs its items in order."""
@@ -39,6 +46,10 @@ class Element:
     @property
     def last_run(self) -> Facts:
         return self.runs[max(self.runs)] if self.runs else {}
+
+    def failures(self, item: int) -> int:
+        """How many of its retries an item has used."""
+        return sum(name.startswith(f"{layout.RETRY}{item} ") for run in self.runs.values() for name in run)
 
     def add(self, run: int, path: str, states: States) -> None:
         for facts in states.facts:
@@ -77,6 +88,14 @@ class History:
     name: str
     spec: Spec
     submissions: list[Submission]
+    revised: dict[int, Spec] = field(default_factory=dict)
+    """By the number of each submission that brought new code."""
+
+    def code(self, submission: Submission | None = None) -> Code:
+        """That of a submission, by default the last."""
+        code_of = (submission or self.submissions[-1]).plan.code_of if self.submissions else 0
+        folder = layout.code_folder(layout.job_folder(self.name), code_of)
+        return Code(folder, self.revised[code_of] if code_of else self.spec)
 
     def places(self) -> list[tuple[Submission, int]]:
         """For each item, the submission and element that ran it last, unless an earlier one succeeded."""
@@ -129,7 +148,12 @@ class Archive:
             if number.isdecimal():
                 by_number[int(number)][within] = content
         numbers = sorted(by_number.keys() | ({1} if spec.count else set()))
-        return History(name, spec, [self._submission(n, f"{job}/{n}", by_number[n]) for n in numbers])
+        submissions = [self._submission(n, f"{job}/{n}", by_number[n]) for n in numbers]
+        revised = {
+            n: layout.parse(Spec, by_number[n].get("job.json"), self.folder.path(f"{job}/{n}/job.json"))
+            for n in {submission.plan.code_of for submission in submissions} - {0}
+        }
+        return History(name, spec, submissions, revised)
 
     def _submission(self, number: int, folder: str, found: dict[str, Any]) -> Submission:
         plan = layout.parse(Plan, found.get("plan.json"), self.folder.path(f"{folder}/plan.json"))

@@ -8,7 +8,6 @@ import signal
 import sys
 import threading
 import time
-import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from workers.api.seeds import seed_item
 from workers.errors import Requeue, WorkersError
 from workers.execution import board, running
 from workers.execution.outputs import Outputs
-from workers.jobs import files, layout, outcomes, processes, snapshot
+from workers.jobs import clock, files, layout, outcomes, processes, snapshot
 from workers.jobs import state as stored_state
 from workers.jobs.finder import CopyFinder
 from workers.jobs.layout import Outcome, Spec
@@ -47,6 +46,11 @@ class Assignment(NamedTuple):
     warn_before: float
     fixed_variables: list[str]
     fixed_folder: bool
+    code: str
+    """The folder of the work and the script's state."""
+    failures: int
+    """How many retries the first item has used."""
+    clock: int | str | None
 
 
 class ItemCall(FollowingCall):
@@ -92,14 +96,14 @@ class ItemCall(FollowingCall):
         self.earlier_seconds = next(iter(reader)).label["seconds"]
 
     def _stored(self, what: str, label: object) -> Loaded:
-        if (reader := self._reading("work.records")) is None:
+        if (reader := self._reading(layout.WORK_FILE)) is None:
             raise FileNotFoundError("the job's work.records is missing")
         return self.load(what, private_copy(layout.load_payload(reader, label)))
 
 
 class _Recorded(ItemCall):
     def __init__(self, assignment: Assignment) -> None:
-        with open(f"{assignment.job}/job.json", "rb") as file:
+        with open(f"{assignment.code}/job.json", "rb") as file:
             spec = layout.parse(Spec, file.read(), file.name)
         super().__init__(assignment.place, spec, self._open, Namespace(vars(sys.modules["__main__"])))
         self._assignment = assignment
@@ -110,13 +114,17 @@ class _Recorded(ItemCall):
         self._outputs = Outputs(anew=False)
         self._told: set[str] = set()
         self._timer: threading.Timer | None = None
+        if assignment.clock is not None:
+            self.cells, self.timeout = clock.attach(assignment.clock), spec.timeout
+            signal.signal(signal.SIGINT, self._hear_interrupt)
         self.cells[board.ENDS_AT] = assignment.deadline or 0
 
     def run(self) -> None:
         items = (item for start, stop in self._assignment.items for item in range(start, stop))
         with contextlib.closing(self._states), contextlib.closing(self._values):
             for position, item in enumerate(items):
-                if (position and self.should_stop()) or not self._run_one(item):
+                failures = 0 if position else self._assignment.failures
+                if (position and self.should_stop()) or not self._run_with_retries(item, failures):
                     self._states.append([({"paused": item}, b"")])
                     return
 
@@ -140,8 +148,34 @@ class _Recorded(ItemCall):
         self.cells[board.WARNED] = 1
         self.on_warning()
 
-    def _run_one(self, item: int) -> bool:
-        """False if it asked to be requeued."""
+    def stop_clock(self) -> None:
+        self.timed_out |= 0 < self.cells[board.DEADLINE] < time.monotonic()
+        super().stop_clock()
+
+    def _hear_interrupt(self, *_: object) -> None:
+        """The element sends one when an item is overdue, and it may come just after that item has ended."""
+        if 0 < self.cells[board.DEADLINE] <= time.monotonic():
+            self.timed_out = True
+            raise running.TimedOut
+
+    def _run_with_retries(self, item: int, failures: int) -> bool:
+        """False if it has to go on in another allocation."""
+        while (ending := self._run_once(item)) is not None:
+            state, message, body = ending
+            if state == "done" or failures >= self._spec.retries:
+                self._record(item, state, message, body)
+                return True
+            failures += 1
+            self._states.append([(layout.retry_fact(item, failures), b"")])
+            layout.log_line(f"item {item} failed. Trying again.")
+            self._chunk = (-1, Loaded())  # the attempt may have changed its arguments
+            if self.should_stop():
+                break
+        return False
+
+    def _run_once(self, item: int) -> tuple[str, str, bytes] | None:
+        """Its state, its message, and its value or exception. None if it asked to be requeued."""
+        self.timed_out = False
         self._began, pid = time.monotonic(), os.getpid()
         try:
             if not self._has_code:
@@ -157,28 +191,25 @@ class _Recorded(ItemCall):
             finally:
                 self._outputs.flush()
                 self.review(f, args)
-            state, message, body = "done", "", outcomes.dumps_value(value, self.place)
+            return "done", "", outcomes.dumps_value(value, self.place)
         except Requeue:
-            return False
+            return None
         except BaseException as error:
             if os.getpid() != pid:  # a child that the call forked is exiting
                 raise
-            self.note_error(error)
+            self.cells[board.DEADLINE] = 0  # the interrupt may have hit `stop_clock`
+            failure = error
+            if self.timed_out:  # with the frames that show where it was
+                failure = clock.timeout_error(self.timeout or 0, self.place).with_traceback(error.__traceback__)
+            self.note_error(failure)
             if self._spec.kind != "command":
                 with contextlib.suppress(OSError):
-                    print(portray(error, self.place)[2].partition("\n")[2], file=sys.stderr)
-            state, (message, body) = "failed", outcomes.dumps_error(error, self.place)
-        self._record(item, state, message, body)
-        if state == "done" and self.checkpoint is not None:
-            self._values.sync()
-            self._states.sync()
-            with contextlib.suppress(OSError):
-                os.unlink(layout.checkpoint_file(self._assignment.job, item))
-        return True
+                    print(portray(failure, self.place)[2].partition("\n")[2], file=sys.stderr)
+            return "failed", *outcomes.dumps_error(failure, self.place)
 
     def _enter_the_scripts_state(self) -> None:
         assignment = self._assignment
-        stored, fetch = stored_state.load(assignment.job)
+        stored, fetch = stored_state.load(assignment.code)
         reports.send = self._tell
         assert logging.lastResort is not None  # no handler of the script's is here, so records go to the job's log
         logging.lastResort.setLevel(logging.NOTSET)
@@ -210,13 +241,18 @@ class _Recorded(ItemCall):
     def _record(self, item: int, state: str, message: str, body: bytes) -> None:
         value = None
         try:
-            value = [self._values.append([(item, body)]) - len(body), len(body), zlib.crc32(body)]
+            value = outcomes.append(self._values, item, body)
         except OSError as error:
             state, message = "failed", message or f"Its result could not be written to {self._assignment.job}: {error}"
         outcome = Outcome(
             item, state, self._seconds(), processes.peak_memory(), log_size(self._assignment.log), message
         )
         self._states.append([(outcome._replace(value=value), b"")])
+        if state == "done" and self.checkpoint is not None:
+            self._values.sync()
+            self._states.sync()
+            with contextlib.suppress(OSError):
+                os.unlink(layout.checkpoint_file(self._assignment.job, item))
 
     def _arm_warning(self, f: object) -> None:
         """A callable with a `checkpoint` method does not ask `should_stop`, so it has to be interrupted."""
@@ -234,7 +270,8 @@ class _Recorded(ItemCall):
         return self.earlier_seconds + time.monotonic() - self._began
 
     def _open(self, name: str) -> Reader | None:
-        path = os.path.normpath(f"{self._assignment.job}/{name}")
+        folder = self._assignment.code if name == layout.WORK_FILE else self._assignment.job
+        path = os.path.normpath(f"{folder}/{name}")
         try:
             return Reader(self._opened.enter_context(open(path, "rb")), path)
         except FileNotFoundError:

@@ -5,16 +5,17 @@ import math
 import operator
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from datetime import timedelta
+from typing import Any, Literal, Self
 
 from managers.base import ClusterManager
-from workers.jobs import logs, results, submitting
+from managers.units import Duration, parse_duration
+from workers.jobs import advice, inputs, logs, results, submitting
 from workers.jobs.history import History
 from workers.jobs.progress import ProgressDisplay
-from workers.jobs.status import UNFINISHED, JobState, JobStatus
+from workers.jobs.status import UNFINISHED, UNSUCCESSFUL, JobState, JobStatus
 from workers.jobs.store import Look, Store
-
-_UNSUCCESSFUL = ("failed", "lost", "cancelled")
+from workers.observe.notices import flush_notices
 
 
 class Job:
@@ -76,20 +77,32 @@ class Job:
         """The values of the items that are done so far. Raises pickle.PicklingError if one cannot be loaded here."""
         return results.values(self._store.folder, self._history())
 
-    def wait(self, timeout: float | None = None, *, progress: bool | str = False) -> JobStatus:
+    def inputs(self) -> list[tuple[Any, ...]]:
+        """Each item's positional arguments. Raises pickle.PicklingError if one cannot be loaded here."""
+        return [args for args, _ in inputs.load(self._store.folder, self._history())]
+
+    def table(self) -> list[dict[str, Any]]:
+        """A row for each item, as things stand: its arguments by name, state, result, error, time, memory and code.
+
+        `code` is 1, or counts on with each `resubmit(code="current")`. Raises as `inputs` and `results` do.
+        """
+        return inputs.table(self._store.folder, self._store.look(self.name))
+
+    def wait(self, timeout: float | Duration | None = None, *, progress: bool | str = False) -> JobStatus:
         """Until no item is queued or running. `progress` shows a bar; text is its label.
 
         Raises:
-            TimeoutError: still waiting after `timeout` seconds. The job goes on, as it does after Ctrl-C.
+            TimeoutError: still waiting after `timeout`, in seconds or as "5m". The job goes on, as after Ctrl-C.
             LaunchError: the scheduler says that it can never start. It stays in the queue.
         """
         return self._wait(timeout, progress).status
 
-    def result(self, timeout: float | None = None, *, progress: bool | str = False) -> Any:
+    def result(self, timeout: float | Duration | None = None, *, progress: bool | str = False) -> Any:
         """Wait, and return the call's value, the list of a map's values, or 0 for a command.
 
         Raises:
-            Exception: the call's own; for a map that of its first unsuccessful item, with `.partial` as for `pmap`.
+            Exception: the call's own; for a map that of its first unsuccessful item, with `.item`, `.inputs` and
+                `.partial` as for `pmap`.
             subprocess.CalledProcessError: a command's exit code was not 0.
             WorkerLost: it ended without an answer.
             LaunchError: it could not start.
@@ -104,9 +117,8 @@ class Job:
         first = next(n for n, item in enumerate(look.status.items) if item.state == look.status.state)
         error = results.error(folder, look, first)
         if is_map:
-            error.add_note(f"This was item {first} of the map.")
-            with contextlib.suppress(AttributeError):
-                error.partial = results.values(folder, look.history, leave_out_unreadable=True)  # type: ignore[attr-defined]
+            inputs.name_item(error, folder, look.history, first)
+            vars(error)["partial"] = results.values(folder, look.history, leave_out_unreadable=True)
         raise error
 
     def logs(self, item: int | None = None) -> str:
@@ -134,23 +146,35 @@ class Job:
                 submitting.cancel(self._store, submission, mark=submission.number in active)
         return bool(active)
 
-    def resubmit(self, manager: ClusterManager | None = None, *, items: Iterable[int] | None = None) -> Self:
-        """Run the failed, lost and cancelled items again, each from its checkpoint, with the code as first submitted.
+    def resubmit(
+        self,
+        manager: ClusterManager | None = None,
+        *,
+        items: Iterable[int] | None = None,
+        code: Literal["stored", "current"] = "stored",
+    ) -> Self:
+        """Run the failed, lost and cancelled items again, each from its checkpoint.
 
         Args:
             manager: in place of the last one used, say with more memory.
             items: run these instead, even if they are done.
+            code: "stored" is what the job ran last. "current" copies today's function and modules, for the same inputs.
 
         Raises:
             LaunchError: the scheduler refused it.
             ValueError: one of `items` is still queued or running.
+            WorkersError: today's version of the function cannot be found or loaded. Nothing was submitted.
         """
+        from workers.jobs import revising
+
+        if code not in ("stored", "current"):
+            raise ValueError(f'code must be "stored" or "current", not {code!r}')
         store, chosen = self._store, None if items is None else list(items)
         while True:
             look = store.look(self.name, max_age=0)
             history, statuses = look.history, look.status.items
             if chosen is None:
-                wanted = [n for n, item in enumerate(statuses) if item.state in _UNSUCCESSFUL]
+                wanted = [n for n, item in enumerate(statuses) if item.state in UNSUCCESSFUL]
             else:
                 wanted = sorted({_index(history, item) for item in chosen})
             if busy := [n for n in wanted if statuses[n].state in UNFINISHED]:
@@ -162,12 +186,28 @@ class Job:
             last = history.submissions[-1]
             given = submitting.same_manager(store, last) if manager is None else manager
             using = submitting.checked_manager(store, given)
-            submitting.check_python(using, history.spec)
+            if code == "current":
+                spec, files = revising.revise(store, history, using, wanted)
+            else:
+                spec, files = history.code().spec, None
+                submitting.check_python(using, spec)
             for submission in history.submissions:
                 if (found := look.element_statuses.get((submission.number, 0))) and found.interrupted:
                     submitting.cancel(store, submission, mark=True)  # its job may yet appear
-            anew = chosen is not None
-            if submitting.submit(store, using, self.name, history.spec, wanted, number=last.number + 1, anew=anew):
+            if submitting.submit(
+                store,
+                using,
+                self.name,
+                spec,
+                wanted,
+                number=last.number + 1,
+                anew=chosen is not None,
+                code_of=last.plan.code_of,
+                code_files=files,
+            ):
+                if code == "stored":
+                    advice.on_resubmitting_stored_code(store, history)
+                flush_notices()
                 return self
 
     def run_here(self, item: int = 0, *, debug: bool = False) -> Any:
@@ -192,19 +232,28 @@ class Job:
             except KeyError:
                 raise self._store.missing(self.name) from None
 
-    def _wait(self, timeout: float | None, progress: bool | str) -> Look:
-        if timeout is not None and not hasattr(timeout, "__float__"):
-            raise TypeError(f"timeout must be a number of seconds, not {timeout!r}")
+    def _wait(self, given: float | Duration | None, progress: bool | str) -> Look:
+        timeout = seconds("timeout", given)
         with contextlib.closing(ProgressDisplay(progress)) as display:
             for look in self._store.looks(self.name, math.inf if timeout is None else timeout):
                 status = look.status
                 display.update(status)
                 if status.state not in UNFINISHED:
+                    advice.on_tiny_items(self._store, look)
                     return look
                 if status.state == "queued" and any(found.never_starts for found in look.element_statuses.values()):
                     first = next(n for n, item in enumerate(status.items) if item.state == "queued")
                     raise results.error(self._store.folder, look, first)
         raise TimeoutError(f"The job {self.name!r} is still {status.state} after {timeout:g} s: {status.reason}")
+
+
+def seconds(name: str, value: float | Duration | None) -> float | None:
+    """A number, text such as "5m", or a timedelta."""
+    if isinstance(value, str | timedelta):
+        return parse_duration(name, value, zero=True)
+    if value is not None and not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number of seconds, or text such as '5m', not {value!r}")
+    return None if value is None else float(value)
 
 
 def _reopen(root: str, name: str) -> Job:

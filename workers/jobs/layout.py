@@ -7,6 +7,7 @@ import io
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -21,8 +22,13 @@ FILE_DELAY = 65.0
 BEAT = 30.0
 """How often a running job notes that it lives."""
 
+WORK_FILE = "work.records"
+
 NOTICE = "notice "
 """Begins the name of a fact that is for the user."""
+
+RETRY = "retry "
+"""Begins the name of a fact that says that an item failed and was given another try."""
 
 # Exit codes of a job. managers/script.py has more.
 ITEMS_FAILED = 3
@@ -35,7 +41,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Spec:
-    """job.json: the work, which never changes."""
+    """job.json: the work. A submission that brings new code has its own, for the same items."""
 
     kind: Literal["call", "map", "command"]
     title: str
@@ -55,6 +61,16 @@ class Spec:
     uses: dict[str, str] = dataclasses.field(default_factory=dict)
     """A digest of each function and value that the work reaches by name."""
     hash_seed: str | None = None
+    timeout: float | None = None
+    retries: int = 0
+    parameters: list[str] | None = None
+    """The names of the function's positional parameters."""
+    script: str | None = None
+    """The file of `__main__`. A notebook has none."""
+    folders: list[str] = dataclasses.field(default_factory=list)
+    """Where the script found the project's modules."""
+    revision: int = 1
+    """Counts the versions of the job's code."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +96,8 @@ class Plan:
     fixed_variables: list[str] = dataclasses.field(default_factory=list)
     """The names in the manager's `env`."""
     fixed_folder: bool = False
+    code_of: int = 0
+    """The submission that brought the code that this one runs. 0 for the job's first code."""
 
     @property
     def local(self) -> bool:
@@ -123,8 +141,23 @@ def log_line(text: str) -> None:
         os.write(2, f"hpc-workers: {text}\n".encode(errors="backslashreplace"))
 
 
+def scheduler_name(name: str) -> str:
+    """The job's own name first, since listings show only a name's start. The end makes it unique, and marks it ours."""
+    own = re.sub(r"[^A-Za-z0-9_.-]", "_", name)[:50]
+    return f"{'' if own[0].isalpha() else 'job_'}{own}.workers-job-{os.urandom(6).hex()}"
+
+
 def job_folder(name: str) -> str:
     return f"jobs/{name}"
+
+
+def code_folder(job: str, code_of: int) -> str:
+    """Where job.json, work.records and the script's state are, for a plan's `code_of`."""
+    return f"{job}/{code_of}" if code_of else job
+
+
+def retry_fact(item: int, failures: int) -> dict[str, bool]:
+    return {f"{RETRY}{item} {failures}": True}
 
 
 def log_stem(submission: str) -> str:

@@ -1,14 +1,21 @@
 """An item's value or exception, as the body of a record."""
 
 import pickle
+import zlib
 from typing import Any
 
 import msgpack
 
 from workers.journal import values
+from workers.journal.records import Writer
 from workers.serialize import failures
 
 _LONGEST_MESSAGE = 1000
+
+
+def append(file: Writer, item: int, body: bytes) -> list[int]:
+    """Returns the `value` of its outcome."""
+    return [file.append([(item, body)]) - len(body), len(body), zlib.crc32(body)]
 
 
 def dumps_value(value: object, place: str) -> bytes:

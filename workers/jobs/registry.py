@@ -1,30 +1,31 @@
 """Registry: jobs that outlive the script that submitted them."""
 
-import operator
 import os
 import re
 import time
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from managers.base import ClusterManager, PathLike, whole_number
 from managers.batch import BatchManager
+from managers.units import Duration
+from workers.api.packing import checked_timeout
+from workers.api.seeds import checked_seed
 from workers.errors import WorkersError
 from workers.execution.policy import MAX_REQUEUES
-from workers.jobs import layout, snapshot, state, submitting, work
-from workers.jobs.job import Job
+from workers.jobs import advice, layout, storing, submitting, work
+from workers.jobs.job import Job, seconds
 from workers.jobs.status import UNFINISHED, JobStatus
 from workers.jobs.store import Look, Store
 from workers.jobs.work import Work
-from workers.journal import keys, uses
-from workers.journal.values import PYTHON
+from workers.journal import keys
 from workers.observe.notices import flush_notices
 from workers.serialize.clones import as_drawn
-from workers.shipping import project
-from workers.state.watcher import watcher
 from workers.threads import in_background
+
+if TYPE_CHECKING:
+    from numpy.random import SeedSequence
 
 After = Job | str | Iterable[Job | str]
 _NAME = re.compile(r"\w(?:[\w .,=+@-]{0,98}[\w,=+@-])?")
@@ -102,7 +103,9 @@ class Registry(Mapping[str, Job]):
         successors: int = 0,
         chunk_size: int | None = None,
         max_running: int | None = None,
-        seed: int | None = None,
+        seed: "int | SeedSequence | None" = None,
+        timeout: float | Duration | None = None,
+        retries: int = 0,
     ) -> Job:
         """Like `submit`, for `map(f, *iterables)` as one array job.
 
@@ -110,14 +113,18 @@ class Registry(Mapping[str, Job]):
             chunk_size: items for each element of the array. By default the fewest that keep it within 1000 elements.
             max_running: how many elements may run at once. By default the manager's number of workers, if it has one.
             seed: as for `pmap`.
+            timeout: how long each item may run, in seconds or as "5m". It then fails with CallTimeout.
+            retries: further attempts for an item that raised or timed out.
         """
         if not iterables:
             raise TypeError("A map needs at least one iterable after the function.")
         chunk_size = whole_number("chunk_size", chunk_size, least=1)
         max_running = whole_number("max_running", max_running, least=1)
-        title, seed = _title(f), None if seed is None else operator.index(seed)
+        title, seed, timeout = _title(f), checked_seed(seed), checked_timeout(seconds("timeout", timeout))
+        retries = whole_number("retries", retries, least=0) or 0
         items: list[work.Arguments] = [(args, {}) for args in zip(*map(as_drawn, iterables), strict=False)]
-        return self._add(manager, Work("map", f, items, title, seed), name, after, successors, chunk_size, max_running)
+        mapped = Work("map", f, items, title, seed, timeout=timeout, retries=retries)
+        return self._add(manager, mapped, name, after, successors, chunk_size, max_running)
 
     def run(
         self,
@@ -216,36 +223,30 @@ class Registry(Mapping[str, Job]):
         if name not in store.names():
             most = _LARGEST_ARRAY if isinstance(manager, BatchManager) else _LOCAL_CHUNKS_PER_WORKER * (manager.n or 1)
             chunk_size = chunk_size or -(-len(work.items) // most) or 1
-            watcher.start()
-            now = watcher.before_map()
-            stored = work.dumps(chunk_size)
-            store.create()
-            code, origins = snapshot.take(store.folder, manager.include, work=stored if work.uses_project else None)
+            about_code, files = storing.store_code(store, manager, work, chunk_size)
             spec = layout.Spec(
                 kind=work.kind,
                 title=work.title,
                 count=len(work.items),
                 chunk_size=chunk_size,
-                function_digest=work.function_digest(),
                 arguments_digest=work.arguments_digest(),
-                python=PYTHON,
-                code=code,
                 after=waits_for,
                 seed=work.seed,
                 max_running=max_running,
                 successors=successors,
                 created=time.time(),
-                uses=work.uses(),
                 hash_seed=manager.worker_environment().get("PYTHONHASHSEED"),
+                timeout=work.timeout,
+                retries=work.retries,
+                **about_code,
             )
-            files = {"job.json": layout.dumps_json(spec), "work.records": stored}
-            if work.kind != "command":
-                files |= state.dumps(now, watcher.at_import, origins, project.project_folders())
+            files["job.json"] = layout.dumps_json(spec)
             if (
                 submitting.submit(store, manager, name, spec, range(spec.count), job_files=files)
                 if spec.count
                 else store.folder.publish(layout.job_folder(name), files)
             ):
+                advice.on_submission(manager, spec)
                 flush_notices()
                 return Job(store, name)
         return _reattach(store, manager, work, name)
@@ -253,18 +254,15 @@ class Registry(Mapping[str, Job]):
 
 def _reattach(store: Store, manager: ClusterManager, work: Work, name: str) -> Job:
     look = store.look(name)
-    if difference := work.difference(look.history.spec):
+    specs = [look.history.spec, *look.history.revised.values()]
+    if all(map(work.difference, specs)):
+        is_mended = work.title == specs[0].title and work.arguments_digest() == specs[0].arguments_digest
+        mend = f' To run only what failed with this code: `registry[{name!r}].resubmit(code="current")`.' * is_mended
         raise WorkersError(
-            f"The registry {store.folder} already has a job {name!r}, with {difference}. Choose another name, or "
-            f"delete that job with `registry.remove({name!r})`."
+            f"The registry {store.folder} already has a job {name!r}, with {work.difference(specs[0])}. Choose another"
+            f" name, or delete that job with `registry.remove({name!r})`.{mend}"
         )
-    if look.history.spec.python == PYTHON and (names := uses.changed(look.history.spec.uses, work.uses())):
-        warnings.warn(
-            f"The job {name!r} was submitted with another version of {uses.listed(names)}, and its results are from"
-            f" that one. To compute them anew, choose another name, or first call `registry.remove({name!r})`.",
-            RuntimeWarning,
-            stacklevel=4,
-        )
+    advice.warn_of_other_version(look, work)
     while look.history.submissions and look.history.submissions[-1].ids is None:
         last = look.history.submissions[-1]
         if any(found.interrupted for (number, _), found in look.element_statuses.items() if number == last.number):
@@ -273,6 +271,7 @@ def _reattach(store: Store, manager: ClusterManager, work: Work, name: str) -> J
             break
         time.sleep(0.5)  # another process is submitting it, or was until a moment ago
         look = store.look(name)
+    advice.on_submitting_again(store, look, manager, work)
     return Job(store, name)
 
 

@@ -43,10 +43,15 @@ def values(folder: Folder, history: History, *, leave_out_unreadable: bool = Fal
             found[place.item] = outcomes.loads_value(_verified(folder, place, body), what)
         except WorkersError as error:
             if not leave_out_unreadable:
-                if isinstance(error.__cause__, ImportError | AttributeError) and "project" in history.spec.code:
-                    error.add_note(f"The job's own modules are in {folder.path(history.spec.code['project'])}.")
+                note_modules(error, folder, history.code(history.places()[place.item][0]).spec)
                 raise
     return found
+
+
+def note_modules(error: WorkersError, folder: Folder, spec: layout.Spec) -> None:
+    """For something stored that could not be loaded."""
+    if isinstance(error.__cause__, ImportError | AttributeError) and "project" in spec.code:
+        error.add_note(f"The job's own modules are in {folder.path(spec.code['project'])}.")
 
 
 def error(folder: Folder, look: Look, item: int) -> Exception:

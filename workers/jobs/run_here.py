@@ -20,13 +20,13 @@ from workers.journal.values import PYTHON
 
 
 def run(folder: Folder, history: History, item: int, *, debug: bool) -> Any:
-    spec = history.spec
+    code_folder, spec = history.code()
     if spec.python != PYTHON:
         raise WorkersError(f"The job {history.name!r} can run only under Python {spec.python}, and this is {PYTHON}.")
 
     @functools.cache
     def reading(name: str) -> Reader | None:
-        path = f"{layout.job_folder(history.name)}/{name}"
+        path = f"{code_folder if name == layout.WORK_FILE else layout.job_folder(history.name)}/{name}"
         data = folder.read(path)
         return None if data is None else layout.reader_of(data, folder.path(path))
 

@@ -18,7 +18,7 @@ from workers.errors import WorkersError
 from workers.jobs import layout, processes
 from workers.jobs.folder import Folder
 from workers.jobs.history import Submission
-from workers.journal import records, values
+from workers.journal import keys, records, values
 
 MANAGER_FILE = "manager.private"
 Listing = list[list[JobInfo]]
@@ -29,16 +29,22 @@ _ONLY_TO_SUBMIT = ("template", "env", "include")
 
 def dumps_manager(manager: ClusterManager) -> bytes:
     """Its class and arguments, twice: to ask about jobs, and to submit again. The second may not pickle, or load."""
-    args, given = manager.made_with
-    options = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
-    if options.get("ssh_config"):
-        options["ssh_config"] = os.path.abspath(os.path.expanduser(options["ssh_config"]))
+    args, options = _made_with(manager)
     forms = {"ask": {name: value for name, value in options.items() if name not in _ONLY_TO_SUBMIT}, "submit": options}
     stored: list[tuple[object, bytes]] = []
     for purpose, chosen in forms.items():
         with contextlib.suppress(Exception):
             stored.append((purpose, values.dumps((type(manager), args, chosen))))
     return records.file_of(stored)
+
+
+def _made_with(manager: ClusterManager) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """In a form that means the same in another process."""
+    args, given = manager.made_with
+    options = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
+    if options.get("ssh_config"):
+        options["ssh_config"] = os.path.abspath(os.path.expanduser(options["ssh_config"]))
+    return args, options
 
 
 class Schedulers:
@@ -81,6 +87,14 @@ class Schedulers:
         if isinstance(manager, BatchManager) and (self._login or submission.plan.submitter[0] != socket.gethostname()):
             manager.via = None
         return self.routed(manager)
+
+    def was_given(self, submission: Submission, manager: ClusterManager) -> bool:
+        """Whether that submission's manager was made as this one was."""
+        try:
+            stored = self.load_manager(submission, "submit")
+        except WorkersError:
+            return False
+        return len({keys.of_data((type(one), _made_with(one))) for one in (stored, manager)}) == 1
 
     def scheduler(self, submission: Submission) -> Scheduler:
         """Raises ManagerError or WorkersError."""
@@ -171,7 +185,7 @@ def _recovered_ids(submission: Submission, everything: Sequence[JobInfo]) -> lis
         started = [
             element.runs[min(element.runs)].get("job") if element.runs else None for element in submission.elements
         ]
-        known = [None] * len(started) if rounds else started
+        known: list[Any] = [None] * len(started) if rounds else started
         rest = sorted(listed - set(known), key=numeric_order)
         # Elements start in order, so any that the scheduler has forgotten are the first. They get the lowest id that
         # it lists, which may be that of the whole array.

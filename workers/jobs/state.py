@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from workers.errors import WorkersError
 from workers.jobs import layout
+from workers.jobs.folder import Folder
 from workers.journal import records
 from workers.journal.records import Reader
 from workers.protocol.parcel import Payload
@@ -30,7 +31,7 @@ def dumps(state: Part, at_import: dict[str, Part], files: dict[str, str], folder
     about = {
         "number": state.number,
         "import_states": {name: part.number for name, part in at_import.items()},
-        "files": [[os.fsencode(path), os.fsencode(origin)] for path, origin in files.items()],
+        "files": _encoded(files),
         "folders": list(map(os.fsencode, folders)),
     }
     stored: dict[str, list[tuple[object, Any]]] = {_PUBLIC: [(about, b"")]}
@@ -39,6 +40,23 @@ def dumps(state: Part, at_import: dict[str, Part], files: dict[str, str], folder
             labelled = layout.payload_records(part.number, part.payload)
             stored.setdefault(_PRIVATE if part.private else _PUBLIC, []).extend(labelled)
     return {name: records.file_of(contents) for name, contents in stored.items()}
+
+
+def copied(folder: Folder, source: str, files: dict[str, str]) -> dict[str, bytes] | None:
+    """The state that is stored in `source`, for a new copy of the project. None if the job has none."""
+    if (public := folder.read(f"{source}/{_PUBLIC}")) is None:
+        return None
+    reader = layout.reader_of(public, folder.path(f"{source}/{_PUBLIC}"))
+    stored: list[tuple[Any, bytes]] = [(record.label, reader.body(record)) for record in reader]
+    if reader.damage or not stored:
+        raise records.Damaged(f"{reader.name} is damaged")
+    stored[0] = stored[0][0] | {"files": _encoded(files)}, b""
+    private = folder.read(f"{source}/{_PRIVATE}")
+    return {_PUBLIC: records.file_of(stored), **({_PRIVATE: private} if private else {})}
+
+
+def _encoded(files: dict[str, str]) -> list[list[bytes]]:
+    return [[os.fsencode(path), os.fsencode(origin)] for path, origin in files.items()]
 
 
 def load(job: str) -> tuple[Stored, Callable[[int], Payload | None]]:

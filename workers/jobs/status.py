@@ -14,6 +14,7 @@ from workers.jobs.history import Element, Facts, History, Submission
 
 JobState = Literal["queued", "running", "done", "failed", "lost", "cancelled"]
 UNFINISHED: tuple[JobState, ...] = ("queued", "running")
+UNSUCCESSFUL: tuple[JobState, ...] = ("failed", "lost", "cancelled")
 SUBMISSION_TIME = 120.0
 """The longest that a living submitter takes over one job."""
 ORPHAN_TIME = 10.0

@@ -50,16 +50,22 @@ def submit(
     number: int = 1,
     job_files: Mapping[str, bytes] | None = None,
     anew: bool = False,
+    code_of: int = 0,
+    code_files: Mapping[str, bytes] | None = None,
 ) -> bool:
-    """False if another process got there first. `job_files` are those of a new job. Raises LaunchError."""
+    """False if another process got there first. Raises LaunchError.
+
+    `job_files` are those of a new job, and `code_files` those of new code for an existing one.
+    """
     job = layout.job_folder(name)
     submission = f"{job}/{number}"
     made = submission if job_files is None else job
 
     def attempt(scheduler: Scheduler | None) -> bool:
-        plan = _plan(manager, scheduler, spec, items, _items_per_element(manager, scheduler, name, spec, items), anew)
+        size = _items_per_element(manager, scheduler, name, spec, items)
+        plan = _plan(manager, scheduler, name, spec, items, size, anew, number if code_files else code_of)
         after = _ids_to_wait_for(store, spec, plan)
-        files = {"plan.json": layout.dumps_json(plan), MANAGER_FILE: dumps_manager(manager)}
+        files = {"plan.json": layout.dumps_json(plan), MANAGER_FILE: dumps_manager(manager), **(code_files or {})}
         if job_files is not None:
             files = {**job_files, **{f"{number}/{path}": data for path, data in files.items()}}
         if not store.folder.publish(made, files):
@@ -156,11 +162,18 @@ def cancel(store: Store, submission: Submission, *, mark: bool) -> None:
 
 
 def _plan(
-    manager: ClusterManager, scheduler: Scheduler | None, spec: Spec, items: Sequence[int], size: int, anew: bool
+    manager: ClusterManager,
+    scheduler: Scheduler | None,
+    name: str,
+    spec: Spec,
+    items: Sequence[int],
+    size: int,
+    anew: bool,
+    code_of: int,
 ) -> Plan:
     system = scheduler.manager.system if scheduler else "local"
     return Plan(
-        name=f"workers-job-{os.urandom(6).hex()}",
+        name=layout.scheduler_name(name),
         elements=[layout.as_ranges(items[start : start + size]) for start in range(0, len(items), size)],
         successors=spec.successors if scheduler else 0,
         anew=anew,
@@ -174,6 +187,7 @@ def _plan(
         created=time.time(),
         fixed_variables=list(manager.env),
         fixed_folder=manager.cwd is not None,
+        code_of=code_of,
     )
 
 

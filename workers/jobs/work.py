@@ -1,6 +1,7 @@
 """A function and its items, made ready to be stored and to be recognised again."""
 
 import hashlib
+import inspect
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
@@ -24,6 +25,8 @@ class Work(NamedTuple):
     seed: int | None = None
     uses_project: bool = True
     """Whether it may import the user's modules."""
+    timeout: float | None = None
+    retries: int = 0
 
     def function_digest(self) -> str:
         """A command's function is the library's own, which may change from release to release."""
@@ -74,6 +77,14 @@ class Work(NamedTuple):
             for item in items:
                 self._chunk(number, range(item, item + 1), streams)
             return self._chunk(number, items, streams)
+
+
+def parameters_of(f: Callable[..., Any]) -> list[str]:
+    """The names of those that can be given by position."""
+    try:
+        return [one.name for one in inspect.signature(f).parameters.values() if one.kind <= one.POSITIONAL_OR_KEYWORD]
+    except (TypeError, ValueError):
+        return []
 
 
 def of_command(command: object) -> Work:

@@ -1,0 +1,132 @@
+"""Reading a job's inputs back, and setting them beside its results."""
+
+import contextlib
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from workers.errors import WorkersError
+from workers.jobs import layout, results
+from workers.jobs.folder import Folder
+from workers.jobs.history import History
+from workers.jobs.store import Look
+from workers.jobs.work import Arguments, parameters_of
+from workers.journal.records import Damaged, Reader, Record
+from workers.journal.values import PYTHON
+from workers.observe.inputs import describe_call
+from workers.protocol.parcel import Parcel
+from workers.serialize import pickling
+from workers.serialize.failures import payload_error
+
+_COLUMNS = ("state", "result", "error", "time", "memory", "code")
+_CODE_LOADERS = (b"\x8c\x07marshal", b"\x8c\x08CodeType")
+"""A pickle that holds compiled code has one of these strings."""
+
+
+class StoredWork:
+    """A job's work.records, with its latest code. Its methods raise WorkersError."""
+
+    def __init__(self, folder: Folder, history: History) -> None:
+        self._folder, self._name = folder, history.name
+        place, self._spec = history.code()
+        path = f"{place}/{layout.WORK_FILE}"
+        self._file = folder.open(path)
+        self._reader = Reader(self._file, folder.path(path))
+        self._records: dict[object, list[Record]] = {}
+        for record in self._reader:
+            self._records.setdefault(record.label, []).append(record)
+        self._last: tuple[int, list[Arguments]] = (-1, [])
+
+    def close(self) -> None:
+        self._file.close()
+
+    def function(self) -> Any:
+        return self._load("function", f"The function of {self._name!r}")
+
+    def item(self, item: int) -> Arguments:
+        chunk, position = divmod(item, self._spec.chunk_size)
+        if self._last[0] != chunk:
+            self._last = chunk, self._load(chunk, f"The input of item {item} of {self._name!r}")
+        args, kwargs = self._last[1][position]
+        return args, kwargs
+
+    def shown(self, item: int) -> Arguments:
+        """Without the text of a command's script."""
+        args, kwargs = self.item(item)
+        return args[:1] if self._spec.kind == "command" else args, kwargs
+
+    def _load(self, label: object, what: str) -> Any:
+        if label not in self._records or self._reader.damage:
+            raise Damaged(f"{self._reader.name} is damaged")
+        parts = [bytearray(self._reader.body(record)) for record in self._records[label]]
+        try:
+            if self._spec.python != PYTHON and any(name in parts[0] for name in _CODE_LOADERS):  # it could crash us
+                raise ValueError(f"it holds code of a script under Python {self._spec.python}, and this is {PYTHON}")
+            return pickling.loads_into(Parcel([memoryview(part) for part in parts]), None).value
+        except Exception as cause:
+            error = payload_error(what, "loaded", cause)
+            results.note_modules(error, self._folder, self._spec)
+            raise error from cause
+
+
+def load(folder: Folder, history: History) -> list[Arguments]:
+    with contextlib.closing(StoredWork(folder, history)) as work:
+        return list(map(work.shown, range(history.spec.count)))
+
+
+def calls(folder: Folder, history: History, items: Iterable[int]) -> Iterator[tuple[tuple[Any, ...] | None, str]]:
+    """Each item's arguments, and its call as text. None and no text where they cannot be loaded."""
+    work = None
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(WorkersError):
+            work = stack.enter_context(contextlib.closing(StoredWork(folder, history)))
+        unreadable = -1
+        for item in items:
+            args = None
+            if work is not None and item // history.spec.chunk_size != unreadable:
+                try:
+                    args = work.shown(item)[0]
+                except WorkersError:
+                    unreadable = item // history.spec.chunk_size
+            yield args, "" if args is None else describe_call(history.spec.title, args)
+
+
+def name_item(error: Exception, folder: Folder, history: History, item: int) -> None:
+    [(args, call)] = calls(folder, history, [item])
+    own = vars(error)  # even if it is frozen
+    own.setdefault("__notes__", []).append(f"This was item {item} of the map{': ' + call if call else '.'}")
+    own.update(item=item, inputs=args)
+
+
+def table(folder: Folder, look: Look) -> list[dict[str, Any]]:
+    history, values = look.history, results.values(folder, look.history)
+    names, rows = _parameters(folder, history), []
+    each = zip(load(folder, history), look.status.items, history.places(), strict=True)
+    for item, ((args, kwargs), status, (submission, _)) in enumerate(each):
+        given = {names[at] if at < len(names) else f"arg{at + 1}": value for at, value in enumerate(args)}
+        error = status.reason if status.state in ("failed", "lost") else None
+        revision = history.code(submission).spec.revision
+        facts = status.state, values.get(item), error, status.run_time, status.peak_memory, revision
+        rows.append(apart_from(_COLUMNS, given | kwargs) | dict(zip(_COLUMNS, facts, strict=True)))
+    return rows
+
+
+def apart_from(taken: Collection[str], arguments: dict[str, Any]) -> dict[str, Any]:
+    """An argument that has the name of one of our columns gets `arg_` before it."""
+    renamed = {}
+    for name, value in arguments.items():
+        free = name
+        while free in taken or (free != name and free in arguments):
+            free = f"arg_{free}"
+        renamed[free] = value
+    return renamed
+
+
+def _parameters(folder: Folder, history: History) -> list[str]:
+    spec = history.code().spec
+    if spec.kind == "command":
+        return ["command"]
+    if spec.parameters is not None:
+        return spec.parameters
+    with contextlib.suppress(WorkersError), contextlib.closing(StoredWork(folder, history)) as work:
+        return parameters_of(work.function())
+    return []

@@ -1,0 +1,169 @@
+"""New code for the inputs of a stored job."""
+
+import contextlib
+import dataclasses
+import importlib
+import io
+import os
+import pickle
+import sys
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import cloudpickle
+
+from managers.base import ClusterManager
+from workers.errors import WorkersError
+from workers.jobs import layout, processes, script, storing
+from workers.jobs.edits import project_folders, script_file
+from workers.jobs.history import History
+from workers.jobs.inputs import StoredWork
+from workers.jobs.script import Script
+from workers.jobs.store import Store
+from workers.jobs.work import Work
+from workers.journal import keys, uses
+from workers.journal.values import PYTHON
+from workers.observe.notices import notify
+from workers.serialize.buffers import window_of
+from workers.serialize.by_value import closure_of, importable
+from workers.shipping import project
+from workers.shipping.reach import reach
+from workers.shipping.sources import sources
+
+
+def revise(
+    store: Store, history: History, manager: ClusterManager, items: Sequence[int]
+) -> tuple[layout.Spec, dict[str, bytes]]:
+    """The description and the files of a submission that runs today's code. Raises WorkersError."""
+    place, spec = history.code()
+    if spec.kind == "command":
+        raise WorkersError(f"The job {history.name!r} is a command. Submit a changed one under a new name.")
+    if spec.python != PYTHON:
+        raise WorkersError(f"The job {history.name!r} can get new code only under Python {spec.python}, not {PYTHON}.")
+    with project_on_path(history):
+        with contextlib.closing(StoredWork(store.folder, history)) as stored:
+            f, arguments = stored.function(), list(map(stored.item, range(spec.count)))
+        used = list(reach([f, *_code_within(arguments)]))
+        functions = [use.value for use in used if type(use.value) is types.FunctionType and use.module == "__main__"]
+        functions = [one for one in functions if one.__globals__.get("__name__") == "__main__"]
+        file = spec.script or next((one.__globals__.get("__file__") for one in functions), None)
+        file = script_file(history, file)
+        today = Script(file, {name: value for one in functions for name, value in one.__globals__.items()})
+        today.kept.update(uses.bound_arguments(f))
+        if any(use.module == "__main__" or "<" in use.name for use in used):
+            f, arguments = _Renewal(today).of((f, arguments))
+        is_the_script = (
+            today.is_running
+            or (file is not None and file == script.running_file())
+            or history.submissions[0].plan.submitter == processes.this_process()
+        )
+        work = Work(spec.kind, f, arguments, spec.title, spec.seed)
+        state_in = None if is_the_script else place
+        fields, files = storing.store_code(store, manager, work, spec.chunk_size, state_in=state_in)
+    if not today.is_running:
+        fields["script"] = file
+    revision = 1 + max(one.revision for one in (spec, *history.revised.values()))
+    revised = dataclasses.replace(spec, revision=revision, **fields)
+    _tell_what_is_old(store, history, today, items)
+    return revised, files | {"job.json": layout.dumps_json(revised)}
+
+
+@contextlib.contextmanager
+def project_on_path(history: History) -> Iterator[None]:
+    """Lets this process import the job's modules from where its script did, as they are today."""
+    known = [*map(os.path.abspath, sys.path)]
+    added = [folder for folder in project_folders(history) if folder not in known]
+    sys.path += added
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path[:] = [folder for folder in sys.path if folder not in added]
+
+
+def _code_within(arguments: object) -> list[Any]:
+    try:
+        return keys.code_within(arguments)
+    except Exception:  # too deep, or of a type that only cloudpickle knows
+        return [arguments]
+
+
+def _tell_what_is_old(store: Store, history: History, today: Script, items: Sequence[int]) -> None:
+    if today.kept:
+        notify(
+            f"the job {history.name!r} keeps {uses.listed(sorted(today.kept))} as first submitted. Arguments and"
+            ' closures always do. A computed global is renewed only if the script calls `resubmit(code="current")`.'
+        )
+    job = layout.job_folder(history.name)
+    saved = {f"{job}/checkpoints/{name}" for name in store.folder.names(f"{job}/checkpoints")}
+    if resumed := [str(item) for item in items if layout.checkpoint_file(job, item) in saved]:
+        notify(
+            f"item {uses.listed(resumed)} of {history.name!r} will go on from a checkpoint of the earlier code, which"
+            f" holds the earlier version of any of the script's classes. It is in {store.folder.path(job)}/checkpoints."
+        )
+
+
+def _came_by_value(code: Any) -> bool:
+    """Whether it is the user's, and no import has brought today's version."""
+    return project.is_users(getattr(code, "__module__", None)) and not importable(code)
+
+
+def _inner_of_module(old: types.FunctionType, name: str) -> tuple[types.CodeType, dict[str, Any]]:
+    try:
+        module = importlib.import_module(name)
+    except Exception as error:
+        raise WorkersError(f"The job's module {name} cannot be imported: {error!r}") from error
+    location = project.loaded(name)
+    if location is None or not location.in_project or (source := sources.text(location)) is None:
+        return old.__code__, old.__globals__
+    return script.inner_code(old.__code__, source, location.file or ""), vars(module)
+
+
+class _Renewal:
+    """Copies a value, with today's functions and classes in place of those that were stored with it."""
+
+    def __init__(self, today: Script) -> None:
+        self._today = today
+        self._replacements: dict[int, tuple[object, Any]] = {}
+        """By id. Each old object is held, so that its id stays its own."""
+
+    def of(self, value: object) -> Any:
+        file = io.BytesIO()
+        writer = type("Writer", (cloudpickle.Pickler,), {"persistent_id": staticmethod(self._replace)})
+        writer(file).dump(value)
+        file.seek(0)
+        reader = type("Reader", (pickle.Unpickler,), {"persistent_load": staticmethod(self._replacement)})
+        return reader(file).load()
+
+    def _replacement(self, key: int) -> Any:
+        return self._replacements[key][1]
+
+    def _replace(self, old: Any) -> int | None:
+        if id(old) not in self._replacements:
+            name = getattr(old, "__qualname__", None) if callable(old) else None
+            if type(old) is object or window_of(old) is not None:  # a sentinel or a memory map must not be copied
+                self._replacements[id(old)] = old, old
+            elif name is None or type(old) is types.MethodType or not _came_by_value(old):
+                return None
+            elif "<" not in name and old.__module__ == "__main__":
+                self._replacements[id(old)] = old, self._today.find(name)
+            elif type(old) is types.FunctionType:
+                self._replace_inner(old)
+            else:
+                self._today.kept.add(name)
+                return None
+        return id(old)
+
+    def _replace_inner(self, old: types.FunctionType) -> None:
+        home = old.__globals__.get("__name__", "__main__")
+        code, names = self._today.find_inner(old) if home == "__main__" else _inner_of_module(old, home)
+        cells = tuple(types.CellType() for _ in code.co_freevars)
+        new = types.FunctionType(code, names, old.__name__, None, cells)
+        self._replacements[id(old)] = old, new  # first, as it may be in its own closure
+        values, new.__defaults__, new.__kwdefaults__ = self.of((closure_of(old), old.__defaults__, old.__kwdefaults__))
+        for cell, value in zip(cells, values, strict=True):
+            cell.cell_contents = value
+        self._today.kept.update(
+            name for name, value in zip(code.co_freevars, values, strict=True) if not callable(value)
+        )

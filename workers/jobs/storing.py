@@ -1,0 +1,40 @@
+"""Storing one version of a job's code: the work, the project's modules and the script's state."""
+
+from typing import Any
+
+from managers.base import ClusterManager
+from workers.jobs import layout, script, snapshot, state
+from workers.jobs.store import Store
+from workers.jobs.work import Work, parameters_of
+from workers.journal.values import PYTHON
+from workers.shipping import project
+from workers.state.watcher import watcher
+
+
+def store_code(
+    store: Store, manager: ClusterManager, work: Work, chunk_size: int, *, state_in: str | None = None
+) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """Returns the fields of `Spec` that describe the code, and the files that go beside its job.json.
+
+    The script's state is that of this process, unless the folder `state_in` holds one.
+    """
+    watcher.start()
+    now = watcher.before_map()
+    stored = work.dumps(chunk_size)
+    store.create()
+    code, origins = snapshot.take(store.folder, manager.include, work=stored if work.uses_project else None)
+    folders = project.project_folders()
+    fields = {
+        "function_digest": work.function_digest(),
+        "python": PYTHON,
+        "code": code,
+        "uses": work.uses(),
+        "parameters": parameters_of(work.f),
+        "script": script.running_file(),
+        "folders": folders,
+    }
+    files = {layout.WORK_FILE: stored}
+    if work.kind != "command":
+        earlier = state_in and state.copied(store.folder, state_in, origins)
+        files |= earlier or state.dumps(now, watcher.at_import, origins, folders)
+    return fields, files
