@@ -153,14 +153,15 @@ def test_late_files_and_a_silent_scheduler_lose_no_job(slurm, registry, tmp_path
 @pytest.mark.parametrize("moment", ["before", "after"])
 def test_a_submitter_killed_around_sbatch_submits_nothing_twice(slurm, registry, tmp_path, wrap, monkeypatch, moment):
     sbatch = f'echo >>{tmp_path}/submitted; $real "$@"'
-    wrap("sbatch", f"{sbatch if moment == 'after' else ':'}; kill -9 $PPID")
+    trial = 'case "$*" in *--test-only*) exec $real "$@";; esac'  # asks for the site's limits, and submits nothing
+    wrap("sbatch", f"{trial}; {sbatch if moment == 'after' else ':'}; kill -9 $PPID")
     source = f"""
         from managers import SlurmManager
         from workers import Registry
         Registry({str(registry.folder)!r}).map(SlurmManager(), abs, [-1, -2], name="once")
     """
     assert run_script(tmp_path, source, check=False).returncode == -signal.SIGKILL
-    wrap("sbatch", sbatch)
+    wrap("sbatch", f"{trial}; {sbatch}")
     monkeypatch.setattr("workers.jobs.status.ORPHAN_TIME", 0)
     assert registry.map(SlurmManager(), abs, [-1, -2], name="once").result(PATIENCE) == [1, 2]
     assert (tmp_path / "submitted").read_text() == "\n"
@@ -252,3 +253,11 @@ def test_a_sweep_is_mended_from_the_command_line_with_more_memory(slurm, registr
     write_script(tmp_path, source.replace("if x else", "if True else"))
     workers("jobs", registry.folder, "resubmit", "fits", "--code", "current", "-o", "memory=300M")
     assert registry["fits"].result(PATIENCE) == ["300", "200"]
+
+
+def test_inputs_and_new_code_behind_ssh(slurm, start_sshd, tmp_path):
+    sshd = start_sshd(env=slurm.env)
+    with Registry(tmp_path / "far", via=sshd.host, ssh_config=sshd.config) as registry:
+        job = registry.map(SlurmManager(python=sys.executable), abs, [-1])
+        assert job.result(PATIENCE) == [1] and job.inputs() == [(-1,)]
+        assert job.resubmit(items=[0], code="current").result(PATIENCE) == [1] and job.table()[0]["code"] == 2

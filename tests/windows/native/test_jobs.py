@@ -26,3 +26,10 @@ def test_local_jobs_resume_crash_and_are_cancelled(tmp_path):
     wait_until(lambda: not alive(pid))
     assert job.results() == {0: "grüße"} and "exited with code 7" in job.errors()[1]
     assert job.logs().count("resumes") == 2 and job.counts()["cancelled"] == 1
+
+
+@pytest.mark.slow
+def test_an_item_that_hangs_times_out(tmp_path):
+    job = Registry(tmp_path / "jobs").map(LocalManager(1), time.sleep, [300, 0], chunk_size=2, timeout=1)
+    job.wait(100)
+    assert job.results() == {1: None} and "CallTimeout" in job.errors()[0]
