@@ -167,7 +167,7 @@ def _contents(ref: Ref, *, writable: bool) -> memoryview:
         parcel, location = host_copy.fetch(client, ref, lambda error: None)
         known = client.values[ref.key] = parcel, location, location and PrivateMaps(location.descriptor)
     parcel, location, maps = known
-    if writable and location is not None:
+    if writable and location is not None and maps is not None:
         with contextlib.suppress(OSError):
             return cast(memoryview, maps.take()[location.place_of(1)])
     return copy_of(parcel.parts[1]) if writable else parcel.parts[1]
