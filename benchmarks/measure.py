@@ -129,8 +129,8 @@ def sampler(peer, count, size):
     import numpy
 
     start = numpy.random.default_rng(1).normal(size=(32, 4))
-    peer.map(log_likelihood, list(start))  # the workers import numpy
     ensemble = emcee.EnsembleSampler(*start.shape, log_likelihood, pool=peer)
+    ensemble.run_mcmc(start, 1)  # the workers import emcee
     report("emcee", median_seconds(lambda: ensemble.run_mcmc(start, size), lambda _: ensemble.iteration >= size))
 
 

@@ -38,7 +38,7 @@ def test_inputs_stand_beside_results_and_in_the_error(registry):
     with pytest.raises(ZeroDivisionError) as raised:
         job.result("2m")
     assert (raised.value.item, raised.value.inputs) == (1, ("data/s07.csv", 0, "y"))
-    assert raised.value.__notes__ == ["This was item 1 of the map: summarize('data/s07.csv', 0, 'y')"]
+    assert raised.value.__notes__ == ["This was item 1 of the map. The call was summarize('data/s07.csv', 0, 'y')"]
     assert job.inputs() == [("a.csv", 5, "x"), ("data/s07.csv", 0, "y")]
     done, failed = job.table()
     assert done.pop("time") > 0 and done.pop("memory") > 1 << 20

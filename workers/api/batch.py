@@ -1,6 +1,7 @@
 """A map's side on the worker: running one batch of items."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -38,8 +39,12 @@ class MapSpec(NamedTuple):
 
 
 Options = tuple[bool, int | None, bool, bool]
-Source = Ref | tuple[bytes, bytes]
-"""Where a batch finds `MapSpec.code`. If small it comes along, with a name for its map, which saves a round trip."""
+Source = tuple[Ref | bytes, bytes | None, Sequence[Ref]]
+"""Where a batch finds `MapSpec.code`: its map's name, then its pickle and refs if it is small enough to come along.
+
+The name is a shared value, which goes when the map does. Code that is small and holds no handle needs none.
+"""
+_SENT_ALONG = 4 << 10
 _RECENT_MAPS = 8
 _recent: dict[bytes, Loaded] = {}
 
@@ -49,6 +54,14 @@ ItemError = tuple[int, int, list[bytearray], Sequence[Ref]]
 
 def error_payload(item_error: ItemError) -> Payload:
     return Parcel([memoryview(part) for part in item_error[2]], item_error[3])
+
+
+def source_of(client: Client, code: Payload) -> Source:
+    if isinstance(code, bytes) and len(code) <= _SENT_ALONG:
+        return os.urandom(8), code, ()
+    if isinstance(code, Parcel) and len(code.parts) == 1 and len(code) <= _SENT_ALONG:
+        return client.ask(requests.Share(code)), bytes(code.parts[0]), list(code.refs)
+    return client.ask(requests.Share(code)), None, ()
 
 
 def run_batch(source: Source, options: Options, items: Sequence[Any], indices: Sequence[int]) -> Packed:
@@ -97,13 +110,14 @@ def run_batch(source: Source, options: Options, items: Sequence[Any], indices: S
 
 
 def _spec(call: Running, source: Source, options: Options) -> MapSpec:
-    if isinstance(source, Ref):
-        client = cast(Client, source.client)
-        if (known := client.values.get(source.key)) is None:
-            payload = private_copy(client.ask(requests.Fetch(source)))
-            known = client.values[source.key] = call.load("The function", payload)
-    elif (known := _recent.get(source[0])) is None:
-        known = _recent[source[0]] = call.load("The function", source[1])
+    name, data, refs = source
+    if isinstance(name, Ref):
+        client = cast(Client, name.client)
+        if (known := client.values.get(name.key)) is None:
+            payload = client.ask(requests.Fetch(name)) if data is None else Parcel([memoryview(data)], refs)
+            known = client.values[name.key] = call.load("The function", private_copy(payload))
+    elif (known := _recent.get(name)) is None:
+        known = _recent[name] = call.load("The function", cast(bytes, data))
         for old in list(_recent)[:-_RECENT_MAPS]:
             _recent.pop(old, None)
     code = call.adopt(known)  # a call in between may have brought other values of the same globals

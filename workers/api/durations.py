@@ -25,4 +25,8 @@ def time_limit(value: Duration | None, *, zero: bool = False) -> float | None:
 
 def wait_limit(value: Duration | None) -> float | None:
     """As in the standard library, a wait may be given any number: one below zero has already run out."""
-    return seconds("timeout", value) if isinstance(value, str | timedelta) else value
+    if isinstance(value, str | timedelta):
+        return seconds("timeout", value)
+    if value is not None and not hasattr(value, "__float__"):
+        raise TypeError(f"timeout must be a number of seconds, or a time such as '5m', not {value!r}")
+    return value

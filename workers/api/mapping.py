@@ -2,7 +2,6 @@
 
 import contextlib
 import heapq
-import os
 import queue
 import time
 from collections import deque
@@ -10,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from workers.api import stash
-from workers.api.batch import MapSpec, error_payload, run_batch
+from workers.api.batch import MapSpec, Source, error_payload, run_batch, source_of
 from workers.api.feed import Feed, Span
 from workers.api.packing import error_of, for_workers_of, name_of, pack_code, unpack_outcome
 from workers.api.recall import Finished, Recall, in_runs
@@ -20,7 +19,7 @@ from workers.errors import PayloadError
 from workers.execution.policy import Attempts, Verdict, requeued_too_often
 from workers.execution.running import current_call
 from workers.observe.inputs import name_the_item
-from workers.protocol import messages, requests
+from workers.protocol import messages
 from workers.protocol.calls import Call, CallSpec, Fault, Target
 from workers.protocol.parcel import Payload
 from workers.serialize import pickling
@@ -30,8 +29,6 @@ from workers.threads import on_main_thread
 
 _TICK = 0.1
 """How often a waiting map looks for workers that have joined."""
-_SENT_ALONG = 4 << 10
-"""A function up to this size goes with each batch."""
 _FEW = 256
 _RUN_BATCH = pickling.dumps_any(run_batch)
 
@@ -103,9 +100,7 @@ class Mapping:
         self.feed = feed
         self.recall: Recall | None = None
         self._client, self._spec, self._policy = client, spec, policy
-        payload = pack_code(client, spec.code, self._streams)
-        is_small = isinstance(payload, bytes) and len(payload) <= _SENT_ALONG
-        self._source: Any = (os.urandom(8), payload) if is_small else client.ask(requests.Share(payload))
+        self._source: Source | None = source_of(client, pack_code(client, spec.code, self._streams))
         self.done = 0
         self.cut_off: list[int] = []
         """The items of batches that were lost since the last answer."""
@@ -241,6 +236,7 @@ class Mapping:
             behind=behind,
             alone=history is not None,
             label=f"{self._label} {span.indices[0]}",
+            planned=self.sizer.planned(len(span.items)),
         )
         batch = _Batch(spec, span, self.state, self.events.put)
         self._out.add(batch)

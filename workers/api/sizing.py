@@ -12,7 +12,11 @@ MAX_BATCH = 1 << 15
 _MAX_BATCH_BYTES = 1 << 20
 _GROWTH = 16
 _CAPACITY_AGE = 0.1
+_LONGEST_EVEN_SHARE = 0.1
+_STEADY = 1.5
+"""Items are alike if no batch took more than this many times as long for each as another."""
 _MOST_REMEMBERED = 256
+_UNKNOWN = 1, math.inf, 0.0, False
 
 
 class Sizer:
@@ -27,8 +31,9 @@ class Sizer:
         self.workers: int
         self._size: int
         self._asked_at, self.workers, self._seconds = client.sizing.get(("pool", target), (-math.inf, 1, 0.0))
-        self._size, self._per_item = client.sizing.get(kind, (1, math.inf))
+        self._size, self._per_item, self._bytes_per_item, self._was_steady = client.sizing.get(kind, _UNKNOWN)
         self._even_share = 0
+        self._quickest, self._slowest = math.inf, 0.0
 
     def refresh(self) -> None:
         if time.monotonic() - self._asked_at > _CAPACITY_AGE:
@@ -37,16 +42,24 @@ class Sizer:
             self._client.sizing["pool", self._target] = self._asked_at, self.workers, self._seconds
 
     def begin(self, total: int | None) -> None:
-        """A map that is known to be so short that each worker's part fits one batch is dealt out evenly."""
+        """A short map of items that were all alike last time is dealt out evenly, in one batch for each worker."""
         self.refresh()
-        if total and (share := math.ceil(total / self.workers)) <= self._size and self._per_item < math.inf:
-            self._even_share = max(share, min(self._size, int(SHORTEST_WORTHWHILE / self._per_item)))
+        if total and self._per_item < math.inf and self._fixed is None:
+            share = math.ceil(total / self.workers)
+            is_light = share * self._bytes_per_item <= _MAX_BATCH_BYTES and share <= MAX_BATCH
+            if share <= self._size or (self._was_steady and is_light and share * self._per_item <= _LONGEST_EVEN_SHARE):
+                self._even_share = max(share, min(self._size, int(SHORTEST_WORTHWHILE / self._per_item)))
+
+    def planned(self, items: int) -> float:
+        """How long a batch may take before the rest of it is handed back. 0 for the usual time."""
+        return _STEADY * items * self._per_item if self._even_share else 0.0
 
     def end(self) -> None:
         if len(self._client.sizing) > _MOST_REMEMBERED:
             self._client.sizing.clear()
         if self._fixed is None:
-            self._client.sizing[self._kind] = self._size, self._per_item
+            is_steady = 0 < self._slowest <= _STEADY * self._quickest
+            self._client.sizing[self._kind] = self._size, self._per_item, self._bytes_per_item, is_steady
 
     @property
     def window(self) -> int:
@@ -59,7 +72,7 @@ class Sizer:
         if remaining is None:
             return self._size
         if self._even_share:
-            return min(self._size, self._even_share)
+            return self._even_share
         # Towards the end, smaller batches let all workers finish together.
         share = max(math.ceil(remaining / (2 * self.workers)), int(SHORTEST_WORTHWHILE / self._per_item), 1)
         return min(self._size, share)
@@ -67,10 +80,12 @@ class Sizer:
     def measured(self, items: int, seconds: float, size_in_bytes: int) -> None:
         if items:
             self._per_item = max(seconds, 1e-7) / items
+            self._bytes_per_item = size_in_bytes / items
+            self._quickest, self._slowest = min(self._quickest, self._per_item), max(self._slowest, self._per_item)
             fitting = min(self._seconds / self._per_item, _MAX_BATCH_BYTES * items / (size_in_bytes + 1), MAX_BATCH)
             # A small batch is mostly overhead, so it is no reason to shrink unless it was really slow.
             fitting = max(fitting, self._size) if seconds < self._seconds / 8 and size_in_bytes < 4096 else fitting
             self._size = max(1, int(min(fitting, max(_GROWTH * items, self._size))))
 
     def overran(self) -> None:
-        self._size, self._even_share = 1, 0
+        self._size, self._even_share, self._slowest = 1, 0, math.inf

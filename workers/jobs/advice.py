@@ -45,7 +45,7 @@ def warn_of_other_version(look: Look, work: Work) -> None:
             + mend
             * (look.status.state in UNSUCCESSFUL),
             RuntimeWarning,
-            stacklevel=5,
+            stacklevel=6,
         )
 
 

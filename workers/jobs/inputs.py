@@ -12,7 +12,7 @@ from workers.jobs.store import Look
 from workers.jobs.work import Arguments, parameters_of
 from workers.journal.records import Damaged, Reader, Record
 from workers.journal.values import PYTHON
-from workers.observe.inputs import describe_call
+from workers.observe.inputs import describe_call, name_the_item
 from workers.protocol.parcel import Parcel
 from workers.serialize import pickling
 from workers.serialize.failures import payload_error
@@ -91,10 +91,8 @@ def calls(folder: Folder, history: History, items: Iterable[int]) -> Iterator[tu
 
 
 def name_item(error: Exception, folder: Folder, history: History, item: int) -> None:
-    [(args, call)] = calls(folder, history, [item])
-    own = vars(error)  # even if it is frozen
-    own.setdefault("__notes__", []).append(f"This was item {item} of the map{': ' + call if call else '.'}")
-    own.update(item=item, inputs=args)
+    [(args, _)] = calls(folder, history, [item])
+    name_the_item(error, history.spec.title, item, args)
 
 
 def table(folder: Folder, look: Look) -> list[dict[str, Any]]:

@@ -5,11 +5,10 @@ import math
 import operator
 import re
 from collections.abc import Iterable, Iterator
-from datetime import timedelta
 from typing import Any, Literal, Self
 
 from managers.base import ClusterManager
-from managers.units import Duration, parse_duration
+from workers.api.durations import Duration, wait_limit
 from workers.jobs import advice, inputs, logs, results, submitting
 from workers.jobs.history import History
 from workers.jobs.progress import ProgressDisplay
@@ -88,7 +87,7 @@ class Job:
         """
         return inputs.table(self._store.folder, self._store.look(self.name))
 
-    def wait(self, timeout: float | Duration | None = None, *, progress: bool | str = False) -> JobStatus:
+    def wait(self, timeout: Duration | None = None, *, progress: bool | str = False) -> JobStatus:
         """Until no item is queued or running. `progress` shows a bar; text is its label.
 
         Raises:
@@ -97,7 +96,7 @@ class Job:
         """
         return self._wait(timeout, progress).status
 
-    def result(self, timeout: float | Duration | None = None, *, progress: bool | str = False) -> Any:
+    def result(self, timeout: Duration | None = None, *, progress: bool | str = False) -> Any:
         """Wait, and return the call's value, the list of a map's values, or 0 for a command.
 
         Raises:
@@ -232,8 +231,8 @@ class Job:
             except KeyError:
                 raise self._store.missing(self.name) from None
 
-    def _wait(self, given: float | Duration | None, progress: bool | str) -> Look:
-        timeout = seconds("timeout", given)
+    def _wait(self, given: Duration | None, progress: bool | str) -> Look:
+        timeout = wait_limit(given)
         with contextlib.closing(ProgressDisplay(progress)) as display:
             for look in self._store.looks(self.name, math.inf if timeout is None else timeout):
                 status = look.status
@@ -245,15 +244,6 @@ class Job:
                     first = next(n for n, item in enumerate(status.items) if item.state == "queued")
                     raise results.error(self._store.folder, look, first)
         raise TimeoutError(f"The job {self.name!r} is still {status.state} after {timeout:g} s: {status.reason}")
-
-
-def seconds(name: str, value: float | Duration | None) -> float | None:
-    """A number, text such as "5m", or a timedelta."""
-    if isinstance(value, str | timedelta):
-        return parse_duration(name, value, zero=True)
-    if value is not None and not hasattr(value, "__float__"):
-        raise TypeError(f"{name} must be a number of seconds, or text such as '5m', not {value!r}")
-    return None if value is None else float(value)
 
 
 def _reopen(root: str, name: str) -> Job:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 from managers.base import ClusterManager, PathLike, whole_number
 from managers.batch import BatchManager
-from managers.units import Duration
-from workers.api.packing import checked_timeout
+from workers.api.durations import Duration, time_limit
 from workers.api.seeds import checked_seed
+from workers.api.slips import with_hints
 from workers.errors import WorkersError
 from workers.execution.policy import MAX_REQUEUES
 from workers.jobs import advice, layout, storing, submitting, work
-from workers.jobs.job import Job, seconds
+from workers.jobs.job import Job
 from workers.jobs.status import UNFINISHED, JobStatus
 from workers.jobs.store import Look, Store
 from workers.jobs.work import Work
@@ -63,6 +63,7 @@ class Registry(Mapping[str, Job]):
         self._stores: dict[str | None, Store] = {}
         self._store = self._open(via, None if ssh_config is None else os.fspath(ssh_config), ssh_command)
 
+    @with_hints
     def submit(
         self,
         manager: ClusterManager,
@@ -92,6 +93,7 @@ class Registry(Mapping[str, Job]):
         """
         return self._add(manager, Work("call", f, [(args, kwargs)], _title(f)), name, after, successors)
 
+    @with_hints
     def map(
         self,
         manager: ClusterManager,
@@ -104,7 +106,7 @@ class Registry(Mapping[str, Job]):
         chunk_size: int | None = None,
         max_running: int | None = None,
         seed: "int | SeedSequence | None" = None,
-        timeout: float | Duration | None = None,
+        timeout: Duration | None = None,
         retries: int = 0,
     ) -> Job:
         """Like `submit`, for `map(f, *iterables)` as one array job.
@@ -120,12 +122,13 @@ class Registry(Mapping[str, Job]):
             raise TypeError("A map needs at least one iterable after the function.")
         chunk_size = whole_number("chunk_size", chunk_size, least=1)
         max_running = whole_number("max_running", max_running, least=1)
-        title, seed, timeout = _title(f), checked_seed(seed), checked_timeout(seconds("timeout", timeout))
+        title, seed, timeout = _title(f), checked_seed(seed), time_limit(timeout)
         retries = whole_number("retries", retries, least=0) or 0
         items: list[work.Arguments] = [(args, {}) for args in zip(*map(as_drawn, iterables), strict=False)]
         mapped = Work("map", f, items, title, seed, timeout=timeout, retries=retries)
         return self._add(manager, mapped, name, after, successors, chunk_size, max_running)
 
+    @with_hints
     def run(
         self,
         manager: ClusterManager,

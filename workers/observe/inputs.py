@@ -19,14 +19,18 @@ def describe_call(name: str, args: Sequence[object]) -> str:
     return f"{name}({_shortened(described, _LONGEST_CALL - len(name) - 2)})"
 
 
-def name_the_item(error: BaseException, function: str, index: int, args: Sequence[object]) -> None:
-    """Give a map's error `.item`, `.inputs` and a note. Through `vars`, since the error may be frozen."""
+def name_the_item(error: BaseException, function: str, index: int, args: Sequence[object] | None) -> None:
+    """Give a map's error `.item`, `.inputs` and a note. Through `vars`, since the error may be frozen.
+
+    `args` is None where they cannot be read.
+    """
     notes = vars(error).setdefault("__notes__", [])
     is_from_an_inner_map = any(str(note).startswith("This was item ") for note in notes)
-    for name, value in (("item", index), ("inputs", tuple(args))):
+    for name, value in (("item", index), ("inputs", None if args is None else tuple(args))):
         if is_from_an_inner_map or not hasattr(error, name):  # the error's own attribute of that name stays
             vars(error)[name] = value
-    notes.append(f"This was item {index} of the map. The call was {describe_call(function, args)}")
+    call = "" if args is None else f" The call was {describe_call(function, args)}"
+    notes.append(f"This was item {index} of the map.{call}")
 
 
 def _shortened(text: str, most: int) -> str:

@@ -50,6 +50,8 @@ class CallSpec(NamedTuple):
     """It may have killed a worker, so nothing is sent along with it that could be blamed instead."""
     label: str = ""
     """Names a batch's first item, alike in each run of the call that maps."""
+    planned: float = 0.0
+    """The seconds that a batch is expected to take, if it may be longer than the usual."""
 
     @property
     def refs(self) -> Sequence[Ref]:

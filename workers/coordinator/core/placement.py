@@ -198,7 +198,7 @@ class Placement:
         held, previous = len(sent), None
         while calls and held < room:
             call = calls.popitem(False)[0]
-            function, arguments, flags, _, timeout, state, _, checkpoint, size, _, alone, _ = call.spec
+            function, arguments, flags, _, timeout, state, _, checkpoint, size, _, alone, _, planned = call.spec
             if room > 1 and (
                 function != worker.last_function
                 or alone
@@ -216,7 +216,7 @@ class Placement:
             call.state, call.sent_to, call.ticket, call.epoch = _SENT, worker, ticket, epoch
             sent[ticket] = call
             held += 1
-            limit: float | None = patience
+            limit: float | None = patience if planned < patience else planned
             if room == 1 and size == 1:
                 limit, worker.solo_ticket = 0, ticket
             elif previous is not None and not flags & messages.BATCH:
