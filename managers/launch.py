@@ -41,6 +41,10 @@ class Request:
     """These workers may be given back one by one, so a job for each is better than one for all."""
     log_dir: str | None = None
     """The user's folder for logs, if they gave one."""
+    lease: float = 300.0
+    """The seconds for which whatever is launched holds on for a driver that it cannot reach."""
+    notify: Callable[[str], None] = field(default=lambda text: None, repr=False)
+    """Shows the user one line. Any thread may call it."""
 
 
 class State(enum.Enum):
@@ -107,6 +111,10 @@ class Launch(ABC):
 
     def expect_change(self) -> None:  # noqa: B027 - optional
         """Something happened to a worker: the next `status` should not come from an old cache."""
+
+    def is_cut_off(self) -> bool:
+        """Whether the login that carries its workers' links is down just now, and may come back. Never blocks."""
+        return False
 
     def dial(self, host: str, port: int, timeout: float) -> socket.socket:
         """Connect to a worker that could not reach the driver, from wherever this launch was started."""

@@ -47,9 +47,10 @@ class Cluster:
         listen: where workers may connect: an address, an interface, a port, a range of ports, or both, as in
             `"ib0:9000-9100"`. By default any port on all interfaces.
         liveness: seconds without a sign of life after which a worker is lost.
+        lease: how long workers and SSH relays hold on for a driver that they cannot reach.
 
     Raises:
-        ValueError: `listen` or `liveness` makes no sense.
+        ValueError: `listen`, `liveness` or `lease` makes no sense.
         OSError: `log_dir` cannot be made.
     """
 
@@ -63,11 +64,13 @@ class Cluster:
         log_dir: str | os.PathLike[str] | None = None,
         listen: Listen = None,
         liveness: Duration = 60,
+        lease: Duration = "5m",
     ) -> None:
         liveness = seconds("liveness", liveness, zero=False)
         binding = Binding.parse(listen)
         folder = None if log_dir is None else os.path.abspath(os.path.expanduser(log_dir))
-        self._driver: Driver = Cluster._make_driver(Output(echo, folder), Settings(binding, liveness, folder))
+        settings = Settings(binding, liveness, folder, seconds("lease", lease))
+        self._driver: Driver = Cluster._make_driver(Output(echo, folder), settings)
         _open_drivers.append(self._driver)
 
     def close(self) -> None:

@@ -26,6 +26,7 @@ class Settings(NamedTuple):
     binding: Binding
     liveness: float
     log_dir: str | None
+    lease: float
 
 
 class Coordinator:
@@ -34,7 +35,7 @@ class Coordinator:
         self.links: dict[int, WorkerLink] = {}
         """Of the workers that have a runner, by id."""
         self._admission = Admission(io, settings.binding, lambda text: driver.tell(requests.Notice(text)))
-        self._launches = ManagerCalls(io, self._admission, driver, settings.log_dir, self._welcome)
+        self._launches = ManagerCalls(io, self._admission, driver, settings.log_dir, settings.lease, self._welcome)
         self.core = ClusterCore(self._launches, settings.liveness)
         self.services = Services(io, self.core, self.links, driver)
         self._roster = Roster(self.core, self.links, self._launches.changes, driver)

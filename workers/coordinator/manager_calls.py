@@ -33,9 +33,10 @@ class ManagerCalls:
         admission: Admission,
         driver: Peer,
         log_dir: str | None,
+        lease: float,
         welcome: Callable[[Order, Link, WorkerIdentity], None],
     ) -> None:
-        self._welcome = welcome
+        self._welcome, self._lease = welcome, lease
         self._io, self._admission, self._driver, self._log_dir = io, admission, driver, log_dir
         self.changes = Changes()
         self._passes: dict[Order, Pass] = {}
@@ -125,10 +126,15 @@ class ManagerCalls:
             count=order.count,
             elastic=order.elastic,
             log_dir=self._log_dir,
+            lease=self._lease,
+            notify=self._notify,
         )
         if not (launches := manager.launch(request)):
             raise ManagerError("it launched nothing.")
         return launches
+
+    def _notify(self, text: str) -> None:
+        self._io.soon(self.announce, requests.Notice(text))
 
     def _accept(self, sock: socket.socket) -> None:
         if not self._io.soon(self._admission.take, sock, Route("relay")):
