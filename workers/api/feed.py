@@ -3,21 +3,12 @@
 import itertools
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+from workers.execution.items import Span
 from workers.serialize.clones import as_drawn
 
 _SLOW_SOURCE = 0.005
-
-
-class Span(NamedTuple):
-    """Some items, with their positions in the map."""
-
-    indices: Sequence[int]
-    items: Sequence[Any]
-
-    def part(self, start: int, stop: int | None = None) -> "Span":
-        return Span(self.indices[start:stop], self.items[start:stop])
 
 
 class Feed:

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 from workers.api import stash
 from workers.api.batch import MapSpec, Source, error_payload, run_batch, source_of
-from workers.api.feed import Feed, Span
+from workers.api.feed import Feed
 from workers.api.packing import error_of, for_workers_of, name_of, pack_code, unpack_outcome
 from workers.api.recall import Finished, Recall, in_runs
-from workers.api.sizing import Sizer
 from workers.client.base import Client, State
 from workers.errors import PayloadError
-from workers.execution.policy import Attempts, Verdict, requeued_too_often
+from workers.execution.items import Batch, ItemRules, Span
 from workers.execution.running import current_call
+from workers.execution.sizing import Sizer
 from workers.observe.inputs import name_the_item
-from workers.protocol import messages
-from workers.protocol.calls import Call, CallSpec, Fault, Target
+from workers.protocol import messages, requests
+from workers.protocol.calls import CallSpec, Fault, Target
 from workers.protocol.parcel import Payload
 from workers.serialize import pickling
 from workers.serialize.failures import payload_error
@@ -44,20 +44,10 @@ class Policy(NamedTuple):
     """Whether an item that may have run fails, rather than run again."""
 
 
-class _History(Attempts):
-    """Of an item that has had trouble. It runs by itself from then on."""
-
-    failures = 0
-    checkpoint: Payload | None = None
-
-
-class _Batch(Call):
+class _Batch(Batch):
     def __init__(self, spec: CallSpec, span: Span, state: State, report: Callable[[tuple[Any, ...]], None]) -> None:
-        super().__init__(spec)
-        self.span, self._script_state, self._report = span, state, report
-        self.worker: int | None = None
+        self.spec, self.span, self._script_state, self._report = spec, span, state, report
         self.has_output = False
-        self.checkpoint_item = 0
         self.is_wanted = True
 
     def starting(self, worker: int) -> bool:
@@ -66,15 +56,8 @@ class _Batch(Call):
             self._report((Mapping.on_dropped, self))
         return is_wanted
 
-    def returned(self) -> None:
-        self.worker = None
-
     def printed(self, data: bytes) -> None:
         self.has_output = True
-
-    def saved(self, item: int, checkpoint: Payload) -> None:
-        self.checkpoint_item = item
-        super().saved(item, checkpoint)
 
     def shortened(self, keep: int) -> None:
         self._report((Mapping.on_shortened, self, keep))
@@ -86,8 +69,9 @@ class _Batch(Call):
         self._report((Mapping.on_loss, self, error, fault, item))
 
 
-class Mapping:
+class Mapping(ItemRules):
     def __init__(self, client: Client, target: Target, spec: MapSpec, feed: Feed, policy: Policy) -> None:
+        super().__init__()
         self.target = target
         self.state = client.state(spec.f, for_map=True)
         self._streams = Streams(spec.f)
@@ -96,7 +80,13 @@ class Mapping:
             outer.maps_begun += 1
             self._label += f" {outer.maps_begun}"
         self.events: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-        self.sizer = Sizer(client, target, policy.batch_size, stash.kind_of(spec.f))
+        self.sizer = Sizer(
+            lambda: client.ask(requests.Capacity(target)),
+            client.sizing,
+            target,
+            policy.batch_size,
+            stash.kind_of(spec.f),
+        )
         self.feed = feed
         self.recall: Recall | None = None
         self._client, self._spec, self._policy = client, spec, policy
@@ -105,9 +95,7 @@ class Mapping:
         self.cut_off: list[int] = []
         """The items of batches that were lost since the last answer."""
         self._out: set[_Batch] = set()
-        self._again: deque[Span] = deque()
         self._delayed: list[tuple[float, int, Span]] = []
-        self._histories: dict[int, _History] = {}
         self._finished: deque[Finished] = deque()
         self._failed = self._cancelled = self._has_told_of_waiting = False
 
@@ -188,10 +176,7 @@ class Mapping:
             handed_back = len(self._again[0].items) if self._again else 0
             size = self.sizer.size(None if remaining is None else remaining + handed_back)
             if self._again:
-                span = self._again.popleft()
-                if len(span.items) > size:
-                    self._again.appendleft(span.part(size))
-                    span = span.part(0, size)
+                span = self._take_again(size)
             elif self.feed.exhausted or self._failed or not may_draw() or (self._finished and remaining is None):
                 return  # in the last case a stream may block, and the results in hand should not wait for it
             else:
@@ -222,23 +207,20 @@ class Mapping:
         except Exception as error:  # or NeedsOwnBatch, for which halving is the remedy too
             self._isolate(span, payload_error("An argument", "pickled", error))
             return
-        history = self._histories.get(span.indices[0])
         spec = CallSpec(
             _RUN_BATCH,
             stash.thinned(self._client, arguments),
-            messages.BATCH | messages.STABLE | (messages.FRESH if history and history.needs_fresh_runner else 0),
+            messages.BATCH | messages.STABLE,
             self.target,
             self._policy.timeout,
             self.state.number,
             awaited=True,
-            checkpoint=None if history is None else history.checkpoint,
             size=len(span.items),
             behind=behind,
-            alone=history is not None,
             label=f"{self._label} {span.indices[0]}",
             planned=self.sizer.planned(len(span.items)),
         )
-        batch = _Batch(spec, span, self.state, self.events.put)
+        batch = _Batch(self._with_history(spec, span), span, self.state, self.events.put)
         self._out.add(batch)
         self._client.submit(batch)
 
@@ -256,8 +238,7 @@ class Mapping:
         self._out.discard(batch)
 
     def on_shortened(self, batch: _Batch, keep: int) -> None:
-        self._run_later(batch.span.part(keep))
-        batch.span = batch.span.part(0, keep)
+        self._shorten(batch, keep)
         self.sizer.overran()
 
     def on_answer(self, batch: _Batch, outcome: int, payload: Payload, seconds: float) -> None:
@@ -290,7 +271,7 @@ class Mapping:
         for item_error in item_errors:
             item = self._single(batch, item_error[0])
             if item_error[1] == messages.REQUEUED:
-                self._follow(self._histories[item.indices[0]].requeued(), item, requeued_too_often())
+                self._requeue(item)
             else:
                 self._item_failed(
                     item, error_of(item_error[1], error_payload(item_error), batch.worker, batch.spec.timeout)
@@ -325,33 +306,8 @@ class Mapping:
             begun = len(span.items) if item < 0 else item + 1
             self._run_later(span.part(begun))
             self._give_up_all(span.part(0, begun), error)
-            return
-        if item < 0 and fault is Fault.SUSPECT:  # any of them may have done it: each runs alone until that shows
-            for at in reversed(range(len(span.items))):
-                self._again.appendleft(self._single(batch, at))
-            return
-        if item < 0 and batch.spec.checkpoint is None:
-            self._run_later(span)
-            return
-        at = min(batch.checkpoint_item if item < 0 else item, len(span.items) - 1)
-        self._run_later(span.part(at + 1))
-        self._run_later(span.part(0, at))
-        running = self._single(batch, at)
-        verdict = self._histories[running.indices[0]].cut_off(fault, repeatable=True)
-        self._item_failed(running, error) if fault is Fault.TIMEOUT else self._follow(verdict, running, error)
-
-    def _run_later(self, span: Span) -> None:
-        if span.items:
-            self._again.appendleft(span)
-
-    def _single(self, batch: _Batch, at: int) -> Span:
-        """One item of the batch, with its history brought up to date."""
-        history = self._histories.setdefault(batch.span.indices[at], _History())
-        if batch.spec.checkpoint is not None and batch.checkpoint_item == at:
-            if batch.spec.checkpoint is not history.checkpoint:
-                history.made_progress()
-            history.checkpoint = batch.spec.checkpoint
-        return batch.span.part(at, at + 1)
+        else:
+            self._after_loss(batch, error, fault, item)
 
     def _succeeded(self, indices: Sequence[int], values: Sequence[Any], size_of_each: int) -> None:
         if self.recall is not None:
@@ -361,17 +317,9 @@ class Mapping:
         self.done += len(indices)
         self._finished.extend(in_runs(indices, values, size_of_each))
 
-    def _follow(self, verdict: Verdict, item: Span, error: Exception) -> None:
-        if verdict is Verdict.RUN_AGAIN:
-            self._again.appendleft(item)
-        else:
-            self._give_up(item, error if verdict is Verdict.FAILED else requeued_too_often())
-
     def _item_failed(self, item: Span, error: Exception) -> None:
         policy, index = self._policy, item.indices[0]
-        history = self._histories.setdefault(index, _History())
-        history.failures += 1
-        if history.failures <= policy.retries and (policy.retry_if is None or policy.retry_if(error)):
+        if self._may_retry(item, policy.retries) and (policy.retry_if is None or policy.retry_if(error)):
             heapq.heappush(self._delayed, (time.monotonic() + policy.retry_delay, index, item))
         else:
             self._give_up(item, error)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from workers.api.feed import Span
+from workers.execution.items import Span
 
 _SECONDS_AT_ONCE = 0.01
 _MOST_AT_ONCE = 4096

@@ -65,7 +65,7 @@ class Client(ABC):
         self.stash: dict[Hashable, Any] = {}
         """See `workers.api.stash`."""
         self.sizing: dict[Hashable, Any] = {}
-        """What earlier maps have learnt: see `workers.api.sizing`."""
+        """What earlier maps have learnt: see `workers.execution.sizing`."""
         self.is_blocked = False
         """Whether the main thread waits, with no time limit, for something of this cluster."""
         self.disowned: str | None = None

@@ -2,10 +2,9 @@
 
 import math
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Any
 
-from workers.client.base import Client
-from workers.protocol import requests
 from workers.protocol.calls import SHORTEST_WORTHWHILE, Target
 
 MAX_BATCH = 1 << 15
@@ -26,20 +25,28 @@ class Sizer:
     starts with the size that the last one of its function reached.
     """
 
-    def __init__(self, client: Client, target: Target, fixed: int | None, kind: Hashable) -> None:
-        self._client, self._target, self._fixed, self._kind = client, target, fixed, kind
+    def __init__(
+        self,
+        capacity: Callable[[], tuple[int, float]],
+        learnt: dict[Hashable, Any],
+        target: Target,
+        fixed: int | None,
+        kind: Hashable,
+    ) -> None:
+        """`capacity` gives the number of workers and the best length of a batch. `learnt` is shared between maps."""
+        self._capacity, self._learnt, self._target, self._fixed, self._kind = capacity, learnt, target, fixed, kind
         self.workers: int
         self._size: int
-        self._asked_at, self.workers, self._seconds = client.sizing.get(("pool", target), (-math.inf, 1, 0.0))
-        self._size, self._per_item, self._bytes_per_item, self._was_steady = client.sizing.get(kind, _UNKNOWN)
+        self._asked_at, self.workers, self._seconds = learnt.get(("pool", target), (-math.inf, 1, 0.0))
+        self._size, self._per_item, self._bytes_per_item, self._was_steady = learnt.get(kind, _UNKNOWN)
         self._even_share = 0
         self._quickest, self._slowest = math.inf, 0.0
 
     def refresh(self) -> None:
         if time.monotonic() - self._asked_at > _CAPACITY_AGE:
-            workers, self._seconds = self._client.ask(requests.Capacity(self._target))
+            workers, self._seconds = self._capacity()
             self.workers, self._asked_at = max(workers, 1), time.monotonic()
-            self._client.sizing["pool", self._target] = self._asked_at, self.workers, self._seconds
+            self._learnt["pool", self._target] = self._asked_at, self.workers, self._seconds
 
     def begin(self, total: int | None) -> None:
         """A short map of items that were all alike last time is dealt out evenly, in one batch for each worker."""
@@ -55,11 +62,11 @@ class Sizer:
         return _STEADY * items * self._per_item if self._even_share else 0.0
 
     def end(self) -> None:
-        if len(self._client.sizing) > _MOST_REMEMBERED:
-            self._client.sizing.clear()
+        if len(self._learnt) > _MOST_REMEMBERED:
+            self._learnt.clear()
         if self._fixed is None:
             is_steady = 0 < self._slowest <= _STEADY * self._quickest
-            self._client.sizing[self._kind] = self._size, self._per_item, self._bytes_per_item, is_steady
+            self._learnt[self._kind] = self._size, self._per_item, self._bytes_per_item, is_steady
 
     @property
     def window(self) -> int:
