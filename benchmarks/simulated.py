@@ -9,6 +9,7 @@ import resource
 import sys
 
 from workers.net.addresses import parse_address
+from workers.net.resumable import ResumableLink
 from workers.node.join import join
 from workers.protocol import messages
 from workers.protocol.codec import Decoder, Encoder, pack
@@ -52,8 +53,10 @@ async def simulate(address, cookie, count):
 
     async def live():
         async with turn:
-            link = await join(parse_address(address), cookie, WorkerIdentity("simulated", "none", None, None, 1), None)
-        SimulatedWorker(link)
+            joined = await join(
+                parse_address(address), cookie, WorkerIdentity("simulated", "none", None, None, 1), None
+            )
+        SimulatedWorker(link := ResumableLink(joined.link))
         await link.closed
 
     await asyncio.gather(*(live() for _ in range(count)))

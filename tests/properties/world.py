@@ -13,7 +13,7 @@ from workers.coordinator.core.queues import SetupCall
 from workers.protocol import messages
 from workers.protocol.calls import Call, CallSpec, Fault
 
-LIVENESS = 60
+LIVENESS, LEASE = 60, 300
 
 
 class Probe(Call):
@@ -88,6 +88,12 @@ class Model:
     def cut(self):
         self.die()
         self.world.later(0, self.deliver_all)
+
+    def is_cut_off(self):
+        return False
+
+    def redial(self):
+        pass
 
     def set_up_runner(self):
         self.setup = _Setup(self)
@@ -171,7 +177,7 @@ class World:
         self.submissions, self.jobs, self.models, self.admitting = deque(), [], [], set()
         self.runs, self.requeued, self.events = [], [], []
         self.announce = self.events.append
-        self.core = ClusterCore(self, LIVENESS)
+        self.core = ClusterCore(self, LIVENESS, LEASE)
 
     # What the core asks of it
 

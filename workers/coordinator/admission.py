@@ -37,12 +37,20 @@ class Route(NamedTuple):
     """The one that was dialled."""
 
 
+class Arrival(NamedTuple):
+    """A worker that has passed the handshake."""
+
+    link: Link
+    identity: WorkerIdentity
+    session_secret: str
+
+
 class Pass(NamedTuple):
-    """A cookie that has been given out, and what to do with those who bring it."""
+    """A launch's cookie or a session's secret, and what to do with those who bring it."""
 
     cookie: str
     loopback: bool
-    welcome: Callable[[Link, WorkerIdentity], None]
+    welcome: Callable[[Arrival], None]
     refused: Callable[[str], None]
 
 
@@ -93,6 +101,10 @@ class Admission:
         self._handshakes[task] = time.monotonic()
         task.add_done_callback(self._handshakes.pop)
         return task
+
+    def is_busy(self) -> bool:
+        """Whether anyone is in the middle of a handshake."""
+        return bool(self._handshakes)
 
     def open_descriptors(self) -> list[int]:
         sockets = [port.listener for port in self._ports.values()] + [link.socket for link in list(self.routes)]
@@ -161,7 +173,7 @@ class Admission:
             link.abort()
             return str(error)
         link.write(verdict)
-        self._passes[name].welcome(link, identity)
+        self._passes[name].welcome(Arrival(link, identity, side.session_secret))
         return None
 
     def _cookies(self, secure: bool) -> Callable[[bytes], str | None]:
@@ -180,7 +192,7 @@ class Admission:
         self._io.loop.call_later(1, link.abort)
         if (given := self._passes.get(refusal.cookie_name or b"")) is not None:
             given.refused(str(refusal))
-        if refusal.unknown_name not in self._revoked:  # or it was merely on its way when its launch was cancelled
+        if refusal.unknown_name not in self._revoked:  # or it was merely on its way when it was given up
             self._notice(f"refused a worker from {peer}: {refusal}")
 
     def _notice(self, text: str) -> None:

@@ -5,7 +5,7 @@ import inspect
 from typing import Any, NamedTuple
 
 from managers.launch import State, Status
-from workers.coordinator.admission import Admission
+from workers.coordinator.admission import Admission, Arrival
 from workers.coordinator.core.allocations import Order
 from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.core.workers import Worker
@@ -16,10 +16,9 @@ from workers.coordinator.peers import Peer
 from workers.coordinator.replay import Replay
 from workers.coordinator.roster import Roster
 from workers.coordinator.services import Services
-from workers.net.link import Link
 from workers.net.listening import Binding
+from workers.net.resumable import ResumableLink
 from workers.protocol import requests
-from workers.protocol.handshake import WorkerIdentity
 
 
 class Settings(NamedTuple):
@@ -36,7 +35,7 @@ class Coordinator:
         """Of the workers that have a runner, by id."""
         self._admission = Admission(io, settings.binding, lambda text: driver.tell(requests.Notice(text)))
         self._launches = ManagerCalls(io, self._admission, driver, settings.log_dir, settings.lease, self._welcome)
-        self.core = ClusterCore(self._launches, settings.liveness)
+        self.core = ClusterCore(self._launches, settings.liveness, settings.lease)
         self.services = Services(io, self.core, self.links, driver)
         self._roster = Roster(self.core, self.links, self._launches.changes, driver)
         self._replay = Replay(io, self.core, self.links)
@@ -81,16 +80,15 @@ class Coordinator:
         answer = self._roster.answer(peer, request)
         return self.services.answer(peer, request) if answer is NotImplemented else answer
 
-    def _welcome(self, order: Order, link: Link, identity: WorkerIdentity) -> None:
-        group = self.core.groups.get(order.group)
+    def _welcome(self, order: Order, arrival: Arrival) -> None:
+        group, identity = self.core.groups.get(order.group), arrival.identity
         claim = identity.job, identity.slot, identity.siblings
         if group is None or (place := self.core.launching.slot_for(group, order, *claim)) is None:
-            link.close()
+            ResumableLink(arrival.link).abort()  # which tells it not to come back
             return
 
         def connect(worker: Worker) -> WorkerLink:
-            line = WorkerLink(worker, link, self._admission.routes[link], self._io, self.core, self._driver, self)
-            line.executable = identity.executable
+            line = WorkerLink(worker, arrival, self._admission, self._io, self.core, self._driver, self)
             self._io.loop.call_soon(line.listen)
             return line
 

@@ -4,18 +4,19 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from workers.coordinator.admission import Route
+from workers.coordinator.admission import Admission, Arrival
 from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.core.workers import Worker, WorkerState
 from workers.coordinator.direct_line import DirectLine
 from workers.coordinator.loop import IoLoop
 from workers.coordinator.peers import Peer, SessionPeer
 from workers.coordinator.references import References
-from workers.net.link import Link
+from workers.coordinator.relinking import Relinker
 from workers.observe import reports
 from workers.protocol import messages, requests
 from workers.protocol.codec import Decoder, Encoder, Message
 from workers.protocol.frames import CALLS, CONTROL, SERVICE, ProtocolError
+from workers.protocol.handshake import cookie_name
 
 _URGENT = (messages.INTERRUPT, messages.LEAVE, messages.PREEMPT)
 """These go ahead of any large payload that is still being written."""
@@ -35,13 +36,23 @@ class WorkerLink:
     direct: DirectLine
 
     def __init__(
-        self, worker: Worker, link: Link, route: Route, io: IoLoop, core: ClusterCore, driver: Peer, runners: Runners
+        self,
+        worker: Worker,
+        arrival: Arrival,
+        admission: Admission,
+        io: IoLoop,
+        core: ClusterCore,
+        driver: Peer,
+        runners: Runners,
     ) -> None:
-        self.worker, self.link, self.route = worker, link, route
+        self.worker, self.route = worker, admission.routes[arrival.link]
+        self.session_id, self.session_secret = cookie_name(arrival.session_secret), arrival.session_secret
+        self._relinker = Relinker(worker, arrival, io, admission, core.membership.absences)
+        self.link = self._relinker.link
         self._io, self._placement, self._membership = io, core.placement, core.membership
         self._driver, self._runners = driver, runners
         self.references = References()
-        self.executable = ""
+        self.executable = arrival.identity.executable
         self._encoder, self._decoder = Encoder(self.references), Decoder(self.references)
         self._splitter = reports.Splitter()
         self._last_caller = None
@@ -52,19 +63,25 @@ class WorkerLink:
         self.link.closed.add_done_callback(lambda closed: self._closed(closed.result()))
 
     def send_calls(self, calls: list[Any]) -> None:
-        queue, link = self.worker.queue, self.direct.link
+        queue, direct = self.worker.queue, self.direct.link
         ticket = queue.last_ticket
-        if link is not None and ticket == queue.solo_ticket and queue.sent[ticket].spec.timeout is None:
+        if direct is not None and ticket == queue.solo_ticket and queue.sent[ticket].spec.timeout is None:
             self.direct.ticket = ticket
+            direct.send(self._encoder.encode(CALLS, calls))
         else:
-            link = self.link
-        link.send(self._encoder.encode(CALLS, calls))
+            self.link.send(self._encoder.encode(CALLS, calls))
 
     def command(self, *message: Any) -> None:
         self.link.send(self._encoder.encode(CONTROL, [message]), urgent=message[0] in _URGENT)
 
     def cut(self) -> None:
         self.link.abort()
+
+    def is_cut_off(self) -> bool:
+        return self._relinker.is_cut_off()
+
+    def redial(self) -> None:
+        self._relinker.redial()
 
     def set_up_runner(self) -> None:
         self._forget_runner()
@@ -74,7 +91,7 @@ class WorkerLink:
         self._runners.runner_came(self)
 
     def drop(self, cause: str) -> None:
-        self._membership.drop(self.worker, cause)
+        self.worker.drop(cause)
 
     def _send_service(self, message: Message) -> None:
         self.link.send(self._encoder.encode(SERVICE, [message]))

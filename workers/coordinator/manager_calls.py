@@ -10,16 +10,14 @@ from collections.abc import Callable, Sequence
 
 from managers.launch import Ending, Launch, ManagerError, Request, State, Status
 from workers.coordinator import bootstrap, descriptors
-from workers.coordinator.admission import Admission, Pass, Route
+from workers.coordinator.admission import Admission, Arrival, Pass, Route
 from workers.coordinator.core.allocations import Allocation, Order
 from workers.coordinator.core.groups import Group
 from workers.coordinator.core.outside import Timer
 from workers.coordinator.loop import Changes, IoLoop
 from workers.coordinator.peers import Peer
 from workers.net.addresses import Endpoint, describe_failure, find_announcements, parse_address
-from workers.net.link import Link
 from workers.protocol import requests
-from workers.protocol.handshake import WorkerIdentity
 
 _INQUIRY_SECONDS = 2.5
 """How long a scheduler gets to say why a worker vanished, before its calls are failed anyway."""
@@ -34,7 +32,7 @@ class ManagerCalls:
         driver: Peer,
         log_dir: str | None,
         lease: float,
-        welcome: Callable[[Order, Link, WorkerIdentity], None],
+        welcome: Callable[[Order, Arrival], None],
     ) -> None:
         self._welcome, self._lease = welcome, lease
         self._io, self._admission, self._driver, self._log_dir = io, admission, driver, log_dir
@@ -48,8 +46,8 @@ class ManagerCalls:
         return self._io.loop.call_later(seconds, action) if seconds else self._io.loop.call_soon(action)
 
     def submit(self, group: Group, order: Order, then: Callable[[Sequence[Launch], Exception | None], None]) -> None:
-        def welcome(link: Link, identity: WorkerIdentity) -> None:  # a worker may be quicker than its own submission
-            submitting.add_done_callback(lambda _: self._welcome(order, link, identity))
+        def welcome(arrival: Arrival) -> None:  # a worker may be quicker than its own submission
+            submitting.add_done_callback(lambda _: self._welcome(order, arrival))
 
         async def submit() -> None:
             launches: Sequence[Launch] = ()

@@ -5,21 +5,23 @@ import contextlib
 import os
 import socket
 import ssl
+import struct
+import sys
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import cast
 
 from workers import cpython
-from workers.protocol.frames import HEADER, ProtocolError
+from workers.net.writer import FrameWriter, nothing
+from workers.protocol.frames import ProtocolError
 from workers.protocol.parcel import read_buffer
 
 HANDSHAKE_BYTES = 64 << 10
 """A peer that sends more than this before it is trusted is dropped."""
 _WRITE_BUFFER = 1 << 20
-_BYTES_PER_TURN = 2 << 20
 _MOST_IN_TRANSIT = 8 << 20
 """More than a Unix socket of ours can hold: the kernel grants at most twice the buffer that is asked for."""
+_NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
 _TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 8}
 
 
@@ -33,22 +35,16 @@ class _Scratch(threading.local):
 _scratch = _Scratch()
 
 
-def _nothing() -> None:
-    pass
-
-
-class Link(asyncio.BufferedProtocol):
+class Link(FrameWriter, asyncio.BufferedProtocol):
     def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
+        super().__init__()
         self._transport: asyncio.Transport
         self.socket: socket.socket
         self._buffer = _scratch.view = _scratch.view or read_buffer(512 << 10)
         self._receiver: Callable[[memoryview], None] = self._hold
         self._held = bytearray()
         self._arrived = asyncio.Event()
-        self._backlog: deque[Iterator[bytes | memoryview]] = deque()
-        self.congested = False
-        self.on_relief: Callable[[], None] = _nothing
+        self._failure: Exception | None = None
         self.closed: asyncio.Future[Exception | None] = self._loop.create_future()
         self.certificate = b""
 
@@ -88,27 +84,6 @@ class Link(asyncio.BufferedProtocol):
             held, self._held = self._held, bytearray()
             receiver(memoryview(held))
 
-    def write(self, data: bytes) -> None:
-        if self._backlog:
-            self.send((data,))
-        elif not self._transport.is_closing():
-            self._transport.write(data)
-
-    def send(self, pieces: Iterable[bytes | memoryview], *, urgent: bool = False) -> None:
-        """A tuple is written at once. Any other iterable is drawn on only as fast as the peer reads.
-
-        An `urgent` tuple does not wait for those: it goes between two of their frames.
-        """
-        if self._transport.is_closing():
-            return
-        if type(pieces) is tuple and (urgent or not self._backlog):
-            for piece in pieces:
-                self._transport.write(piece)
-            return
-        self._backlog.append(iter(pieces))
-        if len(self._backlog) == 1:
-            self._work_off_backlog()
-
     def idle_descriptor(self) -> int:
         """The socket's descriptor if the loop is only waiting to read from it, else -1."""
         raw = self._raw
@@ -119,7 +94,12 @@ class Link(asyncio.BufferedProtocol):
         protocol = cast(asyncio.BufferedProtocol, self._raw.get_protocol())  # this link, or the TLS layer under it
         try:
             size = os.readv(self.socket.fileno(), [protocol.get_buffer(-1)])
-        except (BlockingIOError, ConnectionError):
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            if error.errno is None:  # a signal handler's
+                raise
+            self._failure = error  # the kernel tells it only once, so the loop finds a plain end
             return 0
         if size:
             protocol.buffer_updated(size)
@@ -143,6 +123,13 @@ class Link(asyncio.BufferedProtocol):
         if not self.closed.done():
             self._transport.abort()
 
+    def reset(self, failure: Exception) -> None:
+        """Abort, and leave the kernel nothing to deliver later."""
+        self._failure = failure
+        with contextlib.suppress(OSError):
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
+        self.abort()
+
     def _hold(self, data: memoryview) -> None:
         self._held += data
         self._arrived.set()
@@ -150,24 +137,8 @@ class Link(asyncio.BufferedProtocol):
             self._held.clear()
             self.abort()
 
-    def _work_off_backlog(self) -> None:
-        written = 0
-        while self._backlog and not self.congested and not self._transport.is_closing():
-            if written > _BYTES_PER_TURN:  # let the other links have their turn
-                self._loop.call_soon(self._work_off_backlog)
-                return
-            piece = next(self._backlog[0], None)
-            if piece is None:
-                self._backlog.popleft()
-            else:
-                self._transport.write(piece)
-                written += len(piece)
-                if len(piece) == HEADER.size:  # its body follows at once, so that nothing urgent comes between
-                    self._transport.write(body := next(self._backlog[0]))
-                    written += len(body)
-
     def _use(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
+        self._transport, self._put, self._is_closing = transport, transport.write, transport.is_closing
         transport.set_write_buffer_limits(_WRITE_BUFFER)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -187,16 +158,14 @@ class Link(asyncio.BufferedProtocol):
         self.congested = True
 
     def resume_writing(self) -> None:
-        self.congested = False
-        self._loop.call_soon(self._work_off_backlog)
-        self.on_relief()
+        self._relieve()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._backlog.clear()
-        self._receiver, self.on_relief = self._hold, _nothing
+        self._receiver, self.on_relief = self._hold, nothing
         self._arrived.set()
         if not self.closed.done():
-            self.closed.set_result(exc)
+            self.closed.set_result(self._failure or exc)
 
 
 def _tune(sock: socket.socket) -> None:

@@ -41,16 +41,16 @@ class Binding(NamedTuple):
         if self.place in (None, "0.0.0.0", "::"):
             return listen_on("", self.ports), _own_hosts()
         assert self.place is not None
-        interfaces = _interfaces()
-        host = next(iter(interfaces.get(self.place, ())), self.place)
+        known_hosts = interfaces()
+        host = next(iter(known_hosts.get(self.place, ())), self.place)
         try:
-            if interfaces.get(self.place) == []:
+            if known_hosts.get(self.place) == []:
                 raise OSError("it has no address")
             found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
             address = min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0]
             return listen_on(str(address), self.ports), [host]
         except OSError as error:
-            known = "; ".join(f"{name} ({', '.join(hosts)})" for name, hosts in interfaces.items() if hosts)
+            known = "; ".join(f"{name} ({', '.join(hosts)})" for name, hosts in known_hosts.items() if hosts)
             raise OSError(f"cannot listen on {self.place}: {error}. This machine has: {known}") from error
 
 
@@ -72,7 +72,7 @@ def listen_on(host: str, ports: range = range(1)) -> socket.socket:
     raise OSError(f"no port from {ports[0]} to {ports[-1]} is free")
 
 
-def _interfaces() -> dict[str, list[str]]:
+def interfaces() -> dict[str, list[str]]:
     """Addresses by interface, IPv4 first. Link-local IPv6 is left out: it needs the peer's own interface name."""
     import ifaddr
 
@@ -85,5 +85,5 @@ def _interfaces() -> dict[str, list[str]]:
 
 
 def _own_hosts() -> list[str]:
-    hosts = [host for addresses in _interfaces().values() for host in addresses]
+    hosts = [host for addresses in interfaces().values() for host in addresses]
     return [*dict.fromkeys(host for host in hosts if not ipaddress.ip_address(host).is_loopback), "127.0.0.1"]

@@ -15,6 +15,7 @@ from workers.net.addresses import Endpoint, parse_address
 from workers.node import runner
 from workers.node.grant import Grant
 from workers.node.join import join
+from workers.node.rejoin import Rejoiner
 from workers.node.supervisor import Supervisor
 from workers.node.system import capture, family, process, siblings, signals
 from workers.protocol.handshake import WorkerIdentity
@@ -65,7 +66,7 @@ def _serve(endpoints: list[Endpoint], cookie: str, grant: Grant, sibling: int) -
     supervisor = Supervisor(grant, board, output, first)
 
     async def live() -> None:
-        await supervisor.serve(await join(endpoints, cookie, identity, grant.patience))
+        await supervisor.serve(Rejoiner(await join(endpoints, cookie, identity, grant.patience), identity))
 
     try:
         with asyncio.Runner(loop_factory=signals.EventLoop) as loop:

@@ -16,8 +16,8 @@ from typing import Any
 from workers.execution import board
 from workers.execution.deaths import Deaths, Exit
 from workers.net.link import Link
-from workers.net.silence import abort_when_silent
 from workers.node.grant import Grant
+from workers.node.rejoin import Rejoiner
 from workers.node.system import capture, family, process, signals
 from workers.node.watchdog import EXIT_HANDLER_SECONDS, GRACE, Watchdog
 from workers.protocol import messages
@@ -53,14 +53,15 @@ class Supervisor:
         """What to say of a runner that was killed because it stayed stopped."""
         self._deaths = Deaths(family.out_of_memory_kills, lambda: grant.memory or family.memory_limit())
 
-    async def serve(self, link: Link) -> None:
+    async def serve(self, rejoiner: Rejoiner) -> None:
         """Returns when the driver lets this worker go, or is gone."""
-        self._link = link
+        self._rejoiner = rejoiner
+        self._link = link = rejoiner.link
         self._loop = asyncio.get_running_loop()
         self._leaving = asyncio.Event()
         self._capture.deliver_to(self._cells, lambda *output: self._report(messages.OUTPUT, *output))
         self._watch_for_the_end()
-        abort_when_silent(link)
+        rejoining = asyncio.create_task(rejoiner.run())
         link.on_relief = self._apply_backpressure
         link.closed.add_done_callback(lambda _: self._leaving.set())
         leaving: asyncio.Future[Any] = asyncio.ensure_future(self._leaving.wait())
@@ -74,6 +75,8 @@ class Supervisor:
             if leaving.done() or not await self._replace_runner(self._exit.result()):
                 break
         await self._leave()
+        rejoining.cancel()
+        await asyncio.wait([rejoining])
 
     def _report(self, *message: Any) -> None:
         self._link.write(frame(CONTROL, pack((message,))))
@@ -135,7 +138,9 @@ class Supervisor:
 
     def _handle_control(self, kind: int, *arguments: Any) -> None:
         if kind == messages.WELCOME:
-            self._heartbeat(*arguments)
+            interval, liveness, lease = arguments
+            self._rejoiner.set_terms(liveness, lease)
+            self._heartbeat(interval, liveness)
         elif kind == messages.INTERRUPT and self._lanes_open:
             self._watchdog.interrupt(*arguments)
         elif kind == messages.RESUME:
@@ -147,7 +152,7 @@ class Supervisor:
 
     def _heartbeat(self, interval: float, frozen_limit: float) -> None:
         self._loop.call_later(interval, self._heartbeat, interval, frozen_limit)
-        if not self._link.congested:
+        if not self._link.congested and not self._link.is_broken:
             self._report(messages.HEARTBEAT)
         now = time.monotonic()
         self._stopped_since = (self._stopped_since or now) if family.is_stopped(self.runner.pid) else None

@@ -4,9 +4,12 @@
     driver -> worker   preamble
     (TLS starts, with the driver as the server whichever side dialled)
     worker -> driver   hello: which cookie, its proof, versions, who the worker is
-    driver -> worker   verdict: its own proof, versions
+    driver -> worker   verdict: its own proof, versions, a salt
 
 A proof covers the sender's role, both nonces and the certificate, so it cannot be replayed, reflected or relayed.
+
+Both derive the session's secret from the cookie and the salt. A later link of that session does the same handshake
+with the secret in place of the cookie.
 """
 
 import hashlib
@@ -80,6 +83,8 @@ def message_length(header: bytes) -> int:
 
 class _Side:
     role: str
+    session_secret: str
+    """Set once the other side has proved itself."""
 
     def __init__(self) -> None:
         self._nonces = {self.role: os.urandom(32)}
@@ -105,6 +110,10 @@ class _Side:
         statement = pack((role, self._nonces["driver"], self._nonces["worker"], certificate))
         return hmac.digest(cookie.encode(), statement, "sha256")
 
+    def _agree_on_secret(self, cookie: str, salt: bytes) -> None:
+        """TLS hides the salt, so another holder of the cookie cannot work the secret out."""
+        self.session_secret = self._proof(cookie, "session", salt).hex()
+
 
 class WorkerSide(_Side):
     role = "worker"
@@ -126,6 +135,7 @@ class WorkerSide(_Side):
             raise Refused("wrong cookie: what answered could not prove that it is the driver.")
         if mismatch := _mismatch(Versions(library, python), Versions.here(), self._identity):
             raise Refused(mismatch)
+        self._agree_on_secret(self._cookie, _fields(data, (bytes, str, str, bytes))[-1])
 
 
 class DriverSide(_Side):
@@ -142,7 +152,8 @@ class DriverSide(_Side):
                 "wrong cookie: it is not the cookie of any live launch.", reply=_message(b"", "", ""), unknown_name=name
             )
         identity = WorkerIdentity(*rest)
-        verdict = _message(self._proof(cookie, "driver", certificate), *Versions.here())
+        self._agree_on_secret(cookie, salt := os.urandom(32))
+        verdict = _message(self._proof(cookie, "driver", certificate), *Versions.here(), salt)
         if mismatch := _mismatch(Versions.here(), Versions(library, python), identity):
             raise Refused(mismatch, reply=verdict, cookie_name=name)
         return name, identity, verdict

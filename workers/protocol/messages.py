@@ -7,7 +7,7 @@ skips calls of an old epoch, so a supervisor takes back all unstarted work by st
 from typing import Final
 
 # CONTROL lane, driver to supervisor
-WELCOME: Final = 0  # (seconds between heartbeats, seconds a runner may stay frozen)
+WELCOME: Final = 0  # (seconds between heartbeats, seconds a runner may stay frozen, seconds of the lease)
 INTERRUPT: Final = 1  # (ticket)
 RESUME: Final = 2  # (): all that follows is meant for the new runner
 PREEMPT: Final = 3  # (grace, cause): behave as if the scheduler had sent its warning

@@ -18,12 +18,12 @@ _names = (f"group-{number}" for number in itertools.count(1))
 
 
 class ClusterCore:
-    def __init__(self, outside: Outside, liveness: float) -> None:
+    def __init__(self, outside: Outside, liveness: float, lease: float) -> None:
         self._outside = outside
         self.groups: dict[str, Group] = {}
         self.placement = Placement(outside.now, self._why_nobody)
         self.launching = Launching(outside, self._changed)
-        self.membership = Membership(outside, self.groups, self.placement, self.launching, liveness)
+        self.membership = Membership(outside, self.groups, self.placement, self.launching, liveness, lease)
         self.has_had_workers = self.closed = False
         self._released: set[str] = set()
         """Groups that the user no longer has. Each goes when nothing is left of it."""

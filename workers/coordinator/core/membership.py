@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 
 from managers.launch import Ending, State, Status
+from workers.coordinator.core.absences import CHECKS_PER_LIVENESS, Absences
 from workers.coordinator.core.allocations import Allocation, Order
 from workers.coordinator.core.groups import Group
 from workers.coordinator.core.launching import Launching
@@ -19,7 +20,6 @@ from workers.protocol import messages, requests
 from workers.protocol.calls import DRIVER_ID, Fault
 from workers.protocol.states import moved
 
-_CHECKS_PER_LIVENESS = 4
 _LEAVE_SECONDS = 3.0
 _CANCELLED_GRACE = 3.0
 _PROVEN_AFTER = 10.0
@@ -33,13 +33,20 @@ _FINAL = (Ending.CANCELLED, Ending.TIME_LIMIT)
 
 class Membership:
     def __init__(
-        self, outside: Outside, groups: Mapping[str, Group], placement: Placement, launching: Launching, liveness: float
+        self,
+        outside: Outside,
+        groups: Mapping[str, Group],
+        placement: Placement,
+        launching: Launching,
+        liveness: float,
+        lease: float,
     ) -> None:
         self._outside, self._groups, self._placement, self._launching = outside, groups, placement, launching
-        self._liveness, self._checks_liveness = liveness, False
+        self._terms = liveness / CHECKS_PER_LIVENESS, liveness, lease
         self.nesting = Nesting(placement)
         self._ids = itertools.count(DRIVER_ID + 1)
         self.workers: dict[int, Worker] = {}
+        self.absences = Absences(outside, groups, self.workers, placement, liveness, lease)
         self._timers: dict[int, Timer] = {}
         self.gone: dict[int, Record] = {}
         self.recently_gone: deque[Record] = deque()
@@ -55,14 +62,13 @@ class Membership:
         self.workers[worker.id] = self._group_of(worker).workers[worker.id] = worker
         self._outside.announce(requests.WorkerJoined(worker.id, host))
         worker.line.set_up_runner()
-        worker.line.command(messages.WELCOME, self._liveness / _CHECKS_PER_LIVENESS, self._liveness)
+        worker.line.command(messages.WELCOME, *self._terms)
         self._placement.add(worker.queue)
         if former is not None:  # its place is taken, so it must not be given up or replaced
             former.stand(Standing.GIVEN_UP if former.counts else former.standing)
-            self.drop(former, "its job was restarted")
+            former.drop("its job was restarted")
         self._set_timer(worker, _SLOW_START, lambda: self._explain_slow_start(worker))
-        if not self._checks_liveness:
-            self._check_liveness()
+        self.absences.watch()
 
     def set_up(self, worker: Worker) -> None:
         """Its runner has done all that comes before work."""
@@ -132,14 +138,10 @@ class Membership:
         self.dismiss(worker, why, at_once=True)
         self._launching.failed(self._group_of(worker), worker.order, counted, f"{worker} was retired: {why}")
 
-    def drop(self, worker: Worker, cause: str) -> None:
-        """Cut the link of a worker that cannot be talked to."""
-        worker.cause = worker.cause or cause
-        worker.line.cut()
-
     def disconnected(self, worker: Worker, failure: Exception | None) -> None:
         expected = worker.is_dismissed or (worker.queue.paused and not worker.counts)
         worker.is_connected = False
+        self.absences.forget(worker)
         self._placement.pause(worker.queue)
         if expected:
             self._bury(worker, Status(State.UNKNOWN), failure, expected=True)
@@ -219,18 +221,6 @@ class Membership:
             self._group_of(worker).at_work += 1 if worker.takes_work else -1
             self._outside.announce(requests.WorkerListed(worker.id, worker.order.group, worker.takes_work))
         self._launching.changed()
-
-    def _check_liveness(self) -> None:
-        """Counts checks, not seconds: however long this process stalls, that is one check."""
-        for worker in list(self.workers.values()):
-            worker.silent_checks += 1
-            if worker.silent_checks > _CHECKS_PER_LIVENESS + 1:
-                self.drop(
-                    worker, f"it did not answer for {self._liveness:g} s: its process is frozen, or its link is cut"
-                )
-        self._checks_liveness = bool(self.workers)
-        if self.workers:
-            self._outside.later(self._liveness / _CHECKS_PER_LIVENESS, self._check_liveness)
 
     def _set_timer(self, worker: Worker, seconds: float, action: Callable[[], object]) -> None:
         if (earlier := self._timers.get(worker.id)) is not None:

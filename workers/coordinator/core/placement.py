@@ -139,6 +139,11 @@ class Placement:
         worker.paused = True
         self.idle.pop(worker.id, None)
 
+    def set_aside(self, worker: WorkerQueue) -> None:
+        """Its link is broken. It keeps its calls, and gets no more while it may be dead."""
+        worker.is_away = True
+        self.idle.pop(worker.id, None)
+
     def close(self, worker: WorkerQueue, why: str) -> None:
         """It finishes what it runs, and starts nothing else."""
         worker.closed = why
@@ -166,7 +171,7 @@ class Placement:
             if not sent:
                 worker.drained()
             return
-        if worker.is_spent:
+        if worker.is_spent or worker.is_away:
             return
         sending: list[Any] = []
         if worker.setup and not sent:
@@ -251,7 +256,7 @@ class Placement:
         if not call.spec.flags & messages.FRESH or type(call.spec.target) is int:
             return False
         for worker in self.members(call.spec.target):
-            if worker.is_setting_up and not worker.own and not worker.paused:
+            if worker.is_setting_up and not worker.own and not worker.paused and not worker.is_away:
                 call.state, worker.own[call] = moved(CALL_MOVES, call.state, _QUEUED), None
                 return True
         return False

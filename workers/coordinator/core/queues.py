@@ -42,6 +42,8 @@ class WorkerQueue:
         self.closed: str | None = None
         """Why it takes no new work."""
         self.paused = False
+        self.is_away = False
+        """Its link is broken, and may come back."""
         self.is_spent = False
         """Its runner is making way for a fresh one."""
         self.epoch = 0

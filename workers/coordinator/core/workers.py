@@ -63,6 +63,12 @@ class Line(Protocol):
     def send_calls(self, calls: list[Any]) -> None: ...
     def command(self, *message: Any) -> None: ...
     def cut(self) -> None: ...
+    def is_cut_off(self) -> bool:
+        """Whether the way to it is down at this end: the coordinator's own network, or an SSH login."""
+
+    def redial(self) -> None:
+        """It has missed heartbeats. If it waits to be dialled, try that: a relay hides a silent link."""
+
     def set_up_runner(self) -> None:
         """Queue all that a new runner must do first, and forget all about the one before."""
 
@@ -112,6 +118,11 @@ class Worker:
 
     def stand(self, standing: Standing) -> None:
         self.standing = moved(STANDING_MOVES, self.standing, standing)
+
+    def drop(self, cause: str) -> None:
+        """Cut the link of a worker that cannot be talked to."""
+        self.cause = self.cause or cause
+        self.line.cut()
 
     def record(self, fate: str = "") -> Record:
         job = self.allocation.launch.job_id

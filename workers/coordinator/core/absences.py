@@ -1,0 +1,142 @@
+"""Workers that are not heard from: how long each is waited for.
+
+| Its link | Is waited for |
+|---|---|
+| was hung up | a few seconds, since a live worker comes straight back; not at all if its manager knows that it ended |
+| is silent | `liveness` |
+| is cut off at this end | the lease |
+"""
+
+from collections.abc import Callable, Mapping
+
+from managers.launch import State, Status
+from workers.coordinator.core.groups import Group
+from workers.coordinator.core.outages import OutageNotices
+from workers.coordinator.core.outside import Outside, Timer
+from workers.coordinator.core.placement import Placement
+from workers.coordinator.core.workers import Worker
+from workers.protocol.calls import Fault
+
+CHECKS_PER_LIVENESS = 4
+_REDIAL_AT_CHECK = 3
+_TICK = 0.25
+
+
+class _Break:
+    def __init__(self, is_silent: bool) -> None:
+        self.is_silent = is_silent
+
+
+class Absences:
+    def __init__(
+        self,
+        outside: Outside,
+        groups: Mapping[str, Group],
+        workers: Mapping[int, Worker],
+        placement: Placement,
+        liveness: float,
+        lease: float,
+    ) -> None:
+        self._outside, self._groups, self._workers, self._placement = outside, groups, workers, placement
+        self.liveness, self.lease = liveness, lease
+        self._is_checking = False
+        self._breaks: dict[Worker, _Break] = {}
+        self._leases: dict[Worker, Timer] = {}
+        self._notices = OutageNotices(outside)
+
+    def watch(self) -> None:
+        """Call when a worker has joined."""
+        if not self._is_checking:
+            self._check_liveness()
+
+    def went_silent(self, worker: Worker) -> None:
+        """No packet comes, so its link was given up."""
+        self._set_aside(worker, _Break(is_silent=True))
+        self._begin_lease(worker)
+        self._notices.went(worker)
+
+    def hung_up(self, worker: Worker, grace: float, is_admitting: Callable[[], bool]) -> None:
+        """Its link was closed or reset, as when it is killed. It has `grace` seconds to show that it lives."""
+        if not grace or worker.queue.paused:
+            worker.line.cut()
+            return
+        self._set_aside(worker, this := _Break(is_silent=False))
+
+        def is_over() -> bool:
+            return self._breaks.get(worker) is not this
+
+        def has_ended(status: Status) -> bool:
+            return status.state is State.ENDED or bool(status.ending) or worker.slot in status.exited
+
+        def judge() -> None:
+            if not is_over() and has_ended(worker.allocation.status):
+                worker.line.cut()
+
+        def count_down(left: float) -> None:  # in ticks, so that a stall of this process costs one
+            if is_over():
+                return
+            if left <= 0:
+                worker.line.cut()
+                return
+            is_held_up = is_admitting() or worker.line.is_cut_off()
+            self._outside.later(_TICK, lambda: count_down(left if is_held_up else left - _TICK))
+
+        self._outside.inquire(worker.allocation, lambda status: is_over() or has_ended(status), judge)
+        count_down(grace)
+
+    def came_back(self, worker: Worker) -> None:
+        """It has a new link. It may have been the only one to notice the break."""
+        self._notices.came_back(worker)
+        self._clear(worker)
+        worker.silent_checks, worker.queue.is_away = 0, False
+        self._placement.fill(worker.queue)
+
+    def forget(self, worker: Worker) -> None:
+        self._clear(worker)
+        self._notices.forget(worker)
+
+    def _set_aside(self, worker: Worker, how: _Break) -> None:
+        self._breaks[worker] = how
+        self._placement.set_aside(worker.queue)
+
+    def _clear(self, worker: Worker) -> None:
+        self._breaks.pop(worker, None)
+        if (lease := self._leases.pop(worker, None)) is not None:
+            lease.cancel()
+
+    def _begin_lease(self, worker: Worker) -> None:
+        def expire() -> None:
+            del self._leases[worker]
+            if worker.silent_checks or worker in self._breaks:
+                worker.fault = Fault.NOBODY
+                worker.drop(f"it could not be reached for {self.lease:g} s, which is the cluster's lease")
+
+        if worker not in self._leases:
+            self._leases[worker] = self._outside.later(self.lease, expire)
+
+    def _check_liveness(self) -> None:
+        """Counts checks, not seconds: however long this process stalls, that is one check."""
+        workers = [worker for worker in self._workers.values() if worker.is_connected]
+        all_are_cut_off = self._all_hosts_are_silent(workers)
+        for worker in workers:
+            if not worker.silent_checks and worker not in self._breaks:
+                self._clear(worker)
+            worker.silent_checks += 1
+            if worker.silent_checks == 1:
+                continue
+            if (all_are_cut_off and worker in self._breaks) or worker.line.is_cut_off():
+                worker.silent_checks = 1
+                self._begin_lease(worker)
+            elif worker.silent_checks == _REDIAL_AT_CHECK:
+                worker.line.redial()
+            elif worker.silent_checks > CHECKS_PER_LIVENESS + 1:
+                worker.drop(f"it did not answer for {self.liveness:g} s: its process is frozen, or its link is cut")
+        self._is_checking = bool(self._workers)
+        if self._workers:
+            self._outside.later(self.liveness / CHECKS_PER_LIVENESS, self._check_liveness)
+
+    def _all_hosts_are_silent(self, workers: list[Worker]) -> bool:
+        """Several machines seldom fail at once, so then it is the network at this end."""
+        hosts = {worker.host for worker, how in self._breaks.items() if how.is_silent}
+        remote = (worker for worker in workers if not self._groups[worker.order.group].manager.loopback)
+        return len(hosts) > 1 and all(worker in self._breaks for worker in remote)
