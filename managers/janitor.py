@@ -39,11 +39,11 @@ class _Owner:
 
     def guard(self, argv: Sequence[str], env: Mapping[str, str]) -> Callable[[], None]:
         """Register a command and its whole environment. Returns the function that calls it off."""
-        with self._lock:
-            key = next(self._keys)
-            self._orders[key] = {"key": key, "argv": list(argv), "env": dict(env), "cwd": _working_folder()}
-            self._send(self._orders[key])
-        return lambda: self._release(key)
+        return self._register({"argv": list(argv), "env": dict(env)})
+
+    def leave_word(self, argv: Sequence[str], env: Mapping[str, str], line: str) -> Callable[[], None]:
+        """Like `guard`, for a command that is run only once, and reads all the lines that were left for it."""
+        return self._register({"argv": list(argv), "env": dict(env), "line": line})
 
     def disown(self) -> None:
         """In a forked child, whose copy of the pipe would hide the owner's death."""
@@ -51,6 +51,13 @@ class _Owner:
             self._janitor.stdin.close()
             self._janitor.returncode = 0
         self._lock, self._orders, self._janitor = threading.Lock(), {}, None
+
+    def _register(self, order: Mapping[str, object]) -> Callable[[], None]:
+        with self._lock:
+            key = next(self._keys)
+            self._orders[key] = {**order, "key": key, "cwd": _working_folder()}
+            self._send(self._orders[key])
+        return lambda: self._release(key)
 
     def _release(self, key: int) -> None:
         with self._lock:
@@ -109,7 +116,14 @@ def _serve() -> None:
             orders[order["key"]] = order
             if "argv" not in order:
                 del orders[order["key"]]
-    threads = [threading.Thread(target=_carry_out, args=(order,)) for order in orders.values()]
+    threads = []
+    words: dict[tuple[str, ...], list[dict[str, Any]]] = {}
+    for order in orders.values():
+        if "line" in order:
+            words.setdefault(tuple(order["argv"]), []).append(order)
+        else:
+            threads.append(threading.Thread(target=_carry_out, args=(order,)))
+    threads += [threading.Thread(target=_pass_on, args=(alike,)) for alike in words.values()]
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -124,16 +138,24 @@ def _working_folder() -> str:
 
 
 def _carry_out(order: dict[str, Any]) -> None:
-    """In the owner's folder, to which paths in the command and its variables may be relative."""
     for pause in PAUSES:
         time.sleep(pause)
-        place = {"env": order["env"], "cwd": order["cwd"] if os.path.isdir(order["cwd"]) else None}
-        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            subprocess.run(order["argv"], stdin=subprocess.DEVNULL, timeout=COMMAND_TIMEOUT, **place, **DETACHED)
+        _run(order, stdin=subprocess.DEVNULL, timeout=COMMAND_TIMEOUT)
+
+
+def _pass_on(orders: list[dict[str, Any]]) -> None:
+    _run(orders[-1], input="".join(order["line"] + "\n" for order in orders).encode())
+
+
+def _run(order: dict[str, Any], **options: Any) -> None:
+    """In the owner's folder, to which paths in the command and its variables may be relative."""
+    folder = order["cwd"] if os.path.isdir(order["cwd"]) else None
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        subprocess.run(order["argv"], env=order["env"], cwd=folder, **options, **DETACHED)
 
 
 _owner = _Owner()
-guard = _owner.guard
+guard, leave_word = _owner.guard, _owner.leave_word
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_owner.disown)
 

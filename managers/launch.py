@@ -45,6 +45,8 @@ class Request:
     """The seconds for which whatever is launched holds on for a driver that it cannot reach."""
     notify: Callable[[str], None] = field(default=lambda text: None, repr=False)
     """Shows the user one line. Any thread may call it."""
+    is_wanted: Callable[[], bool] = field(default=lambda: True, repr=False)
+    """False once the user is closing these workers down. From then on nothing should wait for a login to come back."""
 
 
 class State(enum.Enum):

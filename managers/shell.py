@@ -1,6 +1,6 @@
 """A machine on which commands run: this one, or one behind SSH. Managers run nothing any other way."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from managers.base import PathLike
 from managers.launch import ManagerError
@@ -17,10 +17,17 @@ def open_shell(
     ssh_command: str | Sequence[PathLike] | None = None,
     python: str | None = None,
     setup: Sequence[str] = (),
+    lease: float = 0,
+    notify: Callable[[str], None] | None = None,
+    is_wanted: Callable[[], bool] | None = None,
 ) -> Shell:
     """This machine, or `[user@]host[:port]`. All open shells to one host share one login.
 
     A login needs some Python 3.6 or later there. `python` and `setup` are tried only if it has none on its PATH.
+
+    With a `lease`, a login that breaks is made again for up to that many seconds. Meanwhile calls wait, and nothing is
+    lost. `notify` gets a line for the user when the login goes and when it is back. It must not block.
+    Once `is_wanted()` is false or the shell is closed, calls stop waiting and raise. They may still be carried out.
 
     Raises:
         ManagerError: the login could not be made.
@@ -29,10 +36,11 @@ def open_shell(
         return LocalShell()
     from managers.remote import bootstrap  # only now, since SSH takes a while to import
     from managers.remote.destination import Route
+    from managers.remote.login import User
     from managers.remote.shell import RemoteShell
 
     try:
         route = Route.of(host, config, ssh_command)
     except ValueError as error:
         raise ManagerError(f"Cannot log in: {error}") from None
-    return RemoteShell(host, route, bootstrap.script(python, setup))
+    return RemoteShell(host, route, bootstrap.script(python, setup), User(lease, notify, is_wanted))

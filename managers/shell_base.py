@@ -81,10 +81,14 @@ class Shell(ABC):
 
     @abstractmethod
     def guard(self, argv: Sequence[str], *, env: Overlay = None) -> Callable[[], None]:
-        """Have a command run there if the driver dies or loses its login. Returns the function that calls it off.
+        """Have a command run there if the driver dies or its lease runs out. Returns the function that calls it off.
 
         It is run several times over some seconds, to catch a submission that was under way.
         """
+
+    def is_cut_off(self) -> bool:
+        """Whether the login is down or silent just now, and may come back. Never blocks."""
+        return False
 
     @abstractmethod
     def close(self) -> None:

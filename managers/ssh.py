@@ -138,15 +138,19 @@ class _HostLaunch(Launch):
     def output(self) -> str:
         return self._login_output if self._process is None else self._process.output()
 
+    def is_cut_off(self) -> bool:
+        shell = self._shell
+        return shell is not None and shell.is_cut_off()
+
     def cancel(self) -> None:
         self.status()
         self._end(Ending.CANCELLED, "cancelled")
         with self._lock:
             shell, self._shell = self._shell, None
-            if shell is not None:
-                if self._process is not None:
-                    self._process.stop()
-                shell.close()
+        if shell is not None:
+            if self._process is not None:
+                self._process.stop()
+            shell.close()  # A start that waits for the login to come back ends with it.
 
     def _end(self, ending: Ending, reason: str, fix: str = "") -> None:
         self._verdict = self._verdict or Status(State.ENDED, reason, ending, fix)
@@ -160,6 +164,8 @@ class _HostLaunch(Launch):
                 ssh_command=manager.ssh_command,
                 python=manager.python,
                 setup=manager.setup,
+                lease=request.lease,
+                notify=request.notify,
             )
             manager._unreachable.discard(self.host)
             with self._lock:
@@ -167,9 +173,11 @@ class _HostLaunch(Launch):
                     shell.close()
                     return
                 self._shell = shell
-                args = [*request.args, shell.address(request, loopback=True)]
-                argv, script = script_command(worker_script(manager, args, env=env, remote=True))
-                self._process = shell.start(argv, stdin=request.secret, env=script)
+            args = [*request.args, shell.address(request, loopback=True)]
+            argv, script = script_command(worker_script(manager, args, env=env, remote=True))
+            self._process = shell.start(argv, stdin=request.secret, env=script)
+            if self._shell is None:  # Cancelled meanwhile.
+                self._process.stop()
         except LoginFailed as failure:
             manager._unreachable.add(self.host)
             self._login_output = failure.detail

@@ -64,6 +64,9 @@ class JobLaunch(Launch):
     def expect_change(self) -> None:
         self._jobs.expect_change()
 
+    def is_cut_off(self) -> bool:
+        return self._scheduler.shell.is_cut_off()
+
     def dial(self, host: str, port: int, timeout: float) -> socket.socket:
         return self._scheduler.shell.dial(host, port, timeout)
 

@@ -8,7 +8,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar, Unpack, cast
+from typing import Any, TypeVar, Unpack, cast
 
 from managers.base import ClusterManager, Options, PathLike
 from managers.batch.job import Identity, Job, JobInfo, Room
@@ -117,9 +117,25 @@ class BatchManager(ClusterManager):
         Raises:
             ManagerError: the login failed, `prefix` failed, or the commands were not found.
         """
-        shell = open_shell(
-            self.via, config=self.ssh_config, ssh_command=self.ssh_command, python=self.python, setup=self.setup
+        return self._connect(self._open_shell())
+
+    def connect_for(self, request: Request) -> Scheduler:
+        """Like `connect`, with a login that holds on for the request's lease."""
+        if self.via is None:
+            return self.connect()
+        return self._connect(self._open_shell(lease=request.lease, notify=request.notify, is_wanted=request.is_wanted))
+
+    def _open_shell(self, **holding: Any) -> Shell:
+        return open_shell(
+            self.via,
+            config=self.ssh_config,
+            ssh_command=self.ssh_command,
+            python=self.python,
+            setup=self.setup,
+            **holding,
         )
+
+    def _connect(self, shell: Shell) -> Scheduler:
         try:
             scheduler = Scheduler(self, shell)
             self.recognize(scheduler)
@@ -133,7 +149,7 @@ class BatchManager(ClusterManager):
             return self.persistently(request, self._launch_script)
         except Rejected as refusal:
             job = self.worker_job(request, "", "")
-            with self.connect() as scheduler:
+            with self.connect_for(request) as scheduler:
                 room = self.room(scheduler, job) if job.array else None
             if room is None:
                 raise
@@ -166,7 +182,7 @@ class BatchManager(ClusterManager):
         return launches
 
     def _launch_script(self, request: Request, *, as_array: bool = True) -> Sequence[Launch]:
-        jobs = OwnedJobs(scheduler := self.connect(), request.name)
+        jobs = OwnedJobs(scheduler := self.connect_for(request), request.name)
         with jobs.submitting():
             logs = LogFolder(scheduler.shell, request)
             jobs.held.callback(logs.close)

@@ -108,7 +108,7 @@ class OwnedJobs:
             if cancel:
                 self._to_cancel.append(id)
         if not self._cancel_released():
-            in_background(lambda: _retry(self._cancel_released, RETRY_PAUSES))
+            in_background(lambda: self._retry(self._cancel_released, RETRY_PAUSES))
 
     def _cancel_released(self) -> bool:
         with self._cancelling:
@@ -129,13 +129,25 @@ class OwnedJobs:
             for pause in pauses:
                 time.sleep(pause)
                 self._cancel_named()
-            if _retry(self._cancel_named, RETRY_PAUSES[:5]):
+            if self._retry(self._cancel_named, RETRY_PAUSES[:5]):
                 self.held.close()
 
         if self._cancel_named() and not pauses:
             self.held.close()
         else:
             in_background(keep_sweeping)
+
+    def _retry(self, attempt: Callable[[], bool], pauses: Sequence[float]) -> bool:
+        """If it never works, or the process exits first, the guard is still in place."""
+        if threading.current_thread() is threading.main_thread():
+            return False  # no thread could be started: the interpreter is exiting
+        for pause in pauses:
+            time.sleep(pause)
+            while self.scheduler.shell.is_cut_off():
+                time.sleep(1)
+            if attempt():
+                return True
+        return False
 
 
 def _succeeds(action: Callable[[], object]) -> bool:
@@ -146,14 +158,3 @@ def _succeeds(action: Callable[[], object]) -> bool:
     except ManagerError:
         return False
     return True
-
-
-def _retry(attempt: Callable[[], bool], pauses: Sequence[float]) -> bool:
-    """If it never works, or the process exits first, the guard is still in place."""
-    if threading.current_thread() is threading.main_thread():
-        return False  # no thread could be started: the interpreter is exiting
-    for pause in pauses:
-        time.sleep(pause)
-        if attempt():
-            return True
-    return False

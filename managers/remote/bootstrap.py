@@ -1,4 +1,4 @@
-"""What is typed into a new login to turn it into a relay.
+"""What is typed into a new login to turn it into a relay, or into a bridge to one.
 
 The login shell, which may be tcsh or fish, sees only `COMMAND`. The rest goes to `sh` on its standard input.
 """
@@ -15,7 +15,7 @@ MARKER = b"workers-relay-listens\n"
 NO_PYTHON = "workers: found no Python 3.6 or later"
 
 _PACKAGE = "managers.remote.relay"
-_MODULES = ("mux", "commands", "network", "main")
+_MODULES = ("resumable", "mux", "commands", "network", "channel", "door", "uplink", "bridge", "main")
 _LOADER = f"import sys;print({MARKER.decode().strip()!r},flush=True);exec(sys.stdin.buffer.readline())"
 _SUITABLE = "import sys;sys.exit(sys.version_info<(3,6))"
 _USUAL_PYTHONS = "python3 python /usr/libexec/platform-python"  # The last is all that a bare RHEL 8 has.
@@ -44,17 +44,20 @@ exit 127
 """.encode()
 
 
+def program(module: str, **arguments: object) -> bytes:
+    """One line of Python that holds the relay's modules, and calls `main` of one of them."""
+    source = f"{_loading_modules()}package.{module}.main(**{arguments!r})"
+    return f"exec({json.dumps(source)})\n".encode()
+
+
 @functools.cache
-def program(silence: float) -> bytes:
-    """One line of Python that holds the relay's modules and runs them."""
+def _loading_modules() -> str:
     sources = [(name, (pkgutil.get_data(_PACKAGE, f"{name}.py") or b"").decode()) for name in _MODULES]
-    source = f"""
+    return f"""
 import types
 package = sys.modules[{_PACKAGE!r}] = types.ModuleType({_PACKAGE!r})
 for name, source in {sources!r}:
     module = sys.modules[package.__name__ + "." + name] = types.ModuleType(package.__name__ + "." + name)
     setattr(package, name, module)
     exec(compile(source, name + ".py", "exec"), vars(module))
-package.main.main({silence!r})
 """
-    return f"exec({json.dumps(source)})\n".encode()

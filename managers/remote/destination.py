@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from managers.base import PathLike
 
@@ -64,6 +64,9 @@ class Route:
             raise ValueError(f"there is no ssh_config file at {path}")
         command = None if ssh_command is None else tuple(os.fspath(word) for word in ssh_command)
         return cls(Destination.parse(host), path, command)
+
+    def without_master(self) -> "Route":
+        return replace(self, ssh_command=(*(self.ssh_command or ["ssh"]), "-S", "none"))
 
     def ssh(self, *options: str) -> list[str]:
         """The ssh command line, up to the remote command. The user's own options come first, and so they win."""

@@ -1,87 +1,92 @@
-"""The driver's end of one login. Its state belongs to the loop; other threads use `call`, `attempt` and `close`."""
+"""The driver's end of one relay. Its state belongs to the loop; methods without an underscore are for other threads."""
 
 import asyncio
+import contextlib
 import itertools
 import socket
 import threading
-from collections.abc import Callable, Coroutine, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
 from typing import Any
 
 from managers.launch import ManagerError
-from managers.remote import bootstrap, failures
-from managers.remote.destination import Route
-from managers.remote.relay.mux import BEATS, Garbled, Mux, Stream
-from managers.remote.settings import Settings
-from managers.remote.transport import Receiver, Transport
+from managers.remote import farewell
+from managers.remote.claim import Claim, new_key
+from managers.remote.connection import Connection
+from managers.remote.connector import Connector
+from managers.remote.downlink import Downlink
+from managers.remote.relay.mux import Mux, Stream
 from managers.shell_base import LoginLost
 
 Message = dict[str, Any]
-Connect = Callable[[Route, Settings, Receiver], Coroutine[None, None, Transport]]
 
-_CHATTER_LIMIT = 4096
-_STARTUP_TIME = 30
-"""For authentication, startup files and the relay, on top of the time allowed for connecting."""
+_LEAVING_TIME = 2
 
 
 class Refused(ManagerError):
     """The relay could not do what it was asked."""
 
 
+@dataclass(frozen=True, eq=False)
+class User:
+    """One of those who share a login."""
+
+    lease: float
+    notify: Callable[[str], None] | None
+    is_wanted: Callable[[], bool] | None
+
+
 class Login:
-    def __init__(self, route: Route, silence: float) -> None:
-        self.route = route
-        self.environment: Mapping[str, str] = {}
-        self.transport: Transport | None = None
+    def __init__(self, connector: Connector, connection: Connection, script: bytes, silence: float) -> None:
+        """On the loop."""
+        self.route, self.silence = connection.route, silence
+        self.environment: Mapping[str, str] = connection.greeting["environment"]
         self.lost: str | None = None
         """Why it ended, once it has."""
         self.handlers: dict[int, Callable[[Message], None]] = {}
         """Who hears of the events of each process, listener or dial. They are called on the loop."""
         self.new_key = itertools.count(1).__next__
         self._loop = asyncio.get_running_loop()
-        self._silence = silence
-        self._mux = Mux(self._write, self._dispatch)
+        self._connector, self._script = connector, script
+        self._users: set[User] = set()
         self._replies: dict[int, Future[Any]] = {}
-        self._settled = asyncio.Event()
-        self._over = threading.Event()
-        self._relaying = self._closing = False
-        self._greeting = self._complaints = b""
         self._attaching: set[asyncio.Task[Any]] = set()
+        self._claiming = threading.Lock()
+        self._call_off_farewell: Callable[[], None] | None = None
+        self._relay_may_wait = True
+        self._over = threading.Event()
+        self._mux = Mux(self._dispatch)
+        self.link = Downlink(connector, self._mux, connection, silence, self._notify, self._lose)
+        self.link.start()
 
-    async def open(self, connect: Connect, settings: Settings, script: bytes) -> None:
-        """Log in and start the relay. Raises LoginFailed."""
-        try:
-            async with asyncio.timeout(settings.connect_timeout + _STARTUP_TIME):
-                self.transport = await connect(self.route, settings, self)
-                self._write(script)
-                await self._settled.wait()
-        except TimeoutError:
-            self.ended("timed out")
-            raise failures.LoginFailed(self.route, failures.TOO_SLOW, self._printed()) from None
-        if self.lost is not None:
-            assert self.transport is not None
-            self.transport.abort()
-            raise failures.diagnose(self.route, self._printed())
-        self._beat(0)
+    def join(self, user: User, call: Callable[..., Any]) -> None:
+        """`call` is how that user waits for the relay. Raises ManagerError."""
+        if user.lease:
+            try:
+                self._make_claim(call)
+            except Refused as error:
+                if user.notify:
+                    user.notify(f"The SSH login to {self.route.destination} cannot be resumed if it breaks. {error}")
+        self._loop.call_soon_threadsafe(self._change_users, self._users.add, user)
 
-    def call(self, method: str, **arguments: object) -> Any:
-        """Run a method of the relay. Raises LoginLost or Refused."""
-        return self._submit(method, arguments).result()
+    def part(self, user: User) -> None:
+        if self.lost is None:
+            self._loop.call_soon_threadsafe(self._change_users, self._users.discard, user)
 
-    def attempt(self, method: str, patience: float, **arguments: object) -> bool:
-        """Like `call`, for cleaning up: that must not wait for a dead link to be given up. Says whether it was done."""
-        try:
-            self._submit(method, arguments).result(patience)
-        except (ManagerError, TimeoutError):
-            return False
-        return True
+    def ask(self, method: str, **arguments: object) -> Future[Any]:
+        """Run a method of the relay. This, or else its future, raises LoginLost or Refused."""
+        self.check()
+        reply: Future[Any] = Future()
+        self._loop.call_soon_threadsafe(self._ask, reply, method, arguments)
+        return reply
 
     def check(self) -> None:
         if self.lost is not None:
             raise LoginLost(self.lost)
 
     def attach(self, connection: Message) -> socket.socket:
-        """The driver's end of a connection that the relay has announced."""
+        """For handlers: the driver's end of a connection that the relay has announced."""
         stream = Stream(self._mux, connection["stream"])
         try:
             ours, theirs = socket.socketpair()
@@ -94,57 +99,70 @@ class Login:
         return theirs
 
     def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._hang_up)
-        self._over.wait(5)
+        """End the relay. If it cannot be told at once, that goes on in the background."""
+        if self.lost is None:
+            with contextlib.suppress(LoginLost):
+                leaving = self.ask("leave")
+                if self.link.connection.ending is None and wait([leaving], _LEAVING_TIME).done:
+                    self._relay_may_wait &= leaving.exception() is not None
+            self._loop.call_soon_threadsafe(self._end, "closed.")
+            self._over.wait(_LEAVING_TIME)
+        call_off, self._call_off_farewell = self._call_off_farewell, None
+        if call_off and self._relay_may_wait:
+            with contextlib.suppress(RuntimeError):  # The interpreter is exiting, so the janitor will do it.
+                threading.Thread(target=self._say_goodbye, args=(call_off,), name="workers-ssh", daemon=True).start()
+        elif call_off:
+            call_off()
 
-    def received(self, data: bytes) -> None:
-        if not self._relaying:
-            chatter, marker, data = (self._greeting + data).partition(bootstrap.MARKER)
-            self._greeting = chatter[-_CHATTER_LIMIT:]
-            if not marker:
-                return
-            self._relaying = True
-            self._write(bootstrap.program(self._silence))
-        try:
-            if self.lost is None:
-                self._mux.feed(data)
-        except Garbled as junk:
-            self.ended(f"another program wrote to its output, maybe one that a startup file left running: {junk}")
+    def disown(self) -> tuple[int, ...]:
+        """In a forked child: leave it to the parent. Returns the descriptors that would keep it open."""
+        self.lost, self._call_off_farewell = self.lost or "This SSH login belongs to the parent process.", None
+        return self.link.connection.descriptors
 
-    def complained(self, data: bytes) -> None:
-        self._complaints = (self._complaints + data)[-_CHATTER_LIMIT:]
+    def _make_claim(self, call: Callable[..., Any]) -> None:
+        """In the user's thread. The farewell is arranged before the relay is ever told to wait."""
+        with self._claiming:
+            if self.link.claim is None:
+                key = new_key()
+                place = call("open_door", key=key)
+                claim = Claim(self.route, self._script.decode(), key=key, **place)
+                self._call_off_farewell = farewell.arrange(claim)
+                self.link.claim = claim
 
-    def congested(self, congested: bool) -> None:
-        self._mux.set_congested(congested)
+    def _say_goodbye(self, call_off: Callable[[], None]) -> None:
+        assert self.link.claim is not None
+        farewell.say_goodbye(self._connector, self.link.claim)
+        call_off()
 
-    def ended(self, how: str) -> None:
+    def _change_users(self, change: Callable[[User], None], user: User) -> None:
+        change(user)
+        lease = max((user.lease for user in self._users), default=0) if self.link.claim else 0
+        if lease != self.link.lease:
+            self.link.lease = lease
+            self._ask(Future(), "hold", {"lease": lease})
+
+    def _notify(self, text: str) -> None:
+        told: list[Callable[[str], None]] = []
+        for notify in (user.notify for user in self._users):
+            if notify and notify not in told:  # The launches of one cluster have the same.
+                told.append(notify)
+                self._loop.call_soon(notify, text)
+
+    def _lose(self, how: str, relay_may_wait: bool) -> None:
+        self._relay_may_wait &= relay_may_wait
+        self._end(f"lost: {how.strip()}")
+
+    def _end(self, ending: str) -> None:
         if self.lost is not None:
             return
-        self.lost = f"The SSH login to {self.route.destination} was " + (
-            "closed." if self._closing else f"lost: {how}."
-        )
-        if printed := self._printed():
-            self.lost += f" It printed:\n{printed}"
+        printed = self.link.connection.printed()
+        self.lost = f"The SSH login to {self.route.destination} was {ending}"
+        self.lost += f" It printed:\n{printed}" if printed else ""
         self._mux.close()
-        if self.transport is not None:
-            self.transport.abort()
+        self.link.stop()
         while self._replies:
             self._replies.popitem()[1].set_exception(LoginLost(self.lost))
-        self._settled.set()
         self._over.set()
-
-    def _printed(self) -> str:
-        return (self._greeting + self._complaints).decode(errors="replace").strip()
-
-    def _write(self, data: bytes) -> None:
-        if self.transport is not None and self.lost is None and not self._closing:
-            self.transport.write(data)
-
-    def _submit(self, method: str, arguments: Message) -> Future[Any]:
-        self.check()
-        reply: Future[Any] = Future()
-        self._loop.call_soon_threadsafe(self._ask, reply, method, arguments)
-        return reply
 
     def _ask(self, reply: Future[Any], method: str, arguments: Message) -> None:
         key = self.new_key()
@@ -157,11 +175,7 @@ class Login:
             self._replies[key] = reply
 
     def _dispatch(self, message: Message) -> None:
-        if message["event"] == "ready":
-            self.environment = message["environment"]
-            self._greeting = self._complaints = b""
-            self._settled.set()
-        elif message["event"] == "reply":
+        if message["event"] == "reply":
             reply = self._replies.pop(message["key"])
             if "error" in message:
                 reply.set_exception(Refused(f"On {self.route.destination}: {message['error']}"))
@@ -176,17 +190,3 @@ class Login:
     def _turn_away(self, message: Message) -> None:
         if message["event"] == "connection":
             Stream(self._mux, message["stream"]).connection_lost(None)
-
-    def _beat(self, missed: int) -> None:
-        # Count missed heartbeats, not seconds, so that a stall of the driver does not look like a silent host.
-        missed = 0 if self._mux.beat() else missed + 1
-        if missed >= BEATS:
-            self.ended(f"nothing came from it for {self._silence:g} s")
-        if self.lost is None:
-            self._loop.call_later(self._silence / BEATS, self._beat, missed)
-
-    def _hang_up(self) -> None:
-        if self.transport is not None and self.lost is None:
-            self._closing = True
-            self.transport.write_eof()
-            self._loop.call_later(2, self.ended, "closed")

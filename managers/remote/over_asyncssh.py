@@ -25,12 +25,6 @@ class _Session(asyncssh.SSHClientSession[bytes]):
     def data_received(self, data: bytes, datatype: int | None) -> None:
         (self._receiver.received if datatype is None else self._receiver.complained)(data)
 
-    def pause_writing(self) -> None:
-        self._receiver.congested(True)
-
-    def resume_writing(self) -> None:
-        self._receiver.congested(False)
-
     def connection_lost(self, exc: Exception | None) -> None:
         self._receiver.ended(str(exc or "the far side closed it"))
 
@@ -58,7 +52,7 @@ async def connect(route: Route, settings: Settings, receiver: Receiver) -> Trans
             channel.write(data)
 
     link = hops[0].get_extra_info("socket")
-    return Transport(write, channel.write_eof, abort, () if link is None else (link.fileno(),))
+    return Transport(write, abort, () if link is None else (link.fileno(),))
 
 
 async def _log_in(

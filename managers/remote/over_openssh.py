@@ -35,12 +35,6 @@ class _Pipes(asyncio.SubprocessProtocol):
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         (self._receiver.received if fd == 1 else self._receiver.complained)(data)
 
-    def pause_writing(self) -> None:
-        self._receiver.congested(True)
-
-    def resume_writing(self) -> None:
-        self._receiver.congested(False)
-
     def process_exited(self) -> None:
         # A proxy or a master connection may hold the pipes open, and then connection_lost never comes.
         asyncio.get_running_loop().call_later(0.5, self.connection_lost, None)
@@ -72,4 +66,4 @@ async def connect(route: Route, settings: Settings, receiver: Receiver) -> Trans
             stdin.write(data)
 
     descriptors = () if stdin.is_closing() else (stdin.get_extra_info("pipe").fileno(),)
-    return Transport(write, stdin.close, ssh.close, descriptors)
+    return Transport(write, ssh.close, descriptors)

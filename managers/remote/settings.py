@@ -61,6 +61,18 @@ class Settings:
         return int(given) if given.isdigit() and int(given) else 15
 
     @property
+    def shares_logins(self) -> bool:
+        return self.values.get("controlpath", "none") != "none"
+
+    def master(self) -> tuple[int, int] | None:
+        """What tells the user's open master connection from any other. None if there is none."""
+        try:
+            found = os.stat(os.path.expanduser(self.values["controlpath"])) if self.shares_logins else None
+        except OSError:
+            return None
+        return found and (found.st_ino, found.st_mtime_ns)
+
+    @property
     def first_server(self) -> str:
         """Equal for logins whose first hop is the same sshd."""
         jump = self.values.get("proxyjump", "").split(",")[0]

@@ -12,8 +12,6 @@ class Receiver(Protocol):
     def complained(self, data: bytes) -> None:
         """Its standard error, and SSH's own."""
 
-    def congested(self, congested: bool) -> None: ...
-
     def ended(self, how: str) -> None: ...
 
 
@@ -22,7 +20,6 @@ class Transport:
     """The remote command's standard input."""
 
     write: Callable[[bytes], None]
-    write_eof: Callable[[], None]
     abort: Callable[[], None]
     descriptors: tuple[int, ...]
     """A process that holds these keeps the login open."""

@@ -298,7 +298,7 @@ class SlurmManager(BatchManager):
         return f"{task.VARIABLES}\n{outlast}{script}"
 
     def _launch_job(self, request: Request) -> Launch:
-        jobs = OwnedJobs(scheduler := self.connect(), request.name)
+        jobs = OwnedJobs(scheduler := self.connect_for(request), request.name)
         with jobs.submitting():
             job = Job(request.name, "", "", tasks=request.count or self.n or 1)
             preamble = self.preamble(job, self.time_limit(scheduler), scheduler.cluster)
@@ -314,7 +314,7 @@ class SlurmManager(BatchManager):
     def _launch_step(self, request: Request) -> Launch | None:
         """None if the job in SLURM_JOB_ID is over."""
         with contextlib.ExitStack() as held:
-            scheduler = held.enter_context(self.connect())
+            scheduler = held.enter_context(self.connect_for(request))
             own_id = os.environ["SLURM_JOB_ID"]
             done = scheduler.run(self.squeue(f"--jobs={own_id}"))
             if (listed := self.parse_status(done)) is None:

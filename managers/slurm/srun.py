@@ -141,5 +141,8 @@ class SrunStep(Launch):
     def cancel(self) -> None:
         self._end()
 
+    def is_cut_off(self) -> bool:
+        return self._scheduler.shell.is_cut_off()
+
     def dial(self, host: str, port: int, timeout: float) -> socket.socket:
         return self._scheduler.shell.dial(host, port, timeout)

@@ -128,6 +128,7 @@ class ManagerCalls:
             log_dir=self._log_dir,
             lease=self._lease,
             notify=self._notify,
+            is_wanted=lambda: not group.closed,
         )
         if not (launches := manager.launch(request)):
             raise ManagerError("it launched nothing.")

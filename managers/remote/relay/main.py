@@ -1,17 +1,20 @@
-"""Serves the driver's requests on standard input and output, until the login ends. The guards do the cleaning up."""
+"""Serves the driver's requests, until it leaves or its lease runs out. The guards do the cleaning up."""
 
 import asyncio
 import contextlib
 import itertools
 import os
 import resource
+import signal
 import socket
 import subprocess
 import threading
 from typing import TYPE_CHECKING
 
 from managers.remote.relay import commands, network
-from managers.remote.relay.mux import BEATS, Mux, Stream
+from managers.remote.relay.channel import greet
+from managers.remote.relay.mux import Mux, Stream
+from managers.remote.relay.uplink import Uplink
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -19,31 +22,38 @@ if TYPE_CHECKING:
     from managers.remote.relay.commands import Changes
     from managers.remote.relay.mux import Message
 
-_BACKLOG_LIMIT = 512 << 10
+_IN_ORDER = ("open_door", "hold", "leave")
+"""The requests that run on the loop. Each of the others gets a thread."""
 
 
 class Relay:
-    """Each request is a method, run in a thread of its own. `key` is the driver's name for the thing that it makes."""
+    """Each request is a method. `key` is the driver's name for the thing that it makes."""
 
     def __init__(self, silence: float) -> None:
         self._loop = asyncio.new_event_loop()
-        self._mux = Mux(self._write, self._begin)
-        self._backlog = bytearray()
+        asyncio.set_event_loop(self._loop)
+        self._mux = Mux(self._begin, self._note_congestion)
         self._uncongested = threading.Event()
         self._uncongested.set()
-        self._interval = silence / BEATS
         self._numbers = itertools.count(1)
         self._commands: dict[int, commands.Command] = {}
         self._undo: dict[int, Callable[[], object]] = {}
+        environment = {_decode(name): _decode(value) for name, value in os.environb.items()}
+        self._uplink = Uplink(self._mux, greet(environment=environment), silence)
 
     def serve(self) -> None:
-        asyncio.set_event_loop(self._loop)
-        os.set_blocking(1, False)
-        self._loop.add_reader(0, self._read)
-        self._loop.call_later(self._interval, self._beat, 0)
-        environment = {_decode(name): _decode(value) for name, value in os.environb.items()}
-        self._mux.send({"event": "ready", "environment": environment})
         self._loop.run_forever()
+
+    def open_door(self, key: str) -> "Message":
+        """Let a later login that has this key take over. Returns where it must go."""
+        return self._uplink.open_door(key)
+
+    def hold(self, lease: float) -> None:
+        """From now on, wait this long for a driver that is cut off."""
+        self._uplink.hold(lease)
+
+    def leave(self) -> None:
+        self._loop.call_soon(os._exit, 0)  # After the reply.
 
     def run(self, argv: "list[str]", stdin: str, env: "Changes", timeout: float) -> "tuple[int | None, str, str]":
         try:
@@ -98,18 +108,20 @@ class Relay:
         return Stream(self._mux, number)
 
     def _begin(self, request: "Message") -> None:
+        if request["method"] in _IN_ORDER:
+            self._mux.send(self._answer(request))
+            return
         try:
-            commands.in_thread(self._answer, request)
+            commands.in_thread(lambda: self._tell(self._answer(request)))
         except RuntimeError as error:  # Login nodes limit each user's threads.
             self._mux.send(_failure(request, error))
 
-    def _answer(self, request: "Message") -> None:
+    def _answer(self, request: "Message") -> "Message":
         try:
             result = getattr(self, request["method"])(**request["arguments"])
         except Exception as error:
-            self._tell(_failure(request, error))
-        else:
-            self._tell({"event": "reply", "key": request["key"], "result": result})
+            return _failure(request, error)
+        return {"event": "reply", "key": request["key"], "result": result}
 
     def _tell(self, message: "Message") -> None:
         """Send from another thread, no faster than the login carries it."""
@@ -119,53 +131,8 @@ class Relay:
         self._loop.call_soon_threadsafe(sent.set)
         sent.wait()
 
-    def _beat(self, missed: int) -> None:
-        missed = 0 if self._mux.beat() or not network.peer_is_unreachable() else missed + 1
-        if missed >= BEATS:
-            os._exit(1)
-        self._loop.call_later(self._interval, self._beat, missed)
-
-    def _read(self) -> None:
-        try:
-            size = os.readv(0, [self._mux.scratch])
-        except BlockingIOError:
-            return
-        except OSError:
-            size = 0
-        if not size:
-            os._exit(0)
-        self._mux.feed(bytes(self._mux.scratch[:size]))
-
-    # Not asyncio's pipe transport: where input and output are one socket, that takes input for a hang-up.
-    def _write(self, data: bytes) -> None:
-        if self._backlog:
-            self._backlog += data
-        else:
-            written = _write_some(data)
-            if written == len(data):
-                return
-            self._backlog += memoryview(data)[written:]
-            self._loop.add_writer(1, self._flush)
-        if len(self._backlog) > _BACKLOG_LIMIT:
-            self._uncongested.clear()
-            self._mux.set_congested(True)
-
-    def _flush(self) -> None:
-        del self._backlog[: _write_some(self._backlog)]
-        if not self._backlog:
-            self._loop.remove_writer(1)
-        if self._mux.congested and len(self._backlog) < _BACKLOG_LIMIT // 2:
-            self._uncongested.set()
-            self._mux.set_congested(False)
-
-
-def _write_some(data: "bytes | bytearray") -> int:
-    try:
-        return os.write(1, data)
-    except BlockingIOError:
-        return 0
-    except OSError:
-        os._exit(0)
+    def _note_congestion(self, congested: bool) -> None:
+        (self._uncongested.clear if congested else self._uncongested.set)()
 
 
 def _failure(request: "Message", error: Exception) -> "Message":
@@ -180,4 +147,5 @@ def main(silence: float) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):  # Each worker takes a descriptor.
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(16384, hard)), hard))
+    signal.signal(signal.SIGHUP, lambda *_: None)  # Not SIG_IGN, which commands would inherit.
     Relay(silence).serve()

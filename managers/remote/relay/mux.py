@@ -5,6 +5,8 @@ import json
 import struct
 from typing import TYPE_CHECKING, cast
 
+from managers.remote.relay.resumable import Garbled, Resumable
+
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
@@ -17,54 +19,60 @@ else:
     _Protocol = asyncio.Protocol
 
 # Kind, stream, size. DATA and MESSAGE are followed by that many bytes; for CREDIT the size is the amount.
+# A BEAT acknowledges: its two numbers are the halves of the count of bytes that have been received.
 _HEADER = struct.Struct("!BII")
 _DATA, _CREDIT, _CLOSE, _MESSAGE, _BEAT = range(5)
 
 WINDOW = 2 << 20
 """How far a stream may run ahead of its reader. A reader that stalls holds up no other stream."""
-BEATS = 9
-"""How many heartbeats in a row go missing before a login is given up."""
+_MOST_UNACKNOWLEDGED = 4 << 20
+"""With this much on its way or kept for a connection that is down, no more is read from sockets and commands."""
+_ACKNOWLEDGE_EVERY = 512 << 10
 
 
-class Garbled(Exception):
-    """Something other than the peer wrote to the stream."""
+def beat_interval(silence: float) -> float:
+    return min(1.0, silence / 9)
 
 
 class Mux:
-    def __init__(self, write: "Callable[[bytes], None]", on_message: "Callable[[Message], None]") -> None:
+    def __init__(
+        self, on_message: "Callable[[Message], None]", on_congestion: "Callable[[bool], None]" = lambda congested: None
+    ) -> None:
+        self.line = Resumable()
         self.streams: dict[int, Stream] = {}
         self.scratch = memoryview(bytearray(256 << 10))
         self.congested = False
         self.held_back: set[Stream] = set()
-        self._write = write
-        self._on_message = on_message
+        self._on_message, self._on_congestion = on_message, on_congestion
         self._heard = True
+        self._acknowledged = 0
         self._torn_header = b""
         self._kind = self._stream = self._missing = 0
         self._message = bytearray()
 
     def send(self, message: "Message") -> None:
         body = json.dumps(message).encode()
-        self._write(_HEADER.pack(_MESSAGE, 0, len(body)) + body)
+        self.frame(_MESSAGE, 0, len(body), body)
 
     def frame(self, kind: int, stream: int, size: int = 0, body: "bytes | memoryview" = b"") -> None:
-        self._write(_HEADER.pack(kind, stream, size) + body)
+        self.line.write(_HEADER.pack(kind, stream, size) + body)
+        if self.line.unacknowledged > _MOST_UNACKNOWLEDGED and not self.congested:
+            self._set_congested(True)
 
     def beat(self) -> bool:
         """Send a heartbeat, and say whether anything has arrived since the last one."""
-        self.frame(_BEAT, 0)
+        if self.line.flowing:
+            self._acknowledge()
         heard, self._heard = self._heard, False
         return heard
 
-    def set_congested(self, congested: bool) -> None:
-        self.congested = congested
-        while self.held_back and not congested:
-            self.held_back.pop().throttle()
-
     def feed(self, data: bytes) -> None:
-        """Take bytes from the peer. A stream's data is passed on as it comes, without waiting for the whole frame."""
+        """Take bytes from the peer. A stream's data is passed on as it comes, without waiting for the whole frame.
+
+        Raises Garbled.
+        """
         self._heard = True
-        view = memoryview(self._torn_header + data)
+        view = memoryview(self._torn_header + self.line.take(data))
         self._torn_header = b""
         while view:
             if self._missing:
@@ -76,16 +84,32 @@ class Mux:
                 view = view[_HEADER.size :]
             else:
                 self._torn_header = bytes(view)
-                return
+                break
+        if self.line.received - self._acknowledged >= _ACKNOWLEDGE_EVERY:
+            self._acknowledge()
+        if self.congested and self.line.unacknowledged <= _MOST_UNACKNOWLEDGED - _ACKNOWLEDGE_EVERY:
+            self._set_congested(False)
 
     def close(self) -> None:
         for stream in list(self.streams.values()):
             stream.finish()
 
+    def _acknowledge(self) -> None:
+        self._acknowledged = self.line.received
+        self.frame(_BEAT, *divmod(self._acknowledged, 1 << 32))
+
+    def _set_congested(self, congested: bool) -> None:
+        self.congested = congested
+        self._on_congestion(congested)
+        while self.held_back and not congested:
+            self.held_back.pop().throttle()
+
     def _take_header(self, view: memoryview) -> None:
         self._kind, self._stream, size = _HEADER.unpack_from(view)
         if self._kind in (_DATA, _MESSAGE):
             self._missing = size
+        elif self._kind == _BEAT:
+            self.line.acknowledge(self._stream << 32 | size)
         elif self._kind > _BEAT:
             raise Garbled(bytes(view[:200]))
         elif self._stream in self.streams:

@@ -11,12 +11,8 @@ _IFF_UP = 1
 
 def listen(loopback: bool) -> "tuple[socket.socket, str]":
     """A listening socket, and its address as `host:port,[v6]:port,...`."""
-    hosts = [] if loopback else _addresses()
-    if any(":" in host for host in hosts):
-        listener = socket.socket(socket.AF_INET6)
-        listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-    else:
-        listener = socket.socket()
+    hosts = [] if loopback else addresses()
+    listener = socket_for(hosts)
     listener.bind(("" if hosts else "127.0.0.1", 0))
     listener.listen(socket.SOMAXCONN)
     port = listener.getsockname()[1]
@@ -25,16 +21,30 @@ def listen(loopback: bool) -> "tuple[socket.socket, str]":
     )
 
 
-def peer_is_unreachable() -> bool:
-    """Whether the kernel is sending the login's packets again for want of an answer.
+def socket_for(hosts: "list[str]") -> socket.socket:
+    """One that can listen at all of these addresses."""
+    if not any(":" in host for host in hosts):
+        return socket.socket()
+    listener = socket.socket(socket.AF_INET6)
+    listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+    return listener
+
+
+def login_ports() -> "tuple[int, int] | None":
+    """Of the SSH connection that started this process: ours, then the client's."""
+    try:
+        _, their_port, _, our_port = os.environ["SSH_CONNECTION"].split()
+        return int(our_port), int(their_port)
+    except (KeyError, ValueError):
+        return None
+
+
+def is_unanswered(our_port: int, their_port: int) -> bool:
+    """Whether the kernel is sending a connection's packets again for want of an answer.
 
     The kernel of a suspended driver still answers, so this tells a cut link from a quiet program. Only Linux says.
     """
-    try:
-        _, their_port, _, our_port = os.environ["SSH_CONNECTION"].split()
-        ends = (f":{int(our_port):04X}", f":{int(their_port):04X}")
-    except (KeyError, ValueError):
-        return False
+    ends = (f":{our_port:04X}", f":{their_port:04X}")
     unanswered = []
     for table in ("/proc/net/tcp", "/proc/net/tcp6"):
         with contextlib.suppress(OSError), open(table) as lines:
@@ -44,7 +54,7 @@ def peer_is_unreachable() -> bool:
     return bool(unanswered) and all(unanswered)
 
 
-def _addresses() -> "list[str]":
+def addresses() -> "list[str]":
     try:
         found = [ipaddress.ip_address(packed) for packed in _interface_addresses()]
     except ImportError:  # A Python built without ctypes.

@@ -1,0 +1,97 @@
+"""Logs in again and again, until a login reaches a waiting relay."""
+
+import math
+import shlex
+import threading
+import time
+from collections.abc import Callable
+
+from managers.launch import ManagerError
+from managers.remote import failures
+from managers.remote.claim import Claim
+from managers.remote.connection import Connection
+from managers.remote.connector import Connector
+from managers.remote.relay import bridge
+from managers.remote.settings import Settings
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
+_FIRST_REFUSED_PAUSE, _LONGEST_REFUSED_PAUSE = 5.0, 120.0
+"""Sites ban an address from which many logins fail."""
+_REFUSALS = (failures.DENIED, failures.UNKNOWN_KEY, failures.CHANGED_KEY, failures.REVOKED_KEY)
+
+
+class RelayGone(ManagerError):
+    """A login reached the relay's machine, and the relay is no longer there."""
+
+
+class Search:
+    """`silent_master` is a master connection that has stopped carrying anything. Logins go around it."""
+
+    def __init__(
+        self,
+        connector: Connector,
+        claim: Claim,
+        patience: float,
+        *,
+        silent_master: tuple[int, int] | None = None,
+        ask_user: Callable[[str], object] = lambda request: None,
+    ) -> None:
+        self.obstacle = ""
+        """Why the last try failed."""
+        self._connector, self._claim, self._program = connector, claim, claim.bridge(patience)
+        self._silent_master, self._ask_user = silent_master, ask_user
+        self._called_off = threading.Event()
+
+    def run(self, seconds: float = math.inf) -> Connection | None:
+        """A connection to the relay, or None if the time is up or it was called off. Blocks. Raises RelayGone."""
+        deadline, route = time.monotonic() + seconds, self._claim.route
+        settings = Settings.read(route)
+        pause, refused_pause = _FIRST_PAUSE, _FIRST_REFUSED_PAUSE
+        while not self._called_off.is_set() and time.monotonic() < deadline:
+            master = settings.master()
+            around = master is not None and master == self._silent_master
+            wait, pause = pause, min(2 * pause, _LONGEST_PAUSE)
+            try:
+                connection = self._connector.connect(
+                    route.without_master() if around else route, self._claim.script.encode(), self._program
+                )
+            except failures.LoginFailed as failure:
+                self.obstacle = failure.reason
+                if failure.cause in _REFUSALS:
+                    self._ask_user(self._request(failure, settings, around))
+                    wait, refused_pause = refused_pause, min(2 * refused_pause, _LONGEST_REFUSED_PAUSE)
+            else:
+                if self._has_found(connection):
+                    return connection
+            until = min(time.monotonic() + wait, deadline)
+            # A new master connection means that the user has logged in.
+            while time.monotonic() < until and settings.master() in (master, None):
+                if self._called_off.wait(_FIRST_PAUSE):
+                    break
+        return None
+
+    def call_off(self) -> None:
+        self._called_off.set()
+
+    def _has_found(self, connection: Connection) -> bool:
+        greeting, machine = connection.greeting, self._claim.machine
+        if greeting["outcome"] == bridge.FOUND:
+            return True
+        self._connector.loop.call_soon_threadsafe(connection.abort)
+        if greeting["outcome"] == bridge.GONE:
+            raise RelayGone(f"its relay on {machine} has ended")
+        self.obstacle = f"A new login landed on {greeting['machine']}, and could not reach the relay on {machine}"
+        self.obstacle += f": {greeting['error']}."
+        return False
+
+    def _request(self, failure: failures.LoginFailed, settings: Settings, around: bool) -> str:
+        route = self._claim.route
+        if failure.cause != failures.DENIED:
+            return f"{failure.reason} {failure.fix}"
+        if not settings.shares_logins:
+            return f"{route.destination} no longer accepts your keys. Load or renew yours, as with `ssh-add`."
+        first = f"`{shlex.join(route.ssh('-O', 'exit'))}` and then " if around else ""
+        return (
+            f"Logging in to {route.destination} again needs your password or second factor."
+            f" Run {first}`{shlex.join(route.ssh())}` in another terminal, and keep it open."
+        )
