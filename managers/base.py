@@ -4,10 +4,11 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Self, TypedDict, Unpack, cast
 
 from managers.group_limits import GroupLimits
 from managers.launch import Launch, Request
+from managers.packages.wanted import Packages, Wanted, gather
 
 PathLike = str | os.PathLike[str]
 HASH_SEED = seed if (seed := os.environ.get("PYTHONHASHSEED", "")).isdecimal() else "0"
@@ -15,13 +16,14 @@ HASH_SEED = seed if (seed := os.environ.get("PYTHONHASHSEED", "")).isdecimal() e
 
 
 class Options(TypedDict, total=False):
-    python: PathLike | None
+    python: PathLike | Sequence[PathLike] | None
+    packages: Wanted | None
     cwd: PathLike | None
     env: Mapping[str, str | int | float | PathLike] | None
     setup: str | Sequence[str] | None
     include: PathLike | Sequence[PathLike] | None
     cpus: int | None
-    gpus: int | str | None
+    gpus: int | float | str | None
     max_calls: int | None
 
 
@@ -30,13 +32,16 @@ class ClusterManager(ABC):
 
     Args:
         n: how many workers.
-        python: the workers' interpreter.
+        python: the workers' interpreter, or the words of a command that starts one, such as a container's.
+        packages: what to install in an environment that is built for them: `"same"` as the driver has, a list of
+            requirements, a requirements file, or a uv.lock.
         cwd: their working folder.
         env: variables to set for them.
         setup: shell lines to run first. Any line that fails stops the launch.
         include: files, folders or package names to send along.
         cpus: CPUs for each worker. BLAS and OpenMP threads are capped at this, unless already set.
-        gpus: GPUs for each worker. On Slurm and LSF also with their type, as in `"a100:1"`.
+        gpus: GPUs for each worker. On Slurm and LSF also with their type, as in `"a100:1"`. With 0.25, four
+            workers share each GPU.
         max_calls: calls and map items after which a worker gets a fresh runner, under the same id.
 
     Raises:
@@ -54,6 +59,14 @@ class ClusterManager(ABC):
     """Whether the driver submits successors for workers that are lost or about to be."""
     max_calls: int | None = None
     knows_gpu_types = False
+    shares_gpus = True
+    """Whether the workers on one host are told their ranks there, by which several can take the same GPU."""
+    workers_per_gpu = 1
+    python_arguments: tuple[str, ...] = ()
+    """The words after the first, where `python` is a command."""
+    packages: Packages | None = None
+    builds_on_each_host = False
+    """Whether `launch` sees to `packages` itself. Otherwise it finds them built, and `python` set to theirs."""
     group_limits = GroupLimits()
     """What `scale` and `adapt` may ask for. A queue file sets them."""
     made_with: tuple[tuple[Any, ...], dict[str, Any]]
@@ -67,7 +80,13 @@ class ClusterManager(ABC):
     def __init__(self, n: int | None = None, **options: Unpack[Options]) -> None:
         self._refuse_unknown(options)
         self.n = whole_number("the number of workers", n, least=1)
-        self.python = _optional_path(options.get("python"))
+        self.python, self.python_arguments = _command(options.get("python"))
+        if (wanted := options.get("packages")) is not None:
+            if self.python_arguments:
+                raise ValueError("packages= builds an environment of its own, so python= cannot be a command too.")
+            self.packages = gather(wanted)
+            if "packages" in self.made_with[1]:  # another process has other packages, and may not have the file
+                self.made_with[1]["packages"] = self.packages
         self.cwd = _optional_path(options.get("cwd"))
         self.env = _environment(options.get("env") or {})
         setup = options.get("setup") or ()
@@ -78,7 +97,12 @@ class ClusterManager(ABC):
         included: Sequence[PathLike] = [include] if isinstance(include, str | os.PathLike) else include
         self.include: tuple[str, ...] = tuple(os.fspath(path) for path in included)
         self.cpus = whole_number("cpus", options.get("cpus"), least=1)
-        self.gpu_type, self.gpus = _gpus(options.get("gpus"))
+        self.gpu_type, self.gpus, self.workers_per_gpu = _gpus(options.get("gpus"))
+        if self.workers_per_gpu > 1 and not self.shares_gpus:
+            raise ValueError(
+                f"{type(self).__name__} cannot share a GPU among workers, so gpus must be a whole number, not"
+                f" {options['gpus']!r}. Sharing works on Slurm, over SSH, under MPI and locally."
+            )
         if self.gpu_type and not self.knows_gpu_types:
             raise ValueError(
                 f"{type(self).__name__} cannot choose GPUs by type. Pass gpus={self.gpus}; a scheduler may take the"
@@ -97,6 +121,7 @@ class ClusterManager(ABC):
     def worker_environment(self) -> dict[str, str]:
         """The user's variables, and the ones that tell a worker what it was granted."""
         granted = {"WORKERS_CPUS": self.cpus, "WORKERS_GPUS": self.gpus, "PYTHONHASHSEED": HASH_SEED}
+        granted["WORKERS_PER_GPU"] = self.workers_per_gpu if self.workers_per_gpu > 1 else None
         return {name: str(value) for name, value in granted.items() if value is not None} | self.env
 
     def __repr__(self) -> str:
@@ -126,13 +151,28 @@ def whole_number(name: str, value: int | None, *, least: int) -> int | None:
     return int(value)
 
 
-def _gpus(value: int | str | None) -> tuple[str | None, int | None]:
-    """Their type and their number."""
-    if not isinstance(value, str):
-        return None, whole_number("gpus", value, least=0)
-    if not (found := re.fullmatch(r"(?:gpu:)?(?:([\w.-]+):)?(\d{1,6})", value.strip(), re.ASCII)):
-        raise ValueError(f"gpus takes a whole number, or a type and a number such as 'a100:1', not {value!r}")
-    return found[1], int(found[2])
+def _gpus(value: int | float | str | None) -> tuple[str | None, int | None, int]:
+    """Their type, how many a worker sees, and how many workers share each."""
+    kind, number = None, value
+    if isinstance(number, str):
+        if not (found := re.fullmatch(r"(?:gpu:)?(?:([\w.-]+):)?(\d{1,6}|0?\.\d+)", number.strip(), re.ASCII)):
+            raise ValueError(f"gpus takes a whole number, or a type and a number such as 'a100:1', not {value!r}")
+        kind, number = found[1], float(found[2])
+    if not isinstance(number, float):
+        return kind, whole_number("gpus", number, least=0), 1
+    if 0.001 <= number < 1:
+        return kind, 1, int(1 / number + 1e-6)
+    if not number.is_integer():
+        raise ValueError(f"gpus must be a whole number, or a part of one GPU such as 0.25, not {value!r}")
+    return kind, whole_number("gpus", int(number), least=0), 1
+
+
+def _command(python: PathLike | Sequence[PathLike] | None) -> tuple[str | None, tuple[str, ...]]:
+    if not isinstance(python, list | tuple):
+        return _optional_path(cast(PathLike | None, python)), ()
+    if not python or not all(isinstance(word, str | os.PathLike) and "\0" not in str(word) for word in python):
+        raise ValueError(f"python takes a path, or a command's words such as ['env', 'python3'], not {python!r}")
+    return os.fspath(python[0]), tuple(map(os.fspath, python[1:]))
 
 
 def _optional_path(path: PathLike | None) -> str | None:

@@ -83,7 +83,7 @@ class LocalManager(ClusterManager):
             env["WORKERS_DEADLINE"] = str(deadline)
             env["WORKERS_WARN_BEFORE"] = str(warning_time(self.time, self.warn_before))
         try:
-            argv = [self.python or sys.executable, *request.args, request.listen()]
+            argv = [self.python or sys.executable, *self.python_arguments, *request.args, request.listen()]
             process = self._run(argv, env, request.secret)
         except BaseException:
             del self._rank_holders[rank]
@@ -91,8 +91,8 @@ class LocalManager(ClusterManager):
         return _LocalLaunch(self, process, job_id, count, shlex.join(argv), deadline, rank)
 
     def _run(self, argv: list[str], env: dict[str, str], secret: str) -> Process:
-        if self.setup:
-            command, script = script_command(worker_script(self, argv[1:], env=env))
+        if self.setup or self.packages or (self.python_arguments and sys.platform != "win32"):
+            command, script = script_command(worker_script(self, argv[1 + len(self.python_arguments) :], env=env))
             return LocalShell().start(command, stdin=secret, env=script)
         try:
             return LocalShell().start(argv, stdin=secret, env=env | self.worker_environment(), cwd=self.cwd)

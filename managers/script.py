@@ -22,7 +22,10 @@ NUMBERED_LINES = 50
 
 _VERSION = "{}.{}".format(*sys.version_info)
 _FOLDER_FIX = "Create the folder there, or pass cwd= a folder that the workers can see."
-_INTERPRETER_FIX = f"Pass python= the path of a Python {_VERSION} on that machine, or load one with setup=."
+_INTERPRETER_FIX = (
+    f"Pass python= the path of a Python {_VERSION} on that machine, or load one with setup=."
+    " Or pass packages='same', which builds one there with your packages."
+)
 _SETUP_FIX = "Correct that line, or end it with `|| true` if it may fail."
 
 # `module` is a shell function, which only login shells define and only bash inherits.
@@ -78,15 +81,31 @@ def worker_script(
         remote: the script runs behind SSH, where a Python that `setup` puts on PATH is preferred to the driver's.
     """
     variables = {**(env or {}), **manager.worker_environment()}
-    start = f'exec "$_w_python" {join(args)}'
+    start = " ".join(['exec "$_w_python"', *map(quote_path, manager.python_arguments), join(args)])
     lines = [
         enter_folder(manager.cwd),
         *(f"export {name}={quote(value)}" for name, value in variables.items()),
         checked_lines(manager.setup),
         _find_python(manager.python, prefer_path=remote and bool(manager.setup)),
+        'export PATH="${_w_python%/*}:$PATH"' if manager.packages else "",
+        _into_container(manager, variables),
         start if secret is None else with_input(start, secret),
     ]
     return "\n".join(filter(None, lines))
+
+
+def _into_container(manager: ClusterManager, variables: Mapping[str, str]) -> str:
+    """Under `--cleanenv` or `--containall`, only variables with the runtime's prefix get in."""
+    programs = {os.path.basename(word) for word in (manager.python or "", *manager.python_arguments)}
+    if not manager.python_arguments or not programs & {"apptainer", "singularity"}:
+        return ""
+    told = "$(env | sed -n 's/^\\(WORKERS_[A-Z_]*\\)=.*/\\1/p')"
+    return (
+        f"for _w_name in {' '.join(variables)} CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES {told}; do\n"
+        '    _w_value=$(printenv "$_w_name") &&\n'
+        '        export "APPTAINERENV_$_w_name=$_w_value" "SINGULARITYENV_$_w_name=$_w_value"\n'
+        "done"
+    )
 
 
 def checked_lines(entries: Sequence[str], label: str = "setup") -> str:

@@ -10,6 +10,7 @@ from typing import Self, Unpack, cast
 from managers.base import ClusterManager, Options, PathLike
 from managers.launch import Ending, Launch, ManagerError, Request, State, Status
 from managers.machines import Count, Machines, Spec, parse_specs, read_machine_file
+from managers.packages.building import with_environment
 from managers.remote.destination import Destination, Route
 from managers.remote.failures import LoginFailed
 from managers.script import explain_exit, script_command, worker_script
@@ -43,6 +44,7 @@ class SSHManager(ClusterManager):
     """
 
     option_types = SSHOptions
+    builds_on_each_host = True
 
     def __init__(self, hosts: str | Iterable[Spec] | Mapping[str, Count], **options: Unpack[SSHOptions]) -> None:
         self._machines = parse_specs(hosts)
@@ -112,13 +114,15 @@ class _HostLaunch(Launch):
         self.host, self.ranks = host, ranks
         self.job_id = str(host)
         self.count = None if count == "auto" else count
-        self.command = f"{shlex.join([manager.python or 'python', *request.args])} (over SSH, on {host})"
+        words = [manager.python or "python", *manager.python_arguments, *request.args]
+        self.command = f"{shlex.join(words)} (over SSH, on {host})"
         self._manager = manager
         self._lock = threading.Lock()
         self._shell: Shell | None = None
         self._process: Process | None = None
         self._verdict: Status | None = None
         self._login_output = ""
+        self._stage = f"logging in to {host}"
         env = {"WORKERS_COUNT": str(count), "WORKERS_JOB": self.job_id, "WORKERS_CPUS": "1"}
         env["WORKERS_LOCAL_RANK"] = str(ranks.start)
         threading.Thread(target=self._start, args=(request, env), name=f"workers-ssh-{host}", daemon=True).start()
@@ -133,7 +137,7 @@ class _HostLaunch(Launch):
                 self._end(Ending.LOGIN_LOST, str(lost))
         if self._verdict is not None:
             return self._verdict
-        return Status(State.RUNNING) if self._process else Status(State.QUEUED, f"logging in to {self.host}")
+        return Status(State.RUNNING) if self._process else Status(State.QUEUED, self._stage)
 
     def output(self) -> str:
         return self._login_output if self._process is None else self._process.output()
@@ -173,6 +177,9 @@ class _HostLaunch(Launch):
                     shell.close()
                     return
                 self._shell = shell
+            if manager.packages:
+                self._stage = f"building the environment on {self.host}"
+            manager = with_environment(manager, shell, request.notify, lambda: self._verdict is None)
             args = [*request.args, shell.address(request, loopback=True)]
             argv, script = script_command(worker_script(manager, args, env=env, remote=True))
             self._process = shell.start(argv, stdin=request.secret, env=script)

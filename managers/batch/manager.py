@@ -70,6 +70,7 @@ class BatchManager(ClusterManager):
     """
 
     option_types: type = BatchOptions
+    shares_gpus = False
     system: str
     """The scheduler's name, for messages."""
     program: str

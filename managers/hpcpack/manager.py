@@ -19,6 +19,7 @@ _NOT_HERE = {
     "via": "run the driver on a machine that has HPC Pack's client utilities",
     "prefix": "choose the cluster with scheduler=",
     "template": 'name a job template with options="/jobtemplate:NAME"',
+    "packages": "make an environment that the nodes can reach, and pass python=",
     "gpus": "choose a node group that has them with partition=",
 }
 _OUR_FLAGS = {
@@ -70,6 +71,8 @@ class HPCPackManager(BatchManager):
                 raise ValueError(f'options takes one flag of `job new` per item, as in "/priority:Highest": {flag!r}')
             if why := _OUR_FLAGS.get(found[1].lower()):
                 raise ValueError(f"options cannot hold /{found[1]}: {why}.")
+        if self.python_arguments:
+            raise ValueError("HPCPackManager takes python as one path, not as a command's words.")
         if self.python and re.search(r'["\0\r\n]', self.python):
             raise ValueError(f"python is a path, without quotes or line breaks: {self.python!r}")
         self.scheduler = (options.get("scheduler") or "").strip() or None

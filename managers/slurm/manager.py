@@ -1,6 +1,7 @@
 """Slurm, described for the shared batch code."""
 
 import contextlib
+import copy
 import math
 import os
 import re
@@ -17,7 +18,7 @@ from managers.batch.scheduler import Rejected, TooManyJobs, retry_while_away
 from managers.launch import Ending, Launch, Request, State, Status
 from managers.script import script_command, with_input, worker_script
 from managers.shell import Completed
-from managers.slurm import flags, reports, srun, task
+from managers.slurm import flags, reports, sharing, srun, task
 from managers.slurm.diagnosis import diagnose, with_task_exits
 from managers.slurm.site import QUEUE_IS_FULL, Site
 from managers.units import mebibytes
@@ -55,7 +56,9 @@ class SlurmManager(BatchManager):
         *("/cm/shared/apps/slurm/current/bin", "/opt/software/slurm/bin"),
     )
     away_pattern = r"Unable to contact slurm controller \(connect failure"
-    knows_gpu_types = True
+    knows_gpu_types = shares_gpus = True
+    _sharing = ""
+    """Shell lines with which each task starts several workers."""
     full_pattern = QUEUE_IS_FULL
     fixes: Mapping[str, str] = {
         QUEUE_IS_FULL: "Wait for some of your jobs to end, or put all workers into one job with mode='sbatch'.",
@@ -82,6 +85,8 @@ class SlurmManager(BatchManager):
         if self.template and mode == "srun":
             raise ValueError("a template is a batch script, so it needs the mode 'sbatch' or 'array'")
         self.mode = "sbatch" if self.template and mode == "auto" else mode
+        if self.workers_per_gpu > 1:
+            self.n = self.n or self.workers_per_gpu
         self.qos = one_line("qos", options.get("qos"))
         self.cluster = one_line("cluster", options.get("cluster"))
         if self.cluster and (self.cluster == "all" or "," in self.cluster):
@@ -92,6 +97,8 @@ class SlurmManager(BatchManager):
         self._version: tuple[int, int] | None = None
 
     def launch(self, request: Request) -> Sequence[Launch]:
+        if self.workers_per_gpu > 1:
+            return self._launch_sharing(request)
         if self._wants_step() and (step := retry_while_away(lambda: self._launch_step(request))):
             return [step]
         if self.mode == "srun" or (self.mode == "auto" and not request.elastic):
@@ -99,6 +106,8 @@ class SlurmManager(BatchManager):
         return super().launch(request)
 
     def script(self) -> str:
+        if self.workers_per_gpu > 1:
+            return self._of_whole_gpus(self.n or 1).script()
         if self.mode in ("sbatch", "array"):
             return super().script()
         request = self.sample_request()
@@ -295,7 +304,25 @@ class SlurmManager(BatchManager):
         # With a trap, the shell outlasts its running command. If that missed the signal, and Slurm knows a job's
         # processes only by descent, it would be orphaned and never killed.
         outlast = "trap 'exit 143' TERM\n" if self.setup else ""
-        return f"{task.VARIABLES}\n{outlast}{script}"
+        return f"{task.VARIABLES}\n{self._sharing}{outlast}{script}"
+
+    def _of_whole_gpus(self, workers: int) -> "SlurmManager":
+        """A manager whose tasks each have one GPU, and the CPUs and memory of all the workers that share it."""
+        tasks, each = copy.copy(self), min(workers, self.workers_per_gpu)
+        tasks.n, tasks.workers_per_gpu = math.ceil(workers / each), 1
+        tasks.cpus, tasks.memory = (self.cpus or 1) * each, self.memory and self.memory * each
+        tasks.env = {"WORKERS_CPUS": str(self.cpus or 1), "WORKERS_PER_GPU": str(each), **self.env}
+        tasks._sharing = f"{sharing.task_lines(workers, each)}\n"
+        return tasks
+
+    def _launch_sharing(self, request: Request) -> Sequence[Launch]:
+        left = request.count or self.n or 1
+        tasks, each = self._of_whole_gpus(left), min(left, self.workers_per_gpu)
+        launches = []
+        for launch in tasks.launch(replace(request, count=tasks.n)):
+            launches.append(sharing.SharedTasks(launch, count := min(left, (launch.count or 1) * each), each))
+            left -= count
+        return launches
 
     def _launch_job(self, request: Request) -> Launch:
         jobs = OwnedJobs(scheduler := self.connect_for(request), request.name)

@@ -61,7 +61,8 @@ provide(take({lines}))
 """
 _WRONG_PYTHON = (
     "hpc-workers: the Python versions differ: the driver runs {0}.{1} and the worker %s (%s on %s)."
-    " Functions travel as bytecode, so give the workers a Python {0}.{1} with python= or setup=.\n"
+    " Functions travel as bytecode, so give the workers a Python {0}.{1} with python= or setup=,"
+    " or have one built with packages='same'.\n"
 )
 _WRONG_PYTHON_CODE = 100
 """Plus the worker's minor version, which tells the cause even when the log is out of reach."""
@@ -69,7 +70,7 @@ _WRONG_PYTHON_CODE = 100
 
 def secret(manager: ClusterManager, cookie: str, patience: float) -> str:
     bundle: tuple[str, ...] = ()
-    if manager.loopback and manager.python == sys.executable:
+    if manager.loopback and manager.python == sys.executable and not manager.python_arguments:
         root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
         find_library = _FROM_THE_DRIVERS_FOLDER.format(root=root)
     else:

@@ -8,7 +8,9 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 
+from managers.base import ClusterManager
 from managers.launch import Ending, Launch, ManagerError, Request, State, Status
+from managers.packages.building import ready
 from workers.coordinator import bootstrap, descriptors
 from workers.coordinator.admission import Admission, Arrival, Pass, Route
 from workers.coordinator.core.allocations import Allocation, Order
@@ -111,7 +113,10 @@ class ManagerCalls:
             self._io.spawn(self._keep_dialling(allocation, address))
 
     def _launch(self, group: Group, order: Order, cookie: str) -> Sequence[Launch]:
-        manager = group.manager
+        with ready(group.manager, self._notify, lambda: not group.closed) as manager:
+            return self._launch_with(manager, group, order, cookie)
+
+    def _launch_with(self, manager: ClusterManager, group: Group, order: Order, cookie: str) -> Sequence[Launch]:
         if shortage := descriptors.make_room(order.assumed):
             raise ManagerError(shortage)
         request = Request(

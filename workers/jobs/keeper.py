@@ -34,7 +34,8 @@ def start(
 ) -> list[str]:
     """Returns the ids once the keeper is on record. Raises ManagerError."""
     if sys.platform == "win32":
-        argv, env, cwd = [manager.python, *args], manager.worker_environment(), manager.cwd or os.getcwd()
+        argv = [manager.python, *manager.python_arguments, *args]
+        env, cwd = manager.worker_environment(), manager.cwd or os.getcwd()
     else:
         (argv, env), cwd = script_command(worker_script(manager, args)), None
     settings = {

@@ -20,7 +20,7 @@ def refuse(code, text):
     sys.exit(code)
 if "%d.%d" % sys.version_info[:2] != {python!r}:
     found = "has Python %s at %s" % (platform.python_version(), sys.executable)
-    needed = ", and the job needs {python}. Name one with python= or setup=."
+    needed = ", and the job needs {python}. Name one with python= or setup=, or pass packages='same'."
     refuse({other_python} + sys.version_info[1], found + needed)
 import zipfile
 packages, cache = {{}}, {{}}

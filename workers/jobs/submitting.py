@@ -19,6 +19,7 @@ from managers.batch import Job as BatchJob
 from managers.batch.scheduler import Unconfirmed, retry_unconfirmed
 from managers.launch import ManagerError, Request
 from managers.local import LocalManager
+from managers.packages.building import ready
 from workers.coordinator import bootstrap
 from workers.errors import LaunchError, WorkersError
 from workers.jobs import keeper, layout, processes, snapshot
@@ -27,7 +28,7 @@ from workers.jobs.layout import Plan, Spec
 from workers.jobs.schedulers import MANAGER_FILE, dumps_manager
 from workers.jobs.store import Store
 from workers.journal.values import PYTHON
-from workers.observe.notices import notify_once
+from workers.observe.notices import notify, notify_once
 
 _STOP_PATIENCE = 10.0
 
@@ -37,6 +38,8 @@ def checked_manager(store: Store, manager: object) -> ClusterManager:
         raise TypeError(f"A detached job takes a scheduler's manager or a LocalManager first, not {manager!r}.")
     if isinstance(manager, LocalManager) and store.login:
         raise ValueError(f"A LocalManager cannot write to a registry on {store.login['via']}. Use a local folder.")
+    if isinstance(manager, BatchManager) and manager.workers_per_gpu > 1:
+        raise ValueError("Each element of a detached job is a job of its own, so it cannot share a GPU. Pass gpus=1.")
     return store.schedulers.routed(manager)
 
 
@@ -61,8 +64,8 @@ def submit(
     submission = f"{job}/{number}"
     made = submission if job_files is None else job
 
-    def attempt(scheduler: Scheduler | None) -> bool:
-        size = _items_per_element(manager, scheduler, name, spec, items)
+    def attempt(scheduler: Scheduler | None, built: ClusterManager) -> bool:
+        size = _items_per_element(built, scheduler, name, spec, items)
         plan = _plan(manager, scheduler, name, spec, items, size, anew, number if code_files else code_of)
         after = _ids_to_wait_for(store, spec, plan)
         files = {"plan.json": layout.dumps_json(plan), MANAGER_FILE: dumps_manager(manager), **(code_files or {})}
@@ -71,7 +74,7 @@ def submit(
         if not store.folder.publish(made, files):
             return False
         try:
-            ids = _send(store, manager, scheduler, submission, plan, spec, after)
+            ids = _send(store, built, scheduler, submission, plan, spec, after)
             store.folder.write(f"{submission}/ids.json", layout.dumps_json({"ids": ids}))
         except BaseException as error:
             has_begun = isinstance(error, Unconfirmed) and store.folder.gather([submission], (".states",), {})
@@ -82,10 +85,11 @@ def submit(
         return True
 
     try:
-        if not isinstance(manager, BatchManager):
-            return attempt(None)
-        with manager.connect() as connected:
-            return retry_unconfirmed(lambda _: manager.in_a_form_accepted(lambda: attempt(connected)))
+        with ready(manager, notify, lambda: True) as built:
+            if not isinstance(built, BatchManager):
+                return attempt(None, built)
+            with built.connect() as connected:
+                return retry_unconfirmed(lambda _: built.in_a_form_accepted(lambda: attempt(connected, built)))
     except ManagerError as error:
         raise LaunchError(f"The job {name!r} was not submitted. {error}") from None
 
@@ -130,7 +134,7 @@ def same_manager(store: Store, submission: Submission) -> ClusterManager:
     if not store.login:
         if (manager.cwd or plan.cwd != os.getcwd()) and os.path.isdir(plan.cwd):
             manager.cwd = plan.cwd
-        if plan.executable != sys.executable and os.path.isfile(plan.executable):
+        if plan.executable != sys.executable and os.path.isfile(plan.executable) and not manager.packages:
             manager.python = plan.executable
     return manager
 

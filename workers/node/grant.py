@@ -25,6 +25,7 @@ class Grant:
     local_rank: int
     cpus: int
     gpus: int | None
+    workers_per_gpu: int
     memory: int | None
     deadline: float | None
     warn_before: float
@@ -55,6 +56,7 @@ class Grant:
             local_rank=whole("LOCAL_RANK") or 0,
             cpus=cpus,
             gpus=whole("GPUS"),
+            workers_per_gpu=whole("PER_GPU") or 1,
             memory=whole("MEMORY"),
             deadline=number("DEADLINE"),
             warn_before=number("WARN_BEFORE") or 0.0,
@@ -76,7 +78,7 @@ class Grant:
         """This worker's share of the visible GPUs. Raises ValueError if there are too few."""
         if self.gpus is None:
             return {}
-        first = (self.local_rank + sibling) * self.gpus
+        first = (self.local_rank + sibling) // self.workers_per_gpu * self.gpus
         visible = {name: os.environ[name].split(",") for name in _GPU_VARIABLES if os.environ.get(name)}
         if not visible:  # nothing restricts this process, so the machine's GPUs count from 0
             return {_GPU_VARIABLES[0]: ",".join(map(str, range(first, first + self.gpus)))}
@@ -85,7 +87,8 @@ class Grant:
             if self.scheduled and len(devices) == self.gpus:
                 continue  # the scheduler has already given each task its own
             if len(devices) < first + self.gpus:
-                raise ValueError(f"too few GPUs for {self.gpus} per worker: {name} is {os.environ[name]}")
+                each = self.gpus / self.workers_per_gpu
+                raise ValueError(f"too few GPUs for {each:g} per worker: {name} is {os.environ[name]}")
             shares[name] = ",".join(devices[first : first + self.gpus])
         if "ROCR_VISIBLE_DEVICES" in shares and os.path.exists("/dev/kfd"):
             # AMD's runtime applies the CUDA list to what the ROCR list leaves.

@@ -164,7 +164,8 @@ def _mismatch(driver: Versions, worker: Versions, identity: WorkerIdentity) -> s
     if driver.python != worker.python:
         return (
             f"the Python versions differ: the driver runs {driver.python} and the worker {worker.python} ({where})."
-            f" Functions travel as bytecode, so give the workers a Python {driver.python} with python= or setup=."
+            f" Functions travel as bytecode, so give the workers a Python {driver.python} with python= or setup=,"
+            " or have one built with packages='same'."
         )
     if driver.library != worker.library:
         return (

@@ -66,6 +66,7 @@ def _compare(name: str, package: str, at_driver: str) -> str:
     return (
         f"\nThe package {package} differs: {at_driver} on the driver, but {state} the worker's interpreter,"
         f" {sys.executable}. Install {wanted} there or, if it is pure Python, pass include=[{name!r}]."
+        " A manager with packages='same' installs all of the driver's packages for its workers."
     )
 
 

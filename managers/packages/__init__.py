@@ -1,0 +1,1 @@
+"""`packages=`: `wanted` reads the option in the driver, and `building` has `builder` make the environment elsewhere."""

@@ -1,0 +1,101 @@
+"""What `packages=` asks for, as text that means the same in any process and on any machine."""
+
+import codecs
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Packages(NamedTuple):
+    """Registries store this under its present name."""
+
+    kind: str
+    """`same`, `requirements` or `lock`."""
+    python: str
+    """The driver's minor version."""
+    files: dict[str, str]
+    """Texts by name, for the builder to give to uv."""
+    folder: str = ""
+    """From where relative paths in them are meant, if there are any."""
+
+
+Wanted = str | os.PathLike[str] | Sequence[str] | Packages
+_FORMS = "packages takes 'same', a list of requirements, or the path of a requirements file or a uv.lock"
+_INCLUDE = re.compile(r"(?:-(?P<short>[rc])\s*|--(?P<long>requirement|constraint)[=\s]\s*)(?P<path>.+)")
+_EDITABLE = re.compile(r"(?:-e\s*|--editable[=\s]\s*)(.+)")
+_RELATIVE_PATH = re.compile(r"(?m)^(?:(?:-f|--find-links)[=\s]*)?(?![/-]|\S*://)(?:\.|[^\s;@]*/|\S*\.whl\b)")
+
+
+def gather(wanted: Wanted) -> Packages:
+    """Call it in the user's process. Raises TypeError or ValueError."""
+    python = "{}.{}".format(*sys.version_info)
+    if isinstance(wanted, Packages):
+        return wanted
+    if wanted == "same":
+        from managers.packages.installed import pins
+
+        return Packages("same", python, {"requirements.txt": "\n".join(pins())})
+    if isinstance(wanted, str | os.PathLike):
+        return _from_file(Path(wanted).expanduser().absolute(), python)
+    if not isinstance(wanted, list | tuple | set | frozenset) or not all(isinstance(one, str) for one in wanted):
+        raise TypeError(f"{_FORMS}, not {wanted!r}")
+    return Packages("requirements", python, {"requirements.txt": "\n".join(sorted(map(_checked, wanted)))})
+
+
+def _checked(requirement: str) -> str:
+    from packaging.requirements import InvalidRequirement, Requirement
+
+    if requirement == "same" or re.fullmatch(r"[^@]*\.(txt|lock)", requirement):
+        raise ValueError(f"A list in packages holds only requirements. Write packages={requirement!r}.")
+    try:
+        if re.search(r"[\0\r\n]", requirement.strip()):
+            raise InvalidRequirement("it holds a line break or NUL")
+        return str(Requirement(requirement.strip()))
+    except InvalidRequirement as error:
+        raise ValueError(f"packages: {requirement!r} is not a requirement such as 'numpy>=2': {error}") from None
+
+
+def _from_file(path: Path, python: str) -> Packages:
+    if not path.is_file():
+        raise ValueError(f"{_FORMS}. There is no file {path}. For one package, write a list: ['numpy'].")
+    if path.name == "uv.lock":
+        return Packages("lock", python, {name: _read(path.with_name(name)) for name in ("uv.lock", "pyproject.toml")})
+    if path.suffix in (".toml", ".lock", ".yml", ".yaml", ".json"):
+        raise ValueError(f"{_FORMS}, and {path.name} is neither. Export its packages as a requirements file.")
+    lines = list(_lines(path, "requirements.txt", ()))
+    files = {
+        name: "\n".join(line for kind, line in lines if kind == name)
+        for name in ("requirements.txt", "constraints.txt")
+    }
+    return Packages(
+        "requirements", python, files, str(path.parent) * bool(_RELATIVE_PATH.search(files["requirements.txt"]))
+    )
+
+
+def _lines(path: Path, kind: str, within: tuple[Path, ...]) -> Iterator[tuple[str, str]]:
+    """Each with the file that it belongs in. The far side cannot follow `-r` and `-c`, so that is done here."""
+    if path.resolve() in within:
+        raise ValueError(f"packages: {path} includes itself")
+    for written in _read(path).replace("\\\n", " ").splitlines():
+        line = " ".join(re.sub(r"(^|\s)#.*", "", written).split())
+        if (included := _INCLUDE.fullmatch(line)) and "://" not in line:
+            is_constraint = (included["short"] or included["long"]).startswith("c")
+            other = path.parent / included["path"].strip("'\"")
+            yield from _lines(other, "constraints.txt" if is_constraint else kind, (*within, path.resolve()))
+        elif editable := _EDITABLE.fullmatch(line):
+            if "://" in line and not editable[1].startswith("file:"):  # a local one travels as the project's code
+                yield kind, editable[1]
+        elif line:
+            yield kind, line
+
+
+def _read(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # as PowerShell's `>` writes
+        return path.read_text("utf-16" if is_wide else "utf-8-sig", errors="replace")
+    except OSError as error:
+        raise ValueError(f"packages: cannot read {path}: {error.strerror}") from None
