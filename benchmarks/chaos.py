@@ -18,7 +18,7 @@ import psutil
 import pytest
 
 from benchmarks import page
-from benchmarks.faults import KINDS, Faults, Missed
+from benchmarks.faults import CUT_LINKS, KINDS, Faults, Missed
 from benchmarks.network import loopback_only, restart_in_namespace
 from benchmarks.workload import Workload
 from managers import SlurmManager
@@ -27,7 +27,7 @@ from workers import Cluster, add_workers, worker_ids, worker_info
 
 MODES = ("srun", "sbatch", "array")
 GROUP_SIZE = 2
-LIVENESS = 4
+LIVENESS = 8
 HANG_SECONDS = 90
 
 
@@ -42,9 +42,9 @@ def await_(what, condition, workload=None, seconds=HANG_SECONDS):
         time.sleep(0.05)
 
 
-def deal(generator, count):
+def deal(generator, count, kinds):
     """Shuffled decks, so that even a short run has every kind of fault."""
-    decks = (generator.sample(KINDS, len(KINDS)) for _ in itertools.count())
+    decks = (generator.sample(kinds, len(kinds)) for _ in itertools.count())
     return [(fault, generator.random()) for fault in itertools.islice(itertools.chain.from_iterable(decks), count)]
 
 
@@ -70,7 +70,7 @@ def torment(faults, workload, plan, generator):
         delivered = len(workload.delivered)
         await_("another result", lambda before=delivered: len(workload.delivered) > before, workload)
         time.sleep(pause)
-        workload.blind_faults += fault is not Faults.kill_runner
+        workload.blind_faults += fault not in (Faults.kill_runner, *CUT_LINKS)
         await_("a victim", lambda fault=fault: strike(fault, faults, groups, generator), workload)
     workload.finish.set()
     await_("the last map", workload.has_ended)
@@ -84,9 +84,9 @@ def torment(faults, workload, plan, generator):
     return max(worker_ids()) - 1
 
 
-def run(seed, count):
+def run(seed, count, kinds):
     generator = random.Random(seed)
-    plan = deal(generator, count)
+    plan = deal(generator, count, kinds)
     with slurm_lab() as lab, Faults(lab, GROUP_SIZE) as faults:
         os.environ.update(lab.env)
         daemons, helpers = faults.on_nodes(), set(psutil.Process().children(recursive=True))
@@ -103,8 +103,10 @@ def run(seed, count):
     faulthandler.cancel_dump_traceback_later()
     if workload.unexplained:
         raise SystemExit(f"FAILED: items {workload.unexplained} were given up, though they did not meet two faults")
-    kinds = Counter(fault.__name__.replace("_", " ") for fault, _ in plan)
-    tally = ", ".join(f"{name} {times}" for name, times in kinds.most_common())
+    if kinds is CUT_LINKS and (repeated or joined != len(MODES) * GROUP_SIZE):
+        raise SystemExit(f"FAILED: only links were cut, yet {repeated} items began again and {joined} workers joined")
+    dealt = Counter(fault.__name__.replace("_", " ") for fault, _ in plan)
+    tally = ", ".join(f"{name} {times}" for name, times in dealt.most_common())
     return page.paragraph(
         f"Seed {seed}: {count} faults in {seconds:.0f} s ({tally})."
         f" {len(workload.maps)} maps on {joined} workers, {len(MODES) * GROUP_SIZE} at a time, gave"
@@ -119,13 +121,14 @@ def main():
     parser = argparse.ArgumentParser(prog="make chaos ARGS=...", description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--faults", type=int, default=10 * len(KINDS), help="default: %(default)s")
+    parser.add_argument("--links", action="store_true", help="only cut links, and fail if that costs anything")
     parser.add_argument("--write", action="store_true", help="put the outcome in docs/performance.md")
     arguments = parser.parse_args()
     restart_in_namespace()
     if not (loopback_only() and shutil.which("nft", path=f"{os.environ['PATH']}:/usr/sbin")):
         raise SystemExit("Cutting links needs a network namespace, and so root, and `apt install nftables`.")
     try:
-        outcome = run(arguments.seed, arguments.faults)
+        outcome = run(arguments.seed, arguments.faults, CUT_LINKS if arguments.links else KINDS)
     except pytest.skip.Exception as skip:
         raise SystemExit(f"Cannot start Slurm: {skip.msg}") from None
     print(outcome)

@@ -10,14 +10,18 @@ import psutil
 from workers import worker_info
 
 _NODES = ("n1", "n2", "n3")
+_OUTAGE_SECONDS = 3
 _LINK_RULES = """
 table inet {table} {{
     set rejected {{ type inet_service . inet_service; }}
     set dropped {{ type inet_service . inet_service; }}
+    set unplugged {{ type inet_service; flags timeout; }}
     chain input {{
         type filter hook input priority 0;
         tcp flags & rst == 0 tcp sport . tcp dport @rejected reject with tcp reset
         tcp sport . tcp dport @dropped drop
+        tcp sport @unplugged drop
+        tcp dport @unplugged drop
     }}
 }}
 """
@@ -72,6 +76,15 @@ class Faults(contextlib.ExitStack):
     def silence_link(self, group, worker):
         self._block("dropped", worker)
 
+    def reset_all_links(self, group, worker):
+        for colleague in map(worker_info, group):
+            self._block("rejected", colleague)
+
+    def unplug_driver(self, group, worker):
+        """No packet gets to or from the driver's port, for long enough that every link is given up."""
+        _nft(f"add element inet {self._table} unplugged {{ {self._ports(worker)[1]} timeout {_OUTAGE_SECONDS}s }}")
+        time.sleep(2 * _OUTAGE_SECONDS)  # two outages in a row would add up to more than the liveness
+
     def restart_controller(self, group, worker):
         """With a loss meanwhile, about which the driver can ask nobody, and which it cannot yet make good."""
         with self._lab.controller_away(), contextlib.suppress(Missed, psutil.NoSuchProcess):
@@ -82,11 +95,15 @@ class Faults(contextlib.ExitStack):
         return subprocess.run([*self._lab.prefix, *argv], capture_output=True, timeout=60).returncode == 0
 
     def _block(self, how, worker):
+        near, far = self._ports(worker)
+        _nft(f"add element inet {self._table} {how} {{ {near} . {far}, {far} . {near} }}")
+
+    def _ports(self, worker):
+        """The worker's end of its link, and the driver's."""
         links = [link for link in self._supervisor(worker).net_connections("tcp") if link.raddr]
         if not links:
             raise Missed
-        near, far = links[0].laddr.port, links[0].raddr.port
-        _nft(f"add element inet {self._table} {how} {{ {near} . {far}, {far} . {near} }}")
+        return links[0].laddr.port, links[0].raddr.port
 
     def _runner(self, worker):
         return self._ours(psutil.Process(worker.pid))
@@ -106,14 +123,15 @@ class Faults(contextlib.ExitStack):
             return False
 
 
+CUT_LINKS = [Faults.reset_link, Faults.silence_link, Faults.reset_all_links, Faults.unplug_driver]
+"""These must cost no worker, and make no item run again."""
 KINDS = [
     *[Faults.kill_runner] * 3,
     *[Faults.kill_supervisor] * 2,
     Faults.kill_job,
     Faults.requeue_job,
     Faults.cancel_job,
-    Faults.reset_link,
-    Faults.silence_link,
+    *CUT_LINKS,
     Faults.restart_controller,
 ]
 """In the proportions in which they come."""

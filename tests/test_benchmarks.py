@@ -38,6 +38,6 @@ def test_simulated_workers_speak_the_protocol():
 def test_maps_come_through_every_kind_of_fault():
     programs = [shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") for name in ("slurmctld", "munged", "nft")]
     require(all(programs) and os.geteuid() == 0, "needs root and `apt install slurm-wlm munge nftables`")
-    printed = instrument("chaos", "--faults=11")
-    assert "11 faults" in printed
+    printed = instrument("chaos", "--faults=13")
+    assert "13 faults" in printed
     assert "each right and delivered once" in printed

@@ -10,8 +10,9 @@ import pytest
 
 from tests.support import alive, wait_until
 
-BOUND = 180
-"""Seconds, as docs/failures.md promises."""
+LEASE = 8
+BOUND = 150
+"""Seconds. The probes of a full buffer are up to two minutes apart."""
 
 DRIVER = """
     import ctypes, os, sys, time
@@ -24,7 +25,7 @@ DRIVER = """
             time.sleep(0.05)
         return bytes(64 << 20 if traffic == "flood" else 1)
 
-    with Cluster(listen=port, liveness=3600 if traffic == "none" else 60):  # which sets how often heartbeats go
+    with Cluster(listen=port, lease=int(sys.argv[4]), liveness=3600 if traffic == "none" else 60):  # which sets how often heartbeats go
         group = add_workers(OnNode())
         call = remote_call(int if traffic == "none" else work, group)
         print(worker_info(2).pid, flush=True)
@@ -42,7 +43,7 @@ STALLED = [("none", "suspended"), ("heartbeats", "GIL"), ("flood", "GIL"), ("flo
 @pytest.mark.slow
 @pytest.mark.timeout(480)
 def test_workers_leave_a_driver_that_is_cut_off_and_stay_with_one_that_is_stalled(network):
-    """All cases at once, since each takes minutes."""
+    """All cases at once, since each takes a minute."""
     network.cable("cable", "10.1.0.1/24", "10.1.0.2/24")
     cases = dict(enumerate(CUT + STALLED, start=9000))
     cut, stalled = list(cases)[: len(CUT)], list(cases)[len(CUT) :]
@@ -52,7 +53,7 @@ def test_workers_leave_a_driver_that_is_cut_off_and_stay_with_one_that_is_stalle
         return "persist" in sockets
 
     with contextlib.ExitStack() as stack:
-        drivers = {port: stack.enter_context(network.start(DRIVER, port, *case)) for port, case in cases.items()}
+        drivers = {port: stack.enter_context(network.start(DRIVER, port, *case, LEASE)) for port, case in cases.items()}
         runners = {port: int(driver.stdout.readline()) for port, driver in drivers.items()}
         for port, (_, stall) in cases.items():
             if stall == "suspended":
@@ -64,7 +65,7 @@ def test_workers_leave_a_driver_that_is_cut_off_and_stay_with_one_that_is_stalle
         cut_at = time.monotonic()
 
         wait_until(lambda: not any(alive(runners[port]) for port in cut), BOUND, "the workers that are cut off to end")
-        while time.monotonic() < cut_at + BOUND + 20:
+        while time.monotonic() < cut_at + 8 * LEASE:
             assert [cases[port] for port in stalled if not alive(runners[port])] == []
             time.sleep(1)
         for port in stalled:
