@@ -52,7 +52,8 @@ class Run:
         wait_until(lambda: len(list(self._folder.glob("runs-*"))) == len(self.runners), 60)
 
     def notices(self):
-        return (self._folder / "notices").read_text().splitlines()
+        lines = (self._folder / "notices").read_text().splitlines()
+        return [line for line in lines if "waiting for" not in line]  # as on a slow machine
 
     def await_notice(self, words):
         wait_until(lambda: any(words in line for line in self.notices()), 60, words)

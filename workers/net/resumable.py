@@ -1,6 +1,7 @@
 """A session on an event loop. It is used like a Link, and goes on over a new one when its link breaks."""
 
 import asyncio
+import sys
 from collections.abc import Callable
 
 from workers.net.link import Link
@@ -10,11 +11,13 @@ from workers.protocol.session import Session, SessionState
 
 _JOINED_BELOW = 64 << 10
 _OVER = (SessionState.CLOSING, SessionState.ENDED)
+_HANG_UPS = ConnectionError if sys.platform == "win32" else (ConnectionResetError, BrokenPipeError)
+"""Elsewhere than on Windows, a connection that is "aborted" was ended by this machine."""
 
 
 def was_hung_up(failure: Exception | None) -> bool:
     """Whether a packet ended the link. Then the network worked, and the program at the other end may have died."""
-    return failure is None or isinstance(failure, ConnectionResetError | BrokenPipeError)
+    return failure is None or isinstance(failure, _HANG_UPS)
 
 
 class ResumableLink(FrameWriter):
