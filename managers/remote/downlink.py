@@ -19,8 +19,7 @@ from managers.remote.search import RelayGone, Search
 class _Outage:
     how: str
     search: Search | None = None
-    asked: str = ""
-    """What the user was last asked to do."""
+    user_was_asked: bool = False
 
 
 class Downlink:
@@ -136,8 +135,8 @@ class Downlink:
             self._loop.call_soon_threadsafe(self._gone, str(gone))
 
     def _ask_user(self, search: Search, request: str) -> None:
-        if self._outage is not None and self._outage.search is search and self._outage.asked != request:
-            self._outage.asked = request
+        if self._outage is not None and self._outage.search is search and not self._outage.user_was_asked:
+            self._outage.user_was_asked = True
             self._notify(request)
 
     def _found(self, search: Search, connection: Connection) -> None:

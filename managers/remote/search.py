@@ -79,7 +79,7 @@ class Search:
             return True
         self._connector.loop.call_soon_threadsafe(connection.abort)
         if greeting["outcome"] == bridge.GONE:
-            raise RelayGone(f"its relay on {machine} has ended")
+            raise RelayGone(f"its relay on {machine} has ended, because the lease ran out or it was killed")
         self.obstacle = f"A new login landed on {greeting['machine']}, and could not reach the relay on {machine}"
         self.obstacle += f": {greeting['error']}."
         return False
