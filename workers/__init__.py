@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     from workers.api.roster import worker_ids as worker_ids
     from workers.api.roster import worker_info as worker_info
     from workers.api.roster import worker_logs as worker_logs
+    from workers.api.watching import report as report
+    from workers.api.watching import worker_stacks as worker_stacks
     from workers.api.where import ANY as ANY
     from workers.errors import CallTimeout as CallTimeout
     from workers.errors import ChannelClosed as ChannelClosed
@@ -79,6 +81,7 @@ _HOMES = {
     "remote_do": "api.calls",
     "remote_keep": "api.handles",
     "remove_workers": "api.launching",
+    "report": "api.watching",
     "save_checkpoint": "api.checkpoints",
     "share": "api.handles",
     "should_stop": "api.checkpoints",
@@ -87,6 +90,7 @@ _HOMES = {
     "worker_ids": "api.roster",
     "worker_info": "api.roster",
     "worker_logs": "api.roster",
+    "worker_stacks": "api.watching",
 }
 __all__ = sorted(_HOMES)
 __version__ = _VERSION

@@ -11,8 +11,10 @@ import logging
 import os
 import pickle
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 get_signal_handler: Callable[[int], Any] = _signal.getsignal
@@ -50,6 +52,17 @@ def is_only_in(holder: list[Any], index: int) -> bool:
 def running_threads() -> set[int]:
     """The ids of all that are in Python code, also those that `threading` does not know."""
     return set(sys._current_frames())
+
+
+def frame_of(thread: threading.Thread) -> FrameType | None:
+    return sys._current_frames().get(thread.ident or 0)
+
+
+def interrupt_thread(thread: threading.Thread) -> None:
+    """Raise KeyboardInterrupt in it, once it runs Python code."""
+    import ctypes
+
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(KeyboardInterrupt))
 
 
 def forget_exit_handlers() -> None:

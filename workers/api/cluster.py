@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
-from workers.api import calls, everywhere, exiting, handles, launching, maps, roster
+from workers.api import calls, everywhere, exiting, handles, launching, maps, roster, watching
 from workers.api.durations import Duration, seconds
 from workers.api.slips import with_hints
 from workers.client.base import current
@@ -48,6 +48,7 @@ class Cluster:
             `"ib0:9000-9100"`. By default any port on all interfaces.
         liveness: seconds without a sign of life after which a worker is lost.
         lease: how long workers and SSH relays hold on for a driver that they cannot reach.
+        debug: a call that raises waits in the debugger, at this terminal or in this notebook.
 
     Raises:
         ValueError: `listen`, `liveness` or `lease` makes no sense.
@@ -65,11 +66,12 @@ class Cluster:
         listen: Listen = None,
         liveness: Duration = 60,
         lease: Duration = "5m",
+        debug: bool = False,
     ) -> None:
         liveness = seconds("liveness", liveness, zero=False)
         binding = Binding.parse(listen)
         folder = None if log_dir is None else os.path.abspath(os.path.expanduser(log_dir))
-        settings = Settings(binding, liveness, folder, seconds("lease", lease))
+        settings = Settings(binding, liveness, folder, seconds("lease", lease), bool(debug))
         self._driver: Driver = Cluster._make_driver(Output(echo, folder), settings)
         _open_drivers.append(self._driver)
 
@@ -90,6 +92,8 @@ class Cluster:
     worker_ids = _method(roster.worker_ids)
     worker_info = _method(roster.worker_info)
     worker_logs = _method(roster.worker_logs)
+    worker_stacks = _method(watching.worker_stacks)
+    report = _method(watching.report)
     my_id = _method(roster.my_id)
     interrupt = _method(roster.interrupt)
     remote_call = _method(calls.remote_call)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from workers.api.packing import pack_wrapped, unpack_outcome
+from workers.api.packing import pack_wrapped, shown_name, unpack_outcome
 from workers.client.base import Client, current
 from workers.errors import WorkersError
 from workers.execution.running import current_call
@@ -43,7 +43,7 @@ def run_everywhere(
         raise WorkersError("Only the driver's own code can call everywhere: a worker would wait for itself.")
     client.state(f, for_map=True)
     # Generators are not reseeded here: every worker, also a later one, is to be set up alike.
-    function, arguments, _, state = pack_wrapped(client, _set_up, f, args, kwargs, streams=Streams(None))
+    function, arguments, _, state, _ = pack_wrapped(client, _set_up, f, args, kwargs, streams=Streams(None))
     results: dict[int, T] = {}
     if not client.has_had_workers:
         home = ScriptNamespace(vars(sys.modules["__main__"]))
@@ -53,7 +53,7 @@ def run_everywhere(
     errors: dict[int, Exception] = {}
     client.keep_state(0, state)
     for worker, outcome, payload in client.ask(
-        requests.Everywhere(CallSpec(function, arguments, 0, target, state=state.number))
+        requests.Everywhere(CallSpec(function, arguments, 0, target, state=state.number, name=shown_name(f)))
     ):
         try:
             results[worker] = unpack_outcome(outcome, payload, worker, None)

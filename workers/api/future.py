@@ -32,7 +32,6 @@ _CLAIM, _CALLBACKS = "claim", "callbacks"
 """Starting and cancelling each try to set the claim, and the first wins."""
 _RUNNING, _CANCELLED = "RUNNING", "CANCELLED_AND_NOTIFIED"
 _NOTHING = CallSpec(b"", b"", size=0)
-_OTHER_FIELDS = CallSpec(b"", b"")[7:]
 
 
 class Future(Once, concurrent.futures.Future[T]):
@@ -252,9 +251,10 @@ class FutureCall(Call):
     def __init__(
         self, client: Client, packed: PackedCall, target: Target, timeout: float | None, awaited: bool = False
     ) -> None:
-        function, arguments, flags, self._script_state = packed
-        first_fields = function, arguments, flags, target, timeout, self._script_state.number, awaited
-        self.spec = tuple.__new__(CallSpec, first_fields + _OTHER_FIELDS)  # twice as quick as its own constructor
+        function, arguments, flags, self._script_state, name = packed
+        state = self._script_state.number
+        fields = function, arguments, flags, target, timeout, state, awaited, None, 1, 0, False, "", 0.0, name, None
+        self.spec = tuple.__new__(CallSpec, fields)  # twice as quick as its own constructor
         self.future: Future[Any] = Future()
         self.future._call, self.future._client = self, client
 

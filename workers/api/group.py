@@ -94,6 +94,11 @@ class WorkerGroup(WorkerPool):
     def __repr__(self) -> str:
         return f"<WorkerGroup of {self._manager!r}: {list(self)}>"
 
+    def _ipython_display_(self) -> None:
+        from workers.api import live_table
+
+        live_table.show(self._client, self._target, self._caption, repr(self))
+
     def _caption(self) -> str:
         return f"{super()._caption()} of {self._manager!r}"
 

@@ -178,9 +178,9 @@ def remote_keep(
     client, target = resolve(where)
     timeout = time_limit(timeout)
     ref = client.ask(requests.Keep())
-    function, arguments, flags, state = pack_wrapped(client, _keep, f, args, kwargs, ref, streams=Streams(f))
+    function, arguments, flags, state, name = pack_wrapped(client, _keep, f, args, kwargs, ref, streams=Streams(f))
     client.keep_state(ref.key, state)
-    borrowed = _Borrowed(ref, CallSpec(function, arguments, flags, target, timeout, state.number))
+    borrowed = _Borrowed(ref, CallSpec(function, arguments, flags, target, timeout, state.number, name=name))
     if client.ask(requests.MakeKept(ref, borrowed.spec), undo=lambda lent: borrowed.interrupted() if lent else None):
         borrowed.run()
     return _Kept._first(ref)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from workers.api import stash
 from workers.api.batch import MapSpec, Source, error_payload, run_batch, source_of
 from workers.api.feed import Feed, Span
+from workers.api.map_news import MapNews
 from workers.api.packing import error_of, for_workers_of, name_of, pack_code, unpack_outcome
 from workers.api.recall import Finished, Recall, in_runs
 from workers.api.sizing import Sizer
@@ -101,6 +102,7 @@ class Mapping:
         self.recall: Recall | None = None
         self._client, self._spec, self._policy = client, spec, policy
         self._source: Source | None = source_of(client, pack_code(client, spec.code, self._streams))
+        self._news = MapNews(client, spec.f, feed.total)
         self.done = 0
         self.cut_off: list[int] = []
         """The items of batches that were lost since the last answer."""
@@ -167,6 +169,7 @@ class Mapping:
                     handler(self, *details)
         except Exception:  # the map already has its error
             pass
+        self._news.end(self.done)
         self._source = None
         self._out.clear()
         return [finished for finished in self._finished if finished.error is None]
@@ -175,6 +178,7 @@ class Mapping:
 
     def _send_more(self, may_draw: Callable[[], bool]) -> None:
         self.sizer.refresh()
+        self._news.update(self.done)
         if self._cancelled:
             self.cancel()
             self._again.clear()
@@ -237,6 +241,8 @@ class Mapping:
             alone=history is not None,
             label=f"{self._label} {span.indices[0]}",
             planned=self.sizer.planned(len(span.items)),
+            name=self._news.name,
+            items=self._news.items(span.indices),
         )
         batch = _Batch(spec, span, self.state, self.events.put)
         self._out.add(batch)
@@ -276,6 +282,7 @@ class Mapping:
             raise  # the function cannot be loaded, the reducer failed, or the worker was interrupted
         assert count <= len(span.items), "a batch ran items that it had handed back"
         self.sizer.measured(count, seconds, max(len(payload), len(batch.spec.arguments)))
+        self._news.answered(batch.worker, count, len(span.items))
         self._run_later(span.part(count))
         start = 0
         failed = sorted([*(item_error[0] for item_error in item_errors), *unloadable])
@@ -371,6 +378,7 @@ class Mapping:
         policy, index = self._policy, item.indices[0]
         history = self._histories.setdefault(index, _History())
         history.failures += 1
+        self._news.item_failed(index, error)
         if history.failures <= policy.retries and (policy.retry_if is None or policy.retry_if(error)):
             heapq.heappush(self._delayed, (time.monotonic() + policy.retry_delay, index, item))
         else:
@@ -383,6 +391,7 @@ class Mapping:
     def _give_up(self, item: Span, error: Exception) -> None:
         index = item.indices[0]
         self._histories.pop(index, None)
+        self._news.given_up += 1
         name_the_item(error, name_of(self._spec.f), index, item.items[0] if self._spec.star else (item.items[0],))
         if self._policy.on_error is not None:
             self._finished.append(Finished(range(index, index + 1), (self._policy.on_error(error),)))

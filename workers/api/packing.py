@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import marshal
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,8 +18,8 @@ from workers.serialize.failures import loads_error, payload_error
 from workers.serialize.streams import Streams
 
 T = TypeVar("T")
-PackedCall = tuple[Payload, Payload, int, State]
-"""The function, the arguments, the flags, and the driver's state."""
+PackedCall = tuple[Payload, Payload, int, State, str]
+"""The function, the arguments, the flags, the driver's state, and the name of the user's function."""
 
 
 def pack_call(
@@ -32,11 +33,12 @@ def pack_call(
 ) -> PackedCall:
     scalars = not kwargs and pickling.SCALARS.issuperset(map(type, args))
     if scalars and (known := functions.known(f)) is not None and known.self_contained:
-        return known.payload, marshal.dumps(args), messages.STABLE | messages.SCALARS, NO_STATE
+        return known.payload, marshal.dumps(args), messages.STABLE | messages.SCALARS, NO_STATE, known.name
     if client.assigned_here and stays_home.get() is None:
         return for_workers_of(client, lambda: pack_call(client, f, args, kwargs, snapshot=snapshot, streams=streams))
     # First, as it may find that a known function has lost its name.
     state = client.state(f if streams is None else streams.f)
+    name = shown_name(f if streams is None or streams.f is None else streams.f)
     function: Payload
     if (known := functions.known(f)) is not None:
         function, flags = known.payload, messages.STABLE
@@ -50,12 +52,12 @@ def pack_call(
             raise payload_error(f"The function {name_of(f)}, or something that it uses,", "pickled", error) from error
         function, flags = _for_sending(client, function, streams, function=f), messages.STABLE if stable else 0
     if scalars:
-        return function, marshal.dumps(args), flags | messages.SCALARS, state
+        return function, marshal.dumps(args), flags | messages.SCALARS, state, name
     try:
         arguments = pickling.dumps((args, kwargs), snapshot=False, streams=(streams := streams or Streams(f)))
     except Exception as error:
         raise payload_error(f"{_culprit(args, kwargs)} of {name_of(f)}", "pickled", error) from error
-    return function, _for_sending(client, arguments, streams, snapshot=snapshot), flags, state
+    return function, _for_sending(client, arguments, streams, snapshot=snapshot), flags, state, name
 
 
 def _for_sending(
@@ -137,6 +139,13 @@ def error_of(outcome: int, payload: Payload, worker: int | None, timeout: float 
 
 def name_of(f: object) -> str:
     return getattr(f, "__qualname__", None) or type(f).__qualname__
+
+
+def shown_name(f: object) -> str:
+    """For `top` and reports."""
+    while type(f) is functools.partial:
+        f = f.func
+    return str(name_of(f))
 
 
 def _culprit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 from workers.client.base import Client, State, current
 from workers.client.code import Code
 from workers.client.output import Output
+from workers.client.terminal import Terminal
 from workers.errors import WorkersError
 from workers.execution.running import Inline
 from workers.observe.notices import notify, notify_once
@@ -46,6 +47,9 @@ class Driver(Client):
         self.has_had_workers = False
         self.closed: str | None = None
         """Why it can no longer be used."""
+        self.last_usage: Any = None
+        """What the cluster had used when it was closed."""
+        self._terminal = Terminal(self)
         self._states: dict[int | str, list[State]] = {}
         self._serving, self._crew, self._closing = _Serving(), Crew(_CALLS_AT_ONCE), threading.RLock()
 
@@ -136,6 +140,10 @@ class Driver(Client):
             case r.GroupGone(group):
                 for held in (self.groups, self._states, self._code.shipments):
                     held.pop(group, None)
+            case r.LastUsage(usage):
+                self.last_usage = usage
+            case r.CloseDebugger(text):
+                self._terminal.close(text)
             case r.Forget(key):
                 self._states.pop(key, None)
                 super().hear(event)
@@ -152,6 +160,8 @@ class Driver(Client):
                 paths = self._code.follow()
                 self.keep_state(group, state := watcher.current())
                 return *paths, state.reference
+            case r.OpenDebugger() | r.Prompt() | r.SourceOf():
+                return self._terminal.answer(request)
             case r.Give() | r.MayUse():
                 return super().answer(request)
         return self._code.answer(request)

@@ -16,6 +16,8 @@ from workers.coordinator.peers import Peer
 from workers.coordinator.replay import Replay
 from workers.coordinator.roster import Roster
 from workers.coordinator.services import Services
+from workers.coordinator.watching.door import Door
+from workers.coordinator.watching.watch import Watch
 from workers.net.link import Link
 from workers.net.listening import Binding
 from workers.protocol import requests
@@ -27,6 +29,7 @@ class Settings(NamedTuple):
     liveness: float
     log_dir: str | None
     lease: float
+    debug: bool = False
 
 
 class Coordinator:
@@ -39,7 +42,9 @@ class Coordinator:
         self.core = ClusterCore(self._launches, settings.liveness)
         self.services = Services(io, self.core, self.links, driver)
         self._roster = Roster(self.core, self.links, self._launches.changes, driver)
-        self._replay = Replay(io, self.core, self.links)
+        self._replay = Replay(io, self.core, self.links, settings.debug)
+        self._watch = Watch(io, self.core, self.links, driver)
+        self._door = Door(io, self.serve)
 
     def serve(self, peer: Peer, request: requests.Request) -> asyncio.Future[Any]:
         """What needs no waiting is done at once, so that it keeps its place among the client's other messages."""
@@ -63,10 +68,11 @@ class Coordinator:
     def runner_went(self, link: WorkerLink) -> None:
         del self.links[link.worker.id]
         self.services.runner_went(link)
+        self._watch.debugging.runner_went(link.peer)
 
     def open_descriptors(self) -> list[int]:
         direct = [number for link in list(self.links.values()) for number in link.direct.open_descriptors()]
-        return [*self._admission.open_descriptors(), *direct]
+        return [*self._admission.open_descriptors(), *self._door.open_descriptors(), *direct]
 
     def _answer(self, peer: Peer, request: requests.Request) -> Any:
         match request:
@@ -78,6 +84,10 @@ class Coordinator:
                 return self._shut_down()
             case requests.CloseGroup() | requests.ReleaseGroup():
                 self._io.loop.call_soon(self._replay.forget_unneeded)
+            case requests.OpenGroup():
+                self._door.open()
+            case _ if type(request) in self._watch.REQUESTS:
+                return self._watch.answer(peer, request)
         answer = self._roster.answer(peer, request)
         return self.services.answer(peer, request) if answer is NotImplemented else answer
 
@@ -90,6 +100,7 @@ class Coordinator:
 
         def connect(worker: Worker) -> WorkerLink:
             line = WorkerLink(worker, link, self._admission.routes[link], self._io, self.core, self._driver, self)
+            line.meter = self._watch.meter_for(worker, group.manager)
             line.executable = identity.executable
             self._io.loop.call_soon(line.listen)
             return line
@@ -107,4 +118,6 @@ class Coordinator:
         groups = self.core.groups.values()
         await self._launches.changes.until(lambda: not any(group.orders or group.workers for group in groups))
         self.core.placement.review()
+        self._door.close()
+        self._watch.close()
         await self._admission.close()

@@ -9,6 +9,7 @@ from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.core.workers import Worker, WorkerState
 from workers.coordinator.direct_line import DirectLine
 from workers.coordinator.loop import IoLoop
+from workers.coordinator.metering.meter import Meter
 from workers.coordinator.peers import Peer, SessionPeer
 from workers.coordinator.references import References
 from workers.net.link import Link
@@ -17,7 +18,7 @@ from workers.protocol import messages, requests
 from workers.protocol.codec import Decoder, Encoder, Message
 from workers.protocol.frames import CALLS, CONTROL, SERVICE, ProtocolError
 
-_URGENT = (messages.INTERRUPT, messages.LEAVE, messages.PREEMPT)
+_URGENT = (messages.INTERRUPT, messages.LEAVE, messages.PREEMPT, messages.PROBE, messages.DUMP)
 """These go ahead of any large payload that is still being written."""
 
 
@@ -33,6 +34,7 @@ class WorkerLink:
     peer: SessionPeer
     """The present runner."""
     direct: DirectLine
+    meter: Meter
 
     def __init__(
         self, worker: Worker, link: Link, route: Route, io: IoLoop, core: ClusterCore, driver: Peer, runners: Runners
@@ -59,6 +61,8 @@ class WorkerLink:
         else:
             link = self.link
         link.send(self._encoder.encode(CALLS, calls))
+        if not self.meter.is_busy:
+            self.meter.wake()
 
     def command(self, *message: Any) -> None:
         self.link.send(self._encoder.encode(CONTROL, [message]), urgent=message[0] in _URGENT)
@@ -91,6 +95,7 @@ class WorkerLink:
         self._placement.pause(self.worker.queue)
         self.direct.catch_up()
         self._forget_runner()
+        self.meter.close()
         self._membership.disconnected(self.worker, failure)
 
     def _receive(self, data: memoryview) -> None:
@@ -112,6 +117,7 @@ class WorkerLink:
         for lane, batch in batches:
             if lane == CALLS:
                 worker.answers += worker.state is WorkerState.READY
+                self.meter.answered(batch)
                 for ticket, outcome, payload, seconds, peak_memory in batch:
                     if peak_memory > worker.peak_memory:
                         worker.peak_memory = peak_memory
@@ -121,6 +127,8 @@ class WorkerLink:
                     self._hear(*message) if lane == CONTROL else self.peer.hear(message)
         if batches:
             self._placement.fill(worker.queue)
+            if not worker.queue.sent:
+                self.meter.rest()
 
     def _hear(self, kind: int, *details: Any) -> None:
         if kind == messages.OUTPUT:
@@ -128,11 +136,14 @@ class WorkerLink:
         elif kind == messages.HANDBACK:
             self._placement.hand_back(self.worker.queue, *details)
         elif kind == messages.RUNNER_DIED:
+            self.meter.runner_died(*details[1:])
             self._membership.runner_died(self.worker, *details)
         elif kind == messages.DRAINING:
             self._membership.warned(self.worker, *details)
         elif kind == messages.GOODBYE:
             self._membership.said_goodbye(self.worker, *details)
+        elif kind in (messages.SAMPLE, messages.STACK):
+            self.meter.readings.hear(kind, *details)
 
     def _printed(self, ticket: int, descriptor: int, data: bytes) -> None:
         pieces = list(self._splitter.feed(data)) if descriptor == 2 else [data]

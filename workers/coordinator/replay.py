@@ -104,8 +104,8 @@ class _Everywhere(Call):
 
 
 class Replay:
-    def __init__(self, io: IoLoop, core: ClusterCore, links: Mapping[int, WorkerLink]) -> None:
-        self._io, self._core, self._links = io, core, links
+    def __init__(self, io: IoLoop, core: ClusterCore, links: Mapping[int, WorkerLink], debug: bool) -> None:
+        self._io, self._core, self._links, self._debug = io, core, links, debug
         self._steps: list[_Step] = []
         self._shelf = _Shelf()
 
@@ -184,6 +184,7 @@ class Replay:
             fixed_folder=manager.cwd is not None,
             hash_seed=manager.worker_environment().get("PYTHONHASHSEED", HASH_SEED),
             max_calls=manager.max_calls,
+            debug=self._debug,
         )
 
     def _add(self, link: WorkerLink, spec: CallSpec, purpose: str = _REPLAY) -> None:

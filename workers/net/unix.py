@@ -21,11 +21,11 @@ class _Quiet(socket.socket):
         return super().sendmsg(buffers, (), _NO_SIGNAL)
 
 
-def listen() -> socket.socket:
-    """Under an abstract name that the kernel picks, so there is no file to clean up. Raises OSError."""
+def listen(name: bytes = b"") -> socket.socket:
+    """Under an abstract name, by default of the kernel's choice, so there is no file to clean up. Raises OSError."""
     listener = _new_socket()
     try:
-        listener.bind("")
+        listener.bind(name)
         listener.listen()
     except OSError:
         listener.close()
@@ -52,9 +52,18 @@ def accept(listener: socket.socket, pid: int) -> socket.socket | None:
             break
         if _leads_to(sock, pid):
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER)
-            return _Quiet(fileno=sock.detach())
+            return quiet(sock)
         sock.close()
     return None
+
+
+def quiet(sock: socket.socket) -> socket.socket:
+    return _Quiet(fileno=sock.detach())
+
+
+def is_of_this_user(sock: socket.socket) -> bool:
+    assert sys.platform == "linux"
+    return _peer_of(sock)[1] == os.geteuid()
 
 
 def _new_socket() -> socket.socket:
@@ -67,6 +76,10 @@ def _new_socket() -> socket.socket:
 
 
 def _leads_to(sock: socket.socket, pid: int) -> bool:
+    return _peer_of(sock)[0] == pid and is_of_this_user(sock)
+
+
+def _peer_of(sock: socket.socket) -> tuple[int, ...]:
+    """Its process, user and group."""
     assert sys.platform == "linux"
-    peer = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
-    return peer[:2] == (pid, os.geteuid())
+    return _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))

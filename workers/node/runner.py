@@ -35,7 +35,7 @@ from workers.execution.board import (
 from workers.execution.outputs import Outputs
 from workers.node import endings, records
 from workers.node.service import RunnerCall, RunnerClient
-from workers.node.system import capture, family, inside, signals
+from workers.node.system import capture, family, gauges, inside, signals
 from workers.observe import reports
 from workers.protocol import messages
 from workers.protocol.codec import Decoder, Encoder, Message
@@ -46,6 +46,8 @@ from workers.serialize.by_value import Namespace
 
 _MEASURED_FROM = 0.001
 """A call shorter than this cannot have moved the peak memory by much."""
+_FORGOTTEN_FROM = 0.005
+"""After a call of this length, starting the peak memory afresh costs next to nothing."""
 
 
 class _Spent(Exception):
@@ -62,6 +64,7 @@ def main(descriptors: inside.Descriptors) -> NoReturn:
         cells = inside.take(descriptors)
         _empty_the_input()
         _report_crashes()
+        gauges.allow_dumps(descriptors)
         cpython.forget_exit_handlers()  # they are the supervisor's
         runner = _Runner(descriptors, cells)
         with contextlib.suppress(_Spent):
@@ -106,6 +109,7 @@ class _Runner:
         self._decoder, self._direct_decoder = Decoder(client.session.ledger), Decoder(client.session.ledger)
         self._buffer = read_buffer(256 << 10)
         self._reinstall_interrupt = signals.install(self._call)
+        self._last_seconds = 0.0
         inside.in_forked_children(self._disown)
 
     def serve(self) -> None:
@@ -177,6 +181,8 @@ class _Runner:
             return ticket, messages.SKIPPED, int(cells[EPOCH]), 0, 0
         if flags & messages.FRESH and cells[WORK_DONE] and self._may_make_way():
             self._make_way()
+        if self._last_seconds > _FORGOTTEN_FROM:
+            gauges.forget_peak_memory()
         began = cells[BEGAN_AT] = time.monotonic()
         if patience is not None:
             cells[OVERRUN_AT] = patience and began + patience
@@ -185,7 +191,7 @@ class _Runner:
         call.epoch = epoch
         self._reinstall_interrupt()
         outcome, payload = call.execute(function, arguments, flags, timeout, checkpoint, state)
-        seconds = time.monotonic() - began
+        seconds = self._last_seconds = time.monotonic() - began
         if not flags & messages.CHORE:
             cells[WORK_DONE] += 1
         if call.timed_out:
@@ -208,4 +214,5 @@ class _Runner:
                 self._client.direct_line.close()
         current.stack.clear()
         running.process_call = None
+        sys.breakpointhook = sys.__breakpointhook__
         signals.uninstall()

@@ -1,11 +1,13 @@
 """A runner as a client: its nested calls, handles, channels and checkpoints."""
 
 import socket
+from typing import Any
 
 from workers.client.base import Client, Reply
 from workers.client.session import Session
 from workers.execution import board
 from workers.execution.running import Inline, current_call
+from workers.node import stacks
 from workers.protocol import messages, requests
 from workers.protocol.calls import Call
 from workers.protocol.parcel import Payload
@@ -44,6 +46,9 @@ class RunnerClient(Client):
         finally:
             if call.spec.flags & messages.BATCH:  # asked, since a crash from here on is no longer the batch's
                 self.ask(requests.RanInline(key))
+
+    def answer(self, request: requests.Request) -> Any:
+        return stacks.of_main_thread() if isinstance(request, requests.GiveStack) else super().answer(request)
 
     def may_cancel(self, call: Call) -> bool:
         return False

@@ -4,7 +4,7 @@ import functools
 import os
 import socket
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from workers.client.base import Client, current
 from workers.execution import ranks, running
@@ -63,10 +63,22 @@ def apply(settings: requests.RunnerSettings) -> running.Packed:
         finder.report_failed_imports()
         if isinstance(error, ImportError):
             _differences().amend(error)
+        if settings.debug and not call.timed_out:
+            from workers.node import debugger
+
+            debugger.post_mortem(error, client, call.cells)
 
     call.explain_load_failure = lambda error: _differences().explain_load_failure(error)
     call.note_error = note_error  # type: ignore[method-assign]
+    sys.breakpointhook = functools.partial(_on_breakpoint, client, call)
     return running.Packed(pack(os.getpid()))
+
+
+def _on_breakpoint(client: Client, call: RunnerCall, *args: Any, **options: Any) -> None:
+    if os.environ.get("PYTHONBREAKPOINT") != "0":
+        from workers.node import debugger
+
+        debugger.stop_at(sys._getframe(1), client, call.cells, options.get("header"))
 
 
 def _receive(client: Client, *, packages: bool, data: bool) -> list[str]:

@@ -17,6 +17,7 @@ from workers.execution import board
 from workers.execution.deaths import Deaths, Exit
 from workers.net.link import Link
 from workers.net.silence import abort_when_silent
+from workers.node import probe
 from workers.node.grant import Grant
 from workers.node.system import capture, family, process, signals
 from workers.node.watchdog import EXIT_HANDLER_SECONDS, GRACE, Watchdog
@@ -84,7 +85,7 @@ class Supervisor:
 
     async def _attach(self) -> None:
         runner = self.runner
-        self._watchdog = Watchdog(self._cells, runner, self._report)
+        self._watchdog = Watchdog(self._board, runner, self._report)
         self._exit = self._loop.run_in_executor(self._waiter, runner.wait)
         self._forwarders = {runner.calls: self._forwarder(), runner.service: self._forwarder()}
         for lane, sock in ((CALLS, runner.calls), (SERVICE, runner.service)):
@@ -144,11 +145,19 @@ class Supervisor:
             self._drain(arguments[1], grace=arguments[0])
         elif kind == messages.LEAVE:
             self._leaving.set()
+        elif kind == messages.PROBE:
+            self._send_sample()
+        elif kind == messages.DUMP:
+            self._report(messages.STACK, probe.stack(self._board, self.runner))
+
+    def _send_sample(self) -> None:
+        self._report(messages.SAMPLE, probe.sample(self._cells, self.runner, self._watchdog.moved_at, self._grant.cpus))
 
     def _heartbeat(self, interval: float, frozen_limit: float) -> None:
         self._loop.call_later(interval, self._heartbeat, interval, frozen_limit)
         if not self._link.congested:
             self._report(messages.HEARTBEAT)
+            self._send_sample()
         now = time.monotonic()
         self._stopped_since = (self._stopped_since or now) if family.is_stopped(self.runner.pid) else None
         if self._stopped_since is not None and now - self._stopped_since >= frozen_limit:
@@ -251,10 +260,11 @@ class Supervisor:
         how = self._deaths.describe(ended)
         frozen, self._killed_as_frozen, self._stopped_since = self._killed_as_frozen, None, None
         if reason := self._watchdog.killed_for:
-            how = f"ignored the interrupt for {GRACE[reason]:g} s, and was killed"
+            how = f"ignored the interrupt for {GRACE[reason]:g} s, and was killed{self._watchdog.killed_at}"
         return f"its runner {frozen or how}"
 
     async def _leave(self) -> None:
+        self._send_sample()
         if not self._exit.done() and (self._cells[board.IDLE_AFTER] < 0 or not self._watchdog.busy):
             # An idle runner exits by itself at the end of its input, which lets its atexit handlers run.
             with contextlib.suppress(OSError):

@@ -2,6 +2,7 @@
 
 - capture: a runner's output, as the supervisor reads it and as the runner waits for that.
 - family: the processes that a runner starts.
+- gauges: the CPU time and memory that a worker uses, and dumps of a runner's stack.
 - inside: what a runner does with the descriptors that it was given.
 - process: a runner as its supervisor sees it.
 - siblings: several workers from one command.
@@ -11,8 +12,8 @@
 import sys
 
 if sys.platform == "win32":
-    from workers.node.windows import capture, family, inside, process, siblings, signals
+    from workers.node.windows import capture, family, gauges, inside, process, siblings, signals
 else:
-    from workers.node.posix import capture, family, inside, process, siblings, signals
+    from workers.node.posix import capture, family, gauges, inside, process, siblings, signals
 
-__all__ = ["capture", "family", "inside", "process", "siblings", "signals"]
+__all__ = ["capture", "family", "gauges", "inside", "process", "siblings", "signals"]

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from workers.execution import board
-from workers.execution.board import ARMED, CLAIMED, DEADLINE, EPOCH, ITEM, OVERRUN_AT, STARTED, Cells
+from workers.execution.board import ARMED, CLAIMED, DEADLINE, EPOCH, ITEM, OVERRUN_AT, STARTED
+from workers.node import probe
 from workers.node.system import process
 from workers.protocol import messages
 
@@ -37,8 +38,8 @@ class _Stopping(NamedTuple):
 
 
 class Watchdog:
-    def __init__(self, cells: Cells, runner: process.RunnerProcess, report: Callable[..., None]) -> None:
-        self._cells = cells
+    def __init__(self, shared: process.SharedBoard, runner: process.RunnerProcess, report: Callable[..., None]) -> None:
+        self._board, self._cells = shared, shared.cells
         self._runner = runner
         self._report = report
         self._loop = asyncio.get_running_loop()
@@ -52,6 +53,10 @@ class Watchdog:
         self.alert = False
         """Whether the next poll is due soon. If not, call `wake` on any sign of activity."""
         self.killed_for = 0
+        self.killed_at = ""
+        """Where the call then was."""
+        self.moved_at = 0.0
+        """When the runner was first seen at its present item."""
 
     @property
     def busy(self) -> bool:
@@ -145,6 +150,7 @@ class Watchdog:
             self.take_back()
 
         moved, self._last_position = position != self._last_position, position
+        self.moved_at = now if moved else self.moved_at
         if self._stopping is not None or (moved and self.busy):
             self._poll_after(_FAST_POLL)
         elif self.busy:
@@ -157,6 +163,7 @@ class Watchdog:
             self._stopping = None
         elif now >= stopping.kill_at:
             self.killed_for = stopping.reason
+            self.killed_at = probe.whereabouts(probe.stack(self._board, self._runner))
             self._runner.kill()
             self.retire()
         elif self._cells[board.SIGNAL_REASON] == board.ASK_AGAIN:

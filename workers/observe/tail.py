@@ -3,7 +3,7 @@
 import os
 
 LIMIT = 1 << 20
-_OWN_FRAME = f'  File "{os.path.dirname(__file__)}{os.sep}'
+_OWN_FRAME = f'  File "{os.path.dirname(os.path.dirname(__file__))}{os.sep}'
 
 
 class Tail:

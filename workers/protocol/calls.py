@@ -52,6 +52,10 @@ class CallSpec(NamedTuple):
     """Names a batch's first item, alike in each run of the call that maps."""
     planned: float = 0.0
     """The seconds that a batch is expected to take, if it may be longer than the usual."""
+    name: str = ""
+    """Of the user's function. The library's own calls have none."""
+    items: tuple[int, int | Sequence[int]] | None = None
+    """For a batch: its map's key, and its items' indices. Of consecutive ones only the first is given."""
 
     @property
     def refs(self) -> Sequence[Ref]:

@@ -12,6 +12,8 @@ INTERRUPT: Final = 1  # (ticket)
 RESUME: Final = 2  # (): all that follows is meant for the new runner
 PREEMPT: Final = 3  # (grace, cause): behave as if the scheduler had sent its warning
 LEAVE: Final = 4  # ()
+PROBE: Final = 20  # (): send a SAMPLE
+DUMP: Final = 21  # (): send a STACK
 
 # CONTROL lane, supervisor to driver
 HEARTBEAT: Final = 10  # ()
@@ -20,6 +22,8 @@ HANDBACK: Final = 12  # (epoch, ticket, item or None for its last): nothing afte
 RUNNER_DIED: Final = 13  # (epoch, ticket last started, item, the Fault (NOBODY if it was spent), cause, peak memory)
 DRAINING: Final = 14  # (cause, whether the deadline caused it, whether it must stay until the scheduler ends it)
 GOODBYE: Final = 15  # (cause, whether the running call may be to blame)
+SAMPLE: Final = 22  # (the fields of a `views.Sample`): also with each heartbeat, and before it leaves
+STACK: Final = 23  # (the runner's frames, innermost first)
 
 # CALLS lane, driver to runner: (ticket, epoch, function, arguments, flags, timeout, patience, checkpoint, state)
 # None for the function or the patience means that it shares that of the call before it in the envelope.

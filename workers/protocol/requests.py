@@ -186,6 +186,75 @@ class CloseChannel(Request):
     ref: Ref
 
 
+# Watching
+class ShowStacks(Request):
+    """Answers with a `views.Stack` for each. All, if there are none."""
+
+    workers: list[int]
+
+
+class ShowOverview(Request):
+    """Answers with a `views.Overview`, which lists the workers that serve the target."""
+
+    target: Target
+
+
+class ShowUsage(Request):
+    """Answers with a `usage.Usage`."""
+
+
+class MapProgress(Request):
+    key: int
+    name: str
+    done: int
+    failed: int
+    total: int | None
+    rate: float
+    unrun: int
+    """Items since the last word that were in an answered batch, but did not run."""
+    has_ended: bool
+
+
+class ItemFailed(Request):
+    name: str
+    item: int
+    worker: int | None
+    text: str
+
+
+class OpenDebugger(Request):
+    """Answers, when it is the asker's turn, whether there is a terminal. The coordinator asks the driver the same."""
+
+    why: str
+
+
+class Prompt(Request):
+    """Answers with the user's line, or None if there will be none. Also passed on to the driver."""
+
+    text: str
+
+
+class CloseDebugger(Request):
+    """Also passed on to the driver."""
+
+    last_text: str
+    has_quit: bool
+
+
+class SourceOf(Request):
+    file: str
+
+
+class GiveStack(Request):
+    """To a runner."""
+
+
+class LastUsage(Request):
+    """To the driver, as the cluster closes."""
+
+    usage: Any
+
+
 # From the driver alone
 class OpenGroup(Request):
     """Answers with its name."""
@@ -406,10 +475,11 @@ class RunnerSettings(NamedTuple):
     fixed_folder: bool
     hash_seed: str
     max_calls: int | None
+    debug: bool
 
 
 CallEvent = CallStarted | CallReturned | CallPrinted | CallShortened | CallSaved | CallFinished | CallFailed
-ForTheDriver = FindModule | ImportsFailed | InstalledVersions | Included | StatePart | MappedFile
+ForTheDriver = FindModule | ImportsFailed | InstalledVersions | Included | StatePart | MappedFile | SourceOf
 
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
 CALL_EVENTS, FOR_THE_DRIVER = frozenset(get_args(CallEvent)), frozenset(get_args(ForTheDriver))

@@ -32,6 +32,7 @@ class Known(NamedTuple):
     """It only computes with its arguments and with constants, so no setting or module's data can change its answer."""
     bindings: list[tuple[dict[str, Any], str, object]]
     shapes: list[tuple[_Function, types.CodeType, tuple[Any, ...] | None]]
+    name: str = ""
 
 
 _cache: dict[object, Known] = {}
@@ -56,7 +57,9 @@ def dumps_function(function: Callable[..., Any], streams: Streams) -> tuple[Payl
         return payload, True
     if len(_cache) >= _CACHE_SIZE:
         _cache.clear()
-    _cache[function] = entry._replace(payload=payload, self_contained=_is_self_contained(entry))
+    _cache[function] = entry._replace(
+        payload=payload, self_contained=_is_self_contained(entry), name=function.__qualname__
+    )
     return payload, True
 
 

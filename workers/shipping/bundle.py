@@ -6,7 +6,7 @@ import os
 from workers.shipping.cache import Files
 from workers.shipping.project import read_files, walk
 
-_NOT_NEEDED_TO_JOIN = ("workers/cli/", "workers/coordinator/", "workers/jobs/")
+_NOT_NEEDED_TO_JOIN = ("workers/cli/", "workers/coordinator/", "workers/jobs/", "workers/observe/usage/")
 
 
 def library(*, whole: bool) -> dict[str, Files]:

@@ -146,6 +146,7 @@ class Order:
         self.allocations: list[Allocation] = []
         self.wanted = self.assumed = assumed
         """While it is being submitted: how many workers it is to bring, of those that it was for."""
+        self.placed_at = 0.0
         self.has_failed = self.is_watched = False
         self.refusal = ""
         """Why a worker of it was last turned away."""

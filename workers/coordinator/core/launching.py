@@ -29,6 +29,7 @@ class Launching:
 
     def order(self, group: Group, count: int | None) -> None:
         order = Order(group.name, count, count or group.manager.n or 1, elastic=group.bounds is not None)
+        order.placed_at = self._outside.now()
         group.orders.append(order)
         slow = self._outside.later(_SLOW_SUBMISSION, lambda: self._notify(f"still submitting {group.manager!r}..."))
 

@@ -11,10 +11,13 @@ _PR_SET_CHILD_SUBREAPER = 36
 _libc: Any = None
 
 
-class _Member(NamedTuple):
+class Member(NamedTuple):
     state: str
     parent: int
     age: float
+    cpu: float
+    """Seconds, with those of the children that it has waited for."""
+    memory: int
 
 
 def prepare() -> None:
@@ -50,7 +53,7 @@ def kill_descendants(supervisor: int, *, since: float) -> None:
         while parents:
             for pid in _children(parents.pop()):
                 # An older one belongs to an earlier call, and its children with it.
-                if pid == os.getpid() or ((member := _read(pid)) and time.monotonic() - member.age >= earliest):
+                if pid == os.getpid() or ((member := read(pid)) and time.monotonic() - member.age >= earliest):
                     parents.append(pid)
                     found.append(pid)
     for pid in set(found) - {os.getpid()}:
@@ -58,11 +61,17 @@ def kill_descendants(supervisor: int, *, since: float) -> None:
             os.kill(pid, signal.SIGKILL)
 
 
+def with_descendants(pid: int) -> list[Member]:
+    if (member := read(pid)) is None:
+        return []
+    return [member, *(one for child in _children(pid) for one in with_descendants(child))]
+
+
 def _children(pid: int) -> list[int]:
     """From the kernel's own lists where it has them: reading all of /proc is slow on a node with many workers."""
     if not os.path.exists("/proc/thread-self/children"):
         others = (int(name) for name in os.listdir("/proc") if name.isdigit())
-        return [other for other in others if (member := _read(other)) and member.parent == pid]
+        return [other for other in others if (member := read(other)) and member.parent == pid]
     children: list[int] = []
     with contextlib.suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
@@ -73,7 +82,7 @@ def _children(pid: int) -> list[int]:
 
 def is_stopped(pid: int) -> bool:
     """Stopped by a signal. A debugger's stop does not count."""
-    member = _read(pid)
+    member = read(pid)
     return member is not None and member.state == "T"
 
 
@@ -105,12 +114,14 @@ def _contents(path: str) -> bytes:
         return file.readall()
 
 
-def _read(pid: int) -> _Member | None:
+def read(pid: int) -> Member | None:
     if sys.platform != "linux":
         return None
     try:
         fields = _contents(f"/proc/{pid}/stat").rpartition(b")")[2].split()
         started = int(fields[19]) / os.sysconf("SC_CLK_TCK")
+        cpu = sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+        memory = int(fields[21]) * os.sysconf("SC_PAGE_SIZE")
     except (OSError, IndexError):
         return None
-    return _Member(fields[0].decode(), int(fields[1]), time.clock_gettime(time.CLOCK_BOOTTIME) - started)
+    return Member(fields[0].decode(), int(fields[1]), time.clock_gettime(time.CLOCK_BOOTTIME) - started, cpu, memory)

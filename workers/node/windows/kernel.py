@@ -14,7 +14,7 @@ from ctypes.wintypes import BOOL, DWORD, HANDLE, LPVOID, UINT
 from typing import Any
 
 _KILL_ON_CLOSE, _ALLOW_BREAKAWAY = 0x2000, 0x800
-_MEMBER_LIST, _EXTENDED_LIMITS = 3, 9
+_ACCOUNTING, _MEMBER_LIST, _EXTENDED_LIMITS = 1, 3, 9
 _MAX_MEMBERS = 8192
 _TERMINATE_AND_QUERY = 0x1 | 0x1000
 _SET_QUOTA = 0x100
@@ -69,7 +69,7 @@ class _Members(ctypes.Structure):
 
 
 class _Memory(ctypes.Structure):
-    _fields_ = (("size", DWORD), ("faults", DWORD), ("peak", c_size_t), ("others", c_size_t * 7))
+    _fields_ = (("size", DWORD), ("faults", DWORD), ("peak", c_size_t), ("now", c_size_t), ("others", c_size_t * 6))
 
 
 class JobObject:
@@ -91,6 +91,11 @@ class JobObject:
         members = _Members()
         _query_job(self._handle, _MEMBER_LIST, ctypes.byref(members), sizeof(members), None)
         return list(members.pids[: members.listed])
+
+    def cpu_seconds(self) -> float:
+        accounting = (c_uint64 * 6)()
+        _query_job(self._handle, _ACCOUNTING, accounting, sizeof(accounting), None)
+        return float(accounting[0] + accounting[1]) / _TICKS_PER_SECOND
 
     def kill(self) -> None:
         if self._handle:
@@ -134,10 +139,19 @@ def parent_of(process: int) -> int:
 
 def peak_memory_of(process: int) -> int:
     """0 if unknown."""
+    return int(_memory(process).peak)
+
+
+def memory_of(process: int) -> int:
+    """0 if unknown."""
+    return int(_memory(process).now)
+
+
+def _memory(process: int) -> _Memory:
     memory = _Memory(sizeof(_Memory))
     with contextlib.suppress(OSError):
         _process_memory(process, ctypes.byref(memory), sizeof(memory))
-    return int(memory.peak)
+    return memory
 
 
 def crash_without_a_window() -> None:

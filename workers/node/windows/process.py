@@ -40,12 +40,12 @@ class RunnerProcess:
         # results, still unread, would be lost.
         self._far_ends = (far_calls, far_service)
         self._interrupt = kernel.new_event()
-        self._job = kernel.JobObject()
+        self.job = kernel.JobObject()
         self._child = _spawn(shared, [self._interrupt, *capture.read_ends], capture)
         self.pid = self._child.pid
         assert self._child.stdin
         with contextlib.suppress(OSError), self._child.stdin as pipe:  # if it has ended already, `wait` says how
-            self._job.add(self.pid)
+            self.job.add(self.pid)
             pipe.write("\n".join(sock.share(self.pid).hex() for sock in self._far_ends).encode())
 
     def interrupt(self) -> None:
@@ -54,7 +54,7 @@ class RunnerProcess:
 
     def kill(self) -> None:
         """The runner and all that it started."""
-        self._job.kill()
+        self.job.kill()
         self._child.kill()
 
     def wait(self) -> Exit:

@@ -1,0 +1,240 @@
+"""Where one worker's time goes. It sees every answer, so the way of a quick call through it is kept short."""
+
+import re
+from collections.abc import Sequence
+from time import monotonic
+from typing import Any
+
+from workers.coordinator.core.workers import Worker, WorkerState
+from workers.coordinator.metering.accounts import Accounts, Work
+from workers.coordinator.metering.readings import Readings
+from workers.coordinator.metering.sources import Source
+from workers.protocol import messages
+from workers.protocol.calls import CallSpec, CallState, Fault
+from workers.protocol.parcel import Parcel, traceback_in
+from workers.protocol.usage import LOST, START_UP, Bar, Lane, ManagerUsage, Shares
+
+_GATHERED = 0.05
+"""Calls of one function that end within this many seconds are booked together."""
+_NO_WORK: Work = "", 0
+_VALUE = messages.VALUE
+
+
+class Meter:
+    # What has been gathered and not yet booked: see `_begin`.
+    _quick_name: str | None
+    _gather_until: float
+    _runs: int
+    _seconds: float
+
+    def __init__(self, worker: Worker, source: Source, accounts: Accounts, resting: set["Meter"], local: bool) -> None:
+        """`resting` is shared: it holds those that have run out of work while others still have some."""
+        self.worker, self.source, self.readings = worker, source, Readings(worker)
+        self._accounts, self._resting, self._is_local = accounts, resting, local
+        self._seen_running = worker.allocation.running_for
+        self.is_busy = False
+        self.since = self._before = self._woke_at = worker.joined_at
+        """When it last answered or was woken: so about when its running call began."""
+        self._occupied = self._in_calls = self._setting_up = self._tail = self._lost = 0.0
+        self._begin(_NO_WORK, 0.0)
+        source.workers += 1
+        source.most_workers = max(source.most_workers, source.workers)
+
+    def wake(self) -> None:
+        """It had no calls, and has been sent some."""
+        accounts, source = self._accounts, self.source
+        self.is_busy = True
+        self.since = self._woke_at = monotonic()
+        if accounts.busy:
+            self._resting.discard(self)
+        else:
+            accounts.busy_since = self.since
+            accounts.on_work()
+        accounts.busy += 1
+        source.busy += 1
+
+    def rest(self) -> None:
+        """It has no calls."""
+        if not self.is_busy:
+            return
+        self.is_busy = False
+        self._occupied += self.since - self._woke_at
+        self.source.busy -= 1
+        self._accounts.busy -= 1
+        if not self._accounts.busy:
+            while self._resting:
+                other = self._resting.pop()
+                other._tail += max(0.0, self.since - other.since)
+        elif self._work is not _NO_WORK or self._in_calls:
+            self._resting.add(self)
+
+    def answered(self, answers: Sequence[Any]) -> None:
+        """Before the core hears of them."""
+        now = monotonic()
+        self._before, self.since = self.since, now
+        sent, name = self.worker.queue.sent, self._quick_name if now < self._gather_until else None
+        runs, total = 0, 0.0
+        for ticket, outcome, payload, seconds, peak_memory in answers:
+            if ticket not in sent:
+                continue
+            spec = sent[ticket].spec
+            if spec.name == name and outcome <= _VALUE and not peak_memory and type(spec.arguments) is bytes:
+                runs += 1
+                total += seconds
+            elif outcome != messages.SKIPPED:
+                self._runs, self._seconds, runs, total = self._runs + runs, self._seconds + total, 0, 0.0
+                self._note(spec, outcome, payload, seconds, peak_memory, sent[ticket].state is CallState.STOPPING)
+                name = self._quick_name
+        self._runs += runs
+        self._seconds += total
+        self._ended = now
+
+    def runner_died(self, ticket: int, item: int, fault: int, cause: str, peak_memory: int) -> None:
+        if fault == Fault.NOBODY:
+            return
+        call = self.worker.queue.sent.get(ticket)
+        if call is None:
+            self._accounts.note_error(self.worker.id, None, None, cause)
+            return
+        text = self._accounts.note_error(self.worker.id, call.spec.name, item_of(call.spec, item), cause)
+        if call.spec.name:
+            totals = self._accounts.function(call.spec.name)
+            totals.peak_memory = max(totals.peak_memory, peak_memory)
+            totals.failures += call.spec.items is None  # a map tells of its items itself
+        self._lose(monotonic() - self.since, text)
+
+    def close(self) -> None:
+        """Its link has closed."""
+        worker = self.worker
+        text = f"the worker was lost: {worker.cause or 'its link closed'}"
+        if not worker.is_dismissed:
+            self._accounts.note_error(worker.id, None, None, text)
+        if worker.queue.sent:
+            self._lose(monotonic() - self.since, "" if worker.is_dismissed else text)
+        self.book()
+        self.rest()
+        self._resting.discard(self)
+        self.source.workers -= 1
+        self.source.former = self.source.usage([self.usage()])
+        self._accounts.timeline.retire(self.lane())
+
+    def book(self) -> None:
+        """Add what has been gathered to the accounts."""
+        (name, map_key), runs, seconds = self._work, self._runs, self._seconds
+        if runs:
+            accounts, totals = self._accounts, self._accounts.function(name)
+            totals.runs, totals.seconds = totals.runs + runs, totals.seconds + seconds
+            totals.single_calls += 0 if map_key else runs
+            totals.peak_memory = max(totals.peak_memory, self._peak_memory)
+            accounts.note_pace(self._work, runs, seconds, max(self._longest, seconds / runs), self._ended)
+            self._in_calls += seconds
+            self._draw(self._started, self._ended, totals.name, runs, seconds, self._error)
+        self._begin(_NO_WORK, 0.0)
+
+    def usage(self) -> ManagerUsage:
+        """Call `book` first. The running call counts as far as it has got."""
+        now, worker, readings, sample = monotonic(), self.worker, self.readings, self.readings.last
+        began, cpus = self._allocated_at(), sample.cpus
+        running = now - self.since if self.is_busy else 0.0
+        occupied = self._occupied + (now - self._woke_at if self.is_busy else 0.0)
+        in_calls = self._in_calls + (running if self._is_at_work() else 0.0)
+        setting_up = self._setting_up + (0.0 if self._is_at_work() else running)
+        work = in_calls * cpus
+        if readings.first is not None and sample.memory and in_calls:
+            used = readings.cpu_seconds - readings.first.cpu_seconds
+            work = min(work, used * in_calls / (in_calls + self._lost))
+        times = (
+            worker.joined_at - began + setting_up,
+            occupied - in_calls - setting_up - self._lost,
+            now - worker.joined_at - occupied - self._tail,
+            self._tail,
+            self._lost,
+        )
+        return self.source.former._replace(
+            cpus=cpus,
+            queue_wait=began - worker.order.placed_at if self.source.former.asked.is_scheduler else 0.0,
+            lifetime=now - began,
+            peak_memory=max(readings.peak_memory, worker.peak_memory + sample.supervisor_memory),
+            cpu_seconds=readings.cpu_seconds,
+            shares=Shares(work, in_calls * cpus - work, *(max(0.0, seconds) * cpus for seconds in times)),
+        )
+
+    def lane(self) -> Lane:
+        """With a bar for the running call alone: the timeline has the others."""
+        worker, zero, now = self.worker, self._accounts.began, monotonic()
+        call = worker.queue.running if self.is_busy and self._is_at_work() else None
+        bars = [Bar(self.since - zero, now - zero, call.spec.name, 0, now - self.since, "")] if call else []
+        return Lane(worker.id, worker.host, self._allocated_at() - zero, now - zero, bars)
+
+    def _is_at_work(self) -> bool:
+        queue = self.worker.queue
+        return queue.running is not None and bool(queue.running.spec.name) and not queue.is_setting_up
+
+    def _allocated_at(self) -> float:
+        """A scheduler is not asked when a job started: that would cost it more than the answer is worth."""
+        worker = self.worker
+        if self._is_local:
+            return worker.order.placed_at
+        age = self.readings.first.age if self.readings.first else 0.0
+        return max(worker.order.placed_at, worker.joined_at - max(age, self._seen_running))
+
+    def _begin(self, work: Work, started: float) -> None:
+        self._work, self._started, self._ended = work, started, self.since
+        self._gather_until = started + _GATHERED
+        self._quick_name = None if work is _NO_WORK or work[1] else work[0]
+        self._runs = self._peak_memory = 0
+        self._seconds = self._longest = 0.0
+        self._error = ""
+
+    def _note(self, spec: CallSpec, outcome: int, payload: Any, seconds: float, peak: int, stopped: bool) -> None:
+        now, accounts = self.since, self._accounts
+        if not spec.name or self.worker.state in (WorkerState.STARTING, WorkerState.RESTARTING):
+            self.book()
+            seconds, self._before = now - self._before, now  # with the wait for a new runner
+            self._setting_up += seconds
+            self._draw(now - seconds, now, START_UP, 0, seconds, "")
+            return
+        error = ""
+        if outcome > _VALUE and outcome != messages.REQUEUED and not stopped:
+            text = "it ran past its timeout" if outcome == messages.TIMED_OUT else _last_error(traceback_in(payload))
+            error = accounts.note_error(self.worker.id, spec.name, None, text)
+            accounts.function(spec.name).failures += spec.items is None
+        if outcome == messages.TIMED_OUT or (stopped and outcome > _VALUE):
+            self._lose(seconds, error)
+            return
+        work = spec.name, spec.items[0] if spec.items else 0
+        if work != self._work or now >= self._gather_until:
+            self.book()
+            self._begin(work, now - seconds)
+        runs = spec.size or 1
+        self._runs, self._seconds, self._ended = self._runs + runs, self._seconds + seconds, now
+        self._longest, self._peak_memory = max(self._longest, seconds / runs), max(self._peak_memory, peak)
+        self._error = error or self._error
+        source = self.source
+        source.most_busy = max(source.most_busy, source.busy)
+        if type(spec.arguments) is Parcel:
+            accounts.function(spec.name).repeats.note(spec.arguments)
+
+    def _lose(self, seconds: float, why: str) -> None:
+        self.book()
+        self.since = monotonic()
+        self._lost += seconds
+        self._draw(self.since - seconds, self.since, LOST, 0, seconds, why)
+
+    def _draw(self, start: float, end: float, name: str, runs: int, seconds: float, error: str) -> None:
+        zero = self._accounts.began
+        self._accounts.timeline.add(self.worker.id, Bar(start - zero, end - zero, name, runs, seconds, error))
+
+
+def item_of(spec: CallSpec, place: int) -> int | None:
+    """The index in its map of the item at this place in a batch."""
+    if spec.items is None:
+        return None
+    indices = spec.items[1]
+    return indices + place if isinstance(indices, int) else indices[min(place, len(indices) - 1)]
+
+
+def _last_error(trace: str) -> str:
+    """The first line that is not indented, in the last of the chained tracebacks."""
+    last = trace.rpartition("Traceback (most recent call last):")[2]
+    return found[1] if (found := re.search(r"\n(\S.*)", last)) else trace.rpartition("\n")[2]

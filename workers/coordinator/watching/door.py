@@ -1,0 +1,83 @@
+"""The way in for `workers top` and `workers stacks`: a Unix socket on which the cluster's owner may only look."""
+
+import asyncio
+import contextlib
+import socket
+from typing import Any
+
+from workers.coordinator.loop import IoLoop
+from workers.coordinator.peers import Peer, Serve, SessionPeer
+from workers.errors import WorkersError
+from workers.net import doors
+from workers.net.link import Link
+from workers.protocol import requests
+from workers.protocol.codec import Decoder, Encoder
+from workers.protocol.frames import SERVICE
+
+_ALLOWED = (requests.ShowOverview, requests.ShowStacks)
+_RETRY_SECONDS = 1.0
+
+
+class Door:
+    def __init__(self, io: IoLoop, serve: Serve) -> None:
+        self._io, self._serve = io, serve
+        self._listener: socket.socket | None = None
+        self._visitors: set[socket.socket] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def open(self) -> None:
+        """The cluster works without one, so a failure is no error."""
+        if self._listener is None:
+            with contextlib.suppress(OSError):
+                self._listener = doors.listen()
+                self._start(self._admit(self._listener))
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def open_descriptors(self) -> list[int]:
+        return [sock.fileno() for sock in (self._listener, *self._visitors) if sock and sock.fileno() >= 0]
+
+    def _start(self, work: Any) -> None:
+        self._tasks.add(task := self._io.spawn(work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _admit(self, listener: socket.socket) -> None:
+        with listener:
+            while True:
+                try:
+                    sock = doors.of_the_owner((await self._io.loop.sock_accept(listener))[0])
+                except OSError:  # as when no descriptor is free
+                    await asyncio.sleep(_RETRY_SECONDS)
+                    continue
+                if sock is not None:
+                    self._start(self._host(sock))
+                await asyncio.sleep(0)  # a flood of strangers must not keep the loop from its work
+
+    async def _host(self, sock: socket.socket) -> None:
+        link = await Link.over(sock)
+        peer: Peer = SessionPeer(None, lambda message: link.send(encoder.encode(SERVICE, [message])), self._show)
+        assert isinstance(peer, SessionPeer)
+        encoder, decoder = Encoder(peer.references), Decoder(peer.references)
+
+        def receive(data: memoryview) -> None:
+            for _, batch in decoder.feed(data):
+                for message in batch:
+                    peer.hear(message)
+
+        self._visitors.add(sock)
+        try:
+            link.receive_with(receive)
+            await asyncio.shield(link.closed)
+        finally:
+            self._visitors.discard(sock)
+            peer.close()
+            link.abort()
+
+    def _show(self, peer: Peer, request: requests.Request) -> asyncio.Future[Any]:
+        if isinstance(request, _ALLOWED):
+            return self._serve(peer, request)
+        refusal: asyncio.Future[Any] = self._io.loop.create_future()
+        refusal.set_exception(WorkersError("This connection is only for watching the cluster."))
+        return refusal
