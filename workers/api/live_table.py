@@ -28,11 +28,11 @@ def show(driver: Driver, group: str, caption: Callable[[], str], plain: str) -> 
 
     def follow(handle: Any, shown: dict[str, str]) -> None:
         with contextlib.suppress(WorkersError):  # the cluster is closed
-            while _latest.get(group) is handle:
+            while _is_latest(group, handle):
                 time.sleep(_INTERVAL)
                 if (fresh := table()) != shown:
                     handle.update(shown := fresh, raw=True)
-        if _latest.get(group) is handle:
+        if _is_latest(group, handle):
             del _latest[group]
             handle.update({"text/plain": f"{plain}, closed"}, raw=True)
 
@@ -42,6 +42,10 @@ def show(driver: Driver, group: str, caption: Callable[[], str], plain: str) -> 
         return
     _latest[group] = handle = display(first := table(), raw=True, display_id=True)
     threading.Thread(target=follow, args=(handle, first), name=f"{OWN_THREADS}table", daemon=True).start()
+
+
+def _is_latest(group: str, handle: object) -> bool:
+    return _latest.get(group) is handle
 
 
 def _html(overview: Overview, caption: str) -> str:
