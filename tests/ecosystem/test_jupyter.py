@@ -45,6 +45,10 @@ class Notebook:
         own = (message for message in self._messages if message["parent_header"].get("msg_id") == cell)
         return [message["content"] for message in own if message["msg_type"] == kind]
 
+    def updates(self, display):
+        contents = (message["content"] for message in self._messages if message["msg_type"] == "update_display_data")
+        return [content["data"] for content in contents if content["transient"] == display["transient"]]
+
     def printed(self, cell):
         return "".join(output["text"] for output in self.outputs(cell, "stream"))
 
@@ -87,9 +91,38 @@ def test_a_progress_bar_redraws_one_line_without_warnings(notebook):
     assert shown.count("\n") == 1, shown
 
 
-@pytest.mark.parametrize("pool", ["group", "WorkerPool([2, 3])"])
-def test_a_pool_shows_as_a_table(notebook, pool):
-    shown = notebook.outputs(notebook.run(pool), "execute_result")[0]["data"]
+def test_a_groups_table_updates_itself(notebook):
+    shown = notebook.outputs(notebook.run("group"), "display_data")[0]
+    assert "[2, 3]" in shown["data"]["text/plain"]
+    assert shown["data"]["text/html"].count("<td>idle</td>") == 2
+    notebook.run("def wait_at_the_gate():\n    gate.take()\nwaiting = remote_call(wait_at_the_gate, 2)")
+    notebook.read_until(lambda: "<td>wait_at_the_gate</td>" in str(notebook.updates(shown)))
+    notebook.run("gate.put(None); waiting.result()")
+
+
+def test_a_breakpoint_prompts_in_the_notebook_and_an_interrupt_withdraws_the_prompt(notebook):
+    notebook.run("def stop(x):\n    breakpoint()\n    return x + 1")
+    cell = notebook.start("remote_call_fetch(stop, 2, 1)")
+    notebook.client.get_stdin_msg(timeout=40)
+    notebook.kernel.interrupt_kernel()
+    notebook.finish(cell)
+    cell = notebook.start("remote_call_fetch(stop, 2, 41)")
+    for line in ("p x * 1000", "list", "continue"):
+        assert notebook.client.get_stdin_msg(timeout=40)["content"]["prompt"] == "(Pdb on worker 2) "
+        notebook.client.input(line)
+    notebook.finish(cell)
+    assert "41000" in notebook.printed(cell) and "return x + 1" in notebook.printed(cell)
+    assert notebook.outputs(cell, "execute_result")[0]["data"]["text/plain"] == "42"
+
+
+def test_a_breakpoint_is_passed_in_a_notebook_that_runs_unattended(notebook):
+    cell = notebook.client.execute("remote_call_fetch(lambda: (breakpoint(), 42)[1], 2)", allow_stdin=False)
+    notebook.finish(cell)
+    assert notebook.outputs(cell, "execute_result")[0]["data"]["text/plain"] == "42"
+
+
+def test_a_pool_shows_as_a_table(notebook):
+    shown = notebook.outputs(notebook.run("WorkerPool([2, 3])"), "execute_result")[0]["data"]
     assert "[2, 3]" in shown["text/plain"]
     assert shown["text/html"].count("<td>ready</td>") == 2
 

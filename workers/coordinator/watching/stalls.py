@@ -16,9 +16,9 @@ from workers.observe.stacks import brief
 from workers.protocol import requests
 
 _INTERVAL = 2.0
-SHORTEST_STALL = 10.0
+_SHORTEST_STALL = 10.0
 _TIMES_THE_MEAN, _TIMES_THE_LONGEST = 10, 3
-LONGEST_SLEEP = 300.0
+_LONGEST_SLEEP = 300.0
 """With nothing to compare a call to, it has stalled if it has used no CPU for this long."""
 _REMEMBERED = 256
 
@@ -50,7 +50,7 @@ class Stalls:
             link.meter.book()
             call = link.worker.queue.running
             # One that waits for calls of its own is not where the trouble is.
-            if call is not None and call.spec.name and not link.peer.calls and _for(link) > SHORTEST_STALL:
+            if call is not None and call.spec.name and not link.peer.calls and _for(link) > _SHORTEST_STALL:
                 work = call.spec.name, call.spec.items[0] if call.spec.items else 0
                 if work not in self._told and not self._debugging.has_held_up(link.peer, link.meter.since):
                     found.setdefault(work, []).append(link)
@@ -63,11 +63,11 @@ class Stalls:
             kind = "item" if work[1] else "call"
             why = f"{counted(pace.runs, f'finished {kind}')} took {duration(pace.seconds / pace.runs)} each"
         elif (slow := [link for link in links if _is_asleep(link)]) and (work[1] or await self._is_waited_for()):
-            why = f"no CPU was used for {duration(LONGEST_SLEEP)}"
+            why = f"no CPU was used for {duration(_LONGEST_SLEEP)}"
         else:
             return
         stacks = await looking.stacks(slow, self._debugging)
-        if stuck := [stack for stack in stacks if (stack.worker.seconds or 0) > SHORTEST_STALL]:
+        if stuck := [stack for stack in stacks if (stack.worker.seconds or 0) > _SHORTEST_STALL]:
             self._told.append(work)
             subject = f"the map of {work[0]}" if work[1] else work[0]
             self._driver.tell(requests.Notice(f"{subject} may have stalled: {why}. Still running:\n{brief(stuck)}"))
@@ -89,8 +89,8 @@ def _for(link: WorkerLink) -> float:
 
 def _is_asleep(link: WorkerLink) -> bool:
     readings = link.meter.readings
-    return min(readings.asleep_for(link.meter.since), readings.last.seconds) > LONGEST_SLEEP
+    return min(readings.asleep_for(link.meter.since), readings.last.seconds) > _LONGEST_SLEEP
 
 
 def _limit(pace: Pace) -> float:
-    return max(SHORTEST_STALL, _TIMES_THE_MEAN * pace.seconds / pace.runs, _TIMES_THE_LONGEST * pace.longest)
+    return max(_SHORTEST_STALL, _TIMES_THE_MEAN * pace.seconds / pace.runs, _TIMES_THE_LONGEST * pace.longest)

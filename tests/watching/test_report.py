@@ -1,0 +1,152 @@
+"""What a run used, and what to ask for next time."""
+
+import html.parser
+import os
+import re
+import shutil
+import subprocess
+import time
+
+import pytest
+
+from managers import LocalManager, SlurmManager
+from tests.support import require, wait_until
+from tests.watching.support import spin
+from workers import ANY, CallTimeout, Cluster, add_workers, pmap, remote_call, remote_call_fetch, report, share
+from workers.coordinator.metering import timeline
+
+MARKUP = "</title></svg><script>document.title='hit'</script><img src=x>{{ 7 * 7 }}"
+
+
+def row(text, name):
+    return next(line.split()[len(name.split()) :] for line in text.splitlines() if line.startswith(f"  {name} "))
+
+
+def seconds(text, name):
+    amount, unit, _ = row(text, name)
+    return float(amount) * {"us": 1e-6, "ms": 1e-3, "s": 1}[unit]
+
+
+def hold(megabytes, seconds=0.05):
+    data = b"x" * (megabytes << 20)
+    spin(seconds)
+    return len(data)
+
+
+def test_the_time_is_accounted_for_also_after_the_end(either_coordinator):
+    with Cluster() as cluster:
+        assert "No worker has joined" in report()
+        add_workers(2)
+        pmap(time.sleep, [0.2, 1.5], batch_size=1)
+        remote_call_fetch(spin, 2, 0.5)
+        with pytest.raises(CallTimeout):
+            remote_call_fetch(time.sleep, 2, 60, timeout=0.5)
+    text = cluster.report()
+    assert 0.45 < seconds(text, "work") < 1.2
+    assert seconds(text, "unused in calls") > 1 and seconds(text, "the tail") > 0.5
+    assert seconds(text, "lost work") >= 0.5 and seconds(text, "idle") > 0.9 and seconds(text, "start-up") > 0
+
+
+def test_each_function_has_its_own_count_and_peak_memory(cluster):
+    def uneven(index):
+        time.sleep(0.1 * (index % 500 == 499))
+        return 1 / (index % 1000)
+
+    add_workers(1)
+    remote_call_fetch(hold, 2, 200)
+    remote_call_fetch(spin, 2, 0.05)
+    pmap(uneven, range(3000), on_error=repr)
+    text = report()
+    assert int(row(text, "hold")[-1][:-1]) > 200 > int(row(text, "spin")[-1][:-1])
+    assert re.search(r"uneven +3,000 +3 ", text)
+
+
+def test_the_usual_mistakes_are_named_and_secrets_are_not(cluster):
+    def look_up(index, table):
+        return index
+
+    add_workers(LocalManager(2, cpus=8, env={"TOKEN": "hush"}))
+    table = list(range(10**6))
+    pmap(spin, [0.3] * 2)
+    pmap(look_up, range(8), [share(table)] * 8)
+    for index in range(8):
+        remote_call_fetch(look_up, ANY, index, os.urandom(4 << 20))
+    assert "again and again" not in report() and "too small" not in report()
+    for index in range(8):
+        remote_call_fetch(look_up, ANY, 100 * index, table)
+    for future in [remote_call(abs, ANY, index) for index in range(2000)]:
+        future.result()
+    text = report()
+    assert "Next time: LocalManager(2, cpus=1, env=...)" in text and "asked for 8 CPUs" in text
+    assert "2,000 calls of abs are too small" in text
+    assert "look_up was sent what looks like the same large argument" in text
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_timeline_stays_small_however_many_calls_there_are(pair, tmp_path, monkeypatch):
+    monkeypatch.setattr(timeline, "_MOST_BARS", 100)
+    for index in range(1000):  # a change of function starts a new bar
+        remote_call_fetch([abs, float][index % 2], 2, index)
+    assert row(report(tmp_path / "run.html"), "abs")[0] == "500"
+    assert Page((tmp_path / "run.html").read_text()).tags.count("rect") < 120
+
+
+def test_a_browser_shows_markup_in_names_and_errors_as_text(pair, tmp_path):
+    require(shutil.which("chromium"), "needs `apt install chromium`")
+
+    def fail():
+        raise ValueError(f"{MARKUP}\udc80")
+
+    fail.__qualname__ = MARKUP
+    assert remote_call(fail, 2).exception()
+    pmap(abs, range(100_000))
+    report(tmp_path / "run.html")
+    flags = [
+        "--headless",
+        "--no-sandbox",
+        "--disable-gpu",
+        "--no-proxy-server",
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+    ]
+    argv = ["chromium", *flags, f"--user-data-dir={tmp_path}", "--dump-dom", (tmp_path / "run.html").as_uri()]
+    shown = subprocess.run(argv, capture_output=True, text=True, timeout=100, env=os.environ | {"HOME": str(tmp_path)})
+    page = Page(shown.stdout)
+    assert "rect" in page.tags and not {"script", "img"} & set(page.tags)
+    assert f"{MARKUP} on worker 2: ValueError: {MARKUP}" in page.text and "100,000" in page.text
+
+
+@pytest.mark.slow
+def test_cpu_and_memory_agree_with_slurms_accounting(use_slurm):
+    gathering = ("--set", "JobAcctGatherType=jobacct_gather/linux", "--set", "JobAcctGatherFrequency=task=1")
+    lab = use_slurm("--dbd", *gathering)
+    with Cluster() as cluster:
+        add_workers(SlurmManager(2, cpus=2, memory="1500M", time="30m"))
+        job = cluster.worker_info(2).job
+        pmap(hold, [400] * 4, [6] * 4, batch_size=1)
+    text = cluster.report()
+
+    def accounted():
+        lines = lab.run("sacct", "-nP", "--noconvert", "-j", job, "-o", "State,TotalCPU,MaxRSS,CPUTimeRAW").splitlines()
+        return "RUNNING" not in str(lines) and len(lines) > 2 and [line.split("|") for line in lines]
+
+    whole, *steps = wait_until(accounted, 60)
+    print(text, whole, steps)
+    minutes, rest = whole[1].split(":")
+    used, allocated = map(float, re.search(r"CPU time used ([\d.]+) s of ([\d.]+) s", text).groups())
+    assert used == pytest.approx(60 * int(minutes) + float(rest), rel=0.1)
+    assert allocated == pytest.approx(int(whole[3]), rel=0.1, abs=8)  # Slurm counts whole seconds, on four CPUs
+    peak = int(re.search(r"Peak memory of a worker (\d+)M", text)[1]) << 20
+    assert peak == pytest.approx(max(int(step[2] or 0) for step in steps), rel=0.1)
+    assert re.search(r'Next time: SlurmManager\(2, time="\dm", memory="600M", cpus=1\)', text)
