@@ -62,6 +62,8 @@ class ClusterManager(ABC):
     shares_gpus = True
     """Whether the workers on one host are told their ranks there, by which several can take the same GPU."""
     workers_per_gpu = 1
+    has_ranks = False
+    """Whether a launch's slots are ranks already, which a gang then keeps."""
     python_arguments: tuple[str, ...] = ()
     """The words after the first, where `python` is a command."""
     packages: Packages | None = None

@@ -1,4 +1,4 @@
-"""Workers as the ranks of one mpiexec. They use it only to be started."""
+"""Workers as the ranks of one mpiexec. The library uses it only to start them."""
 
 import contextlib
 import itertools
@@ -61,6 +61,7 @@ class MPIManager(ClusterManager):
     """
 
     option_types = MPIOptions
+    has_ranks = True
 
     def __init__(self, n: int | None = None, **options: Unpack[MPIOptions]) -> None:
         super().__init__(n, **cast(Options, options))

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from workers.api.cluster import Cluster as Cluster
     from workers.api.everywhere import everywhere as everywhere
     from workers.api.executor import Executor as Executor
+    from workers.api.gang import remote_gang as remote_gang
     from workers.api.group import WorkerGroup as WorkerGroup
     from workers.api.handles import per_worker as per_worker
     from workers.api.handles import remote_keep as remote_keep
@@ -79,6 +80,7 @@ _HOMES = {
     "remote_call": "api.calls",
     "remote_call_fetch": "api.calls",
     "remote_do": "api.calls",
+    "remote_gang": "api.gang",
     "remote_keep": "api.handles",
     "remove_workers": "api.launching",
     "report": "api.watching",

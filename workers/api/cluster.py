@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
-from workers.api import calls, everywhere, exiting, handles, launching, maps, roster, watching
+from workers.api import calls, everywhere, exiting, gang, handles, launching, maps, roster, watching
 from workers.api.durations import Duration, seconds
 from workers.api.slips import with_hints
 from workers.client.base import current
@@ -99,6 +99,7 @@ class Cluster:
     remote_call = _method(calls.remote_call)
     remote_call_fetch = _method(calls.remote_call_fetch)
     remote_do = _method(calls.remote_do)
+    remote_gang = _method(gang.remote_gang)
     remote_keep = _method(handles.remote_keep)
     share = _method(handles.share)
     per_worker = _method(handles.per_worker)

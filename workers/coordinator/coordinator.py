@@ -5,6 +5,7 @@ import inspect
 from typing import Any, NamedTuple
 
 from managers.launch import State, Status
+from workers.coordinator import ranks
 from workers.coordinator.admission import Admission, Arrival
 from workers.coordinator.core.allocations import Order
 from workers.coordinator.core.cluster import ClusterCore
@@ -79,6 +80,8 @@ class Coordinator:
                 return self._replay.everywhere(spec)
             case requests.RunFirst(spec):
                 return self._replay.run_first(spec)
+            case requests.Meet() | requests.RankRaised() if peer.worker:
+                return ranks.answer(peer.worker, request)
             case requests.Shutdown():
                 return self._shut_down()
             case requests.CloseGroup() | requests.ReleaseGroup():

@@ -22,6 +22,10 @@ class Deadlocks:
         self._io, self._core, self._links, self._driver = io, core, links, driver
         self._waits = Waits(core)
         self._checking: asyncio.Task[None] | None = None
+        core.gangs.is_blocked = self._is_blocked
+
+    def _is_blocked(self, worker: int) -> bool:
+        return worker in self._waits.of or (worker in self._links and bool(self._links[worker].peer.calls))
 
     def note(self, waiter: Waiter, wait: Wait | None) -> None:
         if wait is None:

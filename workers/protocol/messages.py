@@ -32,6 +32,8 @@ BATCH: Final = 2  # flag: the function runs map items, and times them itself
 SCALARS: Final = 4  # flag: the arguments are a tuple of built-in scalars, marshalled, which is quicker than pickled
 CHORE: Final = 8  # flag: it sets the runner up or tidies it, and does not count as work that the runner has done
 FRESH: Final = 16  # flag: a runner that has done other work must leave it to its successor
+GANG: Final = 64  # flag: it is for all workers of its target at once, and is itself never sent
+RANK: Final = 128  # flag: it is one worker's part of a gang, and runs again only with the others
 
 # CALLS lane, runner to driver: (ticket, outcome, payload, seconds, peak memory or 0)
 PLAIN: Final = 0  # a small value of built-in types: loading it is quick and runs no user code

@@ -104,6 +104,21 @@ class Waiting(Request):
     within: int | None
 
 
+# From the ranks of a gang
+class Meet(Request):
+    """Answers, once every rank has asked, with the asker's rank and the value of each."""
+
+    value: Any
+
+
+class RankRaised(Request):
+    """Said before the rank cleans up, which may make the others fail too, or never end."""
+
+    outcome: int
+    error: Payload
+    lost_a_peer: bool
+
+
 # Handles and channels
 class Release(Request):
     key: int

@@ -3,6 +3,7 @@
 import itertools
 
 from managers.base import ClusterManager
+from workers.coordinator.core.gangs import Gangs
 from workers.coordinator.core.groups import Bounds, Group
 from workers.coordinator.core.launching import Launching
 from workers.coordinator.core.membership import Membership
@@ -24,6 +25,9 @@ class ClusterCore:
         self.placement = Placement(outside.now, self._why_nobody)
         self.launching = Launching(outside, self._changed)
         self.membership = Membership(outside, self.groups, self.placement, self.launching, liveness, lease)
+        self.gangs = self.placement.gangs = Gangs(
+            outside, self.groups, self.membership.workers, self.placement, self.interrupt, self._why_nobody
+        )
         self.has_had_workers = self.closed = False
         self._released: set[str] = set()
         """Groups that the user no longer has. Each goes when nothing is left of it."""
@@ -38,7 +42,7 @@ class ClusterCore:
         return self.membership.gone[worker_id]
 
     def groups_of(self, target: Target) -> list[Group]:
-        return [group for group in self.groups.values() if target in (None, group.name) and not group.closed]
+        return [group for group in self.groups.values() if group.serves(target) and not group.closed]
 
     def is_busy(self, worker: Worker) -> bool:
         return worker.id not in self.placement.idle
@@ -101,6 +105,7 @@ class ClusterCore:
 
     def close(self) -> None:
         self.closed = True
+        self.gangs.close()
         self.placement.fail_all(lambda: WorkerLost("The cluster was closed before this call started."))
         for group in self.groups_of(None):
             self.close_group(group, "the cluster was closed")
@@ -122,7 +127,9 @@ class ClusterCore:
 
     def _backlog(self, group: Group, enough: int) -> int:
         """Calls and map items that a new worker of this group could start."""
-        pools = [calls for target, calls in self.placement.pools.items() if target in (None, group.name)]
+        if self.gangs.waits_for(group):
+            return enough
+        pools = [calls for target, calls in self.placement.pools.items() if group.serves(target)]
         wanted = (call.spec for calls in pools for call in calls if call.spec.size)  # a cancelled call has no size
         waiting = list(itertools.islice(wanted, enough))
         return len(waiting) + max((spec.behind for spec in waiting), default=0)

@@ -6,6 +6,7 @@ from managers.base import ClusterManager
 from workers.coordinator.core.allocations import Order
 from workers.coordinator.core.workers import Standing, Worker, WorkerState
 from workers.errors import LaunchError
+from workers.protocol.calls import Target
 
 MAX_FAILURES = 5
 """Replacement gives up after this many failed launches in a row."""
@@ -37,6 +38,10 @@ class Group:
         self.established = False
         """Whether `add_workers` has returned. Until then a failure is raised, not retried."""
         self.closed = False
+
+    def serves(self, target: Target) -> bool:
+        """Whether a new worker of this group would."""
+        return target in (None, self.name)
 
     @property
     def coming(self) -> int:

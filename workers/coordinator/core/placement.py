@@ -9,7 +9,7 @@ import itertools
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol, cast
 
 from workers.coordinator.core.queues import Calls, SetupCall, WorkerQueue
 from workers.errors import RemoteError, WorkerLost
@@ -24,9 +24,17 @@ _PATIENCE = 3.0
 _BURST = 16
 """When more calls than this come at once, even an idle worker may get several."""
 _QUEUED, _SENT, _STOPPING, _ENDED = CallState.QUEUED, CallState.SENT, CallState.STOPPING, CallState.ENDED
+_SET_APART = messages.FRESH | messages.GANG
+
+
+class GangQueue(Protocol):
+    def submit(self, call: Call) -> None: ...
+    def withdraw(self, call: Call, error: Exception) -> None: ...
 
 
 class Placement:
+    gangs: GangQueue
+
     def __init__(self, now: Callable[[], float], why_nobody: Callable[[Target], Exception | None]) -> None:
         """`why_nobody` is asked about a target that no worker serves: its calls' error, or None if one may come."""
         self.workers: dict[int, WorkerQueue] = {}
@@ -46,8 +54,19 @@ class Placement:
             run = list(group)
             self._enqueue(target, run, ahead=len(run) > _BURST)
 
+    def start_ranks(self, ranks: Sequence[Call], order: int) -> None:
+        """On idle workers that are kept for the gang at that place, ahead of the calls that wait for them."""
+        for rank in ranks:
+            worker = self.workers[cast(int, rank.spec.target)]
+            rank.order, rank.state, worker.own[rank] = order - 1, moved(CALL_MOVES, rank.state, _QUEUED), None
+            worker.own.move_to_end(rank, last=False)
+            self.fill(worker, ahead=False)
+
     def withdraw(self, call: Call, error: Exception | None = None) -> WorkerQueue | None:
         """Fails a queued call. For one that has been sent, returns the worker that must interrupt it."""
+        if call.spec.flags & messages.GANG:
+            self.gangs.withdraw(call, error or _interrupted())
+            return None
         if call.sent_to is not None:
             call.state = moved(CALL_MOVES, call.state, _STOPPING)
             return call.sent_to  # type: ignore[no-any-return]
@@ -64,6 +83,12 @@ class Placement:
 
     def members(self, target: Target) -> Iterable[WorkerQueue]:
         return (worker for worker in self.workers.values() if worker.closed is None and worker.serves(target))
+
+    def keep_for_gang(self, worker: WorkerQueue, order: int | None) -> None:
+        """It starts only calls that came before that place. With None, any again."""
+        if worker.gang_order != order:
+            worker.gang_order = order
+            self.fill(worker, ahead=False)
 
     def review(self) -> None:
         """Fail the calls that no worker is left, or coming, to run."""
@@ -99,6 +124,9 @@ class Placement:
         else:
             worker.last_function, worker.pace = call.spec.function, seconds
         if outcome != messages.REQUEUED:
+            call.state = _ENDED
+            call.finished(outcome, payload, seconds)
+        elif call.spec.flags & messages.RANK:  # its gang decides
             call.state = _ENDED
             call.finished(outcome, payload, seconds)
         elif isinstance(call, SetupCall) or _attempts(call).requeued() is not Verdict.RUN_AGAIN:
@@ -178,6 +206,10 @@ class Placement:
             self._take(worker, OrderedDict.fromkeys([worker.setup.popleft()]), 1, sending)
         room = worker.room() if ahead and not worker.setup and not sending else 1
         while len(sent) < room and (calls := worker.own or self._oldest_pool(worker)):
+            if worker.gang_order is not None:
+                if sent or not (calls := self._ahead_of_gang(worker)):
+                    break
+                room = 1
             target, is_pool = next(iter(calls)).spec.target, calls is not worker.own
             if is_pool and room > 1:
                 room = min(room, len(sent) + worker.share(calls, len(self.workers)))
@@ -238,10 +270,13 @@ class Placement:
                 oldest = calls
         return oldest
 
+    def _ahead_of_gang(self, worker: WorkerQueue) -> Calls | None:
+        return next(filter(worker.may_start, filter(None, (worker.own, self._oldest_pool(worker)))), None)
+
     # Queueing
 
     def _enqueue(self, target: Target, calls: Sequence[Call], *, ahead: bool) -> None:
-        calls = [call for call in calls if not (call.spec.flags & messages.FRESH and self._reserve(call))]
+        calls = [call for call in calls if not (call.spec.flags & _SET_APART and self._set_apart(call))]
         if not calls:
             return
         passed_over = target in self.pools  # no idle worker serves it
@@ -250,6 +285,12 @@ class Placement:
                 call.state, queue[call] = moved(CALL_MOVES, call.state, _QUEUED), None
             if not passed_over:
                 self._offer(target, ahead=ahead)
+
+    def _set_apart(self, call: Call) -> bool:
+        if not call.spec.flags & messages.GANG:
+            return self._reserve(call)
+        self.gangs.submit(call)
+        return True
 
     def _reserve(self, call: Call) -> bool:
         """Keep a call that needs a fresh runner for a worker that is getting one, or each that met it would get one."""
@@ -285,8 +326,8 @@ class Placement:
             if (pinned := self.workers.get(target)) is not None and pinned.own and not pinned.sent:
                 self.fill(pinned, ahead=False)
             return
-        while target in self.pools:
-            worker = next((worker for worker in self.idle.values() if worker.serves(target)), None)
+        while (calls := self.pools.get(target)) is not None:
+            worker = next((one for one in self.idle.values() if one.serves(target) and one.may_start(calls)), None)
             if worker is None:
                 break
             self.fill(worker, ahead=ahead)
@@ -311,8 +352,8 @@ class Placement:
             self._offer(target)
 
     def _cut_off(self, worker: WorkerQueue, call: Call, error: Exception, fault: Fault, item: int) -> None:
-        """Maps decide for their own items."""
-        resumable = call.spec.checkpoint is not None and not call.spec.flags & messages.BATCH
+        """Maps decide for their own items, and gangs for their ranks."""
+        resumable = call.spec.checkpoint is not None and not call.spec.flags & (messages.BATCH | messages.RANK)
         verdict = _attempts(call).cut_off(fault, repeatable=resumable and call.state is _SENT)
         if verdict is Verdict.FAILED or isinstance(call, SetupCall):
             _fail(call, error, fault, item)

@@ -58,9 +58,15 @@ class WorkerQueue:
         self.timed_since = self.idle_since = 0.0
         """The last call that was sent to an idle worker, which measures the round trip, and when."""
         self.deaths_on_arrival = 0
+        self.gang_order: int | None = None
+        """The place, among all calls, of the gang that waits for this worker. It starts no call that came later."""
 
     def serves(self, target: Target) -> bool:
         return target is None or (self.id in target if type(target) is frozenset else target in (self.id, self.group))
+
+    def may_start(self, calls: Calls) -> bool:
+        """The first of them."""
+        return self.gang_order is None or next(iter(calls)).order < self.gang_order
 
     @property
     def running(self) -> Call | None:
