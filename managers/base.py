@@ -58,6 +58,8 @@ class ClusterManager(ABC):
     replace = False
     """Whether the driver submits successors for workers that are lost or about to be."""
     max_calls: int | None = None
+    memory: int | None = None
+    """Bytes for each worker, where they can be asked for."""
     knows_gpu_types = False
     shares_gpus = True
     """Whether the workers on one host are told their ranks there, by which several can take the same GPU."""
@@ -125,6 +127,10 @@ class ClusterManager(ABC):
         granted = {"WORKERS_CPUS": self.cpus, "WORKERS_GPUS": self.gpus, "PYTHONHASHSEED": HASH_SEED}
         granted["WORKERS_PER_GPU"] = self.workers_per_gpu if self.workers_per_gpu > 1 else None
         return {name: str(value) for name, value in granted.items() if value is not None} | self.env
+
+    def with_more_memory(self) -> Self | None:
+        """A manager for the items that ran out of this one's memory. None if they may have no more."""
+        return None
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({'' if self.n is None else self.n})"

@@ -1,6 +1,7 @@
 """What a scheduler has to say about itself."""
 
 import contextlib
+import copy
 import os
 import re
 import shlex
@@ -8,7 +9,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar, Unpack, cast
+from typing import Any, Self, TypeVar, Unpack, cast
 
 from managers.base import ClusterManager, Options, PathLike
 from managers.batch.job import Identity, Job, JobInfo, Room
@@ -20,7 +21,7 @@ from managers.launch import Launch, ManagerError, QueueFull, Request, Status
 from managers.private import input_from
 from managers.script import explain_exit, with_input, worker_script
 from managers.shell import Completed, Shell, open_shell
-from managers.units import Duration, parse_limit, parse_size, warning_time
+from managers.units import Duration, mebibytes, parse_limit, parse_size, warning_time
 
 _BODY_MARK = "WORKERS_SCRIPT_BODY"
 
@@ -29,6 +30,7 @@ T = TypeVar("T")
 
 class BatchOptions(Options, total=False):
     memory: str | None
+    max_memory: str | None
     time: Duration | None
     partition: str | None
     account: str | None
@@ -51,6 +53,7 @@ class BatchManager(ClusterManager):
 
     Args:
         memory: for each worker, such as `"2G"`.
+        max_memory: a map item that runs out of `memory` runs again on a worker with twice as much, up to this.
         time: the job's time limit, such as `"30m"`, `"01:30:00"` or a timedelta.
         partition: the partition or queue.
         account: the account or project to charge.
@@ -71,6 +74,7 @@ class BatchManager(ClusterManager):
 
     option_types: type = BatchOptions
     shares_gpus = False
+    max_memory: int | None = None
     system: str
     """The scheduler's name, for messages."""
     program: str
@@ -98,6 +102,12 @@ class BatchManager(ClusterManager):
         super().__init__(n, **cast(Options, options))
         memory, bin_dir, ssh_config = options.get("memory"), options.get("bin_dir"), options.get("ssh_config")
         self.memory = None if memory is None else parse_size("memory", memory)
+        if (most := options.get("max_memory")) is not None:
+            self.max_memory = parse_size("max_memory", most)
+            if self.memory is None:
+                raise ValueError("max_memory is how far memory may grow, so pass memory= too.")
+            if self.max_memory < self.memory:
+                raise ValueError(f"max_memory ({most}) cannot be less than memory ({memory})")
         self.time, self.warn_before = parse_limit(
             options.get("time"), options.get("warn_before"), pair_unit=self.pair_unit
         )
@@ -111,6 +121,24 @@ class BatchManager(ClusterManager):
         self.prefix = _items(options.get("prefix"))
         self.bin_dir = None if bin_dir is None else os.fspath(bin_dir)
         self.template = options.get("template")
+
+    def __copy__(self) -> Self:
+        """A queue's template reads its manager's resources, so the copy gets a template of its own."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        if getattr(self.template, "manager", None) is self:
+            other.template = copy.copy(self.template)
+            vars(other.template)["manager"] = other
+        return other
+
+    def with_more_memory(self) -> Self | None:
+        if self.memory is None or self.max_memory is None or self.memory >= self.max_memory:
+            return None
+        larger = copy.copy(self)
+        larger.n, larger.memory, larger.replace = 1, min(2 * self.memory, self.max_memory), False
+        options = {name: value for name, value in self.made_with[1].items() if name != "n"}
+        larger.made_with = (), options | {"memory": f"{mebibytes(larger.memory)}M"}
+        return larger
 
     def connect(self) -> Scheduler:
         """Reach the scheduler's commands. Close the result, or use it in `with`.

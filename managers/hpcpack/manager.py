@@ -20,6 +20,7 @@ _NOT_HERE = {
     "prefix": "choose the cluster with scheduler=",
     "template": 'name a job template with options="/jobtemplate:NAME"',
     "packages": "make an environment that the nodes can reach, and pass python=",
+    "max_memory": "HPC Pack does not say when a task has run out of memory",
     "gpus": "choose a node group that has them with partition=",
 }
 _OUR_FLAGS = {

@@ -46,6 +46,9 @@ class Limits:
             raise self._refusal("cores_min", f"{cores} is less than the {self.cores_min}", "requires")
         if seconds and self.seconds and seconds > self.seconds:
             raise self._refusal("run_time_max", f"a time of {clock(seconds)} is more than the {clock(self.seconds)}")
+        self.check_memory(workers, cpus, memory_each)
+
+    def check_memory(self, workers: int, cpus: int, memory_each: int | None) -> None:
         if memory_each and (limit := self.queue.setting("memory_max")):
             if self.memory is None:
                 raise limit.mistake(f"memory= cannot be checked against {limit.text()}. Add a unit, such as M or G.")

@@ -116,7 +116,7 @@ class Replay:
         settings = pickle.dumps(((self._settings(link),), {}))
         self._add(link, CallSpec(function_named("workers.node.settings", "apply"), settings), _SET_UP)
         for step in self._steps:
-            if queue.serves(step.spec.target):
+            if queue.is_set_up_with(step.spec.target):
                 arguments = step.spec.arguments if step.shelved is None else self._shelf.take(step.shelved, mapped)
                 self._add(link, step.spec._replace(arguments=arguments))
 
@@ -125,7 +125,7 @@ class Replay:
     ) -> None:
         """On the runners that there are now, but for those that have `done` it."""
         for link in list(self._links.values()):
-            if link.worker.queue.serves(spec.target) and link.peer not in done:
+            if link.worker.queue.is_set_up_with(spec.target) and link.peer not in done:
                 self._add(link, spec, purpose)
                 self._core.placement.fill(link.worker.queue)
 

@@ -54,7 +54,7 @@ class Roster:
                 return self._preempt(core.groups[name], workers, grace)
             case r.CloseGroup(name):
                 core.close_group(group := core.groups[name], "its group was closed")
-                return self._changes.until(lambda: not group.orders and not group.workers)
+                return self._changes.until(lambda: group.is_empty)
             case r.ReleaseGroup(name):
                 core.release_group(name)
             case r.RemoveWorkers(workers):

@@ -5,10 +5,20 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from workers.errors import WorkerLost
 from workers.execution.policy import Attempts, Verdict, requeued_too_often
 from workers.protocol import messages
 from workers.protocol.calls import Call, CallSpec, Fault
 from workers.protocol.parcel import Payload
+
+_LARGER_GROUP = "_larger_group"
+
+
+def outgrown(loss: Exception, larger_group: str | None) -> Exception:
+    """Marks the loss of a batch with the group, if there is one, whose workers have more memory for its item."""
+    if larger_group is not None:
+        vars(loss)[_LARGER_GROUP] = larger_group
+    return loss
 
 
 class Span(NamedTuple):
@@ -26,6 +36,8 @@ class History(Attempts):
 
     failures = 0
     checkpoint: Payload | None = None
+    larger_group: str | None = None
+    """Where it runs since it ran out of memory."""
 
 
 class Batch(Call):
@@ -71,11 +83,29 @@ class ItemRules(ABC):
         if (history := self._histories.get(span.indices[0])) is None:
             return spec
         flags = spec.flags | (messages.FRESH if history.needs_fresh_runner else 0)
+        if history.larger_group is not None:
+            spec = spec._replace(target=history.larger_group, behind=0)
         return spec._replace(flags=flags, checkpoint=history.checkpoint, alone=True)
 
     def _shorten(self, batch: Batch, keep: int) -> None:
         self._run_later(batch.span.part(keep))
         batch.span = batch.span.part(0, keep)
+
+    def _moved_for_memory(self, batch: Batch, error: Exception, fault: Fault, item: int) -> bool:
+        """Ask this first about any loss. True if it was a matter of `max_memory`, and has been dealt with."""
+        span, larger_group = batch.span, vars(error).pop(_LARGER_GROUP, None)
+        if larger_group is not None and item >= 0:
+            at = min(item, len(span.items) - 1)
+            self._run_later(span.part(at + 1))
+            self._run_later(span.part(0, at))
+            self._again.appendleft(running := self._single(batch, at))
+            history = self._histories[running.indices[0]]
+            history.larger_group, history.strikes = larger_group, 0
+            return True
+        if fault is Fault.FINAL and self._histories.get(span.indices[0], History()).larger_group is not None:
+            self._give_up(span, WorkerLost(f"The item ran out of memory, and got no worker with more. {error}"))
+            return True
+        return False
 
     def _after_loss(self, batch: Batch, error: Exception, fault: Fault, item: int) -> None:
         span = batch.span

@@ -258,8 +258,9 @@ class Supervisor:
             return Fault.NOBODY
         if self._watchdog.killed_for == board.FOR_TIMEOUT:
             return Fault.TIMEOUT
-        was_used = cells[board.WORK_DONE] or cells[board.ITEM]
-        return Fault.MAYBE_A_LEAK if self._deaths.was_for_memory and was_used else Fault.CRASH
+        if not self._deaths.was_for_memory:
+            return Fault.CRASH
+        return Fault.MAYBE_A_LEAK if cells[board.WORK_DONE] or cells[board.ITEM] else Fault.OUT_OF_MEMORY
 
     def _explain(self, ended: Exit) -> str:
         how = self._deaths.describe(ended)

@@ -27,6 +27,8 @@ class Fault(enum.IntEnum):
     TIMEOUT = 4
     FINAL = 5
     """It cannot or must not run anywhere."""
+    OUT_OF_MEMORY = 6
+    """Only a supervisor says this, of a fresh runner. To the call it is a CRASH."""
 
 
 class CallSpec(NamedTuple):

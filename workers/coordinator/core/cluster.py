@@ -5,6 +5,7 @@ import itertools
 from managers.base import ClusterManager
 from workers.coordinator.core.gangs import Gangs
 from workers.coordinator.core.groups import Bounds, Group
+from workers.coordinator.core.larger import Enlarging
 from workers.coordinator.core.launching import Launching
 from workers.coordinator.core.membership import Membership
 from workers.coordinator.core.outside import Outside
@@ -25,6 +26,7 @@ class ClusterCore:
         self.placement = Placement(outside.now, self._why_nobody)
         self.launching = Launching(outside, self._changed)
         self.membership = Membership(outside, self.groups, self.placement, self.launching, liveness, lease)
+        self.membership.larger_group = Enlarging(outside, self.open_group, self.adapt).group_for
         self.gangs = self.placement.gangs = Gangs(
             outside, self.groups, self.membership.workers, self.placement, self.interrupt, self._why_nobody
         )
@@ -97,6 +99,7 @@ class ClusterCore:
             self.membership.dismiss(worker, why, at_once=True)
         for order in list(group.orders):
             self.launching.close(group, order)
+        self._close_larger(group, why)
         self._changed()
 
     def release_group(self, name: str) -> None:
@@ -109,6 +112,11 @@ class ClusterCore:
         self.placement.fail_all(lambda: WorkerLost("The cluster was closed before this call started."))
         for group in self.groups_of(None):
             self.close_group(group, "the cluster was closed")
+
+    def _close_larger(self, group: Group, why: str) -> None:
+        for larger in [larger for larger in group.larger.values() if not larger.closed]:
+            self.close_group(larger, why)
+            self._released.add(larger.name)
 
     def _worth_keeping(self, worker: Worker) -> tuple[bool, bool, int]:
         return worker.state is not WorkerState.STARTING, self.is_busy(worker), -worker.id
@@ -145,7 +153,8 @@ class ClusterCore:
         self.placement.review()
         for group in [self.groups[name] for name in self._released]:
             explains = group is self.launching.last_failed and not group.closed
-            if not (group.workers or group.orders or group.owed or group.bounds or explains):
+            if group.is_empty and not (group.owed or group.bounds or explains):
+                self._close_larger(group, "the group that it served has gone")
                 del self.groups[group.name]
                 self._released.remove(group.name)
                 self._outside.announce(GroupGone(group.name))

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from managers.base import ClusterManager
 from workers.coordinator.core.allocations import Order
+from workers.coordinator.core.queues import WorkerQueue
 from workers.coordinator.core.workers import Standing, Worker, WorkerState
 from workers.errors import LaunchError
 from workers.protocol.calls import Target
@@ -38,10 +39,19 @@ class Group:
         self.established = False
         """Whether `add_workers` has returned. Until then a failure is raised, not retried."""
         self.closed = False
+        self.larger: dict[Target, Group] = {}
+        """With more memory, for the items of maps on that pool."""
+        self.stands_in_for: WorkerQueue | None = None
+        """If this is such a group: the worker that first ran out."""
 
     def serves(self, target: Target) -> bool:
         """Whether a new worker of this group would."""
-        return target in (None, self.name)
+        return self.stands_in_for is None if target is None else target == self.name
+
+    @property
+    def is_empty(self) -> bool:
+        """No worker or job is left of it, or of its larger groups."""
+        return not self.orders and not self.workers and all(larger.is_empty for larger in self.larger.values())
 
     @property
     def coming(self) -> int:

@@ -15,6 +15,7 @@ from workers.coordinator.core.placement import Placement
 from workers.coordinator.core.queues import WorkerQueue
 from workers.coordinator.core.workers import WORKER_MOVES, Line, Record, Standing, Worker, WorkerState
 from workers.errors import CallTimeout, WorkerLost
+from workers.execution.items import outgrown
 from workers.observe.tail import quote
 from workers.protocol import messages, requests
 from workers.protocol.calls import DRIVER_ID, Fault
@@ -44,6 +45,8 @@ class Membership:
         self._outside, self._groups, self._placement, self._launching = outside, groups, placement, launching
         self._terms = liveness / CHECKS_PER_LIVENESS, liveness, lease
         self.nesting = Nesting(placement)
+        self.larger_group: Callable[[Group, Worker], str | None] = lambda group, worker: None
+        """Where the item is to run again for which this worker had too little memory."""
         self._ids = itertools.count(DRIVER_ID + 1)
         self.workers: dict[int, Worker] = {}
         self.absences = Absences(outside, groups, self.workers, placement, liveness, lease)
@@ -57,6 +60,7 @@ class Membership:
         worker = Worker(next(self._ids), host, order, allocation, slot, self._outside.now())
         worker.line = connect(worker)
         worker.queue = WorkerQueue(worker.id, order.group, worker.line.send_calls, lambda: self._let_go(worker))
+        worker.queue.stands_in_for = self._group_of(worker).stands_in_for
         former = self.workers.get(allocation.workers.get(slot, 0))
         allocation.workers[slot] = worker.id
         self.workers[worker.id] = self._group_of(worker).workers[worker.id] = worker
@@ -92,12 +96,15 @@ class Membership:
         text = f"{worker}: {cause}.{quote('Last output', worker.tail.text())}"
         if fault is Fault.TIMEOUT and call is not None:
             kind, text = CallTimeout, f"The call ran past its timeout of {call.spec.timeout:g} s. {text}"
-        crashed = fault in (Fault.CRASH, Fault.MAYBE_A_LEAK)
+        ran_out = call is not None and fault in (Fault.MAYBE_A_LEAK, Fault.OUT_OF_MEMORY)
+        larger = self.larger_group(self._group_of(worker), worker) if ran_out else None
+        fault = Fault.CRASH if fault is Fault.OUT_OF_MEMORY else fault
+        crashed = fault in (Fault.CRASH, Fault.MAYBE_A_LEAK) and larger is None
         if crashed and (worker.is_leaving or self.nesting.blames_inner_item(worker.queue, call, text, fault)):
             fault = Fault.NOBODY
         if not worker.queue.sent and not was_spent:
             self._notify(f"{worker}: {cause}, while idle. It has a new runner.")
-        self._placement.runner_died(worker.queue, epoch, ticket, item, lambda: kind(text), fault)
+        self._placement.runner_died(worker.queue, epoch, ticket, item, lambda: outgrown(kind(text), larger), fault)
 
     def warned(self, worker: Worker, cause: str, by_deadline: bool, must_stay: bool) -> None:
         if by_deadline and worker.state is WorkerState.STARTING:
@@ -178,7 +185,8 @@ class Membership:
         if len(self.recently_gone) > _FULL_LOGS_KEPT:
             self.recently_gone.popleft().tail.shrink(8 << 10)
         self._outside.announce(requests.WorkerLeft(worker.id))
-        self._placement.remove(worker.queue, lambda: WorkerLost(text), fault)
+        larger = self.larger_group(group, worker) if status.ending is Ending.OUT_OF_MEMORY else None
+        self._placement.remove(worker.queue, lambda: outgrown(WorkerLost(text), larger), fault)
         self._launching.review(group, worker.order)
 
     def _stop_giving_work(self, worker: Worker, why: str) -> None:

@@ -60,9 +60,17 @@ class WorkerQueue:
         self.deaths_on_arrival = 0
         self.gang_order: int | None = None
         """The place, among all calls, of the gang that waits for this worker. It starts no call that came later."""
+        self.stands_in_for: WorkerQueue | None = None
+        """A worker with less memory. This one is then in no pool but its group."""
 
     def serves(self, target: Target) -> bool:
-        return target is None or (self.id in target if type(target) is frozenset else target in (self.id, self.group))
+        if target is None:
+            return self.stands_in_for is None
+        return self.id in target if type(target) is frozenset else target in (self.id, self.group)
+
+    def is_set_up_with(self, target: Target) -> bool:
+        """Whether the `everywhere` calls for that pool are for it too."""
+        return self.serves(target) or (self.stands_in_for is not None and self.stands_in_for.is_set_up_with(target))
 
     def may_start(self, calls: Calls) -> bool:
         """The first of them."""

@@ -97,7 +97,7 @@ class Watch:
 
     async def _overview(self, target: Target) -> Overview:
         def chosen() -> list[WorkerLink]:
-            return [link for _, link in sorted(self._links.items()) if link.worker.queue.serves(target)]
+            return [link for _, link in sorted(self._links.items()) if link.worker.queue.is_set_up_with(target)]
 
         await looking.sample_with_rates(chosen())
         return Overview(
