@@ -100,7 +100,9 @@ def _into_container(manager: ClusterManager, variables: Mapping[str, str]) -> st
     if not manager.python_arguments or not programs & {"apptainer", "singularity"}:
         return ""
     told = "$(env | sed -n 's/^\\(WORKERS_[A-Z_]*\\)=.*/\\1/p')"
-    return (
+    # Apptainer would evaluate these values as shell code. Only then is that turned off, since `--env` may count on it.
+    is_awkward = any(re.search(r'[$`"\\]', value) for value in variables.values())
+    return ("export APPTAINER_NO_EVAL=1 SINGULARITY_NO_EVAL=1\n" if is_awkward else "") + (
         f"for _w_name in {' '.join(variables)} CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES {told}; do\n"
         '    _w_value=$(printenv "$_w_name") &&\n'
         '        export "APPTAINERENV_$_w_name=$_w_value" "SINGULARITYENV_$_w_name=$_w_value"\n'

@@ -35,7 +35,7 @@ def test_an_item_gets_twice_as_much_until_it_fits_or_meets_the_limit(slurm_cgrou
 
 def test_the_others_go_on_while_large_workers_are_awaited(slurm_cgroup, cluster, tmp_path):
     """The large worker cannot start until the last item has run."""
-    gate = f'while [ $GRANTED != 150 -a ! -e {tmp_path}/last ]; do sleep 0.1; done'
+    gate = f"while [ $GRANTED != 150 -a ! -e {tmp_path}/last ]; do sleep 0.1; done"
     group = one_worker("300M", gate)
     everywhere(lambda: setattr(time, "for_all", 1))
     group.everywhere(lambda: setattr(time, "for_the_group", 2))

@@ -11,8 +11,10 @@ from pathlib import Path
 import pytest
 
 from managers import MPIManager, SlurmManager
+from tests.fixtures.schedulers import OPEN_MPI
 from tests.support import require, run_script, wait_until
 from workers import WorkerLost, add_workers, pmap, remote_gang, worker_info
+from workers.observe.notices import flush_notices
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "distributed_training.py"
 
@@ -83,6 +85,7 @@ def test_the_address_is_one_that_all_nodes_reach_or_the_error_says_who_does_not(
     assert "rank 2 on n2 reaches none" in error
 
 
+@pytest.mark.slow
 def test_a_gang_that_slurm_requeues_goes_on(slurm, cluster, tmp_path):
     def program():
         from workers import load_checkpoint, save_checkpoint
@@ -100,20 +103,32 @@ def test_a_gang_that_slurm_requeues_goes_on(slurm, cluster, tmp_path):
     assert gang.result(100) == [("0", "1"), ("1", "1")]
 
 
-def test_comm_world_spans_the_pool(mpi, cluster):
+@pytest.fixture
+def mpi_library(mpi, tmp_path):
+    """Variables with which mpi4py's wheel finds this MPI, as a site's module would set them."""
+    if mpi == "openmpi":
+        return {"LD_LIBRARY_PATH": OPEN_MPI.parent / "lib"}
+    (tmp_path / "libmpi.so.12").symlink_to(next(Path("/usr/lib").glob("*/libmpich.so.12")))  # Debian's name for it
+    return {"LD_LIBRARY_PATH": tmp_path}
+
+
+def test_comm_world_spans_the_pool(mpi_library, cluster, capfd):
     def program(fail=False):
         from mpi4py.MPI import COMM_WORLD as world
 
         if fail and world.rank == 1:
+            world.recv(source=0)
             raise KeyError
+        if fail:  # sends, and then waits with no return to Python, where the interrupt could still reach it
+            world.sendrecv(None, dest=1, source=1)
         return world.rank, os.environ["RANK"], world.allgather(world.rank)
 
-    group = add_workers(MPIManager(2), timeout=60)
+    group = add_workers(MPIManager(2, env=mpi_library), timeout=60)
     for _ in range(2):
         assert remote_gang(program, group).result(60) == [(0, "0", [0, 1]), (1, "1", [0, 1])]
     with pytest.raises(KeyError, match="rank 1"):
         remote_gang(program, group, fail=True).result(60)
     assert pmap(abs, [-1, -2]) == [1, 2]
-    print(repr(remote_gang(program, group, timeout=10).exception(60)))
-    assert pmap(abs, [-1, -2]) == [1, 2]
-    assert len(group) == 2
+    assert remote_gang(int, group).result(60) == [0, 0]
+    flush_notices()
+    assert "If this gang uses MPI" in capfd.readouterr().err

@@ -160,6 +160,9 @@ class Gangs:
                 self._forget(gang)
                 return
             call.state, gang.checkpoints = moved(CALL_MOVES, call.state, CallState.SENT), Checkpoints(len(workers))
+        if restarted := [worker.id for worker in workers if worker.restarts and self._manager_ranks(worker)]:
+            why = f"worker {restarted[0]} has had a new runner, and MPI cannot start twice under one mpiexec."
+            self._outside.announce(Notice(f"{why} If this gang uses MPI it may hang or crash: add a new group."))
         gang.workers = workers
         gang.run = Run(self._outside, call, workers, gang.checkpoints, self._interrupt, self._ended)
         self._placement.start_ranks(gang.run.ranks, call.order)
