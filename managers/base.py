@@ -94,6 +94,14 @@ class ClusterManager(ABC):
             ManagerError: it could not be done. Nothing is left running or queued.
         """
 
+    def rejoin(self, request: Request, memos: Sequence[Any]) -> Sequence[Launch]:
+        """A launch for each `Launch.memo` that a dead process has left. Only a manager that gives memos needs this.
+
+        Raises:
+            ManagerError: they cannot be followed from here.
+        """
+        raise ManagerError(f"{self!r} cannot take over another process's launches.")
+
     def worker_environment(self) -> dict[str, str]:
         """The user's variables, and the ones that tell a worker what it was granted."""
         granted = {"WORKERS_CPUS": self.cpus, "WORKERS_GPUS": self.gpus, "PYTHONHASHSEED": HASH_SEED}
@@ -114,6 +122,13 @@ class ClusterManager(ABC):
                 hint = advice(type(self).__name__, name, known) or "".join(f"Did you mean {one!r}?" for one in near)
                 guess = f" {hint}" if hint else ""
                 raise TypeError(f"{type(self).__name__} has no option {name!r}.{guess} It takes {', '.join(known)}.")
+
+
+def remade(kind: type[ClusterManager], args: Any, options: Any, limits: GroupLimits) -> ClusterManager:
+    """A manager from another machine, as its arguments make it on this one."""
+    manager = kind(*args, **options)
+    manager.group_limits = limits
+    return manager
 
 
 def whole_number(name: str, value: int | None, *, least: int) -> int | None:

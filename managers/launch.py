@@ -43,6 +43,8 @@ class Request:
     """The user's folder for logs, if they gave one."""
     lease: float = 300.0
     """The seconds for which whatever is launched holds on for a driver that it cannot reach."""
+    lasting: bool = False
+    """They are for a named cluster, and should outlive this process if they can."""
     notify: Callable[[str], None] = field(default=lambda text: None, repr=False)
     """Shows the user one line. Any thread may call it."""
     is_wanted: Callable[[], bool] = field(default=lambda: True, repr=False)
@@ -98,6 +100,8 @@ class Launch(ABC):
     """What was run and where, for error messages. Holds no secret."""
     remark = ""
     """Something about it that the user may not expect. It is said once."""
+    memo: tuple[str | int | float, ...] | None = None
+    """If it outlives the process that launched it: what `ClusterManager.rejoin` needs."""
 
     @abstractmethod
     def status(self) -> Status:

@@ -4,14 +4,15 @@ import itertools
 import math
 import os
 import shlex
+import socket
 import sys
 import time
 from collections.abc import Sequence
-from typing import Unpack, cast
+from typing import Any, Unpack, cast
 
 from managers.base import ClusterManager, Options
 from managers.launch import Ending, Launch, ManagerError, Request, State, Status
-from managers.local_shell import LocalShell
+from managers.local_shell import LocalShell, group_exists
 from managers.script import NO_FOLDER, NO_INTERPRETER, explain_exit, script_command, worker_script
 from managers.shell import Process
 from managers.units import Duration, parse_limit, warning_time
@@ -72,8 +73,18 @@ class LocalManager(ClusterManager):
             raise
         return launches
 
+    def rejoin(self, request: Request, memos: Sequence[Any]) -> Sequence[Launch]:
+        launches = []
+        for host, pid, job_id, count, command, deadline, rank in memos:
+            if host != socket.gethostname():
+                raise ManagerError(f"its workers are on {host}.")
+            self._rank_holders[rank] = job_id
+            launches.append(_LocalLaunch(self, _Inherited(pid), job_id, count, command, deadline, rank))
+        return launches
+
     def _start(self, request: Request, count: int) -> Launch:
-        job_id = f"local-{next(_job_numbers)}"
+        while (job_id := f"local-{next(_job_numbers)}") in list(self._rank_holders.values()):  # by `rejoin`
+            pass
         # Taken in one step, since launches may overlap.
         rank = next(rank for rank in itertools.count() if self._rank_holders.setdefault(rank, job_id) == job_id)
         env = {"WORKERS_COUNT": str(count), "WORKERS_JOB": job_id, "WORKERS_CPUS": "1", "WORKERS_LOCAL_RANK": str(rank)}
@@ -106,12 +117,29 @@ class LocalManager(ClusterManager):
             raise ManagerError(f"Could not start local workers: {reason.partition(': ')[2]}. {fix}") from None
 
 
+class _Inherited(Process):
+    """Its number may be another's by now, so it is never signalled. Its workers leave when they are let go."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+
+    def poll(self) -> int | None:
+        return None if group_exists(self.pid) else 0
+
+    def output(self) -> str:
+        return ""
+
+    def stop(self, grace: float = 2.0) -> None:
+        pass
+
+
 class _LocalLaunch(Launch):
     def __init__(
         self, manager: LocalManager, process: Process, job_id: str, count: int, argv: str, deadline: float, rank: int
     ) -> None:
         self.job_id, self.count, self.command = job_id, count, argv
         self._manager, self._process, self._deadline, self._rank = manager, process, deadline, rank
+        self.memo = socket.gethostname(), process.pid, job_id, count, argv, deadline, rank
         self._ending: Ending | None = None
         self._released = False
 

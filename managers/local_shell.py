@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from managers import janitor
+from managers import client_context, janitor
 from managers.launch import ManagerError, Request
 from managers.shell_base import OUTPUT_LIMIT, Completed, Overlay, Process, Shell
 
@@ -21,9 +21,12 @@ LAST_OUTPUT_WAIT = 0.5
 class LocalShell(Shell):
     host = None
 
+    def __init__(self) -> None:
+        self._client = client_context.current.get()
+
     def run(self, argv: Sequence[str], *, stdin: str = "", env: Overlay = None, timeout: float = 60) -> Completed:
         try:
-            child = _spawn(argv, env, stderr=subprocess.PIPE)
+            child = self._spawn(argv, env, stderr=subprocess.PIPE)
         except OSError as error:
             return Completed(tuple(argv), 127, "", f"{argv[0]}: {error.strerror}")
         code, finished = None, False
@@ -43,12 +46,12 @@ class LocalShell(Shell):
 
     def start(self, argv: Sequence[str], *, stdin: str = "", env: Overlay = None, cwd: str | None = None) -> Process:
         try:
-            return _LocalProcess(_spawn(argv, env, stderr=subprocess.STDOUT, cwd=cwd), _encode(stdin))
+            return _LocalProcess(self._spawn(argv, env, stderr=subprocess.STDOUT, cwd=cwd), _encode(stdin))
         except OSError as error:
             raise ManagerError(f"Could not start {argv[0]}: {error}") from error
 
     def environment(self) -> Mapping[str, str]:
-        return dict(os.environ)
+        return dict((self._client and self._client.variables) or os.environ)
 
     def address(self, request: Request, *, loopback: bool = False) -> str:
         return request.listen()
@@ -57,10 +60,31 @@ class LocalShell(Shell):
         return socket.create_connection((host, port), timeout)
 
     def guard(self, argv: Sequence[str], *, env: Overlay = None) -> Callable[[], None]:
-        return janitor.guard(*_resolve(argv, env))
+        return (janitor.guard if self._client is None else self._client.guard)(*self._resolve(argv, env))
 
     def close(self) -> None:
         """There is no login to end."""
+
+    def _resolve(self, argv: Sequence[str], overlay: Overlay) -> tuple[list[str], dict[str, str]]:
+        env = {name: value for name, value in {**self.environment(), **(overlay or {})}.items() if value is not None}
+        program = argv[0]
+        if sys.platform == "win32":
+            import shutil
+
+            # Windows itself would search our PATH rather than the child's, and only for .exe files.
+            program = shutil.which(program, path=env.get("PATH")) or program
+        return [program, *argv[1:]], env
+
+    def _spawn(
+        self, argv: Sequence[str], overlay: Overlay, *, stderr: int, cwd: str | None = None
+    ) -> "subprocess.Popen[bytes]":
+        command, env = self._resolve(argv, overlay)
+        if cwd is None and self._client is not None and os.path.isdir(self._client.folder or ""):
+            cwd = self._client.folder
+        pipe = subprocess.PIPE
+        return subprocess.Popen(
+            command, 0, stdin=pipe, stdout=pipe, stderr=stderr, env=env, cwd=cwd, **janitor.DETACHED
+        )
 
 
 class _LocalProcess(Process):
@@ -83,7 +107,7 @@ class _LocalProcess(Process):
         if self._reader.is_alive():
             return code if time.monotonic() > self._ended_at + LAST_OUTPUT_WAIT else None
         # Once the group is empty its number may be reused by another process, which must not get our signals.
-        self._group_gone = self._group_gone or not _group_exists(self.pid)
+        self._group_gone = self._group_gone or not group_exists(self.pid)
         return code
 
     def output(self) -> str:
@@ -118,23 +142,6 @@ class _LocalProcess(Process):
                 del self._printed[:-OUTPUT_LIMIT]
 
 
-def _resolve(argv: Sequence[str], overlay: Overlay) -> tuple[list[str], dict[str, str]]:
-    env = {name: value for name, value in {**os.environ, **(overlay or {})}.items() if value is not None}
-    program = argv[0]
-    if sys.platform == "win32":
-        import shutil
-
-        # Windows itself would search our PATH rather than the child's, and only for .exe files.
-        program = shutil.which(program, path=env.get("PATH")) or program
-    return [program, *argv[1:]], env
-
-
-def _spawn(argv: Sequence[str], overlay: Overlay, *, stderr: int, cwd: str | None = None) -> "subprocess.Popen[bytes]":
-    command, env = _resolve(argv, overlay)
-    pipe = subprocess.PIPE
-    return subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, stderr=stderr, env=env, cwd=cwd, **janitor.DETACHED)
-
-
 def signal_group(child: "subprocess.Popen[bytes]", *, force: bool) -> None:
     with contextlib.suppress(OSError):
         if sys.platform == "win32":
@@ -151,7 +158,7 @@ def _kill_and_collect(child: "subprocess.Popen[bytes]") -> tuple[bytes, bytes]:
     return b"", b""
 
 
-def _group_exists(pid: int) -> bool:
+def group_exists(pid: int) -> bool:
     if sys.platform != "win32":
         with contextlib.suppress(OSError):
             os.killpg(pid, 0)

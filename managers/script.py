@@ -3,13 +3,13 @@
 Each way in which it can fail has an exit code of its own, which tells the cause even when the log is out of reach.
 """
 
-import os
 import re
 import signal
 import sys
 from collections.abc import Mapping, Sequence
 from shlex import join, quote
 
+from managers import client_context
 from managers.base import ClusterManager
 
 NO_FOLDER = 96
@@ -158,7 +158,7 @@ def enter_folder(cwd: str | None) -> str:
         missing = _fail(f"the working folder {cwd} does not exist or cannot be entered", NO_FOLDER)
         return f"CDPATH= cd -- {quote_path(cwd)} 2>/dev/null || {missing}"
     try:
-        return f"cd {quote(os.getcwd())} 2>/dev/null || :"
+        return f"cd {quote(client_context.folder())} 2>/dev/null || :"
     except FileNotFoundError:
         return ""
 

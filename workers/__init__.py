@@ -10,6 +10,7 @@ from workers.client.base import current as _current
 from workers.version import VERSION as _VERSION
 
 if TYPE_CHECKING:
+    from workers.api.attaching import attach as attach
     from workers.api.calls import remote_call as remote_call
     from workers.api.calls import remote_call_fetch as remote_call_fetch
     from workers.api.calls import remote_do as remote_do
@@ -67,6 +68,7 @@ _HOMES = {
     "WorkerPool": "api.pool",
     "WorkersError": "errors",
     "add_workers": "api.launching",
+    "attach": "api.attaching",
     "everywhere": "api.everywhere",
     "interrupt": "api.roster",
     "item_seed": "api.checkpoints",

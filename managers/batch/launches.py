@@ -118,6 +118,8 @@ class ScriptLaunch(JobLaunch):
     def __init__(self, jobs: OwnedJobs, job_id: str, command: str, job: Job, index: int, tails: LogTails) -> None:
         super().__init__(jobs, job_id, job.tasks, command)
         self._job, self._index, self._tails = job, index, tails
+        if self._scheduler.shell.host is None:  # behind SSH, the relay cancels it when its login ends
+            self.memo = job.name, job_id, command, job.tasks, index
         self._path = job.log_path(index)
         self._stage_began = time.monotonic()
         self._text: str | None = None

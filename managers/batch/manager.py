@@ -1,6 +1,7 @@
 """What a scheduler has to say about itself."""
 
 import contextlib
+import itertools
 import os
 import re
 import shlex
@@ -189,13 +190,25 @@ class BatchManager(ClusterManager):
             job = self._warned_job(request, scheduler.shell.address(request), logs.stem)
             job = job if as_array else replace(job, array=None)
             if job.private or self.writes_private:
-                remove = ["rm", "-f", job.private_path]
-                jobs.guard(remove)
-                jobs.held.callback(_run_quietly, scheduler.shell, remove)
+                _remove_in_the_end(jobs, job.private_path)
             ids = scheduler.submit(job)
             jobs.watch(ids)
             command, tails = shlex.join(self.submit_command(job)) + scheduler.place, LogTails(logs)
             return [ScriptLaunch(jobs, id, command, job, index, tails) for index, id in enumerate(ids)]
+
+    def rejoin(self, request: Request, memos: Sequence[Any]) -> Sequence[Launch]:
+        launches: list[Launch] = []
+        for name, alike in itertools.groupby(memos, lambda memo: memo[0]):
+            jobs = OwnedJobs(scheduler := self.connect_for(request), name)
+            jobs.guard(self.cancel_named_command(name))
+            logs = LogFolder(scheduler.shell, replace(request, name=name))
+            jobs.held.callback(logs.close)
+            job, tails = Job(name, "", logs.stem, append=False), LogTails(logs)
+            _remove_in_the_end(jobs, job.private_path)
+            for _, id, command, tasks, index in alike:
+                jobs.watch([id])
+                launches.append(ScriptLaunch(jobs, id, command, replace(job, tasks=tasks), index, tails))
+        return launches
 
     def script(self) -> str:
         """What would be submitted, with stand-ins for the driver's address and the secret. Runs nothing."""
@@ -395,6 +408,11 @@ def one_line(name: str, value: str | None) -> str | None:
     if re.search(r"[\0\r\n]", value.strip()):
         raise ValueError(f"{name} cannot hold a line break or NUL: {value!r}")
     return value.strip() or None
+
+
+def _remove_in_the_end(jobs: OwnedJobs, path: str) -> None:
+    jobs.guard(remove := ["rm", "-f", path])
+    jobs.held.callback(_run_quietly, jobs.scheduler.shell, remove)
 
 
 def _run_quietly(shell: Shell, argv: Sequence[str]) -> None:

@@ -9,6 +9,8 @@ import pkgutil
 import shlex
 from collections.abc import Sequence
 
+from managers.script import quote_path
+
 COMMAND = "exec /bin/sh"
 MARKER = b"workers-relay-listens\n"
 """Printed when the far Python is ready for `program()`. What comes before it is the chatter of startup files."""
@@ -23,9 +25,7 @@ _USUAL_PYTHONS = "python3 python /usr/libexec/platform-python"  # The last is al
 
 def script(python: str | None, setup: Sequence[str]) -> bytes:
     """Starts the first Python that will do; failing that, runs `setup` and tries again, with `python` too."""
-    named = ""
-    if python is not None:
-        named = '"$HOME"/' + shlex.quote(python[2:]) if python.startswith("~/") else shlex.quote(python)
+    named = "" if python is None else quote_path(python)
     # One compound command, so that the shell has read all of it before Python takes over the input.
     return f"""{{
 relay() {{
@@ -42,6 +42,17 @@ echo {shlex.quote(NO_PYTHON)} >&2
 exit 127
 }}
 """.encode()
+
+
+def any_python(python: str | None) -> list[str]:
+    """For a login that has its relay: a command that runs the program on its input in a Python like the relay's."""
+    named = "" if python is None else quote_path(python)
+    fits = f'"$python" -ISc {shlex.quote(_SUITABLE)} </dev/null >/dev/null 2>&1'
+    return [
+        "/bin/sh",
+        "-c",
+        f'for python in {_USUAL_PYTHONS} {named}; do {fits} && exec "$python" -IS -; done; exit 127',
+    ]
 
 
 def program(module: str, **arguments: object) -> bytes:

@@ -1,6 +1,7 @@
 """Makes connections: with asyncssh or OpenSSH, not too many at a time, and all on one background event loop."""
 
 import asyncio
+import importlib.util
 import threading
 import warnings
 from collections import defaultdict
@@ -37,7 +38,8 @@ class Connector:
         with self._lock:
             server_turn = self._server_turns[settings.first_server]
         with server_turn, self._turns:
-            if route.ssh_command is None and not settings.need_openssh:
+            # A named cluster's coordinator may run in a Python that has nothing installed.
+            if route.ssh_command is None and not settings.need_openssh and importlib.util.find_spec("asyncssh"):
                 # Importing asyncssh warns of old algorithms that it supports, whether or not they are used.
                 warnings.filterwarnings("ignore", category=UserWarning, module=r"asyncssh\.crypto")
                 # cryptography has circular imports. Start where the driver's TLS does, or two threads can deadlock.

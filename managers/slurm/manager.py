@@ -94,7 +94,7 @@ class SlurmManager(BatchManager):
     def launch(self, request: Request) -> Sequence[Launch]:
         if self._wants_step() and (step := retry_while_away(lambda: self._launch_step(request))):
             return [step]
-        if self.mode == "srun" or (self.mode == "auto" and not request.elastic):
+        if self.mode == "srun" or (self.mode == "auto" and not request.elastic and not request.lasting):
             return [self.persistently(request, lambda named: retry_while_away(lambda: self._launch_job(named)))]
         return super().launch(request)
 
@@ -255,9 +255,11 @@ class SlurmManager(BatchManager):
 
     def worker_job(self, request: Request, address: str, log_stem: str) -> Job:
         count = request.count or self.n or 1
-        if self.mode != "sbatch" or count == 1:
+        # A job of srun's would end with the process that started it, so a named cluster gets the same from sbatch.
+        is_one_job = self.mode == "sbatch" or (self.mode == "auto" and request.lasting and not request.elastic)
+        if not is_one_job or count == 1:
             body = self.task_script(request, address, secret=request.secret)
-            return Job(request.name, body, log_stem, array=None if self.mode == "sbatch" else count, append=False)
+            return Job(request.name, body, log_stem, array=None if is_one_job else count, append=False)
         command, env = script_command(self.task_script(request, address))
         step = f'srun --ntasks={count} --cpus-per-task="${{SLURM_CPUS_PER_TASK:-1}}" {shlex.join(srun.STEP_FLAGS)}'
         lines = [

@@ -52,8 +52,8 @@ ItemError = tuple[int, int, list[bytearray], Sequence[Ref]]
 """An item's place in its batch, an outcome as for a call, and the parts and refs of its pickled error."""
 
 
-def error_payload(item_error: ItemError) -> Payload:
-    return Parcel([memoryview(part) for part in item_error[2]], item_error[3])
+def error_payload(error: ItemError) -> Payload:
+    return Parcel([memoryview(part) for part in error[2]], error[3])
 
 
 def source_of(client: Client, code: Payload) -> Source:
@@ -71,7 +71,21 @@ def run_batch(source: Source, options: Options, items: Sequence[Any], indices: S
     """
     call = current_call()
     assert call is not None
-    spec = _spec(call, source, options)
+    spec = spec_of(call, source, options)
+    values, item_errors = run_items(call, spec, items, indices)
+    count = len(values)
+    if spec.reducer is not None:
+        values = _fold(spec.reducer, values[: count - len(item_errors)])
+    call.cells[ARMED] = 0
+    payload = _pack(call, count, values, item_errors, folded=spec.reducer is not None)
+    call.cells[WORK_DONE] += count - 1  # the runner counts one for any call
+    return Packed(payload)
+
+
+def run_items(
+    call: Running, spec: MapSpec, items: Sequence[Any], indices: Sequence[int]
+) -> tuple[list[Any], list[ItemError]]:
+    """Gives a value for each item that ran, which is None if it failed."""
     call.ready(indices)
     values: list[Any] = []
     item_errors: list[ItemError] = []
@@ -96,20 +110,14 @@ def run_batch(source: Source, options: Options, items: Sequence[Any], indices: S
             values[at:] = [None]
             requeued = isinstance(error, Requeue)
             outcome = messages.TIMED_OUT if call.timed_out else messages.REQUEUED if requeued else messages.RAISED
-            item_errors.append(_item_error(call, at, outcome, error))
+            item_errors.append(item_error(call, at, outcome, error))
             if outcome != messages.RAISED or not spec.keep_going:
                 break
-    count = len(values)
     call.review(spec.f, items[:1])
-    if spec.reducer is not None:
-        values = _fold(spec.reducer, values[: count - len(item_errors)])
-    call.cells[ARMED] = 0
-    payload = _pack(call, count, values, item_errors, folded=spec.reducer is not None)
-    call.cells[WORK_DONE] += count - 1  # the runner counts one for any call
-    return Packed(payload)
+    return values, item_errors
 
 
-def _spec(call: Running, source: Source, options: Options) -> MapSpec:
+def spec_of(call: Running, source: Source, options: Options) -> MapSpec:
     name, data, refs = source
     if isinstance(name, Ref):
         client = cast(Client, name.client)
@@ -161,7 +169,7 @@ def _fold(reducer: Callable[[Any, Any], Any], values: list[Any]) -> list[Any]:
     return [functools.reduce(reducer, values)] if values else []
 
 
-def _item_error(call: Running, at: int, outcome: int, error: BaseException) -> ItemError:
+def item_error(call: Running, at: int, outcome: int, error: BaseException) -> ItemError:
     call.note_error(error)
     payload = dumps_error(error, call.place)
     return at, outcome, [bytearray(part) for part in payload.parts], payload.refs
@@ -179,6 +187,6 @@ def _pack(call: Running, count: int, values: list[Any], item_errors: list[ItemEr
         except Exception as error:
             values[at] = None
             item_errors.append(
-                _item_error(call, at, messages.RAISED, payload_error("The result", f"pickled on {call.place}", error))
+                item_error(call, at, messages.RAISED, payload_error("The result", f"pickled on {call.place}", error))
             )
-    return pickling.dumps((count, values, sorted(item_errors, key=lambda item_error: item_error[0])), snapshot=False)
+    return pickling.dumps((count, values, sorted(item_errors, key=lambda one: one[0])), snapshot=False)

@@ -4,8 +4,8 @@ import atexit
 import contextlib
 import functools
 import os
-from collections.abc import Callable
-from typing import Concatenate, ParamSpec, TypeVar
+from collections.abc import Callable, MutableMapping
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from workers.api import calls, everywhere, exiting, handles, launching, maps, roster, watching
 from workers.api.durations import Duration, seconds
@@ -20,7 +20,7 @@ from workers.net.listening import Binding, Listen
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_open_drivers: list[Driver] = []
+open_drivers: list[Driver] = []
 
 
 def _method(function: Callable[P, T]) -> Callable[Concatenate["Cluster", P], T]:
@@ -73,11 +73,18 @@ class Cluster:
         folder = None if log_dir is None else os.path.abspath(os.path.expanduser(log_dir))
         settings = Settings(binding, liveness, folder, seconds("lease", lease), bool(debug))
         self._driver: Driver = Cluster._make_driver(Output(echo, folder), settings)
-        _open_drivers.append(self._driver)
+        open_drivers.append(self._driver)
 
     def close(self) -> None:
         """End its workers and cancel its jobs. Unfinished calls fail with WorkerLost."""
-        _close(self._driver)
+        close_driver(self._driver)
+
+    @functools.cached_property
+    def saved(self) -> MutableMapping[str, Any]:
+        """Futures, handles and channels by name, and the futures of named maps. They outlive the client of `attach`."""
+        from workers.api.saved import Saved
+
+        return Saved(self._driver)
 
     def __enter__(self) -> "Cluster":
         current.stack.append(self._driver)
@@ -112,25 +119,25 @@ def default_driver() -> Driver:
     return Cluster()._driver
 
 
-def _close(driver: Driver) -> None:
+def close_driver(driver: Driver) -> None:
     with contextlib.suppress(ValueError):  # one by one, since other threads add theirs meanwhile
         while True:
             current.stack.remove(driver)
     current.blocks.set(tuple(block for block in current.blocks.get() if block is not driver))
     driver.close()
-    if driver in _open_drivers:
-        _open_drivers.remove(driver)
+    if driver in open_drivers:
+        open_drivers.remove(driver)
 
 
 @atexit.register
 def _close_all() -> None:
-    for driver in _open_drivers[::-1]:
+    for driver in open_drivers[::-1]:
         with exiting.interruptible():  # workers leave when their links close, and the janitor cancels the jobs
-            _close(driver)
+            close_driver(driver)
 
 
 def _disown_all() -> None:
-    for driver in _open_drivers:  # they stay listed: collecting them would close descriptors that the parent uses
+    for driver in open_drivers:  # they stay listed: collecting them would close descriptors that the parent uses
         driver.disown()
     current.stack.clear()
 

@@ -251,8 +251,8 @@ class FutureCall(Call):
     def __init__(
         self, client: Client, packed: PackedCall, target: Target, timeout: float | None, awaited: bool = False
     ) -> None:
-        function, arguments, flags, self._script_state, name = packed
-        state = self._script_state.number
+        function, arguments, flags, self.script_state, name = packed
+        state = self.script_state.number
         fields = function, arguments, flags, target, timeout, state, awaited, None, 1, 0, False, "", 0.0, name, None
         self.spec = tuple.__new__(CallSpec, fields)  # twice as quick as its own constructor
         self.future: Future[Any] = Future()

@@ -6,6 +6,7 @@ from typing import Any
 from managers.base import ClusterManager, whole_number
 from workers.api.durations import Duration, seconds, time_limit
 from workers.api.joblib_hook import offer_backend
+from workers.api.names import checked_name
 from workers.api.pool import WorkerPool
 from workers.api.roster import flatten_ids
 from workers.api.slips import with_hints
@@ -25,10 +26,18 @@ class WorkerGroup(WorkerPool):
     _client: Driver
     _target: str
 
-    def __init__(self, driver: Driver, manager: ClusterManager, connect_timeout: float) -> None:
-        self._client, self._manager = driver, manager
-        self._target = driver.ask(requests.OpenGroup(driver.manager_to_send(manager), connect_timeout))
-        when_collected(self, driver.tell, requests.ReleaseGroup(self._target))
+    def __init__(
+        self, driver: Driver, manager: ClusterManager, connect_timeout: float, name: str | None = None
+    ) -> None:
+        self._client, self._manager, likeness = driver, manager, b""
+        if name is not None:
+            from workers.journal.likeness import of_manager
+
+            likeness = of_manager(manager)
+        request = requests.OpenGroup(driver.manager_to_send(manager), connect_timeout, name, likeness)
+        self._target, self._is_new = driver.ask(request)
+        if name is None:
+            when_collected(self, driver.tell, requests.ReleaseGroup(self._target))
 
     def _ids(self) -> Sequence[int]:
         return self._client.groups.get(self._target, ())
@@ -82,7 +91,7 @@ class WorkerGroup(WorkerPool):
 
     def close(self) -> None:
         """End these workers, and cancel those still queued. Their running calls fail with WorkerLost."""
-        if not self._client.closed:
+        if self._client.is_connected:
             self._client.ask(requests.CloseGroup(self._target))
 
     def __enter__(self) -> "WorkerGroup":
@@ -104,7 +113,12 @@ class WorkerGroup(WorkerPool):
 
 
 def add(
-    client: Client, workers: Any, min_workers: int | None, timeout: Duration | None, connect_timeout: Duration
+    client: Client,
+    workers: Any,
+    min_workers: int | None,
+    timeout: Duration | None,
+    connect_timeout: Duration,
+    name: str | None = None,
 ) -> WorkerGroup:
     driver = _driver(client, "add")
     manager = _as_manager(workers)
@@ -112,15 +126,23 @@ def add(
     if min_workers and manager.n and min_workers > manager.n:
         raise ValueError(f"min_workers is {min_workers}, but {manager!r} starts only {manager.n}.")
     limit = None if timeout is None else seconds("timeout", timeout)
-    group = WorkerGroup(driver, manager, seconds("connect_timeout", connect_timeout))
+    name = None if name is None else checked_name(name)
+    group = WorkerGroup(driver, manager, seconds("connect_timeout", connect_timeout), name)
     try:
         driver.ask(requests.StartGroup(group._target, min_workers and int(min_workers), limit))
         driver.has_had_workers = True
     except BaseException as error:
-        group.close()
+        # Restarting a notebook's kernel interrupts it first, and that must not cost a named group its place.
+        stays = not group._is_new or (
+            name is not None and driver.outlives_its_client and type(error) is KeyboardInterrupt
+        )
+        if stays:
+            error.add_note(f"The group {name!r} stays with the cluster, and the same call joins it again.")
+        else:
+            group.close()
         driver.after_output()
         if isinstance(error, TimeoutError):
-            raise LaunchError(f"The launch timed out, and was cancelled: {error}") from None
+            raise LaunchError(f"The launch timed out, and {'goes on' if stays else 'was cancelled'}: {error}") from None
         if isinstance(error, LaunchError):
             raise error.with_traceback(None) from error.__cause__
         raise

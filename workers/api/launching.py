@@ -21,6 +21,7 @@ def add_workers(
     min_workers: int | None = None,
     timeout: Duration | None = None,
     connect_timeout: Duration = 60,
+    name: str | None = None,
 ) -> "WorkerGroup":
     """Start workers, and return once they have joined.
 
@@ -29,16 +30,17 @@ def add_workers(
         min_workers: return when this many have joined, or at once for 0. The rest keep coming.
         timeout: seconds to wait in all, the queue included.
         connect_timeout: seconds that a job may run before its workers have connected.
+        name: if the cluster has a group of this name, that is returned, so that a script or cell can run again.
 
     Raises:
         LaunchError: too few workers can come, or `timeout` passed. The launch is cancelled, as it is on Ctrl-C.
         TypeError, ValueError: an argument makes no sense. Nothing has been started.
-        WorkersError: called on a worker.
+        WorkersError: called on a worker, or the group of that name has another manager.
     """
     client = current()
     from workers.api import group
 
-    return group.add(client, workers, min_workers, timeout, connect_timeout)
+    return group.add(client, workers, min_workers, timeout, connect_timeout, name)
 
 
 def remove_workers(*ids: int | Iterable[int]) -> None:

@@ -11,6 +11,7 @@ from workers.api.batch import MapSpec
 from workers.api.durations import Duration, seconds, time_limit
 from workers.api.feed import Feed
 from workers.api.mapping import Mapping, Policy
+from workers.api.names import checked_name
 from workers.api.packing import name_of
 from workers.api.recall import Finished, Recall
 from workers.api.seeds import checked_seed
@@ -42,6 +43,7 @@ def pmap(
     seed: Any = None,
     journal: str | os.PathLike[str] | None = None,
     key: Callable[..., Any] | None = None,
+    name: str | None = None,
 ) -> list[T]:
     """`list(map(f, *iterables))`, on the workers. If none was ever added, it runs in the driver.
 
@@ -59,6 +61,7 @@ def pmap(
             A whole number or a SeedSequence.
         journal: a folder in which each result is recorded, and from which a later run takes those it finds.
         key: called with an item's arguments; names the item in the journal. By default the arguments themselves do.
+        name: the map belongs to the cluster, and goes on without this call. The same call joins it, running or done.
 
     Raises:
         Exception: the first error of an item: its own, CallTimeout, or WorkerLost if it killed its runner twice or no
@@ -67,6 +70,13 @@ def pmap(
         TypeError, ValueError: an option makes no sense. Nothing has been run.
     """
     policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error)
+    if name is not None:
+        from workers.api import named_map
+
+        if journal is not None or key is not None:
+            raise ValueError("A named map keeps its results in its cluster, so it takes no journal= or key=.")
+        spec, feed = _work(f, iterables, seed, keep_going=True)
+        return named_map.run(*resolve(pool), checked_name(name), spec, feed, policy, progress)
     run = _Run(f, iterables, pool, policy, progress, seed, journal, key)
     with run as finishing:
         for finished in finishing:
@@ -173,6 +183,15 @@ def _policy(
     return Policy(size, time_limit(timeout), retries, seconds("retry_delay", retry_delay), retry_if, on_error)
 
 
+def _work(
+    f: Callable[..., Any], iterables: tuple[Iterable[Any], ...], seed: Any, *, keep_going: bool, op: Any = None
+) -> tuple[MapSpec, Feed]:
+    if not callable(f):
+        raise TypeError(f"The first argument must be the function to map, not {f!r}.")
+    feed = Feed(iterables)
+    return MapSpec(f, feed.star, checked_seed(seed), op, keep_going), feed
+
+
 def _is_exception_type(value: object) -> bool:
     return isinstance(value, type) and issubclass(value, BaseException)
 
@@ -193,13 +212,10 @@ class _Run:
         *,
         op: Callable[[Any, Any], Any] | None = None,
     ) -> None:
-        if not callable(f):
-            raise TypeError(f"The first argument must be the function to map, not {f!r}.")
+        keep_going = op is None and (policy.retries > 0 or policy.on_error is not None)
+        self._spec, feed = _work(f, iterables, seed, keep_going=keep_going, op=op)
         if key is not None and journal is None:
             raise ValueError("key names the items in a journal, so it needs journal=.")
-        feed = Feed(iterables)
-        keep_going = op is None and (policy.retries > 0 or policy.on_error is not None)
-        self._spec = MapSpec(f, feed.star, checked_seed(seed), op, keep_going)
         self._mapping = Mapping(*resolve(pool), self._spec, feed, policy)
         self._progress, self._journal, self._key = progress, journal, key
         self._resources = contextlib.ExitStack()
@@ -212,7 +228,7 @@ class _Run:
     def __enter__(self) -> Iterator[Finished]:
         spec = self._spec
         if self._journal is not None:
-            from workers.journal import MapJournal
+            from workers.journal.map_journal import MapJournal
 
             journal = MapJournal(self._journal, spec.f, star=spec.star, key=self._key, seed=spec.seed)
             self._mapping.recall = Recall(self._resources.enter_context(contextlib.closing(journal)))

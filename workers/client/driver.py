@@ -37,6 +37,8 @@ class _Serving(threading.local):
 
 class Driver(Client):
     my_id = DRIVER_ID
+    outlives_its_client = False
+    """Whether the cluster is a named one."""
 
     def __init__(self, output: Output) -> None:
         super().__init__()
@@ -61,6 +63,10 @@ class Driver(Client):
     def _end_coordinator(self) -> None: ...
     @abstractmethod
     def _let_go_of_sockets(self) -> None: ...
+
+    @property
+    def is_connected(self) -> bool:
+        return not self.closed
 
     def manager_to_send(self, manager: Any) -> Any:
         return manager

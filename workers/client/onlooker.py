@@ -1,11 +1,11 @@
 """A client that only looks at a cluster, from another process."""
 
-import contextlib
-import socket
+from collections.abc import Callable
 
 from workers.client.base import Client, Reply
 from workers.client.session import Session
 from workers.errors import WorkersError
+from workers.net.blocking import Stream
 from workers.protocol import requests
 from workers.protocol.calls import Call
 
@@ -13,9 +13,9 @@ from workers.protocol.calls import Call
 class Onlooker(Client):
     my_id = 0
 
-    def __init__(self, name: str, sock: socket.socket) -> None:
+    def __init__(self, name: str, stream: Stream, close_way: Callable[[], None] = lambda: None) -> None:
         super().__init__()
-        self.name, self._socket, self._session = name, sock, Session(sock, self)
+        self.name, self._stream, self._close_way, self._session = name, stream, close_way, Session(stream, self)
 
     def submit(self, call: Call) -> None:
         raise WorkersError("This connection is only for watching the cluster.")
@@ -27,6 +27,5 @@ class Onlooker(Client):
         self._session.abandon(reply)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-        self._socket.close()
+        self._stream.close()
+        self._close_way()

@@ -1,4 +1,4 @@
-"""A driver whose coordinator is a process of its own. For now the tests use it, to keep the two truly apart."""
+"""An ordinary cluster whose coordinator is a process of its own. The tests use it, to keep the two truly apart."""
 
 import os
 import pickle
@@ -10,19 +10,17 @@ from typing import Any
 import cloudpickle
 
 from workers.client.base import Reply
-from workers.client.driver import Driver
 from workers.client.output import Output
 from workers.client.session import Session
+from workers.client.session_driver import SessionDriver
 from workers.coordinator import descriptors
 from workers.coordinator.coordinator import Settings
-from workers.errors import WorkersError
 from workers.protocol import requests
-from workers.protocol.calls import Call
 
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from workers.coordinator.process import main; main()"
 
 
-class SeparateDriver(Driver):
+class SeparateDriver(SessionDriver):
     def __init__(self, output: Output, settings: Settings) -> None:
         super().__init__(output)
         self._socket, far = socket.socketpair()
@@ -38,26 +36,6 @@ class SeparateDriver(Driver):
 
     def manager_to_send(self, manager: Any) -> Any:
         return cloudpickle.dumps(manager)
-
-    def send(self, reply: Reply | None, request: requests.Request) -> None:
-        if not self.closed:
-            self._session.send(reply, request)
-        elif reply is not None:
-            raise WorkersError(self.closed)
-
-    def abandon(self, reply: Reply) -> None:
-        self._session.abandon(reply)
-
-    def may_cancel(self, call: Call) -> bool:
-        if id(call) not in self._session.calls:  # it is the driver's own to run
-            return True
-        if withdrawn := bool(self.ask(requests.Withdraw(id(call)))):
-            self._session.calls.pop(id(call), None)
-        return withdrawn
-
-    def _pass_on(self, call: Call) -> None:
-        self._session.calls[id(call)] = call
-        self._session.send(None, requests.Submit(id(call), call.spec))
 
     def _end_coordinator(self) -> None:
         self.send(ended := Reply(), requests.Shutdown())

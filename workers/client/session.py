@@ -6,14 +6,14 @@ Two threads serve it. The caller's thread never touches the socket, so an interr
 import itertools
 import os
 import queue
-import socket
 import threading
 import traceback
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any, Protocol, cast
 
 from workers.client.base import Client, Reply
 from workers.client.ledger import Ledger
-from workers.errors import WorkersError
+from workers.errors import WorkerLost, WorkersError
 from workers.protocol import messages, relaying, requests
 from workers.protocol.calls import Call, Fault
 from workers.protocol.codec import Decoder, Encoder, Message
@@ -22,9 +22,17 @@ from workers.protocol.parcel import Payload, read_buffer
 from workers.serialize import pickling
 from workers.threads import OWN_THREADS, in_background
 
+_TAKEN_OVER = "The cluster's coordinator died before it had answered this call, and another has taken its place."
+
+
+class Stream(Protocol):
+    def sendall(self, data: bytes | memoryview, /) -> None: ...
+    def recv_into(self, buffer: memoryview, /) -> int: ...
+
 
 class Session:
-    def __init__(self, sock: socket.socket, client: Client) -> None:
+    def __init__(self, sock: Stream, client: Client, why_ended: str = "This cluster is closed.") -> None:
+        self.why_ended, self.has_ended = why_ended, False
         self.ledger = Ledger(client)
         self.calls: dict[int, Call] = {}
         """Those that the coordinator has, by key."""
@@ -32,7 +40,8 @@ class Session:
         self._numbers = itertools.count(1)
         self._replies: dict[int, Reply] = {}
         self._outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
-        self._ended = False
+        self._unanswered: dict[int, Message] = {}
+        """The requests that have been written."""
         for work in (self._read, self._write):
             threading.Thread(target=work, name=f"{OWN_THREADS}service", daemon=True).start()
 
@@ -45,7 +54,7 @@ class Session:
             reply.token = next(self._numbers)
             self._replies[reply.token] = reply
         self._outbox.put((messages.ASK, 0 if reply is None else reply.token, requests.number_of(request), request))
-        if self._ended:
+        if self.has_ended:
             self._fail_all()
 
     def abandon(self, reply: Reply) -> None:
@@ -60,6 +69,8 @@ class Session:
     def _send(self, encoder: Encoder, message: Message | None) -> bool:
         if message is None:
             return False
+        if message[0] == messages.ASK and message[1]:
+            self._unanswered[message[1]] = message
         try:
             for piece in encoder.encode(SERVICE, (message,)):
                 self._socket.sendall(piece)
@@ -67,8 +78,24 @@ class Session:
             return False
         except Exception as error:  # a value that no message can hold
             if message[0] == messages.ASK and message[1]:
-                self._replies.pop(message[1]).settle(error=error)
-        return True
+                self._settle(message[1], None, error)
+        return message[0] != messages.ASK or type(message[3]) is not requests.CaughtUp or self._ask_again(encoder)
+
+    def _ask_again(self, encoder: Encoder) -> bool:
+        """A new coordinator has ignored all that was written so far."""
+        unanswered = list(self._unanswered.values())
+        for message in unanswered:
+            if type(message[3]) not in requests.REPEATABLE:
+                self._settle(message[1], None, WorkerLost(_TAKEN_OVER))
+        return all(self._send(encoder, message) for message in unanswered if message[1] in self._unanswered)
+
+    def _catch_up(self, generation: int) -> None:
+        self._fail_calls(lambda: WorkerLost(_TAKEN_OVER), Fault.NOBODY)
+        self.send(None, requests.CaughtUp(generation))
+
+    def _settle(self, number: int, value: Any, error: Exception | None = None) -> None:
+        self._unanswered.pop(number, None)
+        self._replies.pop(number, Reply()).settle(value, error)
 
     def _read(self) -> None:
         decoder, buffer = Decoder(self.ledger), read_buffer(128 << 10)
@@ -80,7 +107,7 @@ class Session:
         except Exception:
             traceback.print_exc()
         finally:  # whatever the reason, nobody may be left waiting
-            self._ended = True
+            self.has_ended = True
             self._outbox.put(None)
             self._fail_all()
 
@@ -88,9 +115,11 @@ class Session:
         for kind, number, first, second in itertools.chain.from_iterable(batch for _, batch in batches):
             try:
                 if kind == messages.ANSWER:
-                    self._replies.pop(number).settle(*((second,) if first else (None, _open_error(second))))
+                    self._settle(number, *((second,) if first else (None, _open_error(second))))
                 elif type(request := requests.rebuild(first, second)) in requests.CALL_EVENTS:
                     relaying.deliver(cast(requests.CallEvent, request), self.calls, _open_error)
+                elif isinstance(request, requests.TakenOver):
+                    self._catch_up(request.generation)
                 elif number:
                     in_background(self._answer, number, request)
                 else:
@@ -106,10 +135,13 @@ class Session:
 
     def _fail_all(self) -> None:
         for number in list(self._replies):
-            self._replies.pop(number, Reply()).settle(error=WorkersError("This cluster is closed."))
+            self._settle(number, None, WorkersError(self.why_ended))
+        self._fail_calls(lambda: WorkersError(self.why_ended), Fault.FINAL)
+
+    def _fail_calls(self, error: Callable[[], Exception], fault: Fault) -> None:
         for key in list(self.calls):
             if (call := self.calls.pop(key, None)) is not None:
-                call.failed(WorkersError("This cluster is closed."), Fault.FINAL, -1)
+                call.failed(error(), fault, -1)
 
 
 def _open_error(payload: Payload) -> Exception:

@@ -45,6 +45,14 @@ class Arrival(NamedTuple):
     session_secret: str
 
 
+class Contact(NamedTuple):
+    """What stays of an arrival when its link has gone."""
+
+    session_secret: str
+    route: Route
+    executable: str
+
+
 class Pass(NamedTuple):
     """A launch's cookie or a session's secret, and what to do with those who bring it."""
 
@@ -63,6 +71,7 @@ class Admission:
     def __init__(self, io: IoLoop, binding: Binding, notify: Callable[[str], None]) -> None:
         self._io, self._notify = io, notify
         self._binding = binding
+        self.credentials: tls.Credentials | None = None
         self._passes: dict[bytes, Pass] = {}
         self._revoked: deque[bytes] = deque(maxlen=_REVOKED_KEPT)
         self._ports: dict[bool, _Port] = {}
@@ -80,11 +89,17 @@ class Admission:
         self._passes.pop(name := handshake.cookie_name(given.cookie), None)
         self._revoked.append(name)
 
-    def address(self, *, loopback: bool) -> str:
-        """Opens the port at first use. From any thread but the loop's. Raises OSError."""
+    def contact_of(self, arrival: Arrival) -> Contact:
+        return Contact(arrival.session_secret, self.routes[arrival.link], arrival.identity.executable)
+
+    def address(self, *, loopback: bool, ports: range | None = None) -> str:
+        """Opens the port at first use, one of `ports` if given. From any thread. Blocks, and raises OSError."""
         with self._lock:
             if loopback not in self._ports:
-                listener, hosts = (listen_on("127.0.0.1"), [LOCAL]) if loopback else self._binding.open()
+                if loopback:
+                    listener, hosts = listen_on("127.0.0.1", ports or range(1)), [LOCAL]
+                else:
+                    listener, hosts = self._binding._replace(ports=ports or self._binding.ports).open()
                 port = listener.getsockname()[1]
                 self._ports[loopback] = _Port(listener, format_address(Endpoint(host, port) for host in hosts))
                 self._io.soon(lambda: self._accepting.append(self._io.spawn(self._accept(listener, not loopback))))
@@ -92,7 +107,7 @@ class Admission:
 
     def prepare_tls(self) -> asyncio.Future[tls.Server]:
         """Making the certificate is slow, so it is done once, on a helper thread."""
-        self._tls = self._tls or self._io.blocking(tls.make_server)
+        self._tls = self._tls or self._io.blocking(tls.make_server, self.credentials)
         return self._tls
 
     def take(self, sock: socket.socket, route: Route) -> "asyncio.Task[str | None]":

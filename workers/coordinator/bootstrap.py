@@ -12,6 +12,7 @@ import sys
 import zlib
 
 from managers.base import ClusterManager
+from workers.shipping import cache
 
 ARGS = ("-u", "-c", "import sys;exec(sys.stdin.readline());start_worker(sys.argv[1],cookie)")
 """For the interpreter. The address follows."""
@@ -68,20 +69,25 @@ _WRONG_PYTHON_CODE = 100
 
 
 def secret(manager: ClusterManager, cookie: str, patience: float) -> str:
+    is_this_python = manager.loopback and manager.python == sys.executable
+    return with_library(_PROGRAM, is_this_python=is_this_python, cookie=cookie, patience=str(patience))
+
+
+def with_library(program: str, *, is_this_python: bool, whole: bool = False, **values: object) -> str:
+    """Like `as_input`, for a format string in which `{find_library}` makes `workers` importable."""
     bundle: tuple[str, ...] = ()
-    if manager.loopback and manager.python == sys.executable:
-        root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    if is_this_python and not cache.is_entry(root):  # what was sent here has its dependencies in other entries
         find_library = _FROM_THE_DRIVERS_FOLDER.format(root=root)
     else:
-        bundle = _bundle()
+        bundle = _bundle(whole)
         find_library = _FROM_THE_BUNDLE.format(
             version=sys.version_info[:2],
             wrong_python=_WRONG_PYTHON.format(*sys.version_info),
             wrong_python_code=_WRONG_PYTHON_CODE,
             lines=len(bundle),
         )
-    program = _PROGRAM.format(cookie=cookie, patience=str(patience), find_library=find_library)
-    return "".join([as_input(program), *bundle])
+    return "".join([as_input(program.format(find_library=find_library, **values)), *bundle])
 
 
 def as_input(program: str) -> str:
@@ -91,10 +97,10 @@ def as_input(program: str) -> str:
 
 
 @functools.cache
-def _bundle() -> tuple[str, ...]:
+def _bundle(whole: bool) -> tuple[str, ...]:
     from workers.shipping.bundle import library
 
-    return _as_lines(marshal.dumps(library(whole=False)))
+    return _as_lines(marshal.dumps(library(whole=whole)))
 
 
 def _as_lines(data: bytes) -> tuple[str, ...]:

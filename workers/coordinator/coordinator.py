@@ -1,11 +1,12 @@
 """One cluster's coordinator: the core, and the parts around it that do its I/O. All of it runs on the loop."""
 
 import asyncio
+import functools
 import inspect
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from managers.launch import State, Status
-from workers.coordinator.admission import Admission, Arrival
+from workers.coordinator.admission import Admission, Arrival, Contact
 from workers.coordinator.core.allocations import Order
 from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.core.workers import Worker
@@ -20,7 +21,10 @@ from workers.coordinator.watching.door import Door
 from workers.coordinator.watching.watch import Watch
 from workers.net.listening import Binding
 from workers.net.resumable import ResumableLink
-from workers.protocol import requests
+from workers.protocol import messages, requests
+
+if TYPE_CHECKING:
+    from workers.coordinator.named_work.saved import NamedWork
 
 
 class Settings(NamedTuple):
@@ -29,21 +33,36 @@ class Settings(NamedTuple):
     log_dir: str | None
     lease: float
     debug: bool = False
+    folder: str = ""
+    """Of a named cluster."""
+    generation: int = 0
+    """How many coordinators a named cluster has had, with this one."""
 
 
 class Coordinator:
     def __init__(self, io: IoLoop, driver: Peer, settings: Settings) -> None:
-        self._io, self._driver = io, driver
+        self._io, self._driver, self._settings = io, driver, settings
         self.links: dict[int, WorkerLink] = {}
         """Of the workers that have a runner, by id."""
-        self._admission = Admission(io, settings.binding, lambda text: driver.tell(requests.Notice(text)))
-        self._launches = ManagerCalls(io, self._admission, driver, settings.log_dir, settings.lease, self._welcome)
-        self.core = ClusterCore(self._launches, settings.liveness, settings.lease)
+        self.admission = Admission(io, settings.binding, lambda text: driver.tell(requests.Notice(text)))
+        self.launches = ManagerCalls(
+            io, self.admission, driver, settings.log_dir, settings.lease, bool(settings.folder), self._welcome
+        )
+        self.core = ClusterCore(self.launches, settings.liveness, settings.lease, settings.generation)
         self.services = Services(io, self.core, self.links, driver)
-        self._roster = Roster(self.core, self.links, self._launches.changes, driver)
-        self._replay = Replay(io, self.core, self.links, settings.debug)
+        self._roster = Roster(self.core, self.links, self.launches.changes, driver)
+        self.replay = Replay(io, self.core, self.links, settings.debug)
         self._watch = Watch(io, self.core, self.links, driver)
         self._door = Door(io, self.serve)
+
+    @functools.cached_property
+    def named_work(self) -> "NamedWork":
+        from workers.coordinator.named_work.saved import NamedWork  # most clusters have none
+
+        io, driver, revive = self._io, self._driver, self.services.revive
+        return NamedWork(
+            io, self.core, self._settings.folder, revive, driver.tell, lambda news: self.serve(driver, news)
+        )
 
     def serve(self, peer: Peer, request: requests.Request) -> asyncio.Future[Any]:
         """What needs no waiting is done at once, so that it keeps its place among the client's other messages."""
@@ -60,9 +79,17 @@ class Coordinator:
         answer.set_result(value)
         return answer
 
+    def connect(self, worker: Worker, link: ResumableLink, contact: Contact) -> WorkerLink:
+        line = WorkerLink(worker, link, contact, self.admission, self._io, self.core, self._driver, self)
+        line.meter = self._watch.meter_for(worker, self.core.groups[worker.order.group].manager)
+        if self._settings.folder:
+            line.command(messages.NAMED, self._settings.folder)
+        self._io.loop.call_soon(line.listen)
+        return line
+
     def runner_came(self, link: WorkerLink) -> None:
         self.links[link.worker.id] = link
-        self._replay.prepare(link)
+        self.replay.prepare(link)
 
     def runner_went(self, link: WorkerLink) -> None:
         del self.links[link.worker.id]
@@ -71,20 +98,22 @@ class Coordinator:
 
     def open_descriptors(self) -> list[int]:
         direct = [number for link in list(self.links.values()) for number in link.direct.open_descriptors()]
-        return [*self._admission.open_descriptors(), *self._door.open_descriptors(), *direct]
+        return [*self.admission.open_descriptors(), *self._door.open_descriptors(), *direct]
 
     def _answer(self, peer: Peer, request: requests.Request) -> Any:
         match request:
             case requests.Everywhere(spec):
-                return self._replay.everywhere(spec)
+                return self.replay.everywhere(spec, peer.as_caller)
             case requests.RunFirst(spec):
-                return self._replay.run_first(spec)
+                return self.replay.run_first(spec)
             case requests.Shutdown():
                 return self._shut_down()
             case requests.CloseGroup() | requests.ReleaseGroup():
-                self._io.loop.call_soon(self._replay.forget_unneeded)
-            case requests.OpenGroup():
+                self._io.loop.call_soon(self.replay.forget_unneeded)
+            case requests.OpenGroup() if not self._settings.folder:
                 self._door.open()
+            case _ if type(request) in requests.ABOUT_NAMED_WORK:
+                return self.named_work.answer(peer, request)
             case _ if type(request) in self._watch.REQUESTS:
                 return self._watch.answer(peer, request)
         answer = self._roster.answer(peer, request)
@@ -97,25 +126,23 @@ class Coordinator:
             ResumableLink(arrival.link).abort()  # which tells it not to come back
             return
 
-        def connect(worker: Worker) -> WorkerLink:
-            line = WorkerLink(worker, arrival, self._admission, self._io, self.core, self._driver, self)
-            line.meter = self._watch.meter_for(worker, group.manager)
-            self._io.loop.call_soon(line.listen)
-            return line
-
+        link, contact = ResumableLink(arrival.link), self.admission.contact_of(arrival)
         allocation = place[0]
         self.core.has_had_workers = True
-        self.core.membership.join(order, *place, identity.host, connect)
+        self.core.membership.join(order, *place, identity.host, lambda worker: self.connect(worker, link, contact))
         is_local = allocation.open_ended or group.manager.loopback
         if allocation.status.state is not State.RUNNING and not is_local:
             allocation.status = Status(State.RUNNING)
-            self._launches.note_start(allocation)
+            self.launches.note_start(allocation)
 
     async def _shut_down(self) -> None:
         self.core.close()
         groups = self.core.groups.values()
-        await self._launches.changes.until(lambda: not any(group.orders or group.workers for group in groups))
+        await self.launches.changes.until(lambda: not any(group.orders or group.workers for group in groups))
         self.core.placement.review()
+        if "named_work" in vars(self):
+            await asyncio.sleep(0)  # it hears of its failed batches
+            self.named_work.close()
         self._door.close()
         self._watch.close()
-        await self._admission.close()
+        await self.admission.close()

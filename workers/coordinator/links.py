@@ -1,11 +1,13 @@
 """One worker's link: messages in become events for the core, and its actions become messages out."""
 
 import asyncio
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
-from workers.coordinator.admission import Admission, Arrival
+from workers.coordinator.admission import Admission, Contact
 from workers.coordinator.core.cluster import ClusterCore
+from workers.coordinator.core.handover import Handover, first_number
 from workers.coordinator.core.workers import Worker, WorkerState
 from workers.coordinator.direct_line import DirectLine
 from workers.coordinator.loop import IoLoop
@@ -13,11 +15,13 @@ from workers.coordinator.metering.meter import Meter
 from workers.coordinator.peers import Peer, SessionPeer
 from workers.coordinator.references import References
 from workers.coordinator.relinking import Relinker
+from workers.net.resumable import ResumableLink
 from workers.observe import reports
 from workers.protocol import messages, requests
 from workers.protocol.codec import Decoder, Encoder, Message
 from workers.protocol.frames import CALLS, CONTROL, SERVICE, ProtocolError
 from workers.protocol.handshake import cookie_name
+from workers.protocol.parcel import Ref
 
 _URGENT = (messages.INTERRUPT, messages.LEAVE, messages.PREEMPT, messages.PROBE, messages.DUMP)
 """These go ahead of any large payload that is still being written."""
@@ -40,25 +44,26 @@ class WorkerLink:
     def __init__(
         self,
         worker: Worker,
-        arrival: Arrival,
+        link: ResumableLink,
+        contact: Contact,
         admission: Admission,
         io: IoLoop,
         core: ClusterCore,
         driver: Peer,
         runners: Runners,
     ) -> None:
-        self.worker, self.route = worker, admission.routes[arrival.link]
-        self.session_id, self.session_secret = cookie_name(arrival.session_secret), arrival.session_secret
-        self._relinker = Relinker(worker, arrival, io, admission, core.membership.absences)
-        self.link = self._relinker.link
+        self.worker, self.link, self.contact = worker, link, contact
+        self.session_secret, self.route, self.executable = contact
+        self.session_id = cookie_name(self.session_secret)
+        self._relinker = Relinker(worker, link, contact, io, admission, core.membership.absences)
         self._io, self._placement, self._membership = io, core.placement, core.membership
         self._driver, self._runners = driver, runners
         self.references = References()
-        self.executable = arrival.identity.executable
         self._encoder, self._decoder = Encoder(self.references), Decoder(self.references)
         self._splitter = reports.Splitter()
         self._last_caller = None
         self._has_runner = False
+        self._handover: Handover | None = None
 
     def listen(self) -> None:
         self.link.receive_with(self._receive)
@@ -88,11 +93,23 @@ class WorkerLink:
         self._relinker.redial()
 
     def set_up_runner(self) -> None:
+        self._meet_runner()
+        self._runners.runner_came(self)
+
+    def inherit_runner(self, generation: int, find_value: Callable[[int], Ref]) -> None:
+        """An earlier coordinator set it up, and may have given it values. `find_value` gives one by its key."""
+        self.references.inherit(first_number(generation), find_value)
+        self._decoder.joins_midway = True
+        self._meet_runner()
+        self.peer.numbers = itertools.count(first_number(generation))
+        self._handover = Handover(self.worker, self._placement, generation, self.peer.tell)
+        self.redial()
+
+    def _meet_runner(self) -> None:
         self._forget_runner()
         decoder, self._has_runner = Decoder(self.references), True
         self.peer = SessionPeer(self.worker, self._send_service, self._runners.serve, self.references)
         self.direct = DirectLine(self._io, lambda data: self._act_on(self._decode(decoder, data)), self.drop)
-        self._runners.runner_came(self)
 
     def drop(self, cause: str) -> None:
         self.worker.drop(cause)
@@ -120,7 +137,11 @@ class WorkerLink:
         batches = self._decode(self._decoder, data)
         if self.direct.ticket in self.worker.queue.sent:  # no word of the supervisor's may overtake a result
             self.direct.catch_up()
-        self._act_on(batches)
+        if self._handover is None:
+            self._act_on(batches)
+        else:
+            self._act_on(self._handover.sift(batches))
+            self._handover = None if self._handover.is_over else self._handover
 
     def _decode(self, decoder: Decoder, data: memoryview) -> list[tuple[int, Sequence[Message]]]:
         try:
@@ -129,7 +150,7 @@ class WorkerLink:
             self.drop(f"its link carried something unreadable: {error}")
             return []
 
-    def _act_on(self, batches: list[tuple[int, Sequence[Message]]]) -> None:
+    def _act_on(self, batches: Iterable[tuple[int, Sequence[Message]]]) -> None:
         worker, answered = self.worker, self._placement.answered
         for lane, batch in batches:
             if lane == CALLS:

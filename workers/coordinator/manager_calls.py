@@ -7,7 +7,9 @@ import os
 import socket
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
+from managers.base import ClusterManager
 from managers.launch import Ending, Launch, ManagerError, Request, State, Status
 from workers.coordinator import bootstrap, descriptors
 from workers.coordinator.admission import Admission, Arrival, Pass, Route
@@ -32,9 +34,10 @@ class ManagerCalls:
         driver: Peer,
         log_dir: str | None,
         lease: float,
+        lasting: bool,
         welcome: Callable[[Order, Arrival], None],
     ) -> None:
-        self._welcome, self._lease = welcome, lease
+        self._welcome, self.lease, self._lasting = welcome, lease, lasting
         self._io, self._admission, self._driver, self._log_dir = io, admission, driver, log_dir
         self.changes = Changes()
         self._passes: dict[Order, Pass] = {}
@@ -57,7 +60,7 @@ class ManagerCalls:
                     wrong := await self._driver.ask(requests.CheckIncludes(group.name, manager.include))
                 ):
                     raise ManagerError(wrong)
-                launching = self._io.blocking(self._launch, group, order, cookie)
+                launching = self._io.blocking(self._launch, group, order)
                 if not manager.loopback:
                     self._admission.prepare_tls()
                 launches = await launching
@@ -67,10 +70,23 @@ class ManagerCalls:
             else:
                 then(launches, None)
 
-        cookie, refused = os.urandom(32).hex(), functools.partial(setattr, order, "refusal")
-        self._passes[order] = Pass(cookie, group.manager.loopback, welcome, refused)
-        self._admission.expect(self._passes[order])
+        order.name, order.cookie = f"workers-{os.urandom(6).hex()}", os.urandom(32).hex()
+        self.admit(group, order, welcome)
         submitting = self._io.spawn(submit())
+
+    def admit(self, group: Group, order: Order, welcome: Callable[[Arrival], None] | None = None) -> None:
+        refused, welcome = (
+            functools.partial(setattr, order, "refusal"),
+            welcome or functools.partial(self._welcome, order),
+        )
+        self._passes[order] = Pass(order.cookie, group.manager.loopback, welcome, refused)
+        self._admission.expect(self._passes[order])
+
+    def rejoin(self, manager: ClusterManager, order: Order, memos: Sequence[Any]) -> Sequence[Launch]:
+        """Blocks. Raises ManagerError."""
+        request = Request(order.name, (), "", str, self._accept, lease=self.lease, lasting=True, notify=self._notify)
+        with self._driver.launching(order):
+            return manager.rejoin(request, memos)
 
     def stop_admitting(self, order: Order) -> None:
         self._admission.revoke(self._passes.pop(order))
@@ -110,12 +126,15 @@ class ManagerCalls:
             allocation.dials[address] = {}
             self._io.spawn(self._keep_dialling(allocation, address))
 
-    def _launch(self, group: Group, order: Order, cookie: str) -> Sequence[Launch]:
-        manager = group.manager
+    def _launch(self, group: Group, order: Order) -> Sequence[Launch]:
+        with self._driver.launching(order):
+            return self._launch_with(group.manager, group, order, order.cookie)
+
+    def _launch_with(self, manager: ClusterManager, group: Group, order: Order, cookie: str) -> Sequence[Launch]:
         if shortage := descriptors.make_room(order.assumed):
             raise ManagerError(shortage)
         request = Request(
-            name=f"workers-{os.urandom(6).hex()}",
+            name=order.name,
             args=bootstrap.ARGS,
             # Longer than the coordinator waits, so that it is the coordinator that reports, knowing both directions.
             secret=cookie if manager.open_ended else bootstrap.secret(manager, cookie, group.connect_timeout + 30),
@@ -124,7 +143,8 @@ class ManagerCalls:
             count=order.count,
             elastic=order.elastic,
             log_dir=self._log_dir,
-            lease=self._lease,
+            lease=self.lease,
+            lasting=self._lasting,
             notify=self._notify,
             is_wanted=lambda: not group.closed,
         )

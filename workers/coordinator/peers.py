@@ -1,18 +1,22 @@
 """A client, as the coordinator sees it: the driver, or one runner."""
 
 import asyncio
+import contextlib
 import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+from workers.coordinator.core.allocations import Order
 from workers.coordinator.core.workers import Worker
 from workers.coordinator.references import References
 from workers.errors import WorkerLost, WorkersError
+from workers.net.link import Link
 from workers.protocol import messages, requests
 from workers.protocol.calls import DRIVER_ID, Call
-from workers.protocol.codec import Message
+from workers.protocol.codec import Decoder, Encoder, Message
+from workers.protocol.frames import SERVICE
 from workers.protocol.relaying import PickledError, pickled
 from workers.protocol.requests import Request
 
@@ -20,6 +24,8 @@ from workers.protocol.requests import Request
 class Peer(ABC):
     client: object = None
     """In the coordinator's own process: what handles are to name as their client."""
+    as_caller: object = None
+    """What its calls name as their caller, where there are several drivers."""
 
     def __init__(self, worker: Worker | None = None, references: References | None = None) -> None:
         self.worker = worker
@@ -34,8 +40,16 @@ class Peer(ABC):
     @abstractmethod
     def ask(self, request: Request) -> asyncio.Future[Any]: ...
 
+    def ask_for(self, asker: "Peer", request: Request) -> asyncio.Future[Any]:
+        """Where this stands for several drivers, the call that `asker` runs says which is meant."""
+        return self.ask(request)
+
     def open_manager(self, manager: Any) -> Any:
         return manager
+
+    def launching(self, order: Order) -> contextlib.AbstractContextManager[object]:
+        """Entered by the thread that launches it."""
+        return contextlib.nullcontext()
 
     def call(self, key: requests.CallKey) -> Call | None:
         return key if isinstance(key, Call) else self.calls.get(key)
@@ -52,7 +66,7 @@ class SessionPeer(Peer):
     ) -> None:
         super().__init__(worker, references)
         self._send, self._serve = send, serve
-        self._numbers = itertools.count(1)
+        self.numbers = itertools.count(1)
         self._serving: dict[int, asyncio.Future[Any]] = {}
         self._asked: dict[int, asyncio.Future[Any]] = {}
 
@@ -61,7 +75,7 @@ class SessionPeer(Peer):
             self._send((messages.ASK, 0, requests.number_of(event), event))
 
     def ask(self, request: Request) -> asyncio.Future[Any]:
-        number = next(self._numbers)
+        number = next(self.numbers)
         self._asked[number] = answer = asyncio.get_running_loop().create_future()
         self.close() if self.is_gone else self._send((messages.ASK, number, requests.number_of(request), request))
         return answer
@@ -76,7 +90,7 @@ class SessionPeer(Peer):
         elif kind == messages.ABANDON:
             if number in self._serving:
                 self._serving[number].cancel()
-        elif not (answer := self._asked.pop(number)).done():
+        elif (answer := self._asked.pop(number, None)) is not None and not answer.done():
             answer.set_result(rest[1]) if rest[0] else answer.set_exception(PickledError(rest[1]))
 
     def close(self) -> None:
@@ -93,3 +107,27 @@ class SessionPeer(Peer):
             self._send(
                 (messages.ANSWER, number, *((True, work.result()) if error is None else (False, pickled(error))))
             )
+
+
+class LinkedPeer(SessionPeer):
+    """A client that is no runner, on a link of its own."""
+
+    def __init__(self, link: Link, serve: Serve) -> None:
+        super().__init__(None, lambda message: link.send(encoder.encode(SERVICE, [message])), serve)
+        self.link, encoder = link, Encoder(self.references)
+
+    async def listen(self) -> None:
+        """Until its link closes."""
+        decoder = Decoder(self.references)
+
+        def receive(data: memoryview) -> None:
+            for _, batch in decoder.feed(data):
+                for message in batch:
+                    self.hear(message)
+
+        try:
+            self.link.receive_with(receive)
+            await asyncio.shield(self.link.closed)
+        finally:
+            self.close()
+            self.link.abort()

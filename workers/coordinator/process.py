@@ -9,36 +9,22 @@ from typing import Any
 
 from workers.coordinator.coordinator import Coordinator, Settings
 from workers.coordinator.loop import IoLoop
-from workers.coordinator.peers import SessionPeer
+from workers.coordinator.peers import LinkedPeer
 from workers.net.link import Link
 from workers.once import Once
 from workers.protocol import requests
-from workers.protocol.codec import Decoder, Encoder
-from workers.protocol.frames import SERVICE
 
 
-class _Driver(SessionPeer):
+class _Driver(LinkedPeer):
     def open_manager(self, manager: Any) -> Any:
         """The one thing of the user's that is loaded here, since it is here that it launches."""
         return pickle.loads(manager)
 
 
 async def _serve(io: IoLoop, sock: socket.socket, settings: Settings) -> None:
-    link = await Link.over(sock)
-    driver: _Driver = _Driver(
-        None, lambda message: link.send(encoder.encode(SERVICE, [message])), lambda *request: serve(*request)
-    )
-    encoder, decoder = Encoder(driver.references), Decoder(driver.references)
+    driver: _Driver = _Driver(await Link.over(sock), lambda *request: serve(*request))
     serve = Coordinator(io, driver, settings).serve
-
-    def receive(data: memoryview) -> None:
-        for _, batch in decoder.feed(data):
-            for message in batch:
-                driver.hear(message)
-
-    link.receive_with(receive)
-    await link.closed
-    driver.close()
+    await driver.listen()
     await asyncio.shield(serve(driver, requests.Shutdown()))
 
 

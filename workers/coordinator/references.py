@@ -2,7 +2,7 @@
 handle in the driver, a payload on its way or some runner's references refer to it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from workers.protocol.parcel import Ref
@@ -20,20 +20,30 @@ class _Count:
 class References:
     def __init__(self) -> None:
         self._held: dict[int, _Count] = {}
+        self._first_counted = 0
+
+    def inherit(self, first_own_key: int, find: Callable[[int], Ref]) -> None:
+        """The counts of lower keys died with an earlier coordinator, so this client does not keep those alive."""
+        self._first_counted, self._find = first_own_key, find
 
     def __iter__(self) -> Iterator[Ref]:
         return (count.ref for count in self._held.values())
 
     def sending(self, ref: Ref) -> int:
-        self._held.setdefault(ref.key, _Count(ref)).outward += 1
+        if ref.key >= self._first_counted:
+            self._held.setdefault(ref.key, _Count(ref)).outward += 1
         return ref.key
 
     def received(self, key: int) -> Ref:
+        if key < self._first_counted:
+            return self._find(key)
         ref = self._held[key].ref
         self.release(key, 0, -1)
         return ref
 
     def release(self, key: int, received: int, sent: int) -> None:
+        if key < self._first_counted:
+            return
         count = self._held[key]
         count.outward -= received
         count.inward -= sent

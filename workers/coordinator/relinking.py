@@ -5,7 +5,7 @@ import contextlib
 import socket
 
 from managers.launch import ManagerError
-from workers.coordinator.admission import Admission, Arrival, Pass
+from workers.coordinator.admission import Admission, Arrival, Contact, Pass
 from workers.coordinator.core.absences import Absences
 from workers.coordinator.core.workers import Worker
 from workers.coordinator.loop import IoLoop
@@ -23,15 +23,22 @@ _GRACE_AFTER_RESET = 6.0
 
 
 class Relinker:
-    def __init__(self, worker: Worker, arrival: Arrival, io: IoLoop, admission: Admission, absences: Absences) -> None:
+    def __init__(
+        self,
+        worker: Worker,
+        link: ResumableLink,
+        contact: Contact,
+        io: IoLoop,
+        admission: Admission,
+        absences: Absences,
+    ) -> None:
         self._worker, self._io, self._admission, self._absences = worker, io, admission, absences
-        self.link = ResumableLink(arrival.link)
-        self._route = admission.routes[arrival.link]
-        self._own_host = _own_host(arrival.link)
+        self.link, self._route = link, contact.route
+        self._own_host = link.present and _own_host(link.present)
         self._dialling: asyncio.Task[None] | None = None
         self._wants_link = False
         is_local = self._route.kind == "loopback"
-        self._pass = Pass(arrival.session_secret, is_local, self._resume, lambda _: None)
+        self._pass = Pass(contact.session_secret, is_local, self._resume, lambda _: None)
         admission.expect(self._pass)
         self.link.on_break = self._broke
         self.link.closed.add_done_callback(lambda _: self._end())

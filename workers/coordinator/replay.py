@@ -8,7 +8,7 @@ import mmap
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import IO, Any
 
 from managers.base import HASH_SEED
@@ -108,6 +108,11 @@ class Replay:
         self._io, self._core, self._links, self._debug = io, core, links, debug
         self._steps: list[_Step] = []
         self._shelf = _Shelf()
+        self.on_record: Callable[[int, CallSpec], None] = lambda number, spec: None
+        """Hears of each step, with its place in the order."""
+
+    def inherit(self, specs: Iterable[CallSpec]) -> None:
+        self._steps += map(_Step, specs)
 
     def prepare(self, link: WorkerLink) -> None:
         """Queue all that a new runner of this worker must do first."""
@@ -129,11 +134,12 @@ class Replay:
                 self._add(link, spec, purpose)
                 self._core.placement.fill(link.worker.queue)
 
-    async def everywhere(self, spec: CallSpec) -> list[tuple[int, int, Payload]]:
+    async def everywhere(self, spec: CallSpec, caller: object) -> list[tuple[int, int, Payload]]:
         step = _Step(spec)  # numbered now: workers run it in the order of asking, which need not be that of ending
         links = [link for link in self._links.values() if link.worker.takes_work]
         calls = [_Everywhere(link, spec) for link in links if link.worker.queue.serves(spec.target)]
         for call in calls:
+            call.caller = caller
             self._core.placement.submit(call)
         try:
             results = [await asyncio.shield(call.ended) for call in calls]
@@ -163,6 +169,7 @@ class Replay:
 
     async def _record(self, step: _Step) -> None:
         bisect.insort(self._steps, step, key=lambda one: one.number)
+        self.on_record(step.number, step.spec)
         self.forget_unneeded()
         if isinstance(arguments := step.spec.arguments, Parcel) and len(arguments) >= _SHELVED_FROM:
             with contextlib.suppress(OSError):  # with no room on disk, it stays in memory
@@ -174,11 +181,11 @@ class Replay:
         manager, (search_path, shadowed, state) = self._core.groups[worker.order.group].manager, worker.order.script
         return requests.RunnerSettings(
             worker.id,
-            is_first_runner=not worker.restarts,
+            is_first_runner=not worker.pid,
             search_path=search_path if manager.loopback and link.executable == sys.executable else None,
             shadowed=shadowed,
             has_includes=bool(manager.include),
-            direct_line=link.direct.offer() if manager.loopback else None,
+            direct_line=link.direct.offer() if manager.loopback and not self._core.generation else None,
             state=state,
             fixed_variables=list(manager.env),
             fixed_folder=manager.cwd is not None,
@@ -201,6 +208,12 @@ class Replay:
                     worker.pid = unpack(result)
                     link.direct.accept(worker.pid)
                 if not worker.queue.setup:
+                    self._say_whether_set_up(link, True)
                     membership.set_up(worker)
 
+        self._say_whether_set_up(link, False)
         worker.queue.setup.append(_Setup(link, spec, then))
+
+    def _say_whether_set_up(self, link: WorkerLink, is_set_up: bool) -> None:
+        if self._core.generation:  # only a named cluster's coordinator has an heir
+            link.command(messages.SET_UP, is_set_up)

@@ -1,5 +1,6 @@
 """What clients may ask of the coordinator about workers and groups. Runs on the loop."""
 
+import asyncio
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,8 +25,7 @@ class Roster:
         core = self._core
         match request:
             case r.Capacity(target):
-                lengths = sorted(queue.batch_seconds for queue in core.placement.members(target))
-                return (len(lengths), lengths[len(lengths) // 2]) if lengths else (0, 0.02)
+                return core.placement.capacity(target)
             case r.Members(target):
                 return self._members(target)
             case r.Breadth(frozenset() as target):
@@ -40,8 +40,8 @@ class Roster:
                 return self._links[worker].route
             case r.InterruptWorkers(workers):
                 self._interrupt(peer, workers)
-            case r.OpenGroup(manager, connect_timeout):
-                return core.open_group(self._driver.open_manager(manager), connect_timeout).name
+            case r.OpenGroup(manager, connect_timeout, title, likeness):
+                return self._open(self._driver.open_manager(manager), connect_timeout, title, likeness)
             case r.StartGroup(name, min_workers, timeout):
                 return self._start(core.groups[name], min_workers, timeout)
             case r.AwaitWorkers(name, wanted, timeout):
@@ -75,8 +75,28 @@ class Roster:
             if is_at_work and worker is not asker.worker and (call := worker.queue.running) is not None:
                 self._core.interrupt(call)
 
+    def _open(self, manager: Any, connect_timeout: float, title: str | None, likeness: bytes) -> tuple[str, bool]:
+        if title is not None and (group := self._core.titled_group(title, likeness, manager)) is not None:
+            return group.name, False
+        group = self._core.open_group(manager, connect_timeout)
+        group.title, group.likeness = title, likeness
+        return group.name, True
+
     async def _start(self, group: Group, min_workers: int | None, timeout: float | None) -> None:
-        self._core.launching.order(group, None)
+        if group.established:
+            await self._await(group, min_workers, timeout)
+            return
+        if not group.is_started:
+            group.is_started = True
+            self._core.launching.order(group, None)
+        try:
+            await self._first_wait(group, min_workers, timeout)
+        except asyncio.CancelledError:  # in a named cluster it goes on, with nobody to raise a failure to
+            if self._core.generation:
+                group.established = self._core.has_had_workers = True
+            raise
+
+    async def _first_wait(self, group: Group, min_workers: int | None, timeout: float | None) -> None:
         # Even when no worker is waited for, a submission that is refused should raise here.
         await self._changes.until(lambda: all(order.is_submitted for order in group.orders), timeout)
         if group.error is not None and not group.size:

@@ -15,10 +15,11 @@ from workers.coordinator.loop import IoLoop
 from workers.coordinator.peers import Peer
 from workers.coordinator.sweeping import Sweeper
 from workers.coordinator.values import Channel, Shared
-from workers.errors import WorkersError
+from workers.errors import WorkerLost, WorkersError
 from workers.protocol import messages, relaying
 from workers.protocol import requests as r
 from workers.protocol.calls import DRIVER_ID, Call, CallSpec, CallState
+from workers.protocol.parcel import Payload, Ref
 from workers.protocol.relaying import PickledError, RelayedCall
 
 
@@ -58,7 +59,7 @@ class Services:
             case r.Included(part) if peer.worker:
                 return self._driver.ask(r.Included(part, peer.worker.order.group))
             case _ if type(request) in r.FOR_THE_DRIVER:
-                return self._driver.ask(request)
+                return self._driver.ask_for(peer, request)
             case _ if type(request) in r.CALL_EVENTS:
                 relaying.deliver(cast(r.CallEvent, request), self._with_driver, PickledError)
             case _:
@@ -74,6 +75,10 @@ class Services:
             else:
                 for_workers.append(call)
         self._core.placement.submit(*for_workers)
+
+    def revive(self, key: int, payload: Payload) -> Shared:
+        """A shared value that an earlier coordinator stored."""
+        return Shared(self._driver.client, self._forget, payload, key)
 
     def runner_went(self, link: WorkerLink) -> None:
         self._deadlocks.note(link.worker.id, None)
@@ -139,6 +144,8 @@ class Services:
                 channel.restore(item)
             case r.CloseChannel(Channel() as channel):
                 channel.close()
+            case _ if request and type(request[0]) is Ref:
+                raise WorkerLost("This handle or channel was lost with an earlier coordinator of the cluster.")
         return None
 
     async def _fetch_kept(self, peer: Peer, kept: Kept, on_main_thread: bool, within: int | None) -> Any:
@@ -181,6 +188,7 @@ def _report(peer: Peer, event: r.CallEvent) -> None:
 
 def _within(peer: Peer, call: Call) -> Call:
     """A worker's call has the driver's state of the call in which it is made, and its output is shown with that."""
+    call.caller = peer.as_caller
     if peer.worker is not None and (outer := peer.worker.queue.running) is not None:
         call.caller, call.spec = outer.caller, call.spec._replace(state=outer.spec.state)
     return call

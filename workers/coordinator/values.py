@@ -3,8 +3,8 @@
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar
 
 from workers.coordinator.loop import Changes
 from workers.coordinator.peers import Peer
@@ -14,20 +14,25 @@ from workers.threads import when_collected
 
 _MAPPED_FROM = 1 << 20
 """A shared value with this many bytes of buffers is kept once per host."""
-_keys = itertools.count(1)
 
 
 class Value(Ref):
+    keys: ClassVar[Iterator[int]] = itertools.count(1)
     _alive: dict[int, "weakref.ref[Value]"] = {}  # noqa: RUF012
 
-    def __init__(self, client: object, forget: Callable[[int, set[int]], object]) -> None:
+    def __init__(self, client: object, forget: Callable[[int, set[int]], object], key: int = 0) -> None:
         """`forget` hears, on any thread, that it has gone, and which workers had a copy."""
-        super().__init__(next(_keys), client)
+        super().__init__(key or next(Value.keys), client)
         self.users: set[int] = set()
         self._changes = Changes()
         Value._alive[self.key] = weakref.ref(self)
-        when_collected(self, Value._alive.pop, self.key)
+        when_collected(self, Value._alive.pop, self.key, None)
         when_collected(self, forget, self.key, self.users)
+
+    @staticmethod
+    def with_key(key: int) -> Ref | None:
+        alive = Value._alive.get(key)
+        return alive and alive()
 
     @property
     def payloads(self) -> Iterable[Payload]:
@@ -40,8 +45,10 @@ class Value(Ref):
 
 
 class Shared(Value):
-    def __init__(self, client: object, forget: Callable[[int, set[int]], object], payload: Payload) -> None:
-        super().__init__(client, forget)
+    def __init__(
+        self, client: object, forget: Callable[[int, set[int]], object], payload: Payload, key: int = 0
+    ) -> None:
+        super().__init__(client, forget, key)
         self.payload = payload
         self._copies: dict[str, dict[Peer, Any]] = {}
         """By host: the runners that have a copy which others can map, or are making one (with no location yet)."""

@@ -239,6 +239,8 @@ class Running:
         f = self.adopt(kept)
         if flags & messages.SCALARS and isinstance(arguments, bytes):
             return f, marshal.loads(arguments), {}
+        if flags & messages.BUNDLED:
+            return f, (arguments,), {}
         args, kwargs = self.adopt(self.load("An argument", arguments))
         return f, args, kwargs
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import os
 import pickle
 import socket
 import time
@@ -18,7 +17,7 @@ from workers.errors import WorkersError
 from workers.jobs import layout, processes
 from workers.jobs.folder import Folder
 from workers.jobs.history import Submission
-from workers.journal import keys, records, values
+from workers.journal import likeness, records, values
 
 MANAGER_FILE = "manager.private"
 Listing = list[list[JobInfo]]
@@ -29,22 +28,13 @@ _ONLY_TO_SUBMIT = ("template", "env", "include")
 
 def dumps_manager(manager: ClusterManager) -> bytes:
     """Its class and arguments, twice: to ask about jobs, and to submit again. The second may not pickle, or load."""
-    args, options = _made_with(manager)
+    args, options = likeness.arguments_of(manager)
     forms = {"ask": {name: value for name, value in options.items() if name not in _ONLY_TO_SUBMIT}, "submit": options}
     stored: list[tuple[object, bytes]] = []
     for purpose, chosen in forms.items():
         with contextlib.suppress(Exception):
             stored.append((purpose, values.dumps((type(manager), args, chosen))))
     return records.file_of(stored)
-
-
-def _made_with(manager: ClusterManager) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """In a form that means the same in another process."""
-    args, given = manager.made_with
-    options = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
-    if options.get("ssh_config"):
-        options["ssh_config"] = os.path.abspath(os.path.expanduser(options["ssh_config"]))
-    return args, options
 
 
 class Schedulers:
@@ -94,7 +84,7 @@ class Schedulers:
             stored = self.load_manager(submission, "submit")
         except WorkersError:
             return False
-        return len({keys.of_data((type(one), _made_with(one))) for one in (stored, manager)}) == 1
+        return likeness.of_manager(stored) == likeness.of_manager(manager)
 
     def scheduler(self, submission: Submission) -> Scheduler:
         """Raises ManagerError or WorkersError."""

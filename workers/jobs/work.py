@@ -1,16 +1,14 @@
 """A function and its items, made ready to be stored and to be recognised again."""
 
-import hashlib
 import inspect
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from workers.jobs import layout
-from workers.journal import keys, records, values
+from workers.journal import likeness, records, values
 from workers.journal.uses import Digests, uses_of
 from workers.serialize import pickling
-from workers.serialize.by_value import importable
 from workers.serialize.failures import payload_error
 from workers.serialize.streams import NeedsOwnBatch, Streams
 
@@ -30,26 +28,13 @@ class Work(NamedTuple):
 
     def function_digest(self) -> str:
         """A command's function is the library's own, which may change from release to release."""
-        if self.kind == "command":
-            return ""
-        passed = [code for code in self._code_in_items() if not importable(code)]
-        own, *others = (keys.fingerprint(code, with_data=True) for code in (self.f, *passed))
-        return (keys.key_of((own, set(others))) if others else own).hex()
+        return "" if self.kind == "command" else likeness.of_function(self.f, self.items)
 
     def uses(self) -> Digests:
-        return {} if self.kind == "command" else uses_of(self.f, self._code_in_items())
-
-    def _code_in_items(self) -> list[Any]:
-        try:
-            return keys.code_within(list(self.items))
-        except Exception:  # then the digest of the arguments is that of their pickle, which holds the code
-            return []
+        return {} if self.kind == "command" else uses_of(self.f, likeness.code_in(self.items))
 
     def arguments_digest(self) -> str:
-        try:
-            return keys.key_of((self.kind, self.seed, list(self.items))).hex()
-        except Exception:  # too deep, or of a type that only cloudpickle knows
-            return hashlib.sha256(values.dumps((self.kind, self.seed, self.items))).hexdigest()
+        return likeness.of_arguments(self.kind, self.seed, self.items)
 
     def difference(self, spec: layout.Spec) -> str | None:
         """How it differs from stored work. Code cannot be compared across versions of Python."""

@@ -146,7 +146,7 @@ class Link(FrameWriter, asyncio.BufferedProtocol):
         self._use(self._raw)
         self.socket = transport.get_extra_info("socket")
         if self.socket.family in (socket.AF_INET, socket.AF_INET6):
-            _tune(self.socket)
+            tune(self.socket)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._buffer
@@ -168,7 +168,7 @@ class Link(FrameWriter, asyncio.BufferedProtocol):
             self.closed.set_result(self._failure or exc)
 
 
-def _tune(sock: socket.socket) -> None:
+def tune(sock: socket.socket) -> None:
     # The peer's kernel answers keepalives, so they tell a dead machine from a busy or suspended process.
     with contextlib.suppress(OSError):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

@@ -23,17 +23,24 @@ def was_hung_up(failure: Exception | None) -> bool:
 class ResumableLink(FrameWriter):
     """Whoever owns it finds the new links, and calls `abort` when it is time to give up."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link | None, *, heir: int = 0) -> None:
+        """An heir gives its generation in place of a link."""
         super().__init__()
-        self._session = Session()
-        self._link: Link | None = link
+        self._session = Session(heir=heir)
+        self._link = link
         self._receiver: Callable[[memoryview], None]
         self._silence_limit: float | None = None
         self.failure: Exception | None = None
         """What broke the last link, while there is no new one. None for a plain end of input."""
         self.on_break: Callable[[], None] = nothing
+        self.on_heir: Callable[[int], None] = lambda generation: None
+        """Called before the first bytes of an heir at the other end."""
         self.closed: asyncio.Future[Exception | None] = self._loop.create_future()
         """Done when the session is over, not when a link breaks."""
+
+    @property
+    def present(self) -> Link | None:
+        return self._link
 
     @property
     def is_broken(self) -> bool:
@@ -117,7 +124,9 @@ class ResumableLink(FrameWriter):
     def _receive(self, data: memoryview) -> None:
         session = self._session
         try:
-            pieces = session.feed(data)
+            generation, pieces = session.generation, session.feed(data)
+            if session.generation != generation:
+                self.on_heir(session.generation)
             if len(pieces) > 1 and len(data) < _JOINED_BELOW:  # messages that came together are dealt with together
                 pieces = [memoryview(b"".join(pieces))]
             for piece in pieces:

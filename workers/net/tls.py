@@ -18,9 +18,31 @@ def client_context() -> ssl.SSLContext:
     return context
 
 
-def make_server() -> Server:
-    import datetime
+class Credentials(NamedTuple):
+    """ssl loads keys only from files, so the key touches the disk encrypted, under a password that never does."""
+
+    pem: bytes
+    password: bytes
+    certificate: bytes
+
+
+def make_server(credentials: Credentials | None = None) -> Server:
+    """Given credentials, it needs only the standard library."""
     import tempfile
+
+    pem, password, certificate = credentials or make_credentials()
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.num_tickets = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with open(path := os.path.join(folder, "driver.pem"), "wb") as file:
+            file.write(pem)
+        context.load_cert_chain(path, password=password)
+    return Server(context, certificate)
+
+
+def make_credentials() -> Credentials:
+    import datetime
 
     # First, as managers.remote.pool does: two threads that enter this circular import at its two ends deadlock.
     import cryptography.hazmat.backends.openssl  # noqa: F401
@@ -35,18 +57,8 @@ def make_server() -> Server:
     certificate = (
         builder.not_valid_before(now).not_valid_after(now + datetime.timedelta(3650)).sign(key, hashes.SHA256())
     )
-
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.minimum_version = ssl.TLSVersion.TLSv1_3
-    context.num_tickets = 0
-    # ssl loads keys only from files, so the key touches the disk encrypted, under a password that never does.
-    password = os.urandom(32).hex().encode()
-    pem = serialization.Encoding.PEM
-    with tempfile.TemporaryDirectory() as folder:
-        path = os.path.join(folder, "driver.pem")
-        with open(path, "wb") as file:
-            encryption = serialization.BestAvailableEncryption(password)
-            file.write(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, encryption))
-            file.write(certificate.public_bytes(pem))
-        context.load_cert_chain(path, password=password)
-    return Server(context, certificate.public_bytes(serialization.Encoding.DER))
+    password, pem = os.urandom(32).hex().encode(), serialization.Encoding.PEM
+    locked = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.BestAvailableEncryption(password))
+    return Credentials(
+        locked + certificate.public_bytes(pem), password, certificate.public_bytes(serialization.Encoding.DER)
+    )

@@ -37,7 +37,7 @@ class RunnerClient(Client):
         if (how := self.ask(requests.Submit(key, call.spec), undo)) == requests.QUEUED:
             return
         assert outer is not None
-        del self.session.calls[key]
+        self.session.calls.pop(key, None)
         inline = Inline(outer.place, outer.namespace)
         try:
             in_background(inline.run, call, self.my_id) if how == requests.RUN_ON_THREAD else inline.run(

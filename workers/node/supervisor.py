@@ -18,6 +18,7 @@ from workers.execution.deaths import Deaths, Exit
 from workers.net.link import Link
 from workers.node import probe
 from workers.node.grant import Grant
+from workers.node.legacy import Legacy
 from workers.node.rejoin import Rejoiner
 from workers.node.system import capture, family, process, signals
 from workers.node.watchdog import EXIT_HANDLER_SECONDS, GRACE, Watchdog
@@ -52,6 +53,8 @@ class Supervisor:
         self._stopped_since: float | None = None
         self._killed_as_frozen: str | None = None
         """What to say of a runner that was killed because it stayed stopped."""
+        self._beat: asyncio.TimerHandle | None = None
+        self._legacy = Legacy()
         self._deaths = Deaths(family.out_of_memory_kills, lambda: grant.memory or family.memory_limit())
 
     async def serve(self, rejoiner: Rejoiner) -> None:
@@ -63,7 +66,7 @@ class Supervisor:
         self._capture.deliver_to(self._cells, lambda *output: self._report(messages.OUTPUT, *output))
         self._watch_for_the_end()
         rejoining = asyncio.create_task(rejoiner.run())
-        link.on_relief = self._apply_backpressure
+        link.on_relief, link.on_heir = self._apply_backpressure, self._meet_heir
         link.closed.add_done_callback(lambda _: self._leaving.set())
         leaving: asyncio.Future[Any] = asyncio.ensure_future(self._leaving.wait())
         await self._attach()
@@ -145,7 +148,11 @@ class Supervisor:
         elif kind == messages.INTERRUPT and self._lanes_open:
             self._watchdog.interrupt(*arguments)
         elif kind == messages.RESUME:
-            self._lanes_open = True
+            self._lanes_open, self._legacy.death = True, None
+        elif kind == messages.NAMED:
+            self._rejoiner.folder = arguments[0]
+        elif kind == messages.SET_UP and self._lanes_open:
+            self._legacy.is_set_up = arguments[0]
         elif kind == messages.PREEMPT:
             self._drain(arguments[1], grace=arguments[0])
         elif kind == messages.LEAVE:
@@ -155,11 +162,28 @@ class Supervisor:
         elif kind == messages.DUMP:
             self._report(messages.STACK, probe.stack(self._board, self.runner))
 
+    def _meet_heir(self, generation: int) -> None:
+        """A new coordinator. After ADOPTED it hears either a hand-back, or that it has a runner to set up."""
+        legacy, self._frames = self._legacy, FrameReader()
+        self._report(messages.ADOPTED, generation, self.runner.pid)
+        for warning in legacy.warnings:
+            self._report(*warning)
+        if legacy.death is not None:
+            self._report(*legacy.death)
+        elif self._lanes_open and legacy.is_set_up:
+            self._watchdog.take_back()
+        elif self._lanes_open:
+            legacy.is_abandoned = True
+            self._watchdog.retire()
+            self.runner.kill()
+
     def _send_sample(self) -> None:
         self._report(messages.SAMPLE, probe.sample(self._cells, self.runner, self._watchdog.moved_at, self._grant.cpus))
 
     def _heartbeat(self, interval: float, frozen_limit: float) -> None:
-        self._loop.call_later(interval, self._heartbeat, interval, frozen_limit)
+        if self._beat is not None:  # the terms may be given again
+            self._beat.cancel()
+        self._beat = self._loop.call_later(interval, self._heartbeat, interval, frozen_limit)
         if not self._link.congested and not self._link.is_broken:
             self._report(messages.HEARTBEAT)
             self._send_sample()
@@ -187,11 +211,11 @@ class Supervisor:
                 self._loop.call_later(left, self._say_goodbye, "it reached its time limit")
 
     def _drain_for_deadline(self) -> None:
-        self._report(messages.DRAINING, "its job is reaching its time limit", True, False)
+        self._report(*self._legacy.warned("its job is reaching its time limit", True, False))
         self._warn_runner()
 
     def _drain(self, cause: str, grace: float) -> None:
-        self._report(messages.DRAINING, cause, False, math.isinf(grace))
+        self._report(*self._legacy.warned(cause, False, math.isinf(grace)))
         if math.isfinite(grace):
             self._cells[board.ENDS_AT] = min(self._cells[board.ENDS_AT] or math.inf, time.time() + grace)
             self._loop.call_later(grace, self._say_goodbye, cause)
@@ -238,10 +262,10 @@ class Supervisor:
         self.runner.close()
         cause = self._explain(ended)
         ticket, item = int(cells[board.STARTED]), int(cells[board.ITEM])
-        if not ticket:
+        if not ticket and not self._legacy.is_abandoned:
             self._report(messages.GOODBYE, f"{cause} before it ran anything", True)
             return False
-        if (fault := self._fault()) is Fault.NOBODY and ended.killed:
+        if (fault := self._fault()) is Fault.NOBODY and ended.killed and not self._legacy.is_abandoned:
             self._report(messages.OUTPUT, 0, 2, _CUT_SHORT)
         for cell in range(board.EPOCH):
             cells[cell] = 0
@@ -249,12 +273,12 @@ class Supervisor:
         cells[board.EPOCH] += 1
         self.runner = process.RunnerProcess(self._board, self._capture)
         await self._attach()
-        self._report(messages.RUNNER_DIED, int(cells[board.EPOCH]), ticket, item, fault, cause, ended.peak_memory)
+        self._report(*self._legacy.died(int(cells[board.EPOCH]), ticket, item, fault, cause, ended.peak_memory))
         return True
 
     def _fault(self) -> Fault:
         cells = self._cells
-        if cells[board.SPENT_AT]:
+        if cells[board.SPENT_AT] or self._legacy.is_abandoned:
             return Fault.NOBODY
         if self._watchdog.killed_for == board.FOR_TIMEOUT:
             return Fault.TIMEOUT

@@ -103,6 +103,9 @@ def _chunked(head: bytes, lane: int, parts: list[memoryview]) -> Iterator[bytes 
 
 
 class Decoder:
+    joins_midway = False
+    """Whether the stream may begin with chunks whose envelope another reader has had."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._frames = FrameReader()
@@ -129,6 +132,8 @@ class Decoder:
         return complete
 
     def _fill(self, lane: int, chunk: memoryview) -> bool:
+        if self.joins_midway and lane not in self._waiting:
+            return False
         gaps = self._waiting[lane][1] if lane in self._waiting else deque()
         while len(chunk):
             if not gaps:

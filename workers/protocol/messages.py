@@ -14,6 +14,8 @@ PREEMPT: Final = 3  # (grace, cause): behave as if the scheduler had sent its wa
 LEAVE: Final = 4  # ()
 PROBE: Final = 20  # (): send a SAMPLE
 DUMP: Final = 21  # (): send a STACK
+NAMED: Final = 30  # (the cluster's folder): another coordinator may follow this one, and will say there where it is
+SET_UP: Final = 31  # (whether the runner has done all that comes before work, so that an heir can use it as it is)
 
 # CONTROL lane, supervisor to driver
 HEARTBEAT: Final = 10  # ()
@@ -24,6 +26,7 @@ DRAINING: Final = 14  # (cause, whether the deadline caused it, whether it must 
 GOODBYE: Final = 15  # (cause, whether the running call may be to blame)
 SAMPLE: Final = 22  # (the fields of a `views.Sample`): also with each heartbeat, and before it leaves
 STACK: Final = 23  # (the runner's frames, innermost first)
+ADOPTED: Final = 32  # (the heir's generation, the runner's process id): what came before was meant for the dead one
 
 # CALLS lane, driver to runner: (ticket, epoch, function, arguments, flags, timeout, patience, checkpoint, state)
 # None for the function or the patience means that it shares that of the call before it in the envelope.
@@ -32,6 +35,7 @@ BATCH: Final = 2  # flag: the function runs map items, and times them itself
 SCALARS: Final = 4  # flag: the arguments are a tuple of built-in scalars, marshalled, which is quicker than pickled
 CHORE: Final = 8  # flag: it sets the runner up or tidies it, and does not count as work that the runner has done
 FRESH: Final = 16  # flag: a runner that has done other work must leave it to its successor
+BUNDLED: Final = 256  # flag: the arguments are a bundle, which the function is given unopened
 
 # CALLS lane, runner to driver: (ticket, outcome, payload, seconds, peak memory or 0)
 PLAIN: Final = 0  # a small value of built-in types: loading it is quick and runs no user code

@@ -30,7 +30,7 @@ class RelayedCall(Call):
 
     def __init__(self, key: int, spec: CallSpec, tell: Callable[[requests.CallEvent], object]) -> None:
         super().__init__(spec)
-        self.key, self._tell = key, tell
+        self.key, self.listeners = key, [tell]
 
     def starting(self, worker: int) -> bool:
         self._tell(requests.CallStarted(self.key, worker))
@@ -54,6 +54,10 @@ class RelayedCall(Call):
 
     def failed(self, error: Exception, fault: Fault, item: int) -> None:
         self._tell(requests.CallFailed(self.key, pickled(error), int(fault), item))
+
+    def _tell(self, event: requests.CallEvent) -> None:
+        for listener in self.listeners:
+            listener(event)
 
 
 def deliver(event: requests.CallEvent, calls: dict[int, Call], open_error: Callable[[Payload], Exception]) -> None:

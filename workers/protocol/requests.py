@@ -257,10 +257,13 @@ class LastUsage(Request):
 
 # From the driver alone
 class OpenGroup(Request):
-    """Answers with its name."""
+    """Answers with its name, and whether it is new. If it has a title, the user's name for it, it may not be."""
 
     manager: Any
     connect_timeout: float
+    title: str | None
+    likeness: bytes
+    """Equal for managers that were made alike."""
 
 
 class StartGroup(Request):
@@ -323,6 +326,93 @@ class Shutdown(Request):
     pass
 
 
+# Named maps, and `cluster.saved`
+class JoinMap(Request):
+    """Answers with its id, how many items are done, and its `MapWork`. With no refs: None, if there is no such map."""
+
+    name: str
+    work: Any
+    policy: Any
+    refs: list[Ref]
+
+
+class ReadMap(Request):
+    """Answers, once there is news, with the next cursor, the last one, entries, questions and any obstacle."""
+
+    name: str
+    map_id: str
+    cursor: int
+    decides: bool
+
+
+class Decide(Request):
+    name: str
+    map_id: str
+    item: int
+    verdict: int
+    value: Payload
+
+
+class SavedNames(Request):
+    pass
+
+
+class SaveHandle(Request):
+    name: str
+    payload: Payload
+
+
+class SaveOutcome(Request):
+    name: str
+    outcome: int
+    payload: Payload
+    worker: int | None
+
+
+class SaveCall(Request):
+    """Answers whether the coordinator still has that call."""
+
+    name: str
+    key: int
+
+
+class LoadSaved(Request):
+    """Answers with its kind, and what a client needs to make it again."""
+
+    name: str
+
+
+class AwaitSaved(Request):
+    name: str
+
+
+class Unsave(Request):
+    name: str
+
+
+# Between a named cluster and its clients
+class Attach(Request):
+    """Makes a client of an onlooker. Answers with a `deposits.Greeting`."""
+
+    lease: float | None
+
+
+class Deposit(Request):
+    """Code and states, for workers to fetch when this client has gone. Answers with the modules that were not taken."""
+
+    modules: list[Any]
+    """Each is a `deposits.Module`."""
+    parts: list[tuple[int, Payload]]
+    in_place: bool
+    """Whether a module that has changed is reloaded, or imported anew."""
+
+
+class Outdated(Request):
+    """To a client: workers no longer get these modules as it deposited them."""
+
+    names: list[str]
+
+
 # To the driver, from the coordinator or through it
 class FindModule(Request):
     name: str
@@ -380,6 +470,18 @@ class MayUse(Request):
 
 class Forget(Request):
     key: int
+
+
+class TakenOver(Request):
+    """To a runner: nothing that it has asked so far will be answered."""
+
+    generation: int
+
+
+class CaughtUp(Request):
+    """The runner's reply. What it sends from here on is meant for the heir."""
+
+    generation: int
 
 
 # Events for the driver
@@ -483,6 +585,11 @@ ForTheDriver = FindModule | ImportsFailed | InstalledVersions | Included | State
 
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
 CALL_EVENTS, FOR_THE_DRIVER = frozenset(get_args(CallEvent)), frozenset(get_args(ForTheDriver))
+ABOUT_NAMED_WORK = frozenset(
+    {JoinMap, ReadMap, Decide, SavedNames, SaveHandle, SaveOutcome, SaveCall, LoadSaved, AwaitSaved, Unsave}
+)
+REPEATABLE = FOR_THE_DRIVER | {Members, Capacity, Breadth, Describe, Fetch, Locate, SaveCheckpoint, RanInline}
+"""It does no harm to ask these twice."""
 
 
 class Asker(Protocol):

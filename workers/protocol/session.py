@@ -3,6 +3,9 @@
 On a link it travels as records: a size, a count of the bytes that the sender has received, and that many bytes. So
 acknowledgements ride along with other traffic. What was sent is kept, uncopied, until it is acknowledged. Each new
 link begins with an empty record either way, whose count tells the other end where to go on.
+
+An *heir* takes the place of an end that has died, and knows no counts. It begins its links with a record that says so.
+The other end confirms, both count from zero, and the heir gets all that the dead one had not acknowledged.
 """
 
 import enum
@@ -18,6 +21,8 @@ WINDOW = 8 << 20
 """With this many bytes unacknowledged a session is full, and its user should wait."""
 _END = 0xFFFFFFFF
 """As a size: the sender ends the session on purpose."""
+_HEIR = 0xFFFFFFFE
+"""As a size: the count is the generation of an heir."""
 _ACKS_PER_WINDOW = 8
 _RECORDS_PER_ACK = 256
 _JOINED_BELOW = 64 << 10
@@ -46,8 +51,14 @@ _OPEN = SessionState.OPEN
 class Session:
     """Methods that return pieces return what must be written to the present link, in order."""
 
-    def __init__(self, window: int = WINDOW) -> None:
-        self.state = _OPEN
+    def __init__(self, window: int = WINDOW, *, heir: int = 0) -> None:
+        """An heir gives its generation, and has no link at first."""
+        self.state = SessionState.BROKEN if heir else _OPEN
+        self.generation = heir
+        """Of the last heir at either end."""
+        self._is_unconfirmed, self._must_confirm = bool(heir), False
+        self._cut_piece: Piece | None = None
+        """The whole of the first piece that is kept, if a part of it has been acknowledged."""
         self.sent = self.received = 0
         self.is_full = False
         self.owes_reply = False
@@ -96,13 +107,18 @@ class Session:
             if size == _END:
                 self._finish()
                 return pieces
-            if count != self._kept_from:
+            if size == _HEIR:
+                self._meet_heir(count)
+            elif self._is_unconfirmed:  # that count is of the dead one's bytes
+                continue
+            elif count != self._kept_from:
                 self._release(count)
             if self.state is SessionState.RESUMING:
                 self._move(_OPEN)
                 self._must_resend = True
-            self._missing = size
-            self._records_since_ack += size > 0
+            if size != _HEIR:
+                self._missing = size
+                self._records_since_ack += size > 0
         self.owes_reply = self._must_resend or self._ack_is_due()
         return pieces
 
@@ -112,6 +128,9 @@ class Session:
         if self.state is not _OPEN:
             return []
         pieces = [part for piece in self._kept for part in self._record(piece)] if resend else []
+        if self._must_confirm:
+            self._must_confirm = False
+            pieces.insert(0, RECORD.pack(_HEIR, self.generation))
         return [*pieces, self._header(0)] if self._ack_is_due() else pieces
 
     def withhold(self, withholding: bool) -> None:
@@ -124,14 +143,14 @@ class Session:
 
     def link_broke(self) -> None:
         self._move(SessionState.BROKEN)
-        self._torn_header, self._missing = b"", 0
+        self._torn_header, self._missing, self._must_confirm = b"", 0, False
 
     def resume(self) -> bytes:
         """The first thing to write to a new link."""
         self._move(SessionState.RESUMING)
         if self._withheld_from is not None:
             self._withheld_from = self.received
-        return self._header(0)
+        return RECORD.pack(_HEIR, self.generation) if self._is_unconfirmed else self._header(0)
 
     def close(self) -> bytes:
         self._move(SessionState.CLOSING)
@@ -141,6 +160,17 @@ class Session:
         """At once, whatever is still on its way. Returns a last word for the link, if there is one."""
         self._finish()
         return self._header(_END)
+
+    def _meet_heir(self, generation: int) -> None:
+        if generation < self.generation or self.state is not SessionState.RESUMING:
+            raise ProtocolError(f"it claims to be heir number {generation}, out of turn")
+        self._is_unconfirmed, self._must_confirm = False, not self._is_unconfirmed
+        if generation > self.generation:
+            if self._cut_piece is not None:  # users write whole frames, and the heir must begin with one
+                self._kept[0], self._cut_piece = self._cut_piece, None
+            self.generation, self.sent = generation, sum(map(len, self._kept))
+            self._kept_from = self.received = self._acknowledged = 0
+            self._withheld_from = self._withheld_from and 0
 
     def _finish(self) -> None:
         self._move(SessionState.ENDED)
@@ -165,8 +195,10 @@ class Session:
         kept, left = self._kept, count - self._kept_from
         while left > 0:
             left -= len(piece := kept.popleft())
+            whole, self._cut_piece = self._cut_piece or piece, None
         if left:
             kept.appendleft(memoryview(piece)[left:])
+            self._cut_piece = whole
         self._kept_from = count
         self.is_full = self.sent - count >= self._window
 

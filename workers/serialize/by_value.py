@@ -100,6 +100,8 @@ class _Loading(threading.local):
 loading = _Loading()
 stays_home: contextvars.ContextVar[dict[str, Any] | None] = contextvars.ContextVar("stays_home", default=None)
 """Globals to leave out of what is being pickled, for as long as they have these values."""
+meets_earlier_runs = False
+"""Set in a script that has attached. What an earlier run of it left there is then made of this run's own classes."""
 _defined_here: weakref.WeakSet[type] = weakref.WeakSet()
 _defined_elsewhere: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
 """With the names of the attributes that last came."""
@@ -134,6 +136,8 @@ def mend(value: Any, reduced: Any) -> Any:
     if isinstance(value, type):
         if value not in _defined_elsewhere:
             _defined_here.add(value)
+        if value.__module__ == "__main__":
+            make, arguments = _make_main_class, (make, value.__qualname__, *arguments)
         return make, arguments, (set_state, state), None, None, _set_class_state
     if value.__globals__.get("__name__") != "__main__":
         return make, arguments, (set_state, state), None, None, _set_other_function_state
@@ -180,6 +184,15 @@ _make_lru = load_cached
 def _register_all(dispatcher: Any, implementations: dict[type, Any]) -> None:
     for kind, implementation in implementations.items():
         dispatcher.register(kind, implementation)
+
+
+def _make_main_class(make: Any, name: str, *arguments: Any) -> Any:
+    cls = make(*arguments)
+    if meets_earlier_runs and loading.namespace is None and cls not in _defined_here:
+        own = vars(sys.modules["__main__"]).get(name)
+        if isinstance(own, type) and own.__module__ == "__main__":
+            _defined_here.add(cls := own)
+    return cls
 
 
 def _set_class_state(cls: type, setter_and_state: tuple[Any, Any]) -> None:

@@ -1,4 +1,4 @@
-"""The library and its two dependencies as files, for a Python that has none of them."""
+"""The library and its few dependencies as files, for a Python that has none of them."""
 
 import importlib.util
 import os
@@ -6,7 +6,13 @@ import os
 from workers.shipping.cache import Files
 from workers.shipping.project import read_files, walk
 
-_NOT_NEEDED_TO_JOIN = ("workers/cli/", "workers/coordinator/", "workers/jobs/", "workers/observe/usage/")
+_NOT_NEEDED_TO_JOIN = (
+    "workers/cli/",
+    "workers/coordinator/",
+    "workers/jobs/",
+    "workers/named/",
+    "workers/observe/usage/",
+)
 
 
 def library(*, whole: bool) -> dict[str, Files]:
@@ -16,7 +22,7 @@ def library(*, whole: bool) -> dict[str, Files]:
     """
     packages = {name: _sources(name) for name in ("workers", "cloudpickle", "msgpack")}
     if whole:
-        packages["managers"] = _sources("managers")
+        packages |= {name: _sources(name) for name in ("managers", "ifaddr")}
     else:
         packages["workers"] = {
             path: origin for path, origin in packages["workers"].items() if not path.startswith(_NOT_NEEDED_TO_JOIN)

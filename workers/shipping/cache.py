@@ -61,6 +61,10 @@ def unpack(name: str, files: Files) -> str:
     )
 
 
+def is_entry(folder: str) -> bool:
+    return os.path.exists(os.path.join(folder, _STAMP))
+
+
 def differing(folder: str, files: Files) -> list[str]:
     return [path for path, content in files.items() if read(os.path.join(folder, path)) != content]
 

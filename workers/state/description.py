@@ -5,16 +5,16 @@ Stored jobs are run by the release that stored them, so nothing here is a format
 
 import enum
 import itertools
+import os
 import pickle
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from workers.protocol.parcel import Payload
 from workers.serialize.homes import Path
 
 _INLINE_BYTES = 2048
-_numbers = itertools.count(1)
 _alive: "weakref.WeakValueDictionary[int, Part]" = weakref.WeakValueDictionary()
 followed: dict[str, Callable[[], Iterable[Path]]] = {}
 """In a process that follows a driver: for each project module, what gives the paths that differ from its import."""
@@ -23,11 +23,27 @@ Reference = bytes | int
 """A small payload itself, or the number by which a worker fetches a larger one if it needs it."""
 
 
+def _count_afresh() -> None:
+    """From a random start, since the workers of a named cluster follow several scripts."""
+    global _numbers
+    _numbers = itertools.count((int.from_bytes(os.urandom(4)) >> 2 << 32) + 1)
+
+
+_numbers: Iterator[int]
+_count_afresh()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_count_afresh)
+
+
+def fresh_number() -> int:
+    return next(_numbers)
+
+
 class Part:
     """A payload that can be fetched by its number for as long as a call, a later state or an import refers to it."""
 
     def __init__(self, payload: Payload, refers_to: Iterable["Part"] = (), *, private: bool = False) -> None:
-        self.number = next(_numbers)
+        self.number = fresh_number()
         self.payload = payload
         self.refers_to = tuple(refers_to)
         self.private = private

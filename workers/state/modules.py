@@ -1,7 +1,6 @@
 """One project module as the driver watches it: which of its data has changed since its import."""
 
 import functools
-import itertools
 import types
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
@@ -13,12 +12,11 @@ from workers.serialize.homes import Absent, Path
 from workers.serialize.streams import Streams
 from workers.state import data, source
 from workers.state.data import Flat, Imprint
-from workers.state.description import Change, How, Part, Scope, part_of
+from workers.state.description import Change, How, Part, Scope, fresh_number, part_of
 from workers.state.glance import Glance
 
 MAX_BYTES = 100 << 20
 """Of one value."""
-_numbers = itertools.count(1)
 
 
 class _Sent(NamedTuple):
@@ -125,7 +123,7 @@ class WatchedModule:
                 or self._is_lazy(path)
             ):
                 continue
-            sent = _Sent(How.UNSURE, next(_numbers), None) if costly else self._pickled(path, How.UNSURE)
+            sent = _Sent(How.UNSURE, fresh_number(), None) if costly else self._pickled(path, How.UNSURE)
             if sent.with_code and b"_main_function" not in sent.with_code[0]:  # a module's own closure is never copied
                 sent = _Sent(How.UNSURE, sent.number, None)
             unsure[path] = sent
@@ -218,14 +216,14 @@ class WatchedModule:
         importers = frozenset({importer, *(earlier.importers if earlier else ())})
         value = homes.at(self.module, path)
         if type(value) in pickling.ATOMS:
-            return _Sent(how, next(_numbers), Part(pickling.dumps(value)), importers=importers)
+            return _Sent(how, fresh_number(), Part(pickling.dumps(value)), importers=importers)
         self._unpickled.add(path)
-        return _Sent(how, next(_numbers), None, importers=importers)
+        return _Sent(how, fresh_number(), None, importers=importers)
 
     def _pickled(self, path: Path, how: How, flat: Flat | None = None) -> _Sent:
         value = homes.at(self.module, path)
         if flat and how is How.ASSIGNED and (other := self._other_path(value, path, flat)):
-            return _Sent(how, next(_numbers), Part(pickling.dumps(_At((self.module.__name__, other)))))
+            return _Sent(how, fresh_number(), Part(pickling.dumps(_At((self.module.__name__, other)))))
         try:
             payload = pickling.dumps(value, snapshot=False, streams=Streams(None, lasting=True))
         except Exception as error:
@@ -234,10 +232,10 @@ class WatchedModule:
             if len(payload) <= MAX_BYTES:
                 has_code = b"_function_state" in (payload if isinstance(payload, bytes) else bytes(payload.parts[0]))
                 return _Sent(
-                    how, next(_numbers), Part(private_copy(payload)), "", _plain_pickle(value) if has_code else None
+                    how, fresh_number(), Part(private_copy(payload)), "", _plain_pickle(value) if has_code else None
                 )
             obstacle = f"is over the limit of {MAX_BYTES >> 20} MiB"
-        return _Sent(how, next(_numbers), None, f"{homes.describe(self.module, path)} {obstacle}")
+        return _Sent(how, fresh_number(), None, f"{homes.describe(self.module, path)} {obstacle}")
 
     def _other_path(self, value: object, path: Path, flat: Flat) -> Path | None:
         """After `current = EXACT`, the two must be one object on a worker too."""

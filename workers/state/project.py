@@ -1,7 +1,6 @@
 """The project's modules as the driver watches them: which there are, and what a worker must know to import them."""
 
 import functools
-import itertools
 import sys
 import types
 from collections.abc import Collection, Sequence
@@ -13,10 +12,8 @@ from workers.shipping.cache import read
 from workers.shipping.reach import reach
 from workers.shipping.sources import sources
 from workers.state import source
-from workers.state.description import Origin, Part
+from workers.state.description import Origin, Part, fresh_number
 from workers.state.modules import WatchedModule
-
-_numbers = itertools.count(1)
 
 
 class WatchedProject:
@@ -85,7 +82,7 @@ class WatchedProject:
             if (name := location.name) not in self.modules and location.is_source and name in sys.modules:
                 if name in self._known_names:
                     part = Part(read(location.file or "") or b"")
-                    self.origins[name] = Origin(next(_numbers), location, part.reference), part
+                    self.origins[name] = Origin(fresh_number(), location, part.reference), part
                 sources.note_loaded(location)
                 self.watch(name, WatchedModule(sys.modules[name], late=True))
         texts = {

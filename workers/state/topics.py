@@ -1,7 +1,6 @@
 """One group of settings: as the driver watches it, and as a worker follows it."""
 
 import contextlib
-import itertools
 import os
 import pickle
 import sys
@@ -12,7 +11,7 @@ from workers.observe import reports
 from workers.observe.notices import notify_once
 from workers.serialize import pickling
 from workers.serialize.homes import Absent
-from workers.state.description import Change, How, Part, Reference, Scope, part_of
+from workers.state.description import Change, How, Part, Reference, Scope, fresh_number, part_of
 from workers.state.settings import TOPICS, Values, working_folder
 
 _SET_FOR_THE_WORKER = (
@@ -21,7 +20,6 @@ _SET_FOR_THE_WORKER = (
     "ZE_AFFINITY_MASK",
 )
 _THREAD_COUNTS = ("_NUM_THREADS", "_MAXIMUM_THREADS")
-_numbers = itertools.count(1)
 
 
 class WatchedTopic:
@@ -65,7 +63,7 @@ class WatchedTopic:
             )
             return
         part = Part(payload, private=self._first_variables is not None and len(payload) > 1024)
-        self._changes[key] = Change(next(_numbers), How.ASSIGNED, part.reference), part
+        self._changes[key] = Change(fresh_number(), How.ASSIGNED, part.reference), part
 
 
 class FollowedTopic:

@@ -23,6 +23,8 @@ _TICK = 0.25
 
 
 class _Break:
+    is_of_a_take_over = False
+
     def __init__(self, is_silent: bool) -> None:
         self.is_silent = is_silent
 
@@ -84,9 +86,16 @@ class Absences:
         self._outside.inquire(worker.allocation, lambda status: is_over() or has_ended(status), judge)
         count_down(grace)
 
+    def inherited(self, worker: Worker, grace: float) -> None:
+        """Its link went with the last coordinator, which the user is told once for all workers."""
+        self.hung_up(worker, grace, lambda: False)
+        self._breaks[worker].is_of_a_take_over = True
+        self.watch()
+
     def came_back(self, worker: Worker) -> None:
         """It has a new link. It may have been the only one to notice the break."""
-        self._notices.came_back(worker)
+        if worker not in self._breaks or not self._breaks[worker].is_of_a_take_over:
+            self._notices.came_back(worker)
         self._clear(worker)
         worker.silent_checks, worker.queue.is_away = 0, False
         self._placement.fill(worker.queue)

@@ -146,6 +146,8 @@ class Order:
         self.allocations: list[Allocation] = []
         self.wanted = self.assumed = assumed
         """While it is being submitted: how many workers it is to bring, of those that it was for."""
+        self.name = self.cookie = ""
+        """What it was submitted with."""
         self.placed_at = 0.0
         self.has_failed = self.is_watched = False
         self.refusal = ""

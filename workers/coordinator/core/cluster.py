@@ -18,8 +18,9 @@ _names = (f"group-{number}" for number in itertools.count(1))
 
 
 class ClusterCore:
-    def __init__(self, outside: Outside, liveness: float, lease: float) -> None:
-        self._outside = outside
+    def __init__(self, outside: Outside, liveness: float, lease: float, generation: int = 0) -> None:
+        """The coordinators of a named cluster count their generations from 1."""
+        self._outside, self.generation = outside, generation
         self.groups: dict[str, Group] = {}
         self.placement = Placement(outside.now, self._why_nobody)
         self.launching = Launching(outside, self._changed)
@@ -50,8 +51,20 @@ class ClusterCore:
     # Groups
 
     def open_group(self, manager: ClusterManager, connect_timeout: float) -> Group:
-        group = Group(next(_names), manager, connect_timeout)
+        group = Group(next(_names) + (f".{self.generation}" if self.generation else ""), manager, connect_timeout)
         self.groups[group.name] = group
+        return group
+
+    def titled_group(self, title: str, likeness: bytes, manager: ClusterManager) -> Group | None:
+        """The group with this title, unless nothing is left of it. Raises WorkersError if it has another manager."""
+        group = next((one for one in self.groups.values() if one.title == title and not one.is_over), None)
+        if group is not None and group.likeness != likeness:
+            alike = repr(group.manager) == repr(manager)
+            raise WorkersError(
+                f"The group {title!r} was made by {group.manager!r}"
+                + (" with other options." if alike else f", not by {manager!r}.")
+                + " Choose another name, or end its workers first, with remove_workers or the group's close()."
+            )
         return group
 
     def scale(self, group: Group, size: int) -> None:

@@ -22,6 +22,11 @@ class Bounds(NamedTuple):
 class Group:
     def __init__(self, name: str, manager: ClusterManager, connect_timeout: float) -> None:
         self.name, self.manager, self.connect_timeout = name, manager, connect_timeout
+        self.title: str | None = None
+        """The user's name for it."""
+        self.likeness = b""
+        """Of its manager, if it has a title."""
+        self.is_started = False
         self.orders: list[Order] = []
         self.workers: dict[int, Worker] = {}
         self.at_work = 0
@@ -59,6 +64,10 @@ class Group:
         undecided = self.manager.replace and any(worker.counts for worker in self.workers.values())
         returning = any(worker.standing is Standing.MAY_BE_REQUEUED for worker in self.workers.values())
         return not self.closed and bool(self.coming or undecided or returning or self.bounds or self.manager.open_ended)
+
+    @property
+    def is_over(self) -> bool:
+        return self.closed or (self.is_started and not self.workers and not self.may_grow)
 
     @property
     def may_adapt_up(self) -> bool:

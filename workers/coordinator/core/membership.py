@@ -1,6 +1,5 @@
 """Workers joining, losing their runner, being warned or dismissed, and going."""
 
-import itertools
 from collections import deque
 from collections.abc import Callable, Mapping
 
@@ -42,9 +41,8 @@ class Membership:
         lease: float,
     ) -> None:
         self._outside, self._groups, self._placement, self._launching = outside, groups, placement, launching
-        self._terms = liveness / CHECKS_PER_LIVENESS, liveness, lease
         self.nesting = Nesting(placement)
-        self._ids = itertools.count(DRIVER_ID + 1)
+        self.last_id = DRIVER_ID
         self.workers: dict[int, Worker] = {}
         self.absences = Absences(outside, groups, self.workers, placement, liveness, lease)
         self._timers: dict[int, Timer] = {}
@@ -54,21 +52,41 @@ class Membership:
     def join(
         self, order: Order, allocation: Allocation, slot: int, host: str, connect: Callable[[Worker], Line]
     ) -> None:
-        worker = Worker(next(self._ids), host, order, allocation, slot, self._outside.now())
-        worker.line = connect(worker)
-        worker.queue = WorkerQueue(worker.id, order.group, worker.line.send_calls, lambda: self._let_go(worker))
+        self.last_id += 1
         former = self.workers.get(allocation.workers.get(slot, 0))
-        allocation.workers[slot] = worker.id
-        self.workers[worker.id] = self._group_of(worker).workers[worker.id] = worker
-        self._outside.announce(requests.WorkerJoined(worker.id, host))
+        self._enter(worker := Worker(self.last_id, host, order, allocation, slot, self._outside.now()), connect)
         worker.line.set_up_runner()
-        worker.line.command(messages.WELCOME, *self._terms)
+        self._give_terms(worker)
         self._placement.add(worker.queue)
         if former is not None:  # its place is taken, so it must not be given up or replaced
             former.stand(Standing.GIVEN_UP if former.counts else former.standing)
             former.drop("its job was restarted")
         self._set_timer(worker, _SLOW_START, lambda: self._explain_slow_start(worker))
         self.absences.watch()
+
+    def inherit(self, worker: Worker, connect: Callable[[Worker], Line], grace: float) -> None:
+        """It was at work for a coordinator that has died, and has `grace` seconds to find this one."""
+        self._enter(worker, connect)
+        self._give_terms(worker)
+        self.absences.inherited(worker, grace)
+        self._placement.add(worker.queue)
+        self._move(worker, WorkerState.READY)
+
+    def set_lease(self, lease: float) -> None:
+        self.absences.lease = lease
+        for worker in self.workers.values():
+            self._give_terms(worker)
+
+    def _enter(self, worker: Worker, connect: Callable[[Worker], Line]) -> None:
+        worker.line = connect(worker)
+        worker.queue = WorkerQueue(worker.id, worker.order.group, worker.line.send_calls, lambda: self._let_go(worker))
+        worker.allocation.workers[worker.slot] = worker.id
+        self.workers[worker.id] = self._group_of(worker).workers[worker.id] = worker
+        self._outside.announce(requests.WorkerJoined(worker.id, worker.host))
+
+    def _give_terms(self, worker: Worker) -> None:
+        liveness = self.absences.liveness
+        worker.line.command(messages.WELCOME, liveness / CHECKS_PER_LIVENESS, liveness, self.absences.lease)
 
     def set_up(self, worker: Worker) -> None:
         """Its runner has done all that comes before work."""
@@ -171,7 +189,7 @@ class Membership:
         self._move(worker, WorkerState.REMOVED if worker.is_dismissed else WorkerState.LOST)
         if not expected:
             self._notify(text.partition("\n")[0])
-        self._timers.pop(worker.id).cancel()
+        self._cancel_timer(worker)
         del group.workers[worker.id], self.workers[worker.id]
         self.gone[worker.id] = record = worker.record(text)
         self.recently_gone.append(record)
@@ -223,9 +241,12 @@ class Membership:
         self._launching.changed()
 
     def _set_timer(self, worker: Worker, seconds: float, action: Callable[[], object]) -> None:
-        if (earlier := self._timers.get(worker.id)) is not None:
-            earlier.cancel()
+        self._cancel_timer(worker)
         self._timers[worker.id] = self._outside.later(seconds, action)
+
+    def _cancel_timer(self, worker: Worker) -> None:
+        if (timer := self._timers.pop(worker.id, None)) is not None:
+            timer.cancel()
 
     def _explain_slow_start(self, worker: Worker) -> None:
         if worker.state is WorkerState.STARTING:

@@ -65,6 +65,11 @@ class Placement:
     def members(self, target: Target) -> Iterable[WorkerQueue]:
         return (worker for worker in self.workers.values() if worker.closed is None and worker.serves(target))
 
+    def capacity(self, target: Target) -> tuple[int, float]:
+        """How many serve it, and how long a batch should run."""
+        lengths = sorted(queue.batch_seconds for queue in self.members(target))
+        return (len(lengths), lengths[len(lengths) // 2]) if lengths else (0, 0.02)
+
     def review(self) -> None:
         """Fail the calls that no worker is left, or coming, to run."""
         for target in list(self.pools):
@@ -133,6 +138,16 @@ class Placement:
         for call in started:
             self._cut_off(worker, call, error(), fault, item)
         self.fill(worker)
+
+    def inherit(self, worker: WorkerQueue, ticket: int, call: Call) -> None:
+        """A coordinator that has died sent it to this worker, which may still answer."""
+        call.state, call.sent_to, call.ticket, call.order = _SENT, worker, ticket, next(self._order)
+        worker.sent = dict(sorted({**worker.sent, ticket: call}.items()))
+
+    def write_off(self, worker: WorkerQueue, error: Callable[[], Exception]) -> None:
+        """No answer will come to the calls that it has."""
+        for call in _recall(worker, lambda call: True):
+            self._cut_off(worker, call, error(), Fault.NOBODY, -1)
 
     def pause(self, worker: WorkerQueue) -> None:
         """Its link is gone. Its calls stay put until the cause is known."""

@@ -67,6 +67,10 @@ class WorkerQueue:
         return next(iter(self.sent.values()), None)
 
     @property
+    def next_ticket(self) -> int:
+        return self.last_ticket + 1
+
+    @property
     def is_setting_up(self) -> bool:
         return bool(self.setup) or isinstance(self.running, SetupCall)
 

@@ -60,6 +60,10 @@ STANDING_MOVES = {
 class Line(Protocol):
     """The way to a worker."""
 
+    @property
+    def contact(self) -> Any:
+        """What a later coordinator needs to let it back in."""
+
     def send_calls(self, calls: list[Any]) -> None: ...
     def command(self, *message: Any) -> None: ...
     def cut(self) -> None: ...

@@ -48,7 +48,7 @@ class Debugging:
             assert peer.worker is not None
             call = peer.worker.queue.sent.get(position.ticket)
             what = call_text(call.spec.name, item_of(call.spec, position.item)) if call else "a thread"
-            if not await self._driver.ask(requests.OpenDebugger(f"{what} on worker {peer.id} {why}")):
+            if not await self._driver.ask_for(peer, requests.OpenDebugger(f"{what} on worker {peer.id} {why}")):
                 self._holder = None
             return peer is self._holder
         except BaseException:
@@ -60,7 +60,7 @@ class Debugging:
             self._changes.announce()
 
     def prompt(self, peer: Peer, text: str) -> asyncio.Future[Any] | None:
-        return self._driver.ask(requests.Prompt(text)) if peer is self._holder else None
+        return self._driver.ask_for(peer, requests.Prompt(text)) if peer is self._holder else None
 
     def close(self, peer: Peer, last_text: str, *, has_quit: bool) -> None:
         """Whoever quits does not want the prompts of those that wait either."""

@@ -6,13 +6,11 @@ import socket
 from typing import Any
 
 from workers.coordinator.loop import IoLoop
-from workers.coordinator.peers import Peer, Serve, SessionPeer
+from workers.coordinator.peers import LinkedPeer, Peer, Serve
 from workers.errors import WorkersError
 from workers.net import doors
 from workers.net.link import Link
 from workers.protocol import requests
-from workers.protocol.codec import Decoder, Encoder
-from workers.protocol.frames import SERVICE
 
 _ALLOWED = (requests.ShowOverview, requests.ShowStacks)
 _RETRY_SECONDS = 1.0
@@ -56,24 +54,11 @@ class Door:
                 await asyncio.sleep(0)  # a flood of strangers must not keep the loop from its work
 
     async def _host(self, sock: socket.socket) -> None:
-        link = await Link.over(sock)
-        peer: Peer = SessionPeer(None, lambda message: link.send(encoder.encode(SERVICE, [message])), self._show)
-        assert isinstance(peer, SessionPeer)
-        encoder, decoder = Encoder(peer.references), Decoder(peer.references)
-
-        def receive(data: memoryview) -> None:
-            for _, batch in decoder.feed(data):
-                for message in batch:
-                    peer.hear(message)
-
         self._visitors.add(sock)
         try:
-            link.receive_with(receive)
-            await asyncio.shield(link.closed)
+            await LinkedPeer(await Link.over(sock), self._show).listen()
         finally:
             self._visitors.discard(sock)
-            peer.close()
-            link.abort()
 
     def _show(self, peer: Peer, request: requests.Request) -> asyncio.Future[Any]:
         if isinstance(request, _ALLOWED):

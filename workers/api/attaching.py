@@ -1,0 +1,122 @@
+"""attach: a cluster that outlives the script."""
+
+import contextlib
+from collections.abc import Sequence
+
+from managers.base import PathLike
+from workers import cluster_folder
+from workers.api import cluster
+from workers.api.durations import Duration, seconds
+from workers.api.slips import with_hints
+from workers.client.attached import AttachedDriver
+from workers.client.base import current
+from workers.client.output import Output
+from workers.client.site import DEFAULT_LEASE, Login, Site
+from workers.errors import WorkersError
+from workers.execution import running
+
+_ATTEMPTS = 3
+_drivers: dict[tuple[str, str], AttachedDriver] = {}
+"""So that a cell which runs again keeps its futures and handles, and shows nothing twice."""
+
+
+class _Unchanged(str):
+    """As a lease: that of the cluster if it runs already, and otherwise this."""
+
+
+_AN_HOUR = _Unchanged("1h")
+
+
+@with_hints
+def attach(
+    name: str,
+    *,
+    via: str | None = None,
+    lease: Duration = _AN_HOUR,
+    ssh_config: PathLike | None = None,
+    ssh_command: str | Sequence[str] | None = None,
+    echo: bool = True,
+    python: PathLike | None = None,
+    setup: str | Sequence[str] = (),
+) -> cluster.Cluster:
+    """Open the cluster of this name, starting it if there is none, and make it the current one.
+
+    The end of a `with` block or of the script only detaches: workers, named maps and `saved` go on. `close()` ends it.
+
+    Args:
+        via: the SSH host on which the cluster lives, and runs its managers. By default this machine.
+        lease: how long it keeps its workers with no client and no named work, and they wait for a lost coordinator.
+        ssh_config: the ssh_config file for `via`.
+        ssh_command: the ssh program to use for `via`.
+        echo: show the workers' output as it comes.
+        python: the interpreter for its coordinator. By default one of this minor version is looked for.
+        setup: shell lines to run before that.
+
+    Raises:
+        WorkersError: it cannot be reached or started, is another user's, or runs another version.
+        TypeError, ValueError: an argument makes no sense.
+    """
+    if running.process_call is not None and current().my_id != 1:
+        raise WorkersError("Only a script can attach to a cluster, and this is a worker.")
+    if via is None and (ssh_config or ssh_command):
+        raise ValueError("ssh_config and ssh_command say how to reach via=, which is not given.")
+    name, wanted = cluster_folder.checked_name(name), seconds("lease", lease, zero=False)
+    lines = (setup,) if isinstance(setup, str) else tuple(setup)
+    login = Login(via, ssh_config, ssh_command, None if python is None else str(python), lines)
+    return _Attached(name, login, None if lease is _AN_HOUR else wanted, echo)
+
+
+class _Attached(cluster.Cluster):
+    _driver: AttachedDriver
+
+    def __init__(self, name: str, login: Login, lease: float | None, echo: bool) -> None:
+        self._name, self._login, key = name, login, (name, repr(login[:3]))
+        earlier = _drivers.get(key)
+        self._is_first = earlier is None or not earlier.is_connected
+        if earlier is not None and self._is_first:
+            cluster.close_driver(earlier)
+        if earlier is None or self._is_first:
+            self._driver = _drivers[key] = _connect(name, login, lease, echo)
+            cluster.open_drivers.append(self._driver)
+        else:
+            self._driver = earlier
+            earlier.set_lease(lease)
+        super().__enter__()
+
+    def __enter__(self) -> cluster.Cluster:
+        return self if self._driver in current.stack[-1:] else super().__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_first:
+            cluster.close_driver(self._driver)
+
+    def close(self) -> None:
+        """End the cluster, for all its clients. The results of named work stay on disk."""
+        was_connected = self._driver.is_connected
+        if was_connected:
+            self._driver.end_cluster()
+        cluster.close_driver(self._driver)
+        if not was_connected and not self._driver.disowned:
+            with contextlib.closing(Site(self._login)) as site:
+                site.call("stop", self._name)
+
+    def __repr__(self) -> str:
+        return f"<Cluster {self._name!r}{f' via {self._login.via}' if self._login.via else ''}>"
+
+
+def _connect(name: str, login: Login, lease: float | None, echo: bool, attempts: int = _ATTEMPTS) -> AttachedDriver:
+    with contextlib.ExitStack() as unless_attached:
+        site = unless_attached.enter_context(contextlib.closing(Site(login, lease or DEFAULT_LEASE)))
+        stream = site.connect(name, lease)
+        driver = unless_attached.enter_context(
+            contextlib.closing(AttachedDriver(Output(echo, None), name, site, stream))
+        )
+        try:
+            driver.attach(lease)
+        except WorkersError:  # its lease ran out, or it was killed, at this very moment
+            if attempts == 1:
+                raise
+            return _connect(name, login, lease, echo, attempts - 1)
+        unless_attached.pop_all()
+    driver.after_output()
+    return driver

@@ -1,0 +1,120 @@
+"""A script as one client of a named cluster."""
+
+import contextlib
+import os
+import pickle
+from typing import Any
+
+import cloudpickle
+
+from managers.base import ClusterManager, remade
+from workers.client.base import Reply, State
+from workers.client.code import Shipment
+from workers.client.deposits import Deposits
+from workers.client.output import Output
+from workers.client.session import Session
+from workers.client.session_driver import SessionDriver
+from workers.client.site import Site
+from workers.coordinator import descriptors
+from workers.errors import LaunchError, WorkersError
+from workers.journal import likeness
+from workers.net.blocking import Stream
+from workers.protocol import requests
+from workers.protocol.bundles import bundle
+from workers.protocol.deposits import Brief, Greeting
+from workers.protocol.parcel import Parcel
+from workers.serialize import by_value
+from workers.shipping.sources import sources
+from workers.state.description import Part
+
+_LAST_WORDS = 5.0
+
+
+class AttachedDriver(SessionDriver):
+    outlives_its_client = True
+    _code: Deposits
+
+    def __init__(self, output: Output, name: str, site: Site, stream: Stream) -> None:
+        super().__init__(output)
+        self.name, self._site, self._stream, self._code = name, site, stream, Deposits(self)
+        lost = (
+            f"The connection to the cluster {name!r}{site.place} is lost: it was ended, its coordinator died, or it was"
+            " out of reach for its lease. Named work is kept: attach again to go on with it."
+        )
+        self._session = Session(stream, self, lost)
+        by_value.meets_earlier_runs = True
+
+    @property
+    def is_connected(self) -> bool:
+        return not self.closed and not self._session.has_ended
+
+    def attach(self, lease: float | None) -> None:
+        greeting = Greeting(*self.ask(requests.Attach(lease)))
+        self.has_had_workers |= greeting.has_had_workers
+        self._code.greeted(greeting)
+
+    def set_lease(self, lease: float | None) -> None:
+        self.ask(requests.Attach(lease))
+
+    def end_cluster(self) -> None:
+        self.send(ended := Reply(), requests.Shutdown())
+        ended.wait()
+
+    def manager_to_send(self, manager: ClusterManager) -> Any:
+        if manager.open_ended:
+            raise LaunchError(
+                f"{manager!r} waits for workers in the script's own process, so a named cluster cannot use it."
+            )
+        try:
+            packages, data, digests = Shipment(manager.include).contents()
+        except (OSError, ValueError) as error:
+            raise LaunchError(f"Could not start the workers of {manager!r}: {error}") from None
+        is_far = self._site.login.via is not None
+        search_path, *script = self.answer(requests.DescribeScript(""))
+        # Its attributes hold this machine's interpreter, folders and CPUs, so on another it is made again.
+        sent = _Remade(manager) if is_far else manager
+        included = digests | {"": likeness.of_payload(packages)}
+        brief = Brief(
+            os.getcwd(), None if is_far else dict(os.environ), (None if is_far else search_path, *script), included
+        )
+        return bundle(brief, [Parcel([memoryview(cloudpickle.dumps(sent, pickle.HIGHEST_PROTOCOL))]), packages, data])
+
+    def state(self, f: object, *, for_map: bool = False) -> State:
+        state = super().state(f, for_map=for_map)
+        self._code.before_call()
+        return state
+
+    def keep_state(self, key: int | str, state: State) -> None:
+        super().keep_state(key, state)
+        if isinstance(state, Part):
+            self._code.leave(state, with_project=key == 0)
+
+    def hear(self, event: requests.Request) -> None:
+        match event:
+            case requests.Outdated(names):
+                self._code.outdated(names)
+            case requests.ImportsFailed(names):
+                sources.note_failures(names)
+            case _:
+                super().hear(event)
+
+    def _end_coordinator(self) -> None:
+        """Only leaves it, once it has had all that this client has said."""
+        with contextlib.suppress(WorkersError):
+            self.send(heard := Reply(), requests.Members(frozenset()))
+            heard.wait(_LAST_WORDS)
+        self.closed = self._session.why_ended = f"This script has detached from the cluster {self.name!r}."
+        self._stream.close()
+        self._site.close()
+
+    def _let_go_of_sockets(self) -> None:
+        descriptors.disown([self._stream.socket.fileno()])
+
+
+class _Remade:
+    def __init__(self, manager: ClusterManager) -> None:
+        self._manager = manager
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        manager = self._manager
+        return remade, (type(manager), *likeness.arguments_of(manager), manager.group_limits)

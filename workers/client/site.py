@@ -1,0 +1,195 @@
+"""The machine on which named clusters live, here or behind SSH: finding a cluster's coordinator, or starting one."""
+
+import json
+import pkgutil
+import socket
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, as_completed
+from typing import Any, NamedTuple
+
+from managers.base import PathLike
+from managers.launch import ManagerError
+from managers.shell import Completed, open_shell
+from workers import cluster_folder
+from workers.errors import WorkersError
+from workers.net.addresses import Endpoint, describe_failure, parse_address
+from workers.net.blocking import Stream
+from workers.observe.notices import notify, notify_once
+from workers.protocol.frames import ProtocolError
+from workers.protocol.handshake import Refused, Versions
+from workers.threads import in_background
+
+DEFAULT_LEASE = 3600.0
+_CONNECT_SECONDS, _HANDSHAKE_SECONDS = 3.0, 20.0
+_LONGEST_COMMAND = 600.0
+_QUIET_FOR = 2.0
+_RUN_INPUT = ("-c", "import sys;exec(sys.stdin.readline())")
+_COORDINATOR = """
+os.environ["WORKERS_PATIENCE"] = ""  # it has no script to watch
+{find_library}
+from workers.named.start import main
+del os.environ["WORKERS_PATIENCE"]
+main(*{arguments!r})
+"""
+
+
+class Login(NamedTuple):
+    via: str | None = None
+    ssh_config: PathLike | None = None
+    ssh_command: str | Sequence[str] | None = None
+    python: str | None = None
+    setup: Sequence[str] = ()
+
+
+class Unreachable(WorkersError):
+    pass
+
+
+class Site:
+    """Its methods block, and raise WorkersError."""
+
+    def __init__(self, login: Login, lease: float = 0) -> None:
+        """A login that breaks is made again within `lease` seconds."""
+        if login.via is None and sys.platform == "win32":
+            raise WorkersError("A named cluster cannot live on Windows. Reach one on another machine, with via.")
+        self.login, self.place = login, f" on {login.via}" if login.via else ""
+        options: dict[str, Any] = {"config": login.ssh_config, "ssh_command": login.ssh_command, "setup": login.setup}
+        try:
+            self._shell = open_shell(login.via, python=login.python, lease=lease, notify=notify, **options)
+        except ManagerError as error:
+            raise WorkersError(str(error)) from None
+
+    def close(self) -> None:
+        self._shell.close()
+
+    def call(self, verb: str, *arguments: object) -> Any:
+        """A function of `workers.cluster_folder`, run there."""
+        if self.login.via is None:
+            try:
+                return getattr(cluster_folder, verb)(*arguments)
+            except (cluster_folder.FolderError, OSError) as error:
+                raise WorkersError(str(error)) from None
+        from managers.remote.bootstrap import any_python
+
+        source = (pkgutil.get_data("workers", "cluster_folder.py") or b"").decode()
+        return self._run(any_python(self.login.python), f"{source}\nanswer({verb!r}, {json.dumps(arguments)!r})\n")
+
+    def connect(self, name: str, lease: float | None) -> Stream:
+        """To its coordinator, which is started if there is none."""
+        began, claim = time.monotonic(), self.call("look", name)
+        while True:
+            if claim["is_alive"] is False:
+                self._start(name, lease)
+            elif claim["state"] == cluster_folder.SERVING:
+                try:
+                    return self.dial(claim)
+                except Unreachable:
+                    if (now := self._examine(claim))["is_alive"] and _is_same(now, claim):
+                        raise
+                    claim = now
+                    continue
+            else:
+                if time.monotonic() > began + _QUIET_FOR:
+                    notify_once((name, began), f"waiting for the cluster {name!r}, which is {claim['state']}.")
+                time.sleep(0.1)
+                if not (claim := self.call("examine", name))["is_alive"]:
+                    continue
+            claim = self.call("look", name)
+
+    def dial(self, claim: dict[str, Any]) -> Stream:
+        """Raises Unreachable, or WorkersError if the coordinator is of another version."""
+        name, theirs, ours = claim["name"], Versions(*claim["versions"]), Versions.here()
+        if theirs != ours:
+            if not self._examine(claim)["is_alive"]:
+                raise Unreachable(f"The coordinator of {name!r} has died.")
+            via = f" --via {self.login.via}" if self.login.via else ""
+            raise WorkersError(
+                f"The cluster {name!r} runs hpc-workers {theirs.library} on Python {theirs.python}, and this is"
+                f" {ours.library} on Python {ours.python}. Use the same, or end it with `workers stop {name}{via}`."
+            )
+        failures = []
+        for endpoint, attempt in self._attempts(claim):
+            try:
+                return attempt.result()
+            except (OSError, ProtocolError, Refused) as error:
+                failures.append(f"{endpoint} ({describe_failure(error)})")
+        hint = "Is it suspended?" if claim["is_here"] else f"Reach it with via={claim['host']!r}."
+        raise Unreachable(
+            f"The coordinator of {name!r}, process {claim['pid']} on {claim['host']}, does not answer at"
+            f" {', '.join(failures) or 'any address'}. {hint}"
+        )
+
+    def _attempts(self, claim: dict[str, Any]) -> Iterator[tuple[Endpoint, "Future[Stream]"]]:
+        """At all its addresses at once, as they end. Those that the caller does not get to are closed."""
+
+        def attempt(endpoint: Endpoint, outcome: "Future[Stream]") -> None:
+            sock: socket.socket | None = None
+            try:
+                sock = self._shell.dial(*endpoint, _CONNECT_SECONDS)
+                sock.settimeout(_HANDSHAKE_SECONDS)
+                (stream := Stream(sock)).greet(claim["secret"], secure=not claim["is_here"])
+                outcome.set_result(stream)
+            except Exception as error:
+                if sock is not None:
+                    sock.close()
+                outcome.set_exception(error)
+
+        endpoints = [one for one in parse_address(claim["address"]) if one.host != "127.0.0.1"]
+        left = {
+            Future[Stream](): one
+            for one in ([Endpoint("127.0.0.1", claim["ports"][1])] if claim["is_here"] else endpoints)
+        }
+        for outcome, endpoint in left.items():
+            in_background(attempt, endpoint, outcome)
+        try:
+            for outcome in as_completed(list(left)):
+                yield left.pop(outcome), outcome
+        finally:
+            for outcome in left:
+                outcome.add_done_callback(lambda done: done.exception() or done.result().close())
+
+    def _examine(self, claim: dict[str, Any]) -> Any:
+        if claim["is_alive"] is None:
+            notify(f"the coordinator of {claim['name']!r} was on {claim['host']}. Looking whether it still lives...")
+        return self.call("examine", claim["name"])
+
+    def _start(self, name: str, lease: float | None) -> None:
+        from managers.script import script_command, worker_script
+        from managers.ssh import SSHManager
+        from workers.coordinator import bootstrap
+        from workers.net import tls
+
+        login, arguments = self.login, (name, lease, DEFAULT_LEASE, tuple(tls.make_credentials()))
+        is_this_python = login.via is None and login.python is None and not login.setup
+        program = bootstrap.with_library(_COORDINATOR, is_this_python=is_this_python, whole=True, arguments=arguments)
+        if is_this_python:
+            self._run([sys.executable, *_RUN_INPUT], program)
+        else:
+            like_a_worker = SSHManager(["host"], python=login.python, setup=login.setup)
+            argv, env = script_command(worker_script(like_a_worker, _RUN_INPUT, remote=login.via is not None))
+            self._run(argv, program, env)
+
+    def _run(self, argv: Sequence[str], program: str, env: dict[str, str] | None = None) -> Any:
+        try:
+            done = self._shell.run(argv, stdin=program, env=env, timeout=_LONGEST_COMMAND)
+        except ManagerError as error:
+            raise WorkersError(str(error)) from None
+        if "error" in (answer := _answer_in(done)):
+            raise WorkersError(f"The cluster{self.place} cannot be used. {answer['error']}")
+        return answer["value"]
+
+
+def _answer_in(done: Completed) -> Any:
+    last_line = done.stdout.strip().rpartition("\n")[2]
+    if done.code == 0 and last_line.startswith("{"):
+        return json.loads(last_line)
+    advice = "Its coordinator needs a Python {}.{}, which attach finds through python= or setup=.".format(
+        *sys.version_info
+    )
+    return {"error": f"{advice}\n{(done.stdout + done.stderr).strip()}"}
+
+
+def _is_same(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    return (one["generation"], one["state"]) == (other["generation"], other["state"])

@@ -1,0 +1,1 @@
+"""Work that belongs to the cluster and not to a client: named maps, and all else in `cluster.saved`."""

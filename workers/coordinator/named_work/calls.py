@@ -1,0 +1,87 @@
+"""A call whose future is in `cluster.saved`: it runs on without its client, and its outcome is stored."""
+
+import contextlib
+
+from workers.coordinator.loop import Changes
+from workers.coordinator.named_work.running import Surroundings
+from workers.errors import WorkerLost
+from workers.protocol import messages
+from workers.protocol import requests as r
+from workers.protocol.bundles import bundle, bundle_call
+from workers.protocol.calls import CallSpec, Fault
+from workers.protocol.parcel import Payload
+from workers.protocol.relaying import RelayedCall
+
+CALLS, TICKETS, OUTCOMES = "calls", "tickets", "outcomes"
+"""Kinds of entry in the store: until it ends, while a worker has it, and once it has ended."""
+
+
+class SavedCall:
+    def __init__(self, around: Surroundings, name: str) -> None:
+        self._around, self.name = around, name
+        self.call: RelayedCall | None = None
+        """Until it has ended."""
+        self.ending: tuple[int, Payload, int | None, float | None] | None = None
+        """Its outcome, payload, worker and timeout."""
+        self.changes = Changes()
+        self.is_removed = False
+        self._worker: int | None = None
+
+    def follow(self, call: RelayedCall) -> None:
+        """Raises OSError."""
+        self._around.store.put(CALLS, self.name, bundle_call(self.name, call.spec))
+        if call.sent_to is not None:
+            self._note_ticket(call.sent_to.id, call.ticket)
+        self.call, call.caller = call, None
+        call.listeners.append(self.hear)
+
+    def recover(self, spec: CallSpec, sent: tuple[int, int] | None) -> None:
+        """A call runs at most once, so one that was sent either comes back from that worker or fails."""
+        self.call = call = RelayedCall(0, spec, self.hear)
+        placement = self._around.core.placement
+        if sent is None:
+            placement.submit(call)
+        elif sent[0] in placement.workers:
+            self._worker = sent[0]
+            placement.inherit(placement.workers[sent[0]], sent[1], call)
+        else:
+            call.failed(WorkerLost(f"Worker {sent[0]} was lost while the cluster had no coordinator."), Fault.FINAL, -1)
+
+    def end(self, outcome: int, payload: Payload, worker: int | None, timeout: float | None) -> None:
+        """Raises OSError, having kept the outcome in memory."""
+        self.call, self.ending = None, (outcome, payload, worker, timeout)
+        self.changes.announce()
+        self._around.store.put(OUTCOMES, self.name, bundle((self.name, outcome, worker, timeout), [payload]))
+        self._remove_entries(CALLS, TICKETS)
+
+    def remove(self) -> None:
+        """A call that its client still has goes on for that client."""
+        self.is_removed = True
+        self._remove_entries(CALLS, TICKETS, OUTCOMES)
+        self.changes.announce()
+
+    def _remove_entries(self, *kinds: str) -> None:
+        for kind in kinds:
+            self._around.store.remove(kind, self.name)
+
+    def _note_ticket(self, worker: int, ticket: int) -> None:
+        self._worker = worker
+        try:
+            self._around.store.put(TICKETS, self.name, bundle((self.name, worker, ticket)))
+        except OSError:  # the next coordinator would take it for unsent, and run it again
+            self._remove_entries(CALLS)
+
+    def hear(self, event: r.CallEvent) -> None:
+        if self.is_removed or self.call is None:
+            return
+        timeout = self.call.spec.timeout
+        with contextlib.suppress(OSError):
+            match event:
+                case r.CallStarted(_, worker) if worker in self._around.core.placement.workers:
+                    self._note_ticket(worker, self._around.core.placement.workers[worker].next_ticket)
+                case r.CallReturned():
+                    self._remove_entries(TICKETS)
+                case r.CallFinished(_, outcome, payload):
+                    self.end(outcome, payload, self._worker, timeout)
+                case r.CallFailed(_, error):
+                    self.end(messages.FAILED, error, self._worker, timeout)

@@ -1,0 +1,254 @@
+"""A named cluster's clients, none or many, as the one driver that a coordinator expects."""
+
+import asyncio
+import contextlib
+import pickle
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, cast
+
+from workers.coordinator.coordinator import Coordinator
+from workers.coordinator.core.allocations import Order
+from workers.coordinator.keeping import Kept
+from workers.coordinator.peers import LinkedPeer, Peer, Serve
+from workers.errors import WorkerLost
+from workers.named import briefs
+from workers.named.code_book import CodeBook
+from workers.net.link import Link
+from workers.protocol import requests as r
+from workers.protocol.calls import DRIVER_ID, CallSpec, Fault
+from workers.protocol.deposits import Greeting, Module
+from workers.protocol.parcel import function_named
+from workers.protocol.relaying import RelayedCall, pickled
+
+_NOTICES_KEPT = 20
+_OUTPUT_BACKLOG = 16 << 20
+_LONGEST_PING_PAUSE = 30.0
+_RUN_AGAIN = function_named("workers.shipping.reloading", "run_again")
+_WITHOUT_A_CLIENT: dict[type, Any] = {
+    r.InstalledVersions: {},
+    r.SourceOf: None,
+    r.OpenDebugger: False,
+    r.Prompt: None,
+}
+"""Answers for when none is attached. Other requests wait for one."""
+
+
+class ClientPeer(LinkedPeer):
+    def __init__(self, link: Link, serve: Serve) -> None:
+        super().__init__(link, serve)
+        self.as_caller = self
+        self.groups: list[str] = []
+        """Those that it added without a name."""
+        self.running: set[int] = set()
+        """The keys of the workers' calls that it runs."""
+        self.silent_since: float | None = None
+        """When it was sent the ping that it has not answered."""
+        self.pinged_at = time.monotonic()
+        self._backlog = 0
+
+    def tell(self, event: r.Request) -> None:
+        """What workers print must not pile up for a client that is suspended, or out of reach."""
+        if isinstance(event, r.Output | r.CallPrinted):
+            was_full = self._backlog > _OUTPUT_BACKLOG
+            pieces = event.pieces if isinstance(event, r.Output) else [event.data]
+            self._backlog = self._backlog + sum(map(len, pieces)) + 100 if self.link.congested else 0
+            if self._backlog > _OUTPUT_BACKLOG:
+                if was_full:
+                    return
+                event = r.Notice("some of the workers' output is left out here, as this process did not keep up.")
+        super().tell(event)
+
+    def close(self) -> None:
+        """Its own failure is no news to it, and workers that asked it something are told that it went."""
+        for answer in self._asked.values():
+            if not answer.done():
+                answer.set_exception(WorkerLost("The script that was to answer has left the cluster."))
+        super().close()
+
+
+class Clients(Peer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.attached: list[ClientPeer] = []
+        self._notices: deque[str] = deque(maxlen=_NOTICES_KEPT)
+        self._for_the_next: list[Callable[[], object]] = []
+
+    def work_for(self, coordinator: Coordinator) -> None:
+        self._coordinator, self._core = coordinator, coordinator.core
+        self.briefs = briefs.Briefs(store := coordinator.named_work.store)
+        self.book = CodeBook(store, lambda text: self.tell(r.Notice(text)))
+
+    def log(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            print(time.strftime("%Y-%m-%d %H:%M:%S"), text, file=sys.stderr, flush=True)
+
+    # Coming and going
+
+    def attach(self, client: ClientPeer) -> Greeting:
+        if client not in self.attached:
+            self._bring_in(client)
+        places = [(brief.folder, brief.variables) for brief in self.briefs]
+        return Greeting(self._core.has_had_workers, list(self.book.served), places)
+
+    def _bring_in(self, client: ClientPeer) -> None:
+        self.attached.append(client)
+        for worker in self._core.membership.workers.values():
+            client.tell(r.WorkerJoined(worker.id, worker.host))
+            if worker.takes_work:
+                client.tell(r.WorkerListed(worker.id, worker.order.group, True))
+        while self._notices:
+            client.tell(r.Notice(self._notices.popleft()))
+        waiting, self._for_the_next = self._for_the_next, []
+        for action in waiting:
+            asyncio.get_running_loop().call_later(0, action)
+
+    def leave(self, client: ClientPeer) -> None:
+        """Its calls are stopped, except those that `cluster.saved` holds."""
+        self.attached.remove(client)
+        for call in cast(list[RelayedCall], list(client.calls.values())):
+            del call.listeners[0]
+            if not call.listeners:
+                self._core.interrupt(call)
+        for ref in client.references:
+            if isinstance(ref, Kept) and ref.call and ref.call.caller is client and not ref.is_inside_another:
+                self._core.interrupt(ref.call)
+            self._coordinator.serve(client, r.Dropped(ref))
+        client.calls.clear()
+        client.references.clear()
+        error = pickled(WorkerLost("The script that ran this call has left the cluster."))
+        for key in client.running:
+            self._coordinator.serve(client, r.CallFailed(key, error, int(Fault.FINAL), -1))
+        for group in set(client.groups) & self._core.groups.keys():
+            self._coordinator.serve(client, r.ReleaseGroup(group))
+
+    def ping(self, lease: float) -> None:
+        now = time.monotonic()
+        for client in self.attached:
+            if client.silent_since is None and now > client.pinged_at + min(lease / 4, _LONGEST_PING_PAUSE):
+                client.silent_since = client.pinged_at = now
+                client.ask(r.Describe(DRIVER_ID)).add_done_callback(
+                    lambda answer, client=client: answer.exception() or setattr(client, "silent_since", None)  # type: ignore[misc]
+                )
+
+    # From a client
+
+    def serve(self, client: ClientPeer, request: r.Request) -> asyncio.Future[Any]:
+        match request:
+            case r.Deposit(modules, parts, in_place):
+                self.book.add_parts(parts)
+                return _outcome_of(lambda: self._deposit(client, list(map(Module._make, modules)), in_place))
+            case r.OpenGroup():
+                return _outcome_of(lambda: self._open_group(client, request))
+            case r.CallFinished(key) | r.CallFailed(key):
+                client.running.discard(key)
+        return self._coordinator.serve(client, request)
+
+    def _open_group(self, client: ClientPeer, request: r.OpenGroup) -> tuple[str, bool]:
+        opened = r.OpenGroup(briefs.manager_in(request.manager), *request[1:])
+        group, is_new = self._coordinator.serve(client, opened).result()
+        client.groups += [group] if request.title is None else []
+        if self.briefs.put(group, request.manager):
+            text = (
+                f"files that the group {request.title!r} includes have changed. Its present workers keep the old ones."
+            )
+            client.tell(r.Notice(text))
+        return group, is_new
+
+    def _deposit(self, client: ClientPeer, modules: list[Module], in_place: bool) -> list[str]:
+        others = [other for other in self.attached if other is not client]
+        is_in_use = self._coordinator.named_work.is_running or any(other.calls for other in others)
+        changed, passed_over = self.book.add_modules(modules, is_in_use=is_in_use)
+        for other in others if changed else ():
+            other.tell(r.Outdated(changed))
+        if not self.book.served.keys().isdisjoint(changed):
+            # A module that imports a changed one may hold its values.
+            names = changed if in_place else list(self.book.served)
+            self._coordinator.replay.run_first(CallSpec(_RUN_AGAIN, pickle.dumps(((names, in_place), {}))))
+        return passed_over
+
+    # From the coordinator
+
+    def tell(self, event: r.Request) -> None:
+        match event:
+            case r.Output(worker, descriptor, pieces, caller):
+                for client in [caller] if caller in self.attached else self.attached:
+                    client.tell(r.Output(worker, descriptor, pieces, None))
+                return
+            case r.RunCall(key, spec, caller):
+                self._with_client(
+                    caller, lambda client: (client.running.add(key), client.tell(r.RunCall(key, spec, None)))
+                )
+                return
+            case r.Notice(text):
+                self.log(text)
+                if not self.attached:
+                    self._notices.append(text)
+            case r.GroupGone(group):
+                self.briefs.remove(group)
+        for client in self.attached:
+            client.tell(event)
+
+    def ask(self, request: r.Request) -> asyncio.Future[Any]:
+        return self.ask_for(self, request)
+
+    def ask_for(self, asker: Peer, request: r.Request) -> asyncio.Future[Any]:
+        call = asker.worker and asker.worker.queue.running
+        caller = call.caller if call and call.caller in self.attached else None
+        match request:
+            case r.DescribeScript(group):
+                return _outcome_of(lambda: self.briefs.script_of(group))
+            case r.Included(part, group):
+                return _outcome_of(lambda: self.briefs.included(part, group))
+            case r.CheckIncludes():  # the client did, as it made the brief
+                return _outcome_of(lambda: None)
+            case r.MayUse():  # a client that attaches later may
+                return _outcome_of(lambda: (True, False, False))
+            case r.StatePart(number) if number in self.book.parts or caller is None:
+                return _outcome_of(lambda: self.book.parts.get(number))
+            case r.FindModule(name):
+                return asyncio.ensure_future(self._find_module(name, caller))
+            case r.ImportsFailed(names):
+                return _outcome_of(lambda: self._imports_failed(names))
+            case _ if type(request) in _WITHOUT_A_CLIENT and not self.attached:
+                return _outcome_of(lambda: _WITHOUT_A_CLIENT[type(request)])
+        return asyncio.ensure_future(self._ask_a_client(request, caller))
+
+    def launching(self, order: Order) -> contextlib.AbstractContextManager[object]:
+        return self.briefs.launching(order)
+
+    async def _find_module(self, name: str, caller: ClientPeer | None) -> Any:
+        """Only the call's own client is asked, as another may have other code. It deposits what is the project's."""
+        answer = None if self.book.has(name) or caller is None else await caller.ask(r.FindModule(name))
+        return self.book.find(name) if self.book.has(name) else answer
+
+    def _imports_failed(self, names: list[str]) -> None:
+        """The user may mend one and try again."""
+        if not self._coordinator.named_work.is_running:
+            self.book.forget(names)
+        for client in self.attached:
+            client.tell(r.Outdated(names))
+            client.tell(r.ImportsFailed(names))
+
+    async def _ask_a_client(self, request: r.Request, caller: ClientPeer | None) -> Any:
+        chosen: asyncio.Future[ClientPeer] = asyncio.get_running_loop().create_future()
+        self._with_client(caller, lambda client: chosen.done() or chosen.set_result(client))
+        return await (await chosen).ask(request)
+
+    def _with_client(self, caller: object, action: Callable[[ClientPeer], object]) -> None:
+        """With the caller if it is still here, or else the newest, or else the next to attach."""
+        if self.attached:
+            action(caller if isinstance(caller, ClientPeer) and caller in self.attached else self.attached[-1])
+        else:
+            self._for_the_next.append(lambda: self._with_client(None, action))
+
+
+def _outcome_of(work: Callable[[], object]) -> asyncio.Future[Any]:
+    answer = asyncio.get_running_loop().create_future()
+    try:
+        answer.set_result(work())
+    except Exception as error:
+        answer.set_exception(error)
+    return answer

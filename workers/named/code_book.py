@@ -1,0 +1,88 @@
+"""The project's modules and the scripts' states that clients have deposited. Workers have one version of each module."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from workers.coordinator.named_work.store import Store
+from workers.errors import WorkersError
+from workers.protocol.bundles import bundle, unbundle
+from workers.protocol.deposits import Module
+from workers.protocol.parcel import Payload
+from workers.shipping import project
+from workers.shipping.cache import read
+
+_MODULES, _PARTS = "modules", "states"
+
+
+class CodeBook:
+    def __init__(self, store: Store, notify: Callable[[str], None]) -> None:
+        self._store, self._notify = store, notify
+        self._modules: dict[str, Module] = {}
+        self.parts: dict[int, Payload] = {}
+        self.served: dict[str, None] = {}
+        """The modules that a worker has asked for, in that order."""
+        self._passed_over: set[str] = set()
+        """Those of which a newer version was offered while other work ran."""
+
+    def load(self) -> None:
+        entries = sorted((unbundle(one)[0] for one in self._store.load(_MODULES)), key=lambda entry: entry[1])
+        for fields, place in entries:
+            self._modules[fields[0]] = Module(*fields)
+            self.served |= {fields[0]: None} if place else {}
+        self.parts = {number: payload for number, (payload,) in map(unbundle, self._store.load(_PARTS))}
+
+    def clear(self) -> None:
+        self._store.clear(_MODULES)
+        self._store.clear(_PARTS)
+
+    def add_parts(self, parts: Iterable[tuple[int, Payload]]) -> None:
+        for number, payload in parts:
+            self.parts[number] = payload
+            self._store.put_when_possible(_PARTS, number, bundle(number, [payload]))
+
+    def add_modules(self, offered: Sequence[Module], *, is_in_use: bool) -> tuple[list[str], list[str]]:
+        """Returns the names that have got another version, and those that keep their old one because of other work.
+
+        Raises:
+            WorkersError: the client or the workers have imported one of those. Nothing has changed.
+        """
+        differing = [one for one in offered if self._modules.get(one.name, one).stamp != one.stamp]
+        if is_in_use and (names := [one.name for one in differing if one.is_imported or one.name in self.served]):
+            raise WorkersError(
+                f"The cluster is running work with another version of {', '.join(names[:5])}, or with one that was"
+                " imported under other arguments or variables, and a worker can have only one. Wait for that work,"
+                " stop it with `del cluster.saved[name]`, or attach under another name."
+            )
+        names = [one.name for one in differing]
+        for module in offered:
+            if module.name not in self._modules or (module.name in names and not is_in_use):
+                self._modules[module.name] = module
+                self._write(module.name)
+        self._passed_over = self._passed_over | {*names} if is_in_use else self._passed_over - {*names}
+        return ([], names) if is_in_use else (names, [])
+
+    def has(self, name: str) -> bool:
+        return name in self._modules or name.partition(".")[0] in project.LIBRARY
+
+    def find(self, name: str) -> tuple[Any, ...] | None:
+        """The answer to `FindModule`, for one that it `has`."""
+        if name not in self._modules:
+            location = project.locate(name)
+            return location and (tuple(location), False, read(location.file or "") if location.is_source else None, 0)
+        if name not in self.served:
+            self.served[name] = None
+            self._write(name)
+        if name in self._passed_over:
+            self._passed_over.remove(name)
+            self._notify(f"workers import {name} as it was before you changed it, since earlier work may need it so.")
+        return self._modules[name].answer
+
+    def forget(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._modules.pop(name, None)
+            self.served.pop(name, None)
+            self._store.remove(_MODULES, name)
+
+    def _write(self, name: str) -> None:
+        place = list(self.served).index(name) + 1 if name in self.served else 0
+        self._store.put_when_possible(_MODULES, name, bundle((self._modules[name], place)))

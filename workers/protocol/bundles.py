@@ -1,0 +1,64 @@
+"""Several payloads as one, which can be taken apart again without opening any of them."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from workers.protocol.calls import CallSpec, Target
+from workers.protocol.codec import pack, unpack
+from workers.protocol.parcel import Parcel, Payload, Ref
+
+
+def bundle(head: object, payloads: Iterable[Payload] = ()) -> Parcel:
+    """`head` is anything that msgpack can hold."""
+    shapes: list[bytes | tuple[int, int]] = []
+    parts: list[memoryview] = []
+    refs: list[Ref] = []
+    for payload in payloads:
+        if isinstance(payload, bytes):
+            shapes.append(payload)
+        else:
+            shapes.append((len(payload.parts), len(payload.refs)))
+            parts += payload.parts
+            refs += payload.refs
+    return Parcel([memoryview(pack((head, shapes))), *parts], refs)
+
+
+def unbundle(parcel: Payload) -> tuple[Any, list[Payload]]:
+    assert isinstance(parcel, Parcel)
+    head, shapes = unpack(parcel.parts[0])
+    payloads: list[Payload] = []
+    part, ref = 1, 0
+    for shape in shapes:
+        if isinstance(shape, bytes):
+            payloads.append(shape)
+        else:
+            payloads.append(Parcel(parcel.parts[part : (part := part + shape[0])], parcel.refs[ref : ref + shape[1]]))
+            ref += shape[1]
+    return head, payloads
+
+
+def holding(refs: Sequence[Ref]) -> Parcel:
+    """A payload that has nothing but these."""
+    return Parcel([], refs)
+
+
+def refs_of(payload: Payload) -> Sequence[Ref]:
+    return () if isinstance(payload, bytes) else payload.refs
+
+
+def plain_target(target: Target) -> object:
+    return sorted(target) if isinstance(target, frozenset) else target
+
+
+def target_from(plain: Any) -> Target:
+    return frozenset(plain) if isinstance(plain, tuple) else plain
+
+
+def bundle_call(head: object, spec: CallSpec) -> Parcel:
+    fields = spec.flags, plain_target(spec.target), spec.timeout, spec.state
+    return bundle((head, fields), [spec.function, spec.arguments])
+
+
+def unbundle_call(parcel: Parcel) -> tuple[Any, CallSpec]:
+    (head, (flags, target, timeout, state)), (function, arguments) = unbundle(parcel)
+    return head, CallSpec(function, arguments, flags, target_from(target), timeout, state)

@@ -1,0 +1,39 @@
+"""What a client and a coordinator both know of a map that belongs to the cluster."""
+
+from typing import NamedTuple
+
+from workers.protocol.calls import Target
+
+
+class MapWork(NamedTuple):
+    """What never changes about it."""
+
+    function: str
+    """Its name."""
+    function_digest: str
+    items_digest: str
+    python: str
+    """The minor version that made the digests."""
+    total: int
+    options: tuple[bool, int | None, bool, bool]
+    state: int
+    uses: dict[str, str]
+    """A digest of each function and value that it reaches."""
+
+
+class MapPolicy(NamedTuple):
+    """How it is run. That is up to whoever joined it last."""
+
+    target: Target
+    batch_size: int | None
+    timeout: float | None
+    retries: int
+    retry_delay: float
+    has_retry_if: bool
+    has_on_error: bool
+
+
+DONE, FAILED, SENT = "done", "failed", "sent"
+"""The kinds of record in its log."""
+RETRY, USE_VALUE, GIVE_UP = range(3)
+"""What a client decides about an item's error."""
