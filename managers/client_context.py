@@ -1,4 +1,4 @@
-"""A named cluster's coordinator launches for scripts in other folders, with other variables, and it may have an heir."""
+"""A named cluster's coordinator launches for scripts that have other folders and variables, and may have an heir."""
 
 import contextlib
 import contextvars

@@ -86,7 +86,7 @@ def peek(folder: str) -> "Fields | None":
 def look(name: str) -> "Fields":
     """Its claim, with `is_here`, and with `is_alive`, which is None if only watching its pulse can tell."""
     folder = path_of(name)
-    claim = dict(peek(folder) or {}, name=name, folder=folder)
+    claim: Fields = dict(peek(folder) or {}, name=name, folder=folder)
     if claim.get("format", FORMAT) > FORMAT:
         raise FolderError(
             f"{folder} is in version {claim['format']} of the format, and this release of hpc-workers reads version"
@@ -136,7 +136,7 @@ def stop(name: str, remove: bool = False) -> "list[str]":
         raise FolderError(f"There is no cluster {name!r} on {socket.gethostname()}.")
     while claim.get("state", ENDED) != ENDED:
         if not claim["is_alive"]:
-            own = Claim.take(folder, claim["generation"], {"state": ENDING})
+            own = Claim.take(folder, claim["generation"], {"state": ENDING, "maps": claim.get("maps", [])})
             if own is not None:
                 failures = own.end()
         elif time.monotonic() > deadline:

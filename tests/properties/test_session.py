@@ -1,5 +1,6 @@
 """Two ends of a session in memory, whose links are cut anywhere. WORKERS_SESSION_FAULTS sets how often."""
 
+import contextlib
 import os
 import random
 from collections import Counter
@@ -150,3 +151,36 @@ def test_a_count_that_goes_back_or_beyond_what_was_sent_is_refused(count):
     session.feed(memoryview(RECORD.pack(0, 3)))
     with pytest.raises(ProtocolError, match=f"claims {count} bytes"):
         session.feed(memoryview(RECORD.pack(0, count)))
+
+
+def test_an_heir_gets_whole_pieces_from_the_last_one_acknowledged_wherever_its_forerunner_died():
+    generator, pieces = random.Random(0), []
+    worker, coordinator = Session(WINDOW), Session(WINDOW)
+    for generation in range(1, FAULTS // 4):
+        wire = bytearray()
+        for _ in range(generator.randrange(5)):
+            pieces.append(len(pieces).to_bytes(4) * generator.randint(1, 40))
+            wire += b"".join(worker.send(pieces[-1]))
+        heard = b"".join(coordinator.feed(memoryview(wire[: generator.randint(0, len(wire))])))
+        worker.feed(memoryview(b"".join(coordinator.send(b"the count rides on this"))[: generator.randrange(40)]))
+        coordinator, resent = Session(WINDOW, heir=generation), b""
+        for is_last in [False] * generator.randrange(2) + [True]:  # its first link may break too
+            worker.link_broke()
+            coordinator.feed(memoryview(worker.resume() if (hello := coordinator.resume()) else b""))
+            assert not coordinator.send(b"new") and not worker.feed(memoryview(hello))
+            replies = b"".join(worker.replies())
+            resent = b"".join(coordinator.feed(memoryview(replies if is_last else replies[:5])))
+            if not is_last:
+                coordinator.link_broke()
+        tails = {b"".join(pieces[start:]) for start in range(max(0, len(pieces) - 200), len(pieces) + 1)}
+        assert resent in tails and len(heard) + len(resent) >= len(wire) - 5 * RECORD.size
+        assert b"".join(worker.feed(memoryview(b"".join(coordinator.replies())))).startswith(b"new")
+
+
+def test_an_heir_of_an_earlier_generation_is_refused():
+    worker = Session()
+    for generation in (3, 2):
+        worker.link_broke()
+        worker.resume()
+        with pytest.raises(ProtocolError, match="out of turn") if generation == 2 else contextlib.nullcontext():
+            worker.feed(memoryview(Session(heir=generation).resume()))

@@ -38,7 +38,7 @@ def run(
     if target == DRIVER_ID:
         raise ValueError("A named map runs on workers, so its pool cannot be the driver.")
     items = _all_of(feed)
-    arguments = [(item if feed.star else (item,), {}) for item in items]
+    arguments: list[tuple[Any, dict[str, Any]]] = [(item if feed.star else (item,), {}) for item in items]
     digests = likeness.of_function(spec.f, arguments), likeness.of_arguments("map", spec.seed, arguments)
     work = MapWork(name_of(spec.f), *digests, values.PYTHON, len(items), spec.options, 0, uses.uses_of(spec.f))
     rules = MapPolicy(target, *policy[:4], policy.retry_if is not None, policy.on_error is not None)

@@ -20,6 +20,8 @@ _VERBS = {
     "status": "list your hpc-workers jobs on all clusters",
     "cancel": "cancel some of those jobs",
     "jobs": "list and manage the detached jobs in a folder",
+    "clusters": "list your named clusters",
+    "stop": "end a named cluster",
     "top": "watch a running cluster",
     "stacks": "show what each of its workers is executing",
     "doctor": "start one real worker, and report each step",

@@ -1,4 +1,4 @@
-"""Leaving the project's code and the script's states with a named cluster, which needs them when the script has gone."""
+"""Leaving the project's code and the script's states with a named cluster, for when the script has gone."""
 
 import contextlib
 import hashlib

@@ -148,7 +148,7 @@ class Site:
                 yield left.pop(outcome), outcome
         finally:
             for outcome in left:
-                outcome.add_done_callback(lambda done: done.exception() or done.result().close())
+                outcome.add_done_callback(_close_unneeded)
 
     def _examine(self, claim: dict[str, Any]) -> Any:
         if claim["is_alive"] is None:
@@ -179,6 +179,11 @@ class Site:
         if "error" in (answer := _answer_in(done)):
             raise WorkersError(f"The cluster{self.place} cannot be used. {answer['error']}")
         return answer["value"]
+
+
+def _close_unneeded(attempt: "Future[Stream]") -> None:
+    if attempt.exception() is None:
+        attempt.result().close()
 
 
 def _answer_in(done: Completed) -> Any:

@@ -34,7 +34,7 @@ class Relinker:
     ) -> None:
         self._worker, self._io, self._admission, self._absences = worker, io, admission, absences
         self.link, self._route = link, contact.route
-        self._own_host = link.present and _own_host(link.present)
+        self._own_host = None if link.present is None else _own_host(link.present)
         self._dialling: asyncio.Task[None] | None = None
         self._wants_link = False
         is_local = self._route.kind == "loopback"

@@ -32,7 +32,7 @@ class Value(Ref):
     @staticmethod
     def with_key(key: int) -> Ref | None:
         alive = Value._alive.get(key)
-        return alive and alive()
+        return None if alive is None else alive()
 
     @property
     def payloads(self) -> Iterable[Payload]:

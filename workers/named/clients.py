@@ -25,7 +25,6 @@ from workers.protocol.relaying import RelayedCall, pickled
 
 _NOTICES_KEPT = 20
 _OUTPUT_BACKLOG = 16 << 20
-_LONGEST_PING_PAUSE = 30.0
 _RUN_AGAIN = function_named("workers.shipping.reloading", "run_again")
 _WITHOUT_A_CLIENT: dict[type, Any] = {
     r.InstalledVersions: {},
@@ -46,7 +45,7 @@ class ClientPeer(LinkedPeer):
         """The keys of the workers' calls that it runs."""
         self.silent_since: float | None = None
         """When it was sent the ping that it has not answered."""
-        self.pinged_at = time.monotonic()
+        self._pinged_at = time.monotonic()
         self._backlog = 0
 
     def tell(self, event: r.Request) -> None:
@@ -61,8 +60,21 @@ class ClientPeer(LinkedPeer):
                 event = r.Notice("some of the workers' output is left out here, as this process did not keep up.")
         super().tell(event)
 
+    def ping(self, pause: float) -> None:
+        def answered(answer: asyncio.Future[Any]) -> None:
+            if answer.exception() is None:
+                self.silent_since = None
+
+        if self.silent_since is None and time.monotonic() > self._pinged_at + pause:
+            self.silent_since = self._pinged_at = time.monotonic()
+            self.ask(r.Describe(DRIVER_ID)).add_done_callback(answered)
+
+    def run(self, key: int, spec: CallSpec) -> None:
+        self.running.add(key)
+        self.tell(r.RunCall(key, spec, None))
+
     def close(self) -> None:
-        """Its own failure is no news to it, and workers that asked it something are told that it went."""
+        """Workers that have asked it something are told that it went."""
         for answer in self._asked.values():
             if not answer.done():
                 answer.set_exception(WorkerLost("The script that was to answer has left the cluster."))
@@ -124,15 +136,6 @@ class Clients(Peer):
         for group in set(client.groups) & self._core.groups.keys():
             self._coordinator.serve(client, r.ReleaseGroup(group))
 
-    def ping(self, lease: float) -> None:
-        now = time.monotonic()
-        for client in self.attached:
-            if client.silent_since is None and now > client.pinged_at + min(lease / 4, _LONGEST_PING_PAUSE):
-                client.silent_since = client.pinged_at = now
-                client.ask(r.Describe(DRIVER_ID)).add_done_callback(
-                    lambda answer, client=client: answer.exception() or setattr(client, "silent_since", None)  # type: ignore[misc]
-                )
-
     # From a client
 
     def serve(self, client: ClientPeer, request: r.Request) -> asyncio.Future[Any]:
@@ -178,10 +181,7 @@ class Clients(Peer):
                     client.tell(r.Output(worker, descriptor, pieces, None))
                 return
             case r.RunCall(key, spec, caller):
-                self._with_client(
-                    caller, lambda client: (client.running.add(key), client.tell(r.RunCall(key, spec, None)))
-                )
-                return
+                return self._with_client(caller, lambda client: client.run(key, spec))
             case r.Notice(text):
                 self.log(text)
                 if not self.attached:
@@ -234,7 +234,7 @@ class Clients(Peer):
 
     async def _ask_a_client(self, request: r.Request, caller: ClientPeer | None) -> Any:
         chosen: asyncio.Future[ClientPeer] = asyncio.get_running_loop().create_future()
-        self._with_client(caller, lambda client: chosen.done() or chosen.set_result(client))
+        self._with_client(caller, lambda client: None if chosen.done() else chosen.set_result(client))
         return await (await chosen).ask(request)
 
     def _with_client(self, caller: object, action: Callable[[ClientPeer], object]) -> None:

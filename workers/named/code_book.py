@@ -1,4 +1,4 @@
-"""The project's modules and the scripts' states that clients have deposited. Workers have one version of each module."""
+"""The modules and states that clients have deposited. Workers have one version of each module."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from workers.protocol.parcel import Payload
 from workers.shipping import project
 from workers.shipping.cache import read
 
-_MODULES, _PARTS = "modules", "states"
+_MODULES, _SERVED, _PARTS = "modules", "served", "states"
 
 
 class CodeBook:
@@ -25,15 +25,15 @@ class CodeBook:
         """Those of which a newer version was offered while other work ran."""
 
     def load(self) -> None:
-        entries = sorted((unbundle(one)[0] for one in self._store.load(_MODULES)), key=lambda entry: entry[1])
-        for fields, place in entries:
-            self._modules[fields[0]] = Module(*fields)
-            self.served |= {fields[0]: None} if place else {}
+        for modules, _ in map(unbundle, self._store.load(_MODULES)):
+            self._modules = {fields[0]: Module(*fields) for fields in modules}
+        for names, _ in map(unbundle, self._store.load(_SERVED)):
+            self.served = dict.fromkeys(names)
         self.parts = {number: payload for number, (payload,) in map(unbundle, self._store.load(_PARTS))}
 
     def clear(self) -> None:
-        self._store.clear(_MODULES)
-        self._store.clear(_PARTS)
+        for kind in (_MODULES, _SERVED, _PARTS):
+            self._store.clear(kind)
 
     def add_parts(self, parts: Iterable[tuple[int, Payload]]) -> None:
         for number, payload in parts:
@@ -54,10 +54,9 @@ class CodeBook:
                 " stop it with `del cluster.saved[name]`, or attach under another name."
             )
         names = [one.name for one in differing]
-        for module in offered:
-            if module.name not in self._modules or (module.name in names and not is_in_use):
-                self._modules[module.name] = module
-                self._write(module.name)
+        if taken := [one for one in offered if one.name not in self._modules or (one in differing and not is_in_use)]:
+            self._modules |= {one.name: one for one in taken}
+            self._write_modules()
         self._passed_over = self._passed_over | {*names} if is_in_use else self._passed_over - {*names}
         return ([], names) if is_in_use else (names, [])
 
@@ -71,7 +70,7 @@ class CodeBook:
             return location and (tuple(location), False, read(location.file or "") if location.is_source else None, 0)
         if name not in self.served:
             self.served[name] = None
-            self._write(name)
+            self._write_served()
         if name in self._passed_over:
             self._passed_over.remove(name)
             self._notify(f"workers import {name} as it was before you changed it, since earlier work may need it so.")
@@ -81,8 +80,12 @@ class CodeBook:
         for name in names:
             self._modules.pop(name, None)
             self.served.pop(name, None)
-            self._store.remove(_MODULES, name)
+        self._write_modules()
+        self._write_served()
 
-    def _write(self, name: str) -> None:
-        place = list(self.served).index(name) + 1 if name in self.served else 0
-        self._store.put_when_possible(_MODULES, name, bundle((self._modules[name], place)))
+    def _write_modules(self) -> None:
+        """In one file, as a network file system is slow to make many."""
+        self._store.put_when_possible(_MODULES, "", bundle(list(self._modules.values())))
+
+    def _write_served(self) -> None:
+        self._store.put_when_possible(_SERVED, "", bundle(list(self.served)))

@@ -27,6 +27,7 @@ from workers.protocol import requests as r
 _TICK = 0.25
 _LIVENESS = 60.0
 _FIRST_CLIENT_WITHIN = 30.0
+_LONGEST_PING_PAUSE = 30.0
 _MAPS_LISTED, _NAME_SHOWN = 3, 40
 
 
@@ -95,7 +96,8 @@ class NamedCluster:
         while not self._is_to_stop.is_set():
             await asyncio.sleep(_TICK)
             self._estate.write()
-            self._clients.ping(self._lease)
+            for client in self._clients.attached:
+                client.ping(min(self._lease / 4, _LONGEST_PING_PAUSE))
             self._claim.fields.update(self._summary())
             if self._coordinator.named_work.is_running:
                 self._wanted_at = time.monotonic()

@@ -34,7 +34,7 @@ class AllocationEntry(NamedTuple):
 class OrderEntry(NamedTuple):
     name: str
     cookie: str
-    count: int | None
+    size: int | None
     elastic: bool
     allocations: Sequence[AllocationEntry]
 
@@ -117,7 +117,7 @@ def take_over(
             if lost := sum(map(_wanted_of, stored.allocations)):
                 core.launching.lost(group, lost, replaceable=True)
             continue
-        group.orders.append(order := Order(group.name, stored.count, 0, elastic=stored.elastic))
+        group.orders.append(order := Order(group.name, stored.size, 0, elastic=stored.elastic))
         order.name, order.cookie, order.placed_at = stored.name, stored.cookie, now
         order.move(LaunchState.ACTIVE)
         admit(group, order)

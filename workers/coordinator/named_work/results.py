@@ -85,7 +85,7 @@ class Results:
         del self.failed[index]
         self.has_ended[index] = False
 
-    def read(self, cursor: int) -> tuple[int, list[tuple[str, Sequence[int], Any, Parcel]]]:
+    def read(self, cursor: int) -> tuple[int, list[tuple[str, list[int], Any, Parcel]]]:
         """Some entries from `cursor` on, and the cursor after them. Raises WorkersError."""
         found, size = [], 0
         for entry in self.entries[cursor : cursor + _ENTRIES_AT_ONCE]:

@@ -28,7 +28,7 @@ class Store:
     """Its methods block, and raise OSError. The shared values that a bundle mentions are stored with it."""
 
     def __init__(self, folder: str, revive: Callable[[int, Any], Shared]) -> None:
-        """`revive` makes a shared value from its key and payload. With no `folder`, one is made that `close` removes."""
+        """`revive` makes a shared value from its key and payload. With no `folder`, it has one until `close`."""
         self._call_off_removal: Callable[[], None] | None = None
         if not folder:
             folder = tempfile.mkdtemp(prefix="hpc-workers-")

@@ -1,0 +1,331 @@
+"""A cluster that outlives its scripts."""
+
+import signal
+import textwrap
+
+import pytest
+
+from tests.ecosystem.test_jupyter import Notebook
+from tests.fixtures.named import PRELUDE, START
+from tests.support import wait_until
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_the_same_script_joins_the_same_workers_and_the_running_map(desk, how):
+    source = """
+        import dataclasses
+
+        @dataclasses.dataclass
+        class Point:
+            value: int
+
+        print([worker_info(worker).pid for worker in group])
+        assert pmap(lambda x: Point(gated(x)), range(12), name="map") == [Point(x * x) for x in range(12)]
+    """
+    first = desk.begin(source)
+    runners = first.stdout.readline()
+    desk.await_runs(4)
+    first.send_signal(how)
+    assert first.wait(30) and (how == signal.SIGKILL or "the same call joins it again" in first.stderr.read())
+    second = desk.begin(source)
+    assert second.stdout.readline() == runners
+    desk.open()
+    assert not desk.finish(second).stderr
+    assert desk.work(source).stdout == runners
+    assert [desk.runs(x) for x in range(12)] == [1] * 12
+
+
+def test_a_restarted_kernel_joins_them_too(desk, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(desk.state))
+    pids, work = "[worker_info(worker).pid for worker in group]", "pmap(gated, range(9), name='map')"
+    notebook = Notebook(desk.folder)
+    try:
+        runners = notebook.value(PRELUDE + START + pids)
+        notebook.start(work)
+        desk.await_runs(4)
+        notebook.kernel.restart_kernel()
+        notebook.client.wait_for_ready(60)
+        for _ in range(2):  # a cell may also run twice
+            assert notebook.value(PRELUDE + START + pids) == runners
+        desk.open()
+        assert notebook.value(work) == [x * x for x in range(9)]
+        assert notebook.printed(notebook.run("remote_call_fetch(print, 2, 'once')")) == "[worker 2] once\n"
+    finally:
+        notebook.close()
+    assert [desk.runs(x) for x in range(9)] == [1] * 9
+
+
+def test_a_map_runs_to_its_end_with_no_client(desk):
+    (desk.folder / "late.py").write_text("def double(x): return 2 * x")
+    source = """
+        attach("scan")
+        add_workers(LocalManager(2, replace=True), name="cpu")
+        everywhere(lambda: globals().update(offset=100))
+
+        def troubled(x):
+            run = note(x)
+            hold("gate")
+            if run == 1 and x == 0:
+                raise ValueError
+            if run == 1 and x == 1:
+                time.sleep(600)
+            if run == 1 and x == 2:
+                save_checkpoint("half")
+                os.kill(os.getppid(), 9)
+                time.sleep(600)
+            import late
+            return late.double(x) + offset, load_checkpoint()
+
+        print(pmap(troubled, range(6), name="map", retries=1, timeout=8, batch_size=1))
+    """
+    first = desk.start(source)
+    desk.await_runs(0, 1)
+    first.kill()
+    desk.wait_for(clients=0)
+    (desk.folder / "late.py").unlink()
+    desk.open()
+    desk.wait_for(maps=[["map", 6, 6]], workers=2)
+    expected = [(2 * x + 100, "half" if x == 2 else None) for x in range(6)]
+    assert desk.run("print(attach('scan').saved['map'].result())").stdout == f"{expected}\n"
+    assert [desk.runs(x) for x in range(6)] == [2, 2, 2, 1, 1, 1]
+
+
+def test_what_needs_a_client_waits_for_one(desk):
+    source = """
+        def work(x):
+            note(x)
+            hold("gate")
+            return 1 / x if x < 2 else remote_call_fetch(os.getpid, 1) if x == 2 else x
+
+        assert pmap(work, range(6), name="map", batch_size=1, on_error=lambda error: error.item - 1) == [
+            -1, 1, os.getpid(), 3, 4, 5
+        ]
+    """
+    first = desk.begin(source)
+    desk.await_runs(0, 1)
+    first.kill()
+    desk.wait_for(clients=0)
+    desk.open()
+    desk.wait_for(maps=[["map", 4, 6]])
+    desk.work(source)
+    assert [desk.runs(x) for x in range(6)] == [1] * 6
+
+
+def test_a_failed_item_fails_the_map_each_time_until_it_gets_retries(desk):
+    source = """
+        def work(x):
+            if note(x) == 1 and x == 3:
+                raise KeyError("bad")
+            return x
+
+        for _ in range(2):
+            error = error_of(pmap, work, range(6), name="map")
+            assert (type(error), error.item, error.inputs) == (KeyError, 3, (3,))
+        assert pmap(work, range(6), name="map", retries=1) == list(range(6))
+    """
+    desk.work(source)
+    assert [desk.runs(x) for x in range(6)] == [1, 1, 1, 2, 1, 1]
+
+
+def test_each_of_two_clients_has_its_own_state_output_and_calls(desk):
+    source = """
+        me = sys.argv[1]
+        note(me), hold("gate")
+        for _ in range(10):
+            assert pmap(lambda _: (sys.argv[1], remote_call_fetch(os.getpid, 1)), range(3)) == [(me, os.getpid())] * 3
+        remote_call_fetch(print, 2, "from", me)
+        assert list(group) == [2, 3]
+    """
+    clients = {name: desk.begin(source, name) for name in ("ann", "bob")}
+    desk.await_runs(*clients)
+    desk.open()
+    for name, client in clients.items():
+        assert desk.finish(client).stdout == f"[worker 2] from {name}\n"
+
+
+def test_only_what_is_saved_outlives_its_client(desk):
+    first = desk.begin(
+        """
+        def stoppable():
+            try:
+                note("unsaved"), hold("never")
+            except KeyboardInterrupt:
+                note("stopped")
+
+        cluster.saved["kept"] = remote_keep(list, 2, "ab")
+        cluster.saved["done"] = done = remote_call(abs, 2, -1)
+        done.result()
+        cluster.saved["failed"] = failed = remote_call(divmod, 2, 1, 0)
+        cluster.saved["shared"], cluster.saved["channel"] = share({"a": 1}), RemoteChannel()
+        cluster.saved["channel"].put("word")
+        cluster.saved["future"] = remote_call(gated, 2, 7)
+        futures = [remote_call(stoppable, 3), remote_call(note, 3, "queued")]
+        hold("never")
+        """,
+    )
+    desk.await_runs(7, "unsaved")
+    first.kill()
+    desk.await_runs("stopped")
+    source = """
+        saved = cluster.saved
+        assert sorted(saved) == ["channel", "done", "failed", "future", "kept", "shared"]
+        future = saved["future"]
+        assert not future.done()
+        pathlib.Path("gate").touch()
+        assert (future.result(), saved["done"].result(), saved["channel"].take()) == (49, 1, "word")
+        assert isinstance(saved["failed"].exception(), ZeroDivisionError)
+        assert remote_call_fetch(lambda *handles: [one.get() for one in handles], 3, saved["kept"], saved["shared"]) == [
+            ["a", "b"], {"a": 1}
+        ]
+        del saved["future"]
+        assert isinstance(error_of(saved.__getitem__, "future"), KeyError)
+        assert "such as share(value)" in str(error_of(saved.__setitem__, "plain", 5))
+    """
+    desk.work(source)
+    assert (desk.runs(7), desk.runs("queued")) == (1, 0)
+
+
+def test_deleting_a_map_stops_it_and_frees_its_name_and_results(desk):
+    first = desk.begin("print(error_of(pmap, gated, range(99), name='map'))")
+    desk.await_runs(4)
+    desk.work("del cluster.saved['map']; assert pmap(abs, [-1], name='map') == [1]; del cluster.saved['map']")
+    assert "was deleted" in desk.finish(first).stdout
+    assert not list((desk.home / "results").iterdir()) and not desk.runs(98)
+
+
+def test_other_work_under_a_name_is_refused(desk):
+    source = """
+        from managers import ExternalManager
+        assert pmap(abs, [-1, 2], name="map") == [1, 2]
+        assert "other arguments" in str(error_of(pmap, abs, [-1, 3], name="map"))
+        assert "another function" in str(error_of(pmap, str, [-1, 2], name="map"))
+        assert "no journal=" in str(error_of(pmap, abs, [1], name="other", journal="folder"))
+        assert "printable" in str(error_of(pmap, abs, [1], name=""))
+        assert "LocalManager(2), not by LocalManager(3)" in str(error_of(add_workers, 3, name="cpu"))
+        assert "other options" in str(error_of(add_workers, LocalManager(2, cpus=1), name="cpu"))
+        assert "named cluster cannot use it" in str(error_of(add_workers, ExternalManager()))
+        assert "only a script" in str(error_of(remote_call_fetch, attach, 2, "scan")).lower()
+        assert worker_ids() == [2, 3] and pmap(abs, [], name="empty") == []
+        group.close()
+        assert list(add_workers(1, name="cpu")) == [4]
+    """
+    desk.work(source)
+
+
+def test_warm_workers_follow_an_edited_module_but_not_under_running_work(desk):
+    (desk.folder / "model.py").write_text("from settings import SCALE\ndef scaled(x): return SCALE * x")
+    (settings := desk.folder / "settings.py").write_text("SCALE = 2")
+    call = "import model; print(remote_call_fetch(model.scaled, 2, 1))"
+    assert desk.work(call).stdout == "2\n"
+    settings.write_text("SCALE = 30")
+    assert desk.work(call).stdout == "30\n"
+    named = "import model; print(pmap(lambda x: model.scaled(gated(x)), [4], name='map'))"
+    first = desk.begin(named)
+    desk.await_runs(4)
+    first.kill()
+    settings.write_text("SCALE = 400")
+    refusal = desk.work("import model; print(error_of(remote_call_fetch, model.scaled, ANY, 1))").stdout
+    assert "running work with another version of settings" in refusal
+    desk.open()
+    joined = desk.work(named)
+    assert joined.stdout == "[480]\n" and "SCALE changed" in joined.stderr
+    assert desk.work(call).stdout == "400\n"
+
+
+def test_a_reload_and_a_mended_module_reach_the_workers(desk):
+    source = """
+        import importlib
+        def write(name, text):
+            pathlib.Path(name).write_text(text)
+            importlib.invalidate_caches()
+
+        write("model.py", "def f(): return 1")
+        import model
+        assert remote_call_fetch(model.f, 2) == 1
+        write("model.py", "def f(): return 22")
+        importlib.reload(model)
+        assert remote_call_fetch(model.f, 2) == 22
+        write("broken.py", "1 / 0")
+        assert isinstance(error_of(remote_call_fetch, lambda: __import__("broken").x, 2), ZeroDivisionError)
+        write("broken.py", "x = 333")
+        assert remote_call_fetch(lambda: __import__("broken").x, 2) == 333
+    """
+    desk.work(source)
+
+
+def test_each_script_has_its_own_arguments_folder_and_variables_or_is_told(desk):
+    (desk.folder / "config.py").write_text("import sys\nSIZE = sys.argv[1]")
+    source = """
+        import config
+        print(remote_call_fetch(lambda: (config.SIZE, os.getcwd() == sys.argv[2], os.environ["SEED"]), 2))
+    """
+    first = desk.work(source, "small", desk.folder, env={"SEED": "1"})
+    assert (first.stdout, first.stderr) == ("('small', True, '1')\n", "")
+    (other := desk.folder / "other").mkdir()
+    second = desk.run(f"os.chdir({str(other)!r})" + START + textwrap.dedent(source), "large", other, env={"SEED": "2"})
+    assert second.stdout.startswith("('large', True") and "other values of SEED" in second.stderr
+
+
+def test_workers_go_when_the_lease_ends_and_results_stay(desk):
+    first = desk.start("attach('scan', lease=1); add_workers(1); pmap(gated, [4], name='map')")
+    desk.await_runs(4)
+    first.kill()
+    desk.wait_for(clients=0)
+    idle_since = desk.claim["pulse"]
+    wait_until(lambda: desk.claim["pulse"] > idle_since + 2)
+    assert desk.claim["state"] == "serving"  # named work keeps it
+    desk.open()
+    wait_until(lambda: not desk.processes())
+    assert "which is its lease" in desk.log
+    assert desk.command("clusters").split()[-2:] == ["map", "1/1"]
+    desk.run("attach('scan'); assert pmap(gated, [4], name='map') == [16] and not worker_ids()")
+    assert desk.runs(4) == 1
+
+
+def test_close_ends_it_for_all_and_a_block_only_detaches(desk):
+    other = desk.begin("note('here'); print(error_of(pmap, gated, [4], name='map'))")
+    desk.await_runs("here", 4)
+    source = """
+        with attach("scan") as cluster:
+            assert worker_ids() == [2, 3]
+        assert worker_ids() == [] and "detached" in str(error_of(cluster.worker_ids))
+        with attach("scan") as again:
+            assert worker_ids() == [2, 3]
+        again.close()
+    """
+    desk.run(source)
+    assert "closed" in (told := desk.finish(other).stdout) or "is lost" in told
+    wait_until(lambda: not desk.processes())
+    desk.open()
+    desk.work("assert list(group) == [4, 5] and pmap(gated, [4], name='map') == [16]")
+
+
+def test_the_command_line_lists_watches_and_stops_it(desk):
+    assert desk.command("clusters") == "You have no named clusters.\n"
+    assert "There is no cluster 'scan'" in desk.command("stop", "scan", code=1)
+    desk.begin("pmap(gated, range(9), name='map')")
+    desk.wait_for(maps=[["map", 4, 9]])
+    assert '"workers": 2' in desk.command("clusters", "--json") and desk.claim["secret"] not in desk.command("clusters")
+    assert "4/9" in desk.command("top", "scan", "--once")
+    assert "hold" in desk.command("stacks", "scan")
+    assert desk.claim["clients"] == 1
+    desk.command("stop", "scan", "--remove")
+    assert not desk.home.exists()
+
+
+@pytest.mark.parametrize("ending", ["", "os.kill(os.getpid(), 9)"])
+def test_names_work_in_an_ordinary_cluster_and_leave_no_file(desk, ending):
+    (temporary := desk.folder / "tmp").mkdir()
+    source = f"""
+        with Cluster() as cluster:
+            assert add_workers(2, name="cpu") == add_workers(2, name="cpu") == [2, 3]
+            for _ in range(2):
+                assert pmap(gated, range(4), name="map") == [0, 1, 4, 9]
+            cluster.saved["value"] = share(5)
+            assert cluster.saved["value"].get() == 5 and cluster.saved["map"].result() == [0, 1, 4, 9]
+            print(len(os.listdir("tmp")))
+            {ending}
+    """
+    assert desk.start(source, env={"TMPDIR": str(temporary)}).communicate(timeout=60)[0] == "1\n"
+    wait_until(lambda: not list(temporary.iterdir()))
+    assert [desk.runs(x) for x in range(4)] == [1] * 4

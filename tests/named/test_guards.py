@@ -1,0 +1,168 @@
+"""Who may attach, and what the state folder must survive."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import require, wait_until
+from workers import attach
+from workers.net.blocking import Stream
+from workers.protocol.handshake import Refused
+
+SAMPLES = Path(__file__).with_name("samples")
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "refusal"),
+    [
+        ("../up", {}, "cannot name a cluster"),
+        ("x" * 65, {}, "cannot name a cluster"),
+        (5, {}, "is text"),
+        ("scan", {"lease": 0}, "lease must be"),
+        ("scan", {"ssh_config": "file"}, "via="),
+        ("scan", {"leese": 1}, "lease"),
+    ],
+)
+def test_arguments_that_make_no_sense_are_refused(desk, monkeypatch, name, options, refusal):
+    monkeypatch.setenv("XDG_STATE_HOME", str(desk.state))
+    with pytest.raises((TypeError, ValueError), match=refusal):
+        attach(name, **options)
+    assert not desk.state.exists()
+
+
+def test_another_user_gets_neither_into_the_folder_nor_through_the_port(desk):
+    require(os.geteuid() == 0, "becoming another user needs root")
+    desk.work("")
+    source = """
+        import workers.api.attaching
+        os.chdir(os.environ["XDG_STATE_HOME"])
+        os.environ["XDG_STATE_HOME"] = "/proc/self/cwd"  # past the test's own private folders
+        os.seteuid(65534)
+        print(error_of(attach, "scan"), error_of(open, "hpc-workers/clusters/scan/coordinator.1"))
+    """
+    assert "Permission denied" in (told := desk.run(source).stdout) and "belongs to another user" in told
+    for port, secure in zip(desk.claim["ports"], (True, False), strict=True):
+        with contextlib.closing(Stream(socket.create_connection(("127.0.0.1", port), 20))) as stream:
+            with pytest.raises(Refused, match="wrong cookie"):
+                stream.greet("a guess", secure=secure)
+    assert desk.claim["clients"] == 0
+
+
+def test_a_folder_that_others_can_enter_is_refused(desk):
+    desk.work("")
+    desk.home.chmod(0o750)
+    assert "open to other users" in desk.run("print(error_of(attach, 'scan'))").stdout
+    assert "open to other users" in desk.command("clusters", code=1)
+    desk.home.chmod(0o700)
+
+
+@pytest.mark.parametrize("after_a_death", [False, True])
+def test_racing_attaches_meet_at_one_coordinator(desk, after_a_death):
+    if after_a_death:
+        desk.work("")
+        desk.kill_coordinator()
+    source = """
+        import workers.api.attaching
+        note(sys.argv[1]), hold("gate")
+        attach("scan")
+        print(list(add_workers(2, name="cpu")), pmap(gated, range(3), name="map"))
+    """
+    racers = {name: desk.start(source, name) for name in "abc"}
+    desk.await_runs(*racers)
+    desk.open()
+    assert {desk.finish(racer).stdout for racer in racers.values()} == {"[2, 3] [0, 1, 4]\n"}
+    assert [path.name for path in desk.home.glob("coordinator.*")] == [f"coordinator.{1 + after_a_death}"]
+    assert [desk.runs(x) for x in range(3)] == [1, 1, 1]
+
+
+def test_a_client_of_another_version_is_refused_and_can_still_list_and_stop(desk):
+    desk.work("")
+    source = """
+        import workers.version
+        real, workers.version.VERSION = workers.version.VERSION, "99.0"
+        from workers import attach, cli
+        try:
+            attach("scan")
+        except workers.WorkersError as error:
+            assert f"runs hpc-workers {real} on" in str(error) and "this is 99.0" in str(error), error
+            assert cli.main(["clusters"]) == cli.main(["stop", "scan"]) == 0
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", f"if 1:{source}"], env=desk.environment, capture_output=True, text=True, timeout=100
+    )
+    assert " serving " in done.stdout and "has ended" in done.stdout, done.stderr
+    wait_until(lambda: not desk.processes())
+
+
+def test_a_missing_interpreter_is_named(desk):
+    assert "/no/python was not found" in desk.run("print(error_of(attach, 'scan', python='/no/python'))").stdout
+
+
+def test_a_folder_of_a_later_format_is_refused(desk):
+    desk.work("cluster.close()")
+    wait_until(lambda: not desk.processes())
+    (desk.home / "coordinator.1").write_text(json.dumps(desk.claim | {"format": 2}))
+    assert "version 2 of the format" in desk.run("print(error_of(attach, 'scan'))").stdout
+    shutil.rmtree(desk.home)
+
+
+def test_a_claim_that_is_empty_or_from_a_lost_host_is_no_obstacle(desk):
+    desk.work("pmap(gated, range(3), name='map'); cluster.close()")
+    wait_until(lambda: not desk.processes())
+    for stale in ("", json.dumps(desk.claim | {"state": "serving", "host": "gone", "address": "127.0.0.1:1"})):
+        (claim,) = desk.home.glob("coordinator.*")
+        claim.write_text(stale)
+        desk.run("cluster = attach('scan'); assert pmap(gated, range(3), name='map') == [0, 1, 4]; cluster.close()")
+    assert desk.runs(2) == 1
+
+
+def test_on_a_full_disk_results_wait_for_room_and_new_work_is_refused(desk):
+    require(os.geteuid() == 0, "mounting a small disk needs root")
+    desk.state.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "none", desk.state], check=True)
+    try:
+        mapper = desk.begin("print(len(b''.join(pmap(lambda x: gated(x) and bytes(50_000), range(4, 9), name='map'))))")
+        desk.await_runs(4)
+        with contextlib.suppress(OSError), open(desk.state / "filler", "wb", buffering=0) as filler:
+            while True:
+                filler.write(bytes(4096))
+        desk.open()
+        assert "No space left on device. It holds those that it has" in mapper.stderr.readline()
+        source = """
+            assert remote_call_fetch(abs, ANY, -1) == 1
+            print(error_of(pmap, abs, [1], name="new"))
+            print(error_of(attach, "other"))
+        """
+        assert desk.work(source).stdout.count("No space left on device") == 2
+        (desk.state / "filler").unlink()
+        assert desk.finish(mapper).stdout == "250000\n"
+        assert [desk.runs(x) for x in range(4, 9)] == [1] * 5
+    finally:
+        desk.command("stop", "scan")
+        subprocess.run(["umount", "--lazy", desk.state], check=True)
+
+
+@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("format-*")), ids=lambda path: path.name)
+def test_a_folder_that_a_release_stored_opens_whole(desk, sample):
+    """samples/make.py made it."""
+    shutil.copytree(sample, desk.home)
+    for folder in (desk.home, desk.home.parent):
+        folder.chmod(0o700)
+    source = """
+        cluster = attach("scan")
+        saved = cluster.saved
+        assert sorted(saved) == ["failed", "half", "number", "settings", "squares"]
+        assert saved["squares"].result() == [0, 1, 4, 9] and saved["number"].result() == 42
+        assert saved["settings"].get() == {"rate": 0.5} and type(saved["failed"].exception()) is ZeroDivisionError
+        add_workers(1)
+        assert pmap(os.path.getsize, ["a", "b"], name="half", retries=1) == [1, 22]
+    """
+    (desk.folder / "b").write_bytes(bytes(22))
+    desk.run(source)

@@ -1,0 +1,55 @@
+"""List your named clusters: those that run, and those that have ended and still hold results."""
+
+import argparse
+import contextlib
+import json
+import sys
+from typing import Any
+
+from workers import cluster_folder
+from workers.cli import login
+from workers.cli.table import print_table
+
+_JSON_VERSION = 1
+_COLUMNS = ("name", "state", "host", "pid", "version", "clients", "workers", "coming", "maps")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    login.add_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with contextlib.closing(login.site(arguments)) as site:
+        claims = site.call("listing")
+    clusters = [_record(claim) for claim in claims if "error" not in claim]
+    problems = [claim["error"] for claim in claims if "error" in claim]
+    if arguments.json:
+        print(json.dumps({"version": _JSON_VERSION, "clusters": clusters, "problems": problems}, indent=2))
+    elif clusters:
+        print_table([name.upper() for name in _COLUMNS], list(map(_row, clusters)))
+    elif not problems:
+        print(f"You have no named clusters{site.place}.")
+    for problem in problems:
+        print(f"workers clusters: {problem}", file=sys.stderr)
+    return int(bool(problems))
+
+
+def _record(claim: dict[str, Any]) -> dict[str, Any]:
+    state = claim.get("state", cluster_folder.ENDED)
+    live = claim if claim["is_alive"] else {}
+    return {
+        "name": claim["name"],
+        "state": state if live or state == cluster_folder.ENDED else "dead",
+        "host": claim.get("host"),
+        "pid": live.get("pid"),
+        "version": "{} (Python {})".format(*claim["versions"]) if "versions" in claim else None,
+        **{count: live.get(count) for count in ("clients", "workers", "coming")},
+        "maps": [dict(zip(("name", "done", "total"), one, strict=True)) for one in claim.get("maps", ())],
+        "folder": claim["folder"],
+    }
+
+
+def _row(record: dict[str, Any]) -> list[str]:
+    shown = record | {"maps": ", ".join("{name} {done}/{total}".format(**one) for one in record["maps"])}
+    return ["" if shown[column] is None else str(shown[column]) for column in _COLUMNS]

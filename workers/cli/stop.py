@@ -1,0 +1,24 @@
+"""End a named cluster, with its workers and jobs, whether or not its coordinator lives. Its results stay on disk."""
+
+import argparse
+import contextlib
+import sys
+
+from workers import cluster_folder
+from workers.cli import login
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME")
+    parser.add_argument("--remove", action="store_true", help="also delete its results")
+    login.add_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    name = cluster_folder.checked_name(arguments.name)
+    with contextlib.closing(login.site(arguments)) as site:
+        failures = site.call("stop", name, arguments.remove)
+    for command in failures:
+        print(f"workers stop: a job may be left, since this failed: {command}", file=sys.stderr)
+    print(f"The cluster {name!r} has ended" + (", and its results are deleted." if arguments.remove else "."))
+    return int(bool(failures))
