@@ -344,9 +344,9 @@ def test_remote_do_names_what_it_cannot_send(cluster):
         remote_do("print", ANY)
 
 
-@pytest.mark.parametrize("timeout", ["1m", datetime.timedelta(minutes=1)])
-def test_a_timeout_that_is_no_number_is_refused_by_name(cluster, timeout):
-    with pytest.raises(ValueError, match="timeout must be a positive number of seconds"):
+@pytest.mark.parametrize("timeout", ["soon", [60], datetime.timedelta(minutes=-1)])
+def test_a_timeout_that_is_no_time_is_refused_by_name(cluster, timeout):
+    with pytest.raises(ValueError, match="timeout"):
         remote_call(abs, ANY, 1, timeout=timeout)
 
 

@@ -142,6 +142,7 @@ def test_a_job_whose_answer_was_lost_is_cancelled_once_that_is_possible(slurm, t
         tmp_path,
         sbatch='/usr/bin/sbatch --hold "$@" >job; echo "Zero Bytes were transmitted or received" >&2; exit 1',
         scancel="mkdir tried && exit 1",
+        squeue="exit 0",  # a job that is listed would be taken after all
     )
     source = f"""
         import time

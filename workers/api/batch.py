@@ -114,7 +114,11 @@ def _spec(call: Running, source: Source, options: Options) -> MapSpec:
     if isinstance(name, Ref):
         client = cast(Client, name.client)
         if (known := client.values.get(name.key)) is None:
-            payload = client.ask(requests.Fetch(name)) if data is None else Parcel([memoryview(data)], refs)
+            if data is None:
+                payload = client.ask(requests.Fetch(name))
+            else:  # only those who fetch a value are told when to forget it
+                client.tell(requests.Fetch(name))
+                payload = Parcel([memoryview(data)], refs)
             known = client.values[name.key] = call.load("The function", private_copy(payload))
     elif (known := _recent.get(name)) is None:
         known = _recent[name] = call.load("The function", cast(bytes, data))

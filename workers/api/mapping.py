@@ -2,6 +2,7 @@
 
 import contextlib
 import heapq
+import os
 import queue
 import time
 from collections import deque
@@ -88,7 +89,7 @@ class _Batch(Call):
 
 class Mapping:
     def __init__(self, client: Client, target: Target, spec: MapSpec, feed: Feed, policy: Policy) -> None:
-        self.target = target
+        self.target, self._key = target, int.from_bytes(os.urandom(7)) | 1
         self.state = client.state(spec.f, for_map=True)
         self._streams = Streams(spec.f)
         self._label = name_of(spec.f)
@@ -237,6 +238,7 @@ class Mapping:
             alone=history is not None,
             label=f"{self._label} {span.indices[0]}",
             planned=self.sizer.planned(len(span.items)),
+            map_key=self._key,
         )
         batch = _Batch(spec, span, self.state, self.events.put)
         self._out.add(batch)

@@ -52,6 +52,8 @@ class CallSpec(NamedTuple):
     """Names a batch's first item, alike in each run of the call that maps."""
     planned: float = 0.0
     """The seconds that a batch is expected to take, if it may be longer than the usual."""
+    map_key: int = 0
+    """Alike for all batches of one map."""
 
     @property
     def refs(self) -> Sequence[Ref]:

@@ -1,12 +1,16 @@
 """The library and its two dependencies as files, for a Python that has none of them."""
 
+import re
 import importlib.util
 import os
 
 from workers.shipping.cache import Files
 from workers.shipping.project import read_files, walk
 
-_NOT_NEEDED_TO_JOIN = ("workers/cli/", "workers/coordinator/", "workers/jobs/")
+_NOT_NEEDED_TO_JOIN = re.compile(
+    r"workers/(cli/|coordinator/|jobs/|journal/|testing|client/(?!__init__|base|session\.|ledger)"
+    r"|api/(cluster|group|executor|joblib|hydra))"
+)
 
 
 def library(*, whole: bool) -> dict[str, Files]:
@@ -19,7 +23,7 @@ def library(*, whole: bool) -> dict[str, Files]:
         packages["managers"] = _sources("managers")
     else:
         packages["workers"] = {
-            path: origin for path, origin in packages["workers"].items() if not path.startswith(_NOT_NEEDED_TO_JOIN)
+            path: origin for path, origin in packages["workers"].items() if not _NOT_NEEDED_TO_JOIN.match(path)
         }
     return {name: read_files(origins) for name, origins in packages.items()}
 

@@ -4,7 +4,6 @@ An inline item that crashes kills the runner of the outer item too. That one is 
 inner item at a time, so that the next crash shows which it is. From then on that item fails without being run.
 """
 
-import weakref
 from collections.abc import Collection
 
 from workers.coordinator.core.placement import Placement
@@ -12,8 +11,8 @@ from workers.coordinator.core.queues import WorkerQueue
 from workers.errors import WorkerLost
 from workers.protocol import messages
 from workers.protocol.calls import Call, CallSpec, Fault
-from workers.protocol.parcel import Ref
 
+_MAPS_REMEMBERED = 256
 _Path = tuple[str, ...]
 """The labels of an outer item, and of those that run inside it."""
 
@@ -21,8 +20,8 @@ _Path = tuple[str, ...]
 class Nesting:
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
-        self._crashes: weakref.WeakKeyDictionary[Ref, dict[_Path, str]] = weakref.WeakKeyDictionary()
-        """By outer map."""
+        self._crashes: dict[int, dict[_Path, str]] = {}
+        """By the key of the outer map."""
 
     def runs_inline(
         self, caller: WorkerQueue, spec: CallSpec, its_calls: Collection[Call], waiting: Collection[int]
@@ -45,7 +44,7 @@ class Nesting:
     def admit(self, caller: WorkerQueue, key: int, batch: Call) -> bool:
         """Whether it is to run inline. If not, it has failed."""
         outer = caller.running
-        if outer and outer.spec.alone and (ref := _map_of(outer)) and (known := self._crashes.get(ref)) is not None:
+        if outer and outer.spec.alone and (known := self._crashes.get(_map_of(outer))) is not None:
             if batch.spec.size > 1:
                 batch.failed(WorkerLost("One of these items may have crashed."), Fault.SUSPECT, -1)
                 return False
@@ -56,18 +55,21 @@ class Nesting:
         return True
 
     def blames_inner_item(self, worker: WorkerQueue, outer: Call | None, text: str, fault: Fault) -> bool:
-        if outer is None or not worker.inline or (outer_map := _map_of(outer)) is None:
+        if outer is None or not worker.inline or not (outer_map := _map_of(outer)):
             return False
         if fault is Fault.MAYBE_A_LEAK and not outer.spec.flags & messages.FRESH:
             return False  # the outer item is tried on a fresh runner first
         if outer.spec.alone and outer_map in self._crashes:
             self._crashes[outer_map][_path(worker, outer)] = text
-        self._crashes.setdefault(outer_map, {})
+        self._crashes[outer_map] = self._crashes.pop(outer_map, {})
+        if len(self._crashes) > _MAPS_REMEMBERED:
+            del self._crashes[next(iter(self._crashes))]
         return True
 
 
-def _map_of(call: Call) -> Ref | None:
-    return call.spec.refs[0] if call.spec.flags & messages.BATCH else None
+def _map_of(call: Call) -> int:
+    """Its key, or 0 if the call is no batch."""
+    return call.spec.map_key
 
 
 def _path(worker: WorkerQueue, outer: Call) -> _Path:

@@ -198,7 +198,7 @@ class Placement:
         held, previous = len(sent), None
         while calls and held < room:
             call = calls.popitem(False)[0]
-            function, arguments, flags, _, timeout, state, _, checkpoint, size, _, alone, _, planned = call.spec
+            function, arguments, flags, _, timeout, state, _, checkpoint, size, _, alone, _, planned, _ = call.spec
             if room > 1 and (
                 function != worker.last_function
                 or alone
