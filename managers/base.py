@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack, cast
 
 from managers.group_limits import GroupLimits
-from managers.launch import Launch, Request
+from managers.launch import Launch, ManagerError, Request
 from managers.packages.wanted import Packages, Wanted, gather
 
 PathLike = str | os.PathLike[str]
