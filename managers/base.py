@@ -1,5 +1,6 @@
 """The base of all managers, and the options that they all take."""
 
+import copy
 import os
 import re
 from abc import ABC, abstractmethod
@@ -9,6 +10,7 @@ from typing import Any, Self, TypedDict, Unpack, cast
 from managers.group_limits import GroupLimits
 from managers.launch import Launch, ManagerError, Request
 from managers.packages.wanted import Packages, Wanted, gather
+from managers.units import mebibytes
 
 PathLike = str | os.PathLike[str]
 HASH_SEED = seed if (seed := os.environ.get("PYTHONHASHSEED", "")).isdecimal() else "0"
@@ -60,6 +62,7 @@ class ClusterManager(ABC):
     max_calls: int | None = None
     memory: int | None = None
     """Bytes for each worker, where they can be asked for."""
+    max_memory: int | None = None
     knows_gpu_types = False
     shares_gpus = True
     """Whether the workers on one host are told their ranks there, by which several can take the same GPU."""
@@ -136,10 +139,6 @@ class ClusterManager(ABC):
         granted["WORKERS_PER_GPU"] = self.workers_per_gpu if self.workers_per_gpu > 1 else None
         return {name: str(value) for name, value in granted.items() if value is not None} | self.env
 
-    def with_more_memory(self) -> Self | None:
-        """A manager for the items that ran out of this one's memory. None if they may have no more."""
-        return None
-
     def __repr__(self) -> str:
         return f"{type(self).__name__}({'' if self.n is None else self.n})"
 
@@ -162,6 +161,17 @@ def remade(kind: type[ClusterManager], args: Any, options: Any, limits: GroupLim
     manager = kind(*args, **options)
     manager.group_limits = limits
     return manager
+
+
+def with_more_memory(manager: ClusterManager) -> ClusterManager | None:
+    """A manager for the items that ran out of this one's memory. None if they may have no more."""
+    if manager.memory is None or manager.max_memory is None or manager.memory >= manager.max_memory:
+        return None
+    larger = copy.copy(manager)
+    larger.n, larger.memory, larger.replace = 1, min(2 * manager.memory, manager.max_memory), False
+    options = {name: value for name, value in manager.made_with[1].items() if name != "n"}
+    larger.made_with = (), options | {"memory": f"{mebibytes(larger.memory)}M"}  # which reports show
+    return larger
 
 
 def whole_number(name: str, value: int | None, *, least: int) -> int | None:

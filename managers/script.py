@@ -3,6 +3,7 @@
 Each way in which it can fail has an exit code of its own, which tells the cause even when the log is out of reach.
 """
 
+import os
 import re
 import signal
 import sys

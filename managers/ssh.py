@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Self, Unpack, cast
 
 from managers.base import ClusterManager, Options, PathLike
+from managers.environments.building import with_environment
 from managers.launch import Ending, Launch, ManagerError, Request, State, Status
 from managers.machines import Count, Machines, Spec, parse_specs, read_machine_file
-from managers.packages.building import with_environment
 from managers.remote.destination import Destination, Route
 from managers.remote.failures import LoginFailed
 from managers.script import explain_exit, script_command, worker_script

@@ -22,7 +22,7 @@ from managers.launch import Launch, ManagerError, QueueFull, Request, Status
 from managers.private import input_from
 from managers.script import explain_exit, with_input, worker_script
 from managers.shell import Completed, Shell, open_shell
-from managers.units import Duration, mebibytes, parse_limit, parse_size, warning_time
+from managers.units import Duration, parse_limit, parse_size, warning_time
 
 _BODY_MARK = "WORKERS_SCRIPT_BODY"
 
@@ -75,7 +75,6 @@ class BatchManager(ClusterManager):
 
     option_types: type = BatchOptions
     shares_gpus = False
-    max_memory: int | None = None
     system: str
     """The scheduler's name, for messages."""
     program: str
@@ -131,15 +130,6 @@ class BatchManager(ClusterManager):
             other.template = copy.copy(self.template)
             vars(other.template)["manager"] = other
         return other
-
-    def with_more_memory(self) -> Self | None:
-        if self.memory is None or self.max_memory is None or self.memory >= self.max_memory:
-            return None
-        larger = copy.copy(self)
-        larger.n, larger.memory, larger.replace = 1, min(2 * self.memory, self.max_memory), False
-        options = {name: value for name, value in self.made_with[1].items() if name != "n"}
-        larger.made_with = (), options | {"memory": f"{mebibytes(larger.memory)}M"}
-        return larger
 
     def connect(self) -> Scheduler:
         """Reach the scheduler's commands. Close the result, or use it in `with`.

@@ -39,8 +39,9 @@ class HPCPackOptions(BatchOptions, total=False):
 class HPCPackManager(BatchManager):
     """Starts workers as the tasks of one HPC Pack job. The driver runs on Windows, with the client utilities.
 
-    Takes the options of `BatchManager` except `via`, `prefix`, `template` and `gpus`. `partition` is a node group,
-    `account` a project, `options` are flags of `job new`, and `setup` lines are for cmd.exe. Also:
+    Takes the options of `BatchManager` except `via`, `prefix`, `template`, `gpus`, `packages` and `max_memory`.
+    `partition` is a node group, `account` a project, `options` are flags of `job new`, and `setup` lines are for
+    cmd.exe. Also:
 
     Args:
         scheduler: the head node. Default: the one that CCP_SCHEDULER names.

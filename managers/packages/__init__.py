@@ -1,1 +1,1 @@
-"""`packages=`: `wanted` reads the option in the driver, and `building` has `builder` make the environment elsewhere."""
+"""What `packages=` asks for, read in the user's process. `managers.environments` builds it."""

@@ -19,7 +19,7 @@ _ABOUT_THE_PLATFORM = re.compile(r"sys_platform|platform_(system|machine|release
 def pins() -> list[str]:
     found: dict[str, importlib.metadata.Distribution] = {}
     for distribution in importlib.metadata.distributions():
-        if name := distribution.metadata.get("Name"):
+        if name := next(iter(distribution.metadata.get_all("Name") or ()), None):
             found.setdefault(canonicalize_name(name), distribution)  # the first on the path is the one imported
     conditions = _platform_conditions(found.values())
     lines = []

@@ -64,8 +64,7 @@ class Recipe:
         time, memory = getattr(manager, "time", None), getattr(manager, "memory", None)
         for limit in self.limits:
             limit.check(manager.n or 1, manager.cpus or 1, time, memory)
-            if most := getattr(manager, "max_memory", None):
-                limit.check_memory(1, manager.cpus or 1, most)
+            limit.check_memory(1, manager.cpus or 1, manager.max_memory)
         manager.group_limits = limits.for_a_group(self.limits, manager.cpus or 1, memory)
         return manager
 

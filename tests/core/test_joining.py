@@ -63,7 +63,7 @@ def after_preambles(sock):
         (
             None,
             "h.Versions.here = lambda: h.Versions(h.VERSION, '3.99')",
-            ["Python versions differ", f"driver runs {PYTHON}", "worker 3.99"],
+            ["Python versions differ", f"driver runs {PYTHON}", "worker 3.99", "packages='same'"],
         ),
     ],
 )

@@ -12,6 +12,7 @@ import pytest
 
 from managers import ExternalManager, LocalManager, SlurmManager, SSHManager
 from tests.far.conftest import metadata
+from tests.fixtures.far import make_venv
 from tests.support import alive, wait_until, write_script
 from workers import LaunchError, Registry, add_workers, remote_call_fetch
 from workers.observe.notices import flush_notices
@@ -124,6 +125,22 @@ def test_an_ssh_host_builds_its_own(index, start_sshd, cluster, installed):
     server = start_sshd(env=index.env)
     group = add_workers(SSHManager([f"2*{server.host}"], ssh_config=server.config, packages=["alpha"]))
     assert list(group.everywhere(installed).values()) == [{"alpha": "2.0"}] * 2
+
+
+@pytest.mark.slow
+def test_a_host_without_uv_gets_it_from_its_index(index, start_sshd, cluster, installed, tmp_path):
+    server, (python, _) = start_sshd(env=index.env), make_venv(tmp_path / "bare")
+    options = {"setup": f"PATH={python.parent}:/usr/bin:/bin", "env": {"HOME": tmp_path}, "packages": ["alpha"]}
+    manager = SSHManager([server.host], ssh_config=server.config, **options)
+    with pytest.raises(LaunchError, match="There is no uv, and pip could not fetch it"):
+        add_workers(manager)
+    index.add("uv", "1.0", files={"uv-1.0.data/scripts/uv": f'#!/bin/sh\nexec {shutil.which("uv")} "$@"\n'})
+    assert remote_call_fetch(installed, add_workers(manager)) == {"alpha": "2.0"}
+
+
+def test_a_python_that_cannot_be_had_is_explained(index, cluster):
+    with pytest.raises(LaunchError, match="neither found nor could download Python /nowhere/python"):
+        add_workers(LocalManager(1, packages=[], python="/nowhere/python"))
 
 
 def test_slurm_behind_ssh_takes_one_login_though_setup_fails_there(index, slurm, start_sshd, cluster, installed):

@@ -282,10 +282,8 @@ class FutureCall(Call):
         if outcome == messages.PLAIN and future._output is None:
             future.settle(pickle.loads(payload))  # type: ignore[arg-type]
         else:
-            in_background(_deliver, future, lambda: self.unpack(outcome, payload))
-
-    def unpack(self, outcome: int, payload: Payload) -> Any:
-        return unpack_outcome(outcome, payload, self.future.worker, self.spec.timeout)
+            worker, timeout = future.worker, self.spec.timeout
+            in_background(_deliver, future, lambda: unpack_outcome(outcome, payload, worker, timeout))
 
     def failed(self, error: Exception, fault: Fault, item: int) -> None:
         self.future._call = None

@@ -6,14 +6,12 @@ from typing import Any, TypeVar
 from workers.api.durations import Duration, time_limit
 from workers.api.future import Future, FutureCall
 from workers.api.gang_rank import run_rank
-from workers.api.packing import error_of, pack_wrapped, unpack_value
+from workers.api.packing import pack_wrapped
 from workers.api.slips import with_hints
 from workers.api.where import Where, checked_members, resolve
 from workers.errors import WorkersError
 from workers.protocol import messages
-from workers.protocol.bundles import unbundle
 from workers.protocol.calls import DRIVER_ID
-from workers.protocol.parcel import Payload
 from workers.serialize.streams import Streams
 
 T = TypeVar("T")
@@ -47,20 +45,7 @@ def remote_gang(
     if isinstance(target, int):
         target = checked_members(client, [target])
     packed = pack_wrapped(client, run_rank, f, args, kwargs, streams=Streams(f))
-    call = _GangCall(client, packed, target, time_limit(timeout))
+    call = FutureCall(client, packed, target, time_limit(timeout))
     call.spec = call.spec._replace(flags=call.spec.flags | messages.GANG)
     client.submit(call)
     return call.future
-
-
-class _GangCall(FutureCall):
-    def unpack(self, outcome: int, payload: Payload) -> list[Any]:
-        failure, payloads = unbundle(payload)
-        if failure is None:
-            return [unpack_value(f"The result of rank {rank}", result) for rank, result in enumerate(payloads)]
-        rank, worker, outcome = failure
-        error = error_of(outcome, payloads[0], worker, self.spec.timeout)
-        if not hasattr(error, "rank"):  # the error's own attribute of that name stays
-            vars(error)["rank"] = rank
-        vars(error).setdefault("__notes__", []).append(f"This was rank {rank} of the gang, on worker {worker}.")
-        raise error

@@ -97,7 +97,6 @@ class Mapping(ItemRules):
         self.cut_off: list[int] = []
         """The items of batches that were lost since the last answer."""
         self._out: set[_Batch] = set()
-        self._elsewhere: set[_Batch] = set()
         self._delayed: list[tuple[float, int, Span]] = []
         self._finished: deque[Finished] = deque()
         self._failed = self._cancelled = self._has_told_of_waiting = False
@@ -110,7 +109,7 @@ class Mapping(ItemRules):
             if self._finished:
                 while self._finished:
                     yield self._finished.popleft()
-                if self._has_room() and self.events.empty():
+                if self._in_the_pool(self._out) < self.sizer.window and self.events.empty():
                     continue  # handing those out may have made room to draw more
             if not (self._out or self._again or self._delayed):
                 if self.feed.exhausted or self._failed:
@@ -161,7 +160,6 @@ class Mapping(ItemRules):
         self._news.end(self.done)
         self._source = None
         self._out.clear()
-        self._elsewhere.clear()
         return [finished for finished in self._finished if finished.error is None]
 
     # Sending
@@ -177,7 +175,7 @@ class Mapping(ItemRules):
             self._again.append(heapq.heappop(self._delayed)[2])
         sent = 0
         # Answers go first, once a batch is out: the next item may be slow to come, or run right here.
-        while self._has_room() and (not sent or self.events.empty()):
+        while self._in_the_pool(self._out) < self.sizer.window and (not sent or self.events.empty()):
             remaining = None if self.feed.total is None else self.feed.total - self.feed.drawn
             handed_back = len(self._again[0].items) if self._again else 0
             size = self.sizer.size(None if remaining is None else remaining + handed_back)
@@ -191,11 +189,6 @@ class Mapping(ItemRules):
                 return
             self._send(span, remaining or 0)
             sent += 1
-
-    def _has_room(self) -> bool:
-        """Items that wait for workers with more memory do not keep the pool's own from work."""
-        self._elsewhere &= self._out
-        return len(self._out) - len(self._elsewhere) < self.sizer.window
 
     def _draw(self, size: int) -> Span:
         if self.recall is None:
@@ -235,8 +228,6 @@ class Mapping(ItemRules):
         )
         batch = _Batch(self._with_history(spec, span), span, self.state, self.events.put)
         self._out.add(batch)
-        if batch.spec.target != self.target:
-            self._elsewhere.add(batch)
         self._client.submit(batch)
 
     def _isolate(self, span: Span, error: Exception) -> None:

@@ -11,6 +11,7 @@ from workers.api import stash
 from workers.client.base import NO_STATE, Client, State
 from workers.errors import CallTimeout, PayloadError
 from workers.protocol import messages
+from workers.protocol.bundles import unbundle
 from workers.protocol.parcel import Payload, private_copy
 from workers.serialize import functions, pickling
 from workers.serialize.by_value import stays_home
@@ -125,7 +126,21 @@ def unpack_outcome(outcome: int, payload: Payload, worker: int | None, timeout: 
     """Returns the call's value, or raises its error."""
     if outcome <= messages.VALUE:
         return unpack_value(f"The result from worker {worker}", payload)
+    if outcome == messages.BY_RANK:
+        return _unpack_ranks(payload, timeout)
     raise error_of(outcome, payload, worker, timeout)
+
+
+def _unpack_ranks(ending: Payload, timeout: float | None) -> list[Any]:
+    failure, payloads = unbundle(ending)
+    if failure is None:
+        return [unpack_value(f"The result of rank {rank}", result) for rank, result in enumerate(payloads)]
+    rank, worker, outcome = failure
+    error = error_of(outcome, payloads[0], worker, timeout)
+    if not hasattr(error, "rank"):  # the error's own attribute of that name stays
+        vars(error)["rank"] = rank
+    vars(error).setdefault("__notes__", []).append(f"This was rank {rank} of the gang, on worker {worker}.")
+    raise error
 
 
 def error_of(outcome: int, payload: Payload, worker: int | None, timeout: float | None) -> Exception:

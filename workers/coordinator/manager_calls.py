@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from managers.base import ClusterManager
+from managers.environments.building import ready
 from managers.launch import Ending, Launch, ManagerError, Request, State, Status
-from managers.packages.building import ready
 from workers.coordinator import bootstrap, descriptors
 from workers.coordinator.admission import Admission, Arrival, Pass, Route
 from workers.coordinator.core.allocations import Allocation, Order

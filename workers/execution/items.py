@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from workers.errors import WorkerLost
@@ -64,6 +64,7 @@ class ItemRules(ABC):
         self._again: deque[Span] = deque()
         """These go before any new item."""
         self._histories: dict[int, History] = {}
+        self._has_outgrown = False
 
     @abstractmethod
     def _item_failed(self, item: Span, error: Exception) -> None:
@@ -71,6 +72,16 @@ class ItemRules(ABC):
 
     @abstractmethod
     def _give_up(self, item: Span, error: Exception) -> None: ...
+
+    def _in_the_pool(self, out: Collection[Batch]) -> int:
+        """Those that are with larger workers do not count, or the pool's own would idle while these are queued."""
+        if not self._has_outgrown:
+            return len(out)
+        return sum(self._larger_group_of(batch.span) is None for batch in out)
+
+    def _larger_group_of(self, span: Span) -> str | None:
+        history = self._histories.get(span.indices[0]) if span.indices else None
+        return None if history is None else history.larger_group
 
     def _take_again(self, size: int) -> Span:
         span = self._again.popleft()
@@ -100,9 +111,9 @@ class ItemRules(ABC):
             self._run_later(span.part(0, at))
             self._again.appendleft(running := self._single(batch, at))
             history = self._histories[running.indices[0]]
-            history.larger_group, history.strikes = larger_group, 0
+            history.larger_group, history.strikes, self._has_outgrown = larger_group, 0, True
             return True
-        if fault is Fault.FINAL and self._histories.get(span.indices[0], History()).larger_group is not None:
+        if fault is Fault.FINAL and self._larger_group_of(span) is not None:
             self._give_up(span, WorkerLost(f"The item ran out of memory, and got no worker with more. {error}"))
             return True
         return False

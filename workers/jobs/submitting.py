@@ -17,9 +17,9 @@ from managers.base import ClusterManager
 from managers.batch import BatchManager, Scheduler
 from managers.batch import Job as BatchJob
 from managers.batch.scheduler import Unconfirmed, retry_unconfirmed
+from managers.environments.building import ready
 from managers.launch import ManagerError, Request
 from managers.local import LocalManager
-from managers.packages.building import ready
 from workers.coordinator import bootstrap
 from workers.errors import LaunchError, WorkersError
 from workers.jobs import keeper, layout, processes, snapshot
@@ -40,7 +40,7 @@ def checked_manager(store: Store, manager: object) -> ClusterManager:
         raise ValueError(f"A LocalManager cannot write to a registry on {store.login['via']}. Use a local folder.")
     if isinstance(manager, BatchManager) and manager.workers_per_gpu > 1:
         raise ValueError("Each element of a detached job is a job of its own, so it cannot share a GPU. Pass gpus=1.")
-    if isinstance(manager, BatchManager) and manager.max_memory:
+    if manager.max_memory:
         raise ValueError(
             "max_memory needs a driver that stays to order larger workers. For a detached job leave it out, and"
             " resubmit what failed with a manager that has more memory."

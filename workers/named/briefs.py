@@ -63,9 +63,9 @@ class Briefs:
         return {name: digest for name, digest in brief.included.items() if name} if part == "digests" else parts[part]
 
     @contextlib.contextmanager
-    def launching(self, order: Order) -> Iterator[None]:
+    def launching(self, order: Order, group: str) -> Iterator[None]:
         brief, stem = (
-            self._by_group[order.group][0],
+            self._by_group[group][0],
             os.path.join(self._store.folder, cluster_folder.GUARDS, order.name),
         )
         token = client_context.current.set(ClientContext(brief.folder, brief.variables, stem))

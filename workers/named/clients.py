@@ -199,9 +199,9 @@ class Clients(Peer):
         caller = call.caller if call and call.caller in self.attached else None
         match request:
             case r.DescribeScript(group):
-                return _outcome_of(lambda: self.briefs.script_of(group))
+                return _outcome_of(lambda: self.briefs.script_of(self._core.groups[group].origin))
             case r.Included(part, group):
-                return _outcome_of(lambda: self.briefs.included(part, group))
+                return _outcome_of(lambda: self.briefs.included(part, self._core.groups[group].origin))
             case r.CheckIncludes():  # the client did, as it made the brief
                 return _outcome_of(lambda: None)
             case r.MayUse():  # a client that attaches later may
@@ -217,7 +217,7 @@ class Clients(Peer):
         return asyncio.ensure_future(self._ask_a_client(request, caller))
 
     def launching(self, order: Order) -> contextlib.AbstractContextManager[object]:
-        return self.briefs.launching(order)
+        return self.briefs.launching(order, self._core.groups[order.group].origin)
 
     async def _find_module(self, name: str, caller: ClientPeer | None) -> Any:
         """Only the call's own client is asked, as another may have other code. It deposits what is the project's."""

@@ -34,7 +34,8 @@ def variables_of_rank(meet: Meet) -> dict[str, str]:
     }
     if is_spread and "GLOO_SOCKET_IFNAME" not in os.environ and not _named_addresses():
         # Gloo offers its peers the address of the host's name, which many machines map to loopback.
-        variables |= {"GLOO_SOCKET_IFNAME": name for name in _interfaces_towards(address)}
+        for name in _interfaces_towards(address)[:1]:
+            variables["GLOO_SOCKET_IFNAME"] = name
     return {name: str(value) for name, value in variables.items()}
 
 

@@ -49,6 +49,7 @@ REQUEUED: Final = 5
 SKIPPED: Final = 6  # the payload is the new epoch
 FAILED: Final = 7  # only in the driver's answers about a call: the payload is the pickled error that ended it
 SPENT: Final = 8  # with ticket 0: the runner starts no more calls, and is about to exit
+BY_RANK: Final = 9  # only of a gang: a bundle of all results, or of one error under the head (rank, worker, outcome)
 
 # SERVICE lane, either way
 ASK: Final = 0  # (request number or 0 for no answer, the number of its kind in `requests`, its fields)

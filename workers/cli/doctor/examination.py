@@ -78,7 +78,7 @@ def _compare_packages(here: dict[str, str], there: dict[str, str], report: Repor
         f"{label}: {_few(found)}" for label, found in [("other version", different), ("missing", missing)] if found
     ]
     if lines:
-        advice = "If your functions use any of these, install it there, or choose an environment with python or setup."
+        advice = "If your functions use any of these, install it there, choose another python, or pass packages='same'."
         report.note("packages", "\n".join([*lines, advice]))
     else:
         report.ok("packages", f"all {len(names)} of the driver's are there, in the same versions")

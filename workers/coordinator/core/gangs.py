@@ -177,8 +177,8 @@ class Gangs:
             return
         if run.made_progress:
             gang.attempts.made_progress()
-        is_loss = isinstance(cause.detail, Exception)
-        gang.last_loss = f"Rank {cause.rank} of the gang: {cause.detail if is_loss else 'it raised Requeue.'}"
+        what = cause.detail if isinstance(cause.detail, Exception) else "it raised Requeue."
+        gang.last_loss = f"Rank {cause.rank} of the gang: {what}"
         if (verdict := self._verdict(gang, cause)) is Verdict.RUN_AGAIN:
             gang.explain_at = self._outside.now() + _EXPLAIN_AFTER
         elif verdict is Verdict.REQUEUED_TOO_OFTEN:
@@ -206,9 +206,8 @@ class Gangs:
             self._outside.announce(Notice(f"a gang is waiting for {what}."))
 
     def _finish(self, gang: _Gang, ending: Payload, seconds: float) -> None:
-        """`ending` is a bundle: all results with no head, or one error with its rank, worker and outcome."""
         self._forget(gang)
-        gang.call.finished(messages.VALUE, ending, seconds)
+        gang.call.finished(messages.BY_RANK, ending, seconds)
 
     def _fail(self, gang: _Gang, error: Exception) -> None:
         self._forget(gang)

@@ -44,6 +44,8 @@ class Group:
         self.established = False
         """Whether `add_workers` has returned. Until then a failure is raised, not retried."""
         self.closed = False
+        self.origin = name
+        """The group that a client added: this one, or the one that it serves with more memory."""
         self.larger: dict[Target, Group] = {}
         """With more memory, for the items of maps on that pool."""
         self.stands_in_for: WorkerQueue | None = None

@@ -5,7 +5,7 @@ They are a group of their own, which adapts from zero, takes only such items, an
 
 from collections.abc import Callable
 
-from managers.base import ClusterManager
+from managers.base import ClusterManager, with_more_memory
 from workers.coordinator.core.groups import Bounds, Group
 from workers.coordinator.core.outside import Outside
 from workers.coordinator.core.workers import Worker
@@ -32,10 +32,10 @@ class Enlarging:
             return None
         # One group for each pool, since its workers replay that pool's `everywhere` calls.
         if (larger := group.larger.get(call.spec.target)) is None:
-            if (manager := group.manager.with_more_memory()) is None:
+            if (manager := with_more_memory(group.manager)) is None:
                 return None
             larger = group.larger[call.spec.target] = self._open_group(manager, group.connect_timeout)
-            larger.stands_in_for, larger.established = worker.queue, True
+            larger.origin, larger.stands_in_for, larger.established = group.origin, worker.queue, True
         if not larger.size:
             more = f"{(larger.manager.memory or 0) >> 20} MiB"
             text = f"an item ran out of memory on worker {worker.id}. It runs again on a worker with {more}."

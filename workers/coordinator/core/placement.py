@@ -128,10 +128,7 @@ class Placement:
             worker.pace = seconds if seconds > worker.pace else 0.75 * worker.pace + 0.25 * seconds
         else:
             worker.last_function, worker.pace = call.spec.function, seconds
-        if outcome != messages.REQUEUED:
-            call.state = _ENDED
-            call.finished(outcome, payload, seconds)
-        elif call.spec.flags & messages.RANK:  # its gang decides
+        if outcome != messages.REQUEUED or call.spec.flags & messages.RANK:  # a rank's gang decides
             call.state = _ENDED
             call.finished(outcome, payload, seconds)
         elif isinstance(call, SetupCall) or _attempts(call).requeued() is not Verdict.RUN_AGAIN:

@@ -195,7 +195,9 @@ class NamedMap(ItemRules):
 
     def _carry_on(self) -> None:
         self._sizer.refresh()
-        while self._again and len(self._out) < self._sizer.window and not (self.obstacle or self.results.wait_for_room):
+        while self._again and self._in_the_pool(self._out) < self._sizer.window:
+            if self.obstacle or self.results.wait_for_room:
+                break
             span = self._take_again(self._sizer.size(self._left()))
             self._around.core.placement.submit(self._batch(span))
         if self.results.done == self.work.total and self._refs:
@@ -274,6 +276,8 @@ class NamedMap(ItemRules):
 
     def on_loss(self, batch: _Batch, error: Exception, fault: Fault, item: int) -> None:
         self._out.discard(batch)
+        if self._moved_for_memory(batch, error, fault, item):
+            return
         if fault is Fault.FINAL:
             self._run_later(batch.span)
             self.obstacle = Failure.of(error)

@@ -13,8 +13,8 @@ from shlex import join, quote
 from typing import TypeVar
 
 from managers.base import ClusterManager
+from managers.environments.builder import LEFT_OUT, PROBLEM, PROGRESS
 from managers.launch import ManagerError
-from managers.packages.builder import LEFT_OUT, PROBLEM, PROGRESS
 from managers.script import NUMBERED_LINES, SETUP_FAILED, checked_lines, enter_folder, quote_path, script_command
 from managers.shell import Shell, open_shell
 
