@@ -1,10 +1,12 @@
 """Maps on a private Slurm, while runners, supervisors and jobs are killed, links cut and the controller restarted.
 
+Then the same for a named cluster, whose script and coordinator are killed as well.
 Fails unless every result is right and comes once, nothing hangs, every loss is made good, and nothing is left.
 The seed fixes the order of the faults and the pauses between them; what they hit also depends on timing. Needs root.
 """
 
 import argparse
+import contextlib
 import faulthandler
 import itertools
 import os
@@ -17,13 +19,14 @@ from collections import Counter
 import psutil
 import pytest
 
-from benchmarks import page
+from benchmarks import chaos_named, page
 from benchmarks.faults import CUT_LINKS, KINDS, Faults, Missed
 from benchmarks.network import loopback_only, restart_in_namespace
 from benchmarks.workload import Workload
 from managers import SlurmManager
+from tests.support import alive
 from tests.support.slurm_lab import slurm_lab
-from workers import Cluster, add_workers, worker_ids, worker_info
+from workers import Cluster, add_workers, cluster_folder, worker_ids, worker_info
 
 MODES = ("srun", "sbatch", "array")
 GROUP_SIZE = 2
@@ -105,10 +108,8 @@ def run(seed, count, kinds):
         raise SystemExit(f"FAILED: items {workload.unexplained} were given up, though they did not meet two faults")
     if kinds is CUT_LINKS and (repeated or joined != len(MODES) * GROUP_SIZE):
         raise SystemExit(f"FAILED: only links were cut, yet {repeated} items began again and {joined} workers joined")
-    dealt = Counter(fault.__name__.replace("_", " ") for fault, _ in plan)
-    tally = ", ".join(f"{name} {times}" for name, times in dealt.most_common())
     return page.paragraph(
-        f"Seed {seed}: {count} faults in {seconds:.0f} s ({tally})."
+        f"Seed {seed}: {count} faults in {seconds:.0f} s ({tally(plan)})."
         f" {len(workload.maps)} maps on {joined} workers, {len(MODES) * GROUP_SIZE} at a time, gave"
         f" {len(workload.delivered):,} results, each right and delivered once. Items that began more than once:"
         f" {repeated:,}. Items that were running at two faults, so failed with `WorkerLost` and were mapped again:"
@@ -117,23 +118,68 @@ def run(seed, count, kinds):
     )
 
 
+def run_named(seed, count):
+    generator = random.Random(seed)
+    plan, started = deal(generator, count, chaos_named.KINDS), time.monotonic()
+    with slurm_lab() as lab, contextlib.ExitStack() as stack:
+        os.environ.update(lab.env)
+        faults = stack.enter_context(chaos_named.NamedFaults(lab))
+        stack.callback(lambda: faults.cluster.close())
+        for fault, pause in plan:
+            await_("another item", lambda before=faults.progress(): faults.progress() > before)  # noqa: B008
+            time.sleep(pause / 2)
+            await_("a victim", lambda fault=fault: strike(fault, faults, faults.groups, generator))
+        await_("the last map", faults.has_finished)
+        await_("every group to have its size", lambda: all(len(one) == chaos_named.GROUP_SIZE for one in faults.groups))
+        maps, results, given_up, repeated, recomputed = faults.outcome()
+        coordinator = psutil.Process(cluster_folder.look(chaos_named.NAME)["pid"])
+        stack.close()
+
+        def nothing_left():
+            workers = [one for one in faults.on_nodes() if "python" in one.name()]
+            return not (lab.queue() or workers or alive(coordinator.pid))
+
+        await_("jobs and processes to be gone", nothing_left, seconds=15)
+    if recomputed:
+        raise SystemExit(f"FAILED: items {recomputed} were computed again, though their results were recorded")
+    return page.paragraph(
+        f"A named cluster, seed {seed}: {count} faults in {time.monotonic() - started:.0f} s ({tally(plan)})."
+        f" {maps} maps had {results:,} items. Those that were running at two faults, so failed with `WorkerLost`:"
+        f" {given_up}. All other results were right. Items that began more than once: {repeated:,}, none of them after"
+        " a coordinator that was then killed had recorded its result."
+        " Every group regained its size, and no job or process was left."
+    )
+
+
+def tally(plan):
+    dealt = Counter(fault.__name__.replace("_", " ") for fault, _ in plan)
+    return ", ".join(f"{name} {times}" for name, times in dealt.most_common())
+
+
 def main():
     parser = argparse.ArgumentParser(prog="make chaos ARGS=...", description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--faults", type=int, default=10 * len(KINDS), help="default: %(default)s")
+    parser.add_argument(
+        "--faults", type=int, default=10 * len(KINDS), help="for each kind of cluster; default: %(default)s"
+    )
     parser.add_argument("--links", action="store_true", help="only cut links, and fail if that costs anything")
+    parser.add_argument("--only", choices=("ordinary", "named"), help="only this kind of cluster")
     parser.add_argument("--write", action="store_true", help="put the outcome in docs/performance.md")
     arguments = parser.parse_args()
     restart_in_namespace()
     if not (loopback_only() and shutil.which("nft", path=f"{os.environ['PATH']}:/usr/sbin")):
         raise SystemExit("Cutting links needs a network namespace, and so root, and `apt install nftables`.")
-    try:
-        outcome = run(arguments.seed, arguments.faults, CUT_LINKS if arguments.links else KINDS)
-    except pytest.skip.Exception as skip:
-        raise SystemExit(f"Cannot start Slurm: {skip.msg}") from None
-    print(outcome)
-    if arguments.write:
-        page.write_section("chaos", outcome)
+    runs = {
+        "ordinary": lambda: run(arguments.seed, arguments.faults, CUT_LINKS if arguments.links else KINDS),
+        "named": lambda: run_named(arguments.seed, arguments.faults),
+    }
+    for kind in [only] if (only := "ordinary" if arguments.links else arguments.only) else runs:
+        try:
+            print(outcome := runs[kind]())
+        except pytest.skip.Exception as skip:
+            raise SystemExit(f"Cannot start Slurm: {skip.msg}") from None
+        if arguments.write:
+            page.write_section("chaos" if kind == "ordinary" else "named chaos", outcome)
 
 
 if __name__ == "__main__":

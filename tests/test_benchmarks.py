@@ -40,4 +40,4 @@ def test_maps_come_through_every_kind_of_fault():
     require(all(programs) and os.geteuid() == 0, "needs root and `apt install slurm-wlm munge nftables`")
     printed = instrument("chaos", "--faults=13")
     assert "13 faults" in printed
-    assert "each right and delivered once" in printed
+    assert "each right and delivered once" in printed and "All other results were right" in printed

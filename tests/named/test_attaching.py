@@ -80,8 +80,7 @@ def test_a_map_runs_to_its_end_with_no_client(desk):
     """
     first = desk.start(source)
     desk.await_runs(0, 1)
-    first.kill()
-    desk.wait_for(clients=0)
+    desk.kill_client(first)
     (desk.folder / "late.py").unlink()
     desk.open()
     desk.wait_for(maps=[["map", 6, 6]], workers=2)
@@ -97,14 +96,12 @@ def test_what_needs_a_client_waits_for_one(desk):
             hold("gate")
             return 1 / x if x < 2 else remote_call_fetch(os.getpid, 1) if x == 2 else x
 
-        assert pmap(work, range(6), name="map", batch_size=1, on_error=lambda error: error.item - 1) == [
-            -1, 1, os.getpid(), 3, 4, 5
-        ]
+        results = pmap(work, range(6), name="map", batch_size=1, on_error=lambda error: error.item - 1)
+        assert results == [-1, 1, os.getpid(), 3, 4, 5], results
     """
     first = desk.begin(source)
     desk.await_runs(0, 1)
-    first.kill()
-    desk.wait_for(clients=0)
+    desk.kill_client(first)
     desk.open()
     desk.wait_for(maps=[["map", 4, 6]])
     desk.work(source)
@@ -174,9 +171,8 @@ def test_only_what_is_saved_outlives_its_client(desk):
         pathlib.Path("gate").touch()
         assert (future.result(), saved["done"].result(), saved["channel"].take()) == (49, 1, "word")
         assert isinstance(saved["failed"].exception(), ZeroDivisionError)
-        assert remote_call_fetch(lambda *handles: [one.get() for one in handles], 3, saved["kept"], saved["shared"]) == [
-            ["a", "b"], {"a": 1}
-        ]
+        kept, shared = saved["kept"], saved["shared"]
+        assert remote_call_fetch(lambda: (kept.get(), shared.get()), 3) == (["a", "b"], {"a": 1})
         del saved["future"]
         assert isinstance(error_of(saved.__getitem__, "future"), KeyError)
         assert "such as share(value)" in str(error_of(saved.__setitem__, "plain", 5))
@@ -269,8 +265,7 @@ def test_each_script_has_its_own_arguments_folder_and_variables_or_is_told(desk)
 def test_workers_go_when_the_lease_ends_and_results_stay(desk):
     first = desk.start("attach('scan', lease=1); add_workers(1); pmap(gated, [4], name='map')")
     desk.await_runs(4)
-    first.kill()
-    desk.wait_for(clients=0)
+    desk.kill_client(first)
     idle_since = desk.claim["pulse"]
     wait_until(lambda: desk.claim["pulse"] > idle_since + 2)
     assert desk.claim["state"] == "serving"  # named work keeps it

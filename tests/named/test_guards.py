@@ -49,9 +49,8 @@ def test_another_user_gets_neither_into_the_folder_nor_through_the_port(desk):
     """
     assert "Permission denied" in (told := desk.run(source).stdout) and "belongs to another user" in told
     for port, secure in zip(desk.claim["ports"], (True, False), strict=True):
-        with contextlib.closing(Stream(socket.create_connection(("127.0.0.1", port), 20))) as stream:
-            with pytest.raises(Refused, match="wrong cookie"):
-                stream.greet("a guess", secure=secure)
+        with socket.create_connection(("127.0.0.1", port), 20) as sock, pytest.raises(Refused, match="wrong cookie"):
+            Stream(sock).greet("a guess", secure=secure)
     assert desk.claim["clients"] == 0
 
 

@@ -91,8 +91,7 @@ def test_a_job_that_starts_after_a_take_over_joins_the_heir(slurm, desk):
     """
     client = desk.start(source)
     assert "waiting for 1 worker" in client.stderr.readline()
-    client.kill()
-    desk.wait_for(clients=0, coming=1)
+    desk.kill_client(client)
     desk.kill_coordinator()
     client = desk.start(source)
     desk.wait_for(clients=1, coming=1, state="serving")

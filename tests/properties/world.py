@@ -1,5 +1,6 @@
 """A scheduler, a clock and workers in memory, for the coordinator's core. Messages arrive late, but in order."""
 
+import functools
 import heapq
 import itertools
 import math
@@ -8,10 +9,15 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 from managers.launch import Ending, ManagerError, State, Status
+from workers.coordinator.core import succession
 from workers.coordinator.core.cluster import ClusterCore
+from workers.coordinator.core.handover import Handover
 from workers.coordinator.core.queues import SetupCall
+from workers.errors import WorkerLost
+from workers.node.legacy import Legacy
 from workers.protocol import messages
-from workers.protocol.calls import Call, CallSpec, Fault
+from workers.protocol.calls import Call, CallSpec, CallState, Fault
+from workers.protocol.frames import CALLS, CONTROL
 
 LIVENESS, LEASE = 60, 300
 
@@ -26,6 +32,17 @@ class Probe(Call):
 
     def failed(self, error, fault, item):
         self.endings.append(error)
+
+    def pass_to(self, placement):
+        """An heir's. It knows of a saved call only what it is, and to whom it was sent."""
+        sent_to, self.sent_to, self.state, self.attempts, self.epoch = self.sent_to, None, CallState.NEW, None, 0
+        if sent_to is None:
+            placement.submit(self)
+        elif sent_to.id in placement.workers:
+            placement.inherit(placement.workers[sent_to.id], self.ticket, self)
+        else:
+            self.state = CallState.ENDED
+            self.failed(WorkerLost("its worker was lost meanwhile"), Fault.FINAL, -1)
 
 
 @dataclass(order=True)
@@ -42,7 +59,7 @@ class Job:
     command, remark = "start", ""
 
     def __init__(self, job_id, order, count):
-        self.job_id, self.order, self.count = job_id, order, count
+        self.job_id, self.order, self.count, self.memo = job_id, order, count, self
         self.status, self.unstarted, self.is_cancelled = Status(State.QUEUED), list(range(count)), False
 
 
@@ -56,6 +73,7 @@ class _Setup(SetupCall):
             self.model.worker.queue.setup.appendleft(self)
 
     def finished(self, outcome, payload, seconds):
+        self.model.command(messages.SET_UP, True)
         self.model.membership.set_up(self.model.worker)
 
     def failed(self, error, fault, item):
@@ -67,11 +85,38 @@ class Model:
     """A supervisor and its runner, and the link to them."""
 
     def __init__(self, world, worker):
-        self.world, self.worker = world, worker
-        self.membership, self.placement = world.core.membership, world.core.placement
-        self.inbox, self.outbox = deque(), deque()
+        self.world, self.contact, self.legacy = world, self, Legacy()
+        self.serve(worker)
+        self.inbox, self.outbox, self.unacknowledged = deque(), deque(), deque(maxlen=4)
         self.epoch = self.claimed = self.started = 0
         self.running, self.restarting, self.is_frozen, self.is_dead = None, False, False, False
+
+    def serve(self, worker):
+        self.worker, self.handover = worker, None
+        self.membership, self.placement = self.world.core.membership, self.world.core.placement
+        return self
+
+    def meet_heir(self, generation, overlap):
+        """`overlap` messages that the dead coordinator has dealt with come again. Below zero, some never come."""
+        self.handover = Handover(self.worker, self.placement, generation, lambda request: None)
+        for _ in range(min(overlap, len(self.unacknowledged))):
+            self.outbox.appendleft(self.unacknowledged.pop())
+        for _ in range(min(-overlap, len(self.outbox))):
+            self.outbox.popleft()
+        for _ in range(min(abs(overlap), len(self.inbox))):
+            self.inbox.pop()
+        self.unacknowledged.clear()
+        if self.is_dead and not self.outbox:  # the heir finds that out for itself
+            self.outbox.append((CONTROL, [(messages.GOODBYE,)]))
+        if self.is_frozen or self.is_dead:
+            return
+        self.membership.absences.came_back(self.worker)
+        for message in [(messages.ADOPTED, generation, 0), *self.legacy.warnings]:
+            self._say(CONTROL, *message)
+        if self.legacy.death is not None:
+            self._say(CONTROL, *self.legacy.death)
+        else:
+            self.take_back(0) if self.legacy.is_set_up else self.crash(Fault.NOBODY)
 
     def send_calls(self, calls):
         self.inbox.extend(calls)
@@ -79,7 +124,9 @@ class Model:
     def command(self, kind, *details):
         if kind == messages.RESUME:
             self.inbox.clear()
-            self.restarting = False
+            self.restarting, self.legacy.death = False, None
+        elif kind == messages.SET_UP:
+            self.legacy.is_set_up = not self.restarting
         elif kind == messages.INTERRUPT:
             self.take_back(0)
         elif kind == messages.LEAVE:
@@ -121,7 +168,7 @@ class Model:
             self.epoch += 1
             for _ in range(steps_meanwhile):
                 self.step()
-            self._say(self.placement.hand_back, self.worker.queue, self.epoch, self.claimed, 0)
+            self._say(CONTROL, messages.HANDBACK, self.epoch, self.claimed, 0)
 
     def make_way(self):
         """As at `max_calls`, on finishing a call."""
@@ -134,23 +181,33 @@ class Model:
         if not self.restarting and not self.is_frozen:
             self.epoch += 1
             fault = Fault.CRASH if fault is Fault.TIMEOUT and not self.running else fault
-            details = self.epoch, self.started, 0, fault, "it crashed", 0
-            self._say(self.membership.runner_died, self.worker, *details)
+            self._say(CONTROL, *self.legacy.died(self.epoch, self.started, 0, fault, "it crashed", 0))
             self.claimed, self.running, self.restarting = 0, None, True
 
     def warn(self, *, must_stay):
         self.take_back(0)
-        self._say(self.membership.warned, self.worker, "it was warned", False, must_stay)
+        self._say(CONTROL, *self.legacy.warned("it was warned", False, must_stay))
 
     def die(self):
-        self._say(self._disconnect)
+        self._say(CONTROL, messages.GOODBYE)
         self.is_dead = True
 
     def deliver(self):
-        if self.outbox:
-            handler, details = self.outbox.popleft()
-            handler(*details)
-            self.placement.fill(self.worker.queue)
+        if not self.outbox:
+            return
+        self.unacknowledged.append(said := self.outbox.popleft())
+        handlers = {
+            messages.HANDBACK: functools.partial(self.placement.hand_back, self.worker.queue),
+            messages.RUNNER_DIED: functools.partial(self.membership.runner_died, self.worker),
+            messages.DRAINING: functools.partial(self.membership.warned, self.worker),
+            messages.GOODBYE: self._disconnect,
+            messages.ADOPTED: lambda *_: None,
+        }
+        for lane, (message,) in [said] if self.handover is None else self.handover.sift([said]):
+            self.placement.answered(self.worker.queue, *message) if lane == CALLS else handlers[message[0]](
+                *message[1:]
+            )
+        self.placement.fill(self.worker.queue)
 
     def deliver_all(self):
         while self.outbox:
@@ -164,11 +221,11 @@ class Model:
         self.membership.disconnected(self.worker, None)
 
     def _answer(self, ticket, outcome, payload):
-        self._say(self.placement.answered, self.worker.queue, ticket, outcome, payload, 1e-5)
+        self._say(CALLS, ticket, outcome, payload, 1e-5)
 
-    def _say(self, handler, *details):
+    def _say(self, lane, *message):
         if not self.is_dead:
-            self.outbox.append((handler, details))
+            self.outbox.append((lane, [message]))
 
 
 class World:
@@ -192,6 +249,7 @@ class World:
         return timer
 
     def submit(self, group, order, then):
+        order.name = str(next(self._numbers))
         self.admitting.add(order)
         self.submissions.append((order, then))
 
@@ -218,8 +276,39 @@ class World:
         manager = SimpleNamespace(n=size, replace=replace, open_ended=False, loopback=False)
         group = self.core.open_group(manager, 60)
         self.core.launching.order(group, None)
-        group.established = True
+        group.is_started = group.established = True
         return group
+
+    def replace_coordinator(self, calls, overlap):
+        """It dies, and an heir takes its workers and these calls over."""
+        dead, entries = self.core, succession.describe(self.core)
+        self.timers, self.submissions, self.admitting = [], deque(), set()
+        self.core = ClusterCore(self, LIVENESS, LEASE, dead.generation + 1)
+        self.core.membership.last_id = dead.membership.last_id
+
+        def admit(group, order):
+            self.admitting.add(order)
+            for job in launches[order.name]:
+                job.order = order
+
+        for entry in entries:
+            launches, manager = {order.name: order.memos for order in entry.orders}, dead.groups[entry.name].manager
+            succession.take_over(
+                self.core, entry, manager, launches, admit, lambda w, model: model.serve(w), self.clock
+            )
+        self.models = [worker.line for worker in self.core.membership.workers.values()]
+        for model in self.models:
+            model.meet_heir(self.core.generation, overlap)
+        for job in self.jobs:
+            if not any(job is one.launch for order in self._orders() for one in order.allocations):
+                job.is_cancelled, job.unstarted, job.status = True, [], Status(State.ENDED)  # by its guard
+        for call in calls:
+            call.pass_to(self.core.placement)
+        for entry in entries:
+            succession.carry_on(self.core, entry)
+
+    def _orders(self):
+        return (order for group in self.core.groups.values() for order in group.orders)
 
     def finish_submission(self, *, refused=False):
         order, then = self.submissions.popleft()

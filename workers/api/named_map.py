@@ -18,7 +18,7 @@ from workers.observe.progress import progress_bar
 from workers.protocol import requests
 from workers.protocol.bundles import bundle, unbundle
 from workers.protocol.calls import DRIVER_ID, Target
-from workers.protocol.named_maps import DONE, GIVE_UP, RETRY, USE_VALUE, MapPolicy, MapWork
+from workers.protocol.named_maps import DONE, GIVE_UP, RETRY, USE_VALUE, ItemsNeeded, MapPolicy, MapWork
 from workers.protocol.parcel import Payload, Ref, private_copy
 from workers.serialize import pickling
 from workers.serialize.failures import payload_error
@@ -38,7 +38,15 @@ def run(
     if target == DRIVER_ID:
         raise ValueError("A named map runs on workers, so its pool cannot be the driver.")
     items = _all_of(feed)
-    arguments: list[tuple[Any, dict[str, Any]]] = [(item if feed.star else (item,), {}) for item in items]
+    with contextlib.suppress(ItemsNeeded):
+        return _join(client, target, name, spec, items, policy, progress)
+    return _join(client, target, name, spec, items, policy, progress)
+
+
+def _join(
+    client: Client, target: Target, name: str, spec: MapSpec, items: list[Any], policy: Policy, progress: bool | str
+) -> list[Any]:
+    arguments: list[tuple[Any, dict[str, Any]]] = [(item if spec.star else (item,), {}) for item in items]
     digests = likeness.of_function(spec.f, arguments), likeness.of_arguments("map", spec.seed, arguments)
     work = MapWork(name_of(spec.f), *digests, values.PYTHON, len(items), spec.options, 0, uses.uses_of(spec.f))
     rules = MapPolicy(target, *policy[:4], policy.retry_if is not None, policy.on_error is not None)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from workers.errors import WorkersError
 from workers.protocol.calls import Target
 
 
@@ -33,7 +34,11 @@ class MapPolicy(NamedTuple):
     has_on_error: bool
 
 
-DONE, FAILED, SENT = "done", "failed", "sent"
-"""The kinds of record in its log."""
+class ItemsNeeded(WorkersError):
+    """Items must run that the cluster no longer has, since their results, or they themselves, were found damaged."""
+
+
+DONE, FAILED, SENT, VOID = "done", "failed", "sent", "void"
+"""The kinds of record in its log. The last cancels a damaged DONE."""
 RETRY, USE_VALUE, GIVE_UP = range(3)
 """What a client decides about an item's error."""

@@ -328,7 +328,7 @@ class Shutdown(Request):
 
 # Named maps, and `cluster.saved`
 class JoinMap(Request):
-    """Answers with its id, how many items are done, and its `MapWork`. With no refs: None, if there is no such map."""
+    """Answers with its id, how many items are done, and its `MapWork`. With no refs: None, if it needs them."""
 
     name: str
     work: Any

@@ -29,7 +29,8 @@ class SavedCall:
 
     def follow(self, call: RelayedCall) -> None:
         """Raises OSError."""
-        self._around.store.put(CALLS, self.name, bundle_call(self.name, call.spec))
+        place = self._around.core.generation, call.order
+        self._around.store.put(CALLS, self.name, bundle_call((*place, self.name), call.spec))
         if call.sent_to is not None:
             self._note_ticket(call.sent_to.id, call.ticket)
         self.call, call.caller = call, None

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from workers.coordinator.named_work.log import Entry, Log
 from workers.journal.records import Damaged
 from workers.protocol.bundles import bundle
-from workers.protocol.named_maps import DONE, FAILED, SENT
+from workers.protocol.named_maps import DONE, FAILED, SENT, VOID
 from workers.protocol.parcel import Parcel, Payload
 
 _BYTES_AT_ONCE, _ENTRIES_AT_ONCE = 8 << 20, 512
@@ -48,6 +48,9 @@ class Results:
                 last_sent_in.update(dict.fromkeys(entry.indices, len(sent)))
                 sent.append(Sent(entry.detail[0], entry.detail[1], entry.indices))
                 continue
+            if entry.kind == VOID:
+                self._void(entry.indices)
+                continue
             self._count(entry)
             for index in entry.indices:
                 self.has_ended[index] = True
@@ -85,19 +88,32 @@ class Results:
         del self.failed[index]
         self.has_ended[index] = False
 
-    def read(self, cursor: int) -> tuple[int, list[tuple[str, list[int], Any, Parcel]]]:
-        """Some entries from `cursor` on, and the cursor after them. Raises WorkersError."""
+    def read(
+        self, cursor: int, on_damage: Callable[[Sequence[int], Exception], None]
+    ) -> tuple[int, list[tuple[str, list[int], Any, Parcel]]]:
+        """Some entries from `cursor` on, and the cursor after them. The items of a damaged one have to run again."""
         found, size = [], 0
         for entry in self.entries[cursor : cursor + _ENTRIES_AT_ONCE]:
             cursor += 1
             if entry.kind == DONE or self.failed.get(entry.indices[0]) is entry:
                 try:
                     found.append((entry.kind, list(entry.indices), entry.detail, self.log.read(entry)))
-                except (OSError, Damaged) as error:
-                    raise Damaged(f"The result of item {entry.indices[0]} cannot be read: {error}") from None
+                except (FileNotFoundError, Damaged) as error:
+                    self.log.append(VOID, entry.indices)
+                    self._void(entry.indices)
+                    on_damage(entry.indices, error)
             if (size := size + entry.record.size) > _BYTES_AT_ONCE:
                 break
         return cursor, found
+
+    def _void(self, indices: Sequence[int]) -> None:
+        for at, entry in enumerate(self.entries):
+            if entry.kind == DONE and entry.indices == indices:
+                self.entries[at] = entry._replace(kind=VOID)
+                self.done -= len(indices)
+        for index in indices:
+            self.has_ended[index] = False
+            self.failed.pop(index, None)
 
     def _count(self, entry: Entry) -> None:
         self.entries.append(entry)

@@ -11,13 +11,12 @@ from workers.coordinator.named_work.log import Log
 from workers.coordinator.named_work.results import Results, Sent
 from workers.coordinator.named_work.store import Store
 from workers.coordinator.values import Shared
-from workers.errors import WorkersError
 from workers.execution.items import Batch, History, ItemRules, Span
 from workers.execution.sizing import Sizer
 from workers.protocol import messages, requests
 from workers.protocol.bundles import bundle, holding, plain_target, unbundle
 from workers.protocol.calls import CallSpec, Fault
-from workers.protocol.named_maps import DONE, FAILED, GIVE_UP, RETRY, MapPolicy, MapWork
+from workers.protocol.named_maps import DONE, FAILED, GIVE_UP, RETRY, ItemsNeeded, MapPolicy, MapWork
 from workers.protocol.parcel import Payload, Ref, function_named, traceback_in
 from workers.protocol.relaying import pickled
 
@@ -86,7 +85,7 @@ class NamedMap(ItemRules):
         self.obstacle: Failure | None = None
         """Why it cannot go on."""
         self.is_removed = False
-        self._items = [item for ref in refs[1:] if isinstance(ref, Shared) for item in unbundle(ref.payload)[1]]
+        self._items = _items_in(refs)
         self._out: set[_Batch] = set()
         self._checkpointed: set[int] = set()
         self._delayed = 0
@@ -99,6 +98,20 @@ class NamedMap(ItemRules):
         """Whether it has a use for workers."""
         has_work = self._out or self._delayed or (self._again and self.obstacle is None)
         return self._is_ticking and bool(has_work)
+
+    @property
+    def lacks_items(self) -> bool:
+        return bool(self._again) and not self._can_run
+
+    def supply(self, work: MapWork, refs: Sequence[Ref]) -> None:
+        """Raises OSError."""
+        self.work, self._refs, self._items = work, refs, _items_in(refs)
+        self.store()
+
+    def run_again(self, indices: Sequence[int], damage: Exception) -> None:
+        self._around.announce(requests.Notice(f"{damage}, so {len(indices)} of its items run again."))
+        self._run_later(Span(indices, indices))
+        self.join()
 
     def store(self) -> None:
         policy = self._policy._replace(target=plain_target(self._policy.target))  # type: ignore[arg-type]
@@ -137,8 +150,9 @@ class NamedMap(ItemRules):
             for index in list(self.questions):
                 self._ask_or_decide(index, *self.questions.pop(index))
         self.obstacle, self._lacks_workers = None, False
-        if not self._can_run and self._again:
-            self.obstacle = Failure.of(WorkersError(f"The stored items of the map {self.name!r} are damaged."))
+        if self.lacks_items:
+            text = f"Some of the map {self.name!r} was damaged on disk. The pmap that made it computes that part again."
+            self.obstacle = Failure.of(ItemsNeeded(text))
         self._carry_on() if self._is_ticking else self._tick()
 
     def decide(self, index: int, verdict: int, value: Payload) -> None:
@@ -327,6 +341,10 @@ class NamedMap(ItemRules):
                 f" {error.strerror or error}. It holds those that it has, and goes on when there is room."
             )
             self._around.announce(requests.Notice(text))
+
+
+def _items_in(refs: Sequence[Ref]) -> list[Payload]:
+    return [item for ref in refs[1:] if isinstance(ref, Shared) for item in unbundle(ref.payload)[1]]
 
 
 def _item(index: int) -> Span:

@@ -74,7 +74,7 @@ class NamedWork:
             self.entries[name] = saved = SavedCall(self._around, name)
             saved.ending = outcome, payload, worker, timeout
         tickets = {name: (worker, ticket) for (name, worker, ticket), _ in map(unbundle, store.load(TICKETS))}
-        for name, spec in map(unbundle_call, store.load(CALLS)):
+        for (*_, name), spec in sorted(map(unbundle_call, store.load(CALLS)), key=lambda call: call[0]):
             if name not in self.entries:
                 self.entries[name] = saved = SavedCall(self._around, name)
                 saved.recover(spec, tickets.get(name))
@@ -136,6 +136,10 @@ class NamedWork:
                 f"The cluster has {what} under the name {name!r}. Choose another name, or free this one with"
                 f" `del cluster.saved[{name!r}]`, which deletes its results."
             )
+        elif one.lacks_items:
+            if not refs:
+                return None
+            one.supply(work, refs)
         one.join(policy)
         return one.id, one.results.done, one.work
 
@@ -148,7 +152,7 @@ class NamedWork:
 
         await one.changes.until(has_news)
         self._map(one.name, one.id)
-        cursor, entries = results.read(cursor)
+        cursor, entries = results.read(cursor, one.run_again)
         asked = list(one.questions.items())[:64] if decides else []
         questions = [(index, may_retry, failure.detail, failure.payload) for index, (may_retry, failure) in asked]
         obstacle = one.obstacle and not one.is_running and (one.obstacle.detail, one.obstacle.payload)

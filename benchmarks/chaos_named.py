@@ -1,0 +1,135 @@
+"""Chaos for named maps, whose script and coordinator are killed too. Its main is that script."""
+
+import functools
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+from benchmarks.faults import Faults
+from benchmarks.processes import ROOT
+from benchmarks.workload import SHAPES, expected, item
+from managers import SlurmManager
+from workers import WorkerLost, WorkersError, add_workers, attach, cluster_folder, pmap
+from workers.journal import records
+from workers.protocol.codec import unpack
+
+NAME, GROUP_SIZE = "chaos", 2
+_MODES = ("sbatch", "array")
+_NUMBERS_PER_MAP = max(shape.items for shape in SHAPES)
+
+
+def join():
+    cluster = attach(NAME, lease="10m")
+    managers = {mode: SlurmManager(GROUP_SIZE, mode, replace=True, time="2h") for mode in _MODES}
+    return cluster, [add_workers(manager, name=mode, min_workers=0) for mode, manager in managers.items()]
+
+
+def work_of(folder, number):
+    shape = SHAPES[number % len(SHAPES)]
+    first = number * _NUMBERS_PER_MAP
+    return functools.partial(item, str(folder / "runs"), shape), range(first, first + shape.items), shape
+
+
+def keep_mapping(folder):
+    """One map after another. Each gets a line in `checked` once all its results have been found right."""
+    cluster, _ = join()
+    while not (folder / "finish").exists():
+        number = len((folder / "checked").read_text().splitlines())
+        for name in set(cluster.saved) - {str(number)}:
+            del cluster.saved[name]
+        work, numbers, shape = work_of(folder, number)
+        results = pmap(work, numbers, name=str(number), on_error=lambda error: type(error) is WorkerLost and "lost")
+        assert all(
+            result in ((one, expected(one, shape)), "lost") for one, result in zip(numbers, results, strict=True)
+        )
+        with open(folder / "checked", "a") as checked:
+            print(len(results), results.count("lost"), file=checked)
+
+
+class NamedFaults(Faults):
+    """It keeps a script running, and is a second client itself."""
+
+    def __init__(self, lab):
+        super().__init__(lab, GROUP_SIZE)
+        self._folder, self._script = lab.scratch, None
+        for name in ("runs", "checked"):
+            (self._folder / name).touch()
+        os.environ["XDG_STATE_HOME"] = str(self._folder / "state")
+        self._runs_when_recorded = {}
+        self.cluster, self.groups = join()
+        self.callback(lambda: self._script and self._script.kill())
+
+    def kill_client(self, group, worker):
+        self._script.kill()
+        self._script.wait()
+
+    def kill_coordinator(self, group, worker):
+        claim = cluster_folder.look(NAME)
+        os.kill(claim["pid"], signal.SIGKILL)
+        while cluster_folder.look(NAME)["is_alive"]:
+            time.sleep(0.01)
+        self._note_what_is_recorded(Path(claim["folder"]))
+        self._script.wait(60)
+        self.keep_script_running()  # it races with this process to start the heir
+        self.cluster, self.groups = join()
+
+    def keep_script_running(self):
+        if self._script is not None and self._script.poll() not in (None, 0, -signal.SIGKILL, _CUT_OFF):
+            raise SystemExit("FAILED: the script found a wrong result, or met an error")
+        if self._script is None or self._script.poll() not in (None, 0):
+            self._script = subprocess.Popen([sys.executable, "-m", __name__, self._folder], cwd=ROOT)
+
+    def progress(self):
+        self.keep_script_running()
+        return (self._folder / "runs").stat().st_size
+
+    def has_finished(self):
+        (self._folder / "finish").touch()
+        self.keep_script_running()
+        return self._script.poll() == 0
+
+    def outcome(self):
+        """Counts of maps, items, items given up and items begun again, and those begun again once recorded."""
+        runs, maps = self._runs(), [line.split() for line in (self._folder / "checked").read_text().splitlines()]
+        again = [number for number, count in self._runs_when_recorded.items() if runs[number] > count]
+        totals = [sum(map(int, column)) for column in zip(*maps, strict=True)]
+        return len(maps), *totals, sum(count > 1 for count in runs.values()), again
+
+    def _runs(self):
+        return Counter(map(int, (self._folder / "runs").read_text().split()))
+
+    def _note_what_is_recorded(self, home):
+        runs, numbers = self._runs(), {}
+        for path in home.glob("maps/" + "?" * 32):
+            with open(path, "rb") as file:
+                reader = records.Reader(file, str(path))
+                (name, map_id, *_), _ = unpack(reader.body(record := next(iter(reader)))[: record.label[0][0]])
+            numbers[map_id] = work_of(self._folder, int(name))[1]
+        for path in home.glob("results/*/*.records"):
+            with open(path, "rb") as file:
+                labels = [record.label for record in records.Reader(file, str(path)) if path.parent.name in numbers]
+            for index in (index for kind, indices, *_ in labels if kind == "done" for index in indices):
+                self._runs_when_recorded.setdefault(number := numbers[path.parent.name][index], runs[number])
+
+
+_CUT_OFF = 75
+KINDS = [
+    *[NamedFaults.kill_client] * 3,
+    *[NamedFaults.kill_coordinator] * 3,
+    Faults.kill_runner,
+    Faults.kill_supervisor,
+    Faults.reset_link,
+    Faults.requeue_job,
+]
+
+if __name__ == "__main__":
+    try:
+        keep_mapping(Path(sys.argv[1]))
+    except WorkersError as error:
+        if "attach again" not in str(error):
+            raise
+        sys.exit(_CUT_OFF)
