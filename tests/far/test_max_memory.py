@@ -1,11 +1,13 @@
 """Under Slurm's control groups, so the kernel does the killing."""
 
 import os
+import signal
 import time
+from dataclasses import replace
 
 import pytest
 
-from managers import LocalManager, SlurmManager, from_queue
+from managers import Ending, LocalManager, SlurmManager, State, from_queue
 from tests.support import wait_until
 from workers import Registry, WorkerLost, add_workers, everywhere, pmap, remote_call_fetch, worker_ids
 
@@ -21,7 +23,6 @@ def hold(mebibytes):
     return int(os.environ["GRANTED"].removesuffix("M"))
 
 
-@pytest.mark.usefixtures("either_coordinator")
 def test_an_item_gets_twice_as_much_until_it_fits_or_meets_the_limit(slurm_cgroup, cluster):
     group = one_worker("500M")
     *fitting, too_large = pmap(hold, [1, 170, 1, 330, 1, 600], on_error=lambda error: error)
@@ -33,6 +34,7 @@ def test_an_item_gets_twice_as_much_until_it_fits_or_meets_the_limit(slurm_cgrou
     wait_until(lambda: slurm_cgroup.queue("%m") == ["150M"], 60, "the large workers to be given back")
 
 
+@pytest.mark.usefixtures("either_coordinator")
 def test_the_others_go_on_while_large_workers_are_awaited(slurm_cgroup, cluster, tmp_path):
     """The large worker cannot start until the last item has run."""
     gate = f"while [ $GRANTED != 150 -a ! -e {tmp_path}/last ]; do sleep 0.1; done"
@@ -60,6 +62,24 @@ def test_only_that_item_fails_if_no_larger_worker_can_be_had(slurm_cgroup, clust
     assert result == 150
     assert "got no worker with more" in error
     assert "setup line 2 failed" in error
+
+
+def test_a_scheduler_may_end_the_whole_job_for_it(slurm, cluster):
+    class EndsJobs(SlurmManager):
+        """Says what PBS, LSF and HTCondor would."""
+
+        def interpret(self, *details):
+            status = super().interpret(*details)
+            return replace(status, ending=Ending.OUT_OF_MEMORY) if status.state is State.ENDED else status
+
+    def item(is_large):
+        if is_large and os.environ["SLURM_MEM_PER_NODE"] == "150":
+            os.kill(os.getppid(), signal.SIGKILL)
+            time.sleep(600)
+        return os.environ["SLURM_MEM_PER_NODE"]
+
+    add_workers(EndsJobs(1, "array", memory="150M", max_memory="1G", replace=True), timeout=60)
+    assert pmap(item, [False, True, False]) == ["150", "300", "150"]
 
 
 def test_a_queues_template_asks_for_the_larger_size_within_the_queues_limit(slurm_cgroup, cluster, tmp_path):
