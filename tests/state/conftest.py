@@ -1,6 +1,7 @@
 """Scripts that are run in each of the places where a call can run."""
 
 import os
+import re
 import textwrap
 
 import pytest
@@ -49,6 +50,8 @@ def run(f, *iterables, **options):
 def fetch(f, *args):
     return registry.submit(make_manager(), f, *args).result(80)
 """
+ABOUT_THE_PLACE = re.compile(r"no worker was added|`Registry.submit` starts one process")
+"""Advice that these scripts earn by how they are run, and that has nothing to do with their state."""
 
 
 class Scripts:
@@ -72,7 +75,8 @@ class Scripts:
         """Returns its standard error. `before` comes ahead of the import of `workers`."""
         env = os.environ | {"XDG_CACHE_HOME": str(self.folder.parent / "cache")} | env
         text = textwrap.dedent(before) + "\n" + self._prelude + textwrap.dedent(source)
-        return run_script(self.folder, text, env=env, timeout=110).stderr
+        printed = run_script(self.folder, text, env=env, timeout=110).stderr
+        return "".join(line for line in printed.splitlines(keepends=True) if not ABOUT_THE_PLACE.search(line))
 
     def run_quietly(self, source, **options):
         printed = self.run(source, **options).splitlines()

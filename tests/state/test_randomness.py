@@ -119,7 +119,7 @@ def test_everywhere_sets_all_workers_up_alike_and_joblib_is_reproducible(local):
 @pytest.mark.parametrize(
     "work",
     [
-        "start(1); [fetch(lambda given: given.random(), rng) for _ in range(3)]",
+        "[fetch(lambda given: given.random(), rng) for _ in range(3)]",
         "run(lambda given: given.random(), [rng] * 20)",
         "run(lambda pair: pair[0].random(), ((rng, n) for n in range(20)))",
         "run(functools.partial(lambda given, n: time.sleep(0.05) or given.random(), rng), range(8))",

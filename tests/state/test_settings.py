@@ -163,12 +163,11 @@ def test_a_filter_needs_no_import_and_does_not_break_one(local):
 
 
 def test_a_call_without_workers_has_the_callers_settings(local):
-    (notice,) = local.run("""
+    local.run_quietly("""
         import decimal
         decimal.getcontext().prec = 3
         assert str(remote_call(lambda: decimal.Decimal(1) / 3, ANY).result()) == "0.333"
-    """).splitlines()
-    assert "no worker was added" in notice
+    """)
 
 
 @pytest.mark.parametrize("seed", ["", "123"])
