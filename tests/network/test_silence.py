@@ -20,6 +20,7 @@ DRIVER = """
     port, traffic, stall = int(sys.argv[1]), sys.argv[2], sys.argv[3]
 
     def work():
+        open(f"began-{port}", "w").close()
         while not os.path.exists("go"):
             time.sleep(0.05)
         return bytes(64 << 20 if traffic == "flood" else 1)
@@ -27,6 +28,8 @@ DRIVER = """
     with Cluster(listen=port, liveness=3600 if traffic == "none" else 60):  # which sets how often heartbeats go
         group = add_workers(OnNode())
         call = remote_call(int if traffic == "none" else work, group)
+        while traffic != "none" and not os.path.exists(f"began-{port}"):  # until then it may need the driver
+            time.sleep(0.05)
         print(worker_info(2).pid, flush=True)
         if stall == "GIL":
             ctypes.PyDLL(None).read(0, ctypes.create_string_buffer(1), 1)
