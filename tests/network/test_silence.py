@@ -21,6 +21,7 @@ DRIVER = """
     port, traffic, stall = int(sys.argv[1]), sys.argv[2], sys.argv[3]
 
     def work():
+        open(f"began-{port}", "w").close()
         while not os.path.exists("go"):
             time.sleep(0.05)
         return bytes(64 << 20 if traffic == "flood" else 1)
@@ -29,6 +30,8 @@ DRIVER = """
     with Cluster(listen=port, lease=int(sys.argv[4]), liveness=liveness):
         group = add_workers(OnNode())
         call = remote_call(int if traffic == "none" else work, group)
+        while traffic != "none" and not os.path.exists(f"began-{port}"):  # until then it may need the driver
+            time.sleep(0.05)
         print(worker_info(2).pid, flush=True)
         if stall == "GIL":
             ctypes.PyDLL(None).read(0, ctypes.create_string_buffer(1), 1)
