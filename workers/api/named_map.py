@@ -11,13 +11,14 @@ from workers.api.mapping import Policy
 from workers.api.packing import error_of, for_workers_of, name_of, pack_code, pack_value, unpack_value
 from workers.client.base import Client
 from workers.errors import WorkersError
-from workers.journal import likeness, uses, values
+from workers.journal import likeness, uses
 from workers.observe.inputs import name_the_item
 from workers.observe.notices import notify
 from workers.observe.progress import progress_bar
 from workers.protocol import requests
 from workers.protocol.bundles import bundle, unbundle
 from workers.protocol.calls import DRIVER_ID, Target
+from workers.protocol.handshake import Versions
 from workers.protocol.named_maps import DONE, GIVE_UP, RETRY, USE_VALUE, ItemsNeeded, MapPolicy, MapWork
 from workers.protocol.parcel import Payload, Ref, private_copy
 from workers.serialize import pickling
@@ -48,7 +49,7 @@ def _join(
 ) -> list[Any]:
     arguments: list[tuple[Any, dict[str, Any]]] = [(item if spec.star else (item,), {}) for item in items]
     digests = likeness.of_function(spec.f, arguments), likeness.of_arguments("map", spec.seed, arguments)
-    work = MapWork(name_of(spec.f), *digests, values.PYTHON, len(items), spec.options, 0, uses.uses_of(spec.f))
+    work = MapWork(name_of(spec.f), *digests, *Versions.here(), len(items), spec.options, 0, uses.uses_of(spec.f))
     rules = MapPolicy(target, *policy[:4], policy.retry_if is not None, policy.on_error is not None)
     if (joined := client.ask(requests.JoinMap(name, work, rules, []))) is None:
         if not client.has_had_workers:

@@ -74,7 +74,7 @@ class Estate:
         self._core.membership.last_id = roster.last_id
         for group in groups:
             self._inherit(group)
-        self._recover_work(go_on=bool(groups))
+        self._recover_work(go_on=bool(groups), is_own_version=is_own_version)
         for group in groups:
             succession.carry_on(self._core, group.entry)
         if dead is not None:
@@ -133,10 +133,10 @@ class Estate:
             link.inherit_runner(generation, self._store.ref)
             coordinator.links[link.worker.id] = link
 
-    def _recover_work(self, *, go_on: bool) -> None:
+    def _recover_work(self, *, go_on: bool, is_own_version: bool) -> None:
         work, book = self._coordinator.named_work, self._clients.book
         work.recover(go_on=go_on)
-        if go_on or work.is_unfinished:
+        if go_on or (work.is_unfinished and is_own_version):
             book.load()
             steps = sorted(map(unbundle_call, self._store.load(_STEPS)), key=lambda step: step[0])
             self._coordinator.replay.inherit(spec for _, spec in steps)

@@ -13,8 +13,9 @@ class MapWork(NamedTuple):
     """Its name."""
     function_digest: str
     items_digest: str
+    release: str
     python: str
-    """The minor version that made the digests."""
+    """The versions that made the digests and the payloads."""
     total: int
     options: tuple[bool, int | None, bool, bool]
     state: int
@@ -35,7 +36,7 @@ class MapPolicy(NamedTuple):
 
 
 class ItemsNeeded(WorkersError):
-    """Items must run that the cluster no longer has, since their results, or they themselves, were found damaged."""
+    """Items must run that the cluster no longer has, or has only as another version stored them."""
 
 
 DONE, FAILED, SENT, VOID = "done", "failed", "sent", "void"

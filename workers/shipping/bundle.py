@@ -7,9 +7,16 @@ import re
 from workers.shipping.cache import Files
 from workers.shipping.project import read_files, walk
 
-_NOT_NEEDED_TO_JOIN = re.compile(
-    r"workers/(cli/|coordinator/|jobs/|journal/|named/|observe/usage/|testing|client/(?!__init__|base|session\.|ledger)"
-    r"|api/(attaching|cluster|group|executor|joblib|hydra|live_table|named_map|saved)|net/(blocking|doors))"
+_FOR_DRIVERS = re.compile(
+    r"""workers/(
+        cli/ | coordinator/ | jobs/ | journal/ | named/ | observe/usage/ | testing
+        | api/(attaching|cluster|executor|group|hydra|joblib|live_table|named_map|saved)
+        | client/(?!__init__|base|ledger|session\.)
+        | net/(blocking|doors|own_network)
+        | shipping/(bundle|include|snapshot|sources)
+        | state/(glance|modules|project|shortcuts|watcher)
+    )""",
+    re.VERBOSE,
 )
 
 
@@ -23,7 +30,7 @@ def library(*, whole: bool) -> dict[str, Files]:
         packages |= {name: _sources(name) for name in ("managers", "ifaddr")}
     else:
         packages["workers"] = {
-            path: origin for path, origin in packages["workers"].items() if not _NOT_NEEDED_TO_JOIN.match(path)
+            path: origin for path, origin in packages["workers"].items() if not _FOR_DRIVERS.match(path)
         }
     return {name: read_files(origins) for name, origins in packages.items()}
 

@@ -1,4 +1,7 @@
-"""Fills the cluster `scan`, and ends it. Run it in an empty folder, with XDG_STATE_HOME set, for each new format."""
+"""Fills the cluster `scan`, and ends it. Run it in an empty folder for each new format.
+
+format-1 was made by a copy of the library whose version read 0.0, so that today's takes it for an earlier release's.
+"""
 
 import contextlib
 import os

@@ -16,6 +16,7 @@ from workers.execution.sizing import Sizer
 from workers.protocol import messages, requests
 from workers.protocol.bundles import bundle, holding, plain_target, unbundle
 from workers.protocol.calls import CallSpec, Fault
+from workers.protocol.handshake import Versions
 from workers.protocol.named_maps import DONE, FAILED, GIVE_UP, RETRY, ItemsNeeded, MapPolicy, MapWork
 from workers.protocol.parcel import Payload, Ref, function_named, traceback_in
 from workers.protocol.relaying import pickled
@@ -151,7 +152,10 @@ class NamedMap(ItemRules):
                 self._ask_or_decide(index, *self.questions.pop(index))
         self.obstacle, self._lacks_workers = None, False
         if self.lacks_items:
-            text = f"Some of the map {self.name!r} was damaged on disk. The pmap that made it computes that part again."
+            text = (
+                f"The rest of the map {self.name!r} is damaged on disk, or was stored by another version."
+                " Call the pmap that made it again, which goes on from there."
+            )
             self.obstacle = Failure.of(ItemsNeeded(text))
         self._carry_on() if self._is_ticking else self._tick()
 
@@ -181,7 +185,8 @@ class NamedMap(ItemRules):
 
     @property
     def _can_run(self) -> bool:
-        return len(self._items) == self.work.total and isinstance(next(iter(self._refs), None), Shared)
+        is_whole = len(self._items) == self.work.total and isinstance(next(iter(self._refs), None), Shared)
+        return is_whole and (self.work.release, self.work.python) == Versions.here()
 
     def _new_sizer(self) -> Sizer:
         placement, policy = self._around.core.placement, self._policy

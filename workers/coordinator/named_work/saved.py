@@ -136,11 +136,11 @@ class NamedWork:
                 f"The cluster has {what} under the name {name!r}. Choose another name, or free this one with"
                 f" `del cluster.saved[{name!r}]`, which deletes its results."
             )
-        elif one.lacks_items:
-            if not refs:
-                return None
+        elif refs and one.lacks_items:
             one.supply(work, refs)
         one.join(policy)
+        if one.lacks_items:
+            return None
         return one.id, one.results.done, one.work
 
     async def _read_map(self, one: NamedMap, cursor: int, decides: bool) -> tuple[Any, ...]:
