@@ -13,8 +13,7 @@ _FOR_DRIVERS = re.compile(
         | api/(attaching|cluster|executor|group|hydra|joblib|live_table|named_map|saved)
         | client/(?!__init__|base|ledger|session\.)
         | net/(blocking|doors|own_network)
-        | shipping/(bundle|include|snapshot|sources)
-        | state/(glance|modules|project|shortcuts|watcher)
+        | shipping/(bundle|include|snapshot)
     )""",
     re.VERBOSE,
 )
