@@ -35,7 +35,8 @@ EXPORTED = [(module, name) for module in (workers, managers) for name in module.
 def signature(function):
     found = inspect.signature(function)
     bare = [parameter.replace(annotation=parameter.empty) for parameter in found.parameters.values()]
-    return str(found.replace(parameters=bare, return_annotation=found.empty))
+    text = str(found.replace(parameters=bare, return_annotation=found.empty))
+    return re.sub(r"<function \S+ at \w+>", "...", text)  # its address differs from run to run
 
 
 def promised(owner, name):

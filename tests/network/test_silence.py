@@ -25,7 +25,8 @@ DRIVER = """
             time.sleep(0.05)
         return bytes(64 << 20 if traffic == "flood" else 1)
 
-    with Cluster(listen=port, lease=int(sys.argv[4]), liveness=3600 if traffic == "none" else 60):  # which sets how often heartbeats go
+    liveness = 3600 if traffic == "none" else 60  # which sets how often heartbeats go
+    with Cluster(listen=port, lease=int(sys.argv[4]), liveness=liveness):
         group = add_workers(OnNode())
         call = remote_call(int if traffic == "none" else work, group)
         print(worker_info(2).pid, flush=True)

@@ -40,7 +40,7 @@ def test_the_time_is_accounted_for_also_after_the_end(either_coordinator):
         pmap(time.sleep, [0.2, 1.5], batch_size=1)
         remote_call_fetch(spin, 2, 0.5)
         with pytest.raises(CallTimeout):
-            remote_call_fetch(time.sleep, 2, 60, timeout=0.5)
+            remote_call_fetch(time.sleep, 3, 60, timeout=0.5)
     text = cluster.report()
     assert 0.45 < seconds(text, "work") < 1.2
     assert seconds(text, "unused in calls") > 1 and seconds(text, "the tail") > 0.5

@@ -43,7 +43,7 @@ def test_it_shows_workers_maps_and_errors(pair, tmp_path):
             until_exists(tmp_path / "go")
 
     remote_call(spin, 2, 600)
-    mapping = threading.Thread(target=pmap, args=(solve, range(10)), kwargs={"on_error": repr})
+    mapping = threading.Thread(target=pmap, args=(solve, range(10)), kwargs={"on_error": repr, "batch_size": 1})
     mapping.start()
     try:
         view = wait_until(lambda: (view := top())["maps"] and view["maps"][0]["done"] == 8 and view)
