@@ -100,6 +100,13 @@ def test_a_groups_table_updates_itself(notebook):
     notebook.run("gate.put(None); waiting.result()")
 
 
+def test_the_table_of_a_closed_group_says_so_and_is_left_alone(notebook):
+    shown = notebook.outputs(notebook.run("extra = add_workers(1); extra"), "display_data")[0]
+    notebook.run("extra.close()")
+    notebook.read_until(lambda: ", closed" in str(notebook.updates(shown)))
+    assert ", closed" in str(notebook.outputs(notebook.run("extra"), "display_data"))
+
+
 def test_a_breakpoint_prompts_in_the_notebook_and_an_interrupt_withdraws_the_prompt(notebook):
     notebook.run("def stop(x):\n    breakpoint()\n    return x + 1")
     cell = notebook.start("remote_call_fetch(stop, 2, 1)")

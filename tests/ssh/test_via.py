@@ -1,6 +1,7 @@
 """A laptop with no Slurm and no open port, using real Slurm through one login."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 from managers import SlurmManager
 from tests.ssh.test_manager import listening
 from tests.support import alive, wait_until, write_script
+from tests.watching.support import stacks_with, top
 from workers import Cluster, LaunchError, WorkerLost, pmap, remote_call, remote_call_fetch, worker_logs
 
 both_modes = pytest.mark.parametrize("mode", ["srun", "sbatch"])
@@ -65,6 +67,19 @@ def test_nodes_on_their_own_network(use_slurm, laptop, network, mode):
         assert work(cluster.add_workers(SlurmManager(2, mode=mode, **options), timeout=60))
     assert sshd.logins() == 1
     lab.wait_until_empty()
+
+
+def test_workers_behind_the_login_can_be_watched(slurm, laptop):
+    def hold_the_gil():
+        sum(range(10**13))
+
+    with Cluster() as cluster:
+        (worker,) = cluster.add_workers(SlurmManager(1, time="10m", **laptop(slurm)[1]))
+        remote_call(hold_the_gil, worker)
+        assert "holding the GIL" in stacks_with("in hold_the_gil\n")
+        view = top()
+        assert view["jobs"][0]["time_left"] > 0 and view["workers"][0]["memory"] > 0
+    assert re.search(r'Next time: SlurmManager\(1, time="\d+m", memory="\d+M", .*via=', cluster.report())
 
 
 def test_a_refusal_names_the_login_node(slurm, laptop):

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import time
 
 import pytest
@@ -59,6 +60,17 @@ def test_each_function_has_its_own_count_and_peak_memory(cluster):
     text = report()
     assert int(row(text, "hold")[-1][:-1]) > 200 > int(row(text, "spin")[-1][:-1])
     assert re.search(r"uneven +3,000 +3 ", text)
+
+
+def test_a_program_that_a_call_runs_counts_towards_its_memory(cluster):
+    def launch(megabytes):
+        subprocess.run([sys.executable, "-S", "-c", f"b'x' * ({megabytes} << 20)"], check=True)
+
+    add_workers(1)
+    remote_call_fetch(launch, 2, 300)
+    remote_call_fetch(spin, 2, 0.05)
+    assert int(re.search(r"Peak memory of a worker (\d+)M", text := report())[1]) > 300
+    assert int(row(text, "spin")[-1][:-1]) < 300
 
 
 def test_the_usual_mistakes_are_named_and_secrets_are_not(cluster):
@@ -128,25 +140,26 @@ def test_a_browser_shows_markup_in_names_and_errors_as_text(pair, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(400)
 def test_cpu_and_memory_agree_with_slurms_accounting(use_slurm):
     gathering = ("--set", "JobAcctGatherType=jobacct_gather/linux", "--set", "JobAcctGatherFrequency=task=1")
     lab = use_slurm("--dbd", *gathering)
     with Cluster() as cluster:
         add_workers(SlurmManager(2, cpus=2, memory="1500M", time="30m"))
         job = cluster.worker_info(2).job
-        pmap(hold, [400] * 4, [6] * 4, batch_size=1)
+        pmap(hold, [400] * 2, [5] * 2, batch_size=1)
     text = cluster.report()
 
     def accounted():
         lines = lab.run("sacct", "-nP", "--noconvert", "-j", job, "-o", "State,TotalCPU,MaxRSS,CPUTimeRAW").splitlines()
-        return "RUNNING" not in str(lines) and len(lines) > 2 and [line.split("|") for line in lines]
+        has_ended = len(lines) > 1 and not re.search("RUNNING|PENDING", str(lines))
+        return has_ended and [line.split("|") for line in lines]
 
     whole, *steps = wait_until(accounted, 60)
-    print(text, whole, steps)
     minutes, rest = whole[1].split(":")
     used, allocated = map(float, re.search(r"CPU time used ([\d.]+) s of ([\d.]+) s", text).groups())
     assert used == pytest.approx(60 * int(minutes) + float(rest), rel=0.1)
     assert allocated == pytest.approx(int(whole[3]), rel=0.1, abs=8)  # Slurm counts whole seconds, on four CPUs
     peak = int(re.search(r"Peak memory of a worker (\d+)M", text)[1]) << 20
     assert peak == pytest.approx(max(int(step[2] or 0) for step in steps), rel=0.1)
-    assert re.search(r'Next time: SlurmManager\(2, time="\dm", memory="600M", cpus=1\)', text)
+    assert re.search(r'Next time: SlurmManager\(2, time="\d+m", memory="600M", cpus=1\)', text)

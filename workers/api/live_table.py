@@ -1,6 +1,5 @@
 """A group's table in a notebook, which keeps itself up to date."""
 
-import contextlib
 import sys
 import threading
 import time
@@ -22,26 +21,30 @@ _latest: dict[str, Any] = {}
 
 
 def show(driver: Driver, group: str, caption: Callable[[], str], plain: str) -> None:
-    def table() -> dict[str, str]:
-        overview = Overview.of(driver.ask(requests.ShowOverview(group)))
-        return {"text/plain": plain, "text/html": _html(overview, caption())}
+    def look() -> tuple[dict[str, str], float | None]:
+        """What to display, and when to look again."""
+        try:
+            overview = Overview.of(driver.ask(requests.ShowOverview(group)))
+        except WorkersError:  # the group is closed, or its cluster
+            return {"text/plain": f"{plain}, closed"}, None
+        return {"text/plain": plain, "text/html": _html(overview, caption())}, rows.pause(overview.workers, _INTERVAL)
 
-    def follow(handle: Any, shown: dict[str, str]) -> None:
-        with contextlib.suppress(WorkersError):  # the cluster is closed
-            while _is_latest(group, handle):
-                time.sleep(_INTERVAL)
-                if (fresh := table()) != shown:
-                    handle.update(shown := fresh, raw=True)
+    def follow(handle: Any, shown: dict[str, str], pause: float | None) -> None:
+        while pause is not None and _is_latest(group, handle):
+            time.sleep(pause)
+            fresh, pause = look()
+            if fresh != shown:
+                handle.update(shown := fresh, raw=True)
         if _is_latest(group, handle):
             del _latest[group]
-            handle.update({"text/plain": f"{plain}, closed"}, raw=True)
 
     display = sys.modules["IPython.display"].display
-    if "ipykernel" not in sys.modules or driver.closed:
+    if "ipykernel" not in sys.modules:
         display({"text/plain": plain}, raw=True)
         return
-    _latest[group] = handle = display(first := table(), raw=True, display_id=True)
-    threading.Thread(target=follow, args=(handle, first), name=f"{OWN_THREADS}table", daemon=True).start()
+    first, pause = look()
+    _latest[group] = handle = display(first, raw=True, display_id=True)
+    threading.Thread(target=follow, args=(handle, first, pause), name=f"{OWN_THREADS}table", daemon=True).start()
 
 
 def _is_latest(group: str, handle: object) -> bool:

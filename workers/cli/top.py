@@ -15,13 +15,12 @@ from workers.cli.top_screen import screen
 from workers.client.base import Reply
 from workers.client.onlooker import Onlooker
 from workers.errors import WorkersError
+from workers.observe import rows
 from workers.protocol import requests
 from workers.protocol.views import Overview
 
 _JSON_VERSION = 1
 _INTERVAL = 1.0
-_WORKERS_A_SECOND = 500
-"""Each look asks every worker, so a large cluster is looked at less often."""
 _LINES_ONCE = 50
 _REQUEST = requests.ShowOverview(None)
 
@@ -50,7 +49,7 @@ def _follow(cluster: Onlooker, overview: Overview, console: Console) -> None:
     with Live(console=console, screen=True, auto_refresh=False) as live, contextlib.suppress(WorkersError):
         while True:
             live.update(screen(cluster.name, overview, *console.size), refresh=True)
-            time.sleep(max(_INTERVAL, len(overview.workers) / _WORKERS_A_SECOND))
+            time.sleep(rows.pause(overview.workers, _INTERVAL))
             cluster.send(reply := Reply(), _REQUEST)
             while not reply.wait(3 * _INTERVAL):
                 live.update(screen(f"{cluster.name} (not answering)", overview, *console.size), refresh=True)

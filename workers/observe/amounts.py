@@ -2,6 +2,8 @@
 
 
 def duration(seconds: float) -> str:
+    if not seconds:
+        return "0 s"
     if seconds < 0.001:
         return f"{seconds * 1e6:.0f} us"
     if seconds < 0.9995:

@@ -7,6 +7,12 @@ from workers.observe.stacks import call_text
 from workers.protocol.views import WorkerView
 
 WORKER_HEADING = ("worker", "host", "state", "running", "for", "cpu", "memory")
+_WORKERS_A_SECOND = 500
+
+
+def pause(workers: Sequence[WorkerView], least: float) -> float:
+    """Seconds until the next look. Each look asks every worker, so a large cluster is looked at less often."""
+    return max(least, len(workers) / _WORKERS_A_SECOND)
 
 
 def of_worker(worker: WorkerView) -> tuple[str, ...]:

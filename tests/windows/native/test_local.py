@@ -23,8 +23,10 @@ from workers import (
     pmap,
     remote_call,
     remote_call_fetch,
+    report,
     share,
     worker_info,
+    worker_stacks,
 )
 
 SLEEPER = [sys.executable, "-S", "-c", "import time; time.sleep(300)"]
@@ -48,6 +50,15 @@ def test_calls_maps_and_large_values():
     assert [remote_call_fetch(lambda: len(shared.get()), id) for id in (2, 3)] == [len(data)] * 2
     assert remote_call_fetch(lambda: remote_call_fetch(abs, 3, -4), 2) == 4
     assert worker_info(3).peak_memory > len(data)
+
+
+def test_stacks_and_the_report():
+    gate = RemoteChannel()
+    waiting = remote_call(lambda: gate.take(), 2)
+    wait_until(lambda: "1 worker at test_local.py" in worker_stacks())
+    gate.put(None)
+    waiting.result()
+    assert "Next time: LocalManager(" in report() and "Peak memory of a worker 0M" not in report()
     with pytest.raises(ZeroDivisionError):
         remote_call_fetch(divmod, 2, 1, 0)
 

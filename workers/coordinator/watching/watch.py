@@ -16,6 +16,7 @@ from workers.coordinator.peers import Peer
 from workers.coordinator.watching import looking, overview
 from workers.coordinator.watching.debugging import Debugging
 from workers.coordinator.watching.stalls import Stalls
+from workers.errors import WorkersError
 from workers.observe.stacks import error_text
 from workers.protocol import requests as r
 from workers.protocol.calls import DRIVER_ID, Target
@@ -99,6 +100,8 @@ class Watch:
         def chosen() -> list[WorkerLink]:
             return [link for _, link in sorted(self._links.items()) if link.worker.queue.serves(target)]
 
+        if isinstance(target, str) and target not in self._core.groups:
+            raise WorkersError("That group is closed.")
         await looking.sample_with_rates(chosen())
         return Overview(
             time.monotonic() - self._accounts.began,

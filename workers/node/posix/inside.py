@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from workers.execution import board
 
+_largest_child = 0
+
 
 class Descriptors(NamedTuple):
     calls: int
@@ -51,7 +53,12 @@ def in_forked_children(action: Callable[[], None]) -> None:
 
 
 def peak_memory() -> int:
-    return peak_bytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    """With a program that it has run since it was last asked, if that was the largest so far."""
+    global _largest_child
+    own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before, _largest_child = _largest_child, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    # A child's figure starts at its parent's, so only a greater one says anything about the child.
+    return peak_bytes(own + _largest_child if _largest_child > max(before, own) else own)
 
 
 def peak_bytes(maxrss: int) -> int:
