@@ -100,7 +100,7 @@ class Watch:
         def chosen() -> list[WorkerLink]:
             return [link for _, link in sorted(self._links.items()) if link.worker.queue.serves(target)]
 
-        if isinstance(target, str) and target not in self._core.groups:
+        if isinstance(target, str) and not self._core.groups_of(target):
             raise WorkersError("That group is closed.")
         await looking.sample_with_rates(chosen())
         return Overview(
