@@ -46,8 +46,8 @@ class Accounts:
         """How many workers have calls."""
         self.busy_since = 0.0
         """When the present spell of work began: the last moment at which none had any."""
-        self.on_work = on_work
-        """Called at that moment."""
+        self.on_work, self.is_watched = on_work, False
+        """Called at that moment, unless somebody is watching already."""
         self._paces: dict[Work, Pace] = {}
         self._errors: deque[ErrorView] = deque(maxlen=_ERRORS_KEPT)
 

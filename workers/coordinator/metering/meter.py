@@ -49,7 +49,8 @@ class Meter:
             self._resting.discard(self)
         else:
             accounts.busy_since = self.since
-            accounts.on_work()
+            if not accounts.is_watched:
+                accounts.on_work()
         accounts.busy += 1
         source.busy += 1
 
@@ -57,11 +58,11 @@ class Meter:
         """It has no calls."""
         if not self.is_busy:
             return
-        self.is_busy = False
+        self.is_busy, accounts = False, self._accounts
         self._occupied += self.since - self._woke_at
         self.source.busy -= 1
-        self._accounts.busy -= 1
-        if not self._accounts.busy:
+        accounts.busy -= 1
+        if not accounts.busy:
             while self._resting:
                 other = self._resting.pop()
                 other._tail += max(0.0, self.since - other.since)
@@ -75,9 +76,10 @@ class Meter:
         sent, name = self.worker.queue.sent, self._quick_name if now < self._gather_until else None
         runs, total = 0, 0.0
         for ticket, outcome, payload, seconds, peak_memory in answers:
-            if ticket not in sent:
+            try:
+                spec = sent[ticket].spec
+            except KeyError:
                 continue
-            spec = sent[ticket].spec
             if spec.name == name and outcome <= _VALUE and not peak_memory and type(spec.arguments) is bytes:
                 runs += 1
                 total += seconds

@@ -26,14 +26,12 @@ _REMEMBERED = 256
 class Stalls:
     def __init__(self, io: IoLoop, links: Mapping[int, WorkerLink], driver: Peer, debugging: Debugging) -> None:
         self._io, self._links, self._driver, self._debugging = io, links, driver, debugging
-        self._is_watching = False
         self._told: deque[Work] = deque(maxlen=_REMEMBERED)
 
     def watch(self, accounts: Accounts) -> None:
         """For as long as there is work."""
-        if not self._is_watching:
-            self._is_watching = True
-            self._io.spawn(self._watch(accounts))
+        accounts.is_watched = True
+        self._io.spawn(self._watch(accounts))
 
     async def _watch(self, accounts: Accounts) -> None:
         try:
@@ -42,7 +40,7 @@ class Stalls:
                 for work, links in self._long_running().items():
                     await self._judge(work, links, accounts)
         finally:
-            self._is_watching = False
+            accounts.is_watched = False
 
     def _long_running(self) -> dict[Work, list[WorkerLink]]:
         found: dict[Work, list[WorkerLink]] = {}
