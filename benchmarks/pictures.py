@@ -35,10 +35,10 @@ def load(part):
 
 
 def solve(case):
-    if case == 11:
+    if case == 14:
         raise ArithmeticError("the matrix is singular")
-    grid = b"x" * (300 << 20)
-    return compute(random.Random(case).randint(3, 9) * 10**6 * (6 if case == 58 else 1)) + len(grid)
+    grid = b"x" * (200 << 20)
+    return compute(random.Random(case).randint(2, 5) * 10**6 * (4 if case == 39 else 1)) + len(grid)
 
 
 def photograph(page, name, width):
@@ -63,11 +63,10 @@ def main(folder):
     with slurm_lab() as lab, Cluster() as cluster:
         os.environ.update(lab.env)
         add_workers(SlurmManager(2, cpus=4, memory="1900M", time="2h"))
-        add_workers(SlurmManager(3, cpus=8, partition="short", time="5m"), min_workers=0)
+        add_workers(SlurmManager(3, cpus=8, time="2h"), min_workers=0)
         pmap(load, range(4))
-        looking = threading.Timer(10, lambda: (folder / "top.html").write_text(top_as_html()))
-        looking.start()
-        pmap(solve, range(60), on_error=repr)
+        looking = threading.Thread(target=lambda: (folder / "top.html").write_text(top_as_html()))
+        pmap(solve, range(40), on_error=lambda error: looking.start())
         looking.join()
     print(cluster.report(folder / "report.html"))
     photograph(folder / "top.html", "top.png", 900)
