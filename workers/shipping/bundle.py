@@ -2,11 +2,15 @@
 
 import importlib.util
 import os
+import re
 
 from workers.shipping.cache import Files
 from workers.shipping.project import read_files, walk
 
-_NOT_NEEDED_TO_JOIN = ("workers/cli/", "workers/coordinator/", "workers/jobs/", "workers/observe/usage/")
+_NOT_NEEDED_TO_JOIN = re.compile(
+    r"workers/(cli/|coordinator/|jobs/|journal/|observe/usage/|testing|client/(?!__init__|base|session\.|ledger)"
+    r"|api/(cluster|group|executor|joblib|hydra|live_table))"
+)
 
 
 def library(*, whole: bool) -> dict[str, Files]:
@@ -19,7 +23,7 @@ def library(*, whole: bool) -> dict[str, Files]:
         packages["managers"] = _sources("managers")
     else:
         packages["workers"] = {
-            path: origin for path, origin in packages["workers"].items() if not path.startswith(_NOT_NEEDED_TO_JOIN)
+            path: origin for path, origin in packages["workers"].items() if not _NOT_NEEDED_TO_JOIN.match(path)
         }
     return {name: read_files(origins) for name, origins in packages.items()}
 
