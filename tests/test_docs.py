@@ -56,8 +56,12 @@ def script_of(blocks):
     return script
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "tutorial.md"], ids=lambda page: page.name)
 def test_the_examples_work(page, tmp_path, request):
+    run_page(page, tmp_path, request)
+
+
+def run_page(page, tmp_path, request):
     blocks = blocks_of(page.read_text(encoding="utf-8"))
     for block in blocks:
         if block.language == "python":
@@ -69,7 +73,7 @@ def test_the_examples_work(page, tmp_path, request):
         saved = "".join(block.code for block in blocks if block.mark == "file")
         if "slurm" in (script + saved).lower():
             request.getfixturevalue("slurm")
-        run_script(tmp_path, script, env=os.environ | {"HOME": str(tmp_path)})
+        return run_script(tmp_path, script, env=os.environ | {"HOME": str(tmp_path), "XDG_STATE_HOME": ""})
 
 
 def test_only_unmarked_python_blocks_are_run():
@@ -83,3 +87,15 @@ def test_only_unmarked_python_blocks_are_run():
     script = script_of(blocks_of(page))
     assert script.split() == ["first", "second"]
     assert script.splitlines().index("second") == page.splitlines().index("  second")
+
+
+def test_the_tutorial_prints_what_it_shows(tmp_path, request):
+    page = ROOT / "docs" / "tutorial.md"
+    shown = [
+        line
+        for block in blocks_of(page.read_text(encoding="utf-8"))
+        if block.language == "text"
+        for line in block.code.splitlines()
+    ]
+    printed = run_page(page, tmp_path, request).stdout.splitlines()
+    assert {line for line in shown if not line.startswith(("lyapunov:", "hpc-workers:"))} <= set(printed)
