@@ -1,8 +1,8 @@
 """The library and its two dependencies as files, for a Python that has none of them."""
 
-import re
 import importlib.util
 import os
+import re
 
 from workers.shipping.cache import Files
 from workers.shipping.project import read_files, walk
