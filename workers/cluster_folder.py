@@ -31,6 +31,7 @@ _PULSE_WAIT = 5.0
 _CLOCKS_DIFFER_BY = 600.0
 _STOP_WAIT = 120.0
 _GUARD_PAUSES, _GUARD_SECONDS = (0, 1, 3), 30
+_GUARD_KEPT = 24 * 3600
 
 
 class FolderError(Exception):
@@ -67,26 +68,17 @@ def path_of(name: str, make: bool = False) -> str:
 
 
 def peek(folder: str) -> "Fields | None":
-    """The newest claim, with its generation. Empty if there is none, and None if there is no such folder."""
-    generation = 0
-    for _ in range(5):  # it may be in the middle of being written, or replaced
-        try:
-            generation = _newest(folder)
-            if not generation:
-                break
-            with open(_claim_path(folder, generation), "rb") as file:
-                return dict(json.loads(file.read().decode()), generation=generation)
-        except (OSError, ValueError, TypeError) as error:
-            if isinstance(error, FileNotFoundError) and not os.path.isdir(folder):
-                return None
-        time.sleep(0.01)
-    return {"generation": generation} if generation else {}
+    """The newest claim. Empty if there is none that can be read, and None if there is no such folder."""
+    try:
+        return _read_claim(folder)
+    except (OSError, FolderError):
+        return {}
 
 
 def look(name: str) -> "Fields":
     """Its claim, with `is_here`, and with `is_alive`, which is None if only watching its pulse can tell."""
     folder = path_of(name)
-    claim: Fields = dict(peek(folder) or {}, name=name, folder=folder)
+    claim: Fields = dict(_read_claim(folder) or {}, name=name, folder=folder)
     if claim.get("format", FORMAT) > FORMAT:
         raise FolderError(
             f"{folder} is in version {claim['format']} of the format, and this release of hpc-workers reads version"
@@ -134,6 +126,8 @@ def stop(name: str, remove: bool = False) -> "list[str]":
     folder, deadline = claim["folder"], time.monotonic() + _STOP_WAIT
     if not os.path.isdir(folder):
         raise FolderError(f"There is no cluster {name!r} on {socket.gethostname()}.")
+    if claim.get("state", ENDED) == ENDED:
+        failures = run_guards(guards_in(folder))
     while claim.get("state", ENDED) != ENDED:
         if not claim["is_alive"]:
             own = Claim.take(folder, claim["generation"], {"state": ENDING, "maps": claim.get("maps", [])})
@@ -145,23 +139,33 @@ def stop(name: str, remove: bool = False) -> "list[str]":
             with open(os.path.join(folder, f"{STOP}.{claim['generation']}"), "ab"):
                 time.sleep(0.1)
         claim = examine(name)
-    if remove:
+    if remove and not failures:
         shutil.rmtree(folder)
     return failures
 
 
 def run_guards(paths: "Iterable[str]") -> "list[str]":
-    """Run the commands that cancel what a coordinator launched, and remove their files. Returns those that failed."""
-    failures = []
+    """Run the commands that cancel what a coordinator launched. Returns those that failed, which are kept for a day."""
+    left = {}
     for path in paths:
-        with contextlib.suppress(OSError, ValueError):  # it was called off meanwhile, or never wholly written
+        try:
             with open(path) as file:
-                guard = json.load(file)
-            if not any(_succeeds(guard, pause) for pause in _GUARD_PAUSES):
-                failures.append(" ".join(guard["argv"]))
+                left[path] = json.load(file)
+        except (FileNotFoundError, ValueError):  # it was called off meanwhile, or never wholly written
+            _remove(path)
+    for pause in _GUARD_PAUSES:
+        time.sleep(pause if left else 0)
+        for path in [path for path, guard in left.items() if _succeeds(guard)]:
+            del left[path]
+            _remove(path)
+    for path in left:  # some schedulers call it an error when the job has gone already
         with contextlib.suppress(OSError):
-            os.unlink(path)
-    return failures
+            if time.time() > left[path].setdefault("failed_at", time.time()) + _GUARD_KEPT:
+                os.unlink(path)
+            else:
+                with open(path, "r+") as file:
+                    file.write(json.dumps(left[path]))
+    return [" ".join(guard["argv"]) for guard in left.values()]
 
 
 def guards_in(folder: str) -> "list[str]":
@@ -241,18 +245,44 @@ def _claim_path(folder: str, generation: int) -> str:
     return os.path.join(folder, f"coordinator.{generation}")
 
 
+def _read_claim(folder: str) -> "Fields | None":
+    """With its generation. A live coordinator must never be taken for none, so in doubt it raises."""
+    for attempts_left in reversed(range(5)):  # it may be in the middle of being written, or replaced
+        try:
+            generation = _newest(folder)
+            if not generation:
+                return {}
+            with open(_claim_path(folder, generation), "rb") as file:
+                return dict(json.loads(file.read().decode()), generation=generation)
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) and not os.path.isdir(folder):
+                return None
+            if not attempts_left:
+                raise
+        except (ValueError, TypeError):
+            pass
+        time.sleep(0.01)
+    if _is_locked(_claim_path(folder, generation)):
+        raise FolderError(f"{_claim_path(folder, generation)} is damaged, and its coordinator may still run.")
+    return {"generation": generation}
+
+
 def _newest(folder: str) -> int:
     return max(map(int, re.findall(r"^coordinator\.([0-9]+)$", "\n".join(os.listdir(folder)), re.MULTILINE)), default=0)
 
 
-def _succeeds(guard: "Fields", pause: float) -> bool:
-    time.sleep(pause)
+def _succeeds(guard: "Fields") -> bool:
     folder, nothing = guard["cwd"] if os.path.isdir(guard["cwd"] or "") else None, subprocess.DEVNULL
     try:
         options = {"stdin": nothing, "stdout": nothing, "stderr": nothing, "env": guard["env"], "cwd": folder}
         return not subprocess.call(guard["argv"], timeout=_GUARD_SECONDS, **options)
     except (OSError, subprocess.TimeoutExpired):
         return False
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)
 
 
 def _user() -> int:

@@ -174,6 +174,7 @@ def test_only_what_is_saved_outlives_its_client(desk):
         kept, shared = saved["kept"], saved["shared"]
         assert remote_call_fetch(lambda: (kept.get(), shared.get()), 3) == (["a", "b"], {"a": 1})
         del saved["future"]
+        assert pmap(abs, range(999), name="map") == saved.pop("map").result() and saved.pop("map", 0) == 0
         assert isinstance(error_of(saved.__getitem__, "future"), KeyError)
         assert "such as share(value)" in str(error_of(saved.__setitem__, "plain", 5))
     """
@@ -324,3 +325,48 @@ def test_names_work_in_an_ordinary_cluster_and_leave_no_file(desk, ending):
     assert desk.start(source, env={"TMPDIR": str(temporary)}).communicate(timeout=60)[0] == "1\n"
     wait_until(lambda: not list(temporary.iterdir()))
     assert [desk.runs(x) for x in range(4)] == [1] * 4
+
+
+def test_a_map_that_goes_on_with_other_code_says_so(desk):
+    (helper := desk.folder / "helper.py").write_text("def word(): return 'old'")
+    source = "import helper; print(pmap(lambda x: (gated(x), helper.word())[1], range(3, 5), name='map', batch_size=1))"
+    desk.begin(source)
+    desk.wait_for(maps=[["map", 1, 2]])
+    desk.command("stop", "scan")
+    helper.write_text("def word(): return 'newer'")
+    desk.open()
+    assert "Call the pmap that made it" in desk.work("print(cluster.saved['map'].exception())").stdout
+    for _ in range(2):
+        again = desk.work(source)
+        assert again.stdout == "['old', 'newer']\n" and "some or all of its results are of the earlier" in again.stderr
+
+
+def test_work_that_waits_for_a_script_is_explained_and_does_not_hold_the_lease(desk):
+    source = """
+        attach("scan", lease=1), add_workers(1)
+        pmap(lambda x: (gated(x), 1 / (x - 4), remote_call_fetch(abs, 1, x)), [4, 5], name="map", on_error=repr)
+    """
+    first = desk.start(source)
+    desk.await_runs(4)
+    desk.kill_client(first)
+    desk.open()
+    wait_until(lambda: not desk.processes())
+    assert "which is its lease" in desk.log and desk.runs(5)
+    second = desk.begin("pmap(lambda x: (note('other'), hold('later'), 1 / x), [0], name='other', on_error=repr)")
+    desk.await_runs("other")
+    desk.kill_client(second)
+    desk.open("later")
+    assert "wait for on_error" in desk.begin("cluster.saved['other'].result()").stderr.readline()
+
+
+def test_blocks_nest_and_a_script_that_runs_again_sets_new_workers_up_once(desk):
+    source = """
+        everywhere(note, "set-up")
+        with Cluster():
+            with attach("scan"):
+                assert worker_ids() == [2, 3]
+            assert worker_ids() == []
+    """
+    desk.work(source)
+    desk.work(source + "    group.scale(3).wait(3)")
+    assert desk.runs("set-up") == 5

@@ -127,7 +127,8 @@ def test_on_a_full_disk_results_wait_for_room_and_new_work_is_refused(desk):
     desk.state.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "none", desk.state], check=True)
     try:
-        mapper = desk.begin("print(len(b''.join(pmap(lambda x: gated(x) and bytes(50_000), range(4, 9), name='map'))))")
+        work = "lambda x: gated(x) and not save_checkpoint(x) and bytes(50_000)"
+        mapper = desk.begin(f"print(len(b''.join(pmap({work}, range(4, 9), name='map'))))")
         desk.await_runs(4)
         with contextlib.suppress(OSError), open(desk.state / "filler", "wb", buffering=0) as filler:
             while True:
@@ -146,6 +147,30 @@ def test_on_a_full_disk_results_wait_for_room_and_new_work_is_refused(desk):
     finally:
         desk.command("stop", "scan")
         subprocess.run(["umount", "--lazy", desk.state], check=True)
+
+
+def test_a_cancellation_that_fails_is_reported_and_tried_again(desk):
+    desk.work("cluster.close()")
+    guard = {"argv": ["/bin/sh", "-c", "test -e mended"], "env": {}, "cwd": str(desk.folder)}
+    (path := desk.home / "guards" / "job.json").write_text(json.dumps(guard))
+    assert "a job may be left" in desk.command("stop", "scan", "--remove", code=1) and path.exists()
+    desk.open("mended")
+    assert "may be left" not in desk.command("stop", "scan") and not path.exists()
+
+
+def test_a_claim_that_cannot_be_read_is_not_taken_for_none(desk):
+    desk.work("")
+    source = """
+        import builtins, errno, workers.api.attaching
+        real_open = open
+        def failing(path, *arguments, **options):
+            if "coordinator." in str(path):
+                raise OSError(errno.EIO, "Input/output error")
+            return real_open(path, *arguments, **options)
+        builtins.open = failing
+        print(error_of(attach, "scan"))
+    """
+    assert "Input/output error" in desk.run(source).stdout and (desk.home / "coordinator.1").exists()
 
 
 @pytest.mark.parametrize("sample", sorted(SAMPLES.glob("format-*")), ids=lambda path: path.name)

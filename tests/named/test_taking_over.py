@@ -167,3 +167,20 @@ def test_a_damaged_result_is_named_and_computed_again(desk):
     log.write_bytes(log.read_bytes().replace(b"1" * 500, b"X" + b"1" * 499))
     assert "damaged" in desk.work(source).stderr
     assert [desk.runs(x) for x in range(3)] == [1, 2, 1]
+
+
+def test_a_retry_that_is_running_is_taken_over_too(desk):
+    work = "pmap, lambda x: 1 / (note(x) - 1) and not hold('gate'), [0], name='map'"
+    desk.begin(f"error_of({work}); error_of({work}, retries=1)")
+    wait_until(lambda: desk.runs(0) == 2)
+    desk.kill_coordinator()
+    desk.open()
+    assert desk.work("print(cluster.saved['map'].result())").stdout == "[True]\n" and desk.runs(0) == 2
+
+
+def test_close_ends_the_workers_of_a_coordinator_that_has_just_died(desk):
+    client = desk.begin("print(), input(), cluster.close()")
+    client.stdout.readline()
+    desk.kill_coordinator()
+    client.communicate("\n", timeout=60)
+    wait_until(lambda: not desk.processes())

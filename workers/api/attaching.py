@@ -9,11 +9,13 @@ from workers.api import cluster
 from workers.api.durations import Duration, seconds
 from workers.api.slips import with_hints
 from workers.client.attached import AttachedDriver
-from workers.client.base import current
+from workers.client.base import Client, current
 from workers.client.output import Output
 from workers.client.site import DEFAULT_LEASE, Login, Site
 from workers.errors import WorkersError
 from workers.execution import running
+from workers.observe.notices import notify
+from workers.protocol import requests
 
 _ATTEMPTS = 3
 _drivers: dict[tuple[str, str], AttachedDriver] = {}
@@ -68,6 +70,7 @@ def attach(
 
 class _Attached(cluster.Cluster):
     _driver: AttachedDriver
+    _has_closed = False
 
     def __init__(self, name: str, login: Login, lease: float | None, echo: bool) -> None:
         self._name, self._login, key = name, login, (name, repr(login[:3]))
@@ -89,19 +92,30 @@ class _Attached(cluster.Cluster):
     def __exit__(self, *_: object) -> None:
         if self._is_first:
             cluster.close_driver(self._driver)
+        else:  # whoever attached first still needs it
+            current.stack[:] = _without_last(current.stack, self._driver)
+            current.blocks.set(tuple(_without_last(current.blocks.get(), self._driver)))
 
     def close(self) -> None:
         """End the cluster, for all its clients. The results of named work stay on disk."""
-        was_connected = self._driver.is_connected
-        if was_connected:
-            self._driver.end_cluster()
+        has_ended = bool(self._driver.disowned)
+        with contextlib.suppress(WorkersError):
+            self._driver.ask(requests.Shutdown())
+            has_ended = True
         cluster.close_driver(self._driver)
-        if not was_connected and not self._driver.disowned:
+        if not has_ended and not self._has_closed:
             with contextlib.closing(Site(self._login)) as site:
-                site.call("stop", self._name)
+                for command in site.call("stop", self._name):
+                    notify(f"a job may be left, since this failed: {command}")
+        self._has_closed = True
 
     def __repr__(self) -> str:
         return f"<Cluster {self._name!r}{f' via {self._login.via}' if self._login.via else ''}>"
+
+
+def _without_last(clients: Sequence[Client], client: Client) -> list[Client]:
+    last = max((at for at, one in enumerate(clients) if one is client), default=None)
+    return [one for at, one in enumerate(clients) if at != last]
 
 
 def _connect(name: str, login: Login, lease: float | None, echo: bool, attempts: int = _ATTEMPTS) -> AttachedDriver:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from workers.api.packing import pack_wrapped, shown_name, unpack_outcome
-from workers.client.base import Client, current
+from workers.client.base import WITH_THE_CLUSTER, Client, current
 from workers.errors import WorkersError
 from workers.execution.running import current_call
 from workers.protocol import requests
@@ -51,7 +51,7 @@ def run_everywhere(
             results[DRIVER_ID] = f(*args, **kwargs)
         client.assigned_here.update({name: home.values[name] for name in home.owned if name in home.values})
     errors: dict[int, Exception] = {}
-    client.keep_state(0, state)
+    client.keep_state(WITH_THE_CLUSTER, state)
     for worker, outcome, payload in client.ask(
         requests.Everywhere(CallSpec(function, arguments, 0, target, state=state.number, name=shown_name(f)))
     ):

@@ -9,7 +9,7 @@ from workers.api.batch import MapSpec
 from workers.api.feed import Feed
 from workers.api.mapping import Policy
 from workers.api.packing import error_of, for_workers_of, name_of, pack_code, pack_value, unpack_value
-from workers.client.base import Client
+from workers.client.base import WITH_THE_CLUSTER, Client
 from workers.errors import WorkersError
 from workers.journal import likeness, uses
 from workers.observe.inputs import name_the_item
@@ -54,13 +54,13 @@ def _join(
     if (joined := client.ask(requests.JoinMap(name, work, rules, []))) is None:
         if not client.has_had_workers:
             raise WorkersError(f"The map {name!r} would run on workers, and none was added. See add_workers.")
-        client.keep_state(0, state := client.state(spec.f, for_map=True))
+        client.keep_state(WITH_THE_CLUSTER, state := client.state(spec.f, for_map=True))
         refs = list(_handed_over(client, spec, items))
         joined = client.ask(requests.JoinMap(name, work._replace(state=state.number), rules, refs))
     map_id, done, stored = joined[0], joined[1], MapWork(*joined[2])
     if stored.python == work.python and (changed := uses.changed(stored.uses, work.uses)):
         notify(
-            f"the map {name!r} began before {uses.listed(changed)} changed, and its results are those of the earlier"
+            f"the map {name!r} began before {uses.listed(changed)} changed, so some or all of its results are of the earlier"
             f" version. To run it anew, choose another name, or `del cluster.saved[{name!r}]`."
         )
     with contextlib.ExitStack() as resources:

@@ -8,7 +8,7 @@ from workers.api.holders import Holder
 from workers.api.named_map import MapReader
 from workers.api.names import checked_name
 from workers.api.packing import pack_value, unpack_outcome, unpack_value
-from workers.client.base import Reply
+from workers.client.base import WITH_THE_CLUSTER, Reply
 from workers.client.driver import Driver
 from workers.errors import WorkersError
 from workers.protocol import messages, requests
@@ -69,6 +69,24 @@ class Saved(MutableMapping[str, Any]):
         else:
             self._driver.ask(requests.Unsave(name))
 
+    def pop(self, name: str, /, *default: Any) -> Any:  # type: ignore[override]
+        """For a future it waits first, as what is not read by then is deleted."""
+        if name not in self and default:
+            return default[0]
+        if isinstance(value := self[name], Future):
+            value.exception()
+        del self[name]
+        return value
+
+    def popitem(self) -> tuple[str, Any]:
+        for name in self:
+            return name, self.pop(name)
+        raise KeyError("cluster.saved is empty")
+
+    def clear(self) -> None:
+        for name in self:
+            del self[name]
+
     def __contains__(self, name: object) -> bool:
         return name in list(self)
 
@@ -85,7 +103,7 @@ class Saved(MutableMapping[str, Any]):
         """False if the coordinator does not have its call: it has ended, or runs in this process."""
         if (call := future._call) is None:
             return False
-        self._driver.keep_state(0, call.script_state)
+        self._driver.keep_state(WITH_THE_CLUSTER, call.script_state)
         return bool(self._driver.ask(requests.SaveCall(name, self._driver.key_of(call))))
 
 

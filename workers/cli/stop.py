@@ -20,5 +20,8 @@ def run(arguments: argparse.Namespace) -> int:
         failures = site.call("stop", name, arguments.remove)
     for command in failures:
         print(f"workers stop: a job may be left, since this failed: {command}", file=sys.stderr)
-    print(f"The cluster {name!r} has ended" + (", and its results are deleted." if arguments.remove else "."))
+    print(
+        f"The cluster {name!r} has ended"
+        + (", and its results are deleted." if arguments.remove and not failures else ".")
+    )
     return int(bool(failures))

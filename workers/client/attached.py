@@ -8,7 +8,7 @@ from typing import Any
 import cloudpickle
 
 from managers.base import ClusterManager, remade
-from workers.client.base import Reply, State
+from workers.client.base import WITH_THE_CLUSTER, Reply, State
 from workers.client.code import Shipment
 from workers.client.deposits import Deposits
 from workers.client.output import Output
@@ -49,16 +49,14 @@ class AttachedDriver(SessionDriver):
         return not self.closed and not self._session.has_ended
 
     def attach(self, lease: float | None) -> None:
-        greeting = Greeting(*self.ask(requests.Attach(lease)))
+        greeting = self.set_lease(lease)
         self.has_had_workers |= greeting.has_had_workers
         self._code.greeted(greeting)
 
-    def set_lease(self, lease: float | None) -> None:
-        self.ask(requests.Attach(lease))
-
-    def end_cluster(self) -> None:
-        self.send(ended := Reply(), requests.Shutdown())
-        ended.wait()
+    def set_lease(self, lease: float | None) -> Greeting:
+        greeting = Greeting(*self.ask(requests.Attach(lease)))
+        self._site.hold_on_for(greeting.lease)
+        return greeting
 
     def manager_to_send(self, manager: ClusterManager) -> Any:
         if manager.open_ended:
@@ -87,7 +85,7 @@ class AttachedDriver(SessionDriver):
     def keep_state(self, key: int | str, state: State) -> None:
         super().keep_state(key, state)
         if isinstance(state, Part):
-            self._code.leave(state, with_project=key == 0)
+            self._code.leave(state, with_project=key == WITH_THE_CLUSTER)
 
     def hear(self, event: requests.Request) -> None:
         match event:

@@ -29,6 +29,8 @@ class _NoState:
 
 
 NO_STATE: State = _NoState()
+WITH_THE_CLUSTER = 0
+"""For `keep_state`, in place of a value's key."""
 
 
 class Reply(Once):
@@ -100,7 +102,7 @@ class Client(ABC):
         return NO_STATE
 
     def keep_state(self, key: int, state: State) -> None:  # noqa: B027 - only the driver has states
-        """For as long as the value with this key lives. With 0, for as long as the cluster does."""
+        """For as long as the value with this key lives. Or see `WITH_THE_CLUSTER`."""
 
     def serving(self) -> int | None:
         """In the driver: the key of the worker's call that this thread is running, if any."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from managers.base import PathLike
 from managers.launch import ManagerError
-from managers.shell import Completed, open_shell
+from managers.shell import Completed, Shell, open_shell
 from workers import cluster_folder
 from workers.errors import WorkersError
 from workers.net.addresses import Endpoint, describe_failure, parse_address
@@ -55,11 +55,12 @@ class Site:
         if login.via is None and sys.platform == "win32":
             raise WorkersError("A named cluster cannot live on Windows. Reach one on another machine, with via.")
         self.login, self.place = login, f" on {login.via}" if login.via else ""
-        options: dict[str, Any] = {"config": login.ssh_config, "ssh_command": login.ssh_command, "setup": login.setup}
-        try:
-            self._shell = open_shell(login.via, python=login.python, lease=lease, notify=notify, **options)
-        except ManagerError as error:
-            raise WorkersError(str(error)) from None
+        self._shell, self._lease = _open_shell(login, lease), lease
+
+    def hold_on_for(self, lease: float) -> None:
+        if lease != self._lease:
+            earlier, self._shell, self._lease = self._shell, _open_shell(self.login, lease), lease  # on the same login
+            earlier.close()
 
     def close(self) -> None:
         self._shell.close()
@@ -136,7 +137,7 @@ class Site:
                     sock.close()
                 outcome.set_exception(error)
 
-        endpoints = [one for one in parse_address(claim["address"]) if one.host != "127.0.0.1"]
+        endpoints = parse_address(claim["address"])  # with loopback, since a laptop's name changes with its network
         left = {
             Future[Stream](): one
             for one in ([Endpoint("127.0.0.1", claim["ports"][1])] if claim["is_here"] else endpoints)
@@ -179,6 +180,14 @@ class Site:
         if "error" in (answer := _answer_in(done)):
             raise WorkersError(f"The cluster{self.place} cannot be used. {answer['error']}")
         return answer["value"]
+
+
+def _open_shell(login: Login, lease: float) -> Shell:
+    options: dict[str, Any] = {"config": login.ssh_config, "ssh_command": login.ssh_command, "setup": login.setup}
+    try:
+        return open_shell(login.via, python=login.python, lease=lease, notify=notify, **options)
+    except ManagerError as error:
+        raise WorkersError(str(error)) from None
 
 
 def _close_unneeded(attempt: "Future[Stream]") -> None:

@@ -8,7 +8,7 @@ import mmap
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 from managers.base import HASH_SEED
@@ -60,9 +60,13 @@ class _Shelf:
 class _Step:
     _numbers = itertools.count()
 
-    def __init__(self, spec: CallSpec) -> None:
-        self.spec, self.number = spec, next(self._numbers)
+    def __init__(self, spec: CallSpec, caller: object = None) -> None:
+        self.spec, self.caller, self.number = spec, caller, next(self._numbers)
         self.shelved: int | None = None
+
+    def repeats(self, earlier: "_Step") -> bool:
+        """As when a script that has attached is run again."""
+        return self.caller is not earlier.caller and self.spec[:4] == earlier.spec[:4]
 
 
 class _Setup(SetupCall):
@@ -110,9 +114,12 @@ class Replay:
         self._shelf = _Shelf()
         self.on_record: Callable[[int, CallSpec], None] = lambda number, spec: None
         """Hears of each step, with its place in the order."""
+        self.on_drop: Callable[[int], None] = lambda number: None
 
-    def inherit(self, specs: Iterable[CallSpec]) -> None:
-        self._steps += map(_Step, specs)
+    def inherit(self, spec: CallSpec) -> int:
+        """A step of an earlier coordinator's. Returns its number."""
+        self._steps.append(_Step(spec))
+        return self._steps[-1].number
 
     def prepare(self, link: WorkerLink) -> None:
         """Queue all that a new runner of this worker must do first."""
@@ -135,7 +142,9 @@ class Replay:
                 self._core.placement.fill(link.worker.queue)
 
     async def everywhere(self, spec: CallSpec, caller: object) -> list[tuple[int, int, Payload]]:
-        step = _Step(spec)  # numbered now: workers run it in the order of asking, which need not be that of ending
+        step = _Step(
+            spec, caller
+        )  # numbered now: workers run it in the order of asking, which need not be that of ending
         links = [link for link in self._links.values() if link.worker.takes_work]
         calls = [_Everywhere(link, spec) for link in links if link.worker.queue.serves(spec.target)]
         for call in calls:
@@ -165,9 +174,15 @@ class Replay:
                 else target is None or bool(self._core.groups_of(target))
             )
 
-        self._steps = [step for step in self._steps if is_needed(step.spec.target)]
+        self._drop([step for step in self._steps if not is_needed(step.spec.target)])
+
+    def _drop(self, steps: list[_Step]) -> None:
+        for step in steps:
+            self._steps.remove(step)
+            self.on_drop(step.number)
 
     async def _record(self, step: _Step) -> None:
+        self._drop(list(filter(step.repeats, self._steps)))
         bisect.insort(self._steps, step, key=lambda one: one.number)
         self.on_record(step.number, step.spec)
         self.forget_unneeded()

@@ -81,7 +81,7 @@ class ItemRules(ABC):
         span = batch.span
         if item < 0 and fault is Fault.SUSPECT:  # any of them may have done it: each runs alone until that shows
             for at in reversed(range(len(span.items))):
-                self._again.appendleft(self._single(batch, at))
+                self._run_later(self._single(batch, at))
             return
         if item < 0 and batch.spec.checkpoint is None:
             self._run_later(span)
@@ -117,6 +117,6 @@ class ItemRules(ABC):
 
     def _follow(self, verdict: Verdict, item: Span, error: Exception) -> None:
         if verdict is Verdict.RUN_AGAIN:
-            self._again.appendleft(item)
+            self._run_later(item)
         else:
             self._give_up(item, error if verdict is Verdict.FAILED else requeued_too_often())

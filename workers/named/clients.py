@@ -87,6 +87,8 @@ class Clients(Peer):
         self.attached: list[ClientPeer] = []
         self._notices: deque[str] = deque(maxlen=_NOTICES_KEPT)
         self._for_the_next: list[Callable[[], object]] = []
+        self._askers: list[Peer] = []
+        """The runners that wait for a client to ask."""
 
     def work_for(self, coordinator: Coordinator) -> None:
         self._coordinator, self._core = coordinator, coordinator.core
@@ -103,7 +105,9 @@ class Clients(Peer):
         if client not in self.attached:
             self._bring_in(client)
         places = [(brief.folder, brief.variables) for brief in self.briefs]
-        return Greeting(self._core.has_had_workers, list(self.book.served), places)
+        return Greeting(
+            self._core.membership.absences.lease, self._core.has_had_workers, list(self.book.served), places
+        )
 
     def _bring_in(self, client: ClientPeer) -> None:
         self.attached.append(client)
@@ -136,6 +140,16 @@ class Clients(Peer):
         for group in set(client.groups) & self._core.groups.keys():
             self._coordinator.serve(client, r.ReleaseGroup(group))
 
+    @property
+    def hold_up_all_work(self) -> bool:
+        """Whether each worker that has a call waits for a client to attach."""
+
+        def waits(runner: Peer) -> bool:
+            return runner in self._askers or any(call.spec.target == DRIVER_ID for call in runner.calls.values())
+
+        busy = (link.peer for link in self._coordinator.links.values() if link.worker.queue.sent)
+        return bool(self._for_the_next) and all(map(waits, busy))
+
     # From a client
 
     def serve(self, client: ClientPeer, request: r.Request) -> asyncio.Future[Any]:
@@ -164,8 +178,11 @@ class Clients(Peer):
         others = [other for other in self.attached if other is not client]
         is_in_use = self._coordinator.named_work.is_running or any(other.calls for other in others)
         changed, passed_over = self.book.add_modules(modules, is_in_use=is_in_use)
-        for other in others if changed else ():
-            other.tell(r.Outdated(changed))
+        if changed:
+            for other in others:
+                other.tell(r.Outdated(changed))
+            for halted in self._coordinator.named_work.maps:  # so that none goes on with other code unless it is told
+                halted.drop_items()
         if not self.book.served.keys().isdisjoint(changed):
             # A module that imports a changed one may hold its values.
             names = changed if in_place else list(self.book.served)
@@ -214,7 +231,7 @@ class Clients(Peer):
                 return _outcome_of(lambda: self._imports_failed(names))
             case _ if type(request) in _WITHOUT_A_CLIENT and not self.attached:
                 return _outcome_of(lambda: _WITHOUT_A_CLIENT[type(request)])
-        return asyncio.ensure_future(self._ask_a_client(request, caller))
+        return asyncio.ensure_future(self._ask_a_client(asker, request, caller))
 
     def launching(self, order: Order) -> contextlib.AbstractContextManager[object]:
         return self.briefs.launching(order)
@@ -232,10 +249,15 @@ class Clients(Peer):
             client.tell(r.Outdated(names))
             client.tell(r.ImportsFailed(names))
 
-    async def _ask_a_client(self, request: r.Request, caller: ClientPeer | None) -> Any:
+    async def _ask_a_client(self, asker: Peer, request: r.Request, caller: ClientPeer | None) -> Any:
         chosen: asyncio.Future[ClientPeer] = asyncio.get_running_loop().create_future()
         self._with_client(caller, lambda client: None if chosen.done() else chosen.set_result(client))
-        return await (await chosen).ask(request)
+        self._askers.append(asker)
+        try:
+            client = await chosen
+        finally:
+            self._askers.remove(asker)
+        return await client.ask(request)
 
     def _with_client(self, caller: object, action: Callable[[ClientPeer], object]) -> None:
         """With the caller if it is still here, or else the newest, or else the next to attach."""

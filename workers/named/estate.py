@@ -47,11 +47,13 @@ class Estate:
     def __init__(self, io: IoLoop, coordinator: Coordinator, clients: Clients, claim: Claim) -> None:
         self._io, self._coordinator, self._clients, self._claim = io, coordinator, clients, claim
         self._core, self._store = coordinator.core, coordinator.named_work.store
-        self._written = Roster(claim.fields["versions"])
-        coordinator.replay.on_record = self._store_step
+        self._own = self._written = Roster(claim.fields["versions"])
+        self._places: dict[int, tuple[int, ...]] = {}
+        """Of each `everywhere` step among those of all generations, by its number in this one."""
+        coordinator.replay.on_record, coordinator.replay.on_drop = self._store_step, self._drop_step
 
     def write(self) -> None:
-        roster = self._written._replace(last_id=self._core.membership.last_id, groups=succession.describe(self._core))
+        roster = self._own._replace(last_id=self._core.membership.last_id, groups=succession.describe(self._core))
         if roster != self._written:
             self._store.put_when_possible(ROSTER, "", bundle(roster))
         self._written = roster
@@ -62,7 +64,7 @@ class Estate:
         os.makedirs(os.path.join(self._claim.folder, cluster_folder.GUARDS), exist_ok=True)
         guards = cluster_folder.guards_in(self._claim.folder)
         roster = next((Roster(*unbundle(one)[0]) for one in self._store.load(ROSTER)), Roster())
-        is_own_version = tuple(roster.versions) == tuple(self._written.versions)
+        is_own_version = tuple(roster.versions) == tuple(self._own.versions)
         may_be_waiting = dead is not None and is_own_version and time.time() - dead["pulse"] < dead["lease"]
         entries = list(map(GroupEntry.of, roster.groups)) if may_be_waiting else []
         self._clients.briefs.load({entry.name for entry in entries})
@@ -74,13 +76,13 @@ class Estate:
         self._core.membership.last_id = roster.last_id
         for group in groups:
             self._inherit(group)
-        self._recover_work(go_on=bool(groups), is_own_version=is_own_version)
+        self._recover_work(go_on=bool(groups))
         for group in groups:
             succession.carry_on(self._core, group.entry)
         if dead is not None:
             self._tell_of(dead, may_be_waiting)
         ports = [parse_address(address)[0].port for address in addresses]
-        self._written = self._written._replace(ports=ports, last_id=0)
+        self._own = self._own._replace(ports=ports)
         self.write()
         return addresses[0], ports
 
@@ -133,13 +135,13 @@ class Estate:
             link.inherit_runner(generation, self._store.ref)
             coordinator.links[link.worker.id] = link
 
-    def _recover_work(self, *, go_on: bool, is_own_version: bool) -> None:
+    def _recover_work(self, *, go_on: bool) -> None:
         work, book = self._coordinator.named_work, self._clients.book
         work.recover(go_on=go_on)
-        if go_on or (work.is_unfinished and is_own_version):
+        if go_on:
             book.load()
             steps = sorted(map(unbundle_call, self._store.load(_STEPS)), key=lambda step: step[0])
-            self._coordinator.replay.inherit(spec for _, spec in steps)
+            self._places = {self._coordinator.replay.inherit(spec): tuple(place) for place, spec in steps}
         else:
             book.clear()
             self._store.clear(_STEPS)
@@ -148,8 +150,11 @@ class Estate:
             self._notify(f"{path} is damaged. What it held is left out, and map items among that run again.")
 
     def _store_step(self, number: int, spec: CallSpec) -> None:
-        place = self._claim.generation, number
+        self._places[number] = place = self._claim.generation, number
         self._store.put_when_possible(_STEPS, place, bundle_call(place, spec))
+
+    def _drop_step(self, number: int) -> None:
+        self._store.remove(_STEPS, self._places.pop(number))
 
     def _tell_of(self, dead: dict[str, Any], may_be_waiting: bool) -> None:
         when, count = time.strftime("%Y-%m-%d %H:%M", time.localtime(dead["pulse"])), len(self._core.membership.workers)

@@ -99,7 +99,7 @@ class NamedCluster:
             for client in self._clients.attached:
                 client.ping(min(self._lease / 4, _LONGEST_PING_PAUSE))
             self._claim.fields.update(self._summary())
-            if self._coordinator.named_work.is_running:
+            if self._coordinator.named_work.is_running and not self._clients.hold_up_all_work:
                 self._wanted_at = time.monotonic()
             elif not self._clients.attached and time.monotonic() > self._wanted_at + self._lease:
                 return f"it had no client and no work for {self._lease:g} s, which is its lease"

@@ -26,6 +26,7 @@ class Brief(NamedTuple):
 
 
 class Greeting(NamedTuple):
+    lease: float
     has_had_workers: bool
     served: list[str]
     """The project's modules that workers have imported."""

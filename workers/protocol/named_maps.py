@@ -36,7 +36,7 @@ class MapPolicy(NamedTuple):
 
 
 class ItemsNeeded(WorkersError):
-    """Items must run that the cluster no longer has, or has only as another version stored them."""
+    """Items must run that the cluster no longer has, as their code has changed or their results were damaged."""
 
 
 DONE, FAILED, SENT, VOID = "done", "failed", "sent", "void"

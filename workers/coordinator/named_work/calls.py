@@ -1,7 +1,5 @@
 """A call whose future is in `cluster.saved`: it runs on without its client, and its outcome is stored."""
 
-import contextlib
-
 from workers.coordinator.loop import Changes
 from workers.coordinator.named_work.running import Surroundings
 from workers.errors import WorkerLost
@@ -9,7 +7,7 @@ from workers.protocol import messages
 from workers.protocol import requests as r
 from workers.protocol.bundles import bundle, bundle_call
 from workers.protocol.calls import CallSpec, Fault
-from workers.protocol.parcel import Payload
+from workers.protocol.parcel import Parcel, Payload
 from workers.protocol.relaying import RelayedCall
 
 CALLS, TICKETS, OUTCOMES = "calls", "tickets", "outcomes"
@@ -29,10 +27,11 @@ class SavedCall:
 
     def follow(self, call: RelayedCall) -> None:
         """Raises OSError."""
-        place = self._around.core.generation, call.order
-        self._around.store.put(CALLS, self.name, bundle_call((*place, self.name), call.spec))
-        if call.sent_to is not None:
-            self._note_ticket(call.sent_to.id, call.ticket)
+        store, place = self._around.store, (self._around.core.generation, call.order)
+        if call.sent_to is not None:  # first, or an heir might take it for unsent
+            self._worker = call.sent_to.id
+            store.put(TICKETS, self.name, bundle((self.name, self._worker, call.ticket)))
+        store.put(CALLS, self.name, bundle_call((*place, self.name), call.spec))
         self.call, call.caller = call, None
         call.listeners.append(self.hear)
 
@@ -49,11 +48,17 @@ class SavedCall:
             call.failed(WorkerLost(f"Worker {sent[0]} was lost while the cluster had no coordinator."), Fault.FINAL, -1)
 
     def end(self, outcome: int, payload: Payload, worker: int | None, timeout: float | None) -> None:
-        """Raises OSError, having kept the outcome in memory."""
         self.call, self.ending = None, (outcome, payload, worker, timeout)
         self.changes.announce()
-        self._around.store.put(OUTCOMES, self.name, bundle((self.name, outcome, worker, timeout), [payload]))
-        self._remove_entries(CALLS, TICKETS)
+        self._around.store.put_when_possible(
+            OUTCOMES, self.name, self.stored, lambda: self._remove_entries(CALLS, TICKETS)
+        )
+
+    @property
+    def stored(self) -> Parcel:
+        assert self.ending is not None
+        outcome, payload, *rest = self.ending
+        return bundle((self.name, outcome, *rest), [payload])
 
     def remove(self) -> None:
         """A call that its client still has goes on for that client."""
@@ -76,13 +81,12 @@ class SavedCall:
         if self.is_removed or self.call is None:
             return
         timeout = self.call.spec.timeout
-        with contextlib.suppress(OSError):
-            match event:
-                case r.CallStarted(_, worker) if worker in self._around.core.placement.workers:
-                    self._note_ticket(worker, self._around.core.placement.workers[worker].next_ticket)
-                case r.CallReturned():
-                    self._remove_entries(TICKETS)
-                case r.CallFinished(_, outcome, payload):
-                    self.end(outcome, payload, self._worker, timeout)
-                case r.CallFailed(_, error):
-                    self.end(messages.FAILED, error, self._worker, timeout)
+        match event:
+            case r.CallStarted(_, worker) if worker in self._around.core.placement.workers:
+                self._note_ticket(worker, self._around.core.placement.workers[worker].next_ticket)
+            case r.CallReturned():
+                self._remove_entries(TICKETS)
+            case r.CallFinished(_, outcome, payload):
+                self.end(outcome, payload, self._worker, timeout)
+            case r.CallFailed(_, error):
+                self.end(messages.FAILED, error, self._worker, timeout)

@@ -84,9 +84,13 @@ class Results:
         except OSError as error:
             self._cannot_write(error)
 
-    def reopen(self, index: int) -> None:
-        del self.failed[index]
-        self.has_ended[index] = False
+    def reopen(self, retries: int) -> dict[int, int]:
+        """The failed items for which that leaves a retry have not ended after all. Gives how often each has failed."""
+        failures = {index: entry.detail[3] for index, entry in self.failed.items() if entry.detail[3] <= retries}
+        if failures:
+            self.log.append(VOID, list(failures))
+            self._void(list(failures))
+        return failures
 
     def read(
         self, cursor: int, on_damage: Callable[[Sequence[int], Exception], None]

@@ -1,6 +1,7 @@
 """A named map as the coordinator runs it. Each item is a payload of its own, so none has to be opened."""
 
 import contextlib
+import re
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +17,6 @@ from workers.execution.sizing import Sizer
 from workers.protocol import messages, requests
 from workers.protocol.bundles import bundle, holding, plain_target, unbundle
 from workers.protocol.calls import CallSpec, Fault
-from workers.protocol.handshake import Versions
 from workers.protocol.named_maps import DONE, FAILED, GIVE_UP, RETRY, ItemsNeeded, MapPolicy, MapWork
 from workers.protocol.parcel import Payload, Ref, function_named, traceback_in
 from workers.protocol.relaying import pickled
@@ -89,7 +89,7 @@ class NamedMap(ItemRules):
         self._items = _items_in(refs)
         self._out: set[_Batch] = set()
         self._checkpointed: set[int] = set()
-        self._delayed = 0
+        self._delayed = self._left = 0
         self._lacks_workers = self._is_ticking = self._has_told_of_disk = False
         self._sizer = self._new_sizer()
         self._key, self._began, self._ran = int(map_id[:12], 16), time.monotonic(), 0
@@ -106,8 +106,15 @@ class NamedMap(ItemRules):
 
     def supply(self, work: MapWork, refs: Sequence[Ref]) -> None:
         """Raises OSError."""
-        self.work, self._refs, self._items = work, refs, _items_in(refs)
+        self.work, self._refs, self._items = work._replace(uses=self.work.uses), refs, _items_in(refs)
         self.store()
+
+    def drop_items(self) -> None:
+        """With its code. If any must still run, the pmap that joins it has to supply both again."""
+        if self._refs:
+            self._refs, self._items = (), []
+            with contextlib.suppress(OSError):
+                self.store()
 
     def run_again(self, indices: Sequence[int], damage: Exception) -> None:
         self._around.announce(requests.Notice(f"{damage}, so {len(indices)} of its items run again."))
@@ -120,43 +127,39 @@ class NamedMap(ItemRules):
 
     def recover(self, checkpoints: dict[int, Payload]) -> None:
         """Find what is left to do. Batches that an earlier coordinator sent stay with their workers."""
-        taken, placement = bytearray(self.work.total), self._around.core.placement
-        for sent in self.results.recover():
+        running, placement = self.results.recover(), self._around.core.placement
+        taken = bytearray(self.results.has_ended)
+        for sent in running:
             if self._can_run and sent.worker in placement.workers:
                 batch = self._batch(Span(sent.indices, sent.indices))
                 batch.worker = sent.worker
                 placement.inherit(placement.workers[sent.worker], sent.ticket, batch)
                 for index in sent.indices:
                     taken[index] = True
-        left = [index for index, has_ended in enumerate(self.results.has_ended) if not has_ended and not taken[index]]
         for index, checkpoint in checkpoints.items():
             self._histories.setdefault(index, History()).checkpoint = checkpoint
             self._checkpointed.add(index)
-        self._run_later(Span(plain := [index for index in left if index not in checkpoints], plain))
-        for index in checkpoints.keys() & left:
+        resumed = [index for index in checkpoints if not taken[index]]
+        for index in resumed:
+            taken[index] = True
+        for run in reversed([range(*found.span()) for found in re.finditer(b"\0+", taken)]):
+            self._run_later(Span(run, run))
+        for index in resumed:
             self._run_later(_item(index))
 
     def join(self, policy: MapPolicy | None = None) -> None:
         """Go on, also after an obstacle. With more retries than before, items that had failed run again."""
         if policy is not None and policy != self._policy:
+            for index, failures in self.results.reopen(policy.retries).items():
+                self._histories.setdefault(index, History()).failures = failures
+                self._run_later(_item(index))
             self._policy = policy
             self._sizer = self._new_sizer()
             with contextlib.suppress(OSError):
                 self.store()
-            for index, entry in list(self.results.failed.items()):
-                if (failures := entry.detail[3]) <= policy.retries:
-                    self.results.reopen(index)
-                    self._histories.setdefault(index, History()).failures = failures
-                    self._run_later(_item(index))
             for index in list(self.questions):
                 self._ask_or_decide(index, *self.questions.pop(index))
         self.obstacle, self._lacks_workers = None, False
-        if self.lacks_items:
-            text = (
-                f"The rest of the map {self.name!r} is damaged on disk, or was stored by another version."
-                " Call the pmap that made it again, which goes on from there."
-            )
-            self.obstacle = Failure.of(ItemsNeeded(text))
         self._carry_on() if self._is_ticking else self._tick()
 
     def decide(self, index: int, verdict: int, value: Payload) -> None:
@@ -185,8 +188,7 @@ class NamedMap(ItemRules):
 
     @property
     def _can_run(self) -> bool:
-        is_whole = len(self._items) == self.work.total and isinstance(next(iter(self._refs), None), Shared)
-        return is_whole and (self.work.release, self.work.python) == Versions.here()
+        return len(self._items) == self.work.total and isinstance(next(iter(self._refs), None), Shared)
 
     def _new_sizer(self) -> Sizer:
         placement, policy = self._around.core.placement, self._policy
@@ -214,18 +216,21 @@ class NamedMap(ItemRules):
 
     def _carry_on(self) -> None:
         self._sizer.refresh()
+        if self.lacks_items and self.obstacle is None:
+            text = f"The map {self.name!r} has stopped half way. Call the pmap that made it, which goes on from there."
+            self.obstacle = Failure.of(ItemsNeeded(text))
         while self._again and len(self._out) < self._sizer.window and not (self.obstacle or self.results.wait_for_room):
-            span = self._take_again(self._sizer.size(self._left()))
+            span = self._take_again(self._sizer.size(self._left))
+            self._left -= len(span.indices)
             self._around.core.placement.submit(self._batch(span))
         if self.results.done == self.work.total and self._refs:
             self.results.write(sync=True)
-            self._refs, self._items = (), []
-            with contextlib.suppress(OSError):
-                self.store()
+            self.drop_items()
         self.changes.announce()
 
-    def _left(self) -> int:
-        return sum(len(span.indices) for span in self._again)
+    def _run_later(self, span: Span) -> None:
+        self._left += len(span.indices)
+        super()._run_later(span)
 
     def _batch(self, span: Span) -> _Batch:
         policy, indices = self._policy, list(span.indices)
@@ -238,7 +243,7 @@ class NamedMap(ItemRules):
             policy.timeout,
             self.work.state,
             size=len(indices),
-            behind=self._left(),
+            behind=self._left,
             label=f"{self.work.function} {indices[0]}",
             name=self.work.function,
             items=(self._key, indices),
@@ -263,7 +268,7 @@ class NamedMap(ItemRules):
 
     def on_checkpoint(self, index: int, checkpoint: Payload) -> None:
         if not self.is_removed:
-            self._around.store.put(CHECKPOINTS, (self.id, index), bundle((self.id, index), [checkpoint]))
+            self._around.store.put_when_possible(CHECKPOINTS, (self.id, index), bundle((self.id, index), [checkpoint]))
             self._checkpointed.add(index)
 
     def on_shortened(self, batch: _Batch, keep: int) -> None:

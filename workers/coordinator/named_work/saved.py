@@ -1,5 +1,6 @@
 """What clients may ask about named maps and `cluster.saved`. Runs on the loop."""
 
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,6 +20,8 @@ from workers.protocol.parcel import Payload, Ref
 from workers.protocol.relaying import RelayedCall
 
 _HANDLES = "handles"
+_QUESTIONS_AT_ONCE = 64
+_QUIET_FOR = 2.0
 
 
 class NamedWork:
@@ -43,10 +46,6 @@ class NamedWork:
         )
 
     @property
-    def is_unfinished(self) -> bool:
-        return self.is_running or any(one.results.done < one.work.total for one in self.maps)
-
-    @property
     def maps(self) -> list[NamedMap]:
         return [one for one in self.entries.values() if isinstance(one, NamedMap)]
 
@@ -59,7 +58,7 @@ class NamedWork:
             raise WorkersError(f"The cluster cannot keep this, since {why}.") from None
 
     def recover(self, *, go_on: bool) -> None:
-        """What earlier coordinators stored. Unless `go_on`, a map waits until a client joins it."""
+        """What earlier coordinators stored. Unless `go_on`, a map waits for a pmap to join it, with today's code."""
         store = self.store
         checkpoints: dict[str, dict[int, Payload]] = {}
         for (map_id, index), (checkpoint,) in map(unbundle, store.load(CHECKPOINTS)):
@@ -78,8 +77,8 @@ class NamedWork:
             if name not in self.entries:
                 self.entries[name] = saved = SavedCall(self._around, name)
                 saved.recover(spec, tickets.get(name))
-        for one in self.maps if go_on else ():
-            one.join()
+        for one in self.maps:
+            one.join() if go_on else one.drop_items()
 
     def close(self) -> None:
         for one in self.maps:
@@ -103,7 +102,9 @@ class NamedWork:
                 self.entries[name] = _held(payload)
             case r.SaveOutcome(name, outcome, payload, worker):
                 self._remove(name)
-                (saved := SavedCall(self._around, name)).end(outcome, payload, worker, None)
+                saved = SavedCall(self._around, name)
+                saved.ending = outcome, payload, worker, None
+                self.store.put(OUTCOMES, name, saved.stored)
                 self.entries[name] = saved
             case r.SaveCall(name, key):
                 if is_here := isinstance(call := peer.call(key), RelayedCall):
@@ -118,7 +119,8 @@ class NamedWork:
             case r.AwaitSaved(name):
                 return self._await_call(self.entries[name])
             case r.Unsave(name):
-                self.entries[name]
+                if name not in self.entries:
+                    raise KeyError(name)
                 self._remove(name)
         return None
 
@@ -150,10 +152,16 @@ class NamedWork:
             has_stopped = one.is_removed or results.are_complete or (one.obstacle and not one.is_running)
             return bool(has_stopped or cursor < len(results.entries) or (decides and one.questions))
 
-        await one.changes.until(has_news)
+        while not await one.changes.until(has_news, _QUIET_FOR):
+            if one.questions and not one.is_running:
+                text = (
+                    f"the map {one.name!r} has errors that wait for on_error or retry_if. Call the pmap that has them."
+                )
+                self._around.announce(r.Notice(text))
+                await one.changes.until(has_news)
         self._map(one.name, one.id)
         cursor, entries = results.read(cursor, one.run_again)
-        asked = list(one.questions.items())[:64] if decides else []
+        asked = itertools.islice(one.questions.items(), _QUESTIONS_AT_ONCE if decides else 0)
         questions = [(index, may_retry, failure.detail, failure.payload) for index, (may_retry, failure) in asked]
         obstacle = one.obstacle and not one.is_running and (one.obstacle.detail, one.obstacle.payload)
         return cursor, len(results.entries), entries, questions, obstacle

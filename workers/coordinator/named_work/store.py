@@ -14,6 +14,7 @@ from typing import Any
 from managers import janitor
 from workers.coordinator.values import Shared, Value
 from workers.journal import records
+from workers.net.writer import nothing
 from workers.protocol.bundles import bundle, unbundle
 from workers.protocol.parcel import Parcel, Ref, copy_of
 from workers.threads import when_collected
@@ -34,7 +35,7 @@ class Store:
             folder = tempfile.mkdtemp(prefix="hpc-workers-")
             self._call_off_removal = janitor.guard([sys.executable, "-I", "-S", "-c", _REMOVE, folder], os.environ)
         self.folder, self._revive = folder, revive
-        self._unwritten: dict[str, tuple[str, object, Parcel]] = {}
+        self._unwritten: dict[str, tuple[str, object, Parcel, Callable[[], None]]] = {}
         self._values: weakref.WeakSet[Ref] = weakref.WeakSet()
         self.damaged: list[str] = []
 
@@ -54,16 +55,17 @@ class Store:
             _remove(draft)
             raise
 
-    def put_when_possible(self, kind: str, key: object, parcel: Parcel) -> None:
-        """For what is also in memory, and needed on disk only if this process dies. Never raises."""
-        self._unwritten[self._path(kind, key)] = kind, key, parcel
+    def put_when_possible(self, kind: str, key: object, parcel: Parcel, then: Callable[[], None] = nothing) -> None:
+        """For what is also in memory, and needed on disk only once this process has ended. Never raises."""
+        self._unwritten[self._path(kind, key)] = kind, key, parcel, then
         self.catch_up()
 
     def catch_up(self) -> None:
         with contextlib.suppress(OSError):
-            for path, entry in list(self._unwritten.items()):
-                self.put(*entry, sync=False)
+            for path, (kind, key, parcel, then) in list(self._unwritten.items()):
+                self.put(kind, key, parcel, sync=then is not nothing)
                 del self._unwritten[path]
+                then()
 
     def close(self) -> None:
         if self._call_off_removal is not None:
