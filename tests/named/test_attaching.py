@@ -361,7 +361,7 @@ def test_work_that_waits_for_a_script_is_explained_and_does_not_hold_the_lease(d
 
 def test_blocks_nest_and_a_script_that_runs_again_sets_new_workers_up_once(desk):
     source = """
-        everywhere(note, "set-up")
+        everywhere(os.system, "printf . >> runs-set-up")
         with Cluster():
             with attach("scan"):
                 assert worker_ids() == [2, 3]

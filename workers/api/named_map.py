@@ -60,8 +60,8 @@ def _join(
     map_id, done, stored = joined[0], joined[1], MapWork(*joined[2])
     if stored.python == work.python and (changed := uses.changed(stored.uses, work.uses)):
         notify(
-            f"the map {name!r} began before {uses.listed(changed)} changed, so some or all of its results are of the earlier"
-            f" version. To run it anew, choose another name, or `del cluster.saved[{name!r}]`."
+            f"the map {name!r} began before {uses.listed(changed)} changed, so some or all of its results are of the"
+            f" earlier version. To run it anew, choose another name, or `del cluster.saved[{name!r}]`."
         )
     with contextlib.ExitStack() as resources:
         reader = MapReader(client, name, map_id, work, policy, [args for args, _ in arguments])

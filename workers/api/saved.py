@@ -69,7 +69,7 @@ class Saved(MutableMapping[str, Any]):
         else:
             self._driver.ask(requests.Unsave(name))
 
-    def pop(self, name: str, /, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, name: str, /, *default: Any) -> Any:
         """For a future it waits first, as what is not read by then is deleted."""
         if name not in self and default:
             return default[0]
