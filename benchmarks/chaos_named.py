@@ -1,13 +1,15 @@
 """Chaos for named maps, whose script and coordinator are killed too. Its main is that script."""
 
+import contextlib
 import functools
 import os
 import signal
 import subprocess
 import sys
-import time
 from collections import Counter
 from pathlib import Path
+
+import psutil
 
 from benchmarks.faults import Faults
 from benchmarks.processes import ROOT
@@ -69,12 +71,13 @@ class NamedFaults(Faults):
 
     def kill_coordinator(self, group, worker):
         claim = cluster_folder.look(NAME)
-        os.kill(claim["pid"], signal.SIGKILL)
-        while cluster_folder.look(NAME)["is_alive"]:
-            time.sleep(0.01)
-        self._note_what_is_recorded(Path(claim["folder"]))
-        self._script.wait(60)
-        self.keep_script_running()  # it races with this process to start the heir
+        (coordinator := psutil.Process(claim["pid"])).kill()
+        coordinator.wait(30)
+        with contextlib.suppress(FileNotFoundError):  # a script that was just starting has made an heir, and tidies up
+            recorded, runs = list(self._recorded(Path(claim["folder"]))), self._runs()
+            self._runs_when_recorded = {number: runs[number] for number in recorded} | self._runs_when_recorded
+        self.cluster.__exit__()
+        self.keep_script_running()
         self.cluster, self.groups = join()
 
     def keep_script_running(self):
@@ -102,8 +105,8 @@ class NamedFaults(Faults):
     def _runs(self):
         return Counter(map(int, (self._folder / "runs").read_text().split()))
 
-    def _note_what_is_recorded(self, home):
-        runs, numbers = self._runs(), {}
+    def _recorded(self, home):
+        numbers = {}
         for path in home.glob("maps/" + "?" * 32):
             with open(path, "rb") as file:
                 reader = records.Reader(file, str(path))
@@ -112,8 +115,8 @@ class NamedFaults(Faults):
         for path in home.glob("results/*/*.records"):
             with open(path, "rb") as file:
                 labels = [record.label for record in records.Reader(file, str(path)) if path.parent.name in numbers]
-            for index in (index for kind, indices, *_ in labels if kind == "done" for index in indices):
-                self._runs_when_recorded.setdefault(number := numbers[path.parent.name][index], runs[number])
+            for kind, indices, *_ in labels:
+                yield from (numbers[path.parent.name][index] for index in indices if kind == "done")
 
 
 _CUT_OFF = 75

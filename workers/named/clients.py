@@ -85,6 +85,7 @@ class Clients(Peer):
     def __init__(self) -> None:
         super().__init__()
         self.attached: list[ClientPeer] = []
+        self.on_join: Callable[[], None] = lambda: None
         self._notices: deque[str] = deque(maxlen=_NOTICES_KEPT)
         self._for_the_next: list[Callable[[], object]] = []
         self._askers: list[Peer] = []
@@ -203,6 +204,8 @@ class Clients(Peer):
                 self.log(text)
                 if not self.attached:
                     self._notices.append(text)
+            case r.WorkerJoined():
+                self.on_join()
             case r.GroupGone(group):
                 self.briefs.remove(group)
         for client in self.attached:

@@ -27,6 +27,7 @@ from workers.protocol.calls import DRIVER_ID, CallSpec
 from workers.protocol.requests import Notice
 
 _STEPS = "everywhere"
+_SHORT_ROSTER = 256
 
 
 class Roster(NamedTuple):
@@ -51,6 +52,11 @@ class Estate:
         self._places: dict[int, tuple[int, ...]] = {}
         """Of each `everywhere` step among those of all generations, by its number in this one."""
         coordinator.replay.on_record, coordinator.replay.on_drop = self._store_step, self._drop_step
+
+    def _write_soon(self) -> None:
+        """An heir turns away a worker that is not in the roster. A long roster waits for the next tick all the same."""
+        if len(self._core.membership.workers) <= _SHORT_ROSTER:
+            self._io.loop.call_soon(self.write)
 
     def write(self) -> None:
         roster = self._own._replace(last_id=self._core.membership.last_id, groups=succession.describe(self._core))
@@ -82,7 +88,7 @@ class Estate:
         if dead is not None:
             self._tell_of(dead, may_be_waiting)
         ports = [parse_address(address)[0].port for address in addresses]
-        self._own = self._own._replace(ports=ports)
+        self._own, self._clients.on_join = self._own._replace(ports=ports), self._write_soon
         self.write()
         return addresses[0], ports
 
