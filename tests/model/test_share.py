@@ -73,7 +73,7 @@ def test_it_is_a_snapshot_that_any_process_can_open_or_make(pair):
 @linux
 def test_a_hosts_workers_map_one_read_only_copy_and_give_it_back(cluster):
     workers = add_workers(4)
-    on_each(workers, np.ones, 1)
+    on_each(workers, total, share(np.ones(1)))  # they import this module, which takes memory too
     before = proportional_memory(workers)
     handle = share(np.ones(200 * MIB, np.uint8))
     assert on_each(workers, total, handle) == [200 * MIB] * 4
