@@ -23,8 +23,9 @@ def test_fifty_rounds_leak_no_descriptor_thread_or_memory(tmp_path):
 
         before, after = rounds(5), rounds(50)
         growth = [new - old for old, new in zip(before, after)]
-        # Each worker leaves a small record, for worker_info and worker_logs. Spare threads retire in their own time.
-        assert growth[0] <= 0 and growth[1] <= 3 and growth[2] < 50 * 10 and growth[3] < 16 << 20, growth
+        # Each worker leaves a small record, for worker_info and worker_logs, and a few bars in the report's timeline.
+        # Spare threads retire in their own time.
+        assert growth[0] <= 0 and growth[1] <= 3 and growth[2] < 50 * 20 and growth[3] < 16 << 20, growth
         """,
     )
 
