@@ -109,7 +109,7 @@ class ItemRules(ABC):
             at = min(item, len(span.items) - 1)
             self._run_later(span.part(at + 1))
             self._run_later(span.part(0, at))
-            self._again.appendleft(running := self._single(batch, at))
+            self._run_later(running := self._single(batch, at))
             history = self._histories[running.indices[0]]
             history.larger_group, history.strikes, self._has_outgrown = larger_group, 0, True
             return True
@@ -122,7 +122,7 @@ class ItemRules(ABC):
         span = batch.span
         if item < 0 and fault is Fault.SUSPECT:  # any of them may have done it: each runs alone until that shows
             for at in reversed(range(len(span.items))):
-                self._again.appendleft(self._single(batch, at))
+                self._run_later(self._single(batch, at))
             return
         if item < 0 and batch.spec.checkpoint is None:
             self._run_later(span)
@@ -158,6 +158,6 @@ class ItemRules(ABC):
 
     def _follow(self, verdict: Verdict, item: Span, error: Exception) -> None:
         if verdict is Verdict.RUN_AGAIN:
-            self._again.appendleft(item)
+            self._run_later(item)
         else:
             self._give_up(item, error if verdict is Verdict.FAILED else requeued_too_often())
