@@ -1,4 +1,5 @@
 import copy
+import functools
 import os
 import pickle
 import shlex
@@ -211,6 +212,13 @@ def test_a_factory_that_raised_is_tried_again_and_its_result_is_freed(pair, tmp_
         remote_call_fetch(model.get, 2)
     (tmp_path / "weights").write_text("w")
     assert remote_call_fetch(lambda model: model.get()[0], 2, model) == "w"
+    del model
+    await_freed(tmp_path, worker_info(2).pid)
+
+
+def test_a_value_is_freed_though_the_last_function_held_it(pair, tmp_path):
+    model = per_worker(Tracked, tmp_path)
+    remote_call_fetch(functools.partial(lambda model: bool(model.get()), model), 2)
     del model
     await_freed(tmp_path, worker_info(2).pid)
 

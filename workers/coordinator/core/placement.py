@@ -102,7 +102,8 @@ class Placement:
         if call.spec.function == worker.last_function:
             worker.pace = seconds if seconds > worker.pace else 0.75 * worker.pace + 0.25 * seconds
         else:
-            worker.last_function, worker.pace = call.spec.function, seconds
+            function = call.spec.function  # a parcel equals no other, and would keep its handles alive
+            worker.last_function, worker.pace = function if type(function) is bytes else None, seconds
         if outcome != messages.REQUEUED:
             call.state = _ENDED
             call.finished(outcome, payload, seconds)
