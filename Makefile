@@ -15,7 +15,7 @@ test: $(VENV)/.test bytecode
 
 # The tests that need no scheduler, on conda-forge's Python 3.14, which is built without some of the usual functions.
 test-conda: $(CONDA)/bin/python
-	@WORKERS_NO_LABS=1 $(MAKE) --silent PYTHON=$< VENV=$(VENV)-conda test
+	@WORKERS_NO_LABS=1 WORKERS_REQUIRE_SYSTEMS= $(MAKE) --silent PYTHON=$< VENV=$(VENV)-conda test
 
 $(CONDA)/bin/python:
 	micromamba create --yes --quiet --prefix $(CONDA) --override-channels --channel conda-forge python=3.14
