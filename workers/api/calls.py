@@ -5,8 +5,10 @@ import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from workers.api.dependents import Dependent, call_for
 from workers.api.durations import Duration, time_limit
 from workers.api.future import Future, FutureCall
+from workers.api.inputs import Inputs
 from workers.api.packing import name_of, pack_call, pack_wrapped
 from workers.api.slips import with_hints
 from workers.api.where import Where, resolve
@@ -22,6 +24,9 @@ def remote_call(
     f: Callable[..., T], where: Where, /, *args: Any, timeout: Duration | None = None, **kwargs: Any
 ) -> Future[T]:
     """Start `f(*args, **kwargs)` on a worker, and return its future. The arguments are copied before this returns.
+
+    An argument may be a future, or hold some in lists, tuples and dicts. The call then waits for them, on no worker,
+    and gets their values. If one fails or is cancelled, so does this call.
 
     Args:
         where: a worker's id, a pool, or `ANY`.
@@ -46,14 +51,18 @@ def remote_call_fetch(
     """`remote_call(...).result()`, except that Ctrl-C also stops the call. Raises what those two raise."""
     client, target = resolve(where)
     # The caller waits, so its arrays can be sent from where they are.
-    call = FutureCall(client, pack_call(client, f, args, kwargs, snapshot=False), target, time_limit(timeout), True)
+    inputs: Inputs = []
+    packed, limit = pack_call(client, f, args, kwargs, snapshot=False, inputs=inputs), time_limit(timeout)
+    call = (
+        Dependent(client, packed, target, limit, inputs) if inputs else FutureCall(client, packed, target, limit, True)
+    )
     future: Future[T] = call.future
     try:
-        client.submit(call)
+        call.submit()
         return future.result()
     except BaseException:
         future.interrupt()
-        del future, call  # the traceback holds them, and that cycle would keep the arguments alive
+        del future, call, packed, inputs  # the traceback holds them, and that cycle would keep the arguments alive
         raise
 
 
@@ -69,15 +78,15 @@ def remote_do(
     name = name_of(f)
 
     def report(future: Any) -> None:
-        if (error := future.exception()) is not None:
+        if (error := future.outcome()[1]) is not None:
             trace = "".join(traceback.format_exception(error))
             print(f"hpc-workers: remote_do({name}) failed:\n{trace}", end="", file=sys.stderr, flush=True)
 
-    call = FutureCall(
-        client, pack_wrapped(client, _discard, f, args, kwargs, streams=Streams(f)), target, time_limit(timeout)
-    )
+    inputs: Inputs = []
+    packed = pack_wrapped(client, _discard, f, args, kwargs, streams=Streams(f), inputs=inputs)
+    call = call_for(client, packed, target, time_limit(timeout), inputs)
     call.future.add_done_callback(report)
-    client.submit(call)
+    call.submit()
 
 
 def submit(
@@ -88,10 +97,10 @@ def submit(
     kwargs: dict[str, Any],
     timeout: Duration | None = None,
 ) -> Future[T]:
-    call = FutureCall(
-        client, pack_call(client, f, args, kwargs), target, None if timeout is None else time_limit(timeout)
-    )
-    client.submit(call)
+    inputs: Inputs = []
+    packed, limit = pack_call(client, f, args, kwargs, inputs=inputs), None if timeout is None else time_limit(timeout)
+    call = Dependent(client, packed, target, limit, inputs) if inputs else FutureCall(client, packed, target, limit)
+    call.submit()
     return call.future
 
 

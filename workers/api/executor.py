@@ -13,9 +13,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from workers.api import exiting
+from workers.api.dependents import call_for
 from workers.api.durations import Duration, wait_limit
 from workers.api.eager_map import EagerMap
-from workers.api.future import Future, FutureCall, FutureSet
+from workers.api.future import Future, FutureSet
+from workers.api.inputs import Inputs
 from workers.api.packing import pack_call
 from workers.api.slips import with_hints
 from workers.api.where import Where, resolve
@@ -69,9 +71,9 @@ class Executor(concurrent.futures.Executor):
     ) -> Future[T]:
         self._check_open()
         try:
-            call = FutureCall(
-                self._client, pack_call(self._client, fn, args, kwargs, streams=streams), self._target, None
-            )
+            inputs: Inputs = []
+            packed = pack_call(self._client, fn, args, kwargs, streams=streams, inputs=inputs)
+            call = call_for(self._client, packed, self._target, None, inputs)
         except Exception as error:
             failed: Future[T] = Future()
             failed.set_exception(error)
@@ -80,7 +82,7 @@ class Executor(concurrent.futures.Executor):
             self._futures.add(call.future)
             self._at_exit.add(call.future)
             self._check_open()
-            self._client.submit(call)
+            call.submit()
         except BaseException:
             call.future.cancel()  # or `shutdown` would wait for it
             raise

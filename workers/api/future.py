@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, InvalidStateError
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from workers.api.blocking import block_on, block_on_several, report_awaits
 from workers.api.durations import Duration, wait_limit
@@ -23,13 +23,14 @@ from workers.observe.tail import Tail
 from workers.once import OUTCOME, Once
 from workers.protocol import messages
 from workers.protocol.calls import Call, CallSpec, Fault, Target
-from workers.protocol.parcel import Payload
+from workers.protocol.parcel import Payload, private_copy
 from workers.threads import in_background
 
 T = TypeVar("T")
 
 _CLAIM, _CALLBACKS = "claim", "callbacks"
 """Starting and cancelling each try to set the claim, and the first wins."""
+_PAYLOAD = "payload"
 _RUNNING, _CANCELLED = "RUNNING", "CANCELLED_AND_NOTIFIED"
 _NOTHING = CallSpec(b"", b"", size=0)
 
@@ -55,7 +56,7 @@ class Future(Once, concurrent.futures.Future[T]):
 
     def cancel(self) -> bool:
         call = self._call
-        if _CLAIM not in self._facts and not self.done() and (call is None or self._client.may_cancel(call)):
+        if _CLAIM not in self._facts and not self.done() and (call is None or call.may_cancel()):
             self._facts.setdefault(_CLAIM, _CANCELLED)
         if self.cancelled():
             self._call = None
@@ -118,6 +119,12 @@ class Future(Once, concurrent.futures.Future[T]):
         )
         return f"<Future at {id(self):#x} state={state}>"
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a future can be sent only as an argument of a single call, by itself or inside lists, tuples and dicts."
+            " Elsewhere use its result()"
+        )
+
     def __await__(self) -> Generator[Any, None, T]:
         import asyncio
 
@@ -140,10 +147,15 @@ class Future(Once, concurrent.futures.Future[T]):
         if call is not None and self._client.disowned:
             raise WorkersError(self._client.disowned)
         if call is not None and timeout is None:
+            call.wait_for_inputs()
             block_on(self._client, [call], self.wait, needs_all=True)
         elif not self.wait(wait_limit(timeout)):
             raise TimeoutError
         return self.outcome()
+
+    def _payload_to_come(self) -> Once:
+        """The result as it arrives, for a call that has it as an argument: the user may change the object at once."""
+        return self._facts.setdefault(_PAYLOAD, Once())  # type: ignore[no-any-return]
 
     def _has_callbacks_to_wait_for(self) -> bool:
         """Not those that this thread is running."""
@@ -258,6 +270,15 @@ class FutureCall(Call):
         self.future: Future[Any] = Future()
         self.future._call, self.future._client = self, client
 
+    def submit(self) -> None:
+        self.future._client.submit(self)
+
+    def may_cancel(self) -> bool:
+        return self.future._client.may_cancel(self)
+
+    def wait_for_inputs(self) -> None:
+        """See `workers.api.dependents`."""
+
     def starting(self, worker: int) -> bool:
         future = self.future
         if future._facts.setdefault(_CLAIM, _RUNNING) is _RUNNING:
@@ -279,11 +300,11 @@ class FutureCall(Call):
     def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
         future = self.future
         future._call = None
-        if outcome == messages.PLAIN and future._output is None:
+        if outcome == messages.PLAIN and future._output is None and _PAYLOAD not in future._facts:
             future.settle(pickle.loads(payload))  # type: ignore[arg-type]
         else:
             worker, timeout = future.worker, self.spec.timeout
-            in_background(_deliver, future, lambda: unpack_outcome(outcome, payload, worker, timeout))
+            in_background(_deliver, future, payload, lambda: unpack_outcome(outcome, payload, worker, timeout))
 
     def failed(self, error: Exception, fault: Fault, item: int) -> None:
         self.future._call = None
@@ -291,7 +312,7 @@ class FutureCall(Call):
             self.future.settle(error=error)
 
 
-def _deliver(future: Future[Any], unpack: Callable[[], Any]) -> None:
+def _deliver(future: Future[Any], payload: Payload, unpack: Callable[[], Any]) -> None:
     if future._output is not None:
         future._client.after_output()
     try:
@@ -299,4 +320,6 @@ def _deliver(future: Future[Any], unpack: Callable[[], Any]) -> None:
     except Exception as error:
         future.settle(error=error.with_traceback(None))
     else:
+        if (wanted := future._facts.pop(_PAYLOAD, None)) is not None:
+            wanted.settle(private_copy(payload))
         future.settle(value)

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar, cast
 
 from workers.api import host_copy
+from workers.api.dependents import Dependent
 from workers.api.durations import Duration, time_limit
 from workers.api.holders import Holder
+from workers.api.inputs import Inputs
 from workers.api.packing import error_of, pack_call, pack_value, pack_wrapped, unpack_value
 from workers.api.slips import with_hints
 from workers.api.where import Where, resolve
@@ -20,6 +22,7 @@ from workers.protocol import messages, requests
 from workers.protocol.calls import DRIVER_ID, Call, CallSpec, Fault
 from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
 from workers.serialize import pickling
+from workers.serialize.failures import dumps_with_cause
 from workers.serialize.streams import Streams
 from workers.threads import on_main_thread
 
@@ -114,6 +117,11 @@ class _Borrowed(Call):
         super().__init__(spec)
         self._ref, self._client = ref, cast(Client, ref.client)
 
+    def order(self) -> None:
+        request = requests.MakeKept(self._ref, self.spec)
+        if self._client.ask(request, undo=lambda lent: self.interrupted() if lent else None):
+            self.run()
+
     def run(self) -> None:
         outer = current_call()
         assert outer is not None
@@ -134,6 +142,26 @@ class _Borrowed(Call):
 
     def failed(self, error: Exception, fault: Fault, item: int) -> None:
         self.finished(messages.FAILED, pickling.dumps(error), 0)
+
+
+class _KeptLater(Dependent):
+    """The call that makes a kept value, while it waits for futures."""
+
+    def make(self, ref: Ref) -> None:
+        self._ref = ref
+        self._client.held_back[ref.key] = self.first_blocker
+        self.future.add_done_callback(self._ended)
+        self.submit()
+
+    def pass_on(self) -> None:
+        _Borrowed(self._ref, self.spec).order()
+        self.future._call = None
+        self.future.settle()
+
+    def _ended(self, future: Any) -> None:
+        del self._client.held_back[self._ref.key]
+        if (error := future.outcome()[1]) is not None:
+            self._client.tell(requests.SettleKept(self._ref, messages.FAILED, dumps_with_cause(error)))
 
 
 def share(value: T) -> Handle[T]:
@@ -178,11 +206,14 @@ def remote_keep(
     client, target = resolve(where)
     timeout = time_limit(timeout)
     ref = client.ask(requests.Keep())
-    function, arguments, flags, state, name = pack_wrapped(client, _keep, f, args, kwargs, ref, streams=Streams(f))
+    inputs: Inputs = []
+    packed = pack_wrapped(client, _keep, f, args, kwargs, ref, streams=Streams(f), inputs=inputs)
+    function, arguments, flags, state, name = packed
     client.keep_state(ref.key, state)
-    borrowed = _Borrowed(ref, CallSpec(function, arguments, flags, target, timeout, state.number, name=name))
-    if client.ask(requests.MakeKept(ref, borrowed.spec), undo=lambda lent: borrowed.interrupted() if lent else None):
-        borrowed.run()
+    if inputs:
+        _KeptLater(client, packed, target, timeout, inputs).make(ref)
+    else:
+        _Borrowed(ref, CallSpec(function, arguments, flags, target, timeout, state.number, name=name)).order()
     return _Kept._first(ref)
 
 

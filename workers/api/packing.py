@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from workers.api import stash
+from workers.api.inputs import Inputs, with_gaps
 from workers.client.base import NO_STATE, Client, State
 from workers.errors import CallTimeout, PayloadError
 from workers.protocol import messages
@@ -30,12 +31,16 @@ def pack_call(
     *,
     snapshot: bool = True,
     streams: Streams | None = None,
+    inputs: Inputs | None = None,
 ) -> PackedCall:
+    """If there are `inputs`, futures may be among the arguments. Those that the call must wait for are added to it."""
     scalars = not kwargs and pickling.SCALARS.issuperset(map(type, args))
     if scalars and (known := functions.known(f)) is not None and known.self_contained:
         return known.payload, marshal.dumps(args), messages.STABLE | messages.SCALARS, NO_STATE, known.name
     if client.assigned_here and stays_home.get() is None:
-        return for_workers_of(client, lambda: pack_call(client, f, args, kwargs, snapshot=snapshot, streams=streams))
+        return for_workers_of(
+            client, lambda: pack_call(client, f, args, kwargs, snapshot=snapshot, streams=streams, inputs=inputs)
+        )
     # First, as it may find that a known function has lost its name.
     state = client.state(f if streams is None else streams.f)
     name = shown_name(f if streams is None or streams.f is None else streams.f)
@@ -53,11 +58,18 @@ def pack_call(
         function, flags = _for_sending(client, function, streams, function=f), messages.STABLE if stable else 0
     if scalars:
         return function, marshal.dumps(args), flags | messages.SCALARS, state, name
-    try:
-        arguments = pickling.dumps((args, kwargs), snapshot=False, streams=(streams := streams or Streams(f)))
-    except Exception as error:
-        raise payload_error(f"{_culprit(args, kwargs)} of {name_of(f)}", "pickled", error) from error
+    arguments = _pack_arguments(f, (args, kwargs), streams := streams or Streams(f), inputs)
     return function, _for_sending(client, arguments, streams, snapshot=snapshot), flags, state, name
+
+
+def _pack_arguments(f: object, arguments: tuple[Any, Any], streams: Streams, inputs: Inputs | None) -> Payload:
+    try:
+        return pickling.dumps(arguments, snapshot=False, streams=streams)
+    except Exception as error:
+        # A future refuses to be pickled. Looking for one only now costs other calls nothing.
+        if inputs is None or isinstance(error, RecursionError) or (gapped := with_gaps(arguments, inputs)) is arguments:
+            raise payload_error(f"{_culprit(*arguments)} of {name_of(f)}", "pickled", error) from error
+    return _pack_arguments(f, gapped, streams, None)
 
 
 def _for_sending(
@@ -78,13 +90,14 @@ def pack_wrapped(
     kwargs: dict[str, Any],
     *extra: Any,
     streams: Streams,
+    inputs: Inputs | None = None,
 ) -> PackedCall:
     """Like `pack_call` for `wrapper(f, args, kwargs, *extra)`, with errors that speak of `f`."""
     if callable(f):
         with contextlib.suppress(PayloadError):
-            return pack_call(client, wrapper, (f, args, kwargs, *extra), {}, streams=streams)
-    pack_call(client, f, args, kwargs, snapshot=False, streams=Streams(None))
-    return pack_call(client, wrapper, (f, args, kwargs, *extra), {}, streams=streams)
+            return pack_call(client, wrapper, (f, args, kwargs, *extra), {}, streams=streams, inputs=inputs)
+    pack_call(client, f, args, kwargs, snapshot=False, streams=Streams(None), inputs=inputs)
+    return pack_call(client, wrapper, (f, args, kwargs, *extra), {}, streams=streams, inputs=inputs)
 
 
 def pack_code(client: Client, code: Any, streams: Streams) -> Payload:

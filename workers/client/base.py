@@ -58,6 +58,8 @@ class Client(ABC):
         """By handle key: what this process has fetched, built or kept. Dropped when the handle's last holder goes."""
         self.kept: set[int] = set()
         """The keys of the values that exist only here."""
+        self.held_back: dict[int, Callable[[], Call | None]] = {}
+        """By the key of a kept value whose call waits here for futures: what gives the first call that it needs."""
         self.channels: dict[int, weakref.ref[Any]] = {}
         """By the id of each object: the channels that this process has."""
         self.assigned_here: dict[str, Any] = {}
@@ -142,6 +144,9 @@ class Client(ABC):
             held = (channel() for channel in list(self.channels.values()))
             holds = any(hash(one) in request.keys for one in held if one is not None)
             return holds, no_other_thread_runs_user_code(), self.is_blocked
+        if isinstance(request, requests.BlockerOf):
+            blocker = self.held_back.get(request.key, lambda: None)()
+            return blocker and self.key_of(blocker)
         assert isinstance(request, requests.Give)
         if request.key not in self.values:
             raise WorkerLost(f"The value kept on worker {self.my_id} was lost when its runner was replaced.")

@@ -162,7 +162,7 @@ class Driver(Client):
                 return *paths, state.reference
             case r.OpenDebugger() | r.Prompt() | r.SourceOf():
                 return self._terminal.answer(request)
-            case r.Give() | r.MayUse():
+            case r.Give() | r.MayUse() | r.BlockerOf():
                 return super().answer(request)
         return self._code.answer(request)
 

@@ -1,5 +1,6 @@
 """Values that stay on their worker. The coordinator owns the call that makes one, so it learns how that ends."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +10,14 @@ from workers.coordinator.peers import Peer
 from workers.coordinator.values import Value
 from workers.errors import WorkerLost
 from workers.protocol import messages, requests
-from workers.protocol.calls import CallSpec, CallState, Fault
+from workers.protocol.calls import Call, CallSpec, CallState, Fault
 from workers.protocol.parcel import Payload
 from workers.protocol.relaying import pickled
 
 _RECHECK = 0.25
 """A call can come back to its queue at any time, unannounced."""
+_BLOCKER_STANDS = 1.0
+"""Long enough for a deadlock to show twice."""
 
 
 class KeepCall(BorrowableCall):
@@ -40,6 +43,33 @@ class Kept(Value):
     _home = 0
     _failure: tuple[Any, ...] | None = None
 
+    def __init__(self, client: object, forget: Callable[[int, set[int]], object], maker: Peer) -> None:
+        super().__init__(client, forget)
+        self._maker: Peer | None = maker
+        """Until it has sent the call, which may first wait there for futures."""
+
+    @property
+    def is_held_back(self) -> bool:
+        if self._maker is not None and self._maker.is_gone:
+            error = WorkerLost("The process that called remote_keep ended while that call waited for its futures.")
+            self.settle(messages.FAILED, pickled(error))
+        return self._maker is not None
+
+    async def blocker(self) -> Call | None:
+        """A call that must end before this one can be sent."""
+        with contextlib.suppress(WorkerLost):
+            if (maker := self._maker) is not None:
+                return maker.call(await maker.ask(requests.BlockerOf(self.key)))
+        return None
+
+    async def wait_for_call(self) -> None:
+        await self._changes.until(lambda: self._maker is None, _BLOCKER_STANDS)
+
+    def make(self, spec: CallSpec) -> KeepCall:
+        self.call, self._maker = KeepCall(self, spec), None
+        self._changes.announce()
+        return self.call
+
     def note_home(self, worker_id: int) -> None:
         self._home = worker_id
         self.users.add(worker_id)
@@ -53,10 +83,10 @@ class Kept(Value):
         return self.call.spec
 
     def settle(self, outcome: int, payload: Payload) -> None:
-        if self.call is not None:
+        if self.call is not None or self._maker is not None:
             if outcome not in (messages.PLAIN, messages.VALUE):
-                self._failure = outcome, payload, self._home, self.call.spec.timeout
-            self.call = None
+                self._failure = outcome, payload, self._home, self.call and self.call.spec.timeout
+            self.call = self._maker = None
             self._changes.announce()
 
     def runner_gone(self, peer: Peer) -> None:

@@ -9,7 +9,7 @@ from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.core.waits import ForCalls, ForChannel
 from workers.coordinator.core.workers import Worker
 from workers.coordinator.deadlocks import Deadlocks
-from workers.coordinator.keeping import KeepCall, Kept
+from workers.coordinator.keeping import Kept
 from workers.coordinator.links import WorkerLink
 from workers.coordinator.loop import IoLoop
 from workers.coordinator.peers import Peer
@@ -115,9 +115,9 @@ class Services:
             case r.NoteCopy(Shared() as shared, location):
                 shared.note_copy(peer, location)
             case r.Keep():
-                return Kept(self._driver.client, self._forget)
+                return Kept(self._driver.client, self._forget, peer)
             case r.MakeKept(Kept() as kept, spec):
-                kept.call = call = KeepCall(kept, spec)
+                call = kept.make(spec)
                 inline = peer.worker is not None and self._runs_inline(peer, peer.worker, spec)
                 kept.lend(self._core, peer.id) if inline else self.route(_within(peer, call))
                 return inline
@@ -143,6 +143,10 @@ class Services:
 
     async def _fetch_kept(self, peer: Peer, kept: Kept, on_main_thread: bool, within: int | None) -> Any:
         waiter = self._with_driver.get(within or 0) if peer.worker is None else peer.id if on_main_thread else None
+        while kept.is_held_back:
+            blocker = await kept.blocker() if waiter is not None else None
+            with self._deadlocks.waiting(waiter, blocker and ForCalls([blocker], True)):
+                await kept.wait_for_call()
         with self._deadlocks.waiting(waiter, ForCalls([kept.call], True) if kept.call else None):
             return await kept.fetch(self._core, peer, self._peer_of)
 

@@ -378,6 +378,12 @@ class MayUse(Request):
     keys: list[int]
 
 
+class BlockerOf(Request):
+    """The call for this kept value waits for futures. Answers with the key of a call that it needs, or None."""
+
+    key: int
+
+
 class Forget(Request):
     key: int
 

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from workers.errors import PayloadError, RemoteError, RemoteTraceback
+from workers.errors import PayloadError, RemoteError, RemoteTraceback, WorkersError
 from workers.protocol.parcel import Parcel, Payload, traceback_in, with_traceback
 from workers.serialize.pickling import dumps, loads, loads_into
 
@@ -91,6 +91,30 @@ def _new_error(cls: type[BaseException], args: tuple[Any, ...], attributes: dict
     BaseException.__setattr__(error, "args", args)
     vars(error).update(attributes)
     return error
+
+
+class _WithCause:
+    """Pickle drops an exception's cause."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        inner, cause = dumps_faithfully(self._error), self._error.__cause__
+        trace = str(cause) if isinstance(cause, RemoteTraceback) else None
+        return _with_cause, ([bytearray(part) for part in inner.parts], inner.refs, repr(self._error), trace)
+
+
+def _with_cause(parts: list[bytearray], refs: list[Any], text: str, trace: str | None) -> Any:
+    error = loads(Parcel([memoryview(part) for part in parts], refs))
+    error = WorkersError(text) if error is None else error
+    BaseException.__setattr__(error, "__cause__", trace and RemoteTraceback(trace))
+    return error
+
+
+def dumps_with_cause(error: BaseException) -> Payload:
+    """For an error that came from elsewhere and is passed on: it keeps its remote traceback."""
+    return dumps(_WithCause(error))
 
 
 def dumps_faithfully(error: BaseException, dumps: Callable[[object], Payload] = dumps) -> Parcel:

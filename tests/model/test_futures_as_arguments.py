@@ -1,0 +1,149 @@
+import gc
+import pickle
+import threading
+import weakref
+from concurrent.futures import CancelledError
+
+import numpy as np
+import pytest
+
+from tests.model.support import die, occupy, restart
+from tests.support import wait_until
+from workers import (
+    ANY,
+    Executor,
+    RemoteChannel,
+    WorkerLost,
+    WorkersError,
+    add_workers,
+    everywhere,
+    my_id,
+    pmap,
+    remote_call,
+    remote_call_fetch,
+    remote_do,
+    remote_keep,
+    share,
+)
+
+pytestmark = [pytest.mark.timeout(90), pytest.mark.usefixtures("either_coordinator")]
+
+
+def echo(*args, **kwargs):
+    return args, kwargs
+
+
+def divide(a, b):
+    return a / b
+
+
+def test_every_kind_of_call_waits_on_no_worker_and_gets_the_values(pair):
+    release, seen = occupy(2), RemoteChannel()
+    number, array = remote_call(abs, 2, -3), remote_call(np.arange, 2, 100_000)
+    handles = [remote_call(share, 2, word) for word in ("first", "second")]
+    own = [1]
+    nested = remote_call(echo, 3, number, [own, (number, {"k": number})], key=number)
+    own.clear()
+    opened = remote_call(lambda *handles: [one.get() for one in handles], 3, share("own"), *handles)
+    changed = remote_call(lambda array: array.__iadd__(1)[-1], 3, array)
+    submitted, kept = Executor().submit(divide, 6, b=number), remote_keep(np.sum, 3, array)
+    remote_do(seen.put, 3, number)
+    reader = remote_call(kept.get, 1)
+    assert remote_call_fetch(my_id, 3) == 3 and nested.worker is None and not nested.done()
+    release()
+    array.result().fill(0)
+    assert nested.result() == ((3, [[1], (3, {"k": 3})]), {"key": 3})
+    assert opened.result() == ["own", "first", "second"]
+    assert (changed.result(), submitted.result(), seen.take(30)) == (100_000, 2, 3)
+    assert kept.get() == reader.result() == sum(range(100_000))
+    assert remote_call_fetch(divide, ANY, remote_call(abs, ANY, -9), number) == 3
+
+
+def test_a_long_chain_runs_and_holds_no_earlier_value(pair):
+    release = occupy(2)
+    last = remote_call(np.zeros, 2, 1)
+    first = weakref.ref(last)
+    for _ in range(1200):
+        last = remote_call(np.add, ANY, last, 1)
+    release()
+    assert last.result() == 1200
+    wait_until(lambda: gc.collect() >= 0 and first() is None, what="the first value to be freed")
+
+
+def test_a_failure_becomes_the_dependents_with_its_cause(pair):
+    release, never = occupy(2), remote_call(RemoteChannel().take, 3)
+    failing = remote_call(divide, 2, 1, 0)
+    chain = [remote_call(echo, ANY, never, failing)]
+    for _ in range(1100):
+        chain.append(remote_call(abs, ANY, chain[-1]))
+    kept = remote_keep(abs, ANY, failing)
+    release()
+    for read in (chain[0].result, chain[-1].result, kept.get, lambda: remote_call_fetch(echo, 2, failing)):
+        with pytest.raises(ZeroDivisionError) as caught:
+            read()
+        assert "in divide" in str(caught.value.__cause__) and len(caught.value.__notes__) == 1
+    assert "argument of echo" in chain[-1].exception().__notes__[0]
+    assert not hasattr(failing.exception(), "__notes__") and chain[0].worker is None
+    assert isinstance(remote_call(abs, ANY, remote_call(die, 2)).exception(), WorkerLost)
+
+
+def test_cancelling_passes_down_and_not_up(pair):
+    release, seen = occupy(2), RemoteChannel()
+    wanted, unwanted = remote_call(abs, 2, -1), remote_call(abs, 2, -2)
+    dropped, follower = remote_call(seen.put, 3, wanted), remote_call(abs, 3, unwanted)
+    kept = remote_keep(abs, 3, follower)
+    assert dropped.cancel() and unwanted.cancel()
+    for read in (follower.result, kept.get):
+        with pytest.raises(CancelledError):
+            read()
+    release()
+    assert remote_call_fetch(abs, 3, wanted) == 1 and follower.cancelled()
+    with pytest.raises(TimeoutError):
+        seen.take(timeout=0)
+
+
+def test_a_future_anywhere_else_is_refused(pair):
+    future = remote_call(abs, ANY, -1)
+    for send in (
+        lambda: remote_call(lambda: future, ANY),
+        lambda: remote_keep(lambda: future, ANY),
+        lambda: remote_call(abs, ANY, {future}),
+        lambda: pmap(abs, [future]),
+        lambda: everywhere(abs, future),
+    ):
+        with pytest.raises(pickle.PicklingError, match="only as an argument of a single call"):
+            send()
+    with pytest.raises(pickle.PicklingError, match=r"argument 2 \(lock\)"):
+        remote_call(echo, ANY, future, threading.Lock())
+
+
+def test_it_needs_no_workers_and_ends_with_its_cluster(cluster):
+    assert remote_call_fetch(abs, ANY, remote_call(divide, ANY, -4, remote_call(abs, ANY, 2))) == 2
+    with type(cluster)():
+        add_workers(1)
+        occupy(2)
+        waiting = remote_call(abs, ANY, remote_call(abs, 2, -1))
+    assert isinstance(waiting.exception(30), WorkersError)
+
+
+def test_workers_make_pipelines_and_a_cycle_through_one_is_a_deadlock(pair):
+    def pipeline(first):
+        return remote_call(abs, ANY, remote_call(divide, ANY, first(), -1)).result()
+
+    assert remote_call_fetch(pipeline, 2, lambda: remote_call(my_id, 3)) == 3
+    with pytest.raises(WorkersError, match="Deadlock"):
+        remote_call_fetch(pipeline, 2, lambda: remote_call(remote_call_fetch, 3, my_id, 2))
+
+
+def test_a_kept_value_that_cannot_come_is_not_waited_for(pair):
+    release = occupy(2)
+    kept = remote_keep(abs, 3, remote_call(my_id, [2]))
+    reader = remote_call(kept.get, 2)  # which goes before the call for the pool
+    release()
+    with pytest.raises(WorkersError, match="Deadlock"):
+        reader.result()
+    occupy(3)
+    orphan = remote_call_fetch(lambda: remote_keep(abs, 2, remote_call(my_id, 3)), 2)
+    restart(2)
+    with pytest.raises(WorkerLost, match="waited for its futures"):
+        orphan.get()

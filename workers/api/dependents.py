@@ -1,0 +1,128 @@
+"""A call that has futures among its arguments. Its client holds it back until they have their values."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from workers.api.blocking import block_on
+from workers.api.future import Future, FutureCall
+from workers.api.inputs import Inputs, filled
+from workers.api.packing import PackedCall, pack_value
+from workers.client.base import Client
+from workers.once import Once
+from workers.protocol.calls import DRIVER_ID, Call, Fault, Target
+from workers.protocol.parcel import Payload
+from workers.serialize import pickling
+from workers.serialize.failures import dumps_with_cause
+from workers.threads import in_background
+
+_NOTE = "It came from a future that is an argument of "
+
+
+class Dependent(FutureCall):
+    def __init__(
+        self, client: Client, packed: PackedCall, target: Target, timeout: float | None, inputs: Inputs
+    ) -> None:
+        super().__init__(client, packed, target, timeout)
+        self._client, self._context = client, contextvars.copy_context()
+        self._inputs: list[Future[Any]] = inputs
+        self._payloads = [future._payload_to_come() for future in inputs]
+        self._missing = set(range(len(inputs)))
+        self._claim = Once()
+        """True from whoever passes it on, False from whoever ends it before that. The first wins."""
+        self._left = Once()
+        """It has been passed on, or has ended."""
+
+    def submit(self) -> None:
+        self.future.listen(self._let_go)
+        for number, future in enumerate(self._inputs):
+            future.listen(functools.partial(self._arrived, number, future))
+
+    def may_cancel(self) -> bool:
+        self._claim.settle(False)
+        return not self._claim.outcome()[0] or (self._left.done() and super().may_cancel())
+
+    def wait_for_inputs(self) -> None:
+        """The coordinator does not know this call yet. So it is told of those that stand in the way, one by one."""
+        client = self._client
+        if client.my_id == DRIVER_ID and client.serving() is None:  # nobody can be waiting for this thread
+            return
+        for blocker in self.blockers():
+            if isinstance(blocker, Dependent):  # its inputs have ended
+                blocker._left.wait()
+            ended = Once()
+            self._left.listen(ended.settle)
+            blocker.future.listen(ended.settle)
+            block_on(client, [blocker], ended.wait, needs_all=True)
+            if self._left.done():
+                return
+        self._left.wait()
+
+    def blockers(self) -> Iterator[FutureCall]:
+        """The unfinished calls that it needs, each after all that it needs in turn."""
+        seen: set[Call] = set()
+        path: list[tuple[FutureCall, Iterator[Future[Any]]]] = [(self, iter(self._inputs))]
+        while path:
+            if (future := next(path[-1][1], None)) is None:
+                if (call := path.pop()[0]) is not self:
+                    yield call
+            elif (needed := future._call) is not None and needed not in seen and future._client is self._client:
+                seen.add(needed)
+                path.append((needed, iter(needed._inputs if isinstance(needed, Dependent) else ())))
+
+    def first_blocker(self) -> FutureCall | None:
+        return next(self.blockers(), None)
+
+    def pass_on(self) -> None:
+        self._client.submit(self)
+
+    def _arrived(self, number: int, future: Future[Any]) -> None:
+        self._missing.discard(number)
+        if future.outcome()[1] is not None:
+            in_background(self._fail_like, future)
+        elif not self._missing:
+            in_background(self._release)
+
+    def _release(self) -> None:
+        inputs, payloads = self._inputs, self._payloads
+        if any(future.outcome()[1] is not None for future in inputs) or not self._claim.settle(True):
+            return
+        try:
+            values = list(map(self._payload_of, inputs, payloads))
+            self.spec = self.spec._replace(arguments=filled(self.spec.arguments, values))
+            self._context.run(self.pass_on)
+        except Exception as error:
+            self.failed(error, Fault.FINAL, -1)
+        finally:
+            self._let_go()
+
+    def _payload_of(self, future: Future[Any], as_it_came: Once) -> Payload:
+        payload: Payload | None = as_it_came.outcome()[0] if as_it_came.done() else None
+        return payload or pack_value(self._client, "The value of a future", future.result())
+
+    def _fail_like(self, future: Future[Any]) -> None:
+        if future.cancelled():
+            self.future.cancel()
+        elif self._claim.settle(False):
+            self.failed(_passed_on(future.outcome()[1], self.spec.name), Fault.FINAL, -1)
+
+    def _let_go(self) -> None:
+        self._claim.settle(False)
+        self._inputs, self._payloads = [], []  # or the last of a chain would hold every value before it
+        self._left.settle()
+
+
+def _passed_on(error: Any, name: str) -> Any:
+    """A copy, so that its note and traceback do not show on the original."""
+    with contextlib.suppress(Exception):
+        if type(copy := pickling.loads(dumps_with_cause(error))) is type(error):
+            if not any(str(note).startswith(_NOTE) for note in getattr(copy, "__notes__", ())):
+                vars(copy).setdefault("__notes__", []).append(f"{_NOTE}{name}, which therefore did not run.")
+            return copy
+    return error
+
+
+def call_for(client: Client, packed: PackedCall, target: Target, timeout: float | None, inputs: Inputs) -> FutureCall:
+    return Dependent(client, packed, target, timeout, inputs) if inputs else FutureCall(client, packed, target, timeout)
