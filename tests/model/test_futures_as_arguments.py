@@ -1,6 +1,7 @@
 import gc
 import pickle
 import threading
+import time
 import weakref
 from concurrent.futures import CancelledError
 
@@ -147,3 +148,12 @@ def test_a_kept_value_that_cannot_come_is_not_waited_for(pair):
     restart(2)
     with pytest.raises(WorkerLost, match="waited for its futures"):
         orphan.get()
+
+
+def test_workers_that_wait_for_a_held_back_call_are_no_deadlock(cluster):
+    add_workers(3)
+    channel = RemoteChannel(2)
+    takers = [remote_call(channel.take, worker) for worker in (2, 3)]
+    remote_do(lambda channel, item: [channel.put(item) for _ in range(2)], 4, channel, remote_call(time.sleep, 4, 1))
+    del channel
+    assert [taker.result() for taker in takers] == [None, None]

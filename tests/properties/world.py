@@ -39,7 +39,7 @@ class Timer:
 
 
 class Job:
-    command = "start"
+    command, remark = "start", ""
 
     def __init__(self, job_id, order, count):
         self.job_id, self.order, self.count = job_id, order, count

@@ -10,6 +10,7 @@ from workers.client.base import Client
 from workers.errors import Requeue
 from workers.execution.board import ARMED, EPOCH, ITEM, WORK_DONE
 from workers.execution.running import Packed, Running, current_call
+from workers.node.transfers import host_copy
 from workers.protocol import messages, requests
 from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
 from workers.serialize import pickling
@@ -114,7 +115,7 @@ def _spec(call: Running, source: Source, options: Options) -> MapSpec:
     if isinstance(name, Ref):
         client = cast(Client, name.client)
         if (known := client.values.get(name.key)) is None:
-            payload = client.ask(requests.Fetch(name)) if data is None else Parcel([memoryview(data)], refs)
+            payload = host_copy.fetch(client, name)[0] if data is None else Parcel([memoryview(data)], refs)
             known = client.values[name.key] = call.load("The function", private_copy(payload))
     elif (known := _recent.get(name)) is None:
         known = _recent[name] = call.load("The function", cast(bytes, data))

@@ -36,6 +36,7 @@ class Dependent(FutureCall):
         """It has been passed on, or has ended."""
 
     def submit(self) -> None:
+        self._client.held_back.add(self)
         self.future.listen(self._let_go)
         for number, future in enumerate(self._inputs):
             future.listen(functools.partial(self._arrived, number, future))
@@ -111,6 +112,7 @@ class Dependent(FutureCall):
     def _let_go(self) -> None:
         self._claim.settle(False)
         self._inputs, self._payloads = [], []  # or the last of a chain would hold every value before it
+        self._client.held_back.discard(self)
         self._left.settle()
 
 

@@ -1,25 +1,28 @@
 """Handles: small stand-ins for values that should not travel with every call."""
 
 import socket
+import sys
 import threading
 import types
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, cast
 
-from workers.api import host_copy
 from workers.api.dependents import Dependent
 from workers.api.durations import Duration, time_limit
 from workers.api.holders import Holder
 from workers.api.inputs import Inputs
 from workers.api.packing import error_of, pack_call, pack_value, pack_wrapped, unpack_value
+from workers.api.sizes import rough_size
 from workers.api.slips import with_hints
 from workers.api.where import Where, resolve
 from workers.client.base import Client, current
 from workers.errors import WorkerLost, WorkersError
-from workers.execution.running import Inline, current_call, successor_of
+from workers.execution.running import Inline, Packed, current_call, successor_of
+from workers.node.transfers import host_copy, pulling
 from workers.observe import reports
 from workers.protocol import messages, requests
-from workers.protocol.calls import DRIVER_ID, Call, CallSpec, Fault
+from workers.protocol.calls import Call, CallSpec, Fault
+from workers.protocol.codec import pack
 from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
 from workers.serialize import pickling
 from workers.serialize.failures import dumps_with_cause
@@ -80,11 +83,7 @@ def _tell_of_own_copy(error: OSError) -> None:
 
 class _PerWorker(_Shared[T]):
     def _open(self, client: Client) -> Any:
-        payload = client.ask(requests.Fetch(self._ref))
-        # The driver is given its own payload, which the factory must not change for the workers.
-        factory, args, kwargs = unpack_value(
-            "The factory", private_copy(payload) if client.my_id == DRIVER_ID else payload
-        )
+        factory, args, kwargs = unpack_value("The factory", private_copy(host_copy.fetch(client, self._ref)[0]))
         return factory(*args, **kwargs)
 
 
@@ -96,6 +95,8 @@ class _Kept(Handle[T]):
             kind, detail = self._fetch(client)
         if kind == "failed":
             raise error_of(*detail)
+        if kind == "offered":
+            kind, detail = "value", pulling.take_kept(client, self._ref, *detail)
         if kind == "value":
             return unpack_value("The kept value", detail)
         if self._ref.key not in client.values:
@@ -106,6 +107,8 @@ class _Kept(Handle[T]):
         def undo(answer: tuple[str, Any]) -> None:
             if answer[0] == "run":
                 _Borrowed(self._ref, CallSpec._make(answer[1])).interrupted()
+            elif answer[0] == "offered":
+                pulling.decline(client, answer[1][0])
 
         return client.ask(requests.FetchKept(self._ref, on_main_thread(), client.serving()), undo)
 
@@ -117,7 +120,7 @@ class _Borrowed(Call):
         super().__init__(spec)
         self._ref, self._client = ref, cast(Client, ref.client)
 
-    def order(self) -> None:
+    def place(self) -> None:
         request = requests.MakeKept(self._ref, self.spec)
         if self._client.ask(request, undo=lambda lent: self.interrupted() if lent else None):
             self.run()
@@ -149,17 +152,17 @@ class _KeptLater(Dependent):
 
     def make(self, ref: Ref) -> None:
         self._ref = ref
-        self._client.held_back[ref.key] = self.first_blocker
+        self._client.blockers[ref.key] = self.first_blocker
         self.future.add_done_callback(self._ended)
         self.submit()
 
     def pass_on(self) -> None:
-        _Borrowed(self._ref, self.spec).order()
+        _Borrowed(self._ref, self.spec).place()
         self.future._call = None
         self.future.settle()
 
     def _ended(self, future: Any) -> None:
-        del self._client.held_back[self._ref.key]
+        del self._client.blockers[self._ref.key]
         if (error := future.outcome()[1]) is not None:
             self._client.tell(requests.SettleKept(self._ref, messages.FAILED, dumps_with_cause(error)))
 
@@ -213,16 +216,18 @@ def remote_keep(
     if inputs:
         _KeptLater(client, packed, target, timeout, inputs).make(ref)
     else:
-        _Borrowed(ref, CallSpec(function, arguments, flags, target, timeout, state.number, name=name)).order()
+        _Borrowed(ref, CallSpec(function, arguments, flags, target, timeout, state.number, name=name)).place()
     return _Kept._first(ref)
 
 
-def _keep(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], ref: Ref) -> None:
+def _keep(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], ref: Ref) -> Packed:
+    """Gives the value's size, in a form that the coordinator can read without unpickling."""
     if (namespace := pickling.namespace) is not None:
         namespace.lasting |= namespace.of_call
     client = cast(Client, ref.client)
     client.values[ref.key] = f(*args, **kwargs)
     client.kept.add(ref.key)
+    return Packed(pack(min(rough_size(client.values[ref.key]), sys.maxsize)))
 
 
 def _checkpoint_keep(f: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ref: Ref) -> object:

@@ -13,9 +13,9 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, cast
 
-from workers.api import host_copy
 from workers.api.private_maps import PrivateMaps
 from workers.client.base import Client
+from workers.node.transfers import host_copy
 from workers.protocol import requests
 from workers.protocol.calls import DRIVER_ID
 from workers.protocol.parcel import Parcel, Payload, Ref, copy_of
@@ -164,9 +164,10 @@ def _load(plan: list[int], own: list[Any]) -> Any:
 def _contents(ref: Ref, *, writable: bool) -> memoryview:
     client = cast(Client, ref.client)
     if (known := client.values.get(ref.key)) is None:
-        parcel, location = host_copy.fetch(client, ref, lambda error: None)
+        parcel, location = host_copy.fetch(client, ref)
         known = client.values[ref.key] = parcel, location, location and PrivateMaps(location.descriptor)
     parcel, location, maps = known
+    assert isinstance(parcel, Parcel)
     if writable and location is not None and maps is not None:
         with contextlib.suppress(OSError):
             return cast(memoryview, maps.take()[location.place_of(1)])

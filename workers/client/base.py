@@ -56,9 +56,13 @@ class Client(ABC):
     def __init__(self) -> None:
         self.values: dict[int, Any] = {}
         """By handle key: what this process has fetched, built or kept. Dropped when the handle's last holder goes."""
+        self.copies: dict[int, Any] = {}
+        """By key: the large payloads that this process has for its host. See `workers.node.transfers.host_copy`."""
         self.kept: set[int] = set()
         """The keys of the values that exist only here."""
-        self.held_back: dict[int, Callable[[], Call | None]] = {}
+        self.held_back: set[Call] = set()
+        """Calls that wait here for futures."""
+        self.blockers: dict[int, Callable[[], Call | None]] = {}
         """By the key of a kept value whose call waits here for futures: what gives the first call that it needs."""
         self.channels: dict[int, weakref.ref[Any]] = {}
         """By the id of each object: the channels that this process has."""
@@ -134,18 +138,21 @@ class Client(ABC):
 
     def hear(self, event: Request) -> None:
         """On an I/O thread, so it must not block."""
-        if isinstance(event, requests.Forget) and event.key in self.values:
+        if isinstance(event, requests.Forget) and (event.key in self.values or event.key in self.copies):
+            in_background(self.copies.pop, event.key, None)
             self.kept.discard(event.key)
             in_background(self.values.pop, event.key, None)  # its finalizers are user code
 
     def answer(self, request: Request) -> Any:
         """On a helper thread."""
         if isinstance(request, requests.MayUse):
+            if any(ref.key in request.keys for call in self.held_back.copy() for ref in call.spec.refs):
+                return True, False, False
             held = (channel() for channel in list(self.channels.values()))
             holds = any(hash(one) in request.keys for one in held if one is not None)
             return holds, no_other_thread_runs_user_code(), self.is_blocked
         if isinstance(request, requests.BlockerOf):
-            blocker = self.held_back.get(request.key, lambda: None)()
+            blocker = self.blockers.get(request.key, lambda: None)()
             return blocker and self.key_of(blocker)
         assert isinstance(request, requests.Give)
         if request.key not in self.values:

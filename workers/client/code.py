@@ -9,7 +9,8 @@ from workers.client.base import NO_STATE, Client, Reply
 from workers.errors import WorkersError
 from workers.protocol import requests
 from workers.protocol.calls import CallSpec
-from workers.protocol.parcel import Payload, function_named
+from workers.protocol.parcel import Parcel, Payload, Ref, function_named
+from workers.protocol.transfers import LARGE
 from workers.serialize import functions, pickling
 from workers.shipping import project
 from workers.shipping.sources import report_edit, sources
@@ -41,13 +42,22 @@ class Shipment:
         self._lock = threading.Lock()
         self._files = resolve(entries)
         self._stamps, self._contents = self._stamp(), self._read()
+        self._shared: dict[str, Ref] = {}
 
-    def contents(self) -> Contents:
-        """As they are now, or a worker that shares the driver's folder would take an edited file for a stranger's."""
-        with self._lock, contextlib.suppress(OSError):  # if one is gone, the last reading stands
-            if (stamps := self._stamp()) != self._stamps:
-                self._stamps, self._contents = stamps, self._read()
-        return self._contents
+    def part(self, name: str, client: Client) -> Any:
+        """One of its `Contents`. A large one is a shared value, so that it spreads from host to host.
+
+        The files are as they are now, or a worker that shares the driver's folder would take an edited file for a
+        stranger's.
+        """
+        with self._lock:
+            with contextlib.suppress(OSError):  # if one is gone, the last reading stands
+                if (stamps := self._stamp()) != self._stamps:
+                    self._stamps, self._contents, self._shared = stamps, self._read(), {}
+            part = self._contents._asdict()[name]
+            if isinstance(part, Parcel) and len(part) >= LARGE and name not in self._shared:
+                self._shared[name] = client.ask(requests.Share(part))
+            return self._shared.get(name, part)
 
     def _stamp(self) -> list[tuple[int, int]]:
         origins = [*self._files.packages.values(), *self._files.data.values()]
@@ -98,7 +108,7 @@ class Code:
 
                 return installed_versions(names)
             case requests.Included(part, group):
-                return self.shipments[group].contents()._asdict()[part]
+                return self.shipments[group].part(part, self._client)
             case requests.CheckIncludes(group, entries):
                 try:
                     self.shipments[group] = Shipment(entries)

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from workers.coordinator.core.cluster import ClusterCore
+from workers.coordinator.core.locality import Located, Making
 from workers.coordinator.core.waits import BorrowableCall
 from workers.coordinator.peers import Peer
 from workers.coordinator.values import Value
 from workers.errors import WorkerLost
 from workers.protocol import messages, requests
 from workers.protocol.calls import Call, CallSpec, CallState, Fault
+from workers.protocol.codec import unpack
 from workers.protocol.parcel import Payload
 from workers.protocol.relaying import pickled
 
@@ -20,10 +22,10 @@ _BLOCKER_STANDS = 1.0
 """Long enough for a deadlock to show twice."""
 
 
-class KeepCall(BorrowableCall):
+class KeepCall(BorrowableCall, Making):
     def __init__(self, kept: "Kept", spec: CallSpec) -> None:
         super().__init__(spec)
-        self._kept = kept
+        self.made = self._kept = kept
 
     def starting(self, worker: int) -> bool:
         self._kept.note_home(worker)
@@ -37,10 +39,9 @@ class KeepCall(BorrowableCall):
             self.finished(messages.FAILED, pickled(error), 0)
 
 
-class Kept(Value):
+class Kept(Value, Located):
     call: KeepCall | None = None
     """Until it has ended."""
-    _home = 0
     _failure: tuple[Any, ...] | None = None
 
     def __init__(self, client: object, forget: Callable[[int, set[int]], object], maker: Peer) -> None:
@@ -71,7 +72,7 @@ class Kept(Value):
         return self.call
 
     def note_home(self, worker_id: int) -> None:
-        self._home = worker_id
+        self.home = worker_id
         self.users.add(worker_id)
 
     def lend(self, core: ClusterCore, worker_id: int) -> CallSpec:
@@ -84,8 +85,9 @@ class Kept(Value):
 
     def settle(self, outcome: int, payload: Payload) -> None:
         if self.call is not None or self._maker is not None:
+            self.size = unpack(payload) if outcome == messages.VALUE and isinstance(payload, bytes) else 0
             if outcome not in (messages.PLAIN, messages.VALUE):
-                self._failure = outcome, payload, self._home, self.call and self.call.spec.timeout
+                self._failure = outcome, payload, self.home, self.call and self.call.spec.timeout
             self.call = self._maker = None
             self._changes.announce()
 
@@ -94,8 +96,8 @@ class Kept(Value):
             error = WorkerLost(f"{peer.worker} lost its runner while that ran the call of remote_keep inline.")
             self.settle(messages.FAILED, pickled(error))
 
-    async def fetch(self, core: ClusterCore, asker: Peer, peer_of: Callable[[int], Peer | None]) -> tuple[str, Any]:
-        """Gives ("value", payload), ("yours", None), ("failed", outcome and so on) or ("run", spec)."""
+    async def fetch(self, core: ClusterCore, asker: Peer) -> tuple[str, Any]:
+        """Gives ("elsewhere", None), ("yours", None), ("failed", outcome and so on) or ("run", spec)."""
         while (call := self.call) is not None:
             # The call may be queued behind the very worker that waits for it.
             queue = asker.worker and asker.worker.queue
@@ -104,9 +106,10 @@ class Kept(Value):
             await self._changes.until(lambda: self.call is None, _RECHECK)
         if self._failure is not None:
             return "failed", self._failure
-        if self._home == asker.id:
-            return "yours", None
-        if (home := peer_of(self._home)) is None or home.is_gone:
-            fate = core.record_of(self._home).fate
-            raise WorkerLost(f"The value was kept on worker {self._home}, which is gone. {fate}".rstrip())
-        return "value", await home.ask(requests.Give(self.key))
+        return "yours" if self.home == asker.id else "elsewhere", None
+
+    def holder(self, core: ClusterCore, peer_of: Callable[[int], Peer | None]) -> Peer:
+        if (home := peer_of(self.home)) is None or home.is_gone:
+            fate = core.record_of(self.home).fate
+            raise WorkerLost(f"The value was kept on worker {self.home}, which is gone. {fate}".rstrip())
+        return home

@@ -14,18 +14,22 @@ from workers.coordinator.links import WorkerLink
 from workers.coordinator.loop import IoLoop
 from workers.coordinator.peers import Peer
 from workers.coordinator.sweeping import Sweeper
+from workers.coordinator.transfers.broker import Broker
 from workers.coordinator.values import Channel, Shared
 from workers.errors import WorkersError
 from workers.protocol import messages, relaying
 from workers.protocol import requests as r
 from workers.protocol.calls import DRIVER_ID, Call, CallSpec, CallState
+from workers.protocol.parcel import Parcel
 from workers.protocol.relaying import PickledError, RelayedCall
+from workers.protocol.transfers import Ending, pieces
 
 
 class Services:
     def __init__(self, io: IoLoop, core: ClusterCore, links: Mapping[int, WorkerLink], driver: Peer) -> None:
         self._io, self._core, self._links, self._driver = io, core, links, driver
         self._deadlocks, self._sweeper = Deadlocks(io, core, links, driver), Sweeper(io, core, links)
+        self._broker = Broker(io, self._is_remote)
         self._with_driver: dict[int, Call] = {}
         """The calls that the driver is running, by key."""
 
@@ -77,6 +81,7 @@ class Services:
 
     def runner_went(self, link: WorkerLink) -> None:
         self._deadlocks.note(link.worker.id, None)
+        self._broker.runner_went(link.peer)
         for call in list(link.peer.calls.values()):
             if call.spec.awaited:  # nobody else wants its result
                 self._core.interrupt(call)
@@ -109,11 +114,22 @@ class Services:
                 self._sweeper.dropped(ref)
             case r.Share(payload):
                 return Shared(self._driver.client, self._forget, payload)
-            case r.Fetch(Shared() as shared) | r.Locate(Shared() as shared):
+            case r.Fetch(Shared() as shared):
+                return shared.payload
+            case r.Locate(Shared() as shared):
                 shared.users.add(peer.id)
-                return shared.payload if type(request) is r.Fetch else shared.locate(peer)
-            case r.NoteCopy(Shared() as shared, location):
+                return shared.locate(peer, self._broker.is_remote(peer))
+            case r.NoteCopy(Shared() as shared, location, is_whole):
                 shared.note_copy(peer, location)
+                self._broker.note_copy(shared, peer, is_whole)
+            case r.NextSource(Shared() as shared):
+                return self._broker.next_source(shared, peer)
+            case r.FetchPiece(Shared(payload=Parcel() as parcel), start, end):
+                return Parcel(pieces(parcel.parts, start, end))
+            case r.TransferEnded(ticket, ending):
+                self._broker.end(ticket, Ending(ending))
+            case r.Fetch(Kept() as kept):
+                return kept.holder(self._core, self._peer_of).ask(r.Give(kept.key))
             case r.Keep():
                 return Kept(self._driver.client, self._forget, peer)
             case r.MakeKept(Kept() as kept, spec):
@@ -145,10 +161,17 @@ class Services:
         waiter = self._with_driver.get(within or 0) if peer.worker is None else peer.id if on_main_thread else None
         while kept.is_held_back:
             blocker = await kept.blocker() if waiter is not None else None
-            with self._deadlocks.waiting(waiter, blocker and ForCalls([blocker], True)):
+            with self._deadlocks.waiting(waiter, ForCalls([blocker], True) if blocker else None):
                 await kept.wait_for_call()
         with self._deadlocks.waiting(waiter, ForCalls([kept.call], True) if kept.call else None):
-            return await kept.fetch(self._core, peer, self._peer_of)
+            answer = await kept.fetch(self._core, peer)
+        if answer[0] != "elsewhere":
+            return answer
+        return await self._broker.kept(kept.key, peer, kept.holder(self._core, self._peer_of))
+
+    def _is_remote(self, peer: Peer) -> bool:
+        group = self._core.groups.get(peer.worker.order.group) if peer.worker else None
+        return group is not None and not group.manager.loopback
 
     async def _use(self, peer: Peer, channel: Channel, operation: Callable[[], Awaitable[Any]], blocks: bool) -> Any:
         running, task, errors = peer.worker and peer.worker.queue.running, asyncio.current_task(), []

@@ -6,14 +6,14 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from workers.coordinator.core.locality import Located
 from workers.coordinator.loop import Changes
 from workers.coordinator.peers import Peer
 from workers.errors import ChannelClosed
 from workers.protocol.parcel import Parcel, Payload, Ref
+from workers.protocol.transfers import LARGE, outline
 from workers.threads import when_collected
 
-_MAPPED_FROM = 1 << 20
-"""A shared value with this many bytes of buffers is kept once per host."""
 _keys = itertools.count(1)
 
 
@@ -39,10 +39,10 @@ class Value(Ref):
         return any(isinstance(one, Parcel) and self in one.refs for other in others for one in other.payloads)
 
 
-class Shared(Value):
+class Shared(Value, Located):
     def __init__(self, client: object, forget: Callable[[int, set[int]], object], payload: Payload) -> None:
         super().__init__(client, forget)
-        self.payload = payload
+        self.payload, self.size = payload, len(payload)
         self._copies: dict[str, dict[Peer, Any]] = {}
         """By host: the runners that have a copy which others can map, or are making one (with no location yet)."""
 
@@ -50,21 +50,23 @@ class Shared(Value):
     def payloads(self) -> Iterable[Payload]:
         return (self.payload,)
 
-    async def locate(self, asker: Peer) -> tuple[bool, Any, Payload]:
-        """Whether to map it. If its host has a copy, also where that is, and then the payload has only the refs."""
+    async def locate(self, asker: Peer, is_remote: bool) -> tuple[Any, tuple[int, ...] | None, Payload]:
+        """See `requests.Locate`. On the coordinator's own host, one copy is worth having only for its buffers."""
         payload = self.payload
-        if asker.worker is None or not isinstance(payload, Parcel) or sum(map(len, payload.parts[1:])) < _MAPPED_FROM:
-            return False, None, payload
+        if asker.worker is None or not isinstance(payload, Parcel):
+            return None, None, payload
+        if sum(map(len, payload.parts if is_remote else payload.parts[1:])) < LARGE:
+            return None, None, payload
         copies = self._copies.setdefault(asker.worker.host, {})
         while True:
             for peer, location in list(copies.items()):
                 if peer is asker or peer.is_gone:
                     del copies[peer]
                 elif location is not None:
-                    return True, location, Parcel([memoryview(b"-")], payload.refs)
+                    return location, *outline(payload)
             if not copies:
                 copies[asker] = None
-                return True, None, payload
+                return None, *outline(payload)
             await self._changes.until(lambda: not copies or any(copies.values()), 0.5)
 
     def note_copy(self, peer: Peer, location: Any) -> None:

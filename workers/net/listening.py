@@ -1,13 +1,17 @@
 """Listening sockets, and the addresses under which others can reach them. No outside host is asked."""
 
+import contextlib
 import errno
 import ipaddress
+import os
 import re
 import socket
+import sys
 from typing import NamedTuple
 
 Listen = str | int | range | tuple[str, int | range] | None
 _BACKLOG = 4096
+_SIOCGIFADDR = 0x8915
 _FORMS = 'an address, an interface, a port or a range of ports, as in "10.0.0.5", "ib0", "9000-9100" or "ib0:9000-9100"'
 
 
@@ -82,6 +86,22 @@ def interfaces() -> dict[str, list[str]]:
         usable = [address for address in addresses if not (address.version == 6 and address.is_link_local)]
         found[adapter.nice_name] = [str(address) for address in sorted(usable, key=lambda address: address.version)]
     return found
+
+
+def reachable_hosts() -> list[str]:
+    """What to give to other machines. For a worker, which need not have `ifaddr`."""
+    hosts = []
+    if sys.platform == "linux":
+        import fcntl
+
+        with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as sock:
+            for _, name in socket.if_nameindex():
+                with contextlib.suppress(OSError):  # it has no IPv4 address
+                    hosts.append(fcntl.ioctl(sock, _SIOCGIFADDR, os.fsencode(name).ljust(40, b"\0"))[20:24])
+        with contextlib.suppress(OSError), open("/proc/net/if_inet6") as table:
+            hosts += [bytes.fromhex(line.split()[0]) for line in table]
+    addresses = [one for one in map(ipaddress.ip_address, hosts) if not one.is_loopback]
+    return [str(one) for one in addresses if one.version == 4 or not one.is_link_local] or [socket.gethostname()]
 
 
 def _own_hosts() -> list[str]:

@@ -10,6 +10,13 @@ class Server(NamedTuple):
     certificate: bytes
 
 
+class Credentials(NamedTuple):
+    pem: bytes
+    """The key, encrypted, and the certificate."""
+    password: bytes
+    certificate: bytes
+
+
 def client_context() -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
@@ -19,8 +26,11 @@ def client_context() -> ssl.SSLContext:
 
 
 def make_server() -> Server:
+    return server_with(make_credentials())
+
+
+def make_credentials() -> Credentials:
     import datetime
-    import tempfile
 
     # First, as managers.remote.pool does: two threads that enter this circular import at its two ends deadlock.
     import cryptography.hazmat.backends.openssl  # noqa: F401
@@ -36,17 +46,22 @@ def make_server() -> Server:
         builder.not_valid_before(now).not_valid_after(now + datetime.timedelta(3650)).sign(key, hashes.SHA256())
     )
 
+    # ssl loads keys only from files, so the key touches the disk encrypted, under a password that never does.
+    password, pem = os.urandom(32).hex().encode(), serialization.Encoding.PEM
+    locked = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.BestAvailableEncryption(password))
+    return Credentials(
+        locked + certificate.public_bytes(pem), password, certificate.public_bytes(serialization.Encoding.DER)
+    )
+
+
+def server_with(credentials: Credentials) -> Server:
+    import tempfile
+
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.num_tickets = 0
-    # ssl loads keys only from files, so the key touches the disk encrypted, under a password that never does.
-    password = os.urandom(32).hex().encode()
-    pem = serialization.Encoding.PEM
     with tempfile.TemporaryDirectory() as folder:
-        path = os.path.join(folder, "driver.pem")
-        with open(path, "wb") as file:
-            encryption = serialization.BestAvailableEncryption(password)
-            file.write(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, encryption))
-            file.write(certificate.public_bytes(pem))
-        context.load_cert_chain(path, password=password)
-    return Server(context, certificate.public_bytes(serialization.Encoding.DER))
+        with open(path := os.path.join(folder, "key.pem"), "wb") as file:
+            file.write(credentials.pem)
+        context.load_cert_chain(path, password=credentials.password)
+    return Server(context, credentials.certificate)

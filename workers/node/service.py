@@ -48,6 +48,10 @@ class RunnerClient(Client):
                 self.ask(requests.RanInline(key))
 
     def answer(self, request: requests.Request) -> Any:
+        if isinstance(request, requests.OfferShared | requests.OfferKept | requests.EndOffer):
+            from workers.node.transfers.port import port  # most runners never hold anything for another
+
+            return port.answer(self, request)
         return stacks.of_main_thread() if isinstance(request, requests.GiveStack) else super().answer(request)
 
     def may_cancel(self, call: Call) -> bool:

@@ -13,6 +13,7 @@ from workers.node.service import RunnerCall, RunnerClient
 from workers.observe import reports
 from workers.protocol import requests
 from workers.protocol.codec import pack
+from workers.protocol.parcel import Ref
 from workers.serialize import buffers, pickling
 from workers.shipping import hooks
 from workers.state.follower import Follower
@@ -86,11 +87,18 @@ def _receive(client: Client, *, packages: bool, data: bool) -> list[str]:
     from workers.shipping import cache, placing
 
     if data and not placing.is_in_place(client.ask(requests.Included("digests", ""))):
-        files, executable, modules = pickling.loads(client.ask(requests.Included("data", "")))
+        files, executable, modules = _included(client, "data")
         placing.place(files, executable=executable, optional=modules)
-    if packages and (files := pickling.loads(client.ask(requests.Included("packages", "")))):
+    if packages and (files := _included(client, "packages")):
         return [cache.unpack(f"included-{cache.digest(files)}", files)]
     return []
+
+
+def _included(client: Client, part: str) -> Any:
+    from workers.node.transfers import host_copy
+
+    answer = client.ask(requests.Included(part, ""))
+    return pickling.loads(host_copy.fetch(client, answer)[0] if isinstance(answer, Ref) else answer)
 
 
 @functools.cache

@@ -126,7 +126,7 @@ class Fetch(Request):
 
 
 class Locate(Request):
-    """Like Fetch, but says whether to map the value, and from where on this host."""
+    """Answers with None, None and the payload. For a large one: this host's copy or None, and its `outline`."""
 
     ref: Ref
 
@@ -134,6 +134,24 @@ class Locate(Request):
 class NoteCopy(Request):
     ref: Ref
     location: Any
+    is_whole: bool
+
+
+class NextSource(Request):
+    """Answers with a `transfers.Source` for this shared value, or with None if it is to come from the coordinator."""
+
+    ref: Ref
+
+
+class FetchPiece(Request):
+    ref: Ref
+    start: int
+    end: int
+
+
+class TransferEnded(Request):
+    ticket: str
+    ending: int
 
 
 class Keep(Request):
@@ -370,6 +388,24 @@ class DescribeScript(Request):
 # From the coordinator to any client
 class Give(Request):
     key: int
+
+
+class OfferShared(Request):
+    """To a runner. The terms are a ticket, TLS credentials, and whether the reader is on the same host."""
+
+    key: int
+    terms: tuple[str, Any, bool]
+
+
+class OfferKept(Request):
+    """Likewise. A small value comes in the answer."""
+
+    key: int
+    terms: tuple[str, Any, bool]
+
+
+class EndOffer(Request):
+    ticket: str
 
 
 class MayUse(Request):

@@ -5,6 +5,7 @@ import itertools
 from managers.base import ClusterManager
 from workers.coordinator.core.groups import Bounds, Group
 from workers.coordinator.core.launching import Launching
+from workers.coordinator.core.locality import Locality
 from workers.coordinator.core.membership import Membership
 from workers.coordinator.core.outside import Outside
 from workers.coordinator.core.placement import Placement
@@ -22,6 +23,8 @@ class ClusterCore:
         self._outside = outside
         self.groups: dict[str, Group] = {}
         self.placement = Placement(outside.now, self._why_nobody)
+        self.locality = Locality(outside, self.placement)
+        self.placement.place_near_inputs = self.locality.place
         self.launching = Launching(outside, self._changed)
         self.membership = Membership(outside, self.groups, self.placement, self.launching, liveness, lease)
         self.has_had_workers = self.closed = False

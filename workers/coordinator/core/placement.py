@@ -33,6 +33,7 @@ class Placement:
         self.idle: dict[int, WorkerQueue] = {}
         self.pools: dict[Target, Calls] = {}
         """Calls that wait for one of several workers. No queue is empty, and none has an idle worker that serves it."""
+        self.place_near_inputs: Callable[[Call], bool] = lambda call: False
         self._now, self._why_nobody = now, why_nobody
         self._order = itertools.count()
 
@@ -43,8 +44,22 @@ class Placement:
             call.order = next(self._order)
         # Target by target, in order: a worker prefers its own calls, but an idle one is owed to whichever came first.
         for target, group in itertools.groupby(calls, operator.attrgetter("spec.target")):
-            run = list(group)
+            run = []
+            for call in group:
+                has_parcel = type(call.spec.arguments) is not bytes or type(call.spec.function) is not bytes
+                if not (has_parcel and self.place_near_inputs(call)):
+                    run.append(call)
             self._enqueue(target, run, ahead=len(run) > _BURST)
+
+    def set_apart(self, call: Call, worker: WorkerQueue) -> None:
+        """Queue a pool's call for this one of its workers."""
+        call.state, worker.own[call] = moved(CALL_MOVES, call.state, _QUEUED), None
+        self._offer(worker.id)
+
+    def return_to_pool(self, call: Call, worker: WorkerQueue) -> None:
+        if call in worker.own:
+            del worker.own[call]
+            self._enqueue(call.spec.target, [call], ahead=False)
 
     def withdraw(self, call: Call, error: Exception | None = None) -> WorkerQueue | None:
         """Fails a queued call. For one that has been sent, returns the worker that must interrupt it."""
@@ -53,7 +68,7 @@ class Placement:
             return call.sent_to  # type: ignore[no-any-return]
         target = call.spec.target
         calls = self.workers[target].own if type(target) is int and target in self.workers else self.pools.get(target)
-        if call.spec.flags & messages.FRESH:
+        if call.state is _QUEUED and not (calls and call in calls):  # it waits for one worker of its pool
             calls = next((worker.own for worker in self.workers.values() if call in worker.own), calls)
         if calls and call in calls:
             del calls[call]

@@ -36,7 +36,7 @@ class WorkerQueue:
         self.setup: deque[Call] = deque()
         """Goes before all else, one at a time."""
         self.own: Calls = OrderedDict()
-        """Calls for this worker's id, and those of a pool that wait for its fresh runner."""
+        """Calls for this worker's id, and those of a pool that wait for its fresh runner or its values."""
         self.inline: dict[int, str] = {}
         """The labels of the nested batches that it runs itself just now, by key."""
         self.closed: str | None = None
@@ -65,6 +65,10 @@ class WorkerQueue:
     @property
     def running(self) -> Call | None:
         return next(iter(self.sent.values()), None)
+
+    @property
+    def is_available(self) -> bool:
+        return self.closed is None and not self.paused and not self.is_away
 
     @property
     def is_setting_up(self) -> bool:

@@ -38,6 +38,8 @@ class Waits:
 
     def stuck(self) -> dict[Waiter, list[Waiter]]:
         """Those that only others among them could set free, each with those others. The driver is not counted."""
+        if self._core.locality.holds_back:  # such a call may soon go to an idle worker
+            return {}
         options = {waiter: self._ways_out(waiter, wait) for waiter, wait in self.of.items()}
         while hopeful := [one for one, needs in options.items() if not any(_is_among(need, options) for need in needs)]:
             for waiter in hopeful:

@@ -1,0 +1,1 @@
+"""Large values on their way from host to host, at the runners at both ends."""

@@ -1,0 +1,170 @@
+"""One read-only copy of a large payload per host, on Linux.
+
+The copy is an anonymous file that other workers open through /proc. It has no name to clean up: the kernel frees it
+with its last holder, however that ends.
+"""
+
+import contextlib
+import mmap
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+from workers.client.base import Client
+from workers.node import anonymous
+from workers.node.transfers import pulling
+from workers.node.transfers.content import Content
+from workers.protocol import requests
+from workers.protocol.calls import DRIVER_ID
+from workers.protocol.parcel import Parcel, Payload, Ref
+from workers.protocol.transfers import LARGE
+
+
+class Location(NamedTuple):
+    path: str
+    name: str
+    """Random, so that a path which has come to mean another file is noticed."""
+    sizes: tuple[int, ...]
+    container: str
+    """The holder's namespace of process ids, outside which the path means nothing."""
+
+    @property
+    def descriptor(self) -> int:
+        """In the holder."""
+        return int(os.path.basename(self.path))
+
+    def place_of(self, part: int) -> slice:
+        return slice(start := _offsets(self.sizes)[part], start + self.sizes[part])
+
+
+class Copy(NamedTuple):
+    content: Content
+    location: Location | None
+    """None if it is this worker's own."""
+    refs: Parcel
+
+    @property
+    def opened(self) -> tuple[Parcel, Location | None]:
+        return Parcel(self.content.parts, self.refs.refs), self.location
+
+
+def fetch(
+    client: Client, ref: Ref, refused: Callable[[OSError], object] = lambda error: None
+) -> tuple[Payload, Location | None]:
+    """A shared value's payload, and where that is if it is the host's copy. Others read it, so it must not be changed.
+
+    `refused` hears why the host cannot have one copy of the value's large buffers.
+    """
+
+    def note(location: Location | None, is_whole: bool) -> None:
+        if client.my_id != DRIVER_ID:
+            client.tell(requests.NoteCopy(ref, location and tuple(location), is_whole))
+
+    with vars(ref).setdefault("opening", threading.RLock()):
+        copy: Copy | None = client.copies.get(ref.key)
+        if copy is not None and copy.content.is_whole:
+            return copy.opened
+        location, sizes, payload = client.ask(requests.Locate(ref), undo=lambda _: note(None, False))
+        if sizes is None:
+            return payload, None
+        copy = None
+        try:
+            content, own = _make_room(location, sizes, refused if sum(sizes[1:]) >= LARGE else lambda error: None)
+            copy = client.copies[ref.key] = Copy(content, own, payload)
+            pulling.take_shared(client, ref, content)
+            return copy.opened
+        finally:
+            if copy is not None and not copy.content.is_whole:
+                copy.content.abandon()
+            # A copy of its own is not kept for other hosts: that would be one more for each worker.
+            if copy is None or copy.content.is_abandoned or copy.location is None:
+                client.copies.pop(ref.key, None)
+                note(None, False)
+            else:
+                note(copy.location, True)
+
+
+def _make_room(
+    location: tuple[str, str, tuple[int, ...], str] | None, sizes: tuple[int, ...], refused: Callable[[OSError], object]
+) -> tuple[Content, Location | None]:
+    """The host's copy if there is one. If not, an empty one, to be the host's if it can."""
+    if location is not None:
+        try:
+            own, parts = _attach(Location(*location))
+            return Content(parts), own
+        except (FileNotFoundError, ProcessLookupError):  # the holder has just gone, and this worker takes its place
+            pass
+        except OSError as error:
+            refused(error)
+    try:
+        return _create(sizes)
+    except OSError as error:
+        refused(error)
+        return Content.empty(sizes), None
+
+
+def _create(sizes: tuple[int, ...]) -> tuple[Content, Location]:
+    if sys.platform != "linux":
+        raise OSError("that needs Linux")
+    import resource
+
+    name, offsets = f"workers-{os.urandom(8).hex()}", _offsets(sizes)
+    if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < offsets[-1]:
+        raise OSError("`ulimit -f` also limits anonymous files")
+    descriptor = anonymous.create(name)
+    try:
+        os.ftruncate(descriptor, offsets[-1])
+        location, parts = _map(descriptor, name, sizes)
+    except BaseException:
+        os.close(descriptor)
+        raise
+
+    def store(number: int, span: slice, piece: memoryview) -> None:
+        try:
+            if os.pwrite(descriptor, piece, offsets[number] + span.start) != len(piece):
+                raise OSError("a write fell short")
+        except OSError as error:
+            raise MemoryError(f"there is no room for the shared value: {error}") from error
+
+    return Content(parts, store), location
+
+
+def _attach(location: Location) -> tuple[Location, list[memoryview]]:
+    """Raises FileNotFoundError or ProcessLookupError if its holder has gone, and another OSError if it is barred."""
+    if location.container != _container():
+        raise OSError("they are in separate containers")
+    descriptor = os.open(location.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    if location.name not in os.readlink(f"/proc/self/fd/{descriptor}"):
+        os.close(descriptor)
+        raise FileNotFoundError(location.path)
+    return _map(descriptor, location.name, location.sizes)
+
+
+def _container() -> str:
+    try:
+        return os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return ""
+
+
+def _offsets(sizes: tuple[int, ...]) -> list[int]:
+    offsets = [0]
+    for size in sizes:
+        offsets.append(offsets[-1] + -(-size // 64) * 64)  # aligned, for arrays of any type
+    return offsets
+
+
+def _map(descriptor: int, name: str, sizes: tuple[int, ...]) -> tuple[Location, list[memoryview]]:
+    memory = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+    weakref.finalize(memory, _close, descriptor)
+    view = memoryview(memory)
+    parts = [view[offset : offset + size] for offset, size in zip(_offsets(sizes), sizes, strict=False)]
+    return Location(f"/proc/{os.getpid()}/fd/{descriptor}", name, sizes, _container()), parts
+
+
+def _close(descriptor: int) -> None:
+    with contextlib.suppress(OSError):
+        os.close(descriptor)

@@ -1,0 +1,51 @@
+"""What the coordinator and the two runners of a transfer agree on.
+
+The reader dials the holder, and they do the handshake, with the transfer's ticket as the cookie and the holder in the
+driver's role. The reader says at which byte to start. The holder sends records, each a length and that many bytes.
+An empty record says that it is itself still waiting for them.
+"""
+
+import enum
+import struct
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from workers.protocol.parcel import Parcel
+
+LARGE = 1 << 20
+"""A smaller payload is not worth a link of its own, nor a copy for the whole host."""
+START, RECORD = struct.Struct("!Q"), struct.Struct("!I")
+STALL_SECONDS = 10.0
+"""How long a holder may say nothing before its reader turns to another."""
+
+Address = tuple[str, int] | bytes
+"""A host and a port, or on the holder's own host the name of a Unix socket."""
+
+
+class Source(NamedTuple):
+    ticket: str
+    addresses: Sequence[Address]
+
+
+class Ending(enum.IntEnum):
+    WHOLE = enum.auto()
+    UNWANTED = enum.auto()
+    UNREACHED = enum.auto()
+    BROKEN = enum.auto()
+
+
+def outline(parcel: Parcel) -> tuple[tuple[int, ...], Parcel]:
+    """The sizes of its parts, and a parcel of its refs alone, which must pass the coordinator to be counted."""
+    return tuple(map(len, parcel.parts)), Parcel([memoryview(b"-")], parcel.refs)
+
+
+def spans(sizes: Sequence[int], start: int, end: int) -> Iterator[tuple[int, slice]]:
+    """Where these bytes are, if parts of these sizes are laid end to end: in which parts, and where in each."""
+    for number, size in enumerate(sizes):
+        if start < size and end > 0:
+            yield number, slice(max(start, 0), min(end, size))
+        start, end = start - size, end - size
+
+
+def pieces(parts: Sequence[memoryview], start: int, end: int) -> list[memoryview]:
+    return [parts[number][span] for number, span in spans(list(map(len, parts)), start, end)]
