@@ -64,8 +64,8 @@ def test_only_a_live_ticket_opens_the_port(hosts):
 
         def is_refused(ticket):
             try:
-                with socket.create_connection(address) as sock, wire.greet(sock, ticket):
-                    return False
+                with socket.create_connection(address) as sock:
+                    return not wire.greet(sock, ticket)
             except Refused:
                 return True
 

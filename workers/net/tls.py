@@ -10,13 +10,6 @@ class Server(NamedTuple):
     certificate: bytes
 
 
-class Credentials(NamedTuple):
-    pem: bytes
-    """The key, encrypted, and the certificate."""
-    password: bytes
-    certificate: bytes
-
-
 def client_context() -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
@@ -25,8 +18,27 @@ def client_context() -> ssl.SSLContext:
     return context
 
 
-def make_server() -> Server:
-    return server_with(make_credentials())
+class Credentials(NamedTuple):
+    """ssl loads keys only from files, so the key touches the disk encrypted, under a password that never does."""
+
+    pem: bytes
+    password: bytes
+    certificate: bytes
+
+
+def make_server(credentials: Credentials | None = None) -> Server:
+    """Given credentials, it needs only the standard library."""
+    import tempfile
+
+    pem, password, certificate = credentials or make_credentials()
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.num_tickets = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with open(path := os.path.join(folder, "driver.pem"), "wb") as file:
+            file.write(pem)
+        context.load_cert_chain(path, password=password)
+    return Server(context, certificate)
 
 
 def make_credentials() -> Credentials:
@@ -45,23 +57,8 @@ def make_credentials() -> Credentials:
     certificate = (
         builder.not_valid_before(now).not_valid_after(now + datetime.timedelta(3650)).sign(key, hashes.SHA256())
     )
-
-    # ssl loads keys only from files, so the key touches the disk encrypted, under a password that never does.
     password, pem = os.urandom(32).hex().encode(), serialization.Encoding.PEM
     locked = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.BestAvailableEncryption(password))
     return Credentials(
         locked + certificate.public_bytes(pem), password, certificate.public_bytes(serialization.Encoding.DER)
     )
-
-
-def server_with(credentials: Credentials) -> Server:
-    import tempfile
-
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.minimum_version = ssl.TLSVersion.TLSv1_3
-    context.num_tickets = 0
-    with tempfile.TemporaryDirectory() as folder:
-        with open(path := os.path.join(folder, "key.pem"), "wb") as file:
-            file.write(credentials.pem)
-        context.load_cert_chain(path, password=credentials.password)
-    return Server(context, credentials.certificate)

@@ -7,10 +7,10 @@ An empty record says that it is itself still waiting for them.
 
 import enum
 import struct
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from workers.protocol.parcel import Parcel
+from workers.protocol.parcel import Parcel, Ref
 
 LARGE = 1 << 20
 """A smaller payload is not worth a link of its own, nor a copy for the whole host."""
@@ -32,6 +32,20 @@ class Ending(enum.IntEnum):
     UNWANTED = enum.auto()
     UNREACHED = enum.auto()
     BROKEN = enum.auto()
+
+
+class SharedParts:
+    """Payloads that many workers ask for by name. A large one is answered with a shared value, so that it spreads."""
+
+    def __init__(self) -> None:
+        self._shared: dict[str, tuple[Parcel, Ref]] = {}
+
+    def if_large(self, name: str, part: Any, share: Callable[[Parcel], Ref]) -> Any:
+        if not isinstance(part, Parcel) or len(part) < LARGE:
+            return part
+        if name not in self._shared or self._shared[name][0] is not part:
+            self._shared[name] = part, share(part)
+        return self._shared[name][1]
 
 
 def outline(parcel: Parcel) -> tuple[tuple[int, ...], Parcel]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from workers.client.base import Client
 from workers.net import tls, unix
+from workers.net.link import tune
 from workers.net.listening import listen_on, reachable_hosts
 from workers.node.transfers import wire
 from workers.node.transfers.content import Content
@@ -55,7 +56,7 @@ class Port:
         return self._addresses[same_host]
 
     def _listen(self, credentials: tls.Credentials, same_host: bool) -> list[Address]:
-        server, listener = tls.server_with(credentials), unix.listen() if same_host else listen_on("")
+        server, listener = tls.make_server(credentials), unix.listen() if same_host else listen_on("")
         listener.setblocking(True)
         threading.Thread(target=self._accept, args=(listener, server), name=f"{OWN_THREADS}port", daemon=True).start()
         name = listener.getsockname()
@@ -72,7 +73,7 @@ class Port:
     def _serve(self, sock: socket.socket, server: tls.Server) -> None:
         with sock, contextlib.suppress(*wire.FAILURES):  # the reader reports it
             try:
-                wire.without_delay(sock)
+                tune(sock)
                 link, name = wire.admit(sock, server, lambda name: self._offered.get(name, (None,))[0])
             finally:
                 self._strangers.release()

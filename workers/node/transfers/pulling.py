@@ -16,7 +16,7 @@ from workers.threads import in_background
 
 _CONNECT_SECONDS = 2.5
 """Enough for one lost packet. A firewall that drops them all costs this much, once."""
-_PIECE_BYTES, _PIECES_AHEAD = 2 << 20, 5
+_PIECE_BYTES, _PIECES_AHEAD = 2 << 20, 4
 
 
 def take_shared(client: Client, ref: Ref, content: Content) -> None:
@@ -76,10 +76,10 @@ def _from_runner(client: Client, source: Source, content: Content) -> None:
 def _dial(source: Source, address: Address, first: Once, failed: list[Address]) -> None:
     """All addresses are tried at once. `first` gets the first link that is proved, or None once all have failed."""
     try:
-        with contextlib.suppress(*wire.FAILURES), _connect(address) as sock:
-            wire.without_delay(sock)
-            if not first.done() and not first.settle(link := wire.greet(sock, source.ticket)):
-                link.close()
+        with contextlib.suppress(*wire.FAILURES), contextlib.ExitStack() as unless_chosen:
+            sock = unless_chosen.enter_context(_connect(address))
+            if not first.done() and first.settle(wire.greet(sock, source.ticket)):
+                unless_chosen.pop_all()
     finally:
         failed.append(address)
         if len(failed) == len(source.addresses):
