@@ -1,8 +1,11 @@
 """What the driver tells workers about code: where they start from, the project's modules, and every reload."""
 
 import contextlib
+import functools
 import os
+import sys
 import threading
+import zlib
 from typing import Any, NamedTuple
 
 from workers.client.base import NO_STATE, Client, Reply
@@ -13,12 +16,14 @@ from workers.protocol.parcel import Payload, function_named
 from workers.protocol.transfers import SharedParts
 from workers.serialize import functions, pickling
 from workers.shipping import project
-from workers.shipping.sources import report_edit, sources
+from workers.shipping.sources import Version, report_edit, sources
+from workers.state.description import Part
 from workers.state.watcher import watcher
 
 # Much of workers.shipping is imported inside the methods: that way it loads while the first workers are starting.
 
 _PUSH_SECONDS = 30
+_STATE_BYTES_AHEAD = 4 << 20
 
 
 class Contents(NamedTuple):
@@ -98,6 +103,12 @@ class Code:
         match request:
             case requests.FindModule(name):
                 return self._find_module(name)
+            case requests.ModulesAhead(name, has):
+                return self._look_ahead(name, set(has))
+            case requests.TookModule(name, checksum):
+                answer = self._find_module(name, is_new_try=False)  # the word that it failed may have overtaken this
+                if answer is not None and zlib.crc32(answer[2] or b"") != checksum:
+                    self._changed([name], False)  # it was edited while the worker's call ran
             case requests.ImportsFailed(names):
                 sources.note_failures(names)
             case requests.InstalledVersions(names):
@@ -113,14 +124,23 @@ class Code:
                     return str(error)
         return None
 
-    def _find_module(self, name: str) -> tuple[Any, ...] | None:
+    def _find_module(self, name: str, *, is_new_try: bool = True) -> tuple[Any, ...] | None:
         """Its location, whether it is the project's, its source, and the state in which it was imported."""
         self._served.add(name)
-        if (version := sources.version(name)) is None:
+        if (version := sources.version(name, is_new_try=is_new_try)) is None:
             return None
         report_edit(version)
-        state = watcher.at_import.get(name, NO_STATE)
-        return tuple(version.location), version.location.in_project, version.source, state.number
+        return _answer_for(version)
+
+    def _look_ahead(self, name: str, has: set[str]) -> Payload:
+        from workers.shipping import foresight
+
+        others = [version.location.name for version in sources.held()]
+        others += [one for one in sys.modules.copy() if "." not in one]
+        look_up = functools.cache(lambda one: (version := sources.peek(one)) and _answer_for(version))
+        answers = foresight.choose(name, has, others, look_up, sys.stdlib_module_names - project.shadowed_names())
+        self._served.update(answers)  # a reload may come before the word that it took one
+        return foresight.packed(answers, _small_parts([*filter(None, map(watcher.at_import.get, answers))]))
 
     def _changed(self, names: list[str], in_place: bool) -> None:
         """In the thread that reloads. It waits, so that its next call cannot overtake the change."""
@@ -132,3 +152,20 @@ class Code:
             with contextlib.suppress(WorkersError):  # it is closed
                 self._client.send(pushed := Reply(), requests.RunFirst(spec))
                 pushed.wait(_PUSH_SECONDS)
+
+
+def _answer_for(version: Version) -> tuple[Any, bool, bytes | None, int]:
+    state = watcher.at_import.get(version.location.name, NO_STATE)
+    return tuple(version.location), version.location.in_project, version.source, state.number
+
+
+def _small_parts(states: list[Part]) -> dict[int, bytes]:
+    """Those of these states that a worker would otherwise ask for, one by one, as it imports."""
+    found: dict[int, bytes] = {}
+    room, seen = _STATE_BYTES_AHEAD, set(states)
+    for part in (waiting := list(seen)):
+        if isinstance(payload := part.payload, bytes) and len(payload) <= room:
+            found[part.number], room = payload, room - len(payload)
+        waiting += (more := [one for one in part.refers_to if one not in seen])
+        seen.update(more)
+    return found

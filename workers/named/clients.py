@@ -208,7 +208,9 @@ class Clients(Peer):
                 return _outcome_of(lambda: (True, False, False))
             case r.StatePart(number) if number in self.book.parts or caller is None:
                 return _outcome_of(lambda: self.book.parts.get(number))
-            case r.FindModule(name):
+            case r.ModulesAhead(name, has):
+                return _outcome_of(lambda: self.book.ahead(name, set(has)))
+            case r.FindModule(name) | r.TookModule(name):
                 return asyncio.ensure_future(self._find_module(name, caller))
             case r.ImportsFailed(names):
                 return _outcome_of(lambda: self._imports_failed(names))

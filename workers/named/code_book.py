@@ -1,6 +1,6 @@
 """The project's modules and the scripts' states that clients have deposited. Workers have one version of each module."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from workers.coordinator.named_work.store import Store
@@ -8,7 +8,7 @@ from workers.errors import WorkersError
 from workers.protocol.bundles import bundle, unbundle
 from workers.protocol.deposits import Module
 from workers.protocol.parcel import Payload
-from workers.shipping import project
+from workers.shipping import foresight, project
 from workers.shipping.cache import read
 
 _MODULES, _PARTS = "modules", "states"
@@ -76,6 +76,14 @@ class CodeBook:
             self._passed_over.remove(name)
             self._notify(f"workers import {name} as it was before you changed it, since earlier work may need it so.")
         return self._modules[name].answer
+
+    def ahead(self, name: str, has: Collection[str]) -> Payload:
+        """The answer to `ModulesAhead`."""
+        modules: dict[str, Any] = {name: one.answer for name, one in self._modules.items()}
+        chosen = foresight.choose(name, has, modules, modules.get, ())
+        answers = {name: answer for name, answer in chosen.items() if answer}  # of others, only a client knows
+        states = {answer[3]: self.parts.get(answer[3]) for answer in answers.values()}
+        return foresight.packed({**answers}, {number: one for number, one in states.items() if isinstance(one, bytes)})
 
     def forget(self, names: Iterable[str]) -> None:
         for name in names:

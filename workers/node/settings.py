@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from workers.client.base import Client, current
-from workers.execution import ranks, running
+from workers.execution import board, ranks, running
 from workers.net import unix
 from workers.node.service import RunnerCall, RunnerClient
 from workers.observe import reports
@@ -16,6 +16,7 @@ from workers.protocol.codec import pack
 from workers.protocol.parcel import Ref
 from workers.serialize import buffers, pickling
 from workers.shipping import hooks
+from workers.shipping.lookahead import Lookahead
 from workers.state.follower import Follower
 
 if TYPE_CHECKING:
@@ -41,8 +42,10 @@ def apply(settings: requests.RunnerSettings) -> running.Packed:
     standard = [folder for folder in sys.path if is_standard(folder)]
     sys.path[:] = dict.fromkeys([*standard, *included, *(search_path or ()), *sys.path, os.getcwd()])
     buffers.ask_driver = lambda *window: client.ask(requests.MappedFile(*window))
+    cells = call.cells
+    lookahead = Lookahead(client, lambda: cells[board.STARTED])
     follower = Follower(
-        lambda number: client.ask(requests.StatePart(number)),
+        lookahead.state,
         settings.state,
         fixed_variables=settings.fixed_variables,
         fixed_folder=settings.fixed_folder,
@@ -54,7 +57,7 @@ def apply(settings: requests.RunnerSettings) -> running.Packed:
             f"{call.place} hashes strings differently from other workers. Start it with"
             f" PYTHONHASHSEED={settings.hash_seed}.",
         )
-    finder = DriverFinder(client, settings.shadowed, follower, same_installation=search_path is not None)
+    finder = DriverFinder(client, lookahead, settings.shadowed, follower, same_installation=search_path is not None)
     if ranks.is_a_lone_task():
         hooks.watch(ranks.LIGHTNING.__eq__, ranks.as_rank_zero)
     sys.meta_path.insert(0, finder)

@@ -436,6 +436,20 @@ class FindModule(Request):
     name: str
 
 
+class ModulesAhead(Request):
+    """What the asker may import after this module, but for those that it has. See `workers.shipping.foresight`."""
+
+    name: str
+    has: list[str]
+
+
+class TookModule(Request):
+    """It imports one of those, which counts as a `FindModule`."""
+
+    name: str
+    checksum: int
+
+
 class ImportsFailed(Request):
     names: list[str]
 
@@ -623,7 +637,17 @@ class RunnerSettings(NamedTuple):
 
 
 CallEvent = CallStarted | CallReturned | CallPrinted | CallShortened | CallSaved | CallFinished | CallFailed
-ForTheDriver = FindModule | ImportsFailed | InstalledVersions | Included | StatePart | MappedFile | SourceOf
+ForTheDriver = (
+    FindModule
+    | ModulesAhead
+    | TookModule
+    | ImportsFailed
+    | InstalledVersions
+    | Included
+    | StatePart
+    | MappedFile
+    | SourceOf
+)
 
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
 CALL_EVENTS, FOR_THE_DRIVER = frozenset(get_args(CallEvent)), frozenset(get_args(ForTheDriver))

@@ -14,6 +14,7 @@ from workers.cpython import imports_allowed
 from workers.protocol import requests
 from workers.shipping import hooks, project
 from workers.shipping.cache import read
+from workers.shipping.lookahead import Lookahead
 from workers.shipping.project import Location
 
 _LIBRARY_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
@@ -31,9 +32,15 @@ class DriverFinder:
     """Asks once for each top-level name outside the standard library, and once for each submodule of the project."""
 
     def __init__(
-        self, client: requests.Asker, shadowed: Sequence[str], imports: Imports, *, same_installation: bool
+        self,
+        client: requests.Asker,
+        lookahead: Lookahead,
+        shadowed: Sequence[str],
+        imports: Imports,
+        *,
+        same_installation: bool,
     ) -> None:
-        self._client, self._imports = client, imports
+        self._client, self._lookahead, self._imports = client, lookahead, imports
         self._standard = sys.stdlib_module_names - set(shadowed)
         self._same_installation = same_installation
         self._pid = os.getpid()
@@ -92,7 +99,7 @@ class DriverFinder:
         if project.searching.active or carries_answers or os.getpid() != self._pid:
             return None
         with imports_allowed():
-            answer = self._client.ask(requests.FindModule(name))
+            answer = self._lookahead.module(name)
         if answer is None:
             return None
         if answer[2] is not None and name.partition(".")[0] not in project.LIBRARY:

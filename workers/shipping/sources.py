@@ -80,13 +80,19 @@ class Sources:
         versions = self._versions.copy().items()
         return [one for name, one in versions if one.source is not None and project.loaded(name) == one.location]
 
-    def version(self, name: str) -> Version | None:
+    def version(self, name: str, *, is_new_try: bool = True) -> Version | None:
         """Has a source only for the project's modules and the library's."""
         self.asked_for.add(name)
-        if name in self._failed:
+        if is_new_try and name in self._failed:
             self._failed.discard(name)
             self._renew_unloaded()
-        if (known := self._versions.get(name)) is not None:
+        version = self.peek(name)
+        is_ours = version is not None and version.location.in_project and name.partition(".")[0] not in project.LIBRARY
+        return self._versions.setdefault(name, version) if version is not None and is_ours else version
+
+    def peek(self, name: str) -> Version | None:
+        """What `version` would give now. A module that nobody has imported is not thereby held to it."""
+        if (known := self._versions.get(name)) is not None and name not in self._failed:
             return known
         if (location := project.locate(name)) is None:
             return None
@@ -94,7 +100,7 @@ class Sources:
             return _version(location, imported=False)
         if not location.in_project:
             return Version(location, None, False)
-        return self._versions.setdefault(name, _version(location, imported=name in sys.modules))
+        return known if known and name in sys.modules else _version(location, imported=name in sys.modules)
 
     def note_failures(self, names: list[str]) -> None:
         """A worker could not import these. The user may mend one and try again, with nothing to reload."""

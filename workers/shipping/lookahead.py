@@ -1,0 +1,55 @@
+"""A worker's questions about modules. Once a call imports several of the project's, it asks for many at once."""
+
+import contextlib
+import sys
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from workers.protocol import requests
+from workers.protocol.parcel import Payload
+
+_FIRST_LOOK = 2
+"""At this one of the project's modules, counted in each call. Many calls need only one."""
+
+
+class Lookahead:
+    def __init__(self, client: requests.Asker, call_number: Callable[[], float]) -> None:
+        self._client, self._call_number = client, call_number
+        self._call, self._asked = 0.0, 0
+        self._answers: dict[str, Any] = {}
+        self._states: dict[int, bytes] = {}
+        self._found: set[str] = set()
+        """The names that the driver has a module for."""
+
+    def module(self, name: str) -> Any:
+        """The answer to `FindModule`."""
+        if self._call != (call := self._call_number()):  # a file may have been edited since
+            self._call, self._asked, self._answers, self._states = call, 0, {}, {}
+        if (answer := self._answers.pop(name, self)) is self:
+            answer = self._client.ask(requests.FindModule(name))
+            self._asked += _has_source(answer)
+            if self._asked >= _FIRST_LOOK and _has_source(answer):
+                with contextlib.suppress(Exception):  # a guess that fails must not fail the import
+                    self._look_ahead(name)
+        elif _has_source(answer):
+            self._client.tell(requests.TookModule(name, zlib.crc32(answer[2])))
+        if answer is not None:
+            self._found.add(name)
+        return answer
+
+    def state(self, number: int) -> Payload | None:
+        part: Payload | None = self._states.get(number) or self._client.ask(requests.StatePart(number))
+        return part
+
+    def _look_ahead(self, name: str) -> None:
+        from workers.shipping.foresight import unpacked
+
+        has = [name, *self._answers, *(one for one in self._found.copy() if one in sys.modules)]
+        answers, states = unpacked(self._client.ask(requests.ModulesAhead(name, has)))
+        self._answers |= answers
+        self._states |= states
+
+
+def _has_source(answer: Any) -> bool:
+    return answer is not None and answer[1] and answer[2] is not None
