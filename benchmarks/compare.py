@@ -8,6 +8,7 @@ import sys
 import time
 
 from benchmarks import page
+from benchmarks.goals import GOALS
 from benchmarks.network import restart_in_namespace
 from benchmarks.processes import Failed, prepare
 from benchmarks.results import Results
@@ -53,6 +54,7 @@ def run_rounds(bench, results, deadline):
     """Returns whether no measurement failed."""
     cases = list(dict.fromkeys(row.case for row in results.rows))
     judged = {(row.case, peer) for row in results.rows if row.target for peer in ("workers", row.target.peer)}
+    judged |= {(row.case, goal.figure[1]) for row in results.rows for goal in GOALS if row.name == goal.figure[0]}
     costs = {(case, peer): 0.0 for case in cases for peer in results.peers if peer in case.peers}
     all_well = True
     for done in range(results.rounds):
@@ -75,7 +77,7 @@ def run_rounds(bench, results, deadline):
                 for name, value in figures.items():
                     results.samples[name, peer].append(value)
                 outcome = ", ".join(f"{name} {page.number(value)}" for name, value in figures.items())
-            print(f"round {done + 1} {time.monotonic() - started:5.1f} s  {peer:9}{outcome}", file=sys.stderr)
+            print(f"round {done + 1} {time.monotonic() - started:5.1f} s  {peer:11}{outcome}", file=sys.stderr)
     return all_well
 
 

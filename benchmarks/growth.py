@@ -1,6 +1,7 @@
 """How the driver's costs grow with workers and items. A complete run writes them into docs/performance.md."""
 
 import argparse
+import resource
 import sys
 from statistics import median
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from benchmarks.processes import Failed, fresh_process, prepare
 
 ROUNDS = 3
 HEARTBEAT_SECONDS = 15
-TIME_LIMIT = 150
+TIME_LIMIT = 300
 
 
 class Figure(NamedTuple):
@@ -27,6 +28,7 @@ class Series(NamedTuple):
     sizes: tuple[int, int]
     figures: list[Figure]
     has_targets: bool = True
+    rounds: int = ROUNDS
 
 
 _PER_WORKER = [
@@ -41,6 +43,12 @@ _PER_WORKER = [
     Figure("rate", "calls per second"),
     Figure("join-time", "time until all have joined (s)"),
 ]
+_PER_FLEET = [
+    Figure("fleet-join", "the coordinator's CPU to add a worker (ms)", limit=1),
+    Figure("fleet-item", "the coordinator's CPU per map item of 0.5 s (µs)", limit=25),
+]
+_LARGEST_FLEET = min(20_000, resource.getrlimit(resource.RLIMIT_NOFILE)[1] - 1000) // 100 * 100
+"""Each worker takes a descriptor."""
 _PER_ITEM = [
     Figure("stream", "CPU per item (ns)", growth=1.5),
     Figure("stream-memory", "peak memory (MiB)", growth=1.2),
@@ -50,6 +58,7 @@ SERIES = {
     "real": Series("local workers", (50, 500), _PER_WORKER),
     "items": Series("items through `pimap`", (1_000_000, 10_000_000), _PER_ITEM),
     "simulated": Series("simulated workers", (500, 5000), _PER_WORKER, has_targets=False),
+    "fleet": Series("simulated workers on 160 hosts", (2000, _LARGEST_FLEET), _PER_FLEET, rounds=1),
 }
 
 
@@ -101,7 +110,7 @@ def main():
     for kind in [arguments.only] if arguments.only else SERIES:
         sizes = [size // 50 for size in SERIES[kind].sizes] if arguments.quick else SERIES[kind].sizes
         try:
-            rounds = ROUNDS if SERIES[kind].has_targets and not arguments.quick else 1
+            rounds = SERIES[kind].rounds if SERIES[kind].has_targets and not arguments.quick else 1
             small, large = medians(kind, sizes, rounds, 0.2 if arguments.quick else HEARTBEAT_SECONDS)
         except Failed as error:
             raise SystemExit(f"FAILED: {error}") from None

@@ -76,6 +76,13 @@ def round_trip(peer, count, size):
     report("round-trip", 1e6 * median_seconds(lambda: peer.call(echo, None), lambda result: result is None))
 
 
+def round_trip_with_timeout(peer, count, size):
+    call = lambda: peer.call(echo, None, timeout=60)  # noqa: E731
+    for _ in range(20):
+        call()
+    report("round-trip-timeout", 1e6 * median_seconds(call, lambda result: result is None))
+
+
 def calls(peer, count, size):
     items = list(range(size))
     peer.calls(echo, items[:20])
@@ -179,6 +186,7 @@ def slurm(peer, count, size):
 
 WARM_CASES = {"round-trip": round_trip, "calls": calls, "map": trivial_map, "uneven": uneven_map, "array": array}
 WARM_CASES |= {"short-maps": short_maps, "emcee": sampler, "global": large_global, "resume": resume}
+WARM_CASES |= {"round-trip-timeout": round_trip_with_timeout}
 CASES = WARM_CASES | {"idle": idle, "script": script, "slurm": slurm}
 
 

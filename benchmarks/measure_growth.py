@@ -1,9 +1,11 @@
-"""What one size costs the driver: `python -m benchmarks.measure_growth real|simulated|items SIZE IDLE_SECONDS`."""
+"""What one size costs the driver: `python -m benchmarks.measure_growth real|simulated|fleet|items SIZE SECONDS`."""
 
+import functools
 import os
 import resource
 import subprocess
 import sys
+import threading
 import time
 
 import psutil
@@ -31,11 +33,11 @@ def nap(number):
     return number
 
 
-def cost(action, count):
+def cost(action, count, clock=time.process_time):
     """The driver's CPU seconds, and the seconds that pass, for each of the `count` things that `action` does."""
-    used, started = time.process_time(), time.monotonic()
+    used, started = clock(), time.monotonic()
     action()
-    return (time.process_time() - used) / count, (time.monotonic() - started) / count
+    return (clock() - used) / count, (time.monotonic() - started) / count
 
 
 def check(condition):
@@ -96,6 +98,18 @@ def many_workers(add, count, idle_seconds):
         report("leave", 1e3 * cost(cluster.close, count)[0])
 
 
+def fleet(count):
+    """Only the coordinator's thread counts here."""
+    with Cluster(listen="127.0.0.1", liveness=600):  # the simulators share the cores, and may be late
+        add_simulated(2)
+        thread = next(one for one in threading.enumerate() if one.name == "workers-io")
+        clock = functools.partial(time.clock_gettime, time.pthread_getcpuclockid(thread.ident))
+        report("fleet-join", 1e3 * cost(lambda: add_simulated(count), count, clock)[0])
+        items = 3 * count
+        mapping = lambda: check(pmap(nap, range(items), batch_size=1) == [ANSWER] * items)  # noqa: E731
+        report("fleet-item", 1e6 * cost(mapping, items, clock)[0])
+
+
 def many_items(count):
     add_workers(2)
     used, passed = cost(lambda: check(sum(pimap(abs, (-n for n in range(count)))) == count * (count - 1) // 2), count)
@@ -108,5 +122,7 @@ if __name__ == "__main__":
     kind, size = sys.argv[1], int(sys.argv[2])
     if kind == "items":
         many_items(size)
+    elif kind == "fleet":
+        fleet(size)
     else:
         many_workers(add_real if kind == "real" else add_simulated, size, float(sys.argv[3]))

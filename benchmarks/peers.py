@@ -18,8 +18,8 @@ class Workers:
     def manager(self, count):
         return count
 
-    def call(self, function, argument):
-        return self._api.remote_call_fetch(function, self._api.ANY, argument)
+    def call(self, function, argument, timeout=None):
+        return self._api.remote_call_fetch(function, self._api.ANY, argument, timeout=timeout)
 
     def calls(self, function, arguments):
         remote_call, anywhere = self._api.remote_call, self._api.ANY
@@ -211,6 +211,65 @@ class BareSocket:
         os.wait()
 
 
+class BareTlsSocket(BareSocket):
+    """The same inside TLS, as Python's `ssl` gives it on a blocking socket."""
+
+    def __init__(self, count):
+        from workers.net import tls
+
+        self._server = tls.make_server().context
+        super().__init__(count)
+        self._socket = tls.client_context().wrap_socket(self._socket)
+
+    def _serve(self, far):
+        far = self._server.wrap_socket(far, server_side=True)
+        while header := far.recv(8):
+            far.sendall(_filled(size, far.recv_into) if (size := int.from_bytes(header)) else header)
+        os._exit(0)
+
+    def call(self, function, argument):
+        self._socket.sendall((0 if argument is None else argument.nbytes).to_bytes(8))
+        if argument is None:
+            self._socket.recv(8)
+            return None
+        self._socket.sendall(argument)
+        return _filled(argument.nbytes, self._socket.recv_into).view(argument.dtype)
+
+
+class SshCat:
+    """The floor behind SSH: OpenSSH's own client, and `cat` at the far end. A call's bytes go both ways at once."""
+
+    def __init__(self, count):
+        import subprocess
+
+        argv = ["ssh", "-F", os.environ["BENCH_SSH_CONFIG"], "testhost", "cat"]
+        self._ssh = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+
+    def call(self, function, argument):
+        if argument is None:
+            self._ssh.stdin.write(b"!")
+            self._ssh.stdout.read(1)
+            return None
+        import threading
+
+        threading.Thread(target=self._ssh.stdin.write, args=[argument]).start()
+        return _filled(argument.nbytes, self._ssh.stdout.readinto).view(argument.dtype)
+
+    def close(self):
+        self._ssh.communicate()
+
+
+def _filled(size, read_into):
+    import numpy
+
+    rest = memoryview(whole := numpy.empty(size, numpy.uint8))
+    while rest:
+        if not (count := read_into(rest)):
+            raise SystemExit("the other end has gone")
+        rest = rest[count:]
+    return whole
+
+
 def _insist_on_loopback():
     from benchmarks.network import loopback_only
 
@@ -230,5 +289,7 @@ ADAPTERS = {
     "dask": Dask,
     "ray": Ray,
     "socket": BareSocket,
+    "tls-socket": BareTlsSocket,
+    "cat": SshCat,
 }
 SLURM_ADAPTERS = {"workers": WorkersOnSlurm, "dask": DaskOnSlurm}

@@ -5,8 +5,9 @@ import importlib.metadata
 import statistics
 from collections import defaultdict
 
+from benchmarks.goals import GOALS
 from benchmarks.page import machine, number, paragraph, table, verdict
-from benchmarks.rows import PEERS
+from benchmarks.rows import PEERS, ROWS
 
 _DISTRIBUTIONS = {"loky": ["loky"], "dask": ["distributed", "dask-jobqueue"], "ray": ["ray"]}
 
@@ -28,6 +29,8 @@ class Results:
         targets = [self._against_target(row) for row in self.rows if row.target and self._ratio(row, row.target.peer)]
         figures = [[f"{row.title} ({row.unit})", *(self._cell(row, peer) for peer in self.peers)] for row in self.rows]
         parts = [table(["case", "hpc-workers", "ratio", "target", ""], targets)] if targets else []
+        if goals := [line for goal in GOALS if (line := self._against_goal(goal))]:
+            parts.append(table(["as on a cluster", "hpc-workers", "ratio", "target", ""], goals))
         parts.append(table(["case", *(PEERS[peer] for peer in self.peers)], figures))
         return "\n\n".join([*parts, *map(paragraph, self._notes())])
 
@@ -47,6 +50,22 @@ class Results:
             ", ".join(ratios),
             f"at {'least' if row.more_is_better else 'most'} {limit:g}" + (f"x {PEERS[peer]}" if peer else ""),
             verdict(ratio >= limit if row.more_is_better else ratio <= limit),
+        ]
+
+    def _against_goal(self, goal):
+        def figure(row, peer):
+            return statistics.median(self.samples.get((row, peer), ()))
+
+        try:
+            ratio = (ours := figure(*goal.figure)) / goal.base(figure)
+        except statistics.StatisticsError:  # one of them was not measured
+            return None
+        return [
+            goal.title,
+            f"{number(ours)} {next(row.unit for row in ROWS if row.name == goal.figure[0])}",
+            f"{number(ratio)}x" if goal.of else "",
+            f"at {'least' if goal.at_least else 'most'} {goal.limit:g}" + (f"x {goal.of}" if goal.of else ""),
+            verdict(ratio >= goal.limit if goal.at_least else ratio <= goal.limit),
         ]
 
     def _cell(self, row, peer):

@@ -13,9 +13,11 @@ PEERS = {
     "ray": "Ray",
     "julia": "Julia",
     "socket": "bare socket",
+    "tls-socket": "bare TLS socket",
+    "cat": "ssh host cat",
 }
 OURS = ("workers", "tls", "ssh")
-_LIBRARIES = tuple(peer for peer in PEERS if peer != "socket")
+_LIBRARIES = tuple(peer for peer in PEERS if peer not in ("socket", "tls-socket", "cat"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,12 +64,16 @@ _SHORT_MAPS = Case("short-maps", 1000, 5, peers=("workers", "tls", "pool"))
 _EMCEE = Case("emcee", 30, 1, peers=_SHORT_MAPS.peers)
 _GLOBAL = Case("global", 150, 5, peers=("workers", "tls", "pool", "executor"))
 _RESUME = Case("resume", 100_000, 100, peers=("workers",))
+_SPREAD = Case("spread", 256 << 20, 4 << 20, peers=("tls",))
+_KEPT = Case("kept", 256 << 20, 4 << 20, peers=("tls",))
+_IMPORTS = Case("imports", 100, 5, peers=("tls",))
 _IDLE = Case("idle")
 _SIXTEEN = Case("script", workers=16, peers=tuple(peer for peer in _LIBRARIES if peer != "julia"))
 _SLURM = Case("slurm", workers=8, peers=("workers", "dask"))
 
 ROWS = [
     Row("round-trip", "no-op round trip", "µs", _ROUND_TRIP, Target(0.7, "pool"), rival="julia"),
+    Row("round-trip-timeout", "the same, with `timeout=`", "µs", Case("round-trip-timeout", peers=OURS)),
     Row("calls", "20,000 single calls", "calls/s", _CALLS, Target(3, "pool"), True),
     Row("map", "map of 200,000 trivial items", "items/s", _MAP, Target(0.5, "pool"), True),
     Row("uneven", "map of 380 sleeps of 1 ms, then 20 of 100 ms", "share of ideal", _UNEVEN, Target(0.92), True),
@@ -77,6 +83,11 @@ ROWS = [
     Row("resume", "resuming a journal of 100,000 trivial items", "first runs", _RESUME, Target(0.5)),
     Row("array", "echo of a 256 MiB array", "MB/s", _ARRAY, Target(2, "dask"), True, rival="ray"),
     Row("array-memory", "extra driver memory for that echo", "arrays", _ARRAY, Target(2.2)),
+    Row("spread-one", "`share` of 256 MiB to 1 host", "s", _SPREAD),
+    Row("spread", "`share` of 256 MiB to 8 hosts", "s", _SPREAD),
+    Row("spread-sent", "what the driver sends for that", "copies", _SPREAD),
+    Row("kept", "through the driver, for a 256 MiB kept value", "MiB", _KEPT),
+    Row("imports", "extra wait for a project of 100 modules, 50 ms away", "round trips", _IMPORTS),
     Row("script-2", "whole script, 2 workers", "s", Case("script"), Target(1, "loky")),
     Row("script-16", "whole script, 16 workers", "s", _SIXTEEN, Target(0.4, "loky")),
     Row("memory", "idle memory per worker", "MiB", _IDLE, Target(0.4, "dask")),

@@ -1,6 +1,7 @@
 """Many workers in one process: `python -m benchmarks.simulated ADDRESS COUNT`, with the cookie on standard input.
 
-Each joins over TLS, beats and answers as a real worker does. None runs anything: every call gives ANSWER at once.
+Each joins over TLS, beats and answers as a real worker does. None runs anything: every call gives ANSWER at once, and
+a batch, which must be of one item, gives it after ITEM_SECONDS.
 """
 
 import asyncio
@@ -18,6 +19,9 @@ from workers.protocol.handshake import WorkerIdentity
 
 ANSWER = 0
 _PAYLOAD = pickle.dumps(ANSWER)
+_BATCH_PAYLOAD = pickle.dumps((1, [ANSWER], []))
+ITEM_SECONDS = 0.5
+_HOSTS = 160
 _JOINING_AT_ONCE = 50
 
 
@@ -30,7 +34,11 @@ class SimulatedWorker:
     def _receive(self, data):
         for lane, batch in self._decoder.feed(data):
             if lane == CALLS:
-                for ticket, *_ in batch:  # a frame each, as a runner sends them
+                for ticket, _, _, _, flags, *_ in batch:  # a frame each, as a runner sends them
+                    if flags & messages.BATCH:
+                        answer = ticket, messages.VALUE, _BATCH_PAYLOAD, ITEM_SECONDS, 0
+                        asyncio.get_running_loop().call_later(ITEM_SECONDS, self._send, CALLS, answer)
+                        continue
                     payload = _PAYLOAD if ticket > 1 else pack(0)  # the first call asks for a process id
                     self._send(CALLS, (ticket, messages.PLAIN, payload, 1e-5, 0))
             elif lane == CONTROL:
@@ -51,15 +59,13 @@ class SimulatedWorker:
 async def simulate(address, cookie, count):
     turn = asyncio.Semaphore(_JOINING_AT_ONCE)
 
-    async def live():
+    async def live(host):
         async with turn:
-            joined = await join(
-                parse_address(address), cookie, WorkerIdentity("simulated", "none", None, None, 1), None
-            )
+            joined = await join(parse_address(address), cookie, WorkerIdentity(host, "none", None, None, 1), None)
         SimulatedWorker(link := ResumableLink(joined.link))
         await link.closed
 
-    await asyncio.gather(*(live() for _ in range(count)))
+    await asyncio.gather(*(live(f"simulated-{number % _HOSTS}") for number in range(count)))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -11,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from benchmarks import between_hosts
 from benchmarks.network import loopback_only
 from benchmarks.processes import ROOT, Failed, fresh_process, percent_of_a_core, proportional_mib
 from benchmarks.rows import OURS
@@ -38,9 +40,13 @@ class Bench(contextlib.ExitStack):
     def measure(self, case, peer):
         """Figures by the name of their row. Raises Unavailable or Failed."""
         try:
+            if case.name in between_hosts.CASES:
+                return between_hosts.measure(case.name, case.size_for(peer, self._quick), TIME_LIMIT)
             argv, env = self._command(case, peer)
         except pytest.skip.Exception as skip:
             raise Unavailable(skip.msg) from None
+        except (AssertionError, subprocess.SubprocessError) as error:
+            raise Failed(str(error)) from None
         figures = {}
         with fresh_process(argv, TIME_LIMIT, env) as process:
             if case.name == "script":
@@ -69,11 +75,13 @@ class Bench(contextlib.ExitStack):
             raise Unavailable("it is not installed; `make bench` installs it")
         if peer in ("dask", "ray") and not loopback_only():
             raise Unavailable("it runs only in a loopback-only network namespace, and this user may not make one")
+        if case.name == "imports":
+            return [sys.executable, "-m", "benchmarks.distant", arguments[-1]], {}
         argv = [sys.executable, "-m", "benchmarks.measure", peer, *arguments]
         if case.name == "slurm":
             self._lab = self._lab or self.enter_context(slurm_lab())
             return [*self._lab.prefix, *argv], {}
-        return argv, {"BENCH_SSH_CONFIG": str(self._server().config)} if peer == "ssh" else {}
+        return argv, {"BENCH_SSH_CONFIG": str(self._server().config)} if peer in ("ssh", "cat") else {}
 
     def _server(self):
         if self._sshd is None:

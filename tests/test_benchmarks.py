@@ -29,8 +29,15 @@ def test_a_partial_comparison_is_printed_and_leaves_the_page_alone():
     assert (ROOT / "docs" / "performance.md").read_text() == page
 
 
+def test_the_cluster_paths_floors_and_targets_are_measured(hosts, sshd):
+    printed = instrument("compare", "--quick", "--rows=array,kept,imports", "--peers=tls,tls-socket,cat")
+    for words in ("at least 0.8x a bare TLS socket", "kept value | 0.", "round trips | | at most 10"):
+        assert words in printed
+
+
 def test_simulated_workers_speak_the_protocol():
     assert "figure leave" in instrument("measure_growth", "simulated", "4", "0.1")
+    assert "figure fleet-item" in instrument("measure_growth", "fleet", "4", "0")
 
 
 @pytest.mark.slow
