@@ -147,7 +147,7 @@ def test_shared_values_functions_and_included_files_leave_the_driver_once(hosts,
     run(hosts, script, apart=apart)
 
 
-@pytest.mark.parametrize("fate", ["killed", "unplugged"])
+@pytest.mark.parametrize("fate", ["killed", pytest.param("unplugged", marks=pytest.mark.slow)])
 def test_the_others_go_on_where_they_were_when_a_host_dies_midway(hosts, fate):
     hosts.lay(3, rate="40mbit")
     script = f"""
@@ -166,6 +166,23 @@ def test_the_others_go_on_where_they_were_when_a_host_dies_midway(hosts, fate):
         assert reads[0].result() and reads[2].result()
         assert traffic("n3")[0] - before["n3"][0] < 29 and traffic("desk")[1] - before["desk"][1] < 29
         run_on("n2", "ip link set eth0 up")
+    """
+    run(hosts, script)
+
+
+@pytest.mark.slow
+def test_a_host_that_is_cut_off_from_the_driver_holds_up_no_other(hosts):
+    hosts.lay(2, rate="40mbit")
+    script = """
+        first, second = start("n1", "n2")
+        handle, before = share(make(24)), {host: traffic(host) for host in PIDS}
+        for worker, host in ((first, "n1"), (second, "n2")):
+            read = remote_call(is_right, worker, handle, 24)
+            while traffic(host)[0] < before[host][0] + 2:
+                time.sleep(0.01)
+        run_on("n1", "ip route add blackhole 10.5.0.100")
+        assert read.result(120)
+        run_on("n1", "ip route delete blackhole 10.5.0.100")
     """
     run(hosts, script)
 

@@ -15,7 +15,7 @@ def rough_size(value: Any, depth: int = _DEPTH) -> int:
         members = value if isinstance(value, list | tuple | set | frozenset | dict) else getattr(value, "__dict__", ())
         # A DataFrame's own __sizeof__ would visit every string in it.
         own = sys.getsizeof(value) if type(value).__module__ == "builtins" else 0
-        if hasattr(type(value), "memory_usage"):
+        if type(value).__name__ == "DataFrame" and type(value).__module__.startswith("pandas"):
             return int(value.memory_usage().sum())
         sample = list(itertools.islice(members.values() if isinstance(members, dict) else members, _SAMPLED * depth))
         return own + sum(rough_size(one, depth - 1) for one in sample) * len(members) // max(len(sample), 1)

@@ -58,7 +58,7 @@ class Broker:
                 member.source.is_suspect |= ending is Ending.BROKEN
             member.source = None
 
-        while source := chain.choose_source(member, lambda one: self._may_reach(reader, one)):
+        while source := chain.choose_source(member, lambda one: _is_here(one) and self._may_reach(reader, one)):
             try:
                 async with asyncio.timeout(_ANSWERS_WITHIN):
                     ticket, (addresses, *_) = await self._arrange(
@@ -127,6 +127,10 @@ class Broker:
                 await transfer.holder.ask(requests.EndOffer(ticket))
             if ending is Ending.UNREACHED:  # and the holder is well, so it was the network
                 self._reach.note(*places, reached=False)
+
+
+def _is_here(peer: Peer) -> bool:
+    return peer.worker is not None and not peer.worker.queue.is_away
 
 
 def _place(peer: Peer) -> Place:

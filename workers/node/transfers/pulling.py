@@ -64,7 +64,7 @@ def _from_runner(client: Client, source: Source, content: Content) -> None:
             ending = Ending.UNREACHED
         else:
             wire.receive(link, content)
-            ending = Ending.WHOLE
+            ending = Ending.WHOLE if content.is_whole else Ending.UNWANTED
     except wire.FAILURES:
         ending = Ending.BROKEN
     finally:

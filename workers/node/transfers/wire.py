@@ -20,6 +20,8 @@ _RECORD_BYTES = 4 << 20
 _PASSED_ON_AT = 256 << 10
 _SLOWEST_READER = 120.0
 _STILL_HERE = STALL_SECONDS / 10
+_MOST_EMPTY_RECORDS = 15
+"""In a row. That is longer than a stall, so the holder has first had time to replace a silent source."""
 
 
 def greet(sock: socket.socket, ticket: str) -> Stream:
@@ -63,11 +65,12 @@ def send(link: socket.socket, content: Content) -> None:
 
 
 def receive(link: Stream, content: Content) -> None:
-    """The rest of it."""
+    """The rest of it, unless the holder waits too long for that itself: it may be cut off from the coordinator."""
     link.sendall(START.pack(content.filled))
-    buffer = read_buffer(_PASSED_ON_AT)
-    while not content.is_whole:
+    buffer, empty_records = read_buffer(_PASSED_ON_AT), 0
+    while not content.is_whole and empty_records < _MOST_EMPTY_RECORDS:
         (left,) = RECORD.unpack(link.fill(buffer[: RECORD.size]))
+        empty_records = 0 if left else empty_records + 1
         if left > content.size - content.filled:
             raise ProtocolError("it sends more than the value has")
         while left:
