@@ -4,10 +4,8 @@ import asyncio
 import logging
 import os
 import signal
-import ssl
 import sys
 import threading
-from asyncio.sslproto import SSLProtocol
 
 from tests.support import run_script
 from workers import cpython
@@ -22,21 +20,6 @@ def test_a_lock_knows_its_thread():
     with (lock := threading.RLock()):
         assert cpython.is_held_by_this_thread(lock)
     assert not cpython.is_held_by_this_thread(lock)
-
-
-def test_a_tls_layer_reads_into_the_shared_buffer():
-    async def check():
-        layer = SSLProtocol(
-            asyncio.get_running_loop(),
-            asyncio.Protocol(),
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER),
-            None,
-            server_side=True,
-        )
-        cpython.share_read_buffer(layer, memoryview(shared := bytearray(1 << 20)))
-        return layer.get_buffer(-1).obj is shared
-
-    assert asyncio.run(check())
 
 
 def test_a_loop_tells_whether_it_has_timers():

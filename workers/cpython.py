@@ -30,12 +30,6 @@ def is_held_by_this_thread(lock: Any) -> bool:
     return bool(lock._is_owned())
 
 
-def share_read_buffer(tls_layer: Any, buffer: memoryview) -> None:
-    """asyncio gives each TLS connection 256 KiB to read into, and has emptied it before it calls us. One will do."""
-    if hasattr(tls_layer, "_ssl_buffer_view"):
-        tls_layer._ssl_buffer = tls_layer._ssl_buffer_view = buffer[: len(tls_layer._ssl_buffer_view)]
-
-
 def may_wake_by_itself(loop: Any) -> bool:
     """Whether an event loop has a timer, or a socket besides its own. True for a loop that does not tell."""
     if not (hasattr(loop, "_scheduled") and hasattr(loop, "_selector")):

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import cast
 
-from workers import cpython
+from workers.net.cipher import Cipher
 from workers.net.writer import FrameWriter, nothing
 from workers.protocol.frames import ProtocolError
 from workers.protocol.parcel import read_buffer
@@ -19,6 +19,8 @@ from workers.protocol.parcel import read_buffer
 HANDSHAKE_BYTES = 64 << 10
 """A peer that sends more than this before it is trusted is dropped."""
 _WRITE_BUFFER = 1 << 20
+_READ_UNDER_TLS = 256 << 10
+_TLS_SECONDS = 60.0
 _MOST_IN_TRANSIT = 8 << 20
 """More than a Unix socket of ours can hold: the kernel grants at most twice the buffer that is asked for."""
 _NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
@@ -41,6 +43,9 @@ class Link(FrameWriter, asyncio.BufferedProtocol):
         self._transport: asyncio.Transport
         self.socket: socket.socket
         self._buffer = _scratch.view = _scratch.view or read_buffer(512 << 10)
+        self._room = self._buffer
+        """The part of it that the socket is read into."""
+        self._cipher: Cipher | None = None
         self._receiver: Callable[[memoryview], None] = self._hold
         self._held = bytearray()
         self._arrived = asyncio.Event()
@@ -59,20 +64,16 @@ class Link(FrameWriter, asyncio.BufferedProtocol):
     async def start_tls(self, context: ssl.SSLContext, *, server_side: bool) -> None:
         if self._held:
             raise ProtocolError("it sent data that TLS does not cover")
-        secured = await self._loop.start_tls(self._transport, self, context, server_side=server_side)
-        if secured is None:
-            raise ConnectionResetError("the connection closed while TLS was starting")
-        self._use(secured)
-        cpython.share_read_buffer(self._raw.get_protocol(), self._buffer)
+        cipher = self._cipher = Cipher(context, self._put, server_side=server_side)
+        self._put, self._room = cipher.write, self._buffer[:_READ_UNDER_TLS]
+        self.buffer_updated(0)  # a client speaks first
+        async with asyncio.timeout(_TLS_SECONDS):
+            await self._until(lambda: cipher.is_agreed)
         if not server_side:
-            self.certificate = secured.get_extra_info("ssl_object").getpeercert(binary_form=True)
+            self.certificate = cipher.certificate
 
     async def read(self, size: int) -> bytes:
-        while len(self._held) < size:
-            if self.closed.done():
-                raise ConnectionResetError("the other side closed the connection")
-            self._arrived.clear()
-            await self._arrived.wait()
+        await self._until(lambda: len(self._held) >= size)
         data = bytes(self._held[:size])
         del self._held[:size]
         return data
@@ -86,14 +87,13 @@ class Link(FrameWriter, asyncio.BufferedProtocol):
 
     def idle_descriptor(self) -> int:
         """The socket's descriptor if the loop is only waiting to read from it, else -1."""
-        raw = self._raw
+        raw = self._transport
         return self.socket.fileno() if raw.is_reading() and not raw.get_write_buffer_size() else -1
 
     def read_now(self) -> int:
         """Do what the loop does when the socket is readable. Its end, or an error, is left for the loop to find."""
-        protocol = cast(asyncio.BufferedProtocol, self._raw.get_protocol())  # this link, or the TLS layer under it
         try:
-            size = os.readv(self.socket.fileno(), [protocol.get_buffer(-1)])
+            size = os.readv(self.socket.fileno(), [self._room])
         except BlockingIOError:
             return 0
         except OSError as error:
@@ -102,13 +102,13 @@ class Link(FrameWriter, asyncio.BufferedProtocol):
             self._failure = error  # the kernel tells it only once, so the loop finds a plain end
             return 0
         if size:
-            protocol.buffer_updated(size)
+            self.buffer_updated(size)
         return size
 
     def read_all_now(self) -> None:
         """Read all that the kernel holds, but do not keep pace with a peer that goes on writing."""
         left = _MOST_IN_TRANSIT
-        while left > 0 and not self._raw.is_closing() and (size := self.read_now()):
+        while left > 0 and not self._is_closing() and (size := self.read_now()):
             left -= size
 
     def set_reading(self, reading: bool) -> None:
@@ -130,6 +130,18 @@ class Link(FrameWriter, asyncio.BufferedProtocol):
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
         self.abort()
 
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            if self.closed.done():
+                is_of_tls = isinstance(self._failure, ssl.SSLError)
+                raise (
+                    cast(Exception, self._failure)
+                    if is_of_tls
+                    else ConnectionResetError("the other side closed the connection")
+                )
+            self._arrived.clear()
+            await self._arrived.wait()
+
     def _hold(self, data: memoryview) -> None:
         self._held += data
         self._arrived.set()
@@ -137,22 +149,34 @@ class Link(FrameWriter, asyncio.BufferedProtocol):
             self._held.clear()
             self.abort()
 
-    def _use(self, transport: asyncio.Transport) -> None:
-        self._transport, self._put, self._is_closing = transport, transport.write, transport.is_closing
-        transport.set_write_buffer_limits(_WRITE_BUFFER)
-
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._raw = cast(asyncio.Transport, transport)
-        self._use(self._raw)
+        self._transport = transport = cast(asyncio.Transport, transport)
+        self._put, self._is_closing = transport.write, transport.is_closing
+        transport.set_write_buffer_limits(_WRITE_BUFFER)
         self.socket = transport.get_extra_info("socket")
         if self.socket.family in (socket.AF_INET, socket.AF_INET6):
             tune(self.socket)
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._buffer
+        return self._room
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._receiver(self._buffer[:nbytes])
+        if (cipher := self._cipher) is None:
+            self._receiver(self._buffer[:nbytes])
+            return
+        was_agreed = cipher.is_agreed
+        try:
+            size, has_closed = cipher.open(self._buffer, nbytes)
+        except ssl.SSLError as error:
+            self._failure = error
+            self.abort()
+            return
+        if size:
+            self._receiver(self._buffer[:size])
+        if not was_agreed:
+            self._arrived.set()
+        if has_closed:
+            self.close()
 
     def pause_writing(self) -> None:
         self.congested = True
