@@ -122,6 +122,7 @@ class Services:
             case r.Share(payload):
                 return self.share(payload)
             case r.Fetch(Shared() as shared):
+                shared.users.add(peer.id)
                 return shared.payload
             case r.Locate(Shared() as shared):
                 shared.users.add(peer.id)

@@ -1,17 +1,15 @@
 """The library and its few dependencies as files, for a Python that has none of them."""
 
+import re
 import importlib.util
 import os
 
 from workers.shipping.cache import Files
 from workers.shipping.project import read_files, walk
 
-_NOT_NEEDED_TO_JOIN = (
-    "workers/cli/",
-    "workers/coordinator/",
-    "workers/jobs/",
-    "workers/named/",
-    "workers/observe/usage/",
+_NOT_NEEDED_TO_JOIN = re.compile(
+    r"workers/(cli/|coordinator/|jobs/|journal/|named/|observe/usage/|testing|client/(?!__init__|base|session\.|ledger)"
+    r"|api/(attaching|cluster|group|executor|joblib|hydra|live_table|named_map|saved)|net/(blocking|doors))"
 )
 
 
@@ -25,7 +23,7 @@ def library(*, whole: bool) -> dict[str, Files]:
         packages |= {name: _sources(name) for name in ("managers", "ifaddr")}
     else:
         packages["workers"] = {
-            path: origin for path, origin in packages["workers"].items() if not path.startswith(_NOT_NEEDED_TO_JOIN)
+            path: origin for path, origin in packages["workers"].items() if not _NOT_NEEDED_TO_JOIN.match(path)
         }
     return {name: read_files(origins) for name, origins in packages.items()}
 
