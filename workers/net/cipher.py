@@ -42,7 +42,7 @@ class Cipher:
             if not self.is_agreed:
                 self._shake_hands()
             while incoming.pending:
-                if not (count := self._tls.read(LONGEST_RECORD, buffer[opened:])):  # type: ignore[arg-type]
+                if not (count := self._tls.read(LONGEST_RECORD, buffer[opened:])):
                     return opened, True
                 opened += count  # type: ignore[operator]
         except ssl.SSLWantReadError:
