@@ -1,5 +1,6 @@
 """The modules and states that clients have deposited. Workers have one version of each module."""
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -79,7 +80,8 @@ class CodeBook:
     def ahead(self, name: str, has: Collection[str]) -> Payload:
         """The answer to `ModulesAhead`."""
         modules: dict[str, Any] = {name: one.answer for name, one in self._modules.items()}
-        chosen = foresight.choose(name, has, modules, modules.get, ())
+        look_up = functools.cache(self.find) if project.is_of_library(name) else modules.get
+        chosen = foresight.choose(name, has, modules, look_up, ())
         answers = {name: answer for name, answer in chosen.items() if answer}  # of others, only a client knows
         states = {answer[3]: self.parts.get(answer[3]) for answer in answers.values()}
         return foresight.packed({**answers}, {number: one for number, one in states.items() if isinstance(one, bytes)})

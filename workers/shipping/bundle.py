@@ -11,8 +11,10 @@ _FOR_DRIVERS = re.compile(
     r"""workers/(
         cli/ | coordinator/ | jobs/ | journal/ | named/ | observe/usage/ | testing
         | api/(attaching|cluster|executor|group|hydra|joblib|live_table|named_map|saved)
+        | api/(eager_map|exiting|feed|launching|map_news|mapping|maps|recall|watching) | execution/sizing
+        | node/debugger | serialize/salvage
         | client/(?!__init__|base|ledger|session\.)
-        | net/(blocking|doors|own_network)
+        | net/(doors|own_network)
         | shipping/(bundle|include|snapshot)
     )""",
     re.VERBOSE,

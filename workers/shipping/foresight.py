@@ -14,7 +14,7 @@ from typing import Any
 
 from workers.protocol.codec import pack, unpack
 from workers.protocol.parcel import Parcel
-from workers.shipping.project import LIBRARY
+from workers.shipping.project import is_of_library
 
 Answer = tuple[Any, bool, bytes | None, int] | None
 """To `FindModule`: a location, whether it is the project's, its source, and the state in which it was imported."""
@@ -28,16 +28,19 @@ def choose(
 ) -> dict[str, Answer]:
     """Answers for `name` and all that it imports, then for the modules beside it, then for `others`.
 
+    Of the library a worker has most already. So for a module of that, only what it imports from there is chosen.
+
     Args:
         has: the modules that the worker does not need.
         skipped: top-level names that workers never ask about.
     """
     answers: dict[str, Answer] = {}
     seen, room = set[str](), _MOST_BYTES
-    for root in itertools.chain([name], _neighbours(name, look_up), others):
+    in_library = is_of_library(name)
+    for root in [name] if in_library else itertools.chain([name], _neighbours(name, look_up), others):
         waiting = collections.deque([root])
         while waiting and len(seen) < _MOST_NAMES:
-            if (one := waiting.popleft()) in seen or one.partition(".")[0] in (*LIBRARY, "__main__"):
+            if (one := waiting.popleft()) in seen or one == "__main__" or is_of_library(one) != in_library:
                 continue
             seen.add(one)
             parent = one.rpartition(".")[0]
@@ -62,7 +65,7 @@ def unpacked(parcel: Parcel) -> tuple[dict[str, Answer], dict[int, bytes]]:
 
 
 def _is_package(answer: Answer) -> bool:
-    return answer is not None and answer[1] and answer[0][2] is not None
+    return answer is not None and (answer[1] or answer[2] is not None) and answer[0][2] is not None
 
 
 def _neighbours(name: str, look_up: Callable[[str], Answer]) -> Iterator[str]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from workers.protocol import requests
 from workers.protocol.parcel import Payload
+from workers.shipping.project import is_of_library
 
 _FIRST_LOOK = 2
 """At this one of the project's modules, counted in each call. Many calls need only one."""
@@ -32,7 +33,7 @@ class Lookahead:
             if self._asked >= _FIRST_LOOK and _has_source(answer):
                 with contextlib.suppress(Exception):  # a guess that fails must not fail the import
                     self._look_ahead(name)
-        elif _has_source(answer):
+        elif _has_source(answer) and not is_of_library(name):
             self._client.tell(requests.TookModule(name, zlib.crc32(answer[2])))
         if answer is not None:
             self._found.add(name)
@@ -46,10 +47,11 @@ class Lookahead:
         from workers.shipping.foresight import unpacked
 
         has = [name, *self._answers, *(one for one in self._found.copy() if one in sys.modules)]
+        has += filter(is_of_library, list(sys.modules))
         answers, states = unpacked(self._client.ask(requests.ModulesAhead(name, has)))
         self._answers |= answers
         self._states |= states
 
 
 def _has_source(answer: Any) -> bool:
-    return answer is not None and answer[1] and answer[2] is not None
+    return answer is not None and answer[2] is not None

@@ -45,6 +45,10 @@ searching = _Searching()
 """Tells a finder that it is being called for `search`, and not for an import."""
 
 
+def is_of_library(name: str) -> bool:
+    return name.partition(".")[0] in LIBRARY
+
+
 def locate(name: str) -> Location | None:
     """Where the module came from, or where it would come from. Imports nothing."""
     return loaded(name) if name in sys.modules else search(name)
