@@ -52,13 +52,17 @@ class Dependent(FutureCall):
             return
         for blocker in self.blockers():
             if isinstance(blocker, Dependent):  # its inputs have ended
-                blocker._left.wait()
+                blocker.wait_until_passed_on()
             ended = Once()
             self._left.listen(ended.settle)
             blocker.future.listen(ended.settle)
             block_on(client, [blocker], ended.wait, needs_all=True)
             if self._left.done():
                 return
+        self._left.wait()
+
+    def wait_until_passed_on(self) -> None:
+        """Or until it has ended without that."""
         self._left.wait()
 
     def blockers(self) -> Iterator[FutureCall]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
+from workers.api.dependents import Dependent
 from workers.api.future import Future
 from workers.api.holders import Holder
 from workers.api.named_map import MapReader
@@ -85,6 +86,8 @@ class Saved(MutableMapping[str, Any]):
         """False if the coordinator does not have its call: it has ended, or runs in this process."""
         if (call := future._call) is None:
             return False
+        if isinstance(call, Dependent):
+            call.wait_until_passed_on()
         self._driver.keep_state(0, call.script_state)
         return bool(self._driver.ask(requests.SaveCall(name, self._driver.key_of(call))))
 
