@@ -1,5 +1,7 @@
 """Large values go from host to host, and through the driver where they cannot."""
 
+import os
+
 import pytest
 
 pytestmark = pytest.mark.timeout(200)
@@ -198,5 +200,37 @@ def test_a_value_crosses_ssh_once(hosts, start_sshd):
         before = traffic("desk")[1]
         assert all(on_each(worker_ids(), is_right, share(make(8)), 8))
         assert 8 <= traffic("desk")[1] - before < 12
+    """
+    run(hosts, script)
+
+
+def test_a_named_cluster_spreads_its_files_and_sends_modules_ahead(hosts, tmp_path):
+    hosts.lay(2)
+    (tmp_path / "table").write_bytes(os.urandom(8 << 20))
+    for number in range(30):
+        (tmp_path / f"part{number}.py").write_text(f"import part{number + 1}" if number < 29 else "K = 29")
+    script = """
+        import part0, pathlib
+
+        def questions():
+            from workers.client.base import current
+            asked, ask = [], (client := current()).ask
+            client.ask = lambda request, *rest: asked.append(request) or ask(request, *rest)
+            return __import__("part0") and __import__("part29").K, len(asked)
+
+        os.environ["XDG_STATE_HOME"] = os.path.abspath("state")
+        cluster = attach("hosts", lease=30)
+        try:
+            before = traffic("desk")[1]
+            holder, far = start("n1", "n2", include=["table"])
+            assert pathlib.Path("n1/table").read_bytes() == pathlib.Path("n2/table").read_bytes()
+            cluster.saved["right"] = remote_call(is_right, far, remote_keep(make, holder, remote_call(abs, far, -8)), 8)
+            cluster.saved["negated"] = remote_call(lambda x: not x, ANY, remote_call(time.sleep, holder, 0.2))
+            assert cluster.saved["right"].result() and cluster.saved["negated"].result()
+            assert 8 <= traffic("desk")[1] - before < 12
+            value, count = remote_call_fetch(questions, far)
+            assert value == 29 and count < 8, count
+        finally:
+            cluster.close()
     """
     run(hosts, script)
