@@ -1,4 +1,5 @@
 import copy
+import functools
 import os
 import pickle
 import shlex
@@ -73,7 +74,7 @@ def test_it_is_a_snapshot_that_any_process_can_open_or_make(pair):
 @linux
 def test_a_hosts_workers_map_one_read_only_copy_and_give_it_back(cluster):
     workers = add_workers(4)
-    on_each(workers, total, share(np.ones(1)))  # so that they import all that they will
+    on_each(workers, total, share(np.ones(1)))  # they import this module, which takes memory too
     before = proportional_memory(workers)
     handle = share(np.ones(200 * MIB, np.uint8))
     assert on_each(workers, total, handle) == [200 * MIB] * 4
@@ -211,6 +212,13 @@ def test_a_factory_that_raised_is_tried_again_and_its_result_is_freed(pair, tmp_
         remote_call_fetch(model.get, 2)
     (tmp_path / "weights").write_text("w")
     assert remote_call_fetch(lambda model: model.get()[0], 2, model) == "w"
+    del model
+    await_freed(tmp_path, worker_info(2).pid)
+
+
+def test_a_value_is_freed_though_the_last_function_held_it(pair, tmp_path):
+    model = per_worker(Tracked, tmp_path)
+    remote_call_fetch(functools.partial(lambda model: bool(model.get()), model), 2)
     del model
     await_freed(tmp_path, worker_info(2).pid)
 
