@@ -10,6 +10,7 @@ from workers.client.base import Client
 from workers.errors import Requeue
 from workers.execution.board import ARMED, EPOCH, ITEM, WORK_DONE
 from workers.execution.running import Packed, Running, current_call
+from workers.node.transfers import host_copy
 from workers.protocol import messages, requests
 from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
 from workers.serialize import pickling
@@ -123,7 +124,7 @@ def spec_of(call: Running, source: Source, options: Options) -> MapSpec:
         client = cast(Client, name.client)
         if (known := client.values.get(name.key)) is None:
             if data is None:
-                payload = client.ask(requests.Fetch(name))
+                payload = host_copy.fetch(client, name)[0]
             else:  # only those who fetch a value are told when to forget it
                 client.tell(requests.Fetch(name))
                 payload = Parcel([memoryview(data)], refs)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import pickle
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from managers import client_context
@@ -16,7 +16,8 @@ from workers.coordinator.named_work.store import Store
 from workers.errors import LaunchError
 from workers.protocol.bundles import bundle, unbundle
 from workers.protocol.deposits import Brief
-from workers.protocol.parcel import Payload
+from workers.protocol.parcel import Payload, Ref
+from workers.protocol.transfers import SharedParts
 
 _BRIEFS = "groups"
 _PARTS = ("manager", "packages", "data")
@@ -26,6 +27,7 @@ class Briefs:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._by_group: dict[str, tuple[Brief, dict[str, Any]]] = {}
+        self._shared: dict[str, SharedParts] = {}
 
     def __iter__(self) -> Iterator[Brief]:
         return (brief for brief, _ in self._by_group.values())
@@ -43,6 +45,7 @@ class Briefs:
 
     def remove(self, group: str) -> None:
         self._by_group.pop(group, None)
+        self._shared.pop(group, None)
         self._store.remove(_BRIEFS, group)
 
     def load(self, groups: Collection[str]) -> None:
@@ -58,9 +61,11 @@ class Briefs:
     def script_of(self, group: str) -> tuple[Any, ...]:
         return self._by_group[group][0].script
 
-    def included(self, part: str, group: str) -> Any:
+    def included(self, part: str, group: str, share: Callable[[Payload], Ref]) -> Any:
         brief, parts = self._by_group[group]
-        return {name: digest for name, digest in brief.included.items() if name} if part == "digests" else parts[part]
+        if part == "digests":
+            return {name: digest for name, digest in brief.included.items() if name}
+        return self._shared.setdefault(group, SharedParts()).if_large(part, parts[part], share)
 
     @contextlib.contextmanager
     def launching(self, order: Order, group: str) -> Iterator[None]:

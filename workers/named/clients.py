@@ -221,14 +221,20 @@ class Clients(Peer):
             case r.DescribeScript(group):
                 return _outcome_of(lambda: self.briefs.script_of(self._core.groups[group].origin))
             case r.Included(part, group):
-                return _outcome_of(lambda: self.briefs.included(part, self._core.groups[group].origin))
+                return _outcome_of(
+                    lambda: self.briefs.included(
+                        part, self._core.groups[group].origin, self._coordinator.services.share
+                    )
+                )
             case r.CheckIncludes():  # the client did, as it made the brief
                 return _outcome_of(lambda: None)
             case r.MayUse():  # a client that attaches later may
                 return _outcome_of(lambda: (True, False, False))
             case r.StatePart(number) if number in self.book.parts or caller is None:
                 return _outcome_of(lambda: self.book.parts.get(number))
-            case r.FindModule(name):
+            case r.ModulesAhead(name, has):
+                return _outcome_of(lambda: self.book.ahead(name, set(has)))
+            case r.FindModule(name) | r.TookModule(name):
                 return asyncio.ensure_future(self._find_module(name, caller))
             case r.ImportsFailed(names):
                 return _outcome_of(lambda: self._imports_failed(names))

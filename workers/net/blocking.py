@@ -69,9 +69,12 @@ class Stream:
                 self._incoming.write(data) if data else self._incoming.write_eof()
 
     def _read(self, size: int) -> bytes:
-        rest = whole = memoryview(bytearray(size))
+        return bytes(self.fill(memoryview(bytearray(size))))
+
+    def fill(self, whole: memoryview) -> memoryview:
+        rest = whole
         while rest:
             if not (count := self.recv_into(rest)):
                 raise ConnectionResetError("the other side closed the connection")
             rest = rest[count:]
-        return bytes(whole)
+        return whole

@@ -141,7 +141,7 @@ class Fetch(Request):
 
 
 class Locate(Request):
-    """Like Fetch, but says whether to map the value, and from where on this host."""
+    """Answers with None, None and the payload. For a large one: this host's copy or None, and its `outline`."""
 
     ref: Ref
 
@@ -149,6 +149,24 @@ class Locate(Request):
 class NoteCopy(Request):
     ref: Ref
     location: Any
+    is_whole: bool
+
+
+class NextSource(Request):
+    """Answers with a `transfers.Source` for this shared value, or with None if it is to come from the coordinator."""
+
+    ref: Ref
+
+
+class FetchPiece(Request):
+    ref: Ref
+    start: int
+    end: int
+
+
+class TransferEnded(Request):
+    ticket: str
+    ending: int
 
 
 class Keep(Request):
@@ -433,6 +451,20 @@ class FindModule(Request):
     name: str
 
 
+class ModulesAhead(Request):
+    """What the asker may import after this module, but for those that it has. See `workers.shipping.foresight`."""
+
+    name: str
+    has: list[str]
+
+
+class TookModule(Request):
+    """It imports one of those, which counts as a `FindModule`."""
+
+    name: str
+    checksum: int
+
+
 class ImportsFailed(Request):
     names: list[str]
 
@@ -477,10 +509,34 @@ class Give(Request):
     key: int
 
 
+class OfferShared(Request):
+    """To a runner. The terms are a ticket, TLS credentials, and whether the reader is on the same host."""
+
+    key: int
+    terms: tuple[str, Any, bool]
+
+
+class OfferKept(Request):
+    """Likewise. A small value comes in the answer."""
+
+    key: int
+    terms: tuple[str, Any, bool]
+
+
+class EndOffer(Request):
+    ticket: str
+
+
 class MayUse(Request):
     """Answers: holds one of these channels, has one thread, and that is blocked."""
 
     keys: list[int]
+
+
+class BlockerOf(Request):
+    """The call for this kept value waits for futures. Answers with the key of a call that it needs, or None."""
+
+    key: int
 
 
 class Forget(Request):
@@ -596,7 +652,17 @@ class RunnerSettings(NamedTuple):
 
 
 CallEvent = CallStarted | CallReturned | CallPrinted | CallShortened | CallSaved | CallFinished | CallFailed
-ForTheDriver = FindModule | ImportsFailed | InstalledVersions | Included | StatePart | MappedFile | SourceOf
+ForTheDriver = (
+    FindModule
+    | ModulesAhead
+    | TookModule
+    | ImportsFailed
+    | InstalledVersions
+    | Included
+    | StatePart
+    | MappedFile
+    | SourceOf
+)
 
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
 CALL_EVENTS, FOR_THE_DRIVER = frozenset(get_args(CallEvent)), frozenset(get_args(ForTheDriver))
@@ -604,6 +670,7 @@ ABOUT_NAMED_WORK = frozenset(
     {JoinMap, ReadMap, Decide, SavedNames, SaveHandle, SaveOutcome, SaveCall, LoadSaved, AwaitSaved, Unsave}
 )
 REPEATABLE = FOR_THE_DRIVER | {Members, Capacity, Breadth, Describe, Fetch, Locate, SaveCheckpoint, RanInline}
+REPEATABLE |= {NextSource, FetchPiece}
 """It does no harm to ask these twice."""
 
 

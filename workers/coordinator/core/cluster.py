@@ -7,6 +7,7 @@ from workers.coordinator.core.gangs import Gangs
 from workers.coordinator.core.groups import Bounds, Group
 from workers.coordinator.core.larger import Enlarging
 from workers.coordinator.core.launching import Launching
+from workers.coordinator.core.locality import Locality
 from workers.coordinator.core.membership import Membership
 from workers.coordinator.core.outside import Outside
 from workers.coordinator.core.placement import Placement
@@ -25,6 +26,8 @@ class ClusterCore:
         self._outside, self.generation = outside, generation
         self.groups: dict[str, Group] = {}
         self.placement = Placement(outside.now, self._why_nobody)
+        self.locality = Locality(outside, self.placement)
+        self.placement.place_near_inputs = self.locality.place
         self.launching = Launching(outside, self._changed)
         self.membership = Membership(outside, self.groups, self.placement, self.launching, liveness, lease)
         self.membership.larger_group = Enlarging(outside, self.open_group, self.adapt).group_for
