@@ -18,6 +18,7 @@ _BYTES_A_SECOND = 100 << 20
 _LONGEST_WAIT = 2.0
 """Also for a value that is still being made: its call may be waiting for the very call that waits here."""
 _RECHECK = 0.05
+_PLACED_OTHERWISE = messages.BATCH | messages.GANG
 
 
 class Located(Ref):
@@ -53,7 +54,7 @@ class Locality:
     def place(self, call: Call) -> bool:
         """Whether it has queued the call for one worker."""
         target, worker = call.spec.target, None
-        if type(target) is not int and not call.spec.flags & messages.BATCH and (inputs := _large_inputs(call)):
+        if type(target) is not int and not call.spec.flags & _PLACED_OTHERWISE and (inputs := _large_inputs(call)):
             worker = self._home_of(call, inputs) or self._idle_user(call, max(inputs, key=lambda one: one.weight).users)
         if isinstance(call, Making):  # so that the next call of a pipeline can follow it
             call.made.home = target if type(target) is int else worker.id if worker else 0
