@@ -34,6 +34,8 @@ APP = """
 
 @pytest.fixture
 def multirun(tmp_path):
+    if sys.version_info >= (3, 14):
+        pytest.skip("Hydra 1.3 cannot build its own command line on this Python")
     write_script(tmp_path, APP, "app.py")
     (tmp_path / "config.yaml").write_text("x: 1\ny: ${twice:${x}}\n")
 
