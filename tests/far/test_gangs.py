@@ -23,6 +23,7 @@ from workers import (
     remote_call,
     remote_call_fetch,
     remote_gang,
+    remote_keep,
     save_checkpoint,
     share,
     should_stop,
@@ -242,3 +243,9 @@ def test_nonsense_is_refused(cluster):
     group.close()
     with pytest.raises(WorkerLost, match="No worker is left"):
         remote_gang(rank, group).result(60)
+
+
+def test_its_arguments_may_be_futures_and_large_kept_values(pair):
+    kept = remote_keep(bytes, 2, 64 << 20)
+    gang = remote_gang(lambda number, kept: number + rank() + len(kept.get()), pair, remote_call(abs, 3, -5), kept)
+    assert gang.result(60) == [5 + (64 << 20), 6 + (64 << 20)]

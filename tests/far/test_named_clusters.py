@@ -16,3 +16,26 @@ def test_an_item_of_a_named_map_gets_more_memory(slurm_cgroup, desk):
         print(pmap(lambda size: len(b"x" * (size << 20)) and my_id(), [1, 170, 1], name="map"))
     """
     assert desk.run(source).stdout == "[2, 3, 2]\n"
+
+
+def test_from_a_laptop_a_sweep_with_a_bug_and_a_hang_is_run_watched_and_reported(index, slurm, desk, start_sshd):
+    sshd = start_sshd(env=slurm.env | index.env | {"XDG_STATE_HOME": desk.state})
+    source = f"""
+        attach("scan", via={sshd.host!r}, ssh_config={str(sshd.config)!r}, packages=["alpha<2"])
+        add_workers(SlurmManager(2, time="10m"), name="cpu")
+
+        def fit(x):
+            import alpha
+            return hold("gate") if x == 2 else (alpha.VERSION, 1 / (x - 1))
+
+        print(pmap(fit, range(4), name="sweep", batch_size=1, on_error=lambda error: type(error).__name__))
+        print(report("run.html"))
+    """
+    client, flags = desk.start(source), ["--via", sshd.host, "--ssh-config", sshd.config]
+    desk.wait_for(90, maps=[["sweep", 3, 4]])
+    assert "ZeroDivisionError" in (top := desk.command("top", "scan", "--once", *flags)) and "3/4" in top
+    assert "in hold" in desk.command("stacks", "scan", *flags)
+    desk.open()
+    results, report = desk.finish(client).stdout.split("\n", 1)
+    assert results == "[('1.0', -1.0), 'ZeroDivisionError', None, ('1.0', 0.5)]"
+    assert "SlurmManager(" in report and "fit" in (desk.folder / "run.html").read_text()

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 
 from managers.base import PathLike
+from managers.packages.wanted import Wanted
 from workers import cluster_folder
 from workers.api import cluster
 from workers.api.durations import Duration, seconds
@@ -40,6 +41,7 @@ def attach(
     echo: bool = True,
     python: PathLike | None = None,
     setup: str | Sequence[str] = (),
+    packages: Wanted | None = None,
 ) -> cluster.Cluster:
     """Open the cluster of this name, starting it if there is none, and make it the current one.
 
@@ -53,6 +55,7 @@ def attach(
         echo: show the workers' output as it comes.
         python: the interpreter for its coordinator. By default one of this minor version is looked for.
         setup: shell lines to run before that.
+        packages: as for a manager: build an environment there for its coordinator. Workers then use it by default.
 
     Raises:
         WorkersError: it cannot be reached or started, is another user's, or runs another version.
@@ -64,7 +67,7 @@ def attach(
         raise ValueError("ssh_config and ssh_command say how to reach via=, which is not given.")
     name, wanted = cluster_folder.checked_name(name), seconds("lease", lease, zero=False)
     lines = (setup,) if isinstance(setup, str) else tuple(setup)
-    login = Login(via, ssh_config, ssh_command, None if python is None else str(python), lines)
+    login = Login(via, ssh_config, ssh_command, None if python is None else str(python), lines, packages)
     return _Attached(name, login, None if lease is _AN_HOUR else wanted, echo)
 
 

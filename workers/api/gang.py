@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from workers.api.dependents import call_for
 from workers.api.durations import Duration, time_limit
-from workers.api.future import Future, FutureCall
+from workers.api.future import Future
 from workers.api.gang_rank import run_rank
+from workers.api.inputs import Inputs
 from workers.api.packing import pack_wrapped
 from workers.api.slips import with_hints
 from workers.api.where import Where, checked_members, resolve
@@ -44,8 +46,9 @@ def remote_gang(
         raise WorkersError("A gang needs workers. See add_workers.")
     if isinstance(target, int):
         target = checked_members(client, [target])
-    packed = pack_wrapped(client, run_rank, f, args, kwargs, streams=Streams(f))
-    call = FutureCall(client, packed, target, time_limit(timeout))
+    inputs: Inputs = []
+    packed = pack_wrapped(client, run_rank, f, args, kwargs, streams=Streams(f), inputs=inputs)
+    call = call_for(client, packed, target, time_limit(timeout), inputs)
     call.spec = call.spec._replace(flags=call.spec.flags | messages.GANG)
-    client.submit(call)
+    call.submit()
     return call.future

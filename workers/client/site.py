@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from managers.base import PathLike
 from managers.launch import ManagerError
+from managers.packages.wanted import Wanted
 from managers.shell import Completed, Shell, open_shell
 from workers import cluster_folder
 from workers.errors import WorkersError
@@ -41,6 +42,7 @@ class Login(NamedTuple):
     ssh_command: str | Sequence[str] | None = None
     python: str | None = None
     setup: Sequence[str] = ()
+    packages: Wanted | None = None
 
 
 class Unreachable(WorkersError):
@@ -157,18 +159,23 @@ class Site:
         return self.call("examine", claim["name"])
 
     def _start(self, name: str, lease: float | None) -> None:
+        from managers.environments.building import with_environment
         from managers.script import script_command, worker_script
         from managers.ssh import SSHManager
         from workers.coordinator import bootstrap
         from workers.net import tls
 
         login, arguments = self.login, (name, lease, DEFAULT_LEASE, tuple(tls.make_credentials()))
-        is_this_python = login.via is None and login.python is None and not login.setup
+        is_this_python = login.via is None and login.python is login.packages is None and not login.setup
         program = bootstrap.with_library(_COORDINATOR, is_this_python=is_this_python, whole=True, arguments=arguments)
         if is_this_python:
             self._run([sys.executable, *_RUN_INPUT], program)
         else:
-            like_a_worker = SSHManager(["host"], python=login.python, setup=login.setup)
+            like_a_worker = SSHManager(["host"], python=login.python, setup=login.setup, packages=login.packages)
+            try:
+                like_a_worker = with_environment(like_a_worker, self._shell, notify, lambda: True)
+            except ManagerError as error:
+                raise WorkersError(str(error)) from None
             argv, env = script_command(worker_script(like_a_worker, _RUN_INPUT, remote=login.via is not None))
             self._run(argv, program, env)
 
@@ -199,9 +206,8 @@ def _answer_in(done: Completed) -> Any:
     last_line = done.stdout.strip().rpartition("\n")[2]
     if done.code == 0 and last_line.startswith("{"):
         return json.loads(last_line)
-    advice = "Its coordinator needs a Python {}.{}, which attach finds through python= or setup=.".format(
-        *sys.version_info
-    )
+    version = "{}.{}".format(*sys.version_info)
+    advice = f"Its coordinator needs a Python {version}. Name one with python= or setup=, or build one with packages=."
     return {"error": f"{advice}\n{(done.stdout + done.stderr).strip()}"}
 
 
