@@ -24,6 +24,8 @@ from workers import (
     remote_call_fetch,
     remote_gang,
     remote_keep,
+    remove_workers,
+    report,
     save_checkpoint,
     share,
     should_stop,
@@ -215,6 +217,35 @@ def test_it_fails_without_a_checkpoint_or_a_successor(pair, tmp_path, saves, com
     with pytest.raises(WorkerLost, match=f"(?s)Rank 1 of the gang.*{complaint}") as caught:
         gang.result(60)
     assert caught.value.rank == 1
+
+
+def test_some_ranks_may_save_for_all_run_after_run(cluster, tmp_path):
+    def program():
+        step = load_checkpoint() or 0
+        for saved in [1, 2] if step == 0 else [3]:
+            if rank() < 2:
+                save_checkpoint(saved)
+        meet(tmp_path, f"step-{step}")
+        if step == 3 or (step == 0 and (tmp_path / "step-2-0").exists()):  # finished, or thrown back
+            return step
+        raise Requeue
+
+    assert remote_gang(program, add_workers(3)).result(60) == [3] * 3
+
+
+def test_a_gang_on_chosen_workers_fails_if_one_of_them_goes(pair, tmp_path):
+    remote_call(await_file, 2, tmp_path / "go")
+    gang = remote_gang(rank, [2, 3])
+    remove_workers(3)
+    (tmp_path / "go").touch()
+    with pytest.raises(WorkerLost, match="needs all of its 2 workers, and worker 3"):
+        gang.result(60)
+
+
+def test_its_error_is_in_the_report(pair, tmp_path):
+    assert remote_gang(lambda: time.sleep(600) if rank() else 1 / 0, pair).exception(60).rank == 0
+    report(tmp_path / "run.html")
+    assert "ZeroDivisionError" in (tmp_path / "run.html").read_text()
 
 
 def test_a_group_that_adapts_grows_to_its_maximum_for_it(cluster):

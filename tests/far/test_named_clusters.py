@@ -1,5 +1,7 @@
 """All of it works when the coordinator outlives the script."""
 
+from tests.support import wait_until
+
 
 def test_a_saved_gang_in_a_built_environment_is_collected_by_the_next_script(index, desk):
     start = 'cluster = attach("scan"); group = add_workers(LocalManager(2, packages=["alpha<2"]), name="cpu")\n'
@@ -7,6 +9,28 @@ def test_a_saved_gang_in_a_built_environment_is_collected_by_the_next_script(ind
     desk.run(f'{start}cluster.saved["gang"] = remote_gang({program}, group)')
     desk.open()
     assert desk.run(f'{start}print(cluster.saved["gang"].result())').stdout == "[('0', '1.0'), ('1', '1.0')]\n"
+
+
+def test_a_saved_gang_fails_with_its_coordinator_and_one_that_waited_runs_once(desk):
+    source = """
+        def program(name):
+            return note(name), hold(name), os.environ["RANK"]
+
+        running = remote_gang(program, group, "never")
+        while not running.running():
+            time.sleep(0.01)
+        cluster.saved["running"], cluster.saved["waiting"] = running, remote_gang(program, group, "gate")
+    """
+    desk.work(source)
+    wait_until(lambda: desk.runs("never") == 2)
+    desk.kill_coordinator()
+    desk.open()
+    source = """
+        assert "coordinator died while this gang ran" in str(cluster.saved["running"].exception())
+        assert [result[-1] for result in cluster.saved["waiting"].result()] == ["0", "1"]
+    """
+    desk.work(source)
+    assert (desk.runs("never"), desk.runs("gate")) == (2, 2)
 
 
 def test_an_item_of_a_named_map_gets_more_memory(slurm_cgroup, desk):

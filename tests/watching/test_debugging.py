@@ -1,6 +1,7 @@
 """pdb on a worker, at the driver's terminal."""
 
 import contextlib
+import signal
 import sys
 import textwrap
 
@@ -127,6 +128,39 @@ def test_a_runner_that_dies_in_the_debugger_passes_its_turn_on(tmp_path):
         command(terminal, "import os; os._exit(3)")
         terminal.sendline("c")
         terminal.expect_exact("['NoneType', 'WorkerLost']")
+
+
+def test_the_post_mortem_of_a_rank_outlasts_the_stop_of_the_others(tmp_path):
+    source = """
+        import os, time
+        def program():
+            x = int(os.environ["RANK"])
+            return time.sleep(600) if x else 1 / x
+        with Cluster(debug=True):
+            gang = remote_gang(program, add_workers(2))
+            print(type(gang.exception()).__name__, "with restarts", worker_info(2).restarts)
+        """
+    with at_a_terminal(tmp_path, source) as terminal:
+        terminal.expect(PROMPT)
+        assert "1000" in command(terminal, "p __import__('time').sleep(7) or x + 1000")  # past the kill of a rank
+        terminal.sendline("c")
+        terminal.expect_exact("ZeroDivisionError with restarts 0")
+
+
+def test_a_call_goes_on_when_the_script_at_its_prompt_dies(desk):
+    source = """
+        cluster = attach("scan")
+        add_workers(1)
+        saved = RemoteChannel()
+        cluster.saved["call"] = future = remote_call(lambda: saved.take() or breakpoint() or "went on", 2)
+        saved.put(None)
+        future.result()
+        """
+    script = write_script(desk.folder, "from workers import *\n" + textwrap.dedent(source))
+    with pexpect.spawn(sys.executable, [str(script)], env=desk.environment, encoding="utf-8", timeout=40) as terminal:
+        terminal.expect(PROMPT)
+        terminal.kill(signal.SIGKILL)
+    assert desk.run('print(attach("scan").saved["call"].result(30))').stdout == "went on\n"
 
 
 def test_at_pythons_own_prompt_the_debugger_waits_until_the_result_is_wanted(tmp_path):

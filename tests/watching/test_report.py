@@ -10,11 +10,14 @@ import time
 
 import pytest
 
-from managers import LocalManager, SlurmManager
+from managers import LocalManager, SlurmManager, SSHManager
 from tests.support import require, wait_until
 from tests.watching.support import spin
 from workers import ANY, CallTimeout, Cluster, add_workers, pmap, remote_call, remote_call_fetch, report, share
 from workers.coordinator.metering import timeline
+from workers.coordinator.metering.sources import asked_of
+from workers.observe.usage.advice import next_time
+from workers.protocol.usage import ManagerUsage
 
 MARKUP = "</title></svg><script>document.title='hit'</script><img src=x>{{ 7 * 7 }}"
 
@@ -92,6 +95,14 @@ def test_the_usual_mistakes_are_named_and_secrets_are_not(cluster):
     assert "Next time: LocalManager(2, cpus=1, env=...)" in text and "asked for 8 CPUs" in text
     assert "2,000 calls of abs are too small" in text
     assert "look_up was sent what looks like the same large argument" in text
+
+
+@pytest.mark.parametrize(
+    "manager", [SSHManager(hosts=["a", "b"]), SlurmManager(2, memory="1G", max_memory="2G")], ids=["hosts", "memory"]
+)
+def test_the_line_for_next_time_is_one_that_the_manager_takes(manager):
+    line = next_time(ManagerUsage(asked_of(manager))._replace(most_workers=2, peak_memory=2 << 30))
+    assert type(eval(line, {type(manager).__name__: type(manager)})) is type(manager)
 
 
 class Page(html.parser.HTMLParser):

@@ -228,7 +228,7 @@ class Clients(Peer):
                 )
             case r.CheckIncludes():  # the client did, as it made the brief
                 return _outcome_of(lambda: None)
-            case r.MayUse():  # a client that attaches later may
+            case r.MayUse(keys) if keys or not self.attached:  # a client that attaches later may
                 return _outcome_of(lambda: (True, False, False))
             case r.StatePart(number) if number in self.book.parts or caller is None:
                 return _outcome_of(lambda: self.book.parts.get(number))
@@ -243,7 +243,8 @@ class Clients(Peer):
         return asyncio.ensure_future(self._ask_a_client(asker, request, caller))
 
     def launching(self, order: Order) -> contextlib.AbstractContextManager[object]:
-        return self.briefs.launching(order, self._core.groups[order.group].origin)
+        group = self._core.groups.get(order.group)  # an heir rejoins its launches before it has groups
+        return self.briefs.launching(order, group.origin if group else order.group)
 
     async def _find_module(self, name: str, caller: ClientPeer | None) -> Any:
         """Only the call's own client is asked, as another may have other code. It deposits what is the project's."""

@@ -13,6 +13,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from workers.client.base import Client
+from workers.errors import WorkersError
 from workers.execution.board import ARMED, DEADLINE, Cells
 from workers.node.stacks import is_ours
 from workers.protocol import requests
@@ -65,6 +66,8 @@ class _Terminal(io.StringIO):
             line = self._client.ask(requests.Prompt(self.take()))
         except KeyboardInterrupt as interrupt:  # pdb would only ask again
             self.interrupt, line = interrupt, None
+        except WorkersError:  # the script with the terminal has gone, and pdb would only ask again
+            line = None
         return "continue\n" if line is None else f"{line}\n"
 
 
@@ -78,7 +81,7 @@ class _Debugger(pdb.Pdb):
 
     def open(self, why: str) -> bool:
         """Waits for this worker's turn. False if there is no terminal."""
-        with self._clock_paused():
+        with self._clock_paused(), contextlib.suppress(WorkersError):
             self._is_open = bool(self._client.ask(requests.OpenDebugger(why)))
         self._is_leaving = False
         return self._is_open
@@ -130,8 +133,9 @@ class _Debugger(pdb.Pdb):
 
     def _find_source(self, file: str) -> None:
         """A notebook's cells, and a script on another machine, are only the driver's."""
-        if not linecache.getlines(file) and (lines := self._client.ask(requests.SourceOf(file))):
-            linecache.cache[file] = sum(map(len, lines)), None, list(lines), file
+        with contextlib.suppress(WorkersError):
+            if not linecache.getlines(file) and (lines := self._client.ask(requests.SourceOf(file))):
+                linecache.cache[file] = sum(map(len, lines)), None, list(lines), file
 
     @contextlib.contextmanager
     def _clock_paused(self) -> Iterator[None]:

@@ -90,3 +90,10 @@ def with_traceback(payload: Payload, text: str) -> Parcel:
 def traceback_in(error: Payload) -> str:
     assert isinstance(error, Parcel)
     return str(error.parts[-1], "utf-8")
+
+
+def headline_of(error: Payload) -> str:
+    """The first line that is not indented, in the last of the chained tracebacks."""
+    lines = traceback_in(error).rpartition("Traceback (most recent call last):")[2].splitlines()
+    unframed = (line.lstrip()[2:] if line.lstrip().startswith("| ") else line for line in lines)  # as in a group
+    return next((line for line in unframed if line[:1].strip()), "")

@@ -1,6 +1,7 @@
 """One run of a gang: its ranks' calls, their meetings and checkpoints, and which of their endings came first."""
 
 import enum
+import functools
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ _TIME_TO_SAVE = 5.0
 """After one rank's Requeue: the others may have been warned too."""
 _TIME_FOR_THE_CAUSE = 2.0
 """After a broken connection: the rank that broke it may still be cleaning up."""
+_TIME_TO_UNWIND = 1.0
+"""For a rank that has told of its own error: an interrupt would only hide that error."""
 _BEFORE_THE_KILL = 4.0
 """A runner that dies this soon after the interrupt was not killed for ignoring it."""
 
@@ -56,9 +59,9 @@ class Checkpoints:
         """Each rank's own from the last round that all have finished. If only some ranks save, all get the latest."""
         if not all(self._saved):
             rounds = [own[-1][0] for own in self._saved if own]
-            if len(rounds) > 1 and max(rounds) == 1:  # cut off in the first round, in which the rest would have saved
-                self._common = None
-            elif rounds:
+            # The rest might have saved too, had the very first round not been cut off.
+            is_first_round = self._common is None and len(rounds) > 1 and max(rounds) == 1
+            if rounds and not is_first_round:
                 self._common = self.last
             for own in self._saved:  # their rounds count afresh
                 own.clear()
@@ -104,9 +107,11 @@ class Run:
         workers: Sequence[Worker],
         checkpoints: Checkpoints,
         interrupt: Callable[[Call], None],
+        is_debugged: Callable[[int], bool],
         ended: Callable[["Run"], None],
     ) -> None:
         self._outside, self._interrupt, self._ended = outside, interrupt, ended
+        self._is_debugged = is_debugged
         self.call, self.checkpoints, self.began = call, checkpoints, outside.now()
         starts = zip(workers, checkpoints.for_next_run(), strict=True)
         self.ranks = [Rank(self, number, *start) for number, start in enumerate(starts)]
@@ -154,8 +159,18 @@ class Run:
         if self._stopped_at is None:
             self._stopped_at = self._outside.now()
             for rank in self.ranks:
-                if rank.state is not CallState.ENDED:
+                if rank.number in self._troubles:
+                    self._outside.later(_TIME_TO_UNWIND, functools.partial(self._stop_unwinding, rank))
+                elif rank.state is not CallState.ENDED:
                     self._interrupt(rank)
+
+    def _stop_unwinding(self, rank: Rank) -> None:
+        if rank.state is CallState.ENDED:
+            return
+        if self._is_debugged(rank.worker.id) and self.call.state is not CallState.STOPPING:
+            self._outside.later(_TIME_TO_UNWIND, functools.partial(self._stop_unwinding, rank))
+        else:
+            self._interrupt(rank)
 
     def rank_ended(self) -> None:
         self._running -= 1

@@ -53,6 +53,7 @@ class Gangs:
         self._timer: Timer | None = None
         self.is_blocked: Callable[[int], bool] = lambda worker: False
         """Whether that worker's call waits for another call, or for a channel."""
+        self.is_debugged: Callable[[int], bool] = lambda worker: False
 
     def submit(self, call: Call) -> None:
         call.state = moved(CALL_MOVES, call.state, CallState.QUEUED)
@@ -73,6 +74,10 @@ class Gangs:
         for gang in list(self._gangs.values()):
             self._fail(gang, WorkerLost("The cluster was closed before this gang had finished."))
 
+    @property
+    def waiting(self) -> int:
+        return sum(gang.run is None for gang in self._gangs.values())
+
     def waits_for(self, group: Group) -> bool:
         return any(gang.run is None and group in self._groups_of(gang) for gang in self._gangs.values())
 
@@ -88,8 +93,7 @@ class Gangs:
             self._placement.keep_for_gang(queue, claims.get(queue))
         if self._timer is not None:
             self._timer.cancel()
-        is_any_waiting = any(gang.run is None for gang in self._gangs.values())
-        self._timer = self._outside.later(_LOOK_INTERVAL * may_start, self._look) if is_any_waiting else None
+        self._timer = self._outside.later(_LOOK_INTERVAL * may_start, self._look) if self.waiting else None
 
     def _try(self, gang: _Gang, workers: list[Worker], claims: dict[WorkerQueue, int], may_start: bool) -> None:
         for worker in workers if may_start else ():
@@ -111,7 +115,12 @@ class Gangs:
             self._explain(gang, "workers of its pool that have not joined yet")
             return None
         target = gang.call.spec.target
-        if workers := [self._workers[queue.id] for queue in self._placement.members(target)]:
+        workers = [self._workers[queue.id] for queue in self._placement.members(target)]
+        if isinstance(target, frozenset) and (missing := target - {worker.id for worker in workers}):
+            text = f"The gang needs all of its {len(target)} workers, and worker {min(missing)} takes no more work."
+            self._fail(gang, WorkerLost(text))
+            return None
+        if workers:
             return self._by_rank(workers)
         if (error := self._why_nobody(target)) is not None:
             self._fail(gang, error)
@@ -164,7 +173,7 @@ class Gangs:
             why = f"worker {restarted[0]} has had a new runner, and MPI cannot start twice under one mpiexec."
             self._outside.announce(Notice(f"{why} If this gang uses MPI it may hang or crash: add a new group."))
         gang.workers = workers
-        gang.run = Run(self._outside, call, workers, gang.checkpoints, self._interrupt, self._ended)
+        gang.run = Run(self._outside, call, workers, gang.checkpoints, self._interrupt, self.is_debugged, self._ended)
         self._placement.start_ranks(gang.run.ranks, call.order)
 
     def _ended(self, run: Run) -> None:

@@ -1,6 +1,5 @@
 """Where one worker's time goes. It sees every answer, so the way of a quick call through it is kept short."""
 
-import re
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any
@@ -11,7 +10,7 @@ from workers.coordinator.metering.readings import Readings
 from workers.coordinator.metering.sources import Source
 from workers.protocol import messages
 from workers.protocol.calls import CallSpec, CallState, Fault
-from workers.protocol.parcel import Parcel, traceback_in
+from workers.protocol.parcel import Parcel, headline_of
 from workers.protocol.usage import LOST, START_UP, Bar, Lane, ManagerUsage, Shares
 
 _GATHERED = 0.05
@@ -198,7 +197,7 @@ class Meter:
             return
         error = ""
         if outcome > _VALUE and outcome != messages.REQUEUED and not stopped:
-            text = "it ran past its timeout" if outcome == messages.TIMED_OUT else _last_error(traceback_in(payload))
+            text = "it ran past its timeout" if outcome == messages.TIMED_OUT else headline_of(payload)
             error = accounts.note_error(self.worker.id, spec.name, None, text)
             accounts.function(spec.name).failures += spec.items is None
         if outcome == messages.TIMED_OUT or (stopped and outcome > _VALUE):
@@ -234,9 +233,3 @@ def item_of(spec: CallSpec, place: int) -> int | None:
         return None
     indices = spec.items[1]
     return indices + place if isinstance(indices, int) else indices[min(place, len(indices) - 1)]
-
-
-def _last_error(trace: str) -> str:
-    """The first line that is not indented, in the last of the chained tracebacks."""
-    last = trace.rpartition("Traceback (most recent call last):")[2]
-    return found[1] if (found := re.search(r"\n(\S.*)", last)) else trace.rpartition("\n")[2]

@@ -6,7 +6,7 @@ from workers.errors import WorkerLost
 from workers.protocol import messages
 from workers.protocol import requests as r
 from workers.protocol.bundles import bundle, bundle_call
-from workers.protocol.calls import CallSpec, Fault
+from workers.protocol.calls import CallSpec, CallState, Fault
 from workers.protocol.parcel import Parcel, Payload
 from workers.protocol.relaying import RelayedCall
 
@@ -28,9 +28,12 @@ class SavedCall:
     def follow(self, call: RelayedCall) -> None:
         """Raises OSError."""
         store, place = self._around.store, (self._around.core.generation, call.order)
-        if call.sent_to is not None:  # first, or an heir might take it for unsent
+        # The ticket comes first, or an heir might take the call for unsent.
+        if call.sent_to is not None:
             self._worker = call.sent_to.id
             store.put(TICKETS, self.name, bundle((self.name, self._worker, call.ticket)))
+        elif call.spec.flags & messages.GANG and call.state is not CallState.QUEUED:  # only its ranks have tickets
+            store.put(TICKETS, self.name, bundle((self.name, 0, 0)))
         store.put(CALLS, self.name, bundle_call((*place, self.name), call.spec))
         self.call, call.caller = call, None
         call.listeners.append(self.hear)
@@ -41,6 +44,8 @@ class SavedCall:
         placement = self._around.core.placement
         if sent is None:
             placement.submit(call)
+        elif spec.flags & messages.GANG:  # the handover interrupts its ranks, as it does all calls that nobody claims
+            call.failed(WorkerLost("The cluster's coordinator died while this gang ran."), Fault.FINAL, -1)
         elif sent[0] in placement.workers:
             self._worker = sent[0]
             placement.inherit(placement.workers[sent[0]], sent[1], call)

@@ -18,7 +18,7 @@ from workers.protocol import messages, requests
 from workers.protocol.bundles import bundle, holding, plain_target, unbundle
 from workers.protocol.calls import CallSpec, Fault
 from workers.protocol.named_maps import DONE, FAILED, GIVE_UP, RETRY, ItemsNeeded, MapPolicy, MapWork
-from workers.protocol.parcel import Payload, Ref, function_named, traceback_in
+from workers.protocol.parcel import Payload, Ref, function_named, headline_of
 from workers.protocol.relaying import pickled
 
 MAPS, CHECKPOINTS = "maps", "checkpoints"
@@ -294,7 +294,7 @@ class NamedMap(ItemRules):
             if one == messages.REQUEUED:
                 self._requeue(self._single(batch, at))
             elif one != messages.VALUE:
-                text = traceback_in(payloads[at]).rstrip().rpartition("\n")[2][:1000]
+                text = headline_of(payloads[at])[:1000]
                 self._around.report(requests.ItemFailed(self.work.function, batch.span.indices[at], batch.worker, text))
                 self._item_failed(self._single(batch, at), Failure(one, payloads[at], batch.worker, batch.spec.timeout))
 

@@ -54,4 +54,5 @@ def jobs(core: ClusterCore, links: Mapping[int, WorkerLink]) -> Iterator[JobView
 
 def queued_calls(core: ClusterCore) -> int:
     placement = core.placement
-    return sum(map(len, placement.pools.values())) + sum(len(queue.own) for queue in placement.workers.values())
+    for_one_worker = sum(len(queue.own) for queue in placement.workers.values())
+    return sum(map(len, placement.pools.values())) + for_one_worker + core.gangs.waiting

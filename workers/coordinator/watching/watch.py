@@ -44,6 +44,7 @@ class Watch:
     def __init__(self, io: IoLoop, core: ClusterCore, links: Mapping[int, WorkerLink], driver: Peer) -> None:
         self._core, self._links, self._driver = core, links, driver
         self.debugging = Debugging(driver)
+        core.gangs.is_debugged = lambda worker: worker in links and self.debugging.involves(links[worker].peer)
         stalls = Stalls(io, links, driver, self.debugging)
         self._accounts: Accounts = Accounts(lambda: stalls.watch(self._accounts))
         self._maps = overview.Maps()

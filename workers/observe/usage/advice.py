@@ -30,9 +30,13 @@ def next_time(manager: ManagerUsage) -> str:
         changed["cpus"] = str(cpus)
     if given and given[0][0] == "" and not given[0][1].isdecimal():  # hosts, not a number
         first = [given.pop(0)]
+    elif "hosts" in dict(given):
+        first = []
     else:
         first = [("", str(manager.most_busy or manager.most_workers))]
-    kept = [(name, value) for name, value in given if name not in ("", "n", *changed)]
+    # The new memory holds the largest item, and a max_memory below it would be refused.
+    outdated = ("", "n", *changed, *(["max_memory"] if "memory" in changed else []))
+    kept = [(name, value) for name, value in given if name not in outdated]
     return _line(manager.asked.kind, [*first, *changed.items(), *kept])
 
 
