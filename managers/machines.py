@@ -1,6 +1,5 @@
 """Machine specs and machine files, in Julia's notation: `[count*][user@]host[:port] [bind_address[:port]]`."""
 
-import codecs
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Literal
 
 from managers.base import PathLike, whole_number
 from managers.remote.destination import Destination, is_ip_address
+from managers.text import decode
 
 Count = int | Literal["auto"]
 Spec = str | tuple[str, Count]
@@ -42,9 +42,8 @@ def read_machine_file(path: PathLike) -> Machines:
         data = file.read(FILE_LIMIT + 1)
     if len(data) > FILE_LIMIT:
         raise ValueError(f"{path} is not a machine file: it is larger than 1 MiB")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     machines: Machines = {}
-    for number, line in enumerate(data.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines(), 1):
+    for number, line in enumerate(decode(data).splitlines(), 1):
         if spec := line.partition("#")[0].strip():
             try:
                 _add(machines, spec, None)

@@ -1,12 +1,13 @@
 """What `packages=` asks for, as text that means the same in any process and on any machine."""
 
-import codecs
 import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+from managers.text import decode
 
 
 class Packages(NamedTuple):
@@ -94,8 +95,6 @@ def _lines(path: Path, kind: str, within: tuple[Path, ...]) -> Iterator[tuple[st
 
 def _read(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # as PowerShell's `>` writes
-        return path.read_text("utf-16" if is_wide else "utf-8-sig", errors="replace")
+        return re.sub(r"\r\n?", "\n", decode(path.read_bytes()))
     except OSError as error:
         raise ValueError(f"packages: cannot read {path}: {error.strerror}") from None

@@ -1,6 +1,5 @@
 """Reading a site's small text files, here or behind SSH."""
 
-import codecs
 import os
 import posixpath
 import re
@@ -10,6 +9,7 @@ from typing import Protocol
 
 from managers.script import quote_path
 from managers.shell import Shell
+from managers.text import decode
 
 LARGEST_FILE = 256 << 10
 
@@ -46,8 +46,7 @@ class LocalFolder:
                 data = file.read(LARGEST_FILE + 1)
         except OSError as error:
             raise ValueError(f"{path} cannot be read: {error.strerror}") from None
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return _clean(path, data.decode("utf-16" if wide else "utf-8", "replace"), len(data))
+        return _clean(path, decode(data), len(data))
 
 
 @dataclass(frozen=True)
