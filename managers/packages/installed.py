@@ -4,8 +4,10 @@ import contextlib
 import importlib.metadata
 import json
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -22,21 +24,38 @@ def pins() -> list[str]:
         if name := next(iter(distribution.metadata.get_all("Name") or ()), None):
             found.setdefault(canonicalize_name(name), distribution)  # the first on the path is the one imported
     conditions = _platform_conditions(found.values())
-    lines = []
+    lines, from_folders = [], []
     for name, distribution in sorted(found.items()):
-        if (pin := _pin(name, distribution)) is None:
+        origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+        # An index may have a stranger's package under the name of one that is only here.
+        if _is_sent_along(name, distribution, origin):
             lines.append(f"{name} ; {_NEVER}")
+        elif _is_from_a_folder(distribution, origin):
+            lines.append(f"{name} ; {_NEVER}")
+            from_folders.append(name)
         else:
+            pin = _pin(name, distribution, origin)
             lines.append(f"{pin} ; {conditions[name]}" if name in conditions else pin)
+    if from_folders:
+        warnings.warn(
+            f'packages="same" leaves out what was installed from a local folder: {", ".join(from_folders)}. To send'
+            " such a package along, name it in include=, or install it with `pip install -e`.",
+            stacklevel=1,
+        )
     return lines
 
 
-def _pin(name: str, distribution: importlib.metadata.Distribution) -> str | None:
-    """None for what the driver sends by itself. An index may have a stranger's package of that name."""
-    origin = json.loads(distribution.read_text("direct_url.json") or "{}")
+def _is_sent_along(name: str, distribution: importlib.metadata.Distribution, origin: dict[str, Any]) -> bool:
     is_source_tree = distribution.read_text("PKG-INFO") and "-packages" not in str(distribution.locate_file(""))
-    if name == "hpc-workers" or origin.get("dir_info", {}).get("editable") or is_source_tree:
-        return None
+    return bool(name == "hpc-workers" or origin.get("dir_info", {}).get("editable") or is_source_tree)
+
+
+def _is_from_a_folder(distribution: importlib.metadata.Distribution, origin: dict[str, Any]) -> bool:
+    # conda's packages are public ones, though they name the folder in which they were built.
+    return "dir_info" in origin and (distribution.read_text("INSTALLER") or "").strip() != "conda"
+
+
+def _pin(name: str, distribution: importlib.metadata.Distribution, origin: dict[str, Any]) -> str:
     if not origin.get("url", "file:").startswith("file:"):
         url, vcs = origin["url"], origin.get("vcs_info")
         inside = f"#subdirectory={origin['subdirectory']}" if origin.get("subdirectory") else ""

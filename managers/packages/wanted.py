@@ -27,6 +27,8 @@ Wanted = str | os.PathLike[str] | Sequence[str] | Packages
 _FORMS = "packages takes 'same', a list of requirements, or the path of a requirements file or a uv.lock"
 _INCLUDE = re.compile(r"(?:-(?P<short>[rc])\s*|--(?P<long>requirement|constraint)[=\s]\s*)(?P<path>.+)")
 _EDITABLE = re.compile(r"(?:-e\s*|--editable[=\s]\s*)(.+)")
+_SCP_STYLE = re.compile(r"^git\+([\w.-]+@[\w.-]+):/?")
+"""As in `git+git@host:path`, which older pips wrote and uv does not read."""
 _RELATIVE_PATH = re.compile(r"(?m)^(?:(?:-f|--find-links)[=\s]*)?(?![/-]|\S*://)(?:\.|[^\s;@]*/|\S*\.whl\b)")
 
 
@@ -80,15 +82,17 @@ def _lines(path: Path, kind: str, within: tuple[Path, ...]) -> Iterator[tuple[st
     """Each with the file that it belongs in. The far side cannot follow `-r` and `-c`, so that is done here."""
     if path.resolve() in within:
         raise ValueError(f"packages: {path} includes itself")
-    for written in _read(path).replace("\\\n", " ").splitlines():
-        line = " ".join(re.sub(r"(^|\s)#.*", "", written).split())
+    text = re.sub(r"(?m)(^|[^\S\n])#.*", "", _read(path))  # first, since a backslash in a comment continues nothing
+    for written in text.replace("\\\n", " ").splitlines():
+        line = " ".join(written.split())
         if (included := _INCLUDE.fullmatch(line)) and "://" not in line:
             is_constraint = (included["short"] or included["long"]).startswith("c")
             other = path.parent / included["path"].strip("'\"")
             yield from _lines(other, "constraints.txt" if is_constraint else kind, (*within, path.resolve()))
         elif editable := _EDITABLE.fullmatch(line):
-            if "://" in line and not editable[1].startswith("file:"):  # a local one travels as the project's code
-                yield kind, editable[1]
+            source = _SCP_STYLE.sub(r"git+ssh://\1/", editable[1].strip("'\""))
+            if "://" in source and not source.startswith("file:"):  # a local one travels as the project's code
+                yield kind, source
         elif line:
             yield kind, line
 

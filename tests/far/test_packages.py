@@ -186,3 +186,44 @@ def test_nonsense_is_refused(options, complaint, tmp_path, monkeypatch):
 def test_workers_started_by_hand_cannot_have_it():
     with pytest.raises(TypeError, match="cannot apply packages"):
         ExternalManager(packages=[])
+
+
+def test_a_comment_ends_with_its_line(index, cluster, installed, tmp_path):
+    index.add("gamma", "1.0")
+    (file := tmp_path / "requirements.txt").write_text("# from C:\\lab\\\nbeta  # or D:\\\ngamma\n")
+    assert remote_call_fetch(installed, add_workers(LocalManager(1, packages=file))).keys() == {
+        "alpha",
+        "beta",
+        "gamma",
+    }
+
+
+@pytest.mark.parametrize(
+    ("line", "kept"),
+    [
+        ("-e git+https://host.invalid/lab/a.git@v1#egg=a", "git+https://host.invalid/lab/a.git@v1#egg=a"),
+        ("-e git+git@host.invalid:lab/a.git@v1#egg=a", "git+ssh://git@host.invalid/lab/a.git@v1#egg=a"),
+        ("--editable='git+file:///lab/a'", "git+file:///lab/a"),
+        ("-e 'file:///lab/a'", ""),
+        ("-e ../a", ""),
+    ],
+)
+def test_an_editable_line_is_kept_unless_it_is_a_local_folder(tmp_path, line, kept):
+    (file := tmp_path / "requirements.txt").write_text(line)
+    assert LocalManager(1, packages=file).packages.files["requirements.txt"] == kept
+
+
+def test_same_takes_no_strangers_package_for_one_from_a_folder(index, cluster, installed, tmp_path, monkeypatch):
+    index.add("app", "1.0", "mine")
+    index.add("mine", "1.0")  # a stranger's
+    for name, installer in {"app": None, "mine": "pip", "alpha": "conda"}.items():
+        (info := tmp_path / "site-packages" / f"{name}-1.0.dist-info").mkdir(parents=True)
+        (info / "METADATA").write_text(metadata(name, "1.0"))
+        if installer:
+            (info / "INSTALLER").write_text(f"{installer}\n")
+            (info / "direct_url.json").write_text(json.dumps({"url": f"file:///work/{name}", "dir_info": {}}))
+    importlib.import_module("managers.packages.installed")
+    with monkeypatch.context() as on_the_laptop, pytest.warns(UserWarning, match="from a local folder: mine\\. "):
+        on_the_laptop.setattr(sys, "path", [str(tmp_path / "site-packages")])
+        manager = LocalManager(1, packages="same")
+    assert remote_call_fetch(installed, add_workers(manager)) == {"app": "1.0", "alpha": "1.0"}
