@@ -96,6 +96,12 @@ def test_results_as_csv_and_json(registry):
     assert [row["result"] for row in rows] == [*texts, -2, "nan", [0, 1], {"loss": 0.5}]
 
 
+def test_a_huge_number_is_shown_whole(registry):
+    registry.map(ONE, lambda x: x * 10, [10**5000], name="huge").wait(PATIENCE)
+    for words in (["results", "huge"], ["results", "huge", "--json"], ["debug", "huge"]):
+        assert "1" + "0" * 5001 in workers("jobs", registry.folder, *words, input="continue\n").stdout
+
+
 def test_wait_remove_and_new_resources(registry, tmp_path):
     def command(*words, **options):
         return workers("jobs", registry.folder, *words, **options)

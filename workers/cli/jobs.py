@@ -152,6 +152,7 @@ def _calls(job: Job, items: Sequence[int]) -> list[str]:
 @contextlib.contextmanager
 def _loading(job: Job) -> Iterator[None]:
     """Inputs and results may be of the project's classes, and importing those may print."""
+    _show_numbers_whole()
     with project_on_path(job._history()), contextlib.redirect_stdout(sys.stderr):
         yield
 
@@ -211,7 +212,13 @@ def _debug(job: Job, item: int) -> None:
         raise
     except (Exception, Requeue) as error:  # the item's own, which is no bug of ours
         raise WorkersError("".join(traceback.format_exception_only(error)).rstrip()) from None
+    _show_numbers_whole()
     print(repr(value))
+
+
+def _show_numbers_whole() -> None:
+    """Not at the start, since a job under the debugger should meet Python's usual limit."""
+    sys.set_int_max_str_digits(0)
 
 
 def _counts(status: JobStatus) -> str:
