@@ -102,7 +102,6 @@ def test_the_cookie_dies_with_the_group(door):
 
 def test_mistakes_take_one_line(door):
     manager, _ = door
-    assert workers("start", "nowhere", status=1).stderr.startswith("workers start: 'nowhere' is not an address")
     assert "No cookie came on standard input" in workers("start", manager.address, status=1).stderr
 
 

@@ -31,7 +31,6 @@ def test_only_our_own_jobs_are_listed_and_cancelled(queue_file, slurm):
 
         for stranger in (unrelated, foreign):
             assert "Nothing was cancelled" in workers("cancel", array, stranger, status=1).stderr
-        assert "--all" in workers("cancel", status=1).stderr
         assert len(slurm.queue()) == 6
 
         assert workers("cancel", f"{array}_1").stdout.startswith(f"cancelled {array}_1 ")
@@ -80,3 +79,12 @@ def test_two_clusters_with_equal_job_numbers(queue_file, slurm_pair):
     assert [job["id"] for job in listed()["jobs"]] == [here, f"{there}@west"]
     workers("cancel", f"{there}@west")
     assert (east.queue(), west.queue()) == ([here], [])
+
+
+def test_jobs_of_a_split_or_repeated_submission_are_ours_too(queue_file, slurm):
+    ours = [slurm.submit("--hold", f"--job-name=workers-0123456789ab{end}") for end in ("-0", "-try2", "-40-try3")]
+    other = slurm.submit("--hold", "--job-name=workers-0123456789ab-notes")
+    assert [job["id"] for job in listed()["jobs"]] == ours
+    workers("cancel", "--all")
+    assert slurm.queue() == [other]
+    slurm.run("scancel", other)

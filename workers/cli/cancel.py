@@ -12,14 +12,16 @@ from workers.cli.survey import Found
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("jobs", metavar="JOB", nargs="*", help="an id, an array's id for all of it, or a name")
     parser.add_argument(
-        "--all", action="store_true", help="all workers; detached jobs are cancelled only by id or name"
+        "--all",
+        action="store_true",
+        help="all workers, also a named cluster's; detached jobs are cancelled only by id or name",
     )
     survey.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     if bool(arguments.jobs) == arguments.all:
-        raise ValueError("Name the jobs, as `workers status` lists them, or give --all, but not both.")
+        arguments.parser.error("Name the jobs, as `workers status` lists them, or give --all, but not both.")
     with survey.survey(arguments) as found:
         status = found.report_problems()
         # Every name is resolved first, so that one mistake cancels nothing.

@@ -15,7 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    parse_address(arguments.address)  # before anyone is asked for a cookie
+    try:
+        parse_address(arguments.address)  # before anyone is asked for a cookie
+    except ValueError as error:
+        arguments.parser.error(str(error))
     cookie = _read_cookie()
     if not cookie.strip():
         raise ValueError("No cookie came on standard input. Send it there, as in `workers start ADDRESS < FILE`.")

@@ -15,7 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    name = cluster_folder.checked_name(arguments.name)
+    try:
+        name = cluster_folder.checked_name(arguments.name)
+    except ValueError as error:
+        arguments.parser.error(str(error))
     with contextlib.closing(login.site(arguments)) as site:
         failures = site.call("stop", name, arguments.remove)
     for command in failures:

@@ -17,7 +17,8 @@ from managers.queues.recipe import Recipe
 from managers.queues.search import all_queues
 from workers.cli import targets
 
-_WORKERS = re.compile(r"workers-[0-9a-f]{12}")
+_WORKERS = re.compile(r"workers-[0-9a-f]{12}(-\d+)?(-try\d+)?")
+"""The suffixes are for a part of an array that was split, and for a submission that was repeated."""
 _DETACHED = re.compile(r"([\w.-]+\.)?workers-job-[0-9a-f]{12}(-\d+)?")
 
 
@@ -57,6 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @contextlib.contextmanager
 def survey(arguments: argparse.Namespace) -> Iterator[Survey]:
     """The schedulers stay connected until the block ends."""
+    if arguments.options and not arguments.on:
+        arguments.parser.error("-o needs --on, as in `--on slurm -o via=login`.")
     result = Survey()
     with contextlib.ExitStack() as held, ThreadPoolExecutor(8) as threads:
 
@@ -70,7 +73,7 @@ def survey(arguments: argparse.Namespace) -> Iterator[Survey]:
                 return []
             return jobs + [job for sibling in siblings for job in ask(sibling)]
 
-        everywhere = not (arguments.on or arguments.options)
+        everywhere = not arguments.on
         managers = _all_managers(arguments.config, result.problems) if everywhere else [_chosen(arguments)]
         unique: dict[tuple[str, str], Found] = {}
         for jobs in threads.map(ask, managers):
@@ -90,8 +93,6 @@ def _order(job: Found) -> tuple[str, str, list[int]]:
 
 
 def _chosen(arguments: argparse.Namespace) -> BatchManager:
-    if not arguments.on:
-        raise ValueError("-o needs --on, as in `--on slurm -o via=login`.")
     target = targets.resolve(arguments.on, arguments.config)
     if isinstance(target, Queue) and not arguments.options:
         manager = Recipe(target).connection()

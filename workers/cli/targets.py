@@ -109,11 +109,7 @@ def typed(pairs: list[tuple[str, str]], types: Mapping[str, Any]) -> dict[str, A
     for key in dict(pairs):
         texts = [text for other, text in pairs if other == key]
         if key == "env":
-            if not all("=" in text for text in texts):
-                raise ValueError("Write a variable as -o env=NAME=value.")
             options[key] = dict(text.split("=", 1) for text in texts)
-        elif key == "template":
-            raise ValueError("template takes a function. For a script of your own, name it in a queue file's `script`.")
         else:
             options[key] = Value.typed(key, texts, "-o").option(types.get(key, str))
     return options
@@ -123,4 +119,8 @@ def _pair(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"write KEY=VALUE, not {text!r}")
+    if key == "env" and "=" not in value:
+        raise argparse.ArgumentTypeError("write a variable as -o env=NAME=value")
+    if key == "template":
+        raise argparse.ArgumentTypeError("template takes a function. Name your own script in a queue file's `script`.")
     return key.replace("-", "_"), value

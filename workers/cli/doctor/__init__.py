@@ -33,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.host and arguments.target is None:
+        arguments.parser.error("--host needs the host's name.")
     report = Report()
     report.say(f"hpc-workers {__version__} on {socket.gethostname()} ({platform.platform(terse=True)})")
     report.say(f"Python {platform.python_version()} at {sys.executable}\n")
@@ -76,9 +78,7 @@ def _manager(arguments: argparse.Namespace, report: Report) -> ClusterManager:
 def _target(arguments: argparse.Namespace) -> Queue | type[ClusterManager] | str:
     """Text is an SSH host."""
     name: str | None = arguments.target
-    if arguments.host:
-        if name is None:
-            raise ValueError("--host needs the host's name.")
+    if arguments.host and name is not None:
         return name
     try:
         return targets.resolve(name, arguments.config)
