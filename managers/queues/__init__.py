@@ -31,7 +31,9 @@ def from_queue(
     from managers.queues.recipe import Recipe
     from managers.queues.search import find_queue
 
-    recipe = Recipe(find_queue(name, config))
-    for note in recipe.notes:
-        warnings.warn(note, stacklevel=2)
-    return recipe.manager(n, overrides)
+    recipe = Recipe(find_queue(name, config), overrides)
+    try:
+        return recipe.manager(n, overrides)
+    finally:  # a note may explain a refusal
+        for note in recipe.notes:
+            warnings.warn(note, stacklevel=2)

@@ -1,12 +1,14 @@
 """A queue's limits. A request outside them is refused, never trimmed."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from managers.base import ClusterManager
 from managers.group_limits import Bound, GroupLimits
 from managers.queues.files import Queue
 from managers.queues.values import Value
+from managers.ssh import SSHManager
 from managers.units import clock, parse_duration, parse_size
 
 KEYS = ("cores_min", "cores_max", "run_time_max", "memory_max")
@@ -19,13 +21,19 @@ class Incomplete(ValueError):
 
 @dataclass(frozen=True)
 class Limits:
-    queue: Queue
+    """Plain values, since a registry stores them with a queue's template."""
+
+    queue_name: str
+    places: Mapping[str, str]
+    """The file and line of each limit that is given."""
     cores_min: int | None
     cores_max: int | None
     seconds: float | None
     memory: int | None
     """Bytes; None also for a bare number whose unit nothing tells."""
-    per_core: bool = False
+    memory_text: str
+    """As it was written."""
+    per_core: bool
     """Whether `memory` is for each core, or for all workers together."""
 
     @classmethod
@@ -36,22 +44,26 @@ class Limits:
             raise least.mistake(f"{least.whole()} is more than cores_max, {most.whole()}.")
         seconds, size = time and _seconds(time, pair_unit), memory and _bytes(memory, memory_unit)
         per_core = per_core or bool(memory and _PER_CORE.search(memory.text()))
-        return cls(queue, least and least.whole(), most and most.whole(), seconds, size, per_core)
+        places = {key: f"{value.file}, line {value.line}" for key in KEYS if (value := queue.setting(key))}
+        cores = least and least.whole(), most and most.whole()
+        return cls(queue.full_name, places, *cores, seconds, size, memory.text() if memory else "", per_core)
 
-    def check(self, workers: int, cpus: int, seconds: float | None, memory_each: int | None) -> None:
+    def check(self, workers: int, cpus: int, seconds: float | None, memory_each: int | None, *, exact: bool) -> None:
+        """If not `exact`, there may be more workers."""
         cores = f"{workers * cpus} core{'s' * (workers * cpus != 1)} ({workers} x {cpus} for each worker)"
         if self.cores_max is not None and workers * cpus > self.cores_max:
             raise self._refusal("cores_max", f"{cores} is more than the {self.cores_max}")
-        if self.cores_min is not None and workers * cpus < self.cores_min:
+        if exact and self.cores_min is not None and workers * cpus < self.cores_min:
             raise self._refusal("cores_min", f"{cores} is less than the {self.cores_min}", "requires")
         if seconds and self.seconds and seconds > self.seconds:
             raise self._refusal("run_time_max", f"a time of {clock(seconds)} is more than the {clock(self.seconds)}")
         self.check_memory(workers, cpus, memory_each)
 
     def check_memory(self, workers: int, cpus: int, memory_each: int | None) -> None:
-        if memory_each and (limit := self.queue.setting("memory_max")):
+        if memory_each and "memory_max" in self.places:
             if self.memory is None:
-                raise limit.mistake(f"memory= cannot be checked against {limit.text()}. Add a unit, such as M or G.")
+                text = f"memory= cannot be checked against {self.memory_text}. Add a unit, such as M or G."
+                raise ValueError(f"{self.places['memory_max']}: memory_max: {text}")
             each, most = gibibytes(memory_each), gibibytes(self.memory)
             if self.per_core and memory_each > cpus * self.memory:
                 asked = f"{each} for a worker with {cpus} core{'s' * (cpus != 1)}"
@@ -66,11 +78,27 @@ class Limits:
         return ValueError(text[0].upper() + text[1:])
 
     def source(self, key: str, verb: str = "allows") -> str:
-        value = self.queue.settings[key]
-        return f"that queue {self.queue.full_name!r} {verb} ({key} in {value.file}, line {value.line})"
+        return f"that queue {self.queue_name!r} {verb} ({key} in {self.places[key]})"
 
 
-def for_a_group(limits: Sequence[Limits], cpus: int, memory_each: int | None) -> GroupLimits:
+def enforce(limits: Sequence[Limits], manager: ClusterManager) -> list[str]:
+    """Refuses a manager that is outside the limits, and binds its group to them. Returns notes for the user."""
+    cpus, workers, exact = manager.cpus or 1, manager.n or 1, True
+    if isinstance(manager, SSHManager) and manager.n is None:
+        workers, exact = sum(1 if count == "auto" else count for _, count in manager.hosts), False
+    for one in limits:
+        one.check(workers, cpus, getattr(manager, "time", None), manager.memory, exact=exact)
+        one.check_memory(1, cpus, manager.max_memory)
+    manager.group_limits = _for_a_group(limits, cpus, manager.memory)
+    return [
+        f"{place}: {key} cannot be checked, since a host's count is `auto`. Give n, or a number for each host."
+        for one in limits
+        for key, place in one.places.items()
+        if not exact and key.startswith("cores")
+    ]
+
+
+def _for_a_group(limits: Sequence[Limits], cpus: int, memory_each: int | None) -> GroupLimits:
     """The same limits as numbers of such workers, for when their group changes its size."""
     fewest, most = [], []
     for one in limits:

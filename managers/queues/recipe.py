@@ -12,8 +12,9 @@ from managers.queues import limits, remote
 from managers.queues.files import Queue
 from managers.queues.limits import Limits
 from managers.queues.options import as_list, manager_type, option_types, overlay
-from managers.queues.values import Value, slip_for, suggestion
-from managers.shell import open_shell
+from managers.queues.values import Value, plain_key, slip_for, suggestion
+from managers.slurm import SlurmManager
+from managers.ssh import SSHManager
 
 if TYPE_CHECKING:
     from managers.queues.template import Template
@@ -25,21 +26,28 @@ TRIAL_SECONDS = 600
 class Recipe:
     """All that a queue says, read and checked. For a REMOTE queue that takes a login.
 
+    Args:
+        overrides: those that `manager` will get. Some have a say in the login.
+        logins: keeps the login open for later use.
+
     Raises:
         ValueError: a mistake, with its file and line.
         ManagerError: the login failed.
     """
 
-    def __init__(self, queue: Queue) -> None:
+    def __init__(
+        self, queue: Queue, overrides: Mapping[str, Any] | None = None, logins: remote.Logins | None = None
+    ) -> None:
         self.queue = queue
         self.notes: list[str] = []
-        """What in the file has no effect."""
+        """What in the file has no effect. `manager` may add to them."""
         self._options: dict[str, Any] = {}
         self._written: dict[str, Value] = {}
         self._variables: dict[str, object] = {}
         self.limits: list[Limits] = []
         if queue.type == "REMOTE":
-            self._read_remote(queue)
+            with contextlib.nullcontext(logins) if logins else remote.Logins() as held:
+                self._read_remote(queue, overrides or {}, held)
         else:
             self._read_queue(queue)
 
@@ -50,7 +58,7 @@ class Recipe:
         options = {name: value for name, value in given.items() if value is not None and name in self.option_types}
         if n is not None:
             options["n"] = n
-        elif "n" in self.option_types and (trial or "n" not in options):
+        elif "n" in self.option_types and (trial or not ("n" in options or issubclass(self.kind, SSHManager))):
             cpus = whole_number("cpus", options.get("cpus"), least=0) or 1
             fewest = -(-max(limit.cores_min or 0 for limit in self.limits) // cpus)
             options["n"] = fewest or (1 if trial else None)
@@ -61,20 +69,24 @@ class Recipe:
         manager = self._build(
             options, self._variables | given, explicit=[*overrides, *(["n"] if n is not None else [])]
         )
-        time, memory = getattr(manager, "time", None), getattr(manager, "memory", None)
-        for limit in self.limits:
-            limit.check(manager.n or 1, manager.cpus or 1, time, memory)
-            limit.check_memory(1, manager.cpus or 1, manager.max_memory)
-        manager.group_limits = limits.for_a_group(self.limits, manager.cpus or 1, memory)
+        self.notes += limits.enforce(self.limits, manager)
         return manager
 
     def connection(self) -> ClusterManager:
         """A manager that only reaches the queue's scheduler, whatever the queue asks of a job."""
-        return self._plain({name: value for name, value in self._options.items() if value is not None}, explicit=[])
+        options = {name: value for name, value in self._options.items() if value is not None and name != "packages"}
+        return self._plain(options, explicit=[])
+
+    @property
+    def variable_names(self) -> set[str]:
+        """The template's variables that are the user's to set."""
+        return self._template.user_variables if self._template else set()
 
     def _read_queue(self, queue: Queue) -> None:
         self.kind = manager_type(queue)
         self.option_types = option_types(self.kind)
+        if issubclass(self.kind, SSHManager):  # its count is in `hosts`, which `_arguments` rewrites
+            self.option_types["n"] = int
         self._template: Template | None = None
         if script := queue.setting("script"):
             from managers.queues import template  # Jinja2 takes a while to import
@@ -90,31 +102,31 @@ class Recipe:
             swap = f"module --quiet swap cluster/{cluster.text()}"
             self._options |= {"cluster": None, "prefix": [*as_list(self._options.get("prefix") or []), swap]}
 
-    def _read_remote(self, queue: Queue) -> None:
-        types = get_type_hints(BatchOptions)
-        own = {key: value.option(types[key]) for key in remote.LOGIN_OPTIONS if (value := queue.setting(key))}
-        login = remote.login_options(queue) | own
-        shell = open_shell(
-            login["via"], config=login.get("ssh_config"), ssh_command=login["ssh_command"], python=login.get("python")
-        )
-        with contextlib.closing(shell):
-            far = remote.far_queue(queue, shell)
-            self._read_queue(far)
-            if not issubclass(self.kind, BatchManager):
-                raise far.kind.mistake("a REMOTE queue must lead to a batch scheduler.")
-            self._options = {**login, **remote.far_folder(queue, shell), **self._options}
+    def _read_remote(self, queue: Queue, overrides: Mapping[str, Any], logins: remote.Logins) -> None:
+        near = remote.login_options(queue)
+        shell = logins.open(_for_login(queue, near, overrides))
+        far = remote.far_queue(queue, shell)
+        self._read_queue(far)
+        if not issubclass(self.kind, BatchManager):
+            raise far.kind.mistake("a REMOTE queue must lead to a batch scheduler.")
+        near |= remote.far_folder(queue, shell)
+        self._options |= near
+        self._written = {key: value for key, value in self._written.items() if key not in near}
         self._read_settings(queue)
         self.notes += remote.unused_credentials(queue)
 
     def _read_settings(self, queue: Queue) -> None:
+        variables = set(map(plain_key, self.variable_names))
         for key, value in (entry for layer in queue.layers for entry in layer.items()):
             if key in self.option_types:
                 self._options = overlay(self._options, {key: value.option(self.option_types[key])})
                 self._written[key] = value
-            elif key in _OWN_KEYS:
+            elif key in _OWN_KEYS and (key not in remote.KEYS or queue.type == "REMOTE"):
                 continue
-            elif value.key in self._template_variables:
-                self._variables[value.key] = value.option(str | list)
+            elif key in variables:
+                self._variables[key] = value.variable()
+            elif key in remote.KEYS:
+                self.notes.append(value.remark(f"{value.key} is ignored, since only a REMOTE queue uses it."))
             elif meant := slip_for(key, [*self.option_types, *_OWN_KEYS]):
                 raise value.mistake(f"unknown key. Did you mean {meant!r}?")
             else:  # pysqa allows any other key
@@ -126,17 +138,8 @@ class Recipe:
         per_core = bool(self._template and self._template.memory_is_per_core)
         self.limits.append(Limits.of(queue, memory_unit, getattr(self.kind, "pair_unit", 1), per_core))
 
-    @property
-    def _template_variables(self) -> set[str]:
-        """Those that are the user's to set."""
-        if self._template is None:
-            return set()
-        from managers.queues.template import VARIABLES
-
-        return self._template.variables - set(VARIABLES)
-
     def _refuse_unknown(self, overrides: Mapping[str, Any]) -> None:
-        known = sorted({*self.option_types, *self._template_variables} - {"n"})
+        known = sorted({*self.option_types, *self.variable_names} - {"n"})
         pysqa = {"cores": "cpus", "memory_max": "memory", "run_time_max": "time", "working_directory": "cwd"}
         for name in sorted(overrides.keys() - {*known, "n"}):
             near = suggestion(pysqa.get(name, name), known)
@@ -154,8 +157,8 @@ class Recipe:
             return manager
         from managers.queues.site_script import with_template
 
-        used = {name: variables.get(name) for name in self._template_variables}
-        return with_template(type(manager), options, self._template, used)
+        used = self._template.variables_in(variables)
+        return with_template(type(manager), self._arguments(options), self._template, used, self.limits)
 
     def _plain(self, options: dict[str, Any], explicit: list[str]) -> ClusterManager:
         """With no template. `explicit` are the options that did not come from the file."""
@@ -166,11 +169,32 @@ class Recipe:
                 if key not in explicit and str(self._error_with(without)) != str(error):
                     raise value.mistake(str(error))
             raise error if explicit else self.queue.entry.mistake(str(error))
-        return self.kind(**options)
+        return self.kind(**self._arguments(options))
 
     def _error_with(self, options: dict[str, Any]) -> Exception | None:
         try:
-            self.kind(**options)
+            self.kind(**self._arguments(options))
         except (TypeError, ValueError) as error:
             return error
         return None
+
+    def _arguments(self, options: dict[str, Any]) -> dict[str, Any]:
+        """As the manager's constructor takes them."""
+        if self.queue.type == "REMOTE" and (command := remote.ssh_command(self.queue, options)):
+            return options | {"ssh_command": command}
+        if issubclass(self.kind, SSHManager) and "n" in options:
+            rest = {name: value for name, value in options.items() if name != "n"}
+            n = whole_number("the number of workers", options["n"], least=1) or 1
+            return rest | {"hosts": [(str(host), count) for host, count in self.kind(**rest)._spread(n).items()]}
+        return options
+
+
+def _for_login(queue: Queue, near: dict[str, Any], overrides: Mapping[str, Any]) -> BatchManager:
+    """The far side's scheduler is not known yet, but the managers of all log in alike."""
+    types, options = get_type_hints(BatchOptions), near
+    for layer in queue.layers:
+        options = overlay(options, {key: layer[key].option(types[key]) for key in remote.LOGIN_OPTIONS if key in layer})
+    via = options["via"] or near["via"]
+    options = overlay(options, {key: overrides[key] for key in remote.LOGIN_OPTIONS if key in overrides})
+    options |= {"via": options["via"] or via, "ssh_command": remote.ssh_command(queue, options)}
+    return SlurmManager(**options)

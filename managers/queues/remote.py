@@ -1,18 +1,23 @@
 """pysqa's REMOTE type: the file here says how to log in, and the queue's real description is on that host."""
 
+import contextlib
 import os
 import posixpath
 import shlex
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from managers.batch import BatchManager
+from managers.launch import ManagerError
 from managers.queues.files import FILE_NAMES, Queue, pick, read_queues
 from managers.queues.folders import RemoteFolder
 from managers.queues.values import suggestion
-from managers.remote.destination import Destination
+from managers.remote.destination import Destination, Route, command_words
+from managers.remote.failures import NO_INTERPRETER, LoginFailed
 from managers.script import quote_path
-from managers.shell import Shell
+from managers.shell import Shell, open_shell
 
 PROMPTED = (
     *("ssh_password", "ssh_ask_for_password", "ssh_key_passphrase"),
@@ -23,37 +28,72 @@ KEYS = (
     *("ssh_remote_config_dir", "ssh_remote_path", "ssh_local_path"),
     *("ssh_continous_connection", "ssh_delete_file_on_remote", *PROMPTED),
 )
-LOGIN_OPTIONS = ("via", "ssh_config", "ssh_command")
-_ACT_ON_THIS_MACHINE = (*LOGIN_OPTIONS, "include")
+_ROUTE = ("via", "ssh_config", "ssh_command")
+LOGIN_OPTIONS = (*_ROUTE, "python", "setup")
+"""The manager options that have a say in the login."""
+_ACT_ON_THIS_MACHINE = (*_ROUTE, "include")
+
+
+class Logins(contextlib.ExitStack):
+    """Keeps each login open until the block ends, so that the queues of one host share it. `announce` gets the host."""
+
+    def __init__(self, announce: Callable[[str], None] = lambda host: None) -> None:
+        super().__init__()
+        self._announce = announce
+        self._turns: dict[Route, threading.Lock] = {}
+        self._failed: dict[Route, LoginFailed] = {}
+
+    def open(self, manager: BatchManager) -> Shell:
+        """To the manager's `via`. Any thread may call it. Raises ManagerError."""
+        assert manager.via
+        try:
+            route = Route.of(manager.via, manager.ssh_config, manager.ssh_command)
+        except ValueError as error:
+            raise ManagerError(f"Cannot log in: {error}") from None
+        if self._turns.setdefault(route, first := threading.Lock()) is first:
+            self._announce(manager.via)
+        with self._turns[route]:
+            return self.enter_context(contextlib.closing(self._log_in(route, manager)))
+
+    def _log_in(self, route: Route, manager: BatchManager) -> Shell:
+        if route in self._failed:  # a site may lock an account after a few failures
+            raise self._failed[route]
+        try:
+            return open_shell(
+                manager.via,
+                config=route.config,
+                ssh_command=route.ssh_command,
+                python=manager.python,
+                setup=manager.setup,
+            )
+        except LoginFailed as failure:
+            if failure.cause != NO_INTERPRETER:  # for that, another queue's `python` may help
+                self._failed[route] = failure
+            raise
 
 
 def login_options(queue: Queue) -> dict[str, Any]:
-    """The manager options that the `ssh_` keys come to."""
-    user, port = _text(queue, "ssh_username"), queue.setting("ssh_port")
+    """The manager options that the `ssh_` keys come to, but for those that `ssh_command` below adds."""
+    options: dict[str, Any] = {"via": str(_hops(queue)[-1])}
+    if "/" in (python := _text(queue, "python_executable") or ""):  # for a bare name, our own search does better
+        options["python"] = python
+    _required(queue, "ssh_remote_config_dir")
+    return options
 
-    def destination(key: str) -> Destination:
-        try:
-            return Destination.parse(str(Destination(_required(queue, key), user, port and port.whole())))
-        except ValueError as error:
-            raise queue.settings[key].mistake(str(error)) if queue.setting(key) else error from None
 
+def ssh_command(queue: Queue, options: Mapping[str, Any]) -> Any:
+    """That of the options, with flags for the queue's key, known hosts and first hop."""
+    own, config = options.get("ssh_command"), options.get("ssh_config")
+    program = ["ssh"] if own is None else list(command_words(own))
     flags = []
     if key := _text(queue, "ssh_key"):
         flags += ["-i", _local(key)]
     if known_hosts := _text(queue, "known_hosts"):
         flags += ["-o", f'UserKnownHostsFile="{_local(known_hosts)}"']
-    target = destination("ssh_host")
-    if queue.setting("ssh_proxy_host"):
-        # Despite the names, pysqa logs in to ssh_host first, and goes on from there to ssh_proxy_host.
-        jump = ["ssh", *flags, "-o", "BatchMode=yes", *(["-l", user] if user else [])]
-        jump += [*(["-p", str(target.port)] if target.port else []), target.host]
+    for hop in _hops(queue)[:-1]:
+        jump = Route(hop, config and _local(config), (*program, *flags)).ssh("-o", "BatchMode=yes")
         flags += ["-o", f"ProxyCommand={shlex.join(jump).replace('%', '%%')} -W '[%h]:%p'"]
-        target = destination("ssh_proxy_host")
-    options: dict[str, Any] = {"via": str(target), "ssh_command": ["ssh", *flags] if flags else None}
-    if "/" in (python := _text(queue, "python_executable") or ""):  # for a bare name, our own search does better
-        options["python"] = python
-    _required(queue, "ssh_remote_config_dir")
-    return options
+    return [*program, *flags] if flags else own
 
 
 def unused_credentials(queue: Queue) -> list[str]:
@@ -75,6 +115,12 @@ def far_queue(queue: Queue, shell: Shell) -> Queue:
         raise far.kind.mistake("a REMOTE queue cannot lead to another. Use ssh_proxy_host for a second hop.")
     for value in filter(None, map(far.setting, _ACT_ON_THIS_MACHINE)):
         raise value.mistake(f"another host's file may not set this. Put it in {queue.entry.file}.")
+    packages = far.setting("packages")
+    if packages and isinstance(wanted := packages.option(str | list), str) and wanted != "same":
+        raise packages.mistake(
+            f"another host's file may not name a file, which would be read on this machine. List the requirements, or"
+            f" put this in {queue.entry.file}."
+        )
     return far
 
 
@@ -87,6 +133,26 @@ def far_folder(queue: Queue, shell: Shell) -> Mapping[str, str]:
         candidates.insert(0, posixpath.join(root, *Path.cwd().relative_to(base).parts))
     existing = (path for path in candidates if shell.run(["sh", "-c", f"[ -d {quote_path(path)} ]"]).code == 0)
     return next(({"cwd": path} for path in existing), {})
+
+
+def _hops(queue: Queue) -> list[Destination]:
+    """Despite the names, pysqa logs in to ssh_host first, and goes on from there to ssh_proxy_host."""
+    user, given = _text(queue, "ssh_username"), queue.setting("ssh_port")
+    port = given and given.whole()
+
+    def checked(key: str, destination: Destination) -> Destination:
+        try:
+            return Destination.parse(str(destination))
+        except ValueError as error:
+            raise queue.settings[key].mistake(str(error).removeprefix(f"{str(destination)!r}: ")) from None
+
+    hops = []
+    for key in ["ssh_host", "ssh_proxy_host"] if queue.setting("ssh_proxy_host") else ["ssh_host"]:
+        # One part more each time, so that a mistake is put down to its own key.
+        checked(key, Destination(host := _required(queue, key)))
+        checked("ssh_username", Destination(host, user))
+        hops.append(checked("ssh_port", Destination(host, user, port)))
+    return hops
 
 
 def _text(queue: Queue, key: str) -> str | None:

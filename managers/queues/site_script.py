@@ -8,12 +8,13 @@ run, and `command` is a shell that reads it from there: nothing of it is in argv
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from managers.batch import BatchManager, Job
 from managers.batch.manager import split_header
 from managers.launch import Request
+from managers.queues.limits import Limits
 from managers.queues.template import Template
 from managers.slurm import SlurmManager
 from managers.slurm.srun import STEP_FLAGS
@@ -29,9 +30,11 @@ class SiteScript:
     """The `template` option of a manager. Set `manager` before it is called."""
 
     manager: BatchManager
+    limits: Sequence[Limits] = ()
+    """The queue's. They are here because a registry stores only a manager's options. Older ones stored none."""
 
-    def __init__(self, template: Template, variables: Mapping[str, object]) -> None:
-        self._template = template
+    def __init__(self, template: Template, variables: Mapping[str, object], limits: Sequence[Limits]) -> None:
+        self._template, self.limits = template, limits
         self._variables = {name: value for name, value in variables.items() if value is not None}
         for name, value in self._variables.items():
             for item in value if isinstance(value, list | tuple) else [value]:
@@ -50,6 +53,18 @@ class SiteScript:
         # The shell that reads this inherits the template's `set -v` if SHELLOPTS is exported.
         ours = f"trap : TERM USR1 USR2\nexec 9<<'{end}'\nset +v\n{{\n{body}exit\n}}\n{end}\n"
         return header + ours + rest
+
+    @property
+    def variable_names(self) -> set[str]:
+        return self._template.user_variables
+
+    def for_another(
+        self, kind: type[BatchManager], options: dict[str, Any], changes: Mapping[str, object]
+    ) -> BatchManager:
+        """A manager with these options and the same template, whose variables take the `changes` that they name."""
+        variables = self._variables | self._template.variables_in(changes)
+        kind = SlurmManager if kind is _TasksOfSiteSrun else kind  # the options may call for another form of job
+        return with_template(kind, options, self._template, variables, self.limits)
 
     def render(self, job: Job) -> str:
         manager = self.manager
@@ -120,10 +135,14 @@ class _TasksOfSiteSrun(SlurmManager):
 
 
 def with_template(
-    kind: type[BatchManager], options: dict[str, Any], template: Template, variables: Mapping[str, object]
+    kind: type[BatchManager],
+    options: dict[str, Any],
+    template: Template,
+    variables: Mapping[str, object],
+    limits: Sequence[Limits],
 ) -> BatchManager:
     """A manager whose jobs come from the template, which has been tried once."""
-    script = SiteScript(template, variables)
+    script = SiteScript(template, variables, limits)
     options = options | {"template": script}
     if issubclass(kind, SlurmManager) and template.line_of(r"^#SBATCH.*(--cpus-per-task|\s-c)[= ]*\{\{[^}]*\bcores\b"):
         options.setdefault("cpus", 1)  # or every worker would ask for the cores of all

@@ -13,7 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from managers.queues.folders import LARGEST_FILE, Folder, near_file
 from managers.queues.limits import Incomplete
-from managers.queues.values import Value, slip_for
+from managers.queues.values import Value, plain_key, slip_for
 
 VARIABLES = ("job_name", "working_directory", "cores", "memory_max", "run_time_max", "dependency_list", "command")
 _MOST_STEPS = 100_000
@@ -44,6 +44,16 @@ class Template:
         unit = re.search(r"\{\{[^}]*\bmemory_max\b[^}]*\}\}([kmgt])", source, re.IGNORECASE)
         self.memory_unit = unit[1].upper() if unit else None
         """The unit that it prints after `memory_max`, and so expects that number in."""
+
+    @property
+    def user_variables(self) -> set[str]:
+        """Those that are the user's to set."""
+        return self.variables - set(VARIABLES)
+
+    def variables_in(self, given: Mapping[str, object]) -> dict[str, object]:
+        """The user's variables that have a value there: under their own name, or else as a file's key."""
+        keys = {name: name if name in given else plain_key(name) for name in self.user_variables}
+        return {name: given[key] for name, key in sorted(keys.items()) if key in given}
 
     @property
     def memory_is_per_core(self) -> bool:

@@ -21,6 +21,33 @@ _CURLY_OPENING = re.compile(r"(?:^|=)\s*[\u2018-\u201f\u00ab\u00bb\u2039\u203a\u
 _CURLY_FIX = "Use straight quotes (\" or ')."
 
 
+class Flag(str):
+    """A word such as `no`: a template may test it, or print it for a scheduler. Registries store it under this name."""
+
+    def __bool__(self) -> bool:
+        return _FLAGS[self.lower()]
+
+    def __eq__(self, other: object) -> bool:
+        return other == (bool(self) if isinstance(other, bool) else str(self))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
+class Number(int):
+    """Also equal to its text, with which a template may compare it. Registries store it under this name."""
+
+    def __eq__(self, other: object) -> bool:
+        return other == (str(self) if isinstance(other, str) else int(self))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = int.__hash__
+
+
 @final
 @dataclass(frozen=True)
 class Value:
@@ -102,12 +129,13 @@ class Value:
         """By the names as written, with those that `<<` brings in."""
         found: dict[str, Value] = {}
         sources = [] if self.is_null else [self]
-        for source in sources:  # it grows, breadth first, so that nearer mappings win
-            if len(sources) > _MOST_MERGES:
+        count = 0
+        while sources:  # depth first, as YAML has it: a mapping and all that it merges win over the next in a list
+            if (count := count + 1) > _MOST_MERGES:
                 raise self.mistake(f"`<<` brings in more than {_MOST_MERGES} mappings, or one that holds itself.")
-            own = source._own_entries()
+            own = sources.pop(0)._own_entries()
             if merged := own.pop("<<", None):
-                sources += [merged] if isinstance(merged.node, yaml.MappingNode) else merged.items()
+                sources[:0] = [merged] if isinstance(merged.node, yaml.MappingNode) else merged.items()
             found |= {name: value for name, value in own.items() if name not in found}
         return found
 
@@ -115,7 +143,7 @@ class Value:
         """Like `entries`, for keys, in which letter case and `-` for `_` make no difference."""
         found: dict[str, Value] = {}
         for name, value in self.entries().items():
-            earlier = found.setdefault(re.sub(r"[-\s]", "_", name.lower()), value)
+            earlier = found.setdefault(plain_key(name), value)
             if earlier is not value:
                 raise value.mistake(f"already given on line {earlier.line}.")
         return found
@@ -131,12 +159,28 @@ class Value:
         if int in kinds and str not in kinds and float not in kinds:
             return self.whole()
         if float in kinds and re.fullmatch(r"[0-9]+(\.[0-9]+)?", self.text()):
-            return float(self.text())
+            return int(self.text()) if int in kinds and self.text().isdigit() else float(self.text())
         if kinds & {Mapping, dict} and (isinstance(self.node, yaml.MappingNode) or str not in kinds):
             return {name: value._as_written() for name, value in self.entries().items()}
         if kinds & {Sequence, Iterable, list} and (isinstance(self.node, yaml.SequenceNode) or str not in kinds):
             return [item.text() for item in self.items()]
         return self.text()
+
+    def variable(self) -> object:
+        """As a template takes it. A truth value or a whole number acts as one, and still prints as it was written."""
+        if self.is_null:
+            return None
+        if isinstance(self.node, yaml.SequenceNode):
+            return [item._scalar_variable() for item in self.items()]
+        return self._scalar_variable()
+
+    def _scalar_variable(self) -> object:
+        text = self.text()
+        if self.is_quoted:
+            return text
+        if text.lower() in _FLAGS:
+            return Flag(text)
+        return Number(text) if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) else text
 
     def _as_written(self) -> str:
         self.text()
@@ -161,6 +205,10 @@ class Value:
         if not isinstance(self.node, kind):
             hint = " Put text that holds `: ` in quotes." if isinstance(self.node, yaml.MappingNode) else ""
             raise self.mistake(f"expected {wanted}, not a {self.node.id}.{hint}")  # type: ignore[attr-defined]
+
+
+def plain_key(name: str) -> str:
+    return re.sub(r"[-\s]", "_", name.lower())
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -55,14 +55,10 @@ class Route:
     @classmethod
     def of(cls, host: str, config: PathLike | None, ssh_command: str | Sequence[PathLike] | None) -> "Route":
         """Raises ValueError."""
-        if isinstance(ssh_command, str):
-            ssh_command = shlex.split(ssh_command.replace("\\", "\\\\") if os.name == "nt" else ssh_command)
-        if ssh_command is not None and not ssh_command:
-            raise ValueError("ssh_command is empty. Give the program, as in ssh_command='ssh'.")
+        command = None if ssh_command is None else command_words(ssh_command)
         path = None if config is None else os.path.abspath(os.path.expanduser(config))
         if path is not None and not os.path.exists(path):
             raise ValueError(f"there is no ssh_config file at {path}")
-        command = None if ssh_command is None else tuple(os.fspath(word) for word in ssh_command)
         return cls(Destination.parse(host), path, command)
 
     def without_master(self) -> "Route":
@@ -73,6 +69,15 @@ class Route:
         given = {"-F": self.config, "-l": self.destination.user, "-p": self.destination.port}
         flags = [word for flag, value in given.items() if value is not None for word in (flag, str(value))]
         return [*(self.ssh_command or ["ssh"]), *flags, *options, self.destination.host]
+
+
+def command_words(ssh_command: str | Sequence[PathLike]) -> tuple[str, ...]:
+    """Raises ValueError."""
+    if isinstance(ssh_command, str):
+        ssh_command = shlex.split(ssh_command.replace("\\", "\\\\") if os.name == "nt" else ssh_command)
+    if not ssh_command:
+        raise ValueError("ssh_command is empty. Give the program, as in ssh_command='ssh'.")
+    return tuple(os.fspath(word) for word in ssh_command)
 
 
 def is_ip_address(text: str) -> bool:

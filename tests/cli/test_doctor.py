@@ -106,6 +106,12 @@ def test_an_ssh_host_with_a_bare_python(queue_file, sshd, tmp_path):
     assert steps["packages"].startswith("note missing: ")
 
 
+def test_an_ssh_queue_is_asked_for_as_little_as_it_allows(queue_file, sshd):
+    keys = f"hosts: 8*{sshd.host}, ssh_config: {sshd.config}, cores_min: 2, cores_max: 4"
+    queue_file(f"queue_type: SSH\nqueues: {{q: {{{keys}}}}}")
+    assert doctor("q")["settings"].startswith(f"ok SSHManager(['2*{sshd.host}'])")
+
+
 def test_a_login_that_fails(queue_file, sshd):
     config = sshd.write_config("UserKnownHostsFile /dev/null", name="doctor_config")
     steps = doctor("--host", sshd.host, "-o", f"config={config}", status=1)

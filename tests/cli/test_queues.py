@@ -33,4 +33,8 @@ def test_the_script_is_shown(queue_file):
     assert "Did you mean 'time'" in workers("script", "q", "-o", "tme=5m", status=1).stderr
     assert "submits no script" in workers("script", "local", status=1).stderr
     assert "Did you mean the manager 'slurm'?" in workers("script", "slrum", status=1).stderr
-    assert "takes a function" in workers("script", "slurm", "-o", "template=job.sh", status=1).stderr
+
+
+def test_a_variable_from_the_command_line_means_what_it_looks_like(queue_file):
+    templated(queue_file, "echo [{{ 'on' if big_node else 'off' }} {{ count + 1 }}]\n{{command}}", "count: 1")
+    assert "echo [off 3]" in workers("script", "q", "-o", "big-node=false", "-o", "count=2").stdout

@@ -90,6 +90,7 @@ def test_files_as_people_save_them(queue_file, save):
 
 
 BOMB = "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40))
+REMOTE = "queue_type: REMOTE\nqueues: {q: }\nssh_remote_config_dir: queues\nssh_host: 127.0.0.1\n"
 MISTAKES = {
     slurm_file("partiton: a"): "line 4: partiton: unknown key. Did you mean 'partition'?",
     slurm_file("tiem: 1h"): "line 4: tiem: unknown key. Did you mean 'time'?",
@@ -125,6 +126,8 @@ MISTAKES = {
     "queue_type: GENT\ncluster: [doduo]\nqueues: {q: {cluster: dodu}}": "line 3: cluster: there is no cluster 'dodu'",
     "queue_type: GENT\nqueues: {q: {cluster: a;b}}": "line 2: cluster: a GENT queue needs",
     "queue_type: REMOTE\nqueues: {q: }": "line 1: queue_type: REMOTE needs the key 'ssh_host'",
+    REMOTE + "ssh_port: 99999": "line 5: ssh_port: the port must be a number from 1 to 65535",
+    REMOTE + "ssh_username: -me": "line 5: ssh_username: '-me' is not a user name",
     "queues: {q: }": "the key 'queue_type' is missing",
     "# nothing": "is empty",
     "- " * 2000: "nested too deeply",
@@ -139,9 +142,27 @@ def test_a_mistake_names_its_place(queue_file, text):
         from_queue("q")
 
 
+def test_the_first_merged_mapping_wins_with_all_that_it_merges(queue_file):
+    anchors = "_base: &base {account: base}\n_a: &a {<<: *base}\n_b: &b {account: b, cpus: 2}\n"
+    queue_file(anchors + slurm_file("<<: [*a, *b]"))
+    assert (from_queue("q").account, from_queue("q").cpus) == ("base", 2)
+
+
+def test_login_keys_are_not_ignored_in_silence(queue_file):
+    queue_file(slurm_file("ssh_host: login"))
+    with pytest.warns(UserWarning, match="line 4: ssh_host is ignored, since only a REMOTE queue uses it"):
+        assert from_queue("q").via is None
+
+
 def test_curly_quotes_that_are_meant_stay(queue_file):
     queue_file(slurm_file("env: {A: '\u201ca\u201d', B: it\u2019s}"))
     assert from_queue("q").env == {"A": "\u201ca\u201d", "B": "it\u2019s"}
+
+
+def test_a_port_that_is_no_number_is_blamed_on_its_own_line_only(queue_file):
+    path = queue_file(REMOTE + "ssh_port: ssh")
+    with pytest.raises(ValueError, match=f"^{re.escape(str(path))}, line 5: ssh_port: expected a whole number"):
+        from_queue("q")
 
 
 def test_a_syntax_error_does_not_quote_a_password(queue_file):

@@ -81,3 +81,25 @@ def test_memory_limits_a_groups_size_too(queue_file, slurm):
     with Cluster(), pytest.raises(ValueError, match=r"more than the 2 that queue 'q' allows \(memory_max"):
         add_workers(from_queue("q", 1, memory="200M"), min_workers=0).scale(3)
     slurm.wait_until_empty()
+
+
+def test_n_workers_are_spread_over_a_queues_hosts(queue_file):
+    queue_file("queue_type: SSH\nqueues: {q: {hosts: [4*a, 2*b], cores_max: 4}, two: {hosts: [4*a, 2*b], n: 2}}")
+    assert from_queue("q", 3).hosts == [("a", 2), ("b", 1)]
+    assert from_queue("two").hosts == [("a", 1), ("b", 1)]
+    for n in (5, None):
+        with pytest.raises(ValueError, match="is more than the 4 that queue 'q' allows"):
+            from_queue("q", n)
+    with pytest.raises(ValueError, match="must be at least 1"):
+        from_queue("q", 0)
+
+
+def test_hosts_that_count_their_own_workers_need_n_for_the_limits(queue_file):
+    queue_file("queue_type: SSH\nqueues: {q: {hosts: [auto*a, 2*b], cores_min: 4, cores_max: 6}}")
+    with pytest.warns(UserWarning, match="cores_m.. cannot be checked, since a host's count is `auto`. Give n"):
+        assert from_queue("q").n is None
+    assert from_queue("q", 6).n == 6
+    with pytest.raises(ValueError, match="is more than the 6"):
+        from_queue("q", 7)
+    with pytest.raises(ValueError, match="is more than the 6"):
+        from_queue("q", cpus=3)

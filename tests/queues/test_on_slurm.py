@@ -2,6 +2,8 @@
 
 import getpass
 import os
+import shutil
+import sys
 from pathlib import Path
 from subprocess import CalledProcessError
 
@@ -9,8 +11,9 @@ import psutil
 import pytest
 
 from managers import from_queue
+from tests.cli.support import workers
 from tests.queues.support import TEMPLATE, slurm_file, templated
-from tests.support import require
+from tests.support import require, write_script
 from workers import (
     Cluster,
     LaunchError,
@@ -175,6 +178,83 @@ def test_remote_through_a_second_host_and_its_refusals(far, queue_file):
     queue_file(slurm_file("ssh_command: other"), folder=server.home / "queues")
     with pytest.raises(ValueError, match="line 4: ssh_command: another host's file may not set this"):
         from_queue("q")
+
+
+@pytest.mark.parametrize("hop", ["", "ssh_proxy_host: 127.0.0.1"])
+@pytest.mark.parametrize("in_file", [True, False])
+def test_remote_gives_its_keys_to_the_users_own_ssh_command(far, tmp_path, hop, in_file):
+    ssh = write_script(tmp_path, f'#!/bin/sh\necho >> {tmp_path}/used\nexec ssh "$@"\n', "my-ssh")
+    ssh.chmod(0o755)
+    server = far(f"{hop}\n            ssh_command: {ssh if in_file else 'false'}")
+    manager = from_queue("q", **({} if in_file else {"ssh_command": str(ssh)}))
+    assert (tmp_path / "used").read_text().count("\n") == server.logins() == (2 if hop else 1)
+    manager.connect().close()
+
+
+def test_a_far_file_cannot_have_a_file_here_read(far, queue_file, tmp_path):
+    folder = far().home / "queues"
+    (tmp_path / "private.txt").write_text("alpha")
+    queue_file(slurm_file(f"packages: {tmp_path}/private.txt"), folder=folder)
+    with pytest.raises(ValueError, match="line 4: packages: another host's file may not name a file"):
+        from_queue("q")
+    for allowed in ("same", "[alpha]"):
+        queue_file(slurm_file(f"packages: {allowed}"), folder=folder)
+        assert from_queue("q").packages
+
+
+def test_the_local_file_wins_over_the_far_one(far, queue_file):
+    server = far("python_executable: /near/python")
+    queue_file(slurm_file("python: /far/python\ncwd: /far\nvia: null"), folder=server.home / "queues")
+    manager = from_queue("q")
+    assert (manager.python, manager.cwd) == ("/near/python", str(server.home / "work" / "project"))
+    assert manager.via.endswith(f"127.0.0.1:{server.port}")
+
+
+def test_remote_logs_in_with_the_python_or_setup_that_it_is_given(queue_file, start_sshd, tmp_path):
+    (tools := tmp_path / "no-python").mkdir()
+    for name in ("sh", "head"):
+        (tools / name).symlink_to(shutil.which(name))
+    server = start_sshd(f"ForceCommand PATH={tools} /bin/sh")
+    queue_file(slurm_file("account: far"), folder=server.home / "queues")
+    login = f"ssh_host: {server.host}, ssh_remote_config_dir: ~/queues"
+    setup, config = f"PATH=$PATH:{Path(sys.executable).parent}", f"ssh_config: {server.config}"
+    for keys in (f"python: {sys.executable}", f"setup: '{setup}'"):
+        queue_file(f"{{queue_type: REMOTE, {login}, {config}, queues: {{q: {{{keys}}}}}}}")
+        assert from_queue("q").account == "far"
+    queue_file(f"{{queue_type: REMOTE, {login}, {config}, queues: {{q: }}}}")
+    assert from_queue("q", python=sys.executable).account == "far"
+    assert "--account=far" in workers("script", "q", "-o", f"setup={setup}").stdout
+
+
+def test_status_logs_in_once_for_all_queues_of_a_host_and_says_so(far, queue_file):
+    server = far(queue="a:\n              b:\n              q")
+    queue_file("queue_type: SLURM\nqueues: {a: , b: , q: }", folder=server.home / "queues")
+    said = workers("status").stderr
+    assert said == f"logging in to {getpass.getuser()}@127.0.0.1:{server.port}\n" and server.logins() == 1
+    workers("cancel", "--all", "--on", "q", "-o", "time=1m")
+    assert server.logins() == 2
+
+
+def test_status_does_not_repeat_a_login_that_failed(far, tmp_path):
+    ssh = write_script(tmp_path, f"#!/bin/sh\necho >> {tmp_path}/tried\nexit 255\n", "my-ssh")
+    ssh.chmod(0o755)
+    far(f"ssh_command: {ssh}", queue="a:\n              q")
+    assert workers("status", status=1).stderr.count("not asked: queue") == 2
+    assert (tmp_path / "tried").read_text() == "\n"
+
+
+@pytest.mark.parametrize("wrapper", ["", "srun "])
+def test_resubmitting_with_options_goes_through_the_template_and_the_limits(queue_file, slurm, tmp_path, wrapper):
+    template = 'export SEEN="{{cores}} {{run_time_max}} {{label}}{{ "!" if loud }}"\n' + wrapper + "{{command}}"
+    templated(queue_file, template, "label: old\nloud: no\ncores_max: 2\nrun_time_max: 600")
+    job = Registry(tmp_path / "jobs").run(from_queue("q"), 'echo "$SEEN" >> ran; false', name="one")
+    job.wait(60)
+    resubmit = ["jobs", tmp_path / "jobs", "resubmit", "one"]
+    assert "more than the 2 that queue 'q' allows" in workers(*resubmit, "-o", "cpus=3", status=1).stderr
+    workers(*resubmit, "-o", "cpus=2", "-o", "time=5m", "-o", "label=new")
+    job.wait(60)
+    assert Path("ran").read_text() == "1 600 old\n2 300 new\n"
+    assert "more than the 00:10:00" in workers(*resubmit, "-o", "time=1h", status=1).stderr
 
 
 def test_a_detached_job_runs_in_the_template_and_can_be_resubmitted(queue_file, slurm, tmp_path):

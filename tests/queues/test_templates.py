@@ -48,6 +48,38 @@ def test_text_that_a_template_would_mangle_is_refused(queue_file, text):
         from_queue("q", comment=text)
 
 
+@pytest.mark.parametrize(
+    ("written", "use", "expected"),
+    [
+        ("false", "{% if x %}on{% else %}off{% endif %}", "off"),
+        ("No", "{% if not x %}{{x}}{% endif %}", "No"),
+        ("0", "{% if x %}on{% else %}off{% endif %}", "off"),
+        ("'0'", "{% if x %}on{% endif %}", "on"),
+        ("3", "{{ x * 2 if x > 2 }}", "6"),
+        ("[1, 2]", "{{ x | sum }}", "3"),
+        ("0123", "{{x}}", "0123"),
+        ("3.10", "{{x}}", "3.10"),
+        ("yes", "{{ x == 'yes' and x == true and x != false }}", "True"),
+        ("2", "{{ x == '2' and x == 2 and not x != '2' }}", "True"),
+    ],
+)
+def test_a_variable_means_what_it_looks_like_and_prints_as_written(queue_file, written, use, expected):
+    templated(queue_file, f"echo [{use}]\n{{{{command}}}}", f"x: {written}")
+    assert f"echo [{expected}]" in from_queue("q").script()
+
+
+def test_an_option_is_a_variable_too(queue_file):
+    templated(queue_file, "echo [{{gpus}} {{Account}}]\n{{command}}", "gpus: 2\naccount: lab")
+    assert "echo [2 lab]" in from_queue("q").script()
+
+
+@pytest.mark.parametrize(("key", "name"), [("Mail-User", "mail_user"), ("mail_user", "MAIL_USER"), ("Mail", "Mail")])
+def test_a_variable_is_found_however_its_key_is_spelt(queue_file, key, name):
+    templated(queue_file, f"echo [{{{{{name}}}}}]\n{{{{command}}}}", f"{key}: me")
+    assert "echo [me]" in from_queue("q").script()
+    assert "echo [you]" in from_queue("q", **{name: "you"}).script()
+
+
 MISTAKES = {
     "{% if cores %}": "line 2: not valid Jinja2",
     "{{ cores | maxx }}": "line 2: not valid Jinja2: No filter named 'maxx'",

@@ -49,10 +49,7 @@ def _check(queue: Queue) -> tuple[Limits, list[str]]:
 
 def _limit_cells(limits: Limits) -> list[str]:
     cores = f"{limits.cores_min or 1}-{limits.cores_max or ''}" if limits.cores_min or limits.cores_max else ""
-    written = limits.queue.setting("memory_max")
-    memory = (
-        gibibytes(limits.memory) + "/core" * limits.per_core if limits.memory else written.text() if written else ""
-    )
+    memory = gibibytes(limits.memory) + "/core" * limits.per_core if limits.memory else limits.memory_text
     return [cores, clock(limits.seconds) if limits.seconds else "", memory]
 
 

@@ -14,6 +14,7 @@ from managers.batch import BatchManager, JobInfo, Scheduler
 from managers.launch import ManagerError, State
 from managers.queues.files import Queue
 from managers.queues.recipe import Recipe
+from managers.queues.remote import Logins
 from managers.queues.search import all_queues
 from workers.cli import targets
 
@@ -61,10 +62,12 @@ def survey(arguments: argparse.Namespace) -> Iterator[Survey]:
     if arguments.options and not arguments.on:
         arguments.parser.error("-o needs --on, as in `--on slurm -o via=login`.")
     result = Survey()
-    with contextlib.ExitStack() as held, ThreadPoolExecutor(8) as threads:
+    with Logins(_announce) as logins, contextlib.ExitStack() as held, ThreadPoolExecutor(8) as threads:
 
         def ask(manager: BatchManager) -> list[Found]:
             try:
+                if manager.via:
+                    logins.open(manager)
                 scheduler = held.enter_context(manager.connect())
                 jobs = [Found(info, scheduler) for info in scheduler.find() if _is_ours(info)]
                 siblings = _sibling_clusters(scheduler) if everywhere else []
@@ -74,7 +77,9 @@ def survey(arguments: argparse.Namespace) -> Iterator[Survey]:
             return jobs + [job for sibling in siblings for job in ask(sibling)]
 
         everywhere = not arguments.on
-        managers = _all_managers(arguments.config, result.problems) if everywhere else [_chosen(arguments)]
+        managers = (
+            _all_managers(arguments.config, result.problems, logins) if everywhere else [_chosen(arguments, logins)]
+        )
         unique: dict[tuple[str, str], Found] = {}
         for jobs in threads.map(ask, managers):
             for job in jobs:
@@ -82,6 +87,10 @@ def survey(arguments: argparse.Namespace) -> Iterator[Survey]:
                 unique.setdefault((job.info.name, bare), job).ids.add(job.info.id)
         result.jobs = sorted(unique.values(), key=_order)
         yield result
+
+
+def _announce(host: str) -> None:
+    sys.stderr.write(f"logging in to {host}\n")  # in one piece, since several threads log in
 
 
 def _is_ours(info: JobInfo) -> bool:
@@ -92,18 +101,18 @@ def _order(job: Found) -> tuple[str, str, list[int]]:
     return job.scheduler.shell.host or "", job.scheduler.cluster, list(map(int, re.findall(r"\d+", job.info.id)))
 
 
-def _chosen(arguments: argparse.Namespace) -> BatchManager:
+def _chosen(arguments: argparse.Namespace, logins: Logins) -> BatchManager:
     target = targets.resolve(arguments.on, arguments.config)
     if isinstance(target, Queue) and not arguments.options:
-        manager = Recipe(target).connection()
+        manager = Recipe(target, logins=logins).connection()
     else:
-        manager = targets.build(target, arguments.options)
+        manager = targets.build(target, arguments.options, logins=logins)
     if not isinstance(manager, BatchManager):
         raise ValueError(f"{type(manager).__name__} has no queue of jobs: its workers end with their driver.")
     return manager
 
 
-def _all_managers(config: str | None, problems: list[str]) -> list[BatchManager]:
+def _all_managers(config: str | None, problems: list[str], logins: Logins) -> list[BatchManager]:
     """One for each way of reaching a scheduler: this machine's own, and those of the queues."""
     found: list[ClusterManager] = [find_manager(name)()] if (name := targets.local_scheduler()) else []
     try:
@@ -115,7 +124,7 @@ def _all_managers(config: str | None, problems: list[str]) -> list[BatchManager]
         problems.append(str(error))
     for queue in queues:
         try:
-            found.append(Recipe(queue).connection())
+            found.append(Recipe(queue, logins=logins).connection())
         except (ValueError, ManagerError) as error:
             problems.append(f"queue {queue.full_name}: {error}")
     ways = {_way(manager): manager for manager in reversed(found) if isinstance(manager, BatchManager)}

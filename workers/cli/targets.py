@@ -4,15 +4,18 @@ import argparse
 import inspect
 import shutil
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, get_type_hints
 
 import managers
 from managers import SSHManager, find_manager
 from managers.base import ClusterManager
+from managers.batch import BatchManager, BatchOptions
+from managers.queues import limits
 from managers.queues.files import Queue
 from managers.queues.options import option_types, overlay
 from managers.queues.recipe import Recipe
+from managers.queues.remote import LOGIN_OPTIONS, Logins
 from managers.queues.search import NoSuchQueue, find_queue
 from managers.queues.values import Value, slip_for
 
@@ -75,15 +78,23 @@ def misspelt_manager(name: str) -> str | None:
 
 
 def build(
-    target: Queue | type[ClusterManager], pairs: list[tuple[str, str]], n: int | None = None, *, trial: bool = False
+    target: Queue | type[ClusterManager],
+    pairs: list[tuple[str, str]],
+    n: int | None = None,
+    *,
+    trial: bool = False,
+    logins: Logins | None = None,
 ) -> ClusterManager:
     """Raises ValueError for an option that it does not take."""
     try:
         if isinstance(target, Queue):
-            recipe = Recipe(target)
-            for note in recipe.notes:
-                print(f"note: {note}", file=sys.stderr)
-            return recipe.manager(n, typed(pairs, recipe.option_types), trial=trial)
+            for_login = [pair for pair in pairs if pair[0] in LOGIN_OPTIONS and target.type == "REMOTE"]
+            recipe = Recipe(target, typed(for_login, get_type_hints(BatchOptions)), logins)
+            try:
+                return recipe.manager(n, typed(pairs, recipe.option_types, recipe.variable_names), trial=trial)
+            finally:
+                for note in recipe.notes:
+                    print(f"note: {note}", file=sys.stderr)
         if target is SSHManager and "hosts" not in dict(pairs):
             raise ValueError("SSHManager needs -o hosts=HOST.")
         types = option_types(target)
@@ -96,20 +107,34 @@ def build(
 
 def rebuild(manager: ClusterManager, pairs: list[tuple[str, str]]) -> ClusterManager:
     """One like it, with these options too. Raises ValueError for an option that it does not take."""
+    from managers.queues.site_script import SiteScript  # Jinja2 takes a while to import
+
     kind, (args, options) = type(manager), manager.made_with
     by_position = dict(zip(list(inspect.signature(kind.__init__).parameters)[1:], args, strict=False))
+    types, script = option_types(kind), options.get("template")
     try:
-        return kind(**overlay(by_position | options, typed(pairs, option_types(kind))))
+        if not (issubclass(kind, BatchManager) and isinstance(script, SiteScript)):
+            return kind(**overlay(by_position | options, typed(pairs, types)))
+        changes = typed(pairs, types, script.variable_names)
+        changed = overlay(by_position | options, changes)
+        only_variables = script.variable_names - types.keys()
+        arguments = {name: value for name, value in changed.items() if name not in only_variables and value is not None}
+        rebuilt = script.for_another(kind, arguments, {name: changed[name] for name in changes})
+        limits.enforce(script.limits, rebuilt)
+        return rebuilt
     except TypeError as error:
         raise ValueError(str(error)) from None
 
 
-def typed(pairs: list[tuple[str, str]], types: Mapping[str, Any]) -> dict[str, Any]:
+def typed(pairs: list[tuple[str, str]], types: Mapping[str, Any], variables: Collection[str] = ()) -> dict[str, Any]:
+    """`variables` are those of a queue's template."""
     options: dict[str, Any] = {}
     for key in dict(pairs):
         texts = [text for other, text in pairs if other == key]
         if key == "env":
             options[key] = dict(text.split("=", 1) for text in texts)
+        elif key in variables and key not in types:
+            options[key] = Value.typed(key, texts, "-o").variable()
         else:
             options[key] = Value.typed(key, texts, "-o").option(types.get(key, str))
     return options

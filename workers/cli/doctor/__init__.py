@@ -60,7 +60,7 @@ def _manager(arguments: argparse.Namespace, report: Report) -> ClusterManager:
         if isinstance(target, str):
             target, pairs = SSHManager, [*pairs, ("hosts", target)]
         manager = targets.build(target, pairs, trial=True)
-        if isinstance(manager, SSHManager) and manager.n != 1:
+        if isinstance(manager, SSHManager) and manager.n != 1 and not isinstance(target, Queue):
             others = [pair for pair in pairs if pair[0] != "hosts"]
             manager = targets.build(target, [*others, ("hosts", manager.hosts[0][0])], trial=True)
     except ValueError as error:
