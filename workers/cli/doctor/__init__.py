@@ -33,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.host and arguments.target is None:
+        arguments.parser.error("--host needs the host's name.")
     report = Report()
     report.say(f"hpc-workers {__version__} on {socket.gethostname()} ({platform.platform(terse=True)})")
     report.say(f"Python {platform.python_version()} at {sys.executable}\n")
@@ -58,7 +60,7 @@ def _manager(arguments: argparse.Namespace, report: Report) -> ClusterManager:
         if isinstance(target, str):
             target, pairs = SSHManager, [*pairs, ("hosts", target)]
         manager = targets.build(target, pairs, trial=True)
-        if isinstance(manager, SSHManager) and manager.n != 1:
+        if isinstance(manager, SSHManager) and manager.n != 1 and not isinstance(target, Queue):
             others = [pair for pair in pairs if pair[0] != "hosts"]
             manager = targets.build(target, [*others, ("hosts", manager.hosts[0][0])], trial=True)
     except ValueError as error:
@@ -76,9 +78,7 @@ def _manager(arguments: argparse.Namespace, report: Report) -> ClusterManager:
 def _target(arguments: argparse.Namespace) -> Queue | type[ClusterManager] | str:
     """Text is an SSH host."""
     name: str | None = arguments.target
-    if arguments.host:
-        if name is None:
-            raise ValueError("--host needs the host's name.")
+    if arguments.host and name is not None:
         return name
     try:
         return targets.resolve(name, arguments.config)
