@@ -37,7 +37,13 @@ class Flag(str):
 
 
 class Number(int):
-    """Also equal to its text, with which a template may compare it. Registries store it under this name."""
+    """A template may also compare it with text, or join it to text. Registries store it under this name."""
+
+    def __add__(self, other: Any) -> Any:
+        return (str(self) if isinstance(other, str) else int(self)) + other
+
+    def __radd__(self, other: Any) -> Any:
+        return other + (str(self) if isinstance(other, str) else int(self))
 
     def __eq__(self, other: object) -> bool:
         return other == (str(self) if isinstance(other, str) else int(self))

@@ -129,7 +129,8 @@ def test_each_of_two_clients_has_its_own_state_output_and_calls(desk):
         me = sys.argv[1]
         note(me), hold("gate")
         for _ in range(10):
-            assert pmap(lambda _: (sys.argv[1], remote_call_fetch(os.getpid, 1)), range(3)) == [(me, os.getpid())] * 3
+            got = pmap(lambda _: (sys.argv[1], remote_call_fetch(os.getpid, 1)), range(3))
+            assert got == [(me, os.getpid())] * 3, got
         remote_call_fetch(print, 2, "from", me)
         assert list(group) == [2, 3]
     """

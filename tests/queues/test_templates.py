@@ -57,6 +57,7 @@ def test_text_that_a_template_would_mangle_is_refused(queue_file, text):
         ("'0'", "{% if x %}on{% endif %}", "on"),
         ("3", "{{ x * 2 if x > 2 }}", "6"),
         ("[1, 2]", "{{ x | sum }}", "3"),
+        ("4", "{{ '-' + x + 'G' }}{{ 1 + x + 1 }}", "-4G6"),
         ("0123", "{{x}}", "0123"),
         ("3.10", "{{x}}", "3.10"),
         ("yes", "{{ x == 'yes' and x == true and x != false }}", "True"),

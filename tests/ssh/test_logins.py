@@ -117,17 +117,15 @@ def test_proxy_jump_checks_the_jump_host_too(sshd, start_sshd, log_in):
     assert jump.logins() == 1
 
 
-@pytest.mark.parametrize(
-    "lines",
-    [
-        ["IdentityFile /nonexistent"],
-        ['Match exec "test %n = testhost"', "Port {port}", "Host *", "Port {closed}"],
-    ],
-    ids=["missing key", "match exec"],
-)
-def test_openssh_takes_over_where_asyncssh_differs(sshd, lines):
-    config = sshd.write_config(*(line.format(port=sshd.port, closed=free_port()) for line in lines))
-    assert transport_used(sshd.host, config=config) == "openssh"
+def test_openssh_takes_over_where_asyncssh_differs(sshd):
+    assert transport_used(sshd.host, config=sshd.write_config("IdentityFile /nonexistent")) == "openssh"
+
+
+def test_a_match_that_runs_a_command_is_followed(sshd):
+    """Before 2.26, asyncssh leaves the %n in it, and OpenSSH takes over."""
+    config = sshd.write_config('Match exec "test %n = testhost"', f"Port {sshd.port}", "Host *", f"Port {free_port()}")
+    with closing(open_shell(sshd.host, config=config)) as shell:
+        assert shell.run(["echo", "in"]).stdout == "in\n"
 
 
 def test_a_comment_after_a_value_is_no_obstacle(sshd):
