@@ -5,9 +5,9 @@ import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from workers.api.dependents import Dependent, call_for
+from workers.api.dependents import call_for
 from workers.api.durations import Duration, time_limit
-from workers.api.future import Future, FutureCall
+from workers.api.future import Future
 from workers.api.inputs import Inputs
 from workers.api.packing import name_of, pack_call, pack_wrapped
 from workers.api.slips import with_hints
@@ -53,9 +53,7 @@ def remote_call_fetch(
     # The caller waits, so its arrays can be sent from where they are.
     inputs: Inputs = []
     packed, limit = pack_call(client, f, args, kwargs, snapshot=False, inputs=inputs), time_limit(timeout)
-    call = (
-        Dependent(client, packed, target, limit, inputs) if inputs else FutureCall(client, packed, target, limit, True)
-    )
+    call = call_for(client, packed, target, limit, inputs, True)
     future: Future[T] = call.future
     try:
         call.submit()
@@ -99,7 +97,7 @@ def submit(
 ) -> Future[T]:
     inputs: Inputs = []
     packed, limit = pack_call(client, f, args, kwargs, inputs=inputs), None if timeout is None else time_limit(timeout)
-    call = Dependent(client, packed, target, limit, inputs) if inputs else FutureCall(client, packed, target, limit)
+    call = call_for(client, packed, target, limit, inputs)
     call.submit()
     return call.future
 

@@ -130,5 +130,10 @@ def _passed_on(error: Any, name: str) -> Any:
     return error
 
 
-def call_for(client: Client, packed: PackedCall, target: Target, timeout: float | None, inputs: Inputs) -> FutureCall:
-    return Dependent(client, packed, target, timeout, inputs) if inputs else FutureCall(client, packed, target, timeout)
+def call_for(
+    client: Client, packed: PackedCall, target: Target, timeout: float | None, inputs: Inputs, awaited: bool = False
+) -> FutureCall:
+    """A call that waits for futures is never `awaited`: a helper thread passes it on, and not its caller."""
+    if inputs:
+        return Dependent(client, packed, target, timeout, inputs)
+    return FutureCall(client, packed, target, timeout, awaited)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 _SEALED_AT_ONCE = 256 << 10
 """So that each copy on the way to the socket finds the bytes in the processor's cache."""
-LONGEST_RECORD = 17 << 10
+_LONGEST_RECORD = 17 << 10
 
 
 class Cipher:
@@ -42,7 +42,7 @@ class Cipher:
             if not self.is_agreed:
                 self._shake_hands()
             while incoming.pending:
-                if not (count := self._tls.read(LONGEST_RECORD, buffer[opened:])):
+                if not (count := self._tls.read(_LONGEST_RECORD, buffer[opened:])):
                     return opened, True
                 opened += count  # type: ignore[operator]
         except ssl.SSLWantReadError:
