@@ -25,8 +25,8 @@ def remote_call(
 ) -> Future[T]:
     """Start `f(*args, **kwargs)` on a worker, and return its future. The arguments are copied before this returns.
 
-    An argument may be a future, or hold some in lists, tuples and dicts. The call then waits for them, on no worker,
-    and gets their values. If one fails or is cancelled, so does this call.
+    An argument may be a future, or hold some in plain lists, tuples and dicts (not subclasses). The call then waits
+    for them, on no worker, and gets their values. If one fails or is cancelled, so does this call.
 
     Args:
         where: a worker's id, a pool, or `ANY`.

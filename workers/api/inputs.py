@@ -24,7 +24,10 @@ class _Gap(NamedTuple):
 
 
 def with_gaps(arguments: Any, inputs: Inputs) -> Any:
-    """Adds to `inputs` the futures that have no value yet. A container that holds no future is returned as it is."""
+    """Adds to `inputs` the futures that have no value yet. A container that holds no future is returned as it is.
+
+    It looks inside plain lists, tuples and dicts (not subclasses, which it would not know how to rebuild).
+    """
     seen: dict[int, Any] = {}
 
     def replace(value: Any) -> Any:
