@@ -5,6 +5,7 @@ stand in for the base class's.
 """
 
 import concurrent.futures
+import contextlib
 import functools
 import logging
 import pickle
@@ -16,7 +17,7 @@ from typing import Any, NoReturn, TypeVar
 
 from workers.api.blocking import block_on, block_on_several, report_awaits
 from workers.api.durations import Duration, wait_limit
-from workers.api.packing import PackedCall, unpack_outcome
+from workers.api.packing import PackedCall, pack_value, unpack_outcome
 from workers.client.base import Client
 from workers.errors import WorkersError
 from workers.observe.tail import Tail
@@ -304,7 +305,7 @@ class FutureCall(Call):
             future.settle(pickle.loads(payload))  # type: ignore[arg-type]
         else:
             worker, timeout = future.worker, self.spec.timeout
-            in_background(_deliver, future, payload, lambda: unpack_outcome(outcome, payload, worker, timeout))
+            in_background(_deliver, future, outcome, payload, lambda: unpack_outcome(outcome, payload, worker, timeout))
 
     def failed(self, error: Exception, fault: Fault, item: int) -> None:
         self.future._call = None
@@ -312,7 +313,7 @@ class FutureCall(Call):
             self.future.settle(error=error)
 
 
-def _deliver(future: Future[Any], payload: Payload, unpack: Callable[[], Any]) -> None:
+def _deliver(future: Future[Any], outcome: int, payload: Payload, unpack: Callable[[], Any]) -> None:
     if future._output is not None:
         future._client.after_output()
     try:
@@ -321,5 +322,9 @@ def _deliver(future: Future[Any], payload: Payload, unpack: Callable[[], Any]) -
         future.settle(error=error.with_traceback(None))
     else:
         if (wanted := future._facts.pop(_PAYLOAD, None)) is not None:
-            wanted.settle(private_copy(payload))
+            if outcome <= messages.VALUE:
+                wanted.settle(private_copy(payload))
+            else:  # a gang's results come in a bundle, which is no pickle
+                with contextlib.suppress(Exception):  # the call that wants it tries again, and fails with the error
+                    wanted.settle(pack_value(future._client, "The value of a future", value))
         future.settle(value)
