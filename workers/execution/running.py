@@ -98,6 +98,8 @@ class Running:
         try:
             try:
                 cells[ARMED] = 1
+                if (namespace := self.namespace) is not None and namespace.classes_of_call and self is process_call:
+                    namespace.classes_of_call.clear()  # before the state, which may bring newer ones
                 if state != self.state and state:
                     self.enter_state(state)
                 f, args, kwargs = self._load(function, arguments, flags)
@@ -134,6 +136,8 @@ class Running:
         """Set up what a payload brings besides its value, for each call that uses it."""
         if loaded.globals and self.namespace is not None:
             self.namespace.bind(loaded.globals)
+        if loaded.classes and self.namespace is not None:
+            self.namespace.classes_of_call.update(loaded.classes)
         self.streams += loaded.streams
         self.looks_up_names |= loaded.looks_up_names
         return loaded.value

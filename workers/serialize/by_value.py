@@ -38,6 +38,7 @@ class Loaded:
 
     def __init__(self) -> None:
         self.globals: dict[str, Any] = {}
+        self.classes: list[type] = []
         self.streams: list[Any] = []
 
 
@@ -54,6 +55,7 @@ class Namespace:
         """The values last sent by the driver."""
         self.of_call: set[str] = set()
         """The names that came with the running call."""
+        self.classes_of_call: set[type] = set()
         self.lasting: set[str] = set()
         """Names that came with something that outlives its call, such as a kept value, whose methods may use them."""
 
@@ -64,6 +66,11 @@ class Namespace:
         self.bound.update(sent)
         self.of_call.update(sent)
 
+    def accept_class(self, cls: type) -> bool:
+        """Whether the definition that is being loaded is to replace the one that this process has."""
+        self.classes_of_call.add(cls)
+        return True
+
     def drop_leftovers(self) -> None:
         """Remove what only earlier calls brought: the driver's value may have changed since."""
         for name in self.bound.keys() - self.of_call - self.lasting - self.owned - set(_MODULE_NAMES):
@@ -73,7 +80,7 @@ class Namespace:
 
 
 class HandleNamespace(Namespace):
-    """For a value that a call opens, such as a shared one. It may be older, so it leaves the call's globals alone."""
+    """For a value that a call opens, such as a shared one. It may be older, so it spares what the call brought."""
 
     def __init__(self, namespace: Namespace) -> None:
         vars(self).update(vars(namespace), of_call=namespace.lasting)
@@ -81,6 +88,9 @@ class HandleNamespace(Namespace):
 
     def bind(self, sent: dict[str, Any]) -> None:
         super().bind({name: value for name, value in sent.items() if name not in self._spared})
+
+    def accept_class(self, cls: type) -> bool:
+        return cls not in self.classes_of_call
 
 
 class ScriptNamespace(Namespace):
@@ -196,16 +206,30 @@ def _make_main_class(make: Any, name: str, *arguments: Any) -> Any:
 
 
 def _set_class_state(cls: type, setter_and_state: tuple[Any, Any]) -> None:
-    if cls not in _defined_here:
-        set_state, state = setter_and_state
-        for gone in (_defined_elsewhere.get(cls, set()) - state[0].keys()) & vars(cls).keys():
-            delattr(cls, gone)
-        _defined_elsewhere[cls] = set(state[0])
-        set_state(cls, state)
-        # Plain pickle, as in `torch.save`, looks a class up by name, even if no function has mentioned it.
-        name, namespace = cls.__qualname__, loading.namespace
-        if namespace and cls.__module__ == "__main__" and name.isidentifier() and name not in namespace.values:
-            namespace.bind({name: cls})
+    if cls in _defined_here:
+        return
+    (set_state, state), namespace = setter_and_state, loading.namespace
+    if namespace and not namespace.accept_class(cls):
+        _add_missing(cls, state[0])
+        return
+    if namespace:
+        loading.loaded.classes.append(cls)
+    for gone in (_defined_elsewhere.get(cls, set()) - state[0].keys()) & vars(cls).keys():
+        delattr(cls, gone)
+    _defined_elsewhere[cls] = set(state[0])
+    set_state(cls, state)
+    # Plain pickle, as in `torch.save`, looks a class up by name, even if no function has mentioned it.
+    name = cls.__qualname__
+    if namespace and cls.__module__ == "__main__" and name.isidentifier() and name not in namespace.values:
+        namespace.bind({name: cls})
+
+
+def _add_missing(cls: type, attributes: dict[str, Any]) -> None:
+    """The call that made a value may have put something on its class that the value needs."""
+    for name, value in attributes.items():
+        if not name.startswith("__") and not any(name in vars(base) for base in cls.__mro__):
+            setattr(cls, name, value)
+            _defined_elsewhere[cls].add(name)
 
 
 def _set_other_function_state(function: types.FunctionType, setter_and_state: tuple[Any, Any]) -> None:
