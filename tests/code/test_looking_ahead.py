@@ -78,3 +78,23 @@ def test_a_module_that_is_edited_between_being_sent_and_imported_is_run_again(pr
         while fetch(lambda: sys.modules["c"].K, group) != 22:
             pass
     """)
+
+
+@pytest.mark.parametrize(
+    ("edit", "check"),
+    [
+        ("write_text('K = 22')", "fetch(edit_and_import, 2) == 22"),
+        ("unlink()", "type(error_of(fetch, edit_and_import, 2)) is ModuleNotFoundError"),
+    ],
+)
+def test_a_call_that_changes_a_module_and_then_imports_it_sees_the_change(project, edit, check):
+    project.write({"a.py": "import b", "b.py": "def later():\n    import c\n    return c.K", "c.py": "K = 1"})
+    project.run(f"""
+        def edit_and_import():
+            import a
+            pathlib.Path("c.py").{edit}
+            return a.b.later()
+
+        add_workers(1)
+        assert {check}
+    """)

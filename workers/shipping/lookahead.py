@@ -8,7 +8,8 @@ from typing import Any
 
 from workers.protocol import requests
 from workers.protocol.parcel import Payload
-from workers.shipping.project import is_of_library
+from workers.shipping.cache import read
+from workers.shipping.project import Location, is_of_library
 
 _FIRST_LOOK = 2
 """At this one of the project's modules, counted in each call. Many calls need only one."""
@@ -22,6 +23,8 @@ class Lookahead:
         self._states: dict[int, bytes] = {}
         self._found: set[str] = set()
         """The names that the driver has a module for."""
+        self._sees_files = False
+        """Whether the driver's files are in sight, so that one which cannot be read has been removed."""
 
     def module(self, name: str) -> Any:
         """The answer to `FindModule`."""
@@ -33,8 +36,13 @@ class Lookahead:
             if self._asked >= _FIRST_LOOK and _has_source(answer):
                 with contextlib.suppress(Exception):  # a guess that fails must not fail the import
                     self._look_ahead(name)
+                if not is_of_library(name):
+                    self._sees_files = _on_disk(answer) == answer[2]
         elif _has_source(answer) and not is_of_library(name):
-            self._client.tell(requests.TookModule(name, zlib.crc32(answer[2])))
+            if (source := _on_disk(answer)) == answer[2] or (source is None and not self._sees_files):
+                self._client.tell(requests.TookModule(name, zlib.crc32(answer[2])))
+            else:  # this very call may have changed it
+                answer = self._client.ask(requests.FindModule(name))
         if answer is not None:
             self._found.add(name)
         return answer
@@ -51,6 +59,10 @@ class Lookahead:
         answers, states = unpacked(self._client.ask(requests.ModulesAhead(name, has)))
         self._answers |= answers
         self._states |= states
+
+
+def _on_disk(answer: Any) -> bytes | None:
+    return read(Location(*answer[0]).file or "")
 
 
 def _has_source(answer: Any) -> bool:
