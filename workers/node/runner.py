@@ -157,8 +157,8 @@ class _Runner:
             way_back.sendall(piece)
 
     def _may_make_way(self) -> bool:
-        """Kept values would be lost with it, and a warned worker has no use for another runner."""
-        return not self._client.kept and not self._cells[WARNED]
+        """Kept values and held-back calls would be lost with it, and a warned worker has no use for another runner."""
+        return not self._client.held_back and not self._client.kept and not self._cells[WARNED]
 
     def _make_way(self, last_answer: Iterable[bytes | memoryview] = ()) -> NoReturn:
         """The notice goes before the answer, on hearing which the coordinator would send more."""
