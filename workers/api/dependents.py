@@ -45,6 +45,10 @@ class Dependent(FutureCall):
         self._claim.settle(False)
         return not self._claim.outcome()[0] or (self._left.done() and super().may_cancel())
 
+    def interrupt(self) -> None:
+        """It may be on its way to the coordinator, which would ignore word of a call that it does not have yet."""
+        self._left.listen(super().interrupt)
+
     def wait_for_inputs(self) -> None:
         """The coordinator does not know this call yet. So it is told of those that stand in the way, one by one."""
         client = self._client
@@ -92,11 +96,18 @@ class Dependent(FutureCall):
 
     def _release(self) -> None:
         inputs, payloads = self._inputs, self._payloads
-        if any(future.outcome()[1] is not None for future in inputs) or not self._claim.settle(True):
+        if any(future.outcome()[1] is not None for future in inputs) or self._claim.done():
+            return
+        try:  # before the claim, as pickling may take long and the call can be cancelled until then
+            arguments = filled(self.spec.arguments, list(map(self._payload_of, inputs, payloads)))
+        except Exception as error:
+            if self._claim.settle(False):
+                self.failed(error, Fault.FINAL, -1)
+            return
+        if not self._claim.settle(True):
             return
         try:
-            values = list(map(self._payload_of, inputs, payloads))
-            self.spec = self.spec._replace(arguments=filled(self.spec.arguments, values))
+            self.spec = self.spec._replace(arguments=arguments)
             self._context.run(self.pass_on)
         except Exception as error:
             self.failed(error, Fault.FINAL, -1)

@@ -53,7 +53,7 @@ class Future(Once, concurrent.futures.Future[T]):
     def interrupt(self) -> None:
         """Cancel the call if it waits. If it runs, raise KeyboardInterrupt in it; after 5 s its runner is killed."""
         if not self.cancel() and (call := self._call) is not None:
-            self._client.interrupt(call)
+            call.interrupt()
 
     def cancel(self) -> bool:
         call = self._call
@@ -276,6 +276,9 @@ class FutureCall(Call):
 
     def may_cancel(self) -> bool:
         return self.future._client.may_cancel(self)
+
+    def interrupt(self) -> None:
+        self.future._client.interrupt(self)
 
     def wait_for_inputs(self) -> None:
         """See `workers.api.dependents`."""
