@@ -152,8 +152,8 @@ class _KeptLater(Dependent):
 
     def make(self, ref: Ref) -> None:
         self._ref = ref
-        self._client.blockers[ref.key] = self.first_blocker
-        self.future.add_done_callback(self._ended)
+        self._client.kept_later[ref.key] = self
+        self.future.listen(self._ended)  # first, so that the coordinator is told before anyone here goes on
         self.submit()
 
     def pass_on(self) -> None:
@@ -161,10 +161,11 @@ class _KeptLater(Dependent):
         self.future._call = None
         self.future.settle()
 
-    def _ended(self, future: Any) -> None:
-        del self._client.blockers[self._ref.key]
-        if (error := future.outcome()[1]) is not None:
+    def _ended(self) -> None:
+        """Only a helper thread ends this call, so it may pickle."""
+        if (error := self.future.outcome()[1]) is not None:
             self._client.tell(requests.SettleKept(self._ref, messages.FAILED, dumps_with_cause(error)))
+        del self._client.kept_later[self._ref.key]
 
 
 def share(value: T) -> Handle[T]:

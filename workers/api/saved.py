@@ -42,6 +42,8 @@ class Saved(MutableMapping[str, Any]):
                 del self[name]
             self._here[name] = value
         elif isinstance(value, Holder):
+            if (maker := driver.kept_later.get(value._ref.key)) is not None:
+                maker.wait_until_passed_on()  # until then it would be lost with this process
             driver.ask(requests.SaveHandle(name, pack_value(driver, "The handle", value)))
         elif not self._save_call(name, value):
             outcome, result = (

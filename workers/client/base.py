@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from workers.errors import WorkerLost
 from workers.once import Once
 from workers.protocol import requests
-from workers.protocol.calls import Call
+from workers.protocol.calls import Call, CallSpec
 from workers.protocol.requests import Request
 from workers.serialize import pickling
 from workers.serialize.failures import payload_error
@@ -49,6 +49,16 @@ class Reply(Once):
             del error, self  # or the traceback and the error would hold each other
 
 
+class HeldBack(Protocol):
+    """See `workers.api.dependents`."""
+
+    spec: CallSpec
+
+    def first_blocker(self) -> Call | None: ...
+    def wait_for_inputs(self) -> None: ...
+    def wait_until_passed_on(self) -> None: ...
+
+
 class Client(ABC):
     """One process's view of one cluster. Any thread may use it."""
 
@@ -64,8 +74,8 @@ class Client(ABC):
         """The keys of the values that exist only here."""
         self.held_back: set[Call] = set()
         """Calls that wait here for futures."""
-        self.blockers: dict[int, Callable[[], Call | None]] = {}
-        """By the key of a kept value whose call waits here for futures: what gives the first call that it needs."""
+        self.kept_later: dict[int, HeldBack] = {}
+        """Those of them that are to make a kept value, by its key."""
         self.channels: dict[int, weakref.ref[Any]] = {}
         """By the id of each object: the channels that this process has."""
         self.assigned_here: dict[str, Any] = {}
@@ -154,7 +164,7 @@ class Client(ABC):
             holds = any(hash(one) in request.keys for one in held if one is not None)
             return holds, no_other_thread_runs_user_code(), self.is_blocked
         if isinstance(request, requests.BlockerOf):
-            blocker = self.blockers.get(request.key, lambda: None)()
+            blocker = maker.first_blocker() if (maker := self.kept_later.get(request.key)) else None
             return blocker and self.key_of(blocker)
         assert isinstance(request, requests.Give)
         if request.key not in self.values:
