@@ -1,17 +1,22 @@
+import asyncio
 import gc
+import os
 import pickle
 import threading
 import time
 import weakref
-from concurrent.futures import CancelledError
+from collections import OrderedDict
+from concurrent.futures import CancelledError, as_completed, wait
 
 import numpy as np
 import pytest
 
+from managers import LocalManager
 from tests.model.support import die, occupy, restart
 from tests.support import wait_until
 from workers import (
     ANY,
+    CallTimeout,
     Executor,
     RemoteChannel,
     WorkerLost,
@@ -23,6 +28,7 @@ from workers import (
     remote_call,
     remote_call_fetch,
     remote_do,
+    remote_gang,
     remote_keep,
     share,
 )
@@ -109,10 +115,11 @@ def test_a_future_anywhere_else_is_refused(pair):
         lambda: remote_call(lambda: future, ANY),
         lambda: remote_keep(lambda: future, ANY),
         lambda: remote_call(abs, ANY, {future}),
+        lambda: remote_call(abs, ANY, OrderedDict(key=future)),
         lambda: pmap(abs, [future]),
         lambda: everywhere(abs, future),
     ):
-        with pytest.raises(pickle.PicklingError, match="only as an argument of a single call"):
+        with pytest.raises(pickle.PicklingError, match=r"argument of a single call.*\(not subclasses\)"):
             send()
     with pytest.raises(pickle.PicklingError, match=r"argument 2 \(lock\)"):
         remote_call(echo, ANY, future, threading.Lock())
@@ -157,3 +164,136 @@ def test_workers_that_wait_for_a_held_back_call_are_no_deadlock(cluster):
     remote_do(lambda channel, item: [channel.put(item) for _ in range(2)], 4, channel, remote_call(time.sleep, 4, 1))
     del channel
     assert [taker.result() for taker in takers] == [None, None]
+
+
+def test_a_gang_that_has_not_ended_is_an_argument_like_any_other(pair):
+    release = occupy(2)
+    gang = remote_gang(my_id, pair)
+    total, kept = remote_call(sum, ANY, gang), remote_keep(sum, ANY, gang)
+    release()
+    gang.result().clear()
+    assert total.result() == kept.get() == 5
+
+
+WAYS_TO_WAIT = {
+    "result": lambda future: future.result(),
+    "wait": lambda future: wait([future]).done.pop().result(),
+    "as_completed": lambda future: next(as_completed([future])).result(),
+    "await": lambda future: asyncio.run(awaiting(future)),
+}
+WAYS_WITH_A_LIMIT = [
+    lambda future: future.result(30),
+    lambda future: wait([future], 30).done.pop().result(),
+]
+
+
+async def awaiting(future):
+    return await future
+
+
+def pending(value, worker=3):
+    """A future, and what lets it end."""
+    gate = RemoteChannel()
+    return remote_call(lambda: gate.take() or value, worker), lambda: gate.put(None)
+
+
+def where_it_runs(_):
+    return my_id(), threading.current_thread() is threading.main_thread()
+
+
+def test_a_workers_own_call_runs_inline_on_the_thread_that_waits_for_it(pair):
+    def outer(way):
+        first, release = pending(1)
+        inner = remote_call(where_it_runs, 2, remote_call(abs, 2, first))
+        last = remote_call(tuple, 3, inner)
+        release()
+        return way(last), way(remote_call(where_it_runs, 2, remote_call(time.sleep, 3, 0.05)))
+
+    for way in (*WAYS_TO_WAIT.values(), *WAYS_WITH_A_LIMIT, lambda future: remote_keep(tuple, 2, future).get()):
+        assert remote_call(outer, 2, way).result(30) == ((2, True), (2, True))
+
+
+def fibonacci(n):
+    if n < 2:
+        return n
+    halves = [remote_call(fibonacci, ANY, remote_call(abs, ANY, n - back)) for back in (1, 2)]
+    return remote_call(sum, ANY, halves).result()
+
+
+def test_pipelines_nest_deeper_than_there_are_workers(pair):
+    assert remote_call(fibonacci, ANY, 7).result(60) == 13
+
+
+def test_an_inline_one_is_stopped_by_its_timeout_and_may_make_a_kept_value(pair):
+    def outer():
+        first, release = pending(600)
+        slow, kept = remote_call(time.sleep, 2, first, timeout=0.1), remote_keep(where_it_runs, 2, first)
+        release()
+        return type(slow.exception()), kept.get()
+
+    assert remote_call(outer, 2).result(30) == (CallTimeout, (2, True))
+
+
+def test_one_that_nobody_waits_for_takes_its_turn_on_the_worker(pair):
+    seen, gate = RemoteChannel(), RemoteChannel()
+
+    def outer():
+        remote_do(lambda value: seen.put(where_it_runs(value)), 2, remote_call(gate.take, 3))
+
+    remote_call_fetch(outer, 2)
+    gate.put(None)
+    assert seen.take(30) == (2, True)
+
+
+def test_one_that_is_given_a_channel_runs_beside_its_caller(pair):
+    def outer():
+        (first, release), channel = pending(7), RemoteChannel()
+        remote_do(channel.put, 2, first)
+        release()
+        return channel.take()
+
+    assert remote_call_fetch(outer, 2) == 7
+
+
+@pytest.mark.parametrize("way", ["wait", "as_completed", "await"])
+def test_a_deadlock_through_a_held_back_call_is_told_however_it_is_waited_for(pair, way):
+    def outer(way):
+        first, release = pending(2)
+        cycle = remote_call(remote_call_fetch, 3, my_id, first)
+        last = remote_call(abs, 3, cycle)
+        release()
+        return way(last)
+
+    with pytest.raises(WorkersError, match="Deadlock"):
+        remote_call(outer, 2, WAYS_TO_WAIT[way]).result(20)
+
+
+def test_a_runner_stays_past_max_calls_while_it_holds_a_call_back(cluster):
+    add_workers(LocalManager(1, max_calls=1))
+    add_workers(1)
+    seen, gate = RemoteChannel(), RemoteChannel()
+    first = remote_call_fetch(lambda: remote_do(seen.put, 3, remote_call(gate.take, 3)) or os.getpid(), 2)
+    gate.put("word")
+    assert seen.take(20) == "word"
+    wait_until(lambda: remote_call_fetch(os.getpid, 2) != first, what="a fresh runner")
+
+
+def test_a_call_can_be_stopped_while_its_values_are_pickled(pair):
+    pickling, go_on, seen = threading.Event(), threading.Event(), RemoteChannel()
+
+    class Slow:
+        def __reduce__(self):
+            pickling.set()
+            go_on.wait(30)
+            return int, ()
+
+    by_hand = type(remote_call(int, 2))()
+    dependent = remote_call(seen.put, 2, by_hand)
+    by_hand.set_result(Slow())
+    assert pickling.wait(30)
+    dependent.interrupt()
+    go_on.set()
+    with pytest.raises(CancelledError):
+        dependent.result(30)
+    remote_call_fetch(seen.put, 2, "later")
+    assert seen.take(30) == "later"

@@ -140,6 +140,29 @@ def test_each_of_two_clients_has_its_own_state_output_and_calls(desk):
         assert desk.finish(client).stdout == f"[worker 2] from {name}\n"
 
 
+def test_saving_waits_for_the_futures_that_a_kept_value_needs(desk):
+    desk.work("""
+        cluster.saved["value"] = remote_keep(abs, 2, remote_call(lambda: time.sleep(0.5) or -7, 2))
+        cluster.saved["failed"] = remote_keep(abs, 2, remote_call(lambda: time.sleep(0.5) or 1 / 0, 2))
+    """)
+    desk.work("""
+        assert cluster.saved["value"].get() == 7
+        assert type(error_of(cluster.saved["failed"].get)) is ZeroDivisionError
+    """)
+
+
+def test_a_call_that_a_worker_held_back_has_its_scripts_state(desk):
+    desk.work("""
+        seen, gate = RemoteChannel(), RemoteChannel()
+        os.environ["STAGE"] = "first"
+        remote_call_fetch(lambda: remote_do(lambda _: seen.put(os.getenv("STAGE")), 3, remote_call(gate.take, 1)), 2)
+        os.environ["STAGE"] = "second"
+        assert [remote_call_fetch(os.getenv, worker, "STAGE") for worker in group] == ["second"] * 2
+        gate.put(None)
+        assert seen.take(20) == "first"
+    """)
+
+
 def test_only_what_is_saved_outlives_its_client(desk):
     first = desk.begin(
         """

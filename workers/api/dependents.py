@@ -3,10 +3,11 @@
 import contextlib
 import contextvars
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from workers.api.blocking import block_on
+from workers.api.blocking import block_on, wait_and_help
 from workers.api.future import Future, FutureCall
 from workers.api.inputs import Inputs, filled
 from workers.api.packing import PackedCall, pack_value
@@ -27,6 +28,7 @@ class Dependent(FutureCall):
     ) -> None:
         super().__init__(client, packed, target, timeout)
         self._client, self._context = client, contextvars.copy_context()
+        self._origin = client.origin()
         self._inputs: list[Future[Any]] = inputs
         self._payloads = [future._payload_to_come() for future in inputs]
         self._missing = set(range(len(inputs)))
@@ -60,10 +62,20 @@ class Dependent(FutureCall):
             ended = Once()
             self._left.listen(ended.settle)
             blocker.future.listen(ended.settle)
-            block_on(client, [blocker], ended.wait, needs_all=True)
+            self._block_on(blocker, ended)
             if self._left.done():
-                return
+                break
         self._left.wait()
+        if self in client.offered:
+            self._block_on(self, self.future)
+
+    def run_offered(self) -> None:
+        """Those that it needs, and then itself."""
+        for call in itertools.chain(self.blockers(), [self]):
+            if isinstance(call, Dependent) and all(future.done() for future in call._inputs):
+                call.wait_until_passed_on()
+                if call.future.worker is None and self._client.run_offered(call):
+                    call.future.wait()  # a helper thread may be unpickling its result
 
     def wait_until_passed_on(self) -> None:
         """Or until it has ended without that."""
@@ -86,6 +98,11 @@ class Dependent(FutureCall):
 
     def pass_on(self) -> None:
         self._client.submit(self)
+        if self in self._client.offered:
+            self.future.listen(functools.partial(self._client.offered.pop, self, None))
+
+    def _block_on(self, call: FutureCall, ended: Once) -> None:
+        block_on(self._client, [call], lambda: wait_and_help([call.future], ended.wait), needs_all=True)
 
     def _arrived(self, number: int, future: Future[Any]) -> None:
         self._missing.discard(number)
@@ -99,7 +116,7 @@ class Dependent(FutureCall):
         if any(future.outcome()[1] is not None for future in inputs) or self._claim.done():
             return
         try:  # before the claim, as pickling may take long and the call can be cancelled until then
-            arguments = filled(self.spec.arguments, list(map(self._payload_of, inputs, payloads)))
+            arguments = filled(self.spec.arguments, list(map(self._payload_of, inputs, payloads)), self._origin)
         except Exception as error:
             if self._claim.settle(False):
                 self.failed(error, Fault.FINAL, -1)

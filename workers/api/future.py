@@ -15,7 +15,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, InvalidStateError
 from typing import Any, NoReturn, TypeVar
 
-from workers.api.blocking import block_on, block_on_several, report_awaits
+from workers.api.blocking import block_on, block_on_several, report_awaits, wait_and_help
 from workers.api.durations import Duration, wait_limit
 from workers.api.packing import PackedCall, pack_value, unpack_outcome
 from workers.client.base import Client
@@ -150,7 +150,7 @@ class Future(Once, concurrent.futures.Future[T]):
         if call is not None and timeout is None:
             call.wait_for_inputs()
             block_on(self._client, [call], self.wait, needs_all=True)
-        elif not self.wait(wait_limit(timeout)):
+        elif not wait_and_help([self], self.wait, wait_limit(timeout)):
             raise TimeoutError
         return self.outcome()
 
@@ -230,7 +230,9 @@ class _ConditionStandIn:
         if not (listeners := vars(waiter).setdefault("listeners", {})):
             wait, needs_all = waiter.event.wait, not getattr(waiter, "stop_on_exception", True)
             waiter.event.wait = lambda timeout=None: (
-                block_on_several(listeners, wait, needs_all=needs_all) if timeout is None else wait(timeout)
+                block_on_several(listeners, wait, needs_all=needs_all)
+                if timeout is None
+                else wait_and_help(listeners, wait, timeout)
             )
         listeners[future] = functools.partial(in_background, self._tell, waiter)  # a waiter has locks of its own
         future.listen(listeners[future])
@@ -281,7 +283,13 @@ class FutureCall(Call):
         self.future._client.interrupt(self)
 
     def wait_for_inputs(self) -> None:
-        """See `workers.api.dependents`."""
+        """See `workers.api.dependents`, also for the next two."""
+
+    def run_offered(self) -> None:
+        pass
+
+    def first_blocker(self) -> "FutureCall | None":
+        return None
 
     def starting(self, worker: int) -> bool:
         future = self.future

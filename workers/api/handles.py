@@ -110,6 +110,8 @@ class _Kept(Handle[T]):
             elif answer[0] == "offered":
                 pulling.decline(client, answer[1][0])
 
+        if (maker := client.kept_later.get(self._ref.key)) is not None:
+            maker.wait_for_inputs()  # this thread may have to run one of them
         return client.ask(requests.FetchKept(self._ref, on_main_thread(), client.serving()), undo)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from workers.once import Once
-from workers.protocol.parcel import Parcel, Payload
+from workers.protocol.parcel import Parcel, Payload, Ref
 from workers.serialize import pickling
 
 Inputs = list[Any]
@@ -49,14 +49,14 @@ def with_gaps(arguments: Any, inputs: Inputs) -> Any:
     return replace(arguments)
 
 
-def filled(arguments: Payload, values: Sequence[Payload]) -> Parcel:
+def filled(arguments: Payload, values: Sequence[Payload], origin: Ref | None) -> Parcel:
     """One payload that opens as the arguments with these values in their gaps. None of them is opened or copied."""
     parcels = [Parcel([memoryview(one)]) if isinstance(one, bytes) else one for one in (arguments, *values)]
     whole = _Filled([([pickle.PickleBuffer(part) for part in one.parts], len(one.refs)) for one in parcels])
     head = pickle.dumps(whole, pickling.PROTOCOL, buffer_callback=lambda _: False)
     return Parcel(
         [memoryview(head), *(part for one in parcels for part in one.parts)],
-        [ref for one in parcels for ref in one.refs],
+        [ref for one in parcels for ref in one.refs] + ([origin] if origin else []),
     )
 
 

@@ -10,7 +10,8 @@ from typing import Any, Protocol
 from workers.errors import WorkerLost
 from workers.once import Once
 from workers.protocol import requests
-from workers.protocol.calls import Call, CallSpec
+from workers.protocol.calls import Call
+from workers.protocol.parcel import Ref
 from workers.protocol.requests import Request
 from workers.serialize import pickling
 from workers.serialize.failures import payload_error
@@ -52,8 +53,6 @@ class Reply(Once):
 class HeldBack(Protocol):
     """See `workers.api.dependents`."""
 
-    spec: CallSpec
-
     def first_blocker(self) -> Call | None: ...
     def wait_for_inputs(self) -> None: ...
     def wait_until_passed_on(self) -> None: ...
@@ -76,6 +75,8 @@ class Client(ABC):
         """Calls that wait here for futures."""
         self.kept_later: dict[int, HeldBack] = {}
         """Those of them that are to make a kept value, by its key."""
+        self.offered: dict[Call, float] = {}
+        """Queued calls that a thread which waits for them may run inline, with the ticket of the call they are in."""
         self.channels: dict[int, weakref.ref[Any]] = {}
         """By the id of each object: the channels that this process has."""
         self.assigned_here: dict[str, Any] = {}
@@ -107,6 +108,14 @@ class Client(ABC):
     def may_cancel(self, call: Call) -> bool:
         """Whether the call will not start, now that its future refuses it."""
         return True
+
+    def origin(self) -> Ref | None:
+        """On a worker, for a call that is held back: stands for the running call, and so for its driver's state."""
+        return None
+
+    def run_offered(self, call: Call) -> bool:
+        """Run it here and now if it is among `offered` and still queued. Returns whether it has ended by that."""
+        return False
 
     def waiting_for(self, calls: Sequence[Call], *, needs_all: bool = False) -> None:
         """This thread is about to block on these, or with none, has stopped. Lets the coordinator see cycles."""

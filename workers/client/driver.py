@@ -150,6 +150,8 @@ class Driver(Client):
                 self.last_usage = usage
             case r.CloseDebugger(text):
                 self._terminal.close(text)
+            case r.HoldState(key, number) if (state := description.part_numbered(number)) is not None:
+                self._states[key] = [state]
             case r.Forget(key):
                 self._states.pop(key, None)
                 super().hear(event)

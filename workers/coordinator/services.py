@@ -15,7 +15,7 @@ from workers.coordinator.loop import IoLoop
 from workers.coordinator.peers import Peer
 from workers.coordinator.sweeping import Sweeper
 from workers.coordinator.transfers.broker import Broker
-from workers.coordinator.values import Channel, Shared
+from workers.coordinator.values import Channel, Origin, Shared
 from workers.errors import WorkerLost, WorkersError
 from workers.protocol import messages, relaying
 from workers.protocol import requests as r
@@ -38,6 +38,8 @@ class Services:
         match request:
             case r.Submit(key, spec):
                 return self._submit(peer, key, spec)
+            case r.MarkOrigin():
+                return self._origin(peer)
             case r.Waiting(keys, needs_all, within):
                 calls = [call for call in map(peer.call, keys) if call is not None]
                 if (waiter := peer.id if peer.worker else self._with_driver.get(within or 0)) is not None:
@@ -96,18 +98,31 @@ class Services:
             if isinstance(ref, Kept):
                 ref.runner_gone(link.peer)
 
+    def _origin(self, peer: Peer) -> Origin:
+        origin = Origin(self._driver.client, self._forget)
+        if peer.worker is not None and (outer := peer.worker.queue.running) is not None:
+            origin.ticket, origin.state, origin.caller = outer.ticket, outer.spec.state, outer.caller
+            self._driver.tell(r.HoldState(origin.key, origin.state))
+        return origin
+
     def _submit(self, peer: Peer, key: int, spec: CallSpec) -> int:
-        call = RelayedCall(key, spec, functools.partial(_report, peer))
         if peer.worker is None or not self._runs_inline(peer, peer.worker, spec):
-            peer.calls[key] = call
-            self.route(_within(peer, call))
-            return r.QUEUED
+            return self._queue(peer, key, spec, r.QUEUED)
         if spec.flags & messages.BATCH:
             admitted = self._core.membership.nesting.admit(peer.worker.queue, key, RelayedCall(key, spec, peer.tell))
             return r.RUN_INLINE if admitted else r.QUEUED
+        if (origin := _origin_of(spec)) is not None and origin.ticket not in peer.worker.queue.sent:
+            return self._queue(peer, key, spec, r.QUEUED)  # there is no caller left to run it inside
         # Its caller may be the one who is to empty or fill that channel.
-        beside = not spec.awaited and any(isinstance(ref, Channel) for ref in spec.refs)
-        return r.RUN_ON_THREAD if beside else r.RUN_INLINE
+        if not spec.awaited and any(isinstance(ref, Channel) for ref in spec.refs):
+            return r.RUN_ON_THREAD
+        # One that was held back is sent by a helper thread, which must not run it beside the worker's own call.
+        return r.RUN_INLINE if origin is None else self._queue(peer, key, spec, r.OFFERED)
+
+    def _queue(self, peer: Peer, key: int, spec: CallSpec, answer: int) -> int:
+        peer.calls[key] = call = RelayedCall(key, spec, functools.partial(_report, peer))
+        self.route(_within(peer, call))
+        return answer
 
     def _runs_inline(self, peer: Peer, worker: Worker, spec: CallSpec) -> bool:
         waiting = [number for number, link in self._links.items() if link.peer.calls] if spec.alone else ()
@@ -142,7 +157,7 @@ class Services:
                 return Kept(self._driver.client, self._forget, peer)
             case r.MakeKept(Kept() as kept, spec):
                 call = kept.make(spec)
-                inline = peer.worker is not None and self._runs_inline(peer, peer.worker, spec)
+                inline = peer.worker is not None and not _origin_of(spec) and self._runs_inline(peer, peer.worker, spec)
                 kept.lend(self._core, peer.id) if inline else self.route(_within(peer, call))
                 return inline
             case r.SettleKept(Kept() as kept, outcome, payload):
@@ -216,9 +231,17 @@ def _report(peer: Peer, event: r.CallEvent) -> None:
         peer.tell(event)
 
 
+def _origin_of(spec: CallSpec) -> Origin | None:
+    """Only a call that a worker has held back has one."""
+    refs = spec.arguments.refs if isinstance(spec.arguments, Parcel) else ()
+    return last if refs and isinstance(last := refs[-1], Origin) else None
+
+
 def _within(peer: Peer, call: Call) -> Call:
     """A worker's call has the driver's state of the call in which it is made, and its output is shown with that."""
     call.caller = peer.as_caller
-    if peer.worker is not None and (outer := peer.worker.queue.running) is not None:
+    if (origin := _origin_of(call.spec)) is not None:
+        call.caller, call.spec = origin.caller, call.spec._replace(state=origin.state)
+    elif peer.worker is not None and (outer := peer.worker.queue.running) is not None:
         call.caller, call.spec = outer.caller, call.spec._replace(state=outer.spec.state)
     return call

@@ -43,6 +43,13 @@ class Value(Ref):
         return any(isinstance(one, Parcel) and self in one.refs for other in others for one in other.payloads)
 
 
+class Origin(Value):
+    """The worker's call in which a held-back call was made. That may have ended by the time the other is sent."""
+
+    ticket = state = 0
+    caller: Any = None
+
+
 class Shared(Value, Located):
     def __init__(
         self, client: object, forget: Callable[[int, set[int]], object], payload: Payload, key: int = 0

@@ -102,7 +102,7 @@ class _Runner:
         sys.modules["__main__"] = main_module = types.ModuleType("__main__")
         pickling.namespace = Namespace(vars(main_module))
 
-        client = self._client = RunnerClient(socket.socket(fileno=descriptors.service))
+        client = self._client = RunnerClient(socket.socket(fileno=descriptors.service), cells)
         current.stack[:] = [client]
         self._call = running.process_call = RunnerCall(client, self._cells, pickling.namespace)
         self._encoder = Encoder(client.session.ledger)

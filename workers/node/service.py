@@ -1,40 +1,47 @@
 """A runner as a client: its nested calls, handles, channels and checkpoints."""
 
 import socket
+import weakref
 from typing import Any
 
 from workers.client.base import Client, Reply
 from workers.client.session import Session
+from workers.errors import WorkersError
 from workers.execution import board
 from workers.execution.running import Inline, current_call
 from workers.node import stacks
 from workers.protocol import messages, requests
-from workers.protocol.calls import Call
-from workers.protocol.parcel import Payload
+from workers.protocol.calls import Call, Fault
+from workers.protocol.parcel import Payload, Ref
 from workers.serialize.by_value import Namespace
 from workers.state.calls import FollowingCall
-from workers.threads import in_background
+from workers.threads import in_background, on_main_thread
 
 
 class RunnerClient(Client):
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, cells: board.Cells) -> None:
         super().__init__()
-        self.my_id = 0
+        self.my_id, self._cells = 0, cells
+        self._origin: tuple[float, weakref.ref[Ref]] | None = None
+        """The latest, after the ticket of the call that it stands for."""
         self.direct_line: socket.socket | None = None
         """On which a coordinator on the same machine sends calls that need no watching."""
         self.session = Session(sock, self)
 
     def submit(self, call: Call) -> None:
-        key, outer = id(call), current_call()
+        key, outer, ticket = id(call), current_call(), self._cells[board.STARTED]
         self.session.calls[key] = call
         call.starting(0)
 
         def undo(how: int) -> None:
             self.tell(requests.RanInline(key))
-            if how != requests.QUEUED:
+            if how not in (requests.QUEUED, requests.OFFERED):
                 self.session.calls.pop(key, None)
 
         if (how := self.ask(requests.Submit(key, call.spec), undo)) == requests.QUEUED:
+            return
+        if how == requests.OFFERED:
+            self.offered[call] = ticket
             return
         assert outer is not None
         self.session.calls.pop(key, None)
@@ -46,6 +53,32 @@ class RunnerClient(Client):
         finally:
             if call.spec.flags & messages.BATCH:  # asked, since a crash from here on is no longer the batch's
                 self.ask(requests.RanInline(key))
+
+    def origin(self) -> Ref:
+        ticket, latest = self._cells[board.STARTED], self._origin
+        if latest is not None and latest[0] == ticket and (known := latest[1]()) is not None:
+            return known
+        origin: Ref = self.ask(requests.MarkOrigin())
+        self._origin = ticket, weakref.ref(origin)
+        return origin
+
+    def run_offered(self, call: Call) -> bool:
+        def undo(withdrawn: bool) -> None:
+            if withdrawn:
+                self.session.calls.pop(id(call), None)
+                call.failed(WorkersError("The call was interrupted."), Fault.FINAL, 0)
+
+        # Inside a later call, this process may be in another of the driver's states.
+        if self.offered.get(call) != self._cells[board.STARTED] or not self.ask(requests.Withdraw(id(call)), undo):
+            return False
+        self.session.calls.pop(id(call), None)
+        self.offered.pop(call, None)
+        self.is_blocked &= not on_main_thread()
+        self.waiting_for(())
+        outer = current_call()
+        assert outer is not None
+        Inline(outer.place, outer.namespace).run(call, self.my_id)
+        return True
 
     def answer(self, request: requests.Request) -> Any:
         if isinstance(request, requests.OfferShared | requests.OfferKept | requests.EndOffer):

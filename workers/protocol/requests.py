@@ -64,14 +64,19 @@ class InterruptWorkers(Request):
 
 
 # Calls
+class MarkOrigin(Request):
+    """From a runner that holds a call back. Answers with a ref, which goes last among those of the call's arguments."""
+
+
 class Submit(Request):
-    """Answers with one of the three below."""
+    """Answers with one of the four below."""
 
     key: int
     spec: CallSpec
 
 
-QUEUED, RUN_INLINE, RUN_ON_THREAD = range(3)
+QUEUED, RUN_INLINE, RUN_ON_THREAD, OFFERED = range(4)
+"""An offered call is queued, but a thread that waits for it may `Withdraw` it and run it inline."""
 
 
 class RanInline(Request):
@@ -537,6 +542,13 @@ class BlockerOf(Request):
     """The call for this kept value waits for futures. Answers with the key of a call that it needs, or None."""
 
     key: int
+
+
+class HoldState(Request):
+    """To the driver: keep the state with this number until `key` is forgotten."""
+
+    key: int
+    number: int
 
 
 class Forget(Request):

@@ -114,6 +114,10 @@ def part_of(described: Scope | Description, refers_to: Iterable[Part], *, privat
     return Part(pickle.dumps(described, 5), refers_to, private=private)
 
 
+def part_numbered(number: int) -> Part | None:
+    return _alive.get(number)
+
+
 def payload_of(number: int) -> Payload | None:
-    part = _alive.get(number)
+    part = part_numbered(number)
     return None if part is None else part.payload
