@@ -3,10 +3,11 @@
 import contextlib
 import contextvars
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from workers.api.blocking import block_on
+from workers.api.blocking import block_on, wait_and_help
 from workers.api.future import Future, FutureCall
 from workers.api.inputs import Inputs, filled
 from workers.api.packing import PackedCall, pack_value
@@ -27,6 +28,7 @@ class Dependent(FutureCall):
     ) -> None:
         super().__init__(client, packed, target, timeout)
         self._client, self._context = client, contextvars.copy_context()
+        self._origin = client.origin()
         self._inputs: list[Future[Any]] = inputs
         self._payloads = [future._payload_to_come() for future in inputs]
         self._missing = set(range(len(inputs)))
@@ -45,6 +47,10 @@ class Dependent(FutureCall):
         self._claim.settle(False)
         return not self._claim.outcome()[0] or (self._left.done() and super().may_cancel())
 
+    def interrupt(self) -> None:
+        """It may be on its way to the coordinator, which would ignore word of a call that it does not have yet."""
+        self._left.listen(super().interrupt)
+
     def wait_for_inputs(self) -> None:
         """The coordinator does not know this call yet. So it is told of those that stand in the way, one by one."""
         client = self._client
@@ -56,10 +62,20 @@ class Dependent(FutureCall):
             ended = Once()
             self._left.listen(ended.settle)
             blocker.future.listen(ended.settle)
-            block_on(client, [blocker], ended.wait, needs_all=True)
+            self._block_on(blocker, ended)
             if self._left.done():
-                return
+                break
         self._left.wait()
+        if self in client.offered:
+            self._block_on(self, self.future)
+
+    def run_offered(self) -> None:
+        """Those that it needs, and then itself."""
+        for call in itertools.chain(self.blockers(), [self]):
+            if isinstance(call, Dependent) and all(future.done() for future in call._inputs):
+                call.wait_until_passed_on()
+                if call.future.worker is None and self._client.run_offered(call):
+                    call.future.wait()  # a helper thread may be unpickling its result
 
     def wait_until_passed_on(self) -> None:
         """Or until it has ended without that."""
@@ -82,6 +98,11 @@ class Dependent(FutureCall):
 
     def pass_on(self) -> None:
         self._client.submit(self)
+        if self in self._client.offered:
+            self.future.listen(functools.partial(self._client.offered.pop, self, None))
+
+    def _block_on(self, call: FutureCall, ended: Once) -> None:
+        block_on(self._client, [call], lambda: wait_and_help([call.future], ended.wait), needs_all=True)
 
     def _arrived(self, number: int, future: Future[Any]) -> None:
         self._missing.discard(number)
@@ -92,11 +113,18 @@ class Dependent(FutureCall):
 
     def _release(self) -> None:
         inputs, payloads = self._inputs, self._payloads
-        if any(future.outcome()[1] is not None for future in inputs) or not self._claim.settle(True):
+        if any(future.outcome()[1] is not None for future in inputs) or self._claim.done():
+            return
+        try:  # before the claim, as pickling may take long and the call can be cancelled until then
+            arguments = filled(self.spec.arguments, list(map(self._payload_of, inputs, payloads)), self._origin)
+        except Exception as error:
+            if self._claim.settle(False):
+                self.failed(error, Fault.FINAL, -1)
+            return
+        if not self._claim.settle(True):
             return
         try:
-            values = list(map(self._payload_of, inputs, payloads))
-            self.spec = self.spec._replace(arguments=filled(self.spec.arguments, values))
+            self.spec = self.spec._replace(arguments=arguments)
             self._context.run(self.pass_on)
         except Exception as error:
             self.failed(error, Fault.FINAL, -1)
@@ -130,5 +158,10 @@ def _passed_on(error: Any, name: str) -> Any:
     return error
 
 
-def call_for(client: Client, packed: PackedCall, target: Target, timeout: float | None, inputs: Inputs) -> FutureCall:
-    return Dependent(client, packed, target, timeout, inputs) if inputs else FutureCall(client, packed, target, timeout)
+def call_for(
+    client: Client, packed: PackedCall, target: Target, timeout: float | None, inputs: Inputs, awaited: bool = False
+) -> FutureCall:
+    """A call that waits for futures is never `awaited`: a helper thread passes it on, and not its caller."""
+    if inputs:
+        return Dependent(client, packed, target, timeout, inputs)
+    return FutureCall(client, packed, target, timeout, awaited)

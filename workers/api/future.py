@@ -5,6 +5,7 @@ stand in for the base class's.
 """
 
 import concurrent.futures
+import contextlib
 import functools
 import logging
 import pickle
@@ -14,9 +15,9 @@ from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, InvalidStateError
 from typing import Any, NoReturn, TypeVar
 
-from workers.api.blocking import block_on, block_on_several, report_awaits
+from workers.api.blocking import block_on, block_on_several, report_awaits, wait_and_help
 from workers.api.durations import Duration, wait_limit
-from workers.api.packing import PackedCall, unpack_outcome
+from workers.api.packing import PackedCall, pack_value, unpack_outcome
 from workers.client.base import Client
 from workers.errors import WorkersError
 from workers.observe.tail import Tail
@@ -52,7 +53,7 @@ class Future(Once, concurrent.futures.Future[T]):
     def interrupt(self) -> None:
         """Cancel the call if it waits. If it runs, raise KeyboardInterrupt in it; after 5 s its runner is killed."""
         if not self.cancel() and (call := self._call) is not None:
-            self._client.interrupt(call)
+            call.interrupt()
 
     def cancel(self) -> bool:
         call = self._call
@@ -121,8 +122,8 @@ class Future(Once, concurrent.futures.Future[T]):
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
-            "a future can be sent only as an argument of a single call, by itself or inside lists, tuples and dicts."
-            " Elsewhere use its result()"
+            "a future can be sent only as an argument of a single call, by itself or inside plain lists, tuples and"
+            " dicts (not subclasses). Elsewhere use its result()"
         )
 
     def __await__(self) -> Generator[Any, None, T]:
@@ -149,7 +150,7 @@ class Future(Once, concurrent.futures.Future[T]):
         if call is not None and timeout is None:
             call.wait_for_inputs()
             block_on(self._client, [call], self.wait, needs_all=True)
-        elif not self.wait(wait_limit(timeout)):
+        elif not wait_and_help([self], self.wait, wait_limit(timeout)):
             raise TimeoutError
         return self.outcome()
 
@@ -229,7 +230,9 @@ class _ConditionStandIn:
         if not (listeners := vars(waiter).setdefault("listeners", {})):
             wait, needs_all = waiter.event.wait, not getattr(waiter, "stop_on_exception", True)
             waiter.event.wait = lambda timeout=None: (
-                block_on_several(listeners, wait, needs_all=needs_all) if timeout is None else wait(timeout)
+                block_on_several(listeners, wait, needs_all=needs_all)
+                if timeout is None
+                else wait_and_help(listeners, wait, timeout)
             )
         listeners[future] = functools.partial(in_background, self._tell, waiter)  # a waiter has locks of its own
         future.listen(listeners[future])
@@ -276,8 +279,17 @@ class FutureCall(Call):
     def may_cancel(self) -> bool:
         return self.future._client.may_cancel(self)
 
+    def interrupt(self) -> None:
+        self.future._client.interrupt(self)
+
     def wait_for_inputs(self) -> None:
-        """See `workers.api.dependents`."""
+        """See `workers.api.dependents`, also for the next two."""
+
+    def run_offered(self) -> None:
+        pass
+
+    def first_blocker(self) -> "FutureCall | None":
+        return None
 
     def starting(self, worker: int) -> bool:
         future = self.future
@@ -304,7 +316,7 @@ class FutureCall(Call):
             future.settle(pickle.loads(payload))  # type: ignore[arg-type]
         else:
             worker, timeout = future.worker, self.spec.timeout
-            in_background(_deliver, future, payload, lambda: unpack_outcome(outcome, payload, worker, timeout))
+            in_background(_deliver, future, outcome, payload, lambda: unpack_outcome(outcome, payload, worker, timeout))
 
     def failed(self, error: Exception, fault: Fault, item: int) -> None:
         self.future._call = None
@@ -312,7 +324,7 @@ class FutureCall(Call):
             self.future.settle(error=error)
 
 
-def _deliver(future: Future[Any], payload: Payload, unpack: Callable[[], Any]) -> None:
+def _deliver(future: Future[Any], outcome: int, payload: Payload, unpack: Callable[[], Any]) -> None:
     if future._output is not None:
         future._client.after_output()
     try:
@@ -321,5 +333,9 @@ def _deliver(future: Future[Any], payload: Payload, unpack: Callable[[], Any]) -
         future.settle(error=error.with_traceback(None))
     else:
         if (wanted := future._facts.pop(_PAYLOAD, None)) is not None:
-            wanted.settle(private_copy(payload))
+            if outcome <= messages.VALUE:
+                wanted.settle(private_copy(payload))
+            else:  # a gang's results come in a bundle, which is no pickle
+                with contextlib.suppress(Exception):  # the call that wants it tries again, and fails with the error
+                    wanted.settle(pack_value(future._client, "The value of a future", value))
         future.settle(value)

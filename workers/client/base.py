@@ -11,6 +11,7 @@ from workers.errors import WorkerLost
 from workers.once import Once
 from workers.protocol import requests
 from workers.protocol.calls import Call
+from workers.protocol.parcel import Ref
 from workers.protocol.requests import Request
 from workers.serialize import pickling
 from workers.serialize.failures import payload_error
@@ -49,6 +50,14 @@ class Reply(Once):
             del error, self  # or the traceback and the error would hold each other
 
 
+class HeldBack(Protocol):
+    """See `workers.api.dependents`."""
+
+    def first_blocker(self) -> Call | None: ...
+    def wait_for_inputs(self) -> None: ...
+    def wait_until_passed_on(self) -> None: ...
+
+
 class Client(ABC):
     """One process's view of one cluster. Any thread may use it."""
 
@@ -64,8 +73,10 @@ class Client(ABC):
         """The keys of the values that exist only here."""
         self.held_back: set[Call] = set()
         """Calls that wait here for futures."""
-        self.blockers: dict[int, Callable[[], Call | None]] = {}
-        """By the key of a kept value whose call waits here for futures: what gives the first call that it needs."""
+        self.kept_later: dict[int, HeldBack] = {}
+        """Those of them that are to make a kept value, by its key."""
+        self.offered: dict[Call, float] = {}
+        """Queued calls that a thread which waits for them may run inline, with the ticket of the call they are in."""
         self.channels: dict[int, weakref.ref[Any]] = {}
         """By the id of each object: the channels that this process has."""
         self.assigned_here: dict[str, Any] = {}
@@ -97,6 +108,14 @@ class Client(ABC):
     def may_cancel(self, call: Call) -> bool:
         """Whether the call will not start, now that its future refuses it."""
         return True
+
+    def origin(self) -> Ref | None:
+        """On a worker, for a call that is held back: stands for the running call, and so for its driver's state."""
+        return None
+
+    def run_offered(self, call: Call) -> bool:
+        """Run it here and now if it is among `offered` and still queued. Returns whether it has ended by that."""
+        return False
 
     def waiting_for(self, calls: Sequence[Call], *, needs_all: bool = False) -> None:
         """This thread is about to block on these, or with none, has stopped. Lets the coordinator see cycles."""
@@ -154,7 +173,7 @@ class Client(ABC):
             holds = any(hash(one) in request.keys for one in held if one is not None)
             return holds, no_other_thread_runs_user_code(), self.is_blocked
         if isinstance(request, requests.BlockerOf):
-            blocker = self.blockers.get(request.key, lambda: None)()
+            blocker = maker.first_blocker() if (maker := self.kept_later.get(request.key)) else None
             return blocker and self.key_of(blocker)
         assert isinstance(request, requests.Give)
         if request.key not in self.values:
