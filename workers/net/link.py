@@ -21,7 +21,7 @@ HANDSHAKE_BYTES = 64 << 10
 _WRITE_BUFFER = 1 << 20
 _READ_UNDER_TLS = 256 << 10
 _TLS_SECONDS = 60.0
-_MOST_IN_TRANSIT = 8 << 20
+MOST_IN_TRANSIT = 8 << 20
 """More than a Unix socket of ours can hold: the kernel grants at most twice the buffer that is asked for."""
 _NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
 _TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 8}
@@ -107,7 +107,7 @@ class Link(FrameWriter, asyncio.BufferedProtocol):
 
     def read_all_now(self) -> None:
         """Read all that the kernel holds, but do not keep pace with a peer that goes on writing."""
-        left = _MOST_IN_TRANSIT
+        left = MOST_IN_TRANSIT
         while left > 0 and not self._is_closing() and (size := self.read_now()):
             left -= size
 
