@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -29,6 +30,7 @@ def test_lightning_trains_and_logs_on_every_worker(slurm, cluster, tmp_path):
     require(find_spec("pytorch_lightning"), "needs `pip install pytorch-lightning`")
 
     def train():
+        sys.modules["mpi4py"] = None  # Lightning looks into it, and the tests' copy raises without an MPI library
         import pytorch_lightning as lightning
         import torch
 

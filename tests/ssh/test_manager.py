@@ -82,15 +82,17 @@ def test_growth_is_spread_over_the_hosts_and_their_logins(start_sshd, cluster):
     assert sshd.logins() == 2
 
 
-def test_a_lost_login_is_the_named_cause(start_sshd, cluster):
+def test_a_lost_login_is_the_named_cause(start_sshd):
     sshd = start_sshd()
-    (worker,) = cluster.add_workers(SSHManager(sshd.host, config=sshd.config))
-    call = remote_call(signal.pause, worker)
-    far_side = sshd.descendants()
-    sshd.drop_logins()
-    with pytest.raises(WorkerLost, match="SSH login"):
-        call.result(30)
-    wait_until(lambda: not any(alive(process.pid) for process in far_side))
+    with Cluster(lease=3) as cluster:
+        (worker,) = cluster.add_workers(SSHManager(sshd.host, config=sshd.config))
+        call = remote_call(signal.pause, worker)
+        far_side = sshd.descendants()
+        sshd.key.unlink()  # or the driver would log in again
+        sshd.drop_logins()
+        with pytest.raises(WorkerLost, match="SSH login"):
+            call.result(30)
+        wait_until(lambda: not any(alive(process.pid) for process in far_side))
 
 
 @both_transports

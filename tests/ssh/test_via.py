@@ -92,7 +92,7 @@ def test_a_refusal_names_the_login_node(slurm, laptop):
 def test_a_lost_login_is_named_and_its_jobs_are_cancelled_from_the_far_side(slurm, laptop, mode):
     sshd, options = laptop(slurm)
     other = slurm.submit("--hold")
-    with Cluster() as cluster:
+    with Cluster(lease=3) as cluster:
         (worker,) = cluster.add_workers(SlurmManager(1, mode=mode, **options))
         cluster.add_workers(SlurmManager(1, mode=mode, options=["--begin=now+3600"], **options), min_workers=0)
         call = remote_call(signal.pause, worker)

@@ -43,8 +43,10 @@ def abort_when_silent(link: Link, limit: float) -> None:
     if sys.platform != "linux":
         return
     loop = asyncio.get_running_loop()
+    timer: asyncio.Handle
 
     def check(packets_before: int, heard_at: float, was_unanswered: bool) -> None:
+        nonlocal timer
         try:
             report = link.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
         except OSError:  # it is closed
@@ -55,10 +57,11 @@ def abort_when_silent(link: Link, limit: float) -> None:
         # The probes of a full buffer are up to two minutes apart, and the answer to the last may be on its way.
         is_unanswered = bool(resent or probes)
         if (left := heard_at + limit - _SECOND_LOOK - now) > 0:
-            loop.call_later(left, check, packets, heard_at, False)
+            timer = loop.call_later(left, check, packets, heard_at, False)
         elif was_unanswered and is_unanswered and packets == packets_before:
             link.reset(Silent())
         else:
-            loop.call_later(_SECOND_LOOK, check, packets, heard_at, is_unanswered)
+            timer = loop.call_later(_SECOND_LOOK, check, packets, heard_at, is_unanswered)
 
-    check(-1, -math.inf, False)
+    timer = loop.call_soon(check, -1, -math.inf, False)
+    link.closed.add_done_callback(lambda _: timer.cancel())  # or it would keep the link in memory
