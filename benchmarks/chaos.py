@@ -136,8 +136,9 @@ def run_named(seed, count):
         stack.close()
 
         def nothing_left():
-            workers = [one for one in faults.on_nodes() if "python" in one.name()]
-            return not (lab.queue() or workers or alive(coordinator.pid))
+            with contextlib.suppress(psutil.NoSuchProcess):  # one has just gone, so look again
+                workers = [one for one in faults.on_nodes() if "python" in one.name()]
+                return not (lab.queue() or workers or alive(coordinator.pid))
 
         await_("jobs and processes to be gone", nothing_left, seconds=15)
     if recomputed:

@@ -35,7 +35,7 @@ def asked():
     """A runner's open request, and the coordinator's end."""
     near, far = socket.socketpair()
     with near, far:
-        RunnerClient(near).send(reply := Reply(), requests.Members(None))
+        RunnerClient(near, cells=None).send(reply := Reply(), requests.Members(None))
         assert far.recv(100)
         yield reply, far
         far.shutdown(socket.SHUT_RDWR)

@@ -323,7 +323,7 @@ def test_close_ends_it_for_all_and_a_block_only_detaches(desk):
 def test_the_command_line_lists_watches_and_stops_it(desk):
     assert desk.command("clusters") == "You have no named clusters.\n"
     assert "There is no cluster 'scan'" in desk.command("stop", "scan", code=1)
-    desk.begin("pmap(gated, range(9), name='map')")
+    desk.begin("pmap(gated, range(9), name='map', batch_size=1)")
     desk.wait_for(maps=[["map", 4, 9]])
     assert '"workers": 2' in desk.command("clusters", "--json") and desk.claim["secret"] not in desk.command("clusters")
     assert "4/9" in desk.command("top", "scan", "--once")

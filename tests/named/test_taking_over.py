@@ -118,9 +118,10 @@ def test_a_runner_that_was_being_set_up_is_set_up_afresh(desk):
 
 
 def test_workers_enforce_the_lease_themselves_and_a_stale_folder_still_gives_its_results(desk):
-    source = (
-        "attach('scan', lease=2); add_workers(1, name='cpu'); print(pmap(gated, range(6), name='map'), worker_ids())"
-    )
+    source = """
+        attach("scan", lease=2), add_workers(1, name="cpu")
+        print(pmap(gated, range(6), name="map", batch_size=1), worker_ids())
+    """
     client = desk.start(source)
     desk.wait_for(maps=[["map", 4, 6]])
     desk.kill_coordinator()

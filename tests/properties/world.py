@@ -154,6 +154,8 @@ class Model:
                 self.world.requeued.append(int(self.running))
             self._answer(self.started, outcome if self.running else messages.PLAIN, b"")
             self.running = None
+        elif self.inbox and self.inbox[0][0] < self.claimed:  # a runner takes it for one that was handed back
+            self.inbox.popleft()
         elif self.inbox and not self.restarting:
             self.claimed, epoch, _, arguments, *_ = self.inbox.popleft()
             if epoch != self.epoch:

@@ -164,7 +164,8 @@ def test_cpu_and_memory_agree_with_slurms_accounting(use_slurm):
     def accounted():
         lines = lab.run("sacct", "-nP", "--noconvert", "-j", job, "-o", "State,TotalCPU,MaxRSS,CPUTimeRAW").splitlines()
         has_ended = len(lines) > 1 and not re.search("RUNNING|PENDING", str(lines))
-        return has_ended and [line.split("|") for line in lines]
+        # A step's usage may be stored after the job's end.
+        return has_ended and "|00:00:00|" not in lines[0] and [line.split("|") for line in lines]
 
     whole, *steps = wait_until(accounted, 60)
     minutes, rest = whole[1].split(":")

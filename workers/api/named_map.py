@@ -8,7 +8,7 @@ from workers.api import stash
 from workers.api.batch import MapSpec
 from workers.api.feed import Feed
 from workers.api.mapping import Policy
-from workers.api.packing import error_of, for_workers_of, name_of, pack_code, pack_value, unpack_value
+from workers.api.packing import error_of, for_workers_of, name_of, pack_code, pack_value, shown_name, unpack_value
 from workers.client.base import WITH_THE_CLUSTER, Client
 from workers.errors import WorkersError
 from workers.journal import likeness, uses
@@ -49,7 +49,7 @@ def _join(
 ) -> list[Any]:
     arguments: list[tuple[Any, dict[str, Any]]] = [(item if spec.star else (item,), {}) for item in items]
     digests = likeness.of_function(spec.f, arguments), likeness.of_arguments("map", spec.seed, arguments)
-    work = MapWork(name_of(spec.f), *digests, *Versions.here(), len(items), spec.options, 0, uses.uses_of(spec.f))
+    work = MapWork(shown_name(spec.f), *digests, *Versions.here(), len(items), spec.options, 0, uses.uses_of(spec.f))
     rules = MapPolicy(target, *policy[:4], policy.retry_if is not None, policy.on_error is not None)
     if (joined := client.ask(requests.JoinMap(name, work, rules, []))) is None:
         if not client.has_had_workers:

@@ -103,7 +103,8 @@ class WorkerQueue:
         if (oldest := self.running) is not None:
             if oldest.epoch != self.epoch or oldest.spec.alone or oldest.spec.function != self.last_function:
                 return 1
-            if oldest.ticket == self.solo_ticket:
+            # Only an heir's probe is alone behind others. A call that overtook it would make the runner ignore it.
+            if oldest.ticket == self.solo_ticket or next(reversed(self.sent.values())).spec.alone:
                 return 1
         batch_seconds = self.batch_seconds
         if self.pace > 2 * batch_seconds:
