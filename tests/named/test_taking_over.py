@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 
 import psutil
 import pytest
@@ -140,6 +141,21 @@ def test_stop_ends_the_workers_of_a_dead_coordinator(desk, flags):
     assert desk.processes()
     desk.command("stop", "scan", *flags)
     wait_until(lambda: not desk.processes())
+
+
+def test_a_coordinator_that_has_hung_up_but_is_not_quite_dead_is_taken_over(desk):
+    import fcntl
+
+    desk.run("attach('scan')")
+    desk.kill_coordinator()
+    address = "127.0.0.1", desk.claim["ports"][1]
+    with open(desk.home / "coordinator.1", "r+") as claim, socket.create_server(address) as port:
+        fcntl.flock(claim, fcntl.LOCK_EX)
+        port.settimeout(60)
+        client = desk.begin("print(pmap(abs, [-1]))")
+        for _ in range(2):  # the second shows that it has seen the lock still held
+            port.accept()[0].close()
+    assert desk.finish(client).stdout == "[1]\n"
 
 
 def test_a_coordinator_that_is_only_suspended_keeps_its_cluster(desk):

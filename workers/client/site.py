@@ -26,6 +26,8 @@ DEFAULT_LEASE = 3600.0
 _CONNECT_SECONDS, _HANDSHAKE_SECONDS = 3.0, 20.0
 _LONGEST_COMMAND = 600.0
 _QUIET_FOR = 2.0
+_TIME_TO_DIE = 2.0
+"""A process that is killed closes its sockets before it lets go of its lock."""
 _RUN_INPUT = ("-c", "import sys;exec(sys.stdin.readline())")
 _COORDINATOR = """
 os.environ["WORKERS_PATIENCE"] = ""  # it has no script to watch
@@ -82,15 +84,19 @@ class Site:
     def connect(self, name: str, lease: float | None) -> Stream:
         """To its coordinator, which is started if there is none."""
         began, claim = time.monotonic(), self.call("look", name)
+        first_dialled: dict[int, float] = {}
         while True:
             if claim["is_alive"] is False:
                 self._start(name, lease)
             elif claim["state"] == cluster_folder.SERVING:
+                give_up_at = first_dialled.setdefault(claim["generation"], time.monotonic()) + _TIME_TO_DIE
                 try:
                     return self.dial(claim)
                 except Unreachable:
                     if (now := self._examine(claim))["is_alive"] and _is_same(now, claim):
-                        raise
+                        if time.monotonic() > give_up_at:
+                            raise
+                        time.sleep(0.1)
                     claim = now
                     continue
             else:
