@@ -123,7 +123,8 @@ def test_a_build_ends_with_its_driver_and_the_next_one_works(index, cluster, ins
 
 def test_an_ssh_host_builds_its_own(index, start_sshd, cluster, installed):
     server = start_sshd(env=index.env)
-    group = add_workers(SSHManager([f"2*{server.host}"], ssh_config=server.config, packages=["alpha"]))
+    setup = f"PATH={os.path.dirname(sys.executable)}:$PATH"  # as a site's module would: a login resets PATH
+    group = add_workers(SSHManager([f"2*{server.host}"], ssh_config=server.config, setup=setup, packages=["alpha"]))
     assert list(group.everywhere(installed).values()) == [{"alpha": "2.0"}] * 2
 
 
