@@ -139,8 +139,10 @@ class Draft:
         return os.path.join(self.folder, name)
 
     def create(self, version: str, base: str) -> None:
+        # uv's own search passes over virtual environments, and `setup` may have activated one.
+        own = sys.executable if "{}.{}".format(*sys.version_info) == version else version
         try:
-            run([self._uv, "venv", "--no-project", "--python", base or version, self.environment], self.folder)
+            run([self._uv, "venv", "--no-project", "--python", base or own, self.environment], self.folder)
         except Problem as problem:
             fix = f"Load a Python {version} with setup=, or name one with python=."
             raise Problem(f"uv neither found nor could download Python {base or version}. {fix}\n{problem}") from None
