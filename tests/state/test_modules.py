@@ -248,6 +248,31 @@ def test_a_change_in_a_large_value_that_calls_may_have_missed_is_named(local):
     assert "big.TABLE has changed in place" in notice and "Assign a new value" in notice
 
 
+def test_a_call_that_may_have_missed_a_change_is_remembered_without_its_data(local):
+    local.write({"big.py": "TABLE = [[n] for n in range(300_000)]\ndef first(): return TABLE[0][0]"})
+    source = """
+        import big, weakref
+        start(1)
+
+        class Model:
+            def step(self):
+                return big.first()
+
+        def closure(model):
+            return lambda: model.step()
+
+        fetch(abs, 1), fetch(closure(Model()))
+        models = [Model() for _ in range(200)]
+        burst = [remote_call(closure(model), ANY) for model in models]
+        big.TABLE[0][0] = 5
+        burst += [remote_call(closure(model), ANY) for model in models[:3]]
+        [future.result() for future in burst]
+        held, models = weakref.WeakSet(models), None
+        assert not held
+    """
+    assert "big.TABLE has changed in place" in local.run(source)
+
+
 def test_two_files_that_are_loaded_by_path_under_one_name(both):
     both.run_quietly("""
         import importlib.util

@@ -17,7 +17,7 @@ from workers.observe.notices import notify_once
 from workers.serialize import caches, homes
 from workers.serialize.ration import Ration
 from workers.shipping import hooks, project
-from workers.shipping.reach import reach
+from workers.shipping.reach import code_of, reach
 from workers.shipping.sources import sources
 from workers.state import description, log_handlers, shortcuts, source
 from workers.state.description import Description, Part, part_of
@@ -60,7 +60,7 @@ class Watcher:
         self._pick_modules: Callable[[Any], object] = operator.itemgetter("sys")
         self._has_large_values, self._ration, self._imports_ration = False, Ration(), Ration()
         self._unchecked: collections.deque[object] = collections.deque(maxlen=16)
-        """The functions of the last calls that were made without comparing the large values."""
+        """The code of the last calls that were made without comparing the large values."""
         self.at_import: dict[str, Part] = {}
         """By module: the state in which the driver imported it, and so workers do."""
         hooks.watch(sources.is_source_of_project, self._around_import)
@@ -100,7 +100,7 @@ class Watcher:
             if self._ration.is_due:
                 state = self._in_turn(self._look_in_depth, _CALLS_PATIENCE)
             elif f is not None:
-                self._unchecked.append(f)
+                self._unchecked.append(code_of(f))
         return state
 
     def before_map(self, f: object = None) -> Part:
