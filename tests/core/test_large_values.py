@@ -86,6 +86,17 @@ def test_so_it_is_for_an_argument(pair):
     assert [remote_call_fetch(lambda array: array.flags.writeable, 2, data) for _ in range(9)] == [False] * 9
 
 
+def test_an_argument_is_not_held_while_it_keeps_changing(pair):
+    def is_held(array):
+        return any("workers-" in one.path and one.size >= array.nbytes for one in psutil.Process().memory_maps())
+
+    data = numpy.zeros(MB)
+    for _ in range(6):
+        data += 1.1
+        assert not remote_call_fetch(is_held, 2, data)
+    assert remote_call_fetch(is_held, 2, data)
+
+
 def test_many_kept_copies_stay_apart_and_use_few_descriptors(pair):
     data = numpy.zeros(MB // 8)
 

@@ -23,6 +23,7 @@ from workers.serialize import pickling
 from workers.threads import OWN_THREADS, in_background, when_collected
 
 _WORTHWHILE = 128 << 10
+_SAMPLED = 256
 _IDLE_SECONDS = 300.0
 _COMPARED_AT_ONCE = 4 << 20
 """Other threads get the GIL in between."""
@@ -34,6 +35,8 @@ class _Entry:
     changes = 0
     passes = 0
     """How many more times it travels in the payload itself. A snapshot of what keeps changing is wasted."""
+    sample = b""
+    """Some bytes of an argument as it last travelled. If even these differ, a snapshot is not worth trying."""
     used_at = 0.0
 
 
@@ -84,7 +87,6 @@ def _stashed(client: Client, part: memoryview, position: int, function: object) 
     entry: _Entry | None = client.stash.get(key)
     if entry is None:
         entry = client.stash[key] = _Entry()
-        entry.passes = int(function is None)
         if owner is not None:
             when_collected(owner, _forget, weakref.ref(client), key, weakref.ref(entry))
         _watch(client)
@@ -96,9 +98,11 @@ def _stashed(client: Client, part: memoryview, position: int, function: object) 
         entry.changes += 1
         entry.passes = 2**entry.changes
     entry.held, held, ref = (b"", None), b"", None
-    if entry.passes > 0 and function is None:
-        entry.passes -= 1
-        return None
+    if function is None:
+        earlier, entry.sample = entry.sample, part[:_SAMPLED].tobytes() + part[:: len(part) // _SAMPLED | 1].tobytes()
+        if entry.passes > 0 or entry.sample != earlier:
+            entry.passes = max(0, entry.passes - 1)
+            return None
     held = bytes(part)
     ref = cast(Ref, client.ask(requests.Share(Parcel([memoryview(b"-"), memoryview(held)]))))
     entry.held = held, ref

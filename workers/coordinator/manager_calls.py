@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from managers.base import ClusterManager
-from managers.environments.building import ready
 from managers.launch import Ending, Launch, ManagerError, Request, State, Status
 from workers.coordinator import bootstrap, descriptors
 from workers.coordinator.admission import Admission, Arrival, Pass, Route
@@ -128,8 +127,13 @@ class ManagerCalls:
             self._io.spawn(self._keep_dialling(allocation, address))
 
     def _launch(self, group: Group, order: Order) -> Sequence[Launch]:
-        with self._driver.launching(order), ready(group.manager, self._notify, lambda: not group.closed) as manager:
-            return self._launch_with(manager, group, order, order.cookie)
+        with self._driver.launching(order):
+            if group.manager.packages is None:
+                return self._launch_with(group.manager, group, order, order.cookie)
+            from managers.environments.building import ready  # it would slow the start of every script
+
+            with ready(group.manager, self._notify, lambda: not group.closed) as manager:
+                return self._launch_with(manager, group, order, order.cookie)
 
     def _launch_with(self, manager: ClusterManager, group: Group, order: Order, cookie: str) -> Sequence[Launch]:
         if shortage := descriptors.make_room(order.assumed):

@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 from workers.client.base import Client
 from workers.node import anonymous
-from workers.node.transfers import pulling
 from workers.node.transfers.content import Content
 from workers.protocol import requests
 from workers.protocol.calls import DRIVER_ID
@@ -70,6 +69,8 @@ def fetch(
         location, sizes, payload = client.ask(requests.Locate(ref), undo=lambda _: note(None, False))
         if sizes is None:
             return payload, None
+        from workers.node.transfers import pulling  # only large values need it, and it brings in TLS
+
         copy = None
         try:
             content, own = _make_room(location, sizes, refused if sum(sizes[1:]) >= LARGE else lambda error: None)
