@@ -222,7 +222,7 @@ def test_same_takes_no_strangers_package_for_one_from_a_folder(index, cluster, i
         (info / "METADATA").write_text(metadata(name, "1.0"))
         if installer:
             (info / "INSTALLER").write_text(f"{installer}\n")
-            (info / "direct_url.json").write_text(json.dumps({"url": f"file:///work/{name}", "dir_info": {}}))
+            (info / "direct_url.json").write_text(json.dumps({"url": f"file:///src/{name}", "dir_info": {}}))
     importlib.import_module("managers.packages.installed")
     with monkeypatch.context() as on_the_laptop, pytest.warns(UserWarning, match="from a local folder: mine\\. "):
         on_the_laptop.setattr(sys, "path", [str(tmp_path / "site-packages")])
