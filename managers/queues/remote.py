@@ -17,7 +17,7 @@ from managers.queues.values import suggestion
 from managers.remote.destination import Destination, Route, command_words
 from managers.remote.failures import NO_INTERPRETER, LoginFailed
 from managers.script import quote_path
-from managers.shell import Shell, open_shell
+from managers.shell import Shell
 
 PROMPTED = (
     *("ssh_password", "ssh_ask_for_password", "ssh_key_passphrase"),
@@ -59,13 +59,7 @@ class Logins(contextlib.ExitStack):
         if route in self._failed:  # a site may lock an account after a few failures
             raise self._failed[route]
         try:
-            return open_shell(
-                manager.via,
-                config=route.config,
-                ssh_command=route.ssh_command,
-                python=manager.python,
-                setup=manager.setup,
-            )
+            return manager._open_shell()
         except LoginFailed as failure:
             if failure.cause != NO_INTERPRETER:  # for that, another queue's `python` may help
                 self._failed[route] = failure
