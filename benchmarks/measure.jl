@@ -1,14 +1,14 @@
 # One measurement of Julia's Distributed: `julia measure.jl CASE WORKERS SIZE`. It mirrors measure.py.
 using Distributed
 
-const REPEAT_SECONDS = 0.4
+const REPEAT_SECONDS, ARRAY_REPEATS = 0.4, 7
 const CASE, COUNT, SIZE = ARGS[1], parse(Int, ARGS[2]), parse(Int, ARGS[3])
 
 report(name, value) = println("\nfigure $name $value")
 
-function median_seconds(action, expected)
+function median_seconds(action, expected, least=1)
     times, stop = Float64[], time() + REPEAT_SECONDS
-    while isempty(times) || time() < stop
+    while length(times) < least || time() < stop
         push!(times, @elapsed result = action())
         result == expected || error("a result was wrong")
     end
@@ -39,7 +39,7 @@ elseif CASE == "array"
     remotecall_fetch(identity, 2, ones(8))
     data = collect(1.0:SIZE ÷ 8)
     before = Sys.maxrss()
-    report("array", SIZE / median_seconds(() -> remotecall_fetch(identity, 2, data), data) / 1e6)
+    report("array", SIZE / median_seconds(() -> remotecall_fetch(identity, 2, data), data, ARRAY_REPEATS) / 1e6)
     report("array-memory", (Sys.maxrss() - before) / SIZE)
 elseif CASE == "idle"
     println("\nidle ", join([remotecall_fetch(getpid, id) for id in workers()], " "))

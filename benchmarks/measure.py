@@ -10,6 +10,8 @@ import time
 from benchmarks.peers import ADAPTERS, SLURM_ADAPTERS
 
 REPEAT_SECONDS = 0.4
+ARRAY_REPEATS = 7
+"""A virtual machine's first touch of fresh memory can cost more than the transfer, and each worker has a first."""
 DATA = None
 DATA_BYTES = {"emcee": 16 << 20, "global": 8 << 20}
 
@@ -119,8 +121,7 @@ def array(peer, count, size):
         peer.calls(echo, [numpy.ones(8)] * 8 * count)
     data = numpy.arange(size // 8, dtype=float)
     before = peak()
-    # Three times, because a virtual machine's first touch of fresh memory can cost more than the transfer.
-    seconds = median_seconds(changed_echo, lambda back: (back[::-4099] == data[::-4099]).all(), 3)
+    seconds = median_seconds(changed_echo, lambda back: (back[::-4099] == data[::-4099]).all(), ARRAY_REPEATS)
     report("array", size / seconds / 1e6)
     report("array-memory", (peak() - before) / size)
 

@@ -16,6 +16,7 @@ from workers.protocol import messages
 from workers.protocol.codec import Decoder, Encoder, pack
 from workers.protocol.frames import CALLS, CONTROL
 from workers.protocol.handshake import WorkerIdentity
+from workers.protocol.views import Sample
 
 ANSWER = 0
 _PAYLOAD = pickle.dumps(ANSWER)
@@ -52,7 +53,7 @@ class SimulatedWorker:
         self._link.send(self._encoder.encode(lane, [message]))
 
     def _beat(self, interval):
-        self._send(CONTROL, (messages.HEARTBEAT,))
+        self._send(CONTROL, (messages.SAMPLE, Sample()))
         asyncio.get_running_loop().call_later(interval, self._beat, interval)
 
 

@@ -16,7 +16,7 @@ from managers.remote.claim import Claim, new_key
 from managers.remote.connection import Connection
 from managers.remote.connector import Connector
 from managers.remote.downlink import Downlink
-from managers.remote.relay.mux import Mux, Stream
+from managers.remote.relay.mux import WINDOW, Mux, Stream
 from managers.shell_base import LoginLost
 
 Message = dict[str, Any]
@@ -93,6 +93,8 @@ class Login:
         except OSError:
             stream.connection_lost(None)
             raise
+        for end in (ours, theirs):
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, WINDOW)
         task = self._loop.create_task(self._loop.create_connection(lambda: stream, sock=ours))
         self._attaching.add(task)
         task.add_done_callback(self._attaching.discard)

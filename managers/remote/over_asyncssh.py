@@ -16,17 +16,34 @@ from managers.remote.transport import Receiver, Transport
 # AES-GCM first: in asyncssh it is much faster than the default, ChaCha20.
 _FAST_CIPHERS = "^aes128-gcm@openssh.com,aes256-gcm@openssh.com"
 _MOST_JUMPS = 8
+_GATHERED_FROM = 16 << 10
+"""A packet of this size has more behind it. Those of one read go on together, as each would wake the coordinator."""
 
 
 class _Session(asyncssh.SSHClientSession[bytes]):
     def __init__(self, receiver: Receiver) -> None:
         self._receiver = receiver
+        self._gathered: list[bytes] = []
 
     def data_received(self, data: bytes, datatype: int | None) -> None:
-        (self._receiver.received if datatype is None else self._receiver.complained)(data)
+        if datatype is not None:
+            self._receiver.complained(data)
+        elif self._gathered:
+            self._gathered.append(data)
+        elif len(data) < _GATHERED_FROM:
+            self._receiver.received(data)
+        else:
+            self._gathered.append(data)
+            asyncio.get_running_loop().call_soon(self._pass_on_gathered)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._pass_on_gathered()
         self._receiver.ended(str(exc or "the far side closed it"))
+
+    def _pass_on_gathered(self) -> None:
+        gathered, self._gathered = self._gathered, []
+        if gathered:
+            self._receiver.received(b"".join(gathered))
 
 
 async def connect(route: Route, settings: Settings, receiver: Receiver) -> Transport:

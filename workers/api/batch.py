@@ -144,14 +144,14 @@ def _has_checkpoint(f: object) -> bool:
 
 
 def _bare_loop(call: Running, spec: MapSpec, items: Iterator[Any], _: object, values: list[Any]) -> None:
-    cells, epoch, f, star, append = call.cells, call.epoch, spec.f, spec.star, values.append
+    cells, epoch, f, star = call.cells, call.epoch, spec.f, spec.star
     at = float(len(values))  # as the board holds it
     for item in items:
         cells[ITEM] = at
         if cells[EPOCH] != epoch and at:  # the first always runs, so that every batch gets somewhere
             return
         call.checkpoint = None
-        append(f(*item) if star else f(item))
+        values.append(f(*item) if star else f(item))
         at += 1.0
 
 

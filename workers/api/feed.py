@@ -21,17 +21,17 @@ class Feed:
         self.exhausted = False
         self.error: Exception | None = None
         """What the iterable itself raised, after `drawn` items."""
-        # A slice of a range is a range, which costs nothing to make or to send.
-        self._range = iterables[0] if type(iterables[0]) is range and not self.star else None
+        # Slicing is quicker than iterating. A slice of a range is a range, which costs nothing to make or to send.
+        self._sliced: Any = iterables[0] if type(iterables[0]) in (range, list) and not self.star else None
         sources = list(map(as_drawn, iterables))
         self._items = zip(*sources, strict=False) if self.star else sources[0]
 
     def draw(self, count: int) -> Span:
         """Up to `count` items; fewer if they are slow to come, so that those in hand need not wait."""
         items: Sequence[Any]
-        if self._range is not None:
-            items = self._range[self.drawn : self.drawn + count]
-            self.exhausted = self.drawn + len(items) == self.total
+        if self._sliced is not None:
+            items = self._sliced[self.drawn : self.drawn + count]
+            self.exhausted = not self._sliced[self.drawn + count : self.drawn + count + 1]
         else:
             items = self._pull(count)
         self.drawn += len(items)

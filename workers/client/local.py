@@ -20,6 +20,8 @@ from workers.protocol.relaying import PickledError
 from workers.serialize import pickling
 
 _CLOSED = "This cluster is closed."
+_SENT_BY_THE_CALLER = 256 << 10
+"""Bytes. Ctrl-C waits while the caller writes them."""
 
 
 class _Here(Peer):
@@ -70,7 +72,7 @@ class LocalDriver(Driver):
             self.io.soon(lambda: reply.token and reply.token.cancel())
 
     def _pass_on(self, call: Call) -> None:
-        if not self._inbox.calls and type(call.spec.arguments) is bytes and self._shortcut.send(call):
+        if not self._inbox.calls and len(call.spec.arguments) <= _SENT_BY_THE_CALLER and self._shortcut.send(call):
             return
         try:
             self._inbox.put(call)

@@ -4,27 +4,22 @@ That saves two thread switches, which are half of a round trip. The caller borro
 sleeps, so the same code runs on the same state, one thread at a time. If anything else is going on, it does not try.
 """
 
-import os
 import select
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable, Mapping
 
 from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.links import WorkerLink
 from workers.coordinator.loop import IoLoop
 from workers.cpython import get_signal_handler, is_held_by_this_thread, set_signal_handler
+from workers.net.spinning import Spinner
 from workers.protocol.calls import Call
 
 _SIGINT = int(signal.SIGINT)
 _QUICK = 0.0005
 """A reply is waited for only if the function has lately taken less than this."""
-_SPIN = 0.0004
-"""For this long the caller polls, giving way to any other process: waking an idle processor costs more than a call."""
-_LOST_THE_PROCESSOR, _SHUNNED, _LONGEST_SHUNNED = 0.001, 50, 1.0
-"""On a busy machine, giving way costs a whole time slice. After such a wait it does not poll for many times as long."""
 _WAIT_MS = 2
 """The longest that the loop is kept waiting."""
 
@@ -34,7 +29,7 @@ class Shortcut:
         self._io, self._core, self._placement, self._links = io, core, core.placement, links
         self._main = threading.main_thread().ident
         self._interrupted = False
-        self._spin_from = 0.0
+        self._spinner = Spinner()
 
     def send(self, call: Call) -> bool:
         """False if the call must go through the loop's thread."""
@@ -67,13 +62,7 @@ class Shortcut:
         ready = None
         try:
             self._io.epoll.modify(descriptor, 0)  # or the reply would wake the loop as well
-            began = now = time.monotonic()
-            while not (ready := readable.poll(0)) and began >= self._spin_from and now < began + _SPIN:
-                os.sched_yield()
-                now = time.monotonic()
-            if now - began > _LOST_THE_PROCESSOR:
-                self._spin_from = now + min(_SHUNNED * (now - began), _LONGEST_SHUNNED)
-            if ready := ready or readable.poll(_WAIT_MS):
+            if ready := self._spinner.spin(readable.poll) or readable.poll(_WAIT_MS):
                 link.read_now()
         except BaseException as error:  # from a signal handler other than SIGINT's
             if ready:  # part of the data may be lost

@@ -10,7 +10,8 @@ from workers.protocol.calls import SHORTEST_WORTHWHILE, Target
 MAX_BATCH = 1 << 15
 _MAX_BATCH_BYTES = 1 << 20
 _GROWTH = 16
-_CAPACITY_AGE = 0.1
+_CAPACITY_AGE, _CAPACITY_AGE_PER_WORKER = 0.1, 0.0002
+"""The coordinator looks at every worker to answer, so a large pool is asked less often."""
 _LONGEST_EVEN_SHARE = 0.1
 _STEADY = 1.5
 """Items are alike if no batch took more than this many times as long for each as another."""
@@ -43,7 +44,7 @@ class Sizer:
         self._quickest, self._slowest = math.inf, 0.0
 
     def refresh(self) -> None:
-        if time.monotonic() - self._asked_at > _CAPACITY_AGE:
+        if time.monotonic() - self._asked_at > max(_CAPACITY_AGE, _CAPACITY_AGE_PER_WORKER * self.workers):
             workers, self._seconds = self._capacity()
             self.workers, self._asked_at = max(workers, 1), time.monotonic()
             self._learnt["pool", self._target] = self._asked_at, self.workers, self._seconds

@@ -195,7 +195,6 @@ class Supervisor:
             self._beat.cancel()
         self._beat = self._loop.call_later(interval, self._heartbeat, interval, frozen_limit)
         if not self._link.congested and not self._link.is_broken:
-            self._report(messages.HEARTBEAT)
             self._send_sample()
         now = time.monotonic()
         self._stopped_since = (self._stopped_since or now) if family.is_stopped(self.runner.pid) else None

@@ -18,13 +18,12 @@ NAMED: Final = 30  # (the cluster's folder): another coordinator may follow this
 SET_UP: Final = 31  # (whether the runner has done all that comes before work, so that an heir can use it as it is)
 
 # CONTROL lane, supervisor to driver
-HEARTBEAT: Final = 10  # ()
 OUTPUT: Final = 11  # (ticket or 0, descriptor, bytes)
 HANDBACK: Final = 12  # (epoch, ticket, item or None for its last): nothing after that item of that call will start
 RUNNER_DIED: Final = 13  # (epoch, ticket last started, item, the Fault (NOBODY if it was spent), cause, peak memory)
 DRAINING: Final = 14  # (cause, whether the deadline caused it, whether it must stay until the scheduler ends it)
 GOODBYE: Final = 15  # (cause, whether the running call may be to blame)
-SAMPLE: Final = 22  # (the fields of a `views.Sample`): also with each heartbeat, and before it leaves
+SAMPLE: Final = 22  # (the fields of a `views.Sample`): also as its heartbeat, and before it leaves
 STACK: Final = 23  # (the runner's frames, innermost first)
 ADOPTED: Final = 32  # (the heir's generation, the runner's process id): what came before was meant for the dead one
 

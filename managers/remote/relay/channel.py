@@ -1,8 +1,10 @@
 """The far end of one connection to the driver: a login's standard input and output, or a socket to a bridge."""
 
 import asyncio
+import contextlib
 import json
 import os
+import sys
 from typing import TYPE_CHECKING
 
 from managers.remote.relay import network
@@ -12,6 +14,8 @@ if TYPE_CHECKING:
 
 _LONGEST_CHECK_PAUSE = 5.0
 _CHECKS = 9
+_SET_PIPE_SIZE, _PIPE_SIZE = 1031, 1 << 20
+"""Linux's F_SETPIPE_SZ, which Python names only from 3.10. With the usual 64 KiB, sshd and the relay take turns."""
 
 
 # Not asyncio's pipe transport: where input and output are one socket, that takes input for a hang-up.
@@ -99,6 +103,12 @@ class Channel:
 def greet(**greeting: object) -> Channel:
     """Tell the driver how things stand, in one line, and return the login's own input and output."""
     os.set_blocking(1, False)
+    if sys.platform == "linux":
+        import fcntl
+
+        for descriptor in (0, 1):
+            with contextlib.suppress(OSError):  # It is a socket, or this user's pipes have had their share.
+                fcntl.fcntl(descriptor, _SET_PIPE_SIZE, _PIPE_SIZE)
     channel = Channel(0, 1, network.login_ports())
     channel.write(json.dumps(greeting).encode() + b"\n")
     return channel

@@ -38,7 +38,8 @@ class Placement:
     def __init__(self, now: Callable[[], float], why_nobody: Callable[[Target], Exception | None]) -> None:
         """`why_nobody` is asked about a target that no worker serves: its calls' error, or None if one may come."""
         self.workers: dict[int, WorkerQueue] = {}
-        self.idle: dict[int, WorkerQueue] = {}
+        self.idle: OrderedDict[int, WorkerQueue] = OrderedDict()
+        """Longest idle first. A plain dict finds its first entry only by passing all that were taken before it."""
         self.pools: dict[Target, Calls] = {}
         """Calls that wait for one of several workers. No queue is empty, and none has an idle worker that serves it."""
         self.place_near_inputs: Callable[[Call], bool] = lambda call: False

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from workers.execution import board
 from workers.execution.board import Cells
 from workers.execution.running import Running
+from workers.net.spinning import SpinningSelector
 from workers.node import interrupts
 
 WARNINGS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -23,8 +24,12 @@ FAREWELLS = (signal.SIGINT, signal.SIGHUP)
 _WARNING_SPREAD = 1.0
 """A scheduler's signal reaches the supervisor within this long of reaching the runner."""
 
-EventLoop = asyncio.SelectorEventLoop
-"""For a supervisor: it has `add_signal_handler`."""
+
+class EventLoop(asyncio.SelectorEventLoop):
+    """For a supervisor: it has `add_signal_handler`."""
+
+    def __init__(self) -> None:
+        super().__init__(SpinningSelector())
 
 
 def install(call: Running) -> Callable[[], object]:
