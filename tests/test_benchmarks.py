@@ -35,6 +35,10 @@ def test_the_cluster_paths_floors_and_targets_are_measured(hosts, sshd):
         assert words in printed
 
 
+def test_the_floors_are_measured():
+    assert "a bare TLS server with 4 links" in instrument("floors", "--quick")
+
+
 def test_simulated_workers_speak_the_protocol():
     assert "figure leave" in instrument("measure_growth", "simulated", "4", "0.1")
     assert "figure fleet-item" in instrument("measure_growth", "fleet", "4", "0")

@@ -41,6 +41,8 @@ def unpack(body: bytes | memoryview, **options: Any) -> Any:
 
 def merged(frames: Sequence[tuple[int, memoryview]]) -> bytes:
     """One lane's frames as bytes again, with runs of single messages in one envelope, which is quicker to read."""
+    if len(frames) == 1:
+        return frame(*frames[0])
     pieces: list[bytes] = []
     run: list[memoryview] = []
     for (tag, body), (next_tag, _) in itertools.pairwise(frames):

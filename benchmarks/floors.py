@@ -1,0 +1,117 @@
+"""What the barest program pays for the steps that keep us from a target. It writes them into docs/performance.md."""
+
+import argparse
+import os
+import resource
+import select
+import socket
+import time
+from statistics import median
+
+from benchmarks import page
+from benchmarks.network import restart_in_namespace
+from workers import ANY, Cluster, add_workers, remote_call_fetch
+from workers.api.batch import MapSpec, run_items
+from workers.execution.running import Running
+from workers.net import tls
+
+_MESSAGE = bytes(100)
+_ROUNDS = 9
+
+
+def echo(value):
+    return value
+
+
+def seconds(action, clock=time.perf_counter):
+    started = clock()
+    action()
+    return clock() - started
+
+
+def tls_links(count):
+    """A server's CPU for each handshake, and for each message that it answers. Only `ssl` and epoll take part."""
+    context, links, readable = tls.make_server().context, {}, select.epoll()
+
+    def accept_all():
+        for _ in range(count):
+            link = context.wrap_socket(_prompt(listener.accept()[0]), server_side=True)
+            links[link.fileno()] = link
+            readable.register(link, select.EPOLLIN)
+
+    def answer_all():
+        left = count * _ROUNDS
+        while left:
+            for descriptor, _ in readable.poll():
+                if not (message := links[descriptor].recv(4096)):
+                    raise SystemExit("the other end has gone")
+                links[descriptor].send(message)
+                left -= 1
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        if not (child := os.fork()):
+            _ask(listener.getsockname(), count)
+        costs = seconds(accept_all, time.thread_time), seconds(answer_all, time.thread_time) / _ROUNDS
+    os.waitpid(child, 0)
+    for link in links.values():
+        link.close()
+    return [cost / count for cost in costs]
+
+
+def _ask(address, count):
+    try:
+        context = tls.client_context()
+        links = [context.wrap_socket(_prompt(socket.create_connection(address))) for _ in range(count)]
+        for _ in range(_ROUNDS):
+            for link in links:
+                link.send(_MESSAGE)
+            for link in links:
+                link.recv(4096)
+    finally:
+        os._exit(0)
+
+
+def _prompt(sock):
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return sock
+
+
+def item_loops(count):
+    """The seconds for each item in a runner's loop, and in the `map` that Pool uses."""
+    items, call, spec = list(range(count)), Running("here"), MapSpec(echo, False, None, None, False)
+    loops = (lambda: run_items(call, spec, items, items)), (lambda: list(map(echo, items)))
+    return [median(seconds(loop) for _ in range(_ROUNDS)) / count for loop in loops]
+
+
+def round_trip_after_a_pause():
+    times = []
+    with Cluster(listen="127.0.0.1"):
+        add_workers(2)
+        for _ in range(2 * _ROUNDS):
+            times.append(seconds(lambda: remote_call_fetch(time.sleep, ANY, 0.1, timeout=60)) - 0.1)
+    return median(times)
+
+
+def main():
+    restart_in_namespace()
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.floors", description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="tiny sizes, to check the instruments")
+    quick = parser.parse_args().quick
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    links = 4 if quick else 2000
+    (handshake, message), (ours, plain) = tls_links(links), item_loops(30_000)
+    rows = [
+        (f"a bare TLS server with {links:,} links: a handshake (ms of CPU)", 1e3 * handshake),
+        ("the same: a message in, and one out (µs of CPU)", 1e6 * message),
+        ("a trivial item in a runner's loop (ns)", 1e9 * ours),
+        ("the same in `map` (ns)", 1e9 * plain),
+        ("a call that sleeps for 100 ms, less those (ms)", 1e3 * round_trip_after_a_pause()),
+    ]
+    print(text := page.table(["step", "cost"], [[title, page.number(cost)] for title, cost in rows]))
+    if not quick:
+        page.write_section("floors", text)
+
+
+if __name__ == "__main__":
+    main()
