@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
-JOBS ?= 3
+JOBS ?= 4
+LEFT_OUT ?= heavy or slow
 BIN := $(VENV)/bin
 CONDA := $(abspath $(VENV)-python3.14)
 
@@ -9,13 +10,13 @@ CONDA := $(abspath $(VENV)-python3.14)
 demo: $(VENV)/.run
 	$(BIN)/python examples/percolation.py
 
-# SLOW=1 adds the tests that need minutes. ARGS goes to pytest. Tests mostly wait, so JOBS files run at once.
+# SLOW=1 runs all the tests. ARGS goes to pytest. Tests often wait, so JOBS files run at once.
 test: $(VENV)/.test bytecode
-	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(if $(SLOW),,-m "not slow") $(ARGS)
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(if $(SLOW),,-m "not ($(LEFT_OUT))") $(ARGS)
 
 # The tests that need no scheduler, on conda-forge's Python 3.14, which is built without some of the usual functions.
 test-conda: $(CONDA)/bin/python
-	@WORKERS_NO_LABS=1 WORKERS_REQUIRE_SYSTEMS= $(MAKE) --silent PYTHON=$< VENV=$(VENV)-conda test
+	@WORKERS_NO_LABS=1 WORKERS_REQUIRE_SYSTEMS= $(MAKE) --silent PYTHON=$< VENV=$(VENV)-conda LEFT_OUT=slow test
 
 $(CONDA)/bin/python:
 	micromamba create --yes --quiet --prefix $(CONDA) --override-channels --channel conda-forge python=3.14

@@ -21,6 +21,7 @@ def instrument(name, *arguments):
     return " ".join(done.stdout.split())
 
 
+@pytest.mark.heavy
 def test_a_partial_comparison_is_printed_and_leaves_the_page_alone():
     page = (ROOT / "docs" / "performance.md").read_text()
     printed = instrument("compare", "--quick", "--rows=round-trip", "--peers=workers,pool,julia", "--julia=no-julia")
@@ -39,6 +40,7 @@ def test_the_floors_are_measured():
     assert "a bare TLS server with 4 links" in instrument("floors", "--quick")
 
 
+@pytest.mark.heavy
 def test_simulated_workers_speak_the_protocol():
     assert "figure leave" in instrument("measure_growth", "simulated", "4", "0.1")
     assert "figure fleet-item" in instrument("measure_growth", "fleet", "4", "0")

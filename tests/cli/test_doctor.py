@@ -47,6 +47,7 @@ def test_a_misspelt_queue_is_not_taken_for_a_host(queue_file):
     assert "Did you mean 'laptop'" in steps["settings"]
 
 
+@pytest.mark.heavy
 def test_a_manager_is_not_taken_for_a_host(queue_file):
     def settings(*words):
         return doctor(*words, "-o", "ssh_command=false", status=1)["settings"]

@@ -1,5 +1,7 @@
 """`workers queues` and `workers script`."""
 
+import pytest
+
 from tests.cli.support import workers
 from tests.queues.support import templated
 
@@ -23,6 +25,7 @@ def test_queues_are_listed_and_checked(queue_file):
     ]
 
 
+@pytest.mark.heavy
 def test_the_script_is_shown(queue_file):
     templated(queue_file)
     shown = workers("script", "q", "-n", 4, "-o", "cpus=2", "-o", "comment=mine", "-o", "env=A=b=c").stdout

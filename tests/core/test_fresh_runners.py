@@ -38,6 +38,7 @@ def shares(pids):
     return list(collections.Counter(pids).values())
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("timeout", [None, 60], ids=["direct line", "supervised"])
 def test_calls_run_once_and_in_order_across_runners(either_coordinator, cluster, tmp_path, capsys, timeout):
     add_workers(LocalManager(1, max_calls=3))
@@ -48,6 +49,7 @@ def test_calls_run_once_and_in_order_across_runners(either_coordinator, cluster,
     assert (worker_ids(), worker_info(2).restarts, capsys.readouterr().err) == ([2], 5, "")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("batch_size", ["auto", 1, 30])
 def test_each_item_counts_and_runs_once(cluster, tmp_path, batch_size):
     add_workers(LocalManager(2, max_calls=20))
@@ -75,6 +77,7 @@ def test_a_runner_stays_while_it_keeps_a_value(cluster):
     wait_until(lambda: remote_call_fetch(os.getpid, 2) != first)
 
 
+@pytest.mark.heavy
 def test_exit_handlers_run_but_cannot_hold_up_the_next_runner(cluster, tmp_path):
     def register():
         atexit.register(threading.Event().wait)
@@ -130,6 +133,7 @@ def leaker():
     return leak
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("nested", [False, True])
 def test_no_item_is_blamed_for_what_others_leaked(confined, cluster, nested):
     leak, workers = leaker(), [add_workers(confined())[0] for _ in range(3)]
@@ -140,6 +144,7 @@ def test_no_item_is_blamed_for_what_others_leaked(confined, cluster, nested):
     assert pmap(work, [100] * 6) == [100] * 6
 
 
+@pytest.mark.heavy
 def test_an_item_that_is_too_large_for_a_fresh_runner_is_blamed(confined, cluster, tmp_path):
     leak, runs_file = leaker(), tmp_path / "runs"
 
@@ -154,6 +159,7 @@ def test_an_item_that_is_too_large_for_a_fresh_runner_is_blamed(confined, cluste
     assert runs_file.read_text().split().count("300") == 2
 
 
+@pytest.mark.heavy
 def test_a_call_runs_again_only_if_it_has_a_checkpoint(confined, cluster):
     leak, workers = leaker(), [add_workers(confined())[0] for _ in range(2)]
 

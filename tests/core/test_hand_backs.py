@@ -3,6 +3,8 @@
 import os
 import time
 
+import pytest
+
 from managers import LocalManager
 from tests.core.support import count_run, occupy, runs, until_exists
 from tests.support import wait_until, write_script
@@ -21,6 +23,7 @@ def be_slow_to_report_skips():
     codec.Encoder.encode = slowly
 
 
+@pytest.mark.heavy
 def test_a_batch_that_is_skipped_during_a_hand_back_gives_its_results_once(cluster):
     def overrun_now_and_then(n):
         call, give_up = running.process_call, time.monotonic() + 1
@@ -61,6 +64,7 @@ def test_a_warning_while_the_runner_is_replaced_does_not_run_its_call_again(clus
     assert runs(tmp_path, "crash") == 1
 
 
+@pytest.mark.heavy
 def test_calls_that_a_removed_worker_had_not_started_run_elsewhere(pair, tmp_path):
     held, release = occupy(3, tmp_path)
     futures = [remote_call(time.sleep, ANY, 0.0002) for _ in range(2000)]

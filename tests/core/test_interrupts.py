@@ -51,6 +51,7 @@ assert pmap(square, range(50)) == [x * x for x in range(50)]
 """
 
 
+@pytest.mark.heavy
 @pytest.mark.timeout(300)  # a map takes 30 s of CPU, on a machine that other tests share
 @pytest.mark.parametrize("on_a_worker", [False, True], ids=["driver", "worker"])
 @pytest.mark.parametrize(

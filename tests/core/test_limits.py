@@ -3,6 +3,8 @@ import pytest
 
 from tests.support import require, run_script
 
+pytestmark = pytest.mark.heavy
+
 
 def test_fifty_rounds_leak_no_descriptor_thread_or_memory(tmp_path):
     run_script(

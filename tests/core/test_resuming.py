@@ -18,6 +18,8 @@ from tests.core.test_joining import run_worker
 from tests.support import wait_until
 from workers import ANY, Cluster, WorkerLost, add_workers, remote_call, remote_call_fetch, worker_info, worker_logs
 
+pytestmark = pytest.mark.heavy
+
 
 class Tunnel(threading.Thread):
     """Breaks each link after `budget` bytes, by turns with a reset and a close. It loses what it has just read."""

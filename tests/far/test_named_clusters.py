@@ -1,8 +1,11 @@
 """All of it works when the coordinator outlives the script."""
 
+import pytest
+
 from tests.support import wait_until
 
 
+@pytest.mark.heavy
 def test_a_saved_gang_in_a_built_environment_is_collected_by_the_next_script(index, desk):
     start = 'cluster = attach("scan"); group = add_workers(LocalManager(2, packages=["alpha<2"]), name="cpu")\n'
     program = 'lambda: hold("gate") or (os.environ["RANK"], __import__("alpha").VERSION)'
@@ -11,6 +14,7 @@ def test_a_saved_gang_in_a_built_environment_is_collected_by_the_next_script(ind
     assert desk.run(f'{start}print(cluster.saved["gang"].result())').stdout == "[('0', '1.0'), ('1', '1.0')]\n"
 
 
+@pytest.mark.heavy
 def test_a_saved_gang_fails_with_its_coordinator_and_one_that_waited_runs_once(desk):
     source = """
         def program(name):

@@ -12,6 +12,8 @@ from tests.jobs.support import PATIENCE, count_runs, printed, until_file
 from tests.support import wait_until
 from workers import Requeue, WorkerLost, WorkersError, load_checkpoint, save_checkpoint, time_left
 
+pytestmark = pytest.mark.heavy
+
 ONE = LocalManager(1)
 QUICK_TO_KILL = LocalManager(1, env={"WORKERS_GRACE": 0.1})
 

@@ -33,6 +33,7 @@ def resubmit(registry, *words, **options):
     return workers("jobs", registry.folder, "resubmit", "fits", *words, cwd="/", **options)
 
 
+@pytest.mark.heavy
 def test_a_mended_module_runs_only_the_failures_in_the_scripts_state(registry, script, tmp_path):
     model = tmp_path / "model.py"
     model.write_text("SCALE = 1\nSHIFT = 0\ndef fit(x): return SHIFT + SCALE / x\ndef unused(): pass")
@@ -73,6 +74,7 @@ SWEEP = """
 """
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("f", ["functools.partial(fit, power=2)", "lambda point: fit(point, 2)"])
 def test_the_command_takes_definitions_from_the_script_without_running_it(registry, script, tmp_path, f):
     submit = SUBMIT.format(f, "[Point(1), Point(0), Point(None)]")
@@ -84,6 +86,7 @@ def test_the_command_takes_definitions_from_the_script_without_running_it(regist
     assert script(SWEEP.format(floor=0.5, size="4 if self.x is None else self.x"), submit).stderr == ""
 
 
+@pytest.mark.heavy
 def test_closures_and_decorated_functions_get_their_new_code(registry, script, tmp_path):
     model = "def scaled(f, by):\n    def wrapper(x): return {}\n    return wrapper"
     sweep = "import model\n@(lambda f: model.scaled(f, 10))\ndef fit(x): return {}"
@@ -97,6 +100,7 @@ def test_closures_and_decorated_functions_get_their_new_code(registry, script, t
     assert registry["fits"].result(PATIENCE) == [31]
 
 
+@pytest.mark.heavy
 def test_the_script_itself_resubmits_its_new_function(registry, script):
     script("def fit(x): return 1 / x", SUBMIT.format("fit", [1, 0]))
     mended = "OTHER = int('7')\ndef fit(x): return OTHER"
@@ -107,6 +111,7 @@ def test_the_script_itself_resubmits_its_new_function(registry, script):
     assert registry["fits"].result(PATIENCE) == [1, 7] and registry["fits"].run_here(0) == 7
 
 
+@pytest.mark.heavy
 def test_code_that_cannot_be_had_submits_nothing(registry, script):
     script("def fit(x): return 1 / x", SUBMIT.format("fit", [0]))
     before = registry["fits"].id
@@ -128,6 +133,7 @@ def test_code_that_cannot_be_had_submits_nothing(registry, script):
         command.resubmit(code="current")
 
 
+@pytest.mark.heavy
 def test_new_code_goes_on_from_a_checkpoint_and_says_so(registry, script):
     fit = "from workers import *\ndef fit(x): save_checkpoint(n := load_checkpoint(0) + 1); return n / {}"
     script(fit.format("x"), SUBMIT.format("fit", [0]))
@@ -135,6 +141,7 @@ def test_new_code_goes_on_from_a_checkpoint_and_says_so(registry, script):
     assert registry["fits"].result(PATIENCE) == [2]
 
 
+@pytest.mark.heavy
 def test_a_script_that_runs_again_with_another_manager_is_told_that_nothing_was_submitted(script):
     submit = "import os; registry.submit(LocalManager({}), os._exit, 9, name='fits').wait()"
     assert script(submit.format("")).stderr == script(submit.format("")).stderr == ""

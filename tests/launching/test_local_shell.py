@@ -1,6 +1,7 @@
 """Commands on this machine, and the janitor."""
 
 import psutil
+import pytest
 
 from managers.shell import OUTPUT_LIMIT, open_shell
 from tests.support import alive, run_script, wait_until
@@ -12,6 +13,7 @@ def test_a_command_that_takes_too_long_is_ended_with_its_children():
     wait_until(lambda: not alive(int(done.stdout)))
 
 
+@pytest.mark.heavy
 def test_a_command_that_ended_in_time_keeps_its_answer_though_a_child_holds_its_output():
     done = open_shell().run(["sh", "-c", "sleep 300 & echo $!; exit 4"], timeout=2)
     assert done.code == 4

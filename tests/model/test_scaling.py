@@ -53,6 +53,7 @@ def test_scale_grows_and_shrinks_and_never_reuses_an_id(pair):
     assert pair.scale(1).wait() == [5]
 
 
+@pytest.mark.heavy
 def test_adapt_follows_the_backlog_between_its_bounds(pair, tmp_path):
     pair.everywhere(time.sleep, 0)
     pair.adapt(1, 3, idle=0.3)

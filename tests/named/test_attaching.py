@@ -9,6 +9,8 @@ from tests.ecosystem.test_jupyter import Notebook
 from tests.fixtures.named import PRELUDE, START
 from tests.support import wait_until
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_the_same_script_joins_the_same_workers_and_the_running_map(desk, how):

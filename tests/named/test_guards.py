@@ -37,6 +37,7 @@ def test_arguments_that_make_no_sense_are_refused(desk, monkeypatch, name, optio
     assert not desk.state.exists()
 
 
+@pytest.mark.heavy
 def test_another_user_gets_neither_into_the_folder_nor_through_the_port(desk):
     require(os.geteuid() == 0, "becoming another user needs root")
     desk.work("")
@@ -54,6 +55,7 @@ def test_another_user_gets_neither_into_the_folder_nor_through_the_port(desk):
     assert desk.claim["clients"] == 0
 
 
+@pytest.mark.heavy
 def test_a_folder_that_others_can_enter_is_refused(desk):
     desk.work("")
     desk.home.chmod(0o750)
@@ -62,6 +64,7 @@ def test_a_folder_that_others_can_enter_is_refused(desk):
     desk.home.chmod(0o700)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("after_a_death", [False, True])
 def test_racing_attaches_meet_at_one_coordinator(desk, after_a_death):
     if after_a_death:
@@ -81,6 +84,7 @@ def test_racing_attaches_meet_at_one_coordinator(desk, after_a_death):
     assert [desk.runs(x) for x in range(3)] == [1, 1, 1]
 
 
+@pytest.mark.heavy
 def test_a_client_of_another_version_is_refused_and_can_still_list_and_stop(desk):
     desk.work("")
     source = """
@@ -100,10 +104,12 @@ def test_a_client_of_another_version_is_refused_and_can_still_list_and_stop(desk
     wait_until(lambda: not desk.processes())
 
 
+@pytest.mark.heavy
 def test_a_missing_interpreter_is_named(desk):
     assert "/no/python was not found" in desk.run("print(error_of(attach, 'scan', python='/no/python'))").stdout
 
 
+@pytest.mark.heavy
 def test_a_folder_of_a_later_format_is_refused(desk):
     desk.work("cluster.close()")
     wait_until(lambda: not desk.processes())
@@ -112,6 +118,7 @@ def test_a_folder_of_a_later_format_is_refused(desk):
     shutil.rmtree(desk.home)
 
 
+@pytest.mark.heavy
 def test_a_claim_that_is_empty_or_from_a_lost_host_is_no_obstacle(desk):
     desk.work("pmap(gated, range(3), name='map'); cluster.close()")
     wait_until(lambda: not desk.processes())
@@ -122,6 +129,7 @@ def test_a_claim_that_is_empty_or_from_a_lost_host_is_no_obstacle(desk):
     assert desk.runs(2) == 1
 
 
+@pytest.mark.heavy
 def test_on_a_full_disk_results_wait_for_room_and_new_work_is_refused(desk):
     require(os.geteuid() == 0, "mounting a small disk needs root")
     desk.state.mkdir()
@@ -149,6 +157,7 @@ def test_on_a_full_disk_results_wait_for_room_and_new_work_is_refused(desk):
         subprocess.run(["umount", "--lazy", desk.state], check=True)
 
 
+@pytest.mark.heavy
 def test_a_cancellation_that_fails_is_reported_and_tried_again(desk):
     desk.work("cluster.close()")
     guard = {"argv": ["/bin/sh", "-c", "test -e mended"], "env": {}, "cwd": str(desk.folder)}
@@ -158,6 +167,7 @@ def test_a_cancellation_that_fails_is_reported_and_tried_again(desk):
     assert "may be left" not in desk.command("stop", "scan") and not path.exists()
 
 
+@pytest.mark.heavy
 def test_a_claim_that_cannot_be_read_is_not_taken_for_none(desk):
     desk.work("")
     source = """
@@ -173,6 +183,7 @@ def test_a_claim_that_cannot_be_read_is_not_taken_for_none(desk):
     assert "Input/output error" in desk.run(source).stdout and (desk.home / "coordinator.1").exists()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("sample", sorted(SAMPLES.glob("format-*")), ids=lambda path: path.name)
 def test_a_folder_that_a_release_stored_opens_whole(desk, sample):
     """samples/make.py made it."""

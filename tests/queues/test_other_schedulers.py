@@ -15,6 +15,7 @@ DIRECTIVES = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("kind", "system"),
     [pytest.param("SGE", "gridengine", marks=pytest.mark.slow), ("TORQUE", "torque"), ("LSF", "lsf")],

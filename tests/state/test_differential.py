@@ -11,6 +11,7 @@ from tests.support import run_script
 SEEDS = range(int(os.environ.get("DIFFERENTIAL_SEEDS", 20)))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_generated_script_agrees_with_itself(tmp_path, seed):
     place, steps = ("job", 12) if seed % 10 == 9 else ("workers", 60)

@@ -3,6 +3,8 @@
 import gzip
 import zipfile
 
+import pytest
+
 
 def test_open_files_are_flushed_and_exit_handlers_run(local):
     local.write({"store.py": "FILES = []"})
@@ -31,6 +33,7 @@ def test_open_files_are_flushed_and_exit_handlers_run(local):
     assert zipfile.ZipFile(folder / "all.zip").read("name") == b"zip" and not list(folder.glob("tmp*"))
 
 
+@pytest.mark.heavy
 def test_an_exit_handler_that_hangs_is_cut_short_and_named(local):
     source = """
         import atexit, threading

@@ -55,6 +55,7 @@ CHANGES = [
 ]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("imported", ["before", "after"])
 def test_data_that_is_set_changed_in_place_or_deleted_follows(local, imported):
     local.write({"settings.py": SETTINGS})
@@ -78,6 +79,7 @@ def test_data_that_is_set_changed_in_place_or_deleted_follows(local, imported):
     )
 
 
+@pytest.mark.heavy
 def test_a_job_gets_the_data_of_its_submission(detached):
     detached.write({"settings.py": SETTINGS})
     detached.run_quietly(f"""
@@ -92,6 +94,7 @@ def test_a_job_gets_the_data_of_its_submission(detached):
     """)
 
 
+@pytest.mark.heavy
 def test_changes_before_the_library_was_imported_follow_or_are_named(both):
     both.write(
         {"settings.py": SETTINGS, "host.py": "import os\nLEVEL = os.getenv('LEVEL', 1)\ndef level(): return LEVEL"}
@@ -140,6 +143,7 @@ def test_a_flag_does_not_arrive_without_its_handle(both):
     """)
 
 
+@pytest.mark.heavy
 def test_data_that_is_held_back_is_named_once(both):
     both.write({"db.py": CONNECTION})
     source = """
@@ -154,6 +158,7 @@ def test_data_that_is_held_back_is_named_once(both):
     assert "everywhere()" in notice
 
 
+@pytest.mark.heavy
 def test_a_value_over_the_limit_is_named(local):
     local.write({"store.py": "DATA = b''"})
     source = """
@@ -165,6 +170,7 @@ def test_a_value_over_the_limit_is_named(local):
     assert "store.DATA is over the limit of 100 MiB" in local.run(source)
 
 
+@pytest.mark.heavy
 def test_a_value_that_a_worker_cannot_load_is_named(project):
     project.write({"store.py": "RATE, DATA = 1, None"})
     done = project.run("""
@@ -175,6 +181,7 @@ def test_a_value_that_a_worker_cannot_load_is_named(project):
     assert "store.RATE is not on the workers" in done.stderr and "No module named 'numpy'" in done.stderr
 
 
+@pytest.mark.heavy
 def test_what_a_workers_own_code_assigned_stays(local):
     local.write({
         "node.py": """
@@ -195,6 +202,7 @@ def test_what_a_workers_own_code_assigned_stays(local):
     """)
 
 
+@pytest.mark.heavy
 def test_a_module_that_sets_anothers_data_does_not_undo_the_script(local):
     local.write({"settings.py": "RATE = 1", "site_settings.py": "import settings\nsettings.RATE = 5"})
     local.run_quietly("""
@@ -208,6 +216,7 @@ def test_a_module_that_sets_anothers_data_does_not_undo_the_script(local):
     """)
 
 
+@pytest.mark.heavy
 def test_a_reload_resets_what_the_module_assigns_and_keeps_the_rest(local):
     local.write({"settings.py": "RATE = 1"})
     local.run_quietly("""
@@ -221,6 +230,7 @@ def test_a_reload_resets_what_the_module_assigns_and_keeps_the_rest(local):
     """)
 
 
+@pytest.mark.heavy
 def test_a_librarys_own_objects_and_handles_in_a_module(local):
     local.write({"tools.py": "from os import environ\nfrom sys import path\nGRID = None"})
     local.run_quietly("""
@@ -233,6 +243,7 @@ def test_a_librarys_own_objects_and_handles_in_a_module(local):
     """)
 
 
+@pytest.mark.heavy
 def test_a_change_in_a_large_value_that_calls_may_have_missed_is_named(local):
     local.write({"big.py": "TABLE = [[n] for n in range(300_000)]\ndef first(): return TABLE[0][0]"})
     source = """
@@ -248,6 +259,7 @@ def test_a_change_in_a_large_value_that_calls_may_have_missed_is_named(local):
     assert "big.TABLE has changed in place" in notice and "Assign a new value" in notice
 
 
+@pytest.mark.heavy
 def test_a_call_that_may_have_missed_a_change_is_remembered_without_its_data(local):
     local.write({"big.py": "TABLE = [[n] for n in range(300_000)]\ndef first(): return TABLE[0][0]"})
     source = """

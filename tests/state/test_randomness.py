@@ -12,6 +12,7 @@ GENERATORS = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("home", ["script", "module"])
 @pytest.mark.parametrize("kind", GENERATORS)
 def test_a_named_generator_gives_each_call_and_item_its_own_stream(local, kind, home):
@@ -38,6 +39,7 @@ def test_a_named_generator_gives_each_call_and_item_its_own_stream(local, kind, 
     """)
 
 
+@pytest.mark.heavy
 def test_a_job_draws_what_a_live_map_does(detached):
     detached.write({"model.py": "import random\nrng = random.Random(1)\ndef sample(): return rng.random()"})
     source = """
@@ -53,6 +55,7 @@ def test_a_job_draws_what_a_live_map_does(detached):
     assert detached.run(source, JOB="1") == detached.run(source)
 
 
+@pytest.mark.heavy
 def test_closures_and_methods_of_items(both):
     both.run_quietly("""
         import numpy as np
@@ -73,6 +76,7 @@ def test_closures_and_methods_of_items(both):
     """)
 
 
+@pytest.mark.heavy
 def test_seeding_again_starts_again_and_the_scripts_own_draws_repeat_nothing(local):
     local.run_quietly("""
         import random, numpy as np
@@ -89,6 +93,7 @@ def test_seeding_again_starts_again_and_the_scripts_own_draws_repeat_nothing(loc
     """)
 
 
+@pytest.mark.heavy
 def test_the_global_generators_are_the_workers_own(both):
     both.run_quietly("""
         import scipy.stats
@@ -101,6 +106,7 @@ def test_the_global_generators_are_the_workers_own(both):
     """)
 
 
+@pytest.mark.heavy
 def test_everywhere_sets_all_workers_up_alike_and_joblib_is_reproducible(local):
     local.run_quietly("""
         import joblib, numpy as np
@@ -146,6 +152,7 @@ def test_any_other_generator_that_several_drew_from_is_reported_once(both, work)
     assert "drew the same random numbers" in notice and "rng.spawn" in notice
 
 
+@pytest.mark.heavy
 def test_generators_that_are_used_rightly_are_not_reported(both):
     both.run_quietly("""
         import numpy as np
@@ -157,6 +164,7 @@ def test_generators_that_are_used_rightly_are_not_reported(both):
     """)
 
 
+@pytest.mark.heavy
 def test_an_item_that_runs_again_draws_the_same_and_is_not_reported(local):
     local.run_quietly("""
         import numpy as np

@@ -105,6 +105,7 @@ def test_warnings_are_shown_as_output_or_captured_by_logging(local):
     assert "UserWarning: captured" in (local.folder / "run.log").read_text()
 
 
+@pytest.mark.heavy
 def test_a_flood_is_dropped_and_counted(pair, caplog):
     release, seen = threading.Event(), []
 

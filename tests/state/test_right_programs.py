@@ -158,6 +158,7 @@ def test_what_would_differ_is_named(local, module, work, told):
     assert told in notice
 
 
+@pytest.mark.heavy
 def test_a_constant_that_an_iterator_changes_late_is_named(local):
     source = """
         import time

@@ -32,6 +32,7 @@ def test_each_call_has_the_state_of_its_own_moment(local):
     """)
 
 
+@pytest.mark.heavy
 def test_later_workers_new_runners_and_nested_calls_follow_too(local):
     local.run_quietly("""
         start(1)
@@ -48,6 +49,7 @@ def test_later_workers_new_runners_and_nested_calls_follow_too(local):
     """)
 
 
+@pytest.mark.heavy
 def test_what_the_manager_set_stays(both):
     both.write({"own/name": "own", "other/name": "other"})
     both.run_quietly("""
@@ -59,6 +61,7 @@ def test_what_the_manager_set_stays(both):
     """)
 
 
+@pytest.mark.heavy
 def test_devices_thread_counts_and_the_schedulers_variables_stay(local):
     local.run_quietly("""
         start(1, gpus=1)
@@ -68,6 +71,7 @@ def test_devices_thread_counts_and_the_schedulers_variables_stay(local):
     """)
 
 
+@pytest.mark.heavy
 def test_what_everywhere_set_stays_until_the_script_sets_it(local):
     local.run_quietly("""
         import numpy as np, warnings
@@ -84,6 +88,7 @@ def test_what_everywhere_set_stays_until_the_script_sets_it(local):
     """)
 
 
+@pytest.mark.heavy
 def test_a_folder_that_a_worker_lacks_is_named_once(project):
     done = project.run("""
         group = add_workers(LocalManager(2, python=far().python))
@@ -95,6 +100,7 @@ def test_a_folder_that_a_worker_lacks_is_named_once(project):
     assert f"{project.folder / 'run-2'}, which a worker cannot enter" in notice and "cwd=" in notice
 
 
+@pytest.mark.heavy
 def test_a_module_is_imported_in_the_state_in_which_the_script_imported_it(both):
     both.write({
         "settings.py": "RATE = 1",
@@ -114,6 +120,7 @@ def test_a_module_is_imported_in_the_state_in_which_the_script_imported_it(both)
     """)
 
 
+@pytest.mark.heavy
 def test_options_of_libraries_follow_and_none_is_imported_for_that(both):
     both.run_quietly("""
         import matplotlib, pandas, sklearn
@@ -170,6 +177,7 @@ def test_a_call_without_workers_has_the_callers_settings(local):
     """)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("seed", ["", "123"])
 def test_all_workers_hash_strings_alike(local, seed):
     local.run_quietly(

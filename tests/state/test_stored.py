@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.heavy
 def test_a_jobs_modules_lie_where_the_scripts_do_and_run_as_submitted(detached):
     detached.write({
         "pkg/__init__.py": "",
@@ -28,6 +29,7 @@ def test_a_jobs_modules_lie_where_the_scripts_do_and_run_as_submitted(detached):
     assert "model.py has changed since it was imported" in printed
 
 
+@pytest.mark.heavy
 def test_a_folder_that_is_named_only_in_data_can_be_imported(detached):
     detached.write({"models/net.py": "SIZE = 1", "losses/deep/mean.py": "SIZE = 2", "target.txt": "losses.deep.mean"})
     detached.run_quietly("""
@@ -40,6 +42,7 @@ def test_a_folder_that_is_named_only_in_data_can_be_imported(detached):
     """)
 
 
+@pytest.mark.heavy
 def test_variables_are_stored_for_their_owner_alone(detached):
     detached.run_quietly("""
         os.environ["TOKEN"] = "secret"
@@ -75,6 +78,7 @@ STORED = """
 """
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "store",
     ['pmap(work, [1], journal="journal")', 'registry.map(LocalManager(1), work, [1], name="one").result()'],
@@ -95,6 +99,7 @@ def test_old_results_come_with_a_warning_that_names_what_changed(detached, store
         assert "differed in DATA, SIZES." in rerun(CHANGE="DATA[1] = SIZES[0] = 5")
 
 
+@pytest.mark.heavy
 def test_a_journal_never_mixes_bound_arguments(local):
     local.run_quietly("""
         import functools, numpy as np, warnings

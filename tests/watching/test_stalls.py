@@ -11,6 +11,8 @@ from workers import ANY, Cluster, add_workers, pmap, remote_call
 from workers.coordinator.watching import stalls
 from workers.observe.notices import flush_notices
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
