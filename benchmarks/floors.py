@@ -1,15 +1,21 @@
 """What the barest program pays for the steps that keep us from a target. It writes them into docs/performance.md."""
 
 import argparse
+import asyncio
 import os
 import resource
 import select
 import socket
+import tempfile
 import time
+from pathlib import Path
 from statistics import median
+
+import asyncssh
 
 from benchmarks import page
 from benchmarks.network import restart_in_namespace
+from tests.fixtures.sshd import Sshd
 from workers import ANY, Cluster, add_workers, remote_call_fetch
 from workers.api.batch import MapSpec, run_items
 from workers.execution.running import Running
@@ -17,6 +23,7 @@ from workers.net import tls
 
 _MESSAGE = bytes(100)
 _ROUNDS = 9
+_PIECE = 1 << 20
 
 
 def echo(value):
@@ -76,6 +83,34 @@ def _prompt(sock):
     return sock
 
 
+def asyncssh_echo(size):
+    """The seconds for bytes to go out, and then for as many to come back, as an argument and its result do."""
+
+    async def there_and_back(config):
+        options = {"config": [config], "encryption_algs": ["aes128-gcm@openssh.com"]}
+        async with asyncssh.connect(Sshd.host, **options) as login:
+            started, piece = time.perf_counter(), bytes(_PIECE)
+            sink = await login.create_process("cat >/dev/null", encoding=None)
+            for _ in range(size // _PIECE):
+                sink.stdin.write(piece)
+                await sink.stdin.drain()
+            sink.stdin.write_eof()
+            await sink.wait()
+            source, left = await login.create_process(f"head -c {size} /dev/zero", encoding=None), size
+            while piece := await source.stdout.read(_PIECE):
+                left -= len(piece)
+            if left:
+                raise SystemExit("not all came back")
+            return time.perf_counter() - started
+
+    with tempfile.TemporaryDirectory() as folder:
+        server = Sshd(Path(folder))
+        try:
+            return median(asyncio.run(there_and_back(str(server.config))) for _ in range(3))
+        finally:
+            server.stop()
+
+
 def item_loops(count):
     """The seconds for each item in a runner's loop, and in the `map` that Pool uses."""
     items, call, spec = list(range(count)), Running("here"), MapSpec(echo, False, None, None, False)
@@ -99,11 +134,12 @@ def main():
     quick = parser.parse_args().quick
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    links = 4 if quick else 2000
+    links, size = (4, _PIECE) if quick else (2000, 256 << 20)
     (handshake, message), (ours, plain) = tls_links(links), item_loops(30_000)
     rows = [
         (f"a bare TLS server with {links:,} links: a handshake (ms of CPU)", 1e3 * handshake),
         ("the same: a message in, and one out (µs of CPU)", 1e6 * message),
+        (f"asyncssh alone: {size >> 20} MiB out, then back (MB/s)", size / asyncssh_echo(size) / 1e6),
         ("a trivial item in a runner's loop (ns)", 1e9 * ours),
         ("the same in `map` (ns)", 1e9 * plain),
         ("a call that sleeps for 100 ms, less those (ms)", 1e3 * round_trip_after_a_pause()),

@@ -36,7 +36,7 @@ def test_the_cluster_paths_floors_and_targets_are_measured(hosts, sshd):
         assert words in printed
 
 
-def test_the_floors_are_measured():
+def test_the_floors_are_measured(sshd):
     assert "a bare TLS server with 4 links" in instrument("floors", "--quick")
 
 

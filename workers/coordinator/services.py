@@ -15,7 +15,7 @@ from workers.coordinator.loop import IoLoop
 from workers.coordinator.peers import Peer
 from workers.coordinator.sweeping import Sweeper
 from workers.coordinator.transfers.broker import Broker
-from workers.coordinator.values import Channel, Origin, Shared
+from workers.coordinator.values import CallOrigin, Channel, Shared
 from workers.errors import WorkerLost, WorkersError
 from workers.protocol import messages, relaying
 from workers.protocol import requests as r
@@ -98,8 +98,8 @@ class Services:
             if isinstance(ref, Kept):
                 ref.runner_gone(link.peer)
 
-    def _origin(self, peer: Peer) -> Origin:
-        origin = Origin(self._driver.client, self._forget)
+    def _origin(self, peer: Peer) -> CallOrigin:
+        origin = CallOrigin(self._driver.client, self._forget)
         if peer.worker is not None and (outer := peer.worker.queue.running) is not None:
             origin.ticket, origin.state, origin.caller = outer.ticket, outer.spec.state, outer.caller
             self._driver.tell(r.HoldState(origin.key, origin.state))
@@ -231,10 +231,10 @@ def _report(peer: Peer, event: r.CallEvent) -> None:
         peer.tell(event)
 
 
-def _origin_of(spec: CallSpec) -> Origin | None:
+def _origin_of(spec: CallSpec) -> CallOrigin | None:
     """Only a call that a worker has held back has one."""
     refs = spec.arguments.refs if isinstance(spec.arguments, Parcel) else ()
-    return last if refs and isinstance(last := refs[-1], Origin) else None
+    return last if refs and isinstance(last := refs[-1], CallOrigin) else None
 
 
 def _within(peer: Peer, call: Call) -> Call:

@@ -43,7 +43,7 @@ class Value(Ref):
         return any(isinstance(one, Parcel) and self in one.refs for other in others for one in other.payloads)
 
 
-class Origin(Value):
+class CallOrigin(Value):
     """The worker's call in which a held-back call was made. That may have ended by the time the other is sent."""
 
     ticket = state = 0
