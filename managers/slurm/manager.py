@@ -332,8 +332,9 @@ class SlurmManager(BatchManager):
             job = Job(request.name, "", "", tasks=request.count or self.n or 1)
             preamble = self.preamble(job, self.time_limit(scheduler), scheduler.cluster)
             running = self._start_srun(scheduler, request, self.srun_flags(job, scheduler.environment), preamble)
+            steps = ["squeue", *self._on_cluster(), "--noheader", "--all", "--steps", "--format=%i"]
             try:
-                job_id = srun.await_id(scheduler, self.squeue("--me", f"--name={request.name}"), running)
+                job_id = srun.await_id(scheduler, self.squeue("--me", f"--name={request.name}"), steps, running)
             except BaseException:
                 running.stop()
                 raise

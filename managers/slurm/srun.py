@@ -35,8 +35,16 @@ def size_step(manager: BatchManager, request: Request, allocation: SlurmJobInfo)
     return count, manager.cpus or (cpus_per_task if max(count, manager.n or 0) <= tasks else 1)
 
 
-def await_id(scheduler: Scheduler, squeue: Sequence[str], srun: "Srun") -> str:
-    """Run `squeue` until it lists the job. srun itself prints the id only if the job has to wait."""
+def await_id(scheduler: Scheduler, squeue: Sequence[str], steps: Sequence[str], srun: "Srun") -> str:
+    """Run `squeue` until it lists the job. srun itself prints the id only if the job has to wait.
+
+    Args:
+        steps: the command that lists the ids of job steps.
+    """
+
+    def has_started_tasks(job_id: str) -> bool:
+        return f"{job_id}.0" in scheduler.run([*steps, f"--jobs={job_id}"]).stdout.split()
+
     began, pause = time.monotonic(), 0.03
     while True:
         time.sleep(pause)
@@ -47,7 +55,9 @@ def await_id(scheduler: Scheduler, squeue: Sequence[str], srun: "Srun") -> str:
         has_heard = "queued and waiting" in printed or time.monotonic() > began + _ANSWER_WAIT
         for info in listed if code is None or "timed out on send" not in printed else ():
             # A refused request can leave a record too, of a job that never had a node.
-            if info.node or (has_heard and info.status.state is not State.ENDED):
+            is_real = bool(info.node) or (has_heard and info.status.state is not State.ENDED)
+            # A job may even run while its srun waits in vain for the answer.
+            if is_real and (has_heard or code is not None or has_started_tasks(info.id)):
                 return scheduler.qualified(info.id)
         if earlier is not None or time.monotonic() > began + SUBMISSION_TIMEOUT:
             raise scheduler.refusal(Completed(tuple(srun.argv), code, printed, ""))

@@ -95,6 +95,20 @@ def test_a_job_that_was_accepted_too_late_is_not_doubled(strict, cluster, tmp_pa
     assert ("try2" in " ".join(strict.queue("%j"))) == (mode == "srun")
 
 
+def test_a_job_that_runs_while_its_srun_still_waits_for_the_answer_is_not_taken(slurm, cluster, tmp_path):
+    asked, squeue = tmp_path / "asked", shutil.which("squeue")
+    unheard = f"""
+        for word; do case $word in --job-name=*) name=$word;; esac; done
+        {shutil.which("sbatch")} --quiet "$name" --output=/dev/null --wrap='sleep 100'
+        until {squeue} --noheader --states=RUNNING | grep -q .; do sleep 0.05; done
+        : > {asked}; until [ "$(wc -l < {asked})" -ge 3 ]; do sleep 0.05; done
+        echo 'srun: error: Unable to allocate resources: Socket timed out on send/recv operation' >&2; exit 1"""
+    srun = f'case "$*" in *--test-only*) ;; *) {first_time(tmp_path, unheard)};; esac'
+    (worker,) = add_workers(SlurmManager(1, bin_dir=wrap_commands(tmp_path, srun=srun, squeue=f"echo >> {asked}")))
+    wait_until(lambda: slurm.queue() == [worker_info(worker).job], 30)
+    assert "try2" in slurm.queue("%j")[0]
+
+
 @pytest.mark.parametrize("arrives", [True, False])
 def test_a_detached_job_runs_once_after_a_timeout(strict, tmp_path, arrives):
     lost = first_time(tmp_path, "echo 'sbatch: error: Socket timed out on send/recv operation' >&2; exit 1")
