@@ -381,3 +381,9 @@ def test_a_worker_can_pickle_an_argument_whose_class_is_the_scripts(tmp_path):
         assert type(pickle.loads(remote_call_fetch(pickle.dumps, 2, Model()))) is Model
     """
     run_script(tmp_path, source)
+
+
+def test_quick_calls_one_at_a_time_reach_every_worker_soon_and_keep_doing_so(cluster):
+    ids = set(add_workers(3))
+    seen = [remote_call_fetch(my_id, ANY) for _ in range(1000)]
+    assert set(seen[:3]) == set(seen[-200:]) == ids

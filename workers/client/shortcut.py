@@ -8,6 +8,7 @@ import select
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping
 
 from workers.coordinator.core.cluster import ClusterCore
@@ -20,6 +21,7 @@ from workers.protocol.calls import Call
 _SIGINT = int(signal.SIGINT)
 _QUICK = 0.0005
 """A reply is waited for only if the function has lately taken less than this."""
+_CALLS_PER_TURN = 64
 _WAIT_MS = 2
 """The longest that the loop is kept waiting."""
 
@@ -30,6 +32,7 @@ class Shortcut:
         self._main = threading.main_thread().ident
         self._interrupted = False
         self._spinner = Spinner()
+        self._run_length = 0
 
     def send(self, call: Call) -> bool:
         """False if the call must go through the loop's thread."""
@@ -45,8 +48,19 @@ class Shortcut:
             self._borrowing(self._collect, call)
 
     def _send(self, call: Call) -> bool:
+        if type(call.spec.target) is not int and self._placement.idle:
+            self._favour_the_last_worker(call)
         self._placement.submit(call)
         return True
+
+    def _favour_the_last_worker(self, call: Call) -> None:
+        """In a long run of quick calls, one at a time, it is still awake. A short run must show a user all workers."""
+        idle = self._placement.idle
+        last = idle[next(reversed(idle))]
+        follows = last.last_function == call.spec.function and last.pace + time.monotonic() - last.idle_since < _QUICK
+        self._run_length = self._run_length + 1 if follows else 0
+        if self._run_length > 2 * len(idle) and self._run_length % _CALLS_PER_TURN:
+            idle.move_to_end(last.id, last=False)
 
     def _collect(self, call: Call) -> bool:
         if sys.platform != "linux" or call.sent_to is None or len(call.sent_to.sent) != 1:
