@@ -20,8 +20,8 @@ def parse_arguments():
     parser = argparse.ArgumentParser(prog="make bench ARGS=...", description=__doc__)
     for option, known in (("--rows", [row.name for row in ROWS]), ("--peers", list(PEERS))):
         parser.add_argument(option, type=_some_of(known), default=known, help=f"some of {','.join(known)}")
-    parser.add_argument("--rounds", type=int, default=3, help="default: 3")
-    parser.add_argument("--minutes", type=float, default=7.5, help="later rounds leave out what would not fit")
+    parser.add_argument("--rounds", type=int, default=5, help="default: 5")
+    parser.add_argument("--minutes", type=float, default=11, help="later rounds leave out what would not fit")
     parser.add_argument("--julia", default=os.environ.get("JULIA", "julia"), help="default: $JULIA, or from PATH")
     parser.add_argument("--quick", action="store_true", help="one round of tiny sizes, to check the instruments")
     parser.add_argument("--write", action="store_true", help="write the page even if the run is not complete")

@@ -21,7 +21,8 @@ from workers.protocol.calls import Call
 _SIGINT = int(signal.SIGINT)
 _QUICK = 0.0005
 """A reply is waited for only if the function has lately taken less than this."""
-_CALLS_PER_TURN = 64
+_CALLS_PER_TURN, _END_OF_A_RUN = 64, 0.01
+"""A run of calls of one function ends with a pause of this many seconds."""
 _WAIT_MS = 2
 """The longest that the loop is kept waiting."""
 
@@ -54,12 +55,12 @@ class Shortcut:
         return True
 
     def _favour_the_last_worker(self, call: Call) -> None:
-        """In a long run of quick calls, one at a time, it is still awake. A short run must show a user all workers."""
+        """In a long run of quick calls, one at a time, it is still awake. But first the run visits every worker."""
         idle = self._placement.idle
         last = idle[next(reversed(idle))]
-        follows = last.last_function == call.spec.function and last.pace + time.monotonic() - last.idle_since < _QUICK
+        follows = last.last_function == call.spec.function and time.monotonic() - last.idle_since < _END_OF_A_RUN
         self._run_length = self._run_length + 1 if follows else 0
-        if self._run_length > 2 * len(idle) and self._run_length % _CALLS_PER_TURN:
+        if self._run_length >= len(idle) and self._run_length % _CALLS_PER_TURN and last.pace < _QUICK:
             idle.move_to_end(last.id, last=False)
 
     def _collect(self, call: Call) -> bool:
