@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-JOBS ?= 5
+JOBS ?= 4
 LEFT_OUT ?= heavy or slow
 BIN := $(VENV)/bin
 CONDA := $(abspath $(VENV)-python3.14)

@@ -56,7 +56,11 @@ def test_a_request_that_may_yet_match_waits(htcondor, tmp_path, options):
 def test_a_busy_pool_is_waited_for(htcondor, tmp_path):
     with HTCondorManager(cpus=16).connect() as scheduler:
         ids = scheduler.submit(Job("fills", "exec sleep 100", f"{tmp_path}/b"))
-        wait_for(scheduler, ids, lambda info: info.status.state is State.RUNNING)
+        try:
+            wait_for(scheduler, ids, lambda info: info.status.state is State.RUNNING)
+        finally:  # shown if it fails
+            print(htcondor.run("condor_status", "-af", "Name", "State", "Activity", "Cpus", "Memory", "Disk"))
+            print(htcondor.run("condor_q", "-better-analyze", check=False))
     wait_until(lambda: "0" in htcondor.run("condor_status", "-af", "Cpus").split())
     status = first_look(tmp_path, cpus=16)
     assert (status.state, status.ending) == (State.QUEUED, None) and "better-analyze" in status.reason

@@ -64,3 +64,21 @@ def test_closing_the_output_does_not_break_the_next_item(both):
             printed = [fetch(close, way) for way in ways] and worker_logs(2)
         assert printed.split()[1::2] == ways, printed
     """)
+
+
+def test_a_forked_child_can_be_terminated_from_its_first_moment(both):
+    both.run_quietly(
+        """
+        import signal
+
+        def fork_and_terminate():
+            if not (child := os.fork()):
+                signal.alarm(5)
+                signal.pause()
+            os.kill(child, signal.SIGTERM)
+            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+        start(1)
+        assert fetch(lambda: all(fork_and_terminate() == -signal.SIGTERM for _ in range(50)))
+        """
+    )

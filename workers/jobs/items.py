@@ -14,6 +14,7 @@ from typing import NamedTuple
 from workers.api.seeds import seed_item
 from workers.errors import Requeue, WorkersError
 from workers.execution import board, running
+from workers.execution.forks import default_signals_in_children
 from workers.execution.outputs import Outputs
 from workers.jobs import clock, files, layout, outcomes, processes, snapshot
 from workers.jobs import state as stored_state
@@ -288,12 +289,6 @@ def log_size(path: str) -> int:
         return 0
 
 
-def _restore_default_signals() -> None:
-    """In a child that the call forks: `Pool.terminate` must be able to end it."""
-    for number in WARNINGS:
-        signal.signal(number, signal.SIG_DFL)
-
-
 def spawned(_: str) -> None:
     assignment = Assignment(*json.loads(sys.stdin.read()))
     del sys.argv[1:]
@@ -302,8 +297,7 @@ def spawned(_: str) -> None:
         pickling.namespace = call.namespace
         for number in WARNINGS:
             signal.signal(number, call.hear_warning)
-        if sys.platform != "win32":
-            os.register_at_fork(after_in_child=_restore_default_signals)
+        default_signals_in_children(WARNINGS)
         call.run()
     except OSError as error:
         layout.log_line(f"cannot write to {assignment.job}: {error}")

@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 from workers.execution import board
 from workers.execution.board import Cells
+from workers.execution.forks import default_signals_in_children
 from workers.execution.running import Running
 from workers.net.spinning import SpinningSelector
 from workers.node import interrupts
@@ -36,13 +37,12 @@ def install(call: Running) -> Callable[[], object]:
     """Returns the function that puts the interrupt handler back, in case a call has replaced it."""
     for number in WARNINGS:
         signal.signal(number, functools.partial(_on_warning, call.cells))
+    default_signals_in_children(WARNINGS)
     return interrupts.install(call)
 
 
 def uninstall() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    for number in WARNINGS:
-        signal.signal(number, signal.SIG_DFL)
 
 
 def _on_warning(cells: Cells, number: int, _: object) -> None:
