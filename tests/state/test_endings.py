@@ -69,7 +69,9 @@ def test_closing_the_output_does_not_break_the_next_item(both):
 def test_a_forked_child_can_be_terminated_from_its_first_moment(both):
     both.run_quietly(
         """
-        import signal
+        import signal, warnings
+
+        warnings.filterwarnings("ignore", ".*multi-threaded")  # from Python 3.12 on, of a runner's helper threads
 
         def fork_and_terminate():
             if not (child := os.fork()):
