@@ -14,6 +14,8 @@ from statistics import median
 import asyncssh
 
 from benchmarks import page
+from benchmarks.measure import echo
+from benchmarks.measure_growth import cost
 from benchmarks.network import restart_in_namespace
 from tests.fixtures.sshd import Sshd
 from workers import ANY, Cluster, add_workers, remote_call_fetch
@@ -24,16 +26,6 @@ from workers.net import tls
 _MESSAGE = bytes(100)
 _ROUNDS = 9
 _PIECE = 1 << 20
-
-
-def echo(value):
-    return value
-
-
-def seconds(action, clock=time.perf_counter):
-    started = clock()
-    action()
-    return clock() - started
 
 
 def tls_links(count):
@@ -58,11 +50,11 @@ def tls_links(count):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         if not (child := os.fork()):
             _ask(listener.getsockname(), count)
-        costs = seconds(accept_all, time.thread_time), seconds(answer_all, time.thread_time) / _ROUNDS
+        costs = cost(accept_all, count, time.thread_time)[0], cost(answer_all, count * _ROUNDS, time.thread_time)[0]
     os.waitpid(child, 0)
     for link in links.values():
         link.close()
-    return [cost / count for cost in costs]
+    return costs
 
 
 def _ask(address, count):
@@ -115,7 +107,7 @@ def item_loops(count):
     """The seconds for each item in a runner's loop, and in the `map` that Pool uses."""
     items, call, spec = list(range(count)), Running("here"), MapSpec(echo, False, None, None, False)
     loops = (lambda: run_items(call, spec, items, items)), (lambda: list(map(echo, items)))
-    return [median(seconds(loop) for _ in range(_ROUNDS)) / count for loop in loops]
+    return [median(cost(loop, count)[1] for _ in range(_ROUNDS)) for loop in loops]
 
 
 def round_trip_after_a_pause():
@@ -123,7 +115,7 @@ def round_trip_after_a_pause():
     with Cluster(listen="127.0.0.1"):
         add_workers(2)
         for _ in range(2 * _ROUNDS):
-            times.append(seconds(lambda: remote_call_fetch(time.sleep, ANY, 0.1, timeout=60)) - 0.1)
+            times.append(cost(lambda: remote_call_fetch(time.sleep, ANY, 0.1, timeout=60), 1)[1] - 0.1)
     return median(times)
 
 
@@ -144,7 +136,7 @@ def main():
         ("the same in `map` (ns)", 1e9 * plain),
         ("a call that sleeps for 100 ms, less those (ms)", 1e3 * round_trip_after_a_pause()),
     ]
-    print(text := page.table(["step", "cost"], [[title, page.number(cost)] for title, cost in rows]))
+    print(text := page.table(["step", "cost"], [[title, page.number(value)] for title, value in rows]))
     if not quick:
         page.write_section("floors", text)
 
