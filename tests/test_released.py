@@ -13,7 +13,9 @@ import pytest
 from tests import test_docs
 from tests.support import run_script
 
-RELEASES = ["3c0e0b5"]
+RELEASES = ["0504d45"]
+EARLIER = ["3c0e0b5"]
+"""Their programs may need changes, but what they stored still opens."""
 pytestmark = pytest.mark.slow
 
 
@@ -59,7 +61,7 @@ def test_its_examples_run(checkout, release, example, tmp_path):
     assert done.returncode == 0 and done.stdout, done.stderr
 
 
-@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("release", [*EARLIER, *RELEASES])
 def test_its_journals_and_registries_open_whole(checkout, release, tmp_path):
     source = """
         import dataclasses, sys, workers
