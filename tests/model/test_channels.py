@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.model.support import Tracked, await_freed, restart
+from tests.support import wait_until
 from workers import (
     CallTimeout,
     ChannelClosed,
@@ -17,6 +18,7 @@ from workers import (
     share,
     worker_info,
 )
+from workers.protocol import requests
 
 pytestmark = pytest.mark.usefixtures("either_coordinator")
 
@@ -156,3 +158,19 @@ def test_closing_the_cluster_wakes_a_taker():
         taker = threads.submit(list, channel)
         channel.put("proves that it waits")
     assert isinstance(taker.exception(30), WorkersError)
+
+
+@pytest.mark.heavy
+def test_the_coordinator_tells_calls_that_only_wait_from_those_that_can_go_on(pair, tmp_path):
+    def can_progress(*futures):
+        client = futures[0]._client
+        return client.ask(requests.CanProgress([client.key_of(future._call) for future in futures]))
+
+    inbox = RemoteChannel()
+    through_the_script, queued = remote_call(remote_call_fetch, 2, inbox.take, 1), remote_call(abs, 2, -1)
+    busy = remote_call(wait_until, 3, (tmp_path / "gate").exists)
+    wait_until(lambda: not can_progress(through_the_script, queued))
+    assert can_progress(queued, busy)
+    inbox.put(5)
+    (tmp_path / "gate").touch()
+    assert (through_the_script.result(30), queued.result(30), busy.result(30)) == (5, 1, True)

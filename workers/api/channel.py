@@ -42,14 +42,12 @@ class RemoteChannel(Holder, Generic[T]):
 
     def put(self, item: T, timeout: Duration | None = None) -> None:
         """Add a copy of `item`, waiting for room. Raises TimeoutError, ChannelClosed or pickle.PicklingError."""
-        request = requests.Put(
-            self._ref, pack_value(self._client, "The item", item), time_limit(timeout, zero=True), on_main_thread()
-        )
+        request = requests.Put(self._ref, pack_value(self._client, "The item", item), *self._terms(timeout))
         self._blocked(request, self._client.ask)
 
     def take(self, timeout: Duration | None = None) -> T:
         """Remove and return the oldest item, waiting for one. Raises TimeoutError or ChannelClosed."""
-        request, reply = requests.Take(self._ref, True, time_limit(timeout, zero=True), on_main_thread()), Reply()
+        request, reply = requests.Take(self._ref, True, *self._terms(timeout)), Reply()
         try:
             self._client.send(reply, request)
             return cast(T, unpack_value("The item", self._blocked(request, lambda _: reply.result())))
@@ -74,10 +72,12 @@ class RemoteChannel(Holder, Generic[T]):
 
     def peek(self, timeout: Duration | None = None) -> T:
         """Return the oldest item and leave it, waiting for one. Raises TimeoutError or ChannelClosed."""
-        payload = self._blocked(
-            requests.Take(self._ref, False, time_limit(timeout, zero=True), on_main_thread()), self._client.ask
-        )
+        payload = self._blocked(requests.Take(self._ref, False, *self._terms(timeout)), self._client.ask)
         return cast(T, unpack_value("The item", private_copy(payload)))
+
+    def _terms(self, timeout: Duration | None) -> tuple[float | None, bool, int | None]:
+        """How long this thread will wait, and what its wait holds up."""
+        return time_limit(timeout, zero=True), on_main_thread(), self._client.serving()
 
     def _blocked(self, request: requests.Put | requests.Take, wait: Callable[[requests.Request], Any]) -> Any:
         try:

@@ -20,18 +20,18 @@ _CHECK_INTERVAL = 0.2
 class Deadlocks:
     def __init__(self, io: IoLoop, core: ClusterCore, links: Mapping[int, WorkerLink], driver: Peer) -> None:
         self._io, self._core, self._links, self._driver = io, core, links, driver
-        self._waits = Waits(core)
+        self.waits = Waits(core)
         self._checking: asyncio.Task[None] | None = None
         core.gangs.is_blocked = self._is_blocked
 
     def _is_blocked(self, worker: int) -> bool:
-        return worker in self._waits.of or (worker in self._links and bool(self._links[worker].peer.calls))
+        return worker in self.waits.of or (worker in self._links and bool(self._links[worker].peer.calls))
 
     def note(self, waiter: Waiter, wait: Wait | None) -> None:
         if wait is None:
-            self._waits.of.pop(waiter, None)
+            self.waits.of.pop(waiter, None)
             return
-        self._waits.of[waiter] = wait
+        self.waits.of[waiter] = wait
         if self._checking is None or self._checking.done():
             self._checking = self._io.spawn(self._keep_checking())
 
@@ -42,7 +42,7 @@ class Deadlocks:
         try:
             yield
         finally:
-            if waiter is not None and self._waits.of.get(waiter) is wait:
+            if waiter is not None and self.waits.of.get(waiter) is wait:
                 self.note(waiter, None)
 
     def users_of(self, channel: Channel) -> Collection[int] | None:
@@ -50,7 +50,7 @@ class Deadlocks:
         users = {worker for worker, link in self._links.items() if channel in link.references}
         for calls in (*placement.pools.values(), *(queue.own for queue in placement.workers.values())):
             for call in (call for call in calls if channel in call.spec.refs):
-                if self._waits.may_get_workers(call):
+                if self.waits.may_get_workers(call):
                     return None
                 users.update(queue.id for queue in placement.members(call.spec.target))
         return None if channel.is_inside_another else users
@@ -58,14 +58,14 @@ class Deadlocks:
     async def _keep_checking(self) -> None:
         """A cycle must show twice running, since an answer that ends one of its waits may be on its way."""
         suspects: list[list[Wait]] = []
-        while self._waits.of:
+        while self.waits.of:
             await asyncio.sleep(_CHECK_INTERVAL)
-            stuck, earlier, suspects = self._waits.stuck(), suspects, []
+            stuck, earlier, suspects = self.waits.stuck(), suspects, []
             for cycle, waits in [
-                (cycle, [self._waits.of[one] for one in behind(cycle, stuck)]) for cycle in cycles(stuck)
+                (cycle, [self.waits.of[one] for one in behind(cycle, stuck)]) for cycle in cycles(stuck)
             ]:
                 if await self._nobody_else_can_help(waits, stuck) and all(
-                    wait in self._waits.of.values() for wait in waits
+                    wait in self.waits.of.values() for wait in waits
                 ):
                     self._end(cycle, waits) if waits in earlier else suspects.append(waits)
 
@@ -91,7 +91,7 @@ class Deadlocks:
         queued = [next(iter(calls)) for calls in placement.pools.values()]
         working = [queue for queue in placement.workers.values() if queue.id not in placement.idle]
         unbounded = (queue.id in stuck and queue.running and not queue.running.spec.timeout for queue in working)
-        return all(unbounded) and not any(map(self._waits.may_get_workers, queued))
+        return all(unbounded) and not any(map(self.waits.may_get_workers, queued))
 
     def _end(self, cycle: list[Waiter], waits: list[Wait]) -> None:
         names = " -> ".join(str(waiter if isinstance(waiter, int) else DRIVER_ID) for waiter in [*cycle, cycle[0]])

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from workers.coordinator.core.allocations import Order
@@ -43,6 +43,10 @@ class Peer(ABC):
     def ask_for(self, asker: "Peer", request: Request) -> asyncio.Future[Any]:
         """Where this stands for several drivers, the call that `asker` runs says which is meant."""
         return self.ask(request)
+
+    def waiting_for_a_script(self) -> Collection[int | Call]:
+        """The workers, by id, and the calls to id 1 that wait for a script which is not there."""
+        return ()
 
     def open_manager(self, manager: Any) -> Any:
         return manager

@@ -13,6 +13,7 @@ from workers.coordinator.keeping import Kept
 from workers.coordinator.links import WorkerLink
 from workers.coordinator.loop import IoLoop
 from workers.coordinator.peers import Peer
+from workers.coordinator.progress import Progress
 from workers.coordinator.sweeping import Sweeper
 from workers.coordinator.transfers.broker import Broker
 from workers.coordinator.values import CallOrigin, Channel, Shared
@@ -29,8 +30,9 @@ class Services:
     def __init__(self, io: IoLoop, core: ClusterCore, links: Mapping[int, WorkerLink], driver: Peer) -> None:
         self._io, self._core, self._links, self._driver = io, core, links, driver
         self._deadlocks, self._sweeper = Deadlocks(io, core, links, driver), Sweeper(io, core, links)
+        self.progress = Progress(core, links, driver, self._deadlocks)
         self._broker = Broker(io, self._is_remote)
-        self._with_driver: dict[int, Call] = {}
+        self.with_driver: dict[int, Call] = {}
         """The calls that the driver is running, by key."""
 
     def answer(self, peer: Peer, request: r.Request) -> Any:
@@ -42,10 +44,12 @@ class Services:
                 return self._origin(peer)
             case r.Waiting(keys, needs_all, within):
                 calls = [call for call in map(peer.call, keys) if call is not None]
-                if (waiter := peer.id if peer.worker else self._with_driver.get(within or 0)) is not None:
+                if (waiter := peer.id if peer.worker else self.with_driver.get(within or 0)) is not None:
                     self._deadlocks.note(
                         waiter, ForCalls(calls, needs_all) if calls and (needs_all or len(calls) == len(keys)) else None
                     )
+            case r.CanProgress(keys):
+                return self.progress.is_possible(filter(None, map(peer.call, keys)))
             case r.RanInline(key) if peer.worker:
                 peer.worker.queue.inline.pop(key, None)
             case r.Interrupt(key) if (call := peer.call(key)) is not None:
@@ -66,7 +70,7 @@ class Services:
             case _ if type(request) in r.FOR_THE_DRIVER:
                 return self._driver.ask_for(peer, request)
             case _ if type(request) in r.CALL_EVENTS:
-                relaying.deliver(cast(r.CallEvent, request), self._with_driver, PickledError)
+                relaying.deliver(cast(r.CallEvent, request), self.with_driver, PickledError)
             case _:
                 return self._about_values(peer, request)
         return None
@@ -75,7 +79,7 @@ class Services:
         for_workers = []
         for call in calls:
             if call.spec.target == DRIVER_ID or (call.spec.target is None and not self._core.has_had_workers):
-                self._with_driver[id(call)] = call
+                self.with_driver[id(call)] = call
                 self._driver.tell(r.RunCall(id(call), call.spec, call.caller))
             else:
                 for_workers.append(call)
@@ -166,14 +170,10 @@ class Services:
                 return self._fetch_kept(peer, kept, on_main_thread, within)
             case r.OpenChannel(capacity):
                 return Channel(self._driver.client, capacity)
-            case r.Put(Channel() as channel, item, timeout, on_main_thread):
-                return self._use(
-                    peer, channel, functools.partial(channel.put, item, timeout), on_main_thread and timeout is None
-                )
-            case r.Take(Channel() as channel, remove, timeout, on_main_thread):
-                return self._use(
-                    peer, channel, functools.partial(channel.take, timeout, remove), on_main_thread and timeout is None
-                )
+            case r.Put(Channel() as channel, item, timeout):
+                return self._use(peer, channel, functools.partial(channel.put, item, timeout), request)
+            case r.Take(Channel() as channel, remove, timeout):
+                return self._use(peer, channel, functools.partial(channel.take, timeout, remove), request)
             case r.Restore(Channel() as channel, item):
                 channel.restore(item)
             case r.CloseChannel(Channel() as channel):
@@ -183,7 +183,7 @@ class Services:
         return None
 
     async def _fetch_kept(self, peer: Peer, kept: Kept, on_main_thread: bool, within: int | None) -> Any:
-        waiter = self._with_driver.get(within or 0) if peer.worker is None else peer.id if on_main_thread else None
+        waiter = self.with_driver.get(within or 0) if peer.worker is None else peer.id if on_main_thread else None
         while kept.is_held_back:
             blocker = await kept.blocker() if waiter is not None else None
             with self._deadlocks.waiting(waiter, ForCalls([blocker], True) if blocker else None):
@@ -198,7 +198,12 @@ class Services:
         group = self._core.groups.get(peer.worker.order.group) if peer.worker else None
         return group is not None and not group.manager.loopback
 
-    async def _use(self, peer: Peer, channel: Channel, operation: Callable[[], Awaitable[Any]], blocks: bool) -> Any:
+    async def _use(
+        self, peer: Peer, channel: Channel, operation: Callable[[], Awaitable[Any]], request: r.Put | r.Take
+    ) -> Any:
+        if request.timeout is not None:
+            return await operation()
+        waiter = peer.id if peer.worker else self.with_driver.get(request.within or 0)
         running, task, errors = peer.worker and peer.worker.queue.running, asyncio.current_task(), []
 
         def fail(error: Exception) -> None:
@@ -206,8 +211,9 @@ class Services:
             cast(asyncio.Task[Any], task).cancel()
 
         wait = ForChannel(channel.key, functools.partial(self._deadlocks.users_of, channel), fail)
+        blocks = request.on_main_thread and running and not running.spec.timeout
         try:
-            with self._deadlocks.waiting(peer.id if blocks and running and not running.spec.timeout else None, wait):
+            with self._deadlocks.waiting(waiter if blocks else None, wait), self.progress.waiting_for(channel, waiter):
                 return await operation()
         except asyncio.CancelledError:
             if not errors:

@@ -6,7 +6,7 @@ import pickle
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, cast
 
 from workers.coordinator.coordinator import Coordinator
@@ -18,7 +18,7 @@ from workers.named import briefs
 from workers.named.code_book import CodeBook
 from workers.net.link import Link
 from workers.protocol import requests as r
-from workers.protocol.calls import DRIVER_ID, CallSpec, Fault
+from workers.protocol.calls import DRIVER_ID, Call, CallSpec, Fault
 from workers.protocol.deposits import Greeting, Module
 from workers.protocol.parcel import function_named
 from workers.protocol.relaying import RelayedCall, pickled
@@ -141,15 +141,10 @@ class Clients(Peer):
         for group in set(client.groups) & self._core.groups.keys():
             self._coordinator.serve(client, r.ReleaseGroup(group))
 
-    @property
-    def hold_up_all_work(self) -> bool:
-        """Whether each worker that has a call waits for a client to attach."""
-
-        def waits(runner: Peer) -> bool:
-            return runner in self._askers or any(call.spec.target == DRIVER_ID for call in runner.calls.values())
-
-        busy = (link.peer for link in self._coordinator.links.values() if link.worker.queue.sent)
-        return bool(self._for_the_next) and all(map(waits, busy))
+    def waiting_for_a_script(self) -> Collection[int | Call]:
+        running = {key for client in self.attached for key in client.running}
+        calls = [call for key, call in self._coordinator.services.with_driver.items() if key not in running]
+        return {*calls, *(asker.id for asker in self._askers)}
 
     # From a client
 

@@ -99,11 +99,18 @@ class NamedCluster:
             for client in self._clients.attached:
                 client.ping(min(self._lease / 4, _LONGEST_PING_PAUSE))
             self._claim.fields.update(self._summary())
-            if self._coordinator.named_work.is_running and not self._clients.hold_up_all_work:
+            if await self._has_work():
                 self._wanted_at = time.monotonic()
             elif not self._clients.attached and time.monotonic() > self._wanted_at + self._lease:
                 return f"it had no client and no work for {self._lease:g} s, which is its lease"
         return "it was asked to"
+
+    async def _has_work(self) -> bool:
+        work = self._coordinator.named_work
+        if self._clients.attached:  # the lease cannot end now, so the workers are spared the questions
+            return work.is_running
+        can_progress = await self._coordinator.services.progress.is_possible(work.calls)
+        return can_progress or any(one.has_calls_to_come for one in work.maps)
 
     async def end(self, why: str) -> None:
         self._is_to_stop.set()

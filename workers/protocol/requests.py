@@ -109,6 +109,12 @@ class Waiting(Request):
     within: int | None
 
 
+class CanProgress(Request):
+    """Answers whether any of these calls can get further by itself. See `workers.coordinator.progress`."""
+
+    keys: list[CallKey]
+
+
 # From the ranks of a gang
 class Meet(Request):
     """Answers, once every rank has asked, with the asker's rank and the value of each."""
@@ -206,6 +212,7 @@ class Put(Request):
     item: Payload
     timeout: float | None
     on_main_thread: bool
+    within: int | None
 
 
 class Take(Request):
@@ -213,6 +220,7 @@ class Take(Request):
     remove: bool
     timeout: float | None
     on_main_thread: bool
+    within: int | None
 
 
 class Restore(Request):

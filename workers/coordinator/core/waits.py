@@ -52,12 +52,12 @@ class Waits:
             users = wait.users()
             busy: list[Waiter] = [user for user in users or () if user not in self._core.placement.idle]
             return [] if users is None else [busy or [waiter]]
-        needs = [self._could_end(call) for call in wait.calls]
+        needs = [self.could_end(call) for call in wait.calls]
         if wait.needs_all:
             return needs
         return [[other for need in needs for other in need]] if all(needs) else []
 
-    def _could_end(self, call: Call) -> list[Waiter]:
+    def could_end(self, call: Call) -> list[Waiter]:
         """Those of whom one must get on for the call to end. Empty if it may end without them."""
         if call.sent_to is not None:
             return [call.sent_to.id]

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from workers.coordinator.core.cluster import ClusterCore
@@ -16,7 +16,7 @@ from workers.execution.items import Batch, History, ItemRules, Span
 from workers.execution.sizing import Sizer
 from workers.protocol import messages, requests
 from workers.protocol.bundles import bundle, holding, plain_target, unbundle
-from workers.protocol.calls import CallSpec, Fault
+from workers.protocol.calls import CallSpec, CallState, Fault
 from workers.protocol.named_maps import DONE, FAILED, GIVE_UP, RETRY, ItemsNeeded, MapPolicy, MapWork
 from workers.protocol.parcel import Payload, Ref, function_named, headline_of
 from workers.protocol.relaying import pickled
@@ -99,6 +99,16 @@ class NamedMap(ItemRules):
         """Whether it has a use for workers."""
         has_work = self._out or self._delayed or (self._again and self.obstacle is None)
         return self._is_ticking and bool(has_work)
+
+    @property
+    def calls(self) -> Collection[Batch]:
+        return self._out
+
+    @property
+    def has_calls_to_come(self) -> bool:
+        """Whether it will send more, even if none of its present calls ends."""
+        is_held_up = self._out and all(batch.state is not CallState.ENDED for batch in self._out)
+        return self.is_running and bool(self._delayed or not is_held_up)
 
     @property
     def lacks_items(self) -> bool:

@@ -15,6 +15,7 @@ from workers.coordinator.values import Shared
 from workers.errors import WorkersError
 from workers.protocol import requests as r
 from workers.protocol.bundles import bundle, refs_of, target_from, unbundle, unbundle_call
+from workers.protocol.calls import Call
 from workers.protocol.named_maps import MapPolicy, MapWork
 from workers.protocol.parcel import Payload, Ref
 from workers.protocol.relaying import RelayedCall
@@ -41,9 +42,13 @@ class NamedWork:
 
     @property
     def is_running(self) -> bool:
-        return any(one.is_running for one in self.maps) or any(
-            one.call for one in self.entries.values() if isinstance(one, SavedCall)
-        )
+        return any(one.is_running for one in self.maps) or bool(self.calls)
+
+    @property
+    def calls(self) -> list[Call]:
+        """Those that have not ended."""
+        saved = [one.call for one in self.entries.values() if isinstance(one, SavedCall) and one.call]
+        return [*saved, *(call for one in self.maps for call in one.calls)]
 
     @property
     def maps(self) -> list[NamedMap]:

@@ -1,0 +1,117 @@
+"""Whether unfinished calls can get any further if no script uses a channel, makes a call or attaches."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from workers.coordinator.core.cluster import ClusterCore
+from workers.coordinator.core.waits import ForCalls, Waiter
+from workers.coordinator.deadlocks import Deadlocks
+from workers.coordinator.links import WorkerLink
+from workers.coordinator.peers import Peer
+from workers.coordinator.values import Channel
+from workers.coordinator.watching import looking
+from workers.errors import WorkerLost
+from workers.protocol import messages, requests
+from workers.protocol.calls import Call, CallState
+
+_SETTLED_AFTER = 0.5
+"""A shorter wait for a channel may be only the gap between two items."""
+_ANSWERS_WITHIN = 1.0
+
+
+class _ChannelWait(NamedTuple):
+    channel: Channel
+    since: float
+
+
+class Progress:
+    def __init__(self, core: ClusterCore, links: Mapping[int, WorkerLink], driver: Peer, deadlocks: Deadlocks) -> None:
+        self._core, self._links, self._driver = core, links, driver
+        self._deadlocks, self._waits = deadlocks, deadlocks.waits
+        self._channel_waits: dict[Waiter | None, list[_ChannelWait]] = {}
+        """The waits without a timeout, on any thread."""
+
+    @contextlib.contextmanager
+    def waiting_for(self, channel: Channel, waiter: Waiter | None) -> Iterator[None]:
+        (waits := self._channel_waits.setdefault(waiter, [])).append(wait := _ChannelWait(channel, time.monotonic()))
+        try:
+            yield
+        finally:
+            waits.remove(wait)
+            if not waits:
+                del self._channel_waits[waiter]
+
+    async def is_possible(self, calls: Iterable[Call]) -> bool:
+        """False if each call has ended, or only waits for a channel or for an absent script, directly or not.
+
+        A call waits indirectly if it needs another call that only waits, or is queued behind one. In doubt the answer
+        is True, so ask again later.
+        """
+        unfinished = [call for call in calls if call.state is not CallState.ENDED]
+        if (blocked := self._blocked_workers(unfinished)) is None:
+            return True
+        are_still = await asyncio.gather(*(self._is_still(self._links[worker]) for worker in blocked))
+        return not all(are_still) or self._blocked_workers(unfinished) != blocked
+
+    def _blocked_workers(self, calls: Iterable[Call]) -> set[int] | None:
+        """The workers that these calls depend on, if all of them wait. Otherwise None."""
+        held_up = self._driver.waiting_for_a_script()
+        # Many queued calls have the same few workers in their way.
+        distinct = {call.spec.target if call.state is CallState.QUEUED else call: call for call in calls}
+        found = dict.fromkeys(waiter for call in distinct.values() for waiter in self._in_the_way_of(call))
+        for waiter in (pending := list(found)):
+            if waiter is None:
+                return None
+            for other in () if waiter in held_up else self._needed_by(waiter):
+                if other not in found:
+                    found[other] = None
+                    pending.append(other)
+        return {waiter for waiter in found if isinstance(waiter, int)}
+
+    def _in_the_way_of(self, call: Call) -> list[Waiter | None]:
+        """Whoever must get on for the call to end. Here and below, None stands for something that is getting on."""
+        others = self._waits.could_end(call)
+        if call.spec.flags & messages.GANG and call.state is CallState.SENT:  # only its ranks are sent to workers
+            others = [queue.id for queue in self._core.placement.members(call.spec.target)]
+        busy: list[Waiter | None] = [other for other in others if other not in self._core.placement.idle]
+        return [None] if not busy or self._core.locality.holds_back else busy
+
+    def _needed_by(self, waiter: Waiter) -> Iterator[Waiter | None]:
+        if isinstance(waiter, int):
+            running = self._links[waiter].worker.queue.running if waiter in self._links else None
+            if running is None or running.spec.timeout:
+                yield None
+        placement, channel_waits = self._core.placement, self._channel_waits.get(waiter, ())
+        if isinstance(wait := self._waits.of.get(waiter), ForCalls):
+            unfinished = [call for call in wait.calls if call.state is not CallState.ENDED]
+            if not unfinished or (len(unfinished) < len(wait.calls) and not wait.needs_all):
+                yield None
+            for call in unfinished:
+                yield from self._in_the_way_of(call)
+        elif not channel_waits:
+            yield None
+        for channel, since in channel_waits:
+            if time.monotonic() < since + _SETTLED_AFTER:
+                yield None
+            users = self._deadlocks.users_of(channel)
+            yield from (one for one in (self._links if users is None else users) if one not in placement.idle)
+            # With None, a call that uses it may be about to get a new worker.
+            for calls in placement.pools.values() if users is None else ():
+                yield from self._in_the_way_of(next(iter(calls)))
+
+    async def _is_still(self, link: WorkerLink) -> bool:
+        """Whether its main thread is blocked, and no other thread of its runner computes."""
+        try:
+            async with asyncio.timeout(_ANSWERS_WITHIN):  # a runner that holds the GIL is not blocked
+                _, has_one_thread, is_blocked = await link.peer.ask(requests.MayUse([]))
+        except (TimeoutError, WorkerLost):
+            return False
+        worker = link.worker.id
+        if not (is_blocked or worker in self._waits.of or worker in self._driver.waiting_for_a_script()):
+            return False
+        if not has_one_thread:
+            await looking.sample_with_rates([link])
+        return bool(has_one_thread or link.meter.readings.asleep_for(link.meter.since))
