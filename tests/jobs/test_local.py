@@ -246,14 +246,6 @@ def test_included_modules_may_be_edited_and_hidden_files_arrive(project):
 
 
 @pytest.mark.heavy
-def test_the_copy_of_a_private_file_is_private(registry, tmp_path):
-    (tmp_path / "token").touch(0o600)
-    assert registry.run(LocalManager(1, include="token"), "true").result(PATIENCE) == 0
-    (copy,) = registry.folder.rglob("token")
-    assert not copy.parent.stat().st_mode & 0o077
-
-
-@pytest.mark.heavy
 def test_a_script_that_draws_random_numbers_reattaches(registry, tmp_path):
     source = """
         from random import gauss

@@ -85,7 +85,7 @@ class Run:
     def _open_states(self) -> Writer:
         while True:
             try:
-                return Writer(f"{self._stem(0)}.states")
+                return Writer(f"{self._stem(0)}.states", private=False)
             except FileExistsError:  # a run that died before it wrote a record
                 self._run += 1
 
@@ -205,7 +205,7 @@ class Run:
 
     @functools.cached_property
     def _values(self) -> Writer:
-        return Writer(f"{self._stem(0)}.values")
+        return Writer(f"{self._stem(0)}.values", private=False)
 
     def _watch(self, child: "subprocess.Popen[bytes]", began: float, clock: Clock | None) -> bool:
         """Wait for it, or kill it. Returns whether that was for the time limit."""

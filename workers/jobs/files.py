@@ -17,6 +17,31 @@ def names(folder: str) -> "list[str]":
         return []
 
 
+def jobs(folder: str, only: "str | None") -> "dict[str, str]":
+    """For each entry, or only that one, whether it is a "job", "closed" to this user, or the user's "own"."""
+    kinds = {name: _kind(f"{folder}/{name}") for name in names(folder) if only in (None, name)}
+    # A job that was removed meanwhile is nobody's own folder.
+    return {name: kind for name, kind in kinds.items() if kind != "own" or os.path.lexists(f"{folder}/{name}")}
+
+
+def _kind(folder: str) -> str:
+    # Either file will do, so that a job is still listed when the other one is damaged.
+    for name, mark in (("job.json", b'"arguments_digest"'), ("work.records", b"hpc-workers records ")):
+        try:
+            with open(f"{folder}/{name}", "rb") as file:
+                if mark in file.read(1 << 18):
+                    return "job"
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            pass
+        except PermissionError:
+            return "closed"
+    return "own"
+
+
+def user() -> int:
+    return getattr(os, "getuid", int)()
+
+
 def read(pieces: "list[tuple[str, int, int]]") -> "list[bytes | None]":
     """Each is a path, an offset and a size, which may be -1. A negative offset counts from the end."""
     found: list[bytes | None] = []
@@ -72,11 +97,11 @@ def write(path: str, data: bytes) -> None:
             os.unlink(draft)
 
 
-def publish(folder: str, contents: "dict[str, bytes]") -> bool:
+def publish(folder: str, contents: "dict[str, bytes]", private: bool) -> bool:
     """Make a folder appear with these files in it. False if it exists: of several who try, only one succeeds."""
     draft = draft_path(folder)
     try:
-        os.makedirs(draft, 0o700 if folder.endswith(".private") else 0o777)
+        os.makedirs(draft, 0o700 if private else 0o777)
         for name, data in contents.items():
             os.makedirs(os.path.dirname(f"{draft}/{name}"), exist_ok=True)
             _write(f"{draft}/{name}", data)
@@ -107,7 +132,8 @@ def draft_path(path: str) -> str:
 
 
 def _write(path: str, data: bytes) -> None:
-    mode = 0o600 if path.endswith(".private") else 0o666
+    # Code, state and variables stay closed when the owner opens a job's folder to share its results.
+    mode = 0o600 if path.endswith((".records", ".private")) else 0o666
     with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
         file.write(data)
         file.flush()

@@ -50,6 +50,14 @@ class Folder:
     def names(self, folder: str) -> list[str]:
         return list(self._do("names", self.path(folder)))
 
+    def jobs(self, only: str | None = None) -> dict[str, str]:
+        return dict(self._do("jobs", self.path("jobs"), only))
+
+    @cached_property
+    def user(self) -> int:
+        """Who owns what is written."""
+        return int(self._do("user"))
+
     def read(self, path: str, offset: int = 0, size: int = -1) -> bytes | None:
         return self.read_all([(path, offset, size)])[0]
 
@@ -69,8 +77,8 @@ class Folder:
     def write(self, path: str, data: bytes) -> None:
         self._do("write", self.path(path), data)
 
-    def publish(self, folder: str, contents: Mapping[str, bytes]) -> bool:
-        return bool(self._do("publish", self.path(folder), dict(contents)))
+    def publish(self, folder: str, contents: Mapping[str, bytes], *, private: bool = True) -> bool:
+        return bool(self._do("publish", self.path(folder), dict(contents), private))
 
     def create(self, folder: str) -> None:
         self._do("create", self.path(folder))

@@ -109,7 +109,8 @@ class _Recorded(ItemCall):
         super().__init__(assignment.place, spec, self._open, Namespace(vars(sys.modules["__main__"])))
         self._assignment = assignment
         self._opened = contextlib.ExitStack()
-        self._values, self._states = Writer(f"{assignment.stem}.values"), Writer(f"{assignment.stem}.states")
+        self._values = Writer(f"{assignment.stem}.values", private=False)
+        self._states = Writer(f"{assignment.stem}.states", private=False)
         self._began = 0.0
         self._has_code = False
         self._outputs = Outputs(anew=False)

@@ -14,6 +14,7 @@ from workers.jobs.history import History
 from workers.jobs.progress import ProgressDisplay
 from workers.jobs.status import UNFINISHED, UNSUCCESSFUL, JobState, JobStatus
 from workers.jobs.store import Look, Store
+from workers.jobs.work import pickled_jobs
 from workers.observe.notices import flush_notices
 
 
@@ -33,6 +34,7 @@ class Job:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For another job to take its result. That one sees the folder itself, so no login goes along."""
+        pickled_jobs.get(set()).add((self._store.folder.root, self.name))
         return _reopen, (self._store.folder.root, self.name)
 
     def status(self) -> JobStatus:

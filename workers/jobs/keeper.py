@@ -69,7 +69,7 @@ class _Keeper:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
         self._folder = f"{settings['root']}/{settings['submission']}"
-        self._states = Writer(f"{self._folder}/keeper.states")
+        self._states = Writer(f"{self._folder}/keeper.states", private=False)
         self._note(process=processes.this_process())
         self._running: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
         """By rank, which says whose GPUs are whose."""

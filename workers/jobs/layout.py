@@ -71,6 +71,8 @@ class Spec:
     """Where the script found the project's modules."""
     revision: int = 1
     """Counts the versions of the job's code."""
+    reads: list[str] = dataclasses.field(default_factory=list)
+    """The jobs of this registry that the work holds, as an argument or a global, to take their results."""
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,13 @@ from workers.api.seeds import checked_seed
 from workers.api.slips import with_hints
 from workers.errors import WorkersError
 from workers.execution.policy import MAX_REQUEUES
-from workers.jobs import advice, layout, storing, submitting, work
+from workers.jobs import advice, drawing, layout, storing, submitting, work
 from workers.jobs.job import Job
 from workers.jobs.status import UNFINISHED, JobStatus
 from workers.jobs.store import Look, Store
 from workers.jobs.work import Work
-from workers.journal import keys
+from workers.journal import keys, uses
 from workers.observe.notices import flush_notices
-from workers.serialize.clones import as_drawn
 from workers.threads import in_background
 
 if TYPE_CHECKING:
@@ -85,7 +84,7 @@ class Registry(Mapping[str, Job]):
 
         Raises:
             LaunchError: the scheduler refused it. Nothing is left in the registry or the queue.
-            WorkersError: the name is taken by other work.
+            WorkersError: the name is taken by other work, or by a file or folder that is no job.
             pickle.PicklingError: the function or an argument cannot be pickled.
             TypeError: the manager cannot run detached jobs, or `f` is no function.
             ValueError: a name that cannot be a folder's, a dependency that cannot be waited for, or an `include` or a
@@ -111,6 +110,8 @@ class Registry(Mapping[str, Job]):
     ) -> Job:
         """Like `submit`, for `map(f, *iterables)` as one array job.
 
+        It takes up to 10 million items, or from iterators a million in 2 GiB of memory, and else raises ValueError.
+
         Args:
             chunk_size: items for each element of the array. By default the fewest that keep it within 1000 elements.
             max_running: how many elements may run at once. By default the manager's number of workers, if it has one.
@@ -124,8 +125,7 @@ class Registry(Mapping[str, Job]):
         max_running = whole_number("max_running", max_running, least=1)
         title, seed, timeout = _title(f), checked_seed(seed), time_limit(timeout)
         retries = whole_number("retries", retries, least=0) or 0
-        items: list[work.Arguments] = [(args, {}) for args in zip(*map(as_drawn, iterables), strict=False)]
-        mapped = Work("map", f, items, title, seed, timeout=timeout, retries=retries)
+        mapped = Work("map", f, drawing.all_items(iterables), title, seed, timeout=timeout, retries=retries)
         return self._add(manager, mapped, name, after, successors, chunk_size, max_running)
 
     @with_hints
@@ -152,10 +152,18 @@ class Registry(Mapping[str, Job]):
         }
 
     def remove(self, name: str) -> None:
-        """Delete a job with its results and logs. Raises KeyError, or WorkersError if it is queued or running."""
+        """Delete a job's folder, with its results and logs.
+
+        Raises KeyError, or WorkersError if the job is queued or running, or if one that needs it is.
+        """
         look = self._store.look_at([self[name].name], max_age=0).get(name)
         if isinstance(look, Look) and look.status.state in UNFINISHED:
             raise WorkersError(f"The job {name!r} is still {look.status.state}. Cancel it first.")
+        if waiting := self._store.waiting_for(name):
+            raise WorkersError(
+                f"The job {name!r} is still needed by {uses.listed(list(map(repr, waiting)))}. Wait for that, or cancel"
+                " it first."
+            )
         self._store.folder.remove(layout.job_folder(name))
 
     def close(self) -> None:
@@ -164,9 +172,11 @@ class Registry(Mapping[str, Job]):
             store.close()
 
     def __getitem__(self, name: str) -> Job:
-        if name not in (names := self._store.names()):
+        if not self._store.has(name):
+            names = self._store.names()
             known = f"It has {', '.join(names[:20])}{', ...' * (len(names) > 20)}" if names else "It has none"
-            raise KeyError(f"There is no job {name!r} in the registry {self._store.folder}. {known}.")
+            closed = self._store.closed_note()
+            raise KeyError(f"There is no job {name!r} in the registry {self._store.folder}. {known}.{closed}")
         return Job(self._store, name)
 
     def __iter__(self) -> Iterator[str]:
@@ -223,7 +233,10 @@ class Registry(Mapping[str, Job]):
         if (whole_number("successors", successors, least=0) or 0) > MAX_REQUEUES:
             raise ValueError(f"successors can be at most {MAX_REQUEUES}, not {successors}")
         waits_for = _dependencies(store, after)
-        if name not in store.names():
+        if (present := store.folder.jobs(name).get(name)) not in (None, "job"):
+            what = "you may not read it" if present == "closed" else "it is no job"
+            raise WorkersError(f"{store.folder.path(layout.job_folder(name))} exists, and {what}. Choose another name.")
+        if not (store.exists() and present):
             most = _LARGEST_ARRAY if isinstance(manager, BatchManager) else _LOCAL_CHUNKS_PER_WORKER * (manager.n or 1)
             chunk_size = chunk_size or -(-len(work.items) // most) or 1
             about_code, files = storing.store_code(store, manager, work, chunk_size)
@@ -286,7 +299,8 @@ def _title(f: Callable[..., Any]) -> str:
 
 def _checked_name(name: str | None, title: str) -> str:
     if name is None:
-        words = re.findall(r"\w+", os.path.basename(title), re.ASCII)
+        # Anyone can see a name, and a shell line may begin with `TOKEN=value`.
+        words = re.findall(r"\w+", os.path.basename(title.partition("=")[0]), re.ASCII)
         return f"{'-'.join(words)[:40] or 'job'}-{os.urandom(4).hex()}"
     if not isinstance(name, str):
         raise TypeError(f"name must be text, not {name!r}")
@@ -300,9 +314,8 @@ def _checked_name(name: str | None, title: str) -> str:
 
 def _dependencies(store: Store, after: After) -> list[str]:
     given = [after] if isinstance(after, Job | str) else list(after or ())
-    known = store.names() if given else []
     for job in given:
         elsewhere = isinstance(job, Job) and job._store.folder.root != store.folder.root
-        if elsewhere or (job.name if isinstance(job, Job) else job) not in known:
+        if elsewhere or not store.has(job.name if isinstance(job, Job) else job):
             raise ValueError(f"after= takes jobs of the registry {store.folder}, or their names. It has no {job!r}.")
     return [job.name if isinstance(job, Job) else job for job in given]

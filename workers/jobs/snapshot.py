@@ -2,7 +2,6 @@
 
 import io
 import os
-import stat
 import sys
 from collections.abc import Mapping, Sequence
 from importlib.machinery import all_suffixes
@@ -61,8 +60,7 @@ def take(folder: Folder, include: Sequence[str], *, work: bytes | None) -> tuple
         if files := read_files(origins):
             if kind == "project":
                 files |= {path: texts[origin] for path, origin in origins.items() if origin in texts}
-            closed = any(not os.stat(origin).st_mode & stat.S_IROTH for origin in origins.values())
-            name = f"{kind}-{cache.digest(files)}{'.private' * closed}"
+            name = f"{kind}-{cache.digest(files)}.{folder.user}"  # another user's copy cannot be read
             if name not in present:
                 folder.publish(f"code/{name}", files)
             code[kind] = f"code/{name}"

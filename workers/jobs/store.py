@@ -21,6 +21,7 @@ from workers.jobs.history import Archive, Facts, History, Submission
 from workers.jobs.schedulers import Listing, Schedulers
 from workers.jobs.status import UNFINISHED, ElementStatus, Evidence, JobStatus
 from workers.journal.records import Damaged
+from workers.journal.uses import listed
 
 FRESH = 0.5
 """How old the scheduler's answer may be, so that a user's tight loop does not flood it."""
@@ -83,7 +84,10 @@ class Store:
     def exists(self) -> bool:
         """Raises WorkersError if it is of a later version."""
         if not self._checked and (data := self.folder.read(_MARKER)) is not None:
-            if (version := layout.loads_json(data, self.folder.path(_MARKER)).get("version")) != layout.VERSION:
+            version = layout.loads_json(data, self.folder.path(_MARKER)).get("version")
+            if not isinstance(version, int):
+                raise WorkersError(f"{self.folder.path(_MARKER)} is no file of hpc-workers. Use another folder.")
+            if version != layout.VERSION:
                 raise WorkersError(
                     f"The registry {self.folder} is of version {version}, and this release of hpc-workers reads "
                     f"version {layout.VERSION}. Upgrade hpc-workers."
@@ -96,8 +100,28 @@ class Store:
         if not self.exists():
             self.folder.write(_MARKER, layout.dumps_json({"version": layout.VERSION}))
 
-    def names(self) -> list[str]:
-        return self.folder.names("jobs") if self.exists() else []
+    def names(self, kind: str = "job", *, only: str | None = None) -> list[str]:
+        """Of the entries of jobs/ that are of a kind in `files.jobs`."""
+        return [name for name, found in self.folder.jobs(only).items() if found == kind] if self.exists() else []
+
+    def has(self, name: object) -> bool:
+        return isinstance(name, str) and bool(self.names(only=name))
+
+    def closed_note(self) -> str:
+        """For a message that says that a job is not there."""
+        closed = self.names("closed")
+        return f" You may not read jobs/{listed(closed)}. A job's owner can share it with `chmod g+rx`." * bool(closed)
+
+    def waiting_for(self, name: str) -> list[str]:
+        """The unfinished jobs that need this one."""
+        others, needing = self.names(), []
+        pieces = [(f"{layout.job_folder(other)}/job.json", 0, -1) for other in others]
+        for other, data in zip(others, self.folder.read_all(pieces), strict=True):
+            with contextlib.suppress(Damaged):
+                spec = layout.loads_json(data, other)
+                needing += [other] * (name in (*spec.get("after", ()), *spec.get("reads", ())))
+        looks = self.look_at(needing, max_age=0).items()
+        return [other for other, look in looks if isinstance(look, Look) and look.status.state in UNFINISHED]
 
     def look(self, name: str, max_age: float = FRESH) -> Look:
         """Raises WorkersError."""

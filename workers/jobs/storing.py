@@ -5,7 +5,7 @@ from typing import Any
 from managers.base import ClusterManager
 from workers.jobs import layout, script, snapshot, state
 from workers.jobs.store import Store
-from workers.jobs.work import Work, parameters_of
+from workers.jobs.work import Work, parameters_of, pickled_jobs
 from workers.journal.values import PYTHON
 from workers.shipping import project
 from workers.state.watcher import watcher
@@ -19,8 +19,13 @@ def store_code(
     The script's state is that of this process, unless the folder `state_in` holds one.
     """
     watcher.start()
-    now = watcher.before_map()
-    stored = work.dumps(chunk_size)
+    held: set[tuple[str, str]] = set()
+    token = pickled_jobs.set(held)
+    try:
+        now = watcher.before_map()
+        stored = work.dumps(chunk_size)
+    finally:
+        pickled_jobs.reset(token)
     store.create()
     code, origins = snapshot.take(store.folder, manager.include, work=stored if work.uses_project else None)
     folders = project.project_folders()
@@ -32,6 +37,7 @@ def store_code(
         "parameters": parameters_of(work.f),
         "script": script.running_file(),
         "folders": folders,
+        "reads": sorted(name for root, name in held if root == store.folder.root),
     }
     files = {layout.WORK_FILE: stored}
     if work.kind != "command":

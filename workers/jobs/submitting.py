@@ -76,7 +76,7 @@ def submit(
         files = {"plan.json": layout.dumps_json(plan), MANAGER_FILE: dumps_manager(manager), **(code_files or {})}
         if job_files is not None:
             files = {**job_files, **{f"{number}/{path}": data for path, data in files.items()}}
-        if not store.folder.publish(made, files):
+        if not store.folder.publish(made, files, private=made == job):  # a job's folder closes all that is in it
             return False
         try:
             ids = _send(store, built, scheduler, submission, plan, spec, after)

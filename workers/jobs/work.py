@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
 from workers.jobs import layout
@@ -13,6 +14,8 @@ from workers.serialize.failures import payload_error
 from workers.serialize.streams import NeedsOwnBatch, Streams
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+pickled_jobs: ContextVar[set[tuple[str, str]]] = ContextVar("pickled_jobs")
+"""While work is being stored, each `Job` that is pickled adds its registry's folder and its name."""
 
 
 class Work(NamedTuple):

@@ -1,6 +1,7 @@
 """Record files: appended to by one writer, and readable after any crash. docs/journal.md gives the format."""
 
 import contextlib
+import functools
 import itertools
 import operator
 import os
@@ -69,8 +70,10 @@ def file_of(records: Iterable[tuple[object, bytes]]) -> bytes:
 class Writer:
     """Appends to a file that it creates, and that no other writer ever opens. Raises OSError."""
 
-    def __init__(self, path: str) -> None:
-        self._file = open(path, "xb", buffering=0)  # noqa: SIM115
+    def __init__(self, path: str, *, private: bool = True) -> None:
+        """Only its owner can read a `private` file. A pickle may hold a function, with the globals that it uses."""
+        opener = functools.partial(os.open, mode=0o600 if private else 0o666)
+        self._file = open(path, "xb", buffering=0, opener=opener)  # noqa: SIM115
         self._tag = os.urandom(4)
         self._unwritten = [first_line()]
         self._end = 0
