@@ -15,6 +15,8 @@ from typing import Any
 _DEEPEST = 30
 _NOT_TAKEN_AS_TEXT = re.compile(r"\s*[=+\-@'\t\r\n]|\s*(?:[$(.]*\d[\d\s.,:/%)eE+-]*|true|false)\s*\Z", re.IGNORECASE)
 """What a spreadsheet would run as a formula, or turn into a number, a date or a truth value."""
+_CONTROL = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+"""What would move a terminal's cursor, start an escape sequence, or reorder the text."""
 
 
 def print_json(rows: Sequence[Mapping[str, Any]]) -> None:
@@ -35,8 +37,13 @@ def _cell(value: object) -> object:
         return str(value)
     plain = _plain(value)
     if isinstance(plain, str):
-        return f"'{plain}" if _NOT_TAKEN_AS_TEXT.match(plain) else plain
-    return json.dumps(plain, ensure_ascii=False) if isinstance(plain, list | dict) else plain
+        return _escaped(f"'{plain}" if _NOT_TAKEN_AS_TEXT.match(plain) else plain)
+    return _escaped(json.dumps(plain, ensure_ascii=False)) if isinstance(plain, list | dict) else plain
+
+
+def _escaped(text: str) -> str:
+    """In JSON's form, so that a cell that holds JSON keeps its meaning."""
+    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def _plain(value: Any, depth: int = 0) -> Any:

@@ -22,6 +22,7 @@ from workers.jobs.job import Job
 from workers.jobs.registry import Registry
 from workers.jobs.revising import project_on_path
 from workers.jobs.status import JobStatus
+from workers.jobs.text import as_text
 
 _VERBS = ("list", "logs", "errors", "results", "wait", "cancel", "resubmit", "remove", "debug")
 _FLAGS_OF = {
@@ -59,10 +60,23 @@ def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a job may print what this terminal cannot
+    try:
+        return _act(arguments)
+    except BrokenPipeError:
+        raise
+    except (WorkersError, ValueError, OSError) as error:  # it may quote a job's error, input or log
+        raise WorkersError(as_text(str(error))) from error
+
+
+def _say(text: str) -> None:
+    print(as_text(text))
+
+
+def _act(arguments: argparse.Namespace) -> int:
     action, name, item = arguments.action, arguments.name, arguments.item
     with Registry(arguments.folder, via=arguments.via, ssh_config=arguments.ssh_config) as registry:
         if not registry:
-            raise WorkersError(f"There are no jobs in {arguments.folder}.")
+            raise WorkersError(f"There are no jobs in {arguments.folder}.{registry._store.closed_note()}")
         try:
             job = None if name is None else registry[name]
         except KeyError as error:
@@ -79,7 +93,7 @@ def run(arguments: argparse.Namespace) -> int:
         elif action == "logs":
             _print_logs(job, arguments)
         elif action == "cancel":
-            print(f"Cancelled {name}." if job.cancel() else f"{name} had already ended.")
+            _say(f"Cancelled {name}." if job.cancel() else f"{name} had already ended.")
         elif action == "resubmit":
             _resubmit(job, arguments)
         elif action == "results":
@@ -88,7 +102,7 @@ def run(arguments: argparse.Namespace) -> int:
             return _wait(job, arguments.timeout)
         elif action == "remove":
             registry.remove(name)
-            print(f"Removed {name}.")
+            _say(f"Removed {name}.")
         else:
             _debug(job, item or 0)
     return 0
@@ -136,9 +150,9 @@ def _print_errors(job: Job, status: JobStatus) -> None:
     if not status.items:  # its description may be damaged
         return
     for n, call in zip(failed, _calls(job, failed), strict=True):
-        print(f"{job.name}{f' {n}' if len(status.items) > 1 else ''}: {status.items[n].reason}")
+        _say(f"{job.name}{f' {n}' if len(status.items) > 1 else ''}: {status.items[n].reason}")
         if call:
-            print(f"    in {call}")
+            _say(f"    in {call}")
 
 
 def _calls(job: Job, items: Sequence[int]) -> list[str]:
@@ -166,7 +180,7 @@ def _print_results(job: Job, *, as_json: bool) -> None:
 def _wait(job: Job, timeout: float | None) -> int:
     status = job.wait(timeout, progress=sys.stderr.isatty())
     details = filter(None, [_counts(status), "" if status.state == "done" else _line(status.reason)])
-    print(f"{job.name} is {status.state}", *details, sep=": ")
+    _say(": ".join([f"{job.name} is {status.state}", *details]))
     return 0 if status.state == "done" else 1
 
 
@@ -177,7 +191,7 @@ def _print_logs(job: Job, arguments: argparse.Namespace) -> None:
     elif arguments.search is not None:
         for item, lines in job.search(arguments.search).items():
             if arguments.item in (None, item):
-                print(*(f"{item}: {line}" for line in lines), sep="\n")
+                _say("\n".join(f"{item}: {line}" for line in lines))
     else:
         sys.stdout.write(job.logs(arguments.item))
 
@@ -185,7 +199,7 @@ def _print_logs(job: Job, arguments: argparse.Namespace) -> None:
 def _resubmit(job: Job, arguments: argparse.Namespace) -> None:
     before, items = job.id, None if arguments.item is None else [arguments.item]
     after = job.resubmit(_manager(job, arguments), items=items, code=arguments.code or "stored").id
-    print(f"Resubmitted {job.name} as {after}." if after != before else f"{job.name} has nothing to run again.")
+    _say(f"Resubmitted {job.name} as {after}." if after != before else f"{job.name} has nothing to run again.")
 
 
 def _manager(job: Job, arguments: argparse.Namespace) -> ClusterManager | None:
@@ -213,7 +227,7 @@ def _debug(job: Job, item: int) -> None:
     except (Exception, Requeue) as error:  # the item's own, which is no bug of ours
         raise WorkersError("".join(traceback.format_exception_only(error)).rstrip()) from None
     _show_numbers_whole()
-    print(repr(value))
+    _say(repr(value))
 
 
 def _show_numbers_whole() -> None:

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from workers.jobs.status import UNFINISHED, JobStatus
+from workers.jobs.text import as_text
 from workers.observe.progress import progress_bar
 
 _EXPLAIN_AFTER = 5.0
@@ -29,7 +30,7 @@ class ProgressDisplay:
         if is_stalled and not is_simply_running and news != self._told:
             self._told = news
             say = print if self._bar is None else self._bar.write
-            say(f"The job {status.name!r} is {status.state}: {status.reason}", file=sys.stderr)
+            say(as_text(f"The job {status.name!r} is {status.state}: {status.reason}"), file=sys.stderr)
 
     def close(self) -> None:
         if self._bar is not None:
@@ -38,7 +39,7 @@ class ProgressDisplay:
     def _draw(self, status: JobStatus) -> None:
         ended = sum(count for state, count in status.counts.items() if state not in UNFINISHED)
         if self._bar is None:
-            label = self._progress if isinstance(self._progress, str) else status.name
+            label = self._progress if isinstance(self._progress, str) else as_text(status.name)
             self._bar = progress_bar(total=len(status.items), initial=ended, desc=label)
         self._bar.update(ended - self._bar.n)
         self._bar.set_postfix_str(", ".join(f"{count} {state}" for state, count in status.counts.items()))

@@ -11,6 +11,7 @@ from workers.jobs import layout, outcomes
 from workers.jobs.folder import Folder
 from workers.jobs.history import History
 from workers.jobs.store import Look
+from workers.jobs.text import as_text
 from workers.journal.records import Damaged
 from workers.observe import tail
 from workers.observe.notices import flush_notices, notify_once
@@ -76,7 +77,7 @@ def error(folder: Folder, look: Look, item: int) -> Exception:
 def _pass_notices_on(history: History) -> None:
     runs = (run for one in history.submissions for element in one.elements for run in element.runs.values())
     for name, text in (fact for run in runs for fact in run.items() if fact[0].startswith(layout.NOTICE)):
-        notify_once(name.removeprefix(layout.NOTICE), f"in the job {history.name!r}, {text}")
+        notify_once(name.removeprefix(layout.NOTICE), as_text(f"in the job {history.name!r}, {text}"))
     flush_notices()
 
 

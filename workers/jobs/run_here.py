@@ -15,6 +15,7 @@ from workers.jobs import layout
 from workers.jobs.folder import Folder
 from workers.jobs.history import History
 from workers.jobs.items import ItemCall
+from workers.jobs.text import as_text
 from workers.journal.records import Reader
 from workers.journal.values import PYTHON
 
@@ -49,6 +50,6 @@ def _debugged(call: Callable[[], Any]) -> Any:
     try:
         return pdb.runcall(call)
     except Exception as error:
-        print(*traceback.format_exception_only(error), "This is where it was raised:", sep="")
+        print(as_text("".join(traceback.format_exception_only(error))), "This is where it was raised:", sep="")
         pdb.post_mortem(error.__traceback__)
         raise
