@@ -4,6 +4,7 @@ This file's text is also run behind SSH, by whichever Python is there. So it nee
 """
 
 import contextlib
+import errno
 import json
 import os
 import re
@@ -130,18 +131,34 @@ def stop(name: str, remove: bool = False) -> "list[str]":
         failures = run_guards(guards_in(folder))
     while claim.get("state", ENDED) != ENDED:
         if not claim["is_alive"]:
-            own = Claim.take(folder, claim["generation"], {"state": ENDING, "maps": claim.get("maps", [])})
+            fields = {"state": ENDING, "maps": claim.get("maps", [])}
+            try:
+                own = Claim.take(folder, claim["generation"], fields)
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                with contextlib.suppress(OSError):
+                    _ask_to_stop(folder, claim["generation"])  # in case it was only suspended
+                own = Claim.reuse(folder, claim["generation"], fields)
             if own is not None:
                 failures = own.end()
         elif time.monotonic() > deadline:
             raise FolderError(f"Its coordinator, process {claim['pid']} on {claim['host']}, does not end. Kill it.")
         else:
-            with open(os.path.join(folder, f"{STOP}.{claim['generation']}"), "ab"):
-                time.sleep(0.1)
+            _ask_to_stop(folder, claim["generation"])
+            time.sleep(0.1)
         claim = examine(name)
     if remove and not failures:
         shutil.rmtree(folder)
     return failures
+
+
+def _ask_to_stop(folder: str, generation: int) -> None:
+    request = os.path.join(folder, f"{STOP}.{generation}")
+    try:
+        open(request, "ab").close()
+    except OSError:  # a disk or a quota that has no room for another file still lets one be renamed
+        os.rename(os.path.join(folder, LOG), request)
 
 
 def run_guards(paths: "Iterable[str]") -> "list[str]":
@@ -177,7 +194,8 @@ class Claim:
     """One coordinator's right to serve. It has it until there is a claim of a higher generation."""
 
     def __init__(self, folder: str, generation: int, descriptor: int, fields: "Fields") -> None:
-        self.folder, self.generation, self.fields = folder, generation, fields
+        own = {"format": FORMAT, "host": socket.gethostname(), "pid": os.getpid(), "is_locked": _lock(descriptor, True)}
+        self.folder, self.generation, self.fields = folder, generation, dict(fields, **own)
         self._descriptor, self._writing = descriptor, threading.Lock()
 
     @classmethod
@@ -185,8 +203,7 @@ class Claim:
         """None if another process has followed generation `former` first. Raises OSError."""
         draft = os.path.join(folder, f".claim-{os.urandom(8).hex()}")
         descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-        own = {"format": FORMAT, "host": socket.gethostname(), "pid": os.getpid(), "is_locked": _lock(descriptor, True)}
-        claim = cls(folder, former + 1, descriptor, dict(fields, **own))
+        claim = cls(folder, former + 1, descriptor, fields)
         try:
             claim.update()
             os.link(draft, _claim_path(folder, claim.generation))
@@ -202,6 +219,11 @@ class Claim:
             if earlier and int(earlier.group(1)) <= former:
                 os.unlink(os.path.join(folder, name))
         return claim
+
+    @classmethod
+    def reuse(cls, folder: str, generation: int, fields: "Fields") -> "Claim":
+        """Write over the claim of a coordinator that has died, which takes no room. Raises OSError."""
+        return cls(folder, generation, os.open(_claim_path(folder, generation), os.O_RDWR), fields)
 
     def update(self, **fields: "Any") -> None:
         """Also renews its pulse. Raises OSError."""

@@ -1,5 +1,7 @@
+import threading
 import time
 
+import numpy as np
 import pytest
 
 from managers import SlurmManager
@@ -16,6 +18,7 @@ from workers import (
     pmap,
     remote_call,
     remote_call_fetch,
+    remote_keep,
     remove_workers,
     worker_info,
 )
@@ -99,3 +102,44 @@ def test_idle_allocations_go_back_to_slurm(slurm, cluster, tmp_path):
     wait_until(lambda: len(slurm.queue()) == 1, what="the two idle jobs to end")
     release()
     slurm.wait_until_empty()
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("shrink", [lambda group: group.adapt(0, 2, idle=0.1), lambda group: group.scale(0)])
+def test_kept_values_move_before_their_worker_is_given_back(pair, shrink):
+    array = remote_keep(np.zeros, 2, 1 << 18)
+    (channel := RemoteChannel()).put(remote_keep(lambda: [remote_keep(my_id, 3)], 3))
+    release = occupy(2)
+    assert channel.peek().get()[0].get() == 3
+    shrink(pair)
+    release()
+    wait_until(lambda: {worker_info(worker).state for worker in (2, 3)} == {"removed"})
+    array.get()[:] = 1
+    assert not array.get().any() and channel.take().get()[0].get() == 3
+    pair.scale(1)
+    assert remote_call_fetch(lambda: array.get().size, ANY) == 1 << 18
+
+
+@pytest.mark.heavy
+def test_a_value_moves_as_its_workers_last_call_left_it(pair):
+    kept, started, gate = remote_keep(list, 2), RemoteChannel(), RemoteChannel()
+    last = [remote_call(lambda: (started.put(None), kept.get().append(gate.take())), 2), occupy(3)]
+    started.take(30)
+    pair.adapt(0, 1, idle=0.1)
+    wait_until(lambda: len(pair) == 1)
+    gate.put("late"), last[1]()
+    wait_until(lambda: worker_info(2).state == "removed")
+    assert kept.get() == ["late"]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("bounds", [(0, 2), (1, 1)])
+def test_a_value_that_cannot_be_pickled_keeps_its_worker_while_it_has_a_handle(pair, bounds):
+    lock, number = remote_keep(threading.Lock, 3), remote_keep(my_id, 2)
+    assert (remote_call_fetch(lambda lock: lock.get().locked(), 3, lock), number.get()) == (False, 2)
+    pair.adapt(*bounds, idle=0.1)
+    wait_until(lambda: worker_info(2).state == "removed")
+    assert (remote_call_fetch(lambda lock: lock.get().locked(), 3, lock), number.get()) == (False, 2)
+    del lock
+    pair.adapt(0, 1, idle=0.1)
+    wait_until(lambda: not pair)

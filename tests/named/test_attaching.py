@@ -235,6 +235,20 @@ def test_other_work_under_a_name_is_refused(desk):
     desk.work(source)
 
 
+@pytest.mark.parametrize("opening", ["attach('scan')", "Cluster()"])
+def test_an_assignment_does_not_replace_a_map(desk, opening):
+    source = f"""
+        with {opening} as cluster:
+            add_workers(1), pmap(abs, [-1], name="map")
+            (done := remote_call(abs, ANY, -2)).result()
+            for value in (share(2), done, remote_call(hold, ANY, "never")):
+                assert "would delete its results" in str(error_of(cluster.saved.update, map=value))
+            assert cluster.saved.pop("map").result() == [1]
+            cluster.saved["map"] = done
+    """
+    desk.run(source)
+
+
 def test_warm_workers_follow_an_edited_module_but_not_under_running_work(desk):
     (desk.folder / "model.py").write_text("from settings import SCALE\ndef scaled(x): return SCALE * x")
     (settings := desk.folder / "settings.py").write_text("SCALE = 2")

@@ -129,32 +129,95 @@ def test_a_claim_that_is_empty_or_from_a_lost_host_is_no_obstacle(desk):
     assert desk.runs(2) == 1
 
 
-@pytest.mark.heavy
-def test_on_a_full_disk_results_wait_for_room_and_new_work_is_refused(desk):
+@pytest.fixture
+def fill_disk(desk):
+    """Puts the state folder on a small disk. The function fills it, and returns how to undo that."""
     require(os.geteuid() == 0, "mounting a small disk needs root")
     desk.state.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "none", desk.state], check=True)
-    try:
-        work = "lambda x: gated(x) and not save_checkpoint(x) and bytes(50_000)"
-        mapper = desk.begin(f"print(len(b''.join(pmap({work}, range(4, 9), name='map'))))")
-        desk.await_runs(4)
-        with contextlib.suppress(OSError), open(desk.state / "filler", "wb", buffering=0) as filler:
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m,nr_inodes=200", "none", desk.state], check=True)
+
+    def fill(*, files=False):
+        (filler := desk.state / "filler").mkdir()
+        with contextlib.suppress(OSError), open(filler / "bytes", "wb", buffering=0) as file:
             while True:
-                filler.write(bytes(4096))
-        desk.open()
-        assert "No space left on device. It holds those that it has" in mapper.stderr.readline()
-        source = """
-            assert remote_call_fetch(abs, ANY, -1) == 1
-            print(error_of(pmap, abs, [1], name="new"))
-            print(error_of(attach, "other"))
-        """
-        assert desk.work(source).stdout.count("No space left on device") == 2
-        (desk.state / "filler").unlink()
-        assert desk.finish(mapper).stdout == "250000\n"
-        assert [desk.runs(x) for x in range(4, 9)] == [1] * 5
+                file.write(bytes(4096))
+        with contextlib.suppress(OSError):
+            for number in range(200 * files):
+                (filler / str(number)).touch()
+        return lambda: shutil.rmtree(filler)
+
+    try:
+        yield fill
+        if desk.home.exists():
+            desk.command("stop", "scan")
     finally:
-        desk.command("stop", "scan")
         subprocess.run(["umount", "--lazy", desk.state], check=True)
+
+
+@pytest.mark.heavy
+def test_on_a_full_disk_results_wait_for_room_and_new_work_is_refused(desk, fill_disk):
+    work = "lambda x: gated(x) and not save_checkpoint(x) and bytes(50_000)"
+    mapper = desk.begin(f"print(len(b''.join(pmap({work}, range(4, 9), name='map'))))")
+    desk.await_runs(4)
+    make_room = fill_disk()
+    desk.open()
+    assert "No space left on device. It holds those that it has" in mapper.stderr.readline()
+    source = """
+        assert remote_call_fetch(abs, ANY, -1) == 1
+        print(error_of(pmap, abs, [1], name="new"))
+        print(error_of(attach, "other"))
+    """
+    assert desk.work(source).stdout.count("No space left on device") == 2
+    make_room()
+    assert desk.finish(mapper).stdout == "250000\n"
+    assert [desk.runs(x) for x in range(4, 9)] == [1] * 5
+
+
+@pytest.mark.heavy
+def test_on_a_full_disk_a_refused_assignment_leaves_the_old_value(desk, fill_disk):
+    desk.work("cluster.saved['handle'], cluster.saved['call'] = share('old'), remote_call(gated, 2, 7)")
+    make_room = fill_disk()
+    source = """
+        (done := remote_call(abs, 3, -1)).result()
+        for new in (share("new"), done, remote_call(hold, 3, "never")):
+            for name in cluster.saved:
+                assert "No space left" in str(error_of(cluster.saved.__setitem__, name, new))
+    """
+    desk.work(source)
+    make_room()
+    desk.kill_coordinator()
+    source = """
+        pathlib.Path("gate").touch()
+        assert (cluster.saved["handle"].get(), cluster.saved["call"].result()) == ("old", 49)
+        cluster.saved["handle"], cluster.saved["call"] = remote_call(abs, 2, -1), share("new")
+        cluster.saved["handle"].result(), cluster.close()
+    """
+    desk.work(source)
+    desk.work("assert (cluster.saved['handle'].result(), cluster.saved['call'].get()) == (1, 'new')")
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("is_dead", [False, True])
+def test_stop_works_on_a_full_disk(desk, fill_disk, is_dead):
+    desk.work("cluster.saved['channel'] = RemoteChannel()")
+    if is_dead:
+        desk.kill_coordinator()
+    fill_disk(files=True)
+    desk.command("stop", "scan")
+    wait_until(lambda: not desk.processes())
+    assert desk.claim["state"] == "ended"
+    desk.command("stop", "scan", "--remove")
+    assert not desk.home.exists()
+
+
+@pytest.mark.heavy
+def test_on_a_full_disk_the_lease_ends_the_workers_and_values_wait_for_room(desk, fill_disk):
+    desk.work("cluster.saved['kept'] = remote_keep(bytes, 2, 50_000)")
+    make_room = fill_disk()
+    desk.run("attach('scan', lease=1)")
+    wait_until(lambda: [one.pid for one in desk.processes()] == [desk.claim["pid"]])
+    make_room()
+    assert desk.run("print(len(attach('scan').saved['kept'].get()))").stdout == "50000\n"
 
 
 @pytest.mark.heavy

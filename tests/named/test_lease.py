@@ -73,3 +73,50 @@ def test_work_that_waits_for_running_work_holds_the_lease(desk, feeder):
     desk.open()
     await_lease(desk)
     assert desk.run("print(attach('scan').saved['item'].result())").stdout == "7\n"
+
+
+def test_a_saved_value_that_is_still_being_made_holds_the_lease(desk):
+    desk.run(SHORT_LEASE + "saved['kept'] = remote_keep(gated, 2, 7)")
+    outlast_lease(desk)
+    desk.open()
+    await_lease(desk)
+    assert desk.run("print(attach('scan').saved['kept'].get())").stdout == "49\n"
+
+
+@pytest.mark.parametrize("ending", ["", "cluster.close()"])
+def test_saved_channels_and_kept_values_outlive_their_workers(desk, ending):
+    source = f"""
+        import threading
+        saved["failed"], saved["lock"] = remote_keep(divmod, 2, 1, 0), remote_keep(threading.Lock, 2)
+        saved["nested"] = share(remote_keep(lambda: remote_keep(bytes, 3, 2 << 20), 2))
+        saved["result"] = remote_call(lambda: inbox.put(1) or inbox, 2)
+        saved["channel"] = channel = RemoteChannel(3)
+        channel.put(channel), channel.put(remote_keep(my_id, 3)), channel.put(share("last")), channel.close()
+        saved["result"].result(), saved["nested"].get().get().get(), remote_call_fetch(my_id, 3)
+        {ending}
+    """
+    desk.run(SHORT_LEASE + textwrap.dedent(source))
+    wait_until(lambda: not desk.processes())
+    source = """
+        saved = (cluster := attach("scan")).saved
+        assert type(error_of(saved["failed"].get)) is ZeroDivisionError
+        assert type(error_of(saved["lock"].get)) is WorkerLost
+        assert saved["nested"].get().get().get() == bytes(2 << 20) and saved["result"].result().peek() == 1
+        assert saved["channel"].take().take().get() == 3
+        cluster.close()
+    """
+    desk.run(source)
+    source = """
+        channel = cluster.saved["channel"]
+        assert remote_call_fetch(lambda: [one.get() for one in channel], ANY) == ["last"]
+    """
+    desk.work(source)
+    desk.kill_coordinator()
+    source = """
+        assert type(error_of(cluster.saved["channel"].take)) is WorkerLost  # and not an item that was taken
+        assert cluster.saved["result"].result().take() == 1
+        cluster.saved.clear(), cluster.close()
+    """
+    desk.work(source)
+    desk.run("attach('scan')")
+    assert not list((desk.home / "contents").iterdir())

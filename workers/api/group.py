@@ -69,7 +69,8 @@ class WorkerGroup(WorkerPool):
     def adapt(self, minimum: int, maximum: int, idle: Duration = 60) -> "WorkerGroup":
         """Grow with the backlog up to `maximum`, and give back workers, down to `minimum`, that were `idle` so long.
 
-        `idle` is in seconds, or a time such as `"10m"`.
+        `idle` is in seconds, or a time such as `"10m"`. A worker's kept values move to the driver before it goes. If
+        one cannot be pickled, the worker stays.
 
         Raises:
             ValueError: the bounds or `idle` make no sense, or the group's queue allows no size between the bounds.

@@ -40,7 +40,7 @@ class Handle(Holder, Generic[T]):
         """The value, fetched or built if this process does not have it yet.
 
         Raises:
-            WorkerLost: the value was kept on a worker whose runner is gone.
+            WorkerLost: the value was kept on a worker whose runner was lost or removed.
             Exception: whatever the factory, or the call that was to make it, raised.
         """
         client = self._client
@@ -97,6 +97,8 @@ class _Kept(Handle[T]):
             raise error_of(*detail)
         if kind == "offered":
             kind, detail = "value", pulling.take_kept(client, self._ref, *detail)
+        if kind == "moved":  # the coordinator may be in this process, and gives every reader the same buffers
+            kind, detail = "value", private_copy(detail)
         if kind == "value":
             return unpack_value("The kept value", detail)
         if self._ref.key not in client.values:

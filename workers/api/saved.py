@@ -13,7 +13,7 @@ from workers.client.base import WITH_THE_CLUSTER, Reply
 from workers.client.driver import Driver
 from workers.errors import WorkersError
 from workers.protocol import messages, requests
-from workers.protocol.named_maps import MapWork
+from workers.protocol.named_maps import MapWork, name_of_a_map
 from workers.protocol.parcel import private_copy
 from workers.threads import in_background
 
@@ -23,7 +23,7 @@ class Saved(MutableMapping[str, Any]):
 
     Raises:
         TypeError: the value is not a future, a handle or a channel.
-        WorkersError: it belongs to another cluster, or the cluster's disk is full.
+        WorkersError: it belongs to another cluster, the name is a map's, or the cluster's disk is full.
     """
 
     def __init__(self, driver: Driver) -> None:
@@ -38,8 +38,8 @@ class Saved(MutableMapping[str, Any]):
         if getattr(value, "_client", driver) is not driver:
             raise WorkersError("A future, handle or channel can be saved only through the client that has it.")
         if not driver.outlives_its_client:
-            if name in self:
-                del self[name]
+            if name in driver.ask(requests.SavedNames()):  # the coordinator has only the maps
+                raise name_of_a_map(name)
             self._here[name] = value
         elif isinstance(value, Holder):
             if (maker := driver.kept_later.get(value._ref.key)) is not None:

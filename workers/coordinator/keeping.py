@@ -1,20 +1,28 @@
-"""Values that stay on their worker. The coordinator owns the call that makes one, so it learns how that ends."""
+"""Values that stay on their worker. The coordinator owns the call that makes one, so it learns how that ends.
 
+Before a worker is given back for want of work, the values that it keeps move to the coordinator.
+"""
+
+import asyncio
 import contextlib
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.core.locality import Located, Making
 from workers.coordinator.core.waits import BorrowableCall
+from workers.coordinator.core.workers import Worker
+from workers.coordinator.loop import IoLoop
 from workers.coordinator.peers import Peer
-from workers.coordinator.values import Value
+from workers.coordinator.values import KEPT, Value
 from workers.errors import WorkerLost
 from workers.protocol import messages, requests
+from workers.protocol.bundles import bundle
 from workers.protocol.calls import Call, CallSpec, CallState, Fault
 from workers.protocol.codec import unpack
-from workers.protocol.parcel import Payload
-from workers.protocol.relaying import pickled
+from workers.protocol.parcel import Parcel, Payload
+from workers.protocol.relaying import PickledError, pickled
 
 _RECHECK = 0.25
 """A call can come back to its queue at any time, unannounced."""
@@ -42,12 +50,40 @@ class KeepCall(BorrowableCall, Making):
 class Kept(Value, Located):
     call: KeepCall | None = None
     """Until it has ended."""
+    moved: Payload | None = None
+    """Its pickle, once it has left its worker."""
     _failure: tuple[Any, ...] | None = None
 
-    def __init__(self, client: object, forget: Callable[[int, set[int]], object], maker: Peer) -> None:
-        super().__init__(client, forget)
-        self._maker: Peer | None = maker
+    def __init__(
+        self,
+        client: object,
+        forget: Callable[[int, set[int]], object],
+        maker: Peer | None,
+        on_made: Callable[["Kept"], None],
+        key: int = 0,
+    ) -> None:
+        super().__init__(client, forget, key)
+        self._on_made = on_made
+        self._maker = maker
         """Until it has sent the call, which may first wait there for futures."""
+
+    @property
+    def payloads(self) -> Iterable[Payload]:
+        return [self._failure[1]] if self._failure else [] if self.moved is None else [self.moved]
+
+    @property
+    def contents(self) -> Parcel | None:
+        """None unless the coordinator has the value, or the error of its call."""
+        failure = self._failure and (self._failure[0], *self._failure[2:])
+        return bundle((KEPT, failure), self.payloads) if self.payloads else None
+
+    def restore(self, failure: tuple[Any, ...] | None, payload: Payload) -> None:
+        """From its `contents`."""
+        self.size = 0
+        if failure is None:
+            self.moved = payload
+        else:
+            self._failure = failure[0], payload, *failure[1:]
 
     @property
     def is_held_back(self) -> bool:
@@ -88,6 +124,8 @@ class Kept(Value, Located):
             self.size = unpack(payload) if outcome == messages.VALUE and isinstance(payload, bytes) else 0
             if outcome not in (messages.PLAIN, messages.VALUE):
                 self._failure = outcome, payload, self.home, self.call and self.call.spec.timeout
+            else:
+                self._on_made(self)
             self.call = self._maker = None
             self._changes.announce()
 
@@ -97,7 +135,7 @@ class Kept(Value, Located):
             self.settle(messages.FAILED, pickled(error))
 
     async def fetch(self, core: ClusterCore, asker: Peer) -> tuple[str, Any]:
-        """Gives ("elsewhere", None), ("yours", None), ("failed", outcome and so on) or ("run", spec)."""
+        """Gives ("elsewhere", None), ("yours", None), ("moved", payload), ("failed", details) or ("run", spec)."""
         while (call := self.call) is not None:
             # The call may be queued behind the very worker that waits for it.
             queue = asker.worker and asker.worker.queue
@@ -106,6 +144,8 @@ class Kept(Value, Located):
             await self._changes.until(lambda: self.call is None, _RECHECK)
         if self._failure is not None:
             return "failed", self._failure
+        if self.moved is not None:
+            return "moved", self.moved
         return "yours" if self.home == asker.id else "elsewhere", None
 
     def holder(self, core: ClusterCore, peer_of: Callable[[int], Peer | None]) -> Peer:
@@ -113,3 +153,93 @@ class Kept(Value, Located):
             fate = core.record_of(self.home).fate
             raise WorkerLost(f"The value was kept on worker {self.home}, which is gone. {fate}".rstrip())
         return home
+
+
+class _Copy:
+    """One attempt to get a kept value's pickle from its worker."""
+
+    def __init__(self, worker: Worker, answer: asyncio.Future[Payload]) -> None:
+        self._queue, self.answer = worker.queue, answer
+        self._ticket = None if worker.queue.sent else worker.queue.last_ticket
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the worker has run no call since, which could have changed the value."""
+        return self._ticket == self._queue.last_ticket
+
+    @property
+    def has_failed(self) -> bool:
+        return self.answer.done() and self.answer.exception() is not None
+
+
+class Mover:
+    """Brings kept values from their workers to the coordinator."""
+
+    def __init__(self, io: IoLoop, core: ClusterCore, peer_of: Callable[[int], Peer | None], driver: Peer) -> None:
+        self._io, self._peer_of, self._driver = io, peer_of, driver
+        self._held: dict[int, weakref.WeakKeyDictionary[Kept, _Copy | None]] = {}
+        """By worker: the values that its present runner has and that are still referred to, each with its last copy."""
+        self._leaving: set[int] = set()
+        self._explained: set[int] = set()
+        core.choose_spare, core.membership.before_leaving = self._choose_spare, self._before_leaving
+
+    def note_made(self, kept: Kept) -> None:
+        if (home := self._peer_of(kept.home)) is not None and home.worker is not None:
+            self._held.setdefault(kept.home, weakref.WeakKeyDictionary())[kept] = None
+
+    def runner_went(self, worker: int) -> None:
+        self._held.pop(worker, None)
+        self._explained.discard(worker)
+
+    async def move(self, values: Iterable[Kept]) -> None:
+        """From workers that are about to end. A value that cannot be pickled stays where it is."""
+        copies = {kept: self._copy(kept, afresh=True) for kept in values if kept in self._held.get(kept.home, ())}
+        for kept, copy in copies.items():
+            with contextlib.suppress(WorkerLost, PickledError):
+                kept.moved = await asyncio.shield(copy.answer)
+                self._held.get(kept.home, weakref.WeakKeyDictionary()).pop(kept, None)
+
+    def _copy(self, kept: Kept, *, afresh: bool) -> _Copy:
+        """With `afresh`, an earlier copy counts only if it is current."""
+        held, home = self._held[kept.home], self._peer_of(kept.home)
+        assert home is not None and home.worker is not None
+        if (copy := held[kept]) is None or (afresh and not copy.is_current):
+            held[kept] = copy = _Copy(home.worker, home.ask(requests.Give(kept.key)))
+            copy.answer.add_done_callback(asyncio.Future.exception)  # so that asyncio does not log it as overlooked
+        return copy
+
+    def _choose_spare(self, workers: list[Worker], count: int) -> list[Worker]:
+        """Up to `count` that can go without a value being lost. Those whose values are being copied come next time."""
+        chosen = []
+        for worker in sorted(workers, key=lambda one: (bool(one.queue.sent), bool(self._held.get(one.id)))):
+            if count <= 0:
+                break
+            calls = worker.queue.sent.values()
+            copies = [self._copy(kept, afresh=not calls) for kept in list(self._held.get(worker.id, ()))]
+            if any(copy.has_failed for copy in copies):
+                self._explain(worker)
+                continue
+            count -= 1
+            if all(copy.answer.done() for copy in copies) and not any(isinstance(call, Making) for call in calls):
+                chosen.append(worker)
+        return chosen
+
+    def _explain(self, worker: Worker) -> None:
+        if worker.id not in self._explained:
+            self._explained.add(worker.id)
+            text = f"adapt keeps worker {worker.id} while you have a handle to a value there that cannot be pickled."
+            self._driver.tell(requests.Notice(text))
+
+    def _before_leaving(self, worker: Worker, leave: Callable[[], None]) -> None:
+        async def move_and_leave() -> None:
+            await self.move(list(self._held.get(worker.id, ())))
+            self._leaving.remove(worker.id)
+            leave()
+
+        if worker.id in self._leaving:
+            return
+        if self._held.get(worker.id):
+            self._leaving.add(worker.id)
+            self._io.spawn(move_and_leave())
+        else:
+            leave()

@@ -9,17 +9,18 @@ from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.core.waits import ForCalls, ForChannel
 from workers.coordinator.core.workers import Worker
 from workers.coordinator.deadlocks import Deadlocks
-from workers.coordinator.keeping import Kept
+from workers.coordinator.keeping import Kept, Mover
 from workers.coordinator.links import WorkerLink
 from workers.coordinator.loop import IoLoop
 from workers.coordinator.peers import Peer
 from workers.coordinator.progress import Progress
 from workers.coordinator.sweeping import Sweeper
 from workers.coordinator.transfers.broker import Broker
-from workers.coordinator.values import CallOrigin, Channel, Shared
+from workers.coordinator.values import CHANNEL, CallOrigin, Channel, Shared, Value
 from workers.errors import WorkerLost, WorkersError
 from workers.protocol import messages, relaying
 from workers.protocol import requests as r
+from workers.protocol.bundles import unbundle
 from workers.protocol.calls import DRIVER_ID, Call, CallSpec, CallState
 from workers.protocol.parcel import Parcel, Payload, Ref
 from workers.protocol.relaying import PickledError, RelayedCall
@@ -31,6 +32,7 @@ class Services:
         self._io, self._core, self._links, self._driver = io, core, links, driver
         self._deadlocks, self._sweeper = Deadlocks(io, core, links, driver), Sweeper(io, core, links)
         self.progress = Progress(core, links, driver, self._deadlocks)
+        self.mover = Mover(io, core, self._peer_of, driver)
         self._broker = Broker(io, self._is_remote)
         self.with_driver: dict[int, Call] = {}
         """The calls that the driver is running, by key."""
@@ -88,13 +90,20 @@ class Services:
     def share(self, payload: Payload) -> Shared:
         return Shared(self._driver.client, self._forget, payload)
 
-    def revive(self, key: int, payload: Payload) -> Shared:
-        """A shared value that an earlier coordinator stored."""
-        return Shared(self._driver.client, self._forget, payload, key)
+    def revive(self, key: int, stored: Parcel) -> Value:
+        """A value that an earlier coordinator stored."""
+        client, (head, payloads) = self._driver.client, unbundle(stored)
+        if head is None:
+            return Shared(client, self._forget, payloads[0], key)
+        if head[0] == CHANNEL:
+            return Channel(client, head[1], head[2], payloads, key)
+        (kept := Kept(client, self._forget, None, self.mover.note_made, key)).restore(head[1], payloads[0])
+        return kept
 
     def runner_went(self, link: WorkerLink) -> None:
         self._deadlocks.note(link.worker.id, None)
         self._broker.runner_went(link.peer)
+        self.mover.runner_went(link.worker.id)
         for call in list(link.peer.calls.values()):
             if call.spec.awaited:  # nobody else wants its result
                 self._core.interrupt(call)
@@ -156,9 +165,9 @@ class Services:
             case r.TransferEnded(ticket, ending):
                 self._broker.end(ticket, Ending(ending))
             case r.Fetch(Kept() as kept):
-                return kept.holder(self._core, self._peer_of).ask(r.Give(kept.key))
+                return self._pickle_of(kept)
             case r.Keep():
-                return Kept(self._driver.client, self._forget, peer)
+                return Kept(self._driver.client, self._forget, peer, self.mover.note_made)
             case r.MakeKept(Kept() as kept, spec):
                 call = kept.make(spec)
                 inline = peer.worker is not None and not _origin_of(spec) and self._runs_inline(peer, peer.worker, spec)
@@ -192,7 +201,20 @@ class Services:
             answer = await kept.fetch(self._core, peer)
         if answer[0] != "elsewhere":
             return answer
-        return await self._broker.kept(kept.key, peer, kept.holder(self._core, self._peer_of))
+        try:
+            return await self._broker.kept(kept.key, peer, kept.holder(self._core, self._peer_of))
+        except WorkerLost:
+            if kept.moved is None:
+                raise
+        return "moved", kept.moved
+
+    async def _pickle_of(self, kept: Kept) -> Payload:
+        try:
+            return cast(Payload, await kept.holder(self._core, self._peer_of).ask(r.Give(kept.key)))
+        except WorkerLost:
+            if kept.moved is None:
+                raise
+        return kept.moved
 
     def _is_remote(self, peer: Peer) -> bool:
         group = self._core.groups.get(peer.worker.order.group) if peer.worker else None

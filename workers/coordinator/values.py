@@ -10,9 +10,13 @@ from workers.coordinator.core.locality import Located
 from workers.coordinator.loop import Changes
 from workers.coordinator.peers import Peer
 from workers.errors import ChannelClosed
+from workers.protocol.bundles import bundle, refs_of
 from workers.protocol.parcel import Parcel, Payload, Ref
 from workers.protocol.transfers import LARGE, outline
 from workers.threads import when_collected
+
+CHANNEL, KEPT = "channel", "kept"
+"""What the head of a value's stored contents begins with."""
 
 
 class Value(Ref):
@@ -36,6 +40,17 @@ class Value(Ref):
     @property
     def payloads(self) -> Iterable[Payload]:
         return ()
+
+    @staticmethod
+    def reachable_from(refs: Iterable[Ref]) -> Iterator["Value"]:
+        """These values and all that they mention. Each is looked into only after it has been yielded."""
+        seen = set(pending := list(refs))
+        for value in pending:
+            if isinstance(value, Value):
+                yield value
+                inner = {ref for payload in value.payloads for ref in refs_of(payload)} - seen
+                seen |= inner
+                pending += inner
 
     @property
     def is_inside_another(self) -> bool:
@@ -95,12 +110,25 @@ class Shared(Value, Located):
 class Channel(Value):
     """Waiters are served in order. None changes anything after its last `await`, so a cancelled one has no effect."""
 
-    def __init__(self, client: object, capacity: int) -> None:
-        super().__init__(client, lambda key, users: None)
-        self._capacity = capacity
-        self._items: deque[Payload] = deque()
+    before_change: Callable[[], None] | None = None
+    """Called once, so that a copy on disk does not outlive what it holds."""
+
+    def __init__(
+        self, client: object, capacity: int, closed: bool = False, items: Iterable[Payload] = (), key: int = 0
+    ) -> None:
+        super().__init__(client, lambda key, users: None, key)
+        self._capacity, self._closed, self._items = capacity, closed, deque(items)
         self._takers = 0
-        self._closed = False
+
+    @property
+    def contents(self) -> Parcel:
+        return bundle((CHANNEL, self._capacity, self._closed), self._items)
+
+    def _change(self) -> None:
+        if (notify := self.before_change) is not None:
+            self.before_change = None
+            notify()
+        self._changes.announce()
 
     @property
     def payloads(self) -> Iterable[Payload]:
@@ -114,8 +142,8 @@ class Channel(Value):
             raise TimeoutError(f"The channel stayed full for {timeout:g} s.")
         if self._closed:
             raise ChannelClosed("The channel is closed.")
+        self._change()
         self._items.append(item)
-        self._changes.announce()
 
     async def take(self, timeout: float | None, remove: bool) -> Payload:
         self._takers += 1
@@ -130,14 +158,14 @@ class Channel(Value):
             raise ChannelClosed("The channel is closed, and empty.")
         if not remove:
             return self._items[0]
-        self._changes.announce()
+        self._change()
         return self._items.popleft()
 
     def restore(self, item: Payload) -> None:
         """Its taker was interrupted as it arrived."""
+        self._change()
         self._items.appendleft(item)
-        self._changes.announce()
 
     def close(self) -> None:
+        self._change()
         self._closed = True
-        self._changes.announce()

@@ -14,6 +14,7 @@ from workers.cluster_folder import Claim
 from workers.coordinator.admission import Arrival, Pass
 from workers.coordinator.coordinator import Coordinator, Settings
 from workers.coordinator.core.handover import first_number
+from workers.coordinator.keeping import Kept
 from workers.coordinator.loop import IoLoop
 from workers.coordinator.values import Value
 from workers.errors import WorkersError
@@ -28,6 +29,8 @@ _TICK = 0.25
 _LIVENESS = 60.0
 _FIRST_CLIENT_WITHIN = 30.0
 _LONGEST_PING_PAUSE = 30.0
+_MOVE_SECONDS = 60.0
+"""For kept values to come from their workers, once somebody has asked for the end and waits for it."""
 _MAPS_LISTED, _NAME_SHOWN = 3, 40
 
 
@@ -77,6 +80,7 @@ class NamedCluster:
         coordinator.admission.credentials = credentials
         self._estate = Estate(io, coordinator, self._clients, claim)
         self._wanted_at = time.monotonic() + _FIRST_CLIENT_WITHIN
+        self._is_ending = False
         self._visitors: set[ClientPeer] = set()
         self._ended: asyncio.Future[None] = io.loop.create_future()
 
@@ -113,12 +117,14 @@ class NamedCluster:
         return can_progress or any(one.has_calls_to_come for one in work.maps)
 
     async def end(self, why: str) -> None:
-        self._is_to_stop.set()
+        self._is_ending = True
         self._clients.log(f"ending, as {why}.")
         with contextlib.suppress(OSError):
             self._claim.update(state=cluster_folder.ENDING)
+        await self._move_kept_values()
         await self._coordinator.serve(self._clients, r.Shutdown())
         self._estate.write()
+        await self._store_the_rest()
         self._claim.fields.update(self._summary())
         with contextlib.suppress(OSError):
             for command in await self._io.blocking(self._claim.end):
@@ -129,6 +135,35 @@ class NamedCluster:
             visitor.link.close()
         if self._visitors:
             await asyncio.wait([visitor.link.closed for visitor in self._visitors], timeout=2)
+
+    async def _move_kept_values(self) -> None:
+        """Those that `saved` or named work refers to."""
+
+        async def move() -> None:
+            for value in Value.reachable_from(self._coordinator.named_work.store.mentioned):
+                if isinstance(value, Kept):
+                    await self._coordinator.services.mover.move([value])
+                    if value.contents is None and value.call is None:
+                        self._clients.tell(r.Notice(f"a saved value on worker {value.home} cannot be moved to disk."))
+
+        moving, deadline = self._io.spawn(move()), time.monotonic() + max(self._lease, _MOVE_SECONDS)
+        while not moving.done() and time.monotonic() < deadline:
+            await asyncio.wait([moving], timeout=_TICK)
+            if self._is_to_stop.is_set():
+                deadline = min(deadline, time.monotonic() + _MOVE_SECONDS)
+        moving.cancel()
+
+    async def _store_the_rest(self) -> None:
+        """The workers have gone, so it costs no allocation to wait for room on the disk."""
+        work = self._coordinator.named_work
+        work.store.put_contents()
+        if (error := work.store.catch_up()) is not None:
+            fate = "are lost" if self._is_to_stop.is_set() else "wait in memory for room, or for `workers stop`"
+            self._clients.tell(r.Notice(f"saved values cannot be written ({error.strerror or error}), and {fate}."))
+        while not self._is_to_stop.is_set() and (
+            work.store.catch_up() or any(one.results.wait_for_room for one in work.maps)
+        ):
+            await asyncio.sleep(_TICK)
 
     def _summary(self) -> dict[str, Any]:
         core, maps = self._coordinator.core, self._coordinator.named_work.maps[-_MAPS_LISTED:]
@@ -164,7 +199,7 @@ class NamedCluster:
         return self._clients.serve(client, request)
 
     async def _attach(self, client: ClientPeer, lease: float | None) -> Any:
-        if self._is_to_stop.is_set():
+        if self._is_ending or self._is_to_stop.is_set():
             raise WorkersError("The cluster is ending.")
         self._wanted_at = min(self._wanted_at, time.monotonic())
         if lease is not None and lease != self._lease:

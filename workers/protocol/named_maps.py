@@ -39,6 +39,13 @@ class ItemsNeeded(WorkersError):
     """Items must run that the cluster no longer has, as their code has changed or their results were damaged."""
 
 
+def name_of_a_map(name: str) -> WorkersError:
+    return WorkersError(
+        f"The cluster has a map under the name {name!r}, and assigning to it would delete its results. Choose another"
+        f" name, or free this one with `del cluster.saved[{name!r}]`."
+    )
+
+
 DONE, FAILED, SENT, VOID = "done", "failed", "sent", "void"
 """The kinds of record in its log. The last cancels a damaged DONE."""
 RETRY, USE_VALUE, GIVE_UP = range(3)

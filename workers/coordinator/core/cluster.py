@@ -1,6 +1,7 @@
 """The core as a whole: its groups, their sizes, and why a call has nobody to run it."""
 
 import itertools
+from collections.abc import Callable
 
 from managers.base import ClusterManager
 from workers.coordinator.core.gangs import Gangs
@@ -34,6 +35,8 @@ class ClusterCore:
         self.gangs = self.placement.gangs = Gangs(
             outside, self.groups, self.membership.workers, self.placement, self.interrupt, self._why_nobody
         )
+        self.choose_spare: Callable[[list[Worker], int], list[Worker]] = lambda workers, count: workers[:count]
+        """Up to that many of these workers, which `adapt` can give back now."""
         self.has_had_workers = self.closed = False
         self._released: set[str] = set()
         """Groups that the user no longer has. Each goes when nothing is left of it."""
@@ -98,8 +101,11 @@ class ClusterCore:
             wanted = max(minimum, min(maximum, sum(map(self.is_busy, staying)) + self._backlog(group, maximum)))
             if wanted >= group.size:
                 unwanted_since = now
-            if wanted > group.size or group.size > maximum:
-                self.scale(group, wanted if wanted > group.size else maximum)
+            if wanted > group.size:
+                self.scale(group, wanted)
+            elif group.size > maximum:
+                self._shed(group, group.size - maximum, sorted(group.workers.values(), key=self._worth_keeping))
+                self._changed()
             # Idle workers are no reason to give up a place in the queue before `idle` has passed for that too.
             elif wanted < group.size and (now - unwanted_since >= idle or not group.coming):
                 rested = [one for one in staying if not self.is_busy(one) and now - one.queue.idle_since >= idle]
@@ -146,7 +152,8 @@ class ClusterCore:
             if count:
                 count -= order.give_up(count)
                 self.launching.review(group, order)
-        for worker in [worker for worker in workers if worker.counts][:count]:
+        counted = [worker for worker in workers if worker.counts]
+        for worker in self.choose_spare(counted, count) if group.bounds else counted[:count]:
             self.membership.dismiss(worker, "its group was scaled down", at_once=False)
 
     def _backlog(self, group: Group, enough: int) -> int:

@@ -44,6 +44,8 @@ class Membership:
         self.nesting = Nesting(placement)
         self.larger_group: Callable[[Group, Worker], str | None] = lambda group, worker: None
         """Where the item is to run again for which this worker had too little memory."""
+        self.before_leaving: Callable[[Worker, Callable[[], None]], None] = lambda worker, leave: leave()
+        """For a worker that was dismissed without hurry, and has ended its calls."""
         self.last_id = DRIVER_ID
         self.workers: dict[int, Worker] = {}
         self.absences = Absences(outside, groups, self.workers, placement, liveness, lease)
@@ -81,7 +83,7 @@ class Membership:
 
     def _enter(self, worker: Worker, connect: Callable[[Worker], Line]) -> None:
         worker.line = connect(worker)
-        worker.queue = WorkerQueue(worker.id, worker.order.group, worker.line.send_calls, lambda: self._let_go(worker))
+        worker.queue = WorkerQueue(worker.id, worker.order.group, worker.line.send_calls, lambda: self._drained(worker))
         worker.queue.stands_in_for = self._group_of(worker).stands_in_for
         worker.allocation.workers[worker.slot] = worker.id
         self.workers[worker.id] = self._group_of(worker).workers[worker.id] = worker
@@ -149,6 +151,7 @@ class Membership:
         """The driver's own wish: it is not replaced."""
         worker.cause, worker.fault = why, Fault.NOBODY
         worker.stand(worker.standing if worker.is_dismissed else Standing.DISMISSED)
+        worker.may_linger = not at_once
         self._stop_giving_work(worker, why)
         if at_once:
             self._let_go(worker)
@@ -210,6 +213,12 @@ class Membership:
         if not worker.queue.paused:
             self._move(worker, WorkerState.DRAINING)
             self._placement.close(worker.queue, f"{worker} takes no new work: {why}.")
+
+    def _drained(self, worker: Worker) -> None:
+        if worker.may_linger:
+            self.before_leaving(worker, lambda: self._let_go(worker))
+        else:
+            self._let_go(worker)
 
     def _let_go(self, worker: Worker) -> None:
         # A job that ends by itself in its grace time is not requeued.

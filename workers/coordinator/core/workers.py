@@ -94,6 +94,8 @@ class Worker:
         self.state, self.standing = WorkerState.STARTING, Standing.COUNTED
         self.is_connected = True
         """Once it is not, the worker keeps its state until its manager has said why."""
+        self.may_linger = False
+        """It is dismissed, but may first finish its call and hand over the values that it keeps."""
         self.joined_at = now
         self.pid = self.restarts = self.peak_memory = self.silent_checks = self.answers = 0
         self.tail = Tail()

@@ -25,17 +25,18 @@ class SavedCall:
         self.is_removed = False
         self._worker: int | None = None
 
-    def follow(self, call: RelayedCall) -> None:
-        """Raises OSError."""
-        store, place = self._around.store, (self._around.core.generation, call.order)
+    def entries_for(self, call: RelayedCall) -> dict[str, Parcel]:
+        """What to store, by kind, before it can `follow` that call."""
+        entries, place = {}, (self._around.core.generation, call.order)
         # The ticket comes first, or an heir might take the call for unsent.
         if call.sent_to is not None:
-            self._worker = call.sent_to.id
-            store.put(TICKETS, self.name, bundle((self.name, self._worker, call.ticket)))
+            entries[TICKETS] = bundle((self.name, call.sent_to.id, call.ticket))
         elif call.spec.flags & messages.GANG and call.state is not CallState.QUEUED:  # only its ranks have tickets
-            store.put(TICKETS, self.name, bundle((self.name, 0, 0)))
-        store.put(CALLS, self.name, bundle_call((*place, self.name), call.spec))
-        self.call, call.caller = call, None
+            entries[TICKETS] = bundle((self.name, 0, 0))
+        return entries | {CALLS: bundle_call((*place, self.name), call.spec)}
+
+    def follow(self, call: RelayedCall) -> None:
+        self.call, self._worker, call.caller = call, call.sent_to and call.sent_to.id, None
         call.listeners.append(self.hear)
 
     def recover(self, spec: CallSpec, sent: tuple[int, int] | None) -> None:
@@ -68,8 +69,11 @@ class SavedCall:
     def remove(self) -> None:
         """A call that its client still has goes on for that client."""
         self.is_removed = True
-        self._remove_entries(CALLS, TICKETS, OUTCOMES)
         self.changes.announce()
+        if self.call is not None:
+            self.call.listeners.remove(self.hear)
+            if not self.call.listeners:
+                self._around.core.interrupt(self.call)
 
     def _remove_entries(self, *kinds: str) -> None:
         for kind in kinds:

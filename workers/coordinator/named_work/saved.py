@@ -6,21 +6,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from workers.coordinator.core.cluster import ClusterCore
+from workers.coordinator.keeping import Kept
 from workers.coordinator.loop import IoLoop
 from workers.coordinator.named_work.calls import CALLS, OUTCOMES, TICKETS, SavedCall
 from workers.coordinator.named_work.running import CHECKPOINTS, MAPS, NamedMap, Surroundings
 from workers.coordinator.named_work.store import Store
 from workers.coordinator.peers import Peer
-from workers.coordinator.values import Shared
+from workers.coordinator.values import Shared, Value
 from workers.errors import WorkersError
 from workers.protocol import requests as r
 from workers.protocol.bundles import bundle, refs_of, target_from, unbundle, unbundle_call
 from workers.protocol.calls import Call
-from workers.protocol.named_maps import MapPolicy, MapWork
-from workers.protocol.parcel import Payload, Ref
+from workers.protocol.named_maps import MapPolicy, MapWork, name_of_a_map
+from workers.protocol.parcel import Parcel, Payload, Ref
 from workers.protocol.relaying import RelayedCall
 
 _HANDLES = "handles"
+_SAVED_KINDS = _HANDLES, CALLS, TICKETS, OUTCOMES
 _QUESTIONS_AT_ONCE = 64
 _QUIET_FOR = 2.0
 
@@ -31,7 +33,7 @@ class NamedWork:
         io: IoLoop,
         core: ClusterCore,
         folder: str,
-        revive: Callable[[int, Payload], Shared],
+        revive: Callable[[int, Parcel], Value],
         announce: Callable[[r.Request], object],
         report: Callable[[r.Request], object],
     ) -> None:
@@ -48,7 +50,8 @@ class NamedWork:
     def calls(self) -> list[Call]:
         """Those that have not ended."""
         saved = [one.call for one in self.entries.values() if isinstance(one, SavedCall) and one.call]
-        return [*saved, *(call for one in self.maps for call in one.calls)]
+        kept = [one.call for one in self.store.mentioned if isinstance(one, Kept) and one.call]
+        return [*saved, *kept, *(call for one in self.maps for call in one.calls)]
 
     @property
     def maps(self) -> list[NamedMap]:
@@ -102,32 +105,34 @@ class NamedWork:
             case r.SavedNames():
                 return list(self.entries)
             case r.SaveHandle(name, payload):
-                self._remove(name)
-                self.store.put(_HANDLES, name, bundle(name, [payload]))
-                self.entries[name] = _held(payload)
+                self._assign(name, _held(payload), {_HANDLES: bundle(name, [payload])})
             case r.SaveOutcome(name, outcome, payload, worker):
-                self._remove(name)
                 saved = SavedCall(self._around, name)
                 saved.ending = outcome, payload, worker, None
-                self.store.put(OUTCOMES, name, saved.stored)
-                self.entries[name] = saved
+                self._assign(name, saved, {OUTCOMES: saved.stored})
             case r.SaveCall(name, key):
                 if is_here := isinstance(call := peer.call(key), RelayedCall):
                     assert isinstance(call, RelayedCall)
                     if getattr(self.entries.get(name), "call", None) is not call:
-                        self._remove(name)
-                        (saved := SavedCall(self._around, name)).follow(call)
-                        self.entries[name] = saved
+                        self._assign(name, saved := SavedCall(self._around, name), saved.entries_for(call))
+                        saved.follow(call)
                 return is_here
             case r.LoadSaved(name):
                 return self._describe(self.entries[name])
             case r.AwaitSaved(name):
                 return self._await_call(self.entries[name])
             case r.Unsave(name):
-                if name not in self.entries:
-                    raise KeyError(name)
-                self._remove(name)
+                _let_go_of(self.entries.pop(name))
+                self.store.replace(name, {}, _SAVED_KINDS)
         return None
+
+    def _assign(self, name: str, new: SavedCall | Shared, stored: dict[str, Parcel]) -> None:
+        """The old value goes only once the new one is on disk."""
+        if isinstance(old := self.entries.get(name), NamedMap):
+            raise name_of_a_map(name)
+        self.store.replace(name, stored, _SAVED_KINDS)
+        self.entries[name] = new
+        _let_go_of(old)
 
     def _join_map(self, name: str, work: MapWork, policy: MapPolicy, refs: Sequence[Ref]) -> tuple[Any, ...] | None:
         if (one := self.entries.get(name)) is None:
@@ -189,16 +194,10 @@ class NamedWork:
                 return one.ending
         raise WorkersError("The future was deleted from cluster.saved before its call had ended.")
 
-    def _remove(self, name: str) -> None:
-        one = self.entries.pop(name, None)
-        if isinstance(one, Shared):
-            self.store.remove(_HANDLES, name)
-        elif one is not None:
-            one.remove()
-        if isinstance(one, SavedCall) and one.call is not None:
-            one.call.listeners.remove(one.hear)
-            if not one.call.listeners:
-                self._around.core.interrupt(one.call)
+
+def _let_go_of(entry: NamedMap | SavedCall | Shared | None) -> None:
+    if isinstance(entry, NamedMap | SavedCall):
+        entry.remove()
 
 
 def _held(payload: Payload) -> Shared:
