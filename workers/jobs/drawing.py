@@ -33,8 +33,8 @@ def all_items(iterables: Sequence[Iterable[Any]]) -> list[Arguments]:
     items: list[Arguments] = []
     before = processes.peak_memory() or 0
     try:
-        while drawn := [(args, {}) for args in itertools.islice(rows, min(len(items) // 8 + 1, _LARGEST_DRAW))]:
-            items += drawn
+        while drawn := list(itertools.islice(rows, min(len(items) // 8 + 1, _LARGEST_DRAW))):
+            items += [(args, {}) for args in drawn]
             if len(items) > most or (processes.peak_memory() or 0) - before > memory:
                 raise _refusal(why)
     except MemoryError as error:
