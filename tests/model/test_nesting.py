@@ -21,6 +21,7 @@ from workers import (
     remote_call,
     remote_call_fetch,
     remote_do,
+    remote_keep,
     remove_workers,
     worker_ids,
     worker_info,
@@ -74,7 +75,48 @@ def test_a_call_runs_inline_only_when_no_worker_of_its_pool_is_free(pair):
     assert hop(2, 2, 2) == [1, 2, 2, 2]
     assert hop(2, ANY) == [1, 2, 3]
     occupy(3)
-    assert hop(2, ANY) == hop(2, pair) == hop(2, WorkerPool([3])) == [1, 2, 2]
+    assert hop(2, ANY) == hop(2, pair) == [1, 2, 2]
+
+
+def _with_joblib(f, pool, *args, **options):
+    import joblib
+
+    with joblib.parallel_config("workers", pool=pool):
+        (result,) = joblib.Parallel(**options)([joblib.delayed(f)(*args)])
+    return result
+
+
+SPELLINGS = {
+    "fetch": remote_call_fetch,
+    "future": lambda f, pool, x: remote_call(f, pool, x).result(),
+    "future as argument": lambda f, pool, x: remote_call(f, pool, remote_call(lambda: x, 1)).result(),
+    "keep": lambda f, pool, x: remote_keep(f, pool, x).get(),
+    "pmap": lambda f, pool, x: pmap(f, [x], pool=pool)[0],
+    "executor": lambda f, pool, x: next(Executor(pool).map(f, [x])),
+    "joblib": lambda *call: remote_call_fetch(_with_joblib, 1, *call),  # only the script has this backend
+    "joblib's generator": lambda *call: remote_call_fetch(_with_joblib, 1, *call, return_as="generator"),
+}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("how", SPELLINGS)
+def test_a_call_for_a_busy_pool_waits_if_its_caller_is_not_in_that_pool(cluster, how):
+    add_workers(1)
+    other = add_workers(1)
+    release = occupy(3)
+    waiting = remote_call(SPELLINGS[how], 2, lambda _: my_id(), other, 0)
+    with pytest.raises(TimeoutError):
+        waiting.result(1)
+    release()
+    assert waiting.result(30) == 3
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("how", SPELLINGS)
+def test_pools_that_wait_for_each_other_are_a_cycle(cluster, how):
+    first, second, call = add_workers(1), add_workers(1), SPELLINGS[how]
+    with pytest.raises(WorkersError, match="cycle of waits"):
+        remote_call(call, first, lambda x: call(abs, first, x), second, 0).result(30)
 
 
 def test_a_waiting_runner_starts_no_unrelated_call(pair):

@@ -11,6 +11,7 @@ from workers.api.executor import Executor
 from workers.api.future import Future, FutureSet
 from workers.api.handles import Handle, share_in
 from workers.api.where import Where
+from workers.execution.running import current_call
 from workers.serialize.buffers import window_of
 from workers.serialize.streams import Streams
 
@@ -29,7 +30,7 @@ class WorkersBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
     """A `Parallel` inside a task gets joblib's own nested backends: threads, and below those none."""
 
     default_n_jobs = -1
-    supports_retrieve_callback = True
+    supports_retrieve_callback = supports_return_generator = supports_timeout = True
 
     def __init__(self, pool: Where | None = None, **options: Any) -> None:
         super().__init__(**options)
@@ -51,6 +52,9 @@ class WorkersBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
     def configure(self, n_jobs: int | None = None, parallel: Any = None, **options: Any) -> int:
         self.parallel = parallel
         self._shared_from = options.get("max_nbytes") if options.get("mmap_mode") == "r" else None
+        # With callbacks joblib polls. A call blocks on each future instead, so that a deadlock is seen and raised.
+        can_block = getattr(parallel, "return_ordered", True) and getattr(parallel, "timeout", None) is None
+        self.supports_retrieve_callback = current_call() is None or not can_block
         return self.effective_n_jobs(n_jobs)
 
     def compute_batch_size(self) -> int:
@@ -76,8 +80,10 @@ class WorkersBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
 
     apply_async = submit  # its name before joblib 1.5
 
-    def retrieve_result_callback(self, out: Future[Any]) -> Any:
-        return out.result()
+    def retrieve_result(self, out: Future[Any], timeout: float | None = None) -> Any:
+        return out.result(timeout)
+
+    retrieve_result_callback = retrieve_result
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
         futures = self._futures.alive()

@@ -26,11 +26,14 @@ class Nesting:
     def runs_inline(
         self, caller: WorkerQueue, spec: CallSpec, its_calls: Collection[Call], waiting: Collection[int]
     ) -> bool:
-        """A worker that waited for a pool with no free worker might be waiting for itself, or for others that wait."""
+        """Whether the caller runs it: if it waited for a free worker of its own pool, it might wait for itself.
+
+        A call for another pool always waits, as it may need what only those workers have, such as a GPU.
+        """
         target, is_batch = spec.target, spec.flags & messages.BATCH
         if type(target) is int:
             return target == caller.id
-        if any(queue.serves(target) for queue in self._placement.idle.values()):
+        if not caller.is_set_up_with(target) or any(queue.serves(target) for queue in self._placement.idle.values()):
             return False
         if is_batch and any(
             queue is not caller and (queue.is_setting_up or (spec.alone and queue.id not in waiting))
