@@ -243,6 +243,46 @@ def test_some_ranks_may_save_for_all_run_after_run(cluster, tmp_path):
     assert remote_gang(program, add_workers(3)).result(60) == [3] * 3
 
 
+def _crash_once_after(saves, folder):
+    """`saves` has the states that each rank saves in the first run. Returns what the rank gets in the second."""
+    if (folder / "crashed").exists():
+        return load_checkpoint()
+    for state in saves[rank()]:
+        save_checkpoint(state)
+    meet(folder, "saved")
+    if rank() == 0:
+        (folder / "crashed").touch()
+        os._exit(1)
+    time.sleep(600)
+
+
+LARGE = bytes(1 << 20)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("saves", "resumed"),
+    [
+        ([["of 0"], []], None),
+        ([[], ["of 1"]], None),
+        ([["of 0", "next of 0"], ["of 1", "next of 1"], []], None),
+        ([[LARGE + b"0"] * 2, [LARGE + b"1"] * 2, []], None),
+        ([["first", "second"], []], "second"),
+        ([[LARGE] * 2, [LARGE] * 2, []], LARGE),
+    ],
+    ids=["first of 0", "first of 1", "shards", "large shards", "one for all", "some for all"],
+)
+def test_a_rank_gets_the_checkpoint_of_another_only_if_that_is_for_all(cluster, tmp_path, saves, resumed):
+    gang = remote_gang(_crash_once_after, add_workers(len(saves)), saves, tmp_path)
+    assert gang.result(60) == [resumed] * len(saves)
+
+
+@pytest.mark.heavy
+def test_a_gang_that_always_crashes_in_its_first_round_is_given_up(pair):
+    with pytest.raises(WorkerLost, match="Rank 0"):
+        remote_gang(lambda: time.sleep(600) if rank() else (save_checkpoint(0), os._exit(1)), pair).result(60)
+
+
 def test_a_gang_on_chosen_workers_fails_if_one_of_them_goes(pair, tmp_path):
     remote_call(await_file, 2, tmp_path / "go")
     gang = remote_gang(rank, [2, 3])

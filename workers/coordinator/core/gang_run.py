@@ -10,7 +10,7 @@ from workers.coordinator.core.outside import Outside
 from workers.coordinator.core.workers import Worker
 from workers.protocol import messages
 from workers.protocol.calls import Call, CallState, Fault
-from workers.protocol.parcel import Payload
+from workers.protocol.parcel import Parcel, Payload
 
 _TIME_TO_SAVE = 5.0
 """After one rank's Requeue: the others may have been warned too."""
@@ -49,27 +49,43 @@ class Checkpoints:
         """Each rank's last two, numbered: it may be one round ahead of another."""
         self.last: Payload | None = None
         self._common: Payload | None = None
+        """The latest that is known to be for all ranks."""
+        self.for_next_run: list[Payload | None] = [None] * size
 
     def save(self, rank: int, checkpoint: Payload) -> None:
         own = self._saved[rank]
         own.append((own[-1][0] + 1 if own else 1, checkpoint))
         self.last = checkpoint
 
-    def for_next_run(self) -> list[Payload | None]:
-        """Each rank's own from the last round that all have finished. If only some ranks save, all get the latest."""
-        if not all(self._saved):
-            rounds = [own[-1][0] for own in self._saved if own]
-            # The rest might have saved too, had the very first round not been cut off.
-            is_first_round = self._common is None and len(rounds) > 1 and max(rounds) == 1
-            if rounds and not is_first_round:
-                self._common = self.last
-            for own in self._saved:  # their rounds count afresh
-                own.clear()
-            return [self._common] * len(self._saved)
-        finished = min(own[-1][0] for own in self._saved)
-        chosen = [dict(own).get(finished, own[-1][1]) for own in self._saved]
-        self._saved = [deque([(0, checkpoint)], maxlen=2) for checkpoint in chosen]
-        return list(chosen)
+    def end_run(self, *, was_cut_off: bool) -> None:
+        """Choose what each rank resumes from: its own of the last round that all finished, or one that is for all."""
+        if all(self._saved):
+            finished = min(own[-1][0] for own in self._saved)
+            chosen = [dict(own).get(finished, own[-1][1]) for own in self._saved]
+            self._saved = [deque([(0, checkpoint)], maxlen=2) for checkpoint in chosen]
+            self.for_next_run = list(chosen)
+            return
+        if (savers := [dict(own) for own in self._saved if own]) and self._save_for_all(savers, was_cut_off):
+            self._common = self.last
+        for own in self._saved:  # their rounds count afresh
+            own.clear()
+        self.for_next_run = [self._common] * len(self._saved)
+
+    def _save_for_all(self, savers: list[dict[int, Payload]], was_cut_off: bool) -> bool:
+        """Whether the other ranks never save. They may only have been stopped before their first checkpoint."""
+        finished = min(map(max, savers))
+        first, *others = (saved.get(finished) for saved in savers)
+        if not all(_is_equal(first, other) for other in others):  # these ranks have states of their own
+            return False
+        if self._common is not None or max(map(max, savers)) > 1:  # ranks in step are never two rounds apart
+            return True
+        return len(savers) == 1 and not was_cut_off
+
+
+def _is_equal(first: Payload | None, second: Payload | None) -> bool:
+    if isinstance(first, Parcel) and isinstance(second, Parcel):
+        return (list(first.parts), list(first.refs)) == (list(second.parts), list(second.refs))
+    return first is not None and first == second
 
 
 class Rank(Call):
@@ -113,7 +129,7 @@ class Run:
         self._outside, self._interrupt, self._ended = outside, interrupt, ended
         self._is_debugged = is_debugged
         self.call, self.checkpoints, self.began = call, checkpoints, outside.now()
-        starts = zip(workers, checkpoints.for_next_run(), strict=True)
+        starts = zip(workers, checkpoints.for_next_run, strict=True)
         self.ranks = [Rank(self, number, *start) for number, start in enumerate(starts)]
         self.results: dict[int, Payload] = {}
         self.made_progress = False
@@ -175,5 +191,9 @@ class Run:
     def rank_ended(self) -> None:
         self._running -= 1
         if not self._running:
+            endings = {trouble.outcome for trouble in self._troubles.values()}
+            self.checkpoints.end_run(was_cut_off=endings != {messages.REQUEUED})
+            # A checkpoint that is dropped is no progress, or a crash just after it would be repeated again and again.
+            self.made_progress &= self.checkpoints.for_next_run[0] is not None
             self._ended(self)
             self.ranks = []  # they and this hold each other, and with that the call's arguments
