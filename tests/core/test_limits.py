@@ -1,3 +1,5 @@
+import sys
+
 import psutil
 import pytest
 
@@ -109,3 +111,36 @@ def test_five_gigabytes_each_way_while_small_calls_go_on(tmp_path):
         """,
         timeout=550,
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does a value take descriptors")
+@pytest.mark.parametrize(
+    ("hard_limit", "send", "read"),
+    [
+        (256, "share(array)", "value.get()"),
+        (4096, "share(array)", "value.get()"),
+        (256, "remote_keep(np.copy, 2, array)", "value.get()"),
+        (256, "array", "value"),  # an argument that comes again is held by the worker
+    ],
+)
+def test_hundreds_of_large_values_leave_a_worker_its_descriptors(tmp_path, hard_limit, send, read):
+    done = run_script(
+        tmp_path,
+        f"""
+        import os, resource
+        import numpy as np
+        from workers import *
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, {hard_limit}))
+        add_workers(2)
+        values = [{send} for array in (np.full(140_000, number) for number in range(300))]
+
+        def hold(value):
+            vars(os).setdefault("held", []).append(array := {read})
+            files = [open(os.devnull) for _ in range(100)]
+            return array[-1]
+
+        for worker in (2, 3):
+            assert pmap(hold, values, pool=[worker]) == list(range(300))
+        """,
+    )
+    assert ("ulimit -Hn" in done.stderr) == (hard_limit == 256 and "share" in send), done.stderr

@@ -5,9 +5,10 @@ import os
 import weakref
 
 from workers import cpython
+from workers.node import anonymous
 
 _MOST_AT_ONCE = 64
-"""Each takes a descriptor."""
+"""Each takes a descriptor, which a host's copy of another value can put to better use."""
 _KEPT = 3
 _IN_USE, _OF_THE_FILE = 0xC0, 0x20
 """In the top byte of a page's entry in /proc/self/pagemap."""
@@ -28,7 +29,7 @@ class PrivateMaps:
         unused = list(filter(_is_unwritten, unused))
         if not unused and len(_alive) >= _MOST_AT_ONCE:
             raise OSError("too many private maps are in use")
-        memory = unused.pop() if unused else mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_COPY)
+        memory = unused.pop() if unused else anonymous.map_file(self._descriptor, private=True)
         _alive.add(memory)
         view = memoryview(memory)
         self._kept = [*unused, *kept, memory][-_KEPT:]

@@ -1,10 +1,12 @@
 """Files that live in memory and have no name, on Linux."""
 
+import mmap
 import os
 import sys
 
 _MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360, "ppc64": 360, "s390x": 350, "riscv64": 279}
 _CLOSE_ON_EXEC = 1
+_HUGE = 64 << 20
 
 
 def create(label: str) -> int:
@@ -31,3 +33,22 @@ def create(label: str) -> int:
     if descriptor < 0:
         raise OSError(f"memfd_create failed: {os.strerror(ctypes.get_errno())}")
     return descriptor
+
+
+def map_file(descriptor: int, *, private: bool = False) -> mmap.mmap:
+    """Map a file to read it, or to write to a `private` copy. Raises OSError if that would leave calls few descriptors.
+
+    A map holds a descriptor for as long as it lives, so maps get only the lower half of the limit on open files. Huge
+    ones get another quarter, since a copy for each worker in their place would cost the most.
+    """
+    assert sys.platform == "linux"
+    import resource
+
+    os.close(lowest_free := os.dup(descriptor))
+    needed = int(lowest_free / (0.75 if os.fstat(descriptor).st_size >= _HUGE else 0.5))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if needed >= hard:
+        raise OSError(f"that would use up too many of their {hard} open files, the limit of `ulimit -Hn`")
+    if needed >= soft:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * needed, hard), hard))
+    return mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY if private else mmap.ACCESS_READ)

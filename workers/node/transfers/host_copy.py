@@ -5,7 +5,6 @@ with its last holder, however that ends.
 """
 
 import contextlib
-import mmap
 import os
 import sys
 import threading
@@ -138,10 +137,13 @@ def _attach(location: Location) -> tuple[Location, list[memoryview]]:
     if location.container != _container():
         raise OSError("they are in separate containers")
     descriptor = os.open(location.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-    if location.name not in os.readlink(f"/proc/self/fd/{descriptor}"):
+    try:
+        if location.name not in os.readlink(f"/proc/self/fd/{descriptor}"):
+            raise FileNotFoundError(location.path)
+        return _map(descriptor, location.name, location.sizes)
+    except BaseException:
         os.close(descriptor)
-        raise FileNotFoundError(location.path)
-    return _map(descriptor, location.name, location.sizes)
+        raise
 
 
 def _container() -> str:
@@ -159,7 +161,7 @@ def _offsets(sizes: tuple[int, ...]) -> list[int]:
 
 
 def _map(descriptor: int, name: str, sizes: tuple[int, ...]) -> tuple[Location, list[memoryview]]:
-    memory = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+    memory = anonymous.map_file(descriptor)
     weakref.finalize(memory, _close, descriptor)
     view = memoryview(memory)
     parts = [view[offset : offset + size] for offset, size in zip(_offsets(sizes), sizes, strict=False)]
