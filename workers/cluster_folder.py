@@ -195,7 +195,8 @@ class Claim:
 
     def __init__(self, folder: str, generation: int, descriptor: int, fields: "Fields") -> None:
         own = {"format": FORMAT, "host": socket.gethostname(), "pid": os.getpid(), "is_locked": _lock(descriptor, True)}
-        self.folder, self.generation, self.fields = folder, generation, dict(fields, **own)
+        self.folder, self.generation = folder, generation
+        self.fields: Fields = dict(fields, **own)
         self._descriptor, self._writing = descriptor, threading.Lock()
 
     @classmethod

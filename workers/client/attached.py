@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import socket
 from typing import Any
 
 import cloudpickle
@@ -54,7 +55,7 @@ class AttachedDriver(SessionDriver):
         self._code.greeted(greeting)
 
     def set_lease(self, lease: float | None) -> Greeting:
-        greeting = Greeting(*self.ask(requests.Attach(lease)))
+        greeting = Greeting(*self.ask(requests.Attach(lease, f"process {os.getpid()} on {socket.gethostname()}")))
         self._site.hold_on_for(greeting.lease)
         return greeting
 

@@ -59,10 +59,8 @@ class Coordinator:
     def named_work(self) -> "NamedWork":
         from workers.coordinator.named_work.saved import NamedWork  # most clusters have none
 
-        io, driver, revive = self._io, self._driver, self.services.revive
-        return NamedWork(
-            io, self.core, self._settings.folder, revive, driver.tell, lambda news: self.serve(driver, news)
-        )
+        io, driver, folder = self._io, self._driver, self._settings.folder
+        return NamedWork(io, self.core, folder, self.services, driver.tell, lambda news: self.serve(driver, news))
 
     def serve(self, peer: Peer, request: requests.Request) -> asyncio.Future[Any]:
         """What needs no waiting is done at once, so that it keeps its place among the client's other messages."""

@@ -50,6 +50,8 @@ class KeepCall(BorrowableCall, Making):
 class Kept(Value, Located):
     call: KeepCall | None = None
     """Until it has ended."""
+    caller: object = None
+    """Of that call. In a named cluster, this says which script has a value that is kept at id 1."""
     moved: Payload | None = None
     """Its pickle, once it has left its worker."""
     _failure: tuple[Any, ...] | None = None
@@ -126,6 +128,7 @@ class Kept(Value, Located):
                 self._failure = outcome, payload, self.home, self.call and self.call.spec.timeout
             else:
                 self._on_made(self)
+            self.caller = self.call and self.call.caller
             self.call = self._maker = None
             self._changes.announce()
 
@@ -146,7 +149,8 @@ class Kept(Value, Located):
             return "failed", self._failure
         if self.moved is not None:
             return "moved", self.moved
-        return "yours" if self.home == asker.id else "elsewhere", None
+        is_other_script = asker.as_caller is not None and asker.as_caller is not self.caller
+        return "yours" if self.home == asker.id and not is_other_script else "elsewhere", None
 
     def holder(self, core: ClusterCore, peer_of: Callable[[int], Peer | None]) -> Peer:
         if (home := peer_of(self.home)) is None or home.is_gone:

@@ -33,7 +33,7 @@ class Roster:
             case r.Breadth(target):
                 return sum(group.bounds.maximum if group.bounds else group.size for group in core.groups_of(target))
             case r.Describe(worker):
-                return self._driver.ask(request) if worker == DRIVER_ID else core.record_of(worker).info
+                return self._driver.ask_for(peer, request) if worker == DRIVER_ID else core.record_of(worker).info
             case r.LastOutput(worker):
                 return "" if worker == DRIVER_ID else core.record_of(worker).tail.text()
             case r.RouteOf(worker):

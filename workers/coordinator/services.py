@@ -6,12 +6,14 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, cast
 
 from workers.coordinator.core.cluster import ClusterCore
+from workers.coordinator.core.gang_run import Rank
 from workers.coordinator.core.waits import ForCalls, ForChannel
 from workers.coordinator.core.workers import Worker
 from workers.coordinator.deadlocks import Deadlocks
 from workers.coordinator.keeping import Kept, Mover
 from workers.coordinator.links import WorkerLink
 from workers.coordinator.loop import IoLoop
+from workers.coordinator.owners import Owners
 from workers.coordinator.peers import Peer
 from workers.coordinator.progress import Progress
 from workers.coordinator.sweeping import Sweeper
@@ -86,6 +88,22 @@ class Services:
             else:
                 for_workers.append(call)
         self._core.placement.submit(*for_workers)
+
+    def hand_to(self, owners: Owners, call: Call) -> None:
+        """The call is to outlive its script, and so are the calls that it has made so far."""
+        call.caller, queues = owners, [] if call.sent_to is None else [call.sent_to]
+        if call.spec.flags & messages.GANG:
+            everyone = self._core.placement.workers.values()
+            queues = [one for one in everyone if isinstance(one.running, Rank) and one.running.run.call is call]
+        for queue in queues:
+            if queue.id in self._links and (queue.running is call or call.sent_to is None):
+                queue.running.caller, link = owners, self._links[queue.id]
+                for origin in link.references:
+                    if isinstance(origin, CallOrigin) and origin.ticket == queue.running.ticket:
+                        origin.caller = owners
+                for inner in link.peer.calls.values():
+                    if inner.caller is not owners:
+                        self.hand_to(owners, inner)
 
     def share(self, payload: Payload) -> Shared:
         return Shared(self._driver.client, self._forget, payload)
@@ -193,6 +211,8 @@ class Services:
 
     async def _fetch_kept(self, peer: Peer, kept: Kept, on_main_thread: bool, within: int | None) -> Any:
         waiter = self.with_driver.get(within or 0) if peer.worker is None else peer.id if on_main_thread else None
+        if kept.call is not None and isinstance(kept.call.caller, Owners):
+            kept.call.caller.add(peer, made_it=False)
         while kept.is_held_back:
             blocker = await kept.blocker() if waiter is not None else None
             with self._deadlocks.waiting(waiter, ForCalls([blocker], True) if blocker else None):

@@ -5,6 +5,7 @@ import contextlib
 import pickle
 import sys
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Collection
 from typing import Any, cast
@@ -12,7 +13,10 @@ from typing import Any, cast
 from workers.coordinator.coordinator import Coordinator
 from workers.coordinator.core.allocations import Order
 from workers.coordinator.keeping import Kept
+from workers.coordinator.loop import Changes
+from workers.coordinator.owners import Owners
 from workers.coordinator.peers import LinkedPeer, Peer, Serve
+from workers.coordinator.values import Value
 from workers.errors import WorkerLost
 from workers.named import briefs
 from workers.named.code_book import CodeBook
@@ -25,6 +29,8 @@ from workers.protocol.relaying import RelayedCall, pickled
 
 _NOTICES_KEPT = 20
 _OUTPUT_BACKLOG = 16 << 20
+_SILENT_AFTER = 3.0
+"""Seconds without an answer, after which a script is taken to be suspended or out of reach."""
 _RUN_AGAIN = function_named("workers.shipping.reloading", "run_again")
 _WITHOUT_A_CLIENT: dict[type, Any] = {
     r.InstalledVersions: {},
@@ -39,6 +45,9 @@ class ClientPeer(LinkedPeer):
     def __init__(self, link: Link, serve: Serve) -> None:
         super().__init__(link, serve)
         self.as_caller = self
+        self.process = ""
+        self.told_of: weakref.WeakSet[object] = weakref.WeakSet()
+        """The silent scripts and the named work of which it has been told that they hold workers up."""
         self.groups: list[str] = []
         """Those that it added without a name."""
         self.running: set[int] = set()
@@ -59,6 +68,16 @@ class ClientPeer(LinkedPeer):
                     return
                 event = r.Notice("some of the workers' output is left out here, as this process did not keep up.")
         super().tell(event)
+
+    @property
+    def is_silent(self) -> bool:
+        return self.silent_since is not None and time.monotonic() > self.silent_since + _SILENT_AFTER
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether a call or a question, other than the ping, waits for it."""
+        questions = sum(not answer.done() for answer in self._asked.values())
+        return bool(self.running) or questions > (self.silent_since is not None)
 
     def ping(self, pause: float) -> None:
         def answered(answer: asyncio.Future[Any]) -> None:
@@ -87,7 +106,9 @@ class Clients(Peer):
         self.attached: list[ClientPeer] = []
         self.on_join: Callable[[], None] = lambda: None
         self._notices: deque[str] = deque(maxlen=_NOTICES_KEPT)
-        self._for_the_next: list[Callable[[], object]] = []
+        self._calls_waiting: list[int] = []
+        """The keys of the calls to id 1 whose script is not attached."""
+        self._attachments = Changes()
         self._askers: list[Peer] = []
         """The runners that wait for a client to ask."""
 
@@ -118,9 +139,7 @@ class Clients(Peer):
                 client.tell(r.WorkerListed(worker.id, worker.order.group, True))
         while self._notices:
             client.tell(r.Notice(self._notices.popleft()))
-        waiting, self._for_the_next = self._for_the_next, []
-        for action in waiting:
-            asyncio.get_running_loop().call_later(0, action)
+        asyncio.get_running_loop().call_later(0, self._attachments.announce)  # after its greeting
 
     def leave(self, client: ClientPeer) -> None:
         """Its calls are stopped, except those that `cluster.saved` holds."""
@@ -130,21 +149,42 @@ class Clients(Peer):
             if not call.listeners:
                 self._core.interrupt(call)
         for ref in client.references:
-            if isinstance(ref, Kept) and ref.call and ref.call.caller is client and not ref.is_inside_another:
-                self._core.interrupt(ref.call)
+            if isinstance(ref, Kept) and ref.call and ref.call.caller is client:
+                if ref.is_inside_another:
+                    self._coordinator.services.hand_to(Owners("the call of a saved handle"), ref.call)
+                else:
+                    self._core.interrupt(ref.call)
             self._coordinator.serve(client, r.Dropped(ref))
         client.calls.clear()
         client.references.clear()
-        error = pickled(WorkerLost("The script that ran this call has left the cluster."))
         for key in client.running:
-            self._coordinator.serve(client, r.CallFailed(key, error, int(Fault.FINAL), -1))
+            self._fail(key, "The script that ran this call has left the cluster.")
         for group in set(client.groups) & self._core.groups.keys():
             self._coordinator.serve(client, r.ReleaseGroup(group))
 
     def waiting_for_a_script(self) -> Collection[int | Call]:
-        running = {key for client in self.attached for key in client.running}
-        calls = [call for key, call in self._coordinator.services.with_driver.items() if key not in running]
-        return {*calls, *(asker.id for asker in self._askers)}
+        calls = self._coordinator.services.with_driver
+        return {*(calls[key] for key in self._calls_waiting), *(asker.id for asker in self._askers)}
+
+    def review(self, ping_pause: float) -> None:
+        """Pass on the calls whose script has come, and tell the scripts about workers that wait for another one."""
+        waiting, self._calls_waiting = self._calls_waiting, []
+        for key in waiting:
+            self._run_in_its_script(key)
+        for client in self.attached:
+            client.ping(min(ping_pause, 1.0) if client.is_awaited else ping_pause)
+            if client.is_silent and client.is_awaited:
+                text = f"workers wait for another script, {client.process}, which does not answer. Is it suspended?"
+                self._tell_once(client, f"{text} Resume it or end it, to free them.")
+        for owners in {self._coordinator.services.with_driver[key].caller for key in self._calls_waiting} - {None}:
+            text = f"workers wait, since {owners.work} has made a call to id 1 and no script waits for its result."
+            self._tell_once(owners, f"{text} Ask for that, or delete it from cluster.saved, to free them.")
+
+    def _tell_once(self, obstacle: object, text: str) -> None:
+        for client in self.attached:
+            if client is not obstacle and obstacle not in client.told_of:
+                client.told_of.add(obstacle)
+                client.tell(r.Notice(text))
 
     # From a client
 
@@ -193,8 +233,8 @@ class Clients(Peer):
                 for client in [caller] if caller in self.attached else self.attached:
                     client.tell(r.Output(worker, descriptor, pieces, None))
                 return
-            case r.RunCall(key, spec, caller):
-                return self._with_client(caller, lambda client: client.run(key, spec))
+            case r.RunCall(key):
+                return self._run_in_its_script(key)
             case r.Notice(text):
                 self.log(text)
                 if not self.attached:
@@ -211,7 +251,8 @@ class Clients(Peer):
 
     def ask_for(self, asker: Peer, request: r.Request) -> asyncio.Future[Any]:
         call = asker.worker and asker.worker.queue.running
-        caller = call.caller if call and call.caller in self.attached else None
+        owner = call.caller if call else asker.as_caller
+        caller = owner if owner in self.attached else None
         match request:
             case r.DescribeScript(group):
                 return _outcome_of(lambda: self.briefs.script_of(self._core.groups[group].origin))
@@ -233,9 +274,10 @@ class Clients(Peer):
                 return asyncio.ensure_future(self._find_module(name, caller))
             case r.ImportsFailed(names):
                 return _outcome_of(lambda: self._imports_failed(names))
-            case _ if type(request) in _WITHOUT_A_CLIENT and not self.attached:
-                return _outcome_of(lambda: _WITHOUT_A_CLIENT[type(request)])
-        return asyncio.ensure_future(self._ask_a_client(asker, request, caller))
+            case r.Give(key):
+                keepers = self._scripts_of(cast(Kept, Value.with_key(key)).caller)
+                return asyncio.ensure_future(_give(keepers, request))
+        return asyncio.ensure_future(self._ask_a_client(asker, request, owner))
 
     def launching(self, order: Order) -> contextlib.AbstractContextManager[object]:
         group = self._core.groups.get(order.group)  # an heir rejoins its launches before it has groups
@@ -254,22 +296,52 @@ class Clients(Peer):
             client.tell(r.Outdated(names))
             client.tell(r.ImportsFailed(names))
 
-    async def _ask_a_client(self, asker: Peer, request: r.Request, caller: ClientPeer | None) -> Any:
-        chosen: asyncio.Future[ClientPeer] = asyncio.get_running_loop().create_future()
-        self._with_client(caller, lambda client: None if chosen.done() else chosen.set_result(client))
-        self._askers.append(asker)
-        try:
-            client = await chosen
-        finally:
-            self._askers.remove(asker)
-        return await client.ask(request)
+    async def _ask_a_client(self, asker: Peer, request: r.Request, owner: object) -> Any:
+        """The work's own script is asked first. Any can answer these, so a silent one holds up only its own calls."""
+        while True:
+            choices = [*self._scripts_of(owner), *reversed(self.attached)]
+            if client := next((one for one in choices if one is owner or not one.is_silent), None):
+                answer = client.ask(request)
+                try:
+                    while not answer.done() and (client is owner or not client.is_silent):
+                        await asyncio.wait([answer], timeout=1)
+                    if answer.done():
+                        return answer.result()
+                finally:
+                    answer.cancel()
+            elif type(request) in _WITHOUT_A_CLIENT:
+                return _WITHOUT_A_CLIENT[type(request)]
+            else:
+                self._askers.append(asker)
+                try:
+                    await self._attachments.until(lambda: not all(one.is_silent for one in self.attached), 1)
+                finally:
+                    self._askers.remove(asker)
 
-    def _with_client(self, caller: object, action: Callable[[ClientPeer], object]) -> None:
-        """With the caller if it is still here, or else the newest, or else the next to attach."""
-        if self.attached:
-            action(caller if isinstance(caller, ClientPeer) and caller in self.attached else self.attached[-1])
+    def _scripts_of(self, caller: object) -> list[ClientPeer]:
+        """Those that a call belongs to, the best first. Set-up that is replayed has no caller, and belongs to all."""
+        own = caller.scripts if isinstance(caller, Owners) else self.attached[::-1] if caller is None else [caller]
+        return sorted(
+            (one for one in cast(list[ClientPeer], own) if one in self.attached), key=lambda one: one.is_silent
+        )
+
+    def _run_in_its_script(self, key: int) -> None:
+        call = self._coordinator.services.with_driver[key]
+        if scripts := self._scripts_of(call.caller):
+            scripts[0].run(key, call.spec)
+        elif call.caller is None or (isinstance(call.caller, Owners) and not call.caller.is_deleted):
+            self._calls_waiting.append(key)
         else:
-            self._for_the_next.append(lambda: self._with_client(None, action))
+            self._fail(key, "The script that this call to id 1 is meant for has left the cluster.")
+
+    def _fail(self, key: int, why: str) -> None:
+        self._coordinator.serve(self, r.CallFailed(key, pickled(WorkerLost(why)), int(Fault.FINAL), -1))
+
+
+async def _give(keepers: list[ClientPeer], request: r.Give) -> Any:
+    if not keepers:
+        raise WorkerLost("The value was kept in a script that has left the cluster.")
+    return await keepers[0].ask(request)
 
 
 def _outcome_of(work: Callable[[], object]) -> asyncio.Future[Any]:

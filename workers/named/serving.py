@@ -100,8 +100,7 @@ class NamedCluster:
         while not self._is_to_stop.is_set():
             await asyncio.sleep(_TICK)
             self._estate.write()
-            for client in self._clients.attached:
-                client.ping(min(self._lease / 4, _LONGEST_PING_PAUSE))
+            self._clients.review(min(self._lease / 4, _LONGEST_PING_PAUSE))
             self._claim.fields.update(self._summary())
             if await self._has_work():
                 self._wanted_at = time.monotonic()
@@ -191,7 +190,8 @@ class NamedCluster:
             case r.Shutdown():
                 self._is_to_stop.set()
                 return asyncio.shield(self._ended)
-            case r.Attach(lease):
+            case r.Attach(lease, process):
+                client.process = process
                 return self._io.spawn(self._attach(client, lease))
             case r.StartGroup() | r.AwaitWorkers() | r.CloseGroup():
                 (work := self._clients.serve(client, request)).add_done_callback(lambda _: self._estate.write())

@@ -441,6 +441,8 @@ class Attach(Request):
     """Makes a client of an onlooker. Answers with a `deposits.Greeting`."""
 
     lease: float | None
+    process: str
+    """What to call the script in a message."""
 
 
 class Deposit(Request):

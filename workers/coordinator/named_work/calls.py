@@ -2,6 +2,7 @@
 
 from workers.coordinator.loop import Changes
 from workers.coordinator.named_work.running import Surroundings
+from workers.coordinator.owners import Owners
 from workers.errors import WorkerLost
 from workers.protocol import messages
 from workers.protocol import requests as r
@@ -21,7 +22,7 @@ class SavedCall:
         """Until it has ended."""
         self.ending: tuple[int, Payload, int | None, float | None] | None = None
         """Its outcome, payload, worker and timeout."""
-        self.changes = Changes()
+        self.changes, self.owners = Changes(), Owners(f"the saved call {name!r}")
         self.is_removed = False
         self._worker: int | None = None
 
@@ -36,13 +37,13 @@ class SavedCall:
         return entries | {CALLS: bundle_call((*place, self.name), call.spec)}
 
     def follow(self, call: RelayedCall) -> None:
-        self.call, self._worker, call.caller = call, call.sent_to and call.sent_to.id, None
+        self.call, self._worker = call, call.sent_to and call.sent_to.id
         call.listeners.append(self.hear)
 
     def recover(self, spec: CallSpec, sent: tuple[int, int] | None) -> None:
         """A call runs at most once, so one that was sent either comes back from that worker or fails."""
         self.call = call = RelayedCall(0, spec, self.hear)
-        placement = self._around.core.placement
+        call.caller, placement = self.owners, self._around.core.placement
         if sent is None:
             placement.submit(call)
         elif spec.flags & messages.GANG:  # the handover interrupts its ranks, as it does all calls that nobody claims
@@ -68,7 +69,7 @@ class SavedCall:
 
     def remove(self) -> None:
         """A call that its client still has goes on for that client."""
-        self.is_removed = True
+        self.is_removed = self.owners.is_deleted = True
         self.changes.announce()
         if self.call is not None:
             self.call.listeners.remove(self.hear)

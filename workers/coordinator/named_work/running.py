@@ -11,6 +11,7 @@ from workers.coordinator.loop import Changes, IoLoop
 from workers.coordinator.named_work.log import Log
 from workers.coordinator.named_work.results import Results, Sent
 from workers.coordinator.named_work.store import Store
+from workers.coordinator.owners import Owners
 from workers.coordinator.values import Shared
 from workers.execution.items import Batch, History, ItemRules, Span
 from workers.execution.sizing import Sizer
@@ -80,7 +81,7 @@ class NamedMap(ItemRules):
         super().__init__()
         self._around, self.name, self.id, self.work, self._policy, self._refs = around, name, map_id, work, policy, refs
         self.results = Results(Log(around.store, map_id), work.total, self._cannot_write)
-        self.changes = Changes()
+        self.changes, self.owners = Changes(), Owners(f"the map {name!r}")
         self.questions: dict[int, tuple[bool, Failure]] = {}
         """By item: errors that wait for a client's `retry_if` or `on_error`, and whether a retry is left."""
         self.obstacle: Failure | None = None
@@ -185,7 +186,7 @@ class NamedMap(ItemRules):
         self._carry_on()
 
     def remove(self) -> None:
-        self.is_removed = True
+        self.is_removed = self.owners.is_deleted = True
         for batch in list(self._out):
             self._around.core.interrupt(batch)
         self._around.store.remove(MAPS, self.name)
@@ -261,6 +262,7 @@ class NamedMap(ItemRules):
             items=(self._key, indices),
         )
         self._out.add(batch := _Batch(self, self._with_history(spec, span), span, self._soon))
+        batch.caller = self.owners if self._around.core.generation else None  # an ordinary cluster has one script
         return batch
 
     def _soon(self, handler: Callable[..., None], *details: Any) -> None:

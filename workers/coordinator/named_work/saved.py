@@ -12,7 +12,8 @@ from workers.coordinator.named_work.calls import CALLS, OUTCOMES, TICKETS, Saved
 from workers.coordinator.named_work.running import CHECKPOINTS, MAPS, NamedMap, Surroundings
 from workers.coordinator.named_work.store import Store
 from workers.coordinator.peers import Peer
-from workers.coordinator.values import Shared, Value
+from workers.coordinator.services import Services
+from workers.coordinator.values import Shared
 from workers.errors import WorkersError
 from workers.protocol import requests as r
 from workers.protocol.bundles import bundle, refs_of, target_from, unbundle, unbundle_call
@@ -33,11 +34,11 @@ class NamedWork:
         io: IoLoop,
         core: ClusterCore,
         folder: str,
-        revive: Callable[[int, Parcel], Value],
+        services: Services,
         announce: Callable[[r.Request], object],
         report: Callable[[r.Request], object],
     ) -> None:
-        self.store = Store(folder, revive)
+        self.store, self._services = Store(folder, services.revive), services
         self._around = Surroundings(io, core, self.store, announce, report)
         self.entries: dict[str, NamedMap | SavedCall | Shared] = {}
         """A handle or channel is held as a shared value: its pickle."""
@@ -97,7 +98,7 @@ class NamedWork:
     def _answer(self, peer: Peer, request: r.Request) -> Any:
         match request:
             case r.JoinMap(name, work, policy, refs):
-                return self._join_map(name, MapWork(*work), MapPolicy(*policy), refs)
+                return self._join_map(peer, name, MapWork(*work), MapPolicy(*policy), refs)
             case r.ReadMap(name, map_id, cursor, decides):
                 return self._read_map(self._map(name, map_id), cursor, decides)
             case r.Decide(name, map_id, index, verdict, value):
@@ -116,9 +117,11 @@ class NamedWork:
                     if getattr(self.entries.get(name), "call", None) is not call:
                         self._assign(name, saved := SavedCall(self._around, name), saved.entries_for(call))
                         saved.follow(call)
+                        saved.owners.add(peer, made_it=True)
+                        self._services.hand_to(saved.owners, call)
                 return is_here
             case r.LoadSaved(name):
-                return self._describe(self.entries[name])
+                return self._describe(peer, self.entries[name])
             case r.AwaitSaved(name):
                 return self._await_call(self.entries[name])
             case r.Unsave(name):
@@ -134,7 +137,9 @@ class NamedWork:
         self.entries[name] = new
         _let_go_of(old)
 
-    def _join_map(self, name: str, work: MapWork, policy: MapPolicy, refs: Sequence[Ref]) -> tuple[Any, ...] | None:
+    def _join_map(
+        self, script: Peer, name: str, work: MapWork, policy: MapPolicy, refs: Sequence[Ref]
+    ) -> tuple[Any, ...] | None:
         if (one := self.entries.get(name)) is None:
             if not refs:
                 return None
@@ -150,6 +155,7 @@ class NamedWork:
             )
         elif refs and one.lacks_items:
             one.supply(work, refs)
+        one.owners.add(script, made_it=True)
         one.join(policy)
         if one.lacks_items:
             return None
@@ -181,7 +187,9 @@ class NamedWork:
             raise WorkersError(f"The map {name!r} was deleted from cluster.saved.")
         return one
 
-    def _describe(self, one: NamedMap | SavedCall | Shared) -> tuple[str, Any]:
+    def _describe(self, script: Peer, one: NamedMap | SavedCall | Shared) -> tuple[str, Any]:
+        if not isinstance(one, Shared):
+            one.owners.add(script, made_it=False)
         if isinstance(one, NamedMap):
             one.join()
             return "map", (one.id, one.work)
