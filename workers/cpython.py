@@ -21,6 +21,8 @@ get_signal_handler: Callable[[int], Any] = _signal.getsignal
 set_signal_handler: Callable[[int, Any], Any] = _signal.signal
 """The wrappers in `signal` spend microseconds on enums, and these run around every call."""
 
+_ALONE = [object()]
+
 PythonUnpickler: Any = vars(pickle)["_Unpickler"]
 """Unlike the one in C, it has a `stack`, a `metastack` of what lies under each mark, and a `dispatch` by opcode."""
 
@@ -39,8 +41,7 @@ def may_wake_by_itself(loop: Any) -> bool:
 
 def is_only_in(holder: list[Any], index: int) -> bool:
     """Whether nothing but the list refers to this member of it. A buffer that it exports is a reference too."""
-    alone = [object()]
-    return sys.getrefcount(holder[index]) == sys.getrefcount(alone[0])
+    return sys.getrefcount(holder[index]) == sys.getrefcount(_ALONE[0])
 
 
 def running_threads() -> set[int]:

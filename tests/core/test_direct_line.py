@@ -14,7 +14,7 @@ import pytest
 
 from tests.core.support import supervisor_of
 from tests.support import alive, run_script, wait_until
-from workers import ANY, RemoteError, WorkerLost, add_workers, remote_call, remote_call_fetch, worker_info
+from workers import ANY, RemoteError, WorkerLost, add_workers, remote_call, remote_call_fetch, remote_keep, worker_info
 from workers.net import unix
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="direct lines need Linux")
@@ -168,3 +168,13 @@ def test_each_end_refuses_any_process_but_the_one_it_expects():
         with unix.dial(name, me) as near, unix.accept(listener, me) as far:
             near.send(b"x")
             assert far.recv(1) == b"x"
+
+
+@pytest.mark.heavy
+def test_a_kept_value_is_read_whole_while_its_holder_answers_calls(pair):
+    kept = remote_keep(lambda: b"k" * 2_000_000, 2)
+    for _ in range(150):
+        read = remote_call(lambda: kept.get().count(b"k"), 3)
+        while not read.done():
+            assert remote_call_fetch(lambda: b"7" * 300_000, 2).count(b"7") == 300_000
+        assert read.result() == 2_000_000

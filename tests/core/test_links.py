@@ -53,3 +53,19 @@ def test_an_unreadable_frame_leaves_nobody_waiting(asked):
     reply, far = asked
     far.sendall(frame(SERVICE, b"\xc1"))
     assert reply.wait(20) and isinstance(reply.outcome()[1], WorkersError)
+
+
+def test_what_a_link_has_read_is_not_overwritten_while_it_is_referred_to():
+    async def kept():
+        pairs = [socket.socketpair(), socket.socketpair()]
+        outer, inner = [await Link.over(near) for near, _ in pairs]
+        views, both = [], asyncio.Event()
+        inner.receive_with(views.append)
+        outer.receive_with(lambda data: (pairs[1][1].send(b"inner"), inner.read_now(), views.append(data), both.set()))
+        pairs[0][1].send(b"outer")
+        await both.wait()
+        for link, (_, far) in zip((outer, inner), pairs, strict=True):
+            link.abort(), far.close()
+        return list(map(bytes, views))
+
+    assert asyncio.run(kept()) == [b"inner", b"outer"]

@@ -18,7 +18,7 @@ from workers.protocol import messages, relaying, requests
 from workers.protocol.calls import Call, Fault
 from workers.protocol.codec import Decoder, Encoder, Message
 from workers.protocol.frames import SERVICE
-from workers.protocol.parcel import Payload, read_buffer
+from workers.protocol.parcel import Payload, ReadBuffer
 from workers.serialize import pickling
 from workers.threads import OWN_THREADS, in_background
 
@@ -98,10 +98,11 @@ class Session:
         self._replies.pop(number, Reply()).settle(value, error)
 
     def _read(self) -> None:
-        decoder, buffer = Decoder(self.ledger), read_buffer(128 << 10)
+        decoder, buffer = Decoder(self.ledger), ReadBuffer(128 << 10)
         try:
-            while size := self._socket.recv_into(buffer):
-                self._handle(decoder.feed(buffer[:size]))
+            while data := buffer.read(self._socket.recv_into):
+                self._handle(decoder.feed(data))
+                del data
         except OSError:
             pass
         except Exception:

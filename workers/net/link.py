@@ -14,13 +14,14 @@ from typing import cast
 from workers.net.cipher import Cipher
 from workers.net.writer import FrameWriter, nothing
 from workers.protocol.frames import ProtocolError
-from workers.protocol.parcel import read_buffer
+from workers.protocol.parcel import ReadBuffer
 
 HANDSHAKE_BYTES = 64 << 10
 """A peer that sends more than this before it is trusted is dropped."""
 _WRITE_BUFFER = 1 << 20
 _READ_UNDER_TLS = 256 << 10
 _TLS_SECONDS = 60.0
+_NOTHING = memoryview(b"")
 MOST_IN_TRANSIT = 8 << 20
 """More than a Unix socket of ours can hold: the kernel grants at most twice the buffer that is asked for."""
 _NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
@@ -28,10 +29,10 @@ _TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 15, "TCP_
 
 
 class _Scratch(threading.local):
-    """All links of a loop read into one buffer: each is done with it before the next reads."""
+    """The links of one loop share a buffer, so that thousands of them need little memory."""
 
     def __init__(self) -> None:
-        self.view: memoryview | None = None
+        self.buffer = ReadBuffer(512 << 10)
 
 
 _scratch = _Scratch()
@@ -42,9 +43,9 @@ class Link(FrameWriter, asyncio.BufferedProtocol):
         super().__init__()
         self._transport: asyncio.Transport
         self.socket: socket.socket
-        self._buffer = _scratch.view = _scratch.view or read_buffer(512 << 10)
-        self._room = self._buffer
-        """The part of it that the socket is read into."""
+        self._buffer = _scratch.buffer
+        self._filling = _NOTHING
+        """The memory of the read that is under way."""
         self._cipher: Cipher | None = None
         self._receiver: Callable[[memoryview], None] = self._hold
         self._held = bytearray()
@@ -65,7 +66,8 @@ class Link(FrameWriter, asyncio.BufferedProtocol):
         if self._held:
             raise ProtocolError("it sent data that TLS does not cover")
         cipher = self._cipher = Cipher(context, self._put, server_side=server_side)
-        self._put, self._room = cipher.write, self._buffer[:_READ_UNDER_TLS]
+        self._put = cipher.write
+        self.get_buffer(0)
         self.buffer_updated(0)  # a client speaks first
         async with asyncio.timeout(_TLS_SECONDS):
             await self._until(lambda: cipher.is_agreed)
@@ -79,7 +81,7 @@ class Link(FrameWriter, asyncio.BufferedProtocol):
         return data
 
     def receive_with(self, receiver: Callable[[memoryview], None]) -> None:
-        """From now on `receiver` gets all that arrives. It must not keep the view."""
+        """From now on `receiver` gets all that arrives."""
         self._receiver = receiver
         if self._held:
             held, self._held = self._held, bytearray()
@@ -93,16 +95,14 @@ class Link(FrameWriter, asyncio.BufferedProtocol):
     def read_now(self) -> int:
         """Do what the loop does when the socket is readable. Its end, or an error, is left for the loop to find."""
         try:
-            size = os.readv(self.socket.fileno(), [self._room])
+            size = os.readv(self.socket.fileno(), [self.get_buffer(0)])
         except BlockingIOError:
-            return 0
+            size = 0
         except OSError as error:
-            if error.errno is None:  # a signal handler's
-                raise
-            self._failure = error  # the kernel tells it only once, so the loop finds a plain end
-            return 0
+            size, self._failure = 0, error  # the kernel tells it only once, so the loop finds a plain end
         if size:
             self.buffer_updated(size)
+        self._filling = _NOTHING
         return size
 
     def read_all_now(self) -> None:
@@ -158,21 +158,23 @@ class Link(FrameWriter, asyncio.BufferedProtocol):
             tune(self.socket)
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._room
+        self._filling = self._buffer.unused()
+        return self._filling if self._cipher is None else self._filling[:_READ_UNDER_TLS]
 
     def buffer_updated(self, nbytes: int) -> None:
+        filled, self._filling = self._filling, _NOTHING
         if (cipher := self._cipher) is None:
-            self._receiver(self._buffer[:nbytes])
+            self._receiver(filled[:nbytes])
             return
         was_agreed = cipher.is_agreed
         try:
-            size, has_closed = cipher.open(self._buffer, nbytes)
+            size, has_closed = cipher.open(filled, nbytes)
         except ssl.SSLError as error:
             self._failure = error
             self.abort()
             return
         if size:
-            self._receiver(self._buffer[:size])
+            self._receiver(filled[:size])
         if not was_agreed:
             self._arrived.set()
         if has_closed:
@@ -186,6 +188,7 @@ class Link(FrameWriter, asyncio.BufferedProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._backlog.clear()
+        self._filling = _NOTHING
         self._receiver, self.on_relief = self._hold, nothing
         self._arrived.set()
         if not self.closed.done():

@@ -47,7 +47,7 @@ class ResumableLink(FrameWriter):
         return self._session.state is SessionState.BROKEN
 
     def receive_with(self, receiver: Callable[[memoryview], None]) -> None:
-        """Call it once. From then on `receiver` gets all that arrives. It must not keep the view."""
+        """Call it once. From then on `receiver` gets all that arrives."""
         self._receiver = receiver
         if self._link is not None:
             self._listen_to(self._link)

@@ -40,7 +40,7 @@ from workers.observe import reports
 from workers.protocol import messages
 from workers.protocol.codec import Decoder, Encoder, Message
 from workers.protocol.frames import CALLS
-from workers.protocol.parcel import read_buffer
+from workers.protocol.parcel import ReadBuffer
 from workers.serialize import caches, pickling
 from workers.serialize.by_value import Namespace
 
@@ -107,7 +107,7 @@ class _Runner:
         self._call = running.process_call = RunnerCall(client, self._cells, pickling.namespace)
         self._encoder = Encoder(client.session.ledger)
         self._decoder, self._direct_decoder = Decoder(client.session.ledger), Decoder(client.session.ledger)
-        self._buffer = read_buffer(256 << 10)
+        self._buffer = ReadBuffer(256 << 10)
         self._reinstall_interrupt = signals.install(self._call)
         self._last_seconds = 0.0
         inside.in_forked_children(self._disown)
@@ -115,9 +115,10 @@ class _Runner:
     def serve(self) -> None:
         wait_for_input = inside.input_waiter(self._socket.fileno())
         received = 0
-        while size := self._socket.recv_into(self._buffer):
-            self._run_all(self._buffer[:size])
-            received += size
+        while data := self._buffer.read(self._socket.recv_into):
+            self._run_all(data)
+            received += len(data)
+            del data
             self._cells[IDLE_AFTER] = received
             if self._client.direct_line is None:
                 wait_for_input()
@@ -137,7 +138,7 @@ class _Runner:
         only_the_line = [(line.fileno(), select.POLLIN)]
         with contextlib.suppress(ConnectionError):  # the driver has let go, which the supervisor hears too
             while wait_for_input() == only_the_line:
-                self._run_directly(self._buffer[: line.recv_into(self._buffer)], line)
+                self._run_directly(self._buffer.read(line.recv_into), line)
 
     def _run_directly(self, data: memoryview, line: socket.socket) -> None:
         cells = self._cells

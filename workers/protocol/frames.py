@@ -34,7 +34,7 @@ class FrameReader:
         """Of the current body. Zero between frames."""
 
     def feed(self, data: memoryview) -> list[tuple[int, memoryview]]:
-        """Returns (tag, body) pairs. Bodies may point into `data`: use them before it changes."""
+        """Returns (tag, body) pairs. Bodies may point into `data`."""
         frames = []
         at, end = 0, len(data)
         if end > HEADER.size and not self._missing and not self._held:  # most reads are exactly one frame

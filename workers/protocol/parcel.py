@@ -3,8 +3,10 @@
 import contextlib
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
+
+from workers.cpython import is_only_in
 
 INLINE_LIMIT = 16 << 10
 """A payload up to this size travels inside its envelope."""
@@ -49,6 +51,25 @@ def allocate(size: int) -> memoryview:
         with contextlib.suppress(OSError):
             block.madvise(mmap.MADV_HUGEPAGE)  # page faults cost more than the copy itself
     return memoryview(block)
+
+
+class ReadBuffer:
+    """Memory for one read after another. A block is used again only when no view of it is left.
+
+    So whoever gets the bytes may keep them, or cause another read before it has finished with them.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._size, self._block = size, [_mapped(size)]
+
+    def unused(self) -> memoryview:
+        if not is_only_in(self._block, 0):
+            self._block[0] = _mapped(self._size)  # only the pages that a read reaches cost time and memory
+        return memoryview(self._block[0])
+
+    def read(self, read_into: Callable[[memoryview], int]) -> memoryview:
+        room = self.unused()
+        return room[: read_into(room)]
 
 
 def read_buffer(size: int) -> memoryview:
