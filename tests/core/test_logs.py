@@ -82,7 +82,7 @@ def test_a_thread_that_prints_for_ever_holds_up_no_call():
 
 
 @pytest.mark.heavy
-def test_a_gigabyte_of_output_to_a_stuck_terminal_stalls_nothing(tmp_path):
+def test_much_output_to_a_stuck_terminal_stalls_nothing_and_is_not_lost(tmp_path):
     done = run_script(
         tmp_path,
         """
@@ -90,19 +90,20 @@ def test_a_gigabyte_of_output_to_a_stuck_terminal_stalls_nothing(tmp_path):
         from workers import *
 
         class Stuck:
-            freed, text = threading.Event(), []
-            def write(self, text): self.freed.wait(); self.text.append(text[:200])
+            freed, count = threading.Event(), 0
+            def write(self, text): self.freed.wait(); Stuck.count += text.count("x")
             def flush(self): pass
 
         sys.stdout = Stuck()
         add_workers(2)
-        flood = remote_call(lambda: sum(os.write(1, b"x" * (1 << 20)) for _ in range(1024)), 2)
+        flood = remote_call(lambda: sum(os.write(1, b"x" * (1 << 20)) for _ in range(400)), 2)
         while not flood.done():
             assert remote_call(abs, 3, -1).result(timeout=20) == 1
-        assert flood.result() == 1 << 30
+        assert flood.result() == 400 << 20
         Stuck.freed.set()
-        while not any("the terminal could not keep up" in text for text in Stuck.text):
+        while Stuck.count < 400 << 20:
             remote_call_fetch(print, 2, "more")
+        assert Stuck.count == 400 << 20
         print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10, file=sys.stderr)
         """,
     )

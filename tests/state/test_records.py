@@ -106,25 +106,24 @@ def test_warnings_are_shown_as_output_or_captured_by_logging(local):
 
 
 @pytest.mark.heavy
-def test_a_flood_is_dropped_and_counted(pair, caplog):
+def test_a_flood_reaches_a_slow_handler_whole_and_in_order(pair):
     release, seen = threading.Event(), []
 
     class Slow(logging.Handler):
         def emit(self, record):
             release.wait()
-            seen.append(record)
+            seen.append(int(record.getMessage()))
 
     logger = logging.getLogger("flood")
     logger.addHandler(handler := Slow())
     try:
-        future = remote_call(lambda: [logging.getLogger("flood").error("x" * 1000) for _ in range(6000)] and 0, ANY)
+        future = remote_call(lambda: [logging.getLogger("flood").error("%1000d", n) for n in range(6000)] and 0, ANY)
         future.result()
     finally:
         release.set()
-    (gap,) = wait_until(lambda: [record for record in caplog.records if record.name == "workers"])
+    wait_until(lambda: len(seen) >= 6000)
     logger.removeHandler(handler)
-    assert len(future.logs) < 1.1 * 2**20 and 3000 < len(seen) < 6000
-    assert gap.getMessage().startswith(f"{6000 - len(seen)} log records of worker {future.worker} were dropped")
+    assert len(future.logs) < 1.1 * 2**20 and seen == list(range(6000))
 
 
 def test_a_jobs_records_go_to_its_log_at_the_scripts_level(detached):

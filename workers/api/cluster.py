@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Callable, MutableMapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -120,11 +121,13 @@ def default_driver() -> Driver:
     return Cluster()._driver
 
 
-def close_driver(driver: Driver) -> None:
+def close_driver(driver: Driver, error: BaseException | None = None) -> None:
     with contextlib.suppress(ValueError):  # one by one, since other threads add theirs meanwhile
         while True:
             current.stack.remove(driver)
     current.blocks.set(tuple(block for block in current.blocks.get() if block is not driver))
+    if isinstance(error or sys.exception(), KeyboardInterrupt):
+        driver.hurry()
     driver.close()
     if driver in open_drivers:
         open_drivers.remove(driver)
@@ -134,7 +137,7 @@ def close_driver(driver: Driver) -> None:
 def _close_all() -> None:
     for driver in open_drivers[::-1]:
         with exiting.interruptible():  # workers leave when their links close, and the janitor cancels the jobs
-            close_driver(driver)
+            close_driver(driver, exiting.uncaught_error())
 
 
 def _disown_all() -> None:

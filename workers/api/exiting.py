@@ -8,6 +8,11 @@ import sys
 from collections.abc import Iterator
 
 
+def uncaught_error() -> BaseException | None:
+    """In an exit handler. At a prompt, an earlier error is not why the program ends."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
     """Ctrl-C ends the block. The other exit handlers run, and then the program ends as any interrupted one does."""

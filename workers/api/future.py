@@ -326,7 +326,7 @@ class FutureCall(Call):
 
 def _deliver(future: Future[Any], outcome: int, payload: Payload, unpack: Callable[[], Any]) -> None:
     if future._output is not None:
-        future._client.after_output()
+        future._client.after_output(briefly=outcome > messages.VALUE)  # a timeout or an interrupt must not wait
     try:
         value = unpack()
     except Exception as error:

@@ -133,8 +133,8 @@ class Client(ABC):
         """In the driver: the key of the worker's call that this thread is running, if any."""
         return None
 
-    def after_output(self) -> None:  # noqa: B027 - only the driver echoes
-        """Wait, briefly, until the output that has arrived so far is shown."""
+    def after_output(self, *, briefly: bool = True) -> None:  # noqa: B027 - only the driver echoes
+        """Wait until the output that has arrived so far is shown: for a second, or else while it is being read."""
 
     def tell(self, request: Request) -> None:
         self.send(None, request)

@@ -104,8 +104,12 @@ class Driver(Client):
     def serving(self) -> int | None:
         return self._serving.key
 
-    def after_output(self) -> None:
-        self._output.flush()
+    def after_output(self, *, briefly: bool = True) -> None:
+        self._output.flush(briefly=briefly)
+
+    def hurry(self) -> None:
+        """The script is ending on Ctrl-C, and is to wait for nothing that it can skip."""
+        self._output.hurry()
 
     def close(self) -> None:
         with self._closing:

@@ -9,7 +9,7 @@ from workers.observe.notices import notify
 _LONGEST_MARK = 200
 
 
-def gap(size: int, why: str) -> bytes:
+def _gap(size: int, why: str) -> bytes:
     return f"\n[{size} bytes were dropped here: {why}]\n".encode() if size else b""
 
 
@@ -23,7 +23,7 @@ class LogFile:
 
     def append(self, data: bytes) -> None:
         """All of it or none, so that the size of a gap is known."""
-        mark, size = gap(self._lost, self._why), None
+        mark, size = _gap(self._lost, self._why), None
         try:
             with open(self._path, "ab") as file:  # opened each time, so that a thousand workers hold no descriptors
                 size = file.tell()
@@ -43,7 +43,7 @@ class LogFile:
         """Mark a gap at the end. If there is still no room, the mark takes the place of the last bytes before it."""
         if self._lost:
             self.append(b"")
-        lost, room, needed = self._lost, 0, len(gap(1 << 50, self._why))
+        lost, room, needed = self._lost, 0, len(_gap(1 << 50, self._why))
         while lost and room < needed and self._ending:
             size, marked = self._ending.pop()
             size = size if marked else min(size, needed - room)  # an earlier mark goes whole, and its gap joins this
@@ -51,4 +51,4 @@ class LogFile:
         if room >= needed:
             with contextlib.suppress(OSError), open(self._path, "r+b") as file:
                 file.seek(-room, os.SEEK_END)
-                file.write(gap(lost, self._why).rjust(room))
+                file.write(_gap(lost, self._why).rjust(room))

@@ -1,26 +1,25 @@
 """Showing and storing what workers print, without ever making the loop wait for a terminal or a disk."""
 
 import codecs
+import contextlib
 import contextvars
-import logging
+import io
 import os
 import re
+import select
+import stat
 import sys
-import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TextIO
 
-from workers.client.log_files import LogFile, gap
+from workers.client.backlog import Backlog
+from workers.client.log_files import LogFile
 from workers.client.records import Records
 from workers.client.redraws import Redraws
-from workers.observe.notices import ECHO_BACKLOG, Spool, flush_notices
+from workers.observe.notices import flush_notices
 from workers.observe.progress import LOG_INTERVAL, is_watched
 from workers.observe.reports import Report, as_text
-
-FILE_BACKLOG = 64 << 20
-_ECHO_WAIT = 1.0
-_SLOW_DISK = "the disk could not keep up"
 
 
 class Output:
@@ -28,10 +27,10 @@ class Output:
 
     def __init__(self, echo: bool, folder: str | None) -> None:
         self.echoes = echo
-        self.shown = Spool(ECHO_BACKLOG)
+        self.shown = Backlog("this script's reader or log handlers")
         """For the terminal and the script's log handlers, in one order."""
         self.records = Records()
-        self.files = Spool(FILE_BACKLOG)
+        self.files = Backlog("the disk of log_dir")
         self.folder = folder
         self.workers: dict[int, WorkerOutput] = {}
         self.open_lines: dict[int, int] = {}
@@ -44,14 +43,21 @@ class Output:
     def add(self, worker: int, host: str) -> None:
         self.workers[worker] = WorkerOutput(self, worker, host)
 
-    def flush(self) -> None:
-        self.shown.flush(_ECHO_WAIT)
-        flush_notices(_ECHO_WAIT)
+    def flush(self, *, briefly: bool) -> None:
+        self.shown.flush(briefly=briefly)
+        flush_notices()
+
+    def hurry(self) -> None:
+        """The script has been interrupted, so `close` is to wait for no reader."""
+        self.shown.is_hurried = self.files.is_hurried = True
 
     def close(self) -> None:
-        self.shown.flush_while_it_moves(_ECHO_WAIT)
-        self.files.flush(60)
-        flush_notices(_ECHO_WAIT)
+        try:
+            self.files.close()
+            self.shown.close()
+        finally:
+            self.shown.abandon()
+            flush_notices()
 
 
 class WorkerOutput:
@@ -63,51 +69,29 @@ class WorkerOutput:
         self._prefix = f"[worker {worker_id}] "
         self._decoders = {descriptor: codecs.getincrementaldecoder("utf-8")("replace") for descriptor in (1, 2)}
         self._redraws, self._bar_logged_at = {1: Redraws(), 2: Redraws()}, -LOG_INTERVAL
-        self._not_echoed = self._not_stored = self._not_reported = 0
         self._file: LogFile | None = None
-        self._counting = threading.Lock()
         if logs.folder is not None:
             self._file = LogFile(os.path.join(logs.folder, f"worker-{worker_id}.log"))
             heading = f"=== worker {worker_id} on {host}, joined {time.strftime('%Y-%m-%d %H:%M:%S')} ===\n"
-            logs.files.put(len(heading), self._file.append, heading.encode())
+            logs.files.put(self._file.append, heading.encode())
 
     def write(self, descriptor: int, pieces: Sequence[bytes | Report], caller: contextvars.Context | None) -> None:
-        logs, caller = self._logs, caller or contextvars.Context()
+        logs = self._logs
         for piece in pieces:
             if not isinstance(piece, bytes):
-                self._report(piece, caller)
+                logs.shown.put(self._report, piece, context=caller)
             elif logs.echoes:
-                shown = gap(self._not_echoed, "the terminal could not keep up") + piece
-                taken = logs.shown.put(len(shown), caller.copy().run, self._echo, descriptor, shown)
-                self._not_echoed = 0 if taken else self._not_echoed + len(piece)
+                logs.shown.put(self._echo, descriptor, piece, context=caller)
         if self._file is not None:
-            data = b"".join(map(as_text, pieces))
-            stored = gap(self._not_stored, _SLOW_DISK) + data
-            taken = logs.files.put(len(stored), self._file.append, stored)
-            self._not_stored = 0 if taken else self._not_stored + len(data)
+            logs.files.put(self._file.append, b"".join(map(as_text, pieces)))
 
     def finish(self) -> None:
-        self._logs.shown.put(0, self._show_last_bars, always=True)
+        self._logs.shown.put(self._show_last_bars)
         if self._file is not None:
-            if mark := gap(self._not_stored, _SLOW_DISK):
-                self._logs.files.put(0, self._file.append, mark, always=True)
-            self._logs.files.put(0, self._file.finish, always=True)
+            self._logs.files.put(self._file.finish)
 
-    def _report(self, report: Report, caller: contextvars.Context) -> None:
-        is_record = report["kind"] in ("log", "warning")
-        deliver = caller.copy().run, self._logs.records.deliver, report, self._id, self._echo_text
-        if not self._logs.shown.put(len(as_text(report)), *deliver, always=not is_record):
-            with self._counting:
-                self._not_reported += 1
-                first = self._not_reported == 1
-            if first:
-                self._logs.shown.put(0, self._mark_gap, always=True)
-
-    def _mark_gap(self) -> None:
-        with self._counting:
-            count, self._not_reported = self._not_reported, 0
-        text = f"{count} log records of worker {self._id} were dropped: the handlers could not keep up"
-        logging.getLogger("workers").warning(text, extra={"worker": self._id})
+    def _report(self, report: Report) -> None:
+        self._logs.records.deliver(report, self._id, self._echo_text)
 
     def _echo_text(self, text: str) -> None:
         if self._logs.echoes:
@@ -149,8 +133,29 @@ def _stream(descriptor: int) -> TextIO:
 
 
 def _show(stream: TextIO, text: str) -> None:
-    try:
-        stream.write(text)
-    except UnicodeEncodeError:
-        stream.write(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
-    stream.flush()
+    for piece in _as_it_has_room(stream, text) if _is_pipe(stream) else (text,):
+        try:
+            stream.write(piece)
+        except UnicodeEncodeError:
+            stream.write(piece.encode(stream.encoding, "backslashreplace").decode(stream.encoding))
+        stream.flush()
+
+
+def _is_pipe(stream: TextIO) -> bool:
+    is_file = sys.platform != "win32" and type(stream) is io.TextIOWrapper
+    with contextlib.suppress(OSError):
+        return is_file and stat.S_IFMT(os.fstat(stream.fileno()).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK)
+    return False
+
+
+def _as_it_has_room(pipe: TextIO, text: str) -> Iterator[str]:
+    """A write that waits would hold the stream's lock. The script needs that to end, and Ctrl-C cannot get it past."""
+    assert sys.platform != "win32"
+    room, at = select.poll(), 0
+    room.register(pipe, select.POLLOUT)
+    most = select.PIPE_BUF // (1 if text.isascii() else 4)
+    while at < len(text):
+        end = text.rfind("\n", at, at + most) + 1 or at + most
+        room.poll()
+        yield text[at:end]
+        at = end
