@@ -26,6 +26,7 @@ from workers.protocol.parcel import Payload
 from workers.serialize import pickling
 from workers.serialize.failures import payload_error
 from workers.serialize.streams import Streams
+from workers.signal_handlers import reraise_if_from_handler
 from workers.threads import on_main_thread
 
 _TICK = 0.1
@@ -99,7 +100,7 @@ class Mapping(ItemRules):
         self._out: set[_Batch] = set()
         self._delayed: list[tuple[float, int, Span]] = []
         self._finished: deque[Finished] = deque()
-        self._failed = self._cancelled = self._has_told_of_waiting = False
+        self._failed = self._cancelled = self._is_stopping = self._has_told_of_waiting = False
 
     def run(self, may_draw: Callable[[], bool]) -> Iterator[Finished | None]:
         """Yields items as they finish, and None now and then while there are none. `may_draw` holds new items back."""
@@ -146,6 +147,7 @@ class Mapping(ItemRules):
         self._client.is_blocked &= not on_main_thread()
         if self._has_told_of_waiting:
             self._client.waiting_for(())
+        self._is_stopping = True
         self.sizer.end()
         for batch in self._out:
             self._client.interrupt(batch)
@@ -155,8 +157,8 @@ class Mapping(ItemRules):
                 handler, *details = self.events.get()
                 if handler is not Mapping.on_loss:
                     handler(self, *details)
-        except Exception:  # the map already has its error
-            pass
+        except Exception as error:  # the map already has its error
+            reraise_if_from_handler(error)
         self._news.end(self.done)
         self._source = None
         self._out.clear()
@@ -252,7 +254,7 @@ class Mapping(ItemRules):
         span = batch.span
         self.cut_off.clear()
         if batch.has_output:
-            self._client.after_output()
+            self._client.after_output(briefly=self._is_stopping or batch.spec.timeout is not None)
         try:
             count, values, item_errors, unloadable = self._open(batch, outcome, payload)
         except Exception as error:

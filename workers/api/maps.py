@@ -226,14 +226,22 @@ class _Run:
         self._held_bytes = 0
 
     def __enter__(self) -> Iterator[Finished]:
+        return self._finishing()
+
+    def _finishing(self) -> Iterator[Finished]:
+        """The journal is opened and closed inside the `with` block. A signal at its very edge would skip `__exit__`."""
         spec = self._spec
         if self._journal is not None:
             from workers.journal.map_journal import MapJournal
 
             journal = MapJournal(self._journal, spec.f, star=spec.star, key=self._key, seed=spec.seed)
-            self._mapping.recall = Recall(self._resources.enter_context(contextlib.closing(journal)))
+            self._resources.callback(journal.close)
+            journal.open()
+            self._mapping.recall = Recall(journal)
         finishing = self._mapping.run(self._may_draw)
-        return self._with_bar(finishing) if self._progress else filter(None, finishing)
+        yield from self._with_bar(finishing) if self._progress else filter(None, finishing)
+        if self._journal is not None:
+            journal.close()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         running = self._mapping.with_workers if error is not None else []

@@ -2,23 +2,22 @@
 
 That saves two thread switches, which are half of a round trip. The caller borrows the loop's turn while the loop
 sleeps, so the same code runs on the same state, one thread at a time. If anything else is going on, it does not try.
+Signal handlers wait meanwhile: one that raised would leave the loop's state torn.
 """
 
 import select
-import signal
 import sys
-import threading
 import time
 from collections.abc import Callable, Mapping
 
 from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.links import WorkerLink
 from workers.coordinator.loop import IoLoop
-from workers.cpython import get_signal_handler, is_held_by_this_thread, set_signal_handler
+from workers.cpython import is_held_by_this_thread
 from workers.net.spinning import Spinner
 from workers.protocol.calls import Call
+from workers.signal_handlers import undisturbed
 
-_SIGINT = int(signal.SIGINT)
 _QUICK = 0.0005
 """A reply is waited for only if the function has lately taken less than this."""
 _CALLS_PER_TURN, _END_OF_A_RUN = 64, 0.01
@@ -30,8 +29,6 @@ _WAIT_MS = 2
 class Shortcut:
     def __init__(self, io: IoLoop, core: ClusterCore, links: Mapping[int, WorkerLink]) -> None:
         self._io, self._core, self._placement, self._links = io, core, core.placement, links
-        self._main = threading.main_thread().ident
-        self._interrupted = False
         self._spinner = Spinner()
         self._run_length = 0
 
@@ -39,14 +36,14 @@ class Shortcut:
         """False if the call must go through the loop's thread."""
         placement = self._placement
         alone = 0 < len(placement.idle) == len(placement.workers)
-        return alone and sys.platform == "linux" and self._borrowing(self._send, call)
+        return alone and sys.platform == "linux" and undisturbed(self._borrowing, self._send, call)
 
     def collect(self, call: Call) -> None:
         """Wait a moment for the call's reply, and deal with it if it comes."""
         queue, placement = call.sent_to, self._placement
         quick = queue is not None and queue.pace < _QUICK and queue.last_function == call.spec.function
         if quick and len(placement.idle) == len(placement.workers) - 1:
-            self._borrowing(self._collect, call)
+            undisturbed(self._borrowing, self._collect, call)
 
     def _send(self, call: Call) -> bool:
         if type(call.spec.target) is not int and self._placement.idle:
@@ -79,7 +76,7 @@ class Shortcut:
             self._io.epoll.modify(descriptor, 0)  # or the reply would wake the loop as well
             if ready := self._spinner.spin(readable.poll) or readable.poll(_WAIT_MS):
                 link.read_now()
-        except BaseException as error:  # from a signal handler other than SIGINT's
+        except BaseException as error:  # another thread has raised it in this one
             if ready:  # part of the data may be lost
                 worker.drop(f"the driver was interrupted by {error!r} while it read from the link")
             raise
@@ -90,11 +87,8 @@ class Shortcut:
 
     def _borrowing(self, work: Callable[[Call], bool], call: Call) -> bool:
         io = self._io
-        # Ctrl-C in the middle would leave the loop's state torn, so it waits until the end.
-        deferring = threading.get_ident() == self._main
-        if is_held_by_this_thread(io.turn) or (deferring and get_signal_handler(_SIGINT) is None):
+        if is_held_by_this_thread(io.turn):
             return False
-        handler = set_signal_handler(_SIGINT, self._defer_interrupt) if deferring else None
         try:
             if not io.turn.acquire(timeout=_QUICK) or self._core.closed:
                 return False
@@ -105,11 +99,3 @@ class Shortcut:
                 if io.loop.has_news:
                     io.wake()
                 io.turn.release()
-            if deferring:
-                set_signal_handler(_SIGINT, handler)
-                if self._interrupted:
-                    self._interrupted = False
-                    signal.raise_signal(_SIGINT)
-
-    def _defer_interrupt(self, *_: object) -> None:
-        self._interrupted = True

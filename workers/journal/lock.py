@@ -1,12 +1,14 @@
 """A lock on a file that ends with its process, however that ends."""
 
 import errno
+import io
 import os
 import socket
 import sys
 import threading
+import weakref
 
-_held: set[tuple[int, str]] = set()
+_files: weakref.WeakValueDictionary[tuple[int, str], io.FileIO] = weakref.WeakValueDictionary()
 """The system's lock belongs to the process, and closing any descriptor of the file frees it: so threads ask here."""
 _guard = threading.Lock()
 _NOTE_SIZE = 512
@@ -20,26 +22,21 @@ class Lock:
     """Taken at once, or Busy or OSError is raised. On a file system without locks it holds within this process only."""
 
     def __init__(self, path: str) -> None:
-        self._key = os.getpid(), os.path.realpath(path)
+        key = os.getpid(), os.path.realpath(path)
         with _guard:
-            if self._key in _held:
+            if (earlier := _files.get(key)) is not None and not earlier.closed:
                 raise Busy("this same process")
-            self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+            self._file = _files[key] = io.FileIO(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+")
             try:
-                if not _take(self._descriptor):
-                    holder = os.read(self._descriptor, _NOTE_SIZE).decode(errors="replace").strip()
-                    raise Busy(holder or "another process")
-                os.write(self._descriptor, f"process {os.getpid()} on {socket.gethostname()}".ljust(80).encode())
+                if not _take(self._file.fileno()):
+                    raise Busy(self._file.read(_NOTE_SIZE).decode(errors="replace").strip() or "another process")
+                self._file.write(f"process {os.getpid()} on {socket.gethostname()}".ljust(80).encode())
             except BaseException:
-                os.close(self._descriptor)
+                self.close()
                 raise
-            _held.add(self._key)
 
     def close(self) -> None:
-        try:
-            os.close(self._descriptor)
-        finally:
-            _held.discard(self._key)
+        self._file.close()
 
 
 def _take(descriptor: int) -> bool:

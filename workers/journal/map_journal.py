@@ -14,6 +14,7 @@ from workers.journal import keys, uses, values
 from workers.journal.lock import Busy, Lock
 from workers.journal.records import Damaged, Reader, Record, Stretch, Writer
 from workers.serialize.failures import payload_error
+from workers.signal_handlers import undisturbed
 
 _FILE_NAME = re.compile(r"(\d+)\.records")
 _PLACE = struct.Struct(">IQQQI")
@@ -61,16 +62,18 @@ class MapJournal:
         self._awaited: dict[int, bytes] = {}
         self._warned: set[str] = set()
         self._writer: Writer | None = None
-        with contextlib.ExitStack() as resources:
-            with self._explained("opened"):
-                os.makedirs(self._folder, exist_ok=True)
-                resources.callback(Lock(os.path.join(self._folder, "lock")).close)
-                numbered = (_FILE_NAME.fullmatch(name) for name in os.listdir(self._folder))
-                files = sorted((int(found[1]), found[0]) for found in numbered if found)
-                for _, name in files:
-                    self._index(os.path.join(self._folder, name))
-            self._next_number = files[-1][0] + 1 if files else 1
-            self._resources = resources.pop_all()
+        self._resources = contextlib.ExitStack()
+
+    def open(self) -> None:
+        """The caller must `close` it, also if this raises."""
+        with self._explained("opened"):
+            os.makedirs(self._folder, exist_ok=True)
+            undisturbed(lambda: self._resources.callback(Lock(os.path.join(self._folder, "lock")).close))
+            numbered = (_FILE_NAME.fullmatch(name) for name in os.listdir(self._folder))
+            files = sorted((int(found[1]), found[0]) for found in numbered if found)
+            for _, name in files:
+                self._index(os.path.join(self._folder, name))
+        self._next_number = files[-1][0] + 1 if files else 1
         if self._other_arguments and not self._places:
             self._warn_once(
                 "bound",
@@ -119,7 +122,7 @@ class MapJournal:
 
     def close(self) -> None:
         with self._explained("written"):
-            self._resources.close()
+            undisturbed(self._resources.close)
 
     def _all_in_memory(self, names: list[bytes]) -> list[Any] | None:
         """The usual resume of many small results, at a fraction of the cost. None if any needs more care."""
