@@ -1,10 +1,30 @@
 """The exceptions that users meet."""
 
 import pickle
+import re
+
+_NO_THREAD = "can't start new thread|pthread_create failed"
+_NO_PROCESS = r"(\[Errno (11|35)\]|fork:( retry:)?) Resource temporarily unavailable"
+_STARTING = r"fork[(:]|in _fork|posix_spawn|_execute_child|Could not start|supervisor failed"
+"""A taken lock or an empty socket gives the same error as a fork that fails."""
+PROCESS_LIMIT_ADVICE = (
+    "Likely cause: the limit on processes and threads (`ulimit -u`, or a control group's pids.max) is reached there."
+    " It counts all of your threads on that machine, about seven for each worker. Raise it, or run fewer workers there."
+)
+
+
+def tells_of_process_limit(text: str) -> bool:
+    """Whether an error's text, or a process's output, shows that a thread or a process could not start."""
+    has_failed = re.search(_NO_THREAD, text) or (re.search(_NO_PROCESS, text) and re.search(_STARTING, text))
+    return bool(has_failed) and PROCESS_LIMIT_ADVICE not in text
 
 
 class WorkersError(Exception):
     """The base of every error that this library raises about workers and calls."""
+
+    def __str__(self) -> str:
+        text = super().__str__()  # it may quote any process of any host
+        return f"{text}\n{PROCESS_LIMIT_ADVICE}" if tells_of_process_limit(text) else text
 
 
 class LaunchError(WorkersError):

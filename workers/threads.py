@@ -4,7 +4,6 @@ Not a ThreadPoolExecutor: that has a fixed size, which blocked callbacks can use
 """
 
 import _thread
-import contextlib
 import os
 import queue
 import threading
@@ -20,6 +19,9 @@ from workers import cpython
 OWN_THREADS = "workers-"
 """Begins the name of each thread of this library."""
 _IDLE_SECONDS = 5.0
+_STARVED_SECONDS = 5.0
+"""How long work may wait for a busy helper when no other can start. That helper may be waiting for the work."""
+_NO_THREAD = "hpc-workers needs another thread in this process, and can't start new threads."
 _NAME = f"{OWN_THREADS}helper"
 
 _Work = tuple[Callable[..., object], tuple[Any, ...]]
@@ -41,19 +43,41 @@ class _Helpers:
         self.started = False
         self.busy = self._free = 0
         self._counting = threading.Lock()
+        self.short_since: float | None = None
+        """Since when no helper has been free, because the system refuses another thread."""
 
-    def start(self) -> None:
+    def start(self) -> bool:
         """`Thread.start` takes locks, so even the first helper is started by a thread of its own."""
-        with contextlib.suppress(RuntimeError):  # at exit, some Python versions start no threads
-            _thread.start_new_thread(self._keep_one_free, ())
+        try:
+            _thread.start_new_thread(self._begin, ())
+        except RuntimeError as error:
+            self._note_refusal(error)
+            return False
         self.started = True
+        return True
+
+    def _begin(self) -> None:
+        self._keep_one_free()
+        with self._counting:
+            if self._free:
+                return
+            self._free, self.short_since = 1, None
+        threading.current_thread().name = _NAME  # it has taken the last place, so it must be the helper itself
+        self._serve()
 
     def _keep_one_free(self, taken: int = 0) -> None:
-        with self._counting, contextlib.suppress(RuntimeError):
+        with self._counting:
             self._free, self.busy = self._free - taken, self.busy + taken
             if not self._free:
-                threading.Thread(target=self._serve, name=_NAME, daemon=True).start()
-                self._free += 1
+                try:
+                    threading.Thread(target=self._serve, name=_NAME, daemon=True).start()
+                    self._free, self.short_since = 1, None
+                except RuntimeError as error:
+                    self._note_refusal(error)
+
+    def _note_refusal(self, error: RuntimeError) -> None:
+        if "shutdown" not in str(error) and not self._free:  # at exit, some Python versions start no threads
+            self.short_since = self.short_since or time.monotonic()
 
     def _serve(self) -> None:
         while True:
@@ -74,7 +98,7 @@ class _Helpers:
                 traceback.print_exc()
             del work
             with self._counting:
-                self._free, self.busy = self._free + 1, self.busy - 1
+                self._free, self.busy, self.short_since = self._free + 1, self.busy - 1, None
 
 
 _helpers = _Helpers()
@@ -84,6 +108,19 @@ def in_background(function: Callable[..., object], *arguments: Any) -> None:
     _helpers.waiting.put((function, arguments))
     if not _helpers.started:
         _helpers.start()
+
+
+def why_no_helper() -> str | None:
+    """Start the first helper, which then stays. Returns the text of an error if it cannot start."""
+    return None if _helpers.started or _helpers.start() else _NO_THREAD
+
+
+def why_starved() -> str | None:
+    """For a thread that waits: the text of its error, if work has long been waiting for a helper that cannot start."""
+    if (since := _helpers.short_since) is None or _helpers.waiting.empty():
+        return None
+    is_late = time.monotonic() > since + _STARVED_SECONDS
+    return None if _helpers.start() or not is_late else _NO_THREAD
 
 
 def when_collected(watched: object, function: Callable[..., object], *arguments: Any) -> None:
@@ -127,7 +164,7 @@ class Crew:
     def _staff(self) -> None:
         while self._waiting and self._watching.acquire(blocking=False):
             ended, since = self._ended, time.monotonic()
-            while self._waiting:
+            while self._waiting and _helpers.short_since is None:
                 if ended != self._ended:
                     ended, since = self._ended, time.monotonic()
                 if self._running < self._size or time.monotonic() > since + self._patience:
@@ -137,6 +174,10 @@ class Crew:
                     in_background(self._work)
                 time.sleep(0.001 if self._running < self._size else 0.02)
             self._watching.release()
+            if _helpers.short_since is not None:  # this may be the only helper, so it must not just watch
+                with self._counting:
+                    self._running += 1
+                self._work()
 
     def _work(self) -> None:
         try:

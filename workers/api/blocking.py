@@ -12,8 +12,9 @@ from typing import Any, Protocol, cast
 
 from workers import cpython
 from workers.client.base import Client
+from workers.errors import WorkersError
 from workers.protocol.calls import DRIVER_ID, Call
-from workers.threads import no_other_thread_runs_user_code
+from workers.threads import no_other_thread_runs_user_code, why_starved
 
 _FIRST_LOOK, _LATER_LOOKS = 0.1, 0.5
 """A look costs time in proportion to the number of futures, so a short wait gets none."""
@@ -64,6 +65,8 @@ def block_on_several(futures: Collection[Pending], plain_wait: Callable[[float],
     wait = functools.partial(wait_and_help, futures, plain_wait)
     ended = wait(_FIRST_LOOK)
     while not ended:
+        if why := why_starved():  # a helper thread is to end this wait
+            raise WorkersError(why)
         # Afresh at each look, since what a held-back call waits for changes. It stands long enough to count.
         client, calls = _to_report(futures, needs_all=needs_all)
         look = functools.partial(wait, _LATER_LOOKS)

@@ -20,6 +20,7 @@ from workers.coordinator.loop import Changes, IoLoop
 from workers.coordinator.peers import Peer
 from workers.net.addresses import Endpoint, describe_failure, find_announcements, parse_address
 from workers.protocol import requests
+from workers.threads import why_no_helper
 
 _INQUIRY_SECONDS = 2.5
 """How long a scheduler gets to say why a worker vanished, before its calls are failed anyway."""
@@ -58,6 +59,8 @@ class ManagerCalls:
             launches: Sequence[Launch] = ()
             try:
                 manager = group.manager
+                if why := why_no_helper():
+                    raise ManagerError(why)
                 if manager.include and (
                     wrong := await self._driver.ask(requests.CheckIncludes(group.name, manager.include))
                 ):

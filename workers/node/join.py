@@ -67,7 +67,7 @@ class _Search:
             link = await connect(endpoint)
             self._outcomes[str(endpoint)] = "connected, but silent"
             await self._attempts.greet(link, endpoint)
-        except (OSError, ProtocolError, Refused) as error:
+        except (OSError, ProtocolError, Refused, RuntimeError) as error:  # looking up a name takes a thread
             self._outcomes[str(endpoint)] = describe_failure(error)
             if isinstance(error, Refused):
                 self._refusals[endpoint] = error

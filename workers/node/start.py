@@ -18,9 +18,13 @@ from workers.node.join import join
 from workers.node.rejoin import Rejoiner
 from workers.node.supervisor import Supervisor
 from workers.node.system import capture, family, process, siblings, signals
+from workers.protocol import messages
+from workers.protocol.codec import pack
+from workers.protocol.frames import CONTROL, frame
 from workers.protocol.handshake import WorkerIdentity
 
 _COULD_NOT_JOIN = 3
+_GOODBYE_SECONDS = 1.0
 
 
 def start_worker(address: str, cookie: str | None = None) -> None:
@@ -66,7 +70,16 @@ def _serve(endpoints: list[Endpoint], cookie: str, grant: Grant, sibling: int) -
     supervisor = Supervisor(grant, board, output, first)
 
     async def live() -> None:
-        await supervisor.serve(Rejoiner(await join(endpoints, cookie, identity, grant.patience), identity))
+        rejoiner = Rejoiner(await join(endpoints, cookie, identity, grant.patience), identity)
+        try:
+            await supervisor.serve(rejoiner)
+        except Exception as error:  # as when a thread or a new runner cannot start
+            # Otherwise the driver would see only a closed link, and blame a kill or the network.
+            goodbye = messages.GOODBYE, f"its supervisor failed with {type(error).__name__}: {error}", True
+            rejoiner.link.write(frame(CONTROL, pack((goodbye,))))
+            rejoiner.link.close()
+            await asyncio.wait([rejoiner.link.closed], timeout=_GOODBYE_SECONDS)
+            raise
 
     try:
         with asyncio.Runner(loop_factory=signals.EventLoop) as loop:

@@ -50,7 +50,7 @@ class Port:
             with self._opening:
                 if same_host not in self._addresses:
                     self._addresses[same_host] = self._listen(tls.Credentials(*credentials), same_host)
-        except OSError:  # the value can still go through the coordinator
+        except (OSError, RuntimeError):  # no socket or no thread: the value can still go through the coordinator
             return None
         self._offered[cookie_name(ticket)] = ticket, content
         return self._addresses[same_host]
