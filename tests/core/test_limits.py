@@ -1,3 +1,4 @@
+import os
 import sys
 
 import psutil
@@ -144,3 +145,102 @@ def test_hundreds_of_large_values_leave_a_worker_its_descriptors(tmp_path, hard_
         """,
     )
     assert ("ulimit -Hn" in done.stderr) == (hard_limit == 256 and "share" in send), done.stderr
+
+
+def run_as_ordinary_user(folder, source):
+    """`ulimit -u` does not bind root. A user id that has no other process also makes the count exact."""
+    require(sys.platform == "linux", "elsewhere the limit does not count threads")
+    prefix = []
+    if os.geteuid() == 0:  # it keeps root's access to files, as Python may be in root's home folder
+        user = 1_000_000 + os.getpid()
+        prefix = ["setpriv", f"--reuid={user}", "--inh-caps=+dac_override", "--ambient-caps=+dac_override"]
+    start = """
+        import os, resource, subprocess, threading, pytest
+        from workers import *
+
+        def allow(count):
+            resource.setrlimit(resource.RLIMIT_NPROC, (count, resource.getrlimit(resource.RLIMIT_NPROC)[1]))
+
+        def names_the_limit():
+            return pytest.raises(Exception, match="ulimit -u")
+        """
+    return run_script(folder, start + source, prefix=prefix)
+
+
+@pytest.mark.parametrize("limit", range(2, 16))
+def test_a_launch_names_the_limit_on_processes_wherever_it_meets_it(tmp_path, limit):
+    require(sys.platform == "linux" and os.geteuid() == 0, "needs root, for a user who has no other process")
+    source = f"""
+        allow({limit})
+        with names_the_limit():
+            add_workers(3)
+        """
+    run_as_ordinary_user(tmp_path, source)
+
+
+def test_a_call_that_cannot_fork_or_start_a_thread_names_the_limit(tmp_path):
+    source = """
+        add_workers(1)
+        remote_call_fetch(allow, 2, 1)
+        for start in (lambda _: os.fork(), lambda _: subprocess.run("true"), lambda _: threading.Thread().start()):
+            with names_the_limit():
+                remote_call_fetch(start, 2, 0)
+            with names_the_limit():
+                pmap(start, [0])
+
+        def read_nothing():
+            os.read(os.pipe2(os.O_NONBLOCK)[0], 1)
+
+        error = remote_call(read_nothing, 2).exception()
+        assert type(error) is BlockingIOError and not hasattr(error, "__notes__")
+        """
+    run_as_ordinary_user(tmp_path, source)
+
+
+def test_a_worker_that_cannot_replace_its_runner_names_the_limit(tmp_path):
+    source = """
+        add_workers(1)
+        resource.prlimit(remote_call_fetch(os.getppid, 2), resource.RLIMIT_NPROC, (1, 1))
+        with names_the_limit():
+            remote_call_fetch(os._exit, 2, 1)
+        """
+    run_as_ordinary_user(tmp_path, source)
+
+
+def test_a_script_that_can_start_no_more_threads_still_serves_its_workers(tmp_path):
+    source = """
+        add_workers(2)
+        allow(1)
+        assert pmap(lambda x: remote_call_fetch(abs, 1, -x), range(20)) == list(range(20))
+        """
+    run_as_ordinary_user(tmp_path, source)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere `ulimit -v` is not enforced")
+@pytest.mark.parametrize(
+    "value", ["bytes(SIZE)", "'x' * SIZE", "{'parts': [bytes(SIZE // 600) for _ in range(600)]}", "bytearray(SIZE)"]
+)
+def test_a_value_that_cannot_be_copied_under_a_memory_limit_is_named(tmp_path, value):
+    (tmp_path / "store.py").write_text("TABLE = ()\ndef size(_):\n    return len(TABLE)\n")
+    run_script(
+        tmp_path,
+        f"""
+        import resource, numpy, psutil, pytest
+        from workers import *
+        import store
+
+        add_workers(1)
+        SIZE = 600_000_000
+        value, array = {value}, numpy.zeros(SIZE, "u1")
+        limit = (psutil.Process().memory_info().vms >> 20) + 400
+        resource.setrlimit(resource.RLIMIT_AS, (limit << 20, limit << 20))
+        store.TABLE = value
+        for call in (lambda: remote_call_fetch(store.size, 2, 0), lambda: pmap(store.size, [0])):
+            with pytest.raises(WorkersError, match=f"store.TABLE .* {{limit}} MiB .*ulimit -v.* 100 MiB"):
+                call()
+        assert remote_call_fetch(lambda: "it does not use that value", 2)
+        for call in (lambda: remote_call(lambda: len(array), 2), lambda: remote_call(len, 2, array)):
+            with pytest.raises(WorkersError, match=f"{{limit}} MiB .*ulimit -v"):
+                call()
+        """,
+    )

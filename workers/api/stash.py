@@ -20,6 +20,7 @@ from workers.protocol import requests
 from workers.protocol.calls import DRIVER_ID
 from workers.protocol.parcel import Parcel, Payload, Ref, copy_of
 from workers.serialize import pickling
+from workers.serialize.failures import lack_of_memory, payload_error
 from workers.threads import OWN_THREADS, in_background, when_collected
 
 _WORTHWHILE = 128 << 10
@@ -52,12 +53,18 @@ def thinned(client: Client, payload: Payload, *, function: object = None, snapsh
         return payload
     refs, own, plan = list(payload.refs), [], []
     for position, part in enumerate(payload.parts):
-        if (ref := _stashed(client, part, position, function)) is not None:
-            plan.append(len(refs))
-            refs.append(ref)
-        else:
-            plan.append(-1)
-            own.append(copy_of(part) if snapshot and position else part)
+        try:
+            if (ref := _stashed(client, part, position, function)) is not None:
+                plan.append(len(refs))
+                refs.append(ref)
+            else:
+                plan.append(-1)
+                own.append(copy_of(part) if snapshot and position else part)
+        except (MemoryError, OSError) as error:
+            if not lack_of_memory(error):  # a signal handler's
+                raise
+            user = "the call" if function is None else getattr(function, "__name__", "the function")
+            raise payload_error(f"A value of {len(part) >> 20} MiB that {user} uses", "copied", error) from error
     if len(refs) == len(payload.refs):
         return Parcel(own, refs)
     recipe = _Recipe(plan, [pickle.PickleBuffer(part) for part in own])

@@ -1,15 +1,24 @@
 """Exceptions across processes: as themselves where possible, and always with their traceback."""
 
 import contextlib
+import errno
 import linecache
 import os
 import pickle
 import re
+import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
 
-from workers.errors import PayloadError, RemoteError, RemoteTraceback, WorkersError
+from workers.errors import (
+    PROCESS_LIMIT_ADVICE,
+    PayloadError,
+    RemoteError,
+    RemoteTraceback,
+    WorkersError,
+    tells_of_process_limit,
+)
 from workers.protocol.parcel import Parcel, Payload, traceback_in, with_traceback
 from workers.serialize.pickling import dumps, loads, loads_into
 
@@ -18,9 +27,11 @@ _LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 def dumps_error(error: BaseException, where: str) -> Parcel:
     """Never raises. `where` names this process in the traceback's heading."""
+    name, text, trace = portray(error, where)
+    if tells_of_process_limit(trace):
+        vars(error).setdefault("__notes__", []).append(PROCESS_LIMIT_ADVICE)  # even if it is frozen
     # The exception is pickled apart, so that its name and text arrive even where it cannot be loaded.
     inner = dumps_faithfully(error)
-    name, text, trace = portray(error, where)
     return with_traceback(dumps((name, text, [bytearray(part) for part in inner.parts], inner.refs)), trace)
 
 
@@ -64,9 +75,24 @@ def _with_source(trace: str) -> str:
 
 
 def payload_error(what: str, verb: str, cause: BaseException) -> PayloadError:
-    error = PayloadError(f"{what} could not be {verb}: {type(cause).__name__}: {_text(cause)}")
+    why = lack_of_memory(cause) or f"{type(cause).__name__}: {_text(cause)}"
+    error = PayloadError(f"{what} could not be {verb}: {why}")
     error.__cause__ = cause
     return error
+
+
+def lack_of_memory(error: BaseException) -> str:
+    """What to say if `error` is a failed allocation, which often has no text of its own. Otherwise empty."""
+    if not isinstance(error, MemoryError) and not (isinstance(error, OSError) and error.errno == errno.ENOMEM):
+        return ""
+    text = f"out of memory ({_text(error) or 'MemoryError'})"
+    if sys.platform != "win32":
+        import resource
+
+        for option, kind in (("-v", resource.RLIMIT_AS), ("-d", resource.RLIMIT_DATA)):
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                text += f", under a limit of {limit >> 20} MiB (`ulimit {option}`)"
+    return text
 
 
 def _text(error: BaseException) -> str:

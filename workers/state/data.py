@@ -250,6 +250,10 @@ def _pieces(value: Any, depth: int) -> Iterator[bytes]:
     yield kind.__qualname__.encode()
     if is_array(value):
         yield repr((value.shape, value.dtype.str, None if value.dtype.hasobject else _checksum(value.data))).encode()
+    elif issubclass(kind, str | bytes) and len(value) > _SAMPLE:  # its repr would be a still larger copy
+        pieces = (value[at : at + _SAMPLE] for at in range(0, len(value), _SAMPLE))
+        encoded = pieces if issubclass(kind, bytes) else (piece.encode(errors="surrogatepass") for piece in pieces)
+        yield b"%d" % functools.reduce(lambda total, piece: zlib.crc32(piece, total), encoded, 0)
     elif issubclass(kind, _CODE):
         yield f"{getattr(value, '__module__', '')}.{getattr(value, '__qualname__', value.__name__)}".encode()
     elif cannot_change(value):

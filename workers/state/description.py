@@ -14,6 +14,8 @@ from typing import NamedTuple
 from workers.protocol.parcel import Payload
 from workers.serialize.homes import Path
 
+NO_ROOM = "cannot be copied for the workers"
+"""In a `Scope.obstacle`, if the script lacks the memory. A call that needs such a value fails."""
 _INLINE_BYTES = 2048
 _alive: "weakref.WeakValueDictionary[int, Part]" = weakref.WeakValueDictionary()
 followed: dict[str, Callable[[], Iterable[Path]]] = {}

@@ -10,12 +10,13 @@ import types
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
+from workers.errors import PayloadError
 from workers.observe import reports
 from workers.protocol.parcel import Parcel, Payload, private_copy
 from workers.serialize import functions, homes, pickling, streams
 from workers.shipping import hooks
 from workers.state import description, filters, log_handlers
-from workers.state.description import Description, Reference, Scope
+from workers.state.description import NO_ROOM, Description, Reference, Scope
 from workers.state.settings import TOPICS
 from workers.state.topics import FollowedEnvironment, FollowedFolder, FollowedTopic
 
@@ -94,9 +95,11 @@ class Follower:
         for copy in self._copies.values():
             for path, doubt in list(copy.doubts.items()):
                 if not (differs := copy.differs(path)) or (path[0] in names and doubt.unless_reached not in names):
+                    text = f"{homes.describe(copy.module, path)} is not on the workers as in the script"
+                    if differs and NO_ROOM in doubt.why:
+                        raise PayloadError(f"{text}: {doubt.why}")
                     del copy.doubts[path]
                     if differs:
-                        text = f"{homes.describe(copy.module, path)} is not on the workers as in the script"
                         reports.notice(copy.module.__name__, f"{text}: {doubt.why}")
         self._cleared.add(key)
         self.has_doubts = any(copy.doubts for copy in self._copies.values())

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from workers.protocol.parcel import private_copy
 from workers.serialize import generators, homes, pickling
 from workers.serialize.by_value import importable
+from workers.serialize.failures import lack_of_memory
 from workers.serialize.homes import Absent, Path
 from workers.serialize.streams import Streams
 from workers.state import data, source
 from workers.state.data import Flat, Imprint
-from workers.state.description import Change, How, Part, Scope, fresh_number, part_of
+from workers.state.description import NO_ROOM, Change, How, Part, Scope, fresh_number, part_of
 from workers.state.glance import Glance
 
 MAX_BYTES = 100 << 20
@@ -226,15 +227,16 @@ class WatchedModule:
             return _Sent(how, fresh_number(), Part(pickling.dumps(_At((self.module.__name__, other)))))
         try:
             payload = pickling.dumps(value, snapshot=False, streams=Streams(None, lasting=True))
-        except Exception as error:
-            obstacle = f"cannot be pickled ({type(error).__name__}: {error})"
-        else:
             if len(payload) <= MAX_BYTES:
                 has_code = b"_function_state" in (payload if isinstance(payload, bytes) else bytes(payload.parts[0]))
                 return _Sent(
                     how, fresh_number(), Part(private_copy(payload)), "", _plain_pickle(value) if has_code else None
                 )
             obstacle = f"is over the limit of {MAX_BYTES >> 20} MiB"
+        except Exception as error:
+            obstacle = f"cannot be pickled ({type(error).__name__}: {error})"
+            if lack := lack_of_memory(error):
+                obstacle = f"{NO_ROOM}: the script is {lack}. No value over {MAX_BYTES >> 20} MiB is sent"
         return _Sent(how, fresh_number(), None, f"{homes.describe(self.module, path)} {obstacle}")
 
     def _other_path(self, value: object, path: Path, flat: Flat) -> Path | None:
