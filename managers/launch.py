@@ -6,9 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from managers.text import without_credentials
+
 
 class ManagerError(Exception):
     """A manager could not do what was asked. The text says what ran, where, what it printed, and the likely fix."""
+
+    def __str__(self) -> str:
+        return without_credentials(super().__str__())
 
 
 class QueueFull(ManagerError):

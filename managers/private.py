@@ -21,8 +21,8 @@ def write_private(shell: Shell, path: str, text: str) -> None:
         raise ManagerError(f"Could not write {path}: {done.stderr.strip()}")
 
 
-def input_from(path: str) -> str:
-    """Shell lines that make the file the script's input, or end the script with the reason."""
+def run_from(path: str) -> str:
+    """Shell lines that run the file in the current shell, or end the script with the reason."""
     missing = "workers: cannot read %s on %s. Pass Cluster(log_dir=) a folder that the nodes share.\\n"
     file = quote(path)
-    return f'[ -r {file} ] || {{ printf {quote(missing)} {file} "$(uname -n)"; exit 1; }}\nexec <{file}'
+    return f'[ -r {file} ] || {{ printf {quote(missing)} {file} "$(uname -n)"; exit 1; }}\n. {file}'

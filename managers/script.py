@@ -12,6 +12,7 @@ from shlex import join, quote
 
 from managers import client_context
 from managers.base import ClusterManager
+from managers.text import without_credentials
 
 NO_FOLDER = 96
 NO_INTERPRETER = 97
@@ -42,25 +43,28 @@ fi"""
 
 # Not `set -e`: that misses `a && b`, names nothing, and breaks sourced scripts that were not written for it.
 # Lines are gathered until they parse, so that an `if`, a loop or a here-document can span several.
-# A `set -v` among them must end with them, or it would print the secret that follows.
+# A `set -v` or `set -x` among them must end with them, or it would print the secret and the variables that follow.
 _RUN_LINES = """\
 _w_failed() {{
     _w_status=$?; trap - EXIT
-    printf 'workers: {label} line %s failed with code %s on %s: %s' "$_w_first" $_w_status "$(uname -n)" "$_w_lines" >&2
+    printf 'workers: {label} line %s failed with code %s on %s: %s' "$_w_first" $_w_status "$(uname -n)" "$_w_shown" >&2
     exit $(({base} + (_w_first <= {numbered} ? _w_first : 0)))
 }}
 trap _w_failed EXIT
 _w_lines= _w_number=0
 for _w_line in {lines}; do
     _w_number=$((_w_number + 1))
-    [ -n "$_w_lines" ] || _w_first=$_w_number
+    [ -n "$_w_lines" ] || _w_first=$_w_number _w_shown=
     _w_lines="$_w_lines$_w_line
+"
+    case $_w_number in {masked}*) ;; esac
+    _w_shown="$_w_shown$_w_line
 "
     (eval "_w_parses() {{ :; $_w_lines}}") 2>/dev/null || [ $_w_number = {count} ] || continue
     eval "$_w_lines" || _w_failed
     _w_lines=
 done </dev/null
-trap - EXIT; set +euv"""
+trap - EXIT; set +euvx"""
 
 
 def worker_script(
@@ -116,8 +120,10 @@ def checked_lines(entries: Sequence[str], label: str = "setup") -> str:
     lines = _split(entries)
     if not lines:
         return ""
+    shown = enumerate(map(without_credentials, lines), start=1)
+    masked = "".join(f"{number}) _w_line={quote(text)};; " for number, text in shown if text != lines[number - 1])
     run = _RUN_LINES.format(
-        label=label, base=SETUP_FAILED, numbered=NUMBERED_LINES, lines=join(lines), count=len(lines)
+        label=label, base=SETUP_FAILED, numbered=NUMBERED_LINES, lines=join(lines), masked=masked, count=len(lines)
     )
     return f"{_DEFINE_MODULE}\n{run}"
 
@@ -154,7 +160,9 @@ def explain_exit(manager: ClusterManager, code: int) -> tuple[str, str]:
         found = f"the interpreter there is Python 3.{code - OTHER_PYTHON}, and the driver runs {_VERSION}"
         return f"exit code {code}: {found}", _INTERPRETER_FIX
     if lines and 0 <= number <= min(len(lines), NUMBERED_LINES):
-        which = f"setup line {number} failed: {lines[number - 1]}" if number else "a setup line failed"
+        which = (
+            f"setup line {number} failed: {without_credentials(lines[number - 1])}" if number else "a setup line failed"
+        )
         return f"exit code {code}: {which}", _SETUP_FIX
     if code < 0:
         return f"killed by {next((known.name for known in signal.Signals if known == -code), f'signal {-code}')}", ""

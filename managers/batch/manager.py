@@ -19,7 +19,7 @@ from managers.batch.logs import LogFolder, count_runs, redirect_output
 from managers.batch.owned import OwnedJobs
 from managers.batch.scheduler import Rejected, Scheduler, retry_unconfirmed
 from managers.launch import Launch, ManagerError, QueueFull, Request, Status
-from managers.private import input_from
+from managers.private import run_from
 from managers.script import explain_exit, with_input, worker_script
 from managers.shell import Completed, Shell, open_shell
 from managers.units import Duration, parse_limit, parse_size, warning_time
@@ -94,7 +94,7 @@ class BatchManager(ClusterManager):
     listing_delay = 0.0
     """How long a new job may be missing from the scheduler's list."""
     public_scripts = False
-    """Whether others can read a job's script. The workers' secret then goes beside their logs, as `Job.private`."""
+    """Whether others can read a job's script. The secret, `env` and `setup` then go in `Job.private` instead."""
     writes_private = False
     """Whether `send` leaves a file at `Job.private_path`, to be removed when the workers go."""
 
@@ -343,12 +343,12 @@ class BatchManager(ClusterManager):
         count = request.count or self.n or 1
         job = Job(request.name, "", log_stem, array=count if count > 1 else None, append=False)
         # With a slot, the worker of a requeued job gets its place back even before the requeue has been noticed.
-        script = partial(
-            worker_script, self, [*request.args, address], env={"WORKERS_SLOT": "0"}, remote=bool(self.via)
+        script = worker_script(
+            self, [*request.args, address], env={"WORKERS_SLOT": "0"}, secret=request.secret, remote=bool(self.via)
         )
         if self.public_scripts:
-            return replace(job, body=f"{input_from(job.private_path)}\n{script()}", private=request.secret)
-        return replace(job, body=script(secret=request.secret))
+            return replace(job, body=run_from(job.private_path), private=f"{script}\n")
+        return replace(job, body=script)
 
     def worker_environment(self) -> dict[str, str]:
         # The scheduler does the killing. A job that ended by itself after a warning would not be requeued.

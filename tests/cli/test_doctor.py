@@ -36,9 +36,20 @@ def test_a_failure_shows_no_secret(queue_file, monkeypatch):
     monkeypatch.setenv("SITE_TOKEN", "from-the-shell")
     line = "export MY_PASSWORD='in the line'; echo $SITE_TOKEN $API_KEY https://me:in-a-url@host; false"
     steps = doctor("local", "-o", "env=API_KEY=from-the-option", "-o", f"setup={line}", status=1)
-    assert "FAIL" in steps["start"] and "*** *** https://me:***@host" in steps["start"]
+    assert "FAIL" in steps["start"] and "*** *** https://***@host" in steps["start"]
     assert not re.search("from-the|in the line|in-a-url", str(steps))
     assert "Correct that line" in steps["fix"]
+
+
+@pytest.mark.heavy
+def test_no_value_of_env_and_no_token_in_a_url_is_shown(queue_file):
+    values = {"DB": "it's-5ecret", "PEM": "first-5ecret\nsecond-5ecret", "PIN": "42", "STEP": "start"}
+    urls = "https://5ecret@host/a.git https://5ecret:x-oauth-basic@host 'https://host/b?sig=5ecret&x=5ecret'"
+    line = f'echo "$DB" "$PEM" PIN=$PIN {urls}; false'
+    words = [word for name, value in values.items() for word in ("-o", f"env={name}={value}")]
+    done = workers("doctor", "local", *words, "-o", f"setup={line}", status=1)
+    assert "5ecret" not in done.stdout + done.stderr
+    assert re.search(r"FAIL start .*PIN=\*\*\* https://\*\*\*@host/a.git", done.stdout, re.DOTALL)
 
 
 def test_a_misspelt_queue_is_not_taken_for_a_host(queue_file):
@@ -100,7 +111,7 @@ def test_behind_a_firewall_with_no_shared_folder(queue_file, slurm_firewall):
 
 def test_an_ssh_host_with_a_bare_python(queue_file, sshd, tmp_path):
     venv.create(tmp_path / "bare")
-    steps = doctor(f"4*{sshd.host}", "-o", f"config={sshd.config}", "-o", f"python={tmp_path}/bare/bin/python")
+    steps = doctor(f"4*{sshd.host}", "-o", f"ssh_config={sshd.config}", "-o", f"python={tmp_path}/bare/bin/python")
     assert list(steps) == ["settings", "login", *EXAMINATION]
     assert steps["settings"] == f"ok SSHManager(['{sshd.host}'])"
     assert steps["network"].startswith("ok relay")
@@ -115,5 +126,5 @@ def test_an_ssh_queue_is_asked_for_as_little_as_it_allows(queue_file, sshd):
 
 def test_a_login_that_fails(queue_file, sshd):
     config = sshd.write_config("UserKnownHostsFile /dev/null", name="doctor_config")
-    steps = doctor("--host", sshd.host, "-o", f"config={config}", status=1)
+    steps = doctor("--host", sshd.host, "-o", f"ssh_config={config}", status=1)
     assert steps["login"].startswith("FAIL") and "host key" in steps["login"] and steps["fix"]

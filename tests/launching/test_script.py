@@ -7,11 +7,12 @@ import sys
 
 import pytest
 
-from managers import SlurmManager
+from managers import LocalManager, ManagerError, SlurmManager
 from managers.batch.job import Job
 from managers.batch.logs import redirect_output
 from managers.script import explain_exit, worker_script
 from tests.support import require
+from workers import LaunchError, add_workers
 
 ECHO = ["-c", "import os, sys; print(os.environ.get('A'), os.getcwd(), sys.stdin.read())"]
 
@@ -83,3 +84,23 @@ def test_a_job_that_must_log_on_its_node_removes_the_old_logs_there():
     """
     left = subprocess.check_output([*in_own_mounts, "sh", "-c", script], text=True).split()
     assert left == ["./code/data.log", "./new.0.log", "./other", "./recent.0.log"]
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("https://5ecret@host/a.git@main", "https://***@host/a.git@main"),
+        ("https://me:p@5ecret@host", "https://***@host"),
+        ("https://me:5ec/ret@host", "https://***@host"),
+        ("https://host/a.whl?token=5ecret#sha256=1", "https://host/a.whl?***#sha256=1"),
+        ("https://host/t/ab-5ecret-0123456789/lab", "https://host/t/***/lab"),
+        ("ssh://git@host:22/a.git@v1", "ssh://git@host:22/a.git@v1"),
+    ],
+)
+def test_a_line_that_fails_is_quoted_without_its_credentials(cluster, url, shown):
+    with pytest.raises(LaunchError) as in_setup:
+        add_workers(LocalManager(1, setup=["true", f"false '{url}'"]))
+    with pytest.raises(ManagerError) as in_prefix:
+        SlurmManager(prefix=f"false '{url}'").connect()
+    for error in (in_setup.value, in_prefix.value):
+        assert f"false '{shown}'" in str(error) and "5ec" not in str(error)

@@ -14,6 +14,7 @@ from tests.support import wait_until, write_script
 from workers import (
     Cluster,
     LaunchError,
+    Registry,
     WorkerLost,
     add_workers,
     remote_call,
@@ -39,6 +40,24 @@ def test_paths_stay_text_and_resources_reach_the_worker(site, tmp_path):
             assert worker_info(worker).job in [job.id for job in scheduler.find()]
         assert all(path.stat().st_mode & 0o077 == 0 for path in folder.glob("*.private"))
     assert [path.read_text() for path in folder.glob("workers-*")] == ["from setup\n"]
+
+
+@sites("gridengine", "lsf")
+def test_env_and_setup_stay_out_of_a_script_that_others_can_read(site, cluster, tmp_path):
+    def template(job, command):
+        return f'cat "$0" >>{tmp_path}/scripts\n{command}'
+
+    def values():
+        return os.environ["GIVEN"], os.environ["SET_UP"]
+
+    manager = site.Manager(env={"GIVEN": "5ecret"}, setup="export SET_UP=5ecret", template=template)
+    assert remote_call_fetch(values, add_workers(manager, timeout=60)) == ("5ecret", "5ecret")
+    assert Registry(tmp_path / "jobs").submit(manager, values).result(timeout=60) == ("5ecret", "5ecret")
+    scripts = (tmp_path / "scripts").read_text()
+    assert scripts.count("#!/bin/bash") == 2 and "5ecret" not in scripts + manager.script()
+    files = [path for path in (tmp_path / "jobs/jobs").rglob("*") if path.is_file()]
+    holders = [path for path in files if b"export GIVEN=5ecret" in path.read_bytes()]
+    assert holders and not any(path.stat().st_mode & 0o077 for path in holders)
 
 
 @sites()

@@ -36,10 +36,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.host and arguments.target is None:
         arguments.parser.error("--host needs the host's name.")
     report = Report()
-    report.say(f"hpc-workers {__version__} on {socket.gethostname()} ({platform.platform(terse=True)})")
-    report.say(f"Python {platform.python_version()} at {sys.executable}\n")
+    print(f"hpc-workers {__version__} on {socket.gethostname()} ({platform.platform(terse=True)})")
+    print(f"Python {platform.python_version()} at {sys.executable}\n", flush=True)
     try:
-        with Cluster(echo=False, listen=arguments.listen) as cluster:
+        with report.masking_notices(), Cluster(echo=False, listen=arguments.listen) as cluster:
             manager = _manager(arguments, report)
             with starting.reach(manager, report):
                 group = starting.start(cluster, manager, arguments.timeout, report)
@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     except Failed as failure:
         report.failed(failure)
         return 1
-    report.say("\nWorkers can be started this way.")
+    print("\nWorkers can be started this way.")
     return 0
 
 

@@ -1,16 +1,23 @@
 """What the doctor prints: a line for each step, fit to be sent to someone else."""
 
+import contextlib
+import io
 import os
 import re
+import shlex
+import sys
 import textwrap
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import TextIO
+
+from managers.text import without_credentials
+from workers.observe.notices import flush_notices
 
 _SECRET_NAME = r"\w*(?:TOKEN|SECRET|PASSW|PASSPHRASE|CREDENTIAL|COOKIE|JWT|_KEY|APIKEY)\w*"
 _ASSIGNMENT = re.compile(rf"""\b({_SECRET_NAME}=)("[^"\n]*"|'[^'\n]*'|\S+)""", re.IGNORECASE)
-_PASSWORD_IN_URL = re.compile(r"(://[^\s/:@]*:)[^\s/@]+(?=@)")
-_SHORTEST_SECRET = 6
-"""Hiding a value such as `1` would only garble the report."""
+_SHORTEST_SECRET = 4
+"""A shorter value, such as `1`, is hidden only after its name. Hiding it everywhere would garble the report."""
 _DETAIL_COLUMN = 31
 
 
@@ -25,14 +32,26 @@ class Failed(Exception):
 class Report:
     def __init__(self) -> None:
         self._step_began = time.monotonic()
-        self._secrets: set[str] = set()
-        self.hide(os.environ)
+        self._secrets: dict[str, int] = {}
+        """For each pattern to hide, the length of the text that it matches."""
+        self.hide({name: value for name, value in os.environ.items() if re.fullmatch(_SECRET_NAME, name, re.I)})
 
     def hide(self, variables: Mapping[str, str]) -> None:
-        """A job's output may show its environment, so values whose names suggest a secret are never printed."""
+        """Never print these variables' values, which a job's output or an error may hold."""
         for name, value in variables.items():
-            if re.fullmatch(_SECRET_NAME, name, re.IGNORECASE) and len(value) >= _SHORTEST_SECRET:
-                self._secrets.add(value)
+            forms = {value, shlex.quote(value), repr(value)[1:-1], *map(str.strip, value.splitlines())}
+            for form in filter(None, map(without_credentials, forms)):  # as `_masked` meets them
+                is_short = len(form) < _SHORTEST_SECRET
+                self._secrets[rf"(?<=\b{re.escape(name)}=)" * is_short + re.escape(form)] = len(form)
+
+    @contextlib.contextmanager
+    def masking_notices(self) -> Iterator[None]:
+        """Notices go to standard error, and get copied along with the report."""
+        with contextlib.redirect_stderr(_MaskedStream(sys.stderr, self._masked)):
+            try:
+                yield
+            finally:
+                flush_notices()
 
     def ok(self, step: str, detail: str) -> None:
         self._step("ok", step, detail)
@@ -43,14 +62,25 @@ class Report:
 
     def failed(self, failure: Failed) -> None:
         self._step("FAIL", failure.step, failure.text)
-        self.say(f"\nFix: {failure.fix}")
+        print(f"\nFix: {self._masked(failure.fix)}", flush=True)
 
-    def say(self, text: str) -> None:
-        for secret in sorted(self._secrets, key=len, reverse=True):
-            text = text.replace(secret, "***")
-        print(_PASSWORD_IN_URL.sub(r"\1***", _ASSIGNMENT.sub(r"\1***", text)), flush=True)
+    def _masked(self, text: str) -> str:
+        text = without_credentials(text)
+        if longest_first := sorted(self._secrets, key=self._secrets.__getitem__, reverse=True):
+            text = re.sub("|".join(longest_first), "***", text)
+        return _ASSIGNMENT.sub(r"\1***", text)
 
     def _step(self, verdict: str, step: str, detail: str) -> None:
         began, self._step_began = self._step_began, time.monotonic()
-        indented = textwrap.indent(detail, " " * _DETAIL_COLUMN).lstrip()
-        self.say(f"{verdict:<5}{step:<15}{self._step_began - began:>7.2f} s  {indented}")
+        indented = textwrap.indent(self._masked(detail), " " * _DETAIL_COLUMN).lstrip()
+        print(f"{verdict:<5}{step:<15}{self._step_began - began:>7.2f} s  {indented}", flush=True)
+
+
+class _MaskedStream(io.StringIO):
+    def __init__(self, stream: TextIO, mask: Callable[[str], str]) -> None:
+        super().__init__()
+        self._stream, self._mask = stream, mask
+
+    def write(self, text: str) -> int:
+        print(self._mask(text), end="", file=self._stream, flush=True)
+        return len(text)
