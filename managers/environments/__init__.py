@@ -1,1 +1,1 @@
-"""The environment for `packages=`: `building` finds it on a machine, or has `builder` make it there."""
+"""The environment for `packages=`: `building` finds it on a machine, or has `managers.packages.builder` make it."""

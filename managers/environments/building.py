@@ -8,15 +8,20 @@ import pkgutil
 import re
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from shlex import join, quote
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from managers.base import ClusterManager
-from managers.environments.builder import LEFT_OUT, PROBLEM, PROGRESS
 from managers.launch import ManagerError
+from managers.packages import own
+from managers.packages.builder import ARCHIVES, LEFT_OUT, NEEDS, PROBLEM, PROGRESS
+from managers.packages.stamps import ANSWER
+from managers.packages.wanted import Packages, sources_in
 from managers.script import NUMBERED_LINES, SETUP_FAILED, checked_lines, enter_folder, quote_path, script_command
 from managers.shell import Shell, open_shell
+from managers.text import without_credentials
 
 M = TypeVar("M", bound=ClusterManager)
 
@@ -57,76 +62,106 @@ def with_environment(manager: M, shell: Shell, notify: Callable[[str], None], is
     """A copy whose `python` is that of its `packages`, on the shell's machine. Raises ManagerError."""
     if manager.packages is None:
         return manager
-    where = f" on {shell.host}" if shell.host else ""
     if sys.platform == "win32" and not shell.host:
         raise ManagerError("packages= cannot build an environment on Windows. Make one yourself, and pass python=.")
-    key = hashlib.sha256(json.dumps([manager.packages, manager.python]).encode()).hexdigest()[:24]
+    far_side = _FarSide(manager, shell, notify, is_wanted)
+    packages = _as_of_now(manager.packages, far_side)
+    key = hashlib.sha256(json.dumps([packages, manager.python]).encode()).hexdigest()[:24]
     look, script = script_command(f"{_exports(manager)}\n{_LOOK.format(key=key, left_out=LEFT_OUT)}")
     if (found := shell.run(look, env=script)).code != 0:
         if not (place := found.stdout.partition("\n")[0]):
-            raise ManagerError(f"Could not look for the environment{where}: {found.describe()}")
-        _build(manager, shell, place, lambda text: notify(f"packages{where}: {text}"), is_wanted)
+            raise ManagerError(f"Could not look for the environment{far_side.where}: {found.describe()}")
+        _build(packages, place, far_side)
         found = shell.run(look, env=script)
     place, _, left_out = found.stdout.partition("\n")
-    if left_out and (where, place) not in _told:
-        _told.add((where, place))
-        notify(f"packages{where}: these could not be installed. To try again, delete {place}.\n{left_out.rstrip()}")
+    if left_out and (far_side.where, place) not in _told:
+        _told.add((far_side.where, place))
+        far_side.notify(f"these could not be installed. To try again, delete {place}.\n{left_out.rstrip()}")
     prepared = copy.copy(manager)
     prepared.python = f"{place}/bin/python"
     return prepared
 
 
 _told: set[tuple[str, str]] = set()
+_stamps: weakref.WeakKeyDictionary[ClusterManager, dict[str, dict[str, str]]] = weakref.WeakKeyDictionary()
+"""Each manager looks at its sources once on each host, so that its later workers run the same code as its first."""
 
 
 def _exports(manager: ClusterManager) -> str:
     return "\n".join(f"export {name}={quote(value)}" for name, value in manager.env.items())
 
 
-def _build(
-    manager: ClusterManager, shell: Shell, place: str, notify: Callable[[str], None], is_wanted: Callable[[], bool]
-) -> None:
-    code, output = _run_builder(manager, shell, place, checked_lines(manager.setup), notify, is_wanted)
-    if manager.setup and 0 <= code - SETUP_FAILED <= NUMBERED_LINES:  # it may be written for the compute nodes
-        notify(f"building without `setup`, which fails here: {output.strip().splitlines()[-1]}")
-        code, output = _run_builder(manager, shell, place, "", notify, is_wanted)
-    if code:
-        reason = output.partition(PROBLEM)[2] or f"The builder ended with code {code}:\n{output[-2000:]}"
-        where = f" on {shell.host}" if shell.host else ""
-        raise ManagerError(f"The environment for packages= could not be built{where}. {reason.strip()}")
+class _FarSide:
+    """Runs the stand-alone programs of `managers.packages` on the machine that builds the environment."""
+
+    def __init__(
+        self, manager: ClusterManager, shell: Shell, notify: Callable[[str], None], is_wanted: Callable[[], bool]
+    ) -> None:
+        self.manager, self._shell, self._notify, self._is_wanted = manager, shell, notify, is_wanted
+        self.where = f" on {shell.host}" if shell.host else ""
+        self._setup = checked_lines(manager.setup)
+        self._said: set[str] = set()
+
+    def notify(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._notify(without_credentials(f"packages{self.where}: {text}"))
+
+    def run(self, program: str, task: dict[str, Any], mark: str) -> Any:
+        """The JSON that it printed after `mark`, if any. Raises ManagerError."""
+        code, output = self._run(program, task)
+        if self._setup and 0 <= code - SETUP_FAILED <= NUMBERED_LINES:  # it may be written for the compute nodes
+            self.notify(f"building without `setup`, which fails here: {output.strip().splitlines()[-1]}")
+            self._setup = ""
+            code, output = self._run(program, task)
+        if code:
+            reason = output.partition(PROBLEM)[2] or f"The builder ended with code {code}:\n{output[-2000:]}"
+            raise ManagerError(f"The environment for packages= could not be built{self.where}. {reason.strip()}")
+        return (found := re.search(f"{mark}(.*)", output)) and json.loads(found[1])
+
+    def _run(self, program: str, task: dict[str, Any]) -> tuple[int, str]:
+        manager, shell = self.manager, self._shell
+        pythons = [*([] if shell.host else [sys.executable]), "python3", "python", "/usr/libexec/platform-python"]
+        base = quote_path(manager.python or "")
+        start = _START_BUILDER.format(pythons=f"{join(pythons)} {base}", base=base)
+        argv, script = script_command("\n".join([enter_folder(None), _exports(manager), self._setup, start]))
+        source = (pkgutil.get_data("managers.packages", program) or b"").decode()
+        process = shell.start(
+            ["/bin/sh", "-c", _AS_AT_LOGIN, "sh", *argv] if shell.host else argv,
+            stdin=f"{json.dumps(source)}\n{json.dumps(task)}\n",
+            env=script,
+        )
+        try:
+            while self._is_wanted():
+                code, output = process.poll(), process.output()
+                for line in re.findall(f"{PROGRESS}(.*)\n", output):
+                    self.notify(line)
+                if code is not None:
+                    return code, output
+                time.sleep(_POLL)
+            raise ManagerError("The environment for packages= was no longer wanted.")
+        finally:
+            process.stop()
 
 
-def _run_builder(
-    manager: ClusterManager,
-    shell: Shell,
-    place: str,
-    setup: str,
-    notify: Callable[[str], None],
-    is_wanted: Callable[[], bool],
-) -> tuple[int, str]:
-    assert manager.packages is not None
-    pythons = [*([] if shell.host else [sys.executable]), "python3", "python", "/usr/libexec/platform-python"]
-    base = quote_path(manager.python or "")
-    start = _START_BUILDER.format(pythons=f"{join(pythons)} {base}", base=base)
-    argv, script = script_command("\n".join([enter_folder(None), _exports(manager), setup, start]))
-    source = (pkgutil.get_data(__package__, "builder.py") or b"").decode()
-    task = {"place": place, **manager.packages._asdict()}
-    process = shell.start(
-        ["/bin/sh", "-c", _AS_AT_LOGIN, "sh", *argv] if shell.host else argv,
-        stdin=f"{json.dumps(source)}\n{json.dumps(task)}\n",
-        env=script,
-    )
-    shown = 0
-    try:
-        while is_wanted():
-            code, output = process.poll(), process.output()
-            lines = re.findall(f"{PROGRESS}(.*)\n", output)
-            for line in lines[shown:]:
-                notify(line)
-            shown = len(lines)
-            if code is not None:
-                return code, output
-            time.sleep(_POLL)
-        raise ManagerError("The environment for packages= was no longer wanted.")
-    finally:
-        process.stop()
+def _as_of_now(packages: Packages, far_side: _FarSide) -> Packages:
+    """With a commit for each git branch, and a stamp for each other source that the driver does not have."""
+    at_driver = json.loads(packages.files.get(ARCHIVES, "{}"))
+    sources = [source for source in sources_in(packages.files) if source not in at_driver]
+    if packages.kind != "requirements" or not sources:
+        return packages
+    if far_side.where not in (by_host := _stamps.setdefault(far_side.manager, {})):
+        by_host[far_side.where] = far_side.run("stamps.py", {"sources": sources, "folder": packages.folder}, ANSWER)
+    stamps = by_host[far_side.where]
+    files = {
+        name: re.sub(r"git\+[^\s;]+", lambda source: stamps.get(source[0], source[0]), text)
+        for name, text in packages.files.items()
+    }
+    return packages._replace(files=files | {"stamps.json": json.dumps(stamps)})
+
+
+def _build(packages: Packages, place: str, far_side: _FarSide) -> None:
+    sent: dict[str, tuple[str, str] | None] = {}
+    while names := far_side.run("builder.py", {"place": place, "sent": sent, **packages._asdict()}, NEEDS):
+        far_side.notify(f"sending your own {', '.join(names)}")
+        sent |= {name: own.pack(packages.files, name) for name in names}

@@ -4,7 +4,6 @@ import contextlib
 import importlib.metadata
 import json
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -13,36 +12,36 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from managers.packages.builder import INSTALLED, describe
+
 _NEVER = "sys_platform == 'never'"
 """As an override, this also keeps a package out that another depends on."""
 _ABOUT_THE_PLATFORM = re.compile(r"sys_platform|platform_(system|machine|release)|os_name")
+_OWN_LABEL = re.compile(r"\+(?!(cpu|cu\d|cuda|rocm|xpu|mkl))")
+"""In a version. `+cpu` names a build of a public package, but `+lab1` a changed one."""
 
 
-def pins() -> list[str]:
+def as_files() -> dict[str, str]:
+    """For `Packages.files`: the requirements, and what the builder needs to tell each package from a namesake."""
     found: dict[str, importlib.metadata.Distribution] = {}
     for distribution in importlib.metadata.distributions():
         if name := next(iter(distribution.metadata.get_all("Name") or ()), None):
             found.setdefault(canonicalize_name(name), distribution)  # the first on the path is the one imported
     conditions = _platform_conditions(found.values())
-    lines, from_folders = [], []
+    lines, described = [], {}
     for name, distribution in sorted(found.items()):
         origin = json.loads(distribution.read_text("direct_url.json") or "{}")
         # An index may have a stranger's package under the name of one that is only here.
         if _is_sent_along(name, distribution, origin):
             lines.append(f"{name} ; {_NEVER}")
-        elif _is_from_a_folder(distribution, origin):
-            lines.append(f"{name} ; {_NEVER}")
-            from_folders.append(name)
-        else:
-            pin = _pin(name, distribution, origin)
-            lines.append(f"{pin} ; {conditions[name]}" if name in conditions else pin)
-    if from_folders:
-        warnings.warn(
-            f'packages="same" leaves out what was installed from a local folder: {", ".join(from_folders)}. To send'
-            " such a package along, name it in include=, or install it with `pip install -e`.",
-            stacklevel=1,
-        )
-    return lines
+            continue
+        # conda's packages are public ones, though they name the folder in which they were built.
+        origin = {} if (distribution.read_text("INSTALLER") or "").strip() == "conda" else origin
+        described[name] = facts = describe(distribution)
+        facts["is_own"] = _is_own(origin, facts)
+        pin = _pin(name, distribution, origin)
+        lines.append(f"{pin} ; {conditions[name]}" if name in conditions else pin)
+    return {"requirements.txt": "\n".join(lines), INSTALLED: json.dumps(described)}
 
 
 def _is_sent_along(name: str, distribution: importlib.metadata.Distribution, origin: dict[str, Any]) -> bool:
@@ -50,15 +49,19 @@ def _is_sent_along(name: str, distribution: importlib.metadata.Distribution, ori
     return bool(name == "hpc-workers" or origin.get("dir_info", {}).get("editable") or is_source_tree)
 
 
-def _is_from_a_folder(distribution: importlib.metadata.Distribution, origin: dict[str, Any]) -> bool:
-    # conda's packages are public ones, though they name the folder in which they were built.
-    return "dir_info" in origin and (distribution.read_text("INSTALLER") or "").strip() != "conda"
+def _is_own(origin: dict[str, Any], facts: dict[str, Any]) -> bool:
+    """Whether only the installed files will do. A compiled package is better fetched from its URL on the far side."""
+    if "url" in origin:
+        return bool(origin["url"].startswith("file:") or (facts["digest"] and not facts["machine"]))
+    return bool(facts["digest"] and _OWN_LABEL.search(facts["version"] or ""))
 
 
 def _pin(name: str, distribution: importlib.metadata.Distribution, origin: dict[str, Any]) -> str:
     if not origin.get("url", "file:").startswith("file:"):
         url, vcs = origin["url"], origin.get("vcs_info")
-        inside = f"#subdirectory={origin['subdirectory']}" if origin.get("subdirectory") else ""
+        parts = [origin.get("archive_info", {}).get("hash")]
+        parts.append(origin.get("subdirectory") and f"subdirectory={origin['subdirectory']}")
+        inside = "#" * any(parts) + "&".join(filter(None, parts))
         return f"{name} @ {vcs['vcs']}+{url}@{vcs['commit_id']}{inside}" if vcs else f"{name} @ {url}{inside}"
     try:
         return f"{name}=={Version(distribution.version).public}"  # `+cpu` names a build for this machine

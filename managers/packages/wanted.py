@@ -3,11 +3,11 @@
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from managers.text import decode
+from managers.text import decode, without_credentials
 
 
 class Packages(NamedTuple):
@@ -30,6 +30,12 @@ _EDITABLE = re.compile(r"(?:-e\s*|--editable[=\s]\s*)(.+)")
 _SCP_STYLE = re.compile(r"^git\+([\w.-]+@[\w.-]+):/?")
 """As in `git+git@host:path`, which older pips wrote and uv does not read."""
 _RELATIVE_PATH = re.compile(r"(?m)^(?:(?:-f|--find-links)[=\s]*)?(?![/-]|\S*://)(?:\.|[^\s;@]*/|\S*\.whl\b)")
+_SOURCE = re.compile(
+    r"""(?mx)^(?: \w[\w.\[\],\ -]*@\ *                          # after a name
+              | (?:-f|--find-links)[=\ ]*+(?!https?:)         # a folder of wheels
+              | (?!-)(?=\.|[^\s;]*(?:/|\.whl\b|\.tar\.gz\b))  # by itself
+    )(?P<source>[^\s;]+)"""
+)
 
 
 def gather(wanted: Wanted) -> Packages:
@@ -38,14 +44,28 @@ def gather(wanted: Wanted) -> Packages:
     if isinstance(wanted, Packages):
         return wanted
     if wanted == "same":
-        from managers.packages.installed import pins
+        from managers.packages.installed import as_files
 
-        return Packages("same", python, {"requirements.txt": "\n".join(pins())})
+        return Packages("same", python, as_files())
     if isinstance(wanted, str | os.PathLike):
         return _from_file(Path(wanted).expanduser().absolute(), python)
     if not isinstance(wanted, list | tuple | set | frozenset) or not all(isinstance(one, str) for one in wanted):
         raise TypeError(f"{_FORMS}, not {wanted!r}")
-    return Packages("requirements", python, {"requirements.txt": "\n".join(sorted(map(_checked, wanted)))})
+    return _of_requirements(python, {"requirements.txt": "\n".join(sorted(map(_checked, wanted)))}, "")
+
+
+def sources_in(files: Mapping[str, str]) -> list[str]:
+    """The repositories, URLs and paths from which requirements take packages, and whose content may change."""
+    text = "\n".join(files.get(name, "") for name in ("requirements.txt", "constraints.txt"))
+    return sorted({found["source"] for found in _SOURCE.finditer(text) if "#sha256=" not in found["source"]})
+
+
+def _of_requirements(python: str, files: dict[str, str], folder: str) -> Packages:
+    if sources := sources_in(files):
+        from managers.packages.own import archives
+
+        files |= archives(sources, folder)
+    return Packages("requirements", python, files, folder)
 
 
 def _checked(requirement: str) -> str:
@@ -58,14 +78,21 @@ def _checked(requirement: str) -> str:
             raise InvalidRequirement("it holds a line break or NUL")
         return str(Requirement(requirement.strip()))
     except InvalidRequirement as error:
-        raise ValueError(f"packages: {requirement!r} is not a requirement such as 'numpy>=2': {error}") from None
+        raise ValueError(
+            without_credentials(f"packages: {requirement!r} is not a requirement such as 'numpy>=2': {error}")
+        ) from None
 
 
 def _from_file(path: Path, python: str) -> Packages:
     if not path.is_file():
         raise ValueError(f"{_FORMS}. There is no file {path}. For one package, write a list: ['numpy'].")
     if path.name == "uv.lock":
-        return Packages("lock", python, {name: _read(path.with_name(name)) for name in ("uv.lock", "pyproject.toml")})
+        from managers.packages.own import of_lock
+
+        files = {name: _read(path.with_name(name)) for name in ("uv.lock", "pyproject.toml")}
+        # uv would look for these folders on the far side, though the lock says where each file is.
+        files["pyproject.toml"] = re.sub(r"(?m)^find-links\s*=\s*\[[^]]*]", "", files["pyproject.toml"])
+        return Packages("lock", python, files | of_lock(files["uv.lock"], path.parent))
     if path.suffix in (".toml", ".lock", ".yml", ".yaml", ".json"):
         raise ValueError(f"{_FORMS}, and {path.name} is neither. Export its packages as a requirements file.")
     lines = list(_lines(path, "requirements.txt", ()))
@@ -73,9 +100,7 @@ def _from_file(path: Path, python: str) -> Packages:
         name: "\n".join(line for kind, line in lines if kind == name)
         for name in ("requirements.txt", "constraints.txt")
     }
-    return Packages(
-        "requirements", python, files, str(path.parent) * bool(_RELATIVE_PATH.search(files["requirements.txt"]))
-    )
+    return _of_requirements(python, files, str(path.parent) * bool(_RELATIVE_PATH.search(files["requirements.txt"])))
 
 
 def _lines(path: Path, kind: str, within: tuple[Path, ...]) -> Iterator[tuple[str, str]]:

@@ -221,7 +221,7 @@ def test_an_editable_line_is_kept_unless_it_is_a_local_folder(tmp_path, line, ke
 
 
 @pytest.mark.heavy
-def test_same_takes_no_strangers_package_for_one_from_a_folder(index, cluster, installed, tmp_path, monkeypatch):
+def test_same_takes_no_strangers_package_for_one_from_a_folder(index, cluster, installed, tmp_path, monkeypatch, capfd):
     index.add("app", "1.0", "mine")
     index.add("mine", "1.0")  # a stranger's
     for name, installer in {"app": None, "mine": "pip", "alpha": "conda"}.items():
@@ -231,7 +231,8 @@ def test_same_takes_no_strangers_package_for_one_from_a_folder(index, cluster, i
             (info / "INSTALLER").write_text(f"{installer}\n")
             (info / "direct_url.json").write_text(json.dumps({"url": f"file:///src/{name}", "dir_info": {}}))
     importlib.import_module("managers.packages.installed")
-    with monkeypatch.context() as on_the_laptop, pytest.warns(UserWarning, match="from a local folder: mine\\. "):
+    with monkeypatch.context() as on_the_laptop:
         on_the_laptop.setattr(sys, "path", [str(tmp_path / "site-packages")])
         manager = LocalManager(1, packages="same")
     assert remote_call_fetch(installed, add_workers(manager)) == {"app": "1.0", "alpha": "1.0"}
+    assert "mine==1.0: it came from no index; the driver's cannot be used: its installer listed no files" in said(capfd)
