@@ -15,8 +15,8 @@ from workers.protocol.calls import CallSpec
 from workers.protocol.parcel import Payload, function_named
 from workers.protocol.transfers import SharedParts
 from workers.serialize import functions, pickling
-from workers.shipping import project
-from workers.shipping.sources import Version, report_edit, sources
+from workers.shipping import compiled, project
+from workers.shipping.sources import Version, read_compiled, report_edit, sources
 from workers.state.description import Part
 from workers.state.watcher import watcher
 
@@ -101,6 +101,9 @@ class Code:
 
     def answer(self, request: requests.Request) -> Any:
         match request:
+            case requests.FindModule(name) if name.endswith(compiled.CONTENT):
+                version = sources.peek(name.removesuffix(compiled.CONTENT))
+                return version and read_compiled(version)
             case requests.FindModule(name):
                 return self._find_module(name)
             case requests.ModulesAhead(name, has):
@@ -125,7 +128,7 @@ class Code:
         return None
 
     def _find_module(self, name: str, *, is_new_try: bool = True) -> tuple[Any, ...] | None:
-        """Its location, whether it is the project's, its source, and the state in which it was imported."""
+        """Its location, whether it is the project's, its source, the state in which it was imported, and its digest."""
         self._served.add(name)
         if (version := sources.version(name, is_new_try=is_new_try)) is None:
             return None
@@ -154,9 +157,9 @@ class Code:
                 pushed.wait(_PUSH_SECONDS)
 
 
-def _answer_for(version: Version) -> tuple[Any, bool, bytes | None, int]:
+def _answer_for(version: Version) -> tuple[Any, bool, bytes | None, int, str]:
     state = watcher.at_import.get(version.location.name, NO_STATE)
-    return tuple(version.location), version.location.in_project, version.source, state.number
+    return tuple(version.location), version.location.in_project, version.source, state.number, version.digest
 
 
 def _small_parts(states: list[Part]) -> dict[int, bytes]:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from workers.cpython import imports_allowed
 from workers.protocol import requests
-from workers.shipping import hooks, project
+from workers.shipping import compiled, hooks, project
 from workers.shipping.cache import read
 from workers.shipping.lookahead import Lookahead
 from workers.shipping.project import Location
@@ -58,7 +58,7 @@ class DriverFinder:
             return None
         if (answer := self._ask(name)) is None:
             return None
-        location, in_project, source = answer
+        location, in_project, source, digest = answer
         if not in_project and not self._same_installation:
             return None
         if in_project and location.folders is not None:
@@ -66,11 +66,15 @@ class DriverFinder:
         if source is not None:
             self._unconfirmed.append(name)
             return _from_source(location, source, PathFinder.find_spec(name, path), reloading=target is not None)
-        if self._has_own(name, path):
+        own = self._own(name, path)
+        if digest:
+            files = [own.origin] if own is not None and own.origin else []
+            return compiled.find(location, digest, files, lambda: self._compiled_file(name))
+        if own is not None:
             return None
         if location.file is None:
             return _namespace(location)
-        # Compiled, or on a part of the driver's path that is newer than this worker. It may be in sight all the same.
+        # On a part of the driver's path that is newer than this worker. It may be in sight all the same.
         return PathFinder.find_spec(name, [os.path.dirname(location.places[0])])
 
     def report_failed_imports(self) -> None:
@@ -86,15 +90,19 @@ class DriverFinder:
         spec.submodule_search_locations = None if answer[0].folders is None else []
         return spec
 
-    def _has_own(self, name: str, path: Sequence[str] | None) -> bool:
+    def _own(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         outer, project.searching.active = project.searching.active, True
         try:
-            return any(finder.find_spec(name, path) for finder in others)
+            return next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
         finally:
             project.searching.active = outer
 
-    def _ask(self, name: str) -> tuple[Location, bool, bytes | None] | None:
+    def _compiled_file(self, name: str) -> Any:
+        with imports_allowed():
+            return self._client.ask(requests.FindModule(name + compiled.CONTENT))
+
+    def _ask(self, name: str) -> tuple[Location, bool, bytes | None, str] | None:
         carries_answers = threading.current_thread().name == "workers-service"
         if project.searching.active or carries_answers or os.getpid() != self._pid:
             return None
@@ -104,7 +112,7 @@ class DriverFinder:
             return None
         if answer[2] is not None and name.partition(".")[0] not in project.LIBRARY:
             self._imports.import_states[name] = answer[3]
-        return Location(*answer[0]), answer[1], answer[2]
+        return Location(*answer[0]), answer[1], answer[2], "".join(answer[4:])  # older stored answers have no digest
 
 
 def by_origin(imports: Imports, name: str) -> ModuleSpec | None:

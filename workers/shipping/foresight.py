@@ -16,8 +16,8 @@ from workers.protocol.codec import pack, unpack
 from workers.protocol.parcel import Parcel
 from workers.shipping.project import is_of_library
 
-Answer = tuple[Any, bool, bytes | None, int] | None
-"""To `FindModule`: a location, whether it is the project's, its source, and the state in which it was imported."""
+Answer = tuple[Any, bool, bytes | None, int, str] | None
+"""To `FindModule`: a location, whether it is the project's, its source, its import's state, and its digest."""
 _MOST_BYTES = 4 << 20
 _MOST_NAMES = 5000
 _STATEMENT = re.compile(r"(?:^|[;:])[ \t]*(?:from[ \t]+([.\w]+)[ \t]+)?import[ \t]*(\([^)]*\)|[^\n#;]*)", re.MULTILINE)

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from workers.cpython import imports_allowed
 from workers.observe.notices import notify_once
+from workers.protocol.parcel import Parcel
 from workers.serialize import homes
-from workers.shipping import hooks, project
+from workers.shipping import compiled, hooks, project
 from workers.shipping.cache import read
 from workers.shipping.project import Location
 
@@ -26,6 +27,8 @@ class Version(NamedTuple):
     """False if only workers have asked for it."""
     seen_late: bool = False
     """It was imported before this process began to follow its imports, and may have been edited in between."""
+    digest: str = ""
+    """Of a compiled module's file."""
 
 
 Listener = Callable[[list[str], bool], None]
@@ -162,6 +165,11 @@ def read_source(file: str) -> bytes | None:
     return read(copies.get(file, file))
 
 
+def read_compiled(version: Version) -> Parcel | str:
+    file = version.location.file or ""
+    return compiled.content(copies.get(file, file), version.digest)
+
+
 def is_outdated(version: Version) -> bool:
     return version.source is not None and read_source(version.location.file or "") not in (version.source, None)
 
@@ -209,7 +217,10 @@ def _without_lines(code: CodeType) -> object:
 
 
 def _version(location: Location, *, imported: bool) -> Version:
-    return Version(location, read_source(location.file or "") if location.is_source else None, imported)
+    file = location.file or ""
+    if location.is_source:
+        return Version(location, read_source(file), imported)
+    return Version(location, None, imported, digest=compiled.digest(copies.get(file, file)))
 
 
 sources = Sources()
