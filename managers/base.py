@@ -158,6 +158,8 @@ class ClusterManager(ABC):
 
 def remade(kind: type[ClusterManager], args: Any, options: Any, limits: GroupLimits) -> ClusterManager:
     """A manager from another machine, as its arguments make it on this one."""
+    if "config" in options and "config" not in kind.option_types.__annotations__ and kind.builds_on_each_host:
+        options["ssh_config"] = options.pop("config") or options.get("ssh_config")  # as older named clusters stored it
     manager = kind(*args, **options)
     manager.group_limits = limits
     return manager

@@ -19,7 +19,6 @@ from managers.shell import LoginLost, Process, Shell, open_shell
 
 class SSHOptions(Options, total=False):
     ssh_config: PathLike | None
-    config: PathLike | None
     ssh_command: str | Sequence[PathLike] | None
 
 
@@ -35,12 +34,11 @@ class SSHManager(ClusterManager):
         hosts: each `"[count*][user@]host[:port]"` or `(host, count)`. A count is a number or `"auto"`, for as many
             workers as fit that machine's CPUs. The default is 1.
         ssh_config: a file to read instead of `~/.ssh/config`.
-        config: another name for `ssh_config`.
         ssh_command: log in with this program, which takes OpenSSH's options, as in `"ssh -i key"`.
 
     Raises:
         TypeError: an unknown option, or a host that is neither text nor a pair.
-        ValueError: a malformed host or count, a missing `ssh_config`, or two different ones.
+        ValueError: a malformed host or count, or a missing `ssh_config`.
     """
 
     option_types = SSHOptions
@@ -50,12 +48,8 @@ class SSHManager(ClusterManager):
         self._machines = parse_specs(hosts)
         counts = [count for count in self._machines.values() if count != "auto"]
         super().__init__(sum(counts) if len(counts) == len(self._machines) else None, **cast(Options, options))
-        files = {options.get("ssh_config"), options.get("config")} - {None} or {None}
-        route, *others = {Route.of(self.hosts[0][0], file, options.get("ssh_command")) for file in files}
-        if others:
-            raise ValueError("ssh_config and config are two names for one option, and they differ. Give only one.")
-        self.config, self.ssh_command = route.config, route.ssh_command
-        self.ssh_config = self.config
+        route = Route.of(self.hosts[0][0], options.get("ssh_config"), options.get("ssh_command"))
+        self.ssh_config, self.ssh_command = route.config, route.ssh_command
         self._launches: list[_HostLaunch] = []
         self._unreachable: set[Destination] = set()
 
@@ -164,7 +158,7 @@ class _HostLaunch(Launch):
         try:
             shell = open_shell(
                 self.job_id,
-                config=manager.config,
+                config=manager.ssh_config,
                 ssh_command=manager.ssh_command,
                 python=manager.python,
                 setup=manager.setup,

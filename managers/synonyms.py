@@ -14,6 +14,7 @@ _OUR_NAMES = {
     "setup": "job_script_prologue env_extra modules prologue",
     "max_calls": "maxtasksperchild max_tasks_per_child",
     "cwd": "chdir working_directory workdir",
+    "ssh_config": "config",
     "env": "environment export",
 }
 _EXAMPLES = {"memory": "'4G'", "time": "'30m'", "options": "['--constraint=fast']", "gpus": "1"}

@@ -15,8 +15,6 @@ _WITHOUT_MANAGER = {
     "FLUX": "Install a manager for it, or start workers in a Flux job with MPIManager or ExternalManager.",
 }
 _ADDITIVE = ("setup", "options", "include")
-_SSH_CONFIG = ("ssh_config", "config")
-"""Two names for one option of SSHManager, so each replaces the other."""
 
 
 def manager_type(queue: Queue) -> type[ClusterManager]:
@@ -40,8 +38,6 @@ def option_types(kind: type[ClusterManager]) -> dict[str, Any]:
 def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
     """So that asking for one more variable or flag does not drop those that the site needs."""
     merged = {**base, **top}
-    if top.keys() & _SSH_CONFIG:
-        merged = {name: value for name, value in merged.items() if name in top or name not in _SSH_CONFIG}
     for name in base.keys() & top.keys():
         if base[name] is None or top[name] is None:
             continue

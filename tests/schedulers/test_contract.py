@@ -22,7 +22,7 @@ class TestSSH(Contract):
         self.sshd = sshd
 
     def make(self, n, **options):
-        return SSHManager([(self.sshd.host, n)], config=self.sshd.config, **options)
+        return SSHManager([(self.sshd.host, n)], ssh_config=self.sshd.config, **options)
 
 
 @pytest.mark.usefixtures("mpi")

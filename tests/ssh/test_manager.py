@@ -1,6 +1,7 @@
 """SSHManager, as users meet it."""
 
 import os
+import pickle
 import shutil
 import signal
 import subprocess
@@ -10,7 +11,7 @@ from collections import Counter
 import psutil
 import pytest
 
-from managers import SSHManager, from_queue
+from managers import SSHManager
 from tests.fixtures.sshd import free_port
 from tests.ssh.test_shell import both_transports
 from tests.support import alive, require, wait_until, write_script
@@ -26,7 +27,7 @@ def test_one_login_for_each_host_no_open_port_and_nothing_left(start_sshd, ssh_c
     sshd = start_sshd()
     before = listening(psutil.Process())
     with Cluster() as cluster:
-        ids = cluster.add_workers(SSHManager(["a", ("b", 3)], config=sshd.config, ssh_command=ssh_command))
+        ids = cluster.add_workers(SSHManager(["a", ("b", 3)], ssh_config=sshd.config, ssh_command=ssh_command))
         assert Counter(worker_info(id).job for id in ids) == {"a": 1, "b": 3}
         assert pmap(lambda x: x * x, range(50)) == [x * x for x in range(50)]
         data = os.urandom(5_000_000)
@@ -41,7 +42,7 @@ def test_one_login_for_each_host_no_open_port_and_nothing_left(start_sshd, ssh_c
 
 def test_auto_fits_the_cpus(sshd, cluster):
     group = cluster.add_workers(
-        SSHManager([(sshd.host, "auto")], config=sshd.config, cpus=len(os.sched_getaffinity(0)))
+        SSHManager([(sshd.host, "auto")], ssh_config=sshd.config, cpus=len(os.sched_getaffinity(0)))
     )
     assert len(group) == 1
 
@@ -55,7 +56,7 @@ def test_tcsh_a_chatty_startup_file_and_awkward_paths(start_sshd, cluster):
     (folder / "my python").write_text(f'#!/bin/sh\nexec {sys.executable} "$@"\n')
     (folder / "my python").chmod(0o755)
     options = {"cwd": f"~/{folder.name}", "python": folder / "my python", "env": {"WORD": "a'b!\nc"}}
-    (worker,) = cluster.add_workers(SSHManager(sshd.host, config=sshd.config, **options))
+    (worker,) = cluster.add_workers(SSHManager(sshd.host, ssh_config=sshd.config, **options))
     seen = remote_call_fetch(lambda: (os.getcwd(), os.environ["WORD"], os.environ["READ_BY"]), worker)
     assert seen == (str(folder), "a'b!\nc", "tcsh")
 
@@ -63,19 +64,19 @@ def test_tcsh_a_chatty_startup_file_and_awkward_paths(start_sshd, cluster):
 def test_a_host_that_fails_is_named_and_min_workers_goes_on_without_it(sshd, cluster):
     broken = f"broken:{free_port()}"
     with pytest.raises(LaunchError, match=rf"(?s){broken}.*cannot be reached"):
-        cluster.add_workers(SSHManager([sshd.host, broken], config=sshd.config))
-    group = cluster.add_workers(SSHManager([broken, sshd.host], config=sshd.config), min_workers=1)
+        cluster.add_workers(SSHManager([sshd.host, broken], ssh_config=sshd.config))
+    group = cluster.add_workers(SSHManager([broken, sshd.host], ssh_config=sshd.config), min_workers=1)
     assert [worker_info(id).job for id in group] == [sshd.host]
 
 
 def test_a_missing_interpreter_is_named(sshd, cluster):
     with pytest.raises(LaunchError, match=r"(?s)/no/python was not found.*python="):
-        cluster.add_workers(SSHManager(sshd.host, config=sshd.config, python="/no/python"))
+        cluster.add_workers(SSHManager(sshd.host, ssh_config=sshd.config, python="/no/python"))
 
 
 def test_growth_is_spread_over_the_hosts_and_their_logins(start_sshd, cluster):
     sshd = start_sshd()
-    group = cluster.add_workers(SSHManager(["a", "2*b"], config=sshd.config))
+    group = cluster.add_workers(SSHManager(["a", "2*b"], ssh_config=sshd.config))
     group.scale(6)
     group.wait(6, timeout=60)
     assert Counter(worker_info(id).job for id in group) == {"a": 2, "b": 4}
@@ -85,7 +86,7 @@ def test_growth_is_spread_over_the_hosts_and_their_logins(start_sshd, cluster):
 def test_a_lost_login_is_the_named_cause(start_sshd):
     sshd = start_sshd()
     with Cluster(lease=3) as cluster:
-        (worker,) = cluster.add_workers(SSHManager(sshd.host, config=sshd.config))
+        (worker,) = cluster.add_workers(SSHManager(sshd.host, ssh_config=sshd.config))
         call = remote_call(signal.pause, worker)
         far_side = sshd.descendants()
         sshd.key.unlink()  # or the driver would log in again
@@ -103,7 +104,7 @@ def test_a_suspended_driver_keeps_its_workers_and_a_killed_one_does_not(start_ss
         from managers import SSHManager
         from workers import add_workers, remote_call_fetch
 
-        (worker,) = add_workers(SSHManager("a", config={str(sshd.config)!r}, ssh_command={ssh_command!r}))
+        (worker,) = add_workers(SSHManager("a", ssh_config={str(sshd.config)!r}, ssh_command={ssh_command!r}))
         if os.fork() == 0:
             sys.stdin.read()
             os._exit(0)
@@ -125,10 +126,11 @@ def test_a_suspended_driver_keeps_its_workers_and_a_killed_one_does_not(start_ss
         wait_until(lambda: not any(alive(process.pid) for process in far_side), 15)
 
 
-def test_the_ssh_config_file_has_two_names(cluster, sshd, tmp_path, queue_file):
-    assert len(cluster.add_workers(SSHManager(sshd.host, ssh_config=sshd.config))) == 1
-    (other := tmp_path / "other").touch()
-    with pytest.raises(ValueError, match="two names for one option"):
-        SSHManager(sshd.host, ssh_config=sshd.config, config=other)
-    queue_file(f"queue_type: SSH\nqueues: {{q: {{hosts: a, config: {sshd.config}}}}}")
-    assert from_queue("q", ssh_config=other).config == str(other)
+def test_a_slip_for_ssh_config_is_refused():
+    with pytest.raises(TypeError, match="Did you mean 'ssh_config'"):
+        SSHManager("a", config=os.devnull)
+
+
+def test_a_manager_that_an_older_named_cluster_stored_opens():
+    stored = b"cmanagers.base\nremade\n(cmanagers.ssh\nSSHManager\n(Va\nt(Vconfig\nV/dev/null\ndNtR."
+    assert pickle.loads(stored).ssh_config == "/dev/null"

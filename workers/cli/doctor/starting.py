@@ -28,7 +28,7 @@ def reach(manager: ClusterManager, report: Report) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         host, config, command = None, None, None
         if isinstance(manager, SSHManager):
-            host, config, command = manager.hosts[0][0], manager.config, manager.ssh_command
+            host, config, command = manager.hosts[0][0], manager.ssh_config, manager.ssh_command
         elif isinstance(manager, BatchManager):
             host, config, command = manager.via, manager.ssh_config, manager.ssh_command  # type: ignore[assignment]
         if host is not None:
