@@ -1,8 +1,11 @@
 """All of it works when the coordinator outlives the script."""
 
+import shutil
+
 import pytest
 
-from tests.support import wait_until
+from tests.far.test_own_packages import Lab
+from tests.support import require, wait_until
 
 
 @pytest.mark.heavy
@@ -12,6 +15,38 @@ def test_a_saved_gang_in_a_built_environment_is_collected_by_the_next_script(ind
     desk.run(f'{start}cluster.saved["gang"] = remote_gang({program}, group)')
     desk.open()
     assert desk.run(f'{start}print(cluster.saved["gang"].result())').stdout == "[('0', '1.0'), ('1', '1.0')]\n"
+
+
+@pytest.mark.heavy
+def test_a_cluster_with_other_packages_is_refused_until_it_has_ended(index, desk):
+    ask = 'add_workers(1, name="cpu"); print(remote_call_fetch(lambda: __import__("alpha").VERSION, ANY))'
+    refused = 'assert "started with other packages" in str(error_of(attach, "scan", packages=["alpha>=2"]))'
+    for _ in range(2):
+        assert desk.run(f'attach("scan", packages=["alpha<2"]); {ask}; {refused}').stdout == "1.0\n"
+    assert desk.run(f'{refused}; attach("scan"); {ask}').stdout == "1.0\n"
+    desk.wait_for(workers=1)
+    desk.kill_coordinator()
+    desk.run(refused)  # its workers wait to be taken over
+    desk.command("stop", "scan")
+    assert desk.run(f'attach("scan", packages=["alpha>=2"]); {ask}').stdout == "2.0\n"
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "start",
+    [
+        'attach("scan", packages=wanted)',
+        'attach("scan"), add_workers(LocalManager(1, packages=wanted), name="cpu")',
+    ],
+)
+def test_a_branch_that_has_moved_counts_as_other_packages(index, desk, start):
+    require(shutil.which("git"), "needs git")
+    (lab := Lab(desk.folder, "")).release(1)
+    source = f'wanted = ["mine @ git+{lab.source.as_uri()}@main"]; start = lambda: ({start})\n'
+    for _ in range(2):
+        desk.run(f"{source}start()")
+    lab.release(2)
+    assert "packages" in desk.run(f"{source}print(error_of(start))").stdout.partition("other")[2]
 
 
 @pytest.mark.heavy

@@ -15,6 +15,7 @@ from workers.client.output import Output
 from workers.client.site import DEFAULT_LEASE, Login, Site
 from workers.errors import WorkersError
 from workers.execution import running
+from workers.named import headroom
 from workers.observe.notices import notify
 from workers.protocol import requests
 
@@ -56,6 +57,7 @@ def attach(
         python: the interpreter for its coordinator. By default one of this minor version is looked for.
         setup: shell lines to run before that.
         packages: as for a manager: build an environment there for its coordinator. Workers then use it by default.
+            A cluster that runs with other packages is refused.
 
     Raises:
         WorkersError: it cannot be reached or started, is another user's, or runs another version.
@@ -86,6 +88,8 @@ class _Attached(cluster.Cluster):
             cluster.open_drivers.append(self._driver)
         else:
             self._driver = earlier
+            if login.packages is not None:
+                earlier.site.check_packages(earlier.site.call("look", name), login)
             earlier.set_lease(lease)
         super().__enter__()
 
@@ -122,6 +126,8 @@ def _without_last(clients: Sequence[Client], client: Client) -> list[Client]:
 
 
 def _connect(name: str, login: Login, lease: float | None, echo: bool, attempts: int = _ATTEMPTS) -> AttachedDriver:
+    if login.via is not None:  # for ssh, and the threads that serve it
+        headroom.require_threads(2 * headroom.FOR_A_SCRIPT, "Attaching over SSH")
     with contextlib.ExitStack() as unless_attached:
         site = unless_attached.enter_context(contextlib.closing(Site(login, lease or DEFAULT_LEASE)))
         stream = site.connect(name, lease)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from managers.base import ClusterManager, whole_number
+from managers.launch import ManagerError
 from workers.api.durations import Duration, seconds, time_limit
 from workers.api.joblib_hook import offer_backend
 from workers.api.names import checked_name
@@ -13,6 +14,7 @@ from workers.api.slips import with_hints
 from workers.client.base import Client
 from workers.client.driver import Driver
 from workers.errors import LaunchError, WorkersError
+from workers.observe.notices import notify
 from workers.protocol import requests
 from workers.threads import when_collected
 
@@ -29,11 +31,8 @@ class WorkerGroup(WorkerPool):
     def __init__(
         self, driver: Driver, manager: ClusterManager, connect_timeout: float, name: str | None = None
     ) -> None:
-        self._client, self._manager, likeness = driver, manager, b""
-        if name is not None:
-            from workers.journal.likeness import of_manager
-
-            likeness = of_manager(manager)
+        self._client, self._manager = driver, manager
+        likeness = b"" if name is None else _likeness(driver, manager)
         request = requests.OpenGroup(driver.manager_to_send(manager), connect_timeout, name, likeness)
         self._target, self._is_new = driver.ask(request)
         if name is None:
@@ -153,6 +152,26 @@ def add(
 
 def remove(client: Client, ids: list[int]) -> None:
     _driver(client, "remove").ask(requests.RemoveWorkers(ids))
+
+
+def _likeness(driver: Driver, manager: ClusterManager) -> bytes:
+    """Equal for managers that start the same workers. A git branch in `packages` counts by what it holds now."""
+    from managers.environments.building import ready
+    from workers.client.attached import AttachedDriver
+    from workers.client.site import has_changing_sources
+    from workers.journal.likeness import of_manager
+
+    if not has_changing_sources(manager.packages) or manager.builds_on_each_host:
+        return of_manager(manager)
+    try:
+        if not isinstance(driver, AttachedDriver) or driver.site.login.via is None:
+            with ready(manager, notify, lambda: True) as prepared:
+                python = prepared.python
+        else:
+            python = None if getattr(manager, "via", None) else driver.site.built_python(manager)
+    except (ManagerError, WorkersError) as error:
+        raise LaunchError(f"Could not start the workers of {manager!r}: {error}") from None
+    return of_manager(manager) + ascii(python).encode()
 
 
 def _driver(client: Client, verb: str) -> Driver:

@@ -1,6 +1,7 @@
 """A script as one client of a named cluster."""
 
 import contextlib
+import copy
 import os
 import pickle
 import socket
@@ -34,10 +35,11 @@ _LAST_WORDS = 5.0
 class AttachedDriver(SessionDriver):
     outlives_its_client = True
     _code: Deposits
+    _has_packages = False
 
     def __init__(self, output: Output, name: str, site: Site, stream: Stream) -> None:
         super().__init__(output)
-        self.name, self._site, self._stream, self._code = name, site, stream, Deposits(self)
+        self.name, self.site, self._stream, self._code = name, site, stream, Deposits(self)
         lost = (
             f"The connection to the cluster {name!r}{site.place} is lost: it was ended, its coordinator died, or it was"
             " out of reach for its lease. Named work is kept: attach again to go on with it."
@@ -52,11 +54,12 @@ class AttachedDriver(SessionDriver):
     def attach(self, lease: float | None) -> None:
         greeting = self.set_lease(lease)
         self.has_had_workers |= greeting.has_had_workers
+        self._has_packages = greeting.has_packages
         self._code.greeted(greeting)
 
     def set_lease(self, lease: float | None) -> Greeting:
         greeting = Greeting(*self.ask(requests.Attach(lease, f"process {os.getpid()} on {socket.gethostname()}")))
-        self._site.hold_on_for(greeting.lease)
+        self.site.hold_on_for(greeting.lease)
         return greeting
 
     def manager_to_send(self, manager: ClusterManager) -> Any:
@@ -68,10 +71,15 @@ class AttachedDriver(SessionDriver):
             packages, data, digests = Shipment(manager.include).contents()
         except (OSError, ValueError) as error:
             raise LaunchError(f"Could not start the workers of {manager!r}: {error}") from None
-        is_far = self._site.login.via is not None
+        is_far = self.site.login.via is not None
         search_path, *script = self.answer(requests.DescribeScript(""))
         # Its attributes hold this machine's interpreter, folders and CPUs, so on another it is made again.
         sent = _Remade(manager) if is_far else manager
+        if self._has_packages and manager.loopback and not is_far:  # its workers must not see this script's packages
+            search_path = None
+            if manager.packages is None and not manager.made_with[1].get("python"):
+                sent = copy.copy(manager)
+                sent.python = None
         included = digests | {"": likeness.of_payload(packages)}
         brief = Brief(
             os.getcwd(), None if is_far else dict(os.environ), (None if is_far else search_path, *script), included
@@ -104,7 +112,7 @@ class AttachedDriver(SessionDriver):
             heard.wait(_LAST_WORDS)
         self.closed = self._session.why_ended = f"This script has detached from the cluster {self.name!r}."
         self._stream.close()
-        self._site.close()
+        self.site.close()
 
     def _let_go_of_sockets(self) -> None:
         descriptors.disown([self._stream.socket.fileno()])

@@ -1,5 +1,6 @@
 """The machine on which named clusters live, here or behind SSH: finding a cluster's coordinator, or starting one."""
 
+import hashlib
 import json
 import pkgutil
 import socket
@@ -7,14 +8,16 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, as_completed
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from managers.base import PathLike
+from managers.base import ClusterManager, PathLike
 from managers.launch import ManagerError
-from managers.packages.wanted import Wanted
+from managers.packages.wanted import Packages, Wanted, gather, sources_in
 from managers.shell import Completed, Shell, open_shell
 from workers import cluster_folder
 from workers.errors import WorkersError
+from workers.named import headroom
 from workers.net.addresses import Endpoint, describe_failure, parse_address
 from workers.net.blocking import Stream
 from workers.observe.notices import notify, notify_once
@@ -84,6 +87,7 @@ class Site:
     def connect(self, name: str, lease: float | None) -> Stream:
         """To its coordinator, which is started if there is none."""
         began, claim = time.monotonic(), self.call("look", name)
+        self.check_packages(claim, self.login)
         first_dialled: dict[int, float] = {}
         while True:
             if claim["is_alive"] is False:
@@ -107,6 +111,40 @@ class Site:
                     continue
             claim = self.call("look", name)
 
+    def check_packages(self, claim: dict[str, Any], login: Login) -> None:
+        """Refuse a cluster whose workers would run with other packages than the login names."""
+        has_workers_waiting = claim.get("workers") and time.time() < claim["pulse"] + claim["lease"]
+        is_in_use = claim.get("state") in (cluster_folder.STARTING, cluster_folder.SERVING) and (
+            claim["is_alive"] is not False or has_workers_waiting
+        )
+        if login.packages is None or "packages" not in claim or not is_in_use:
+            return
+        if all(own == theirs for own, theirs in zip_longest(self._identify_packages(login), claim["packages"])):
+            return
+        name, via = claim["name"], f" --via {login.via}" if login.via else ""
+        raise WorkersError(
+            f"The cluster {name!r} was started {'with other' if claim['packages'] else 'without'} packages, which its"
+            " workers would go on using. To join it as it is, leave packages= out. To use the new ones, end it first"
+            f" with `workers stop {name}{via}`, which keeps its results."
+        )
+
+    def built_python(self, manager: ClusterManager) -> str:
+        """The interpreter of the manager's environment there, which is built if it is missing."""
+        from managers.environments.building import with_environment
+
+        try:
+            return with_environment(manager, self._shell, notify, lambda: True).python or ""
+        except ManagerError as error:
+            raise WorkersError(str(error)) from None
+
+    def _identify_packages(self, login: Login) -> Iterator[str]:
+        """A digest of what is asked for, then the environment if a branch or a URL may now hold something else."""
+        if login.packages is not None:
+            packages = gather(login.packages)
+            yield hashlib.sha256(json.dumps(packages).encode()).hexdigest()
+            if has_changing_sources(packages):
+                yield self.built_python(_like_a_worker(login))
+
     def dial(self, claim: dict[str, Any]) -> Stream:
         """Raises Unreachable, or WorkersError if the coordinator is of another version."""
         name, theirs, ours = claim["name"], Versions(*claim["versions"]), Versions.here()
@@ -118,6 +156,7 @@ class Site:
                 f"The cluster {name!r} runs hpc-workers {theirs.library} on Python {theirs.python}, and this is"
                 f" {ours.library} on Python {ours.python}. Use the same, or end it with `workers stop {name}{via}`."
             )
+        headroom.require_threads(headroom.FOR_A_SCRIPT, "Connecting to a named cluster")
         failures = []
         for endpoint, attempt in self._attempts(claim):
             try:
@@ -165,23 +204,21 @@ class Site:
         return self.call("examine", claim["name"])
 
     def _start(self, name: str, lease: float | None) -> None:
-        from managers.environments.building import with_environment
         from managers.script import script_command, worker_script
-        from managers.ssh import SSHManager
         from workers.coordinator import bootstrap
         from workers.net import tls
 
-        login, arguments = self.login, (name, lease, DEFAULT_LEASE, tuple(tls.make_credentials()))
+        login = self.login
+        if login.via is None:
+            headroom.require_threads(headroom.FOR_A_SCRIPT + headroom.FOR_A_COORDINATOR, "Starting a named cluster")
+        arguments = name, lease, DEFAULT_LEASE, tuple(tls.make_credentials()), list(self._identify_packages(login))
         is_this_python = login.via is None and login.python is login.packages is None and not login.setup
         program = bootstrap.with_library(_COORDINATOR, is_this_python=is_this_python, whole=True, arguments=arguments)
         if is_this_python:
             self._run([sys.executable, *_RUN_INPUT], program)
         else:
-            like_a_worker = SSHManager(["host"], python=login.python, setup=login.setup, packages=login.packages)
-            try:
-                like_a_worker = with_environment(like_a_worker, self._shell, notify, lambda: True)
-            except ManagerError as error:
-                raise WorkersError(str(error)) from None
+            like_a_worker = _like_a_worker(login)
+            like_a_worker.python = self.built_python(like_a_worker) or None
             argv, env = script_command(worker_script(like_a_worker, _RUN_INPUT, remote=login.via is not None))
             self._run(argv, program, env)
 
@@ -193,6 +230,17 @@ class Site:
         if "error" in (answer := _answer_in(done)):
             raise WorkersError(f"The cluster{self.place} cannot be used. {answer['error']}")
         return answer["value"]
+
+
+def has_changing_sources(packages: Packages | None) -> bool:
+    """Whether the same request may give another environment later."""
+    return packages is not None and packages.kind == "requirements" and bool(sources_in(packages.files))
+
+
+def _like_a_worker(login: Login) -> ClusterManager:
+    from managers.ssh import SSHManager
+
+    return SSHManager(["host"], python=login.python, setup=login.setup, packages=login.packages)
 
 
 def _open_shell(login: Login, lease: float) -> Shell:

@@ -205,4 +205,4 @@ class NamedCluster:
         if lease is not None and lease != self._lease:
             self._claim.fields["lease"] = self._coordinator.launches.lease = lease
             self._coordinator.core.membership.set_lease(lease)
-        return self._clients.attach(client)
+        return self._clients.attach(client)._replace(has_packages=bool(self._claim.fields["packages"]))

@@ -10,14 +10,23 @@ from typing import Any, NoReturn
 
 from workers import cluster_folder
 from workers.cluster_folder import Claim, FolderError
+from workers.errors import WorkersError
+from workers.named import headroom
 from workers.protocol.handshake import Versions
 
 _LONGEST_LOG = 1 << 20
 
 
-def main(name: str, lease: float | None, default_lease: float, credentials: tuple[bytes, bytes, bytes]) -> NoReturn:
+def main(
+    name: str, lease: float | None, default_lease: float, credentials: tuple[bytes, bytes, bytes], packages: list[str]
+) -> NoReturn:
     """Prints a line of JSON once the cluster is served, by this process's child or by another, or cannot be."""
     assert sys.platform != "win32"
+    try:
+        headroom.require_threads(headroom.FOR_A_COORDINATOR, "Its coordinator")
+    except WorkersError as error:
+        print(json.dumps({"error": str(error)}), flush=True)
+        os._exit(0)
     hears, says = os.pipe()
     if os.fork():
         os.close(says)
@@ -31,7 +40,7 @@ def main(name: str, lease: float | None, default_lease: float, credentials: tupl
             os.write(says, json.dumps(verdict).encode() + b"\n")
 
     try:
-        _serve(name, lease, default_lease, credentials, lambda: say(value=None))
+        _serve(name, lease, default_lease, credentials, packages, lambda: say(value=None))
     except (FolderError, OSError) as error:
         say(error=f"Its coordinator could not start: {error}")
     except BaseException:
@@ -46,12 +55,13 @@ def _serve(
     lease: float | None,
     default_lease: float,
     credentials: tuple[bytes, bytes, bytes],
+    packages: list[str],
     say_served: Callable[[], None],
 ) -> None:
     folder, former = cluster_folder.path_of(name, make=True), cluster_folder.examine(name)
     has_died = former.get("state") in (cluster_folder.STARTING, cluster_folder.SERVING)
     lease = lease or (former["lease"] if has_died else default_lease)
-    fields = {"state": cluster_folder.STARTING, "versions": Versions.here(), "lease": lease}
+    fields = {"state": cluster_folder.STARTING, "versions": Versions.here(), "lease": lease, "packages": packages}
     if former["is_alive"] or (claim := Claim.take(folder, former.get("generation", 0), fields)) is None:
         return say_served()
     _leave_the_starter(folder)

@@ -32,3 +32,5 @@ class Greeting(NamedTuple):
     """The project's modules that workers have imported."""
     launched_in: list[tuple[str, dict[str, str] | None]]
     """The folder and variables of each group's brief."""
+    has_packages: bool = False
+    """Whether the coordinator runs in an environment that `attach` built."""

@@ -74,7 +74,7 @@ class ClusterCore:
             alike = repr(group.manager) == repr(manager)
             raise WorkersError(
                 f"The group {title!r} was made by {group.manager!r}"
-                + (" with other options." if alike else f", not by {manager!r}.")
+                + (" with other options or packages." if alike else f", not by {manager!r}.")
                 + " Choose another name, or end its workers first, with remove_workers or the group's close()."
             )
         return group
