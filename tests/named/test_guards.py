@@ -105,6 +105,32 @@ def test_a_client_of_another_version_is_refused_and_can_still_list_and_stop(desk
 
 
 @pytest.mark.heavy
+@pytest.mark.parametrize("is_running", [False, True])
+def test_a_low_limit_on_processes_is_named(desk, is_running):
+    """The limit does not bind root."""
+    require(os.geteuid() == 0, "becoming a user with no other processes needs root")
+    if is_running:
+        desk.run("attach('scan')")
+    source = """
+        import resource, workers.api.attaching, workers.api.saved
+        for folder, _, files in os.walk(os.environ["XDG_STATE_HOME"]):
+            for name in ("", *files):
+                os.chown(os.path.join(folder, name), 54321, -1)
+        os.chdir(os.environ["XDG_STATE_HOME"])
+        os.environ["XDG_STATE_HOME"] = "/proc/self/cwd"  # past the test's own private folders
+        os.setresuid(54321, 54321, 0)
+        for limit in range(1, 7):
+            resource.setrlimit(resource.RLIMIT_NPROC, (limit, 100))
+            print(f"`ulimit -u`, is {limit}" in str(error := error_of(attach, "scan")) or error)
+        os.setresuid(0, 0, 0)
+        for folder, _, _ in os.walk("."):
+            os.chown(folder, 0, -1)
+    """
+    desk.state.mkdir(exist_ok=True)
+    assert desk.run(source).stdout == "True\n" * 6
+
+
+@pytest.mark.heavy
 def test_a_missing_interpreter_is_named(desk):
     assert "/no/python was not found" in desk.run("print(error_of(attach, 'scan', python='/no/python'))").stdout
 
@@ -263,4 +289,19 @@ def test_a_folder_that_a_release_stored_opens_whole(desk, sample):
         assert pmap(os.path.getsize, ["a", "b"], name="half", retries=1) == [1, 22]
     """
     (desk.folder / "b").write_bytes(bytes(22))
+    desk.run(source)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("contents-*")), ids=lambda path: path.name)
+def test_channels_and_kept_values_that_a_release_stored_open(desk, sample):
+    """samples/make_contents.py made it."""
+    shutil.copytree(sample, desk.home)
+    for folder in (desk.home, desk.home.parent):
+        folder.chmod(0o700)
+    source = """
+        saved = attach("scan").saved
+        first, kept = saved["channel"]
+        assert (first, kept.get(), type(error_of(saved["failed"].get))) == ("first", 42, WorkersError)
+    """
     desk.run(source)
