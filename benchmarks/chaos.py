@@ -1,5 +1,6 @@
 """Maps on a private Slurm, while runners, supervisors and jobs are killed, links cut and the controller restarted.
 
+Kept and shared values, channels and large results travel all the while, and their bytes are checked.
 Then the same for a named cluster, whose script and coordinator are killed as well.
 Fails unless every result is right and comes once, nothing hangs, every loss is made good, and nothing is left.
 The seed fixes the order of the faults and the pauses between them; what they hit also depends on timing. Needs root.
@@ -20,6 +21,7 @@ import psutil
 import pytest
 
 from benchmarks import chaos_named, page
+from benchmarks.chaos_values import Traffic
 from benchmarks.faults import CUT_LINKS, KINDS, Faults, Missed
 from benchmarks.network import loopback_only, restart_in_namespace
 from benchmarks.workload import Workload
@@ -32,17 +34,25 @@ MODES = ("srun", "sbatch", "array")
 GROUP_SIZE = 2
 LIVENESS = 8
 HANG_SECONDS = 90
+CALM_VALUES = 8
+"""Of each kind, before the first fault."""
 
 
-def await_(what, condition, workload=None, seconds=HANG_SECONDS):
+def await_(what, condition, *loads, seconds=HANG_SECONDS):
     deadline = time.monotonic() + seconds
     while not condition():
-        if workload and workload.error:
-            raise workload.error
+        raise_errors_of(loads)
         if time.monotonic() > deadline:
             faulthandler.dump_traceback()
             raise SystemExit(f"FAILED: still waiting after {seconds} s for {what}")
         time.sleep(0.05)
+    raise_errors_of(loads)
+
+
+def raise_errors_of(loads):
+    for load in loads:
+        if load.error:
+            raise load.error
 
 
 def deal(generator, count, kinds):
@@ -65,20 +75,24 @@ def strike(fault, faults, groups, generator):
     return True
 
 
-def torment(faults, workload, plan, generator):
+def torment(faults, workload, traffic, plan, generator):
     groups = [add_workers(SlurmManager(GROUP_SIZE, mode, replace=True, time="30m")) for mode in MODES]
-    workload.start()
+    loads = workload, traffic
+    for load in loads:
+        load.start()
+    await_("values of each kind", lambda: traffic.losses or min(traffic.checked.values()) >= CALM_VALUES, *loads)
+    if traffic.losses or max(worker_ids()) - 1 != len(MODES) * GROUP_SIZE:
+        raise SystemExit(f"FAILED: workers or calls were lost before the first fault: {traffic.losses[:1]}")
     for fault, pause in plan:
         faulthandler.dump_traceback_later(3 * HANG_SECONDS, exit=True)  # for a hang in this very thread
         delivered = len(workload.delivered)
-        await_("another result", lambda before=delivered: len(workload.delivered) > before, workload)
+        await_("another result", lambda before=delivered: len(workload.delivered) > before, *loads)
         time.sleep(pause)
         workload.blind_faults += fault not in (Faults.kill_runner, *CUT_LINKS)
-        await_("a victim", lambda fault=fault: strike(fault, faults, groups, generator), workload)
+        await_("a victim", lambda fault=fault: strike(fault, faults, groups, generator), *loads)
     workload.finish.set()
-    await_("the last map", workload.has_ended)
-    if workload.error:
-        raise workload.error
+    await_("the last values", traffic.stop, *loads)
+    await_("the last map", workload.has_ended, *loads)
 
     def whole():
         return all(len(group) == GROUP_SIZE for group in groups)
@@ -93,9 +107,9 @@ def run(seed, count, kinds):
     with slurm_lab() as lab, Faults(lab, GROUP_SIZE) as faults:
         os.environ.update(lab.env)
         daemons, helpers = faults.on_nodes(), set(psutil.Process().children(recursive=True))
-        workload, started = Workload(lab.scratch / "runs"), time.monotonic()
+        workload, traffic, started = Workload(lab.scratch / "runs"), Traffic(), time.monotonic()
         with Cluster(listen="127.0.0.1", liveness=LIVENESS):
-            joined = torment(faults, workload, plan, generator)
+            joined = torment(faults, workload, traffic, plan, generator)
         seconds = time.monotonic() - started
 
         def nothing_left():
@@ -108,12 +122,16 @@ def run(seed, count, kinds):
         raise SystemExit(f"FAILED: items {workload.unexplained} were given up, though they did not meet two faults")
     if kinds is CUT_LINKS and (repeated or joined != len(MODES) * GROUP_SIZE):
         raise SystemExit(f"FAILED: only links were cut, yet {repeated} items began again and {joined} workers joined")
+    if kinds is CUT_LINKS and traffic.losses:
+        raise SystemExit(f"FAILED: only links were cut, yet a value was lost: {traffic.losses[0]}")
+    values = ", ".join(f"{way} {times:,}" for way, times in traffic.checked.items())
     return page.paragraph(
         f"Seed {seed}: {count} faults in {seconds:.0f} s ({tally(plan)})."
         f" {len(workload.maps)} maps on {joined} workers, {len(MODES) * GROUP_SIZE} at a time, gave"
         f" {len(workload.delivered):,} results, each right and delivered once. Items that began more than once:"
         f" {repeated:,}. Items that were running at two faults, so failed with `WorkerLost` and were mapped again:"
-        f" {len(workload.given_up)}."
+        f" {len(workload.given_up)}. Large values that arrived with the right bytes: {values}."
+        f" Those that failed with `WorkerLost`: {len(traffic.losses):,}."
         " Every group regained its size, and no job or process was left."
     )
 

@@ -6,11 +6,13 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 
 import psutil
 
+from benchmarks.chaos_values import Traffic
 from benchmarks.faults import Faults
 from benchmarks.processes import ROOT
 from benchmarks.workload import SHAPES, expected, item
@@ -39,7 +41,9 @@ def work_of(folder, number):
 def keep_mapping(folder):
     """One map after another. Each gets a line in `checked` once all its results have been found right."""
     cluster, _ = join()
-    while not (folder / "finish").exists():
+    traffic = Traffic(loss=WorkersError)  # its handles and channels go with their coordinator
+    traffic.start()
+    while not (folder / "finish").exists() and not traffic.error:
         number = len((folder / "checked").read_text().splitlines())
         for name in set(cluster.saved) - {str(number)}:
             del cluster.saved[name]
@@ -50,6 +54,10 @@ def keep_mapping(folder):
         )
         with open(folder / "checked", "a") as checked:
             print(len(results), results.count("lost"), file=checked)
+    while not traffic.stop():
+        time.sleep(0.05)
+    if traffic.error:
+        raise traffic.error
 
 
 class NamedFaults(Faults):

@@ -52,5 +52,5 @@ def test_maps_come_through_every_kind_of_fault():
     programs = [shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") for name in ("slurmctld", "munged", "nft")]
     require(all(programs) and os.geteuid() == 0, "needs root and `apt install slurm-wlm munge nftables`")
     printed = instrument("chaos", "--faults=13")
-    assert "13 faults" in printed
+    assert "13 faults" in printed and "the right bytes" in " ".join(printed.split())
     assert "each right and delivered once" in printed and "All other results were right" in printed
