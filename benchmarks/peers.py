@@ -46,7 +46,7 @@ class WorkersOverSsh(Workers):
     def manager(self, count):
         from managers import SSHManager
 
-        return SSHManager([("testhost", count)], config=os.environ["BENCH_SSH_CONFIG"], python=sys.executable)
+        return SSHManager([("testhost", count)], ssh_config=os.environ["BENCH_SSH_CONFIG"], python=sys.executable)
 
 
 class WorkersOnSlurm(Workers):

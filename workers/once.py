@@ -13,6 +13,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from workers.errors import WorkersError
+from workers.threads import why_starved
+
 OUTCOME, _LISTENERS = "outcome", "listeners"
 _SLICE = 0.1 if sys.platform == "win32" else 2.0
 """No signal ends a wait for a lock on Windows. Elsewhere this only covers a setter that was stopped half way."""
@@ -50,6 +53,8 @@ class Once:
         own.acquire()
         self.listen(release := own.release)
         while OUTCOME not in self._facts and (left := deadline - time.monotonic()) > 0:
+            if why := why_starved():  # what it waits for may need a helper thread
+                raise WorkersError(why)
             own.acquire(timeout=min(left, _SLICE))
         if OUTCOME not in self._facts:
             self.stop_listening(release)

@@ -28,7 +28,6 @@ from workers import (
     share,
     worker_ids,
     worker_info,
-    worker_logs,
 )
 
 MIB = 1 << 20
@@ -78,15 +77,15 @@ def test_a_runner_stays_while_it_keeps_a_value(cluster):
 
 
 @pytest.mark.heavy
-def test_exit_handlers_run_but_cannot_hold_up_the_next_runner(cluster, tmp_path):
+def test_slow_exit_handlers_finish_before_the_next_runner_starts(cluster, tmp_path, capsys):
     def register():
-        atexit.register(threading.Event().wait)
         atexit.register((tmp_path / "ran").touch)
+        atexit.register(threading.Event().wait, 3.5)
 
     add_workers(LocalManager(1, max_calls=1))
     remote_call_fetch(register, 2)
     assert remote_call_fetch(abs, 2, -1) == 1
-    assert (tmp_path / "ran").exists() and "exit handlers did not finish" in worker_logs(2)
+    assert (tmp_path / "ran").exists() and "waiting for the exit handlers of worker 2" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("manager", [LocalManager, ExternalManager])

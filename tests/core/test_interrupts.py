@@ -11,7 +11,7 @@ from workers import *
 def square(x):
     return x * x * len(sys.platform[:1])
 
-class Late(Exception):
+class Late(TimeoutError):
     pass
 
 def alarm(*_):
@@ -29,7 +29,7 @@ def is_interrupted(work, at):
         if event == "opcode" and (count := count + 1) == at:
             sys.settrace(None)
             place = repr(frame)
-            signal.getsignal(signal.NUMBER)(signal.NUMBER, frame)
+            signal.getsignal(signal.NUMBER)(signal.NUMBER, sys._getframe())
         return trace
 
     try:

@@ -167,7 +167,7 @@ def run_as_ordinary_user(folder, source):
     return run_script(folder, start + source, prefix=prefix)
 
 
-@pytest.mark.parametrize("limit", range(2, 16))
+@pytest.mark.parametrize("limit", range(1, 16))
 def test_a_launch_names_the_limit_on_processes_wherever_it_meets_it(tmp_path, limit):
     require(sys.platform == "linux" and os.geteuid() == 0, "needs root, for a user who has no other process")
     source = f"""
@@ -244,3 +244,32 @@ def test_a_value_that_cannot_be_copied_under_a_memory_limit_is_named(tmp_path, v
                 call()
         """,
     )
+
+
+@pytest.mark.parametrize("wait", ["future.result()", "concurrent.futures.wait([future])"])
+def test_helper_threads_that_wait_for_one_that_cannot_start_name_the_limit(tmp_path, wait):
+    source = f"""
+        import concurrent.futures
+
+        def nest(depth):
+            if depth:
+                future = remote_call(nest, 1, depth - 1)
+                {wait}
+                future.result()
+
+        add_workers(1)
+        allow(1)
+        with names_the_limit():
+            nest(20)
+        """
+    run_as_ordinary_user(tmp_path, source)
+
+
+def test_a_worker_that_can_start_no_more_threads_still_gives_its_values(tmp_path):
+    source = """
+        add_workers(2)
+        remote_call_fetch(allow, 2, 1)
+        kept = remote_keep(bytes, 2, 5 << 20)
+        assert len(kept.get()) == remote_call_fetch(lambda: len(kept.get()), 3) == 5 << 20
+        """
+    run_as_ordinary_user(tmp_path, source)

@@ -164,7 +164,7 @@ def test_closing_the_cluster_wakes_a_taker():
 def test_the_coordinator_tells_calls_that_only_wait_from_those_that_can_go_on(pair, tmp_path):
     def can_progress(*futures):
         client = futures[0]._client
-        return client.ask(requests.CanProgress([client.key_of(future._call) for future in futures]))
+        return client.ask(requests.CanProgress([(client.key_of(one._call), None) for one in futures], None, False))
 
     inbox = RemoteChannel()
     through_the_script, queued = remote_call(remote_call_fetch, 2, inbox.take, 1), remote_call(abs, 2, -1)

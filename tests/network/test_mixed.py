@@ -29,7 +29,7 @@ SCRIPT = """
     add_workers(1)
     far = [
         *add_workers(SlurmManager(2, cpus=8, python={python!r}, options=["--exclude=n3"])),
-        *add_workers(SSHManager(["testhost"], config={config!r}, python={python!r})),
+        *add_workers(SSHManager(["testhost"], ssh_config={config!r}, python={python!r})),
     ]
     for id in far:
         assert not remote_call_fetch(os.path.exists, id, helper.__file__)

@@ -77,7 +77,7 @@ def start(network, start_sshd):
         elif route == "relay":
             sshd = start_sshd(prefix=network.node.prefix, address="10.1.0.2")
             where = f"cwd={str(network.folder)!r}, python={sys.executable!r}"
-            managers = f"SSHManager('2*testhost', config={str(sshd.config)!r}, {where})"
+            managers = f"SSHManager('2*testhost', ssh_config={str(sshd.config)!r}, {where})"
         run = Run(network, stack.enter_context(network.start(DRIVER.format(options=options, managers=managers))))
         stack.callback(lambda: run.driver.kill() or wait_until(run.has_no_workers, 30))
         return run

@@ -196,7 +196,7 @@ def test_a_value_crosses_ssh_once(hosts, start_sshd):
         import sys
         from managers import SSHManager
         for config in {configs}:
-            add_workers(SSHManager(["testhost"], config=config, python=sys.executable))
+            add_workers(SSHManager(["testhost"], ssh_config=config, python=sys.executable))
         before = traffic("desk")[1]
         assert all(on_each(worker_ids(), is_right, share(make(8)), 8))
         assert 8 <= traffic("desk")[1] - before < 12

@@ -65,7 +65,7 @@ class Scripts:
             manager = "SlurmManager(n, **options)"
         elif place == "ssh":
             sshd = request.getfixturevalue("sshd")
-            manager = f"SSHManager([({sshd.host!r}, n)], config={str(sshd.config)!r}, **options)"
+            manager = f"SSHManager([({sshd.host!r}, n)], ssh_config={str(sshd.config)!r}, **options)"
         self._prelude = PRELUDE + (DETACHED if "job" in place else LIVE).format(manager=manager)
 
     def write(self, files):

@@ -33,7 +33,7 @@ def test_open_files_are_flushed_and_exit_handlers_run(local):
     assert zipfile.ZipFile(folder / "all.zip").read("name") == b"zip" and not list(folder.glob("tmp*"))
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_an_exit_handler_that_hangs_is_cut_short_and_named(local):
     source = """
         import atexit, threading
@@ -41,7 +41,7 @@ def test_an_exit_handler_that_hangs_is_cut_short_and_named(local):
         out = per_worker(open, "part.txt", "w")
         fetch(lambda: out.get().write("kept") and bool(atexit.register(threading.Event().wait)))
     """
-    assert "exit handlers did not finish" in local.run(source)
+    assert "exit handlers did not finish in 60 s" in local.run(source)
     assert (local.folder / "part.txt").read_text() == "kept"
 
 

@@ -1,12 +1,13 @@
 """attach: a cluster that outlives the script."""
 
 import contextlib
+import sys
 from collections.abc import Sequence
 
 from managers.base import PathLike
 from managers.packages.wanted import Wanted
 from workers import cluster_folder
-from workers.api import cluster
+from workers.api import cluster, exiting
 from workers.api.durations import Duration, seconds
 from workers.api.slips import with_hints
 from workers.client.attached import AttachedDriver
@@ -106,6 +107,8 @@ class _Attached(cluster.Cluster):
     def close(self) -> None:
         """End the cluster, for all its clients. The results of named work stay on disk."""
         has_ended = bool(self._driver.disowned)
+        if sys.exception() is None:
+            exiting.wait_for_remote_do(self._driver, None)
         with contextlib.suppress(WorkersError):
             self._driver.ask(requests.Shutdown())
             has_ended = True

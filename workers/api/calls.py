@@ -13,8 +13,10 @@ from workers.api.packing import name_of, pack_call, pack_wrapped
 from workers.api.slips import with_hints
 from workers.api.where import Where, resolve
 from workers.client.base import Client
-from workers.protocol.calls import Target
+from workers.protocol import requests
+from workers.protocol.calls import DRIVER_ID, Target
 from workers.serialize.streams import Streams
+from workers.signal_handlers import undisturbed
 
 T = TypeVar("T")
 
@@ -70,6 +72,8 @@ def remote_do(
 ) -> None:
     """Like `remote_call`, but nothing comes back. If the call fails, its error is printed on standard error.
 
+    A script or a `with` block that ends well waits for these calls, but not for one that only waits for a channel.
+
     Raises what `remote_call` itself raises.
     """
     client, target = resolve(where)
@@ -80,11 +84,22 @@ def remote_do(
             trace = "".join(traceback.format_exception(error))
             print(f"hpc-workers: remote_do({name}) failed:\n{trace}", end="", file=sys.stderr, flush=True)
 
+    def count(change: int) -> None:
+        (client.background.add if change > 0 else client.background.discard)(call)
+        if client.my_id != DRIVER_ID:
+            client.tell(requests.CountBackground(change))
+
     inputs: Inputs = []
     packed = pack_wrapped(client, _discard, f, args, kwargs, streams=Streams(f), inputs=inputs)
     call = call_for(client, packed, target, time_limit(timeout), inputs)
     call.future.add_done_callback(report)
-    call.submit()
+    call.future.add_done_callback(lambda _: count(-1))
+    undisturbed(count, 1)
+    try:
+        call.submit()
+    except BaseException:
+        call.future.cancel()
+        raise
 
 
 def submit(

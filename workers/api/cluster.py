@@ -77,7 +77,7 @@ class Cluster:
         open_drivers.append(self._driver)
 
     def close(self) -> None:
-        """End its workers and cancel its jobs. Unfinished calls fail with WorkerLost."""
+        """End its workers and cancel its jobs. It waits for `remote_do`; other calls fail with WorkerLost."""
         close_driver(self._driver)
 
     @functools.cached_property
@@ -122,12 +122,14 @@ def default_driver() -> Driver:
 
 
 def close_driver(driver: Driver, error: BaseException | None = None) -> None:
+    exiting.end(driver, lambda: _close(driver), error or sys.exception())
+
+
+def _close(driver: Driver) -> None:
     with contextlib.suppress(ValueError):  # one by one, since other threads add theirs meanwhile
         while True:
             current.stack.remove(driver)
     current.blocks.set(tuple(block for block in current.blocks.get() if block is not driver))
-    if isinstance(error or sys.exception(), KeyboardInterrupt):
-        driver.hurry()
     driver.close()
     if driver in open_drivers:
         open_drivers.remove(driver)

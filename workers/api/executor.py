@@ -7,7 +7,6 @@ import functools
 import itertools
 import operator
 import os
-import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -171,7 +170,7 @@ def _awaited_at_exit(pid: int) -> FutureSet:
 
     @atexit.register  # later than the clusters' own handler, and so run before it
     def finish() -> None:
-        if os.getpid() == pid and not hasattr(sys, "last_value"):
+        if os.getpid() == pid and exiting.uncaught_error() is None:
             with exiting.interruptible():
                 while left := [one for one in futures.alive() if not one.done() or one._has_callbacks_to_wait_for()]:
                     _join(left)  # a callback may submit more

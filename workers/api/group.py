@@ -5,6 +5,7 @@ from typing import Any
 
 from managers.base import ClusterManager, whole_number
 from managers.launch import ManagerError
+from workers.api import exiting
 from workers.api.durations import Duration, seconds, time_limit
 from workers.api.joblib_hook import offer_backend
 from workers.api.names import checked_name
@@ -97,8 +98,8 @@ class WorkerGroup(WorkerPool):
     def __enter__(self) -> "WorkerGroup":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        exiting.end(self._client, self.close, error, self._target)
 
     def __repr__(self) -> str:
         return f"<WorkerGroup of {self._manager!r}: {list(self)}>"

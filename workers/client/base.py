@@ -5,12 +5,12 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from workers.errors import WorkerLost
 from workers.once import Once
 from workers.protocol import requests
-from workers.protocol.calls import Call
+from workers.protocol.calls import Call, CallSpec, Target
 from workers.protocol.parcel import Ref
 from workers.protocol.requests import Request
 from workers.serialize import pickling
@@ -58,6 +58,12 @@ class HeldBack(Protocol):
     def wait_until_passed_on(self) -> None: ...
 
 
+class BackgroundCall(Protocol):
+    spec: CallSpec
+
+    def first_blocker(self) -> Call | None: ...
+
+
 class Client(ABC):
     """One process's view of one cluster. Any thread may use it."""
 
@@ -73,6 +79,8 @@ class Client(ABC):
         """The keys of the values that exist only here."""
         self.held_back: set[Call] = set()
         """Calls that wait here for futures."""
+        self.background: set[BackgroundCall] = set()
+        """The unfinished calls of `remote_do`, for which the script's end waits."""
         self.kept_later: dict[int, HeldBack] = {}
         """Those of them that are to make a kept value, by its key."""
         self.offered: dict[Call, float] = {}
@@ -136,6 +144,12 @@ class Client(ABC):
     def after_output(self, *, briefly: bool = True) -> None:  # noqa: B027 - only the driver echoes
         """Wait until the output that has arrived so far is shown: for a second, or else while it is being read."""
 
+    def list_background(self) -> list[tuple[requests.CallKey, Target]]:
+        """The answer to `ListBackground`. The coordinator does not know a call that waits for futures."""
+        return [
+            (self.key_of(one.first_blocker() or cast(Call, one)), one.spec.target) for one in self.background.copy()
+        ]
+
     def tell(self, request: Request) -> None:
         self.send(None, request)
 
@@ -172,6 +186,8 @@ class Client(ABC):
             held = (channel() for channel in list(self.channels.values()))
             holds = any(hash(one) in request.keys for one in held if one is not None)
             return holds, no_other_thread_runs_user_code(), self.is_blocked
+        if isinstance(request, requests.ListBackground):
+            return self.list_background()
         if isinstance(request, requests.BlockerOf):
             blocker = maker.first_blocker() if (maker := self.kept_later.get(request.key)) else None
             return blocker and self.key_of(blocker)

@@ -111,7 +111,9 @@ def _stamp(version: Version) -> bytes:
     arguments = sys.argv[1:] if re.search(rb"\bargv\b|\bparse_(known_)?args\b", source) else None
     values = [os.environ.get(name) for name in _variables_in(source)]
     return hashlib.sha256(
-        source + ascii((version.source is None and version.location, arguments, values)).encode()
+        source
+        + version.digest.encode()
+        + ascii((version.source is None and version.location, arguments, values)).encode()
     ).digest()
 
 

@@ -51,6 +51,8 @@ class Driver(Client):
         """Why it can no longer be used."""
         self.last_usage: Any = None
         """What the cluster had used when it was closed."""
+        self.running_here: dict[Call, threading.Thread] = {}
+        """The calls to id 1 that have started."""
         self._terminal = Terminal(self)
         self._states: dict[int | str, list[State]] = {}
         self._serving, self._crew, self._closing = _Serving(), Crew(_CALLS_AT_ONCE), threading.RLock()
@@ -107,9 +109,12 @@ class Driver(Client):
     def after_output(self, *, briefly: bool = True) -> None:
         self._output.flush(briefly=briefly)
 
-    def hurry(self) -> None:
-        """The script is ending on Ctrl-C, and is to wait for nothing that it can skip."""
-        self._output.hurry()
+    def hurry(self, group: str | None) -> None:
+        """A group or the whole cluster is being closed on Ctrl-C, and is to wait for nothing that can be skipped."""
+        if group is None:
+            self._output.hurry()
+        if group is not None or not self.outlives_its_client:
+            self.tell(r.Hurry(group))
 
     def close(self) -> None:
         with self._closing:
@@ -182,7 +187,9 @@ class Driver(Client):
         outer, self._serving.key = self._serving.key, key
         chosen = current.chosen.set(self)
         try:
+            self.running_here[call] = threading.current_thread()
             Inline("the driver", ScriptNamespace(vars(sys.modules["__main__"]))).run(call, DRIVER_ID)
         finally:
             current.chosen.reset(chosen)
             self._serving.key = outer
+            self.running_here.pop(call, None)

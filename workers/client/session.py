@@ -20,7 +20,7 @@ from workers.protocol.codec import Decoder, Encoder, Message
 from workers.protocol.frames import SERVICE
 from workers.protocol.parcel import Payload, ReadBuffer
 from workers.serialize import pickling
-from workers.threads import OWN_THREADS, in_background
+from workers.threads import OWN_THREADS, in_background, why_no_helper
 
 _TAKEN_OVER = "The cluster's coordinator died before it had answered this call, and another has taken its place."
 
@@ -42,6 +42,8 @@ class Session:
         self._outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._unanswered: dict[int, Message] = {}
         """The requests that have been written."""
+        if why := why_no_helper():  # later on, nobody could be told that there is none
+            raise WorkersError(why)
         for work in (self._read, self._write):
             threading.Thread(target=work, name=f"{OWN_THREADS}service", daemon=True).start()
 

@@ -178,6 +178,8 @@ class WorkerLink:
             self._membership.runner_died(self.worker, *details)
         elif kind == messages.DRAINING:
             self._membership.warned(self.worker, *details)
+        elif kind == messages.TIDYING:
+            self._membership.tidying(self.worker, *details)
         elif kind == messages.GOODBYE:
             self._membership.said_goodbye(self.worker, *details)
         elif kind in (messages.SAMPLE, messages.STACK):

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
+from workers.errors import WorkersError
 from workers.threads import in_background
 
 T = TypeVar("T")
@@ -56,7 +57,11 @@ class IoLoop:
             self.epoll = select.epoll.fromfd(os.dup(selector.fileno()))
         self._tasks: set[asyncio.Task[Any]] = set()
         self._thread = threading.Thread(target=self._run, name="workers-io", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            self.loop.close()
+            raise WorkersError(f"The cluster could not start: {error}.") from None
 
     def _run(self) -> None:
         self.turn.acquire()

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from workers.coordinator.core.allocations import Order
@@ -34,6 +34,8 @@ class Peer(ABC):
         """Those that it has made, by its own key."""
         self.references = references or References()
         self.is_gone = False
+        self.background_calls = 0
+        """How many calls of `remote_do` it has made that have not ended."""
 
     @abstractmethod
     def tell(self, event: Request) -> None: ...
@@ -117,8 +119,11 @@ class LinkedPeer(SessionPeer):
     """A client that is no runner, on a link of its own."""
 
     def __init__(self, link: Link, serve: Serve) -> None:
-        super().__init__(None, lambda message: link.send(encoder.encode(SERVICE, [message])), serve)
+        super().__init__(None, lambda message: self.send_pieces(encoder.encode(SERVICE, [message])), serve)
         self.link, encoder = link, Encoder(self.references)
+
+    def send_pieces(self, pieces: Iterable[bytes | memoryview]) -> None:
+        self.link.send(pieces)
 
     async def listen(self) -> None:
         """Until its link closes."""

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.core.waits import ForCalls, Waiter
@@ -15,7 +15,8 @@ from workers.coordinator.values import Channel
 from workers.coordinator.watching import looking
 from workers.errors import WorkerLost
 from workers.protocol import messages, requests
-from workers.protocol.calls import Call, CallState
+from workers.protocol.calls import Call, CallState, Target
+from workers.protocol.relaying import RelayedCall
 
 _SETTLED_AFTER = 0.5
 """A shorter wait for a channel may be only the gap between two items."""
@@ -44,21 +45,45 @@ class Progress:
             if not waits:
                 del self._channel_waits[waiter]
 
-    async def is_possible(self, calls: Iterable[Call]) -> bool:
+    async def of_background(
+        self, script: Peer, own: list[tuple[Any, Target]], group: str | None, waiting: Iterable[Call]
+    ) -> bool | None:
+        """The answer to `CanProgress`. `waiting` are calls that are known to wait."""
+        found = [(script.call(key), target) for key, target in own]
+        for runner in [link.peer for link in self._links.values() if link.peer.background_calls]:
+            try:
+                async with asyncio.timeout(_ANSWERS_WITHIN):
+                    nested = [(runner.call(key), target) for key, target in await runner.ask(requests.ListBackground())]
+            except (TimeoutError, WorkerLost):
+                return True
+            found += [one for one in nested if script.as_caller in (None, one[0] and one[0].caller)]
+        calls = [call for call, target in found if group is None or self._may_need(group, target)]
+        if not calls:
+            return None
+        # One that has not come here runs in its caller's process, which knows best how it is getting on.
+        return await self.is_possible((call for call in calls if call and _has_come(call)), set(waiting))
+
+    def _may_need(self, group: str, target: Target) -> bool:
+        if isinstance(target, str | None):
+            return target in (None, group)
+        ids = {target} if isinstance(target, int) else target
+        return group in self._core.groups and not ids.isdisjoint(self._core.groups[group].workers)
+
+    async def is_possible(self, calls: Iterable[Call], waiting: Collection[Call] = ()) -> bool:
         """False if each call has ended, or only waits for a channel or for an absent script, directly or not.
 
         A call waits indirectly if it needs another call that only waits, or is queued behind one. In doubt the answer
         is True, so ask again later.
         """
         unfinished = [call for call in calls if call.state is not CallState.ENDED]
-        if (blocked := self._blocked_workers(unfinished)) is None:
+        if (blocked := self._blocked_workers(unfinished, waiting)) is None:
             return True
         are_still = await asyncio.gather(*(self._is_still(self._links[worker]) for worker in blocked))
-        return not all(are_still) or self._blocked_workers(unfinished) != blocked
+        return not all(are_still) or self._blocked_workers(unfinished, waiting) != blocked
 
-    def _blocked_workers(self, calls: Iterable[Call]) -> set[int] | None:
+    def _blocked_workers(self, calls: Iterable[Call], waiting: Collection[Call]) -> set[int] | None:
         """The workers that these calls depend on, if all of them wait. Otherwise None."""
-        held_up = self._driver.waiting_for_a_script()
+        held_up = {*self._driver.waiting_for_a_script(), *waiting}
         # Many queued calls have the same few workers in their way.
         distinct = {call.spec.target if call.state is CallState.QUEUED else call: call for call in calls}
         found = dict.fromkeys(waiter for call in distinct.values() for waiter in self._in_the_way_of(call))
@@ -115,3 +140,8 @@ class Progress:
         if not has_one_thread:
             await looking.sample_with_rates([link])
         return bool(has_one_thread or link.meter.readings.asleep_for(link.meter.since))
+
+
+def _has_come(call: Call) -> bool:
+    """A script in the coordinator's process names a call by the object itself, even if it never sent it."""
+    return call.state is not CallState.NEW or isinstance(call, RelayedCall)

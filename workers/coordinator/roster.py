@@ -55,6 +55,9 @@ class Roster:
             case r.CloseGroup(name):
                 core.close_group(group := core.groups[name], "its group was closed")
                 return self._changes.until(lambda: group.is_empty)
+            case r.Hurry(name):
+                for one in core.membership.workers.values():
+                    one.is_hurried |= name in (None, one.order.group)
             case r.ReleaseGroup(name):
                 core.release_group(name)
             case r.RemoveWorkers(workers):

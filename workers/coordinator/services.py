@@ -52,8 +52,12 @@ class Services:
                     self._deadlocks.note(
                         waiter, ForCalls(calls, needs_all) if calls and (needs_all or len(calls) == len(keys)) else None
                     )
-            case r.CanProgress(keys):
-                return self.progress.is_possible(filter(None, map(peer.call, keys)))
+            case r.CanProgress(own, group, script_only_waits):
+                return self.progress.of_background(
+                    peer, own, group, self.with_driver.values() if script_only_waits else ()
+                )
+            case r.CountBackground(change):
+                peer.background_calls += change
             case r.RanInline(key) if peer.worker:
                 peer.worker.queue.inline.pop(key, None)
             case r.Interrupt(key) if (call := peer.call(key)) is not None:

@@ -3,6 +3,7 @@
 So `Path(__file__).parent` leads to the project's data files, and nothing is written into the registry.
 """
 
+import glob
 import os
 from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
@@ -28,8 +29,10 @@ class CopyFinder:
         parent = os.path.join(self._copy, *name.split(".")[:-1])
         if name.partition(".")[0] in project.LIBRARY or not os.path.isdir(parent):
             return None
-        spec = PathFinder.find_spec(name.rpartition(".")[2], [parent])
+        spec = PathFinder.find_spec(last := name.rpartition(".")[2], [parent])
         if spec is None:
+            if any(file.endswith((".so", ".pyd")) for file in glob.glob(f"{last}.*", root_dir=parent)):
+                raise ImportError(f"{name} was compiled for another platform or Python than this job's.", name=name)
             return None
         if spec.origin is None:
             return self._namespace(name)

@@ -7,7 +7,7 @@ import sys
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, cast
 
 from workers.coordinator.coordinator import Coordinator
@@ -21,6 +21,7 @@ from workers.errors import WorkerLost
 from workers.named import briefs
 from workers.named.code_book import CodeBook
 from workers.net.link import Link
+from workers.observe.overflow import Overflow
 from workers.protocol import requests as r
 from workers.protocol.calls import DRIVER_ID, Call, CallSpec, Fault
 from workers.protocol.deposits import Greeting, Module
@@ -28,7 +29,6 @@ from workers.protocol.parcel import function_named
 from workers.protocol.relaying import RelayedCall, pickled
 
 _NOTICES_KEPT = 20
-_OUTPUT_BACKLOG = 16 << 20
 _SILENT_AFTER = 3.0
 """Seconds without an answer, after which a script is taken to be suspended or out of reach."""
 _RUN_AGAIN = function_named("workers.shipping.reloading", "run_again")
@@ -55,19 +55,23 @@ class ClientPeer(LinkedPeer):
         self.silent_since: float | None = None
         """When it was sent the ping that it has not answered."""
         self._pinged_at = time.monotonic()
-        self._backlog = 0
+        self._overflow: Overflow | None = None
 
-    def tell(self, event: r.Request) -> None:
-        """What workers print must not pile up for a client that is suspended, or out of reach."""
-        if isinstance(event, r.Output | r.CallPrinted):
-            was_full = self._backlog > _OUTPUT_BACKLOG
-            pieces = event.pieces if isinstance(event, r.Output) else [event.data]
-            self._backlog = self._backlog + sum(map(len, pieces)) + 100 if self.link.congested else 0
-            if self._backlog > _OUTPUT_BACKLOG:
-                if was_full:
-                    return
-                event = r.Notice("some of the workers' output is left out here, as this process did not keep up.")
-        super().tell(event)
+    def send_pieces(self, pieces: Iterable[bytes | memoryview]) -> None:
+        """What workers print waits on disk for a script that is suspended, or out of reach."""
+        if type(pieces) is not tuple or not self.link.congested:
+            self._overflow = None
+            self.link.send(pieces)
+            return
+        try:
+            if self._overflow is not None and self._overflow.add(*pieces):
+                return
+        except OSError as error:  # the script loses its calls, but the named work of all scripts goes on
+            self.link.reset(error)
+            return
+        self._overflow = Overflow()
+        self._overflow.add(*pieces)
+        self.link.send(self._overflow)
 
     @property
     def is_silent(self) -> bool:

@@ -21,14 +21,16 @@ from workers.node.grant import Grant
 from workers.node.legacy import Legacy
 from workers.node.rejoin import Rejoiner
 from workers.node.system import capture, family, process, signals
-from workers.node.watchdog import EXIT_HANDLER_SECONDS, GRACE, Watchdog
+from workers.node.watchdog import GRACE, Watchdog
 from workers.protocol import messages
 from workers.protocol.calls import Fault
 from workers.protocol.codec import merged, pack, unpack
 from workers.protocol.frames import CALLS, CONTROL, LANE_MASK, SERVICE, FrameReader, frame
 
 _TIDY_EXIT_SECONDS = 1.0
-_CUT_SHORT = b"hpc-workers: its exit handlers did not finish in %d s, and were stopped\n" % EXIT_HANDLER_SECONDS
+_CUT_SHORT = b"hpc-workers: its exit handlers did not finish in %d s, and were stopped\n"
+_SECONDS_WITHOUT_A_DRIVER = 2
+"""For exit handlers, when the driver was killed or would not wait."""
 _KILL_SPREAD = 2.0
 """How long after the runner a scheduler may take to kill this process too."""
 _UNWARNED_KILL_SPREAD = 0.5
@@ -74,8 +76,10 @@ class Supervisor:
         await self._attach()
         link.receive_with(self._from_driver)
         while True:
-            await asyncio.wait([leaving, self._exit], return_when=asyncio.FIRST_COMPLETED)
-            if not leaving.done():
+            await asyncio.wait([leaving, self._exit, self._watchdog.spent], return_when=asyncio.FIRST_COMPLETED)
+            if self._watchdog.spent.done():
+                await self._await_exit_handlers()
+            elif not leaving.done():
                 await self._wait_to_be_killed_too(leaving)
             if leaving.done() or not await self._replace_runner(self._exit.result()):
                 break
@@ -278,8 +282,7 @@ class Supervisor:
         if not ticket and not self._legacy.is_abandoned:
             self._report(messages.GOODBYE, f"{cause} before it ran anything", True)
             return False
-        if (fault := self._fault()) is Fault.NOBODY and ended.killed and not self._legacy.is_abandoned:
-            self._report(messages.OUTPUT, 0, 2, _CUT_SHORT)
+        fault = self._fault()
         for cell in range(board.EPOCH):
             cells[cell] = 0
         cells[board.SIGNAL_REASON] = 0
@@ -306,15 +309,26 @@ class Supervisor:
             how = f"ignored the interrupt for {GRACE[reason]:g} s, and was killed{self._watchdog.killed_at}"
         return f"its runner {frozen or how}"
 
+    async def _await_exit_handlers(self) -> None:
+        """Returns when the runner has ended."""
+        for seconds in range(1, messages.EXIT_HANDLER_SECONDS + 1):
+            await asyncio.wait([self._exit], timeout=1)
+            if self._exit.done():
+                return
+            if self._link.closed.done() and seconds >= _SECONDS_WITHOUT_A_DRIVER:
+                break
+            self._report(messages.TIDYING, seconds)
+        self._report(messages.OUTPUT, 0, 2, _CUT_SHORT % seconds)
+        self.runner.kill()
+        await self._exit
+
     async def _leave(self) -> None:
         self._send_sample()
         if not self._exit.done() and (self._cells[board.IDLE_AFTER] < 0 or not self._watchdog.busy):
             # An idle runner exits by itself at the end of its input, which lets its atexit handlers run.
             with contextlib.suppress(OSError):
                 self.runner.calls.shutdown(socket.SHUT_WR)
-            await asyncio.wait([self._exit], timeout=EXIT_HANDLER_SECONDS)
-            if not self._exit.done():
-                self._report(messages.OUTPUT, 0, 2, _CUT_SHORT)
+            await self._await_exit_handlers()
         self.runner.kill()
         await self._exit
         self._forward_remaining_output()

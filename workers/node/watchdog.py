@@ -13,7 +13,6 @@ from workers.protocol import messages
 
 GRACE = {board.FOR_TIMEOUT: 1.0, board.FOR_USER: 5.0}
 """Seconds from the interrupt to the kill."""
-EXIT_HANDLER_SECONDS = 2.0
 _FAST_POLL, _SLOW_POLL = 0.01, 0.25
 _STORE_DELAY = 0.001
 """Seconds from raising EPOCH to reading what the runner has claimed. The delay stands in for a memory fence.
@@ -48,6 +47,8 @@ class Watchdog:
         self._overran = 0.0
         self._stopping: _Stopping | None = None
         self._retired = False
+        self.spent: asyncio.Future[None] = self._loop.create_future()
+        """Done when the runner has begun to make way for a fresh one."""
         self.forwarded = 0
         """Bytes of calls sent to the runner."""
         self.alert = False
@@ -138,9 +139,9 @@ class Watchdog:
         cells, now = self._cells, time.monotonic()
         position = cells[STARTED], cells[ITEM]
         deadline, overrun_at = cells[DEADLINE], cells[OVERRUN_AT]
-        if 0 < cells[board.SPENT_AT] <= now - EXIT_HANDLER_SECONDS:
-            self._runner.kill()
+        if cells[board.SPENT_AT]:
             self.retire()
+            self.spent.set_result(None)
         elif self._stopping is not None:
             self._follow_up(self._stopping, position, now)
         elif 0 < deadline <= now and position == (cells[STARTED], cells[ITEM]):

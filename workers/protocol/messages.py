@@ -6,6 +6,8 @@ skips calls of an old epoch, so a supervisor takes back all unstarted work by st
 
 from typing import Final
 
+EXIT_HANDLER_SECONDS: Final = 60
+
 # CONTROL lane, driver to supervisor
 WELCOME: Final = 0  # (seconds between heartbeats, seconds a runner may stay frozen, seconds of the lease)
 INTERRUPT: Final = 1  # (ticket)
@@ -23,6 +25,7 @@ HANDBACK: Final = 12  # (epoch, ticket, item or None for its last): nothing afte
 RUNNER_DIED: Final = 13  # (epoch, ticket last started, item, the Fault (NOBODY if it was spent), cause, peak memory)
 DRAINING: Final = 14  # (cause, whether the deadline caused it, whether it must stay until the scheduler ends it)
 GOODBYE: Final = 15  # (cause, whether the running call may be to blame)
+TIDYING: Final = 16  # (whole seconds so far): the runner is still in its exit handlers
 SAMPLE: Final = 22  # (the fields of a `views.Sample`): also as its heartbeat, and before it leaves
 STACK: Final = 23  # (the runner's frames, innermost first)
 ADOPTED: Final = 32  # (the heir's generation, the runner's process id): what came before was meant for the dead one

@@ -110,9 +110,33 @@ class Waiting(Request):
 
 
 class CanProgress(Request):
-    """Answers whether any of these calls can get further by itself. See `workers.coordinator.progress`."""
+    """Answers whether any call of `remote_do` can get further by itself, or None if all have ended.
 
-    keys: list[CallKey]
+    That is the asker's own, and those that workers have made for it. See `workers.coordinator.progress`.
+    """
+
+    own: list[tuple[CallKey, Target]]
+    """As from `ListBackground`."""
+    group: str | None
+    """Only the calls that may need this group count."""
+    script_only_waits: bool
+    """Whether the calls to id 1 are all waiting."""
+
+
+class CountBackground(Request):
+    """From a runner: a call of its `remote_do` has begun, or ended."""
+
+    change: int
+
+
+class ListBackground(Request):
+    """To a runner. For each unfinished call of its `remote_do`: the key of what it needs next, and its target."""
+
+
+class Hurry(Request):
+    """The workers of this group, or all, are to get no time for slow exit handlers."""
+
+    group: str | None
 
 
 # From the ranks of a gang

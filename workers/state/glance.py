@@ -8,6 +8,7 @@ from operator import attrgetter, call, getitem, is_
 from typing import Any
 
 from workers.serialize.homes import FunctionParts
+from workers.signal_handlers import reraise_if_from_handler
 from workers.state import shortcuts
 from workers.state.data import Imprint, is_code
 
@@ -105,7 +106,8 @@ class Glance:
             if self._cells and not all(map(is_, map(_contents_of, self._cells), self._contents)):
                 return False
             return self._others.holds() and (not self._readers or list(map(call, self._readers)) == self._readings)
-        except Exception:  # a new value's `==` has objected, as an array's does
+        except Exception as error:  # a new value's `==` has objected, as an array's does
+            reraise_if_from_handler(error)
             return False
 
 

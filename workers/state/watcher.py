@@ -19,6 +19,7 @@ from workers.serialize.ration import Ration
 from workers.shipping import hooks, project
 from workers.shipping.reach import code_of, reach
 from workers.shipping.sources import sources
+from workers.signal_handlers import reraise_if_from_handler
 from workers.state import description, log_handlers, shortcuts, source
 from workers.state.description import Description, Part, part_of
 from workers.state.glance import Glance
@@ -90,7 +91,8 @@ class Watcher:
         state = self._state
         try:
             unchanged = self._read_outline() == self._outline and warnings.filters is self._filters
-        except (OSError, KeyError):  # the working folder or a module is gone
+        except (OSError, KeyError) as error:  # the working folder or a module is gone
+            reraise_if_from_handler(error)
             unchanged = False
         if not unchanged or not self._glance.holds() or state is not self._state:
             state = self._in_turn(self._refresh, _CALLS_PATIENCE)

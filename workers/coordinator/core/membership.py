@@ -1,5 +1,6 @@
 """Workers joining, losing their runner, being warned or dismissed, and going."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Mapping
 
@@ -50,6 +51,7 @@ class Membership:
         self.workers: dict[int, Worker] = {}
         self.absences = Absences(outside, groups, self.workers, placement, liveness, lease)
         self._timers: dict[int, Timer] = {}
+        self._next_word_of_tidying = -math.inf
         self.gone: dict[int, Record] = {}
         self.recently_gone: deque[Record] = deque()
 
@@ -144,6 +146,17 @@ class Membership:
     def said_goodbye(self, worker: Worker, cause: str, may_be_the_call: bool) -> None:
         if not worker.is_dismissed:
             worker.cause, worker.fault = cause, Fault.SUSPECT if may_be_the_call else Fault.NOBODY
+
+    def tidying(self, worker: Worker, seconds: int) -> None:
+        """Its runner has been in its exit handlers for this long. It says so each second."""
+        if worker.is_hurried:
+            worker.line.cut()
+            return
+        if seconds > 1 and (now := self._outside.now()) >= self._next_word_of_tidying:  # one line for all workers
+            self._next_word_of_tidying = now + (most := messages.EXIT_HANDLER_SECONDS)
+            self._notify(f"waiting for the exit handlers of worker {worker.id}, for up to {most} s.")
+        if worker.queue.paused and worker.is_connected:
+            self._set_timer(worker, _LEAVE_SECONDS, worker.line.cut)
 
     # Leaving
 

@@ -93,6 +93,8 @@ class Worker:
         self.id, self.host, self.order, self.allocation, self.slot = worker_id, host, order, allocation, slot
         self.state, self.standing = WorkerState.STARTING, Standing.COUNTED
         self.is_connected = True
+        self.is_hurried = False
+        """Whether Ctrl-C has skipped the wait for its exit handlers."""
         """Once it is not, the worker keeps its state until its manager has said why."""
         self.may_linger = False
         """It is dismissed, but may first finish its call and hand over the values that it keeps."""
