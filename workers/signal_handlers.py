@@ -73,5 +73,5 @@ def reraise_if_from_handler(error: BaseException) -> None:
         if frame.f_back is None:
             continue
         arguments = [one for value in frame.f_locals.values() for one in (value if type(value) is tuple else (value,))]
-        if any(type(number) is int and given is frame.f_back for number, given in pairwise(arguments)):
+        if any(isinstance(number, int) and given is frame.f_back for number, given in pairwise(arguments)):
             raise error
