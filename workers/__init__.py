@@ -1,7 +1,6 @@
 """Call Python functions on workers: on a laptop, over SSH, or on a scheduler's nodes."""
 
 import os as _os
-import sys as _sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -113,5 +112,6 @@ def __dir__() -> list[str]:
 
 _current.make_default = lambda: import_module("workers.api.cluster").default_driver()
 _former_names.install()
-if "WORKERS_PATIENCE" not in _os.environ:  # which a launch sets: a worker has no script to watch
-    import_module("workers.state.watcher").watcher.start(_sys._getframe())
+# A worker has no script to watch. A launch sets this variable, and leaves the watcher out of the code that it sends.
+if "WORKERS_PATIENCE" not in _os.environ and _os.path.exists(_os.path.join(__path__[0], "state", "watcher.py")):
+    import_module("workers.state.watcher").watcher.start()

@@ -1,15 +1,18 @@
 """What this library needs of CPython beyond its public API. tests/test_cpython.py checks each on the Python at hand.
 
-`workers.api.future` and `workers.state.shortcuts` have one more each, which are too bound up with them to stand here.
+`workers.api.future` has one more, which is too bound up with it to stand here.
 """
 
 import _imp
 import _signal  # type: ignore[import-not-found]
 import atexit
 import contextlib
+import copy
+import functools
 import logging
 import os
 import pickle
+import random
 import sys
 import threading
 import weakref
@@ -22,6 +25,7 @@ set_signal_handler: Callable[[int, Any], Any] = _signal.signal
 """The wrappers in `signal` spend microseconds on enums, and these run around every call."""
 
 _ALONE = [object()]
+_WORTH_CTYPES = 2000
 
 PythonUnpickler: Any = vars(pickle)["_Unpickler"]
 """Unlike the one in C, it has a `stack`, a `metastack` of what lies under each mark, and a `dispatch` by opcode."""
@@ -104,3 +108,47 @@ def imports_allowed() -> Iterator[None]:
         yield
     finally:
         _imp.acquire_lock()
+
+
+def addresses_in(members: list[Any]) -> object:
+    """Equal for two lists of the very same objects. The caller must keep those alive."""
+    if len(members) < _WORTH_CTYPES:
+        return list(map(id, members))
+    return _read_addresses()(members)
+
+
+@functools.cache
+def _read_addresses() -> Callable[[list[Any]], object]:
+    """A list's own array of pointers is read many times quicker than `id` can be called on each member."""
+    with contextlib.suppress(ImportError):
+        import ctypes
+
+        size, pointer_at = ctypes.sizeof(ctypes.c_void_p), ctypes.c_void_p.from_address
+        at, characters = list.__basicsize__ - 2 * size, ctypes.c_char
+
+        def read(members: list[Any]) -> object:
+            return (characters * (size * len(members))).from_address(pointer_at(id(members) + at).value or 0).raw
+
+        return read
+    return lambda members: list(map(id, members))
+
+
+def watch_seeding_of_random() -> None:
+    """`random.seed` sets this attribute on the global generator. Until then it is left to the class."""
+    generator = vars(random)["_inst"]
+    if vars(generator).get("gauss_next", 0) is None:
+        type(generator).gauss_next = None
+        del generator.gauss_next
+
+
+def is_random_seeded() -> bool:
+    return "gauss_next" in vars(vars(random)["_inst"]) and "gauss_next" in vars(random.Random)
+
+
+def set_deep_copier(kind: type, copier: Callable[[Any, dict[int, Any]], Any]) -> None:
+    vars(copy)["_deepcopy_dispatch"][kind] = copier
+
+
+def deep_copy_by_reducing(value: Any, memo: dict[int, Any]) -> Any:
+    """As `deepcopy` does when the type has no copier."""
+    return vars(copy)["_reconstruct"](value, memo, *value.__reduce_ex__(4))

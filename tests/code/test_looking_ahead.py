@@ -75,7 +75,7 @@ def test_a_module_that_is_edited_between_being_sent_and_imported_is_run_again(pr
             a.b.later()
 
         fetch(import_around_an_edit, group := add_workers(far()))
-        while fetch(lambda: sys.modules["c"].K, group) != 22:
+        while fetch(lambda: importlib.import_module("c").K, group) != 22:
             pass
     """)
 

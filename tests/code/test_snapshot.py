@@ -13,7 +13,7 @@ def test_a_snapshot_has_all_code_that_could_be_imported_and_nothing_else(project
     project.run("""
         import numpy, used
         from workers.shipping.snapshot import project_files
-        packages, data = project_files(["data.txt"])
+        packages, data, _ = project_files(["data.txt"])
         here = {path for path, origin in packages.items() if origin.startswith(os.getcwd())}
         assert here == {"script.py", "used/__init__.py", "unused.py", "space/leaf.py"}, here
         assert not any(path.startswith(("numpy", "workers", "os")) for path in packages)

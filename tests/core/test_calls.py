@@ -335,7 +335,7 @@ def test_a_worker_imports_no_driver(pair):
 def test_a_function_of_a_global_generator_draws_from_the_workers_own(pair, draw):
     assert len({remote_call_fetch(lambda: draw(), worker) for worker in (2, 2, 3, 3)}) == 4
     own = random.Random(1)
-    assert remote_call_fetch(own.random, 2) == own.random()
+    assert remote_call_fetch(own.random, 2) == random.Random(1).random() != own.random()
 
 
 @pytest.mark.heavy

@@ -22,7 +22,7 @@ from workers import (
     worker_ids,
     worker_info,
 )
-from workers.client.code import Code
+from workers.shipping.sources import sources
 
 
 def test_each_thread_has_the_cluster_of_its_own_block(cluster):
@@ -100,7 +100,7 @@ def test_a_manager_that_raises_when_a_worker_is_lost_holds_nothing_up(cluster):
 
 def test_a_job_is_cancelled_even_if_the_code_cannot_be_followed(cluster, monkeypatch):
     before = set(psutil.Process().children())
-    monkeypatch.setattr(Code, "follow", lambda self: 1 / 0)
+    monkeypatch.setattr(sources, "follow", lambda: 1 / 0)
     with pytest.raises(LaunchError, match="ZeroDivisionError"):
         add_workers(1)
     assert set(psutil.Process().children()) <= before

@@ -218,7 +218,7 @@ def test_a_script_that_can_start_no_more_threads_still_serves_its_workers(tmp_pa
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere `ulimit -v` is not enforced")
 @pytest.mark.parametrize(
-    "value", ["bytes(SIZE)", "'x' * SIZE", "{'parts': [bytes(SIZE // 600) for _ in range(600)]}", "bytearray(SIZE)"]
+    "value", ["bytes(SIZE)", "'x' * SIZE", "[bytes(SIZE // 600) for _ in range(600)]", "bytearray(SIZE)"]
 )
 def test_a_value_that_cannot_be_copied_under_a_memory_limit_is_named(tmp_path, value):
     (tmp_path / "store.py").write_text("TABLE = ()\ndef size(_):\n    return len(TABLE)\n")
@@ -236,7 +236,7 @@ def test_a_value_that_cannot_be_copied_under_a_memory_limit_is_named(tmp_path, v
         resource.setrlimit(resource.RLIMIT_AS, (limit << 20, limit << 20))
         store.TABLE = value
         for call in (lambda: remote_call_fetch(store.size, 2, 0), lambda: pmap(store.size, [0])):
-            with pytest.raises(WorkersError, match=f"store.TABLE .* {{limit}} MiB .*ulimit -v.* 100 MiB"):
+            with pytest.raises(WorkersError, match=f"store.TABLE .* {{limit}} MiB .*ulimit -v"):
                 call()
         assert remote_call_fetch(lambda: "it does not use that value", 2)
         for call in (lambda: remote_call(lambda: len(array), 2), lambda: remote_call(len, 2, array)):

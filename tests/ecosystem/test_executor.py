@@ -1,5 +1,6 @@
 import concurrent.futures
 import gc
+import os
 import pickle
 import shutil
 import subprocess
@@ -22,6 +23,7 @@ from workers import (
     my_id,
     worker_ids,
 )
+from workers.execution.board import BEGAN_AT
 from workers.execution.running import current_call
 
 
@@ -241,8 +243,8 @@ def test_map_batches_quick_items_and_runs_none_twice(pair, tmp_path):
         seen.extend(executor.map(work, range(2000)))
     runs = (tmp_path / "runs").read_text().split()
     assert seen == list(range(len(seen))) and "1500" in runs and len(runs) == len(set(runs))
-    batches = Executor().map(lambda _: len(current_call().items), range(2000))
-    assert max(batches) > 10
+    tickets = Executor().map(lambda _: (os.getpid(), current_call().cells[BEGAN_AT]), range(2000))
+    assert len(set(tickets)) < 200
 
 
 @pytest.mark.heavy

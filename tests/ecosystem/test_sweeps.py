@@ -92,17 +92,19 @@ def test_on_slurm(slurm, multirun):
 
 
 @pytest.mark.heavy
-def test_a_trial_that_would_lose_its_parameters_is_reported(tmp_path):
+def test_a_trial_that_would_lose_its_parameters_raises(tmp_path):
     source = """
-        import sys, optuna
-        from workers import add_workers, pmap
-        optuna.logging.disable_default_handler()
+        import optuna, pytest
+        from workers import WorkersError, add_workers, pmap
         add_workers(1)
-        for storage in ["sqlite:///study.db", None]:
-            print(storage, file=sys.stderr, flush=True)
+
+        def suggested(storage):
             study = optuna.create_study(storage=storage)
             pmap(lambda trial: trial.suggest_int("x", 0, 9), [study.ask(), study.ask()])
-            assert [bool(trial.params) for trial in study.trials] == [bool(storage)] * 2
+            return [list(trial.params) for trial in study.trials]
+
+        assert suggested("sqlite:///study.db") == [["x"], ["x"]]
+        with pytest.raises(WorkersError, match="would never reach yours"):
+            suggested(None)
     """
-    shared, in_memory, told = run_script(tmp_path, source).stderr.splitlines()
-    assert (shared, in_memory) == ("sqlite:///study.db", "None") and "never reach your study" in told
+    run_script(tmp_path, source)

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.heavy
 SUBMIT = """
     import os, sys, workers, managers, settings
     os.umask(0o022)
-    TOKEN, settings.token, os.environ["TOKEN"] = "secret-global", "secret-module", "secret-variable"
+    TOKEN, settings.token, os.environ["TOKEN"] = "secret-global", "secret-module", "secret-variable."
     sys.argv.append("secret-argv")
 
     def fit(x):

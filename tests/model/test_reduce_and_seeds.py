@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.model.support import die
-from workers import WorkersError, add_workers, item_seed, my_id, pimap, pmap, preduce
+from workers import WorkersError, add_workers, item_seed, my_id, pimap, pmap, preduce, remote_call_fetch
 
 
 def draw(_):
@@ -79,7 +79,7 @@ def test_an_inline_map_leaves_its_callers_generators_alone(cluster):
 
 
 def test_without_a_seed_workers_draw_different_numbers(pair):
-    assert len(set(pair.everywhere(lambda: random.random()).values())) == 2
-    assert len(set(pair.everywhere(lambda: np.random.random()).values())) == 2
+    for sample in (lambda: random.random(), lambda: np.random.random()):
+        assert len({remote_call_fetch(sample, worker) for worker in (2, 3)}) == 2
     with pytest.raises(WorkersError, match="seed="):
         pmap(draw, range(2))

@@ -249,7 +249,7 @@ def test_an_assignment_does_not_replace_a_map(desk, opening):
     desk.run(source)
 
 
-def test_warm_workers_follow_an_edited_module_but_not_under_running_work(desk):
+def test_warm_workers_follow_an_edited_module_and_running_work_keeps_its_own(desk):
     (desk.folder / "model.py").write_text("from settings import SCALE\ndef scaled(x): return SCALE * x")
     (settings := desk.folder / "settings.py").write_text("SCALE = 2")
     call = "import model; print(remote_call_fetch(model.scaled, 2, 1))"
@@ -261,8 +261,7 @@ def test_warm_workers_follow_an_edited_module_but_not_under_running_work(desk):
     desk.await_runs(4)
     first.kill()
     settings.write_text("SCALE = 400")
-    refusal = desk.work("import model; print(error_of(remote_call_fetch, model.scaled, ANY, 1))").stdout
-    assert "running work with another version of settings" in refusal
+    assert desk.work("import model; print(remote_call_fetch(model.scaled, add_workers(1), 1))").stdout == "400\n"
     desk.open()
     joined = desk.work(named)
     assert joined.stdout == "[480]\n" and "SCALE changed" in joined.stderr
@@ -290,7 +289,7 @@ def test_a_reload_and_a_mended_module_reach_the_workers(desk):
     desk.work(source)
 
 
-def test_each_script_has_its_own_arguments_folder_and_variables_or_is_told(desk):
+def test_each_script_has_its_own_arguments_folder_and_variables(desk):
     (desk.folder / "config.py").write_text("import sys\nSIZE = sys.argv[1]")
     source = """
         import config
@@ -300,7 +299,7 @@ def test_each_script_has_its_own_arguments_folder_and_variables_or_is_told(desk)
     assert (first.stdout, first.stderr) == ("('small', True, '1')\n", "")
     (other := desk.folder / "other").mkdir()
     second = desk.run(f"os.chdir({str(other)!r})" + START + textwrap.dedent(source), "large", other, env={"SEED": "2"})
-    assert second.stdout.startswith("('large', True") and "other values of SEED" in second.stderr
+    assert (second.stdout, second.stderr) == ("('large', True, '2')\n", "")
 
 
 def test_workers_go_when_the_lease_ends_and_results_stay(desk):

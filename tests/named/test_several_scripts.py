@@ -45,6 +45,7 @@ def test_once_that_has_left_it_is_the_script_that_waits_for_the_work(desk, kind)
     desk.await_runs("asking")
     bystander = desk.begin("while 'work' not in cluster.saved: pass\nnote('other'), hold('never')")
     desk.await_runs("other")
+    desk.wait_for(clients=2)  # or the count from before the bystander came would do below
     maker.kill()
     desk.wait_for(clients=1)
     desk.open()
@@ -70,6 +71,7 @@ def test_a_call_of_a_script_that_has_left_does_not_run_in_another(desk):
     """
     other = desk.begin(source)
     assert other.stdout.readline().split() == [str(maker.pid)] * 2
+    desk.wait_for(clients=2)
     maker.kill()
     desk.wait_for(clients=1)
     desk.open()

@@ -1,7 +1,7 @@
 """Random but ordinary scripts, each with a small project. `python -m tests.state.scripts SEED` prints one.
 
-A script defines things, changes them, and in between prints what calls give. Its functions change nothing, so it
-must print the same with `map` as with workers.
+A script defines things, changes them, and in between prints what calls give. It never looks at what a call has
+assigned without assigning that itself first, so it must print the same with `map` as with workers.
 """
 
 import random
@@ -9,8 +9,10 @@ import sys
 import textwrap
 from typing import NamedTuple
 
-HEADER = "import collections, dataclasses, decimal, enum, functools, os, sys, types, typing\n"
+HEADER = "import collections, dataclasses, decimal, enum, functools, os, random, sys, types, typing\n"
 VALUES = ["0", "1", "2", "7", "1.0", "2.5", "True", "'a'", "'b'", "None", "(1, 2)", "decimal.Decimal(2)"]
+MODULES = ("first", "second", "third")
+SCRATCH = "LEVEL = ASSIGNED = 0\ndef assign(value):\n    global ASSIGNED\n    ASSIGNED = value\n    return value\n"
 CALLING = """
 if os.environ["PLACE"] == "serial":
     each = lambda f, items: list(map(f, items))
@@ -20,11 +22,28 @@ elif os.environ["PLACE"] == "job":
     each = lambda f, items: registry.map(manager, f, items, chunk_size=9).result()
     later = lambda f, item: registry.submit(manager, f, item).result
 else:
-    workers.add_workers(2)
+    if os.environ["PLACE"] == "named":
+        cluster = workers.attach("shared")
+    workers.add_workers(2, name="both")
     each = workers.pmap
     later = lambda f, item: workers.remote_call(f, workers.ANY, item).result
 waiting = []
+
+def show(label, result):
+    try:
+        print(label, result())
+    except Exception as error:
+        if not any(reason in str(error) for reason in REFUSALS):
+            raise
+        print(label, "refused")
+
+def run_the_other_script():
+    if os.environ["PLACE"] == "named" and os.path.exists("other"):
+        env = {name: value for name, value in os.environ.items() if name != "LEVEL"}
+        subprocess.run([sys.executable, "script.py"], cwd="other", env=env, stdout=open("other/printed", "w"))
 """
+REFUSALS = ["cannot be used on a worker"]
+"""Only a script that reloads may get one."""
 
 
 class Thing(NamedTuple):
@@ -70,6 +89,19 @@ THINGS = [
     Thing("{0} = functools.partial(lambda a, b: (a, b, {2}), 1, b={1})", "{0}()", ("{0}.keywords['b'] = {1}",)),
     Thing("@functools.cache\ndef {0}():\n    return {1}", "{0}()", ()),
     Thing(
+        "{0}_level = {1}\n@functools.cache\ndef {0}():\n    return {0}_level",
+        "{0}()",
+        ("{0}_level = {1}; {0}.cache_clear()",),
+    ),
+    Thing(
+        "{0}_level, {0}_table = {1}, None\ndef {0}():\n    global {0}_table\n    if {0}_table is None:\n"
+        "        {0}_table = [{0}_level]\n    return {0}_table",
+        "{0}()",
+        ("{0}_level, {0}_table = {1}, None",),
+    ),
+    Thing("{0} = [random.random()]", "list({0})", ("{0}.append({1})",)),
+    Thing("{0} = random.random()", "{0}", ("{0} = {1}",)),
+    Thing(
         "@functools.singledispatch\ndef {0}(x):\n    return {2}\n@{0}.register\ndef _(x: int):\n    return {1}",
         "({0}(1), {0}(''))",
         (),
@@ -112,28 +144,32 @@ THINGS = [
 class Writer:
     def __init__(self, seed):
         self._random = random.Random(seed)
+        self._assigned = 0
         self._things = []
         """Each with its module and its name."""
 
-    def project(self, steps):
+    def project(self, steps, *, reloads=False):
         """The files, by name."""
-        files, lines = {}, ["import managers, workers"]
-        for module in ("first", "second", "third"):
+        files, lines = {}, ["import importlib, subprocess, managers, workers", f"REFUSALS = {REFUSALS}"]
+        lines += ["random.seed(0)", "sys.dont_write_bytecode = True"]
+        for module in MODULES:
             imports = "".join(f"import {name.removesuffix('.py')}\n" for name in files)
-            files[f"{module}.py"] = HEADER + imports + "\n".join(self._define(module) for _ in range(4))
+            files[f"{module}.py"] = HEADER + imports + SCRATCH + "\n".join(self._define(module) for _ in range(4))
             lines.append(f"import {module}")
             lines += [self._change() for _ in range(self._random.randrange(3))]
         lines.append(CALLING)
         moves = [lambda: self._define("__main__"), self._change, self._change, self._call, self._call]
-        lines += [self._random.choice(moves)() for _ in range(steps)]
-        lines.append("for label, result in waiting:\n    print(label, result())")
+        moves = moves * 2 + [self._change_and_undo, self._assign_in_calls] + [self._reload] * reloads
+        for step in range(steps):
+            lines += [self._random.choice(moves)()] + ["run_the_other_script()"] * (step == steps // 2)
+        lines.append("for label, result in waiting:\n    show(label, result)")
         return files | {"script.py": HEADER + "\n".join(lines) + "\n"}
 
     def _define(self, module):
         thing, name = self._random.choice(THINGS), f"t{len(self._things)}"
         if self._things and self._random.random() < 0.15:  # as `from module import name` does
             home, other, thing = self._random.choice(self._things)
-            thing = thing._replace(changes=tuple(change for change in thing.changes if "{0}_put" not in change))
+            thing = thing._replace(changes=tuple(change for change in thing.changes if "{0}_" not in change))
             text = f"{name} = {_spelled(home, other, module)}"
         else:
             text = thing.definition.format(name, self._random.choice(VALUES), self._use(module))
@@ -151,11 +187,28 @@ class Writer:
         change = self._random.choice(thing.changes or ("pass",))
         return change.format(_spelled(module, name, "__main__"), self._random.choice(VALUES))
 
+    def _change_and_undo(self):
+        name = f"{self._random.choice(MODULES)}.LEVEL"
+        look = f"waiting.append(('level', later(lambda n: {name}, 0)))"
+        return f"before = {name}\n{name} = {self._random.choice(VALUES)}\n{look}\n{name} = before\n{look}"
+
+    def _assign_in_calls(self):
+        module, self._assigned = self._random.choice(MODULES), self._assigned + 1
+        return (
+            f"each({module}.assign, range(4))\n{module}.assign(-{self._assigned})\n"
+            f"show('assigned', lambda: each(lambda n: {module}.ASSIGNED, range(4)))"
+        )
+
+    def _reload(self):
+        module = self._random.choice(MODULES)
+        edit = f"\nLEVEL = {self._random.choice(VALUES)}"
+        return f"with open('{module}.py', 'a') as file:\n    file.write({edit!r})\nimportlib.reload({module})"
+
     def _call(self):
         uses = ", ".join(self._use("__main__") for _ in range(3))
         function, label = f"lambda n: repr((n, {uses}))", repr(uses)
         if self._random.random() < 0.5:
-            return f"print({label}, each({function}, range(3)))"
+            return f"show({label}, lambda: each({function}, range(3)))"
         return f"waiting.append(({label}, later({function}, 0)))"
 
 

@@ -52,29 +52,26 @@ def test_a_map_of_a_file_that_is_out_of_sight_is_a_read_only_copy(project, call)
 
         assert call(lambda part: part.tolist(), data[3, 9:4:-2]) == [9, 7, 5]
         error = error_of(call, lambda part: part.fill(0), data)
-        assert "read-only" in str(error) and f"cannot see {{data.filename}}" in error.__notes__[0]
+        assert "read-only" in str(error) and f"{{data.filename}} is read-only" in error.__notes__[0]
     """)
     assert "hpc-workers" not in done.stderr
 
 
-def test_a_write_from_another_host_is_reported(project):
+def test_a_write_from_another_host_is_refused(project):
     require(sys.platform == "linux", "another kernel is imitated on Linux")
     other = project.far_folder / "python"
     pretend = 'mount --bind /proc/sys/kernel/random/uuid /proc/sys/kernel/random/boot_id && exec "$0" "$@"'
     other.write_text(f"#!/bin/sh\nexec unshare --map-root-user --mount sh -c '{pretend}' {sys.executable} \"$@\"\n")
     other.chmod(0o755)
-    done = project.run(f"""
+    project.run(f"""
         import numpy as np
         group = add_workers(LocalManager(1, python={str(other)!r}))
         data = np.memmap("data.dat", "f8", "w+", shape=4)
         data[0] = 1
         os.utime("data.dat", (0, 0))
         assert fetch(np.sum, group, data) == 1
-        print("read", file=sys.stderr, flush=True)
-        fetch(lambda data: data.fill(2), group, data)
+        assert "data.dat is read-only" in error_of(fetch, lambda data: data.fill(2), group, data).__notes__[0]
     """)
-    first, notice = done.stderr.splitlines()
-    assert first == "read" and "wrote to the memory map" in notice and "data.dat" in notice
 
 
 def test_an_iterator_that_refills_one_buffer_maps_as_map_does(both):

@@ -47,6 +47,6 @@ def test_an_ordinary_script_gets_its_own_answers(anywhere):
 
         looks, draws, hashes = zip(*run(work, range(4)))
         assert looks == (look(),) * 4, looks
-        assert len(set(draws)) == 4 and draws[0] == rng.random()
+        assert len({*draws, rng.random()}) == 5
         assert len(set(hashes)) == 1 and list(out) == [1, 2, 3, 4]
     """)

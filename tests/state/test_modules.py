@@ -95,7 +95,7 @@ def test_a_job_gets_the_data_of_its_submission(detached):
 
 
 @pytest.mark.heavy
-def test_changes_before_the_library_was_imported_follow_or_are_named(both):
+def test_changes_before_the_library_was_imported_follow(both):
     both.write(
         {"settings.py": SETTINGS, "host.py": "import os\nLEVEL = os.getenv('LEVEL', 1)\ndef level(): return LEVEL"}
     )
@@ -109,13 +109,9 @@ def test_changes_before_the_library_was_imported_follow_or_are_named(both):
     source = """
         start()
         assert one(settings.look) == settings.look()
-        print("so far all is well", file=sys.stderr, flush=True)
-        run(lambda _: host.level(), range(8))
+        assert run(lambda _: host.level(), range(8)) == [2] * 8
     """
-    first, notice = both.run(source, before=before).splitlines()
-    assert (
-        first == "so far all is well" and "host.LEVEL is not on the workers" in notice and "`workers` first" in notice
-    )
+    both.run_quietly(source, before=before)
 
 
 CONNECTION = """
@@ -144,45 +140,43 @@ def test_a_flag_does_not_arrive_without_its_handle(both):
 
 
 @pytest.mark.heavy
-def test_data_that_is_held_back_is_named_once(both):
+def test_a_value_that_cannot_be_sent_raises_when_it_is_used_and_blocks_no_other(both):
     both.write({"db.py": CONNECTION})
-    source = """
-        import db
-        db.query()
-        db.RATE = 2
+    both.run_quietly("""
+        import db, sqlite3
+        db.RATE, db.OTHER = 2, sqlite3.connect(":memory:")
         start()
-        assert run(lambda _: db.rate(), range(8)) == [1] * 8 == run(lambda _: db.rate(), range(8))
-    """
-    (notice,) = both.run(source).splitlines()
-    assert "db.RATE is not on the workers" in notice and "db.HANDLE cannot be pickled" in notice
-    assert "everywhere()" in notice
+        assert run(lambda _: db.rate(), range(8)) == [2] * 8
+        error = str(error_of(one, lambda: db.OTHER.execute("select 1")))
+        assert "db.OTHER" in error and "cannot be pickled" in error and "everywhere()" in error
+    """)
 
 
 @pytest.mark.heavy
-def test_a_value_over_the_limit_is_named(local):
+def test_size_is_no_reason_not_to_send(local):
     local.write({"store.py": "DATA = b''"})
-    source = """
+    local.run_quietly("""
         import store
         store.DATA = bytes(101 << 20)
         start(1)
-        assert fetch(lambda: len(store.DATA)) == 0
-    """
-    assert "store.DATA is over the limit of 100 MiB" in local.run(source)
+        assert fetch(lambda: len(store.DATA)) == 101 << 20
+    """)
 
 
 @pytest.mark.heavy
-def test_a_value_that_a_worker_cannot_load_is_named(project):
+def test_a_value_that_a_worker_cannot_load_raises_when_it_is_used(project):
     project.write({"store.py": "RATE, DATA = 1, None"})
-    done = project.run("""
+    project.run("""
         import numpy, store
         store.RATE, store.DATA = 2, numpy.ones(3)
-        assert fetch(lambda: store.RATE, add_workers(far())) == 1
+        assert fetch(lambda: store.RATE, group := add_workers(far())) == 2
+        error = str(error_of(fetch, lambda: len(store.DATA), group))
+        assert "store.DATA" in error and "No module named 'numpy'" in error
     """)
-    assert "store.RATE is not on the workers" in done.stderr and "No module named 'numpy'" in done.stderr
 
 
 @pytest.mark.heavy
-def test_what_a_workers_own_code_assigned_stays(local):
+def test_between_everywhere_and_the_script_the_later_write_wins(local):
     local.write({
         "node.py": """
             RANK, RATE, STATE = None, 1, {"rate": 1}
@@ -195,10 +189,11 @@ def test_what_a_workers_own_code_assigned_stays(local):
         import node
         start()
         everywhere(lambda: node.set_up(my_id()))
-        node.set_up(1)
         node.RATE = node.STATE["rate"] = 2
         got = everywhere(lambda: (node.RANK, node.RATE, node.STATE))
         assert got == {n: (n, 2, {"rate": 2, "rank": n}) for n in (2, 3)}, got
+        node.set_up(1)
+        assert set(everywhere(lambda: (node.RANK, node.STATE["rank"])).values()) == {(1, 1)}
     """)
 
 
@@ -244,45 +239,17 @@ def test_a_librarys_own_objects_and_handles_in_a_module(local):
 
 
 @pytest.mark.heavy
-def test_a_change_in_a_large_value_that_calls_may_have_missed_is_named(local):
-    local.write({"big.py": "TABLE = [[n] for n in range(300_000)]\ndef first(): return TABLE[0][0]"})
-    source = """
+def test_each_call_of_a_burst_sees_a_large_value_as_it_was(local):
+    local.write({"big.py": "TABLE = [[n] for n in range(30_000)]\ndef first(): return TABLE[0][0]"})
+    local.run_quietly("""
         import big
         start(1)
-        fetch(big.first)
-        burst = [remote_call(big.first, ANY) for _ in range(200)]
-        big.TABLE[0][0] = 5
-        burst += [remote_call(big.first, ANY) for _ in range(3)]
-        [future.result() for future in burst]
-    """
-    (notice,) = local.run(source).splitlines()
-    assert "big.TABLE has changed in place" in notice and "Assign a new value" in notice
-
-
-@pytest.mark.heavy
-def test_a_call_that_may_have_missed_a_change_is_remembered_without_its_data(local):
-    local.write({"big.py": "TABLE = [[n] for n in range(300_000)]\ndef first(): return TABLE[0][0]"})
-    source = """
-        import big, weakref
-        start(1)
-
-        class Model:
-            def step(self):
-                return big.first()
-
-        def closure(model):
-            return lambda: model.step()
-
-        fetch(abs, 1), fetch(closure(Model()))
-        models = [Model() for _ in range(200)]
-        burst = [remote_call(closure(model), ANY) for model in models]
-        big.TABLE[0][0] = 5
-        burst += [remote_call(closure(model), ANY) for model in models[:3]]
-        [future.result() for future in burst]
-        held, models = weakref.WeakSet(models), None
-        assert not held
-    """
-    assert "big.TABLE has changed in place" in local.run(source)
+        burst = []
+        for level in (0, 5, 0):
+            big.TABLE[0][0] = level
+            burst += [remote_call(big.first, ANY) for _ in range(20)]
+        assert [future.result() for future in burst] == [0] * 20 + [5] * 20 + [0] * 20
+    """)
 
 
 def test_two_files_that_are_loaded_by_path_under_one_name(both):
@@ -329,17 +296,3 @@ def test_a_module_that_is_imported_for_what_it_registers(both, imported):
         assert open("imports").read() == "x"
     """
     both.run_quietly(source, before=imports if imported == "before" else "")
-
-
-def test_an_error_names_an_installed_plug_in_that_may_be_missing(both):
-    both.write({
-        "site-packages/formats.py": "READERS = {}\ndef read(kind): return READERS[kind]",
-        "site-packages/formats_extra.py": "import formats\nformats.READERS['odd'] = 1",
-    })  # fmt: skip
-    source = """
-        import formats, formats_extra
-        start(1)
-        assert "The script imported formats_extra" in notes_of(fetch, formats.read, "odd")
-        assert not hasattr(error_of(fetch, int, "odd"), "__notes__")
-    """
-    both.run_quietly(source, PYTHONPATH=str(both.folder / "site-packages"))

@@ -1,4 +1,4 @@
-"""No two calls or items draw the same numbers, or the user is told."""
+"""No two calls or items draw the same numbers, unless the serial script would."""
 
 import pytest
 
@@ -40,19 +40,18 @@ def test_a_named_generator_gives_each_call_and_item_its_own_stream(local, kind, 
 
 
 @pytest.mark.heavy
-def test_a_job_draws_what_a_live_map_does(detached):
+def test_a_job_draws_the_same_in_any_chunks(detached):
     detached.write({"model.py": "import random\nrng = random.Random(1)\ndef sample(): return rng.random()"})
     source = """
         import model, numpy as np
         rng = np.random.default_rng(7)
         sample = lambda _: (rng.random(), model.sample())
         start()
-        add_workers(2)
-        got = run(sample, range(12), chunk_size=5) if os.getenv("JOB") else pmap(sample, range(12))
-        assert len({number for pair in got for number in pair}) == 24
+        got = run(sample, range(12), chunk_size=int(os.environ["CHUNK"]))
+        assert len({number for pair in (*got, sample(0)) for number in pair}) == 26
         print(got, file=sys.stderr)
     """
-    assert detached.run(source, JOB="1") == detached.run(source)
+    assert detached.run(source, CHUNK="5") == detached.run(source, CHUNK="12")
 
 
 @pytest.mark.heavy
@@ -72,7 +71,7 @@ def test_closures_and_methods_of_items(both):
 
         assert run(lambda f: f(), list(map(sampler, range(40)))) == [sampler(seed)() for seed in range(40)]
         steps = run(lambda walker: walker.step(), [Walker() for _ in range(40)])
-        assert len(set(steps)) == 40 and steps[0] == rng.random()
+        assert len({*steps, rng.random()}) == 41
     """)
 
 
@@ -84,7 +83,7 @@ def test_seeding_again_starts_again_and_the_scripts_own_draws_repeat_nothing(loc
         for rng in (random.Random(), np.random.RandomState()):
             for seed in (0, 0, 1):
                 rng.seed(seed)
-                assert fetch(lambda: rng.random()) == type(rng)(seed).random() == rng.random()
+                assert fetch(lambda: rng.random()) == type(rng)(seed).random() != rng.random()
         rng, drawn = np.random.default_rng(1), []
         for _ in range(5):
             drawn += list(fetch(lambda: rng.random(10)))
@@ -132,7 +131,7 @@ def test_everywhere_sets_all_workers_up_alike_and_joblib_is_reproducible(local):
         "run(lambda made: time.sleep(0.05) or made.draw(), [model.make() for _ in range(8)])",
     ],
 )
-def test_any_other_generator_that_several_drew_from_is_reported_once(both, work):
+def test_items_draw_apart_wherever_the_generator_sits(both, work):
     both.write({
         "model.py": """
             import random
@@ -142,18 +141,17 @@ def test_any_other_generator_that_several_drew_from_is_reported_once(both, work)
             def make(): return Thing()
         """
     })  # fmt: skip
-    source = f"""
+    both.run_quietly(f"""
         import functools, model, time, numpy as np
         rng = np.random.default_rng(7)
         start()
-        {work}
-    """
-    (notice,) = both.run(source).splitlines()
-    assert "drew the same random numbers" in notice and "rng.spawn" in notice
+        drawn = [*{work}, rng.random(), model.make().draw()]
+        assert len(set(drawn)) == len(drawn), drawn
+    """)
 
 
 @pytest.mark.heavy
-def test_generators_that_are_used_rightly_are_not_reported(both):
+def test_generators_that_are_each_item_has_for_itself_are_left_alone(both):
     both.run_quietly("""
         import numpy as np
         start()
@@ -165,7 +163,7 @@ def test_generators_that_are_used_rightly_are_not_reported(both):
 
 
 @pytest.mark.heavy
-def test_an_item_that_runs_again_draws_the_same_and_is_not_reported(local):
+def test_an_item_that_runs_again_draws_the_same(local):
     local.run_quietly("""
         import numpy as np
         start()

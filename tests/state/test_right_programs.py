@@ -145,37 +145,28 @@ def test_a_value_that_an_early_module_computes_in_a_function_is_the_workers(loca
 
 
 @pytest.mark.parametrize(
-    ("module", "work", "told"),
+    ("module", "work", "different"),
     [
-        ("N = None\ndef init():\n global N\n if N is None: N = 1\ndef get(_): return N", "model.init()", "init() sets"),
-        ("import random\nrandom.seed(0)\ndef get(_): return random.random()", "", "which model seeds on import"),
-        ("def get(_): return NOISE[0].random()", "model.NOISE = [__import__('random').Random(1)]", "the same random"),
+        ("N = None\ndef init():\n global N\n if N is None: N = 1\ndef get(_): return N + 1", "model.init()", 1),
+        ("import random\nrandom.seed(0)\ndef get(_): return random.random()", "", 8),
+        ("def get(_): return NOISE[0].random()", "model.NOISE = [__import__('random').Random(1)]", 8),
     ],
 )
-def test_what_would_differ_is_named(local, module, work, told):
+def test_what_the_script_has_set_up_or_seeded(local, module, work, different):
     local.write({"model.py": module})
-    (notice,) = local.run(f"import model\n{work}\nstart()\neverywhere(model.get, 0)").splitlines()
-    assert told in notice
+    local.run_quietly(f"import model\n{work}\nstart()\nassert len(set(run(model.get, range(8)))) == {different}")
 
 
-@pytest.mark.heavy
-def test_a_constant_that_an_iterator_changes_late_is_named(local):
-    source = """
-        import time
-
+def test_an_object_that_an_iterator_changes_late_is_sent_as_it_was_yielded(local):
+    local.run_quietly("""
         class Mesh:
             level = 0
-            def __getstate__(self):
-                time.sleep(0.1)  # as a large one would take
-                return vars(self)
 
         def items(mesh):
-            yield from ((mesh, n) for n in range(20))
-            mesh.level = 1
-            while not pathlib.Path("seen").exists():
-                time.sleep(0.1)
-                yield mesh, 0
+            for n in range(300):
+                mesh.level = n // 290
+                yield mesh, n
 
-        pmap(lambda item: item[0].level and pathlib.Path("seen").touch(), items(Mesh()))
-    """
-    assert "Yield a copy" in local.run(source)
+        start()
+        assert pmap(lambda item: item[0].level, items(Mesh())) == [0] * 290 + [1] * 10
+    """)

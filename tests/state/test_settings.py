@@ -89,15 +89,15 @@ def test_what_everywhere_set_stays_until_the_script_sets_it(local):
 
 
 @pytest.mark.heavy
-def test_a_folder_that_a_worker_lacks_is_named_once(project):
-    done = project.run("""
+def test_a_folder_that_a_worker_lacks_fails_only_relative_paths(project):
+    project.run("""
         group = add_workers(LocalManager(2, python=far().python))
         os.mkdir("run-2")
         os.chdir("run-2")
         assert pmap(abs, range(-20, 0)) and everywhere(abs, 1)
+        error = str(error_of(fetch, pathlib.Path("out.txt").write_text, group, "lost"))
+        assert f"{os.getcwd()}, which this worker cannot enter" in error and "cwd=" in error
     """)
-    (notice,) = done.stderr.splitlines()
-    assert f"{project.folder / 'run-2'}, which a worker cannot enter" in notice and "cwd=" in notice
 
 
 @pytest.mark.heavy
@@ -232,7 +232,7 @@ def test_torch(both):
 
         with torch.no_grad():
             draws, grads, sizes, parts = zip(*run(look, table[:3]))
-        assert len({draw.item() for draw in draws}) == 3 and draws[0] == torch.rand(1, generator=generator)
+        assert len({draw.item() for draw in (*draws, torch.rand(1, generator=generator))}) == 4
         assert draws[0].dtype == torch.float64 and not any(grads)
         assert set(sizes) == {8000} and {part.untyped_storage().nbytes() for part in parts} == {16}
     """)

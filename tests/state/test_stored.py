@@ -19,14 +19,13 @@ def test_a_jobs_modules_lie_where_the_scripts_do_and_run_as_submitted(detached):
                 return (HERE / "params.yaml").read_text(), (importlib.resources.files("pkg") / "params.yaml").is_file()
         """,
     })  # fmt: skip
-    printed = detached.run("""
+    detached.run_quietly("""
         from pkg import model
         start()
         pathlib.Path(model.__file__).write_text("def fit(): return 'edited'")
         assert fetch(model.fit) == ("depth: 3", True)
     """)
     assert (detached.folder / "pkg/result.txt").read_text() == "as imported"
-    assert "model.py has changed since it was imported" in printed
 
 
 @pytest.mark.heavy

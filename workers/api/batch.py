@@ -2,19 +2,23 @@
 
 import functools
 import os
+import sys
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 from workers.api import seeds
 from workers.client.base import Client
+from workers.cpython import is_only_in
 from workers.errors import Requeue
+from workers.execution import copies, running
 from workers.execution.board import ARMED, EPOCH, ITEM, WORK_DONE
 from workers.execution.running import Packed, Running, current_call
 from workers.node.transfers import host_copy
 from workers.protocol import messages, requests
 from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
 from workers.serialize import pickling
-from workers.serialize.by_value import Loaded
+from workers.serialize.by_value import Loaded, closure_of
 from workers.serialize.failures import dumps_error, payload_error
 
 
@@ -65,20 +69,28 @@ def source_of(client: Client, code: Payload) -> Source:
     return client.ask(requests.Share(code)), None, ()
 
 
-def run_batch(source: Source, options: Options, items: Sequence[Any], indices: Sequence[int]) -> Packed:
-    """Gives (how many items ran, their values, their errors). With a reducer there is one value, for all that worked.
+def run_batch(
+    source: Source, options: Options, items: Sequence[Any], indices: Sequence[int], may_be_in_vain: bool
+) -> Packed:
+    """Gives (how many items ran, their values, their errors, their effect). With a reducer there is one value.
 
     It stops early when the supervisor takes the rest back, after a timeout or a requeue, and at `max_calls`.
     """
     call = current_call()
     assert call is not None
     spec = spec_of(call, source, options)
+    effects = (
+        copies.Effects(_copies_for(call, spec.f, items)) if may_be_in_vain and call is running.process_call else None
+    )
     values, item_errors = run_items(call, spec, items, indices)
+    effect = copies.WROTE
+    if effects is not None and not item_errors and all(value is None for value in values):
+        effect = effects.effect(_copies_for(call, spec.f, items)) or call.changed_module_data()
     count = len(values)
     if spec.reducer is not None:
         values = _fold(spec.reducer, values[: count - len(item_errors)])
     call.cells[ARMED] = 0
-    payload = _pack(call, count, values, item_errors, folded=spec.reducer is not None)
+    payload = _pack(call, count, values, item_errors, effect, folded=spec.reducer is not None)
     call.cells[WORK_DONE] += count - 1  # the runner counts one for any call
     return Packed(payload)
 
@@ -87,7 +99,7 @@ def run_items(
     call: Running, spec: MapSpec, items: Sequence[Any], indices: Sequence[int]
 ) -> tuple[list[Any], list[ItemError]]:
     """Gives a value for each item that ran, which is None if it failed."""
-    call.ready(indices)
+    call.ready()
     values: list[Any] = []
     item_errors: list[ItemError] = []
     # An item with a `checkpoint` method, a timeout or random numbers needs more than the bare loop.
@@ -99,13 +111,15 @@ def run_items(
         if spec.seed is None
         else seeds.restoring()(_careful_loop)
     )
-    remaining = iter(items[:left] if (left := call.calls_left()) else items)
+    remaining = copies.each_with_its_own(items[:left] if (left := call.calls_left()) else items)
     while True:
         try:
             run(call, spec, remaining, indices, values)
             break
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt) and not call.timed_out:
+            if (isinstance(error, KeyboardInterrupt) and not call.timed_out) or isinstance(
+                error, copies.ChangedByAnother
+            ):
                 raise
             at = int(call.cells[ITEM])
             values[at:] = [None]
@@ -114,7 +128,6 @@ def run_items(
             item_errors.append(item_error(call, at, outcome, error))
             if outcome != messages.RAISED or not spec.keep_going:
                 break
-    call.review(spec.f, items[:1])
     return values, item_errors
 
 
@@ -133,17 +146,29 @@ def spec_of(call: Running, source: Source, options: Options) -> MapSpec:
         known = _recent[name] = call.load("The function", cast(bytes, data))
         for old in list(_recent)[:-_RECENT_MAPS]:
             _recent.pop(old, None)
+    call.forget_function = lambda: (
+        cast(Client, name.client).values.pop(name.key, None) if isinstance(name, Ref) else _recent.pop(name, None)
+    )
     code = call.adopt(known)  # a call in between may have brought other values of the same globals
     star, seed, reduces, keep_going = options
     f, reducer = code if reduces else (code, None)
     return MapSpec(f, star, seed, reducer, keep_going)
 
 
+def _copies_for(call: Running, f: Any, items: Sequence[Any]) -> dict[str, Any]:
+    """What the items can change, by the name that the user knows it by."""
+    found = {"its arguments": items, "its own object": getattr(f, "__self__", f)}
+    if type(f) is types.FunctionType:
+        found |= zip(f.__code__.co_freevars, closure_of(f), strict=True)
+    names = call.namespace.of_call - call.namespace.owned if call.namespace else ()
+    return found | {name: vars(sys.modules["__main__"]).get(name) for name in sorted(names)}
+
+
 def _has_checkpoint(f: object) -> bool:
     return hasattr(f, "checkpoint") or hasattr(f, "__submitit_checkpoint__")
 
 
-def _bare_loop(call: Running, spec: MapSpec, items: Iterator[Any], _: object, values: list[Any]) -> None:
+def _bare_loop(call: Running, spec: MapSpec, items: Iterator[Any], indices: Sequence[int], values: list[Any]) -> None:
     cells, epoch, f, star = call.cells, call.epoch, spec.f, spec.star
     at = float(len(values))  # as the board holds it
     for item in items:
@@ -152,6 +177,8 @@ def _bare_loop(call: Running, spec: MapSpec, items: Iterator[Any], _: object, va
             return
         call.checkpoint = None
         values.append(f(*item) if star else f(item))
+        if not at and _is_held_elsewhere(values):
+            return _careful_loop(call, spec, items, indices, values)
         at += 1.0
 
 
@@ -159,6 +186,8 @@ def _careful_loop(
     call: Running, spec: MapSpec, items: Iterator[Any], indices: Sequence[int], values: list[Any]
 ) -> None:
     for at, item in enumerate(items, len(values)):
+        if at and _is_held_elsewhere(values):  # the next item may change it, and return it again
+            values[-1] = copies.as_it_is_now(values[-1])
         call.cells[ITEM] = at
         if at:
             call.checkpoint = None
@@ -168,6 +197,11 @@ def _careful_loop(
         if spec.seed is not None:
             call.seed = seeds.seed_item(spec.seed, indices[at])
         values.append(call.call(spec.f, item if spec.star else (item,), {}))
+
+
+def _is_held_elsewhere(values: list[Any]) -> bool:
+    """Whether the last is a container that the function keeps."""
+    return type(values[-1]) not in pickling.ATOMS and not is_only_in(values, -1)
 
 
 def _fold(reducer: Callable[[Any, Any], Any], values: list[Any]) -> list[Any]:
@@ -180,9 +214,11 @@ def item_error(call: Running, at: int, outcome: int, error: BaseException) -> It
     return at, outcome, [bytearray(part) for part in payload.parts], payload.refs
 
 
-def _pack(call: Running, count: int, values: list[Any], item_errors: list[ItemError], *, folded: bool) -> Payload:
+def _pack(
+    call: Running, count: int, values: list[Any], item_errors: list[ItemError], effect: str, *, folded: bool
+) -> Payload:
     try:
-        return pickling.dumps((count, values, item_errors), snapshot=False)
+        return pickling.dumps((count, values, item_errors, effect), snapshot=False)
     except Exception as error:
         if folded:
             raise payload_error("The result", f"pickled on {call.place}", error) from error
@@ -194,4 +230,4 @@ def _pack(call: Running, count: int, values: list[Any], item_errors: list[ItemEr
             item_errors.append(
                 item_error(call, at, messages.RAISED, payload_error("The result", f"pickled on {call.place}", error))
             )
-    return pickling.dumps((count, values, sorted(item_errors, key=lambda one: one[0])), snapshot=False)
+    return pickling.dumps((count, values, sorted(item_errors, key=lambda one: one[0]), effect), snapshot=False)

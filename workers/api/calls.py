@@ -54,15 +54,27 @@ def remote_call_fetch(
     client, target = resolve(where)
     # The caller waits, so its arrays can be sent from where they are.
     inputs: Inputs = []
-    packed, limit = pack_call(client, f, args, kwargs, snapshot=False, inputs=inputs), time_limit(timeout)
+    streams = Streams(f, waits=client.my_id == DRIVER_ID)
+    packed, limit = (
+        pack_call(client, f, args, kwargs, snapshot=False, streams=streams, inputs=inputs),
+        time_limit(timeout),
+    )
     call = call_for(client, packed, target, limit, inputs, True)
     future: Future[T] = call.future
     try:
         call.submit()
-        return future.result()
+        value = future.result()
+        streams.finish()
+        return value
     except BaseException:
         future.interrupt()
-        del future, call, packed, inputs  # the traceback holds them, and that cycle would keep the arguments alive
+        del (
+            future,
+            call,
+            packed,
+            inputs,
+            streams,
+        )  # the traceback holds them, and that cycle would keep the arguments alive
         raise
 
 
@@ -90,7 +102,7 @@ def remote_do(
             client.tell(requests.CountBackground(change))
 
     inputs: Inputs = []
-    packed = pack_wrapped(client, _discard, f, args, kwargs, streams=Streams(f), inputs=inputs)
+    packed = pack_wrapped(client, _discard, f, args, kwargs, streams=Streams(f, copies_maps=True), inputs=inputs)
     call = call_for(client, packed, target, time_limit(timeout), inputs)
     call.future.add_done_callback(report)
     call.future.add_done_callback(lambda _: count(-1))
@@ -111,8 +123,8 @@ def submit(
     timeout: Duration | None = None,
 ) -> Future[T]:
     inputs: Inputs = []
-    packed, limit = pack_call(client, f, args, kwargs, inputs=inputs), None if timeout is None else time_limit(timeout)
-    call = call_for(client, packed, target, limit, inputs)
+    packed = pack_call(client, f, args, kwargs, streams=Streams(f, copies_maps=True), inputs=inputs)
+    call = call_for(client, packed, target, None if timeout is None else time_limit(timeout), inputs)
     call.submit()
     return call.future
 

@@ -1,10 +1,9 @@
 """Setting workers up, now and whenever one joins or restarts."""
 
-import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from workers.api.packing import pack_wrapped, shown_name, unpack_outcome
@@ -13,10 +12,10 @@ from workers.errors import WorkersError
 from workers.execution.running import current_call
 from workers.protocol import requests
 from workers.protocol.calls import DRIVER_ID, CallSpec, Target
-from workers.serialize import caches, pickling
-from workers.serialize.by_value import Namespace, ScriptNamespace
+from workers.serialize import caches, generators, pickling
 from workers.serialize.lookups import global_names
-from workers.serialize.streams import Streams
+from workers.serialize.streams import Streams, global_fingerprints, set_apart
+from workers.state.calls import FollowingCall
 
 T = TypeVar("T")
 _UNSET = object()
@@ -26,8 +25,8 @@ def everywhere(f: Callable[..., T], /, *args: Any, **kwargs: Any) -> dict[int, T
     """Call `f` on every worker, and return the results by id. If no worker was ever added, it runs in the driver.
 
     Once it has succeeded on all, it is replayed on each later or restarted worker before that takes work. A global
-    that it assigns belongs to the worker from then on, and later calls see it. A worker that is removed or preempted
-    meanwhile is left out of the results.
+    that it assigns is the worker's own in later calls, until the script assigns it too. A worker that is removed or
+    preempted meanwhile is left out of the results.
 
     Raises:
         Exception: the first worker's error, with a note on each other that failed. It is then not replayed.
@@ -41,24 +40,27 @@ def run_everywhere(
 ) -> dict[int, T]:
     if client.my_id != DRIVER_ID or client.serving() is not None:
         raise WorkersError("Only the driver's own code can call everywhere: a worker would wait for itself.")
-    client.state(f, for_map=True)
     # Generators are not reseeded here: every worker, also a later one, is to be set up alike.
-    function, arguments, _, state, _ = pack_wrapped(client, _set_up, f, args, kwargs, streams=Streams(None))
+    streams = Streams(None, outlives_script=client.outlives_its_client)
+    function, arguments, _, state, _ = pack_wrapped(client, _set_up, f, args, kwargs, streams=streams)
     results: dict[int, T] = {}
+    assigned = set(_stored_by(f, main := vars(sys.modules["__main__"])))
     if not client.has_had_workers:
-        home = ScriptNamespace(vars(sys.modules["__main__"]))
-        with _claiming_globals(home, f):
-            results[DRIVER_ID] = f(*args, **kwargs)
-        client.assigned_here.update({name: home.values[name] for name in home.owned if name in home.values})
+        before = dict(main)
+        results[DRIVER_ID] = f(*args, **kwargs)
+        assigned |= _changed(main, before)
+        client.assigned_here.update({name: main[name] for name in assigned if name in main})
     errors: dict[int, Exception] = {}
     client.keep_state(WITH_THE_CLUSTER, state)
     for worker, outcome, payload in client.ask(
         requests.Everywhere(CallSpec(function, arguments, 0, target, state=state.number, name=shown_name(f)))
     ):
         try:
-            results[worker] = unpack_outcome(outcome, payload, worker, None)
+            results[worker], names = unpack_outcome(outcome, payload, worker, None)
+            assigned.update(names)
         except Exception as error:
             errors[worker] = error
+    client.claim(assigned)
     client.after_output()
     if errors:
         first = next(iter(errors.values()))
@@ -68,39 +70,40 @@ def run_everywhere(
     return results
 
 
-def _set_up(f: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+def _set_up(f: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[T, list[str]]:
+    """Also gives the script's globals that it has assigned."""
     namespace, call = pickling.namespace, current_call()
-    assert namespace is not None and call is not None
+    assert namespace is not None and isinstance(call, FollowingCall) and call.follower is not None
     call.functions.clear()  # some hold copies of globals that are about to change
-    with _claiming_globals(namespace, f), _claiming_module_globals(namespace, f):
-        return f(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _claiming_globals(namespace: Namespace, f: Any) -> Iterator[None]:
-    before = dict(namespace.values)
-    yield
-    # Values that merely arrived meanwhile, with a function that was loaded, are still the driver's.
-    arrived = {name for name, value in namespace.bound.items() if namespace.values.get(name, _UNSET) is value}
-    namespace.owned |= (assigned := _changed(namespace.values, before) - arrived)
+    own = getattr(_plain(f), "__globals__", namespace.values)  # a module's lambda has brought copies of its globals
+    before, own_before, worker = dict(namespace.values), dict(own), current().my_id
+    with call.follower.recording(call.state, worker):
+        value = f(*args, **kwargs)
+        module = vars(sys.modules[own["__name__"]]) if own.get("__name__") in sys.modules else {}
+        for name in _changed(own, own_before) if own is not namespace.values and own is not module else ():
+            module[name] = own[name]
+            call.follower.note_write(own["__name__"], (name,), own[name], call.state)
+    # Values that merely arrived meanwhile, with a function that was loaded, are still the script's.
+    arrived = {name for name, sent in namespace.bound.items() if namespace.values.get(name, _UNSET) is sent}
+    assigned = (_changed(namespace.values, before) - arrived) | _stored_by(f, namespace.values)
+    namespace.claim(assigned, call.follower.manifest.clock, call.state)
     namespace.lasting |= namespace.of_call
     caches.forget_users_of(assigned)
-    if getattr(f := _plain(f), "__globals__", None) is namespace.values:  # even if it assigned the value that was there
-        namespace.owned.update(global_names(f.__code__, "STORE_GLOBAL"))
+    found = filter(None, (generators.behind(namespace.values.get(name)) for name in assigned))
+    set_apart(found, global_fingerprints(), worker)
+    return value, sorted(assigned)
 
 
-@contextlib.contextmanager
-def _claiming_module_globals(namespace: Namespace, f: Any) -> Iterator[None]:
-    """For a function of another module than `__main__`, whose lambdas and closures bring copies of its globals."""
-    own = getattr(_plain(f), "__globals__", namespace.values)
-    module_name = own.get("__name__", "")
-    module = vars(sys.modules[module_name]) if module_name in sys.modules else own
-    homes = [] if own is namespace.values else [(home, dict(home)) for home in (module, own)]
-    yield
-    for home, before in homes:
-        for name in _changed(home, before):
-            module[name] = home[name]
-            namespace.owned_elsewhere.setdefault(module_name, {})[name] = module
+def forget(states: Collection[int]) -> None:
+    """On a named cluster's worker: no work needs what the `everywhere` calls with these snapshots have assigned."""
+    if isinstance(call := current_call(), FollowingCall) and call.follower is not None:
+        call.follower.forget(states)
+
+
+def _stored_by(f: Any, values: dict[str, Any]) -> frozenset[str]:
+    """These count even if it assigns the value that was there."""
+    is_of_the_script = getattr(f := _plain(f), "__globals__", None) is values
+    return global_names(f.__code__, "STORE_GLOBAL") if is_of_the_script else frozenset()
 
 
 def _changed(values: dict[str, Any], before: dict[str, Any]) -> set[str]:

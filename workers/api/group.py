@@ -36,6 +36,7 @@ class WorkerGroup(WorkerPool):
         likeness = b"" if name is None else _likeness(driver, manager)
         request = requests.OpenGroup(driver.manager_to_send(manager), connect_timeout, name, likeness)
         self._target, self._is_new = driver.ask(request)
+        driver.group_opened(self._target, manager)
         if name is None:
             when_collected(self, driver.tell, requests.ReleaseGroup(self._target))
 

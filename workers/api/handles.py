@@ -1,10 +1,12 @@
 """Handles: small stand-ins for values that should not travel with every call."""
 
+import copy
+import re
 import socket
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar, cast
 
 from workers.api.dependents import Dependent
@@ -21,16 +23,18 @@ from workers.execution.running import Inline, Packed, current_call, successor_of
 from workers.node.transfers import host_copy, pulling
 from workers.observe import reports
 from workers.protocol import messages, requests
-from workers.protocol.calls import Call, CallSpec, Fault
+from workers.protocol.calls import DRIVER_ID, Call, CallSpec, Fault
 from workers.protocol.codec import pack
 from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
-from workers.serialize import pickling
+from workers.serialize import generators, pickling
 from workers.serialize.failures import dumps_with_cause
-from workers.serialize.streams import Streams
+from workers.serialize.streams import Streams, add_resident, global_fingerprints, set_apart
 from workers.threads import on_main_thread
 
 T = TypeVar("T")
 _MISSING = object()
+_MAY_HAVE_GENERATORS = re.compile(rb"random|Generator")
+"""A quick look at a pickle."""
 
 
 class Handle(Holder, Generic[T]):
@@ -70,7 +74,11 @@ class _Shared(Handle[T]):
         payload, _ = host_copy.fetch(client, self._ref, _tell_of_own_copy)
         if isinstance(payload, Parcel):
             payload = Parcel([part.toreadonly() for part in payload.parts], payload.refs)
-        return unpack_value("The shared value", payload)
+        value = unpack_value("The shared value", payload)
+        if _MAY_HAVE_GENERATORS.search(payload if isinstance(payload, bytes) else payload.parts[0]):
+            for at, generator in enumerate(pickling.generators_in(value)):
+                add_resident(f"{self._ref.key} {at}", generator)
+        return value
 
 
 def _tell_of_own_copy(error: OSError) -> None:
@@ -84,7 +92,10 @@ def _tell_of_own_copy(error: OSError) -> None:
 class _PerWorker(_Shared[T]):
     def _open(self, client: Client) -> Any:
         factory, args, kwargs = unpack_value("The factory", private_copy(host_copy.fetch(client, self._ref)[0]))
-        return factory(*args, **kwargs)
+        value = factory(*args, **kwargs)
+        if client.my_id != DRIVER_ID and (generator := generators.behind(value)) is not None:
+            set_apart([generator], global_fingerprints(), client.my_id)
+        return value
 
 
 class _Kept(Handle[T]):
@@ -184,9 +195,16 @@ def share(value: T) -> Handle[T]:
 
 
 def share_in(client: Client, value: T) -> Handle[T]:
-    return _Shared._first(
-        client.ask(requests.Share(pack_value(client, "The shared value", value, Streams(None, lasting=True))))
-    )
+    ref, found = _shared(client, "The shared value", value)
+    ref.generators = [(f"{ref.key} {at}", copy.deepcopy(one)) for at, one in enumerate(found)]
+    return _Shared._first(ref)
+
+
+def _shared(client: Client, what: str, value: object) -> tuple[Ref, Sequence[Any]]:
+    """Also gives the random generators in it."""
+    ref = client.ask(requests.Share(pack_value(client, what, value, streams := Streams(None))))
+    ref.code = tuple(streams.code.values())
+    return ref, streams.met
 
 
 def per_worker(factory: Callable[..., T], /, *args: Any, **kwargs: Any) -> Handle[T]:
@@ -196,8 +214,7 @@ def per_worker(factory: Callable[..., T], /, *args: Any, **kwargs: Any) -> Handl
         pickle.PicklingError: the factory or its arguments cannot be pickled. Its result need not be picklable.
     """
     pack_call(client := current(), factory, (), {}, streams=Streams(None))  # for its clearer errors
-    payload = pack_value(client, "An argument of the factory", (factory, args, kwargs))
-    return _PerWorker._first(client.ask(requests.Share(payload)))
+    return _PerWorker._first(_shared(client, "An argument of the factory", (factory, args, kwargs))[0])
 
 
 @with_hints
@@ -215,7 +232,8 @@ def remote_keep(
     timeout = time_limit(timeout)
     ref = client.ask(requests.Keep())
     inputs: Inputs = []
-    packed = pack_wrapped(client, _keep, f, args, kwargs, ref, streams=Streams(f), inputs=inputs)
+    packed = pack_wrapped(client, _keep, f, args, kwargs, ref, streams=(streams := Streams(f)), inputs=inputs)
+    ref.code = tuple(streams.code.values())
     function, arguments, flags, state, name = packed
     client.keep_state(ref.key, state)
     if inputs:

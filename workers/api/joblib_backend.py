@@ -69,7 +69,7 @@ class WorkersBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
                 for f, args, kwargs in func.items
             ]
             future = self._executor._submit(func, (), {}, streams := Streams(func))
-            self._has_streams |= bool(streams.known)
+            self._has_streams |= streams.has_any
         except Exception as error:  # joblib submits from callbacks too, and would wait for ever for one that raised
             future = Future()
             future.set_exception(error)

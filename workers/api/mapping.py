@@ -15,13 +15,14 @@ from workers.api.map_news import MapNews
 from workers.api.packing import error_of, for_workers_of, name_of, pack_code, unpack_outcome
 from workers.api.recall import Finished, Recall, in_runs
 from workers.client.base import Client, State
-from workers.errors import PayloadError
+from workers.errors import PayloadError, WorkersError
+from workers.execution.copies import WROTE, returns_nothing
 from workers.execution.items import Batch, ItemRules, Span
 from workers.execution.running import current_call
 from workers.execution.sizing import Sizer
 from workers.observe.inputs import name_the_item
 from workers.protocol import messages, requests
-from workers.protocol.calls import CallSpec, Fault, Target
+from workers.protocol.calls import DRIVER_ID, CallSpec, Fault, Target
 from workers.protocol.parcel import Payload
 from workers.serialize import pickling
 from workers.serialize.failures import payload_error
@@ -72,11 +73,14 @@ class _Batch(Batch):
 
 
 class Mapping(ItemRules):
-    def __init__(self, client: Client, target: Target, spec: MapSpec, feed: Feed, policy: Policy) -> None:
+    def __init__(
+        self, client: Client, target: Target, spec: MapSpec, feed: Feed, policy: Policy, *, waits: bool = False
+    ) -> None:
+        """`waits` if the caller does nothing else until the map has ended."""
         super().__init__()
         self.target = target
-        self.state = client.state(spec.f, for_map=True)
-        self._streams = Streams(spec.f)
+        self._streams = Streams(spec.f, waits=waits and client.my_id == DRIVER_ID)
+        self._streams.split = lambda call: call[0][2]
         self._label = name_of(spec.f)
         if (outer := current_call()) is not None:
             outer.maps_begun += 1
@@ -93,6 +97,10 @@ class Mapping(ItemRules):
         self.recall: Recall | None = None
         self._client, self._spec, self._policy = client, spec, policy
         self._source: Source | None = source_of(client, pack_code(client, spec.code, self._streams))
+        self.state, self._code_seen = client.state(self._streams), len(self._streams.code)
+        self._may_be_in_vain = self._streams.waits and returns_nothing(spec.f)
+        self._changed_copy = ""
+        """Names one that its items have changed."""
         self._news = MapNews(client, spec.f, feed.total)
         self.done = 0
         self.cut_off: list[int] = []
@@ -128,6 +136,12 @@ class Mapping(ItemRules):
                 self._client.is_blocked &= not on_main_thread()
                 handler(self, *details)
                 del details
+        if self._may_be_in_vain and self._changed_copy and not self._failed and self.feed.error is None:
+            raise WorkersError(
+                f"This map can have had no effect: {name_of(self._spec.f)} returns nothing and writes nothing, and only"
+                f" changes {self._changed_copy}, of which each worker has a copy. Return the value, and use the list"
+                " that the map gives."
+            )
         if self.feed.error is not None:
             yield Finished(range(self.feed.drawn, self.feed.drawn + 1), (), self.feed.error)
 
@@ -159,6 +173,7 @@ class Mapping(ItemRules):
                     handler(self, *details)
         except Exception as error:  # the map already has its error
             reraise_if_from_handler(error)
+        self._streams.finish()
         self._news.end(self.done)
         self._source = None
         self._out.clear()
@@ -207,12 +222,18 @@ class Mapping(ItemRules):
             # A few plain items need no cloudpickle, unless they come as a range.
             is_few = len(span.items) <= _FEW
             indices, items = map(list, span) if is_few else span
-            call: Any = (self._source, self._spec.options, items, indices), {}
+            call: Any = (self._source, self._spec.options, items, indices, self._may_be_in_vain), {}
             dumps = pickling.dumps if is_few else pickling.dumps_any
             arguments = for_workers_of(self._client, lambda: dumps(call, snapshot=False, streams=self._streams))
-        except Exception as error:  # or NeedsOwnBatch, for which halving is the remedy too
+        except Exception as error:
             self._isolate(span, payload_error("An argument", "pickled", error))
             return
+        if self._code_seen != len(self._streams.code):  # the items have brought code, which may use further data
+            self.state, self._code_seen = self._client.state(self._streams), len(self._streams.code)
+        if self._may_be_in_vain:
+            self._may_be_in_vain = (
+                self._streams.moment.only_computes(self._streams.code.values()) and not self._streams.holds_handles
+            )
         spec = CallSpec(
             _RUN_BATCH,
             stash.thinned(self._client, arguments),
@@ -292,7 +313,9 @@ class Mapping(ItemRules):
     def _open(self, batch: _Batch, outcome: int, payload: Payload) -> tuple[int, Any, Any, dict[int, BaseException]]:
         """What `run_batch` gave, and by their place in the batch, the errors of the values that cannot be loaded."""
         try:
-            count, values, item_errors = unpack_outcome(outcome, payload, batch.worker, batch.spec.timeout)
+            count, values, item_errors, effect = unpack_outcome(outcome, payload, batch.worker, batch.spec.timeout)
+            self._may_be_in_vain &= effect != WROTE
+            self._changed_copy = self._changed_copy or effect
             return count, values, item_errors, {}
         except PayloadError:
             if outcome > messages.VALUE or self._spec.reducer is not None or len(batch.span.items) == 1:
@@ -300,7 +323,7 @@ class Mapping(ItemRules):
             from workers.serialize import salvage
 
             with contextlib.suppress(Exception):
-                (count, values, item_errors), damage = salvage.loads(payload)
+                (count, values, item_errors, _), damage = salvage.loads(payload)
                 errors = enumerate(map(damage.error_in, values))
                 return count, values, item_errors, {at: error for at, error in errors if error is not None}
             raise

@@ -113,7 +113,7 @@ def pimap(
     when its turn comes. `.partial` holds the results that had finished but were not yet yielded.
     """
     policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error)
-    run = _Run(f, iterables, pool, policy, progress, seed, journal, key)
+    run = _Run(f, iterables, pool, policy, progress, seed, journal, key, waits=False)
 
     def results() -> Generator[T, None, None]:
         with run as finishing:
@@ -211,12 +211,13 @@ class _Run:
         key: Callable[..., Any] | None = None,
         *,
         op: Callable[[Any, Any], Any] | None = None,
+        waits: bool = True,
     ) -> None:
         keep_going = op is None and (policy.retries > 0 or policy.on_error is not None)
         self._spec, feed = _work(f, iterables, seed, keep_going=keep_going, op=op)
         if key is not None and journal is None:
             raise ValueError("key names the items in a journal, so it needs journal=.")
-        self._mapping = Mapping(*resolve(pool), self._spec, feed, policy)
+        self._mapping = Mapping(*resolve(pool), self._spec, feed, policy, waits=waits)
         self._progress, self._journal, self._key = progress, journal, key
         self._resources = contextlib.ExitStack()
         self._next: int | None = None

@@ -54,8 +54,8 @@ def _join(
     if (joined := client.ask(requests.JoinMap(name, work, rules, []))) is None:
         if not client.has_had_workers:
             raise WorkersError(f"The map {name!r} would run on workers, and none was added. See add_workers.")
-        client.keep_state(WITH_THE_CLUSTER, state := client.state(spec.f, for_map=True))
-        refs = list(_handed_over(client, spec, items))
+        refs = list(_handed_over(client, spec, items, streams := Streams(spec.f, outlives_script=True)))
+        client.keep_state(WITH_THE_CLUSTER, state := client.state(streams))
         joined = client.ask(requests.JoinMap(name, work._replace(state=state.number), rules, refs))
     map_id, done, stored = joined[0], joined[1], MapWork(*joined[2])
     if stored.python == work.python and (changed := uses.changed(stored.uses, work.uses)):
@@ -82,9 +82,8 @@ def _all_of(feed: Feed) -> list[Any]:
     return items
 
 
-def _handed_over(client: Client, spec: MapSpec, items: Sequence[Any]) -> Iterator[Ref]:
+def _handed_over(client: Client, spec: MapSpec, items: Sequence[Any], streams: Streams) -> Iterator[Ref]:
     """Its code, then bundles of its items. As shared values, they are freed if this client goes half way."""
-    streams = Streams(spec.f)
     yield client.ask(requests.Share(private_copy(pack_code(client, spec.code, streams))))
     payloads: list[Payload] = []
     size = 0

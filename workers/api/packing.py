@@ -17,7 +17,7 @@ from workers.protocol.parcel import Payload, private_copy
 from workers.serialize import functions, pickling
 from workers.serialize.by_value import stays_home
 from workers.serialize.failures import loads_error, payload_error
-from workers.serialize.streams import Streams
+from workers.serialize.streams import FUNCTION, ONE_CALL, Streams
 
 T = TypeVar("T")
 PackedCall = tuple[Payload, Payload, int, State, str]
@@ -36,31 +36,33 @@ def pack_call(
 ) -> PackedCall:
     """If there are `inputs`, futures may be among the arguments. Those that the call must wait for are added to it."""
     scalars = not kwargs and pickling.SCALARS.issuperset(map(type, args))
-    if scalars and (known := functions.known(f)) is not None and known.self_contained:
+    if scalars and (known := functions.known(f)) is not None and known.self_contained and not client.always_needs_state:
         return known.payload, marshal.dumps(args), messages.STABLE | messages.SCALARS, NO_STATE, known.name
     if client.assigned_here and stays_home.get() is None:
         return for_workers_of(
             client, lambda: pack_call(client, f, args, kwargs, snapshot=snapshot, streams=streams, inputs=inputs)
         )
-    # First, as it may find that a known function has lost its name.
-    state = client.state(f if streams is None else streams.f)
-    name = shown_name(f if streams is None or streams.f is None else streams.f)
+    streams = streams or Streams(f)
+    streams.items = FUNCTION
+    client.look(streams)  # first, as it may find that a known function has lost its name
+    name = shown_name(f if streams.f is None else streams.f)
     function: Payload
     if (known := functions.known(f)) is not None:
         function, flags = known.payload, messages.STABLE
+        streams.note(known.code)
     else:
         if not callable(f):
             raise TypeError(f"The first argument must be the function to call, not {f!r}.")
-        streams = streams or Streams(f)
         try:
             function, stable = functions.dumps_function(f, streams)
         except Exception as error:
             raise payload_error(f"The function {name_of(f)}, or something that it uses,", "pickled", error) from error
         function, flags = _for_sending(client, function, streams, function=f), messages.STABLE if stable else 0
-    if scalars:
-        return function, marshal.dumps(args), flags | messages.SCALARS, state, name
-    arguments = _pack_arguments(f, (args, kwargs), streams := streams or Streams(f), inputs)
-    return function, _for_sending(client, arguments, streams, snapshot=snapshot), flags, state, name
+    streams.items = ONE_CALL
+    if scalars and not streams.residents():
+        return function, marshal.dumps(args), flags | messages.SCALARS, client.state(streams), name
+    arguments = _for_sending(client, _pack_arguments(f, (args, kwargs), streams, inputs), streams, snapshot=snapshot)
+    return function, arguments, flags, client.state(streams), name
 
 
 def _pack_arguments(f: object, arguments: tuple[Any, Any], streams: Streams, inputs: Inputs | None) -> Payload:
@@ -102,8 +104,10 @@ def pack_wrapped(
 
 
 def pack_code(client: Client, code: Any, streams: Streams) -> Payload:
-    """For a map: its function, alone or with others. Ask for the driver's state first."""
+    """For a map: its function, alone or with others."""
+    client.look(streams)
     if (known := functions.known(code)) is not None:
+        streams.note(known.code)
         return known.payload
     try:
         payload, _ = for_workers_of(client, lambda: functions.dumps_function(code, streams))

@@ -12,7 +12,7 @@ import cloudpickle
 from managers.base import ClusterManager, remade
 from workers.client.base import WITH_THE_CLUSTER, Reply, State
 from workers.client.code import Shipment
-from workers.client.deposits import Deposits
+from workers.client.deposits import deposit, project_names
 from workers.client.output import Output
 from workers.client.session import Session
 from workers.client.session_driver import SessionDriver
@@ -26,20 +26,21 @@ from workers.protocol.bundles import bundle
 from workers.protocol.deposits import Brief, Greeting
 from workers.protocol.parcel import Parcel
 from workers.serialize import by_value
+from workers.serialize.streams import Streams
 from workers.shipping.sources import sources
-from workers.state.description import Part
+from workers.state.manifest import Part
 
 _LAST_WORDS = 5.0
 
 
 class AttachedDriver(SessionDriver):
     outlives_its_client = True
-    _code: Deposits
+    always_needs_state = True
     _has_packages = False
 
     def __init__(self, output: Output, name: str, site: Site, stream: Stream) -> None:
         super().__init__(output)
-        self.name, self.site, self._stream, self._code = name, site, stream, Deposits(self)
+        self.name, self.site, self._stream = name, site, stream
         lost = (
             f"The connection to the cluster {name!r}{site.place} is lost: it was ended, its coordinator died, or it was"
             " out of reach for its lease. Named work is kept: attach again to go on with it."
@@ -55,7 +56,8 @@ class AttachedDriver(SessionDriver):
         greeting = self.set_lease(lease)
         self.has_had_workers |= greeting.has_had_workers
         self._has_packages = greeting.has_packages
-        self._code.greeted(greeting)
+        sources.follow()
+        sources.hold(project_names())
 
     def set_lease(self, lease: float | None) -> Greeting:
         greeting = Greeting(*self.ask(requests.Attach(lease, f"process {os.getpid()} on {socket.gethostname()}")))
@@ -68,7 +70,7 @@ class AttachedDriver(SessionDriver):
                 f"{manager!r} waits for workers in the script's own process, so a named cluster cannot use it."
             )
         try:
-            packages, data, digests = Shipment(manager.include).contents()
+            packages, data, digests = (shipment := Shipment(manager.include)).contents()
         except (OSError, ValueError) as error:
             raise LaunchError(f"Could not start the workers of {manager!r}: {error}") from None
         is_far = self.site.login.via is not None
@@ -80,30 +82,26 @@ class AttachedDriver(SessionDriver):
             if manager.packages is None and not manager.made_with[1].get("python"):
                 sent = copy.copy(manager)
                 sent.python = None
-        included = digests | {"": likeness.of_payload(packages)}
+        included = digests | {"": likeness.of_payload(pickle.dumps(shipment.package_data()))}
         brief = Brief(
             os.getcwd(), None if is_far else dict(os.environ), (None if is_far else search_path, *script), included
         )
         return bundle(brief, [Parcel([memoryview(cloudpickle.dumps(sent, pickle.HIGHEST_PROTOCOL))]), packages, data])
 
-    def state(self, f: object, *, for_map: bool = False) -> State:
-        state = super().state(f, for_map=for_map)
-        self._code.before_call()
-        return state
+    def group_opened(self, group: str, manager: ClusterManager) -> None:
+        if manager.include:
+            self._code.shipments[group] = Shipment(manager.include)
 
-    def keep_state(self, key: int | str, state: State) -> None:
-        super().keep_state(key, state)
+    def look(self, work: Streams) -> None:
+        if work.outlives_script:
+            sources.hold(project_names())
+        super().look(work)
+
+    def keep_state(self, key: int, state: State) -> None:
         if isinstance(state, Part):
-            self._code.leave(state, with_project=key == WITH_THE_CLUSTER)
-
-    def hear(self, event: requests.Request) -> None:
-        match event:
-            case requests.Outdated(names):
-                self._code.outdated(names)
-            case requests.ImportsFailed(names):
-                sources.note_failures(names)
-            case _:
-                super().hear(event)
+            deposit(self, state)
+        if key != WITH_THE_CLUSTER:  # the cluster keeps those for as long as it needs them
+            super().keep_state(key, state)
 
     def _end_coordinator(self) -> None:
         """Only leaves it, once it has had all that this client has said."""

@@ -4,7 +4,7 @@ import contextvars
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, Protocol, cast
 
 from workers.errors import WorkerLost
@@ -15,6 +15,7 @@ from workers.protocol.parcel import Ref
 from workers.protocol.requests import Request
 from workers.serialize import pickling
 from workers.serialize.failures import payload_error
+from workers.serialize.streams import Streams, forget_residents
 from workers.threads import in_background, no_other_thread_runs_user_code
 
 
@@ -69,6 +70,10 @@ class Client(ABC):
 
     my_id: int
     has_had_workers = True
+    outlives_its_client = False
+    """Whether it is a script that has attached to a named cluster."""
+    always_needs_state = False
+    """Even a function that only computes may find another value than its own in a global on the worker."""
 
     def __init__(self) -> None:
         self.values: dict[int, Any] = {}
@@ -130,12 +135,18 @@ class Client(ABC):
         if threading.current_thread() is threading.main_thread():  # only its wait keeps a worker from other calls
             self.tell(requests.Waiting(list(map(self.key_of, calls)), needs_all, None))
 
-    def state(self, f: object, *, for_map: bool = False) -> State:
-        """For a call that is being made. Ask before pickling it. A worker's calls take that of the call they are in."""
+    def look(self, work: Streams) -> None:  # noqa: B027 - only the driver has snapshots
+        """Before a call or a map is pickled: notice what the script has changed."""
+
+    def state(self, work: Streams) -> State:
+        """Its snapshot, once it is pickled. A worker's calls take that of the call that they are in."""
         return NO_STATE
 
-    def keep_state(self, key: int, state: State) -> None:  # noqa: B027 - only the driver has states
+    def keep_state(self, key: int, state: State) -> None:  # noqa: B027
         """For as long as the value with this key lives. Or see `WITH_THE_CLUSTER`."""
+
+    def claim(self, names: Collection[str]) -> None:  # noqa: B027
+        """`everywhere` has assigned these globals of the script."""
 
     def serving(self) -> int | None:
         """In the driver: the key of the worker's call that this thread is running, if any."""
@@ -174,6 +185,7 @@ class Client(ABC):
     def hear(self, event: Request) -> None:
         """On an I/O thread, so it must not block."""
         if isinstance(event, requests.Forget) and (event.key in self.values or event.key in self.copies):
+            forget_residents(f"{event.key} ")
             in_background(self.copies.pop, event.key, None)
             self.kept.discard(event.key)
             in_background(self.values.pop, event.key, None)  # its finalizers are user code

@@ -1,29 +1,26 @@
-"""What the driver tells workers about code: where they start from, the project's modules, and every reload."""
+"""What the driver tells workers about code: where they start from, modules, included files and parts of snapshots."""
 
 import contextlib
 import functools
 import os
+import pickle
 import sys
 import threading
-import zlib
 from typing import Any, NamedTuple
 
-from workers.client.base import NO_STATE, Client, Reply
+from workers.client.base import Client
 from workers.errors import WorkersError
 from workers.protocol import requests
-from workers.protocol.calls import CallSpec
-from workers.protocol.parcel import Payload, function_named
+from workers.protocol.parcel import Payload, first_few
 from workers.protocol.transfers import SharedParts
-from workers.serialize import functions, pickling
-from workers.shipping import compiled, project
-from workers.shipping.sources import Version, read_compiled, report_edit, sources
-from workers.state.description import Part
+from workers.serialize import pickling
+from workers.shipping import project
+from workers.shipping.sources import Version, read_compiled, sources
+from workers.state.manifest import Part, part_numbered, part_of
+from workers.state.moment import Files
 from workers.state.watcher import watcher
 
 # Much of workers.shipping is imported inside the methods: that way it loads while the first workers are starting.
-
-_PUSH_SECONDS = 30
-_STATE_BYTES_AHEAD = 4 << 20
 
 
 class Contents(NamedTuple):
@@ -48,6 +45,35 @@ class Shipment:
         self._files = resolve(entries)
         self._stamps, self._contents = self._stamp(), self._read()
         self._shared = SharedParts()
+        self._parts: dict[str, tuple[object, Part, bool]] = {}
+
+    def data_files(self) -> dict[str, tuple[Part, bool]]:
+        """As they are now, each with whether it is executable. Raises WorkersError if they have become too many."""
+        from workers.shipping.cache import read
+        from workers.shipping.include import Allowance
+        from workers.shipping.placing import stamp_of
+
+        earlier, parts, allowance = self._parts, {}, Allowance("include=")
+        modules = {origin for origin in self._files.packages.values() if origin.endswith(".py")}
+        try:
+            origins = allowance.take(
+                file for relative, path in self._files.roots for file in project.walk(path, relative)
+            )
+        except ValueError as error:
+            raise WorkersError(str(error)) from None
+        for path, origin in origins.items():
+            if (stamp := stamp_of(origin)) is not None and earlier.get(path, (None,))[0] == stamp:
+                parts[path] = earlier[path]
+            elif origin not in modules and (content := read(origin)) is not None:
+                parts[path] = stamp, part_of(content), bool(os.stat(origin).st_mode & 0o100)
+        self._parts = parts
+        return {path: (part, is_executable) for path, (_, part, is_executable) in parts.items()}
+
+    def package_data(self) -> dict[str, bytes]:
+        """All of the included packages that a snapshot does not have: that is, but for the project's modules."""
+        origins = self._files.packages.items()
+        is_held = {path: one.endswith(".py") and project.Location("", one, None).in_project for path, one in origins}
+        return project.read_files({path: one for path, one in origins if not is_held[path]})
 
     def contents(self) -> Contents:
         """As they are now, or a worker that shares the driver's folder would take an edited file for a stranger's."""
@@ -68,7 +94,7 @@ class Shipment:
     def _read(self) -> Contents:
         from workers.shipping import cache
 
-        packages, data = self._files
+        packages, data, _ = self._files
         files = project.read_files(data)
         executable = {path for path, origin in data.items() if os.stat(origin).st_mode & 0o100}
         importable = set(packages.values())
@@ -85,33 +111,35 @@ class Code:
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._served: set[str] = set()
         self.shipments: dict[str, Shipment] = {}
         """By group."""
 
-    def follow(self) -> tuple[list[str], list[str]]:
-        """For each launch, before any of its workers is admitted. Gives sys.path, and the standard names it shadows."""
-        if self._changed not in sources.listeners:
-            sources.listeners.append(self._changed)
-        sources.follow()
-        return project.search_path(), sorted(project.shadowed_names())
-
-    def close(self) -> None:
-        sources.listeners[:] = [listener for listener in sources.listeners if listener != self._changed]
+    def files(self) -> Files:
+        """For a snapshot."""
+        listed = {group: shipment.data_files() for group, shipment in self.shipments.copy().items()}
+        names = {
+            group: {path: (part.number, runs) for path, (part, runs) in files.items()}
+            for group, files in listed.items()
+        }
+        return names, [part for files in listed.values() for part, _ in files.values()]
 
     def answer(self, request: requests.Request) -> Any:
         match request:
-            case requests.FindModule(name) if name.endswith(compiled.CONTENT):
-                version = sources.peek(name.removesuffix(compiled.CONTENT))
-                return version and read_compiled(version)
-            case requests.FindModule(name):
-                return self._find_module(name)
+            case requests.DescribeScript():
+                sources.follow()
+                return project.search_path(), sorted(project.shadowed_names()), *watcher.launch()[:2]
+            case requests.StateParts(numbers):
+                return first_few(getattr(part_numbered(number), "payload", None) for number in numbers)
+            case requests.LargeValue(home):
+                return (slot := watcher.large_value_now(pickle.loads(home))) and pickle.dumps(slot.entry)
+            case requests.Variable(name):
+                return (watcher.first_value_of(name),)
+            case requests.CompiledFile(name):
+                return (version := sources.peek(name)) and read_compiled(version)
+            case requests.FindModule(name) | requests.TookModule(name):
+                return _answer_for(sources.version(name))
             case requests.ModulesAhead(name, has):
                 return self._look_ahead(name, set(has))
-            case requests.TookModule(name, checksum):
-                answer = self._find_module(name, is_new_try=False)  # the word that it failed may have overtaken this
-                if answer is not None and zlib.crc32(answer[2] or b"") != checksum:
-                    self._changed([name], False)  # it was edited while the worker's call ran
             case requests.ImportsFailed(names):
                 sources.note_failures(names)
             case requests.InstalledVersions(names):
@@ -127,48 +155,15 @@ class Code:
                     return str(error)
         return None
 
-    def _find_module(self, name: str, *, is_new_try: bool = True) -> tuple[Any, ...] | None:
-        """Its location, whether it is the project's, its source, the state in which it was imported, and its digest."""
-        self._served.add(name)
-        if (version := sources.version(name, is_new_try=is_new_try)) is None:
-            return None
-        report_edit(version)
-        return _answer_for(version)
-
     def _look_ahead(self, name: str, has: set[str]) -> Payload:
         from workers.shipping import foresight
 
-        others = [version.location.name for version in sources.held()]
-        others += [one for one in sys.modules.copy() if "." not in one]
-        look_up = functools.cache(lambda one: (version := sources.peek(one)) and _answer_for(version))
+        held = dict.fromkeys(version.location.name for version in sources.held())
+        others = [*held, *(one for one in sys.modules.copy() if "." not in one)]
+        look_up = functools.cache(lambda one: _answer_for(sources.peek(one)))
         answers = foresight.choose(name, has, others, look_up, sys.stdlib_module_names - project.shadowed_names())
-        self._served.update(answers)  # a reload may come before the word that it took one
-        return foresight.packed(answers, _small_parts([*filter(None, map(watcher.at_import.get, answers))]))
-
-    def _changed(self, names: list[str], in_place: bool) -> None:
-        """In the thread that reloads. It waits, so that its next call cannot overtake the change."""
-        functions.forget_all()
-        if not self._served.isdisjoint(names):
-            spec = CallSpec(
-                function_named("workers.shipping.reloading", "run_again"), pickling.dumps(((names, in_place), {}))
-            )
-            with contextlib.suppress(WorkersError):  # it is closed
-                self._client.send(pushed := Reply(), requests.RunFirst(spec))
-                pushed.wait(_PUSH_SECONDS)
+        return foresight.packed({one: answer for one, answer in answers.items() if one not in held})
 
 
-def _answer_for(version: Version) -> tuple[Any, bool, bytes | None, int, str]:
-    state = watcher.at_import.get(version.location.name, NO_STATE)
-    return tuple(version.location), version.location.in_project, version.source, state.number, version.digest
-
-
-def _small_parts(states: list[Part]) -> dict[int, bytes]:
-    """Those of these states that a worker would otherwise ask for, one by one, as it imports."""
-    found: dict[int, bytes] = {}
-    room, seen = _STATE_BYTES_AHEAD, set(states)
-    for part in (waiting := list(seen)):
-        if isinstance(payload := part.payload, bytes) and len(payload) <= room:
-            found[part.number], room = payload, room - len(payload)
-        waiting += (more := [one for one in part.refers_to if one not in seen])
-        seen.update(more)
-    return found
+def _answer_for(version: Version | None) -> Any:
+    return version and (tuple(version.location), version.location.in_project, version.source, version.digest)

@@ -7,7 +7,7 @@ import socket
 import sys
 import threading
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from workers.client.base import Client, State, current
@@ -23,10 +23,13 @@ from workers.protocol.parcel import Parcel
 from workers.protocol.relaying import RelayedCall
 from workers.serialize import buffers
 from workers.serialize.by_value import ScriptNamespace
-from workers.state import description
+from workers.serialize.streams import Streams
+from workers.state.manifest import part_numbered
+from workers.state.moment import Files, Moment
 from workers.state.watcher import watcher
 from workers.threads import Crew
 
+_NO_FILES: Files = {}, []
 _CALLS_AT_ONCE = 32
 """In the driver itself, each on a thread."""
 
@@ -37,8 +40,6 @@ class _Serving(threading.local):
 
 class Driver(Client):
     my_id = DRIVER_ID
-    outlives_its_client = False
-    """Whether the cluster is a named one."""
 
     def __init__(self, output: Output) -> None:
         super().__init__()
@@ -54,7 +55,7 @@ class Driver(Client):
         self.running_here: dict[Call, threading.Thread] = {}
         """The calls to id 1 that have started."""
         self._terminal = Terminal(self)
-        self._states: dict[int | str, list[State]] = {}
+        self._states: dict[int, list[State]] = {}
         self._serving, self._crew, self._closing = _Serving(), Crew(_CALLS_AT_ONCE), threading.RLock()
 
     @abstractmethod
@@ -72,6 +73,9 @@ class Driver(Client):
 
     def manager_to_send(self, manager: Any) -> Any:
         return manager
+
+    def group_opened(self, group: str, manager: Any) -> None:
+        """The coordinator has given it this name."""
 
     def submit(self, call: Call) -> None:
         if self.closed:
@@ -96,10 +100,21 @@ class Driver(Client):
         if self._serving.key is not None:
             self.tell(r.Waiting(list(map(self.key_of, calls)), needs_all, self._serving.key))
 
-    def state(self, f: object, *, for_map: bool = False) -> State:
-        return watcher.before_map(f) if for_map else watcher.current(f)
+    def look(self, work: Streams) -> None:
+        work.moment = watcher.current()
 
-    def keep_state(self, key: int | str, state: State) -> None:
+    def state(self, work: Streams) -> State:
+        moment: Moment = work.moment
+        files = self._code.files() if self._code.shipments else _NO_FILES
+        return moment.snapshot(work.code.values(), files, waits=work.waits, outlives_script=work.outlives_script)
+
+    def claim(self, names: Collection[str]) -> None:
+        self.always_needs_state |= bool(names)
+        watcher.claim(names)
+        if not self.has_had_workers:
+            watcher.excuse_changes()
+
+    def keep_state(self, key: int, state: State) -> None:
         if state not in (kept := self._states.setdefault(key, []))[-1:]:
             kept.append(state)
 
@@ -119,12 +134,10 @@ class Driver(Client):
     def close(self) -> None:
         with self._closing:
             if not self.closed:
-                watcher.settle()
                 self._end_coordinator()
                 self.values.clear()
                 self.stash.clear()
                 self._states.clear()
-                self._code.close()
                 self._output.close()
 
     def disown(self) -> None:
@@ -153,13 +166,13 @@ class Driver(Client):
             case r.Notice(text):
                 notify(text)
             case r.GroupGone(group):
-                for held in (self.groups, self._states, self._code.shipments):
+                for held in (self.groups, self._code.shipments):
                     held.pop(group, None)
             case r.LastUsage(usage):
                 self.last_usage = usage
             case r.CloseDebugger(text):
                 self._terminal.close(text)
-            case r.HoldState(key, number) if (state := description.part_numbered(number)) is not None:
+            case r.HoldState(key, number) if (state := part_numbered(number)) is not None:
                 self._states[key] = [state]
             case r.Forget(key):
                 self._states.pop(key, None)
@@ -167,16 +180,10 @@ class Driver(Client):
 
     def answer(self, request: r.Request) -> Any:
         match request:
-            case r.StatePart(number):
-                return description.payload_of(number)
             case r.MappedFile(path, inode, start, size):
                 return Parcel([buffers.read_for_worker(path, inode, start, size)])
             case r.Describe():
                 return DRIVER_ID, socket.gethostname(), os.getpid(), None, "driver", 0, 0
-            case r.DescribeScript(group):
-                paths = self._code.follow()
-                self.keep_state(group, state := watcher.current())
-                return *paths, state.reference
             case r.OpenDebugger() | r.Prompt() | r.SourceOf():
                 return self._terminal.answer(request)
             case r.Give() | r.MayUse() | r.BlockerOf():

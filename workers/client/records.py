@@ -5,6 +5,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 from workers.observe.notices import notify_once
 from workers.observe.reports import Report
@@ -18,8 +19,6 @@ class Records:
 
     def __init__(self) -> None:
         self._warned: set[str] = set()
-        self._drawn: dict[str, tuple[str, int, int]] = {}
-        """By generator and state: the call or map, and the span of items, that first drew from it."""
 
     def deliver(self, report: Report, worker: int, echo: Callable[[str], None]) -> None:
         """`echo` shows text as that worker's standard error, which is where it goes if nothing else wants it."""
@@ -28,7 +27,9 @@ class Records:
         elif report["kind"] == "warning":
             self._warn(report, worker, echo)
         elif report["kind"] == "drew":
-            self._note_draws(report)
+            streams.reported.update(report["generators"])
+        elif report["kind"] == "loguru":
+            _log_with_loguru(report, worker, echo)
         else:
             notify_once(report["topic"], report["text"])
 
@@ -49,14 +50,18 @@ class Records:
         if unclaimed is not None and unclaimed.getvalue():
             echo(report["text"])
 
-    def _note_draws(self, report: Report) -> None:
-        first, last = report["items"]
-        if len(self._drawn) >= _MOST_REMEMBERED:
-            self._drawn.clear()
-        for watch in map(streams.Watch._make, report["generators"]):
-            sender, low, high = self._drawn.setdefault(watch.token + watch.fingerprint, (watch.sender, first, last))
-            if sender != watch.sender or last < low or high < first:  # otherwise these items merely ran again
-                notify_once(watch.name, streams.advice(watch.name))
+
+def _log_with_loguru(report: Report, worker: int, echo: Callable[[str], None]) -> None:
+    def as_on_the_worker(record: dict[str, Any]) -> None:
+        record.update(report["fields"])
+        record["extra"].setdefault("worker", worker)
+
+    if (loguru := sys.modules.get("loguru")) is None:
+        echo(report["text"])
+        return
+    name, number = report["level"]
+    level = name if name in loguru.logger._core.levels else number
+    loguru.logger.patch(as_on_the_worker).log(level, "{}", report["message"])
 
 
 def _log(report: Report, worker: int, echo: Callable[[str], None]) -> None:

@@ -102,8 +102,6 @@ class Coordinator:
         match request:
             case requests.Everywhere(spec):
                 return self.replay.everywhere(spec, peer.as_caller)
-            case requests.RunFirst(spec):
-                return self.replay.run_first(spec)
             case requests.Meet() | requests.RankRaised() if peer.worker:
                 return ranks.answer(peer.worker, request)
             case requests.Shutdown():

@@ -11,6 +11,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from workers.errors import WorkersError
+from workers.signal_handlers import undisturbed
 from workers.threads import in_background
 
 T = TypeVar("T")
@@ -86,7 +87,7 @@ class IoLoop:
     def soon(self, function: Callable[..., object], *arguments: Any) -> bool:
         """From any thread. False if the loop has closed."""
         try:
-            self.loop.call_soon_threadsafe(function, *arguments)
+            undisturbed(self.loop.call_soon_threadsafe, function, *arguments)  # asyncio would swallow a TimeoutError
         except RuntimeError:
             return False
         return True

@@ -65,8 +65,10 @@ class _Step:
         self.shelved: int | None = None
 
     def repeats(self, earlier: "_Step") -> bool:
-        """As when a script that has attached is run again."""
-        return self.caller is not earlier.caller and self.spec[:4] == earlier.spec[:4]
+        """As when a script that has attached is run again, perhaps with other arguments."""
+        is_alike = (self.spec.name, self.spec.target) == (earlier.spec.name, earlier.spec.target)
+        is_alike &= "<lambda>" not in self.spec.name or self.spec[:2] == earlier.spec[:2]
+        return is_alike and self.caller is not earlier.caller and earlier.number < self.number
 
 
 class _Setup(SetupCall):
@@ -132,13 +134,11 @@ class Replay:
                 arguments = step.spec.arguments if step.shelved is None else self._shelf.take(step.shelved, mapped)
                 self._add(link, step.spec._replace(arguments=arguments))
 
-    def run_first(
-        self, spec: CallSpec, purpose: str = "follow a reload", done: frozenset[Peer | None] = frozenset()
-    ) -> None:
+    def _run_first(self, spec: CallSpec, done: frozenset[Peer | None] = frozenset()) -> None:
         """On the runners that there are now, but for those that have `done` it."""
         for link in list(self._links.values()):
             if link.worker.queue.is_set_up_with(spec.target) and link.peer not in done:
-                self._add(link, spec, purpose)
+                self._add(link, spec)
                 self._core.placement.fill(link.worker.queue)
 
     async def everywhere(self, spec: CallSpec, caller: object) -> list[tuple[int, int, Payload]]:
@@ -159,7 +159,7 @@ class Replay:
         if self._core.closed:
             raise WorkerLost("The cluster was closed before everywhere had finished.")
         if all(call.ran_in is not None or call.ended.result() is None for call in calls):
-            self.run_first(spec, _REPLAY, frozenset(call.ran_in for call in calls))
+            self._run_first(spec, frozenset(call.ran_in for call in calls))
             await self._record(step)
         return [result for result in results if result is not None]
 
@@ -176,13 +176,24 @@ class Replay:
 
         self._drop([step for step in self._steps if not is_needed(step.spec.target)])
 
+    @property
+    def states(self) -> set[int]:
+        return {step.spec.state for step in self._steps}
+
+    def forget_repeated(self) -> None:
+        """The steps of scripts that have left, where a later one has taken their place. No work may need them."""
+        former = [step for step in self._steps if getattr(step.caller, "is_gone", True)]
+        if repeated := [step for step in former if any(later.repeats(step) for later in self._steps)]:
+            self._drop(repeated)
+            states = {step.spec.state for step in repeated} - self.states
+            self._run_first(CallSpec(function_named("workers.api.everywhere", "forget"), pickle.dumps(((states,), {}))))
+
     def _drop(self, steps: list[_Step]) -> None:
         for step in steps:
             self._steps.remove(step)
             self.on_drop(step.number)
 
     async def _record(self, step: _Step) -> None:
-        self._drop(list(filter(step.repeats, self._steps)))
         bisect.insort(self._steps, step, key=lambda one: one.number)
         self.on_record(step.number, step.spec)
         self.forget_unneeded()
@@ -192,8 +203,8 @@ class Replay:
                 step.spec = step.spec._replace(arguments=b"")
 
     def _settings(self, link: WorkerLink) -> requests.RunnerSettings:
-        worker = link.worker
-        manager, (search_path, shadowed, state) = self._core.groups[worker.order.group].manager, worker.order.script
+        worker, group = link.worker, self._core.groups[link.worker.order.group]
+        manager, (search_path, shadowed, *launched_in) = group.manager, worker.order.script
         return requests.RunnerSettings(
             worker.id,
             is_first_runner=not worker.pid,
@@ -201,7 +212,8 @@ class Replay:
             shadowed=shadowed,
             has_includes=bool(manager.include),
             direct_line=link.direct.offer() if manager.loopback and not self._core.generation else None,
-            state=state,
+            group=group.origin,
+            launched_in=tuple(launched_in),
             fixed_variables=list(manager.env),
             fixed_folder=manager.cwd is not None,
             hash_seed=manager.worker_environment().get("PYTHONHASHSEED", HASH_SEED),

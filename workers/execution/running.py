@@ -1,13 +1,15 @@
 """Running one call, in a runner or in the caller's own thread, and what the call can learn of itself."""
 
+import gc
 import marshal
 import math
+import os
 import pickle
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from workers.errors import Requeue, WorkersError
@@ -17,13 +19,12 @@ from workers.execution.policy import MAX_REQUEUES, requeued_too_often
 from workers.protocol import messages
 from workers.protocol.calls import Call, Fault
 from workers.protocol.parcel import Payload, private_copy
-from workers.serialize import pickling
+from workers.serialize import buffers, pickling, streams
 from workers.serialize.by_value import Loaded, Namespace
 from workers.serialize.failures import dumps_error, payload_error
 from workers.serialize.streams import Stream
 
 _FUNCTIONS_KEPT = 256
-_ONE_CALL = (0,)
 _NONE = pickle.dumps(None, pickling.PROTOCOL)
 
 Invocation = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
@@ -75,10 +76,12 @@ class Running:
         self.state = 0
         """The number of the driver's state that this process is in."""
         self.streams: list[Stream] = []
+        self._streams_by_item: dict[int | None, list[Stream]] | None = None
+        self._map_copies: list[Any] = []
+        self.forget_function: Callable[[], object] = int
+        """Makes the running map's next batch load its function again."""
         self.looks_up_names = False
         self.maps_begun = 0
-        self.items: Sequence[int] = _ONE_CALL
-        """The positions in their map of the items that are running."""
         self.max_calls: int | None = None
 
     def execute(
@@ -91,6 +94,29 @@ class Running:
         state: int = 0,
     ) -> tuple[int, Payload]:
         """Returns an outcome and its payload. Never raises."""
+        if (flags & messages.SCALARS and flags & messages.STABLE) or self is not process_call:
+            return self._execute(function, arguments, flags, timeout, checkpoint, state)
+        first_free = _first_free_descriptor()
+        ending = self._execute(function, arguments, flags, timeout, checkpoint, state)
+        # What came with the call may have opened a file, which the script is free to write once it has the result.
+        if _first_free_descriptor() != first_free and self.namespace is not None:
+            self.namespace.of_call.clear()
+            self.namespace.drop_leftovers()
+            self.forget_function()
+            if _first_free_descriptor() != first_free:
+                gc.collect()
+        self.forget_function = int
+        return ending
+
+    def _execute(
+        self,
+        function: Payload,
+        arguments: Payload,
+        flags: int,
+        timeout: float | None,
+        checkpoint: Payload | None,
+        state: int,
+    ) -> tuple[int, Payload]:
         cells = self.cells
         self.timeout, self.checkpoint = timeout, checkpoint
         self.timed_out = False
@@ -98,25 +124,23 @@ class Running:
         try:
             try:
                 cells[ARMED] = 1
-                if (namespace := self.namespace) is not None and namespace.classes_of_call and self is process_call:
+                if (namespace := self.namespace) is not None and self is process_call:
                     namespace.classes_of_call.clear()  # before the state, which may bring newer ones
-                if state != self.state and state:
+                    namespace.of_call.clear()
+                if state:
                     self.enter_state(state)
                 f, args, kwargs = self._load(function, arguments, flags)
                 outcome = messages.RAISED
                 if flags & messages.BATCH:
                     value = f(*args, **kwargs)
                 else:
-                    self.ready(_ONE_CALL)
-                    if self.streams:
-                        self.begin_item(0)
-                    try:
-                        value = self.call(f, args, kwargs)
-                    finally:
-                        self.review(f, args)
+                    self.ready()
+                    self.begin_item(0)
+                    value = self.call(f, args, kwargs)
                 return self._dumps_result(value)
             finally:
                 cells[ARMED] = cells[DEADLINE] = 0
+                self.leave()
         except Requeue:
             return messages.REQUEUED, _NONE
         except BaseException as error:
@@ -126,7 +150,6 @@ class Running:
         finally:
             self.checkpoint = self.seed = None
             self.looks_up_names, self.maps_begun = False, 0
-            self.streams.clear()
 
     def calls_left(self) -> int | None:
         """How many more calls and map items this process may run. None for any number."""
@@ -139,19 +162,21 @@ class Running:
         if loaded.classes and self.namespace is not None:
             self.namespace.classes_of_call.update(loaded.classes)
         self.streams += loaded.streams
+        self._map_copies += loaded.map_copies
         self.looks_up_names |= loaded.looks_up_names
         return loaded.value
 
-    def ready(self, items: Sequence[int]) -> None:
-        """All has been loaded for these items of a map, or for a call."""
-        self.items = items
+    def ready(self) -> None:
+        """All has been loaded for a batch, or for a call."""
         self.note_imports()
         if self.looks_up_names and self.namespace is not None and self is process_call:
             self.namespace.drop_leftovers()
 
     def begin_item(self, item: int) -> None:
-        for stream in self.streams:
-            stream.begin(item)
+        if self.streams:
+            if self._streams_by_item is None:
+                self._streams_by_item = streams.by_item(self.streams)
+            streams.begin_item([*self._streams_by_item.get(None, ()), *self._streams_by_item.get(item, ())], item)
 
     def call(self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Invocation `f` under the timeout, or whatever its checkpoint put in its place."""
@@ -177,8 +202,21 @@ class Running:
     def note_imports(self) -> None:
         """Loading a call may have imported modules."""
 
-    def review(self, f: Any, arguments: Any) -> None:
-        """After a call or a batch: tell the user of anything that may have made its answer differ from the script's."""
+    def changed_module_data(self) -> str:
+        """Names a value of the script's that calls have changed in place in a module, if there is one."""
+        return ""
+
+    def report_draws(self, tokens: list[str]) -> None:
+        streams.reported.update(tokens)
+
+    def leave(self) -> None:
+        """After a call, a batch or a job's item."""
+        if self.streams:
+            self.streams, self._streams_by_item = [], None
+            if tokens := streams.end_items():
+                self.report_draws(tokens)
+        while self._map_copies:
+            buffers.write_back(*self._map_copies.pop())
 
     def note_error(self, error: BaseException) -> None:
         """Sees each exception that ends a call, before it is pickled."""
@@ -231,8 +269,6 @@ class Running:
             raise failure from error
 
     def _load(self, function: Payload, arguments: Payload, flags: int) -> Invocation:
-        if self.namespace is not None and self.namespace.of_call and self is process_call:
-            self.namespace.of_call.clear()
         if flags & messages.STABLE and isinstance(function, bytes):
             if (kept := self.functions.get(function)) is None:
                 if len(self.functions) >= _FUNCTIONS_KEPT:
@@ -259,6 +295,14 @@ class Running:
             return messages.VALUE, pickling.dumps_any(value, snapshot=False)
         except Exception as error:
             raise payload_error("The result", f"pickled on {self.place}", error) from error
+
+
+def _first_free_descriptor() -> int:
+    try:
+        os.close(descriptor := os.dup(0))
+    except OSError:
+        return -1
+    return descriptor
 
 
 class Inline(Running):

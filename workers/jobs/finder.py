@@ -10,20 +10,22 @@ from importlib.machinery import ModuleSpec, PathFinder
 
 from workers.shipping import hooks, project
 from workers.shipping.cache import read
-from workers.shipping.finder import by_origin, from_text
+from workers.shipping.finder import from_text
 from workers.shipping.project import Location
 from workers.state.follower import Follower
 
 
 class CopyFinder:
-    def __init__(
-        self, copy: str, files: Mapping[str, str], import_states: Mapping[str, int], follower: Follower
-    ) -> None:
+    def __init__(self, copy: str, files: Mapping[str, str], follower: Follower) -> None:
         """`files` says, by its path within the folder `copy`, where the script has each."""
-        self._copy, self._files, self._import_states, self._follower = copy, files, import_states, follower
+        self._copy, self._files, self._follower = copy, files, follower
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
-        return hooks.hooked(by_origin(self._follower, name) or self._find(name))
+        if (source := self._follower.code.get(name)) is not None and source.is_by_path and not project.searching.active:
+            location = Location(*source.location)
+            self._follower.from_project[name] = location.file
+            return hooks.hooked(from_text(location, location.file or "", self._follower.source_of(name) or b""))
+        return hooks.hooked(self._find(name))
 
     def _find(self, name: str) -> ModuleSpec | None:
         parent = os.path.join(self._copy, *name.split(".")[:-1])
@@ -38,8 +40,8 @@ class CopyFinder:
             return self._namespace(name)
         if not spec.origin.endswith(".py"):
             return PathFinder.find_spec(name, [parent])
-        self._follower.import_states[name] = self._import_states.get(name, 0)
         file = self._files.get(os.path.relpath(spec.origin, self._copy).replace(os.sep, "/"), spec.origin)
+        self._follower.from_project[name] = file
         location = Location(name, file, None if spec.submodule_search_locations is None else ())
         return from_text(location, file, read(spec.origin) or b"")
 

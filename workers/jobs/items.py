@@ -23,12 +23,13 @@ from workers.jobs.layout import Outcome, Spec
 from workers.journal.records import Damaged, Reader, Writer
 from workers.observe import reports
 from workers.protocol.parcel import Payload, private_copy
-from workers.serialize import pickling, streams
+from workers.serialize import pickling
 from workers.serialize.by_value import Loaded, Namespace
 from workers.serialize.failures import portray
 from workers.shipping import sources
 from workers.state.calls import FollowingCall
 from workers.state.follower import Follower
+from workers.state.surroundings import Launch
 
 WARNINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGUSR2", "SIGBREAK") if hasattr(signal, name)]
 
@@ -78,9 +79,8 @@ class ItemCall(FollowingCall):
             self._chunk = chunk, self._stored("An argument", chunk)
         if (reader := self._reading(layout.checkpoint_file(".", item))) is not None:
             self._resume(reader)
-        self.streams.clear()
         f, (args, kwargs) = self.adopt(self._function), self.adopt(self._chunk[1])[position]
-        self.ready([item])
+        self.ready()
         self.begin_item(item)
         if self._spec.seed is not None:
             self.seed = seed_item(self._spec.seed, item)
@@ -181,10 +181,15 @@ class _Recorded(ItemCall):
         self._began, pid = time.monotonic(), os.getpid()
         try:
             if not self._has_code:
-                snapshot.install(self._assignment.root, self._spec.code, for_children=self._spec.kind == "command")
+                self._included = snapshot.install(
+                    self._assignment.root, self._spec.code, for_children=self._spec.kind == "command"
+                )
                 if self._spec.kind != "command":
                     self._enter_the_scripts_state()
                 self._has_code = True
+            if self._included is not None:
+                self.files, wanted = self._included
+                self.files.enter(wanted)
             with self._opened:
                 f, args, kwargs = self.prepare(item)
             self._arm_warning(f)
@@ -192,7 +197,6 @@ class _Recorded(ItemCall):
                 value = self.call(f, args, kwargs)
             finally:
                 self._outputs.flush()
-                self.review(f, args)
             return "done", "", outcomes.dumps_value(value, self.place)
         except Requeue:
             return None
@@ -208,6 +212,8 @@ class _Recorded(ItemCall):
                 with contextlib.suppress(OSError):
                     print(portray(failure, self.place)[2].partition("\n")[2], file=sys.stderr)
             return "failed", *outcomes.dumps_error(failure, self.place)
+        finally:
+            self.leave()
 
     def _enter_the_scripts_state(self) -> None:
         assignment = self._assignment
@@ -216,24 +222,22 @@ class _Recorded(ItemCall):
         assert logging.lastResort is not None  # no handler of the script's is here, so records go to the job's log
         logging.lastResort.setLevel(logging.NOTSET)
         logging.lastResort.setFormatter(logging.Formatter(logging.BASIC_FORMAT))
-        follower = Follower(
-            fetch, stored.number, fixed_variables=assignment.fixed_variables, fixed_folder=assignment.fixed_folder
-        )
-        self.follow_with(follower)
+        launch = Launch(stored.folder, stored.inherited, assignment.fixed_variables, assignment.fixed_folder)
+        assert self.namespace is not None
+        self.follow_with(follower := Follower(stored_state.Script(fetch), launch, self.namespace))
+        follower.has_other_code = stored.has_other_code
         if "project" in self._spec.code:
             copy = f"{assignment.root}/{self._spec.code['project']}"
             sources.copies.update({file: f"{copy}/{path}" for path, file in stored.files.items()})
-            sys.meta_path.insert(0, CopyFinder(copy, stored.files, stored.import_states, follower))
+            sys.meta_path.insert(0, CopyFinder(copy, stored.files, follower))
         sys.path += [folder for folder in stored.folders if folder not in sys.path]  # for what the copy lacks
         self.enter_state(stored.number)
 
     def _tell(self, report: reports.Report) -> None:
         """A notice goes to the log, and to whoever takes the results."""
         notices = [(report["topic"], report["text"])] if report["kind"] == "notice" else []
-        # Elements cannot compare their random draws, so warn whenever several start with the same generator.
-        for watch in report.get("generators", ()):
-            if watch.sent_before or (self._spec.count > self._spec.chunk_size and not watch.in_items):
-                notices.append((watch.name, streams.advice(watch.name)))
+        if report["kind"] == "loguru":
+            print(report["text"], end="", file=sys.stderr)
         for topic, text in notices:
             if topic not in self._told:
                 self._told.add(topic)

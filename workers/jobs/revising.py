@@ -23,12 +23,12 @@ from workers.jobs.script import Script
 from workers.jobs.store import Store
 from workers.jobs.work import Work
 from workers.journal import keys, uses
+from workers.journal.reach import reach
 from workers.journal.values import PYTHON
 from workers.observe.notices import notify
 from workers.serialize.buffers import window_of
 from workers.serialize.by_value import closure_of, importable
 from workers.shipping import project
-from workers.shipping.reach import reach
 from workers.shipping.sources import sources
 
 

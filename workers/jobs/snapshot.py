@@ -78,21 +78,33 @@ def start_program(root: str, submission: str, spec: layout.Spec) -> str:
     return _START.format(root=root, submission=submission, library=spec.code["library"], python=spec.python, **codes)
 
 
-def install(root: str, code: Mapping[str, Any], *, for_children: bool) -> None:
-    """On the node. The snapshot goes first, since PYTHONPATH or an editable install may lead to today's files."""
+def install(
+    root: str, code: Mapping[str, Any], *, for_children: bool
+) -> tuple[Any, dict[str, tuple[int, bool]]] | None:
+    """On the node. The snapshot goes first, since PYTHONPATH or an editable install may lead to today's files.
+
+    Returns the `IncludedFiles`, and what they are to be for each item.
+    """
     if "project" in code:
         sys.path.insert(0, project := f"{root}/{code['project']}")
         if for_children:
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [project, os.environ.get("PYTHONPATH")]))
-    if "data" in code:
-        from workers.shipping.placing import place
-        from workers.shipping.project import read_files, walk
+    if "data" not in code:
+        return None
+    from workers.shipping.placing import IncludedFiles, place
+    from workers.shipping.project import read_files, walk
+    from workers.state.manifest import digest_of
 
-        files = read_files(dict(walk(f"{root}/{code['data']}", ".")))
-        # The job imports its own copy of a module, so the user's may have been edited since.
-        copies = dict(walk(f"{root}/{code['project']}", ".")) if "project" in code else {}
-        modules = [path for path in files if path.endswith(".py") and path in copies]
-        place(files, executable=code["executable"], optional=modules)
+    files = read_files(origins := dict(walk(f"{root}/{code['data']}", ".")))
+    # The job imports its own copy of a module, so the user's may have been edited since.
+    copies = dict(walk(f"{root}/{code['project']}", ".")) if "project" in code else {}
+    place(files, executable=code["executable"], optional=files)
+    wanted = {
+        path: (digest_of(content), path in code["executable"])
+        for path, content in files.items()
+        if not (path.endswith(".py") and path in copies)
+    }
+    return IncludedFiles(os.getcwd(), lambda path, _: cache.read(origins[path]) or b"", digest_of), wanted
 
 
 def _zipped(files: cache.Files) -> bytes:

@@ -7,6 +7,7 @@ from workers.jobs import layout, script, snapshot, state
 from workers.jobs.store import Store
 from workers.jobs.work import Work, parameters_of, pickled_jobs
 from workers.journal.values import PYTHON
+from workers.serialize.streams import Streams
 from workers.shipping import project
 from workers.state.watcher import watcher
 
@@ -22,8 +23,9 @@ def store_code(
     held: set[tuple[str, str]] = set()
     token = pickled_jobs.set(held)
     try:
-        now = watcher.before_map()
-        stored = work.dumps(chunk_size)
+        streams = Streams(work.f)
+        streams.moment = watcher.current()
+        stored = work.dumps(chunk_size, streams)
     finally:
         pickled_jobs.reset(token)
     store.create()
@@ -42,5 +44,8 @@ def store_code(
     files = {layout.WORK_FILE: stored}
     if work.kind != "command":
         earlier = state_in and state.copied(store.folder, state_in, origins)
-        files |= earlier or state.dumps(now, watcher.at_import, origins, folders)
+        if earlier:
+            return fields, files | earlier
+        now = streams.moment.snapshot(streams.code.values(), ({}, []), waits=False, outlives_script=True)
+        files |= state.dumps(now, watcher.launch(), origins, folders)
     return fields, files

@@ -11,7 +11,7 @@ from workers.journal import likeness, records, values
 from workers.journal.uses import Digests, uses_of
 from workers.serialize import pickling
 from workers.serialize.failures import payload_error
-from workers.serialize.streams import NeedsOwnBatch, Streams
+from workers.serialize.streams import Streams
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 pickled_jobs: ContextVar[set[tuple[str, str]]] = ContextVar("pickled_jobs")
@@ -49,22 +49,14 @@ class Work(NamedTuple):
             return "another function, or other code or values in it"
         return None
 
-    def dumps(self, chunk_size: int) -> bytes:
+    def dumps(self, chunk_size: int, streams: Streams) -> bytes:
         """The file work.records. Raises pickle.PicklingError."""
-        streams = Streams(self.f)
         stored = _records("function", f"The function {self.title}, or something it uses,", self.f, streams)
+        streams.split = iter
         for number, start in enumerate(range(0, len(self.items), chunk_size)):
-            stored += self._chunk(number, range(start, min(start + chunk_size, len(self.items))), streams)
+            streams.items = range(start, min(start + chunk_size, len(self.items)))
+            stored += _records(number, "An argument", self.items[start : start + chunk_size], streams)
         return records.file_of(stored)
-
-    def _chunk(self, number: int, items: range, streams: Streams) -> list[tuple[object, Any]]:
-        streams.items = items
-        try:
-            return _records(number, "An argument", self.items[items.start : items.stop], streams)
-        except NeedsOwnBatch:  # pickled one by one, each generator comes to know its first item
-            for item in items:
-                self._chunk(number, range(item, item + 1), streams)
-            return self._chunk(number, items, streams)
 
 
 def parameters_of(f: Callable[..., Any]) -> list[str]:
@@ -101,8 +93,6 @@ def of_command(command: object) -> Work:
 def _records(label: object, what: str, value: object, streams: Streams) -> list[tuple[object, Any]]:
     try:
         payload = pickling.dumps(value, snapshot=False, streams=streams, self_contained=True)
-    except NeedsOwnBatch:
-        raise
     except Exception as error:
         raise payload_error(what, "pickled", error) from error
     return layout.payload_records(label, payload)

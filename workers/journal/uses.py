@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from workers.journal import keys
+from workers.journal.reach import imported_inside, reach
 from workers.serialize import annotations, generators
 from workers.shipping import project
-from workers.shipping.reach import imported_inside, reach
 from workers.shipping.sources import sources
 
 Digests = dict[str, str]

@@ -29,19 +29,18 @@ class Briefs:
         self._by_group: dict[str, tuple[Brief, dict[str, Any]]] = {}
         self._shared: dict[str, SharedParts] = {}
 
-    def __iter__(self) -> Iterator[Brief]:
-        return (brief for brief, _ in self._by_group.values())
-
     def put(self, group: str, sent: Payload) -> bool:
-        """Returns whether the group had other included files until now."""
+        """Returns whether the group's workers have other installed packages of `include=`. Then nothing changes."""
         earlier, (brief, parts) = self._by_group.get(group), _opened(sent)
+        if earlier is not None and earlier[0].included[""] != brief.included[""]:
+            return True
         if earlier is not None:  # its workers stand where the first client stood
             brief = earlier[0]._replace(included=brief.included)
             parts["manager"] = earlier[1]["manager"]
         if earlier is None or brief != earlier[0]:
             self._by_group[group] = brief, parts
             self._store.put_when_possible(_BRIEFS, group, bundle((group, brief), parts.values()))
-        return earlier is not None and brief != earlier[0]
+        return False
 
     def remove(self, group: str) -> None:
         self._by_group.pop(group, None)

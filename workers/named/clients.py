@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import pickle
 import sys
 import time
 import weakref
@@ -17,21 +16,22 @@ from workers.coordinator.loop import Changes
 from workers.coordinator.owners import Owners
 from workers.coordinator.peers import LinkedPeer, Peer, Serve
 from workers.coordinator.values import Value
-from workers.errors import WorkerLost
-from workers.named import briefs
-from workers.named.code_book import CodeBook
+from workers.errors import LaunchError, WorkerLost
+from workers.named import briefs, snapshots
 from workers.net.link import Link
 from workers.observe.overflow import Overflow
 from workers.protocol import requests as r
 from workers.protocol.calls import DRIVER_ID, Call, CallSpec, Fault
-from workers.protocol.deposits import Greeting, Module
-from workers.protocol.parcel import function_named
+from workers.protocol.deposits import Greeting
+from workers.protocol.parcel import first_few
 from workers.protocol.relaying import RelayedCall, pickled
+from workers.shipping.project import is_of_library
 
 _NOTICES_KEPT = 20
 _SILENT_AFTER = 3.0
 """Seconds without an answer, after which a script is taken to be suspended or out of reach."""
-_RUN_AGAIN = function_named("workers.shipping.reloading", "run_again")
+_FOR_ITS_OWN_SCRIPT = {r.FindModule, r.ModulesAhead, r.TookModule, r.ImportsFailed, r.CompiledFile}
+_FOR_ITS_OWN_SCRIPT |= {r.StateParts, r.LargeValue, r.Variable}
 _WITHOUT_A_CLIENT: dict[type, Any] = {
     r.InstalledVersions: {},
     r.SourceOf: None,
@@ -46,6 +46,8 @@ class ClientPeer(LinkedPeer):
         super().__init__(link, serve)
         self.as_caller = self
         self.process = ""
+        self.deposited = 0
+        """The snapshot that it has last left here, for work that it may be about to hand over."""
         self.told_of: weakref.WeakSet[object] = weakref.WeakSet()
         """The silent scripts and the named work of which it has been told that they hold workers up."""
         self.groups: list[str] = []
@@ -119,7 +121,7 @@ class Clients(Peer):
     def work_for(self, coordinator: Coordinator) -> None:
         self._coordinator, self._core = coordinator, coordinator.core
         self.briefs = briefs.Briefs(store := coordinator.named_work.store)
-        self.book = CodeBook(store, lambda text: self.tell(r.Notice(text)))
+        self.snapshots = snapshots.Snapshots(store)
 
     def log(self, text: str) -> None:
         with contextlib.suppress(OSError):
@@ -130,10 +132,7 @@ class Clients(Peer):
     def attach(self, client: ClientPeer) -> Greeting:
         if client not in self.attached:
             self._bring_in(client)
-        places = [(brief.folder, brief.variables) for brief in self.briefs]
-        return Greeting(
-            self._core.membership.absences.lease, self._core.has_had_workers, list(self.book.served), places
-        )
+        return Greeting(self._core.membership.absences.lease, self._core.has_had_workers)
 
     def _bring_in(self, client: ClientPeer) -> None:
         self.attached.append(client)
@@ -194,9 +193,13 @@ class Clients(Peer):
 
     def serve(self, client: ClientPeer, request: r.Request) -> asyncio.Future[Any]:
         match request:
-            case r.Deposit(modules, parts, in_place):
-                self.book.add_parts(parts)
-                return _outcome_of(lambda: self._deposit(client, list(map(Module._make, modules)), in_place))
+            case r.Deposit(needs, parts):
+                client.deposited = needs[0][0]
+                return _outcome_of(lambda: self.snapshots.add(dict(needs), parts))
+            case r.Everywhere():
+                done = self._coordinator.serve(client, request)
+                done.add_done_callback(lambda _: self.free_unneeded())  # before another worker replays an earlier one
+                return done
             case r.OpenGroup():
                 return _outcome_of(lambda: self._open_group(client, request))
             case r.CallFinished(key) | r.CallFailed(key):
@@ -208,26 +211,21 @@ class Clients(Peer):
         group, is_new = self._coordinator.serve(client, opened).result()
         client.groups += [group] if request.title is None else []
         if self.briefs.put(group, request.manager):
-            text = (
-                f"files that the group {request.title!r} includes have changed. Its present workers keep the old ones."
+            raise LaunchError(
+                f"A package that the group {request.title!r} includes has changed since its workers started. End them"
+                " first, with remove_workers or the group's close(), or choose another name."
             )
-            client.tell(r.Notice(text))
         return group, is_new
 
-    def _deposit(self, client: ClientPeer, modules: list[Module], in_place: bool) -> list[str]:
-        others = [other for other in self.attached if other is not client]
-        is_in_use = self._coordinator.named_work.is_running or any(other.calls for other in others)
-        changed, passed_over = self.book.add_modules(modules, is_in_use=is_in_use)
-        if changed:
-            for other in others:
-                other.tell(r.Outdated(changed))
-            for halted in self._coordinator.named_work.maps:  # so that none goes on with other code unless it is told
-                halted.drop_items()
-        if not self.book.served.keys().isdisjoint(changed):
-            # A module that imports a changed one may hold its values.
-            names = changed if in_place else list(self.book.served)
-            self._coordinator.replay.run_first(CallSpec(_RUN_AGAIN, pickle.dumps(((names, in_place), {}))))
-        return passed_over
+    def free_unneeded(self) -> None:
+        """What no script and no work needs any more. A finished map's items go with their snapshot."""
+        work, replay = self._coordinator.named_work, self._coordinator.replay
+        for finished in [one for one in work.maps if one.results.are_complete and not one.owners.scripts]:
+            finished.drop_items()
+        needed = {call.spec.state for call in work.calls} | {one.work.state for one in work.maps if one.has_items}
+        if not work.is_running:
+            replay.forget_repeated()
+        self.snapshots.keep_only(needed | replay.states | {client.deposited for client in self.attached})
 
     # From the coordinator
 
@@ -270,14 +268,16 @@ class Clients(Peer):
                 return _outcome_of(lambda: None)
             case r.MayUse(keys) if keys or not self.attached:  # a client that attaches later may
                 return _outcome_of(lambda: (True, False, False))
-            case r.StatePart(number) if number in self.book.parts or caller is None:
-                return _outcome_of(lambda: self.book.parts.get(number))
-            case r.ModulesAhead(name, has):
-                return _outcome_of(lambda: self.book.ahead(name, set(has)))
-            case r.FindModule(name) | r.TookModule(name):
-                return asyncio.ensure_future(self._find_module(name, caller))
-            case r.ImportsFailed(names):
-                return _outcome_of(lambda: self._imports_failed(names))
+            case r.StateParts(numbers) if numbers[0] in self.snapshots.parts or caller is None:
+                return _outcome_of(lambda: first_few(map(self.snapshots.parts.get, numbers)))
+            case r.ModulesAhead(name, has) if is_of_library(name) or caller is None:
+                return _outcome_of(lambda: snapshots.library_ahead(name, set(has)))
+            case r.FindModule(name) if is_of_library(name):
+                return _outcome_of(lambda: snapshots.library_module(name))
+            case r.CompiledFile() if self.attached:  # the worker checks that it is the right build
+                return (caller or self.attached[-1]).ask(request)
+            case _ if type(request) in _FOR_ITS_OWN_SCRIPT:  # another may have other code
+                return _outcome_of(lambda: None) if caller is None else caller.ask(request)
             case r.Give(key):
                 keepers = self._scripts_of(cast(Kept, Value.with_key(key)).caller)
                 return asyncio.ensure_future(_give(keepers, request))
@@ -286,19 +286,6 @@ class Clients(Peer):
     def launching(self, order: Order) -> contextlib.AbstractContextManager[object]:
         group = self._core.groups.get(order.group)  # an heir rejoins its launches before it has groups
         return self.briefs.launching(order, group.origin if group else order.group)
-
-    async def _find_module(self, name: str, caller: ClientPeer | None) -> Any:
-        """Only the call's own client is asked, as another may have other code. It deposits what is the project's."""
-        answer = None if self.book.has(name) or caller is None else await caller.ask(r.FindModule(name))
-        return self.book.find(name) if self.book.has(name) else answer
-
-    def _imports_failed(self, names: list[str]) -> None:
-        """The user may mend one and try again."""
-        if not self._coordinator.named_work.is_running:
-            self.book.forget(names)
-        for client in self.attached:
-            client.tell(r.Outdated(names))
-            client.tell(r.ImportsFailed(names))
 
     async def _ask_a_client(self, asker: Peer, request: r.Request, owner: object) -> Any:
         """The work's own script is asked first. Any can answer these, so a silent one holds up only its own calls."""

@@ -142,14 +142,14 @@ class Estate:
             coordinator.links[link.worker.id] = link
 
     def _recover_work(self, *, go_on: bool) -> None:
-        work, book = self._coordinator.named_work, self._clients.book
+        work, snapshots = self._coordinator.named_work, self._clients.snapshots
         work.recover(go_on=go_on)
         if go_on:
-            book.load()
+            snapshots.load()
             steps = sorted(map(unbundle_call, self._store.load(_STEPS)), key=lambda step: step[0])
             self._places = {self._coordinator.replay.inherit(spec): tuple(place) for place, spec in steps}
         else:
-            book.clear()
+            snapshots.clear()
             self._store.clear(_STEPS)
         self._store.drop_unused_values()
         for path in self._store.damaged:

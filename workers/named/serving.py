@@ -101,6 +101,7 @@ class NamedCluster:
             await asyncio.sleep(_TICK)
             self._estate.write()
             self._clients.review(min(self._lease / 4, _LONGEST_PING_PAUSE))
+            self._clients.free_unneeded()
             self._claim.fields.update(self._summary())
             if await self._has_work():
                 self._wanted_at = time.monotonic()

@@ -22,14 +22,20 @@ def tidy_up(holders: Iterable[dict[Any, Any]]) -> None:
     files = _open_files()  # held, as the collector would close a file before the buffer above it has been written
     for holder in holders:
         for key in reversed(list(holder)):
-            if not callable(holder.get(key)) and not isinstance(
-                holder.get(key), type(sys)
-            ):  # a finalizer may need them
+            if not callable(holder.get(key)) and type(holder.get(key)) is not type(sys):  # a finalizer may need them
                 holder.pop(key, None)
     gc.collect()
     for file in files:
         with contextlib.suppress(Exception):
             file.close()
+    _save_coverage()
+
+
+def _save_coverage() -> None:
+    """coverage.py starts with the interpreter, so its exit handler was among those that a runner forgets."""
+    if (kind := getattr(sys.modules.get("coverage"), "Coverage", None)) and (measuring := kind.current()):
+        measuring.stop()
+        measuring.save()
 
 
 def _open_files() -> list[Any]:

@@ -203,7 +203,10 @@ class _Runner:
         return ticket, outcome, payload, seconds, peak
 
     def tidy_up(self) -> None:
-        modules = [sys.modules["__main__"], *(self._call.follower.modules if self._call.follower else ())]
+        modules = [sys.modules["__main__"]]
+        if (follower := self._call.follower) is not None:
+            modules += [copy.module for copy in reversed(follower.copies)]
+            follower.let_go()
         endings.tidy_up([self._client.values, self._call.functions, caches.kept, *map(vars, modules)])
         family.flush_c_streams()
 

@@ -1,28 +1,53 @@
 """The first call that every runner gets: who it is, and where it finds code."""
 
+import contextlib
 import functools
 import os
+import pickle
 import socket
 import sys
 from typing import TYPE_CHECKING, Any
 
 from workers.client.base import Client, current
+from workers.errors import WorkersError
 from workers.execution import board, ranks, running
 from workers.net import unix
 from workers.node.service import RunnerCall, RunnerClient
 from workers.observe import reports
 from workers.protocol import requests
 from workers.protocol.codec import pack
-from workers.protocol.parcel import Ref
+from workers.protocol.parcel import Payload, Ref
 from workers.serialize import buffers, pickling
+from workers.serialize.homes import Home
 from workers.shipping import hooks
 from workers.shipping.lookahead import Lookahead
 from workers.state.follower import Follower
+from workers.state.manifest import Entry, digest_of
+from workers.state.surroundings import Launch
 
 if TYPE_CHECKING:
     from workers.shipping.versions import Differences
 from workers.shipping.finder import DriverFinder
 from workers.shipping.project import is_standard
+
+
+class _Script:
+    """Asks the script that made the running call."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def parts(self, numbers: list[int]) -> list[Payload | None]:
+        return list(self._client.ask(requests.StateParts(numbers)))
+
+    def entry_now(self, home: Home) -> Entry | None:
+        answer = self._client.ask(requests.LargeValue(pickle.dumps(home)))
+        return answer and pickle.loads(answer)  # type: ignore[no-any-return]
+
+    def variable(self, name: str) -> tuple[str | None] | None:
+        with contextlib.suppress(WorkersError):  # it has gone, or this is a forked child
+            return self._client.ask(requests.Variable(name))  # type: ignore[no-any-return]
+        return None
 
 
 def apply(settings: requests.RunnerSettings) -> running.Packed:
@@ -44,13 +69,14 @@ def apply(settings: requests.RunnerSettings) -> running.Packed:
     buffers.ask_driver = lambda *window: client.ask(requests.MappedFile(*window))
     cells = call.cells
     lookahead = Lookahead(client, lambda: cells[board.STARTED])
-    follower = Follower(
-        lookahead.state,
-        settings.state,
-        fixed_variables=settings.fixed_variables,
-        fixed_folder=settings.fixed_folder,
-    )
-    call.follow_with(follower)
+    assert call.namespace is not None
+    launch = Launch(settings.launched_in[0], settings.launched_in[1], settings.fixed_variables, settings.fixed_folder)
+    call.follow_with(follower := Follower(_Script(client), launch, call.namespace))
+    if settings.has_includes:
+        from workers.shipping.placing import IncludedFiles
+
+        call.group = settings.group
+        call.files = IncludedFiles(os.getcwd(), lambda _, digest: bytes(follower.payload(digest).parts[0]), digest_of)
     if os.environ.get("PYTHONHASHSEED") != settings.hash_seed:
         reports.notice(
             "hashes",

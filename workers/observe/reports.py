@@ -29,7 +29,7 @@ def as_text(piece: bytes | Report) -> bytes:
     """As it stands in a worker's log."""
     if isinstance(piece, bytes):
         return piece
-    return piece["text"].encode(errors="backslashreplace") if piece["kind"] in ("log", "warning") else b""
+    return piece["text"].encode(errors="backslashreplace") if piece["kind"] in ("log", "warning", "loguru") else b""
 
 
 def write(descriptor: int, report: Report) -> None:

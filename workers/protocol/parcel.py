@@ -3,7 +3,7 @@
 import contextlib
 import mmap
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
 from workers.cpython import is_only_in
@@ -16,6 +16,11 @@ _COPY_STEP = 4 << 20
 
 class Ref:
     """Keeps one of the driver's objects (a shared value, a channel) alive for as long as this process holds it."""
+
+    code: Sequence[object] = ()
+    """In the script that made its value: the functions, classes and modules in that."""
+    generators: Sequence[tuple[str, object]] = ()
+    """And its random generators, by name."""
 
     def __init__(self, key: int, client: object) -> None:
         self.key = key
@@ -95,6 +100,16 @@ def private_copy(payload: Payload) -> Payload:
     if isinstance(payload, bytes):
         return payload
     return Parcel([payload.parts[0], *map(copy_of, payload.parts[1:])], payload.refs)
+
+
+def first_few(payloads: Iterable[Payload | None]) -> list[Payload | None]:
+    """The first, and of the others those that fit into one quick message. None stands for the rest."""
+    found: list[Payload | None] = []
+    room = _COPY_STEP
+    for payload in payloads:
+        found.append(payload if not found or len(payload or b"") <= room else None)
+        room -= len(found[-1] or b"")
+    return found
 
 
 def function_named(module: str, name: str) -> bytes:

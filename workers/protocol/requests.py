@@ -386,12 +386,6 @@ class Everywhere(Request):
     spec: CallSpec
 
 
-class RunFirst(Request):
-    """On the runners that there are now, before further work."""
-
-    spec: CallSpec
-
-
 class Shutdown(Request):
     pass
 
@@ -470,19 +464,11 @@ class Attach(Request):
 
 
 class Deposit(Request):
-    """Code and states, for workers to fetch when this client has gone. Answers with the modules that were not taken."""
+    """A snapshot, for workers to fetch when this client has gone. Answers with the parts that are still missing."""
 
-    modules: list[Any]
-    """Each is a `deposits.Module`."""
+    needs: list[tuple[int, list[int]]]
+    """Each part with those that it refers to. The first is the snapshot itself."""
     parts: list[tuple[int, Payload]]
-    in_place: bool
-    """Whether a module that has changed is reloaded, or imported anew."""
-
-
-class Outdated(Request):
-    """To a client: workers no longer get these modules as it deposited them."""
-
-    names: list[str]
 
 
 # To the driver, from the coordinator or through it
@@ -501,7 +487,6 @@ class TookModule(Request):
     """It imports one of those, which counts as a `FindModule`."""
 
     name: str
-    checksum: int
 
 
 class ImportsFailed(Request):
@@ -519,8 +504,26 @@ class Included(Request):
     group: str
 
 
-class StatePart(Request):
-    number: int
+class CompiledFile(Request):
+    name: str
+
+
+class StateParts(Request):
+    """Answers with the first, and with those of the others that are small enough together."""
+
+    numbers: list[int]
+
+
+class LargeValue(Request):
+    """Answers with the pickled entry of one that the call's snapshot lacks, as it is now."""
+
+    home: bytes
+
+
+class Variable(Request):
+    """Answers with a tuple of its value when the script began, or with None if the script has left."""
+
+    name: str
 
 
 class MappedFile(Request):
@@ -538,7 +541,7 @@ class CheckIncludes(Request):
 
 
 class DescribeScript(Request):
-    """Answers with sys.path, the standard names it shadows, and its state."""
+    """Answers with sys.path, the standard names it shadows, its folder and checksums of its variables."""
 
     group: str
 
@@ -689,7 +692,8 @@ class RunnerSettings(NamedTuple):
     shadowed: list[str]  # names of the standard library that the project may use for modules of its own
     has_includes: bool
     direct_line: tuple[bytes, int] | None  # where a coordinator on the same machine listens, and its process id
-    state: bytes | int  # the driver's at the launch, which the worker's own surroundings stand for
+    group: str  # by this name a snapshot lists its included files
+    launched_in: tuple[Any, ...]  # the script's folder, and checksums of its variables
     fixed_variables: list[str]
     fixed_folder: bool
     hash_seed: str
@@ -705,7 +709,10 @@ ForTheDriver = (
     | ImportsFailed
     | InstalledVersions
     | Included
-    | StatePart
+    | CompiledFile
+    | StateParts
+    | LargeValue
+    | Variable
     | MappedFile
     | SourceOf
 )

@@ -12,9 +12,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from workers.serialize import by_value
+
+MOST_COPIED = 64 << 20
 READ_ONLY_ADVICE = (
-    "This process cannot see {}, so it got a read-only copy of that memory map. Put the file in a folder that the"
-    " workers share with the script, or return the values instead of writing them."
+    "The memory map {} is read-only in this process, which cannot see that file or is on another host. Return the"
+    " values instead of writing them, or give each host its own file."
 )
 
 
@@ -38,9 +41,7 @@ class Window(NamedTuple):
 ask_driver: Callable[[str, int, int, int], Any] | None = None
 """Set in a runner: has the driver run `read_for_worker`."""
 copied: set[str] = set()
-"""The files of which this process got read-only copies."""
-written_from_afar: dict[str, tuple[Any, int]] = {}
-"""Writable maps of another host's files that the running call opened, with the file's time before."""
+"""The files whose maps this process cannot write to."""
 _maps: weakref.WeakValueDictionary[tuple[str, int, int, bool], Any] = weakref.WeakValueDictionary()
 _inodes: weakref.WeakKeyDictionary[mmap.mmap, int | None] = weakref.WeakKeyDictionary()
 
@@ -65,9 +66,14 @@ def window_of(value: Any) -> Window | None:
     return Window(os.fspath(whole.filename), inode, _kernel(), start, size, first, *layout, value.flags.writeable)
 
 
-def reduce_map(value: Any, window: Window, *, with_copy: bool) -> Any:
-    """`with_copy` is for a reader that has no driver to ask for the contents."""
+def reduce_map(value: Any, window: Window, *, with_copy: bool, as_it_is_now: bool = False) -> Any:
+    """`with_copy` is for a reader that has no driver to ask for the contents.
+
+    `as_it_is_now` if the script goes on, and may write to it before the call reads it.
+    """
     numpy = sys.modules["numpy"]
+    if as_it_is_now and window.writable and value.nbytes <= MOST_COPIED:
+        return open_copy, (window, type(value), _Contents(numpy.asarray(value)))
     return open_map, (window, type(value), _Contents(numpy.asarray(value)) if with_copy else None)
 
 
@@ -94,6 +100,28 @@ def open_map(window: Window, kind: type, contents: Any) -> Any:
         if ask_driver is None:
             raise FileNotFoundError(f"the file of a memory map, {window.path}, is not there")
         contents = array_in(ask_driver(window.path, window.inode, window.start, window.size).parts[0], 0)
+    return _read_only(window, kind, contents)
+
+
+def open_copy(window: Window, kind: type, contents: Any) -> Any:
+    """What the call changes in it goes to the file when the call ends."""
+    if not (in_file := open_map(window, kind, contents)).flags.writeable:
+        return _read_only(window, kind, contents)
+    by_value.loading.loaded.map_copies.append(copy := (contents.copy().view(kind), contents, in_file))
+    return copy[0]
+
+
+def write_back(own: Any, before: Any, in_file: Any) -> None:
+    raw = f"V{own.itemsize}"  # NaN differs from itself
+    if (changed := own.view(raw) != before.view(raw)).any():
+        in_file[changed] = own[changed]
+
+
+def has_open_maps() -> bool:
+    return bool(_maps)
+
+
+def _read_only(window: Window, kind: type, contents: Any) -> Any:
     copied.add(window.path)
     contents.flags.writeable = False
     return contents.view(kind)
@@ -103,6 +131,9 @@ def _mapped(window: Window, *, flush: bool) -> Any:
     """The whole file, once for all windows on it: each map takes a descriptor. None if it is out of reach."""
     import numpy
 
+    if window.kernel != _kernel() and window.writable:  # a network file system may lose the writes of several hosts
+        copied.add(window.path)
+        window = window._replace(writable=False)
     try:
         status = os.stat(window.path)
     except OSError:
@@ -115,8 +146,6 @@ def _mapped(window: Window, *, flush: bool) -> Any:
         if far and flush and ask_driver is not None:
             ask_driver(window.path, window.inode, 0, 0)
         whole = _maps[key] = numpy.memmap(window.path, "u1", "r+" if window.writable else "r")
-    if far and window.writable:
-        written_from_afar.setdefault(window.path, (whole, status.st_mtime_ns))
     return whole
 
 
@@ -132,18 +161,6 @@ def read_for_worker(path: str, inode: int, start: int, size: int) -> memoryview:
         return memoryview(file.read(size))
 
 
-def flush_written_from_afar() -> list[str]:
-    """Returns the files that have changed."""
-    changed = []
-    while written_from_afar:
-        whole, before = written_from_afar.popitem()[1]
-        with contextlib.suppress(OSError):
-            whole.flush()
-            if os.stat(whole.filename).st_mtime_ns != before:
-                changed.append(os.fspath(whole.filename))
-    return changed
-
-
 def reduce_tensor(value: Any) -> Any:
     """PyTorch pickles all the storage behind a view. NotImplemented unless `value` is a small part of one."""
     torch = sys.modules.get("torch")
@@ -154,6 +171,32 @@ def reduce_tensor(value: Any) -> Any:
     compact = value.detach().clone().requires_grad_(value.requires_grad)
     vars(compact).update(vars(value))
     return compact.__reduce_ex__(5)
+
+
+def reduce_tensor_as_array(value: Any) -> Any:
+    """PyTorch's own pickle copies the data twice and holds its address, so it is slow to compare and never equal."""
+    torch = sys.modules.get("torch")
+    if torch is None or not hasattr(torch, "nn") or type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return NotImplemented
+    if (
+        value.layout != torch.strided
+        or value.is_quantized
+        or value.is_nested
+        or value.is_meta
+        or not value.numel()
+        or "numpy" not in sys.modules
+    ):
+        return NotImplemented
+    data = value.detach().resolve_conj().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    layout = value.dtype, tuple(value.shape), str(value.device), value.requires_grad
+    return _tensor_from, (type(value), data, *layout), vars(value) or None
+
+
+def _tensor_from(kind: type, data: Any, dtype: Any, shape: tuple[int, ...], device: str, requires_grad: bool) -> Any:
+    import torch  # type: ignore[import-not-found, unused-ignore]
+
+    tensor = torch.from_numpy(data.copy()).view(dtype).reshape(shape).to(device)
+    return tensor.requires_grad_(requires_grad) if kind is torch.Tensor else kind(tensor, requires_grad)
 
 
 def _address(array: Any) -> int:

@@ -18,8 +18,8 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
 
 from workers.serialize import annotations
 from workers.serialize.generators import global_home
@@ -40,6 +40,17 @@ class Loaded:
         self.globals: dict[str, Any] = {}
         self.classes: list[type] = []
         self.streams: list[Any] = []
+        self.map_copies: list[Any] = []
+
+
+class Write(NamedTuple):
+    """What `everywhere` has assigned."""
+
+    value: Any
+    clock: int
+    """The script's count of its own changes, at that time."""
+    state: int
+    """The snapshot of the `everywhere` call."""
 
 
 class Namespace:
@@ -48,9 +59,12 @@ class Namespace:
     def __init__(self, values: dict[str, Any]) -> None:
         self.values = values
         self.owned: set[str] = set()
-        """Names that an `everywhere` function assigned. The driver's values no longer replace them."""
-        self.owned_elsewhere: dict[str, dict[str, dict[str, Any]]] = {}
-        """The same for other modules: by module and name, the globals in which the worker's value is."""
+        """Names that this script's `everywhere` has assigned, and the script has not since. Calls keep them."""
+        self.owned_elsewhere: dict[str, dict[str, Any]] = {}
+        """The same for other modules, with the values."""
+        self._writes: dict[int, dict[str, Write]] = {}
+        """By script."""
+        self._script = 0
         self.bound: dict[str, Any] = {}
         """The values last sent by the driver."""
         self.of_call: set[str] = set()
@@ -66,13 +80,39 @@ class Namespace:
         self.bound.update(sent)
         self.of_call.update(sent)
 
+    def enter(self, script: int, written: dict[str, int]) -> None:
+        """`written` says when that script last wrote its own. Other scripts' values remain where it has none."""
+        for name in self.owned & self.values.keys():  # calls may have assigned it since
+            self._writes[self._script][name] = self._writes[self._script][name]._replace(value=self.values[name])
+        own = {name: one for name, one in self._writes.get(script, {}).items() if one.clock >= written.get(name, 0)}
+        for name in self.owned - own.keys() if script == self._script else ():
+            self.values.pop(name, None)
+        self.values.update({name: write.value for name, write in own.items()})
+        self._script = script
+        self.owned.clear()
+        self.owned.update(own)
+
+    def claim(self, names: Iterable[str], clock: int, state: int) -> None:
+        """`everywhere` has assigned these."""
+        writes = {name: Write(self.values[name], clock, state) for name in names if name in self.values}
+        self._writes.setdefault(self._script, {}).update(writes)
+        self.owned.update(writes)
+
+    def forget(self, states: Collection[int] | None) -> None:
+        """What the `everywhere` calls with these snapshots, or all, have assigned."""
+        for script, writes in self._writes.items():
+            for name in [name for name, write in writes.items() if states is None or write.state in states]:
+                del writes[name]
+                if script == self._script:
+                    self.owned.discard(name)
+
     def accept_class(self, cls: type) -> bool:
         """Whether the definition that is being loaded is to replace the one that this process has."""
         self.classes_of_call.add(cls)
         return True
 
     def drop_leftovers(self) -> None:
-        """Remove what only earlier calls brought: the driver's value may have changed since."""
+        """Remove what only earlier calls brought: the driver's value may have changed since, or hold a file open."""
         for name in self.bound.keys() - self.of_call - self.lasting - self.owned - set(_MODULE_NAMES):
             value = self.bound[name]
             if self.values.get(name) is value and not isinstance(value, types.ModuleType):
@@ -163,6 +203,13 @@ def mend(value: Any, reduced: Any) -> Any:
     return _make_main_function, (make, *arguments), (set_state, state), None, None, _set_main_function_state
 
 
+def without_slot_names(value: Any, reduced: Any) -> Any:
+    """For a pickle that is compared. Python adds them to a class when its first object is pickled."""
+    if isinstance(value, type) and is_by_value(reduced):
+        reduced[2][1][0].pop("__slotnames__", None)
+    return reduced
+
+
 def importable(value: Any) -> bool:
     """Whether another process finds `value` by its module and name."""
     module = getattr(value, "__module__", None)
@@ -236,8 +283,10 @@ def _set_other_function_state(function: types.FunctionType, setter_and_state: tu
     set_state, state = setter_and_state
     set_state(function, state)
     if (namespace := loading.namespace) is not None and namespace.owned_elsewhere:
-        owned = namespace.owned_elsewhere.get(function.__globals__.get("__name__", ""), {})
-        function.__globals__.update({name: home[name] for name, home in owned.items() if name in home})
+        module = function.__globals__.get("__name__", "")
+        present = vars(sys.modules[module]) if module in sys.modules else {}  # calls may have assigned it since
+        owned = namespace.owned_elsewhere.get(module, {})
+        function.__globals__.update({name: present.get(name, value) for name, value in owned.items()})
 
 
 def _make_main_function(make: Any, code: types.CodeType, module_globals: dict[str, Any], *rest: Any) -> Any:

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 from workers.serialize import by_value
 
 CachedFunction: Any = type(functools.cache(len))
-module_versions: dict[str, int] = {}
-"""For each project module whose data has changed, a number that changes with it."""
 
 
 class Version(NamedTuple):
@@ -17,7 +15,7 @@ class Version(NamedTuple):
     digest: bytes
     """Of its pickle, which holds all that it uses."""
     names: frozenset[str]
-    """The names that its code and that of its helpers mention."""
+    """The names that its code and that of its helpers mention, and the modules that it uses."""
     clearings: int
 
 
@@ -39,9 +37,9 @@ class _CountedClear:
         return getattr, (self._function, "cache_clear")
 
 
-def clearings_of(function: Any) -> int:
-    counted: _CountedClear = vars(function).setdefault("cache_clear", _CountedClear(function))
-    return getattr(counted, "count", 0)
+def clearings_of(function: Any) -> _CountedClear:
+    counted = vars(function).setdefault("cache_clear", _CountedClear(function))
+    return counted if type(counted) is _CountedClear else _CountedClear(function)
 
 
 def cached(function: Callable[..., Any], parameters: dict[str, Any], name: str, version: Version | None) -> Any:
@@ -54,7 +52,7 @@ def cached(function: Callable[..., Any], parameters: dict[str, Any], name: str, 
 
 
 def forget_users_of(names: Collection[str]) -> None:
-    """These globals have changed on the worker itself."""
+    """These globals or modules have changed on the worker."""
     for version, function in list(kept.values()):
         if not version.names.isdisjoint(names):
             function.cache_clear()

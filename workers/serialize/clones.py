@@ -8,11 +8,10 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from workers.observe.notices import notify_once
 from workers.serialize import buffers, generators, sentinels, streams
 from workers.serialize.caches import CachedFunction
 from workers.serialize.pickling import ATOMS, PROTOCOL
-from workers.serialize.ration import Ration
+from workers.signal_handlers import reraise_if_from_handler
 
 _HOLD_THEIR_ITEMS: tuple[type, ...] = (
     *(list, tuple, range, str, bytes, dict, set, frozenset, itertools.repeat, itertools.count, itertools.product),
@@ -34,79 +33,85 @@ def copied(iterable: Iterable[Any]) -> Iterator[Any]:
 
 class _Copy(NamedTuple):
     original: Any
-    contents: object
+    frozen: "Frozen | None"
     value: Any
-    is_constant: bool = False
 
 
 class _Copier:
-    """Remembers the last item: in `((mesh, n) for n in ...)`, one copy of the mesh serves all."""
+    """Remembers the last item: in `((mesh, n) for n in ...)`, one copy of the mesh serves all while it is unchanged."""
 
     def __init__(self) -> None:
         self._last: dict[int, _Copy] = {}
-        self._ration = Ration()
-        self._unchecked = False
 
     def copy(self, item: Any) -> Any:
         if type(item) is tuple and ATOMS.issuperset(map(type, item)):
             return item
         members = item if type(item) is tuple else (item,)
-        self._last = copies = {id(one): self._member(one) for one in members if type(one) not in ATOMS}
+        self._last = copies = {
+            id(one): _clone(one, self._last.get(id(one))) for one in members if type(one) not in ATOMS
+        }
         copied = tuple(copies[id(one)].value if id(one) in copies else one for one in members)
         return copied if type(item) is tuple else copied[0]
 
-    def _member(self, value: Any) -> _Copy:
-        if (last := self._last.get(id(value))) is None or not last.is_constant:
-            return _clone(value, last)
-        if not self._ration.is_due:
-            self._unchecked = True
-            return last
-        with self._ration.spending():
-            copy = _clone(value, last)
-        if self._unchecked and not copy.is_constant:
-            notify_once(
-                f"refilled {type(value)}",
-                f"a map's iterator changed a {type(value).__name__} that it had long yielded unchanged, and that is too"
-                " large to compare each time, so the last items may have had its earlier contents. Yield a copy.",
-            )
-        self._unchecked = False
+
+class Frozen:
+    """A value as it is now, to make copies from and to compare with later."""
+
+    def __init__(self, value: Any, *, keeps_generators: bool = False) -> None:
+        self._cloner, self._keeps_generators = _Cloner(file := io.BytesIO(), keeps_generators), keeps_generators
+        self._cloner.dump((value, self._cloner.generators))
+        self._data, self._buffers = file.getvalue(), list(map(bytes, self._cloner.buffers))
+        self._cloner.buffers.clear()  # they would keep an array from being resized
+        self.size = len(self._data) + sum(map(len, self._buffers))
+
+    def is_still(self, value: Any) -> bool:
+        now = _Cloner(file := io.BytesIO(), self._keeps_generators)
+        now.dump((value, now.generators))
+        sizes, others = list(map(len, now.buffers)), list(map(id, now.shared))
+        alike = (file.getvalue(), sizes, others) == (
+            self._data,
+            list(map(len, self._buffers)),
+            list(map(id, self._cloner.shared)),
+        )
+        return alike and all(map(bytes.startswith, self._buffers, now.buffers))  # as fast as memory allows
+
+    def copy(self) -> Any:
+        """A deep copy that shares whatever travels by identity."""
+        reader = _Reader(io.BytesIO(self._data), buffers=map(bytearray, self._buffers))
+        reader.shared = self._cloner.shared
+        copy, copied_generators = reader.load()
+        for pair in zip(self._cloner.generators, copied_generators, strict=True):
+            streams.note_copy(*pair)
         return copy
 
 
 def _clone(value: Any, last: _Copy | None) -> _Copy:
-    """A deep copy that shares whatever travels by identity. The value itself if it cannot be copied."""
-    cloner = _Cloner(file := io.BytesIO())
+    """The value itself if it cannot be copied."""
     try:
-        cloner.dump((value, cloner.generators))
-        contents = file.getvalue(), cloner.buffers, list(map(id, cloner.shared))
-        if last is not None and last.contents == contents:
-            return last._replace(is_constant=True)
-        file.seek(0)
-        reader = _Reader(file, buffers=cloner.buffers)
-        reader.shared = cloner.shared
-        copy, copied_generators = reader.load()
-    except Exception:  # sending it will say what is wrong
+        if last is not None and last.frozen is not None and last.frozen.is_still(value):
+            return last
+        return _Copy(value, frozen := Frozen(value), frozen.copy())
+    except Exception as error:  # sending it will say what is wrong
+        reraise_if_from_handler(error)
         return _Copy(value, None, value)
-    for pair in zip(cloner.generators, copied_generators, strict=True):
-        streams.note_copy(*pair)
-    return _Copy(value, contents, copy)
 
 
 class _Cloner(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        self.buffers: list[bytearray] = []
+    def __init__(self, file: io.BytesIO, keeps_generators: bool) -> None:
+        self._keeps_generators = keeps_generators
+        self.buffers: list[memoryview] = []
         self.shared: list[Any] = []
         self.generators: list[Any] = []
         self._sentinels = sentinels.Reducer()
         keep = self.buffers.append
-        super().__init__(file, PROTOCOL, buffer_callback=lambda buffer: keep(bytearray(buffer.raw())))
+        super().__init__(file, PROTOCOL, buffer_callback=lambda buffer: keep(buffer.raw()))
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if obj is _shared:
             return NotImplemented
         if generators.kind_of(kind) is not None:
-            is_shared = generators.global_home(obj) is not None
+            is_shared = self._keeps_generators or generators.global_home(obj) is not None
             self.generators += [] if is_shared else [obj]
         else:
             is_shared = (

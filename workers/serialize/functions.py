@@ -33,6 +33,8 @@ class Known(NamedTuple):
     bindings: list[tuple[dict[str, Any], str, object]]
     shapes: list[tuple[_Function, types.CodeType, tuple[Any, ...] | None]]
     name: str = ""
+    code: tuple[Any, ...] = ()
+    """As in `Streams`."""
 
 
 _cache: dict[object, Known] = {}
@@ -51,14 +53,17 @@ def dumps_function(function: Callable[..., Any], streams: Streams) -> tuple[Payl
     # Surveyed first: a change made in between then shows as a change next time.
     stable = type(function) in _CACHEABLE and _survey(function, entry, ())
     payload = dumps_any(function, snapshot=False, streams=streams)
-    if not stable or not isinstance(payload, bytes) or streams.known:
+    if not stable or not isinstance(payload, bytes) or streams.has_any or streams.holds_handles:
         return payload, False
     if streams.f is None or stays_home.get():  # another call of it may need streams, or all its globals
         return payload, True
     if len(_cache) >= _CACHE_SIZE:
         _cache.clear()
     _cache[function] = entry._replace(
-        payload=payload, self_contained=_is_self_contained(entry), name=function.__qualname__
+        payload=payload,
+        self_contained=_is_self_contained(entry),
+        name=function.__qualname__,
+        code=tuple(streams.code.values()),
     )
     return payload, True
 

@@ -3,13 +3,14 @@
 import copy
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from workers import cpython
 from workers.serialize.identities import by_type
 
 _TWISTER_WORDS = 624
-_GLOBAL_ONES = (("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator"))
+GLOBAL_ONES = (("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator"))
 
 
 class Kind(NamedTuple):
@@ -37,8 +38,11 @@ def _restore_core(core: Any, state: Any) -> None:
 
 
 def _seed_legacy(generator: Any, seed: int) -> None:
-    generator._bit_generator.__init__(seed)
-    generator.set_state(generator.get_state(legacy=False) | {"has_gauss": 0})
+    if type(generator._bit_generator).__name__ == "MT19937":  # many times quicker
+        generator.seed([seed >> shift & 0xFFFFFFFF for shift in (0, 32, 64, 96)] + [1])
+    else:
+        generator._bit_generator.__init__(seed)
+        generator.set_state(generator.get_state(legacy=False) | {"has_gauss": 0})
 
 
 _KINDS = {
@@ -58,12 +62,16 @@ _KINDS = {
         _seed_legacy,
         lambda g: (g._bit_generator, _sequence_of(g._bit_generator)),
     ),
-    # Never reseeded, since `SeedSequence(root.entropy, spawn_key=(i,))` must find the root as it is.
-    ("numpy", "SeedSequence"): Kind(lambda g: copy.copy(g.state), lambda g, state: None, lambda g, n: None),
+    # Only its count of children changes, since `SeedSequence(root.entropy, spawn_key=(i,))` needs the root as it is.
+    ("numpy", "SeedSequence"): Kind(
+        lambda g: copy.copy(g.state),
+        lambda g, state: g.__init__(**state),
+        lambda g, n: g.__init__(**g.state | {"n_children_spawned": n >> 97}),
+    ),
     ("torch", "Generator"): Kind(
         lambda g: (g.initial_seed(), bytes(g.get_state().tolist())),
         lambda g, state: g.set_state(sys.modules["torch"].ByteTensor(list(state[1]))),
-        lambda g, n: g.manual_seed(n >> 65),
+        lambda g, n: g.manual_seed(n >> 89),
     ),
 }
 
@@ -78,15 +86,33 @@ def kind_of(cls: type) -> Kind | None:
 
 def global_ones() -> dict[str, Any]:
     """By module, of those that are loaded."""
-    found = {module: getattr(sys.modules.get(module), name, None) for module, name in _GLOBAL_ONES}
+    found = {module: getattr(sys.modules.get(module), name, None) for module, name in GLOBAL_ONES}
     return {module: generator for module, generator in found.items() if generator is not None}
+
+
+def seeded_global_ones() -> list[tuple[str, Any]]:
+    """One that nobody has seeded needs no streams: each worker's own will do."""
+    found = [("random", sys.modules["random"]._inst)] if cpython.is_random_seeded() else []
+    if (numpy := getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)) and not _sequence_of(
+        numpy._bit_generator
+    ):
+        found.append(("numpy.random.mtrand", numpy))
+    if (torch := getattr(sys.modules.get("torch"), "default_generator", None)) and torch.initial_seed() < 1 << 40:
+        found.append(("torch", torch))  # the seed that it chooses by itself has 64 bits
+    return found
+
+
+def outermost(met: Sequence[Any]) -> list[Any]:
+    """Without those inside others."""
+    inner = {id(part) for generator in met for part in _kind(generator).parts(generator)}
+    return list({id(generator): generator for generator in met if id(generator) not in inner}.values())
 
 
 def global_home(value: object) -> tuple[str, str] | None:
     """The module and name of `value`, if it is the generator behind that module's functions."""
     if kind_of(type(value)) is None:
         return None
-    return next((home for home in _GLOBAL_ONES if getattr(sys.modules.get(home[0]), home[1], None) is value), None)
+    return next((home for home in GLOBAL_ONES if getattr(sys.modules.get(home[0]), home[1], None) is value), None)
 
 
 def behind(value: Any) -> Any:
@@ -112,12 +138,10 @@ def seed(generator: Any, number: int) -> None:
     _kind(generator).seed(generator, number)
 
 
-def parts_of(generator: Any) -> tuple[Any, ...]:
-    return _kind(generator).parts(generator)
-
-
 def fingerprint(state: Any) -> str:
     """Equal for equal states, in every process."""
+    if isinstance(state, str):
+        return state
     if isinstance(state, dict):
         return fingerprint(tuple(state.values()))
     if isinstance(state, tuple):

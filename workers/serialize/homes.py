@@ -17,31 +17,42 @@ class Absent:
 
 
 class FunctionParts(dict[str, Any]):
-    """Where a function keeps data: its attributes, the variables of its closure, and defaults that can change."""
+    """Where a function keeps data: its attributes, its defaults, and the variables of its closure."""
 
     def __init__(self, f: types.FunctionType) -> None:
-        self.function = f
-        self.cells = {f"<{name}>": cell for name, cell in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True)}
-        self.cells.pop("<__class__>", None)
-        defaults = [*enumerate(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).items()]
-        self._defaults = {f"<default {key}>": key for key, value in defaults if type(value).__hash__ is None}
         super().__init__(vars(f))
-        self.update((name, dict(defaults)[key]) for name, key in self._defaults.items())
-        for name, cell in self.cells.items():
+        self._function: Any = f
+        self._cells = {
+            f"<{name}>": cell for name, cell in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True)
+        }
+        # Counted from the end, as Python matches them to the parameters.
+        self.update((f"<default {at}>", value) for at, value in enumerate(reversed(f.__defaults__ or ())))
+        self.update((f"<keyword {name}>", value) for name, value in (f.__kwdefaults__ or {}).items())
+        for name, cell in self._cells.items():
             with contextlib.suppress(ValueError):  # it has no value yet
                 dict.__setitem__(self, name, cell.cell_contents)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        f: Any = self.function
-        if name in self.cells:
-            self.cells[name].cell_contents = value
-        elif isinstance(key := self._defaults.get(name), int):
-            f.__defaults__ = (*f.__defaults__[:key], value, *f.__defaults__[key + 1 :])
+        f, (kind, _, key) = self._function, name.removesuffix(">").partition(" ")
+        if name in self._cells:
+            self._cells[name].cell_contents = value
+        elif kind == "<default":
+            last_first = [*reversed(f.__defaults__ or ())]
+            last_first[int(key) : int(key) + 1] = [value]
+            f.__defaults__ = tuple(reversed(last_first))
+        elif kind == "<keyword":
+            f.__kwdefaults__ = (f.__kwdefaults__ or {}) | {key: value}
         else:
-            (vars(f) if key is None else f.__kwdefaults__)[key or name] = value
+            vars(f)[name] = value
 
     def __delitem__(self, name: str) -> None:
-        vars(self.function).pop(name, None)
+        f, (kind, _, key) = self._function, name.removesuffix(">").partition(" ")
+        if name in self._cells:
+            del self._cells[name].cell_contents
+        elif kind == "<default":
+            f.__defaults__ = f.__defaults__[len(f.__defaults__) - int(key) :] or None
+        else:
+            (f.__kwdefaults__ if kind == "<keyword" else vars(f)).pop(key or name)
 
 
 def members(value: Any) -> Mapping[Any, Any]:

@@ -2,7 +2,6 @@
 
 import dis
 import functools
-import itertools
 import re
 import types
 from collections.abc import Iterator
@@ -69,17 +68,9 @@ def global_names(code: types.CodeType, *operations: str) -> frozenset[str]:
     return own.union(*(global_names(inner, *operations) for inner in code.co_consts if type(inner) is types.CodeType))
 
 
-@functools.lru_cache(4096)
-def method_names(code: types.CodeType) -> frozenset[str]:
-    """The attributes that it calls. For those of a module, the bytecode looks like a plain read before a call."""
-    steps = list(dis.get_instructions(code))
-    own = {step.argval for step in steps if step.opname == "LOAD_METHOD" or "NULL|self" in step.argrepr}
-    own |= {
-        step.argval
-        for before, step in itertools.pairwise(steps)
-        if step.opname == "LOAD_ATTR" and before.argval == "random"
-    }
-    return frozenset(own).union(*(method_names(inner) for inner in code.co_consts if type(inner) is types.CodeType))
+def strings_in(code: types.CodeType) -> Iterator[str]:
+    for constant in code.co_consts:
+        yield from strings_in(constant) if type(constant) is types.CodeType else _strings(constant)
 
 
 def _strings(constant: object) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Values to payloads and back."""
 
+import contextlib
 import hashlib
 import io
 import pickle
@@ -10,10 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 from workers.protocol.parcel import INLINE_LIMIT, Parcel, Payload, Ref, copy_of
-from workers.serialize import annotations, buffers, by_value, caches, generators, homes, sentinels, trials
+from workers.serialize import annotations, buffers, by_value, caches, generators, libraries, sentinels
 from workers.serialize.by_value import Loaded, Namespace
 from workers.serialize.lookups import mentioned_names
-from workers.serialize.streams import Streams, at_home
+from workers.serialize.streams import Streams
 
 PROTOCOL = 5
 SCALARS = frozenset({type(None), bool, int, float})
@@ -32,8 +33,8 @@ class _PlainPickler(pickle.Pickler):
         raise _NotPlain
 
 
-class _Pickler(annotations.Pickler):  # type: ignore[misc]
-    def __init__(self, *, self_contained: bool = False) -> None:
+class Pickler(annotations.Pickler):  # type: ignore[misc]
+    def __init__(self, *, self_contained: bool = False, copies_maps: bool = False, file: Any = None) -> None:
         large: list[memoryview] = []
 
         def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -42,39 +43,37 @@ class _Pickler(annotations.Pickler):  # type: ignore[misc]
                 large.append(view)
             return len(view) <= INLINE_LIMIT
 
-        self.file = io.BytesIO()
+        self.file = io.BytesIO() if file is None else file
         super().__init__(self.file, PROTOCOL, stays_in_band)
         self.buffers = large
         self.refs: list[Ref] = []
         self.code: list[Any] = []
-        """The functions and classes that it has met."""
+        """The functions, classes and modules that it has met."""
         self.generators: list[Any] = []
-        self.at_home: dict[int, homes.Home] = {}
-        """By id: objects for which the reader has its own."""
-        self._self_contained = self_contained
+        self._self_contained, self._copies_maps = self_contained, copies_maps
         self._sentinels = sentinels.Reducer()
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
-        if kind is types.FunctionType or issubclass(kind, type):
+        if kind is types.FunctionType or kind is types.ModuleType or issubclass(kind, type):
             self.code.append(obj)
         elif issubclass(kind, Ref):
             self.refs.append(obj)
+            self.code += obj.code
             return ref_at, (len(self.refs) - 1,)
         elif kind is caches.CachedFunction:
-            self.code.append(obj)
+            self.code.append(obj.__wrapped__)
             if not by_value.importable(obj):
                 name = f"{obj.__module__}.{getattr(obj, '__qualname__', '')}"
                 return caches.cached, (obj.__wrapped__, obj.cache_parameters(), name, self._version(obj))
         elif generators.kind_of(kind) is not None:
-            if id(obj) in self.at_home:
-                return at_home, (self.at_home[id(obj)],)
             if not generators.global_home(obj):
                 self.generators.append(obj)
-        elif kind.__name__ == "Trial" and kind.__module__.startswith("optuna."):
-            trials.warn_if_lost(obj)
+        elif (reduced := libraries.reduce(obj)) is not NotImplemented:
+            return reduced
         elif (window := buffers.window_of(obj)) is not None:
-            return buffers.reduce_map(obj, window, with_copy=self._self_contained or namespace is not None)
+            with_copy = self._self_contained or namespace is not None
+            return buffers.reduce_map(obj, window, with_copy=with_copy, as_it_is_now=self._copies_maps)
         elif (reduced := self._sentinels.reduce(obj)) is not NotImplemented or (
             reduced := buffers.reduce_tensor(obj)
         ) is not NotImplemented:
@@ -84,31 +83,17 @@ class _Pickler(annotations.Pickler):  # type: ignore[misc]
     def _version(self, cached: Any) -> caches.Version | None:
         pickler = _ForDigest()
         pickler.dump(cached.__wrapped__)
-        functions = [code for code in pickler.code if type(code) is types.FunctionType]
-        modules = {*pickler.modules, *(code.__module__ for code in pickler.code)} & caches.module_versions.keys()
-        others = (
-            [zlib.crc32(buffer) for buffer in pickler.buffers],
-            [ref.key for ref in pickler.refs],
-            sorted(map(caches.module_versions.__getitem__, modules)),
-        )
         digest = hashlib.blake2b(pickler.file.getbuffer(), digest_size=16)
-        digest.update(repr(others).encode())
-        names = frozenset().union(*(mentioned_names(f.__code__) for f in functions if not by_value.importable(f)))
-        return caches.Version(id(cached), digest.digest(), names, caches.clearings_of(cached))
+        digest.update(repr((list(map(zlib.crc32, pickler.buffers)), [ref.key for ref in pickler.refs])).encode())
+        functions = [f for f in pickler.code if type(f) is types.FunctionType and not by_value.importable(f)]
+        names = {one.__name__ if type(one) is types.ModuleType else one.__module__ for one in pickler.code}
+        names.update(*(mentioned_names(f.__code__) for f in functions))
+        return caches.Version(id(cached), digest.digest(), frozenset(names), caches.clearings_of(cached).count)
 
 
-class _ForDigest(_Pickler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.modules: list[str] = []
-
+class _ForDigest(Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is types.ModuleType:
-            self.modules.append(obj.__name__)
-        reduced = super().reducer_override(obj)
-        if isinstance(obj, type) and by_value.is_by_value(reduced):
-            reduced[2][1][0].pop("__slotnames__", None)  # appears when the first instance is pickled
-        return reduced
+        return by_value.without_slot_names(obj, super().reducer_override(obj))
 
     def _version(self, cached: Any) -> None:
         return None
@@ -150,12 +135,14 @@ def dumps_any(
         streams: for the function or arguments of a call or map, whose random generators must not be plain copies.
         self_contained: it will be loaded where there is no driver to ask.
     """
-    pickler = _Pickler(self_contained=self_contained)
+    copies_maps = streams is not None and streams.copies_maps
+    pickler = Pickler(self_contained=self_contained, copies_maps=copies_maps)
     pickler.dump(value)
-    if streams is not None and (arranged := streams.arrange(value, pickler.code, pickler.generators)) is not None:
-        pickler = _Pickler(self_contained=self_contained)
-        pickler.at_home = arranged.at_home
-        pickler.dump(arranged)
+    if streams is not None:
+        streams.note(pickler.code, pickler.refs)
+        if (arranged := streams.arrange(value, pickler.generators, generators_in)) is not None:
+            pickler = Pickler(self_contained=self_contained, copies_maps=copies_maps)
+            pickler.dump(arranged)
     data = pickler.file.getvalue()
     if len(data) <= INLINE_LIMIT and not pickler.buffers and not pickler.refs:
         return data
@@ -165,10 +152,27 @@ def dumps_any(
 def dumps(
     value: object, *, snapshot: bool = True, streams: Streams | None = None, self_contained: bool = False
 ) -> Payload:
-    plain = dumps_plain(value)
+    plain = None if streams is not None and streams.residents() else dumps_plain(value)
     return (
         dumps_any(value, snapshot=snapshot, streams=streams, self_contained=self_contained) if plain is None else plain
     )
+
+
+def dumps_whole(value: object) -> bytes:
+    """In one piece, for something small."""
+    pickler = Pickler()
+    pickler.dump(value)
+    if pickler.buffers or pickler.refs:
+        raise pickle.PicklingError("it holds a large array, a handle or a channel")
+    return pickler.file.getvalue()
+
+
+def generators_in(value: object) -> list[Any]:
+    """As far as it can be pickled."""
+    pickler = Pickler(file=types.SimpleNamespace(write=len))
+    with contextlib.suppress(Exception):
+        pickler.dump(value)
+    return generators.outermost(pickler.generators)
 
 
 def loads(payload: Payload, unpickle: Callable[..., Any] = pickle.loads) -> Any:

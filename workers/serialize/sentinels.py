@@ -39,7 +39,7 @@ class Reducer:
         home, token = self._home(value), _tokens.get(value)
         if (kind is not object and not home and not token) or (attributes := _attributes(value)) is None:
             return NotImplemented
-        return find, (kind, attributes, token or _note(value, os.urandom(12)), home)
+        return find, (kind, attributes, token_of(value), home)
 
     def _home(self, value: object) -> Home | None:
         """Most lasting first: the script's names mean nothing to a worker."""
@@ -71,6 +71,10 @@ def find(kind: type, attributes: dict[str, str], token: bytes, home: Home | None
     if known_token != token or by_value.loading.namespace is not None:  # a call changed the worker's earlier one
         _note(made, token)
     return made
+
+
+def token_of(value: object) -> bytes:
+    return _tokens.get(value) or _note(value, os.urandom(12))
 
 
 def _attributes(value: Any) -> dict[str, str] | None:

@@ -1,207 +1,347 @@
 """Copies of one random generator would all draw the same numbers. This gives each call and item its own stream.
 
-A generator that a function *names*, as a global or in its closure, is reseeded before each call or item but the first.
-Any other generator in a payload is only watched, so that the user can be told if several items drew from it.
+A generator either travels in a payload, or is *resident*: in a module, in a shared value, or a library's global one.
+Its first user may get it as it is. If that one draws from it, the script's own moves on to a fresh stream.
 Stored jobs name `arrived`, `at_home`, `Stream` and `Watch`: keep them.
 """
 
 import hashlib
 import os
+import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from workers import cpython
 from workers.serialize import by_value, generators, homes
-from workers.serialize.homes import Home
 from workers.serialize.identities import Identities
-from workers.serialize.lookups import global_names, mentioned_names
+from workers.serialize.lookups import mentioned_names
+
+FUNCTION, ONE_CALL = (-1,), (0,)
+"""For `Streams.items`."""
 
 
 class Stream(NamedTuple):
-    """A named generator, as its call or map gets it."""
+    """A generator, as one call or map gets it."""
 
     generator: Any
+    """Or the name of a resident one."""
     state: Any
+    """The script's. Only its fingerprint, if nothing needs more."""
     use: int
-    """How many calls and maps had it before."""
+    """How many calls and maps had it in that state before. With 0, `first_item` gets it as it is."""
     first_item: int
+    items: Sequence[int] | None = None
+    """Those that hold it, unless all do."""
+    token: str = ""
+    """If the script wants to hear whether it was drawn from."""
 
     def begin(self, item: int) -> None:
+        generator = _resident(self.generator) if type(self.generator) is str else self.generator
+        if generator is None:
+            return
         if (self.use, item) == (0, self.first_item):
-            generators.restore(self.generator, self.state)
+            generators.restore(generator, self.state)
         else:
-            place = f"{generators.fingerprint(self.state)}:{self.use}:{item}"
-            generators.seed(self.generator, int.from_bytes(hashlib.blake2b(place.encode(), digest_size=16).digest()))
-        _sent.discard(self.generator)  # for the calls that this one makes, it is a new generator
+            generators.seed(generator, _number(generators.fingerprint(self.state), self.use, item))
+        if type(self.state) is not str:
+            _begun.put(generator, (self, item))
+        _sent.discard(generator)  # for the calls that this one makes, it is a new generator
 
 
-class Watch(NamedTuple):
-    """Any other generator."""
+class Watch:
+    """Stored jobs have one for each generator that was not reseeded."""
 
-    name: str
-    """For the user."""
-    token: str
-    """The same for all copies of it."""
-    fingerprint: str
-    sender: str
-    """The call or map that brought it."""
-    sent_before: bool = False
-    in_items: bool = False
-    """Whether it came with some items of a map, and not with the function that all of them run."""
+    def __new__(cls, *fields: object) -> "Watch":
+        return super().__new__(cls)
 
 
 class _Record:
-    uses = sendings = 0
+    """Of one of the script's generators."""
+
+    fingerprint = ""
+    uses = 0
+    may_be_repeated = False
+    """Whether a call has had it as it is, and may have drawn the numbers that come next."""
 
     def __init__(self) -> None:
         self.token = os.urandom(8).hex()
+        self.last: dict[bool, tuple[object, str, int, int]] = {}
+        """For a function's payload and for arguments: the sender, the fingerprint, the use and the first item."""
 
 
-class NeedsOwnBatch(Exception):
-    """Several items bring a named generator for the first time, and a pickle does not show which of them does."""
-
-
-_FUNCTION = (0,)
 _sent: Identities[_Record] = Identities()
-watched: Identities[Watch] | None = None
-"""Set in a process that runs calls."""
-reached_in_project: Callable[[Sequence[Any]], Iterable[tuple[Any, Home]]] | None = None
-"""Set while the project's modules hold generators. Gives those that the code of these functions and classes names."""
+reported: set[str] = set()
+"""The tokens of the generators that a call has had as they are, and has drawn from."""
 
 
 class Arranged(NamedTuple):
     """Pickled in place of a value that has generators, and arrives as that value."""
 
-    arguments: tuple[Any, list[Stream], list[tuple[Any, Watch]]]
-    at_home: dict[int, Home]
-    """By id: the generators of project modules, of which the worker has its own."""
+    arguments: tuple[Any, list[Stream]]
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return arrived, self.arguments
 
 
 class Streams:
-    """The generators of one call or map of `f`, in however many payloads. With no `f`, they are only watched."""
+    """The generators and the code of one call or map of `f`, in however many payloads.
 
-    items: Sequence[int] = _FUNCTION
+    With no `f`, every process gets the generators as they are.
+    """
+
+    items: Sequence[int] = FUNCTION
     """The positions of the items that are being pickled."""
-    _sender = ""
+    split: Callable[[Any], Iterable[Any]] | None = None
+    """Gives those items from the value that is being pickled, if there are several."""
+    moment: Any = None
+    """In the script: see `workers.state.moment`."""
+    holds_handles = False
+    met: Sequence[Any] = ()
+    """With no `f`: the generators in the last payload."""
+    _sender: object = None
 
-    def __init__(self, f: Callable[..., Any] | None, *, lasting: bool = False) -> None:
-        """`lasting` for a value that each worker loads once, and that many calls then use."""
-        self.f, self._lasting = f, lasting
-        self.known: dict[int, Stream] = {}
+    def __init__(
+        self,
+        f: Callable[..., Any] | None,
+        *,
+        waits: bool = False,
+        copies_maps: bool = False,
+        outlives_script: bool = False,
+    ) -> None:
+        """
+        Args:
+            waits: the script does nothing else until the work is done, and then calls `finish`.
+            copies_maps: it goes on at once, and may write to a memory map before the call reads it.
+            outlives_script: the work may run when it has ended.
+        """
+        self.f, self.waits, self.copies_maps, self.outlives_script = f, waits, copies_maps, outlives_script
+        self.code: dict[Any, Any] = {}
+        """The functions, classes and modules that its payloads hold."""
+        self.shared: dict[str, Any] = {}
+        """The generators in the shared values that they mention."""
+        self._given: dict[str, Any] = {}
 
-    def arrange(self, value: object, code: Sequence[Any], met: Sequence[Any]) -> Arranged | None:
-        """Takes the functions, classes and generators that pickling `value` has met. None if no generator matters."""
-        in_project = list(reached_in_project(code)) if reached_in_project and self.f is not None else []
-        if not met and not in_project:
+    @property
+    def has_any(self) -> bool:
+        return self._sender is not None
+
+    def note(self, code: Iterable[Any], refs: Iterable[Any] = ()) -> None:
+        """What pickling a payload has met."""
+        for one in code:
+            self.code.setdefault(one.__code__ if type(one) is types.FunctionType else one, one)
+        for ref in refs:
+            self.shared.update(ref.generators)
+            self.holds_handles = True
+
+    def residents(self) -> list[tuple[str, Any]]:
+        """They come with the arguments."""
+        if self.items is FUNCTION or (self.f is None and self.moment is None):
+            return []
+        in_modules = self.moment.generators(self.code.values()) if self.moment else []
+        return [*generators.seeded_global_ones(), *in_modules, *self.shared.items()]
+
+    def arrange(self, value: object, met: Sequence[Any], generators_in: Callable[[Any], list[Any]]) -> Arranged | None:
+        """Takes the generators that pickling `value` has met. None if there is none to see to."""
+        residents = self.residents()
+        if self.f is None:
+            self.met = generators.outermost(met)
+            alike = [Stream(name, generators.state_of(one), 0, 0) for name, one in residents]
+            return Arranged((value, alike)) if alike else None
+        if not (met or residents):
             return None
-        named = {id(generator): generator for generator, _ in in_project}
-        inner = {id(part) for generator in met for part in generators.parts_of(generator)}
-        travelling = {id(generator): generator for generator in met if id(generator) not in inner}
-        if self.f is not None:
-            functions = (f for f in code if type(f) is types.FunctionType and not by_value.importable(f))
-            used = map(generators.behind, [self.f, *(each for f in functions for each in _named_by(f))])
-            named |= {id(generator): generator for generator in used if id(generator) in travelling}
-        streams = self._streams([*named.values()])
-        others = [(generator, self._watch(generator)) for key, generator in travelling.items() if key not in named]
-        return Arranged((value, streams, others), {id(generator): home for generator, home in in_project})
+        self._sender = self._sender or object()
+        holders: dict[int, list[int]] = {}
+        if met and len(self.items) > 1 and self.split is not None:
+            for index, item in zip(self.items, self.split(value), strict=True):
+                for generator in generators_in(item):
+                    holders.setdefault(id(generator), []).append(index)
+        everyone = None if self.items is FUNCTION else self.items
+        travelling = [] if self._makes_its_own_streams() else generators.outermost(met)
+        streams = [self._stream(one, one, holders.get(id(one), everyone)) for one in travelling]
+        streams += [self._stream(name, generator, everyone) for name, generator in residents]
+        return Arranged((value, streams))
 
-    def _streams(self, named: Sequence[Any]) -> list[Stream]:
-        new = [generator for generator in named if id(generator) not in self.known]
-        if new and len(self.items) > 1:
-            raise NeedsOwnBatch
-        for generator in new:
+    def finish(self) -> None:
+        """The script goes on. Its generators must not give the numbers that the work has drawn."""
+        for token, generator in self._given.items():
             record = _record(generator)
-            if generators.was_just_seeded(generator):
-                record.uses = 0
-            self.known[id(generator)] = Stream(generator, generators.state_of(generator), record.uses, self.items[0])
-            record.uses += 1
-        return [self.known[id(generator)] for generator in named]
+            if token in reported:
+                reported.discard(token)
+                generators.seed(generator, _number(record.fingerprint, "next"))
+                generators.was_just_seeded(generator)  # so that it does not seem to have been
+            record.may_be_repeated = False
+        self._given = {}
 
-    def _watch(self, generator: Any) -> Watch:
-        if not self._sender and not self._lasting:
-            self._sender = os.urandom(8).hex()
-        record = _record(generator)
-        record.sendings += 1
-        fingerprint = generators.fingerprint(generators.state_of(generator))
-        return Watch(
-            f"a {type(generator).__name__}",
-            record.token,
-            fingerprint,
-            self._sender,
-            record.sendings > 1,
-            self.items is not _FUNCTION,
-        )
-
-
-def watch_in_module(generator: Any, name: str) -> None:
-    """Every worker's import makes this generator, and if it is seeded they all make the same."""
-    if watched is not None and watched.get(generator) is None:
-        fingerprint = generators.fingerprint(generators.state_of(generator))
-        watched.put(generator, Watch(name, name, fingerprint, os.urandom(8).hex()))
-
-
-def global_fingerprints() -> dict[str, str]:
-    return {
-        module: generators.fingerprint(generators.state_of(one)) for module, one in generators.global_ones().items()
-    }
-
-
-def watch_global_ones(before: dict[str, str], importer: str) -> None:
-    """Those that an import has seeded: every worker's import does the same."""
-    for module, fingerprint in global_fingerprints().items():
-        if fingerprint != before.get(module) and watched is not None:
-            watched.discard(generator := generators.global_ones()[module])
-            watch_in_module(
-                generator, f"{module.partition('.')[0]}'s global generator, which {importer} seeds on import,"
+    def _stream(self, sent: Any, generator: Any, items: Sequence[int] | None) -> Stream:
+        record, is_anew = _record(generator), generators.was_just_seeded(generator)
+        fingerprint = generators.fingerprint(state := generators.state_of(generator))
+        last = record.last.get(self.items is FUNCTION)
+        if is_anew or last is None or last[:2] != (self._sender, fingerprint):
+            if is_anew or fingerprint != record.fingerprint:
+                record.fingerprint, record.uses = fingerprint, 0
+                record.may_be_repeated &= not is_anew
+            # Unless it waits, the script may draw from a generator that it can name before the call does.
+            is_only_given = sent is generator and items is not None and not _is_a_global(generator)
+            if not record.uses and (record.may_be_repeated or not (self.waits or is_only_given)):
+                record.uses = 1
+            last = record.last[self.items is FUNCTION] = (
+                self._sender,
+                fingerprint,
+                record.uses,
+                items[0] if items else 0,
             )
+            record.may_be_repeated |= not record.uses
+            record.uses += 1
+        is_as_it_is = last[2] == 0 and (items is None or last[3] in items)
+        if is_as_it_is and self.waits:
+            self._given[record.token] = _originals.get(generator) or generator
+        state = state if is_as_it_is or not generators.global_home(generator) else fingerprint
+        return Stream(sent, state, *last[2:], items, record.token if is_as_it_is and self.waits else "")
+
+    def _makes_its_own_streams(self) -> bool:
+        """By `jumped`, from the root as it is."""
+        return any(type(code) is types.CodeType and "jumped" in mentioned_names(code) for code in self.code)
 
 
-def at_home(home: Home) -> Any:
-    return generators.behind(homes.find(home))
+_originals: Identities[Any] = Identities()
 
 
 def note_copy(original: Any, copy: Any) -> None:
     """From now on they count as one generator."""
     _sent.put(copy, _record(original))
-
-
-def arrived(value: Any, streams: list[Stream], others: list[tuple[Any, Watch]]) -> Any:
-    # Work that runs in the process that made it may have been given the generator itself, which needs no help.
-    by_value.loading.loaded.streams += [one for one in streams if watched is not None or not _sent.get(one.generator)]
-    if watched is not None:
-        for stream in streams:
-            watched.discard(stream.generator)
-        for generator, watch in others:
-            watched.put(generator, watch if watch.sender else watch._replace(sender=os.urandom(8).hex()))
-    return value
-
-
-def drawn_from() -> Iterator[Watch]:
-    """The watched generators that have moved. Each is given once."""
-    assert watched is not None
-    for number, entry in watched.entries.copy().items():
-        if generators.fingerprint(generators.state_of(entry[0])) != entry[1].fingerprint:
-            del watched.entries[number]
-            yield entry[1]
-    watched.prune()
-
-
-def advice(name: str) -> str:
-    return (
-        f"several calls or items drew the same random numbers, each from its own copy of {name} in the same state."
-        " Give each item a generator of its own (`rng.spawn(n)`, or `item_seed()` with seed=), or make this one a"
-        " global that the function names."
-    )
+    _originals.put(copy, original)
 
 
 def _record(generator: Any) -> _Record:
     return _sent.get(generator) or _sent.put(generator, _Record())
 
 
-def _named_by(f: types.FunctionType) -> list[Any]:
-    if "jumped" in mentioned_names(f.__code__):  # it makes its own streams, from the root as it is
-        return []
-    return [*map(f.__globals__.get, sorted(global_names(f.__code__, "LOAD_GLOBAL"))), *by_value.closure_of(f)]
+def _is_a_global(generator: Any) -> bool:
+    return any(value is generator for value in list(homes.members(sys.modules.get("__main__")).values()))
+
+
+def _number(*place: object) -> int:
+    return int.from_bytes(hashlib.blake2b(ascii(place).encode(), digest_size=16).digest())
+
+
+# In a process that runs calls
+
+_runs_calls = False
+_residents: dict[str, Any] = {}
+_drawn: set[str] = set()
+_begun: Identities[tuple[Stream, int]] = Identities()
+running: tuple[Sequence[Stream], int] = (), 0
+"""Those of the present call, and its item. A resident may turn up only while that runs."""
+
+
+def begin_running_calls() -> None:
+    global _runs_calls
+    _runs_calls = True
+
+
+def arrived(value: Any, streams: list[Stream], watched: object = None) -> Any:
+    # Work that runs in the script has the script's own residents, and may have been given a generator itself.
+    own = (one for one in streams if _runs_calls or not (type(one.generator) is str or _sent.get(one.generator)))
+    by_value.loading.loaded.streams += own
+    for stream in streams if _runs_calls else ():
+        if type(stream.generator) is not str:
+            _copy_as_in_the_script(type(stream.generator))
+    return value
+
+
+def at_home(home: homes.Home) -> Any:
+    return generators.behind(homes.find(home))
+
+
+def add_resident(name: str, generator: Any) -> None:
+    """Until a call brings a stream for it, it draws numbers that no other process does."""
+    if _runs_calls and _residents.get(name) is not generator:
+        _residents[name] = generator
+        generators.seed(generator, _number(os.urandom(16)))
+        _copy_as_in_the_script(type(generator))
+        begin_again([name])
+
+
+def forget_residents(prefix: str) -> None:
+    for name in [name for name in _residents.copy() if name.startswith(prefix)]:
+        del _residents[name]
+
+
+def begin_again(names: Iterable[str]) -> None:
+    streams, item = running
+    for stream in [
+        stream for name in names for stream in streams if type(stream.generator) is str and stream.generator == name
+    ]:
+        stream.begin(item)
+
+
+def global_fingerprints() -> dict[str, str]:
+    return {name: generators.fingerprint(generators.state_of(one)) for name, one in generators.global_ones().items()}
+
+
+def set_apart(found: Iterable[Any], earlier: dict[str, str], worker: object) -> None:
+    """Every worker may have seeded these alike, and the global generators that are no longer as `earlier`."""
+    moved = [name for name, fingerprint in global_fingerprints().items() if fingerprint != earlier.get(name)]
+    for generator in (*found, *map(_resident, moved)):
+        generators.seed(generator, _number(generators.fingerprint(generators.state_of(generator)), worker))
+    begin_again(moved)
+
+
+def by_item(streams: Iterable[Stream]) -> dict[int | None, list[Stream]]:
+    """Under None are those of all items."""
+    found: dict[int | None, list[Stream]] = {}
+    for stream in streams:
+        for item in (None,) if stream.items is None else stream.items:
+            found.setdefault(item, []).append(stream)
+    return found
+
+
+def begin_item(streams: Sequence[Stream], item: int) -> None:
+    global running
+    _note_draws()
+    running = streams, item
+    for stream in streams:
+        stream.begin(item)
+
+
+def end_items() -> list[str]:
+    """Returns the tokens of the generators that were drawn from as they came."""
+    global running
+    _note_draws()
+    running, found = ((), 0), list(_drawn)
+    _drawn.clear()
+    return found
+
+
+def _note_draws() -> None:
+    for stream in running[0]:
+        if stream.token and stream.first_item == running[1]:
+            generator = _resident(stream.generator) if type(stream.generator) is str else stream.generator
+            if generator is not None and _has_moved(generator, stream.state):
+                _drawn.add(stream.token)
+
+
+def _resident(name: str) -> Any:
+    return _residents.get(name) or generators.global_ones().get(name)
+
+
+def _has_moved(generator: Any, state: Any) -> bool:
+    return generators.fingerprint(generators.state_of(generator)) != generators.fingerprint(state)
+
+
+def _copy_as_in_the_script(kind: type) -> None:
+    """Items that only copy a generator, as scikit-learn's `clone` does, all get the same numbers in the script too."""
+
+    def copied(generator: Any, memo: dict[int, Any]) -> Any:
+        twin = cpython.deep_copy_by_reducing(generator, memo)
+        if (begun := _begun.get(generator)) is not None and (stream := begun[0])[2:4] != (0, begun[1]):
+            generators.seed(
+                fresh := cpython.deep_copy_by_reducing(generator, {}),
+                _number(generators.fingerprint(stream.state), stream.use, begun[1]),
+            )
+            if not _has_moved(generator, generators.state_of(fresh)):
+                generators.restore(twin, stream.state)
+        return twin
+
+    cpython.set_deep_copier(kind, copied)

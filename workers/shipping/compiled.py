@@ -14,9 +14,6 @@ from workers.protocol.parcel import Parcel
 from workers.shipping import cache
 from workers.shipping.project import Location
 
-CONTENT = ":content"
-"""After a module's name in `FindModule`, this asks for its file. Only a worker that lacks the file asks."""
-
 _MAX_BYTES = 100 << 20
 _FIX = "Install the package for the workers' interpreter and, not as editable, for the driver's."
 _loaded: dict[str, str] = {}

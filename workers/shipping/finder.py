@@ -5,7 +5,7 @@ import linecache
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType
 from typing import Any, Protocol
@@ -20,27 +20,29 @@ from workers.shipping.project import Location
 _LIBRARY_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
-class Imports(Protocol):
-    """What the driver's state has to do with finding modules."""
+class Snapshot(Protocol):
+    """The code of the running call. See `workers.state`."""
 
-    import_states: dict[str, int]
+    from_project: dict[str, str | None]
 
-    def origin_of(self, name: str) -> tuple[Any, bytes] | None: ...
+    @property
+    def code(self) -> Mapping[str, Any]: ...
+    def source_of(self, name: str) -> bytes | None: ...
 
 
 class DriverFinder:
-    """Asks once for each top-level name outside the standard library, and once for each submodule of the project."""
+    """Takes modules from the call's snapshot. It asks for other names outside the standard library and its packages."""
 
     def __init__(
         self,
         client: requests.Asker,
         lookahead: Lookahead,
         shadowed: Sequence[str],
-        imports: Imports,
+        snapshot: Snapshot,
         *,
         same_installation: bool,
     ) -> None:
-        self._client, self._lookahead, self._imports = client, lookahead, imports
+        self._client, self._lookahead, self._snapshot = client, lookahead, snapshot
         self._standard = sys.stdlib_module_names - set(shadowed)
         self._same_installation = same_installation
         self._pid = os.getpid()
@@ -48,13 +50,13 @@ class DriverFinder:
         self._unconfirmed: list[str] = []
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
-        return hooks.hooked(by_origin(self._imports, name) or self._find(name, path, target))
+        return hooks.hooked(self._find(name, path, target))
 
     def _find(self, name: str, path: Sequence[str] | None, target: object) -> ModuleSpec | None:
         if name.partition(".")[0] in project.LIBRARY:
             return self._find_in_library(name, path)
         parent = name.rpartition(".")[0]
-        if not (parent in self._packages if parent else name not in self._standard):
+        if name not in self._snapshot.code and not (parent in self._packages if parent else name not in self._standard):
             return None
         if (answer := self._ask(name)) is None:
             return None
@@ -65,7 +67,9 @@ class DriverFinder:
             self._packages.add(name)
         if source is not None:
             self._unconfirmed.append(name)
-            return _from_source(location, source, PathFinder.find_spec(name, path), reloading=target is not None)
+            is_by_path = name in self._snapshot.code and self._snapshot.code[name].is_by_path
+            own = None if is_by_path else PathFinder.find_spec(name, path)
+            return _from_source(location, source, own, reloading=target is not None)
         own = self._own(name, path)
         if digest:
             files = [own.origin] if own is not None and own.origin else []
@@ -100,28 +104,21 @@ class DriverFinder:
 
     def _compiled_file(self, name: str) -> Any:
         with imports_allowed():
-            return self._client.ask(requests.FindModule(name + compiled.CONTENT))
+            return self._client.ask(requests.CompiledFile(name))
 
     def _ask(self, name: str) -> tuple[Location, bool, bytes | None, str] | None:
         carries_answers = threading.current_thread().name == "workers-service"
         if project.searching.active or carries_answers or os.getpid() != self._pid:
             return None
         with imports_allowed():
-            answer = self._lookahead.module(name)
-        if answer is None:
-            return None
+            if (known := self._snapshot.code.get(name)) is not None:
+                answer = known.location, True, self._snapshot.source_of(name), known.compiled
+                self._lookahead.note_import(name, is_known=True)
+            elif (answer := self._lookahead.module(name)) is None:
+                return None
         if answer[2] is not None and name.partition(".")[0] not in project.LIBRARY:
-            self._imports.import_states[name] = answer[3]
-        return Location(*answer[0]), answer[1], answer[2], "".join(answer[4:])  # older stored answers have no digest
-
-
-def by_origin(imports: Imports, name: str) -> ModuleSpec | None:
-    """For a file that the script loaded by its path, under the name of an earlier module."""
-    if project.searching.active or (origin := imports.origin_of(name)) is None:
-        return None
-    location = Location(*origin[0])
-    imports.import_states[name] = 0
-    return from_text(location, location.file or "", origin[1])
+            self._snapshot.from_project[name] = answer[0][1]
+        return Location(*answer[0]), *answer[1:]
 
 
 class _SentLoader(SourceFileLoader):

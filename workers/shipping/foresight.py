@@ -16,8 +16,8 @@ from workers.protocol.codec import pack, unpack
 from workers.protocol.parcel import Parcel
 from workers.shipping.project import is_of_library
 
-Answer = tuple[Any, bool, bytes | None, int, str] | None
-"""To `FindModule`: a location, whether it is the project's, its source, its import's state, and its digest."""
+Answer = tuple[Any, bool, bytes | None, str] | None
+"""To `FindModule`: a location, whether it is the project's, its source, and its digest if it is compiled."""
 _MOST_BYTES = 4 << 20
 _MOST_NAMES = 5000
 _STATEMENT = re.compile(r"(?:^|[;:])[ \t]*(?:from[ \t]+([.\w]+)[ \t]+)?import[ \t]*(\([^)]*\)|[^\n#;]*)", re.MULTILINE)
@@ -51,17 +51,16 @@ def choose(
             if one not in has and len(source) <= room and (answer is not None or not parent):
                 answers[one], room = answer, room - len(source)
             if answer and source and (one in answers or one == name):
-                waiting += _imported_by(source, one if _is_package(answer) else parent)
+                waiting += imported_by(source, one if _is_package(answer) else parent)
     return answers
 
 
-def packed(answers: dict[str, Answer], states: dict[int, bytes]) -> Parcel:
-    return Parcel([memoryview(zlib.compress(pack((list(answers.items()), list(states.items()))), 1))])
+def packed(answers: dict[str, Answer]) -> Parcel:
+    return Parcel([memoryview(zlib.compress(pack(list(answers.items())), 1))])
 
 
-def unpacked(parcel: Parcel) -> tuple[dict[str, Answer], dict[int, bytes]]:
-    answers, states = unpack(zlib.decompress(parcel.parts[0]))
-    return dict(answers), dict(states)
+def unpacked(parcel: Parcel) -> dict[str, Answer]:
+    return dict(unpack(zlib.decompress(parcel.parts[0])))
 
 
 def _is_package(answer: Answer) -> bool:
@@ -75,7 +74,7 @@ def _neighbours(name: str, look_up: Callable[[str], Answer]) -> Iterator[str]:
 
 
 @functools.lru_cache(_MOST_NAMES)
-def _imported_by(source: bytes, package: str) -> tuple[str, ...]:
+def imported_by(source: bytes, package: str) -> tuple[str, ...]:
     """With the packages above them. Parsing the source properly would hold the script up for seconds."""
     found: list[str] = []
     for origin, listed in _STATEMENT.findall(source.decode(errors="replace").replace("\\\n", " ")):

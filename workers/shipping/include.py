@@ -18,6 +18,8 @@ class Included(NamedTuple):
     """For a folder on sys.path."""
     data: dict[str, str]
     """For the working folder."""
+    roots: tuple[tuple[str, str], ...] = ()
+    """The files and folders that those were found in, each after its relative path."""
 
 
 class Allowance:
@@ -56,7 +58,7 @@ def _resolve(entries: Sequence[str]) -> Included:
     for entry in entries:
         path = os.path.abspath(os.path.expanduser(entry))
         if entry and os.path.exists(path):
-            _add_path(path, included, allowance)
+            included = included._replace(roots=(*included.roots, *_add_path(path, included, allowance)))
         elif (module := _top_level(entry)) is not None and project.locate(entry) is not None:
             included.packages.update(_package_files(module, allowance))
         else:
@@ -70,7 +72,7 @@ def _resolve(entries: Sequence[str]) -> Included:
     return included
 
 
-def _add_path(path: str, included: Included, allowance: Allowance) -> None:
+def _add_path(path: str, included: Included, allowance: Allowance) -> list[tuple[str, str]]:
     here = os.getcwd()
     inside = (path + os.sep).startswith(os.path.join(here, ""))
     relative = os.path.relpath(path, here).replace(os.sep, "/") if inside else os.path.basename(path)
@@ -79,10 +81,11 @@ def _add_path(path: str, included: Included, allowance: Allowance) -> None:
     if module is not None and path in module.places and any(name.endswith(".py") for name in files):
         included.packages.update(_package_files(module, allowance))
         if not inside:
-            return
+            return []
     for name, origin in files.items():
         if included.data.setdefault(name, origin) != origin:
             raise ValueError(f"include= would send both {included.data[name]} and {origin} as {name}.")
+    return [(relative, path)]
 
 
 def _top_level(name: str) -> Location | None:

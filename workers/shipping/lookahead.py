@@ -2,12 +2,10 @@
 
 import contextlib
 import sys
-import zlib
 from collections.abc import Callable
 from typing import Any
 
 from workers.protocol import requests
-from workers.protocol.parcel import Payload
 from workers.shipping.cache import read
 from workers.shipping.project import Location, is_of_library
 
@@ -20,7 +18,6 @@ class Lookahead:
         self._client, self._call_number = client, call_number
         self._call, self._asked = 0.0, 0
         self._answers: dict[str, Any] = {}
-        self._states: dict[int, bytes] = {}
         self._found: set[str] = set()
         """The names that the driver has a module for."""
         self._sees_files = False
@@ -28,37 +25,39 @@ class Lookahead:
 
     def module(self, name: str) -> Any:
         """The answer to `FindModule`."""
-        if self._call != (call := self._call_number()):  # a file may have been edited since
-            self._call, self._asked, self._answers, self._states = call, 0, {}, {}
+        self._note_call()
         if (answer := self._answers.pop(name, self)) is self:
             answer = self._client.ask(requests.FindModule(name))
-            self._asked += _has_source(answer)
-            if self._asked >= _FIRST_LOOK and _has_source(answer):
-                with contextlib.suppress(Exception):  # a guess that fails must not fail the import
-                    self._look_ahead(name)
-                if not is_of_library(name):
-                    self._sees_files = _on_disk(answer) == answer[2]
+            if _has_source(answer) and self.note_import(name) and not is_of_library(name):
+                self._sees_files = _on_disk(answer) == answer[2]
         elif _has_source(answer) and not is_of_library(name):
             if (source := _on_disk(answer)) == answer[2] or (source is None and not self._sees_files):
-                self._client.tell(requests.TookModule(name, zlib.crc32(answer[2])))
+                self._client.tell(requests.TookModule(name))
             else:  # this very call may have changed it
                 answer = self._client.ask(requests.FindModule(name))
         if answer is not None:
             self._found.add(name)
         return answer
 
-    def state(self, number: int) -> Payload | None:
-        part: Payload | None = self._states.get(number) or self._client.ask(requests.StatePart(number))
-        return part
+    def note_import(self, name: str, *, is_known: bool = False) -> bool:
+        """Of a module that has a source. Returns whether it has asked what may follow."""
+        self._note_call()
+        self._asked += 1
+        if is_due := self._asked == _FIRST_LOOK or (self._asked > _FIRST_LOOK and not is_known):
+            with contextlib.suppress(Exception):  # a guess that fails must not fail the import
+                self._look_ahead(name)
+        return is_due
+
+    def _note_call(self) -> None:
+        if self._call != (call := self._call_number()):  # a file may have been edited since
+            self._call, self._asked, self._answers = call, 0, {}
 
     def _look_ahead(self, name: str) -> None:
         from workers.shipping.foresight import unpacked
 
         has = [name, *self._answers, *(one for one in self._found.copy() if one in sys.modules)]
         has += filter(is_of_library, list(sys.modules))
-        answers, states = unpacked(self._client.ask(requests.ModulesAhead(name, has)))
-        self._answers |= answers
-        self._states |= states
+        self._answers |= unpacked(self._client.ask(requests.ModulesAhead(name, has)))
 
 
 def _on_disk(answer: Any) -> bytes | None:

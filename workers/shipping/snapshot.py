@@ -9,7 +9,7 @@ from importlib.machinery import all_suffixes
 from workers.shipping import project
 from workers.shipping.cache import read
 from workers.shipping.include import Allowance, Included, resolve
-from workers.shipping.sources import report_edit, sources
+from workers.shipping.sources import sources
 
 _IMPORT = re.compile(rb"^[ \t]*(?:from[ \t]+(\w+)[\w.]*[ \t]+import\b|import[ \t]+([\w., \t]+))", re.MULTILINE)
 _CONFIGURATION = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg")
@@ -52,9 +52,7 @@ def project_files(include: Sequence[str] = (), work: bytes = b"") -> Included:
 
 def sources_as_imported() -> dict[str, bytes]:
     """By file. A job, like a worker, runs the version that the driver has."""
-    for version in (held := sources.held()):
-        report_edit(version)
-    return {version.location.file or "": version.source or b"" for version in held}
+    return {version.location.file or "": version.source or b"" for version in sources.held()}
 
 
 def _is_named_in(texts: Sequence[bytes], folder: str, entry: str) -> bool:

@@ -5,15 +5,10 @@ So all workers run one version however late they join, and it changes only when 
 
 import contextlib
 import sys
-from collections.abc import Callable
-from importlib.machinery import SourceFileLoader
-from types import CodeType, FunctionType
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from workers.cpython import imports_allowed
-from workers.observe.notices import notify_once
 from workers.protocol.parcel import Parcel
-from workers.serialize import homes
 from workers.shipping import compiled, hooks, project
 from workers.shipping.cache import read
 from workers.shipping.project import Location
@@ -25,14 +20,10 @@ class Version(NamedTuple):
     """None for a namespace package or a compiled module."""
     imported: bool
     """False if only workers have asked for it."""
-    seen_late: bool = False
-    """It was imported before this process began to follow its imports, and may have been edited in between."""
+    is_by_path: bool = False
+    """No import statement would find it."""
     digest: str = ""
     """Of a compiled module's file."""
-
-
-Listener = Callable[[list[str], bool], None]
-"""Takes the names of the modules to run again, and whether in place, as by a reload, or as new modules."""
 
 
 copies: dict[str, str] = {}
@@ -43,11 +34,9 @@ class Sources:
     """One for the process. It sits on sys.meta_path to see imports and reloads, and never finds anything."""
 
     def __init__(self) -> None:
-        self.listeners: list[Listener] = []
-        self.asked_for: set[str] = set()
-        """By some worker."""
+        self.changes = 0
+        """Counts those of any version."""
         self._versions: dict[str, Version] = {}
-        self._failed: set[str] = set()
         self._watches_cells = False
 
     def follow(self) -> None:
@@ -65,8 +54,19 @@ class Sources:
             shell.events.register("pre_run_cell", self._before_cell)
 
     def note_loaded(self, location: Location) -> None:
-        if location.name not in self._versions:
-            self._versions[location.name] = _version(location, imported=True)._replace(seen_late=True)
+        if location.name not in self._versions or self._versions[location.name].location.file != location.file:
+            is_by_path = project.search(location.name) != location
+            self._put(location.name, _version(location, imported=True)._replace(is_by_path=is_by_path))
+
+    def of_project(self) -> dict[str, Version]:
+        """All that this process or a worker has imported, and those of `hold`."""
+        return self._versions.copy()
+
+    def hold(self, names: Iterable[str]) -> None:
+        """Take these as they are now, unless this process has imported them."""
+        self._renew_unloaded()
+        for name in names:
+            self.version(name)
 
     def is_source_of_project(self, name: str) -> bool:
         return name in self._versions and self._versions[name].source is not None
@@ -83,19 +83,17 @@ class Sources:
         versions = self._versions.copy().items()
         return [one for name, one in versions if one.source is not None and project.loaded(name) == one.location]
 
-    def version(self, name: str, *, is_new_try: bool = True) -> Version | None:
+    def version(self, name: str) -> Version | None:
         """Has a source only for the project's modules and the library's."""
-        self.asked_for.add(name)
-        if is_new_try and name in self._failed:
-            self._failed.discard(name)
-            self._renew_unloaded()
         version = self.peek(name)
         is_ours = version is not None and version.location.in_project and name.partition(".")[0] not in project.LIBRARY
-        return self._versions.setdefault(name, version) if version is not None and is_ours else version
+        if is_ours and name not in self._versions:
+            self._put(name, version)
+        return self._versions.get(name, version)
 
     def peek(self, name: str) -> Version | None:
         """What `version` would give now. A module that nobody has imported is not thereby held to it."""
-        if (known := self._versions.get(name)) is not None and name not in self._failed:
+        if (known := self._versions.get(name)) is not None:
             return known
         if (location := project.locate(name)) is None:
             return None
@@ -103,11 +101,12 @@ class Sources:
             return _version(location, imported=False)
         if not location.in_project:
             return Version(location, None, False)
-        return known if known and name in sys.modules else _version(location, imported=name in sys.modules)
+        return _version(location, imported=name in sys.modules)
 
     def note_failures(self, names: list[str]) -> None:
         """A worker could not import these. The user may mend one and try again, with nothing to reload."""
-        self._failed.update(names)
+        for name in set(names) - sys.modules.keys():
+            self._put(name, None)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         parent = name.rpartition(".")[0]
@@ -121,29 +120,27 @@ class Sources:
             if name in self._versions:
                 self._renew_unloaded()
             if (location := project.search(name)) is not None and location.in_project:
-                self._versions[name] = _version(location, imported=True)
+                self._put(name, _version(location, imported=True))
             else:
-                self._versions.pop(name, None)
+                self._put(name, None)
 
     def _reload(self, name: str) -> None:
         if (location := project.search(name)) is not None and location.in_project:
             version = _version(location, imported=True)
             compile(version.source or b"", name, "exec", dont_inherit=True)  # if not, the driver keeps the old too
-            self._versions[name] = version
-            self._announce([name], in_place=True)
+            self._put(name, version)
 
     def _renew_unloaded(self) -> None:
         """Modules that the driver does not hold, because only workers use them or it dropped them, follow the disk."""
-        unloaded = {name: version for name, version in self._versions.copy().items() if name not in sys.modules}
-        changed = set()
-        for name, old in unloaded.items():
-            location = project.search(name)
-            new = _version(location, imported=old.imported) if location is not None and location.in_project else None
-            if new != old:
-                changed.add(name)
-                self._versions.pop(name, None) if new is None else self._versions.update({name: new})
-        if changed:  # those dropped along with them may hold their values
-            self._announce([name for name, old in unloaded.items() if old.imported or name in changed], in_place=False)
+        for name, old in self._versions.copy().items():
+            if name not in sys.modules:
+                location = project.search(name)
+                self._put(name, _version(location, imported=old.imported) if location and location.in_project else None)
+
+    def _put(self, name: str, version: Version | None) -> None:
+        if version != self._versions.get(name):
+            self._versions.pop(name, None) if version is None else self._versions.update({name: version})
+            self.changes += 1
 
     def _before_cell(self, *_: object) -> None:
         """IPython's autoreload patches functions without importing anything, so edits have to be looked for."""
@@ -154,11 +151,6 @@ class Sources:
             if is_outdated(version):
                 with contextlib.suppress(Exception):  # autoreload reports it
                     self._reload(name)
-
-    def _announce(self, names: list[str], *, in_place: bool) -> None:
-        with imports_allowed():
-            for listener in list(self.listeners):
-                listener(names, in_place)
 
 
 def read_source(file: str) -> bytes | None:
@@ -172,48 +164,6 @@ def read_compiled(version: Version) -> Parcel | str:
 
 def is_outdated(version: Version) -> bool:
     return version.source is not None and read_source(version.location.file or "") not in (version.source, None)
-
-
-def report_edit(version: Version) -> None:
-    """Tell the user, once, if the file is no longer what the driver runs."""
-    if version.seen_late and _runs_other_code(version):
-        effect = "before `workers` was, so workers run the edited version and the driver does not"
-    elif is_outdated(version):
-        effect = "workers go on with the earlier version"
-    else:
-        return
-    notify_once(
-        (version.location, version.source),
-        f"{version.location.file} has changed since it was imported, and {effect}. For the new one, call"
-        f" importlib.reload on {version.location.name} in the driver.",
-    )
-
-
-def _runs_other_code(version: Version) -> bool:
-    """Whether a function of the loaded module is not among those that its source compiles to."""
-    module, file = sys.modules.get(version.location.name), version.location.file or ""
-    values = list(homes.members(module).values())
-    if (
-        type(homes.members(module).get("__loader__")) is not SourceFileLoader
-        or project.loaded(version.location.name) != version.location
-    ):
-        return False
-    values += [member for value in values if isinstance(value, type) for member in vars(value).values()]
-    functions = (homes.members(value).get("__wrapped__", value) for value in values)
-    running = [f.__code__ for f in functions if type(f) is FunctionType and f.__code__.co_filename == file]
-    try:
-        compiled = [compile(version.source or b"", file, "exec", dont_inherit=True)] if running else []
-    except (SyntaxError, ValueError):
-        return True
-    for code in compiled:
-        compiled += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return not set(map(_without_lines, running)) <= set(map(_without_lines, compiled))
-
-
-def _without_lines(code: CodeType) -> object:
-    """A comment that moves a function is no edit. Functions within it are compared only by their names."""
-    constants = (each.co_name if isinstance(each, CodeType) else each for each in code.co_consts)
-    return code.co_code, code.co_names, tuple(constants)
 
 
 def _version(location: Location, *, imported: bool) -> Version:

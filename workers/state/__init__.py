@@ -1,5 +1,5 @@
-"""The driver's state follows its calls: settings of the interpreter and of libraries, and data in project modules.
+"""The snapshot: a call sees the script's code, module data, settings and variables as they were when it was made.
 
-In the driver, the `watcher` notices changes and describes them as a numbered `State`, which each call names. In a
-runner or a job, the `Follower` brings the process to that state before the call. docs/state.md has the rules.
+In the script, the `watcher` keeps a table of each module's values (`tables`), and names their digests in a `manifest`.
+On a worker, the `follower` imports the same sources and makes each module equal to its table (`copies`).
 """

@@ -1,230 +1,454 @@
-"""The side of a runner or a job: bringing this process to the state in which a call was made."""
+"""A worker's side: entering the snapshot of each call."""
 
 import contextlib
 import functools
 import importlib
+import os
 import pickle
 import sys
 import threading
+import traceback
 import types
-from collections.abc import Callable, Collection, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
 
 from workers.errors import PayloadError
-from workers.observe import reports
 from workers.protocol.parcel import Parcel, Payload, private_copy
-from workers.serialize import functions, homes, pickling, streams
+from workers.serialize import caches, functions, generators, homes, pickling, streams
+from workers.serialize.by_value import HandleNamespace, Namespace, Write
+from workers.serialize.homes import Absent, Home, Path
 from workers.shipping import hooks
-from workers.state import description, filters, log_handlers
-from workers.state.description import NO_ROOM, Description, Reference, Scope
+from workers.shipping.cache import read
+from workers.shipping.foresight import imported_by
+from workers.state import contents, filters, guesses, log_handlers, values
+from workers.state.copies import ModuleCopy
+from workers.state.manifest import AtImport, Entry, Manifest, Reference, Source, Table, digest_of
 from workers.state.settings import TOPICS
-from workers.state.topics import FollowedEnvironment, FollowedFolder, FollowedTopic
+from workers.state.surroundings import FollowedFolder, FollowedVariables, Launch
+from workers.state.topics import FollowedTopic
+from workers.state.versions import Loaded, Versions
 
-if TYPE_CHECKING:
-    from workers.state.copies import ModuleCopy
+_LIBRARIES = {topic.module for topic in TOPICS.values()} | {module for module, _ in generators.GLOBAL_ONES}
+_ANY_SCRIPT = 0
+"""Its writes are those of imports that only workers have made."""
 
-_NO_CHANGES = Scope({})
-_LIBRARIES = {topic.module for topic in TOPICS.values()}
+
+class Script(Protocol):
+    """The script, or whatever keeps its snapshots."""
+
+    def parts(self, numbers: list[int]) -> list[Payload | None]: ...
+    def entry_now(self, home: Home) -> Entry | None: ...
+    def variable(self, name: str) -> tuple[str | None] | None: ...
+
+
+class _Patch(NamedTuple):
+    content: object
+    original: Any
+
+
+class _Importing(threading.local):
+    def __init__(self) -> None:
+        self.modules: list[str] = []
+        self.states: list[tuple[AtImport, contextlib.ExitStack]] = []
+        self.is_settling = False
 
 
 class Follower:
-    def __init__(
-        self,
-        fetch: Callable[[int], Payload | None],
-        at_launch: Reference,
-        *,
-        fixed_variables: Collection[str],
-        fixed_folder: bool,
-    ) -> None:
-        """`fetch` gives a part by its number. What is fixed, the manager has set for this process."""
-        self._fetch = fetch
-        self.import_states: dict[str, int] = {}
-        """Filled by the finder: the project's modules, each with the state in which the driver imported it, or 0."""
-        self.on_switch: Callable[[], object] = lambda: None
-        """Called when a name has come to mean another module."""
-        self._described = functools.lru_cache(256)(lambda reference: pickle.loads(self._payload(reference).parts[0]))
-        environment = FollowedEnvironment(self._load, fixed_variables)
-        self._topics = {name: FollowedTopic(name, self._load) for name in TOPICS}
-        self._topics |= {"environment": environment, "folder": FollowedFolder(self._load, fixed=fixed_folder)}
-        self._copies: dict[str, ModuleCopy] = {}
-        self._origins: dict[str, int] = {}
-        self._set_aside: dict[tuple[str, int], ModuleCopy] = {}
-        self._registered: set[str] = set()
+    def __init__(self, script: Script, launch: Launch, namespace: Namespace) -> None:
+        self._script, self._namespace = script, namespace
+        self.manifest = Manifest(0, 0)
+        self.code: dict[str, Source] = {}
+        self.from_project: dict[str, str | None] = {}
+        """Filled by the finder: the project's modules, each with its file in the script."""
+        self.has_other_code = False
+        """Whether the modules were edited after the snapshot, on purpose. Only what the script changed follows then."""
+        self.on_change: Any = lambda: None
+        """Called when a name may have come to mean other code."""
+        self.main_globals: dict[str, Any] = {}
+        """Those of the script's functions that it has put into modules."""
+        self.described = functools.lru_cache(512)(lambda reference: pickle.loads(self.payload(reference).parts[0]))
+        self._ahead: dict[int, Payload | None] = {}
+        self._misses = 0
+        self._topics = {name: FollowedTopic(name) for name in TOPICS} | {"folder": FollowedFolder(launch)}
+        self._variables = FollowedVariables(launch, script.variable)
+        self._versions = Versions()
+        self._writes: dict[int, dict[str, dict[Path, Write]]] = {}
+        """By script and module."""
+        self._verdicts: dict[str, bool] = {}
+        """By name, for the values in which the two imports differ: whether the worker's own is kept."""
+        self._patches: dict[Home, _Patch] = {}
+        self._importing, self._unsettled = _Importing(), dict[str, ModuleCopy]()
+        self._begun: list[ModuleCopy] = []
+        self._recorded: dict[ModuleCopy, dict[Path, tuple[Any, int]]] | None = None
         self._modules_loaded = 0
-        self._cleared: set[object] = set()
-        """Functions that reach none of the values in doubt."""
-        self.has_doubts = False
-        self._stack: list[Description] = [self._described(at_launch)]
-        """The call's state, and that of each import that is going on."""
-        self._apply(quiet=True)
-        environment.at_launch = False
-        hooks.watch(self._matters, self._importing)
+        values.find_home = self.find
+        hooks.watch(self._matters, self._around_import)
 
     @property
-    def modules(self) -> list[types.ModuleType]:
-        """Those of the project, the last to be imported first."""
-        return [copy.module for copy in reversed(self._copies.values())]
+    def copies(self) -> list[ModuleCopy]:
+        return [one.copy for one in self._versions.active.values()]
 
     def follow(self, number: int) -> None:
-        self._stack[0] = self._described(number)
-        self._switch_modules()
-        self._note_own()
-        self._apply()
+        earlier, self._misses = self.manifest, 0
+        self.manifest = manifest = self.described(number)
+        self.code = self.described(manifest.code)
+        log_handlers.drivers_destinations = manifest.destinations
+        if (earlier.script, earlier.code, earlier.tables.keys()) != (
+            manifest.script,
+            manifest.code,
+            manifest.tables.keys(),
+        ) and self._versions.switch(self._is_wanted):
+            self._forget_code()
+        changed = self._variables.follow(manifest.variables, manifest.script)
+        libraries = self._follow_settings(manifest.settings)
+        self._namespace.enter(manifest.script, manifest.claimed)
+        outdated = [
+            copy.name
+            for copy in self.copies
+            if copy.followed != self._wanted(copy.name)
+            or copy.has_other_large_values(self._large(copy.name))
+            or "folder" in libraries
+            or (changed and not changed.isdisjoint(guesses.quoted_names(guesses.text_of(copy.module))))
+        ]
+        due = self._versions.dependents([*outdated, *libraries]) if outdated or libraries else set()
+        self._unsettled = {copy.name: copy for copy in self.copies if copy.name in due or copy.followed is None}
+        self._settle()
+        caches.forget_users_of(due)
         self._modules_loaded = 0
 
     def catch_up(self) -> None:
         """After a call has been loaded, which may have imported."""
         if self._modules_loaded != len(sys.modules):
-            self._import_registrars()
+            for name, source in self.code.items():
+                is_due = name in self.manifest.imports or any(map(_is_loaded, source.registers_with))
+                if is_due and name not in sys.modules:
+                    importlib.import_module(name)
+            self._follow_patches(self.manifest.patches)
             filters.restore_order()
             self._modules_loaded = len(sys.modules)
 
-    def origin_of(self, name: str) -> tuple[Any, bytes] | None:
-        """The location and source of a module that has taken an earlier one's name."""
-        origin = self._stack[0].origins.get(name)
-        return origin and (origin.location, bytes(self._payload(origin.source).parts[0]))
+    def changed_in_place(self) -> str:
+        """Names one of the script's values that calls have changed in a module, if there is any."""
+        return next(
+            (contents.describe(copy.name, path) for copy in self.copies for path in copy.changed_in_place()), ""
+        )
 
-    def report_doubts(self, f: Any, arguments: Any) -> None:
-        """After a call, which may itself have set what did not follow."""
-        from workers.shipping.reach import reach
+    def let_go(self) -> None:
+        """At the worker's end, when only the modules themselves are to hold their values."""
+        self._reveal()
+        self._versions, self._writes, self.main_globals = Versions(), {}, {}
+        self._namespace.forget(None)
 
-        key = getattr(f, "__code__", None) if not getattr(f, "__module__", "").startswith("workers.") else None
-        if key is not None and key in self._cleared:
-            return
-        names = {use.name.partition(".")[0] for use in reach([f, arguments])} | {type(f).__name__}
-        for copy in self._copies.values():
-            for path, doubt in list(copy.doubts.items()):
-                if not (differs := copy.differs(path)) or (path[0] in names and doubt.unless_reached not in names):
-                    text = f"{homes.describe(copy.module, path)} is not on the workers as in the script"
-                    if differs and NO_ROOM in doubt.why:
-                        raise PayloadError(f"{text}: {doubt.why}")
-                    del copy.doubts[path]
-                    if differs:
-                        reports.notice(copy.module.__name__, f"{text}: {doubt.why}")
-        self._cleared.add(key)
-        self.has_doubts = any(copy.doubts for copy in self._copies.values())
+    def _reveal(self) -> None:
+        for copy in self.copies:
+            copy.reveal()
 
-    def missing_plug_ins(self, error: BaseException) -> list[str]:
-        """Modules that the script imported for no visible reason, and that build on a package in the traceback."""
-        frames, packages = error.__traceback__, set()
-        while frames is not None:
-            packages.add(str(frames.tb_frame.f_globals.get("__name__")).partition(".")[0])
-            frames = frames.tb_next
-        unused = self._stack[0].unused.items()
-        related = (name for name, bases in unused if bases & packages - {"workers"} or type(error) is LookupError)
-        return [name for name in related if name not in sys.modules]
-
-    def _payload(self, reference: Reference) -> Parcel:
-        payload = reference if isinstance(reference, bytes) else self._fetch(reference)
-        if payload is None:
-            raise LookupError("the driver no longer has it")
-        return Parcel([memoryview(payload)]) if isinstance(payload, bytes) else payload
-
-    def _load(self, reference: Reference) -> Any:
-        return pickling.loads(private_copy(self._payload(reference)))
-
-    def _scope(self, scopes: dict[str, tuple[int, Reference]], name: str) -> tuple[int, Scope]:
-        if name not in scopes:
-            return 0, _NO_CHANGES
-        return scopes[name][0], self._described(scopes[name][1])
-
-    def _note_own(self) -> None:
-        for name, copy in self._copies.items():
-            if name in self._stack[0].modules:
-                copy.note_own(self._scope(self._stack[0].modules, name)[1])
-
-    def _apply(self, *, quiet: bool = False, again: bool = False) -> None:
-        """`again` also rewrites what an import may have overwritten."""
-        state, importing = self._stack[-1], len(self._stack) > 1
-        log_handlers.drivers_destinations = self._stack[0].destinations
-        for name, topic in self._topics.items():
-            if topic.scope_number != state.settings.get(name, (0,))[0] and _is_loaded(topic.topic.module):
-                try:
-                    topic.follow(*self._scope(state.settings, name), quiet=quiet or importing)
-                except LookupError:  # a job's variables can be read only by the user who submitted it
-                    reports.notice(name, f"the script's {name} settings cannot be read here, so they do not follow.")
-        for name, copy in list(self._copies.items()):
-            if again or copy.scope_number != state.modules.get(name, (0,))[0]:
-                number, scope = self._scope(state.modules, name)
-                try:
-                    copy.follow(number, scope)
-                except Exception as error:
-                    if not importing:  # where a value may come from a module that is only half there
-                        copy.give_up(number, scope, error)
-                if copy.doubts:
-                    self.has_doubts = True
-                    self._cleared.clear()
-
-    def _switch_modules(self) -> None:
-        """Two files that were loaded by path under one name take turns in `sys.modules`."""
-        origins = {name: origin.number for name, origin in self._stack[0].origins.items()}
-        for name in origins.keys() | self._origins.keys():
-            if (wanted := origins.get(name, 0)) != (present := self._origins.get(name, 0)):
-                sys.modules.pop(name, None)
-                if name in self._copies:
-                    self._set_aside[name, present] = self._copies.pop(name)
-                if (copy := self._set_aside.pop((name, wanted), None)) is not None:
-                    sys.modules[name], self._copies[name] = copy.module, copy
-                functions.forget_all()
-                self.on_switch()
-        self._origins = origins
-
-    def _import_registrars(self) -> None:
-        while due := [
-            name
-            for name, others in self._stack[0].registrars.items()
-            if name not in self._registered and any(map(_is_loaded, others))
-        ]:
-            self._registered.update(due)
-            for name in due:
-                with contextlib.suppress(Exception, SystemExit):  # the call may not need it; if it does, it is named
-                    importlib.import_module(name)
-
-    def _matters(self, name: str) -> bool:
-        registrars = self._stack[0].registrars.values()
-        return name in self.import_states or name in _LIBRARIES or any(name in others for others in registrars)
+    # What `everywhere` writes
 
     @contextlib.contextmanager
-    def _importing(self, module: types.ModuleType) -> Iterator[None]:
-        name, outermost = module.__name__, len(self._stack) == 1
-        # The working folder and the environment belong to the whole process, so a thread must not switch them.
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        self._copies.pop(name, None)
-        with contextlib.ExitStack() as afterwards:
-            if name in self.import_states and on_main_thread:
-                if outermost:
-                    self._note_own()
-                    for topic in self._topics.values():
-                        if topic.scope_number and topic.name != "warnings":
-                            afterwards.enter_context(topic.kept())
-                afterwards.callback(self._apply, again=outermost)
-                then = self.import_states[name]
-                self._stack.append(self._described(then) if then else self._stack[-1])
-                afterwards.callback(self._stack.pop)
-                self._apply()
-            before = streams.global_fingerprints() if name in self.import_states else {}
+    def recording(self, state: int, worker: int) -> Iterator[None]:
+        """What is written to modules meanwhile stays for this script's calls, until the script writes it too."""
+        self._recorded = recorded = {copy: copy.observed() for copy in self.copies}
+        drawn, written = streams.global_fingerprints(), []
+        try:
+            yield
+        finally:
+            self._recorded = None
+        for copy, before in recorded.items():
+            for path, value in _differences(before, copy.observed()).items():
+                self.note_write(copy.name, path, value, state)
+                written += [value] * (
+                    path not in (copy.table.entries if copy.table else ()) or value is not before[path][0]
+                )
+        streams.set_apart(map(generators.behind, filter(generators.behind, written)), drawn, worker)
+
+    def note_write(self, module: str, path: Path, value: object, state: int, script: int | None = None) -> None:
+        writes = self._writes.setdefault(self.manifest.script if script is None else script, {}).setdefault(module, {})
+        for below in [one for one in writes if one[: len(path)] == path]:
+            del writes[below]
+        writes[path] = Write(value, self.manifest.clock, state)
+        if (loaded := self._versions.active.get(module)) is not None:
+            loaded.copy.followed = self._wanted(module)
+        self._share_writes()
+
+    def forget(self, states: Collection[int]) -> None:
+        """The `everywhere` calls with these states are no longer needed."""
+        for modules in self._writes.values():
+            for name, writes in modules.items():
+                modules[name] = {path: write for path, write in writes.items() if write.state not in states}
+        self._namespace.forget(states)
+
+    def _writes_to(self, module: str) -> dict[Path, Write]:
+        general, own = (self._writes.get(script, {}).get(module, {}) for script in (_ANY_SCRIPT, self.manifest.script))
+        return general | own
+
+    def _share_writes(self) -> None:
+        """A module's lambda travels with copies of its globals, which must not hide what `everywhere` has assigned."""
+        self._namespace.owned_elsewhere = owned = dict[str, dict[str, Any]]()
+        for module in self._writes.get(self.manifest.script, ()):
+            entries = table.entries if (table := self._table(module)) else {}
+            for path, write in self._writes_to(module).items():
+                if (
+                    len(path) == 1
+                    and write.value is not Absent
+                    and write.clock >= getattr(entries.get(path), "written_at", 0)
+                ):
+                    owned.setdefault(module, {})[str(path[0])] = write.value
+
+    # For the copies, and the finder
+
+    def payload(self, reference: Reference) -> Parcel:
+        payload = reference if isinstance(reference, bytes) else self._ahead.pop(reference, None)
+        if payload is None:
+            numbers = [reference, *self._needed_soon(reference)]
+            payload, *others = self._script.parts(numbers)  # type: ignore[arg-type]
+            self._ahead |= dict(zip(numbers[1:], others, strict=True))  # type: ignore[arg-type]
+        if payload is None:
+            raise PayloadError("The script that made this call has left, and its code and data are no longer there.")
+        return Parcel([memoryview(payload)]) if isinstance(payload, bytes) else payload
+
+    def source_of(self, name: str) -> bytes | None:
+        if not (source := self.code[name]).text:
+            return None
+        own = read(source.location[1] or "")
+        return own if own is not None and digest_of(own) == source.text else bytes(self.payload(source.text).parts[0])
+
+    def load(self, reference: Reference) -> Any:
+        loaded = pickling.loads_into(private_copy(self.payload(reference)), HandleNamespace(self._namespace))
+        self.main_globals |= loaded.globals
+        return loaded.value
+
+    def find(self, home: Home, holder: tuple[Any, Any] | None = None) -> Any:
+        module = sys.modules[home[0]] if _is_loaded(home[0]) else importlib.import_module(home[0])
+        if (loaded := self._versions.active.get(home[0])) is None:
+            return contents.at(module, home[1])
+        if self._unsettled.pop(home[0], None):
+            self._begin(loaded.copy)
+        value = loaded.copy.value_at(home[1])
+        if holder is not None:
+            loaded.copy.note_holder(home[1], holder)
+        return value
+
+    def entry_now(self, home: Home) -> tuple[Entry | None, bool]:
+        """Of a large value that the snapshot lacks, and whether that is as it was when the call was made."""
+        if home in self.manifest.large:
+            return self.manifest.large[home], True
+        return self._script.entry_now(home), self.manifest.script_waits
+
+    def is_of_the_host(self, module: str, path: Path, made_by: str) -> bool:
+        related = self._versions.imported_along_with([module, made_by])
+        known = {copy.name: homes.members(copy.module) for copy in related}
+
+        def verdict(word: str) -> bool | str | None:
+            if word.startswith("'"):
+                return self._variables.is_the_workers(word[1:-1]) or "same"
+            if word in self._verdicts:
+                return self._verdicts[word]
+            is_data = any(
+                word in names and not callable(names[word]) and type(names[word]) is not types.ModuleType
+                for names in known.values()
+            )
+            return "same" if is_data and word != "__file__" else None
+
+        is_own = guesses.is_of_the_host(path, [guesses.text_of(copy.module) for copy in related], verdict)
+        self._verdicts[str(path[-1])] = is_own
+        return is_own
+
+    # Modules
+
+    def _table(self, name: str) -> Table | None:
+        table: Table | None = self.described(self.manifest.tables[name]) if name in self.manifest.tables else None
+        return table.without_imported() if table and self.has_other_code else table
+
+    def _large(self, name: str) -> dict[Path, Entry]:
+        return {path: entry for (module, path), entry in self.manifest.large.items() if module == name}
+
+    def _wanted(self, name: str) -> object:
+        has_writes = bool(self._writes.get(self.manifest.script, {}).get(name))
+        return self.manifest.tables.get(name), has_writes and self.manifest.script
+
+    def _begin(self, copy: ModuleCopy) -> None:
+        held = {id(write.value) for modules in self._writes.values() for write in modules.get(copy.name, {}).values()}
+        copy.begin(self._table(copy.name), self._large(copy.name), self._writes_to(copy.name), held)
+        self._begun.append(copy)
+
+    def _settle(self) -> None:
+        """Make the modules that are due equal to their tables. Loading a value may import more of them."""
+        try:
+            self._importing.is_settling = True
+            while self._unsettled or self._begun:
+                if not self._begun:
+                    self._begin(self._unsettled.pop(next(iter(self._unsettled))))
+                (copy := self._begun.pop(0)).finish()
+                copy.followed = self._wanted(copy.name)
+                if self._recorded is not None:
+                    self._recorded[copy] = copy.observed()
+                self._forget_code()
+            for copy in self.copies:
+                copy.show(self._large(copy.name))
+            self._share_writes()
+        finally:
+            self._importing.is_settling = False
+
+    def _forget_code(self) -> None:
+        functions.forget_all()
+        self.on_change()
+
+    def _inputs_of(self, name: str, imports: frozenset[str]) -> object:
+        if (source := self.code.get(name)) is not None and (table := self._table(name)) is not None:
+            return source.at_import if table.has_own_objects else None
+        # Only workers import it, so no table says what it took from the script's modules or variables.
+        return self.manifest.script if not imports.isdisjoint(["os", "sys", *self.manifest.tables]) else None
+
+    def _is_wanted(self, name: str, loaded: Loaded) -> bool:
+        if (source := self.code.get(name)) is None:  # the worker asked for it, and this snapshot may be older than that
+            return loaded.script == self.manifest.script
+        return loaded.source == (source.location[1], source.text) and loaded.inputs == self._inputs_of(
+            name, loaded.imports
+        )
+
+    def _needed_soon(self, wanted: Reference) -> list[int]:
+        """A call that has needed two parts is likely to need the other modules too."""
+        self._misses += 1
+        if self._misses < 3:
+            return []
+        missing = [
+            (self.manifest.tables.get(name), one.text, one.at_import)
+            for name, one in self.code.items()
+            if name not in sys.modules
+        ]
+        unsettled = [self.manifest.tables.get(name) for name in self._unsettled]
+        numbers = (one for one in (*unsettled, *(part for parts in missing for part in parts)) if type(one) is int)
+        return [one for one in dict.fromkeys(numbers) if one and one != wanted and not self._ahead.get(one)]
+
+    # Settings
+
+    def _follow_settings(self, recorded: Mapping[str, Reference]) -> list[str]:
+        """Returns the libraries whose results may now differ."""
+        changed = []
+        for name, topic in self._topics.items():
+            if topic.followed != (reference := recorded.get(name)) and _is_loaded(topic.topic.module):
+                written = topic.follow({} if reference is None else self.described(reference))
+                topic.followed = reference
+                if topic.topic.changes_results and written:
+                    changed.append("folder" if name == "folder" else topic.topic.module)
+        return changed
+
+    def _follow_patches(self, patches: Mapping[Home, Reference | str]) -> None:
+        for home in [home for home, patch in self._patches.items() if patches.get(home) != patch.content]:
+            contents.store(homes.at(sys.modules[home[0]], home[1][:-1]), home[1][-1], self._patches.pop(home).original)
+        for (module, path), content in patches.items():
+            if isinstance(content, str):
+                raise PayloadError(f"The script has replaced {contents.describe(module, path)}, and {content}.")
+            if (module, path) not in self._patches:
+                holder, value = homes.find((module, path[:-1])), self.load(content)
+                self._patches[module, path] = _Patch(content, contents.member(holder, path[-1]))
+                contents.store(holder, path[-1], value)
+
+    # Imports
+
+    def _matters(self, name: str) -> bool:
+        return (
+            name in self.from_project
+            or name in _LIBRARIES
+            or any(name in one.registers_with for one in self.code.values())
+        )
+
+    @contextlib.contextmanager
+    def _around_import(self, module: types.ModuleType) -> Iterator[None]:
+        name, importing = module.__name__, self._importing
+        with self._importing_project(module) if name in self.from_project else contextlib.nullcontext():
             yield
             _finishing.add(name)
-            if name in self.import_states:
-                # Here, so that a worker starts sooner.
-                from workers.state import source
-                from workers.state.copies import ModuleCopy
-
-                self._copies[name] = copy = ModuleCopy(module, self._load)
-                description.followed[name] = copy.changed_paths
-                if b"seed(" in source.text_of(module):
-                    streams.watch_global_ones(before, name)
         try:
-            self._apply()
-            if outermost:
-                self._import_registrars()
-                filters.restore_order()
+            self._follow_settings(self._present_settings())
+            if not importing.modules and not importing.is_settling:
+                self._settle()
+                self._modules_loaded = 0
+                if not _is_inside_another_import():
+                    self.catch_up()
+            streams.begin_again([name])
         finally:
             _finishing.discard(name)
+
+    @contextlib.contextmanager
+    def _importing_project(self, module: types.ModuleType) -> Iterator[None]:
+        name, importing, source = module.__name__, self._importing, self.code.get(module.__name__)
+        text = guesses.text_of(module)
+        imports = frozenset(imported_by(text, vars(module).get("__package__") or ""))
+        self._versions.active.pop(name, None)
+        if name in self.manifest.tables:
+            self._reveal()
+        others = [] if importing.modules else self._versions.imported_along_with(imports)
+        before, drawn = {copy: copy.observed() for copy in others}, streams.global_fingerprints()
+        with contextlib.ExitStack() as afterwards:
+            importing.modules.append(name)
+            afterwards.callback(importing.modules.pop)
+            # The working folder and the settings belong to the whole process, so a thread must not switch them.
+            if source and source.at_import and threading.current_thread() is threading.main_thread():
+                afterwards.enter_context(self._as_at(self.described(source.at_import)))
+            yield
+        self._unsettled[name] = copy = ModuleCopy(module, self)
+        version = self.from_project[name], digest_of(text)
+        self._versions.active[name] = Loaded(
+            copy, version, self._inputs_of(name, imports), self.manifest.script, imports
+        )
+        if importing.states:
+            self._lend([name])
+        for other, observed in before.items():
+            for path, value in _differences(observed, other.observed()).items():
+                if name in self.manifest.tables:
+                    other.settle_again(path)
+                else:
+                    self.note_write(other.name, path, value, 0, _ANY_SCRIPT)
+        streams.set_apart((), drawn, os.urandom(16))
+
+    @contextlib.contextmanager
+    def _as_at(self, state: AtImport) -> Iterator[None]:
+        """The settings and the other modules' values are as they were when the script made this import."""
+        states = self._importing.states
+        with contextlib.ExitStack() as afterwards:
+            for topic in self._topics.values():
+                if topic.followed is not None and topic.name not in ("warnings", "folder") and not states:
+                    afterwards.enter_context(topic.kept())
+            afterwards.callback(self._follow_settings, self._present_settings())
+            afterwards.enter_context(self._variables.as_at(state.variables))
+            states.append((state, afterwards))
+            afterwards.callback(states.pop)
+            self._follow_settings(state.settings)
+            self._lend(self._versions.active)
+            yield
+
+    def _present_settings(self) -> Mapping[str, Reference]:
+        return self._importing.states[-1][0].settings if self._importing.states else self.manifest.settings
+
+    def _lend(self, modules: Collection[str]) -> None:
+        def take_back(holder: Any, key: object, lent: object, earlier: object) -> None:
+            if contents.member(holder, key) is lent:
+                contents.store(holder, key, earlier)
+
+        state, afterwards = self._importing.states[-1]
+        for (module, path), payload in state.values.items():
+            if module in modules and (holder := contents.at(sys.modules.get(module), path[:-1])) is not Absent:
+                with contextlib.suppress(Exception):
+                    lent, earlier = pickle.loads(payload), contents.member(holder, path[-1])
+                    if type(earlier) not in (list, set, dict) or earlier != lent:  # the import may add to it
+                        contents.store(holder, path[-1], lent)
+                        afterwards.callback(take_back, holder, path[-1], lent, earlier)
+
+
+def _differences(before: dict[Path, tuple[Any, int]], after: dict[Path, tuple[Any, int]]) -> dict[Path, Any]:
+    pairs = ((path, before.get(path, (Absent, 0)), after.get(path, (Absent, 0))) for path in before | after)
+    return {path: now[0] for path, then, now in pairs if not contents.is_same(then[0], now[0]) or then[1] != now[1]}
 
 
 _finishing: set[str] = set()
 """Modules whose code has run, while Python still counts them as being imported."""
+
+
+def _is_inside_another_import() -> bool:
+    """A library that is half imported cannot be patched, or imported by one of the project's modules."""
+    return sum(frame.f_code.co_name == "_load_unlocked" for frame, _ in traceback.walk_stack(None)) > 1
 
 
 def _is_loaded(name: str) -> bool:

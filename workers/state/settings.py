@@ -3,19 +3,27 @@
 import contextlib
 import os
 import sys
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from workers import cpython
 from workers.serialize.homes import Absent
-from workers.state import filters
+from workers.state import filters, log_handlers
 
 Values = dict[Any, Any]
 _LEAST_RECURSION_LIMIT = 200
 """A worker's own frames need some room."""
 _DECIMAL_FIELDS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
 _ERRORS_BY_DEFAULT = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
+_LOCALE_PARTS = ("LC_COLLATE", "LC_MONETARY", "LC_NUMERIC", "LC_TIME")
+_JAX_DEFAULTS = {
+    **dict.fromkeys(("jax_enable_x64", "jax_debug_nans", "jax_debug_infs", "jax_disable_jit"), False),
+    "jax_default_matmul_precision": None,
+    "jax_default_prng_impl": "threefry2x32",
+    "jax_numpy_rank_promotion": "allow",
+    "jax_numpy_dtype_promotion": "standard",
+}
+_PINT_OPTIONS = ("autoconvert_offset_to_baseunit", "auto_reduce_dimensions", "force_ndarray_like", "default_system")
 _NOT_PLOT_STYLE = ("backend", "backend_fallback", "interactive")
 
 
@@ -30,6 +38,8 @@ class Topic(NamedTuple):
     glance: Callable[[Any], object] | None = None
     """A quicker `read`, for comparing at every call. None if the watcher has its own way."""
     per_thread: bool = False
+    changes_results: bool = False
+    """Whether a change makes what calls have computed and kept in modules out of date."""
 
 
 def _read_interpreter(_: Any) -> Values:
@@ -49,13 +59,9 @@ def working_folder() -> str | None:
     return None
 
 
-def _write_variable(_: Any, name: str, value: Any) -> None:
-    if value is Absent:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = value
-    if name == "TZ" and sys.platform != "win32":
-        time.tzset()
+def _read_umask(os: Any) -> int:
+    os.umask(mask := os.umask(0o077))  # there is no other way. Another thread's file is at worst too private
+    return mask  # type: ignore[no-any-return]
 
 
 def _read_levels(logging: Any) -> Values:
@@ -90,10 +96,38 @@ def _write_torch(torch: Any, key: str, value: Any) -> None:
     (torch.set_default_dtype if key == "dtype" else torch.set_grad_enabled)(value)
 
 
+def _read_jax(jax: Any) -> Values:
+    return {name: getattr(jax.config, name) for name in _JAX_DEFAULTS}
+
+
+def _read_pint(pint: Any) -> Values:
+    """Of the registry that quantities are unpickled into. Until it is first used, it is not built and has none."""
+    registry = pint.get_application_registry().get()
+    if type(registry).__name__ == "LazyRegistry":
+        return {}
+    return {name: getattr(registry, name) for name in _PINT_OPTIONS} | {"format": registry.formatter.default_format}
+
+
+def _write_pint(pint: Any, name: str, value: Any) -> None:
+    registry = pint.get_application_registry().get()
+    setattr(*((registry.formatter, "default_format") if name == "format" else (registry, name)), value)
+
+
 TOPICS = {
     "interpreter": Topic("sys", _read_interpreter, _write_interpreter, lambda _: {"recursion": 1000}),
-    "folder": Topic("os", lambda _: {"": working_folder()}, lambda os, _, folder: os.chdir(folder)),
-    "environment": Topic("os", lambda os: dict(os.environ), _write_variable),
+    "folder": Topic(
+        "os", lambda _: {"": working_folder()}, lambda os, _, folder: os.chdir(folder), changes_results=True
+    ),
+    "umask": Topic(
+        "os", lambda os: {"": _read_umask(os)}, lambda os, _, mask: os.umask(mask), lambda _: {"": 0o022}, _read_umask
+    ),
+    "locale": Topic(
+        "locale",
+        lambda locale: {name: locale.setlocale(getattr(locale, name)) for name in _LOCALE_PARTS},
+        lambda locale, name, value: locale.setlocale(getattr(locale, name), value),
+        lambda _: dict.fromkeys(_LOCALE_PARTS, "C"),
+        lambda locale: locale.setlocale(locale.LC_ALL),
+    ),
     "warnings": Topic("warnings", filters.read, filters.write),
     "logging": Topic("logging", _read_levels, _write_level, lambda logging: {"": logging.WARNING, None: 0}),
     "decimal": Topic(
@@ -103,6 +137,7 @@ TOPICS = {
         lambda decimal: _read_decimal(decimal.Context(28, decimal.ROUND_HALF_EVEN, -999999, 999999, 1, 0)),
         lambda decimal: repr(decimal.getcontext()),
         per_thread=True,
+        changes_results=True,
     ),
     "numpy": Topic(
         "numpy",
@@ -139,6 +174,41 @@ TOPICS = {
         lambda torch: {"dtype": torch.float32, "grad": True},
         lambda torch: (torch.get_default_dtype(), torch.is_grad_enabled()),
         per_thread=True,
+    ),
+    "JAX": Topic(
+        "jax",
+        _read_jax,
+        lambda jax, name, value: jax.config.update(name, value),
+        lambda _: _JAX_DEFAULTS,
+        _read_jax,
+        changes_results=True,
+    ),
+    "mpmath": Topic(
+        "mpmath",
+        lambda mpmath: {name: getattr(mpmath, name).prec for name in ("mp", "iv")},
+        lambda mpmath, name, bits: setattr(getattr(mpmath, name), "prec", bits),
+        lambda _: {"mp": 53, "iv": 53},
+        lambda mpmath: (mpmath.mp.prec, mpmath.iv.prec),
+        changes_results=True,
+    ),
+    "xarray": Topic(
+        "xarray",
+        lambda xarray: dict(xarray.get_options()),
+        lambda xarray, name, value: xarray.core.options.OPTIONS.update({name: value}),
+        glance=lambda xarray: dict(xarray.core.options.OPTIONS),
+    ),
+    "polars": Topic(
+        "polars",
+        lambda polars: {"": polars.Config.save(if_set=True)},
+        lambda polars, _, saved: polars.Config.restore_defaults().load(saved),
+        glance=lambda polars: polars.Config.save(if_set=True),
+    ),
+    "pint": Topic("pint", _read_pint, _write_pint, glance=_read_pint),
+    "loguru": Topic(
+        "loguru",
+        lambda loguru: {"": loguru.logger._core.min_level},
+        log_handlers.forward_loguru,
+        glance=lambda loguru: loguru.logger._core.min_level,
     ),
 }
 

@@ -112,6 +112,10 @@ class NamedMap(ItemRules):
         return self.is_running and bool(self._delayed or not is_held_up)
 
     @property
+    def has_items(self) -> bool:
+        return bool(self._refs)
+
+    @property
     def lacks_items(self) -> bool:
         return bool(self._again) and not self._can_run
 

@@ -155,6 +155,8 @@ class NamedWork:
             )
         elif refs and one.lacks_items:
             one.supply(work, refs)
+        elif not refs and not one.is_running and not one.questions:  # what is left runs with this script's code
+            one.drop_items()
         one.owners.add(script, made_it=True)
         one.join(policy)
         if one.lacks_items:

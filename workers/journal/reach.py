@@ -55,23 +55,6 @@ def reach(roots: Iterable[Any]) -> Iterator[Use]:
         waiting += _inside(value)
 
 
-def code_of(root: Any) -> list[Any]:
-    """Roots that reach the same names, and keep none of its data alive: its classes, and bare copies of functions."""
-    if type(root) is types.FunctionType and not (root.__closure__ or root.__defaults__ or root.__kwdefaults__):
-        return [root]
-    found, waiting = [], [root]
-    for value in itertools.islice(waiting, _MOST_MEMBERS):  # it grows
-        if issubclass(type(value), type):
-            found.append(value)
-        elif type(value) not in ATOMS and len(waiting) < _MOST_MEMBERS:
-            waiting += _inside(value)
-        if type(value) is types.FunctionType:
-            waiting += (closure := closure_of(value))
-            cells = tuple(types.CellType(held if type(held) is types.ModuleType else None) for held in closure)
-            found.append(types.FunctionType(value.__code__, value.__globals__, closure=cells))
-    return found
-
-
 def imported_inside(f: types.FunctionType) -> set[str]:
     """The modules that its import statements may name."""
     package, found = f.__globals__.get("__package__") or "", set()

@@ -1,0 +1,227 @@
+"""Programs whose workers could easily be out of date. `same(f)` asserts that a worker's answer is the script's."""
+
+import importlib.util
+import textwrap
+
+import pytest
+
+from tests.support import require
+
+SAME = """
+def same(f):
+    got, wanted = run(lambda _: f(), range(3)), f()
+    assert got == [wanted] * 3, (got, wanted)
+"""
+PROGRAMS = {
+    "a large array that changes at each step": (
+        "import numpy as np\nGRID = np.zeros(400_000)\ndef cell(n): return GRID[n]",
+        """
+        for step in range(1, 60):
+            lab.GRID[step * 997] = step
+            assert fetch(lab.cell, step * 997) == step
+        """,
+    ),
+    "a large value that is reached by a computed name": (
+        "import numpy as np\nGRID = np.zeros(50_000)",
+        """
+        import operator
+        lab.GRID[3] = 8
+        assert fetch(lambda read: read(lab)[3], operator.attrgetter("GR" + "ID")) == 8
+        """,
+    ),
+    "what two imports make differently": (
+        """
+        import random, time
+        CODES = {name: n for n, name in enumerate({"oak", "ash", "elm", "fir", "yew", "box", "bay"})}
+        SALT, BEGAN = [random.random()], time.time()
+        """,
+        "same(lambda: (lab.CODES, lab.SALT, lab.BEGAN))",
+    ),
+    "a cache and a table that the script resets": (
+        """
+        import functools
+        ORDER, _powers = 1, None
+        doubled = functools.cache(lambda: 2 * ORDER)
+        def powers():
+            global _powers
+            if _powers is None:
+                _powers = [2**n for n in range(ORDER)]
+            return _powers
+        """,
+        """
+        for lab.ORDER in (2, 5, 2):
+            lab._powers = None
+            lab.doubled.cache_clear()
+            same(lambda: (lab.doubled(), lab.powers()))
+        """,
+    ),
+    "a model that is loaded on first use stays warm": (
+        """
+        _model = None
+        def predict(n):
+            global _model
+            if _model is None:
+                _model = open("loads", "a", buffering=1)
+                _model.write("load\\n")
+            return n
+        """,
+        """
+        for scale in range(4):
+            assert run(lambda n: scale * lab.predict(n), range(8)) and fetch(lab.predict, 1)
+        assert open("loads").read().count("load") <= 2
+        """,
+    ),
+    "defaults and patches": (
+        "import time\nLIMIT = 1\ndef look(by=1): return by, LIMIT, time.strftime('%Y')",
+        """
+        from unittest import mock
+        same(lab.look)
+        lab.look.__defaults__ = (3,)
+        with mock.patch("lab.LIMIT", 9), mock.patch("time.strftime", lambda _: "1999"):
+            same(lab.look)
+        same(lab.look)
+        """,
+    ),
+    "the script assigns what everywhere has": (
+        "",
+        """
+        def prepare():
+            global SIZES
+            SIZES = [1]
+        everywhere(prepare)
+        assert fetch(lambda: SIZES) == [1]
+        SIZES = [2]
+        same(lambda: SIZES)
+        """,
+    ),
+    "a call that is queued at a reload": (
+        "def version(): return 'old'",
+        """
+        def hold():
+            while not os.path.exists("go"):
+                __import__("time").sleep(0.01)
+        held, queued = remote_call(hold, 2), remote_call(lab.version, 2)
+        pathlib.Path("lab.py").write_text("def version(): return 'edited'")
+        later = remote_call(importlib.reload(lab).version, 2)
+        pathlib.Path("go").touch()
+        assert (queued.result(), later.result()) == ("old", "edited")
+        """,
+    ),
+    "the umask and the locale": (
+        "",
+        """
+        import locale
+        os.umask(0o027)
+        locale.setlocale(locale.LC_NUMERIC, "C.UTF-8")
+        same(lambda: (os.umask(0o027), locale.setlocale(locale.LC_NUMERIC)))
+        """,
+    ),
+    "items that hold one dict": (
+        "",
+        """
+        tagged = run(lambda shared, n: shared.setdefault("first", n), [{}] * 200, range(200), batch_size=50)
+        assert tagged == list(range(200))
+        """,
+    ),
+    "a map that only fills a copy": (
+        "",
+        """
+        squares = [0] * 4
+        def store(n):
+            squares[n] = n * n
+        def save(n):
+            squares[n] = pathlib.Path(f"{n}.txt").write_text("kept")
+        assert "only changes squares" in str(error_of(run, store, range(4)))
+        assert run(save, range(4)) == [None] * 4
+        """,
+    ),
+    "a memory map that changes while calls wait": (
+        "",
+        """
+        import numpy as np
+        frame, sums = np.memmap("frame.dat", "i8", "w+", shape=3), []
+        for frame[:] in range(30):
+            sums.append(remote_call(np.sum, 2, frame))
+        assert [one.result() for one in sums] == list(range(0, 90, 3))
+        """,
+    ),
+    "an included file that changes": (
+        "",
+        """
+        os.mkdir("far")
+        (note := pathlib.Path("note.txt")).write_text("")
+        group = add_workers(LocalManager(1, cwd="far", include=["note.txt"]))
+        read = [note.write_text(text) and remote_call(note.read_text, group) for text in "aba"]
+        assert [one.result() for one in read] == list("aba")
+        """,
+    ),
+    "a global generator that the script seeds": (
+        "",
+        """
+        import random
+        def draws():
+            random.seed(5)
+            return [*run(lambda _: random.random(), range(9)), random.random()]
+        assert (first := draws()) == draws() and len(set(first)) == 10
+        """,
+    ),
+}
+LIBRARIES = {
+    "mpmath": "mpmath.mp.dps = 40\nsame(lambda: str(mpmath.mpf(1) / 3))",
+    "xarray": """
+        xarray.set_options(keep_attrs=False)
+        lab.DATA = xarray.DataArray([1, 2], attrs={"unit": "m"})
+        same(lambda: (int(lab.DATA.sum()), (lab.DATA * 2).attrs))
+    """,
+    "polars": "polars.Config.set_tbl_rows(2)\nsame(lambda: str(polars.DataFrame({'n': range(9)})))",
+    "pint": """
+        pint.set_application_registry(units := pint.UnitRegistry())
+        units.default_system = "cgs"
+        length = units.Quantity(8, "meter")
+        same(lambda: length.to_base_units().magnitude)
+    """,
+    "jax": "jax.config.update('jax_enable_x64', True)\nsame(lambda: str(jax.numpy.ones(1).dtype))",
+    "loguru": """
+        loguru.logger.remove()
+        loguru.logger.add(seen := __import__("io").StringIO(), format="{message}")
+        fetch(lambda: loguru.logger.info("from afar"))
+        assert seen.getvalue() == "from afar\\n"
+    """,
+    "pandas": """
+        @pandas.api.extensions.register_series_accessor("spread")
+        class Spread:
+            def __init__(self, series):
+                self.width = int(series.max() - series.min())
+        same(lambda: pandas.Series([1, 5]).spread.width)
+    """,
+    "torch": "lab.NET = torch.nn.Linear(2, 1)\nsame(lambda: lab.NET(torch.ones(2)).item())",
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program(local, name):
+    module, source = PROGRAMS[name]
+    local.write({"lab.py": module})
+    local.run_quietly(f"{SAME}\nimport lab\nstart()\n{textwrap.dedent(source)}")
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_a_library(local, library):
+    require(importlib.util.find_spec(library), f"needs {library}")
+    local.write({"lab.py": ""})
+    local.run_quietly(f"{SAME}\nimport lab, {library}\nstart(1)\n{textwrap.dedent(LIBRARIES[library])}")
+
+
+@pytest.mark.heavy
+def test_coverage_sees_what_ran_on_local_workers(local):
+    local.write({
+        "lab.py": "def only_on_workers(n):\n    return n + 1\n",
+        "main.py": "import lab, workers\nworkers.add_workers(1)\nworkers.pmap(lab.only_on_workers, [1])\n",
+        ".coveragerc": "[run]\npatch = subprocess\ninclude = lab.py\n",
+    })  # fmt: skip
+    local.run_quietly("""
+        import subprocess
+        for words in ("run main.py", "combine --quiet", "report --fail-under=100"):
+            subprocess.run([sys.executable, "-m", "coverage", *words.split()], check=True)
+    """)
