@@ -78,3 +78,23 @@ def test_an_exported_buffer_counts_as_a_reference():
     assert not cpython.is_only_in(holder, 0)
     del view
     assert cpython.is_only_in(holder, 0)
+
+
+def test_addresses_tell_equal_objects_apart():
+    first, second = [], []
+    assert cpython.addresses_in([first, 1]) == cpython.addresses_in([first, 1]) != cpython.addresses_in([second, 1])
+
+
+def test_seeding_and_copying_of_generators_are_seen(tmp_path):
+    script = """
+        import copy, random
+        from workers import cpython
+
+        random.random()
+        assert not cpython.is_random_seeded()
+        random.seed(1)
+        assert cpython.is_random_seeded()
+        cpython.set_deep_copier(random.Random, lambda one, memo: [cpython.deep_copy_by_reducing(one, memo)])
+        print(copy.deepcopy(random.Random(2))[0].random() == random.Random(2).random())
+    """
+    assert run_script(tmp_path, script).stdout == "True\n"

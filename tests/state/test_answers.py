@@ -94,6 +94,26 @@ PROGRAMS = {
         same(lambda: SIZES)
         """,
     ),
+    "the globals of code that has stayed on a worker": (
+        "",
+        """
+        RATE, STEPS, GRID = 1, [1], bytes(1 << 20)
+        class Model:
+            def look(self):
+                return RATE, STEPS
+            def size(self):
+                return len(GRID)
+        kept = remote_keep(Model, 2)
+        everywhere(lambda: RATE)
+        for RATE in (2, 1, 3):
+            STEPS.append(RATE)
+            assert remote_call_fetch(lambda kept: kept.get().look(), 2, kept) == (RATE, STEPS)
+            assert run(lambda text: eval(text), ["RATE"] * 4) == [RATE] * 4
+        GRID = bytes(2 << 20)
+        assert "GRID" in str(error_of(remote_call_fetch, lambda kept: kept.get().size(), 2, kept))
+        assert remote_call_fetch(lambda kept: GRID and kept.get().size(), 2, kept) == 2 << 20
+        """,
+    ),
     "a call that is queued at a reload": (
         "def version(): return 'old'",
         """

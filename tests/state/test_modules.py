@@ -296,3 +296,17 @@ def test_a_module_that_is_imported_for_what_it_registers(both, imported):
         assert open("imports").read() == "x"
     """
     both.run_quietly(source, before=imports if imported == "before" else "")
+
+
+def test_a_module_keeps_what_it_imported_before_the_script_replaced_that(local):
+    local.write({
+        "units.py": "def scale(): return 1\nclass Base:\n    size = 1",
+        "mesh.py": "from units import Base, scale\nclass Cell(Base): pass",
+    })  # fmt: skip
+    local.run_quietly("""
+        import units, mesh
+        units.scale, units.Base = lambda: 2, dict
+        start(1)
+        assert fetch(lambda: units.scale()) == 2
+        assert fetch(lambda: (mesh.scale(), mesh.Cell.size, units.scale(), units.Base)) == (1, 1, 2, dict)
+    """)

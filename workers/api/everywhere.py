@@ -52,6 +52,7 @@ def run_everywhere(
         client.assigned_here.update({name: main[name] for name in assigned if name in main})
     errors: dict[int, Exception] = {}
     client.keep_state(WITH_THE_CLUSTER, state)
+    client.leave_on_workers(streams)
     for worker, outcome, payload in client.ask(
         requests.Everywhere(CallSpec(function, arguments, 0, target, state=state.number, name=shown_name(f)))
     ):

@@ -236,6 +236,7 @@ def remote_keep(
     ref.code = tuple(streams.code.values())
     function, arguments, flags, state, name = packed
     client.keep_state(ref.key, state)
+    client.leave_on_workers(streams)
     if inputs:
         _KeptLater(client, packed, target, timeout, inputs).make(ref)
     else:

@@ -145,6 +145,9 @@ class Client(ABC):
     def keep_state(self, key: int, state: State) -> None:  # noqa: B027
         """For as long as the value with this key lives. Or see `WITH_THE_CLUSTER`."""
 
+    def leave_on_workers(self, work: Streams) -> None:  # noqa: B027
+        """Its code outlasts the call."""
+
     def claim(self, names: Collection[str]) -> None:  # noqa: B027
         """`everywhere` has assigned these globals of the script."""
 

@@ -106,7 +106,16 @@ class Driver(Client):
     def state(self, work: Streams) -> State:
         moment: Moment = work.moment
         files = self._code.files() if self._code.shipments else _NO_FILES
-        return moment.snapshot(work.code.values(), files, waits=work.waits, outlives_script=work.outlives_script)
+        return moment.snapshot(
+            work.code.values(),
+            files,
+            waits=work.waits,
+            outlives_script=work.outlives_script,
+            has_handles=work.holds_handles,
+        )
+
+    def leave_on_workers(self, work: Streams) -> None:
+        watcher.lasting.note(work.code.values())
 
     def claim(self, names: Collection[str]) -> None:
         self.always_needs_state |= bool(names)

@@ -77,11 +77,6 @@ class ReadBuffer:
         return room[: read_into(room)]
 
 
-def read_buffer(size: int) -> memoryview:
-    """Only the pages that a read reaches cost time and memory, and most reads are small."""
-    return memoryview(_mapped(size))
-
-
 def _mapped(size: int) -> mmap.mmap:
     if sys.platform == "win32":
         return mmap.mmap(-1, size)

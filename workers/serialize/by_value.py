@@ -80,6 +80,12 @@ class Namespace:
         self.bound.update(sent)
         self.of_call.update(sent)
 
+    def refresh(self, sent: dict[str, Any]) -> None:
+        """For code that earlier calls have left here. What the call itself brings or opens replaces these."""
+        sent = {name: value for name, value in sent.items() if name not in self.owned}
+        self.values.update(sent)
+        self.bound.update(sent)
+
     def enter(self, script: int, written: dict[str, int]) -> None:
         """`written` says when that script last wrote its own. Other scripts' values remain where it has none."""
         for name in self.owned & self.values.keys():  # calls may have assigned it since

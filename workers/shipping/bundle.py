@@ -15,7 +15,7 @@ _FOR_DRIVERS = re.compile(
         | node/debugger | serialize/salvage
         | client/(?!__init__|base|ledger|session\.)
         | net/(doors|own_network)
-        | shipping/(bundle|include|snapshot) | state/(moment|reach|tables|watcher)
+        | shipping/(bundle|include|snapshot) | state/(lasting|moment|reach|tables|watcher)
     )""",
     re.VERBOSE,
 )

@@ -42,6 +42,8 @@ class FollowingCall(Running):
             self.state = number
         if follower.main_globals and self.namespace is not None:
             self.namespace.bind(follower.main_globals)
+        if follower.lasting and self.namespace is not None:
+            self.namespace.refresh(follower.lasting)
         if self.files is not None:
             self.files.enter(follower.manifest.files.get(self.group, {}))
 

@@ -108,6 +108,15 @@ class ModuleCopy:
             for one in below:
                 self.value_at(one)
 
+    def code_replaced_after(self, clock: int) -> dict[Any, Any]:
+        """By name, the functions and classes of its import that the script has replaced since then."""
+        entries = self.table.entries if self.table else {}
+        return {
+            name: own
+            for name, own in (self._members_at_import(self.module) if entries else {}).items()
+            if (name,) in entries and entries[name,].written_at > clock and contents.is_code(own, name)
+        }
+
     def observed(self) -> dict[Path, tuple[Any, int]]:
         """What is at each path now, with a digest if it can change in place."""
         found = {}

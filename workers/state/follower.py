@@ -24,6 +24,7 @@ from workers.state import contents, filters, guesses, log_handlers, values
 from workers.state.copies import ModuleCopy
 from workers.state.manifest import AtImport, Entry, Manifest, Reference, Source, Table, digest_of
 from workers.state.settings import TOPICS
+from workers.state.stand_ins import StandIn
 from workers.state.surroundings import FollowedFolder, FollowedVariables, Launch
 from workers.state.topics import FollowedTopic
 from workers.state.versions import Loaded, Versions
@@ -66,6 +67,8 @@ class Follower:
         """Called when a name may have come to mean other code."""
         self.main_globals: dict[str, Any] = {}
         """Those of the script's functions that it has put into modules."""
+        self.lasting: dict[str, Any] = {}
+        """The values of `Manifest.lasting`."""
         self.described = functools.lru_cache(512)(lambda reference: pickle.loads(self.payload(reference).parts[0]))
         self._ahead: dict[int, Payload | None] = {}
         self._misses = 0
@@ -115,6 +118,15 @@ class Follower:
         self._settle()
         caches.forget_users_of(due)
         self._modules_loaded = 0
+        self.lasting = {name: self._lasting(name, content) for name, content in manifest.lasting.items()}
+
+    def _lasting(self, name: str, content: Reference | str) -> Any:
+        def refuse() -> None:
+            raise PayloadError(f"The script's {name} cannot be used on a worker: {content!s}.")
+
+        if isinstance(content, str):
+            return StandIn(refuse)
+        return self.load(content)
 
     def catch_up(self) -> None:
         """After a call has been loaded, which may have imported."""
@@ -339,7 +351,10 @@ class Follower:
             contents.store(homes.at(sys.modules[home[0]], home[1][:-1]), home[1][-1], self._patches.pop(home).original)
         for (module, path), content in patches.items():
             if isinstance(content, str):
-                raise PayloadError(f"The script has replaced {contents.describe(module, path)}, and {content}.")
+                raise PayloadError(
+                    f"The script has replaced {contents.describe(module, path)}, and {content}. Patch it inside the"
+                    " function that you call."
+                )
             if (module, path) not in self._patches:
                 holder, value = homes.find((module, path[:-1])), self.load(content)
                 self._patches[module, path] = _Patch(content, contents.member(holder, path[-1]))
@@ -386,6 +401,9 @@ class Follower:
             afterwards.callback(importing.modules.pop)
             # The working folder and the settings belong to the whole process, so a thread must not switch them.
             if source and source.at_import and threading.current_thread() is threading.main_thread():
+                for other in self._versions.imported_along_with(imports):
+                    for key, original in other.code_replaced_after(source.imported_at).items():
+                        _lend_one(other.module, key, original, afterwards)
                 afterwards.enter_context(self._as_at(self.described(source.at_import)))
             yield
         self._unsettled[name] = copy = ModuleCopy(module, self)
@@ -423,18 +441,22 @@ class Follower:
         return self._importing.states[-1][0].settings if self._importing.states else self.manifest.settings
 
     def _lend(self, modules: Collection[str]) -> None:
-        def take_back(holder: Any, key: object, lent: object, earlier: object) -> None:
-            if contents.member(holder, key) is lent:
-                contents.store(holder, key, earlier)
-
         state, afterwards = self._importing.states[-1]
         for (module, path), payload in state.values.items():
             if module in modules and (holder := contents.at(sys.modules.get(module), path[:-1])) is not Absent:
                 with contextlib.suppress(Exception):
                     lent, earlier = pickle.loads(payload), contents.member(holder, path[-1])
                     if type(earlier) not in (list, set, dict) or earlier != lent:  # the import may add to it
-                        contents.store(holder, path[-1], lent)
-                        afterwards.callback(take_back, holder, path[-1], lent, earlier)
+                        _lend_one(holder, path[-1], lent, afterwards)
+
+
+def _lend_one(holder: Any, key: object, lent: object, afterwards: contextlib.ExitStack) -> None:
+    def take_back(earlier: object) -> None:
+        if contents.member(holder, key) is lent:
+            contents.store(holder, key, earlier)
+
+    afterwards.callback(take_back, contents.member(holder, key))
+    contents.store(holder, key, lent)
 
 
 def _differences(before: dict[Path, tuple[Any, int]], after: dict[Path, tuple[Any, int]]) -> dict[Path, Any]:

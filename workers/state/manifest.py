@@ -114,6 +114,8 @@ class Source(NamedTuple):
     """No import statement would find it."""
     registers_with: tuple[str, ...] = ()
     """The libraries in which its import leaves something."""
+    imported_at: int = 0
+    """By the script's count of its changes."""
 
 
 class AtImport(NamedTuple):
@@ -149,6 +151,8 @@ class Manifest(NamedTuple):
     """By group, what `include=` names: each file's digest, and whether it is executable."""
     script_waits: bool = False
     """Whether the script does nothing until the work is done, so that its present values are those of the call."""
+    lasting: Mapping[str, Reference | str] = {}
+    """Globals of the script that code which stays on workers may use, if they have changed. See `lasting`."""
 
 
 def number_of(digest: bytes) -> int:

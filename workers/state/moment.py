@@ -4,10 +4,11 @@ import os
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from workers.serialize import generators, pickling
+from workers.serialize import generators
 from workers.serialize.homes import Home
 from workers.state import reach
-from workers.state.manifest import Kind, Manifest, Part, described, part_of
+from workers.state.lasting import pickled_or_why_not
+from workers.state.manifest import Kind, Manifest, Part, Reference, described, part_of
 from workers.state.surroundings import describes_a_machine
 from workers.state.tables import Slot, WatchedModule
 
@@ -26,6 +27,7 @@ class Changing(NamedTuple):
 
     large: Callable[[Home, bool], Slot | None]
     claimed: Callable[[Collection[str]], dict[str, int]]
+    lasting: Callable[[Collection[str], bool], dict[str, bytes | str]]
     asked_for: set[Home]
     """The large values that a call has used without naming them."""
 
@@ -88,7 +90,15 @@ class Moment:
         """Whether it names no library through which it could reach the world without writing."""
         return self._use(code).reach.libraries <= _ONLY_COMPUTE
 
-    def snapshot(self, code: Iterable[Any], files: Files, *, waits: bool, outlives_script: bool = False) -> Part:
+    def snapshot(
+        self,
+        code: Iterable[Any],
+        files: Files,
+        *,
+        waits: bool,
+        outlives_script: bool = False,
+        has_handles: bool = False,
+    ) -> Part:
         """For work that has this code in it. If it `outlives_script`, nothing can be asked later."""
         use, large = self._checked(code, again=True)
         if outlives_script:
@@ -97,17 +107,19 @@ class Moment:
                 home: slot for home in others if home not in large and (slot := self._changing.large(home, False))
             }
         waits &= not outlives_script
-        patches = {home: _pickled(value) for home, value in use.find_patches()} if use.reach.holders else {}
+        patches = {home: pickled_or_why_not(value) for home, value in use.find_patches()} if use.reach.holders else {}
         entries = {home: slot.entry for home, slot in large.items()}
-        varying = entries, self._changing.claimed(use.reach.names), patches, files[0]
+        lasting = self._changing.lasting(use.reach.names, has_handles or use.reach.looks_up_names)
+        varying = entries, self._changing.claimed(use.reach.names), patches, files[0], lasting
         if (last := use.snapshots.get(waits)) is None or last[0] != varying:
-            pickles = {home: one if isinstance(one, str) else part_of(one) for home, one in patches.items()}
+            pickles = {one: part_of(one) for one in (*patches.values(), *lasting.values()) if isinstance(one, bytes)}
             manifest = self.base._replace(
                 clock=max([self.base.clock, *varying[1].values(), *(one.written_at for one in entries.values())]),
                 large=entries,
                 variables=self._variables(use.reach.strings),
                 claimed=varying[1],
-                patches={home: one if isinstance(one, str) else one.reference for home, one in pickles.items()},
+                patches={home: _reference(one, pickles) for home, one in patches.items()},
+                lasting={name: _reference(one, pickles) for name, one in lasting.items()},
                 imports=self._subclassing() if "__subclasses__" in use.reach.names else (),
                 files=files[0],
                 script_waits=waits and any(one.large_paths for one in self._modules.values()),
@@ -169,8 +181,5 @@ class Moment:
         return tuple(dict.fromkeys(name for name, slot in own if extends_another(slot.value, name)))
 
 
-def _pickled(value: object) -> bytes | str:
-    try:
-        return pickling.dumps_whole(value)
-    except Exception as error:
-        return f"what it put there cannot be pickled ({error!r}). Patch it inside the function that you call"
+def _reference(pickled: bytes | str, parts: Mapping[bytes, Part]) -> Reference | str:
+    return pickled if isinstance(pickled, str) else parts[pickled].reference

@@ -29,6 +29,7 @@ class Reach(NamedTuple):
     """The modules outside the project that it names, or whose functions and classes it holds."""
     holders: list[tuple[Home, Mapping[str, Any]]]
     """The modules and classes of those, in which the script may have replaced something."""
+    looks_up_names: bool
 
 
 def key_of(code: Iterable[Any]) -> frozenset[Hashable]:
@@ -39,7 +40,7 @@ def key_of(code: Iterable[Any]) -> frozenset[Hashable]:
 def reach(code: Iterable[Any], index: Index) -> Reach:
     """`code` is what pickling the call has met: functions, classes and modules."""
     names, strings, libraries, modules = set[str](), set[str](), set[str](), dict[str, Any]()
-    waiting, seen = list(code), set[int]()
+    waiting, seen, looks_up = list(code), set[int](), False
     for one in waiting:
         if id(one) in seen:
             continue
@@ -54,6 +55,7 @@ def reach(code: Iterable[Any], index: Index) -> Reach:
             used, texts = _names_in(one.__code__)
             found = {*used, *texts, one.__qualname__.partition(".")[0]}
             strings |= texts
+            looks_up |= lookups_in(one.__code__).possible
             held = [value for name in used if type(value := one.__globals__.get(name)) is types.ModuleType]
             waiting += held
             if not _LOOK_ANYWHERE.isdisjoint(used):
@@ -67,7 +69,7 @@ def reach(code: Iterable[Any], index: Index) -> Reach:
             waiting += index.get(name, ())
         names |= found
     libraries |= {name.partition(".")[0] for name in modules if not project.is_users(name)}
-    return Reach(frozenset(names), frozenset(strings), frozenset(libraries), _holders(modules, names))
+    return Reach(frozenset(names), frozenset(strings), frozenset(libraries), _holders(modules, names), looks_up)
 
 
 def _holders(modules: dict[str, Any], names: set[str]) -> list[tuple[Home, Mapping[str, Any]]]:

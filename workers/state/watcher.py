@@ -20,6 +20,7 @@ from workers.shipping import hooks, project
 from workers.shipping.sources import sources
 from workers.signal_handlers import reraise_if_from_handler
 from workers.state import contents, guesses, log_handlers, values
+from workers.state.lasting import LastingGlobals
 from workers.state.manifest import AtImport, Kind, Manifest, Part, Source, described, part_of
 from workers.state.moment import Changing, Moment
 from workers.state.settings import TOPICS, live_tables, working_folder
@@ -55,8 +56,10 @@ class Watcher:
         self._modules: dict[str, WatchedModule] = {}
         self._homes: Homes = {}
         self._at_import: dict[str, Part] = {}
+        self._imported_at: dict[str, int] = {}
         self._claims: dict[str, tuple[Any, int, int]] = {}
         """For the script's globals that `everywhere` has assigned: value, digest, and when the script last wrote it."""
+        self.lasting = LastingGlobals()
         self._importing, self._asked_for = _Importing(), set[Home]()
         self._is_unchanged: Callable[[], bool] = bool
         self._moment: Moment | None = None
@@ -147,7 +150,7 @@ class Watcher:
         base = Manifest(
             self._script, code.reference, references[0], references[1], variables, destinations, self._clock
         )
-        changing = Changing(self._check_large, self._check_claims, self._asked_for)
+        changing = Changing(self._check_large, self._check_claims, self._check_lasting, self._asked_for)
         self._moment = Moment(base, [code, *tables.values(), *settings.values()], self._modules, changing)
         data = Unchanged.joined([one.unchanged for one in self._modules.values()], self._homes)
         self._is_unchanged = lambda: settings_hold() and data.holds()
@@ -195,6 +198,7 @@ class Watcher:
                 at_import.reference if at_import else None,
                 version.is_by_path,
                 guesses.registers_with(version.source or b"") if name in self._modules else (),
+                self._imported_at.get(name, 0),
             )
         return described(code, parts)
 
@@ -240,6 +244,9 @@ class Watcher:
                 self._claims[name] = None, 0, self._clock
         return {name: written_at for name, (_, _, written_at) in self._claims.items() if written_at}
 
+    def _check_lasting(self, names: Collection[str], may_reach_any: bool) -> dict[str, bytes | str]:
+        return self.lasting.changed() if may_reach_any or any(name in names for name in self._claims) else {}
+
     # Imports
 
     def _watch(self, module: types.ModuleType, *, is_late: bool) -> None:
@@ -275,7 +282,7 @@ class Watcher:
             (module, path): one for module, watched in self._modules.items() for path, one in watched.changed.items()
         }
         state = AtImport({name: part.reference for name, part in settings.items()}, self._variables(()), changed)
-        self._at_import[name] = described(state, settings.values())
+        self._at_import[name], self._imported_at[name] = described(state, settings.values()), self._clock
 
     def _after_import(self, module: types.ModuleType) -> None:
         def look() -> None:

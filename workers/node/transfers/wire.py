@@ -11,7 +11,7 @@ from workers.node.transfers.content import Content
 from workers.protocol import handshake
 from workers.protocol.frames import ProtocolError
 from workers.protocol.handshake import DriverSide, Refused
-from workers.protocol.parcel import read_buffer
+from workers.protocol.parcel import ReadBuffer
 from workers.protocol.transfers import RECORD, STALL_SECONDS, START, pieces
 
 FAILURES = (OSError, ProtocolError, Refused)
@@ -67,7 +67,7 @@ def send(link: socket.socket, content: Content) -> None:
 def receive(link: Stream, content: Content) -> None:
     """The rest of it, unless the holder waits too long for that itself: it may be cut off from the coordinator."""
     link.sendall(START.pack(content.filled))
-    buffer, empty_records = read_buffer(_PASSED_ON_AT), 0
+    buffer, empty_records = ReadBuffer(_PASSED_ON_AT).unused(), 0
     while not content.is_whole and empty_records < _MOST_EMPTY_RECORDS:
         (left,) = RECORD.unpack(link.fill(buffer[: RECORD.size]))
         empty_records = 0 if left else empty_records + 1
