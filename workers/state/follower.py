@@ -10,28 +10,28 @@ import threading
 import traceback
 import types
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from workers.errors import PayloadError
 from workers.protocol.parcel import Parcel, Payload, private_copy
 from workers.serialize import caches, functions, generators, homes, pickling, streams
 from workers.serialize.by_value import HandleNamespace, Namespace, Write
-from workers.serialize.homes import Absent, Home, Path
+from workers.serialize.homes import Home, Path
 from workers.shipping import hooks
 from workers.shipping.cache import read
 from workers.shipping.foresight import imported_by
 from workers.state import contents, filters, guesses, log_handlers, values
 from workers.state.copies import ModuleCopy
 from workers.state.manifest import AtImport, Entry, Manifest, Reference, Source, Table, digest_of
+from workers.state.patches import FollowedPatches, lend, lend_values
 from workers.state.settings import TOPICS
 from workers.state.stand_ins import StandIn
 from workers.state.surroundings import FollowedFolder, FollowedVariables, Launch
 from workers.state.topics import FollowedTopic
 from workers.state.versions import Loaded, Versions
+from workers.state.writes import ANY_SCRIPT, Writes, differences
 
 _LIBRARIES = {topic.module for topic in TOPICS.values()} | {module for module, _ in generators.GLOBAL_ONES}
-_ANY_SCRIPT = 0
-"""Its writes are those of imports that only workers have made."""
 
 
 class Script(Protocol):
@@ -40,11 +40,6 @@ class Script(Protocol):
     def parts(self, numbers: list[int]) -> list[Payload | None]: ...
     def entry_now(self, home: Home) -> Entry | None: ...
     def variable(self, name: str) -> tuple[str | None] | None: ...
-
-
-class _Patch(NamedTuple):
-    content: object
-    original: Any
 
 
 class _Importing(threading.local):
@@ -75,11 +70,10 @@ class Follower:
         self._topics = {name: FollowedTopic(name) for name in TOPICS} | {"folder": FollowedFolder(launch)}
         self._variables = FollowedVariables(launch, script.variable)
         self._versions = Versions()
-        self._writes: dict[int, dict[str, dict[Path, Write]]] = {}
-        """By script and module."""
+        self._writes = Writes()
         self._verdicts: dict[str, bool] = {}
         """By name, for the values in which the two imports differ: whether the worker's own is kept."""
-        self._patches: dict[Home, _Patch] = {}
+        self._patches = FollowedPatches(self.load)
         self._importing, self._unsettled = _Importing(), dict[str, ModuleCopy]()
         self._begun: list[ModuleCopy] = []
         self._recorded: dict[ModuleCopy, dict[Path, tuple[Any, int]]] | None = None
@@ -135,7 +129,7 @@ class Follower:
                 is_due = name in self.manifest.imports or any(map(_is_loaded, source.registers_with))
                 if is_due and name not in sys.modules:
                     importlib.import_module(name)
-            self._follow_patches(self.manifest.patches)
+            self._patches.follow(self.manifest.patches)
             filters.restore_order()
             self._modules_loaded = len(sys.modules)
 
@@ -148,7 +142,7 @@ class Follower:
     def let_go(self) -> None:
         """At the worker's end, when only the modules themselves are to hold their values."""
         self._reveal()
-        self._versions, self._writes, self.main_globals = Versions(), {}, {}
+        self._versions, self._writes, self.main_globals = Versions(), Writes(), {}
         self._namespace.forget(None)
 
     def _reveal(self) -> None:
@@ -167,7 +161,7 @@ class Follower:
         finally:
             self._recorded = None
         for copy, before in recorded.items():
-            for path, value in _differences(before, copy.observed()).items():
+            for path, value in differences(before, copy.observed()).items():
                 self.note_write(copy.name, path, value, state)
                 written += [value] * (
                     path not in (copy.table.entries if copy.table else ()) or value is not before[path][0]
@@ -175,37 +169,20 @@ class Follower:
         streams.set_apart(map(generators.behind, filter(generators.behind, written)), drawn, worker)
 
     def note_write(self, module: str, path: Path, value: object, state: int, script: int | None = None) -> None:
-        writes = self._writes.setdefault(self.manifest.script if script is None else script, {}).setdefault(module, {})
-        for below in [one for one in writes if one[: len(path)] == path]:
-            del writes[below]
-        writes[path] = Write(value, self.manifest.clock, state)
+        script = self.manifest.script if script is None else script
+        self._writes.note(script, module, path, Write(value, self.manifest.clock, state))
         if (loaded := self._versions.active.get(module)) is not None:
             loaded.copy.followed = self._wanted(module)
         self._share_writes()
 
     def forget(self, states: Collection[int]) -> None:
         """The `everywhere` calls with these states are no longer needed."""
-        for modules in self._writes.values():
-            for name, writes in modules.items():
-                modules[name] = {path: write for path, write in writes.items() if write.state not in states}
+        self._writes.forget(states)
         self._namespace.forget(states)
-
-    def _writes_to(self, module: str) -> dict[Path, Write]:
-        general, own = (self._writes.get(script, {}).get(module, {}) for script in (_ANY_SCRIPT, self.manifest.script))
-        return general | own
 
     def _share_writes(self) -> None:
         """A module's lambda travels with copies of its globals, which must not hide what `everywhere` has assigned."""
-        self._namespace.owned_elsewhere = owned = dict[str, dict[str, Any]]()
-        for module in self._writes.get(self.manifest.script, ()):
-            entries = table.entries if (table := self._table(module)) else {}
-            for path, write in self._writes_to(module).items():
-                if (
-                    len(path) == 1
-                    and write.value is not Absent
-                    and write.clock >= getattr(entries.get(path), "written_at", 0)
-                ):
-                    owned.setdefault(module, {})[str(path[0])] = write.value
+        self._namespace.owned_elsewhere = self._writes.globals_in_force(self.manifest.script, self._table)
 
     # For the copies, and the finder
 
@@ -276,12 +253,12 @@ class Follower:
         return {path: entry for (module, path), entry in self.manifest.large.items() if module == name}
 
     def _wanted(self, name: str) -> object:
-        has_writes = bool(self._writes.get(self.manifest.script, {}).get(name))
+        has_writes = bool(self._writes.own(self.manifest.script, name))
         return self.manifest.tables.get(name), has_writes and self.manifest.script
 
     def _begin(self, copy: ModuleCopy) -> None:
-        held = {id(write.value) for modules in self._writes.values() for write in modules.get(copy.name, {}).values()}
-        copy.begin(self._table(copy.name), self._large(copy.name), self._writes_to(copy.name), held)
+        writes, held = self._writes.seen_by(self.manifest.script, copy.name), self._writes.ids_held(copy.name)
+        copy.begin(self._table(copy.name), self._large(copy.name), writes, held)
         self._begun.append(copy)
 
     def _settle(self) -> None:
@@ -346,20 +323,6 @@ class Follower:
                     changed.append("folder" if name == "folder" else topic.topic.module)
         return changed
 
-    def _follow_patches(self, patches: Mapping[Home, Reference | str]) -> None:
-        for home in [home for home, patch in self._patches.items() if patches.get(home) != patch.content]:
-            contents.store(homes.at(sys.modules[home[0]], home[1][:-1]), home[1][-1], self._patches.pop(home).original)
-        for (module, path), content in patches.items():
-            if isinstance(content, str):
-                raise PayloadError(
-                    f"The script has replaced {contents.describe(module, path)}, and {content}. Patch it inside the"
-                    " function that you call."
-                )
-            if (module, path) not in self._patches:
-                holder, value = homes.find((module, path[:-1])), self.load(content)
-                self._patches[module, path] = _Patch(content, contents.member(holder, path[-1]))
-                contents.store(holder, path[-1], value)
-
     # Imports
 
     def _matters(self, name: str) -> bool:
@@ -403,7 +366,7 @@ class Follower:
             if source and source.at_import and threading.current_thread() is threading.main_thread():
                 for other in self._versions.imported_along_with(imports):
                     for key, original in other.code_replaced_after(source.imported_at).items():
-                        _lend_one(other.module, key, original, afterwards)
+                        lend(other.module, key, original, afterwards)
                 afterwards.enter_context(self._as_at(self.described(source.at_import)))
             yield
         self._unsettled[name] = copy = ModuleCopy(module, self)
@@ -412,13 +375,13 @@ class Follower:
             copy, version, self._inputs_of(name, imports), self.manifest.script, imports
         )
         if importing.states:
-            self._lend([name])
+            lend_values(*importing.states[-1], [name])
         for other, observed in before.items():
-            for path, value in _differences(observed, other.observed()).items():
+            for path, value in differences(observed, other.observed()).items():
                 if name in self.manifest.tables:
                     other.settle_again(path)
                 else:
-                    self.note_write(other.name, path, value, 0, _ANY_SCRIPT)
+                    self.note_write(other.name, path, value, 0, ANY_SCRIPT)
         streams.set_apart((), drawn, os.urandom(16))
 
     @contextlib.contextmanager
@@ -434,34 +397,11 @@ class Follower:
             states.append((state, afterwards))
             afterwards.callback(states.pop)
             self._follow_settings(state.settings)
-            self._lend(self._versions.active)
+            lend_values(state, afterwards, self._versions.active)
             yield
 
     def _present_settings(self) -> Mapping[str, Reference]:
         return self._importing.states[-1][0].settings if self._importing.states else self.manifest.settings
-
-    def _lend(self, modules: Collection[str]) -> None:
-        state, afterwards = self._importing.states[-1]
-        for (module, path), payload in state.values.items():
-            if module in modules and (holder := contents.at(sys.modules.get(module), path[:-1])) is not Absent:
-                with contextlib.suppress(Exception):
-                    lent, earlier = pickle.loads(payload), contents.member(holder, path[-1])
-                    if type(earlier) not in (list, set, dict) or earlier != lent:  # the import may add to it
-                        _lend_one(holder, path[-1], lent, afterwards)
-
-
-def _lend_one(holder: Any, key: object, lent: object, afterwards: contextlib.ExitStack) -> None:
-    def take_back(earlier: object) -> None:
-        if contents.member(holder, key) is lent:
-            contents.store(holder, key, earlier)
-
-    afterwards.callback(take_back, contents.member(holder, key))
-    contents.store(holder, key, lent)
-
-
-def _differences(before: dict[Path, tuple[Any, int]], after: dict[Path, tuple[Any, int]]) -> dict[Path, Any]:
-    pairs = ((path, before.get(path, (Absent, 0)), after.get(path, (Absent, 0))) for path in before | after)
-    return {path: now[0] for path, then, now in pairs if not contents.is_same(then[0], now[0]) or then[1] != now[1]}
 
 
 _finishing: set[str] = set()
