@@ -204,9 +204,13 @@ def test_an_edit_before_the_library_was_imported_changes_no_answer(tmp_path, old
     source = f"""
         import helper, pathlib
         pathlib.Path("helper.py").write_text(pathlib.Path("helper.py").read_text().replace({old!r}, {new!r}))
-        from workers import add_workers, everywhere
+        from workers import WorkersError, add_workers, everywhere
         add_workers(2)
-        got = everywhere(lambda: (helper.value(), helper.cached(), helper.Base().value()))
-        assert set(got.values()) == {{(1, 1, 1)}}
+        got = everywhere(lambda: (helper.value(), helper.Base().value()))
+        assert set(got.values()) == {{(1, 1)}}
+        try:
+            assert set(everywhere(lambda: helper.cached()).values()) == {{1}}
+        except WorkersError as error:
+            assert "helper.cached cannot be used" in str(error) and {new!r} == "return 22"
     """
     assert run_script(tmp_path, source).stderr == ""

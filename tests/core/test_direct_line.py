@@ -39,7 +39,7 @@ def test_every_runner_gets_a_line_and_only_calls_without_a_timeout_take_it(clust
     data = os.urandom(5 << 20)
     for _ in range(2):
         direct_link(cluster, 2)
-        remote_call_fetch(bytes, 2, data)  # the snapshot comes by way of the supervisor
+        remote_call(bytes, 2, data).result()  # the snapshot comes by way of the supervisor
         with frozen_supervisor(2):
             assert remote_call(bytes, 2, data).result(30) == data
             watched = remote_call(int, 2, timeout=60)

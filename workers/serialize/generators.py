@@ -1,6 +1,7 @@
 """The random generators of Python, NumPy and PyTorch behind the same few verbs. No library is imported for this."""
 
 import copy
+import struct
 import sys
 import zlib
 from collections.abc import Callable, Sequence
@@ -37,6 +38,20 @@ def _restore_core(core: Any, state: Any) -> None:
     core.state = state[0]
 
 
+def _legacy_state(generator: Any) -> Any:
+    """A twister's has no array in it, as the seeded global one goes with every call, also to a worker without NumPy."""
+    state = generator.get_state(legacy=False)
+    if state["bit_generator"] == "MT19937":
+        state["state"]["key"] = state["state"]["key"].astype("<u4").tobytes()
+    return state
+
+
+def _restore_legacy(generator: Any, state: Any) -> None:
+    if type(key := state["state"].get("key")) is bytes:
+        state = state | {"state": state["state"] | {"key": sys.modules["numpy"].frombuffer(key, "<u4")}}
+    generator.set_state(state)
+
+
 def _seed_legacy(generator: Any, seed: int) -> None:
     if type(generator._bit_generator).__name__ == "MT19937":  # many times quicker
         generator.seed([seed >> shift & 0xFFFFFFFF for shift in (0, 32, 64, 96)] + [1])
@@ -57,8 +72,8 @@ _KINDS = {
         lambda g: (g.bit_generator, _sequence_of(g.bit_generator)),
     ),
     ("numpy", "RandomState"): Kind(
-        lambda g: g.get_state(legacy=False),
-        lambda g, state: g.set_state(state),
+        _legacy_state,
+        _restore_legacy,
         _seed_legacy,
         lambda g: (g._bit_generator, _sequence_of(g._bit_generator)),
     ),
@@ -163,10 +178,10 @@ def was_just_seeded(generator: Any) -> bool:
         generator.setstate((state[0], (*generator.getstate()[1][:-1], 0), state[2]))
         return True
     if _kind(generator) is _KINDS["numpy", "RandomState"] and state["state"].get("pos") == _TWISTER_WORDS:
-        first, second = map(int, state["state"]["key"][:2])
+        first, second = struct.unpack_from("<2I", state["state"]["key"])
         if first == 1 << 31 or second == (1812433253 * (first ^ first >> 30) + 1) & 0xFFFFFFFF:
             generator.bytes(4)
-            generator.set_state(state | {"state": state_of(generator)["state"] | {"pos": 0}})
+            restore(generator, state | {"state": state_of(generator)["state"] | {"pos": 0}})
             return True
     return False
 

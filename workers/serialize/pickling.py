@@ -2,8 +2,10 @@
 
 import contextlib
 import hashlib
+import importlib
 import io
 import pickle
+import sys
 import threading
 import types
 import zlib
@@ -57,6 +59,9 @@ class Pickler(annotations.Pickler):  # type: ignore[misc]
         kind = type(obj)
         if kind is types.FunctionType or kind is types.ModuleType or issubclass(kind, type):
             self.code.append(obj)
+        elif issubclass(kind, types.ModuleType) and sys.modules.get(name := vars(obj).get("__name__", "")) is obj:
+            self.code.append(obj)  # cloudpickle knows only plain modules, and mpmath's is not one
+            return importlib.import_module, (name,)
         elif issubclass(kind, Ref):
             self.refs.append(obj)
             self.code += obj.code
@@ -86,7 +91,7 @@ class Pickler(annotations.Pickler):  # type: ignore[misc]
         digest = hashlib.blake2b(pickler.file.getbuffer(), digest_size=16)
         digest.update(repr((list(map(zlib.crc32, pickler.buffers)), [ref.key for ref in pickler.refs])).encode())
         functions = [f for f in pickler.code if type(f) is types.FunctionType and not by_value.importable(f)]
-        names = {one.__name__ if type(one) is types.ModuleType else one.__module__ for one in pickler.code}
+        names = {one.__name__ if issubclass(type(one), types.ModuleType) else one.__module__ for one in pickler.code}
         names.update(*(mentioned_names(f.__code__) for f in functions))
         return caches.Version(id(cached), digest.digest(), frozenset(names), caches.clearings_of(cached).count)
 

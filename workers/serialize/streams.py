@@ -182,7 +182,9 @@ class Streams:
                 record.fingerprint, record.uses = fingerprint, 0
                 record.may_be_repeated &= not is_anew
             # Unless it waits, the script may draw from a generator that it can name before the call does.
-            is_only_given = sent is generator and items is not None and not _is_a_global(generator)
+            is_only_given = (
+                sent is generator and items is not None and not _is_a_global(_originals.get(generator) or generator)
+            )
             if not record.uses and (record.may_be_repeated or not (self.waits or is_only_given)):
                 record.uses = 1
             last = record.last[self.items is FUNCTION] = (

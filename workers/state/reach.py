@@ -49,14 +49,14 @@ def reach(code: Iterable[Any], index: Index) -> Reach:
         if type(one) is str:
             found = {one}
             strings.add(one)
-        elif type(one) is types.ModuleType:
+        elif issubclass(type(one), types.ModuleType):
             modules[one.__name__] = one
         elif type(one) is types.FunctionType and project.is_users(module := one.__globals__.get("__name__")):
             used, texts = _names_in(one.__code__)
             found = {*used, *texts, one.__qualname__.partition(".")[0]}
             strings |= texts
             looks_up |= lookups_in(one.__code__).possible
-            held = [value for name in used if type(value := one.__globals__.get(name)) is types.ModuleType]
+            held = [value for name in used if issubclass(type(value := one.__globals__.get(name)), types.ModuleType)]
             waiting += held
             if not _LOOK_ANYWHERE.isdisjoint(used):
                 waiting += [name for place in (sys.modules.get(module or ""), *held) for name in index.get(place, ())]
