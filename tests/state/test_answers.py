@@ -183,6 +183,12 @@ PROGRAMS = {
             random.seed(5)
             return [*run(lambda _: random.random(), range(9)), random.random()]
         assert (first := draws()) == draws() and len(set(first)) == 10
+        class Dice:
+            def roll(self):
+                return random.random()
+        def roll(dice):
+            return dice.roll()
+        assert len({random.seed(5) or tuple(run(roll, [Dice()] * 9)) for _ in range(2)}) == 1
         """,
     ),
 }

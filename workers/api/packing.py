@@ -106,14 +106,18 @@ def pack_wrapped(
 def pack_code(client: Client, code: Any, streams: Streams) -> Payload:
     """For a map: its function, alone or with others."""
     client.look(streams)
-    if (known := functions.known(code)) is not None:
-        streams.note(known.code)
-        return known.payload
-    try:
-        payload, _ = for_workers_of(client, lambda: functions.dumps_function(code, streams))
-    except Exception as error:
-        raise payload_error(f"The function {name_of(streams.f)}, or something it uses,", "pickled", error) from error
-    return stash.thinned(client, payload, function=streams.f)
+    if (known := functions.known(code)) is None:
+        try:
+            payload, _ = for_workers_of(client, lambda: functions.dumps_function(code, streams))
+        except Exception as error:
+            raise payload_error(
+                f"The function {name_of(streams.f)}, or something it uses,", "pickled", error
+            ) from error
+        if (known := functions.known(code)) is None:
+            return stash.thinned(client, payload, function=streams.f)
+    streams.note(known.code)
+    streams.may_draw = not known.self_contained
+    return known.payload
 
 
 def for_workers_of(client: Client, pack: Callable[[], T]) -> T:

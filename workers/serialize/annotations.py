@@ -13,6 +13,8 @@ from typing import Any
 
 import cloudpickle
 
+from workers.signal_handlers import reraise_if_from_handler
+
 _ARE_LAZY = sys.version_info >= (3, 14)
 _annotationlib: Any = __import__("annotationlib") if _ARE_LAZY else None
 _TypeAlias: Any = getattr(typing, "TypeAliasType", None)
@@ -32,7 +34,8 @@ class _Evaluating(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_reference(obj)
         try:
             reduced = super().reducer_override(obj)
-        except Exception:
+        except Exception as error:
+            reraise_if_from_handler(error)
             if kind is not types.FunctionType or obj.__annotate__ is None:
                 raise
             return super().reducer_override(_with_annotations(obj))

@@ -97,6 +97,8 @@ class Streams:
     moment: Any = None
     """In the script: see `workers.state.moment`."""
     holds_handles = False
+    may_draw = True
+    """False while the function only computes, and no item has brought a class or function of its own."""
     met: Sequence[Any] = ()
     """With no `f`: the generators in the last payload."""
     _sender: object = None
@@ -130,13 +132,14 @@ class Streams:
         """What pickling a payload has met."""
         for one in code:
             self.code.setdefault(one.__code__ if type(one) is types.FunctionType else one, one)
+            self.may_draw |= str(getattr(one, "__module__", "")).partition(".")[0] not in ("builtins", "workers")
         for ref in refs:
             self.shared.update(ref.generators)
             self.holds_handles = True
 
     def residents(self) -> list[tuple[str, Any]]:
         """They come with the arguments."""
-        if self.items is FUNCTION or (self.f is None and self.moment is None):
+        if self.items is FUNCTION or not self.may_draw or (self.f is None and self.moment is None):
             return []
         in_modules = self.moment.generators(self.code.values()) if self.moment else []
         return [*generators.seeded_global_ones(), *in_modules, *self.shared.items()]

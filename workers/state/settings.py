@@ -54,7 +54,7 @@ def _write_interpreter(_: Any, key: str, value: Any) -> None:
 
 
 def working_folder() -> str | None:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(FileNotFoundError, PermissionError):
         return os.getcwd()
     return None
 

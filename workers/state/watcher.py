@@ -18,7 +18,7 @@ from workers.serialize import functions, homes
 from workers.serialize.homes import Absent, Home
 from workers.shipping import hooks, project
 from workers.shipping.sources import sources
-from workers.signal_handlers import reraise_if_from_handler
+from workers.signal_handlers import reraise_if_from_handler, undisturbed
 from workers.state import contents, guesses, log_handlers, values
 from workers.state.lasting import LastingGlobals
 from workers.state.manifest import AtImport, Kind, Manifest, Part, Source, described, part_of
@@ -127,7 +127,8 @@ class Watcher:
         if frame is not None:
             return None
         try:
-            return look() if self._lock.acquire(timeout=patience) else None
+            # A signal handler that raised in the middle would leave the tables half written.
+            return undisturbed(look) if self._lock.acquire(timeout=patience) else None
         finally:
             if cpython.is_held_by_this_thread(self._lock):
                 self._lock.release()
