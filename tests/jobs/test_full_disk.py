@@ -17,7 +17,7 @@ from workers import Registry, WorkersError
 def small_disk(tmp_path):
     require(sys.platform == "linux" and os.geteuid() == 0, "mounting a small disk needs root")
     (disk := tmp_path / "disk").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "none", disk], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "none", disk], check=True)
     yield disk
     subprocess.run(["umount", "--lazy", disk], check=True)
 

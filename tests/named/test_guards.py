@@ -238,12 +238,13 @@ def test_stop_works_on_a_full_disk(desk, fill_disk, is_dead):
 
 @pytest.mark.heavy
 def test_on_a_full_disk_the_lease_ends_the_workers_and_values_wait_for_room(desk, fill_disk):
-    desk.work("cluster.saved['kept'] = remote_keep(bytes, 2, 50_000)")
+    # It is larger than the room that the cluster gains as it frees the script's snapshot.
+    desk.work("cluster.saved['kept'] = remote_keep(bytes, 2, 6_000_000)")
     make_room = fill_disk()
     desk.run("attach('scan', lease=1)")
     wait_until(lambda: [one.pid for one in desk.processes()] == [desk.claim["pid"]])
     make_room()
-    assert desk.run("print(len(attach('scan').saved['kept'].get()))").stdout == "50000\n"
+    assert desk.run("print(len(attach('scan').saved['kept'].get()))").stdout == "6000000\n"
 
 
 @pytest.mark.heavy
