@@ -97,7 +97,7 @@ PROGRAMS = {
     "the globals of code that has stayed on a worker": (
         "",
         """
-        RATE, STEPS, GRID = 1, [1], bytes(1 << 20)
+        RATE, STEPS, GRID = 1, [1], bytearray(1 << 20)
         class Model:
             def look(self):
                 return RATE, STEPS
@@ -109,6 +109,9 @@ PROGRAMS = {
             STEPS.append(RATE)
             assert remote_call_fetch(lambda kept: kept.get().look(), 2, kept) == (RATE, STEPS)
             assert run(lambda text: eval(text), ["RATE"] * 4) == [RATE] * 4
+        assert remote_call_fetch(lambda kept: kept.get().size(), 2, kept) == 1 << 20
+        GRID.append(0)
+        assert "GRID" in str(error_of(remote_call_fetch, lambda kept: kept.get().size(), 2, kept))
         GRID = bytes(2 << 20)
         assert "GRID" in str(error_of(remote_call_fetch, lambda kept: kept.get().size(), 2, kept))
         assert remote_call_fetch(lambda kept: GRID and kept.get().size(), 2, kept) == 2 << 20

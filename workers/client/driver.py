@@ -115,7 +115,7 @@ class Driver(Client):
         )
 
     def leave_on_workers(self, work: Streams) -> None:
-        watcher.lasting.note(work.code.values())
+        watcher.lasting.note(work.code.values(), work.f)
 
     def claim(self, names: Collection[str]) -> None:
         self.always_needs_state |= bool(names)
