@@ -18,8 +18,8 @@ from benchmarks.processes import ROOT
 from benchmarks.workload import SHAPES, expected, item
 from managers import SlurmManager
 from workers import WorkerLost, WorkersError, add_workers, attach, cluster_folder, pmap
-from workers.journal import records
 from workers.protocol.codec import unpack
+from workers.store import records
 
 NAME, GROUP_SIZE = "chaos", 2
 _MODES = ("sbatch", "array")

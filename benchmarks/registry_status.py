@@ -18,7 +18,7 @@ from managers import SlurmManager
 from tests.support.slurm_lab import slurm_lab
 from workers import Registry
 from workers.jobs.layout import Outcome
-from workers.journal.records import file_of
+from workers.store.records import file_of
 
 MAPS, ITEMS, CHUNK = 4, 25_000, 100
 UNFINISHED_CHUNKS = 5

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from workers.api.maps import pimap as pimap
     from workers.api.maps import pmap as pmap
     from workers.api.maps import preduce as preduce
+    from workers.api.maps import remote_map as remote_map
     from workers.api.pool import WorkerPool as WorkerPool
     from workers.api.roster import interrupt as interrupt
     from workers.api.roster import my_id as my_id
@@ -46,10 +47,12 @@ if TYPE_CHECKING:
     from workers.errors import LaunchError as LaunchError
     from workers.errors import RemoteError as RemoteError
     from workers.errors import Requeue as Requeue
+    from workers.errors import StaleResults as StaleResults
     from workers.errors import WorkerLost as WorkerLost
     from workers.errors import WorkersError as WorkersError
     from workers.jobs.registry import Registry as Registry
     from workers.node.start import start_worker as start_worker
+    from workers.store.reading import uses_file as uses_file
 
 # Each name is imported on first use: a worker loads no driver, and a driver no worker.
 _HOMES = {
@@ -63,6 +66,7 @@ _HOMES = {
     "RemoteChannel": "api.channel",
     "RemoteError": "errors",
     "Requeue": "errors",
+    "StaleResults": "errors",
     "WorkerGroup": "api.group",
     "WorkerLost": "errors",
     "WorkerPool": "api.pool",
@@ -83,6 +87,7 @@ _HOMES = {
     "remote_do": "api.calls",
     "remote_gang": "api.gang",
     "remote_keep": "api.handles",
+    "remote_map": "api.maps",
     "remove_workers": "api.launching",
     "report": "api.watching",
     "save_checkpoint": "api.checkpoints",
@@ -90,6 +95,7 @@ _HOMES = {
     "should_stop": "api.checkpoints",
     "start_worker": "node.start",
     "time_left": "api.checkpoints",
+    "uses_file": "store.reading",
     "worker_ids": "api.roster",
     "worker_info": "api.roster",
     "worker_logs": "api.roster",

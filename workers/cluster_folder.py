@@ -26,6 +26,7 @@ FORMAT = 1
 STARTING, SERVING, ENDING, ENDED = "starting", "serving", "ending", "ended"
 PULSE_SECONDS = 1.0
 GUARDS, ROSTER, STOP, LOG = "guards", "roster", "stop", "log"
+MAPS_FILE = "maps.json"
 _CLAIM_SIZE = 8192
 """A claim is padded to this and rewritten in place, which works on a full disk too."""
 _PULSE_WAIT = 5.0
@@ -113,9 +114,12 @@ def listing() -> "list[Fields]":
 
     def describe(name: str) -> "Fields":
         try:
-            return dict(examine(name), secret="")
+            found = dict(examine(name), secret="")
         except (FolderError, ValueError) as error:
             return {"name": name, "error": str(error)}
+        with contextlib.suppress(OSError, ValueError), open(os.path.join(found["folder"], MAPS_FILE)) as file:
+            found["maps"] = json.load(file)
+        return found
 
     with ThreadPoolExecutor(16) as threads:
         return list(threads.map(describe, sorted(os.listdir(_root())) if os.path.isdir(_root()) else []))

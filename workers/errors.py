@@ -39,6 +39,10 @@ class WorkerLost(WorkersError):
     """The worker, or its runner, ended before the call did. The text names worker, host, job, cause and last output."""
 
 
+class StaleResults(WorkersError):
+    """Stored results are out of date, and `stale=` does not let them be computed again. The text gives the choices."""
+
+
 class RemoteError(WorkersError):
     """Stands for a remote exception that cannot be rebuilt, or that would be misread if raised here as itself."""
 

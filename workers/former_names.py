@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 _PACKAGES = {"workers.parallel": "workers.api", "workers.wire": "workers.serialize", "workers.driver": "workers.api"}
+_PACKAGES["workers.journal"] = "workers.store"
 _MODULES = {"workers.launching": "workers.api.launching", "workers.running": "workers.execution.running"}
 
 

@@ -60,9 +60,12 @@ class Once:
             self.stop_listening(release)
         return OUTCOME in self._facts
 
+    _wait = wait
+    """A job's `wait` is its user's."""
+
     def outcome(self) -> tuple[Any, BaseException | None]:
         """Waits for the value and the error."""
-        self.wait()
+        self._wait()
         return self._facts[OUTCOME]  # type: ignore[no-any-return]
 
     def _wake(self) -> None:

@@ -137,7 +137,7 @@ def test_a_journal_never_mixes_bound_arguments(local):
 
 def test_a_released_journal_resumes_for_the_same_bound_arguments_only(local):
     """Never write the sample anew: it stands for journals that do not record their bound arguments."""
-    shutil.copytree(Path(__file__).parents[1] / "journal/version-1-bound", local.folder / "journal")
+    shutil.copytree(Path(__file__).parents[1] / "store/version-1-bound", local.folder / "journal")
     local.run_quietly("""
         import functools, operator, warnings
         assert pmap(functools.partial(operator.mul, 2), [5], journal="journal") == [10]

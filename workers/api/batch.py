@@ -5,7 +5,7 @@ import os
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from workers.api import seeds
 from workers.client.base import Client
@@ -20,6 +20,9 @@ from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
 from workers.serialize import pickling
 from workers.serialize.by_value import Loaded, closure_of
 from workers.serialize.failures import dumps_error, payload_error
+
+if TYPE_CHECKING:
+    from workers.store.tracing import Report, Tracer
 
 
 class MapSpec(NamedTuple):
@@ -70,19 +73,26 @@ def source_of(client: Client, code: Payload) -> Source:
 
 
 def run_batch(
-    source: Source, options: Options, items: Sequence[Any], indices: Sequence[int], may_be_in_vain: bool
+    source: Source,
+    options: Options,
+    items: Sequence[Any],
+    indices: Sequence[int],
+    may_be_in_vain: bool,
+    watch: bytes | None,
 ) -> Packed:
-    """Gives (how many items ran, their values, their errors, their effect). With a reducer there is one value.
+    """Gives (how many items ran, their values, their errors, their effect, a report).
 
+    With a reducer there is one value. Only with a `watch` is there a report: see `workers.store.tracing`.
     It stops early when the supervisor takes the rest back, after a timeout or a requeue, and at `max_calls`.
     """
     call = current_call()
     assert call is not None
+    tracer = None if watch is None else tracer_for(call, watch)  # first, as it may reset modules
     spec = spec_of(call, source, options)
     effects = (
         copies.Effects(_copies_for(call, spec.f, items)) if may_be_in_vain and call is running.process_call else None
     )
-    values, item_errors = run_items(call, spec, items, indices)
+    values, item_errors, report = run_items(call, spec, items, indices, tracer)
     effect = copies.WROTE
     if effects is not None and not item_errors and all(value is None for value in values):
         effect = effects.effect(_copies_for(call, spec.f, items)) or call.changed_module_data()
@@ -90,16 +100,34 @@ def run_batch(
     if spec.reducer is not None:
         values = _fold(spec.reducer, values[: count - len(item_errors)])
     call.cells[ARMED] = 0
-    payload = _pack(call, count, values, item_errors, effect, folded=spec.reducer is not None)
+    payload = _pack(
+        call, count, values, item_errors, (effect, report and tuple(report)), folded=spec.reducer is not None
+    )
     call.cells[WORK_DONE] += count - 1  # the runner counts one for any call
     return Packed(payload)
 
 
 def run_items(
-    call: Running, spec: MapSpec, items: Sequence[Any], indices: Sequence[int]
-) -> tuple[list[Any], list[ItemError]]:
+    call: Running, spec: MapSpec, items: Sequence[Any], indices: Sequence[int], tracer: "Tracer | None"
+) -> tuple[list[Any], list[ItemError], "Report | None"]:
     """Gives a value for each item that ran, which is None if it failed."""
     call.ready()
+    remaining = copies.each_with_its_own(items[:left] if (left := call.calls_left()) else items)
+    if tracer is None:
+        return *_run_all(call, spec, remaining, indices), None
+    with tracer.batch(call, remaining) as (report, traced):
+        return *_run_all(call, spec, traced, indices), report
+
+
+def tracer_for(call: Running, watch: bytes) -> "Tracer":
+    from workers.store import tracing  # most workers never run a stored map
+
+    return tracing.tracer_for(call, watch)
+
+
+def _run_all(
+    call: Running, spec: MapSpec, remaining: Iterator[Any], indices: Sequence[int]
+) -> tuple[list[Any], list[ItemError]]:
     values: list[Any] = []
     item_errors: list[ItemError] = []
     # An item with a `checkpoint` method, a timeout or random numbers needs more than the bare loop.
@@ -111,7 +139,6 @@ def run_items(
         if spec.seed is None
         else seeds.restoring()(_careful_loop)
     )
-    remaining = copies.each_with_its_own(items[:left] if (left := call.calls_left()) else items)
     while True:
         try:
             run(call, spec, remaining, indices, values)
@@ -215,10 +242,10 @@ def item_error(call: Running, at: int, outcome: int, error: BaseException) -> It
 
 
 def _pack(
-    call: Running, count: int, values: list[Any], item_errors: list[ItemError], effect: str, *, folded: bool
+    call: Running, count: int, values: list[Any], item_errors: list[ItemError], more: tuple[Any, ...], *, folded: bool
 ) -> Payload:
     try:
-        return pickling.dumps((count, values, item_errors, effect), snapshot=False)
+        return pickling.dumps((count, values, item_errors, *more), snapshot=False)
     except Exception as error:
         if folded:
             raise payload_error("The result", f"pickled on {call.place}", error) from error
@@ -230,4 +257,4 @@ def _pack(
             item_errors.append(
                 item_error(call, at, messages.RAISED, payload_error("The result", f"pickled on {call.place}", error))
             )
-    return pickling.dumps((count, values, sorted(item_errors, key=lambda one: one[0]), effect), snapshot=False)
+    return pickling.dumps((count, values, sorted(item_errors, key=lambda one: one[0]), *more), snapshot=False)

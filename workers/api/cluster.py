@@ -82,7 +82,7 @@ class Cluster:
 
     @functools.cached_property
     def saved(self) -> MutableMapping[str, Any]:
-        """Futures, handles and channels by name, and the futures of named maps. They outlive the client of `attach`."""
+        """Futures, handles and channels by name, and the jobs of named maps. They outlive the client of `attach`."""
         from workers.api.saved import Saved
 
         return Saved(self._driver)
@@ -114,6 +114,7 @@ class Cluster:
     everywhere = _method(everywhere.everywhere)
     pmap = _method(maps.pmap)
     pimap = _method(maps.pimap)
+    remote_map = _method(maps.remote_map)
     preduce = _method(maps.preduce)
 
 

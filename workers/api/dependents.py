@@ -9,11 +9,12 @@ from typing import Any
 
 from workers.api.blocking import block_on, wait_and_help
 from workers.api.future import Future, FutureCall
-from workers.api.inputs import Inputs, filled
-from workers.api.packing import PackedCall, pack_value
+from workers.api.inputs import Inputs
+from workers.api.packing import PackedCall, pack_result
 from workers.client.base import Client
 from workers.once import Once
 from workers.protocol.calls import DRIVER_ID, Call, Fault, Target
+from workers.protocol.gaps import filled
 from workers.protocol.parcel import Payload
 from workers.serialize import pickling
 from workers.serialize.failures import dumps_with_cause
@@ -29,7 +30,7 @@ class Dependent(FutureCall):
         super().__init__(client, packed, target, timeout)
         self._client, self._context = client, contextvars.copy_context()
         self._origin = client.origin()
-        self._inputs: list[Future[Any]] = inputs
+        self.inputs: list[Future[Any]] = inputs
         self._payloads = [future._payload_to_come() for future in inputs]
         self._missing = set(range(len(inputs)))
         self._claim = Once()
@@ -40,7 +41,7 @@ class Dependent(FutureCall):
     def submit(self) -> None:
         self._client.held_back.add(self)
         self.future.listen(self._let_go)
-        for number, future in enumerate(self._inputs):
+        for number, future in enumerate(self.inputs):
             future.listen(functools.partial(self._arrived, number, future))
 
     def may_cancel(self) -> bool:
@@ -72,10 +73,18 @@ class Dependent(FutureCall):
     def run_offered(self) -> None:
         """Those that it needs, and then itself."""
         for call in itertools.chain(self.blockers(), [self]):
-            if isinstance(call, Dependent) and all(future.done() for future in call._inputs):
+            if isinstance(call, Dependent) and all(future.done() for future in call.inputs):
                 call.wait_until_passed_on()
                 if call.future.worker is None and self._client.run_offered(call):
                     call.future.wait()  # a helper thread may be unpickling its result
+
+    def take_away(self) -> Inputs | None:
+        """For the coordinator to wait in its place. Returns its inputs, or None if it has stopped waiting."""
+        inputs = self.inputs
+        if not self._claim.settle(False):
+            return None
+        self._let_go()
+        return inputs
 
     def wait_until_passed_on(self) -> None:
         """Or until it has ended without that."""
@@ -84,14 +93,14 @@ class Dependent(FutureCall):
     def blockers(self) -> Iterator[FutureCall]:
         """The unfinished calls that it needs, each after all that it needs in turn."""
         seen: set[Call] = set()
-        path: list[tuple[FutureCall, Iterator[Future[Any]]]] = [(self, iter(self._inputs))]
+        path: list[tuple[FutureCall, Iterator[Future[Any]]]] = [(self, iter(self.inputs))]
         while path:
             if (future := next(path[-1][1], None)) is None:
                 if (call := path.pop()[0]) is not self:
                     yield call
             elif (needed := future._call) is not None and needed not in seen and future._client is self._client:
                 seen.add(needed)
-                path.append((needed, iter(needed._inputs if isinstance(needed, Dependent) else ())))
+                path.append((needed, iter(needed.inputs if isinstance(needed, Dependent) else ())))
 
     def first_blocker(self) -> FutureCall | None:
         return next(self.blockers(), None)
@@ -106,13 +115,15 @@ class Dependent(FutureCall):
 
     def _arrived(self, number: int, future: Future[Any]) -> None:
         self._missing.discard(number)
+        if self._claim.done():
+            return
         if future.outcome()[1] is not None:
             in_background(self._fail_like, future)
         elif not self._missing:
             in_background(self._release)
 
     def _release(self) -> None:
-        inputs, payloads = self._inputs, self._payloads
+        inputs, payloads = self.inputs, self._payloads
         if any(future.outcome()[1] is not None for future in inputs) or self._claim.done():
             return
         try:  # before the claim, as pickling may take long and the call can be cancelled until then
@@ -133,7 +144,7 @@ class Dependent(FutureCall):
 
     def _payload_of(self, future: Future[Any], as_it_came: Once) -> Payload:
         payload: Payload | None = as_it_came.outcome()[0] if as_it_came.done() else None
-        return payload or pack_value(self._client, "The value of a future", future.result())
+        return pack_result(self._client, future, payload)
 
     def _fail_like(self, future: Future[Any]) -> None:
         if future.cancelled():
@@ -143,7 +154,7 @@ class Dependent(FutureCall):
 
     def _let_go(self) -> None:
         self._claim.settle(False)
-        self._inputs, self._payloads = [], []  # or the last of a chain would hold every value before it
+        self.inputs, self._payloads = [], []  # or the last of a chain would hold every value before it
         self._client.held_back.discard(self)
         self._left.settle()
 

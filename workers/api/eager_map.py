@@ -8,10 +8,9 @@ from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
 
 from workers.api.batch import MapSpec
-from workers.api.feed import Feed
+from workers.api.feed import Feed, Finished
 from workers.api.future import Future
 from workers.api.mapping import Mapping, Policy
-from workers.api.recall import Finished
 from workers.client.base import Client
 from workers.protocol.calls import Target
 from workers.threads import in_background

@@ -61,7 +61,7 @@ def run_everywhere(
             assigned.update(names)
         except Exception as error:
             errors[worker] = error
-    client.claim(assigned)
+    client.claim(assigned, None if errors else arguments)
     client.after_output()
     if errors:
         first = next(iter(errors.values()))

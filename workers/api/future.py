@@ -41,6 +41,8 @@ class Future(Once, concurrent.futures.Future[T]):
 
     worker: int | None = None
     """The id of the worker that runs or ran the call. None while it waits for one."""
+    _saved_as: tuple[str, object] | None = None
+    """The name under which a named cluster has it, and what tells it from a later entry of that name."""
     _output: Tail | None = None
     _call: "FutureCall | None" = None
     _client: Client
@@ -91,7 +93,7 @@ class Future(Once, concurrent.futures.Future[T]):
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
         pending = self._facts.setdefault(_CALLBACKS, [])
         if self.done():
-            _call_back(fn, self)
+            call_back(fn, self)
             return
         pending.append(fn)
         # Never on the thread that finished the call: that may be the one that serves every link.
@@ -149,8 +151,8 @@ class Future(Once, concurrent.futures.Future[T]):
             raise WorkersError(self._client.disowned)
         if call is not None and timeout is None:
             call.wait_for_inputs()
-            block_on(self._client, [call], self.wait, needs_all=True)
-        elif not wait_and_help([self], self.wait, wait_limit(timeout)):
+            block_on(self._client, [call], self._wait, needs_all=True)
+        elif not wait_and_help([self], self._wait, wait_limit(timeout)):
             raise TimeoutError
         return self.outcome()
 
@@ -169,7 +171,7 @@ class Future(Once, concurrent.futures.Future[T]):
             try:
                 while pending:
                     try:
-                        _call_back(pending[0], self)
+                        call_back(pending[0], self)
                     finally:
                         del pending[0]
             finally:
@@ -255,7 +257,7 @@ _awaited: dict[Any, list[Future[Any]]] = {}
 """By event loop."""
 
 
-def _call_back(callback: Callable[[Any], object], future: Future[Any]) -> None:
+def call_back(callback: Callable[[Any], object], future: Future[Any]) -> None:
     try:
         callback(future)
     except Exception:

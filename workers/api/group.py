@@ -160,8 +160,8 @@ def _likeness(driver: Driver, manager: ClusterManager) -> bytes:
     """Equal for managers that start the same workers. A git branch in `packages` counts by what it holds now."""
     from managers.environments.building import ready
     from workers.client.attached import AttachedDriver
+    from workers.client.descriptions import of_manager
     from workers.client.site import has_changing_sources
-    from workers.journal.likeness import of_manager
 
     if not has_changing_sources(manager.packages) or manager.builds_on_each_host:
         return of_manager(manager)

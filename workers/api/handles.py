@@ -14,7 +14,6 @@ from workers.api.durations import Duration, time_limit
 from workers.api.holders import Holder
 from workers.api.inputs import Inputs
 from workers.api.packing import error_of, pack_call, pack_value, pack_wrapped, unpack_value
-from workers.api.sizes import rough_size
 from workers.api.slips import with_hints
 from workers.api.where import Where, resolve
 from workers.client.base import Client, current
@@ -28,6 +27,7 @@ from workers.protocol.codec import pack
 from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
 from workers.serialize import generators, pickling
 from workers.serialize.failures import dumps_with_cause
+from workers.serialize.sizes import rough_size
 from workers.serialize.streams import Streams, add_resident, global_fingerprints, set_apart
 from workers.threads import on_main_thread
 
@@ -66,8 +66,8 @@ class _Shared(Handle[T]):
                 client.values[key] = self._open(client)
             return client.values[key]
 
-    def _made_from(self) -> Any:
-        """For a journal, which must tell one shared value from another."""
+    def _stands_for(self) -> Any:
+        """For a store, which must tell one value from another."""
         return pickling.loads(self._client.ask(requests.Fetch(self._ref)))
 
     def _open(self, client: Client) -> Any:
@@ -115,6 +115,9 @@ class _Kept(Handle[T]):
         if self._ref.key not in client.values:
             raise WorkerLost(f"The value kept on worker {client.my_id} was lost when its runner was replaced.")
         return client.values[self._ref.key]
+
+    def _stands_for(self) -> Any:
+        return self.get()
 
     def _fetch(self, client: Client) -> Any:
         def undo(answer: tuple[str, Any]) -> None:

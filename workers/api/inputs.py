@@ -4,11 +4,11 @@ import concurrent.futures
 import contextvars
 import operator
 import pickle
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from workers.once import Once
-from workers.protocol.parcel import Parcel, Payload, Ref
+from workers.protocol.bundles import unbundle
+from workers.protocol.parcel import Parcel
 from workers.serialize import pickling
 
 Inputs = list[Any]
@@ -24,7 +24,7 @@ class _Gap(NamedTuple):
 
 
 def with_gaps(arguments: Any, inputs: Inputs) -> Any:
-    """Adds to `inputs` the futures that have no value yet. A container that holds no future is returned as it is.
+    """Adds the futures to `inputs`. A container that holds no future is returned as it is.
 
     It looks inside plain lists, tuples and dicts (not subclasses, which it would not know how to rebuild).
     """
@@ -33,9 +33,7 @@ def with_gaps(arguments: Any, inputs: Inputs) -> Any:
     def replace(value: Any) -> Any:
         if id(value) in seen:
             return seen[id(value)]
-        if isinstance(value, Once) and isinstance(value, concurrent.futures.Future):
-            if value.done() and value.outcome()[1] is None:
-                return value.outcome()[0]
+        if is_future(value):
             seen[id(value)] = _Gap(len(inputs))
             inputs.append(value)
         elif (kind := type(value)) in (list, tuple, dict):
@@ -49,23 +47,21 @@ def with_gaps(arguments: Any, inputs: Inputs) -> Any:
     return replace(arguments)
 
 
-def filled(arguments: Payload, values: Sequence[Payload], origin: Ref | None) -> Parcel:
-    """One payload that opens as the arguments with these values in their gaps. None of them is opened or copied."""
-    parcels = [Parcel([memoryview(one)]) if isinstance(one, bytes) else one for one in (arguments, *values)]
-    whole = _Filled([([pickle.PickleBuffer(part) for part in one.parts], len(one.refs)) for one in parcels])
-    head = pickle.dumps(whole, pickling.PROTOCOL, buffer_callback=lambda _: False)
-    return Parcel(
-        [memoryview(head), *(part for one in parcels for part in one.parts)],
-        [ref for one in parcels for ref in one.refs] + ([origin] if origin else []),
-    )
+def is_future(value: object) -> bool:
+    return isinstance(value, Once) and isinstance(value, concurrent.futures.Future)
 
 
-class _Filled(NamedTuple):
-    payloads: list[tuple[list[pickle.PickleBuffer], int]]
-    """Of the arguments and then of each value: the parts, and how many of the refs are its own."""
+def holds_futures(iterable: Any) -> bool:
+    """Whether a map's iterable is a future, or a list or tuple with some among its members."""
+    kinds = set(map(type, iterable)) if type(iterable) in (list, tuple) else {type(iterable)}
+    return any(issubclass(kind, Once) for kind in kinds)
 
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return _load, (self.payloads,)
+
+def with_values(iterable: Any) -> Any:
+    """Waits for those futures, and raises what they raise."""
+    if not holds_futures(iterable):
+        return iterable
+    return iterable.result() if is_future(iterable) else [one.result() if is_future(one) else one for one in iterable]
 
 
 def _load(payloads: list[tuple[list[Any], int]]) -> Any:
@@ -78,6 +74,11 @@ def _load(payloads: list[tuple[list[Any], int]]) -> Any:
         return pickle.loads(data, buffers=buffers)
     finally:
         _values.reset(token)
+
+
+def _load_list(payloads: list[tuple[list[Any], int]]) -> list[Any]:
+    ((parts, count),) = payloads
+    return list(map(pickling.loads, unbundle(Parcel(parts, list(map(pickling.ref_at, range(count)))))[1]))
 
 
 def _value_of(number: int) -> Any:

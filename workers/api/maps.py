@@ -1,24 +1,29 @@
-"""pmap, pimap and preduce."""
+"""pmap, pimap, preduce and remote_map."""
 
 import contextlib
 import functools
 import operator
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from workers.api.batch import MapSpec
 from workers.api.durations import Duration, seconds, time_limit
-from workers.api.feed import Feed
-from workers.api.mapping import Mapping, Policy
+from workers.api.feed import Feed, Finished
+from workers.api.inputs import with_values
+from workers.api.keeping import Keeping
+from workers.api.mapping import Mapping, PackedMap, Policy
 from workers.api.names import checked_name
 from workers.api.packing import name_of
-from workers.api.recall import Finished, Recall
 from workers.api.seeds import checked_seed
 from workers.api.slips import with_hints
 from workers.api.where import Where, resolve
 from workers.errors import WorkerLost
 from workers.observe.progress import progress_bar
+
+if TYPE_CHECKING:
+    from workers.api.job import Job
+    from workers.store.reuse import Stale
 
 T = TypeVar("T")
 BatchSize = int | Literal["auto"]
@@ -44,6 +49,8 @@ def pmap(
     journal: str | os.PathLike[str] | None = None,
     key: Callable[..., Any] | None = None,
     name: str | None = None,
+    stale: "Stale" = "auto",
+    ignore: Iterable[str] = (),
 ) -> list[T]:
     """`list(map(f, *iterables))`, on the workers. If none was ever added, it runs in the driver.
 
@@ -59,25 +66,28 @@ def pmap(
         progress: show a progress bar. Text is its label.
         seed: seed the global generators of `random`, NumPy and PyTorch for each item, from this and its position.
             A whole number or a SeedSequence.
-        journal: a folder in which each result is recorded, and from which a later run takes those it finds.
+        journal: a folder in which each result is recorded, and from which a later run takes those that still hold.
         key: called with an item's arguments; names the item in the journal. By default the arguments themselves do.
         name: the map belongs to the cluster, and goes on without this call. The same call joins it, running or done.
+        stale: what to do about stored results whose code, values or files have changed. "auto" computes them again if
+            they took under an hour in all, and else raises StaleResults. Or "recompute", "raise" or "keep".
+        ignore: the names of values, functions, variables and files that never make a stored result out of date.
 
     Raises:
         Exception: the first error of an item: its own, CallTimeout, or WorkerLost if it killed its runner twice or no
             worker is left. Whatever is raised, Ctrl-C included, has `.partial`: the finished results by index.
             An item's error also has `.item`, its index, and `.inputs`, its arguments.
+        StaleResults: see `stale`. Nothing has been run.
         TypeError, ValueError: an option makes no sense. Nothing has been run.
     """
     policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error)
+    keeping = _keeping(journal, key, name, stale, ignore)
     if name is not None:
-        from workers.api import named_map
+        from workers.api.map_job import start_job
 
-        if journal is not None or key is not None:
-            raise ValueError("A named map keeps its results in its cluster, so it takes no journal= or key=.")
-        spec, feed = _work(f, iterables, seed, keep_going=True)
-        return named_map.run(*resolve(pool), checked_name(name), spec, feed, policy, progress)
-    run = _Run(f, iterables, pool, policy, progress, seed, journal, key)
+        named: list[T] = start_job(f, iterables, pool, policy, progress, seed, keeping, waits=True).result()
+        return named
+    run = _Run(f, iterables, pool, policy, progress, seed, keeping)
     with run as finishing:
         for finished in finishing:
             if finished.error is not None:
@@ -106,6 +116,8 @@ def pimap(
     seed: Any = None,
     journal: str | os.PathLike[str] | None = None,
     key: Callable[..., Any] | None = None,
+    stale: "Stale" = "auto",
+    ignore: Iterable[str] = (),
 ) -> Generator[T, None, None]:
     """A lazy `pmap`: it reads only a little ahead, so the iterables may be endless. Closing it stops the work.
 
@@ -113,7 +125,7 @@ def pimap(
     when its turn comes. `.partial` holds the results that had finished but were not yet yielded.
     """
     policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error)
-    run = _Run(f, iterables, pool, policy, progress, seed, journal, key, waits=False)
+    run = _Run(f, iterables, pool, policy, progress, seed, _keeping(journal, key, None, stale, ignore), waits=False)
 
     def results() -> Generator[T, None, None]:
         with run as finishing:
@@ -123,6 +135,40 @@ def pimap(
                 yield from finished.values
 
     return results()
+
+
+@with_hints
+def remote_map(
+    f: Callable[..., T],
+    /,
+    *iterables: Iterable[Any],
+    pool: Where | None = None,
+    batch_size: BatchSize = "auto",
+    timeout: Duration | None = None,
+    retries: int = 0,
+    retry_delay: Duration = 0,
+    retry_if: Callable[[Exception], bool] | None = None,
+    on_error: Callable[[Exception], Any] | None = None,
+    progress: bool | str = False,
+    seed: Any = None,
+    journal: str | os.PathLike[str] | None = None,
+    key: Callable[..., Any] | None = None,
+    name: str | None = None,
+    stale: "Stale" = "auto",
+    ignore: Iterable[str] = (),
+) -> "Job":
+    """Start a `pmap`, and return its job at once. An item that fails does not stop the others.
+
+    The job is a future of the list of results. An iterable may be a job or a future too, or a list that holds some.
+    The items are copied before this returns. `progress` shows a bar while `wait` or `result` does.
+
+    Raises:
+        StaleResults, TypeError, ValueError: as for `pmap`. Nothing has been run.
+    """
+    from workers.api.map_job import start_job
+
+    policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error)
+    return start_job(f, iterables, pool, policy, progress, seed, _keeping(journal, key, name, stale, ignore))
 
 
 @with_hints
@@ -183,12 +229,26 @@ def _policy(
     return Policy(size, time_limit(timeout), retries, seconds("retry_delay", retry_delay), retry_if, on_error)
 
 
+def _keeping(journal: Any, key: Any, name: str | None, stale: object, ignore: object) -> Keeping | None:
+    if name is not None and (journal is not None or key is not None):
+        raise ValueError("A named map keeps its results in its cluster, so it takes no journal= or key=.")
+    if journal is None and name is None:
+        if key is not None:
+            raise ValueError("key names the items in a journal, so it needs journal=.")
+        if stale != "auto" or ignore:
+            raise ValueError("stale= and ignore= are about stored results, so they need journal= or name=.")
+        return None
+    from workers.store.reuse import Choices
+
+    return Keeping(journal, key, None if name is None else checked_name(name), Choices.checked(stale, ignore))
+
+
 def _work(
     f: Callable[..., Any], iterables: tuple[Iterable[Any], ...], seed: Any, *, keep_going: bool, op: Any = None
 ) -> tuple[MapSpec, Feed]:
     if not callable(f):
         raise TypeError(f"The first argument must be the function to map, not {f!r}.")
-    feed = Feed(iterables)
+    feed = Feed(tuple(map(with_values, iterables)))
     return MapSpec(f, feed.star, checked_seed(seed), op, keep_going), feed
 
 
@@ -207,18 +267,17 @@ class _Run:
         policy: Policy,
         progress: bool | str,
         seed: Any,
-        journal: str | os.PathLike[str] | None = None,
-        key: Callable[..., Any] | None = None,
+        keeping: Keeping | None = None,
         *,
         op: Callable[[Any, Any], Any] | None = None,
         waits: bool = True,
     ) -> None:
         keep_going = op is None and (policy.retries > 0 or policy.on_error is not None)
         self._spec, feed = _work(f, iterables, seed, keep_going=keep_going, op=op)
-        if key is not None and journal is None:
-            raise ValueError("key names the items in a journal, so it needs journal=.")
-        self._mapping = Mapping(*resolve(pool), self._spec, feed, policy, waits=waits)
-        self._progress, self._journal, self._key = progress, journal, key
+        client, target = resolve(pool)
+        self._recall = recall = keeping and keeping.recall(client, target, self._spec)  # before pickling draws on it
+        self._mapping = Mapping(client, target, self._spec, feed, policy, PackedMap(client, self._spec, waits=waits))
+        self._progress, self._waits, self._mapping.recall = progress, waits, recall
         self._resources = contextlib.ExitStack()
         self._next: int | None = None
         """The index that is due next, when items are handed out in order."""
@@ -231,18 +290,16 @@ class _Run:
 
     def _finishing(self) -> Iterator[Finished]:
         """The journal is opened and closed inside the `with` block. A signal at its very edge would skip `__exit__`."""
-        spec = self._spec
-        if self._journal is not None:
-            from workers.journal.map_journal import MapJournal
-
-            journal = MapJournal(self._journal, spec.f, star=spec.star, key=self._key, seed=spec.seed)
-            self._resources.callback(journal.close)
-            journal.open()
-            self._mapping.recall = Recall(journal)
+        if (recall := self._recall) is not None:
+            self._resources.callback(recall.journal.close)
+            recall.open()
+            recall.look_ahead(self._mapping.feed, is_lazy=not self._waits)
         finishing = self._mapping.run(self._may_draw)
         yield from self._with_bar(finishing) if self._progress else filter(None, finishing)
-        if self._journal is not None:
-            journal.close()
+        if recall is not None:
+            recall.journal.close()
+            if self._waits:
+                recall.move_generators_on()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         running = self._mapping.with_workers if error is not None else []
@@ -256,12 +313,12 @@ class _Run:
     def _how_far(self, error: BaseException, late: list[Finished], running: list[int]) -> str:
         mapping, is_lost = self._mapping, isinstance(error, WorkerLost)
         done = mapping.done
-        unfinished = sorted(set(running or mapping.cut_off).difference(*(piece.indices for piece in late)))
+        unfinished = sorted(set(running or mapping.last_cut_off).difference(*(piece.indices for piece in late)))
         text = f"{done} of {mapping.feed.total or 'the'} items of {name_of(self._spec.f)} are done."
         if unfinished:
             more = f" and {len(unfinished) - _ITEMS_NAMED} more" * (len(unfinished) > _ITEMS_NAMED)
             text += f" The workers had items {', '.join(map(str, unfinished[:_ITEMS_NAMED]))}{more}."
-        if self._journal is not None:
+        if self._recall is not None:
             text += " The journal has the results: the same map goes on from there."
         elif self._spec.reducer is None:
             text += (

@@ -1,181 +1,216 @@
-"""A named map's side in a client: handing it over, and following it. The coordinator runs it."""
+"""Handing a named map over to the coordinator, which runs it: the items that its store has no good result for."""
 
-import contextlib
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from workers.api import stash
-from workers.api.batch import MapSpec
-from workers.api.feed import Feed
-from workers.api.mapping import Policy
-from workers.api.packing import error_of, for_workers_of, name_of, pack_code, pack_value, shown_name, unpack_value
-from workers.client.base import WITH_THE_CLUSTER, Client
+from workers.api import stages, stash
+from workers.api.live_job import MapCall
+from workers.api.named_batch import prepare_items
+from workers.api.named_job import NamedJob, Reading
+from workers.api.packing import for_workers_of, name_of, pack_code, shown_name
+from workers.api.stored_work import file_checker, work_of
+from workers.client.base import WITH_THE_CLUSTER
 from workers.errors import WorkersError
-from workers.journal import likeness, uses
 from workers.observe.inputs import name_the_item
-from workers.observe.notices import notify
-from workers.observe.progress import progress_bar
 from workers.protocol import requests
-from workers.protocol.bundles import bundle, unbundle
-from workers.protocol.calls import DRIVER_ID, Target
-from workers.protocol.handshake import Versions
-from workers.protocol.named_maps import DONE, GIVE_UP, RETRY, USE_VALUE, ItemsNeeded, MapPolicy, MapWork
-from workers.protocol.parcel import Payload, Ref, private_copy
+from workers.protocol.bundles import bundle
+from workers.protocol.calls import DRIVER_ID
+from workers.protocol.codec import pack
+from workers.protocol.named_maps import NOT_YET_KNOWN, MapPolicy, MapWork
+from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
 from workers.serialize import pickling
 from workers.serialize.failures import payload_error
-from workers.serialize.streams import Streams
+from workers.serialize.streams import FUNCTION, Streams
+from workers.store import inputs, keys, results
+from workers.store.former.comparing import FormerGrid
+from workers.store.index import NONE, Match
+from workers.store.results import KEY_SIZE, Entry
+from workers.store.reuse import Reuse
 
-_DRAWN_AT_ONCE = 1 << 16
 _BYTES_AT_ONCE = 4 << 20
-_MOST_ITEMS = 10_000_000
-_NO_HANDLERS = Policy()
+_INPUTS_AT_ONCE = 1 << 14
 
 
-def run(
-    client: Client, target: Target, name: str, spec: MapSpec, feed: Feed, policy: Policy, progress: bool | str
-) -> list[Any]:
-    if client.my_id != DRIVER_ID:
-        raise WorkersError("Only a script can give a map a name, and this is a worker.")
-    if target == DRIVER_ID:
-        raise ValueError("A named map runs on workers, so its pool cannot be the driver.")
-    items = _all_of(feed)
-    with contextlib.suppress(ItemsNeeded):
-        return _join(client, target, name, spec, items, policy, progress)
-    return _join(client, target, name, spec, items, policy, progress)
+def start(call: MapCall, items: Sequence[Any], progress: bool | str, *, waits: bool) -> NamedJob:
+    """Raises StaleResults."""
+
+    def hand_over(again: Sequence[int] | None) -> Reading:
+        handover = _Handover(call if again is None else call.with_current_code())
+        while not handover.offer(items, again):  # another script has just changed the map
+            handover.look()
+        job.classes = handover.work.uses.classes
+        return handover.reading
+
+    job = NamedJob(call.client, _name_of(call), call.policy, progress, call.spec.star, items, hand_over, waits=waits)
+    return job.begin(hand_over(None))
 
 
-def _join(
-    client: Client, target: Target, name: str, spec: MapSpec, items: list[Any], policy: Policy, progress: bool | str
-) -> list[Any]:
-    arguments: list[tuple[Any, dict[str, Any]]] = [(item if spec.star else (item,), {}) for item in items]
-    digests = likeness.of_function(spec.f, arguments), likeness.of_arguments("map", spec.seed, arguments)
-    work = MapWork(shown_name(spec.f), *digests, *Versions.here(), len(items), spec.options, 0, uses.uses_of(spec.f))
-    rules = MapPolicy(target, *policy[:4], policy.retry_if is not None, policy.on_error is not None)
-    if (joined := client.ask(requests.JoinMap(name, work, rules, []))) is None:
-        if not client.has_had_workers:
-            raise WorkersError(f"The map {name!r} would run on workers, and none was added. See add_workers.")
-        refs = list(_handed_over(client, spec, items, streams := Streams(spec.f, outlives_script=True)))
-        client.keep_state(WITH_THE_CLUSTER, state := client.state(streams))
-        joined = client.ask(requests.JoinMap(name, work._replace(state=state.number), rules, refs))
-    map_id, done, stored = joined[0], joined[1], MapWork(*joined[2])
-    if stored.python == work.python and (changed := uses.changed(stored.uses, work.uses)):
-        notify(
-            f"the map {name!r} began before {uses.listed(changed)} changed, so some or all of its results are of the"
-            f" earlier version. To run it anew, choose another name, or `del cluster.saved[{name!r}]`."
+def start_later(call: MapCall, columns: Sequence[Any], progress: bool | str) -> NamedJob | None:
+    """For a map with unfinished futures among its items. None if only this script can wait for them."""
+    handover = _Handover(call)
+    if not handover.offer_stage(columns):
+        return None
+    job = NamedJob(call.client, _name_of(call), call.policy, progress, call.spec.star)
+    job.classes = handover.work.uses.classes
+    return job.begin(handover.reading)
+
+
+def _name_of(call: MapCall) -> str:
+    assert call.keeping is not None and call.keeping.name is not None
+    return call.keeping.name
+
+
+class _Handover:
+    def __init__(self, call: MapCall) -> None:
+        client, target, spec, policy, keeping = call
+        if client.my_id != DRIVER_ID:
+            raise WorkersError("Only a script can give a map a name, and this is a worker.")
+        if target == DRIVER_ID:
+            raise ValueError("A named map runs on workers, so its pool cannot be the driver.")
+        assert keeping is not None
+        self._client, self._spec, self._name, self._choices = client, spec, _name_of(call), keeping.choices
+        self._policy = MapPolicy(target, *policy[:4], policy.retry_if is not None, policy.on_error is not None)
+        self.work = work_of(client, spec)
+        self.look()
+
+    def look(self) -> None:
+        self.reading = Reading(self._client, self._name)
+        self.reading.open()
+        self._reuse = Reuse(
+            self.reading.index, self.work, self._choices, file_checker(self._client, self._policy.target)
         )
-    with contextlib.ExitStack() as resources:
-        reader = MapReader(client, name, map_id, work, policy, [args for args, _ in arguments])
-        if progress:
-            label = progress if isinstance(progress, str) else name
-            reader.bar = resources.enter_context(progress_bar(total=len(items), initial=done, desc=label, miniters=0))
-        return reader.results()
 
+    def offer(self, items: Sequence[Any], again: Sequence[int] | None) -> bool:
+        """With `again`, those items run and all other results of the present run stay. False if it must look again."""
+        index, present, reuse, spec = self.reading.index, self.reading.work, self._reuse, self._spec
+        if any(one.former for one in index.catalogues.values()):
+            reuse.former = FormerGrid(
+                spec.f, "map", spec.seed, lambda count: [(one if spec.star else (one,), {}) for one in items[:count]]
+            )
+        names, found = reuse.survey(items)
+        is_same_code = self._is_same_code()
+        if again is not None:
+            found = Match(list(index.run.rows), {})
+            for position in again:
+                found.rows[position] = NONE
+        elif present is not None and is_same_code and self._fits(present, names, found):
+            if self._join(present, [], []):
+                return True
+            missing = [position for position, row in enumerate(index.run.rows) if row == NONE]
+            work, refs = self._handed_over(present.run, items, names, missing)
+            return self._join(work, refs, [(results.CATALOGUE, self.work.uses.stored)])
+        self._refuse_to_displace()
+        rows = reuse.settle(found)
+        run, missing = os.urandom(8), [position for position, row in enumerate(rows) if row == NONE]
+        entries = [*index.copies(run, rows), *self._about_the_code()]
+        for start in range(0, len(items), _INPUTS_AT_ONCE):
+            some = items[start : start + _INPUTS_AT_ONCE]
+            entries.append(inputs.entry(run, range(start, start + len(some)), some, star=spec.star))
+        carries_over = is_same_code and not found.stale
+        del rows, found
+        return self._join(*self._handed_over(run, items, names, missing), entries, carries_over=carries_over)
 
-def _all_of(feed: Feed) -> list[Any]:
-    items: list[Any] = []
-    while not feed.exhausted:
-        if max(feed.total or 0, len(items)) > _MOST_ITEMS:
-            raise ValueError(f"A named map takes all its items at once, and at most {_MOST_ITEMS:,}.")
-        items += feed.draw(_DRAWN_AT_ONCE).items
-    if feed.error is not None:
-        raise feed.error
-    return items
+    def offer_stage(self, columns: Sequence[Any]) -> bool:
+        """The coordinator is to find the good results, and to hand the items out, once a worker has prepared them."""
+        streams = Streams(self._spec.f, outlives_script=True)
+        for column in columns:
+            streams.note(getattr(column, "classes", ()))
+            self.work.add_code(getattr(column, "classes", ()))
+        code = self._code(streams)
+        streams.items = (0,)
+        if streams.residents():  # each item needs random streams that only this script can derive
+            return False
+        self._refuse_to_displace()
+        good = self._reuse.good_versions()
+        run = os.urandom(8)
+        if (waits_for := stages.hidden_call(self._client, prepare_items, (columns, self._spec.seed, run))) is None:
+            return False
+        work = self._described(run, b"", NOT_YET_KNOWN, streams)._replace(waits_for=waits_for, good=good)
+        while not self._join(work, [code], self._about_the_code()):
+            self.look()
+        return True
 
+    def _is_same_code(self) -> bool:
+        """Whether an item of the present run would give the same if it began now."""
+        present = self.reading.work
+        return present is not None and self._reuse.is_current(present.catalogue)
 
-def _handed_over(client: Client, spec: MapSpec, items: Sequence[Any], streams: Streams) -> Iterator[Ref]:
-    """Its code, then bundles of its items. As shared values, they are freed if this client goes half way."""
-    yield client.ask(requests.Share(private_copy(pack_code(client, spec.code, streams))))
-    payloads: list[Payload] = []
-    size = 0
-    for index, item in enumerate(items):
-        streams.items = (index,)
+    def _fits(self, present: MapWork, names: bytes, found: Match) -> bool:
+        """Whether the present run is of these items, and none of its results is out of date."""
+        is_same_grid = present.total == len(found.rows) and present.grid in (b"", keys.hashed(names))
+        rows, keeps = self.reading.index.run.rows, self._choices.stale == "keep"
+        return is_same_grid and not any(keeps or rows[position] != NONE for position in found.stale)
+
+    def _refuse_to_displace(self) -> None:
+        present = self.reading.work
+        if present is not None and self.reading.is_active and not self._reuse.is_of_this_work(present.catalogue):
+            raise WorkersError(
+                f"The map {self._name!r} is still running {present.function}, with another function or other bound"
+                f" arguments than these. Choose another name, or first call `cluster.saved[{self._name!r}].cancel()`."
+            )
+
+    def _about_the_code(self) -> list[Entry]:
+        accepted = self._reuse.take_accepted()
+        return [(results.CATALOGUE, self.work.uses.stored), *([(results.ACCEPTED, accepted)] if accepted else [])]
+
+    def _join(self, work: MapWork, refs: list[Ref], entries: list[Entry], *, carries_over: bool = False) -> bool:
+        reading = self.reading
+        seen = reading.work and reading.work.run, reading.cursor if carries_over else None
+        request = requests.JoinMap(self._name, work, self._policy, refs, Parcel([memoryview(pack(entries))]), *seen)
+        if (map_id := self._client.ask(request)) is not None:
+            reading.follow(map_id, work)
+        return map_id is not None
+
+    def _handed_over(
+        self, run: bytes, items: Sequence[Any], names: bytes, missing: Sequence[int]
+    ) -> tuple[MapWork, list[Ref]]:
+        """Its code, then bundles of its items. As shared values, they are freed if this client goes half way."""
+        if not missing:
+            return self._described(run, keys.hashed(names), len(items), None), []
+        streams = Streams(self._spec.f, outlives_script=True)
+        refs = [self._code(streams)]
+        for positions, payloads in self._pickled(items, missing, streams):
+            own = b"".join([names[position * KEY_SIZE : (position + 1) * KEY_SIZE] for position in positions])
+            refs.append(self._client.ask(requests.Share(bundle((positions, own), payloads))))
+        return self._described(run, keys.hashed(names), len(items), streams), refs
+
+    def _code(self, streams: Streams) -> Ref:
+        if not self._client.has_had_workers:
+            raise WorkersError(f"The map {self._name!r} would run on workers, and none was added. See add_workers.")
+        streams.items = FUNCTION
+        ref: Ref = self._client.ask(requests.Share(private_copy(pack_code(self._client, self._spec.code, streams))))
+        return ref
+
+    def _described(self, run: bytes, grid: bytes, total: int, streams: Streams | None) -> MapWork:
+        uses = self.work.uses
+        work = MapWork(run, shown_name(self._spec.f), uses.id, grid, total, self._spec.options)
+        if streams is None:
+            return work
+        self._client.keep_state(WITH_THE_CLUSTER, state := self._client.state(streams))
+        return work._replace(state=state.number, watch=pack(uses.watch()))
+
+    def _pickled(
+        self, items: Sequence[Any], missing: Sequence[int], streams: Streams
+    ) -> Iterator[tuple[Sequence[int], list[Payload]]]:
+        payloads: list[Payload] = []
+        start = size = 0
+        streams.items = (0,)
+        needs_streams = bool(streams.residents())
+        for stop, position in enumerate(missing, 1):
+            item = items[position]
+            payload = None if needs_streams else pickling.dumps_plain(item)
+            payloads.append(payload if type(payload) is bytes else self._pickled_item(position, item, streams))
+            if (size := size + len(payloads[-1]) + 64) > _BYTES_AT_ONCE or stop == len(missing):
+                yield missing[start:stop], payloads
+                payloads, start, size = [], stop, 0
+
+    def _pickled_item(self, position: int, item: Any, streams: Streams) -> Payload:
+        streams.items = (position,)
         try:
-            payload = for_workers_of(client, lambda: pickling.dumps(item, snapshot=False, streams=streams))  # noqa: B023
+            payload = for_workers_of(self._client, lambda: pickling.dumps(item, snapshot=False, streams=streams))
         except Exception as error:
             failure = payload_error("An argument", "pickled", error)
-            name_the_item(failure, name_of(spec.f), index, item if spec.star else (item,))
+            name_the_item(failure, name_of(self._spec.f), position, item if self._spec.star else (item,))
             raise failure from error
-        payloads.append(payload := stash.thinned(client, payload))
-        if (size := size + len(payload)) > _BYTES_AT_ONCE or index == len(items) - 1:
-            yield client.ask(requests.Share(bundle(None, payloads)))
-            payloads, size = [], 0
-
-
-class MapReader:
-    """Reads a map's results as they are recorded, and answers what the coordinator cannot decide by itself."""
-
-    bar: Any = None
-
-    def __init__(
-        self,
-        client: Client,
-        name: str,
-        map_id: str,
-        work: MapWork,
-        policy: Policy = _NO_HANDLERS,
-        inputs: Sequence[Sequence[Any]] | None = None,
-    ) -> None:
-        self._client, self._map, self._work, self._policy, self._inputs = client, (name, map_id), work, policy, inputs
-        self._values: dict[int, Any] = {}
-        self._errors: dict[int, Exception] = {}
-
-    def results(self) -> list[Any]:
-        try:
-            self._follow()
-        except BaseException as error:
-            vars(error)["partial"] = dict(sorted(self._values.items()))
-            error.add_note(
-                f"{len(self._values)} of {self._work.total} items of the map {self._map[0]!r} are done. It stays with"
-                " the cluster, and the same call joins it again; with more retries, failed items run again."
-                f" `del cluster.saved[{self._map[0]!r}]` stops it, and deletes its results."
-            )
-            raise
-        finally:
-            self._client.after_output()
-        return [self._values[index] for index in range(self._work.total)]
-
-    def _follow(self) -> None:
-        cursor, decides = 0, self._policy.retry_if is not None or self._policy.on_error is not None
-        while len(self._values) < self._work.total:
-            cursor, end, entries, questions, obstacle = self._client.ask(requests.ReadMap(*self._map, cursor, decides))
-            for kind, indices, detail, parcel in entries:
-                for index, payload in zip(indices, unbundle(parcel)[1], strict=True):
-                    self._take(index, payload) if kind == DONE else self._fail(index, _opened(detail, payload))
-            for index, may_retry, detail, payload in questions:
-                self._decide(index, may_retry, _opened(detail, payload))
-            if self.bar is not None:
-                self.bar.update(max(0, len(self._values) - self.bar.n))
-            if cursor == end and self._errors:
-                raise self._errors[min(self._errors)]
-            if cursor == end and obstacle and not questions:
-                raise _opened(*obstacle)
-
-    def _take(self, index: int, payload: Payload) -> None:
-        try:
-            self._values[index] = unpack_value("The result", payload)
-        except Exception as error:
-            self._fail(index, error)
-
-    def _fail(self, index: int, error: Exception) -> None:
-        if self._policy.on_error is None:
-            self._errors[index] = self._named(index, error)
-        else:
-            self._values[index] = self._policy.on_error(self._named(index, error))
-
-    def _decide(self, index: int, may_retry: bool, error: Exception) -> None:
-        retry_if, on_error = self._policy.retry_if, self._policy.on_error
-        verdict, value = GIVE_UP, None
-        if may_retry and (retry_if is None or retry_if(error)):
-            verdict = RETRY
-        elif on_error is not None:
-            verdict, value = USE_VALUE, on_error(self._named(index, error))
-        payload = pack_value(self._client, "The value that on_error gave", value)
-        self._client.tell(requests.Decide(*self._map, index, verdict, payload))
-
-    def _named(self, index: int, error: Exception) -> Exception:
-        name_the_item(error, self._work.function, index, None if self._inputs is None else self._inputs[index])
-        return error
-
-
-def _opened(detail: Sequence[Any], payload: Payload) -> Exception:
-    return error_of(detail[0], payload, detail[1], detail[2])
+        return stash.thinned(self._client, payload)

@@ -11,8 +11,10 @@ from workers.api import stash
 from workers.api.inputs import Inputs, with_gaps
 from workers.client.base import NO_STATE, Client, State
 from workers.errors import CallTimeout, PayloadError
+from workers.once import Once
 from workers.protocol import messages
 from workers.protocol.bundles import unbundle
+from workers.protocol.gaps import filled
 from workers.protocol.parcel import Payload, private_copy
 from workers.serialize import functions, pickling
 from workers.serialize.by_value import stays_home
@@ -61,18 +63,38 @@ def pack_call(
     streams.items = ONE_CALL
     if scalars and not streams.residents():
         return function, marshal.dumps(args), flags | messages.SCALARS, client.state(streams), name
-    arguments = _for_sending(client, _pack_arguments(f, (args, kwargs), streams, inputs), streams, snapshot=snapshot)
+    arguments = _for_sending(
+        client, _pack_arguments(client, f, (args, kwargs), streams, inputs), streams, snapshot=snapshot
+    )
     return function, arguments, flags, client.state(streams), name
 
 
-def _pack_arguments(f: object, arguments: tuple[Any, Any], streams: Streams, inputs: Inputs | None) -> Payload:
+def _pack_arguments(
+    client: Client, f: object, arguments: tuple[Any, Any], streams: Streams, inputs: Inputs | None
+) -> Payload:
     try:
-        return pickling.dumps(arguments, snapshot=False, streams=streams)
+        payload = pickling.dumps(arguments, snapshot=False, streams=streams)
+        if inputs is None or not streams.holds_jobs or (gapped := with_gaps(arguments, inputs)) is arguments:
+            return payload
     except Exception as error:
         # A future refuses to be pickled. Looking for one only now costs other calls nothing.
         if inputs is None or isinstance(error, RecursionError) or (gapped := with_gaps(arguments, inputs)) is arguments:
             raise payload_error(f"{_culprit(*arguments)} of {name_of(f)}", "pickled", error) from error
-    return _pack_arguments(f, gapped, streams, None)
+    payload = _pack_arguments(client, f, gapped, streams, None)
+    # One that has its value is taken as that is now, as any other argument is.
+    if not all(Once.done(future) and future.outcome()[1] is None for future in inputs):
+        return payload
+    values = [pack_result(client, future, streams=streams) for future in inputs]
+    inputs.clear()
+    return filled(payload, values)
+
+
+def pack_result(
+    client: Client, future: Any, as_it_came: Payload | None = None, streams: Streams | None = None
+) -> Payload:
+    """A future's value, for a call. While it is unchanged, all calls share one copy, which goes to each host once."""
+    payload = as_it_came or pack_value(client, "The value of a future", future.outcome()[0], streams, snapshot=False)
+    return stash.thinned(client, payload, function=future)
 
 
 def _for_sending(
@@ -129,9 +151,11 @@ def for_workers_of(client: Client, pack: Callable[[], T]) -> T:
     return context.run(pack)
 
 
-def pack_value(client: Client, what: str, value: object, streams: Streams | None = None) -> Payload:
+def pack_value(
+    client: Client, what: str, value: object, streams: Streams | None = None, *, snapshot: bool = True
+) -> Payload:
     try:
-        return for_workers_of(client, lambda: pickling.dumps(value, streams=streams))
+        return for_workers_of(client, lambda: pickling.dumps(value, snapshot=snapshot, streams=streams))
     except Exception as error:
         raise payload_error(what, "pickled", error) from error
 

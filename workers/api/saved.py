@@ -1,25 +1,24 @@
 """`cluster.saved`: futures, handles and channels by name."""
 
-from collections.abc import Callable, Iterator, MutableMapping
+import contextlib
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
-from workers.api.dependents import Dependent
+from workers.api import stages
 from workers.api.future import Future
 from workers.api.holders import Holder
-from workers.api.named_map import MapReader
+from workers.api.named_job import NamedJob, Reading
 from workers.api.names import checked_name
-from workers.api.packing import pack_value, unpack_outcome, unpack_value
-from workers.client.base import WITH_THE_CLUSTER, Reply
+from workers.api.packing import pack_value, unpack_value
 from workers.client.driver import Driver
 from workers.errors import WorkersError
-from workers.protocol import messages, requests
-from workers.protocol.named_maps import MapWork, name_of_a_map
+from workers.protocol import requests
+from workers.protocol.named_maps import name_of_a_map
 from workers.protocol.parcel import private_copy
-from workers.threads import in_background
 
 
 class Saved(MutableMapping[str, Any]):
-    """What is put here outlives its client. A named map is listed as the future of its results; `del` frees an entry.
+    """What is put here outlives its client. A named map is listed as its job; `del` frees an entry.
 
     Raises:
         TypeError: the value is not a future, a handle or a channel.
@@ -38,18 +37,15 @@ class Saved(MutableMapping[str, Any]):
         if getattr(value, "_client", driver) is not driver:
             raise WorkersError("A future, handle or channel can be saved only through the client that has it.")
         if not driver.outlives_its_client:
-            if name in driver.ask(requests.SavedNames()):  # the coordinator has only the maps
+            if driver.ask(requests.SavedNames(name)):  # the coordinator has only the maps
                 raise name_of_a_map(name)
             self._here[name] = value
         elif isinstance(value, Holder):
             if (maker := driver.kept_later.get(value._ref.key)) is not None:
                 maker.wait_until_passed_on()  # until then it would be lost with this process
             driver.ask(requests.SaveHandle(name, pack_value(driver, "The handle", value)))
-        elif not self._save_call(name, value):
-            outcome, result = (
-                (messages.FAILED, error) if (error := value.exception()) else (messages.VALUE, value.result())
-            )
-            driver.ask(requests.SaveOutcome(name, outcome, pack_value(driver, "The result", result), value.worker))
+        else:
+            stages.save(driver, name, value)
 
     def __getitem__(self, name: str) -> Any:
         if name in self._here or not isinstance(name, str):
@@ -57,13 +53,10 @@ class Saved(MutableMapping[str, Any]):
         kind, detail = self._driver.ask(requests.LoadSaved(name))
         if kind == "handle":
             return unpack_value("The saved handle", private_copy(detail))
-        future: Future[Any] = Future()
-        future.set_running_or_notify_cancel()
         if kind == "map":
-            in_background(_settle, future, MapReader(self._driver, name, detail[0], MapWork(*detail[1])).results)
-        else:
-            self._driver.send(reply := Reply(), requests.AwaitSaved(name))
-            reply.listen(lambda: in_background(_settle, future, lambda: _value_of(future, *reply.result())))
+            (reading := Reading(self._driver, name)).open()
+            return NamedJob(self._driver, name).begin(reading)
+        stages.follow(self._driver, future := Future[Any](), name, detail)
         return future
 
     def __delitem__(self, name: str) -> None:
@@ -77,7 +70,10 @@ class Saved(MutableMapping[str, Any]):
         if name not in self and default:
             return default[0]
         if isinstance(value := self[name], Future):
-            value.exception()
+            with contextlib.suppress(Exception):
+                value.result()
+            if isinstance(value, NamedJob):
+                value.let_go()
         del self[name]
         return value
 
@@ -90,35 +86,17 @@ class Saved(MutableMapping[str, Any]):
         for name in self:
             del self[name]
 
+    def maps(self) -> dict[str, NamedJob]:
+        return {name: self[name] for name in self._driver.ask(requests.MapNames())}
+
     def __contains__(self, name: object) -> bool:
-        return name in list(self)
+        return isinstance(name, str) and (name in self._here or bool(self._driver.ask(requests.SavedNames(name))))
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*self._here, *self._driver.ask(requests.SavedNames())])
+        return iter([*self._here, *self._driver.ask(requests.SavedNames(None))])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
     def __repr__(self) -> str:
         return f"<cluster.saved: {list(self)}>"
-
-    def _save_call(self, name: str, future: Future[Any]) -> bool:
-        """False if the coordinator does not have its call: it has ended, or runs in this process."""
-        if (call := future._call) is None:
-            return False
-        if isinstance(call, Dependent):
-            call.wait_until_passed_on()
-        self._driver.keep_state(WITH_THE_CLUSTER, call.script_state)
-        return bool(self._driver.ask(requests.SaveCall(name, self._driver.key_of(call))))
-
-
-def _value_of(future: Future[Any], outcome: int, payload: Any, worker: int | None, timeout: float | None) -> Any:
-    future.worker = worker
-    return unpack_outcome(outcome, payload, worker, timeout)
-
-
-def _settle(future: Future[Any], obtain: Callable[[], Any]) -> None:
-    try:
-        future.settle(obtain())
-    except Exception as error:
-        future.settle(error=error)

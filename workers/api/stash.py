@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, cast
 from workers.api.private_maps import PrivateMaps
 from workers.client.base import Client
 from workers.node.transfers import host_copy
+from workers.once import Once
 from workers.protocol import requests
 from workers.protocol.calls import DRIVER_ID
 from workers.protocol.parcel import Parcel, Payload, Ref, copy_of
@@ -45,8 +46,8 @@ def thinned(client: Client, payload: Payload, *, function: object = None, snapsh
     """`payload`, which points into the user's own buffers, with references in place of the large ones.
 
     Args:
-        function: if the payload is that of a function. What a function uses is stashed at once, and an argument only
-            when it comes again.
+        function: if the payload is that of a function, or a future whose value it is. That is stashed at once,
+            and an argument only when it comes again.
         snapshot: copy the buffers that stay in the payload.
     """
     if isinstance(payload, bytes):
@@ -84,10 +85,13 @@ def _stashed(client: Client, part: memoryview, position: int, function: object) 
         return None
     # The key is only a guess at which snapshot to compare with.
     owner = _owner_of(part) if position else None
+    owner = function if isinstance(function, Once) else owner
     if owner is None and (position or function is None):
         return None
     key = (
-        kind_of(function)
+        (id(function), position)
+        if isinstance(function, Once)
+        else kind_of(function)
         if owner is None
         else (id(owner), cast(Any, part.obj).__array_interface__["data"][0], len(part))
     )

@@ -45,11 +45,17 @@ def _record(claim: dict[str, Any]) -> dict[str, Any]:
         "pid": live.get("pid"),
         "version": "{} (Python {})".format(*claim["versions"]) if "versions" in claim else None,
         **{count: live.get(count) for count in ("clients", "workers", "coming")},
-        "maps": [dict(zip(("name", "done", "total"), one, strict=True)) for one in claim.get("maps", ())],
+        "maps": [dict(zip(("name", "done", "total", "failed"), one, strict=False)) for one in claim.get("maps", ())],
         "folder": claim["folder"],
     }
 
 
+def _map(one: dict[str, Any]) -> str:
+    if one["total"] < 0:
+        return f"{one['name']} waiting"
+    return "{name} {done}/{total}".format(**one) + (f" ({one['failed']} failed)" if one.get("failed") else "")
+
+
 def _row(record: dict[str, Any]) -> list[str]:
-    shown = record | {"maps": ", ".join("{name} {done}/{total}".format(**one) for one in record["maps"])}
+    shown = record | {"maps": ", ".join(map(_map, record["maps"]))}
     return ["" if shown[column] is None else str(shown[column]) for column in _COLUMNS]

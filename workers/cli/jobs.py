@@ -1,4 +1,4 @@
-"""List the detached jobs in a registry's folder, or act on one of them."""
+"""List the jobs of a registry, a journal or a named cluster, or act on one of them."""
 
 import argparse
 import contextlib
@@ -8,21 +8,27 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from managers.base import ClusterManager
 from managers.batch import BatchManager
 from managers.local import LocalManager
 from managers.units import parse_duration
-from workers.cli import export, targets
+from workers import cluster_folder
+from workers.api.job import Job as AnyJob
+from workers.api.journal_job import jobs_in
+from workers.api.statuses import JobStatus
+from workers.api.tables import apart_from
+from workers.cli import export, login, targets
 from workers.cli.table import print_table
 from workers.errors import Requeue, WorkersError
 from workers.jobs import inputs, submitting
 from workers.jobs.job import Job
 from workers.jobs.registry import Registry
 from workers.jobs.revising import project_on_path
-from workers.jobs.status import JobStatus
-from workers.jobs.text import as_text
+from workers.observe.inputs import describe_call
+from workers.observe.text import as_text
+from workers.store.journal import Journal
 
 _VERBS = ("list", "logs", "errors", "results", "wait", "cancel", "resubmit", "remove", "debug")
 _FLAGS_OF = {
@@ -33,10 +39,11 @@ _FLAGS_OF = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="FOLDER")
-    parser.add_argument("action", nargs="?", default="list", choices=_VERBS, help="default: list")
+    parser.add_argument("folder", metavar="FOLDER", nargs="?", help="a registry or a journal; none with --cluster")
+    parser.add_argument("action", metavar="ACTION", nargs="?", help=f"{', '.join(_VERBS)}; default: list")
     parser.add_argument("name", metavar="NAME", nargs="?", help="the job; without it, list and errors cover all")
-    parser.add_argument("item", metavar="ITEM", nargs="?", type=int, help="one item of a map: logs, resubmit, debug")
+    parser.add_argument("item", metavar="ITEM", nargs="?", help="one item of a map: logs, resubmit, debug")
+    parser.add_argument("--cluster", metavar="NAME", help="the named maps of this cluster, in place of a folder's jobs")
     how = parser.add_mutually_exclusive_group()
     how.add_argument("-f", "--follow", action="store_true", help="with logs: go on until the job has ended")
     how.add_argument("--search", metavar="PATTERN", help="with logs: only the lines that match, by item")
@@ -72,20 +79,54 @@ def _say(text: str) -> None:
     print(as_text(text))
 
 
+@contextlib.contextmanager
+def _jobs(arguments: argparse.Namespace) -> Iterator[tuple[Mapping[str, AnyJob], Callable[[str], object]]]:
+    """Those of a registry, a journal or a named cluster, and what removes one."""
+
+    def refuse(name: str) -> None:
+        raise WorkersError("A journal is removed whole, by deleting its folder.")
+
+    if arguments.cluster is not None:
+        with _named_maps(arguments) as found:
+            yield found
+    elif not arguments.via and Journal.is_at(os.path.expanduser(arguments.folder)):
+        yield jobs_in(arguments.folder), refuse
+    else:
+        with Registry(arguments.folder, via=arguments.via, ssh_config=arguments.ssh_config) as registry:
+            if not registry:
+                raise WorkersError(f"There are no jobs in {arguments.folder}.{registry._store.closed_note()}")
+            yield registry, registry.remove
+
+
+@contextlib.contextmanager
+def _named_maps(arguments: argparse.Namespace) -> Iterator[tuple[Mapping[str, AnyJob], Callable[[str], object]]]:
+    from workers.api.attaching import attach
+
+    with contextlib.closing(login.site(argparse.Namespace(ssh_command=None, **vars(arguments)))) as site:
+        claims = {claim["name"]: claim for claim in site.call("listing") if "error" not in claim}
+    if (claim := claims.get(arguments.cluster)) is None:
+        raise WorkersError(f"There is no cluster {arguments.cluster!r}{site.place}.")
+    with attach(arguments.cluster, via=arguments.via, ssh_config=arguments.ssh_config, echo=False) as cluster:
+        try:
+            yield cluster.saved.maps(), cluster.saved.__delitem__  # type: ignore[attr-defined]
+        finally:
+            if claim.get("state", cluster_folder.ENDED) == cluster_folder.ENDED:  # it was started only to be read
+                cluster.close()
+
+
 def _act(arguments: argparse.Namespace) -> int:
     action, name, item = arguments.action, arguments.name, arguments.item
-    with Registry(arguments.folder, via=arguments.via, ssh_config=arguments.ssh_config) as registry:
-        if not registry:
-            raise WorkersError(f"There are no jobs in {arguments.folder}.{registry._store.closed_note()}")
+    with _jobs(arguments) as (jobs, remove):
         try:
-            job = None if name is None else registry[name]
+            job = None if name is None else jobs[name]
         except KeyError as error:
-            raise WorkersError(error.args[0]) from None
+            others = f"There is no map {name!r}. There are: {', '.join(jobs) or 'none'}"
+            raise WorkersError(error.args[0] if isinstance(jobs, Registry) else others) from None
         if action == "errors":
-            for status in [job.status()] if job else registry.status().values():
-                _print_errors(registry[status.name], status)
+            for status in [job.status()] if job else _statuses(jobs):
+                _print_errors(jobs[status.name], status)
         elif job is None:
-            _print_jobs(list(registry.status().values()))
+            _print_jobs(_statuses(jobs))
         elif action == "list":
             _print_items(job)
         elif item is not None and not 0 <= item < len(job.status().items):
@@ -101,7 +142,7 @@ def _act(arguments: argparse.Namespace) -> int:
         elif action == "wait":
             return _wait(job, arguments.timeout)
         elif action == "remove":
-            registry.remove(name)
+            remove(name)
             _say(f"Removed {name}.")
         else:
             _debug(job, item or 0)
@@ -109,7 +150,17 @@ def _act(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    action, refuse = arguments.action, arguments.parser.error
+    refuse, words = arguments.parser.error, [arguments.folder, arguments.action, arguments.name, arguments.item]
+    if arguments.cluster is None and words.pop(0) is None:
+        refuse("give a FOLDER, or --cluster")
+    if words[3:] != [None] * len(words[3:]):
+        refuse("--cluster takes no FOLDER")
+    action = arguments.action = words[0] or "list"
+    if action not in _VERBS:
+        refuse(f"invalid choice: {action!r} (choose from {', '.join(_VERBS)})")
+    if words[2] is not None and not re.fullmatch(r"-?\d+", words[2]):
+        refuse(f"ITEM is a number, not {words[2]!r}")
+    arguments.name, arguments.item = words[1], words[2] and int(words[2])
     if arguments.name is None and action not in ("list", "errors"):
         refuse(f"{action} needs the name of a job")
     if action != "logs" and (arguments.follow or arguments.search is not None):
@@ -128,6 +179,10 @@ def _check(arguments: argparse.Namespace) -> None:
         refuse(f"--search takes a regular expression: {error}")
 
 
+def _statuses(jobs: Mapping[str, AnyJob]) -> list[JobStatus]:
+    return list(jobs.status().values()) if isinstance(jobs, Registry) else [job.status() for job in jobs.values()]
+
+
 def _print_jobs(statuses: list[JobStatus]) -> None:
     rows = []
     for job in statuses:
@@ -136,7 +191,7 @@ def _print_jobs(statuses: list[JobStatus]) -> None:
     print_table(["NAME", "JOB", "STATE", "ITEMS", "TIME", "MEMORY", "REASON"], rows)
 
 
-def _print_items(job: Job) -> None:
+def _print_items(job: AnyJob) -> None:
     items = job.status().items
     rows = [
         [str(n), item.id, item.state, *_usage(item.run_time, item.peak_memory), call, _line(item.reason)]
@@ -145,7 +200,7 @@ def _print_items(job: Job) -> None:
     print_table(["ITEM", "JOB", "STATE", "TIME", "MEMORY", "INPUT", "REASON"], rows)
 
 
-def _print_errors(job: Job, status: JobStatus) -> None:
+def _print_errors(job: AnyJob, status: JobStatus) -> None:
     failed = [n for n, item in enumerate(status.items) if item.state in ("failed", "lost")]
     if not status.items:  # its description may be damaged
         return
@@ -155,8 +210,12 @@ def _print_errors(job: Job, status: JobStatus) -> None:
             _say(f"    in {call}")
 
 
-def _calls(job: Job, items: Sequence[int]) -> list[str]:
+def _calls(job: AnyJob, items: Sequence[int]) -> list[str]:
     """The inputs of a map's items, as text."""
+    if not isinstance(job, Job):
+        with _loading(job):
+            given = job.inputs() if items else []
+        return [describe_call(job.name, given[item]) if item < len(given) else "" for item in items]
     if not items or (history := job._history()).spec.kind != "map":
         return [""] * len(items)
     with _loading(job):
@@ -164,27 +223,32 @@ def _calls(job: Job, items: Sequence[int]) -> list[str]:
 
 
 @contextlib.contextmanager
-def _loading(job: Job) -> Iterator[None]:
+def _loading(job: AnyJob) -> Iterator[None]:
     """Inputs and results may be of the project's classes, and importing those may print."""
     _show_numbers_whole()
-    with project_on_path(job._history()), contextlib.redirect_stdout(sys.stderr):
+    if not isinstance(job, Job):
+        sys.path.append(os.getcwd())
+    with (
+        project_on_path(job._history()) if isinstance(job, Job) else contextlib.nullcontext(),
+        contextlib.redirect_stdout(sys.stderr),
+    ):
         yield
 
 
-def _print_results(job: Job, *, as_json: bool) -> None:
+def _print_results(job: AnyJob, *, as_json: bool) -> None:
     with _loading(job):
-        rows = [{"item": n} | inputs.apart_from(["item"], row) for n, row in enumerate(job.table())]
+        rows = [{"item": n} | apart_from(["item"], row) for n, row in enumerate(job.table())]
     (export.print_json if as_json else export.print_csv)(rows)
 
 
-def _wait(job: Job, timeout: float | None) -> int:
+def _wait(job: AnyJob, timeout: float | None) -> int:
     status = job.wait(timeout, progress=sys.stderr.isatty())
     details = filter(None, [_counts(status), "" if status.state == "done" else _line(status.reason)])
     _say(": ".join([f"{job.name} is {status.state}", *details]))
     return 0 if status.state == "done" else 1
 
 
-def _print_logs(job: Job, arguments: argparse.Namespace) -> None:
+def _print_logs(job: AnyJob, arguments: argparse.Namespace) -> None:
     if arguments.follow:
         for line in job.follow():
             print(line, flush=True)
@@ -196,8 +260,14 @@ def _print_logs(job: Job, arguments: argparse.Namespace) -> None:
         sys.stdout.write(job.logs(arguments.item))
 
 
-def _resubmit(job: Job, arguments: argparse.Namespace) -> None:
+def _resubmit(job: AnyJob, arguments: argparse.Namespace) -> None:
     before, items = job.id, None if arguments.item is None else [arguments.item]
+    if not isinstance(job, Job):
+        if arguments.on or arguments.options:
+            raise WorkersError("--on and -o are for detached jobs. A named map runs on its cluster's workers.")
+        had_ended_well = items is None and job.state == "done"
+        job.resubmit(items=items, code=arguments.code or "stored")
+        return _say(f"{job.name} has nothing to run again." if had_ended_well else f"Resubmitted {job.name}.")
     after = job.resubmit(_manager(job, arguments), items=items, code=arguments.code or "stored").id
     _say(f"Resubmitted {job.name} as {after}." if after != before else f"{job.name} has nothing to run again.")
 
@@ -218,7 +288,9 @@ def _manager(job: Job, arguments: argparse.Namespace) -> ClusterManager | None:
     return changed
 
 
-def _debug(job: Job, item: int) -> None:
+def _debug(job: AnyJob, item: int) -> None:
+    if not isinstance(job, Job):
+        raise WorkersError("Only a detached job keeps its function, so only that can be debugged here.")
     sys.path.append(os.getcwd())  # for today's modules: the installed command does not look there
     try:
         value = job.run_here(item, debug=True)

@@ -10,6 +10,7 @@ from typing import Any
 import cloudpickle
 
 from managers.base import ClusterManager, remade
+from workers.client import descriptions
 from workers.client.base import WITH_THE_CLUSTER, Reply, State
 from workers.client.code import Shipment
 from workers.client.deposits import deposit, project_names
@@ -19,7 +20,6 @@ from workers.client.session_driver import SessionDriver
 from workers.client.site import Site
 from workers.coordinator import descriptors
 from workers.errors import LaunchError, WorkersError
-from workers.journal import likeness
 from workers.net.blocking import Stream
 from workers.protocol import requests
 from workers.protocol.bundles import bundle
@@ -82,13 +82,14 @@ class AttachedDriver(SessionDriver):
             if manager.packages is None and not manager.made_with[1].get("python"):
                 sent = copy.copy(manager)
                 sent.python = None
-        included = digests | {"": likeness.of_payload(pickle.dumps(shipment.package_data()))}
+        included = digests | {"": descriptions.of_payload(pickle.dumps(shipment.package_data()))}
         brief = Brief(
             os.getcwd(), None if is_far else dict(os.environ), (None if is_far else search_path, *script), included
         )
         return bundle(brief, [Parcel([memoryview(cloudpickle.dumps(sent, pickle.HIGHEST_PROTOCOL))]), packages, data])
 
     def group_opened(self, group: str, manager: ClusterManager) -> None:
+        super().group_opened(group, manager)
         if manager.include:
             self._code.shipments[group] = Shipment(manager.include)
 
@@ -122,4 +123,4 @@ class _Remade:
 
     def __reduce__(self) -> tuple[Any, ...]:
         manager = self._manager
-        return remade, (type(manager), *likeness.arguments_of(manager), manager.group_limits)
+        return remade, (type(manager), *descriptions.arguments_of(manager), manager.group_limits)

@@ -4,14 +4,14 @@ import contextvars
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, Protocol, cast
 
 from workers.errors import WorkerLost
 from workers.once import Once
 from workers.protocol import requests
 from workers.protocol.calls import Call, CallSpec, Target
-from workers.protocol.parcel import Ref
+from workers.protocol.parcel import Payload, Ref
 from workers.protocol.requests import Request
 from workers.serialize import pickling
 from workers.serialize.failures import payload_error
@@ -148,8 +148,12 @@ class Client(ABC):
     def leave_on_workers(self, work: Streams) -> None:  # noqa: B027
         """Its code outlasts the call."""
 
-    def claim(self, names: Collection[str]) -> None:  # noqa: B027
-        """`everywhere` has assigned these globals of the script."""
+    def claim(self, names: Collection[str], call: Payload | None) -> None:  # noqa: B027
+        """`everywhere` has assigned these globals of the script. `call` has its function and arguments."""
+
+    def surroundings(self) -> tuple[list[Payload], list[Mapping[str, str]], dict[str, int]]:
+        """For a store: the calls of `everywhere`, each group's `env=`, and the digests of the included files."""
+        return [], [], {}
 
     def serving(self) -> int | None:
         """In the driver: the key of the worker's call that this thread is running, if any."""

@@ -7,7 +7,7 @@ import socket
 import sys
 import threading
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from workers.client.base import Client, State, current
@@ -19,7 +19,7 @@ from workers.execution.running import Inline
 from workers.observe.notices import notify, notify_once
 from workers.protocol import requests as r
 from workers.protocol.calls import DRIVER_ID, Call
-from workers.protocol.parcel import Parcel
+from workers.protocol.parcel import Parcel, Payload
 from workers.protocol.relaying import RelayedCall
 from workers.serialize import buffers
 from workers.serialize.by_value import ScriptNamespace
@@ -55,6 +55,8 @@ class Driver(Client):
         self.running_here: dict[Call, threading.Thread] = {}
         """The calls to id 1 that have started."""
         self._terminal = Terminal(self)
+        self._set_up: dict[Payload, None] = {}
+        self._variables: dict[str, Mapping[str, str]] = {}
         self._states: dict[int, list[State]] = {}
         self._serving, self._crew, self._closing = _Serving(), Crew(_CALLS_AT_ONCE), threading.RLock()
 
@@ -76,6 +78,7 @@ class Driver(Client):
 
     def group_opened(self, group: str, manager: Any) -> None:
         """The coordinator has given it this name."""
+        self._variables[group] = manager.env
 
     def submit(self, call: Call) -> None:
         if self.closed:
@@ -117,7 +120,12 @@ class Driver(Client):
     def leave_on_workers(self, work: Streams) -> None:
         watcher.lasting.note(work.code.values(), work.f)
 
-    def claim(self, names: Collection[str]) -> None:
+    def surroundings(self) -> tuple[list[Payload], list[Mapping[str, str]], dict[str, int]]:
+        included = {path: digest for files in self._code.files()[0].values() for path, (digest, _) in files.items()}
+        return list(self._set_up), list(self._variables.values()), included
+
+    def claim(self, names: Collection[str], call: Payload | None) -> None:
+        self._set_up.update({} if call is None else {call: None})
         self.always_needs_state |= bool(names)
         watcher.claim(names)
         if not self.has_had_workers:
@@ -147,6 +155,7 @@ class Driver(Client):
                 self.values.clear()
                 self.stash.clear()
                 self._states.clear()
+                self._set_up.clear()
                 self._output.close()
 
     def disown(self) -> None:
@@ -175,7 +184,7 @@ class Driver(Client):
             case r.Notice(text):
                 notify(text)
             case r.GroupGone(group):
-                for held in (self.groups, self._code.shipments):
+                for held in (self.groups, self._code.shipments, self._variables):
                     held.pop(group, None)
             case r.LastUsage(usage):
                 self.last_usage = usage

@@ -1,23 +1,22 @@
-"""Which of a map's items run again, and how. It opens no payload, so a caller and a coordinator can both run a map."""
+"""Some items of a map, the call that runs them, and what is known of an item that has had trouble."""
 
-from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Collection, Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from workers.errors import WorkerLost
-from workers.execution.policy import Attempts, Verdict, requeued_too_often
-from workers.protocol import messages
-from workers.protocol.calls import Call, CallSpec, Fault
+from workers.execution.policy import Attempts
+from workers.observe.tail import Tail
+from workers.protocol.calls import Call, CallSpec
 from workers.protocol.parcel import Payload
 
-_LARGER_GROUP = "_larger_group"
+LARGER_GROUP = "_larger_group"
+_numbers = itertools.count()
 
 
 def outgrown(loss: Exception, larger_group: str | None) -> Exception:
     """Marks the loss of a batch with the group, if there is one, whose workers have more memory for its item."""
     if larger_group is not None:
-        vars(loss)[_LARGER_GROUP] = larger_group
+        vars(loss)[LARGER_GROUP] = larger_group
     return loss
 
 
@@ -45,11 +44,22 @@ class Batch(Call):
     checkpoint_item = 0
 
     def __init__(self, spec: CallSpec, span: Span) -> None:
-        self.spec, self.span = spec, span
+        self.spec, self.span, self.number = spec, span, next(_numbers)
+        self.output: Tail | None = None
 
     def starting(self, worker: int) -> bool:
         self.worker = worker
         return True
+
+    def logs(self, copied: Iterable[tuple[int, str]]) -> list[tuple[int, str]]:
+        """What each item has printed, by its index. For a lone one, that includes what compiled code wrote."""
+        if self.output and self.spec.size == 1:
+            return [(index, self.output.text()) for index in self.span.indices]
+        return [(self.span.indices[at], text) for at, text in copied if at < len(self.span.indices)]
+
+    def printed(self, data: bytes) -> None:
+        self.output = self.output or Tail()
+        self.output.append(data if self.spec.size == 1 else b"")
 
     def returned(self) -> None:
         self.worker = None
@@ -57,107 +67,3 @@ class Batch(Call):
     def saved(self, item: int, checkpoint: Payload) -> None:
         self.checkpoint_item = item
         super().saved(item, checkpoint)
-
-
-class ItemRules(ABC):
-    def __init__(self) -> None:
-        self._again: deque[Span] = deque()
-        """These go before any new item."""
-        self._histories: dict[int, History] = {}
-        self._has_outgrown = False
-
-    @abstractmethod
-    def _item_failed(self, item: Span, error: Exception) -> None:
-        """It may have retries left."""
-
-    @abstractmethod
-    def _give_up(self, item: Span, error: Exception) -> None: ...
-
-    def _in_the_pool(self, out: Collection[Batch]) -> int:
-        """Those that are with larger workers do not count, or the pool's own would idle while these are queued."""
-        if not self._has_outgrown:
-            return len(out)
-        return sum(self._larger_group_of(batch.span) is None for batch in out)
-
-    def _larger_group_of(self, span: Span) -> str | None:
-        history = self._histories.get(span.indices[0]) if span.indices else None
-        return None if history is None else history.larger_group
-
-    def _take_again(self, size: int) -> Span:
-        span = self._again.popleft()
-        if len(span.items) <= size:
-            return span
-        self._again.appendleft(span.part(size))
-        return span.part(0, size)
-
-    def _with_history(self, spec: CallSpec, span: Span) -> CallSpec:
-        if (history := self._histories.get(span.indices[0])) is None:
-            return spec
-        flags = spec.flags | (messages.FRESH if history.needs_fresh_runner else 0)
-        if history.larger_group is not None:
-            spec = spec._replace(target=history.larger_group, behind=0)
-        return spec._replace(flags=flags, checkpoint=history.checkpoint, alone=True)
-
-    def _shorten(self, batch: Batch, keep: int) -> None:
-        self._run_later(batch.span.part(keep))
-        batch.span = batch.span.part(0, keep)
-
-    def _moved_for_memory(self, batch: Batch, error: Exception, fault: Fault, item: int) -> bool:
-        """Ask this first about any loss. True if it was a matter of `max_memory`, and has been dealt with."""
-        span, larger_group = batch.span, vars(error).pop(_LARGER_GROUP, None)
-        if larger_group is not None and item >= 0:
-            at = min(item, len(span.items) - 1)
-            self._run_later(span.part(at + 1))
-            self._run_later(span.part(0, at))
-            self._run_later(running := self._single(batch, at))
-            history = self._histories[running.indices[0]]
-            history.larger_group, history.strikes, self._has_outgrown = larger_group, 0, True
-            return True
-        if fault is Fault.FINAL and self._larger_group_of(span) is not None:
-            self._give_up(span, WorkerLost(f"The item ran out of memory, and got no worker with more. {error}"))
-            return True
-        return False
-
-    def _after_loss(self, batch: Batch, error: Exception, fault: Fault, item: int) -> None:
-        span = batch.span
-        if item < 0 and fault is Fault.SUSPECT:  # any of them may have done it: each runs alone until that shows
-            for at in reversed(range(len(span.items))):
-                self._run_later(self._single(batch, at))
-            return
-        if item < 0 and batch.spec.checkpoint is None:
-            self._run_later(span)
-            return
-        at = min(batch.checkpoint_item if item < 0 else item, len(span.items) - 1)
-        self._run_later(span.part(at + 1))
-        self._run_later(span.part(0, at))
-        running = self._single(batch, at)
-        verdict = self._histories[running.indices[0]].cut_off(fault, repeatable=True)
-        self._item_failed(running, error) if fault is Fault.TIMEOUT else self._follow(verdict, running, error)
-
-    def _requeue(self, item: Span) -> None:
-        self._follow(self._histories[item.indices[0]].requeued(), item, requeued_too_often())
-
-    def _may_retry(self, item: Span, retries: int) -> bool:
-        """Counts one more failure."""
-        history = self._histories.setdefault(item.indices[0], History())
-        history.failures += 1
-        return history.failures <= retries
-
-    def _run_later(self, span: Span) -> None:
-        if span.items:
-            self._again.appendleft(span)
-
-    def _single(self, batch: Batch, at: int) -> Span:
-        """One item of the batch, with its history brought up to date."""
-        history = self._histories.setdefault(batch.span.indices[at], History())
-        if batch.spec.checkpoint is not None and batch.checkpoint_item == at:
-            if batch.spec.checkpoint is not history.checkpoint:
-                history.made_progress()
-            history.checkpoint = batch.spec.checkpoint
-        return batch.span.part(at, at + 1)
-
-    def _follow(self, verdict: Verdict, item: Span, error: Exception) -> None:
-        if verdict is Verdict.RUN_AGAIN:
-            self._run_later(item)
-        else:
-            self._give_up(item, error if verdict is Verdict.FAILED else requeued_too_often())

@@ -80,6 +80,8 @@ class Running:
         self._map_copies: list[Any] = []
         self.forget_function: Callable[[], object] = int
         """Makes the running map's next batch load its function again."""
+        self.after_seeding: Callable[[], object] = int
+        """Is called when an item has been given its random streams."""
         self.looks_up_names = False
         self.maps_begun = 0
         self.max_calls: int | None = None
@@ -177,6 +179,7 @@ class Running:
             if self._streams_by_item is None:
                 self._streams_by_item = streams.by_item(self.streams)
             streams.begin_item([*self._streams_by_item.get(None, ()), *self._streams_by_item.get(item, ())], item)
+            self.after_seeding()
 
     def call(self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Invocation `f` under the timeout, or whatever its checkpoint put in its place."""

@@ -3,19 +3,17 @@
 import contextlib
 import math
 import statistics
-import warnings
 
 from managers.base import ClusterManager
 from managers.local import LocalManager
+from workers.api.statuses import UNSUCCESSFUL
 from workers.errors import WorkersError
 from workers.jobs import edits
 from workers.jobs.history import History
 from workers.jobs.layout import Spec
-from workers.jobs.status import UNSUCCESSFUL
 from workers.jobs.store import Look, Store
 from workers.jobs.work import Work
-from workers.journal import uses
-from workers.journal.values import PYTHON
+from workers.observe.amounts import listed
 from workers.observe.notices import flush_notices, notify, notify_once
 
 _TINY, _WORTH_A_JOB = 2.0, 60.0
@@ -32,20 +30,6 @@ def on_submission(manager: ClusterManager, spec: Spec) -> None:
             ("ignored count", verb),
             f"`Registry.{verb}` starts one process with the resources of one worker, so the {manager.n} in {manager!r}"
             " is not used. For more CPUs give the manager cpus=; for many runs use `Registry.map`.",
-        )
-
-
-def warn_of_other_version(look: Look, work: Work) -> None:
-    name, spec = look.history.name, look.history.code().spec
-    if spec.python == PYTHON and (names := uses.changed(spec.uses, work.uses())):
-        mend = ' To run only what failed with this version: `job.resubmit(code="current")`.'
-        warnings.warn(
-            f"The job {name!r} was submitted with another version of {uses.listed(names)}, and its results are from"
-            f" that one. To compute them anew, choose another name, or first call `registry.remove({name!r})`."
-            + mend
-            * (look.status.state in UNSUCCESSFUL),
-            RuntimeWarning,
-            stacklevel=6,
         )
 
 
@@ -69,7 +53,7 @@ def on_resubmitting_stored_code(store: Store, history: History) -> None:
     with contextlib.suppress(WorkersError):
         if history.spec.kind != "command" and (names := edits.edited(store.folder, history)):
             notify(
-                f"the code has changed since the job {history.name!r} was submitted ({uses.listed(names)}), and the job"
+                f"the code has changed since the job {history.name!r} was submitted ({listed(names)}), and the job"
                 ' runs the earlier version again. For the new one, use `resubmit(code="current")` or `--code current`.'
             )
 

@@ -6,9 +6,11 @@ import os
 from workers.jobs import script
 from workers.jobs.folder import Folder
 from workers.jobs.history import History
-from workers.journal import uses
-from workers.journal.values import PYTHON
 from workers.shipping.cache import read
+from workers.store import evidence, keys
+from workers.store.former import uses as former
+from workers.store.uses import Surroundings, Uses
+from workers.store.values import PYTHON
 
 
 def project_folders(history: History) -> list[str]:
@@ -25,13 +27,31 @@ def script_file(history: History, file: str | None) -> str | None:
     return here if os.path.isfile(here) else file
 
 
+def uses_of(uses: Uses) -> dict[str, str]:
+    """For `Spec.uses`: the user's functions, classes and values, by the names that the user knows them by."""
+    found: dict[str, list[bytes]] = {}
+    for label, digest in sorted(uses.digests.items()):
+        if ":" in label and " " not in label and not label.endswith(":{}"):
+            found.setdefault(evidence.shown(label), []).append(digest)
+    return {name: keys.hashed(b"".join(digests)).hex() for name, digests in found.items()}
+
+
+def stored_script(folder: Folder, history: History) -> bytes | None:
+    """The script's text at the last submission, if it was copied with the project."""
+    spec = history.code().spec
+    if spec.script is None or "project" not in spec.code or os.path.dirname(spec.script) not in spec.folders:
+        return None
+    return folder.read(f"{spec.code['project']}/{os.path.basename(spec.script)}")
+
+
 def edited(folder: Folder, history: History) -> list[str]:
     """Names such as `model.fit`."""
     spec = history.code().spec
     found: set[str] = set()
     running = script.running_names().get(spec.title)
     if spec.python == PYTHON and getattr(running, "__module__", None) == "__main__" and callable(running):
-        found.update(uses.changed(spec.uses, uses.uses_of(running)))
+        now = former.uses_of(running) if spec.function_digest else uses_of(Uses(running, Surroundings()))
+        found.update(former.changed(spec.uses, now))
     if "project" not in spec.code:
         return sorted(found)
     # Each entry of `uses` counts, and so does what it is part of: `model.Net` for `model.Net.step`.

@@ -24,11 +24,11 @@ from workers.jobs.history import Archive, Element, Facts, read_element
 from workers.jobs.items import Assignment, log_size
 from workers.jobs.layout import Outcome, Plan, Spec
 from workers.jobs.warning_signals import WarningSignals
-from workers.journal.records import Writer
 from workers.node.grant import Grant
 from workers.node.spawning import python_arguments
 from workers.node.system import family
 from workers.protocol.calls import Fault
+from workers.store.records import Writer
 
 _TICK = 0.1
 _CANCEL_GRACE = 2.0
@@ -48,6 +48,7 @@ class Run:
         self._job = submission.rpartition("/")[0]
         self._code = layout.code_folder(self._job, plan.code_of)
         self._spec = layout.parse(Spec, folder.read(f"{self._code}/job.json"), folder.path(f"{self._code}/job.json"))
+        self._home = layout.code_folder(self._job, self._spec.generation)
         self._number = int(os.environ.pop("WORKERS_ARRAY_INDEX", None) or 0)
         os.environ.pop("WORKERS_RESTARTS", None)
         self._grant = Grant.take_from_environment()
@@ -121,7 +122,7 @@ class Run:
         for name in self._spec.after:
             while True:
                 try:
-                    places = archive.read(name).places()
+                    places = archive.read(name).places
                 except KeyError:
                     return name
                 states = {
@@ -143,7 +144,7 @@ class Run:
         clock = Clock() if self._spec.timeout else None
         assignment = Assignment(
             root=self._folder.root,
-            job=self._folder.path(self._job),
+            job=self._folder.path(self._home),
             stem=self._stem(self._children),
             log=self._log,
             items=layout.as_ranges(pending),
@@ -247,7 +248,7 @@ class Run:
         return ran_others or any(self._saved_since(item, self._began) for item in element.pending[:1])
 
     def _saved_since(self, item: int, moment: float) -> bool:
-        path = layout.checkpoint_file(self._job, item)
+        path = layout.checkpoint_file(self._home, item)
         begins = self._folder.read(path, 0, 512) or b""
         return any(record.label["saved"] >= moment for record in list(layout.reader_of(begins, path))[:1])
 

@@ -6,10 +6,12 @@ import pickle
 import pkgutil
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from types import ModuleType
 from typing import IO, TYPE_CHECKING, Any
 
 from workers.errors import WorkersError
 from workers.jobs import files
+from workers.store import files as input_files
 
 if TYPE_CHECKING:
     from managers.shell import Shell
@@ -29,6 +31,10 @@ try:
 except OSError as error:
     answer = error
 sys.stdout.buffer.write(base64.b64encode(pickle.dumps(answer, {_PROTOCOL})))"""
+
+
+def _module_of(operation: str) -> ModuleType:
+    return input_files if operation == "changes" else files
 
 
 class Folder:
@@ -74,6 +80,10 @@ class Folder:
     def gather(self, folders: list[str], endings: tuple[str, ...], known: dict[str, bytes]) -> dict[str, bytes | None]:
         return dict(self._do("gather", self.root, folders, endings, known))
 
+    def changes(self, facts: Sequence[Sequence[Any]], working_folder: str) -> list[bytes | None]:
+        """As `workers.store.files.changes`, on the machine that has the registry."""
+        return list(self._do("changes", [(int(kind), *rest) for kind, *rest in facts], working_folder))
+
     def write(self, path: str, data: bytes) -> None:
         self._do("write", self.path(path), data)
 
@@ -96,7 +106,7 @@ class Folder:
             raise WorkersError(f"The registry {self} cannot be used: {error}") from error
 
     def _call(self, operation: str, arguments: tuple[object, ...]) -> Any:
-        return getattr(files, operation)(*arguments)
+        return getattr(_module_of(operation), operation)(*arguments)
 
 
 class RemoteFolder(Folder):
@@ -123,7 +133,7 @@ class RemoteFolder(Folder):
         from managers.launch import ManagerError
         from managers.shell import LoginLost
 
-        source = pkgutil.get_data("workers.jobs", "files.py")
+        source = pkgutil.get_data(_module_of(operation).__package__ or "", "files.py")
         request = base64.b64encode(pickle.dumps((source, operation, arguments), _PROTOCOL)).decode()
         try:
             try:

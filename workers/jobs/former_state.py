@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from workers.jobs import layout
-from workers.journal.records import Damaged, Reader
 from workers.serialize import homes, pickling
 from workers.state.manifest import Entry, Kind, Manifest, Part, Table, described, part_of
 from workers.state.surroundings import Launch, checksums
+from workers.store.records import Damaged, Reader
 
 _UNSURE = "as it was when its module was first seen"
 

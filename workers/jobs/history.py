@@ -1,5 +1,7 @@
 """What a job's files say, without asking a scheduler and without unpickling anything."""
 
+import functools
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -38,6 +40,16 @@ class Element:
     outcomes: dict[int, tuple[Outcome, str]] = field(default_factory=dict)
     """By item, each with the file that holds it."""
     damaged: str | None = None
+    own_numbers: dict[int, int] | None = None
+    """If it is of an earlier generation: what it calls each item. Those that the job no longer has are negative."""
+
+    def own_number(self, item: int) -> int:
+        return item if self.own_numbers is None else self.own_numbers[item]
+
+    def renumber(self, numbers: dict[int, int]) -> None:
+        self.own_numbers = {numbers.get(own, -1 - own): own for own in self.items}
+        self.outcomes = {item: self.outcomes[own] for item, own in self.own_numbers.items() if own in self.outcomes}
+        self.items = list(self.own_numbers)
 
     @property
     def pending(self) -> list[int]:
@@ -86,17 +98,29 @@ class Submission:
 @dataclass
 class History:
     name: str
-    spec: Spec
+    first: Spec
     submissions: list[Submission]
     revised: dict[int, Spec] = field(default_factory=dict)
     """By the number of each submission that brought new code."""
+
+    @functools.cached_property
+    def spec(self) -> Spec:
+        """Of its present generation."""
+        generation = max((spec.generation for spec in self.revised.values()), default=0)
+        return self.revised[generation] if generation else self.first
+
+    @property
+    def home(self) -> str:
+        """The folder of that generation."""
+        return layout.code_folder(layout.job_folder(self.name), self.spec.generation)
 
     def code(self, submission: Submission | None = None) -> Code:
         """That of a submission, by default the last."""
         code_of = (submission or self.submissions[-1]).plan.code_of if self.submissions else 0
         folder = layout.code_folder(layout.job_folder(self.name), code_of)
-        return Code(folder, self.revised[code_of] if code_of else self.spec)
+        return Code(folder, self.revised[code_of] if code_of else self.first)
 
+    @functools.cached_property
     def places(self) -> list[tuple[Submission, int]]:
         """For each item, the submission and element that ran it last, unless an earlier one succeeded."""
         places: list[Any] = [None] * self.spec.count
@@ -107,7 +131,7 @@ class History:
                 if submission.plan.anew:
                     done.difference_update(element.items)
                 for item in element.items:
-                    if item not in done:
+                    if item >= 0 and item not in done:
                         places[item] = place
                 done.update(item for item, (outcome, _) in element.outcomes.items() if outcome.state == "done")
         return places
@@ -153,7 +177,14 @@ class Archive:
             n: layout.parse(Spec, by_number[n].get("job.json"), self.folder.path(f"{job}/{n}/job.json"))
             for n in {submission.plan.code_of for submission in submissions} - {0}
         }
-        return History(name, spec, submissions, revised)
+        history = History(name, spec, submissions, revised)
+        numbers_in = defaultdict[int, dict[int, int]](dict)
+        for first, earlier, first_there, count in history.spec.taken:
+            numbers_in[earlier].update(zip(range(first_there, first_there + count), itertools.count(first)))
+        for submission in submissions:
+            for element in submission.elements if submission.number < history.spec.generation else ():
+                element.renumber(numbers_in[submission.number])
+        return history
 
     def _submission(self, number: int, folder: str, found: dict[str, Any]) -> Submission:
         plan = layout.parse(Plan, found.get("plan.json"), self.folder.path(f"{folder}/plan.json"))
@@ -182,7 +213,7 @@ def parse_states(data: bytes, path: str) -> States:
     width = len(Outcome._fields)
     return States(
         [label for label in labels if isinstance(label, dict)],
-        [Outcome._make(label[:width]) for label in labels if isinstance(label, tuple)],
+        [Outcome(*label[:width]) for label in labels if isinstance(label, tuple)],
         bool(reader.damage),
     )
 

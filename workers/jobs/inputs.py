@@ -1,23 +1,24 @@
 """Reading a job's inputs back, and setting them beside its results."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from workers.api.tables import row_of
 from workers.errors import WorkersError
 from workers.jobs import layout, results
 from workers.jobs.folder import Folder
 from workers.jobs.history import History
 from workers.jobs.store import Look
-from workers.jobs.work import Arguments, parameters_of
-from workers.journal.records import Damaged, Reader, Record
-from workers.journal.values import PYTHON
+from workers.jobs.work import Arguments
 from workers.observe.inputs import describe_call, name_the_item
 from workers.protocol.parcel import Parcel
 from workers.serialize import pickling
 from workers.serialize.failures import payload_error
+from workers.store.records import Damaged, Reader, Record
+from workers.store.uses import parameters_of
+from workers.store.values import PYTHON
 
-_COLUMNS = ("state", "result", "error", "time", "memory", "code")
 _CODE_LOADERS = (b"\x8c\x07marshal", b"\x8c\x08CodeType")
 """A pickle that holds compiled code has one of these strings."""
 
@@ -98,25 +99,11 @@ def name_item(error: Exception, folder: Folder, history: History, item: int) -> 
 def table(folder: Folder, look: Look) -> list[dict[str, Any]]:
     history, values = look.history, results.values(folder, look.history)
     names, rows = _parameters(folder, history), []
-    each = zip(load(folder, history), look.status.items, history.places(), strict=True)
+    each = zip(load(folder, history), look.status.items, history.places, strict=True)
     for item, ((args, kwargs), status, (submission, _)) in enumerate(each):
-        given = {names[at] if at < len(names) else f"arg{at + 1}": value for at, value in enumerate(args)}
-        error = status.reason if status.state in ("failed", "lost") else None
         revision = history.code(submission).spec.revision
-        facts = status.state, values.get(item), error, status.run_time, status.peak_memory, revision
-        rows.append(apart_from(_COLUMNS, given | kwargs) | dict(zip(_COLUMNS, facts, strict=True)))
+        rows.append(row_of(names, args, kwargs, status, values.get(item), revision))
     return rows
-
-
-def apart_from(taken: Collection[str], arguments: dict[str, Any]) -> dict[str, Any]:
-    """An argument that has the name of one of our columns gets `arg_` before it."""
-    renamed = {}
-    for name, value in arguments.items():
-        free = name
-        while free in taken or (free != name and free in arguments):
-            free = f"arg_{free}"
-        renamed[free] = value
-    return renamed
 
 
 def _parameters(folder: Folder, history: History) -> list[str]:

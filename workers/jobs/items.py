@@ -1,6 +1,7 @@
 """The process that runs a job's items: the user's code, on the main thread, as in a script."""
 
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -9,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from workers.api.seeds import seed_item
 from workers.errors import Requeue, WorkersError
@@ -20,7 +21,6 @@ from workers.jobs import clock, files, layout, outcomes, processes, snapshot
 from workers.jobs import state as stored_state
 from workers.jobs.finder import CopyFinder
 from workers.jobs.layout import Outcome, Spec
-from workers.journal.records import Damaged, Reader, Writer
 from workers.observe import reports
 from workers.protocol.parcel import Payload, private_copy
 from workers.serialize import pickling
@@ -30,6 +30,8 @@ from workers.shipping import sources
 from workers.state.calls import FollowingCall
 from workers.state.follower import Follower
 from workers.state.surroundings import Launch
+from workers.store import reading, tracing
+from workers.store.records import Damaged, Reader, Writer
 
 WARNINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGUSR2", "SIGBREAK") if hasattr(signal, name)]
 
@@ -39,6 +41,7 @@ class Assignment(NamedTuple):
 
     root: str
     job: str
+    """The folder of its present generation, which has the checkpoints."""
     stem: str
     """Of the two files that it writes."""
     log: str
@@ -56,13 +59,13 @@ class Assignment(NamedTuple):
 
 
 class ItemCall(FollowingCall):
-    """Runs a stored job's items. `reading` opens one of the job's record files, or gives None."""
+    """Runs a stored job's items. `opening` opens one of the job's record files, or gives None."""
 
     def __init__(
-        self, place: str, spec: Spec, reading: Callable[[str], Reader | None], namespace: Namespace | None = None
+        self, place: str, spec: Spec, opening: Callable[[str], Reader | None], namespace: Namespace | None = None
     ) -> None:
         super().__init__(place, None, namespace)
-        self._spec, self._reading = spec, reading
+        self._spec, self._reading = spec, opening
         self._function: Loaded | None = None
         self._chunk: tuple[int, Loaded] = (-1, Loaded())
         self.earlier_seconds = 0.0
@@ -112,7 +115,7 @@ class _Recorded(ItemCall):
         self._values = Writer(f"{assignment.stem}.values", private=False)
         self._states = Writer(f"{assignment.stem}.states", private=False)
         self._began = 0.0
-        self._has_code = False
+        self._has_code, self._trace = False, b""
         self._outputs = Outputs(anew=False)
         self._told: set[str] = set()
         self._timer: threading.Timer | None = None
@@ -194,7 +197,7 @@ class _Recorded(ItemCall):
                 f, args, kwargs = self.prepare(item)
             self._arm_warning(f)
             try:
-                value = self.call(f, args, kwargs)
+                value = self._call_traced(f, args, kwargs)
             finally:
                 self._outputs.flush()
             return "done", "", outcomes.dumps_value(value, self.place)
@@ -214,6 +217,28 @@ class _Recorded(ItemCall):
             return "failed", *outcomes.dumps_error(failure, self.place)
         finally:
             self.leave()
+
+    def _call_traced(self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._trace = b""
+        if self._tracer is None:
+            return self.call(f, args, kwargs)
+        with self._tracer.batch(self, iter([(args, kwargs)])) as (report, items):
+            next(items)
+            self.after_seeding()
+            value = self.call(f, args, kwargs)
+        if report.new_traces:
+            self._states.append([({layout.TRACE + id.hex(): trace for id, trace in report.new_traces}, b"")])
+        self._trace = report.traces[0]
+        return value
+
+    @functools.cached_property
+    def _tracer(self) -> tracing.Tracer | None:
+        """Without one, its results count as out of date."""
+        with contextlib.suppress(Damaged), self._opened:
+            if (reader := self._open(layout.EVIDENCE_FILE)) is not None:
+                watch = next((reader.body(record) for record in reader if record.label == layout.WATCH), None)
+                return tracing.tracer_for(self, watch) if watch else None
+        return None
 
     def _enter_the_scripts_state(self) -> None:
         assignment = self._assignment
@@ -253,7 +278,7 @@ class _Recorded(ItemCall):
         outcome = Outcome(
             item, state, self._seconds(), processes.peak_memory(), log_size(self._assignment.log), message
         )
-        self._states.append([(outcome._replace(value=value), b"")])
+        self._states.append([(outcome._replace(value=value, trace=self._trace), b"")])
         if state == "done" and self.checkpoint is not None:
             self._values.sync()
             self._states.sync()
@@ -276,7 +301,7 @@ class _Recorded(ItemCall):
         return self.earlier_seconds + time.monotonic() - self._began
 
     def _open(self, name: str) -> Reader | None:
-        folder = self._assignment.code if name == layout.WORK_FILE else self._assignment.job
+        folder = self._assignment.code if name in (layout.WORK_FILE, layout.EVIDENCE_FILE) else self._assignment.job
         path = os.path.normpath(f"{folder}/{name}")
         try:
             return Reader(self._opened.enter_context(open(path, "rb")), path)
@@ -300,6 +325,7 @@ def spawned(_: str) -> None:
     try:
         call = running.process_call = _Recorded(assignment)
         pickling.namespace = call.namespace
+        reading.start()
         for number in WARNINGS:
             signal.signal(number, call.hear_warning)
         default_signals_in_children(WARNINGS)

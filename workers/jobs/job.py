@@ -2,23 +2,24 @@
 
 import contextlib
 import math
-import operator
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from managers.base import ClusterManager
 from workers.api.durations import Duration, wait_limit
+from workers.api.job import Code
+from workers.api.job import Job as BaseJob
+from workers.api.job_progress import ProgressDisplay
+from workers.api.statuses import UNFINISHED, JobStatus
 from workers.jobs import advice, inputs, logs, results, submitting
 from workers.jobs.history import History
-from workers.jobs.progress import ProgressDisplay
-from workers.jobs.status import UNFINISHED, UNSUCCESSFUL, JobState, JobStatus
 from workers.jobs.store import Look, Store
 from workers.jobs.work import pickled_jobs
 from workers.observe.notices import flush_notices
 
 
-class Job:
+class Job(BaseJob):
     """A call, a map or a command in a `Registry`. It holds no state: each property looks at the folder anew.
 
     A call or a command is like a map of one item, number 0. Everything here raises WorkersError if the registry cannot
@@ -26,53 +27,20 @@ class Job:
     """
 
     def __init__(self, store: Store, name: str) -> None:
+        super().__init__()
         self._store = store
         self.name = name
 
     def __repr__(self) -> str:
         return f"<Job {self.name!r} in {self._store.folder}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Any, ...]:  # type: ignore[override]
         """For another job to take its result. That one sees the folder itself, so no login goes along."""
         pickled_jobs.get(set()).add((self._store.folder.root, self.name))
         return _reopen, (self._store.folder.root, self.name)
 
     def status(self) -> JobStatus:
-        """All of the properties below from one look, and in `.items` the same for each item."""
         return self._store.look(self.name).status
-
-    @property
-    def id(self) -> str:
-        """The scheduler's, for the latest submission."""
-        return self.status().id
-
-    @property
-    def state(self) -> JobState:
-        """One of queued, running, done, failed, lost and cancelled. A map is done only if every item is."""
-        return self.status().state
-
-    @property
-    def reason(self) -> str:
-        """Why it waits, where it runs, or how it failed."""
-        return self.status().reason
-
-    @property
-    def run_time(self) -> float | None:
-        """In seconds, summed over its items. None until one has started."""
-        return self.status().run_time
-
-    @property
-    def peak_memory(self) -> int | None:
-        """In bytes: the most that any process had held by the end of an item."""
-        return self.status().peak_memory
-
-    def counts(self) -> dict[JobState, int]:
-        """How many items are in each state that has any."""
-        return self.status().counts
-
-    def errors(self) -> dict[int, str]:
-        """The message of each item that failed or was lost."""
-        return {n: item.reason for n, item in enumerate(self.status().items) if item.state in ("failed", "lost")}
 
     def results(self) -> dict[int, Any]:
         """The values of the items that are done so far. Raises pickle.PicklingError if one cannot be loaded here."""
@@ -83,34 +51,13 @@ class Job:
         return [args for args, _ in inputs.load(self._store.folder, self._history())]
 
     def table(self) -> list[dict[str, Any]]:
-        """A row for each item, as things stand: its arguments by name, state, result, error, time, memory and code.
-
-        `code` is 1, or counts on with each `resubmit(code="current")`. Raises as `inputs` and `results` do.
-        """
         return inputs.table(self._store.folder, self._store.look(self.name))
 
-    def wait(self, timeout: Duration | None = None, *, progress: bool | str = False) -> JobStatus:
-        """Until no item is queued or running. `progress` shows a bar; text is its label.
-
-        Raises:
-            TimeoutError: still waiting after `timeout`, in seconds or as "5m". The job goes on, as after Ctrl-C.
-            LaunchError: the scheduler says that it can never start. It stays in the queue.
-        """
-        return self._wait(timeout, progress).status
+    def wait(self, timeout: Duration | None = None, *, progress: bool | str = False) -> JobStatus:  # type: ignore[override]
+        return self._last_look(timeout, progress).status
 
     def result(self, timeout: Duration | None = None, *, progress: bool | str = False) -> Any:
-        """Wait, and return the call's value, the list of a map's values, or 0 for a command.
-
-        Raises:
-            Exception: the call's own; for a map that of its first unsuccessful item, with `.item`, `.inputs` and
-                `.partial` as for `pmap`.
-            subprocess.CalledProcessError: a command's exit code was not 0.
-            WorkerLost: it ended without an answer.
-            LaunchError: it could not start.
-            concurrent.futures.CancelledError: it was cancelled. This one is also a WorkersError.
-            TimeoutError: as for `wait`.
-        """
-        look, folder = self._wait(timeout, progress), self._store.folder
+        look, folder = self._last_look(timeout, progress), self._store.folder
         is_map = look.history.spec.kind == "map"
         if look.status.state == "done":
             values = results.values(folder, look.history)
@@ -122,10 +69,14 @@ class Job:
             vars(error)["partial"] = results.values(folder, look.history, leave_out_unreadable=True)
         raise error
 
-    def logs(self, item: int | None = None) -> str:
+    def logs(self, item: int | None = None) -> str:  # type: ignore[override]
         """What the job, or one item, has printed in all its runs."""
         history, folder = self._history(), self._store.folder
-        return logs.whole(folder, history) if item is None else logs.of_item(folder, history, _index(history, item))
+        return (
+            logs.whole(folder, history)
+            if item is None
+            else logs.of_item(folder, history, self._index(item, history.spec.count))
+        )
 
     def follow(self) -> Iterator[str]:
         """The lines of its logs, from the start and then as they come, until it has ended."""
@@ -152,7 +103,7 @@ class Job:
         manager: ClusterManager | None = None,
         *,
         items: Iterable[int] | None = None,
-        code: Literal["stored", "current"] = "stored",
+        code: Code = "stored",
     ) -> Self:
         """Run the failed, lost and cancelled items again, each from its checkpoint.
 
@@ -168,16 +119,11 @@ class Job:
         """
         from workers.jobs import revising
 
-        if code not in ("stored", "current"):
-            raise ValueError(f'code must be "stored" or "current", not {code!r}')
         store, chosen = self._store, None if items is None else list(items)
         while True:
             look = store.look(self.name, max_age=0)
             history, statuses = look.history, look.status.items
-            if chosen is None:
-                wanted = [n for n, item in enumerate(statuses) if item.state in UNSUCCESSFUL]
-            else:
-                wanted = sorted({_index(history, item) for item in chosen})
+            wanted = self._to_run_again(look.status, chosen, code)
             if busy := [n for n in wanted if statuses[n].state in UNFINISHED]:
                 raise ValueError(
                     f"Item {busy[0]} of {self.name!r} is still {statuses[busy[0]].state}. Cancel it first."
@@ -209,6 +155,7 @@ class Job:
                 if code == "stored":
                     advice.on_resubmitting_stored_code(store, history)
                 flush_notices()
+                self._begin_anew()
                 return self
 
     def run_here(self, item: int = 0, *, debug: bool = False) -> Any:
@@ -224,7 +171,10 @@ class Job:
         from workers.jobs import run_here
 
         history = self._history()
-        return run_here.run(self._store.folder, history, _index(history, item), debug=debug)
+        return run_here.run(self._store.folder, history, self._index(item, history.spec.count), debug=debug)
+
+    def _wait_for_the_end(self, timeout: Duration | None, progress: bool | str) -> None:
+        self._last_look(timeout, progress)
 
     def _history(self) -> History:
         with self._store.lock:
@@ -233,7 +183,7 @@ class Job:
             except KeyError:
                 raise self._store.missing(self.name) from None
 
-    def _wait(self, given: Duration | None, progress: bool | str) -> Look:
+    def _last_look(self, given: Duration | None, progress: bool | str) -> Look:
         timeout = wait_limit(given)
         with contextlib.closing(ProgressDisplay(progress)) as display:
             for look in self._store.looks(self.name, math.inf if timeout is None else timeout):
@@ -252,7 +202,4 @@ def _reopen(root: str, name: str) -> Job:
     return Job(Store(root, None), name)
 
 
-def _index(history: History, item: int) -> int:
-    if not 0 <= operator.index(item) < history.spec.count:
-        raise IndexError(f"The job {history.name!r} has no item {item}: it has {history.spec.count}, numbered from 0.")
-    return operator.index(item)
+vars(_reopen)["stands_for_a_future"] = True

@@ -19,8 +19,8 @@ from managers.units import warning_time
 from workers.errors import WorkersError
 from workers.jobs import layout, processes
 from workers.jobs.layout import Plan, Spec
-from workers.journal.records import Writer
 from workers.node.spawning import python_arguments
+from workers.store.records import Writer
 from workers.threads import in_background
 
 _TICK = 0.03

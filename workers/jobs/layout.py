@@ -13,16 +13,22 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from workers.errors import WorkersError
-from workers.journal.records import Damaged, Reader
 from workers.protocol.parcel import Parcel, Payload
+from workers.store.records import Damaged, Reader
 
-VERSION = 1
+VERSION = 2
+"""A registry is of version 1 until one of its jobs gets a second generation."""
 FILE_DELAY = 65.0
 """How long a file may take to show on another host. NFS caches a folder's listing for a minute."""
 BEAT = 30.0
 """How often a running job notes that it lives."""
 
-WORK_FILE = "work.records"
+WORK_FILE, EVIDENCE_FILE = "work.records", "evidence.records"
+WATCH = "watch"
+"""The record in the second of those that a node needs."""
+
+TRACE = "trace "
+"""Begins the name of a fact that holds a trace, before its id."""
 
 NOTICE = "notice "
 """Begins the name of a fact that is for the user."""
@@ -49,6 +55,7 @@ class Spec:
     chunk_size: int
     """How many items are pickled together, and at first run together."""
     function_digest: str
+    """Only from a release that kept no evidence."""
     arguments_digest: str
     python: str
     code: dict[str, Any]
@@ -73,6 +80,12 @@ class Spec:
     """Counts the versions of the job's code."""
     reads: list[str] = dataclasses.field(default_factory=list)
     """The jobs of this registry that the work holds, as an argument or a global, to take their results."""
+    generation: int = 0
+    """The submission that brought these items. 0 for the job's first."""
+    taken: list[list[int]] = dataclasses.field(default_factory=list)
+    """Runs of items that an earlier submission has: the first here, that submission, the first there, and how many."""
+    accepted: list[str] = dataclasses.field(default_factory=list)
+    """What `stale="keep"` has accepted."""
 
 
 @dataclass(frozen=True)
@@ -130,6 +143,8 @@ class Outcome(NamedTuple):
     message: str = ""
     value: Sequence[int] | None = None
     """The offset, size and checksum of its value or exception, in the .values file of the same name."""
+    trace: bytes = b""
+    """Its id."""
 
 
 def exit_code_for(error: BaseException) -> int:

@@ -29,7 +29,7 @@ def search(folder: Folder, history: History, pattern: re.Pattern[str]) -> dict[i
     found: dict[int, list[str]] = {}
     for element, data in _contents(folder, history):
         for item, start, end in _spans(element):
-            if lines := list(filter(pattern.search, _text(data[start:end]).splitlines())):
+            if item >= 0 and (lines := list(filter(pattern.search, _text(data[start:end]).splitlines()))):
                 found.setdefault(item, []).extend(lines)
     return dict(sorted(found.items()))
 

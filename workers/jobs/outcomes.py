@@ -6,9 +6,9 @@ from typing import Any
 
 import msgpack
 
-from workers.journal import values
-from workers.journal.records import Writer
 from workers.serialize import failures
+from workers.store import values
+from workers.store.records import Writer
 
 _LONGEST_MESSAGE = 1000
 

@@ -12,15 +12,20 @@ from managers.batch import BatchManager
 from workers.api.durations import Duration, time_limit
 from workers.api.seeds import checked_seed
 from workers.api.slips import with_hints
+from workers.api.statuses import UNFINISHED, JobStatus
 from workers.errors import WorkersError
 from workers.execution.policy import MAX_REQUEUES
-from workers.jobs import advice, drawing, layout, storing, submitting, work
+from workers.jobs import advice, drawing, layout, renewing, storing, submitting, work
+from workers.jobs.evidence import Evidence
+from workers.jobs.history import History
 from workers.jobs.job import Job
-from workers.jobs.status import UNFINISHED, JobStatus
 from workers.jobs.store import Look, Store
 from workers.jobs.work import Work
-from workers.journal import keys, uses
+from workers.observe.amounts import listed
 from workers.observe.notices import flush_notices
+from workers.store import keys
+from workers.store.former.comparing import digest_of_arguments
+from workers.store.reuse import Choices, Stale
 from workers.threads import in_background
 
 if TYPE_CHECKING:
@@ -72,25 +77,32 @@ class Registry(Mapping[str, Job]):
         name: str | None = None,
         after: After = (),
         successors: int = 0,
+        stale: Stale = "auto",
+        ignore: Iterable[str] = (),
         **kwargs: Any,
     ) -> Job:
         """Have `f(*args, **kwargs)` run as a job, and return at once. For `f`'s own `name`, use `functools.partial`.
 
         Args:
             manager: a scheduler's manager or a LocalManager. Its resources are those of one worker.
-            name: if a job has it already, with the same work, that job is returned. By default a new one is made up.
+            name: if a job has it already, that job is returned, and runs what has no good result. By default a new one
+                is made up.
             after: jobs of this registry, or their names, that must succeed first.
             successors: how many further jobs to queue behind it, for a site whose nodes cannot requeue a job.
+            stale, ignore: as for `pmap`.
 
         Raises:
             LaunchError: the scheduler refused it. Nothing is left in the registry or the queue.
-            WorkersError: the name is taken by other work, or by a file or folder that is no job.
+            StaleResults: see `stale`. Nothing was submitted.
+            WorkersError: the name is taken by another kind of job, by one that still runs another function, or by a
+                file or folder that is no job.
             pickle.PicklingError: the function or an argument cannot be pickled.
             TypeError: the manager cannot run detached jobs, or `f` is no function.
             ValueError: a name that cannot be a folder's, a dependency that cannot be waited for, or an `include` or a
                 project that cannot be copied.
         """
-        return self._add(manager, Work("call", f, [(args, kwargs)], _title(f)), name, after, successors)
+        call = Work("call", f, [(args, kwargs)], _title(f))
+        return self._add(manager, call, name, after, successors, Choices.checked(stale, ignore))
 
     @with_hints
     def map(
@@ -107,6 +119,8 @@ class Registry(Mapping[str, Job]):
         seed: "int | SeedSequence | None" = None,
         timeout: Duration | None = None,
         retries: int = 0,
+        stale: Stale = "auto",
+        ignore: Iterable[str] = (),
     ) -> Job:
         """Like `submit`, for `map(f, *iterables)` as one array job.
 
@@ -126,7 +140,9 @@ class Registry(Mapping[str, Job]):
         title, seed, timeout = _title(f), checked_seed(seed), time_limit(timeout)
         retries = whole_number("retries", retries, least=0) or 0
         mapped = Work("map", f, drawing.all_items(iterables), title, seed, timeout=timeout, retries=retries)
-        return self._add(manager, mapped, name, after, successors, chunk_size, max_running)
+        return self._add(
+            manager, mapped, name, after, successors, Choices.checked(stale, ignore), chunk_size, max_running
+        )
 
     @with_hints
     def run(
@@ -142,7 +158,7 @@ class Registry(Mapping[str, Job]):
 
         Also raises ValueError for an empty command, and OSError for a script that cannot be read.
         """
-        return self._add(manager, work.of_command(command), name, after, 0)
+        return self._add(manager, work.of_command(command), name, after, 0, Choices())
 
     def status(self) -> dict[str, JobStatus]:
         """Of every job, with one query to each cluster. A job whose description is damaged counts as lost."""
@@ -161,7 +177,7 @@ class Registry(Mapping[str, Job]):
             raise WorkersError(f"The job {name!r} is still {look.status.state}. Cancel it first.")
         if waiting := self._store.waiting_for(name):
             raise WorkersError(
-                f"The job {name!r} is still needed by {uses.listed(list(map(repr, waiting)))}. Wait for that, or cancel"
+                f"The job {name!r} is still needed by {listed(list(map(repr, waiting)))}. Wait for that, or cancel"
                 " it first."
             )
         self._store.folder.remove(layout.job_folder(name))
@@ -224,6 +240,7 @@ class Registry(Mapping[str, Job]):
         name: str | None,
         after: After,
         successors: int,
+        choices: Choices,
         chunk_size: int | None = None,
         max_running: int | None = None,
     ) -> Job:
@@ -236,16 +253,18 @@ class Registry(Mapping[str, Job]):
         if (present := store.folder.jobs(name).get(name)) not in (None, "job"):
             what = "you may not read it" if present == "closed" else "it is no job"
             raise WorkersError(f"{store.folder.path(layout.job_folder(name))} exists, and {what}. Choose another name.")
-        if not (store.exists() and present):
+        evidence = None if work.kind == "command" else Evidence(store, manager, work, waits_for)
+
+        def describe(to_run: int) -> renewing.Described:
             most = _LARGEST_ARRAY if isinstance(manager, BatchManager) else _LOCAL_CHUNKS_PER_WORKER * (manager.n or 1)
-            chunk_size = chunk_size or -(-len(work.items) // most) or 1
-            about_code, files = storing.store_code(store, manager, work, chunk_size)
+            size = chunk_size or -(-(to_run or len(work.items)) // most) or 1
+            about_code, files = storing.store_code(store, manager, work, evidence, size)
             spec = layout.Spec(
                 kind=work.kind,
                 title=work.title,
                 count=len(work.items),
-                chunk_size=chunk_size,
-                arguments_digest=work.arguments_digest(),
+                chunk_size=size,
+                arguments_digest=evidence.grid if evidence else digest_of_arguments(work.kind, None, work.items),
                 after=waits_for,
                 seed=work.seed,
                 max_running=max_running,
@@ -256,7 +275,10 @@ class Registry(Mapping[str, Job]):
                 retries=work.retries,
                 **about_code,
             )
-            files["job.json"] = layout.dumps_json(spec)
+            return spec, files | {"job.json": layout.dumps_json(spec)}
+
+        if not (store.exists() and present):
+            spec, files = describe(len(work.items))
             if (
                 submitting.submit(store, manager, name, spec, range(spec.count), job_files=files)
                 if spec.count
@@ -265,20 +287,30 @@ class Registry(Mapping[str, Job]):
                 advice.on_submission(manager, spec)
                 flush_notices()
                 return Job(store, name)
-        return _reattach(store, manager, work, name)
+        is_renewed = None
+        while is_renewed is None:
+            _refuse_other_work(store, (look := store.look(name, max_age=0)).history, work)
+            is_renewed = bool(evidence) and renewing.renew(store, look, manager, work, evidence, choices, describe)  # type: ignore[arg-type]
+        return Job(store, name) if is_renewed else _reattach(store, look, manager, work)
 
 
-def _reattach(store: Store, manager: ClusterManager, work: Work, name: str) -> Job:
-    look = store.look(name)
-    specs = [look.history.spec, *look.history.revised.values()]
-    if all(map(work.difference, specs)):
-        is_mended = work.title == specs[0].title and work.arguments_digest() == specs[0].arguments_digest
-        mend = f' To run only what failed with this code: `registry[{name!r}].resubmit(code="current")`.' * is_mended
-        raise WorkersError(
-            f"The registry {store.folder} already has a job {name!r}, with {work.difference(specs[0])}. Choose another"
-            f" name, or delete that job with `registry.remove({name!r})`.{mend}"
-        )
-    advice.warn_of_other_version(look, work)
+def _refuse_other_work(store: Store, history: History, work: Work) -> None:
+    """A command has no evidence, and a call is no map."""
+    spec, name = history.spec, history.name
+    if spec.kind != work.kind:
+        difference = f"which is a {spec.kind} and no {work.kind}"
+    elif work.kind == "command" and spec.arguments_digest != digest_of_arguments(work.kind, None, work.items):
+        difference = "with another command"
+    else:
+        return
+    raise WorkersError(
+        f"The registry {store.folder} already has a job {name!r}, {difference}. Choose another name, or delete that"
+        f" job with `registry.remove({name!r})`."
+    )
+
+
+def _reattach(store: Store, look: Look, manager: ClusterManager, work: Work) -> Job:
+    name = look.history.name
     while look.history.submissions and look.history.submissions[-1].ids is None:
         last = look.history.submissions[-1]
         if any(found.interrupted for (number, _), found in look.element_statuses.items() if number == last.number):

@@ -1,27 +1,23 @@
 """Reading the values and exceptions of a job's items."""
 
-import concurrent.futures
 import time
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from workers.api.job import JobCancelled
 from workers.errors import LaunchError, WorkerLost, WorkersError
 from workers.jobs import layout, outcomes
 from workers.jobs.folder import Folder
 from workers.jobs.history import History
 from workers.jobs.store import Look
-from workers.jobs.text import as_text
-from workers.journal.records import Damaged
 from workers.observe import tail
 from workers.observe.notices import flush_notices, notify_once
+from workers.observe.text import as_text
+from workers.store.records import Damaged
 
 _BYTES_AT_ONCE = 16 << 20
 _TAIL_BYTES = 8000
-
-
-class JobCancelled(WorkersError, concurrent.futures.CancelledError):
-    """Asked for the result of a job that was cancelled."""
 
 
 class _StoredValue(NamedTuple):
@@ -44,7 +40,7 @@ def values(folder: Folder, history: History, *, leave_out_unreadable: bool = Fal
             found[place.item] = outcomes.loads_value(_verified(folder, place, body), what)
         except WorkersError as error:
             if not leave_out_unreadable:
-                note_modules(error, folder, history.code(history.places()[place.item][0]).spec)
+                note_modules(error, folder, history.code(history.places[place.item][0]).spec)
                 raise
     return found
 
@@ -68,7 +64,7 @@ def error(folder: Folder, look: Look, item: int) -> Exception:
     text = f"The job {history.name!r} has no result. {status.reason}"
     if status.state == "cancelled":
         return JobCancelled(text)
-    submission, number = history.places()[item]
+    submission, number = history.places[item]
     has_outcome = item in submission.elements[number].outcomes
     kind = WorkerLost if status.state == "lost" else WorkersError if has_outcome else LaunchError
     return kind(text + _last_output(folder, history, item))
@@ -82,7 +78,7 @@ def _pass_notices_on(history: History) -> None:
 
 
 def _last_output(folder: Folder, history: History, item: int) -> str:
-    submission, number = history.places()[item]
+    submission, number = history.places[item]
     path, found = layout.log_file(submission.folder, number), submission.elements[number].outcomes.get(item)
     end = found[0].log_end if found else None
     data = (
@@ -95,7 +91,7 @@ def _last_output(folder: Folder, history: History, item: int) -> str:
 
 def _stored_values(history: History, state: str) -> list[_StoredValue]:
     places = []
-    for item, (submission, number) in enumerate(history.places()):
+    for item, (submission, number) in enumerate(history.places):
         element = submission.elements[number]
         outcome, path = element.outcomes.get(item) or (None, "")
         if outcome and outcome.state == state and outcome.value:

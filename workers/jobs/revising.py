@@ -16,20 +16,22 @@ import cloudpickle
 from managers.base import ClusterManager
 from workers.errors import WorkersError
 from workers.jobs import layout, processes, script, storing
-from workers.jobs.edits import project_folders, script_file
+from workers.jobs.edits import project_folders, script_file, stored_script
+from workers.jobs.evidence import Evidence
 from workers.jobs.history import History
 from workers.jobs.inputs import StoredWork
 from workers.jobs.script import Script
 from workers.jobs.store import Store
 from workers.jobs.work import Work
-from workers.journal import keys, uses
-from workers.journal.reach import reach
-from workers.journal.values import PYTHON
+from workers.observe.amounts import listed
 from workers.observe.notices import notify
 from workers.serialize.buffers import window_of
 from workers.serialize.by_value import closure_of, importable
 from workers.shipping import project
 from workers.shipping.sources import sources
+from workers.store import keys
+from workers.store.uses import Surroundings, Uses, unbound
+from workers.store.values import PYTHON
 
 
 def revise(
@@ -44,14 +46,15 @@ def revise(
     with project_on_path(history):
         with contextlib.closing(StoredWork(store.folder, history)) as stored:
             f, arguments = stored.function(), list(map(stored.item, range(spec.count)))
-        used = list(reach([f, *_code_within(arguments)]))
-        functions = [use.value for use in used if type(use.value) is types.FunctionType and use.module == "__main__"]
-        functions = [one for one in functions if one.__globals__.get("__name__") == "__main__"]
+        (in_items := keys.Digester(is_tolerant=True)).digest(arguments)
+        (used := Uses(f, Surroundings())).add_items(in_items)
+        functions = [one for one in used.functions if one.__globals__.get("__name__") == "__main__"]
         file = spec.script or next((one.__globals__.get("__file__") for one in functions), None)
         file = script_file(history, file)
-        today = Script(file, {name: value for one in functions for name, value in one.__globals__.items()})
-        today.kept.update(uses.bound_arguments(f))
-        if any(use.module == "__main__" or "<" in use.name for use in used):
+        values = {name: value for one in functions for name, value in one.__globals__.items()}
+        today = Script(file, values, stored_script(store.folder, history))
+        today.kept.update(unbound(f)[1])
+        if any(map(_came_by_value, [*used.functions, *used.classes])):
             f, arguments = _Renewal(today).of((f, arguments))
         is_the_script = (
             today.is_running
@@ -60,11 +63,14 @@ def revise(
         )
         work = Work(spec.kind, f, arguments, spec.title, spec.seed)
         state_in = None if is_the_script else place
-        fields, files = storing.store_code(store, manager, work, spec.chunk_size, state_in=state_in)
+        evidence = Evidence(store, manager, work, spec.after)
+        if state_in is not None:  # the digests are of this process's values, and the job will have the stored ones
+            evidence.work.uses.depend_on("the script's state", os.urandom(8))
+        fields, files = storing.store_code(store, manager, work, evidence, spec.chunk_size, state_in=state_in)
     if not today.is_running:
         fields["script"] = file
     revision = 1 + max(one.revision for one in (spec, *history.revised.values()))
-    revised = dataclasses.replace(spec, revision=revision, **fields)
+    revised = dataclasses.replace(spec, revision=revision, taken=[], accepted=[], **fields)
     _tell_what_is_old(store, history, today, items)
     return revised, files | {"job.json": layout.dumps_json(revised)}
 
@@ -82,24 +88,17 @@ def project_on_path(history: History) -> Iterator[None]:
         sys.path[:] = [folder for folder in sys.path if folder not in added]
 
 
-def _code_within(arguments: object) -> list[Any]:
-    try:
-        return keys.code_within(arguments)
-    except Exception:  # too deep, or of a type that only cloudpickle knows
-        return [arguments]
-
-
 def _tell_what_is_old(store: Store, history: History, today: Script, items: Sequence[int]) -> None:
     if today.kept:
         notify(
-            f"the job {history.name!r} keeps {uses.listed(sorted(today.kept))} as first submitted. Arguments and"
+            f"the job {history.name!r} keeps {listed(sorted(today.kept))} as first submitted. Arguments and"
             ' closures always do. A computed global is renewed only if the script calls `resubmit(code="current")`.'
         )
-    job = layout.job_folder(history.name)
+    job = history.home
     saved = {f"{job}/checkpoints/{name}" for name in store.folder.names(f"{job}/checkpoints")}
     if resumed := [str(item) for item in items if layout.checkpoint_file(job, item) in saved]:
         notify(
-            f"item {uses.listed(resumed)} of {history.name!r} will go on from a checkpoint of the earlier code, which"
+            f"item {listed(resumed)} of {history.name!r} will go on from a checkpoint of the earlier code, which"
             f" holds the earlier version of any of the script's classes. It is in {store.folder.path(job)}/checkpoints."
         )
 

@@ -15,9 +15,9 @@ from workers.jobs import layout
 from workers.jobs.folder import Folder
 from workers.jobs.history import History
 from workers.jobs.items import ItemCall
-from workers.jobs.text import as_text
-from workers.journal.records import Reader
-from workers.journal.values import PYTHON
+from workers.observe.text import as_text
+from workers.store.records import Reader
+from workers.store.values import PYTHON
 
 
 def run(folder: Folder, history: History, item: int, *, debug: bool) -> Any:
@@ -27,7 +27,7 @@ def run(folder: Folder, history: History, item: int, *, debug: bool) -> Any:
 
     @functools.cache
     def reading(name: str) -> Reader | None:
-        path = f"{code_folder if name == layout.WORK_FILE else layout.job_folder(history.name)}/{name}"
+        path = f"{code_folder if name == layout.WORK_FILE else history.home}/{name}"
         data = folder.read(path)
         return None if data is None else layout.reader_of(data, folder.path(path))
 

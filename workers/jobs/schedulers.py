@@ -13,11 +13,12 @@ from managers.base import ClusterManager
 from managers.batch import BatchManager, JobInfo, Scheduler
 from managers.batch.scheduler import numeric_order
 from managers.launch import Ending, ManagerError, State, Status
+from workers.client import descriptions
 from workers.errors import WorkersError
 from workers.jobs import layout, processes
 from workers.jobs.folder import Folder
 from workers.jobs.history import Submission
-from workers.journal import likeness, records, values
+from workers.store import records, values
 
 MANAGER_FILE = "manager.private"
 Listing = list[list[JobInfo]]
@@ -28,7 +29,7 @@ _ONLY_TO_SUBMIT = ("template", "env", "include")
 
 def dumps_manager(manager: ClusterManager) -> bytes:
     """Its class and arguments, twice: to ask about jobs, and to submit again. The second may not pickle, or load."""
-    args, options = likeness.arguments_of(manager)
+    args, options = descriptions.arguments_of(manager)
     forms = {"ask": {name: value for name, value in options.items() if name not in _ONLY_TO_SUBMIT}, "submit": options}
     stored: list[tuple[object, bytes]] = []
     for purpose, chosen in forms.items():
@@ -84,7 +85,7 @@ class Schedulers:
             stored = self.load_manager(submission, "submit")
         except WorkersError:
             return False
-        return likeness.of_manager(stored) == likeness.of_manager(manager)
+        return descriptions.of_manager(stored) == descriptions.of_manager(manager)
 
     def scheduler(self, submission: Submission) -> Scheduler:
         """Raises ManagerError or WorkersError."""

@@ -12,16 +12,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from workers.errors import WorkersError
-from workers.journal import keys
 from workers.serialize.by_value import closure_of
 from workers.serialize.lookups import global_names
 from workers.shipping import project
 from workers.shipping.cache import read
+from workers.store import bytecode
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _IMPORTS = (ast.Import, ast.ImportFrom)
 _CONSTANT_PARTS = (
-    *(ast.Constant, ast.Name, ast.Tuple, ast.List, ast.Set, ast.Dict, ast.BinOp, ast.UnaryOp, ast.Attribute),
+    *(ast.Constant, ast.Name, ast.Tuple, ast.BinOp, ast.UnaryOp, ast.Attribute),
     *(ast.JoinedStr, ast.FormattedValue, ast.operator, ast.unaryop, ast.expr_context),
 )
 _IMMUTABLE = (bool, int, float, complex, str, bytes, type(None))
@@ -52,7 +52,7 @@ def inner_code(old: types.CodeType, source: bytes, file: str) -> types.CodeType:
     """Today's version of a function that has no global name. Raises WorkersError."""
     everything = _codes_in(compile(source, file, "exec", dont_inherit=True))
     alike = [one for one in everything if _outline(one) == _outline(old)]
-    same = [one for one in alike if keys.of_data(one) == keys.of_data(old)]
+    same = [one for one in alike if bytecode.read(one).digest == bytecode.read(old).digest]
     if not same and len(alike) != 1:
         raise WorkersError(
             f"The job runs {old.co_qualname}, and {file} now has {len(alike) or 'none'} with its parameters and outer"
@@ -64,9 +64,9 @@ def inner_code(old: types.CodeType, source: bytes, file: str) -> types.CodeType:
 class Script:
     """Finds a name in this process if its script has defined it, and else in the file of the job's script."""
 
-    def __init__(self, file: str | None, stored: Mapping[str, Any]) -> None:
-        """`stored` has the script's globals that were stored with the job."""
-        self._file, self._stored = file or "", stored
+    def __init__(self, file: str | None, stored: Mapping[str, Any], earlier: bytes | None) -> None:
+        """`stored` has the script's globals that were stored with the job, and `earlier` is its text at that time."""
+        self._file, self._stored, self._earlier = file or "", stored, earlier
         self._source = read(file) if file else None
         self._bindings: dict[str, list[ast.stmt]] | None = None
         self._tried: set[object] = set()
@@ -120,9 +120,9 @@ class Script:
                 self._execute(statement)
         elif len(statements) == 1 and self._is_constant(name, statements[0]):
             self._execute(statements[0])
-        elif statements and name not in self._stored:
+        elif statements and (name not in self._stored or not self._has_only_new_definitions()):
             raise WorkersError(
-                f"The code now uses {name}, which only running {self._file} can compute. Call"
+                f"The code uses {name}, whose value today only running {self._file} can compute. Call"
                 ' `resubmit(code="current")` in that script.'
             )
         elif not statements and self._execute_star_imports(name):
@@ -137,7 +137,7 @@ class Script:
         return name in self._names
 
     def _is_constant(self, name: str, statement: ast.stmt) -> bool:
-        """Whether this assignment calls nothing, and its value cannot have been changed in place since."""
+        """Whether this assignment calls nothing, and gives a value that nothing can change in place."""
         if not isinstance(statement, ast.Assign | ast.AnnAssign) or statement.value is None:
             return False
         parts = list(ast.walk(statement.value))
@@ -153,23 +153,16 @@ class Script:
                 continue
             if binders[0].lineno >= statement.lineno or not self._is_constant(other, binders[0]):
                 return False
-        return name not in self._stored or type(self._stored[name]) in _IMMUTABLE or not self._is_touched(name)
+        return name not in self._stored or type(self._stored[name]) in _IMMUTABLE
 
-    def _is_touched(self, name: str) -> bool:
-        """Whether the script may change this container: it calls a method, stores into it, or passes it on."""
-        for node in ast.walk(ast.parse(self._source or b"")):
-            if isinstance(node, ast.Subscript | ast.Attribute) and not isinstance(node.ctx, ast.Load):
-                suspects: list[ast.expr] = [node]
-            elif isinstance(node, ast.Call):
-                suspects = [node.func, *(one for one in node.args if isinstance(one, ast.Name))]
-            else:
-                continue
-            for suspect in suspects:
-                while isinstance(suspect, ast.Subscript | ast.Attribute):
-                    suspect = suspect.value
-                if isinstance(suspect, ast.Name) and suspect.id == name:
-                    return True
-        return False
+    def _has_only_new_definitions(self) -> bool:
+        """Whether all that the script runs to compute its globals is as it was. That is assumed if it is not known."""
+
+        def steps(source: bytes) -> list[str]:
+            statements = _statements(ast.parse(source).body)
+            return [ast.dump(one) for one in statements if not isinstance(one, _DEFINITIONS + _IMPORTS)]
+
+        return self._earlier is None or self._source is None or steps(self._earlier) == steps(self._source)
 
     def _execute(self, statement: ast.stmt) -> None:
         if statement in self._tried:

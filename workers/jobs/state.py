@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from workers.errors import WorkersError
 from workers.jobs import layout
 from workers.jobs.folder import Folder
-from workers.journal import records
-from workers.journal.records import Reader
 from workers.protocol.parcel import Payload
 from workers.state.manifest import Part
 from workers.state.surroundings import Launch
+from workers.store import records
+from workers.store.records import Reader
 
 _FILE, _FORMER_VARIABLES = "state.records", "environment.private"
 _VERSION = 2

@@ -2,66 +2,20 @@
 
 import re
 import time
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, cast, get_args
+from typing import NamedTuple, cast
 
 from managers.batch import JobInfo
 from managers.launch import Ending, State
+from workers.api.statuses import ItemStatus, JobState
 from workers.jobs import layout, processes
 from workers.jobs.history import Element, Facts, History, Submission
 
-JobState = Literal["queued", "running", "done", "failed", "lost", "cancelled"]
-UNFINISHED: tuple[JobState, ...] = ("queued", "running")
-UNSUCCESSFUL: tuple[JobState, ...] = ("failed", "lost", "cancelled")
 SUBMISSION_TIME = 120.0
 """The longest that a living submitter takes over one job."""
 ORPHAN_TIME = 10.0
 """How long the submit command of a killed submitter is given to finish by itself."""
-_PRECEDENCE: tuple[JobState, ...] = ("running", "queued", "failed", "lost", "cancelled")
 _OWN_COMPLAINT = re.compile(r"^(?:hpc-)?workers: (.*)", re.MULTILINE)
-
-
-class ItemStatus(NamedTuple):
-    """One item of a map, or the only one of any other job."""
-
-    state: JobState
-    reason: str
-    """Why it waits, where it runs, or how it failed."""
-    id: str
-    """Of the scheduler's job that has it."""
-    run_time: float | None = None
-    """In seconds, over all the allocations whose work was kept."""
-    peak_memory: int | None = None
-    """In bytes, of the process that ran it. Known once it has ended, except on Windows."""
-
-
-@dataclass(frozen=True)
-class JobStatus:
-    """One look at a job. The fields are those of `Job`, and `items` has an `ItemStatus` for each item."""
-
-    name: str
-    id: str
-    state: JobState
-    reason: str
-    counts: dict[JobState, int]
-    run_time: float | None
-    peak_memory: int | None
-    items: list[ItemStatus] = field(repr=False)
-
-    @classmethod
-    def of(cls, name: str, id: str, items: list[ItemStatus]) -> "JobStatus":
-        found = Counter(item.state for item in items)
-        counts = {state: found[state] for state in get_args(JobState) if found[state]}
-        state: JobState = next((state for state in _PRECEDENCE if found[state]), "done")
-        index = next((index for index, item in enumerate(items) if item.state == state), None)
-        reason = "" if index is None else items[index].reason
-        if len(items) > 1 and state not in (*UNFINISHED, "done"):
-            reason = f"item {index}: {reason}"
-        times = [item.run_time for item in items if item.run_time is not None]
-        peak = max((item.peak_memory for item in items if item.peak_memory), default=None)
-        return cls(name, id, state, reason, counts, sum(times) if times else None, peak, items)
 
 
 class ElementStatus(NamedTuple):
@@ -90,10 +44,10 @@ class Evidence(NamedTuple):
 def item_statuses(history: History, element_statuses: dict[tuple[int, int], ElementStatus]) -> list[ItemStatus]:
     statuses: list[ItemStatus] = []
     begun: set[tuple[int, int]] = set()
-    for item, (submission, number) in enumerate(history.places()):
+    for item, (submission, number) in enumerate(history.places):
         element, id = submission.elements[number], submission.ids[0][number] if submission.ids else ""
         if (recorded := element.outcomes.get(item)) is not None:
-            _, state, seconds, peak, _, message, _ = recorded[0]
+            _, state, seconds, peak, _, message, *_ = recorded[0]
             statuses.append(ItemStatus(cast(JobState, state), message, id, seconds, peak))
             continue
         current, is_next = element_statuses[submission.number, number], (submission.number, number) not in begun

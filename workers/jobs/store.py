@@ -14,14 +14,15 @@ from typing import Any, NamedTuple
 from managers.batch import JobInfo
 from managers.launch import State
 from managers.script import explain_exit
+from workers.api.statuses import UNFINISHED, JobStatus
 from workers.errors import WorkersError
 from workers.jobs import layout, status
 from workers.jobs.folder import Folder, RemoteFolder
 from workers.jobs.history import Archive, Facts, History, Submission
 from workers.jobs.schedulers import Listing, Schedulers
-from workers.jobs.status import UNFINISHED, ElementStatus, Evidence, JobStatus
-from workers.journal.records import Damaged
-from workers.journal.uses import listed
+from workers.jobs.status import ElementStatus, Evidence
+from workers.observe.amounts import listed
+from workers.store.records import Damaged
 
 FRESH = 0.5
 """How old the scheduler's answer may be, so that a user's tight loop does not flood it."""
@@ -87,7 +88,7 @@ class Store:
             version = layout.loads_json(data, self.folder.path(_MARKER)).get("version")
             if not isinstance(version, int):
                 raise WorkersError(f"{self.folder.path(_MARKER)} is no file of hpc-workers. Use another folder.")
-            if version != layout.VERSION:
+            if version > layout.VERSION:
                 raise WorkersError(
                     f"The registry {self.folder} is of version {version}, and this release of hpc-workers reads "
                     f"version {layout.VERSION}. Upgrade hpc-workers."
@@ -98,7 +99,10 @@ class Store:
     def create(self) -> None:
         self.folder.create("jobs")
         if not self.exists():
-            self.folder.write(_MARKER, layout.dumps_json({"version": layout.VERSION}))
+            self.folder.write(_MARKER, layout.dumps_json({"version": 1}))
+
+    def allow_generations(self) -> None:
+        self.folder.write(_MARKER, layout.dumps_json({"version": layout.VERSION}))
 
     def names(self, kind: str = "job", *, only: str | None = None) -> list[str]:
         """Of the entries of jobs/ that are of a kind in `files.jobs`."""
@@ -115,12 +119,11 @@ class Store:
     def waiting_for(self, name: str) -> list[str]:
         """The unfinished jobs that need this one."""
         others, needing = self.names(), []
-        pieces = [(f"{layout.job_folder(other)}/job.json", 0, -1) for other in others]
-        for other, data in zip(others, self.folder.read_all(pieces), strict=True):
+        for path, data in self.folder.gather(list(map(layout.job_folder, others)), ("/job.json",), {}).items():
             with contextlib.suppress(Damaged):
-                spec = layout.loads_json(data, other)
+                spec = layout.loads_json(data, other := path.split("/")[1])
                 needing += [other] * (name in (*spec.get("after", ()), *spec.get("reads", ())))
-        looks = self.look_at(needing, max_age=0).items()
+        looks = self.look_at(sorted(set(needing)), max_age=0).items()
         return [other for other, look in looks if isinstance(look, Look) and look.status.state in UNFINISHED]
 
     def look(self, name: str, max_age: float = FRESH) -> Look:
@@ -242,7 +245,7 @@ def _ended(submission: Submission, listings: dict[str, Listing]) -> bool:
 
 def _job_id(history: History) -> str:
     """Of the latest submission. For an array it is an element's id without the index, as in 12_0, 12.0 or 12[0]."""
-    ids = history.submissions[-1].ids if history.submissions else None
+    ids = next((one.ids for one in reversed(history.submissions) if one.elements), None)
     if not ids or len(ids[0]) == 1:
         return ids[0][0] if ids else ""
     return re.sub(r"(?<=\d)[_.]\d+(?=$|@)|_\d+$|(?<=\[)\d+(?=\])", "", next(filter(None, ids[0])), count=1)

@@ -4,16 +4,25 @@ from typing import Any
 
 from managers.base import ClusterManager
 from workers.jobs import layout, script, snapshot, state
+from workers.jobs.edits import uses_of
+from workers.jobs.evidence import Evidence
 from workers.jobs.store import Store
-from workers.jobs.work import Work, parameters_of, pickled_jobs
-from workers.journal.values import PYTHON
+from workers.jobs.work import Work, pickled_jobs
 from workers.serialize.streams import Streams
 from workers.shipping import project
 from workers.state.watcher import watcher
+from workers.store.uses import parameters_of
+from workers.store.values import PYTHON
 
 
 def store_code(
-    store: Store, manager: ClusterManager, work: Work, chunk_size: int, *, state_in: str | None = None
+    store: Store,
+    manager: ClusterManager,
+    work: Work,
+    evidence: Evidence | None,
+    chunk_size: int,
+    *,
+    state_in: str | None = None,
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
     """Returns the fields of `Spec` that describe the code, and the files that go beside its job.json.
 
@@ -32,17 +41,18 @@ def store_code(
     code, origins = snapshot.take(store.folder, manager.include, work=stored if work.uses_project else None)
     folders = project.project_folders()
     fields = {
-        "function_digest": work.function_digest(),
+        "function_digest": "",
         "python": PYTHON,
         "code": code,
-        "uses": work.uses(),
+        "uses": uses_of(evidence.work.uses) if evidence else {},
         "parameters": parameters_of(work.f),
         "script": script.running_file(),
         "folders": folders,
         "reads": sorted(name for root, name in held if root == store.folder.root),
     }
     files = {layout.WORK_FILE: stored}
-    if work.kind != "command":
+    if evidence is not None:
+        files[layout.EVIDENCE_FILE] = evidence.dumps()
         earlier = state_in and state.copied(store.folder, state_in, origins)
         if earlier:
             return fields, files | earlier

@@ -27,8 +27,8 @@ from workers.jobs.history import Submission
 from workers.jobs.layout import Plan, Spec
 from workers.jobs.schedulers import MANAGER_FILE, dumps_manager
 from workers.jobs.store import Store
-from workers.journal.values import PYTHON
 from workers.observe.notices import notify, notify_once
+from workers.store.values import PYTHON
 
 _STOP_PATIENCE = 10.0
 
@@ -79,7 +79,7 @@ def submit(
         if not store.folder.publish(made, files, private=made == job):  # a job's folder closes all that is in it
             return False
         try:
-            ids = _send(store, built, scheduler, submission, plan, spec, after)
+            ids = _send(store, built, scheduler, submission, plan, spec, after) if items else [[]]
             store.folder.write(f"{submission}/ids.json", layout.dumps_json({"ids": ids}))
         except BaseException as error:
             has_begun = isinstance(error, Unconfirmed) and store.folder.gather([submission], (".states",), {})
@@ -90,6 +90,8 @@ def submit(
         return True
 
     try:
+        if not items:  # a generation that has all its results
+            return attempt(None, manager)
         with ready(manager, notify, lambda: True) as built:
             if not isinstance(built, BatchManager):
                 return attempt(None, built)

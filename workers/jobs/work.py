@@ -1,17 +1,15 @@
 """A function and its items, made ready to be stored and to be recognised again."""
 
-import inspect
 import os
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
 from workers.jobs import layout
-from workers.journal import likeness, records, values
-from workers.journal.uses import Digests, uses_of
 from workers.serialize import pickling
 from workers.serialize.failures import payload_error
 from workers.serialize.streams import Streams
+from workers.store import records
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 pickled_jobs: ContextVar[set[tuple[str, str]]] = ContextVar("pickled_jobs")
@@ -29,26 +27,6 @@ class Work(NamedTuple):
     timeout: float | None = None
     retries: int = 0
 
-    def function_digest(self) -> str:
-        """A command's function is the library's own, which may change from release to release."""
-        return "" if self.kind == "command" else likeness.of_function(self.f, self.items)
-
-    def uses(self) -> Digests:
-        return {} if self.kind == "command" else uses_of(self.f, likeness.code_in(self.items))
-
-    def arguments_digest(self) -> str:
-        return likeness.of_arguments(self.kind, self.seed, self.items)
-
-    def difference(self, spec: layout.Spec) -> str | None:
-        """How it differs from stored work. Code cannot be compared across versions of Python."""
-        if self.arguments_digest() != spec.arguments_digest:
-            return "another command" if self.kind == spec.kind == "command" else "other arguments"
-        if self.title != spec.title or (
-            spec.python == values.PYTHON and self.function_digest() != spec.function_digest
-        ):
-            return "another function, or other code or values in it"
-        return None
-
     def dumps(self, chunk_size: int, streams: Streams) -> bytes:
         """The file work.records. Raises pickle.PicklingError."""
         stored = _records("function", f"The function {self.title}, or something it uses,", self.f, streams)
@@ -57,14 +35,6 @@ class Work(NamedTuple):
             streams.items = range(start, min(start + chunk_size, len(self.items)))
             stored += _records(number, "An argument", self.items[start : start + chunk_size], streams)
         return records.file_of(stored)
-
-
-def parameters_of(f: Callable[..., Any]) -> list[str]:
-    """The names of those that can be given by position."""
-    try:
-        return [one.name for one in inspect.signature(f).parameters.values() if one.kind <= one.POSITIONAL_OR_KEYWORD]
-    except (TypeError, ValueError):
-        return []
 
 
 def of_command(command: object) -> Work:

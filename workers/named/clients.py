@@ -220,12 +220,12 @@ class Clients(Peer):
     def free_unneeded(self) -> None:
         """What no script and no work needs any more. A finished map's items go with their snapshot."""
         work, replay = self._coordinator.named_work, self._coordinator.replay
-        for finished in [one for one in work.maps if one.results.are_complete and not one.owners.scripts]:
+        for finished in [one for one in work.maps if one.tally.done == one.work.total and not one.owners.scripts]:
             finished.drop_items()
-        needed = {call.spec.state for call in work.calls} | {one.work.state for one in work.maps if one.has_items}
+        work.free_hidden()
         if not work.is_running:
             replay.forget_repeated()
-        self.snapshots.keep_only(needed | replay.states | {client.deposited for client in self.attached})
+        self.snapshots.keep_only(work.states | replay.states | {client.deposited for client in self.attached})
 
     # From the coordinator
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import signal
 import threading
@@ -24,6 +25,7 @@ from workers.net import tls
 from workers.net.listening import Binding
 from workers.once import Once
 from workers.protocol import requests as r
+from workers.shipping import cache
 
 _TICK = 0.25
 _LIVENESS = 60.0
@@ -81,6 +83,7 @@ class NamedCluster:
         self._estate = Estate(io, coordinator, self._clients, claim)
         self._wanted_at = time.monotonic() + _FIRST_CLIENT_WITHIN
         self._is_ending = False
+        self._listed: object = None
         self._visitors: set[ClientPeer] = set()
         self._ended: asyncio.Future[None] = io.loop.create_future()
 
@@ -161,18 +164,28 @@ class NamedCluster:
             fate = "are lost" if self._is_to_stop.is_set() else "wait in memory for room, or for `workers stop`"
             self._clients.tell(r.Notice(f"saved values cannot be written ({error.strerror or error}), and {fate}."))
         while not self._is_to_stop.is_set() and (
-            work.store.catch_up() or any(one.results.wait_for_room for one in work.maps)
+            work.store.catch_up() or any(one.tally.waits_for_room for one in work.maps)
         ):
             await asyncio.sleep(_TICK)
 
     def _summary(self) -> dict[str, Any]:
+        self._list_maps()
         core, maps = self._coordinator.core, self._coordinator.named_work.maps[-_MAPS_LISTED:]
         return {
             "workers": sum(group.at_work for group in core.groups.values()),
             "coming": sum(order.expected for group in core.groups.values() for order in group.orders),
             "clients": len(self._clients.attached),
-            "maps": [(one.name[:_NAME_SHOWN], one.results.done, one.work.total) for one in maps],
+            "maps": [(one.name[:_NAME_SHOWN], one.tally.done, one.work.total) for one in maps],
         }
+
+    def _list_maps(self) -> None:
+        """For `workers clusters`. The claim has room for only a few."""
+        maps = self._coordinator.named_work.maps
+        listed = [(one.name, one.tally.done, one.work.total, len(one.tally.failed)) for one in maps]
+        with contextlib.suppress(OSError):
+            if listed != self._listed:
+                cache.write(os.path.join(self._claim.folder, cluster_folder.MAPS_FILE), json.dumps(listed).encode())
+                self._listed = listed
 
     def _welcome(self, arrival: Arrival) -> None:
         async def host(client: ClientPeer) -> None:

@@ -43,6 +43,7 @@ from workers.protocol.frames import CALLS
 from workers.protocol.parcel import ReadBuffer
 from workers.serialize import caches, pickling
 from workers.serialize.by_value import Namespace
+from workers.store import reading
 
 _MEASURED_FROM = 0.001
 """A call shorter than this cannot have moved the peak memory by much."""
@@ -98,6 +99,7 @@ class _Runner:
         self._outputs = Outputs(anew=True)
         reports.send = functools.partial(reports.write, self._outputs.spare["stderr"])
         records.forward()
+        reading.start()
         self._original_main = sys.modules["__main__"]  # a forked runner's stack still runs in it
         sys.modules["__main__"] = main_module = types.ModuleType("__main__")
         pickling.namespace = Namespace(vars(main_module))

@@ -19,6 +19,10 @@ def describe_call(name: str, args: Sequence[object]) -> str:
     return f"{name}({_shortened(described, _LONGEST_CALL - len(name) - 2)})"
 
 
+def describe_value(value: object) -> str:
+    return _shortened(_Brief().repr(value), _LONGEST_CALL)
+
+
 def name_the_item(error: BaseException, function: str, index: int, args: Sequence[object] | None) -> None:
     """Give a map's error `.item`, `.inputs` and a note. Through `vars`, since the error may be frozen.
 

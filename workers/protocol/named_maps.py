@@ -1,26 +1,36 @@
 """What a client and a coordinator both know of a map that belongs to the cluster."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from workers.errors import WorkersError
 from workers.protocol.calls import Target
 
+NOT_YET_KNOWN = -1
+"""The total of a map that waits for its items."""
+HIDDEN = "\0"
+"""Begins the name under which a call is saved only because another waits for it. No user's name has it."""
+
 
 class MapWork(NamedTuple):
-    """What never changes about it."""
+    """One run of a map: some items, and one version of the code. The map's name and its store outlast it."""
 
+    run: bytes
     function: str
     """Its name."""
-    function_digest: str
-    items_digest: str
-    release: str
-    python: str
-    """The versions that made the digests and the payloads."""
+    catalogue: bytes
+    """The id of what its items can reach."""
+    grid: bytes
+    """A digest of its items' keys."""
     total: int
     options: tuple[bool, int | None, bool, bool]
-    state: int
-    uses: dict[str, str]
-    """A digest of each function and value that it reaches."""
+    state: int = 0
+    watch: bytes = b""
+    is_cancelled: bool = False
+    waits_for: str = ""
+    """The saved call that is to give its items."""
+    good: Sequence[tuple[bytes, bytes, bool]] = ()
+    """For then: the versions in its store that still hold, each with whether it is only for its own position."""
 
 
 class MapPolicy(NamedTuple):
@@ -35,8 +45,21 @@ class MapPolicy(NamedTuple):
     has_on_error: bool
 
 
+class MapStatus(NamedTuple):
+    """The answer to `ReadMap`."""
+
+    work: Any
+    cursor: tuple[int, int]
+    is_at_end: bool
+    entries: Any
+    """A parcel of what its store has gained."""
+    questions: Sequence[Any]
+    obstacle: Any
+    running: Sequence[int]
+
+
 class ItemsNeeded(WorkersError):
-    """Items must run that the cluster no longer has, as their code has changed or their results were damaged."""
+    """Items must run that the cluster no longer has, as it was stopped or their results were damaged."""
 
 
 def name_of_a_map(name: str) -> WorkersError:
@@ -46,7 +69,5 @@ def name_of_a_map(name: str) -> WorkersError:
     )
 
 
-DONE, FAILED, SENT, VOID = "done", "failed", "sent", "void"
-"""The kinds of record in its log. The last cancels a damaged DONE."""
 RETRY, USE_VALUE, GIVE_UP = range(3)
 """What a client decides about an item's error."""

@@ -391,22 +391,62 @@ class Shutdown(Request):
 
 
 # Named maps, and `cluster.saved`
+class MapNames(Request):
+    pass
+
+
+class OpenMap(Request):
+    """Answers with its id and its present `MapWork`, or with None."""
+
+    name: str
+
+
 class JoinMap(Request):
-    """Answers with its id, how many items are done, and its `MapWork`. With no refs: None, if it needs them."""
+    """Goes on with its present run, or begins another. Answers with the map's id.
+
+    The answer is None if the run needs `refs` and there are none, or if the present one is no longer `seen`.
+    """
 
     name: str
     work: Any
     policy: Any
     refs: list[Ref]
+    entries: Payload
+    """For its store."""
+    seen: bytes | None
+    read_up_to: Any
+    """The script's cursor, if what the present run is computing holds for the new one too."""
 
 
 class ReadMap(Request):
-    """Answers, once there is news, with the next cursor, the last one, entries, questions and any obstacle."""
+    """Answers with a `MapStatus`, once there is news or after `patience` seconds."""
 
     name: str
     map_id: str
-    cursor: int
+    cursor: Any
     decides: bool
+    patience: float
+    with_details: bool
+
+
+class ReadValues(Request):
+    """Answers with a bundle, in which a damaged value is empty."""
+
+    name: str
+    map_id: str
+    places: Payload
+
+
+class CancelMap(Request):
+    name: str
+    map_id: str
+
+
+class RunAgain(Request):
+    name: str
+    map_id: str
+    items: Payload
+    """With the places of any damaged values."""
 
 
 class Decide(Request):
@@ -418,7 +458,7 @@ class Decide(Request):
 
 
 class SavedNames(Request):
-    pass
+    only: str | None
 
 
 class SaveHandle(Request):
@@ -434,10 +474,19 @@ class SaveOutcome(Request):
 
 
 class SaveCall(Request):
-    """Answers whether the coordinator still has that call."""
+    """Answers with the entry's token, or with None if the coordinator no longer has that call."""
 
     name: str
     key: int
+
+
+class SaveStage(Request):
+    """A call whose arguments have gaps for other entries. With no function, it is another name for its one input."""
+
+    name: str
+    spec: CallSpec
+    inputs: list[tuple[str, Any]]
+    """Each with its token."""
 
 
 class LoadSaved(Request):
@@ -720,7 +769,8 @@ ForTheDriver = (
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
 CALL_EVENTS, FOR_THE_DRIVER = frozenset(get_args(CallEvent)), frozenset(get_args(ForTheDriver))
 ABOUT_NAMED_WORK = frozenset(
-    {JoinMap, ReadMap, Decide, SavedNames, SaveHandle, SaveOutcome, SaveCall, LoadSaved, AwaitSaved, Unsave}
+    {MapNames, OpenMap, JoinMap, ReadMap, ReadValues, CancelMap, RunAgain, Decide}
+    | {SavedNames, SaveHandle, SaveOutcome, SaveCall, SaveStage, LoadSaved, AwaitSaved, Unsave}
 )
 REPEATABLE = FOR_THE_DRIVER | {Members, Capacity, Breadth, Describe, Fetch, Locate, SaveCheckpoint, RanInline}
 REPEATABLE |= {NextSource, FetchPiece}

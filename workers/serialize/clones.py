@@ -20,10 +20,13 @@ _HOLD_THEIR_ITEMS: tuple[type, ...] = (
 _SHARED = (type, types.FunctionType, types.ModuleType, types.CodeType, CachedFunction)
 
 
+def holds_its_items(iterable: object) -> bool:
+    array = getattr(sys.modules.get("numpy"), "ndarray", None)
+    return isinstance(iterable, _HOLD_THEIR_ITEMS) or type(iterable) is array
+
+
 def as_drawn(iterable: Iterable[Any]) -> Iterator[Any]:
-    if isinstance(iterable, _HOLD_THEIR_ITEMS) or type(iterable) is getattr(sys.modules.get("numpy"), "ndarray", None):
-        return iter(iterable)
-    return copied(iterable)
+    return iter(iterable) if holds_its_items(iterable) else copied(iterable)
 
 
 def copied(iterable: Iterable[Any]) -> Iterator[Any]:

@@ -173,11 +173,19 @@ def dumps_whole(value: object) -> bytes:
 
 
 def generators_in(value: object) -> list[Any]:
+    return generators.outermost(_looked_through(value).generators)
+
+
+def code_in(value: object) -> list[Any]:
+    return _looked_through(value).code
+
+
+def _looked_through(value: object) -> Pickler:
     """As far as it can be pickled."""
     pickler = Pickler(file=types.SimpleNamespace(write=len))
     with contextlib.suppress(Exception):
         pickler.dump(value)
-    return generators.outermost(pickler.generators)
+    return pickler
 
 
 def loads(payload: Payload, unpickle: Callable[..., Any] = pickle.loads) -> Any:

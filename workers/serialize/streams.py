@@ -37,8 +37,7 @@ class Stream(NamedTuple):
     """If the script wants to hear whether it was drawn from."""
 
     def begin(self, item: int) -> None:
-        generator = _resident(self.generator) if type(self.generator) is str else self.generator
-        if generator is None:
+        if (generator := generator_of(self)) is None:
             return
         if (self.use, item) == (0, self.first_item):
             generators.restore(generator, self.state)
@@ -96,7 +95,7 @@ class Streams:
     """Gives those items from the value that is being pickled, if there are several."""
     moment: Any = None
     """In the script: see `workers.state.moment`."""
-    holds_handles = False
+    holds_handles = holds_jobs = False
     may_draw = True
     """False while the function only computes, and no item has brought a class or function of its own."""
     met: Sequence[Any] = ()
@@ -132,6 +131,7 @@ class Streams:
         """What pickling a payload has met."""
         for one in code:
             self.code.setdefault(one.__code__ if type(one) is types.FunctionType else one, one)
+            self.holds_jobs |= type(one) is types.FunctionType and "stands_for_a_future" in vars(one)
             self.may_draw |= str(getattr(one, "__module__", "")).partition(".")[0] not in ("builtins", "workers")
         for ref in refs:
             self.shared.update(ref.generators)
@@ -171,8 +171,7 @@ class Streams:
             record = _record(generator)
             if token in reported:
                 reported.discard(token)
-                generators.seed(generator, _number(record.fingerprint, "next"))
-                generators.was_just_seeded(generator)  # so that it does not seem to have been
+                move_on(generator, record.fingerprint)
             record.may_be_repeated = False
         self._given = {}
 
@@ -210,6 +209,12 @@ class Streams:
 
 
 _originals: Identities[Any] = Identities()
+
+
+def move_on(generator: Any, fingerprint: str) -> None:
+    """To a fresh stream, from the state in which work has drawn from it."""
+    generators.seed(generator, _number(fingerprint, "next"))
+    generators.was_just_seeded(generator)  # so that it does not seem to have been
 
 
 def note_copy(original: Any, copy: Any) -> None:
@@ -321,10 +326,13 @@ def end_items() -> list[str]:
 
 def _note_draws() -> None:
     for stream in running[0]:
-        if stream.token and stream.first_item == running[1]:
-            generator = _resident(stream.generator) if type(stream.generator) is str else stream.generator
-            if generator is not None and _has_moved(generator, stream.state):
-                _drawn.add(stream.token)
+        generator = generator_of(stream) if stream.token and stream.first_item == running[1] else None
+        if generator is not None and _has_moved(generator, stream.state):
+            _drawn.add(stream.token)
+
+
+def generator_of(stream: Stream) -> Any:
+    return _resident(stream.generator) if type(stream.generator) is str else stream.generator
 
 
 def _resident(name: str) -> Any:

@@ -9,9 +9,12 @@ from workers.shipping.project import read_files, walk
 
 _FOR_DRIVERS = re.compile(
     r"""workers/(
-        cli/ | coordinator/ | jobs/ | journal/ | named/ | observe/usage/ | testing
+        cli/ | coordinator/ | jobs/ | named/ | observe/usage/ | testing
         | api/(attaching|cluster|executor|group|hydra|joblib|live_table|named_map|saved)
+        | api/(job|journal_job|named_job|keeping|live_job|map_job|stages|statuses|stored_work|tables)
+        | execution/map_engine
         | api/(eager_map|exiting|feed|launching|map_news|mapping|maps|recall|watching) | execution/sizing
+        | store/(?!__init__|evidence|files|monitoring|reading|tracing)
         | node/debugger | serialize/salvage
         | client/(?!__init__|base|ledger|session\.)
         | net/(doors|own_network)

@@ -1,13 +1,14 @@
 """Running calls in their snapshots: what a runner and a job have in common."""
 
 import sys
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from workers import cpython
 from workers.execution.board import Cells
 from workers.execution.running import Running
 from workers.observe import reports
-from workers.serialize import buffers, lookups, streams
+from workers.serialize import buffers, caches, lookups, streams
 from workers.serialize.by_value import Namespace
 from workers.state.follower import Follower
 
@@ -46,6 +47,14 @@ class FollowingCall(Running):
             self.namespace.refresh(follower.lasting)
         if self.files is not None:
             self.files.enter(follower.manifest.files.get(self.group, {}))
+
+    def start_afresh(self, modules: Collection[str]) -> None:
+        """Forget what calls have kept in modules and caches, and import these modules anew."""
+        caches.kept.clear()
+        if self.follower is not None and (number := self.state):
+            self.follower.reset(modules)
+            self.state = 0
+            self.enter_state(number)
 
     def note_imports(self) -> None:
         if self.follower is not None:

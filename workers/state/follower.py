@@ -114,6 +114,13 @@ class Follower:
         self._modules_loaded = 0
         self.lasting = {name: self._lasting(name, content) for name, content in manifest.lasting.items()}
 
+    def reset(self, modules: Collection[str]) -> None:
+        """The next snapshot finds every module out of date, and these gone."""
+        if self._versions.drop(modules):
+            self._forget_code()
+        for copy in self.copies:
+            copy.followed = None
+
     def _lasting(self, name: str, content: Reference | str) -> Any:
         def refuse() -> None:
             raise PayloadError(f"The script's {name} cannot be used on a worker: {content!s}.")

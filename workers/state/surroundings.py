@@ -51,6 +51,11 @@ def describes_a_machine(name: str) -> bool:
     return name in _OF_A_LOGIN or name.startswith(_OF_AN_INSTALLATION)
 
 
+def is_left_to_workers(name: str) -> bool:
+    """Whether the variable tells of a host or of resources, which no result is taken to depend on."""
+    return name.startswith(_SET_FOR_THE_WORKER) or name.endswith(_THREAD_COUNTS) or describes_a_machine(name)
+
+
 class FollowedVariables:
     """Writes one only when the script's has changed, so that what `everywhere` set stays until then."""
 

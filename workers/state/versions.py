@@ -40,6 +40,11 @@ class Versions:
             names += (self.active[name].imports & self.active.keys()).difference(names)
         return [self.active[name].copy for name in names]
 
+    def drop(self, names: Collection[str]) -> bool:
+        """With all that import them. Returns whether there were any."""
+        has_changed, self._aside = self.switch(lambda name, _: name not in names), []
+        return has_changed
+
     def switch(self, is_wanted: Callable[[str, Loaded], bool]) -> bool:
         """Returns whether a name has come to mean another module."""
         leaving = self.dependents((name for name, one in self.active.items() if not is_wanted(name, one)), _package)

@@ -1,5 +1,9 @@
 """A call whose future is in `cluster.saved`: it runs on without its client, and its outcome is stored."""
 
+import os
+import time
+from collections.abc import Sequence
+
 from workers.coordinator.loop import Changes
 from workers.coordinator.named_work.running import Surroundings
 from workers.coordinator.owners import Owners
@@ -11,8 +15,8 @@ from workers.protocol.calls import CallSpec, CallState, Fault
 from workers.protocol.parcel import Parcel, Payload
 from workers.protocol.relaying import RelayedCall
 
-CALLS, TICKETS, OUTCOMES = "calls", "tickets", "outcomes"
-"""Kinds of entry in the store: until it ends, while a worker has it, and once it has ended."""
+STAGES, CALLS, TICKETS, OUTCOMES = "stages", "calls", "tickets", "outcomes"
+"""Kinds of stored entry: while it waits for others; until it ends; while a worker has it; once it has ended."""
 
 
 class SavedCall:
@@ -23,6 +27,10 @@ class SavedCall:
         self.ending: tuple[int, Payload, int | None, float | None] | None = None
         """Its outcome, payload, worker and timeout."""
         self.changes, self.owners = Changes(), Owners(f"the saved call {name!r}")
+        self.waiting: tuple[CallSpec, Sequence[str]] | None = None
+        """Its call, and the names of the entries whose values that needs."""
+        self.token = int.from_bytes(os.urandom(7))
+        self.needed_at = time.monotonic()
         self.is_removed = False
         self._worker: int | None = None
 
@@ -54,11 +62,18 @@ class SavedCall:
         else:
             call.failed(WorkerLost(f"Worker {sent[0]} was lost while the cluster had no coordinator."), Fault.FINAL, -1)
 
+    def launch(self, spec: CallSpec) -> None:
+        """It has waited for its arguments. Raises OSError."""
+        entry = bundle_call((self._around.core.generation, 0, self.name), spec)
+        self._around.store.replace(self.name, {CALLS: entry}, [STAGES])
+        self.waiting = None
+        self.recover(spec, None)
+
     def end(self, outcome: int, payload: Payload, worker: int | None, timeout: float | None) -> None:
-        self.call, self.ending = None, (outcome, payload, worker, timeout)
+        self.call, self.waiting, self.ending = None, None, (outcome, payload, worker, timeout)
         self.changes.announce()
         self._around.store.put_when_possible(
-            OUTCOMES, self.name, self.stored, lambda: self._remove_entries(CALLS, TICKETS)
+            OUTCOMES, self.name, self.stored, lambda: self._remove_entries(STAGES, CALLS, TICKETS)
         )
 
     @property

@@ -1,42 +1,49 @@
 """A named map as the coordinator runs it. Each item is a payload of its own, so none has to be opened."""
 
 import contextlib
+import os
 import re
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.loop import Changes, IoLoop
 from workers.coordinator.named_work.log import Log
-from workers.coordinator.named_work.results import Results, Sent
 from workers.coordinator.named_work.store import Store
+from workers.coordinator.named_work.tally import Sent, Tally
 from workers.coordinator.owners import Owners
 from workers.coordinator.values import Shared
-from workers.execution.items import Batch, History, ItemRules, Span
+from workers.execution.items import Batch, History, Span
+from workers.execution.map_engine import MapEngine
 from workers.execution.sizing import Sizer
 from workers.protocol import messages, requests
 from workers.protocol.bundles import bundle, holding, plain_target, unbundle
 from workers.protocol.calls import CallSpec, CallState, Fault
-from workers.protocol.named_maps import DONE, FAILED, GIVE_UP, RETRY, ItemsNeeded, MapPolicy, MapWork
+from workers.protocol.codec import pack, unpack
+from workers.protocol.named_maps import GIVE_UP, RETRY, ItemsNeeded, MapPolicy, MapWork
 from workers.protocol.parcel import Payload, Ref, function_named, headline_of
 from workers.protocol.relaying import pickled
+from workers.store import results
+from workers.store.results import KEY_SIZE, Done, Entry
 
 MAPS, CHECKPOINTS = "maps", "checkpoints"
 """Kinds of entry in the store."""
+VERSION = 2
+"""Of an entry in MAPS. The first had no number."""
 _RUN_BATCH = function_named("workers.api.named_batch", "run_named_batch")
 _TICK = 0.25
 
 
-class Failure(Exception):
-    """An error that stays unopened."""
+class Unopened(Exception):
+    """An item's error, as it came."""
 
     def __init__(self, outcome: int, payload: Payload, worker: int | None, timeout: float | None) -> None:
         self.detail, self.payload = (outcome, worker, timeout), payload
 
     @classmethod
-    def of(cls, error: Exception) -> "Failure":
-        return error if isinstance(error, Failure) else cls(messages.FAILED, pickled(error), None, None)
+    def of(cls, error: Exception) -> "Unopened":
+        return error if isinstance(error, Unopened) else cls(messages.FAILED, pickled(error), None, None)
 
 
 class Surroundings(NamedTuple):
@@ -47,334 +54,392 @@ class Surroundings(NamedTuple):
     """To the clients."""
     report: Callable[[requests.Request], object]
     """To the coordinator, as a client that runs a map does."""
+    share: Callable[[Payload], Shared]
 
 
 class _Batch(Batch):
-    def __init__(self, owner: "NamedMap", spec: CallSpec, span: Span, soon: Callable[..., object]) -> None:
-        """What may send further calls is left for later, since the core is in the middle of its own work."""
+    """What may send further calls is left for later, since the core is in the middle of its own work."""
+
+    def __init__(self, owner: "NamedMap", spec: CallSpec, span: Span) -> None:
         super().__init__(spec, span)
-        self._owner, self._soon = owner, soon
+        self.owner, self.catalogue = owner, owner.work.catalogue
 
     def starting(self, worker: int) -> bool:
-        self._owner.on_starting(self, worker)
+        self.owner.on_starting(self, worker)
         return super().starting(worker)
 
     def saved(self, item: int, checkpoint: Payload) -> None:
-        self._owner.on_checkpoint(self.span.indices[item], checkpoint)
+        if self in self.owner.out:
+            self.owner.put_checkpoint(self.span.indices[item], checkpoint)
         super().saved(item, checkpoint)
 
     def shortened(self, keep: int) -> None:
-        self._soon(self._owner.on_shortened, self, keep)
+        self._soon(lambda: self.owner.on_shortened(self, keep))
 
     def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
-        self._soon(self._owner.on_answer, self, outcome, payload, seconds)
+        if outcome == messages.VALUE:
+            self.owner.note_traces(payload)
+        self._soon(lambda: self.owner.on_answer(self, outcome, payload, seconds))
 
     def failed(self, error: Exception, fault: Fault, item: int) -> None:
-        self._soon(self._owner.on_loss, self, error, fault, item)
+        self._soon(lambda: self.owner.on_loss(self, error, fault, item))
+
+    def _soon(self, handle: Callable[[], None]) -> None:
+        def if_still_wanted() -> None:
+            if self in self.owner.out:
+                handle()
+                self.owner.carry_on()
+
+        self.owner.around.io.loop.call_soon(if_still_wanted)
 
 
-class NamedMap(ItemRules):
+class NamedMap(MapEngine):
+    """One run. The next one under its name gets its store."""
+
+    out: set[_Batch]  # type: ignore[assignment]
+
     def __init__(
-        self, around: Surroundings, name: str, map_id: str, work: MapWork, policy: MapPolicy, refs: Sequence[Ref]
+        self, around: Surroundings, name: str, log: Log, work: MapWork, policy: MapPolicy, refs: Sequence[Ref]
     ) -> None:
         """`refs` are shared values: its code, then bundles of its items. They go once every item is done."""
         super().__init__()
-        self._around, self.name, self.id, self.work, self._policy, self._refs = around, name, map_id, work, policy, refs
-        self.results = Results(Log(around.store, map_id), work.total, self._cannot_write)
+        self.around, self.name, self.id = around, name, os.path.basename(log.folder)
+        self.tally = Tally(log, work.run, work.total, self._cannot_write)
         self.changes, self.owners = Changes(), Owners(f"the map {name!r}")
-        self.questions: dict[int, tuple[bool, Failure]] = {}
+        self.questions: dict[int, tuple[bool, Unopened]] = {}
         """By item: errors that wait for a client's `retry_if` or `on_error`, and whether a retry is left."""
-        self.obstacle: Failure | None = None
+        self.obstacle: Unopened | None = None
         """Why it cannot go on."""
         self.is_removed = False
-        self._items = _items_in(refs)
-        self._out: set[_Batch] = set()
-        self._checkpointed: set[int] = set()
-        self._delayed = self._left = 0
+        self.checkpoints: dict[int, Payload] = {}
         self._lacks_workers = self._is_ticking = self._has_told_of_disk = False
-        self._sizer = self._new_sizer()
-        self._key, self._began, self._ran = int(map_id[:12], 16), time.monotonic(), 0
+        self._key, self._began, self._ran = int.from_bytes(os.urandom(6)), time.monotonic(), 0
+        self._take(work, refs)
+        self._set_policy(policy)
 
     @property
     def is_running(self) -> bool:
         """Whether it has a use for workers."""
-        has_work = self._out or self._delayed or (self._again and self.obstacle is None)
-        return self._is_ticking and bool(has_work)
+        has_work = self.out or self.delayed or (self.again and self.obstacle is None)
+        return self._is_ticking and bool(has_work) and not self.work.is_cancelled
 
     @property
     def calls(self) -> Collection[Batch]:
-        return self._out
+        return self.out
 
     @property
     def has_calls_to_come(self) -> bool:
         """Whether it will send more, even if none of its present calls ends."""
-        is_held_up = self._out and all(batch.state is not CallState.ENDED for batch in self._out)
-        return self.is_running and bool(self._delayed or not is_held_up)
-
-    @property
-    def has_items(self) -> bool:
-        return bool(self._refs)
+        is_held_up = self.out and all(batch.state is not CallState.ENDED for batch in self.out)
+        return self.is_running and bool(self.delayed or not is_held_up)
 
     @property
     def lacks_items(self) -> bool:
-        return bool(self._again) and not self._can_run
+        return any(not self._has(span.indices) for span in self.again)
+
+    def key_of(self, index: int) -> bytes:
+        """Zeros for an item that it does not have."""
+        return bytes(self._keys[index * KEY_SIZE : (index + 1) * KEY_SIZE]) or bytes(KEY_SIZE)
 
     def supply(self, work: MapWork, refs: Sequence[Ref]) -> None:
         """Raises OSError."""
-        self.work, self._refs, self._items = work._replace(uses=self.work.uses), refs, _items_in(refs)
+        self._take(work, refs)
         self.store()
 
     def drop_items(self) -> None:
         """With its code. If any must still run, the pmap that joins it has to supply both again."""
-        if self._refs:
-            self._refs, self._items = (), []
-            with contextlib.suppress(OSError):
-                self.store()
-
-    def run_again(self, indices: Sequence[int], damage: Exception) -> None:
-        self._around.announce(requests.Notice(f"{damage}, so {len(indices)} of its items run again."))
-        self._run_later(Span(indices, indices))
-        self.join()
+        if self.refs:
+            self._take(self.work._replace(watch=b""), ())
+            self._store_if_possible()
 
     def store(self) -> None:
-        policy = self._policy._replace(target=plain_target(self._policy.target))  # type: ignore[arg-type]
-        self._around.store.put(MAPS, self.name, bundle((self.name, self.id, self.work, policy), [holding(self._refs)]))
+        policy = self.policy._replace(target=plain_target(self.policy.target))  # type: ignore[arg-type]
+        entry = bundle((self.name, self.id, self.work, policy, VERSION), [holding(self.refs)])
+        self.around.store.put(MAPS, self.name, entry)
 
     def recover(self, checkpoints: dict[int, Payload]) -> None:
-        """Find what is left to do. Batches that an earlier coordinator sent stay with their workers."""
-        running, placement = self.results.recover(), self._around.core.placement
-        taken = bytearray(self.results.has_ended)
+        """Batches that an earlier coordinator sent stay with their workers."""
+        running, placement = self.tally.recover(), self.around.core.placement
         for sent in running:
-            if self._can_run and sent.worker in placement.workers:
+            if self._has(sent.indices) and sent.worker in placement.workers and not self.work.is_cancelled:
                 batch = self._batch(Span(sent.indices, sent.indices))
                 batch.worker = sent.worker
                 placement.inherit(placement.workers[sent.worker], sent.ticket, batch)
-                for index in sent.indices:
-                    taken[index] = True
-        for index, checkpoint in checkpoints.items():
-            self._histories.setdefault(index, History()).checkpoint = checkpoint
-            self._checkpointed.add(index)
-        resumed = [index for index in checkpoints if not taken[index]]
+        self.checkpoints = checkpoints
+        self.queue_the_rest()
+
+    def adopt(self, batch: _Batch, indices: Sequence[int]) -> None:
+        """A batch of the run before this one, whose items are these here."""
+        batch.owner.out.discard(batch)
+        batch.owner, batch.span = self, Span(indices, indices)
+        self.out.add(batch)
+        if batch.sent_to is not None:
+            self.tally.note_sent(Sent(batch.sent_to.id, batch.ticket, indices))
+
+    def queue_the_rest(self) -> None:
+        taken = bytearray(self.tally.has_ended)
+        for index in (index for batch in self.out for index in batch.span.indices):
+            taken[index] = True
+        for index, checkpoint in self.checkpoints.items():
+            self.histories.setdefault(index, History()).checkpoint = checkpoint
+        resumed = [index for index in self.histories if not taken[index]]
         for index in resumed:
             taken[index] = True
         for run in reversed([range(*found.span()) for found in re.finditer(b"\0+", taken)]):
-            self._run_later(Span(run, run))
+            self.run_later(Span(run, run))
         for index in resumed:
-            self._run_later(_item(index))
+            self.run_later(_item(index))
 
     def join(self, policy: MapPolicy | None = None) -> None:
         """Go on, also after an obstacle. With more retries than before, items that had failed run again."""
-        if policy is not None and policy != self._policy:
-            for index, failures in self.results.reopen(policy.retries).items():
-                self._histories.setdefault(index, History()).failures = failures
-                self._run_later(_item(index))
-            self._policy = policy
-            self._sizer = self._new_sizer()
-            with contextlib.suppress(OSError):
-                self.store()
-            for index in list(self.questions):
-                self._ask_or_decide(index, *self.questions.pop(index))
-        self.obstacle, self._lacks_workers = None, False
-        self._carry_on() if self._is_ticking else self._tick()
+        if policy is not None and policy != self.policy:
+            failures = {index: one.times for index, one in self.tally.failed.items() if one.times <= policy.retries}
+            self._reopen(list(failures), ())
+            for index, times in failures.items():
+                self.histories.setdefault(index, History()).failures = times
+            self._set_policy(policy)
+            self._store_if_possible()
+            for index, (may_retry, error) in list(self.questions.items()):
+                del self.questions[index]
+                self.decide_on(_item(index), error, may_retry=may_retry)
+        if policy is not None:
+            self._set_cancelled(False)
+        if self.work.total >= 0:
+            self.obstacle, self._lacks_workers = None, False
+            self.carry_on() if self._is_ticking else self._tick()
+
+    def run_again(self, indices: Sequence[int], damaged: Sequence[Sequence[int]]) -> None:
+        """Raises OSError. `damaged` are the places of values that are not to be used again."""
+        self._reopen([index for index in indices if self.tally.has_ended[index]], damaged)
+        self.join(None if damaged else self.policy)
 
     def decide(self, index: int, verdict: int, value: Payload) -> None:
         """The first client to answer a question settles it."""
         if (question := self.questions.pop(index, None)) is None:
             return
         if verdict == RETRY:
-            self._retry(index)
+            self._retry(_item(index))
         elif verdict == GIVE_UP:
             self._record_failure(index, question[1])
         else:
-            self._record([index], [value])
-        self._carry_on()
+            self._record(b"", Done([self.key_of(index)], [index], [0.0], [results.NO_TRACE]), [value], ())
+        self.carry_on()
 
-    def remove(self) -> None:
-        self.is_removed = self.owners.is_deleted = True
-        for batch in list(self._out):
-            self._around.core.interrupt(batch)
-        self._around.store.remove(MAPS, self.name)
-        self._drop_checkpoints(list(self._checkpointed))
-        self.results.log.remove()
+    def cancel(self) -> bool:
+        """Its results and checkpoints stay. Returns whether it had anything left to do."""
+        if self.tally.is_complete or self.work.is_cancelled:
+            return False
+        self._set_cancelled(True)
+        self._stop_batches()
+        self.questions.clear()
+        self.drop_unsent()
+        self.queue_the_rest()
+        self.changes.announce()
+        return True
+
+    def end(self) -> None:
+        """It has been deleted, or another run takes its place."""
+        self.is_removed = True
+        self._stop_batches()
         self._report_progress(has_ended=True)
         self.changes.announce()
 
+    def remove(self) -> None:
+        self.owners.is_deleted = True
+        self.end()
+        self.around.store.remove(MAPS, self.name)
+        self.drop_checkpoints(list(self.checkpoints))
+        self.tally.log.remove()
+
+    def put_checkpoint(self, index: int, checkpoint: Payload) -> None:
+        self.around.store.put_when_possible(CHECKPOINTS, (self.id, index), bundle((self.id, index), [checkpoint]))
+        self.checkpoints[index] = checkpoint
+
+    def drop_checkpoints(self, indices: Iterable[int]) -> None:
+        for index in self.checkpoints.keys() & indices if self.checkpoints else ():
+            del self.checkpoints[index]
+            self.around.store.remove(CHECKPOINTS, (self.id, index))
+
+    def _take(self, work: MapWork, refs: Sequence[Ref]) -> None:
+        self.work, self.refs = work, refs
+        # With a new token, workers tell this coordinator all that they may have told only a dead one.
+        self._watch = work.watch and pack((os.urandom(8), *unpack(work.watch)[1:]))
+        has_all = bool(refs) and all(isinstance(ref, Shared) for ref in refs)
+        self._items: list[Payload | None] = [None] * (work.total if has_all else 0)
+        self._keys = bytearray(len(self._items) * KEY_SIZE)
+        for (indices, keys), items in (
+            unbundle(ref.payload) for ref in refs[1:] if isinstance(ref, Shared) and has_all
+        ):
+            for at, (index, item) in enumerate(zip(indices, items, strict=True)):
+                self._items[index] = item
+                self._keys[index * KEY_SIZE : (index + 1) * KEY_SIZE] = keys[at * KEY_SIZE : (at + 1) * KEY_SIZE]
+
+    def _has(self, indices: Sequence[int]) -> bool:
+        return bool(self._items) and None not in map(self._items.__getitem__, indices)
+
+    def _set_policy(self, policy: MapPolicy) -> None:
+        self.policy, self.retries, placement = policy, policy.retries, self.around.core.placement
+        self.sizer = Sizer(lambda: placement.capacity(policy.target), {}, policy.target, policy.batch_size, None)
+
+    def _set_cancelled(self, is_cancelled: bool) -> None:
+        if self.work.is_cancelled != is_cancelled:
+            self.work = self.work._replace(is_cancelled=is_cancelled)
+            self._store_if_possible()
+
+    def _store_if_possible(self) -> None:
+        with contextlib.suppress(OSError):
+            self.store()
+
+    def _reopen(self, indices: Sequence[int], damaged: Sequence[Sequence[int]]) -> None:
+        if indices or damaged:
+            self.tally.note((results.VOID, (self.work.run, indices, damaged)))
+        for index in reversed(indices):
+            self.run_later(_item(index))
+
+    def _stop_batches(self) -> None:
+        stopped, self.out = self.out, set()
+        for batch in stopped:
+            self.around.core.interrupt(batch)
+
     # Sending
 
-    @property
-    def _can_run(self) -> bool:
-        return len(self._items) == self.work.total and isinstance(next(iter(self._refs), None), Shared)
-
-    def _new_sizer(self) -> Sizer:
-        placement, policy = self._around.core.placement, self._policy
-        return Sizer(lambda: placement.capacity(policy.target), {}, policy.target, policy.batch_size, None)
+    def carry_on(self) -> None:
+        self.sizer.refresh()
+        self.release_retries(self.around.io.loop.time())
+        while self.again and self.has_room:
+            if self.obstacle or self.tally.waits_for_room or self.work.is_cancelled or self.is_removed:
+                break
+            if self._has((span := self.take_again(self.sizer.size(self.left))).indices):
+                self.around.core.placement.submit(self._batch(span))
+            else:
+                self.run_later(span)
+                text = (
+                    f"The map {self.name!r} has stopped half way. Call the pmap that made it, which goes on from there."
+                )
+                self.obstacle = Unopened.of(ItemsNeeded(text))
+        if self.tally.done == self.work.total and self.refs:
+            self.tally.write(sync=True)
+            if not self.owners.scripts:  # one may want to `resubmit` some
+                self.drop_items()
+        self.changes.announce()
 
     def _tick(self) -> None:
         """Looks for workers that have joined, and for room on the disk."""
-        self._is_ticking = not self.is_removed and not self.results.are_complete
+        self._is_ticking = not self.is_removed and not self.tally.is_complete and not self.work.is_cancelled
         if self.is_removed:
             return
-        self.results.write(sync=True)
-        if self._lacks_workers and any(self._around.core.placement.members(self._policy.target)):
+        self.tally.write(sync=True)
+        if self._lacks_workers and any(self.around.core.placement.members(self.policy.target)):
             self.obstacle, self._lacks_workers = None, False
-        self._carry_on()
+        self.carry_on()
         self._report_progress(has_ended=not self._is_ticking)
         if self._is_ticking:
-            self._around.io.loop.call_later(_TICK, self._tick)
+            self.around.io.loop.call_later(_TICK, self._tick)
         else:
-            self.results.log.close()
+            self.tally.log.close()
 
     def _report_progress(self, *, has_ended: bool) -> None:
-        counts = self.results.done, len(self.results.failed), self.work.total
+        counts = self.tally.done, len(self.tally.failed), max(self.work.total, 0)
         rate = self._ran / max(time.monotonic() - self._began, 1e-6)
-        self._around.report(requests.MapProgress(self._key, self.name, *counts, rate, 0, has_ended))
-
-    def _carry_on(self) -> None:
-        self._sizer.refresh()
-        if self.lacks_items and self.obstacle is None:
-            text = f"The map {self.name!r} has stopped half way. Call the pmap that made it, which goes on from there."
-            self.obstacle = Failure.of(ItemsNeeded(text))
-        while self._again and self._in_the_pool(self._out) < self._sizer.window:
-            if self.obstacle or self.results.wait_for_room:
-                break
-            span = self._take_again(self._sizer.size(self._left))
-            self._left -= len(span.indices)
-            self._around.core.placement.submit(self._batch(span))
-        if self.results.done == self.work.total and self._refs:
-            self.results.write(sync=True)
-            self.drop_items()
-        self.changes.announce()
-
-    def _run_later(self, span: Span) -> None:
-        self._left += len(span.indices)
-        super()._run_later(span)
+        self.around.report(requests.MapProgress(self._key, self.name, *counts, rate, 0, has_ended))
 
     def _batch(self, span: Span) -> _Batch:
-        policy, indices = self._policy, list(span.indices)
-        items = [self._items[index] for index in indices]
+        policy, indices = self.policy, list(span.indices)
+        items: list[Any] = list(map(self._items.__getitem__, indices))
         spec = CallSpec(
             _RUN_BATCH,
-            bundle((self.work.options, indices), [holding(self._refs[:1]), *items]),
+            bundle((self.work.options, indices, self._watch), [holding(self.refs[:1]), *items]),
             messages.BATCH | messages.STABLE | messages.BUNDLED,
             policy.target,
             policy.timeout,
             self.work.state,
             size=len(indices),
-            behind=self._left,
+            behind=self.left,
             label=f"{self.work.function} {indices[0]}",
             name=self.work.function,
             items=(self._key, indices),
         )
-        self._out.add(batch := _Batch(self, self._with_history(spec, span), span, self._soon))
-        batch.caller = self.owners if self._around.core.generation else None  # an ordinary cluster has one script
+        self.out.add(batch := _Batch(self, self.with_history(spec, span), span))
+        batch.caller = self.owners if self.around.core.generation else None  # an ordinary cluster has one script
         return batch
-
-    def _soon(self, handler: Callable[..., None], *details: Any) -> None:
-        def handle() -> None:
-            if not self.is_removed:
-                handler(*details)
-                self._carry_on()
-
-        self._around.io.loop.call_soon(handle)
 
     # What comes back
 
     def on_starting(self, batch: _Batch, worker: int) -> None:
-        if not self.is_removed:
-            ticket = self._around.core.placement.workers[worker].next_ticket
-            self.results.note_sent(Sent(worker, ticket, batch.span.indices))
+        if batch in self.out:
+            ticket = self.around.core.placement.workers[worker].next_ticket
+            self.tally.note_sent(Sent(worker, ticket, list(batch.span.indices)))
 
-    def on_checkpoint(self, index: int, checkpoint: Payload) -> None:
-        if not self.is_removed:
-            self._around.store.put_when_possible(CHECKPOINTS, (self.id, index), bundle((self.id, index), [checkpoint]))
-            self._checkpointed.add(index)
-
-    def on_shortened(self, batch: _Batch, keep: int) -> None:
-        self._shorten(batch, keep)
-        self._sizer.overran()
+    def note_traces(self, answer: Payload) -> None:
+        """Also of a batch that is no longer wanted, since its worker will not tell them again."""
+        if not self.is_removed and (traces := unpack(answer.parts[-1])):  # type: ignore[union-attr]
+            self.tally.add(b"", Done((), (), (), ()), (), [(results.TRACES, traces)])
 
     def on_answer(self, batch: _Batch, outcome: int, payload: Payload, seconds: float) -> None:
-        self._out.discard(batch)
         if outcome != messages.VALUE:  # the function cannot be loaded, or the worker was interrupted
-            self._run_later(batch.span)
-            self.obstacle = Failure(outcome, payload, batch.worker, batch.spec.timeout)
+            self.out.discard(batch)
+            self.run_later(batch.span)
+            self.obstacle = Unopened(outcome, payload, batch.worker, batch.spec.timeout)
             return
-        outcomes, payloads = unbundle(payload)
-        outcomes = outcomes[: len(batch.span.indices)]
-        self._sizer.measured(len(outcomes), seconds, max(len(payload), len(batch.spec.arguments)))
-        self._ran += len(outcomes)
-        self._run_later(batch.span.part(len(outcomes)))
-        good = [at for at, one in enumerate(outcomes) if one == messages.VALUE]
-        self._record([batch.span.indices[at] for at in good], [payloads[at] for at in good])
-        for at, one in enumerate(outcomes):
-            if one == messages.REQUEUED:
-                self._requeue(self._single(batch, at))
-            elif one != messages.VALUE:
+        (outcomes, times, traces, copied), payloads = unbundle(payload)
+        indices = batch.span.indices[: len(outcomes)]
+        self.answered(batch, len(indices), seconds, len(payload))
+        self._ran += len(indices)
+        good = [at for at in range(len(indices)) if outcomes[at] == messages.VALUE]
+        columns: tuple[Sequence[Any], ...] = indices, times, traces, payloads
+        own, times, traces, values = ([column[at] for at in good] for column in columns)
+        done = Done(list(map(self.key_of, own)), own, times, traces)
+        self._record(batch.catalogue, done, values, self._logs_of(batch, copied))
+        for at in [at for at in range(len(indices)) if outcomes[at] != messages.VALUE]:
+            error = Unopened(outcomes[at], payloads[at], batch.worker, batch.spec.timeout)
+            if outcomes[at] != messages.REQUEUED:
                 text = headline_of(payloads[at])[:1000]
-                self._around.report(requests.ItemFailed(self.work.function, batch.span.indices[at], batch.worker, text))
-                self._item_failed(self._single(batch, at), Failure(one, payloads[at], batch.worker, batch.spec.timeout))
+                self.around.report(requests.ItemFailed(self.work.function, indices[at], batch.worker, text))
+            self.note_errors(batch, [(at, None if outcomes[at] == messages.REQUEUED else error)])
 
-    def on_loss(self, batch: _Batch, error: Exception, fault: Fault, item: int) -> None:
-        self._out.discard(batch)
-        if self._moved_for_memory(batch, error, fault, item):
-            return
-        if fault is Fault.FINAL:
-            self._run_later(batch.span)
-            self.obstacle = Failure.of(error)
-            self._lacks_workers = not any(self._around.core.placement.members(self._policy.target))
-        else:
-            self._after_loss(batch, error, fault, item)
+    def cut_off(self, batch: Batch, error: Exception, fault: Fault, item: int) -> None:
+        self._record(b"", Done((), (), (), ()), (), self._logs_of(batch, ()))
+        super().cut_off(batch, error, fault, item)
 
-    def _item_failed(self, item: Span, error: Exception) -> None:
-        self._ask_or_decide(item.indices[0], self._may_retry(item, self._policy.retries), Failure.of(error))
+    def cannot_run(self, batch: Batch, error: Exception) -> None:
+        self.run_later(batch.span)
+        self.obstacle = Unopened.of(error)
+        self._lacks_workers = not any(self.around.core.placement.members(self.policy.target))
 
-    def _give_up(self, item: Span, error: Exception) -> None:
-        self._ask_or_decide(item.indices[0], False, Failure.of(error))
-
-    def _ask_or_decide(self, index: int, may_retry: bool, failure: Failure) -> None:
-        if self._policy.has_retry_if if may_retry else self._policy.has_on_error:
-            self.questions[index] = may_retry, failure
+    def decide_on(self, item: Span, error: Exception, *, may_retry: bool) -> None:
+        if self.policy.has_retry_if if may_retry else self.policy.has_on_error:
+            self.questions[item.indices[0]] = may_retry, Unopened.of(error)
         elif may_retry:
-            self._retry(index)
+            self._retry(item)
         else:
-            self._record_failure(index, failure)
+            self._record_failure(item.indices[0], Unopened.of(error))
 
-    def _retry(self, index: int) -> None:
-        def when_due() -> None:
-            self._delayed -= 1
-            self._run_later(_item(index))
+    def _retry(self, item: Span) -> None:
+        self.retry_at(self.around.io.loop.time() + self.policy.retry_delay, item)
 
-        self._delayed += 1
-        self._around.io.loop.call_later(self._policy.retry_delay, self._soon, when_due)
+    def _logs_of(self, batch: Batch, copied: Iterable[tuple[int, str]]) -> list[Entry]:
+        return [(results.LOGS, (self.work.run, logs))] if (logs := batch.logs(copied)) else []
 
-    def _record(self, indices: Sequence[int], values: Sequence[Payload]) -> None:
-        self.results.add(DONE, indices, values)
-        if len(indices) == 1:
-            self._histories.pop(indices[0], None)
-        if self._checkpointed:
-            self._drop_checkpoints(indices)
+    def _record(self, catalogue: bytes, done: Done, values: Sequence[Payload], others: Sequence[Entry]) -> None:
+        if values or others:
+            self.tally.add(catalogue, done, values, others)
+        self.succeeded(done.indices)
+        self.drop_checkpoints(done.indices)
 
-    def _record_failure(self, index: int, failure: Failure) -> None:
-        failures = max(self._histories.pop(index, History()).failures, self._policy.retries + 1)
-        self.results.add(FAILED, [index], [failure.payload], (*failure.detail, failures))
-
-    def _drop_checkpoints(self, indices: Sequence[int]) -> None:
-        for index in self._checkpointed.intersection(indices):
-            self._checkpointed.remove(index)
-            self._around.store.remove(CHECKPOINTS, (self.id, index))
+    def _record_failure(self, index: int, error: Unopened) -> None:
+        times = max(self.histories.pop(index, History()).failures, self.policy.retries + 1)
+        if index in self.checkpoints:  # for when it is tried again
+            self.histories.setdefault(index, History()).checkpoint = self.checkpoints[index]
+        self.tally.add_failure(index, (*error.detail, times), error.payload)
 
     def _cannot_write(self, error: OSError) -> None:
         if not self._has_told_of_disk:
             self._has_told_of_disk = True
             text = (
-                f"the map {self.name!r} cannot write its results to {self.results.log.folder}:"
+                f"the map {self.name!r} cannot write its results to {self.tally.log.folder}:"
                 f" {error.strerror or error}. It holds those that it has, and goes on when there is room."
             )
-            self._around.announce(requests.Notice(text))
-
-
-def _items_in(refs: Sequence[Ref]) -> list[Payload]:
-    return [item for ref in refs[1:] if isinstance(ref, Shared) for item in unbundle(ref.payload)[1]]
+            self.around.announce(requests.Notice(text))
 
 
 def _item(index: int) -> Span:

@@ -14,10 +14,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from managers import janitor
 from workers.coordinator.keeping import Kept
 from workers.coordinator.values import Channel, Shared, Value
-from workers.journal import records
 from workers.net.writer import nothing
 from workers.protocol.bundles import bundle
 from workers.protocol.parcel import Parcel, Ref, copy_of
+from workers.store import records
 from workers.threads import when_collected
 
 Outline = tuple[list[int], list[int]]
@@ -129,7 +129,7 @@ class Store:
                 self._keep_while_it_lives(_VALUES, ref)
         return (list(map(len, parcel.parts)), [ref.key for ref in parcel.refs]), b"".join(parcel.parts)
 
-    def rebuild(self, outline: Outline, body: bytes, find: Callable[[int], Ref] | None = None) -> Parcel:
+    def rebuild(self, outline: Outline, body: bytes | memoryview, find: Callable[[int], Ref] | None = None) -> Parcel:
         sizes, keys = outline
         ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
         return Parcel([copy_of(memoryview(body)[start:end]) for start, end in ends], list(map(find or self.ref, keys)))

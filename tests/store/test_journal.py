@@ -16,7 +16,7 @@ import pytest
 
 from tests.support import run_script, wait_until, write_script
 from workers import WorkersError, item_seed, pimap, pmap
-from workers.journal import keys
+from workers.store import keys
 
 pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.filterwarnings("error::RuntimeWarning")]
 SAMPLE = Path(__file__).with_name("version-1")

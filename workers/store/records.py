@@ -1,16 +1,14 @@
-"""Record files: appended to by one writer, and readable after any crash. docs/journal.md gives the format."""
+"""Record files: appended to by one writer, and readable after any crash. docs/results.md gives the format."""
 
 import contextlib
 import functools
-import itertools
-import operator
 import os
 import re
 import struct
 import time
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import IO, Any, NamedTuple, cast
+from typing import IO, Any, NamedTuple
 
 import msgpack
 
@@ -21,10 +19,6 @@ _FIRST_LINE = re.compile(rb"hpc-workers records (\d{1,6}) [0-9a-f]{8}\n")
 _MARK = b"\xffREC"
 _FIELDS = struct.Struct("<4s4sIQII")
 _HEAD = struct.Struct("<4s4sIQIII")
-_AFTER_TAG = struct.Struct("<IQIII")
-_CHECKED_WITH_ITS_OWN_CRC = 0x2144DF1C
-"""The CRC-32 of any data that is followed by its own."""
-_SMALL = 160
 _BLOCK = 1 << 16
 _SYNC_EVERY = 1.0
 
@@ -36,13 +30,6 @@ class Record(NamedTuple):
     """Of the body, as are the size and the checksum."""
     size: int
     checksum: int
-
-
-class Stretch(NamedTuple):
-    """Consecutive small records, whose bodies have been read and checked."""
-
-    labels: list[Any]
-    bodies: list[bytes]
 
 
 class Damaged(WorkersError):
@@ -78,6 +65,10 @@ class Writer:
         self._unwritten = [first_line()]
         self._end = 0
         self._synced_at = -_SYNC_EVERY
+
+    @property
+    def size(self) -> int:
+        return self._end
 
     def append(self, records: Iterable[tuple[object, bytes]]) -> int:
         """Returns the file's size. The records then outlive the process; if it raises, the file is as it was."""
@@ -118,8 +109,9 @@ class Writer:
 class Reader:
     """Iterates over the sound records. Bodies are skipped, and checked only when `body` reads them."""
 
-    def __init__(self, file: IO[bytes], name: str) -> None:
-        self.name = name
+    def __init__(self, file: IO[bytes], name: str, start: int = 0) -> None:
+        """`start` is where a record begins, unless it is to read them all."""
+        self.name, self._from = name, start
         self.damage: list[int] = []
         """Where each unreadable stretch begins. An unfinished last record is not damage."""
         self._file = file
@@ -127,20 +119,10 @@ class Reader:
 
     def __iter__(self) -> Iterator[Record]:
         """Raises WorkersError if the file is of a later version."""
-        return cast(Iterator[Record], self.scan(in_stretches=False))
-
-    def scan(self, *, in_stretches: bool) -> Iterator[Record | Stretch]:
-        """Stretches are several times quicker to read than their records one by one."""
         file = self._file
         end = file.seek(0, os.SEEK_END)
-        at = one_by_one_until = self._start()
+        at = self._from or self._start()
         while at + _HEAD.size <= end:
-            if in_stretches and self._tag is not None and at >= one_by_one_until:
-                if (found := self._stretch(at, end)) is not None:
-                    stretch, at = found
-                    yield stretch
-                    continue
-                one_by_one_until = at + 16 * _BLOCK
             file.seek(at)
             if (head := self._checked(file.read(_HEAD.size))) is None:
                 at = self._resume_after(at, end)
@@ -163,30 +145,6 @@ class Reader:
         if len(data) != record.size or zlib.crc32(data) != record.checksum:
             raise Damaged(f"{self.name} is damaged at byte {record.offset}")
         return data
-
-    def _stretch(self, at: int, end: int) -> tuple[Stretch, int] | None:
-        """With the place where it ends. None if the next records are large, or anything is amiss with one of them."""
-        self._file.seek(at)
-        prefix, head = _MARK + cast(bytes, self._tag), _AFTER_TAG.size
-        before, *pieces = self._file.read(_BLOCK).split(prefix)
-        pieces = pieces if at + _BLOCK >= end else pieces[:-1]
-        lengths = list(map(len, pieces))
-        if before or not pieces or not head <= min(lengths) <= max(lengths) <= _SMALL:
-            return None
-        label_sizes, sizes, label_checksums, checksums, _ = zip(*map(_AFTER_TAG.unpack_from, pieces), strict=True)
-        labels = [piece[head : head + size] for piece, size in zip(pieces, label_sizes, strict=True)]
-        bodies = [piece[head + size :] for piece, size in zip(pieces, label_sizes, strict=True)]
-        heads = map(operator.itemgetter(slice(head)), pieces)
-        if (
-            set(map(zlib.crc32, heads, itertools.repeat(zlib.crc32(prefix)))) != {_CHECKED_WITH_ITS_OWN_CRC}
-            or tuple(map(len, bodies)) != sizes
-            or tuple(map(zlib.crc32, labels)) != label_checksums
-            or tuple(map(zlib.crc32, bodies)) != checksums
-        ):
-            return None
-        unpacker = msgpack.Unpacker(use_list=False)
-        unpacker.feed(b"".join(labels))
-        return Stretch(list(unpacker), bodies), at + sum(lengths) + len(prefix) * len(pieces)
 
     def _start(self) -> int:
         self._file.seek(0)

@@ -1,22 +1,20 @@
 """What stored results depend on besides their items, as a digest for each name, so that a change can be named."""
 
 import contextlib
-import functools
-import inspect
 import re
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from workers.journal import keys
-from workers.journal.reach import imported_inside, reach
-from workers.serialize import annotations, generators
+from workers.serialize import generators
 from workers.shipping import project
 from workers.shipping.sources import sources
+from workers.store.former import keys
+from workers.store.former.reach import imported_inside, reach
+from workers.store.uses import unbound
 
 Digests = dict[str, str]
-_MOST_NAMED = 5
 
 
 def uses_of(f: Callable[..., Any], others: Iterable[Any] = ()) -> Digests:
@@ -33,29 +31,12 @@ def uses_of(f: Callable[..., Any], others: Iterable[Any] = ()) -> Digests:
 
 
 def bound_arguments(f: Any) -> Digests:
-    """Those of a `partial`, and the object of a method or a callable instance."""
-    bound: dict[str, Any] = {}
-    positional: tuple[Any, ...] = ()
-    while isinstance(f, functools.partial):
-        positional, bound, f = (*f.args, *positional), f.keywords | bound, f.func
-    names: list[str] = []
-    with contextlib.suppress(TypeError, ValueError):
-        parameters = annotations.signature(f).parameters.values()
-        names = [one.name for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD]
-    bound |= {names[at] if at < len(names) else f"argument {at + 1}": value for at, value in enumerate(positional)}
-    owner = getattr(f, "__self__", None) if inspect.isroutine(f) else f
-    if owner is not None and not isinstance(owner, type | types.ModuleType) and not hasattr(owner, "__wrapped__"):
-        bound["self"] = owner
-    return {name: keys.of_data(value, with_code=True).hex() for name, value in bound.items()}
+    return {name: keys.of_data(value, with_code=True).hex() for name, value in unbound(f)[1].items()}
 
 
 def changed(earlier: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     """A name that only one of them has shows as a change in the function that uses it."""
     return sorted(name for name in earlier.keys() & now.keys() if earlier[name] != now[name])
-
-
-def listed(names: list[str]) -> str:
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else "")
 
 
 def _modules(names: Iterable[str]) -> Iterator[tuple[str, types.CodeType]]:

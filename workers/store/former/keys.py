@@ -1,8 +1,4 @@
-"""Digests of values and functions that are the same in every process.
-
-A pickle will not do: it depends on the order of sets, on which equal objects are identical, and on memory layout.
-Journals store these digests, so the encoding of a type must never change.
-"""
+"""The digests of values and functions that journals, named maps and jobs held up to 0504d45."""
 
 import collections
 import copyreg
@@ -11,12 +7,11 @@ import datetime
 import dis
 import enum
 import functools
-import hashlib
 import numbers
 import pathlib
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from workers.serialize.buffers import window_of
@@ -24,8 +19,8 @@ from workers.serialize.by_value import closure_of, importable
 from workers.serialize.generators import global_home
 from workers.serialize.lookups import global_names
 from workers.serialize.pickling import ATOMS
+from workers.store.keys import SCALARS, attributes_of, contents_of_array, hashed, tagged
 
-SIZE = 16
 _FIXED_KINDS = (
     *(types.FunctionType, types.ModuleType, type, functools.partial),
     type(functools.cache(len)),
@@ -35,18 +30,7 @@ _FIXED_KINDS = (
 
 def key_of(value: object) -> bytes:
     """Equal for equal values of the same types. Raises whatever pickling `value` would."""
-    return _hash(_Encoder().encode(value))
-
-
-def keys_of_lone_scalars(items: Sequence[Any]) -> list[bytes] | None:
-    """`key_of((item,))` for each, a few times quicker. None unless they are scalars of one type."""
-    if len(kinds := set(map(type, items))) != 1 or (encode := _SCALARS.get(kinds.pop())) is None:
-        return None
-    blake = hashlib.blake2b
-    return [
-        blake(b"(%d:%s" % (len(data), data if len(data) <= 64 else _hash(data)), digest_size=SIZE).digest()
-        for data in map(encode, items)
-    ]
+    return hashed(_Encoder().encode(value))
 
 
 def fingerprint(f: Callable[..., Any], *, with_data: bool = False) -> bytes:
@@ -55,7 +39,7 @@ def fingerprint(f: Callable[..., Any], *, with_data: bool = False) -> bytes:
     Comments and line numbers do not count. It is comparable only within one minor version of Python.
     `with_data` adds the lists, arrays and other objects that would be pickled along with it.
     """
-    return _hash(_CodeEncoder(with_data).encode(f))
+    return hashed(_CodeEncoder(with_data).encode(f))
 
 
 def of_own_code(f: types.FunctionType) -> bytes:
@@ -65,7 +49,7 @@ def of_own_code(f: types.FunctionType) -> bytes:
 
 def of_data(value: object, *, with_code: bool = False) -> bytes:
     """Never raises: of what cannot be pickled only the type counts. Functions count by name, unless `with_code`."""
-    return _hash(_DataEncoder(with_code).encode(value))
+    return hashed(_DataEncoder(with_code).encode(value))
 
 
 def code_within(value: object) -> list[Any]:
@@ -75,35 +59,8 @@ def code_within(value: object) -> list[Any]:
     return list(encoder.met.values())
 
 
-def function_name(f: Any) -> str:
-    while isinstance(f, functools.partial):
-        f = f.func
-    return str(getattr(f, "__qualname__", type(f).__qualname__))
-
-
-def _hash(data: Any) -> bytes:
-    return hashlib.blake2b(data, digest_size=SIZE).digest()
-
-
-def _tagged(tag: bytes, data: bytes) -> bytes:
-    return b"%s%d:%s" % (tag, len(data), data if len(data) <= 64 else _hash(data))
-
-
 def _name(value: Any) -> str:
     return f"{value.__module__}.{getattr(value, '__qualname__', value.__name__)}"
-
-
-_SCALARS: dict[type, Callable[[Any], bytes]] = {
-    type(None): lambda _: b"N",
-    type(...): lambda _: b"E",
-    bool: lambda value: b"T" if value else b"F",
-    int: lambda value: b"i%x;" % value,
-    float: lambda value: b"f%s;" % value.hex().encode(),
-    complex: lambda value: b"c%s,%s;" % (value.real.hex().encode(), value.imag.hex().encode()),
-    str: lambda value: _tagged(b"s", value.encode("utf-8", "surrogatepass")),
-    bytes: lambda value: _tagged(b"b", value),
-    bytearray: lambda value: _tagged(b"B", value),
-}
 
 
 class _Encoder:
@@ -113,7 +70,7 @@ class _Encoder:
         """Functions and classes, by their id."""
 
     def encode(self, value: Any) -> bytes:
-        if (scalar := _SCALARS.get(type(value))) is not None:
+        if (scalar := SCALARS.get(type(value))) is not None:
             return scalar(value)
         if id(value) in self._within:
             return b"^%d;" % self._within[id(value)]
@@ -124,10 +81,10 @@ class _Encoder:
             del self._within[id(value)]
 
     def _in_order(self, tag: bytes, members: Iterable[Any]) -> bytes:
-        return _tagged(tag, b"".join(map(self.encode, members)))
+        return tagged(tag, b"".join(map(self.encode, members)))
 
     def _in_any_order(self, tag: bytes, members: Iterable[Any]) -> bytes:
-        return _tagged(tag, b"".join(sorted(map(self.encode, members))))
+        return tagged(tag, b"".join(sorted(map(self.encode, members))))
 
     def _compound(self, value: Any) -> bytes:
         kind = type(value)
@@ -152,7 +109,7 @@ class _Encoder:
             return self._in_order(b"e", (kind, value.name, value.value))
         if dataclasses.is_dataclass(value):
             fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-            return self._in_order(b"d", (kind, _attributes(value) | fields))
+            return self._in_order(b"d", (kind, attributes_of(value) | fields))
         numpy = sys.modules.get("numpy")
         if numpy is not None and (kind in (numpy.ndarray, numpy.memmap) or isinstance(value, numpy.generic)):
             return self._array(numpy, numpy.asarray(value))
@@ -167,17 +124,7 @@ class _Encoder:
         return self._in_order(b"C", (_name(cls), cls.__bases__, fixed))
 
     def _array(self, numpy: Any, array: Any) -> bytes:
-        dtype = array.dtype
-        content: object
-        if dtype.names:  # the padding between fields, like that in a long double, holds anything
-            content = [(name, array[name]) for name in dtype.names]
-        elif dtype.char in "gG":
-            content = [str(number) for number in array.flat]
-        elif dtype.hasobject or dtype.kind in "SU":  # the width of text is that of the longest in the whole grid
-            content = array.tolist()
-        else:
-            content = dtype.str, _hash(numpy.ascontiguousarray(array).reshape(-1).view("u1"))
-        return self._in_order(b"a", (array.shape, content))
+        return self._in_order(b"a", (array.shape, contents_of_array(numpy, array, hashed)))
 
     def _object(self, value: Any) -> bytes:
         """By the parts from which pickle would rebuild it."""
@@ -232,8 +179,8 @@ class _DataEncoder(_TolerantEncoder):
         return super()._array(numpy, array)
 
     def _object(self, value: Any) -> bytes:
-        if hasattr(type(value), "_made_from"):  # a handle
-            return self._in_order(b"h", (value._made_from(),))
+        if type(value).__name__ in ("_Shared", "_PerWorker"):
+            return self._in_order(b"h", (value._stands_for(),))
         return super()._object(value)
 
 
@@ -283,15 +230,6 @@ class _CodeEncoder(_TolerantEncoder):
         return _is_fixed(value) or (not self._with_data and type(value) is not list and _is_settings(value))
 
 
-def _attributes(value: object) -> dict[str, Any]:
-    """Without those that appear only once they have been asked for."""
-    return {
-        name: attribute
-        for name, attribute in getattr(value, "__dict__", {}).items()
-        if not isinstance(getattr(type(value), name, None), functools.cached_property)
-    }
-
-
 def _members(cls: type) -> Iterator[tuple[str, Any]]:
     """With the function in place of each kind of method."""
     for name, value in vars(cls).items():
@@ -319,7 +257,7 @@ def _is_settings(value: object, depth: int = 4) -> bool:
     elif dataclasses.is_dataclass(value):
         members = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     elif type(value).__name__ in ("Namespace", "SimpleNamespace"):
-        members = _attributes(value).values()
+        members = attributes_of(value).values()
     else:
         return False
     return depth > 0 and all(_is_fixed(member) or _is_settings(member, depth - 1) for member in members)

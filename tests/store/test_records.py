@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from workers import WorkersError
-from workers.journal.records import Damaged, Reader, encode, file_of, first_line
+from workers.store.records import Damaged, Reader, encode, file_of, first_line
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 inner_file = file_of([("a stranger", b"inside a body")])

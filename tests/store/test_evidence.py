@@ -1,0 +1,227 @@
+"""What counts as an item's input, and which items are the same."""
+
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tests.fixtures.far import write_files
+from workers.store.keys import digest_of
+
+ATTEMPT = """
+    add_workers(1)
+    def attempt(f, items=(0,), **options):
+        for counter in pathlib.Path().glob("runs-*"):
+            counter.unlink()
+        got = pmap(f, items, journal="journal", **options)
+        return got, len(list(pathlib.Path().glob("runs-*")))
+
+    def write(name, text):
+        pathlib.Path(name).parent.mkdir(exist_ok=True)
+        pathlib.Path(name).write_text(text)
+"""
+
+
+@pytest.mark.heavy
+def test_files_count_however_an_item_comes_by_them(desk):
+    source = """
+    import ctypes, glob, sqlite3, subprocess
+    libc, NAMED = ctypes.CDLL(None), "data/named.txt"
+
+    def unseen(name):
+        descriptor = ctypes.CDLL(None).open(name.encode(), 0)
+        with open(descriptor) as file:
+            return file.read()
+    del libc
+
+    def by_argument(case): return note(0) and unseen(case["deck"])
+    def by_value(_): return note(0) and unseen(NAMED)
+    def declared(x): return note(0) and (uses_file(f"data/{x}.txt"), unseen(f"data/{x}.txt"))[1]
+    def by_command(x): return note(0) and subprocess.check_output(f"cat data/c{x}.txt", shell=True, text=True)
+    def by_pattern(_): return note(0) and str(len(glob.glob("data/*.csv")) + 1)
+    def by_path_pattern(_): return note(0) and str(len(list(pathlib.Path("data").glob("*.tsv"))) + 1)
+    def by_listing(_): return note(0) and str(len(os.listdir("listed")))
+    def if_there(x):
+        note(0)
+        try:
+            return open(f"data/override{x}").read()
+        except FileNotFoundError:
+            return "1"
+
+    write("listed/a", "")
+    for f, item, name, is_there in [
+        (by_argument, {"deck": "data/deck"}, "data/deck", True), (by_value, 0, NAMED, True),
+        (declared, 0, "data/0.txt", True), (by_command, 0, "data/c0.txt", True), (by_pattern, 0, "data/new.csv", False),
+        (by_path_pattern, 0, "data/new.tsv", False), (by_listing, 0, "listed/b", False),
+        (if_there, 0, "data/override0", False),
+    ]:
+        is_there and write(name, "1")
+        assert attempt(f, [item]) == (["1"], 1), f
+        write(f"data/{f.__name__}.other", "")
+        assert attempt(f, [item]) == (["1"], 0), f
+        write(name, "2")
+        assert attempt(f, [item]) == (["2"], 1), f
+    """
+    desk.run(ATTEMPT + source)
+
+
+@pytest.mark.heavy
+def test_what_an_item_wrote_is_not_its_input(desk):
+    source = """
+    LOG = "log.txt"
+    def work(name):
+        note(name)
+        write(name, "result")
+        if name == "a":
+            print(name, file=open(LOG, "a"), flush=True)
+        return open(name).read()
+
+    write(LOG, "")
+    assert attempt(work, "ab") == (["result"] * 2, 2)
+    os.remove("a"), write("b", "edited"), write(LOG, "more")
+    assert attempt(work, "ab") == (["result"] * 2, 0)
+    """
+    desk.run(ATTEMPT + source)
+
+
+NATIVE = {
+    "h5py": ("with h5py.File(name, 'w') as file: file['x'] = value", "with h5py.File(name) as f: return f['x'][()]"),
+    "netCDF4": (
+        "with netCDF4.Dataset(name, 'w') as file: file.x = value",
+        "with netCDF4.Dataset(name) as file: return isinstance(file, netCDF4.Dataset) and file.x",
+    ),
+    "pyarrow.parquet": (
+        "pyarrow.parquet.write_table(pyarrow.table({'x': [value]}), name)",
+        "return pyarrow.parquet.read_table(name)['x'][0].as_py()",
+    ),
+    "polars": ("polars.DataFrame({'x': [value]}).write_parquet(name)", "return polars.read_parquet(name)['x'][0]"),
+}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("library", NATIVE)
+def test_files_of_native_readers_count(desk, library):
+    pytest.importorskip(library)
+    source = f"""
+    import {library}
+    def store(name, value):
+        {NATIVE[library][0]}
+    def work(x):
+        note(x)
+        name = f"{{x}}.data"
+        {NATIVE[library][1]}
+
+    store("0.data", 1), store("1.data", 1)
+    assert attempt(work, [0, 1]) == ([1, 1], 2)
+    store("1.data", 2)
+    assert attempt(work, [0, 1]) == ([1, 2], 1)
+    """
+    desk.run(ATTEMPT + source)
+
+
+@pytest.mark.heavy
+def test_what_stayed_on_a_worker_counts_for_later_items(desk):
+    write_files(desk.folder, {"plugin.py": "def f(): return 1", "weights": "1", "table": "1"})
+    source = """
+    import importlib
+    def load(): 
+        global WEIGHTS
+        WEIGHTS = int(open(os.path.basename("x/weights")).read()) * int(sys.argv[1])
+    def read_table(): return int(open(os.path.basename("x/table")).read())
+    everywhere(load)
+    table = per_worker(read_table)
+    def work(x):
+        note(x)
+        return WEIGHTS * table.get() * importlib.import_module("plug" + "in"[:len(str(x)) + 1]).f()
+    pmap(work, [9])  # which warms the worker before anything is stored
+    print(attempt(work, range(3)))
+    """
+    for name, text, expected in [("weights", "1", 1), ("weights", "2", 2), ("table", "3", 6), ("plugin.py", "def f(): return 10", 60)]:
+        write_files(desk.folder, {name: text})
+        assert desk.run(ATTEMPT + source, "1").stdout == f"{([expected] * 3, 3)}\n"
+    assert desk.run(ATTEMPT + source, "1").stdout == f"{([60] * 3, 0)}\n"
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs sys.monitoring")
+def test_only_the_items_that_ran_a_function_depend_on_it(desk):
+    source = """
+    import functools, multiprocessing
+    CACHE = {{}}
+    def rare(x): return x + {0}
+    def usual(x): return x
+    def slow(): return {1}
+    def remembered():
+        if "a" not in CACHE:
+            CACHE["a"] = slow()
+        return CACHE["a"]
+    SOLVERS = {{True: rare, False: usual}}
+    def work(x):
+        note(x)
+        return SOLVERS[x % 10 == 0](x) + (remembered() if x >= 70 else 0) * 0
+    def elsewhere(x): return note(x) and remote_call_fetch(rare, 1, x)
+    print(attempt(work, range(100))[1], attempt(elsewhere, [1])[0])
+    """
+    runs = [desk.run(ATTEMPT + source.format(*numbers)).stdout for numbers in [(1, 1), (2, 1), (2, 2)]]
+    assert runs[:2] == ["100 [2]\n", "10 [3]\n"] and int(runs[2].split()[0]) >= 30
+
+
+@pytest.mark.heavy
+def test_a_seeded_script_goes_on_alike_and_no_item_repeats_anothers_numbers(desk):
+    source = """
+    import numpy as np
+    np.random.seed(int(sys.argv[1]))
+    def draw(x): return note(x) and np.random.rand()
+    def plain(x): return note(x) and x
+    first, runs = attempt(draw, sys.argv[2])
+    assert len(set(first)) == len(first)
+    print(runs, attempt(plain, sys.argv[2])[1], first, np.random.rand())
+    """
+    first, again, longer, other = (
+        desk.run(ATTEMPT + source, *words).stdout for words in [("1", "ab"), ("1", "ab"), ("1", "cab"), ("2", "ab")]
+    )
+    assert (first[:3], again[:3], longer[:3], other[:3]) == ("2 2", "0 0", "3 1", "2 0")
+    assert first[3:] == again[3:] != other[3:]
+
+
+@pytest.mark.heavy
+def test_a_new_version_of_a_package_counts(desk):
+    def install(version):
+        about = f"Metadata-Version: 2.1\nName: solver\nVersion: {version}\n"
+        files = {"solver.py": "def f(): return 1", "solver-0.dist-info/METADATA": about}
+        write_files(desk.folder / "site-packages", files)
+        source = "    import solver; print(attempt(lambda x: note(x) and solver.f())[1])"
+        return desk.run(ATTEMPT + source, env={"PYTHONPATH": str(desk.folder / "site-packages")})
+
+    assert [install("1.0").stdout, install("1.0").stdout] == ["1\n", "0\n"]
+    assert "as solver changed" in install("1.1").stderr
+
+
+def test_frames_are_known_by_their_contents():
+    frame = pd.DataFrame({"a": [1.0, 2.0, 3.0], "b": list("xyz"), "c": [4.0, 5.0, 6.0]})
+    built = frame[["a", "b"]].copy()
+    built["c"] = np.arange(4.0, 7.0)
+    assert digest_of(frame) == digest_of(built) and digest_of(frame[1:]) == digest_of(built[1:].copy())
+    others = [frame, frame[::-1], frame[["c", "b", "a"]], frame.astype({"b": "category"}), frame.assign(c=0.0)]
+    assert len(set(map(digest_of, others))) == len(others)
+
+
+@pytest.mark.heavy
+def test_slices_of_tensors_and_arrow_tables_are_known_by_their_contents():
+    torch, pyarrow = pytest.importorskip("torch"), pytest.importorskip("pyarrow")
+    whole = torch.arange(6.0).reshape(2, 3)
+    assert digest_of(whole[:, 1]) == digest_of(torch.tensor([1.0, 4.0])) != digest_of(whole[:, 2])
+    assert digest_of(whole.bfloat16()) == digest_of(whole.clone().bfloat16()) != digest_of(whole)
+    table = pyarrow.table({"x": [1, 2, 3], "y": ["a", None, "c"]})
+    assert digest_of(table[1:]) == digest_of(pyarrow.table({"x": [2, 3], "y": [None, "c"]})) != digest_of(table[:2])
+
+
+def test_a_web_of_objects_is_digested_in_linear_time():
+    layers = [[0]]
+    for _ in range(100):
+        layers.append([layers[-1], layers[-1]])
+    layers[0].append(layers)
+    before = digest_of(layers)
+    layers[0][0] = 1
+    assert digest_of(layers) != before

@@ -1,0 +1,115 @@
+"""Submitting work under a name that a job has already: only the items that have no good result run.
+
+Other items or other code begin a *generation* of the job. That is a submission with a description of its own, which
+says which items of earlier submissions it takes over.
+"""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+
+from managers.base import ClusterManager
+from workers.api.statuses import UNFINISHED
+from workers.errors import WorkersError
+from workers.jobs import layout, submitting
+from workers.jobs.evidence import Evidence, Origin, Stored
+from workers.jobs.history import History
+from workers.jobs.store import Look, Store
+from workers.jobs.work import Work
+from workers.store import results
+from workers.store.former.comparing import FormerGrid
+from workers.store.index import NONE
+from workers.store.reuse import Choices, Reuse
+
+Described = tuple[layout.Spec, dict[str, bytes]]
+
+
+def renew(
+    store: Store,
+    look: Look,
+    manager: ClusterManager,
+    work: Work,
+    evidence: Evidence,
+    choices: Choices,
+    describe: Callable[[int], Described],
+) -> bool | None:
+    """Returns whether the job has been given new work. None if another process has just done so. Raises StaleResults.
+
+    `describe` stores the code, for so many items to run.
+    """
+    history, stored = look.history, Stored(store.folder, look.history)
+    reuse = Reuse(stored.index, evidence.work, choices, lambda facts: store.folder.changes(facts, manager.cwd or ""))
+    reuse.former = (
+        FormerGrid(work.f, work.kind, work.seed, lambda count: list(work.items[:count])) if stored.has_former else None
+    )
+    stored.index.accepted.update(bytes.fromhex(token) for spec in history.revised.values() for token in spec.accepted)
+    found = reuse.survey(evidence.items, evidence.keys)[1]
+    present = stored.catalogue_of(history.submissions[-1].number if history.submissions else 0)
+    is_same_code, states = reuse.is_current(present), [item.state for item in look.status.items]
+    is_same_grid = history.spec.count == len(found.rows) and (
+        bool(history.spec.function_digest) or history.spec.arguments_digest == evidence.grid
+    )
+    if is_same_code and is_same_grid and not any(choices.stale == "keep" or states[n] == "done" for n in found.stale):
+        return False
+    if look.status.state in UNFINISHED and not reuse.is_of_this_work(present):
+        raise WorkersError(
+            f"The job {history.name!r} is still running {history.spec.title}, with another function or other bound"
+            f" arguments than these. Choose another name, or first call `registry[{history.name!r}].cancel()`."
+        )
+    carries_over = is_same_code and not found.stale
+    taken = {n: stored.origins[row] for n, row in enumerate(reuse.settle(found)) if row != NONE}
+    begun = _begun(look, stored, results.split_keys(evidence.keys), taken) if carries_over else {}
+    taken |= {n: _origin(history, old) for n, old in begun.items() if states[old] in UNFINISHED}
+    missing = [n for n in range(len(work.items)) if n not in taken]
+    spec, files = describe(len(missing))
+    number = history.submissions[-1].number + 1 if history.submissions else 1
+    spec = dataclasses.replace(
+        spec,
+        generation=number,
+        taken=_as_runs(taken),
+        revision=max(one.revision for one in (history.first, *history.revised.values())) + (not is_same_code),
+        accepted=[token.hex() for token in reuse.take_accepted()],
+    )
+    files |= {"job.json": layout.dumps_json(spec)} | _checkpoints(
+        store, history, {n: begun[n] for n in missing if n in begun}
+    )
+    store.allow_generations()
+    if not submitting.submit(store, manager, history.name, spec, missing, number=number, code_files=files):
+        return None
+    wanted = {origin.submission for n, origin in taken.items() if n in begun}
+    for submission in history.submissions:
+        is_active = any(
+            one.state in UNFINISHED for (n, _), one in look.element_statuses.items() if n == submission.number
+        )
+        if is_active and submission.number not in wanted:
+            submitting.cancel(store, submission, mark=True)
+    return True
+
+
+def _begun(look: Look, stored: Stored, keys: Sequence[bytes], taken: dict[int, Origin]) -> dict[int, int]:
+    """For the new items that have no result, the number of an equal item that the job has not finished."""
+    unfinished = collections.defaultdict(list)
+    for old, item in reversed(list(enumerate(look.status.items))):
+        if item.state != "done":
+            unfinished[stored.key_of(_origin(look.history, old))].append(old)
+    return {n: unfinished[key].pop() for n, key in enumerate(keys) if n not in taken and unfinished.get(key)}
+
+
+def _origin(history: History, item: int) -> Origin:
+    submission, number = history.places[item]
+    return Origin(submission.number, submission.elements[number].own_number(item))
+
+
+def _checkpoints(store: Store, history: History, moved: dict[int, int]) -> dict[str, bytes]:
+    """By their paths in the new submission."""
+    saved = set(store.folder.names(f"{history.home}/checkpoints")) if moved else set()
+    paths = {n: layout.checkpoint_file(history.home, old) for n, old in moved.items()}
+    paths = {n: path for n, path in paths.items() if path.rpartition("/")[2] in saved}
+    return {layout.checkpoint_file("", n)[1:]: data for n, path in paths.items() if (data := store.folder.read(path))}
+
+
+def _as_runs(taken: dict[int, Origin]) -> list[list[int]]:
+    ordered = enumerate(sorted(taken.items()))
+    runs = itertools.groupby(ordered, lambda one: (one[1][0] - one[0], one[1][1].submission, one[1][1].item - one[0]))
+    return [[run[0][1][0], *run[0][1][1], len(run)] for run in (list(run) for _, run in runs)]

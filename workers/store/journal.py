@@ -1,0 +1,160 @@
+"""A journal: a store in a folder of the user's choice, with one file for each run that added to it."""
+
+import contextlib
+import os
+import pickle
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from workers.errors import WorkersError
+from workers.serialize.failures import payload_error
+from workers.serialize.pickling import ATOMS, PROTOCOL
+from workers.signal_handlers import reraise_if_from_handler, undisturbed
+from workers.store import results, values
+from workers.store.former import layouts
+from workers.store.index import Index
+from workers.store.lock import Busy, Lock
+from workers.store.records import Reader
+from workers.store.results import Done, Entry, ResultWriter, Scan
+
+_FILE_NAME = re.compile(r"(\d+)(\.v2)?\.records")
+_LATER_VERSION = re.compile(r"\d+\.v(\d+)\.records")
+UNREADABLE: Any = object()
+"""In place of a value."""
+
+
+class Journal:
+    """Its methods raise WorkersError."""
+
+    def __init__(self, folder: object, *, with_details: bool = False) -> None:
+        self._skipped = () if with_details else results.DETAILS
+        if not isinstance(folder, str | os.PathLike):
+            raise TypeError(f"journal takes the path of a folder, not {folder!r}")
+        self.folder: str = os.path.abspath(os.path.expanduser(folder))
+        self.index = Index()
+        self.has_former = False
+        """Whether an earlier release wrote some of it."""
+        self._paths: dict[int, str] = {}
+        self._warned: set[str] = set()
+        self._writer: ResultWriter | None = None
+        self._resources = contextlib.ExitStack()
+
+    @staticmethod
+    def is_at(folder: str) -> bool:
+        return os.path.isdir(folder) and any(map(_FILE_NAME.fullmatch, os.listdir(folder)))
+
+    def open(self) -> None:
+        """For a run. The caller must `close` it, also if this raises."""
+        with self._explained("opened"):
+            os.makedirs(self.folder, exist_ok=True)
+            undisturbed(lambda: self._resources.callback(Lock(os.path.join(self.folder, "lock")).close))
+        self.read()
+
+    def read(self) -> None:
+        """The files that it has not seen yet."""
+        with self._explained("opened"):
+            names = os.listdir(self.folder)
+            for name in [name for name in names if _LATER_VERSION.fullmatch(name) and not _FILE_NAME.fullmatch(name)]:
+                raise WorkersError(f"{name} in the journal {self.folder} is of a later version. Upgrade hpc-workers.")
+            files = sorted((int(found[1]), found[0], found[2]) for found in map(_FILE_NAME.fullmatch, names) if found)
+            for number, name, is_new in files:
+                if number not in self._paths:
+                    self._read_file(number, os.path.join(self.folder, name), is_former=not is_new)
+
+    def values(self, rows: Sequence[int]) -> list[Any]:
+        """With UNREADABLE for each that is damaged or cannot be loaded."""
+        found = [UNREADABLE] * len(rows)
+        for number, (places, columns) in results.by_file(self.index.places(rows)).items():
+            with self._explained("read"), open(path := self._paths[number], "rb") as file:
+                pickles = results.read_values(file, columns)
+            try:
+                loaded = list(map(pickle.loads, pickles))  # type: ignore[arg-type]
+            except Exception as error:
+                reraise_if_from_handler(error)
+                loaded = [self._load(path, *pair) for pair in zip(columns[0], pickles, strict=True)]
+            if len(places) == len(rows):
+                return loaded
+            for at, value in zip(places, loaded, strict=True):
+                found[at] = value
+        return found
+
+    def note(self, *entries: Entry) -> None:
+        with self._explained("written"):
+            (self._writer or self._begin_file()).note(*entries)
+
+    def record(self, run: bytes, catalogue: bytes, done: Done, found: Sequence[Any], *others: Entry) -> None:
+        if ATOMS.issuperset(map(type, found)):
+            pickles = [pickle.dumps(value, PROTOCOL) for value in found]
+        else:
+            pickles = list(map(_dumps, done.indices, found))
+        with self._explained("written"):
+            places = (self._writer or self._begin_file()).add_values(pickles)
+        self.note(*others, (results.BLOCK, results.block_of(run, catalogue, done, places)))
+
+    def close(self) -> None:
+        self._writer = None
+        with self._explained("written"):
+            undisturbed(self._resources.close)
+
+    def _begin_file(self) -> ResultWriter:
+        number = max(self._paths, default=0)
+        while self._writer is None:
+            number += 1
+            with contextlib.suppress(FileExistsError):  # a second writer, where the file system has no locks
+                self._writer = ResultWriter(os.path.join(self.folder, f"{number:06}.v2.records"), number)
+        self._resources.callback(self._writer.file.close)
+        return self._writer
+
+    def _read_file(self, number: int, path: str, *, is_former: bool) -> None:
+        self._paths[number], self.has_former = path, self.has_former or is_former
+        with open(path, "rb") as file:
+            reader = Reader(file, path) if is_former else (scan := Scan(file, path, skipped=self._skipped)).reader
+            self.index.add(layouts.of_journal(reader, number) if is_former else scan)
+        if reader.damage:
+            self._warn_of_damage(path, reader.damage[0])
+
+    def _load(self, path: str, offset: int, data: bytes | None) -> Any:
+        if data is None:
+            self._warn_of_damage(path, offset)
+            return UNREADABLE
+        try:
+            return pickle.loads(data)
+        except Exception as error:
+            reraise_if_from_handler(error)
+            why = f"{type(error).__name__}: {error}"
+        self._warn_once("unloadable", f"Results in {path} cannot be loaded, so their items run again: {why}")
+        return UNREADABLE
+
+    def _warn_of_damage(self, path: str, offset: int) -> None:
+        self._warn_once(
+            path, f"{path} is damaged at byte {offset}. Its other results are kept, and any missing items run again."
+        )
+
+    def _warn_once(self, topic: str, text: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
+
+    @contextlib.contextmanager
+    def _explained(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except Busy as holder:
+            raise WorkersError(
+                f"The journal {self.folder} is in use by another map, in {holder}. Give each map its own folder."
+            ) from None
+        except OSError as error:
+            why = "it is a file, not a folder" if isinstance(error, FileExistsError) else error.strerror or error
+            kept = " What it had recorded is kept: the same map will go on from there." if verb == "written" else ""
+            raise WorkersError(f"The journal {self.folder} cannot be {verb}: {why}.{kept}") from error
+
+
+def _dumps(index: int, value: object) -> bytes:
+    with contextlib.suppress(Exception):  # classes by name where that works: the same script will read them
+        return values.dumps_by_name(value)
+    try:
+        return values.dumps(value)
+    except Exception as error:
+        raise payload_error(f"The result of item {index}", "stored in the journal", error) from error
