@@ -19,7 +19,7 @@ from benchmarks.workload import SHAPES, expected, item
 from managers import SlurmManager
 from workers import WorkerLost, WorkersError, add_workers, attach, cluster_folder, pmap
 from workers.protocol.codec import unpack
-from workers.store import records
+from workers.store import records, results
 
 NAME, GROUP_SIZE = "chaos", 2
 _MODES = ("sbatch", "array")
@@ -48,12 +48,10 @@ def keep_mapping(folder):
         for name in set(cluster.saved) - {str(number)}:
             del cluster.saved[name]
         work, numbers, shape = work_of(folder, number)
-        results = pmap(work, numbers, name=str(number), on_error=lambda error: type(error) is WorkerLost and "lost")
-        assert all(
-            result in ((one, expected(one, shape)), "lost") for one, result in zip(numbers, results, strict=True)
-        )
+        found = pmap(work, numbers, name=str(number), on_error=lambda error: type(error) is WorkerLost and "lost")
+        assert all(result in ((one, expected(one, shape)), "lost") for one, result in zip(numbers, found, strict=True))
         with open(folder / "checked", "a") as checked:
-            print(len(results), results.count("lost"), file=checked)
+            print(len(found), found.count("lost"), file=checked)
     while not traffic.stop():
         time.sleep(0.05)
     if traffic.error:
@@ -120,11 +118,11 @@ class NamedFaults(Faults):
                 reader = records.Reader(file, str(path))
                 (name, map_id, *_), _ = unpack(reader.body(record := next(iter(reader)))[: record.label[0][0]])
             numbers[map_id] = work_of(self._folder, int(name))[1]
-        for path in home.glob("results/*/*.records"):
+        for path in home.glob("results/*/*.v2.records"):
             with open(path, "rb") as file:
-                labels = [record.label for record in records.Reader(file, str(path)) if path.parent.name in numbers]
-            for kind, indices, *_ in labels:
-                yield from (numbers[path.parent.name][index] for index in indices if kind == "done")
+                blocks = [results.Block(*body) for kind, body in results.Scan(file, str(path)) if kind == results.BLOCK]
+            for block in blocks if path.parent.name in numbers else ():
+                yield from (numbers[path.parent.name][index] for index in results.column(block, "indices"))
 
 
 _CUT_OFF = 75

@@ -54,9 +54,18 @@ _PER_ITEM = [
     Figure("stream-memory", "peak memory (MiB)", growth=1.2),
     Figure("stream-rate", "items per second"),
 ]
+_PER_NAMED_MAP = [
+    Figure("named-item", "time per item (ns)", growth=1.5),
+    Figure("named-script", "the script's peak memory (MB)", limit=300),
+    Figure("named-coordinator", "the coordinator's peak memory (MB)", limit=300),
+]
+_PER_NAME = [Figure("save", "saving a call (ms)", growth=1.5), Figure("load", "reading its result (ms)", growth=1.5)]
 SERIES = {
     "real": Series("local workers", (50, 500), _PER_WORKER),
     "items": Series("items through `pimap`", (1_000_000, 10_000_000), _PER_ITEM),
+    "runs": Series("earlier runs in a journal", (50, 500), [Figure("run", "one more run (ms)", growth=1.5)]),
+    "named": Series("items in a named map", (100_000, 1_000_000), _PER_NAMED_MAP),
+    "saved": Series("names in `saved`", (1000, 10_000), _PER_NAME, rounds=1),
     "simulated": Series("simulated workers", (500, 5000), _PER_WORKER, has_targets=False),
     "fleet": Series("simulated workers on 160 hosts", (2000, _LARGEST_FLEET), _PER_FLEET, rounds=1),
 }

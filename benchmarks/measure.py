@@ -150,20 +150,31 @@ def large_global(peer, count, size):
     report("global", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6)
 
 
-def resume(peer, count, size):
+def stored(peer, count, size):
+    import itertools
     import tempfile
 
-    from workers import pmap
+    from workers import add_workers, attach, pmap
 
-    seconds = []
+    def seconds(f, items, options):
+        """Of a map with the next of these options each time."""
+        return median_seconds(lambda: pmap(f, items, **next(options)), items.__eq__, least=3)
+
+    items, slow, fresh = list(range(size)), [0.01] * min(size // 10, 200), map(str, itertools.count())
     with tempfile.TemporaryDirectory() as folder:
-        for _ in range(2):
-            start = time.perf_counter()
-            results = pmap(echo, range(size), journal=folder)
-            seconds.append(time.perf_counter() - start)
-            if results != list(range(size)):
-                raise SystemExit("a result was wrong")
-    report("resume", seconds[1] / seconds[0])
+        journals = ({"journal": os.path.join(folder, name)} for name in fresh)
+        plain, first = seconds(echo, items, itertools.repeat({})), seconds(echo, items, journals)
+        report("journal", first / plain)
+        report("resume", seconds(echo, items, itertools.repeat({"journal": os.path.join(folder, "0")})) / first)
+        report("evidence", seconds(spin, slow, journals) / seconds(spin, slow, itertools.repeat({})))
+        os.environ["XDG_STATE_HOME"] = folder
+        with attach("bench") as cluster:
+            try:
+                add_workers(count)
+                worker_pids(peer, count)
+                report("named", seconds(echo, items, ({"name": name} for name in fresh)) / plain)
+            finally:
+                cluster.close()
 
 
 def idle(peer, count, size):
@@ -186,7 +197,7 @@ def slurm(peer, count, size):
 
 
 WARM_CASES = {"round-trip": round_trip, "calls": calls, "map": trivial_map, "uneven": uneven_map, "array": array}
-WARM_CASES |= {"short-maps": short_maps, "emcee": sampler, "global": large_global, "resume": resume}
+WARM_CASES |= {"short-maps": short_maps, "emcee": sampler, "global": large_global, "stored": stored}
 WARM_CASES |= {"round-trip-timeout": round_trip_with_timeout}
 CASES = WARM_CASES | {"idle": idle, "script": script, "slurm": slurm}
 

@@ -1,12 +1,15 @@
-"""What one size costs the driver: `python -m benchmarks.measure_growth real|simulated|fleet|items SIZE SECONDS`."""
+"""What one size costs the driver: `python -m benchmarks.measure_growth SERIES SIZE SECONDS`."""
 
+import contextlib
 import functools
 import os
 import resource
 import subprocess
 import sys
+import tempfile
 import threading
 import time
+from statistics import median
 
 import psutil
 
@@ -14,7 +17,18 @@ from benchmarks.measure import report
 from benchmarks.processes import percent_of_a_core
 from benchmarks.simulated import ANSWER
 from managers import ExternalManager
-from workers import ANY, Cluster, add_workers, pimap, pmap, remote_call, remote_call_fetch, worker_ids
+from workers import (
+    ANY,
+    Cluster,
+    add_workers,
+    attach,
+    cluster_folder,
+    pimap,
+    pmap,
+    remote_call,
+    remote_call_fetch,
+    worker_ids,
+)
 
 _SIMULATORS = 2
 _CALLS, _LONE_CALLS, _NAPS = 20_000, 2000, 4000
@@ -118,11 +132,60 @@ def many_items(count):
     report("stream-memory", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 
 
+def many_runs(count):
+    """Each run adds ten items to the grid's last ten."""
+    add_workers(2)
+    with tempfile.TemporaryDirectory() as folder:
+
+        def run(number):
+            items = range(10 * number, 10 * number + 20)
+            return cost(lambda: check(pmap(abs, items, journal=folder) == list(items)), 1)[1]
+
+        report("run", 1e3 * median([run(number) for number in range(count + 5)][-9:]))
+
+
+@contextlib.contextmanager
+def named_cluster():
+    with tempfile.TemporaryDirectory() as os.environ["XDG_STATE_HOME"], attach("growth") as cluster:
+        try:
+            add_workers(2)
+            yield cluster
+        finally:
+            cluster.close()
+
+
+def peak_megabytes(pid):
+    with open(f"/proc/{pid}/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024 / 1e6
+
+
+def named_map(count):
+    with named_cluster():
+        whole = lambda: check(sum(pmap(abs, range(count), name="map")) == count * (count - 1) // 2)  # noqa: E731
+        report("named-item", 1e9 * cost(whole, count)[1])
+        report("named-script", peak_megabytes(os.getpid()))
+        report("named-coordinator", peak_megabytes(cluster_folder.examine("growth")["pid"]))
+
+
+def many_names(count):
+    with named_cluster() as cluster:
+
+        def save(number):
+            cluster.saved[str(number)] = remote_call(abs, ANY, number)
+
+        def load(number):
+            check(cluster.saved[str(number)].result() == number)
+
+        for name, action in [("save", save), ("load", load)]:
+            seconds = [cost(functools.partial(action, number), 1)[1] for number in range(count)]
+            report(name, 1e3 * sum(seconds[-500:]) / len(seconds[-500:]))
+
+
+BY_SIZE = {"items": many_items, "fleet": fleet, "runs": many_runs, "named": named_map, "saved": many_names}
+
 if __name__ == "__main__":
     kind, size = sys.argv[1], int(sys.argv[2])
-    if kind == "items":
-        many_items(size)
-    elif kind == "fleet":
-        fleet(size)
+    if kind in BY_SIZE:
+        BY_SIZE[kind](size)
     else:
         many_workers(add_real if kind == "real" else add_simulated, size, float(sys.argv[3]))

@@ -63,7 +63,7 @@ _ARRAY = Case("array", 256 << 20, 4 << 20, peers=tuple(PEERS))
 _SHORT_MAPS = Case("short-maps", 1000, 5, peers=("workers", "tls", "pool"))
 _EMCEE = Case("emcee", 30, 1, peers=_SHORT_MAPS.peers)
 _GLOBAL = Case("global", 150, 5, peers=("workers", "tls", "pool", "executor"))
-_RESUME = Case("resume", 100_000, 100, peers=("workers",))
+_STORED = Case("stored", 100_000, 100, peers=("workers",))
 _SPREAD = Case("spread", 256 << 20, 4 << 20, peers=("tls",))
 _KEPT = Case("kept", 256 << 20, 4 << 20, peers=("tls",))
 _IMPORTS = Case("imports", 100, 5, peers=("tls",))
@@ -80,7 +80,10 @@ ROWS = [
     Row("short-maps", "1,000 maps of 32 items of 0.2 ms", "s", _SHORT_MAPS, Target(1, "pool")),
     Row("emcee", "emcee, 5 ms likelihood, 16 MB of globals", "s", _EMCEE, Target(1.15, "pool")),
     Row("global", "driver's peak memory, 150 calls with an 8 MB global", "MB", _GLOBAL, Target(100)),
-    Row("resume", "resuming a journal of 100,000 trivial items", "first runs", _RESUME, Target(0.5)),
+    Row("journal", "map of 100,000 trivial items with `journal=`", "plain maps", _STORED, Target(15)),
+    Row("named", "the same with `name=`, in a named cluster", "plain maps", _STORED, Target(15)),
+    Row("resume", "resuming a journal of 100,000 trivial items", "first runs", _STORED, Target(0.5)),
+    Row("evidence", "map of 200 items of 10 ms with `journal=`", "plain maps", _STORED, Target(1.02)),
     Row("array", "echo of a 256 MiB array", "MB/s", _ARRAY, Target(2, "dask"), True, rival="ray"),
     Row("array-memory", "extra driver memory for that echo", "arrays", _ARRAY, Target(2.2)),
     Row("spread-one", "`share` of 256 MiB to 1 host", "s", _SPREAD),

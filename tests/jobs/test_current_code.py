@@ -79,11 +79,31 @@ SWEEP = """
 def test_the_command_takes_definitions_from_the_script_without_running_it(registry, script, tmp_path, f):
     submit = SUBMIT.format(f, "[Point(1), Point(0), Point(None)]")
     script(SWEEP.format(floor=0, size="self.x"), submit)
-    script(SWEEP.format(floor=0.5, size="4 if self.x is None else self.x"), submit, run=False)
-    assert "keeps DATA" in resubmit(registry, "--code", "current").stderr
+    script(SWEEP.format(floor=0.5, size="self.x"), submit, run=False)
+    assert "only running" in resubmit(registry, "--code", "current", status=1).stderr
+    script(SWEEP.format(floor=0, size="4 if self.x is None else self.x or 0.5"), submit, run=False)
+    assert "keeps DATA, GRID" in resubmit(registry, "--code", "current").stderr
     assert registry["fits"].result(PATIENCE) == [4, 7, 3.0625]
     assert (tmp_path / "ran").read_text() == "x"
-    assert script(SWEEP.format(floor=0.5, size="4 if self.x is None else self.x"), submit).stderr == ""
+
+
+@pytest.mark.heavy
+def test_a_value_that_the_script_changes_is_never_rebuilt(registry, script):
+    source = """
+        CFG = {{"rate": 1}}
+        class Options: rate = 1
+        def tune(cfg, options): cfg["rate"] = options.rate = 10
+        tune(cfg=CFG, options=Options)
+        def fit(x): return {body}
+    """
+    submit = SUBMIT.format("fit", [0])
+    script(source.format(body="CFG['rate'] / x"), submit)
+    script(source.format(body="CFG['rate'] / (x or 1)"), submit, run=False)
+    resubmit(registry, "--code", "current")
+    assert registry["fits"].result(PATIENCE) == [10]
+    script(source.format(body="Options.rate / x"), submit)
+    script(source.format(body="Options.rate / (x or 1)"), submit, run=False)
+    assert "uses Options.rate" in resubmit(registry, "--code", "current", status=1).stderr
 
 
 @pytest.mark.heavy
@@ -104,7 +124,7 @@ def test_closures_and_decorated_functions_get_their_new_code(registry, script, t
 def test_the_script_itself_resubmits_its_new_function(registry, script):
     script("def fit(x): return 1 / x", SUBMIT.format("fit", [1, 0]))
     mended = "OTHER = int('7')\ndef fit(x): return OTHER"
-    assert 'resubmit(code="current")' in script(mended, SUBMIT.format("fit", [1, 0]), check=False).stderr
+    script(mended, run=False)
     assert "only running" in resubmit(registry, "--code", "current", status=1).stderr
     assert "was submitted (fit)" in script(mended, "registry['fits'].resubmit().wait()").stderr
     assert script(mended, "registry['fits'].resubmit(code='current')").stderr == ""

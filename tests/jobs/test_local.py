@@ -163,12 +163,17 @@ def test_a_name_reattaches_to_the_same_work_only(registry):
         return lambda options: factors[0] * len(options)
 
     job = registry.submit(ONE, scaled([2]), {"a": 1, "b": 2}, name="fit")
-    assert registry.submit(ONE, scaled([2]), {"b": 2, "a": 1}, name="fit").id == job.id
-    with pytest.raises(WorkersError, match="already has a job 'fit', with other arguments"):
-        registry.submit(ONE, scaled([2]), {"a": 1}, name="fit")
-    with pytest.raises(WorkersError, match="with another function"):
-        registry.submit(ONE, scaled([3]), {"a": 1, "b": 2}, name="fit")
-    assert job.result(PATIENCE) == 4
+    assert registry.submit(ONE, scaled([2]), {"a": 1, "b": 2}, name="fit").id == job.id and job.result(PATIENCE) == 4
+    assert registry.submit(ONE, scaled([2]), {"a": 1}, name="fit").result(PATIENCE) == 2
+    assert registry.submit(ONE, scaled([3]), {"a": 1}, name="fit").result(PATIENCE) == 3
+    with pytest.raises(WorkersError, match="already has a job 'fit'"):
+        registry.run(ONE, "true", name="fit")
+
+
+def test_an_option_that_the_function_takes_too_is_refused(registry):
+    with pytest.raises(TypeError, match="ignore= is the job's option"):
+        registry.submit(ONE, lambda x, *, ignore=(): x, 1, ignore=["nan"])
+    assert not registry
 
 
 @pytest.mark.heavy
@@ -286,8 +291,7 @@ def test_code_that_is_passed_as_an_argument_is_part_of_the_work(registry):
         return registry.submit(ONE, lambda model: model(), script["model"], name="fit")
 
     assert submit(1).result(PATIENCE) == submit(1).result(PATIENCE) == 1
-    with pytest.raises(WorkersError, match="other code or values"):
-        submit(2)
+    assert submit(2).result(PATIENCE) == 2
 
 
 @pytest.mark.heavy
@@ -326,8 +330,8 @@ def test_a_moved_registry_is_read_and_its_damage_named(registry, tmp_path):
     assert job.resubmit(items=[0]).result(PATIENCE) == ["FIRST", "SECOND"]
     (moved / "jobs/words/job.json").write_text("{")
     assert "job.json is damaged" in Registry(moved).status()["words"].reason
-    (moved / "registry.json").write_text('{"version": 2}')
-    with pytest.raises(WorkersError, match=r"version 2.*Upgrade"):
+    (moved / "registry.json").write_text('{"version": 3}')
+    with pytest.raises(WorkersError, match=r"version 3.*Upgrade"):
         list(Registry(moved))
 
 

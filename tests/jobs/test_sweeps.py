@@ -93,7 +93,7 @@ def test_results_as_csv_and_json(registry):
     registry.map(ONE, lambda item: item, values, name="echo", chunk_size=99)
     assert workers("jobs", registry.folder, "wait", "echo").stdout == "echo is done: 12 done\n"
     rows = list(csv.DictReader(io.StringIO(workers("jobs", registry.folder, "results", "echo").stdout)))
-    assert list(rows[0]) == ["item", "arg_item", "state", "result", "error", "time", "memory", "code"]
+    assert ",".join(rows[0]) == "item,arg_item,state,result,error,time,memory,code,loss,result_loss"
     cells = [*(f"'{text}" for text in texts[:6]), *texts[6:], "-2", "nan", "[0, 1]", '{"loss": 0.5}']
     assert [row["result"] for row in rows] == [row["arg_item"] for row in rows] == cells
     rows = json.loads(workers("jobs", registry.folder, "results", "echo", "--json").stdout)

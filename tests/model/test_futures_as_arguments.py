@@ -119,7 +119,7 @@ def test_a_future_anywhere_else_is_refused(pair):
         lambda: remote_keep(lambda: future, ANY),
         lambda: remote_call(abs, ANY, {future}),
         lambda: remote_call(abs, ANY, OrderedDict(key=future)),
-        lambda: pmap(abs, [future]),
+        lambda: pmap(abs, [{future}]),
         lambda: everywhere(abs, future),
     ):
         with pytest.raises(pickle.PicklingError, match=r"argument of a single call.*\(not subclasses\)"):

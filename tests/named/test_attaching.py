@@ -216,12 +216,13 @@ def test_deleting_a_map_stops_it_and_frees_its_name_and_results(desk):
     assert not list((desk.home / "results").iterdir()) and not desk.runs(98)
 
 
-def test_other_work_under_a_name_is_refused(desk):
+def test_what_does_not_fit_a_named_cluster_is_refused(desk):
     source = """
         from managers import ExternalManager
         assert pmap(abs, [-1, 2], name="map") == [1, 2]
-        assert "other arguments" in str(error_of(pmap, abs, [-1, 3], name="map"))
-        assert "another function" in str(error_of(pmap, str, [-1, 2], name="map"))
+        assert pmap(str, [-1, 2], name="map") == ["-1", "2"]
+        remote_map(gated, [98], name="map")
+        assert "still running gated" in str(error_of(pmap, abs, [-1, 2], name="map"))
         assert "no journal=" in str(error_of(pmap, abs, [1], name="other", journal="folder"))
         assert "printable" in str(error_of(pmap, abs, [1], name=""))
         assert "LocalManager(2), not by LocalManager(3)" in str(error_of(add_workers, 3, name="cpu"))
@@ -263,8 +264,9 @@ def test_warm_workers_follow_an_edited_module_and_running_work_keeps_its_own(des
     settings.write_text("SCALE = 400")
     assert desk.work("import model; print(remote_call_fetch(model.scaled, add_workers(1), 1))").stdout == "400\n"
     desk.open()
+    assert desk.work("print(cluster.saved['map'].result())").stdout == "[480]\n"
     joined = desk.work(named)
-    assert joined.stdout == "[480]\n" and "SCALE changed" in joined.stderr
+    assert joined.stdout == "[6400]\n" and "SCALE changed" in joined.stderr
     assert desk.work(call).stdout == "400\n"
 
 
@@ -375,9 +377,8 @@ def test_a_map_that_goes_on_with_other_code_says_so(desk):
     helper.write_text("def word(): return 'newer'")
     desk.open()
     assert "Call the pmap that made it" in desk.work("print(cluster.saved['map'].exception())").stdout
-    for _ in range(2):
-        again = desk.work(source)
-        assert again.stdout == "['old', 'newer']\n" and "some or all of its results are of the earlier" in again.stderr
+    again = desk.work(source)
+    assert again.stdout == "['newer', 'newer']\n" and "1 of 2 results is out of date, as helper.word" in again.stderr
 
 
 def test_work_that_waits_for_a_script_is_explained_and_does_not_hold_the_lease(desk):

@@ -89,7 +89,8 @@ def test_runners_and_workers_that_die_meanwhile_are_replaced(desk):
             everywhere(lambda: globals().update(offset=1))
             print(*(worker_info(worker).pid for worker in group))
             cluster.saved["once"] = remote_call(gated, 4, 99)
-        assert pmap(lambda x: gated(x) + offset, range(4, 9), name="map") == [x * x + 1 for x in range(4, 9)]
+        got = pmap(lambda x: gated(x) + offset, range(4, 9), name="map", ignore=["everywhere"])
+        assert got == [x * x + 1 for x in range(4, 9)]
         assert isinstance(cluster.saved["once"].exception(), WorkerLost) and list(group.wait(3)) == [2, 4, 5]
     """
     runners = [psutil.Process(int(pid)) for pid in desk.start(source).stdout.readline().split()]

@@ -55,53 +55,10 @@ def test_variables_are_stored_for_their_owner_alone(detached):
     assert holder.stat().st_mode & 0o077 == 0
 
 
-HELPERS = """
-    RATE = 1
-    class Model:
-        def fit(self): return 1
-    def scale(x): return x * RATE
-    def unrelated(): return 1
-"""
-STORED = """
-    import helpers, numpy as np, warnings
-    DATA, SIZES = np.ones(3), [1]
-    exec(os.environ.get("CHANGE", ""))
-
-    def work(x):
-        import lazy
-        return helpers.scale(x) + helpers.Model().fit() + DATA.sum() + SIZES[0] + lazy.K
-
-    with warnings.catch_warnings(record=True, action="always") as told:
-        {store}
-    print(*(one.message for one in told), file=sys.stderr)
-"""
-
-
-@pytest.mark.heavy
-@pytest.mark.parametrize(
-    "store",
-    ['pmap(work, [1], journal="journal")', 'registry.map(LocalManager(1), work, [1], name="one").result()'],
-    ids=["journal", "job"],
-)
-def test_old_results_come_with_a_warning_that_names_what_changed(detached, store):
-    def rerun(old="", new="", file="helpers.py", **env):
-        files = {"helpers.py": HELPERS, "lazy.py": "K = 1"}
-        detached.write(files | {file: files[file].replace(old, new)})
-        return detached.run(STORED.format(store=store), **env).strip()
-
-    assert rerun() == "" == rerun("unrelated(): return 1", "unrelated(): return 2  # edited")
-    assert " helpers.scale" in rerun("x * RATE", "x + RATE")
-    assert " helpers.Model.fit" in rerun("fit(self): return 1", "fit(self): return 2")
-    assert " helpers.RATE" in rerun(CHANGE="helpers.RATE = 2")
-    assert " lazy" in rerun("1", "22", "lazy.py")
-    if "journal" in store:  # a job refuses these
-        assert "differed in DATA, SIZES." in rerun(CHANGE="DATA[1] = SIZES[0] = 5")
-
-
 @pytest.mark.heavy
 def test_a_journal_never_mixes_bound_arguments(local):
     local.run_quietly("""
-        import functools, numpy as np, warnings
+        import functools, numpy as np
         ran = []
 
         def work(data, x, rate=1):
@@ -116,34 +73,30 @@ def test_a_journal_never_mixes_bound_arguments(local):
 
         def resume(f):
             ran.clear()
-            with warnings.catch_warnings(record=True, action="always") as told:
-                return pmap(f, [1], journal="journal")[0], len(ran), " ".join(str(one.message) for one in told)
+            return pmap(f, [1], journal="journal", stale="raise", ignore=["ran"])[0], len(ran)
 
         first = functools.partial(work, np.ones(2), rate=2)
-        assert resume(first) == (4, 1, "")
-        for f, value, name in [
-            (functools.partial(work, np.ones(2), rate=3), 6, "(rate)"),
-            (functools.partial(work, np.ones(4), rate=2), 8, "data"),
-            (functools.partial(work, share(5), rate=2), 10, "data"),
-            (functools.partial(work, share(6), rate=2), 12, "data"),
-            (Scaled(7), 7, "self"),
-            (Scaled(9).__call__, 9, "self"),
+        assert resume(first) == (4, 1)
+        for f, value in [
+            (functools.partial(work, np.ones(2), rate=3), 6),
+            (functools.partial(work, np.ones(4), rate=2), 8),
+            (functools.partial(work, share(5), rate=2), 10),
+            (functools.partial(work, share(6), rate=2), 12),
+            (Scaled(7), 7),
+            (Scaled(9).__call__, 9),
         ]:
-            got, runs, warning = resume(f)
-            assert (got, runs) == (value, 1) and name in warning, (got, runs, warning)
-        assert resume(first) == (4, 0, "")
+            assert resume(f) == (value, 1)
+        assert resume(first) == (4, 0)
     """)
 
 
 def test_a_released_journal_resumes_for_the_same_bound_arguments_only(local):
     """Never write the sample anew: it stands for journals that do not record their bound arguments."""
     shutil.copytree(Path(__file__).parents[1] / "store/version-1-bound", local.folder / "journal")
-    local.run_quietly("""
-        import functools, operator, warnings
-        assert pmap(functools.partial(operator.mul, 2), [5], journal="journal") == [10]
-        assert len(list(pathlib.Path("journal").glob("*.records"))) == 1
-        if sys.version_info[:2] == (3, 11):  # the sample's. Under another, only the function's name is known.
-            with warnings.catch_warnings(record=True, action="always") as told:
-                assert pmap(functools.partial(operator.mul, 3), [5], journal="journal") == [15]
-            assert "bound arguments" in str(told[0].message)
+    local.run("""
+        import functools, operator
+        stale = "raise" if sys.version_info[:2] == (3, 11) else "keep"  # the sample's Python
+        assert pmap(functools.partial(operator.mul, 2), [5], journal="journal", stale=stale) == [10]
+        assert not any(b"values" in path.read_bytes() for path in pathlib.Path("journal").glob("*.v2.records"))
+        assert pmap(functools.partial(operator.mul, 3), [5], journal="journal") == [15]
     """)

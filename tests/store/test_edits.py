@@ -74,7 +74,7 @@ STORES = {
     "job": "got = Registry('runs').map(LocalManager(1), work, cases, name='map', chunk_size=9, **options).result()",
 }
 EDITS = [
-    # The file, or None for a line of the script; the old text; the new; the items that run; what is said to have changed
+    # The file, or None for a line of the script; the old text; the new; the items that run; the cause that is named
     ("model.py", "# a comment", "\n\n            # another", NONE, ""),
     ("model.py", "The docstring.", "Another.", NONE, ""),
     ("model.py", 'return "a"', 'return "b"', NONE, ""),
@@ -85,7 +85,7 @@ EDITS = [
     (None, "", "GRID = [5, 0, 3]", NONE, ""),
     (None, "", "GRID = range(8, -1, -1)", {6, 7, 8}, ""),
     ("input-2.txt", "1", "2", {2}, "input-2.txt"),
-    ("stiff.txt", "1", "2", {4}, "stiff.txt"),
+    ("stiff.txt", "1", "2", {4} if SEES_FUNCTIONS else ALL, "stiff.txt"),
     ("model.py", "x * 1000", "x * 999", {4} if SEES_FUNCTIONS else ALL, "model.solve_stiff"),
     ("calibration.txt", "1", "2", ALL, "calibration.txt"),
     ("model.py", "bias(): return 1", "bias(): return 22", ALL, "model.bias"),

@@ -125,7 +125,7 @@ def test_what_stayed_on_a_worker_counts_for_later_items(desk):
     write_files(desk.folder, {"plugin.py": "def f(): return 1", "weights": "1", "table": "1"})
     source = """
     import importlib
-    def load(): 
+    def load():
         global WEIGHTS
         WEIGHTS = int(open(os.path.basename("x/weights")).read()) * int(sys.argv[1])
     def read_table(): return int(open(os.path.basename("x/table")).read())
@@ -137,7 +137,12 @@ def test_what_stayed_on_a_worker_counts_for_later_items(desk):
     pmap(work, [9])  # which warms the worker before anything is stored
     print(attempt(work, range(3)))
     """
-    for name, text, expected in [("weights", "1", 1), ("weights", "2", 2), ("table", "3", 6), ("plugin.py", "def f(): return 10", 60)]:
+    for name, text, expected in [
+        ("weights", "1", 1),
+        ("weights", "2", 2),
+        ("table", "3", 6),
+        ("plugin.py", "def f(): return 10", 60),
+    ]:
         write_files(desk.folder, {name: text})
         assert desk.run(ATTEMPT + source, "1").stdout == f"{([expected] * 3, 3)}\n"
     assert desk.run(ATTEMPT + source, "1").stdout == f"{([60] * 3, 0)}\n"

@@ -79,7 +79,8 @@ def test_a_remote_map_takes_its_items_and_values_as_they_are_and_waits_for_futur
     assert second.state == "queued" and "futures" in second.reason
     pathlib.Path("gate").touch()
     assert second.result() == [11, 22] and isinstance(failing.exception(), ZeroDivisionError)
-    assert remote_map(abs, []).result() == [] and "need journal= or name=" in str(error_of(remote_map, abs, [], stale="keep"))
+    assert remote_map(abs, []).result() == []
+    assert "need journal= or name=" in str(error_of(remote_map, abs, [], stale="keep"))
     """
     desk.run(HEAD.format(STARTS["plain"]) + source)
 
@@ -126,7 +127,8 @@ def test_a_detached_job_runs_again_when_one_that_it_reads_has_new_results(desk):
     source = """
     registry = Registry("runs")
     sizes = start(abs, eval(sys.argv[1]))
-    print(registry.submit(LocalManager(1), lambda job: note("sum") and sum(job.result()), sizes, name="sum", after=sizes).result())
+    total = lambda job: note("sum") and sum(job.result())
+    print(registry.submit(LocalManager(1), total, sizes, name="sum", after=sizes).result())
     """
     printed = [desk.run(HEAD.format(STARTS["job"]) + source, grid).stdout for grid in ("[1]", "[1]", "[1, -2]")]
     assert printed == ["1\n", "1\n", "3\n"] and desk.runs("sum") == 2
@@ -167,13 +169,15 @@ def test_a_stage_fails_when_what_it_waits_for_is_deleted(desk):
 
 
 def test_the_command_line_shows_every_named_map(desk):
-    desk.work("[remote_map(lambda x: print('on', x) or 1 / x, [1, number], name=f'm{number}').wait() for number in range(5)]")
+    desk.work(
+        "[remote_map(lambda x: print('on', x) or 1 / x, [1, number], name=f'm{number}').wait() for number in range(5)]"
+    )
     desk.command("stop", "scan")
     assert "m0 1/2 (1 failed), m1 2/2, m2 2/2, m3 2/2, m4 2/2" in desk.command("clusters")
     assert json.loads(desk.command("clusters", "--json"))["clusters"][0]["maps"][0]["failed"] == 1
     assert "m0 1: ZeroDivisionError" in desk.command("jobs", "--cluster", "scan", "errors")
     rows = json.loads(desk.command("jobs", "--cluster", "scan", "results", "m4", "--json"))
-    assert [(row["x"], row["result"]) for row in rows] == [(1, 1.0), (4, 0.25)] and not desk.claim["state"] == "serving"
+    assert [(row["x"], row["result"]) for row in rows] == [(1, 1.0), (4, 0.25)] and desk.claim["state"] != "serving"
     assert desk.command("jobs", "--cluster", "scan", "logs", "m2", "1") == "on 2\n"
     assert "There is no cluster 'other'" in desk.command("jobs", "--cluster", "other", code=1)
 

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from tests.support import run_script, wait_until, write_script
-from workers import WorkersError, item_seed, pimap, pmap
+from workers import StaleResults, WorkersError, item_seed, pimap, pmap
 from workers.store import keys
 
 pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.filterwarnings("error::RuntimeWarning")]
@@ -80,7 +80,7 @@ def test_items_that_differ_are_never_confused(tmp_path):
     big = np.zeros(5000)
     items = [1, 1.0, True, "1", b"1", (1,), [1], {1}, frozenset({1}), {1: 1}, 0.0, -0.0, ("a", "b"), ("ab",), scaled(1)]
     items += [scaled(2), big, big + np.eye(1, 5000, 2500)[0], big.reshape(50, 100), big.astype("i8"), np.ma.array([1])]
-    items += [np.ma.array([1], mask=True), collections.OrderedDict(a=1, b=2), collections.OrderedDict(b=2, a=1)]
+    items += [np.ma.array([1], mask=True), collections.OrderedDict(a=1, b=2), {"a": 1, "b": 2}, {"b": 2, "a": 1}]
     for item in items:
         pmap(noted, [item], journal=tmp_path)
     assert len(ran) == len(items)
@@ -133,7 +133,6 @@ def test_keys_are_the_same_in_another_process(tmp_path):
         loop.append(loop)
         items = [
             set("abcdefgh"), Point(frozenset("abcdefgh")), Colour.RED, float("nan"), datetime.date(2020, 1, 1), loop,
-            dict(a=1, b=2) if again else dict(b=2, a=1),
             Plain(a=1, b=set("xyz")) if again else Plain(b=set("zyx"), a=1),
             [text, text if again else " ".join(text.split())],
             np.asfortranarray(square) if again else square,
@@ -147,7 +146,7 @@ def test_keys_are_the_same_in_another_process(tmp_path):
         assert pmap(work, items, journal="journal") == [Point(frozenset())] * len(items)
     """
     first, second = (run_script(tmp_path, source, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "01")
-    assert first.stdout.count("ran") == 13
+    assert first.stdout.count("ran") == 12
     assert (second.stdout, second.stderr) == ("", "")
 
 
@@ -180,18 +179,18 @@ def defined(source):
         "import functools\n@functools.cache\ndef g(): return {}\ndef f(x): return x + g()",
     ],
 )
-def test_a_changed_function_is_warned_about(tmp_path, template):
+def test_a_changed_function_runs_again(tmp_path, template):
     pmap(defined(template.format(1)), [1], journal=tmp_path)
-    pmap(defined("# a comment\n\n" + template.format(1)), [1], journal=tmp_path)
-    with pytest.warns(RuntimeWarning, match="The function has changed"):
-        assert pmap(defined(template.format(2)), [1], journal=tmp_path) == [2]
+    pmap(defined("# a comment\n\n" + template.format(1)), [1], journal=tmp_path, stale="raise")
+    assert pmap(defined(template.format(2)), [1], journal=tmp_path) == [3]
 
 
 def test_a_torn_tail_is_dropped_and_damage_is_reported(tmp_path):
     words = ["first", "second", "third", "fourth"]
     pmap(noted, words, journal=tmp_path, batch_size=1)
     (file,) = tmp_path.glob("*.records")
-    file.write_bytes(file.read_bytes()[:-3].replace(b"second", b"SECOND"))
+    data = file.read_bytes()
+    file.write_bytes(data[: data.index(b"fourth") + 3].replace(b"second", b"SECOND"))
     ran.clear()
     with pytest.warns(RuntimeWarning, match=f"{file} is damaged at byte") as warned:
         assert pmap(noted, words, journal=tmp_path) == [(word,) for word in words]
@@ -219,8 +218,8 @@ def test_a_second_writer_is_refused_and_a_killed_one_loses_nothing(tmp_path):
         finally:
             writer.kill()
         assert writer.wait() == -signal.SIGKILL
-        with pytest.warns(RuntimeWarning, match="changed"):  # while its forked child still lives
-            assert pmap(str, range(10), journal=tmp_path / "journal") == list(range(10))
+        assert pmap(abs, range(10), journal=tmp_path / "journal") == list(range(10))  # while its forked child lives
+        assert len(list(tmp_path.glob("journal/*.records"))) == 1
 
 
 def test_a_second_writer_in_the_same_process_is_refused(tmp_path):
@@ -234,15 +233,15 @@ def test_a_second_writer_in_the_same_process_is_refused(tmp_path):
 
 def test_a_disk_that_fills_is_named_and_the_rest_is_kept(tmp_path):
     source = """
-        import resource
+        import os, resource
         from workers import pmap
-        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
-        pmap(bytes, range(1000, 1020), journal="journal", batch_size=1)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+        pmap(os.urandom, range(5000, 5020), journal="journal", batch_size=1)
     """
     assert "journal cannot be written: File too large" in run_script(tmp_path, source, check=False).stderr
-    with pytest.warns(RuntimeWarning, match="changed"):
-        results = pmap(str, range(1000, 1020), journal=tmp_path / "journal")
-    assert [type(result) for result in results] == [bytes] * 9 + [str] * 11
+    kept = (tmp_path / "journal/000001.v2.records").read_bytes()
+    results = pmap(os.urandom, range(5000, 5020), journal=tmp_path / "journal")
+    assert all(result in kept for result in results[:7]) and not any(result in kept for result in results[10:])
 
 
 def test_a_file_is_no_journal(tmp_path):
@@ -266,10 +265,12 @@ def test_recording_keeps_nothing_in_memory(tmp_path):
 def test_a_journal_of_version_1_still_opens(tmp_path):
     """Never write the sample anew: it stands for the journals that users have."""
     folder = shutil.copytree(SAMPLE, tmp_path / "journal")
-    with pytest.warns(RuntimeWarning, match="The function has changed"):
-        assert pmap(noted, SAMPLE_ITEMS, journal=folder) == [{"item": n} for n in range(len(SAMPLE_ITEMS))]
-        assert pmap(noted, "ab", [1, 2], journal=folder, seed=5) == ["a", "bb"]
-    assert not ran
+    number, mul = defined("def number(x): 1 / 0\nf = number"), defined("f = lambda *_: 1 / 0")
+    with pytest.raises(StaleResults, match="13 of 13 results"):
+        pmap(number, SAMPLE_ITEMS, journal=folder, stale="raise")
+    assert pmap(number, SAMPLE_ITEMS, journal=folder, stale="keep") == [{"item": n} for n in range(len(SAMPLE_ITEMS))]
+    assert pmap(mul, "ab", [1, 2], journal=folder, seed=5, stale="keep") == ["a", "bb"]
+    assert not any(b"values" in path.read_bytes() for path in folder.glob("*.v2.records"))
 
 
 def test_options_of_the_wrong_kind_are_named(cluster, tmp_path):
@@ -282,7 +283,7 @@ def test_options_of_the_wrong_kind_are_named(cluster, tmp_path):
 
 @pytest.mark.parametrize("item", [7, -1.5, "a", "long" * 40, b"b", None, True])
 def test_the_quick_key_of_a_scalar_is_the_stored_one(item):
-    assert keys.keys_of_lone_scalars([item, item]) == [keys.key_of((item,))] * 2
+    assert keys.of_plain_tuples([(item,), (item,)]) == [keys.digest_of((item,))] * 2
 
 
 @pytest.mark.heavy
@@ -295,8 +296,22 @@ def test_many_small_results_resume_around_damage_and_gaps(pair, tmp_path):
     assert run(items) == first
     (path,) = (tmp_path / "many").glob("*.records")
     data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
+    data[data.index(first[10_000][1])] ^= 1
     path.write_bytes(data)
     with pytest.warns(RuntimeWarning, match="damaged"):
         again = run([*items, -1])
     assert sum(old != new for old, new in zip(first, again, strict=False)) == 1 and again[-1][0] == -1
+
+
+def test_a_summary_stands_for_many_runs_and_only_while_their_files_are_there(tmp_path):
+    def run(items):
+        return pmap(draw, items, journal=tmp_path)
+
+    first, summary = [run([number])[0] for number in range(20)], tmp_path / "summary"
+    assert summary.exists() and run(range(20)) == first
+    summary.write_bytes(summary.read_bytes()[:-9] + b"something")
+    assert run(range(20)) == run(range(20)) == first
+    for path in sorted(tmp_path.glob("*.records"))[10:]:
+        path.unlink()
+    again = [run([number])[0] for number in range(20)]
+    assert run(range(20)) == again and again[:10] == first[:10] and not set(again[10:]) & set(first)

@@ -12,6 +12,11 @@ from workers import Registry
 SAMPLES = sorted(project.parent for project in Path(__file__).parent.glob("*/project"))
 pytestmark = pytest.mark.heavy
 ITS_PYTHON = sys.version_info[:2] == (3, 11)
+KEEP = """
+workers.pmap = functools.partial(workers.pmap, stale="keep")
+workers.Registry.map = functools.partialmethod(workers.Registry.map, stale="keep")
+"""
+"""Under another Python, nothing can show that the code is the same."""
 
 
 @pytest.fixture(params=SAMPLES, ids=lambda path: path.name)
@@ -28,7 +33,7 @@ def sample(request, desk):
 
 def run(sample, source):
     """After the script that stored the sample. Returns what was computed."""
-    script = (sample.folder / "work.py").read_text() + textwrap.dedent(source)
+    script = (sample.folder / "work.py").read_text() + ("" if ITS_PYTHON else KEEP) + textwrap.dedent(source)
     done = sample.run(script, env={"XDG_CACHE_HOME": str(sample.folder / "cache")})
     if ITS_PYTHON:  # where today's digests of the code must equal the stored ones
         assert "Warning" not in done.stderr and "changed" not in done.stderr, done.stderr

@@ -125,7 +125,7 @@ class Future(Once, concurrent.futures.Future[T]):
     def __reduce__(self) -> NoReturn:
         raise TypeError(
             "a future can be sent only as an argument of a single call, by itself or inside plain lists, tuples and"
-            " dicts (not subclasses). Elsewhere use its result()"
+            " dicts (not subclasses), or as a map's item. Elsewhere use its result()"
         )
 
     def __await__(self) -> Generator[Any, None, T]:

@@ -1,5 +1,6 @@
 """Registry: jobs that outlive the script that submitted them."""
 
+import contextlib
 import os
 import re
 import time
@@ -23,6 +24,7 @@ from workers.jobs.store import Look, Store
 from workers.jobs.work import Work
 from workers.observe.amounts import listed
 from workers.observe.notices import flush_notices
+from workers.serialize import annotations
 from workers.store import keys
 from workers.store.former.comparing import digest_of_arguments
 from workers.store.reuse import Choices, Stale
@@ -101,6 +103,9 @@ class Registry(Mapping[str, Job]):
             ValueError: a name that cannot be a folder's, a dependency that cannot be waited for, or an `include` or a
                 project that cannot be copied.
         """
+        for keyword, is_given in (("stale", stale != "auto"), ("ignore", ignore != ())):
+            if is_given and _takes(f, keyword):
+                raise TypeError(f"{keyword}= is the job's option, and {_title(f)} takes it too. Use functools.partial.")
         call = Work("call", f, [(args, kwargs)], _title(f))
         return self._add(manager, call, name, after, successors, Choices.checked(stale, ignore))
 
@@ -321,6 +326,12 @@ def _reattach(store: Store, look: Look, manager: ClusterManager, work: Work) -> 
         look = store.look(name)
     advice.on_submitting_again(store, look, manager, work)
     return Job(store, name)
+
+
+def _takes(f: Callable[..., Any], keyword: str) -> bool:
+    with contextlib.suppress(TypeError, ValueError):
+        return keyword in annotations.signature(f).parameters.keys() - getattr(f, "keywords", {}).keys()
+    return False
 
 
 def _title(f: Callable[..., Any]) -> str:

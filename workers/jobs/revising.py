@@ -30,6 +30,7 @@ from workers.serialize.by_value import closure_of, importable
 from workers.shipping import project
 from workers.shipping.sources import sources
 from workers.store import keys
+from workers.store.evidence import shown
 from workers.store.uses import Surroundings, Uses, unbound
 from workers.store.values import PYTHON
 
@@ -64,6 +65,8 @@ def revise(
         work = Work(spec.kind, f, arguments, spec.title, spec.seed)
         state_in = None if is_the_script else place
         evidence = Evidence(store, manager, work, spec.after)
+        if not today.is_running:
+            _refuse_rebuilt_data(used, evidence.work.uses, file)
         if state_in is not None:  # the digests are of this process's values, and the job will have the stored ones
             evidence.work.uses.depend_on("the script's state", os.urandom(8))
         fields, files = storing.store_code(store, manager, work, evidence, spec.chunk_size, state_in=state_in)
@@ -86,6 +89,14 @@ def project_on_path(history: History) -> Iterator[None]:
         yield
     finally:
         sys.path[:] = [folder for folder in sys.path if folder not in added]
+
+
+def _refuse_rebuilt_data(stored: Uses, rebuilt: Uses, file: str | None) -> None:
+    """A `class` statement alone does not show what the script goes on to assign to that class."""
+    for label, digest in stored.digests.items():
+        is_data = label.startswith("__main__:") and not label.endswith(("()", "{}"))
+        if is_data and label.rpartition(".")[0] + "{}" in rebuilt.digests and rebuilt.digests.get(label) != digest:
+            raise script.only_by_running(shown(label), file)
 
 
 def _tell_what_is_old(store: Store, history: History, today: Script, items: Sequence[int]) -> None:

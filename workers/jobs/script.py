@@ -61,6 +61,13 @@ def inner_code(old: types.CodeType, source: bytes, file: str) -> types.CodeType:
     return (same or alike)[0]
 
 
+def only_by_running(name: str, file: str | None) -> WorkersError:
+    return WorkersError(
+        f"The code uses {name}, whose value today only running {file} can compute. Run that script again, or call"
+        ' `resubmit(code="current")` in it.'
+    )
+
+
 class Script:
     """Finds a name in this process if its script has defined it, and else in the file of the job's script."""
 
@@ -121,10 +128,7 @@ class Script:
         elif len(statements) == 1 and self._is_constant(name, statements[0]):
             self._execute(statements[0])
         elif statements and (name not in self._stored or not self._has_only_new_definitions()):
-            raise WorkersError(
-                f"The code uses {name}, whose value today only running {self._file} can compute. Call"
-                ' `resubmit(code="current")` in that script.'
-            )
+            raise only_by_running(name, self._file)
         elif not statements and self._execute_star_imports(name):
             pass
         elif name in self._stored:

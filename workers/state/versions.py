@@ -42,6 +42,7 @@ class Versions:
 
     def drop(self, names: Collection[str]) -> bool:
         """With all that import them. Returns whether there were any."""
+        self._aside = []  # or one of those could take the place of a module that is yet to be imported
         has_changed, self._aside = self.switch(lambda name, _: name not in names), []
         return has_changed
 

@@ -113,4 +113,4 @@ def is_among(label: str, names: Collection[str]) -> bool:
     text = shown(label)
     if " " in label.partition(":")[0]:
         return text in names
-    return any(text == name or text.endswith(f".{name}") or text.startswith(f"{name}.") for name in names)
+    return any(f".{name}." in f".{text}." for name in names)

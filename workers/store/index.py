@@ -4,10 +4,10 @@ import array
 import bisect
 import collections
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from workers.protocol.codec import unpack
+from workers.protocol.codec import pack, unpack
 from workers.store import results
 from workers.store.evidence import Catalogue, Fact, Kind, Trace
 from workers.store.results import KEY_SIZE, Block, Done, Entry, Place
@@ -130,6 +130,19 @@ class Index:
         done = {index: row for index, row in enumerate(self.run.rows) if row != NONE}
         originals = zip(done, self._originals(done.values()), strict=True)
         return {index: numbers.get(self.versions[self.version_of[row]][0], len(numbers)) for index, row in originals}
+
+    def as_entries(self) -> Iterator[Entry]:
+        """As few as give the same rows and evidence. They do not tell which run a row came from."""
+        yield from ((results.CATALOGUE, (id, pack(one))) for id, one in self.catalogues.items())
+        yield results.TRACES, [(id, pack(trace)) for id, trace in self.traces.items()]
+        yield results.ACCEPTED, list(self.accepted)
+        start, catalogues = 0, [catalogue for catalogue, _ in self.versions]
+        for catalogue, group in itertools.groupby(self.version_of, catalogues.__getitem__):
+            traces = [self.versions[number][1] for number in group]
+            rows = slice(start, start := start + len(traces))
+            indices, seconds, *places = (column[rows] for column in self.columns.values())
+            done = Done([bytes(self._keys[rows.start * KEY_SIZE : rows.stop * KEY_SIZE])], indices, seconds, traces)
+            yield results.BLOCK, results.block_of(b"", catalogue, done, places)
 
     def _originals(self, rows: Iterable[int]) -> list[int]:
         places = zip(reversed(self.columns["files"]), reversed(self.columns["offsets"]), strict=True)

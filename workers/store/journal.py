@@ -12,7 +12,7 @@ from workers.errors import WorkersError
 from workers.serialize.failures import payload_error
 from workers.serialize.pickling import ATOMS, PROTOCOL
 from workers.signal_handlers import reraise_if_from_handler, undisturbed
-from workers.store import results, values
+from workers.store import results, summary, values
 from workers.store.former import layouts
 from workers.store.index import Index
 from workers.store.lock import Busy, Lock
@@ -21,6 +21,7 @@ from workers.store.results import Done, Entry, ResultWriter, Scan
 
 _FILE_NAME = re.compile(r"(\d+)(\.v2)?\.records")
 _LATER_VERSION = re.compile(r"\d+\.v(\d+)\.records")
+_WORTH_A_SUMMARY = 8
 UNREADABLE: Any = object()
 """In place of a value."""
 
@@ -36,7 +37,7 @@ class Journal:
         self.index = Index()
         self.has_former = False
         """Whether an earlier release wrote some of it."""
-        self._paths: dict[int, str] = {}
+        self._names: dict[int, str] = {}
         self._warned: set[str] = set()
         self._writer: ResultWriter | None = None
         self._resources = contextlib.ExitStack()
@@ -50,24 +51,27 @@ class Journal:
         with self._explained("opened"):
             os.makedirs(self.folder, exist_ok=True)
             undisturbed(lambda: self._resources.callback(Lock(os.path.join(self.folder, "lock")).close))
-        self.read()
+        if self.read() >= _WORTH_A_SUMMARY:
+            summary.write(self.folder, self._names, self.index)
 
-    def read(self) -> None:
-        """The files that it has not seen yet."""
+    def read(self) -> int:
+        """Once. Returns how many files it had to read one by one."""
         with self._explained("opened"):
             names = os.listdir(self.folder)
-            for name in [name for name in names if _LATER_VERSION.fullmatch(name) and not _FILE_NAME.fullmatch(name)]:
+            for name in [name for name in names if not name.endswith(".v2.records") and _LATER_VERSION.fullmatch(name)]:
                 raise WorkersError(f"{name} in the journal {self.folder} is of a later version. Upgrade hpc-workers.")
-            files = sorted((int(found[1]), found[0], found[2]) for found in map(_FILE_NAME.fullmatch, names) if found)
-            for number, name, is_new in files:
-                if number not in self._paths:
-                    self._read_file(number, os.path.join(self.folder, name), is_former=not is_new)
+            files = dict(sorted((int(found[1]), found[0]) for found in map(_FILE_NAME.fullmatch, names) if found))
+            self._names, self.has_former = files, not all(".v2." in name for name in files.values())
+            unread = list(files)[summary.read(self.folder, files, self.index) if self._skipped else 0 :]
+            for number in unread:
+                self._read_file(number)
+        return len(unread)
 
     def values(self, rows: Sequence[int]) -> list[Any]:
         """With UNREADABLE for each that is damaged or cannot be loaded."""
         found = [UNREADABLE] * len(rows)
         for number, (places, columns) in results.by_file(self.index.places(rows)).items():
-            with self._explained("read"), open(path := self._paths[number], "rb") as file:
+            with self._explained("read"), open(path := os.path.join(self.folder, self._names[number]), "rb") as file:
                 pickles = results.read_values(file, columns)
             try:
                 loaded = list(map(pickle.loads, pickles))  # type: ignore[arg-type]
@@ -99,7 +103,7 @@ class Journal:
             undisturbed(self._resources.close)
 
     def _begin_file(self) -> ResultWriter:
-        number = max(self._paths, default=0)
+        number = max(self._names, default=0)
         while self._writer is None:
             number += 1
             with contextlib.suppress(FileExistsError):  # a second writer, where the file system has no locks
@@ -107,8 +111,8 @@ class Journal:
         self._resources.callback(self._writer.file.close)
         return self._writer
 
-    def _read_file(self, number: int, path: str, *, is_former: bool) -> None:
-        self._paths[number], self.has_former = path, self.has_former or is_former
+    def _read_file(self, number: int) -> None:
+        path, is_former = os.path.join(self.folder, self._names[number]), ".v2." not in self._names[number]
         with open(path, "rb") as file:
             reader = Reader(file, path) if is_former else (scan := Scan(file, path, skipped=self._skipped)).reader
             self.index.add(layouts.of_journal(reader, number) if is_former else scan)

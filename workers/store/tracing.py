@@ -82,6 +82,9 @@ class Tracer:
             self._sees_functions = monitoring.start()
             self._functions, self._modules = frozenset(watch.functions), frozenset(watch.modules)
             self._lasting = {*watch.caches, *watch.set_up}
+            self._spellings: dict[str, list[str]] = {}
+            for text in watch.strings:
+                self._spellings.setdefault(os.path.normpath(text), []).append(text)
             reading.remembered_whole.update(self._lasting)
             _reset_if_files_changed(call, watch)
 
@@ -137,7 +140,7 @@ class Tracer:
     def _trace(self, ran: list[str] | None, seen: Seen, states: list[tuple[Any, Any, str]]) -> bytes:
         reading.is_in_item = False
         written = {name for kind, name in seen if kind == Kind.WRITTEN}
-        facts = [Fact(Kind.WRITTEN, key[1]) for key in self._mentioned if os.path.normpath(key[1]) in written]
+        facts = [Fact(Kind.WRITTEN, text) for name in sorted(written) for text in self._spellings.get(name, ())]
         self._written |= {fact.name for fact in facts}
         for (kind, name), stamp in seen.items():
             if kind == Kind.IMPORTED:
