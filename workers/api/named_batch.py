@@ -1,6 +1,5 @@
 """A named map's side on the worker. Items and results are pickled one by one, so that the coordinator can part them."""
 
-import pickle
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,8 +14,7 @@ from workers.protocol.parcel import Parcel, Payload
 from workers.serialize import pickling
 from workers.serialize.failures import payload_error
 
-_NO_CLASS_BELOW = 16
-"""A pickle that is shorter than this names no class or function, so it brings nothing that a call must set up."""
+_NOT_YET = object()
 
 
 def run_named_batch(arguments: Payload) -> Packed:
@@ -29,18 +27,20 @@ def run_named_batch(arguments: Payload) -> Packed:
     (options, indices, watch), (code, *payloads) = unbundle(arguments)
     tracer = tracer_for(call, watch)
     spec = spec_of(call, (refs_of(code)[0], None, ()), options)
-    items: list[Any] = []
-    for payload in payloads:
+    items = pickling.loads_each(payloads, lambda _: _NOT_YET)
+    for at in [at for at, item in enumerate(items) if item is _NOT_YET]:
         try:
-            is_plain = type(payload) is bytes and len(payload) < _NO_CLASS_BELOW
-            items.append(pickle.loads(payload) if is_plain else call.adopt(call.load("An argument", payload)))  # type: ignore[arg-type]
+            items[at] = call.adopt(call.load("An argument", payloads[at]))
         except PayloadError as error:
-            if items:  # it comes first in a later batch
-                break
-            return _answer([messages.RAISED], [error_payload(item_error(call, 0, messages.RAISED, error))], None)
+            if not at:
+                return _answer([messages.RAISED], [error_payload(item_error(call, 0, messages.RAISED, error))], None)
+            del items[at:]  # it comes first in a later batch
+            break
     values, item_errors, report = run_items(call, spec, items, indices[: len(items)], tracer)
     call.cells[ARMED] = 0
     call.cells[WORK_DONE] += len(values) - 1  # the runner counts one for any call
+    if not item_errors and (atoms := pickling.dumps_atoms(values)) is not None:
+        return _answer([messages.VALUE] * len(atoms), atoms, report)
     errors = {error[0]: error for error in item_errors}
     results: list[Payload] = []
     for at, value in enumerate(values):
@@ -64,7 +64,7 @@ def prepare_items(columns: Sequence[Any], seed: int | None, run: bytes) -> Packe
     return Packed(bundle(head, map(pickling.dumps, items)))
 
 
-def _answer(outcomes: list[int], results: list[Payload], report: Any) -> Packed:
+def _answer(outcomes: list[int], results: Sequence[Payload], report: Any) -> Packed:
     seconds, traces, new_traces, logs = report or ((), (), (), ())
     whole = bundle((outcomes, seconds, traces, logs), results)
     return Packed(Parcel([*whole.parts, memoryview(pack(new_traces))], whole.refs))

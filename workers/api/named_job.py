@@ -1,6 +1,7 @@
 """A named map as a job: reading its store through the coordinator, and answering what that cannot decide."""
 
 import contextlib
+import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ from workers.protocol.bundles import unbundle
 from workers.protocol.codec import pack, unpack
 from workers.protocol.named_maps import GIVE_UP, RETRY, USE_VALUE, ItemsNeeded, MapStatus, MapWork
 from workers.protocol.parcel import Parcel, Payload
+from workers.serialize import pickling
 from workers.store import inputs
 from workers.store.index import NONE, Failure, Index, Run, in_portions
 
@@ -242,10 +244,10 @@ class NamedJob(WorkersJob):
             positions = [position for position in run.news if run.rows[position] != NONE]
             rows, damaged = list(map(run.rows.__getitem__, positions)), list[int]()
             for part in in_portions(index, rows, _BYTES_AT_ONCE):
-                for position, payload in zip(
-                    positions[part], self._reading.payloads(index.places(rows[part])), strict=True
-                ):
-                    self._take(position, payload) if payload else damaged.append(position)
+                payloads = self._reading.payloads(index.places(rows[part]))
+                if not self._take_all(positions[part], payloads):
+                    for position, payload in zip(positions[part], payloads, strict=True):
+                        self._take(position, payload) if payload else damaged.append(position)
             del run.news[:]
             if damaged:
                 notify(
@@ -253,6 +255,15 @@ class NamedJob(WorkersJob):
                 )
                 self._ask_again(damaged, [index.place(run.rows[position]) for position in damaged])
             return not damaged
+
+    def _take_all(self, positions: Sequence[int], payloads: Sequence[Payload | None]) -> bool:
+        try:
+            values = pickling.loads_each(payloads, functools.partial(unpack_value, "The result"))
+        except PayloadError:
+            return False
+        for position, value in zip(positions, values, strict=True):
+            self._values[position], self._loaded[position] = value, True
+        return True
 
     def _take(self, position: int, payload: Payload) -> None:
         try:

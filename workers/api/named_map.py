@@ -25,7 +25,7 @@ from workers.serialize.streams import FUNCTION, Streams
 from workers.store import inputs, keys, results
 from workers.store.former.comparing import FormerGrid
 from workers.store.index import NONE, Match
-from workers.store.results import KEY_SIZE, Entry
+from workers.store.results import Entry
 from workers.store.reuse import Reuse
 
 _BYTES_AT_ONCE = 4 << 20
@@ -171,7 +171,7 @@ class _Handover:
         streams = Streams(self._spec.f, outlives_script=True)
         refs = [self._code(streams)]
         for positions, payloads in self._pickled(items, missing, streams):
-            own = b"".join([names[position * KEY_SIZE : (position + 1) * KEY_SIZE] for position in positions])
+            own = results.keys_at(names, positions)
             refs.append(self._client.ask(requests.Share(bundle((positions, own), payloads))))
         return self._described(run, keys.hashed(names), len(items), streams), refs
 
@@ -192,18 +192,22 @@ class _Handover:
 
     def _pickled(
         self, items: Sequence[Any], missing: Sequence[int], streams: Streams
-    ) -> Iterator[tuple[Sequence[int], list[Payload]]]:
-        payloads: list[Payload] = []
-        start = size = 0
+    ) -> Iterator[tuple[Sequence[int], Sequence[Payload]]]:
         streams.items = (0,)
         needs_streams = bool(streams.residents())
-        for stop, position in enumerate(missing, 1):
-            item = items[position]
-            payload = None if needs_streams else pickling.dumps_plain(item)
-            payloads.append(payload if type(payload) is bytes else self._pickled_item(position, item, streams))
-            if (size := size + len(payloads[-1]) + 64) > _BYTES_AT_ONCE or stop == len(missing):
-                yield missing[start:stop], payloads
-                payloads, start, size = [], stop, 0
+        for part in (missing[at : at + _INPUTS_AT_ONCE] for at in range(0, len(missing), _INPUTS_AT_ONCE)):
+            some = list(map(items.__getitem__, part))
+            is_light = not needs_streams and pickling.SCALARS.issuperset(map(type, some))
+            if is_light and (atoms := pickling.dumps_atoms(some)):
+                yield part, atoms
+                continue
+            payloads, start, size = list[Payload](), 0, 0
+            for stop, (position, item) in enumerate(zip(part, some, strict=True), 1):
+                payload = None if needs_streams else pickling.dumps_plain(item)
+                payloads.append(payload if type(payload) is bytes else self._pickled_item(position, item, streams))
+                if (size := size + len(payloads[-1]) + 64) > _BYTES_AT_ONCE or stop == len(part):
+                    yield part[start:stop], payloads
+                    payloads, start, size = [], stop, 0
 
     def _pickled_item(self, position: int, item: Any, streams: Streams) -> Payload:
         streams.items = (position,)

@@ -1,6 +1,7 @@
 """A map's side of its journal: taking the results that still hold, and recording the new ones."""
 
 import itertools
+import operator
 import os
 import time
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from workers.protocol.codec import pack
 from workers.store import inputs, results
 from workers.store.index import NONE, Index
 from workers.store.journal import UNREADABLE, Journal
-from workers.store.results import KEY_SIZE, Done, Entry
+from workers.store.results import Done, Entry
 from workers.store.reuse import CheckFiles, Choices, Reuse, Work
 
 _SECONDS_AT_ONCE = 0.01
@@ -72,7 +73,7 @@ class Recall:
             rows = self._planned[1][indices[0] : indices[-1] + 1] if indices else []
         if tokens := self._reuse.take_accepted():
             self.journal.note((results.ACCEPTED, tokens))
-        known = self._load(indices, rows)
+        known, values = self._load(indices, rows)
         quick = 2 * len(known) >= len(indices) and time.monotonic() < began + _SECONDS_AT_ONCE
         self.size = min(2 * self.size, _MOST_AT_ONCE) if quick else max(self.size // 2, 1)
         if not known:
@@ -80,9 +81,9 @@ class Recall:
         for index in known if self._planned is None else ():
             del self._awaited[index]
         if len(known) == len(indices):
-            return in_runs(indices, list(known.values()), is_recalled=True), Span((), ())
-        rest = [pair for pair in zip(*span, strict=True) if pair[0] not in known]
-        finished = in_runs(list(known), list(known.values()), is_recalled=True)
+            return in_runs(indices, values, is_recalled=True), Span((), ())
+        finished, taken = in_runs(known, values, is_recalled=True), set(known)
+        rest = [pair for pair in zip(*span, strict=True) if pair[0] not in taken]
         return finished, Span([index for index, _ in rest], [item for _, item in rest])
 
     def row_of(self, index: int) -> int:
@@ -101,7 +102,7 @@ class Recall:
         if self._planned is None:
             keys = list(map(self._awaited.pop, span.indices))
         else:
-            keys = [self._planned[0][index * KEY_SIZE : (index + 1) * KEY_SIZE] for index in span.indices]
+            keys = [results.keys_at(self._planned[0], span.indices)]
         if self._catalogue != self.work.uses.stored:
             self._catalogue = self.work.uses.stored
             self._unwritten.append((results.CATALOGUE, self._catalogue))
@@ -116,13 +117,15 @@ class Recall:
         earlier = (index.traces.get(index.versions[number][1]) for number in self._drawn)
         self.work.move_generators_on(itertools.chain(filter(None, earlier), self._traces.traces.values()))
 
-    def _load(self, indices: Sequence[int], rows: Sequence[int]) -> dict[int, Any]:
+    def _load(self, indices: Sequence[int], rows: Sequence[int]) -> tuple[Sequence[int], list[Any]]:
         if NONE in rows:
             indices = [index for index, row in zip(indices, rows, strict=True) if row != NONE]
             rows = [row for row in rows if row != NONE]
         if not rows:
-            return {}
+            return (), []
         if self.work.generators:
             self._drawn.update(map(self.journal.index.version_of.__getitem__, rows))
-        found = zip(indices, self.journal.values(rows), strict=True)
-        return {index: value for index, value in found if value is not UNREADABLE}
+        values = self.journal.values(rows)
+        if all(readable := list(map(operator.is_not, values, itertools.repeat(UNREADABLE)))):
+            return indices, values
+        return list(itertools.compress(indices, readable)), list(itertools.compress(values, readable))

@@ -10,6 +10,8 @@ from workers.protocol.parcel import Parcel, Payload, Ref
 
 def bundle(head: object, payloads: Iterable[Payload] = ()) -> Parcel:
     """`head` is anything that msgpack can hold."""
+    if type(payloads) is list and {bytes}.issuperset(map(type, payloads)):
+        return Parcel([memoryview(pack((head, payloads)))], [])
     shapes: list[bytes | tuple[int, int]] = []
     parts: list[memoryview] = []
     refs: list[Ref] = []
@@ -26,6 +28,8 @@ def bundle(head: object, payloads: Iterable[Payload] = ()) -> Parcel:
 def unbundle(parcel: Payload) -> tuple[Any, list[Payload]]:
     assert isinstance(parcel, Parcel)
     head, shapes = unpack(parcel.parts[0])
+    if {bytes}.issuperset(map(type, shapes)):
+        return head, list(shapes)
     payloads: list[Payload] = []
     part, ref = 1, 0
     for shape in shapes:

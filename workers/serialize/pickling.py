@@ -4,12 +4,13 @@ import contextlib
 import hashlib
 import importlib
 import io
+import itertools
 import pickle
 import sys
 import threading
 import types
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from workers.protocol.parcel import INLINE_LIMIT, Parcel, Payload, Ref, copy_of
@@ -190,6 +191,20 @@ def _looked_through(value: object) -> Pickler:
 
 def loads(payload: Payload, unpickle: Callable[..., Any] = pickle.loads) -> Any:
     return loads_into(payload, namespace and by_value.HandleNamespace(namespace), unpickle).value
+
+
+def dumps_atoms(values: Sequence[Any]) -> list[bytes] | None:
+    """A payload for each, if all are None, numbers or short texts. Several times quicker than one by one."""
+    if not ATOMS.issuperset(map(type, values)):
+        return None
+    found = list(map(pickle.dumps, values, itertools.repeat(PROTOCOL)))
+    return found if max(map(len, found), default=0) <= INLINE_LIMIT else None
+
+
+def loads_each(payloads: Iterable[Any], load: Callable[[Any], Any]) -> list[Any]:
+    """`load` gets those that may name a class or a function. The others need nothing to be set up for them."""
+    plain, names_one = pickle.loads, pickle.STACK_GLOBAL[0]
+    return [plain(one) if type(one) is bytes and names_one not in one else load(one) for one in payloads]
 
 
 def loads_into(payload: Payload, into: Namespace | None, unpickle: Callable[..., Any] = pickle.loads) -> Loaded:

@@ -101,6 +101,8 @@ class Index:
 
     def places(self, rows: Sequence[int]) -> list[list[int]]:
         """As columns."""
+        if (part := results.as_slice(rows)) is not None:
+            return [self.columns[name][part].tolist() for name in _PLACE]
         return [list(map(self.columns[name].__getitem__, rows)) for name in _PLACE]
 
     def origins(self, rows: Iterable[int]) -> list[tuple[bytes, int]]:
@@ -180,13 +182,21 @@ class Index:
         for version in ((block.catalogue, trace) for trace in block.traces):
             numbers.append(self._numbers.setdefault(version, len(self.versions)))
             self.versions += [version] * (numbers[-1] == len(self.versions))
-        self.version_of.extend(map(numbers.__getitem__, results.column(block, "trace_numbers")))
+        own = results.column(block, "trace_numbers")
+        self.version_of.extend(
+            array.array("I", numbers) * len(own) if len(numbers) == 1 else map(numbers.__getitem__, own)
+        )
         self._runs.append((first, block.run))
         self._keys += block.keys
         for name, values in self.columns.items():
             values.frombytes(getattr(block, name))
         if block.run == self.run.id and (run := self.run).rows:
-            for row, index in enumerate(results.column(block, "indices"), first):
+            part = results.as_slice(indices := results.column(block, "indices"))
+            if part and not run.failures and run.rows[part].count(NONE) == len(indices):
+                run.rows[part], run.done = array.array("q", range(first, len(self))), run.done + len(indices)
+                run.news.extend(range(part.start, part.stop))
+                return
+            for row, index in enumerate(indices, first):
                 if run.rows[index] == NONE:  # an item's first result stands
                     run.rows[index] = row
                     run.done += 1
@@ -288,8 +298,7 @@ class _Candidates:
 
 def in_portions(index: Index, rows: Sequence[int], most_bytes: int) -> Iterable[slice]:
     """Cuts `rows` so that the values of each part are not much over that size."""
-    start, size, sizes = 0, 0, index.columns["sizes"]
-    for stop, row in enumerate(rows, 1):
-        if (size := size + sizes[row] + 64) >= most_bytes or stop == len(rows):
-            yield slice(start, stop)
-            start, size = stop, 0
+    start, sizes = 0, array.array("Q", itertools.accumulate(map(index.columns["sizes"].__getitem__, rows), initial=0))
+    while start < len(rows):
+        stop = min(bisect.bisect(sizes, sizes[start] + most_bytes), start + _AT_ONCE, len(rows))
+        yield slice(start, start := stop)

@@ -10,7 +10,7 @@ from typing import Any
 
 from workers.errors import WorkersError
 from workers.serialize.failures import payload_error
-from workers.serialize.pickling import ATOMS, PROTOCOL
+from workers.serialize.pickling import dumps_atoms
 from workers.signal_handlers import reraise_if_from_handler, undisturbed
 from workers.store import results, summary, values
 from workers.store.former import layouts
@@ -19,8 +19,7 @@ from workers.store.lock import Busy, Lock
 from workers.store.records import Reader
 from workers.store.results import Done, Entry, ResultWriter, Scan
 
-_FILE_NAME = re.compile(r"(\d+)(\.v2)?\.records")
-_LATER_VERSION = re.compile(r"\d+\.v(\d+)\.records")
+_FILE_NAMES = re.compile(r"^((\d+)(?:\.v(\d+))?\.records)$", re.MULTILINE)
 _WORTH_A_SUMMARY = 8
 UNREADABLE: Any = object()
 """In place of a value."""
@@ -44,7 +43,7 @@ class Journal:
 
     @staticmethod
     def is_at(folder: str) -> bool:
-        return os.path.isdir(folder) and any(map(_FILE_NAME.fullmatch, os.listdir(folder)))
+        return os.path.isdir(folder) and any(map(_FILE_NAMES.fullmatch, os.listdir(folder)))
 
     def open(self) -> None:
         """For a run. The caller must `close` it, also if this raises."""
@@ -57,11 +56,13 @@ class Journal:
     def read(self) -> int:
         """Once. Returns how many files it had to read one by one."""
         with self._explained("opened"):
-            names = os.listdir(self.folder)
-            for name in [name for name in names if not name.endswith(".v2.records") and _LATER_VERSION.fullmatch(name)]:
-                raise WorkersError(f"{name} in the journal {self.folder} is of a later version. Upgrade hpc-workers.")
-            files = dict(sorted((int(found[1]), found[0]) for found in map(_FILE_NAME.fullmatch, names) if found))
-            self._names, self.has_former = files, not all(".v2." in name for name in files.values())
+            names = _FILE_NAMES.findall("\n".join(sorted(os.listdir(self.folder))))
+            self._names = files = {int(number): name for name, number, _ in names}
+            if later := {version for *_, version in names} - {"", "2"}:
+                raise WorkersError(
+                    f"The journal {self.folder} is of a later version, {max(later)}. Upgrade hpc-workers."
+                )
+            self.has_former = not all(version for *_, version in names)
             unread = list(files)[summary.read(self.folder, files, self.index) if self._skipped else 0 :]
             for number in unread:
                 self._read_file(number)
@@ -89,10 +90,7 @@ class Journal:
             (self._writer or self._begin_file()).note(*entries)
 
     def record(self, run: bytes, catalogue: bytes, done: Done, found: Sequence[Any], *others: Entry) -> None:
-        if ATOMS.issuperset(map(type, found)):
-            pickles = [pickle.dumps(value, PROTOCOL) for value in found]
-        else:
-            pickles = list(map(_dumps, done.indices, found))
+        pickles = dumps_atoms(found) or list(map(_dumps, done.indices, found))
         with self._explained("written"):
             places = (self._writer or self._begin_file()).add_values(pickles)
         self.note(*others, (results.BLOCK, results.block_of(run, catalogue, done, places)))

@@ -63,8 +63,8 @@ def digest_of(value: object) -> bytes:
 
 def of_plain_tuples(tuples: Iterable[tuple[Any, ...]]) -> list[bytes]:
     """`digest_of` each, a few times quicker. They must hold nothing but None, numbers, text and bytes."""
-    blake, dumps = hashlib.blake2b, marshal.dumps
-    return [blake(dumps(one, _STABLE_MARSHAL), digest_size=SIZE).digest() for one in tuples]
+    encoded = map(marshal.dumps, tuples, itertools.repeat(_STABLE_MARSHAL))
+    return [data.ljust(SIZE) if len(data) <= SIZE else hashed(data) for data in encoded]
 
 
 def function_name(f: Any) -> str:

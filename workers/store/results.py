@@ -7,6 +7,7 @@ So whichever bytes are damaged, only the items whose values they hold are lost.
 import array
 import itertools
 import operator
+import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
@@ -21,6 +22,7 @@ DETAILS = INPUTS, LOGS
 """These can be large, and only a user who asks for them needs them."""
 KEY_SIZE = 16
 NO_TRACE = b""
+_ONE_KEY = re.compile(b".{%d}" % KEY_SIZE, re.DOTALL)
 
 Entry = tuple[str, Any]
 """A record's kind, and its body unpacked."""
@@ -63,6 +65,7 @@ class Done(NamedTuple):
     """Some results, apart from their values."""
 
     keys: Sequence[bytes]
+    """One by one, or already joined."""
     indices: Sequence[int]
     seconds: Sequence[float]
     traces: Sequence[bytes]
@@ -126,7 +129,19 @@ class Scan:
 
 
 def split_keys(joined: bytes) -> list[bytes]:
-    return [joined[at : at + KEY_SIZE] for at in range(0, len(joined), KEY_SIZE)]
+    return _ONE_KEY.findall(joined)
+
+
+def as_slice(indices: Sequence[int]) -> slice | None:
+    """If they are consecutive, as those of a batch mostly are."""
+    whole = range(indices[0], indices[0] + len(indices)) if indices else range(0)
+    return slice(whole.start, whole.stop) if indices == whole or list(indices) == list(whole) else None
+
+
+def keys_at(joined: bytes | bytearray, indices: Sequence[int]) -> bytes:
+    if (part := as_slice(indices)) is not None:
+        return bytes(joined[part.start * KEY_SIZE : part.stop * KEY_SIZE])
+    return b"".join([joined[index * KEY_SIZE : (index + 1) * KEY_SIZE] for index in indices])
 
 
 def by_file(places: Sequence[Sequence[int]]) -> dict[int, tuple[Sequence[int], list[Sequence[int]]]]:

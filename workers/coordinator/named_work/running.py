@@ -1,6 +1,8 @@
 """A named map as the coordinator runs it. Each item is a payload of its own, so none has to be opened."""
 
 import contextlib
+import itertools
+import operator
 import os
 import re
 import time
@@ -270,9 +272,11 @@ class NamedMap(MapEngine):
         for (indices, keys), items in (
             unbundle(ref.payload) for ref in refs[1:] if isinstance(ref, Shared) and has_all
         ):
-            for at, (index, item) in enumerate(zip(indices, items, strict=True)):
-                self._items[index] = item
-                self._keys[index * KEY_SIZE : (index + 1) * KEY_SIZE] = keys[at * KEY_SIZE : (at + 1) * KEY_SIZE]
+            if (part := results.as_slice(indices)) is not None:
+                self._items[part], self._keys[part.start * KEY_SIZE : part.stop * KEY_SIZE] = items, keys
+                continue
+            for index, item, key in zip(indices, items, results.split_keys(keys), strict=True):
+                self._items[index], self._keys[index * KEY_SIZE : (index + 1) * KEY_SIZE] = item, key
 
     def _has(self, indices: Sequence[int]) -> bool:
         return bool(self._items) and None not in map(self._items.__getitem__, indices)
@@ -385,12 +389,12 @@ class NamedMap(MapEngine):
         indices = batch.span.indices[: len(outcomes)]
         self.answered(batch, len(indices), seconds, len(payload))
         self._ran += len(indices)
-        good = [at for at in range(len(indices)) if outcomes[at] == messages.VALUE]
+        good = list(map(messages.VALUE.__eq__, outcomes))
         columns: tuple[Sequence[Any], ...] = indices, times, traces, payloads
-        own, times, traces, values = ([column[at] for at in good] for column in columns)
-        done = Done(list(map(self.key_of, own)), own, times, traces)
+        own, times, traces, values = (list(itertools.compress(column, good)) for column in columns)
+        done = Done([results.keys_at(self._keys, own).ljust(KEY_SIZE * len(own), b"\0")], own, times, traces)
         self._record(batch.catalogue, done, values, self._logs_of(batch, copied))
-        for at in [at for at in range(len(indices)) if outcomes[at] != messages.VALUE]:
+        for at in itertools.compress(itertools.count(), map(operator.not_, good)):
             error = Unopened(outcomes[at], payloads[at], batch.worker, batch.spec.timeout)
             if outcomes[at] != messages.REQUEUED:
                 text = headline_of(payloads[at])[:1000]
