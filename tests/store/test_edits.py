@@ -153,3 +153,23 @@ def test_the_user_chooses_what_becomes_of_old_results(desk, store):
     """
     desk.run(source.replace("add_workers(2)", "add_workers(2, name='cpu')"))
     assert [desk.runs(1), desk.runs(2)] == [2, 2]
+
+
+@pytest.mark.parametrize("store", ["named", "job"])
+def test_an_edit_drops_a_checkpoint_only_when_asked_to(desk, store):
+    source = f"""
+        def work(x):
+            save_checkpoint([*load_checkpoint([]), STEP])
+            raise ValueError(load_checkpoint())
+
+        def attempt(step, **options):
+            global STEP
+            STEP, cases = step, [1]
+            {STORES[store]}
+
+        assert error_of(attempt, 1).args == ([1],)
+        assert "1 unfinished item saved a checkpoint" in str(error_of(attempt, 2))
+        assert error_of(attempt, 2, stale="keep").args == ([1, 2],)
+        assert error_of(attempt, 3, stale="recompute").args == ([3],)
+    """
+    desk.run(source)

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.heavy
 ITS_PYTHON = sys.version_info[:2] == (3, 11)
 KEEP = """
 workers.pmap = functools.partial(workers.pmap, stale="keep")
-workers.Registry.map = functools.partialmethod(workers.Registry.map, stale="keep")
+submitted = lambda: map(workers.Registry("runs").get, ["fits", "training", "command"])  # or what failed would run
 """
 """Under another Python, nothing can show that the code is the same."""
 

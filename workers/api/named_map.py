@@ -89,25 +89,24 @@ class _Handover:
                 spec.f, "map", spec.seed, lambda count: [(one if spec.star else (one,), {}) for one in items[:count]]
             )
         names, found = reuse.survey(items)
-        is_same_code = self._is_same_code()
         if again is not None:
             found = Match(list(index.run.rows), {})
             for position in again:
                 found.rows[position] = NONE
-        elif present is not None and is_same_code and self._fits(present, names, found):
+        elif present is not None and reuse.is_current(present.catalogue) and self._fits(present, names, found):
             if self._join(present, [], []):
                 return True
             missing = [position for position, row in enumerate(index.run.rows) if row == NONE]
             work, refs = self._handed_over(present.run, items, names, missing)
             return self._join(work, refs, [(results.CATALOGUE, self.work.uses.stored)])
         self._refuse_to_displace()
+        carries_over = again is not None or self._carries_over(found)
         rows = reuse.settle(found)
         run, missing = os.urandom(8), [position for position, row in enumerate(rows) if row == NONE]
         entries = [*index.copies(run, rows), *self._about_the_code()]
         for start in range(0, len(items), _INPUTS_AT_ONCE):
             some = items[start : start + _INPUTS_AT_ONCE]
             entries.append(inputs.entry(run, range(start, start + len(some)), some, star=spec.star))
-        carries_over = is_same_code and not found.stale
         del rows, found
         return self._join(*self._handed_over(run, items, names, missing), entries, carries_over=carries_over)
 
@@ -122,6 +121,7 @@ class _Handover:
         if streams.residents():  # each item needs random streams that only this script can derive
             return False
         self._refuse_to_displace()
+        self._carries_over(None)
         good = self._reuse.good_versions()
         run = os.urandom(8)
         if (waits_for := stages.hidden_call(self._client, prepare_items, (columns, self._spec.seed, run))) is None:
@@ -131,10 +131,9 @@ class _Handover:
             self.look()
         return True
 
-    def _is_same_code(self) -> bool:
-        """Whether an item of the present run would give the same if it began now."""
-        present = self.reading.work
-        return present is not None and self._reuse.is_current(present.catalogue)
+    def _carries_over(self, found: Match | None) -> bool:
+        present, status = self.reading.work, self.reading.status
+        return bool(present and status and self._reuse.carries_over(present.catalogue, found, status.checkpoints))
 
     def _fits(self, present: MapWork, names: bytes, found: Match) -> bool:
         """Whether the present run is of these items, and none of its results is out of date."""

@@ -57,7 +57,8 @@ def renew(
             f"The job {history.name!r} is still running {history.spec.title}, with another function or other bound"
             f" arguments than these. Choose another name, or first call `registry[{history.name!r}].cancel()`."
         )
-    carries_over = is_same_code and not found.stale
+    saved = {name for name in store.folder.names(f"{history.home}/checkpoints") if not name.startswith(".")}
+    carries_over = reuse.carries_over(present, found, len(saved))
     taken = {n: stored.origins[row] for n, row in enumerate(reuse.settle(found)) if row != NONE}
     begun = _begun(look, stored, results.split_keys(evidence.keys), taken) if carries_over else {}
     taken |= {n: _origin(history, old) for n, old in begun.items() if states[old] in UNFINISHED}
@@ -72,7 +73,7 @@ def renew(
         accepted=[token.hex() for token in reuse.take_accepted()],
     )
     files |= {"job.json": layout.dumps_json(spec)} | _checkpoints(
-        store, history, {n: begun[n] for n in missing if n in begun}
+        store, history, saved, {n: begun[n] for n in missing if n in begun}
     )
     store.allow_generations()
     if not submitting.submit(store, manager, history.name, spec, missing, number=number, code_files=files):
@@ -101,9 +102,8 @@ def _origin(history: History, item: int) -> Origin:
     return Origin(submission.number, submission.elements[number].own_number(item))
 
 
-def _checkpoints(store: Store, history: History, moved: dict[int, int]) -> dict[str, bytes]:
+def _checkpoints(store: Store, history: History, saved: set[str], moved: dict[int, int]) -> dict[str, bytes]:
     """By their paths in the new submission."""
-    saved = set(store.folder.names(f"{history.home}/checkpoints")) if moved else set()
     paths = {n: layout.checkpoint_file(history.home, old) for n, old in moved.items()}
     paths = {n: path for n, path in paths.items() if path.rpartition("/")[2] in saved}
     return {layout.checkpoint_file("", n)[1:]: data for n, path in paths.items() if (data := store.folder.read(path))}

@@ -56,6 +56,8 @@ class MapStatus(NamedTuple):
     questions: Sequence[Any]
     obstacle: Any
     running: Sequence[int]
+    checkpoints: int
+    """How many of its items have one."""
 
 
 class ItemsNeeded(WorkersError):

@@ -56,10 +56,12 @@ is_in_item = False
 def start() -> None:
     """It cannot be undone."""
 
+    events, suppress = _EVENTS, contextlib.suppress  # the hook outlives the module's globals
+
     def hear(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in _EVENTS:
-            with contextlib.suppress(Exception):  # whatever is wrong with a path is for its reader to say
-                _EVENTS[event](*arguments)
+        if event in events:
+            with suppress(Exception):  # whatever is wrong with a path is for its reader to say
+                events[event](*arguments)
 
     sys.addaudithook(hear)
     hooks.watch(_NATIVE_READERS.__contains__, _after_import)

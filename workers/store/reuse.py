@@ -111,6 +111,18 @@ class Reuse:
         self._decide(found.stale.values(), f"{len(found.stale):,} of {counted(len(found.rows), 'result')}")
         return self._with_kept(found)
 
+    def carries_over(self, present: bytes, found: Match | None, checkpoints: int) -> bool:
+        """Whether the items that have begun with the catalogue `present` go on, and keep their checkpoints."""
+        stale = self._choices.stale
+        if found is not None and not found.stale and self.is_current(present):
+            return True
+        if checkpoints and stale in ("auto", "raise"):  # nothing tells how much work they hold
+            raise StaleResults(
+                f"The work has changed since {counted(checkpoints, 'unfinished item')} saved a checkpoint. Nothing has"
+                ' been run. Pass stale="recompute" to start afresh, or stale="keep" to go on from there.'
+            )
+        return found is not None and stale == "keep" and self.is_of_this_work(present)
+
     def good_versions(self) -> list[tuple[bytes, bytes, bool]]:
         """For a map whose items will be known only when this process has gone. See `MapWork.good`."""
         self.decide_blindly()

@@ -69,7 +69,9 @@ def _carry_over(old: NamedMap, new: NamedMap, checkpoints: dict[int, Payload], r
     late = Index()
     late.add(entry for entry, _ in old.tally.log.scan(read_up_to) if entry[0] == results.BLOCK and entry[1][1])
     begun = [*(index for batch in old.out for index in batch.span.indices), *checkpoints]
-    wanted = {*map(late.key, range(len(late))), *map(old.key_of, begun)} - {bytes(results.KEY_SIZE)}
+    is_same_grid = old.work.total == new.work.total and old.work.grid in (b"", new.work.grid)
+    key_of = new.key_of if is_same_grid and not old.refs else old.key_of  # one that was stopped has no items
+    wanted = {*map(late.key, range(len(late))), *map(key_of, begun)} - {bytes(results.KEY_SIZE)}
     places: dict[bytes, list[int]] = collections.defaultdict(list)
     for index in reversed(range(new.work.total) if wanted else ()):
         if not new.tally.has_ended[index] and (key := new.key_of(index)) in wanted:
@@ -79,7 +81,7 @@ def _carry_over(old: NamedMap, new: NamedMap, checkpoints: dict[int, Payload], r
         if places[late.key(row)]:
             rows[places[late.key(row)].pop()] = row
     new.tally.note(*late.copies(new.work.run, rows))
-    moved = {index: places[key].pop() for index in dict.fromkeys(begun) if places[key := old.key_of(index)]}
+    moved = {index: places[key].pop() for index in dict.fromkeys(begun) if places[key := key_of(index)]}
     for index in checkpoints.keys() & moved.keys():
         new.put_checkpoint(moved[index], checkpoints[index])
     for batch in [batch for batch in old.out if all(index in moved for index in batch.span.indices)]:

@@ -229,7 +229,8 @@ class NamedWork:
         asked = itertools.islice(one.questions.items(), _QUESTIONS_AT_ONCE if request.decides else 0)
         questions = [(index, may_retry, error.detail, error.payload) for index, (may_retry, error) in asked]
         obstacle = one.obstacle and not one.is_running and (one.obstacle.detail, one.obstacle.payload)
-        return MapStatus(one.work, after, after == one.tally.log.end, entries, questions, obstacle, one.running)
+        is_at_end = after == one.tally.log.end
+        return MapStatus(one.work, after, is_at_end, entries, questions, obstacle, one.running, len(one.checkpoints))
 
     def _save_stage(self, script: Peer, name: str, spec: CallSpec, inputs: Sequence[tuple[str, Any]]) -> int:
         for other, token in inputs:
