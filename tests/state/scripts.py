@@ -170,7 +170,9 @@ class Writer:
         if self._things and self._random.random() < 0.15:  # as `from module import name` does
             home, other, thing = self._random.choice(self._things)
             thing = thing._replace(changes=tuple(change for change in thing.changes if "{0}_" not in change))
-            text = f"{name} = {_spelled(home, other, module)}"
+            # After a reload nothing could clear the old cache, and what a call had left in it would show.
+            form = "{} = lambda: {}()" if thing.definition.startswith("{0}_level =") else "{} = {}"
+            text = form.format(name, _spelled(home, other, module))
         else:
             text = thing.definition.format(name, self._random.choice(VALUES), self._use(module))
         self._things.append((module, name, thing))

@@ -10,7 +10,8 @@ from tests.fixtures.far import write_files
 from tests.state.scripts import Writer
 from tests.support import run_script
 
-SEEDS = range(int(os.environ.get("DIFFERENTIAL_SEEDS", 20)))
+SEEDS = sorted({*range(int(os.environ.get("DIFFERENTIAL_SEEDS", 20))), 3076})
+"""In the last, a module imports a function that the script has put into another and then replaces."""
 
 
 def printed(folder, files, place):

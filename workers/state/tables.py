@@ -232,8 +232,8 @@ class WatchedModule:
     def _add(self, slots: dict[Path, Slot], path: Path, value: Any, clock: int, importer: str) -> None:
         before, identity = self.slots.get(path), _identity(value)
         is_rebound = before is None or not contents.is_same(before.value, value)
-        is_foreign = self._not_from_source.get(path, Absent) is value
-        is_foreign |= self._is_late and not self.slots and (_is_the_scripts(value) or guesses.script_assigns(path))
+        is_foreign = self._not_from_source.get(path, Absent) is value or _is_the_scripts(value)
+        is_foreign |= self._is_late and not self.slots and guesses.script_assigns(path)
         by_import = bool(importer) and not is_foreign and (is_rebound or bool(before and before.entry.made_by))
         as_imported = self._as_imported.get(path)
         is_original = by_import or (not is_foreign and as_imported is not None and _are_same(as_imported[0], identity))
