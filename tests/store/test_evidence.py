@@ -1,5 +1,6 @@
 """What counts as an item's input, and which items are the same."""
 
+import os
 import sys
 
 import numpy as np
@@ -7,6 +8,7 @@ import pandas as pd
 import pytest
 
 from tests.fixtures.far import write_files
+from tests.support import require
 from workers.store.keys import digest_of
 
 ATTEMPT = """
@@ -230,3 +232,39 @@ def test_a_web_of_objects_is_digested_in_linear_time():
     before = digest_of(layers)
     layers[0][0] = 1
     assert digest_of(layers) != before
+
+
+BEHIND_SSH = {
+    "journal": "add_workers(SSHManager([HOST], ssh_config=CONFIG)); got = pmap(work, [0, 1], journal='journal')",
+    "named": "attach('scan', **login); add_workers(1, name='cpu'); got = pmap(work, [0, 1], name='map')",
+    "job": "got = Registry('~/runs', **login).map(SlurmManager(), work, [0, 1], name='map').result()",
+}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("store", BEHIND_SSH)
+def test_a_file_that_only_the_cluster_has_counts(desk, start_sshd, request, store):
+    require(os.geteuid() == 0, "showing a folder to one sshd needs root")
+    real, seen = desk.folder.parent / "real", desk.folder.parent / "seen"
+    write_files(desk.folder.parent, {"real/0": "a", "real/1": "b", "seen/1": "the laptop's own"})
+    env = {"XDG_STATE_HOME": desk.state} | (request.getfixturevalue("slurm").env if store == "job" else {})
+    # Slurm's nodes are outside the sshd's view, so a job's file is hidden from the script instead.
+    mount = ["unshare", "--mount", "sh", "-c", f'mount --bind {real} {seen} && exec "$0" "$@"']
+    sshd, folder = start_sshd(env=env, prefix=() if store == "job" else mount), real if store == "job" else seen
+    source = f"""
+        from managers import SSHManager
+        HOST, CONFIG = {sshd.host!r}, {str(sshd.config)!r}
+        login = dict(via=HOST, ssh_config=CONFIG)
+        def work(x):
+            return open(f"{folder}/{{x}}").read()
+        if {store == "job"}:
+            import ctypes, subprocess
+            assert ctypes.CDLL(None).unshare(0x20000) == 0
+            subprocess.run("mount --make-rprivate / && mount --bind {seen} {real}", shell=True, check=True)
+        {BEHIND_SSH[store]}
+        print(*got)
+    """
+    for text, told in [("b", ""), ("b", ""), ("c", "1 of 2 results is out of date")]:
+        (real / "1").write_text(text)
+        done = desk.run(source)
+        assert done.stdout == f"a {text}\n" and told in done.stderr and ("out of date" in done.stderr) == bool(told)
