@@ -79,7 +79,9 @@ class NamedFaults(Faults):
         claim = cluster_folder.look(NAME)
         (coordinator := psutil.Process(claim["pid"])).kill()
         coordinator.wait(30)
-        with contextlib.suppress(FileNotFoundError):  # a script that was just starting has made an heir, and tidies up
+        with contextlib.suppress(
+            FileNotFoundError
+        ):  # a script that was just starting has made a successor, and tidies up
             recorded, runs = list(self._recorded(Path(claim["folder"]))), self._runs()
             self._runs_when_recorded = {number: runs[number] for number in recorded} | self._runs_when_recorded
         self.cluster.__exit__()

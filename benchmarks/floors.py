@@ -19,9 +19,9 @@ from benchmarks.measure_growth import cost
 from benchmarks.network import restart_in_namespace
 from tests.fixtures.sshd import Sshd
 from workers import ANY, Cluster, add_workers, remote_call_fetch
-from workers.api.batch import MapSpec, run_items
-from workers.execution.running import Running
 from workers.net import tls
+from workers.worker.batches import MapSpec, run_items
+from workers.worker.running import Running
 
 _MESSAGE = bytes(100)
 _ROUNDS = 9

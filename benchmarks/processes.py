@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from workers.node.system import family
+from workers.worker.system import family
 
 ROOT = Path(__file__).parents[1]
 # Some machines set these. The first two slow a current OpenBLAS; the last has a checkout compiled at every start.

@@ -11,12 +11,12 @@ import sys
 
 from workers.net.addresses import parse_address
 from workers.net.resumable import ResumableLink
-from workers.node.join import join
 from workers.protocol import messages
 from workers.protocol.codec import Decoder, Encoder, pack
 from workers.protocol.frames import CALLS, CONTROL
 from workers.protocol.handshake import WorkerIdentity
 from workers.protocol.views import Sample
+from workers.worker.connecting import join
 
 ANSWER = 0
 _PAYLOAD = pickle.dumps(ANSWER)

@@ -1,4 +1,4 @@
-"""A named cluster's coordinator launches for scripts that have other folders and variables, and may have an heir."""
+"""A named cluster's coordinator launches for scripts with other folders and variables, and may have a successor."""
 
 import contextlib
 import contextvars
@@ -16,7 +16,7 @@ class ClientContext(NamedTuple):
     folder: str | None
     variables: Mapping[str, str] | None
     guard_stem: str
-    """Guards are files whose paths begin with this. A janitor would cancel jobs that an heir can take over."""
+    """Guards are files whose paths begin with this. A janitor would cancel jobs that a successor can take over."""
 
     def guard(self, argv: Sequence[str], env: Mapping[str, str]) -> Callable[[], None]:
         path = f"{self.guard_stem}.{os.urandom(4).hex()}.json"

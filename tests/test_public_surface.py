@@ -24,7 +24,7 @@ FURTHER = {
     "managers.script": "explain_exit script_command worker_script",
     "managers.shell": "Completed Process Shell open_shell",
     "workers.testing": "ManagerContract",
-    "workers.api.future": "Future",
+    "workers.client.future": "Future",
     "workers.api.handles": "Handle",
     "workers.api.roster": "WorkerInfo",
     "workers.jobs.job": "Job",

@@ -4,15 +4,16 @@ import os as _os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from workers import former_names as _former_names
+from workers import stored_names as _stored_names
 from workers.client.base import current as _current
 from workers.version import VERSION as _VERSION
 
 if TYPE_CHECKING:
-    from workers.api.attaching import attach as attach
+    from workers.api.attach import attach as attach
     from workers.api.calls import remote_call as remote_call
     from workers.api.calls import remote_call_fetch as remote_call_fetch
     from workers.api.calls import remote_do as remote_do
+    from workers.api.calls import remote_gang as remote_gang
     from workers.api.channel import RemoteChannel as RemoteChannel
     from workers.api.checkpoints import item_seed as item_seed
     from workers.api.checkpoints import load_checkpoint as load_checkpoint
@@ -21,8 +22,6 @@ if TYPE_CHECKING:
     from workers.api.checkpoints import time_left as time_left
     from workers.api.cluster import Cluster as Cluster
     from workers.api.everywhere import everywhere as everywhere
-    from workers.api.executor import Executor as Executor
-    from workers.api.gang import remote_gang as remote_gang
     from workers.api.group import WorkerGroup as WorkerGroup
     from workers.api.handles import per_worker as per_worker
     from workers.api.handles import remote_keep as remote_keep
@@ -36,11 +35,11 @@ if TYPE_CHECKING:
     from workers.api.pool import WorkerPool as WorkerPool
     from workers.api.roster import interrupt as interrupt
     from workers.api.roster import my_id as my_id
+    from workers.api.roster import report as report
     from workers.api.roster import worker_ids as worker_ids
     from workers.api.roster import worker_info as worker_info
     from workers.api.roster import worker_logs as worker_logs
-    from workers.api.watching import report as report
-    from workers.api.watching import worker_stacks as worker_stacks
+    from workers.api.roster import worker_stacks as worker_stacks
     from workers.api.where import ANY as ANY
     from workers.errors import CallTimeout as CallTimeout
     from workers.errors import ChannelClosed as ChannelClosed
@@ -50,9 +49,10 @@ if TYPE_CHECKING:
     from workers.errors import StaleResults as StaleResults
     from workers.errors import WorkerLost as WorkerLost
     from workers.errors import WorkersError as WorkersError
+    from workers.integrations.executor import Executor as Executor
     from workers.jobs.registry import Registry as Registry
-    from workers.node.start import start_worker as start_worker
-    from workers.store.reading import uses_file as uses_file
+    from workers.worker.file_reads import uses_file as uses_file
+    from workers.worker.start import start_worker as start_worker
 
 # Each name is imported on first use: a worker loads no driver, and a driver no worker.
 _HOMES = {
@@ -60,7 +60,7 @@ _HOMES = {
     "CallTimeout": "errors",
     "ChannelClosed": "errors",
     "Cluster": "api.cluster",
-    "Executor": "api.executor",
+    "Executor": "integrations.executor",
     "LaunchError": "errors",
     "Registry": "jobs.registry",
     "RemoteChannel": "api.channel",
@@ -72,7 +72,7 @@ _HOMES = {
     "WorkerPool": "api.pool",
     "WorkersError": "errors",
     "add_workers": "api.launching",
-    "attach": "api.attaching",
+    "attach": "api.attach",
     "everywhere": "api.everywhere",
     "interrupt": "api.roster",
     "item_seed": "api.checkpoints",
@@ -85,21 +85,21 @@ _HOMES = {
     "remote_call": "api.calls",
     "remote_call_fetch": "api.calls",
     "remote_do": "api.calls",
-    "remote_gang": "api.gang",
+    "remote_gang": "api.calls",
     "remote_keep": "api.handles",
     "remote_map": "api.maps",
     "remove_workers": "api.launching",
-    "report": "api.watching",
+    "report": "api.roster",
     "save_checkpoint": "api.checkpoints",
     "share": "api.handles",
     "should_stop": "api.checkpoints",
-    "start_worker": "node.start",
+    "start_worker": "worker.start",
     "time_left": "api.checkpoints",
-    "uses_file": "store.reading",
+    "uses_file": "worker.file_reads",
     "worker_ids": "api.roster",
     "worker_info": "api.roster",
     "worker_logs": "api.roster",
-    "worker_stacks": "api.watching",
+    "worker_stacks": "api.roster",
 }
 __all__ = sorted(_HOMES)
 __version__ = _VERSION
@@ -117,7 +117,7 @@ def __dir__() -> list[str]:
 
 
 _current.make_default = lambda: import_module("workers.api.cluster").default_driver()
-_former_names.install()
+_stored_names.install()
 # A worker has no script to watch. A launch sets this variable, and leaves the watcher out of the code that it sends.
-if "WORKERS_PATIENCE" not in _os.environ and _os.path.exists(_os.path.join(__path__[0], "state", "watcher.py")):
-    import_module("workers.state.watcher").watcher.start()
+if "WORKERS_PATIENCE" not in _os.environ and _os.path.exists(_os.path.join(__path__[0], "snapshot", "taking")):
+    import_module("workers.snapshot.taking.watcher").watcher.start()

@@ -248,7 +248,7 @@ class Claim:
         return os.path.exists(os.path.join(self.folder, f"{STOP}.{self.generation}"))
 
     def end(self) -> "list[str]":
-        """Cancel whatever is left, and tell workers that no heir will come. Returns the guards that failed."""
+        """Cancel whatever is left, and tell workers that no successor will come. Returns the guards that failed."""
         failures = run_guards(guards_in(self.folder))
         self.update(state=ENDED)
         return failures

@@ -1,6 +1,6 @@
 """What this library needs of CPython beyond its public API. tests/test_cpython.py checks each on the Python at hand.
 
-`workers.api.future` has one more, which is too bound up with it to stand here.
+`workers.client.future` has one more, which is too bound up with it to stand here.
 """
 
 import _imp

@@ -1,9 +1,13 @@
 """Steps that a signal handler must not cut in half. Any handler may raise: Ctrl-C's, a timeout's, or a `sys.exit`."""
 
+import contextlib
+import functools
+import os
 import signal
+import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import compress, pairwise
 from types import FrameType
 from typing import Any, TypeVar
@@ -75,3 +79,36 @@ def reraise_if_from_handler(error: BaseException) -> None:
         arguments = [one for value in frame.f_locals.values() for one in (value if type(value) is tuple else (value,))]
         if any(isinstance(number, int) and given is frame.f_back for number, given in pairwise(arguments)):
             raise error
+
+
+def uncaught_error() -> BaseException | None:
+    """In an exit handler. At a prompt, an earlier error is not why the program ends."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+@contextlib.contextmanager
+def interruptible() -> Iterator[None]:
+    """In an exit handler, Ctrl-C ends the block. The others run, and the program ends as any interrupted one does.
+
+    Python would print a traceback, and end the program with the status of a success.
+    """
+    try:
+        yield
+    except KeyboardInterrupt:
+        _end_as_interrupted()
+        sys.last_value = KeyboardInterrupt()  # so that later handlers skip their waits too
+
+
+@functools.cache
+def _end_as_interrupted() -> None:
+    """Python lets no exit handler set the status. The C library's run later, when files have been flushed."""
+    with contextlib.suppress(ImportError, OSError, AttributeError, TypeError):
+        import ctypes
+
+        libc = ctypes.CDLL(None)
+        if not libc["__cxa_atexit"](libc["raise"], ctypes.c_void_p(signal.SIGINT), None):
+            return
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    os._exit(128 + signal.SIGINT)

@@ -54,7 +54,7 @@ class WorkersLauncher(Launcher):
         self._context, self._task, self._config = hydra_context, task_function, config
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
-        from workers.api.hydra_runs import Run
+        from workers.integrations.hydra_runs import HydraRun
 
         setup_globals()
         configure_log(self._config.hydra.hydra_logging, self._config.hydra.verbose)
@@ -63,7 +63,7 @@ class WorkersLauncher(Launcher):
         configs = [
             self._config_of(number, overrides) for number, overrides in enumerate(job_overrides, initial_job_idx)
         ]
-        run = Run(self._context, self._task, Singleton.get_state())
+        run = HydraRun(self._context, self._task, Singleton.get_state())
         # A job that fails, or takes its worker down, must not stop the others: the sweeper decides what follows.
         endings: list[Any] = self._workers().pmap(
             run, configs, batch_size=1, on_error=lambda error: error, **self._policy

@@ -14,8 +14,7 @@ from typing import Any, Self, TypeVar, Unpack, cast
 
 from managers.base import ClusterManager, Options, PathLike
 from managers.batch.job import Identity, Job, JobInfo, Room
-from managers.batch.launches import LogTails, ScriptLaunch
-from managers.batch.logs import LogFolder, count_runs, redirect_output
+from managers.batch.launches import LogFolder, LogTails, ScriptLaunch, count_runs, redirect_output
 from managers.batch.owned import OwnedJobs
 from managers.batch.scheduler import Rejected, Scheduler, retry_unconfirmed
 from managers.launch import Launch, ManagerError, QueueFull, Request, Status

@@ -49,7 +49,7 @@ class Problem(Exception):
     """The text is for the user."""
 
 
-class Needs(Exception):
+class OwnPackagesNeeded(Exception):
     """Its arguments name the user's own packages that only the driver has."""
 
 
@@ -364,7 +364,7 @@ class Draft:
     def _received(self, names: "list[str]") -> "dict[str, str]":
         """The path of each, or "" for one that is too large to send."""
         if set(names) - set(self._sent):
-            raise Needs(*names)
+            raise OwnPackagesNeeded(*names)
         paths = dict.fromkeys(names, "")
         for name in filter(self._sent.get, names):
             paths[name] = os.path.join(tempfile.mkdtemp(dir=self.folder), self._sent[name][0])
@@ -453,7 +453,7 @@ def main() -> None:
     os.environ.update(NO_COLOR="1", UV_NO_WRAP="1")
     try:
         build(**json.loads(sys.stdin.readline()))
-    except Needs as needs:
+    except OwnPackagesNeeded as needs:
         print(NEEDS + json.dumps(needs.args))
     except (Problem, OSError, configparser.Error) as problem:
         sys.stdout.buffer.write(f"{PROBLEM}{problem}\n".encode(errors="replace"))

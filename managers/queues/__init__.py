@@ -28,8 +28,8 @@ def from_queue(
         ManagerError: the host of a REMOTE queue cannot be reached.
     """
     # Only now, since a worker that has no PyYAML may import this name along with the user's code.
+    from managers.queues.files import find_queue
     from managers.queues.recipe import Recipe
-    from managers.queues.search import find_queue
 
     recipe = Recipe(find_queue(name, config), overrides)
     try:

@@ -15,7 +15,7 @@ from managers.queues.files import FILE_NAMES, Queue, pick, read_queues
 from managers.queues.folders import RemoteFolder
 from managers.queues.values import suggestion
 from managers.remote.destination import Destination, Route, command_words
-from managers.remote.failures import NO_INTERPRETER, LoginFailed
+from managers.remote.transport import NO_INTERPRETER, LoginFailed
 from managers.script import quote_path
 from managers.shell import Shell
 

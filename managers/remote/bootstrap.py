@@ -44,15 +44,14 @@ exit 127
 """.encode()
 
 
-def any_python(python: str | None) -> list[str]:
-    """For a login that has its relay: a command that runs the program on its input in a Python like the relay's."""
+def any_python(python: str | None = None, program: str | None = None) -> list[str]:
+    """For a login that has its relay: a command that runs `program`, or its input, in a Python like the relay's."""
     named = "" if python is None else quote_path(python)
     fits = f'"$python" -ISc {shlex.quote(_SUITABLE)} </dev/null >/dev/null 2>&1'
-    return [
-        "/bin/sh",
-        "-c",
-        f'for python in {_USUAL_PYTHONS} {named}; do {fits} && exec "$python" -IS -; done; exit 127',
-    ]
+    run = 'exec "$python" -IS -' + ("" if program is None else f"c {shlex.quote(program)}")
+    candidates = f'{_USUAL_PYTHONS} {named} "/proc/$PPID/exe"'  # the last is the relay's own
+    give_up = f"echo {shlex.quote(NO_PYTHON)} >&2; exit 127"
+    return ["/bin/sh", "-c", f"for python in {candidates}; do {fits} && {run}; done; {give_up}"]
 
 
 def program(module: str, **arguments: object) -> bytes:

@@ -5,12 +5,11 @@ import json
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from managers.remote import bootstrap, failures
-from managers.remote.destination import Route
-from managers.remote.settings import Settings
+from managers.remote import bootstrap, transport
+from managers.remote.destination import Route, SshSettings
 from managers.remote.transport import Receiver, Transport
 
-Connect = Callable[[Route, Settings, Receiver], Coroutine[None, None, Transport]]
+Connect = Callable[[Route, SshSettings, Receiver], Coroutine[None, None, Transport]]
 
 _CHATTER_LIMIT = 4096
 _STARTUP_TIME = 30
@@ -22,7 +21,7 @@ def stray_output(junk: object) -> str:
 
 
 class Connection:
-    def __init__(self, route: Route, settings: Settings, program: bytes) -> None:
+    def __init__(self, route: Route, settings: SshSettings, program: bytes) -> None:
         self.route, self.settings = route, settings
         self.master = settings.master()
         """The user's master connection through which it goes, if any."""
@@ -45,12 +44,12 @@ class Connection:
                 self.write(script)
                 await self._settled.wait()
         except TimeoutError:
-            raise failures.LoginFailed(self.route, failures.TOO_SLOW, self.printed()) from None
+            raise transport.LoginFailed(self.route, transport.TOO_SLOW, self.printed()) from None
         finally:
             if not self.greeting:
                 self.abort()
         if not self.greeting:
-            raise failures.diagnose(self.route, self.printed())
+            raise transport.diagnose(self.route, self.printed())
 
     def hand_to(self, on_data: Callable[[bytes], None], on_end: Callable[[], None]) -> None:
         """Pass on all that follows the greeting, including what has come already."""

@@ -8,10 +8,9 @@ from collections import defaultdict
 from collections.abc import Coroutine
 from typing import TypeVar
 
-from managers.remote import failures, over_openssh
+from managers.remote import over_openssh, transport
 from managers.remote.connection import Connection
-from managers.remote.destination import Route
-from managers.remote.settings import Settings
+from managers.remote.destination import Route, SshSettings
 
 T = TypeVar("T")
 
@@ -34,7 +33,7 @@ class Connector:
     def connect(self, route: Route, script: bytes, program: bytes) -> Connection:
         """Raises LoginFailed."""
         with self._turns:
-            settings = Settings.read(route)
+            settings = SshSettings.read(route)
         with self._lock:
             server_turn = self._server_turns[settings.first_server]
         with server_turn, self._turns:
@@ -51,9 +50,9 @@ class Connector:
                     connection = Connection(route, settings, program)
                     self.run(connection.open(over_asyncssh.connect, script))
                     return connection
-                except failures.LoginFailed as failure:
+                except transport.LoginFailed as failure:
                     # OpenSSH may have a way in that asyncssh lacks: Kerberos, a hardware key, a system-wide setting.
-                    if not settings.values or failure.cause in (failures.TOO_SLOW, failures.NO_INTERPRETER):
+                    if not settings.values or failure.cause in (transport.TOO_SLOW, transport.NO_INTERPRETER):
                         raise
             connection = Connection(route, settings, program)
             self.run(connection.open(over_openssh.connect, script))

@@ -12,27 +12,26 @@ import threading
 from collections.abc import Callable
 
 from managers import janitor
-from managers.remote.claim import Claim
 from managers.remote.connection import Connection
 from managers.remote.connector import Connector
 from managers.remote.relay.resumable import GOODBYE
-from managers.remote.search import RelayGone, Search
+from managers.remote.search import RelayClaim, RelayGone, RelaySearch
 
 _TRYING_TIME = 20
 """After that the relay is left to its lease."""
 _ANSWER_TIME = 10
 
 
-def arrange(claim: Claim) -> Callable[[], None]:
+def arrange(claim: RelayClaim) -> Callable[[], None]:
     """Have goodbye said if this process dies. Returns the function that calls it off."""
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     return janitor.leave_word([sys.executable, "-P", "-m", __name__], env, claim.to_line())
 
 
-def say_goodbye(connector: Connector, claim: Claim) -> None:
+def say_goodbye(connector: Connector, claim: RelayClaim) -> None:
     """Blocks until it is said, or has been tried for long enough."""
     with contextlib.suppress(RelayGone, TimeoutError):
-        if connection := Search(connector, claim, _ANSWER_TIME).run(_TRYING_TIME):
+        if connection := RelaySearch(connector, claim, _ANSWER_TIME).run(_TRYING_TIME):
             connector.run(_say(connection))
 
 
@@ -46,7 +45,7 @@ async def _say(connection: Connection) -> None:
 
 def _main() -> None:
     connector = Connector()
-    threads = [threading.Thread(target=say_goodbye, args=(connector, Claim.from_line(line))) for line in sys.stdin]
+    threads = [threading.Thread(target=say_goodbye, args=(connector, RelayClaim.from_line(line))) for line in sys.stdin]
     for thread in threads:
         thread.start()
     for thread in threads:

@@ -7,10 +7,9 @@ from typing import Any
 
 import asyncssh
 
-from managers.remote import failures
+from managers.remote import transport
 from managers.remote.bootstrap import COMMAND
-from managers.remote.destination import Destination, Route
-from managers.remote.settings import Settings
+from managers.remote.destination import Destination, Route, SshSettings
 from managers.remote.transport import Receiver, Transport
 
 # AES-GCM first: in asyncssh it is much faster than the default, ChaCha20.
@@ -46,7 +45,7 @@ class _Session(asyncssh.SSHClientSession[bytes]):
             self._receiver.received(b"".join(gathered))
 
 
-async def connect(route: Route, settings: Settings, receiver: Receiver) -> Transport:
+async def connect(route: Route, settings: SshSettings, receiver: Receiver) -> Transport:
     hops: list[asyncssh.SSHClientConnection] = []
 
     def abort() -> None:
@@ -61,7 +60,7 @@ async def connect(route: Route, settings: Settings, receiver: Receiver) -> Trans
     except BaseException as error:
         abort()
         if isinstance(error, asyncssh.Error | OSError | ValueError):
-            raise failures.LoginFailed(route, _cause(error), str(error)) from None
+            raise transport.LoginFailed(route, _cause(error), str(error)) from None
         raise
 
     def write(data: bytes) -> None:
@@ -73,7 +72,7 @@ async def connect(route: Route, settings: Settings, receiver: Receiver) -> Trans
 
 
 async def _log_in(
-    route: Route, to: Destination, settings: Settings, hops: list[asyncssh.SSHClientConnection], depth: int = 0
+    route: Route, to: Destination, settings: SshSettings, hops: list[asyncssh.SSHClientConnection], depth: int = 0
 ) -> None:
     """Add the connection to `to` to `hops`. Jumps are made here, as asyncssh's own would skip `_known_hosts`."""
     given: dict[str, Any] = {"host": to.host, "port": to.port or (), "username": to.user or ()}
@@ -86,7 +85,7 @@ async def _log_in(
         if depth == _MOST_JUMPS:
             raise ValueError("the ProxyJump settings form a loop")
         for jump in str(options.tunnel).split(","):
-            await _log_in(route, Destination.parse(jump), Settings(), hops, depth + 1)
+            await _log_in(route, Destination.parse(jump), SshSettings(), hops, depth + 1)
 
     known = await asyncio.to_thread(_known_hosts, options)
     try:
@@ -102,8 +101,8 @@ async def _log_in(
         if "host key" not in str(error).lower():
             raise
         keys, authorities, *_ = known.match(options.host_key_alias or options.host, "", options.port)
-        cause = failures.CHANGED_KEY if keys or authorities else failures.UNKNOWN_KEY
-        raise failures.LoginFailed(Route(to, route.config, None), cause, str(error)) from None
+        cause = transport.CHANGED_KEY if keys or authorities else transport.UNKNOWN_KEY
+        raise transport.LoginFailed(Route(to, route.config, None), cause, str(error)) from None
     hops.append(connection)
 
 
@@ -119,9 +118,9 @@ def _known_hosts(options: asyncssh.SSHClientConnectionOptions) -> asyncssh.SSHKn
 
 def _cause(error: Exception) -> tuple[str, str]:
     if isinstance(error, asyncssh.PermissionDenied):
-        return failures.DENIED
+        return transport.DENIED
     if isinstance(error, TimeoutError):
-        return failures.TOO_SLOW
+        return transport.TOO_SLOW
     if isinstance(error, ValueError | FileNotFoundError | PermissionError):
         return "its ssh_config or a key cannot be used", "Correct it, or install OpenSSH, which is then used instead."
-    return failures.UNREACHABLE if isinstance(error, OSError) else failures.OTHER
+    return transport.UNREACHABLE if isinstance(error, OSError) else transport.OTHER

@@ -5,10 +5,9 @@ import os
 import subprocess
 from typing import cast
 
-from managers.remote import failures
+from managers.remote import transport
 from managers.remote.bootstrap import COMMAND
-from managers.remote.destination import Route
-from managers.remote.settings import Settings
+from managers.remote.destination import Route, SshSettings
 from managers.remote.transport import Receiver, Transport
 
 _OPTIONS = (
@@ -43,7 +42,7 @@ class _Pipes(asyncio.SubprocessProtocol):
         self._receiver.ended(f"ssh exited with code {self._ssh.get_returncode()}")
 
 
-async def connect(route: Route, settings: Settings, receiver: Receiver) -> Transport:
+async def connect(route: Route, settings: SshSettings, receiver: Receiver) -> Transport:
     # Even for `StrictHostKeyChecking no`, a key that has changed is refused.
     checking = "StrictHostKeyChecking=" + ("accept-new" if settings.accept_new_keys else "yes")
     options = (*_OPTIONS, checking, f"ConnectTimeout={settings.connect_timeout}")
@@ -58,7 +57,7 @@ async def connect(route: Route, settings: Settings, receiver: Receiver) -> Trans
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
     except OSError as error:
-        raise failures.LoginFailed(route, (f"{argv[0]!r} cannot be run", "Check ssh_command."), str(error)) from None
+        raise transport.LoginFailed(route, (f"{argv[0]!r} cannot be run", "Check ssh_command."), str(error)) from None
     stdin = cast(asyncio.WriteTransport, ssh.get_pipe_transport(0))
 
     def write(data: bytes) -> None:

@@ -1,36 +1,85 @@
 """Logs in again and again, until a login reaches a waiting relay."""
 
+import datetime
+import json
 import math
 import shlex
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
 
 from managers.launch import ManagerError
-from managers.remote import failures
-from managers.remote.claim import Claim
+from managers.remote import bootstrap, transport
 from managers.remote.connection import Connection
 from managers.remote.connector import Connector
+from managers.remote.destination import Destination, Route, SshSettings
 from managers.remote.relay import bridge
-from managers.remote.settings import Settings
+
+# All that a later login needs to find a waiting relay, and to prove that it is the owner's.
+
+
+@dataclass(frozen=True)
+class RelayClaim:
+    route: Route
+    script: str
+    """What starts a Python there."""
+    machine: str
+    hosts: list[str]
+    port: int
+    key: str = field(repr=False)
+
+    def bridge(self, patience: float) -> bytes:
+        """The program for that login. It gives up a driver that has been cut off for `patience` seconds."""
+        place = {"machine": self.machine, "hosts": self.hosts, "port": self.port}
+        return bootstrap.program("bridge", **place, key=self.key, patience=patience)
+
+    def to_line(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_line(cls, line: str) -> "RelayClaim":
+        fields = json.loads(line)
+        route = fields.pop("route")
+        command = route["ssh_command"] and tuple(route["ssh_command"])
+        return cls(Route(Destination(**route["destination"]), route["config"], command), **fields)
+
+
+def new_key() -> str:
+    """A private key and its certificate as PEM, of a kind that the OpenSSL of an old login node knows."""
+    import cryptography.hazmat.backends.openssl  # noqa: F401 - first, for the reason given in `Connector.connect`
+    from cryptography import x509
+    from cryptography.hazmat.primitives.asymmetric import ec
+    from cryptography.hazmat.primitives.hashes import SHA256
+    from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name.from_rfc4514_string("CN=hpc-workers relay")
+    always = datetime.datetime(1971, 1, 1), datetime.datetime(9999, 1, 1)  # Whatever the clocks there say.
+    certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, *always).sign(key, SHA256())
+    private = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    return (private + certificate.public_bytes(Encoding.PEM)).decode()
+
+
+# The search
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
 _FIRST_REFUSED_PAUSE, _LONGEST_REFUSED_PAUSE = 5.0, 120.0
 """Sites ban an address from which many logins fail."""
-_REFUSALS = (failures.DENIED, failures.UNKNOWN_KEY, failures.CHANGED_KEY, failures.REVOKED_KEY)
+_REFUSALS = (transport.DENIED, transport.UNKNOWN_KEY, transport.CHANGED_KEY, transport.REVOKED_KEY)
 
 
 class RelayGone(ManagerError):
     """A login reached the relay's machine, and the relay is no longer there."""
 
 
-class Search:
+class RelaySearch:
     """`silent_master` is a master connection that has stopped carrying anything. Logins go around it."""
 
     def __init__(
         self,
         connector: Connector,
-        claim: Claim,
+        claim: RelayClaim,
         patience: float,
         *,
         silent_master: tuple[int, int] | None = None,
@@ -45,7 +94,7 @@ class Search:
     def run(self, seconds: float = math.inf) -> Connection | None:
         """A connection to the relay, or None if the time is up or it was called off. Blocks. Raises RelayGone."""
         deadline, route = time.monotonic() + seconds, self._claim.route
-        settings = Settings.read(route)
+        settings = SshSettings.read(route)
         pause, refused_pause = _FIRST_PAUSE, _FIRST_REFUSED_PAUSE
         while not self._called_off.is_set() and time.monotonic() < deadline:
             master = settings.master()
@@ -55,7 +104,7 @@ class Search:
                 connection = self._connector.connect(
                     route.without_master() if around else route, self._claim.script.encode(), self._program
                 )
-            except failures.LoginFailed as failure:
+            except transport.LoginFailed as failure:
                 self.obstacle = failure.reason
                 if failure.cause in _REFUSALS:
                     self._ask_user(self._request(failure, settings, around))
@@ -84,9 +133,9 @@ class Search:
         self.obstacle += f": {greeting['error']}."
         return False
 
-    def _request(self, failure: failures.LoginFailed, settings: Settings, around: bool) -> str:
+    def _request(self, failure: transport.LoginFailed, settings: SshSettings, around: bool) -> str:
         route = self._claim.route
-        if failure.cause != failures.DENIED:
+        if failure.cause != transport.DENIED:
             return f"{failure.reason} {failure.fix}"
         if not settings.shares_logins:
             return f"{route.destination} no longer accepts your keys. Load or renew yours, as with `ssh-add`."

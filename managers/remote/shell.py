@@ -1,15 +1,154 @@
 """The Shell behind SSH."""
 
+import contextlib
+import os
 import socket
 import threading
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import wait
+from dataclasses import dataclass, field
+from typing import Any
 
 from managers.launch import ManagerError, Request
+from managers.remote import bootstrap
+from managers.remote.connector import Connector
 from managers.remote.destination import Route
-from managers.remote.login import Message, User
-from managers.remote.pool import current_pool
-from managers.remote.use import Use
+from managers.remote.login import Login, Message, User
 from managers.shell_base import OUTPUT_LIMIT, Completed, Overlay, Process, Shell
+
+# This process's logins: one for each route, shared by all who use it.
+
+
+@dataclass
+class _Entry:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    login: Login | None = None
+
+
+class LoginPool:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._connector = Connector()
+        self._entries: defaultdict[Route, _Entry] = defaultdict(_Entry)
+        self._users: Counter[Login] = Counter()
+
+    def acquire(self, route: Route, script: bytes) -> Login:
+        """Raises LoginFailed."""
+        with self._lock:
+            entry = self._entries[route]
+        with entry.lock:
+            if entry.login is None or entry.login.lost is not None:
+                entry.login = self._log_in(route, script)
+            with self._lock:
+                self._users[entry.login] += 1
+                return entry.login
+
+    def release(self, login: Login) -> None:
+        entry = self._entries[login.route]
+        # A lost login is not handed out again, and its entry may be busy with the next.
+        with entry.lock if login.lost is None else contextlib.nullcontext(), self._lock:
+            self._users[login] -= 1
+            if self._users[login]:
+                return
+            del self._users[login]
+            if entry.login is login and login.lost is None:
+                entry.login = None
+        login.close()
+
+    def disown(self) -> None:
+        """In a forked child: let go of the parent's logins, which would otherwise outlive it."""
+        self._lock = threading.Lock()
+        for descriptor in (descriptor for login in self._users for descriptor in login.disown()):
+            # Replaced rather than closed, as the objects that own these numbers may still close them.
+            with open(os.devnull) as null:
+                os.dup2(null.fileno(), descriptor, inheritable=False)
+
+    def _log_in(self, route: Route, script: bytes) -> Login:
+        async def make_login() -> Login:
+            return Login(self._connector, connection, script, silence)
+
+        silence = _silence()
+        connection = self._connector.connect(route, script, bootstrap.program("main", silence=silence))
+        return self._connector.run(make_login())
+
+
+def _silence() -> float:
+    """How long a login with no lease may be cut off before both ends give it up."""
+    given = os.environ.get("WORKERS_SSH_SILENCE", "45")
+    if not given.isdecimal() or int(given) < 1:
+        raise ManagerError(f"WORKERS_SSH_SILENCE must be a whole number of seconds, at least 1, not {given!r}")
+    return int(given)
+
+
+_pools = [LoginPool()]
+
+
+def current_pool() -> LoginPool:
+    return _pools[-1]
+
+
+def _after_fork() -> None:
+    # The old pool is kept: collecting it would unregister its descriptors from the epoll shared with the parent.
+    current_pool().disown()
+    _pools.append(LoginPool())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+# One use of a shared login: it decides how long its calls wait for a login that is down.
+
+_LOOK_EVERY = 0.1
+_CLEANING_PATIENCE = 2
+"""How long a silence holds up cleaning up."""
+
+
+class GivenUp(ManagerError):
+    """A call waits no longer. The login lives on, and may still carry it out."""
+
+
+class LoginUse:
+    def __init__(self, login: Login, user: User) -> None:
+        self.login, self.user = login, user
+        self.closed = False
+
+    def call(self, method: str, **arguments: object) -> Any:
+        """Run a method of the relay. Raises LoginLost, Refused or GivenUp."""
+        self._check_patience()
+        reply = self.login.ask(method, **arguments)
+        while not wait([reply], _LOOK_EVERY).done:
+            self._check_patience()
+        return reply.result()
+
+    def attempt(self, method: str, seconds: float, **arguments: object) -> bool:
+        """For cleaning up. Says whether it was done in time; if not, it is done once the login is back."""
+        with contextlib.suppress(ManagerError):
+            reply = self.login.ask(method, **arguments)
+            for _ in range(round(seconds / _LOOK_EVERY)):
+                if wait([reply], _LOOK_EVERY).done:
+                    return reply.exception() is None
+                if self._is_too_slow_for_cleaning():
+                    break
+        return False
+
+    def _is_too_slow_for_cleaning(self) -> bool:
+        link = self.login.link
+        return link.connection.ending is not None or link.is_down(_CLEANING_PATIENCE)
+
+    def _check_patience(self) -> None:
+        login = self.login
+        login.check()
+        cleaning_up = self.closed or (self.user.is_wanted is not None and not self.user.is_wanted())
+        impatient = cleaning_up and self._is_too_slow_for_cleaning()
+        # Where nobody has a lease, the login itself ends after that silence.
+        held_for_others = not self.user.lease and login.link.lease and login.link.is_down(login.silence)
+        if impatient or held_for_others:
+            raise GivenUp(f"The SSH login to {login.route.destination} is down. Try again when it is back.")
+
+
+# The shell
 
 _PATIENCE = 3
 
@@ -21,7 +160,7 @@ class RemoteShell(Shell):
         self._login = self._pool.acquire(route, script)
         self._listening, self._closing = threading.Lock(), threading.Lock()
         self._listeners: dict[tuple[str, bool], tuple[int, str]] = {}
-        self._use = Use(self._login, user)
+        self._use = LoginUse(self._login, user)
         try:
             self._login.join(user, self._use.call)
         except BaseException:
@@ -86,7 +225,7 @@ class RemoteShell(Shell):
 
 
 class _RemoteProcess(Process):
-    def __init__(self, use: Use, argv: Sequence[str], stdin: str, env: Overlay) -> None:
+    def __init__(self, use: LoginUse, argv: Sequence[str], stdin: str, env: Overlay) -> None:
         self._use, self._login = use, use.login
         self._key = self._login.new_key()
         self._printed = bytearray()

@@ -18,9 +18,9 @@ from managers.batch.scheduler import Rejected, TooManyJobs, retry_while_away
 from managers.launch import Ending, Launch, Request, State, Status
 from managers.script import script_command, with_input, worker_script
 from managers.shell import Completed
-from managers.slurm import flags, reports, sharing, srun, task
-from managers.slurm.diagnosis import diagnose, with_task_exits
-from managers.slurm.site import QUEUE_IS_FULL, Site
+from managers.slurm import reports, srun, task, user_flags
+from managers.slurm.reports import diagnose, with_task_exits
+from managers.slurm.site import QUEUE_IS_FULL, SlurmSite
 from managers.units import mebibytes
 
 Mode = Literal["auto", "srun", "sbatch", "array"]
@@ -91,7 +91,7 @@ class SlurmManager(BatchManager):
         self.cluster = one_line("cluster", options.get("cluster"))
         if self.cluster and (self.cluster == "all" or "," in self.cluster):
             raise ValueError(f"cluster names one cluster, not {self.cluster!r}. Add a manager for each.")
-        self.user_flags = flags.split_flags(self.options)
+        self.user_flags = user_flags.split_flags(self.options)
         self._memory_by_cpu = False
         """Whether the site has refused --mem."""
         self._version: tuple[int, int] | None = None
@@ -135,7 +135,7 @@ class SlurmManager(BatchManager):
         return [f"--{name}={value}" for name, value in asked.items() if value]
 
     def directives(self, job: Job) -> list[str]:
-        return [flags.as_directive(flag) for flag in self._sbatch_flags(job)]
+        return [user_flags.as_directive(flag) for flag in self._sbatch_flags(job)]
 
     def identity(self, job: Job) -> Identity:
         restarts = "${SLURM_RESTART_COUNT:-0}"
@@ -173,7 +173,7 @@ class SlurmManager(BatchManager):
 
     def compose(self, job: Job, time_limit: float | None, cluster: str) -> str:
         script = super().compose(job, time_limit, cluster)
-        return flags.without_login_mode(script) if self._is_at_least(25, 5) else script
+        return user_flags.without_login_mode(script) if self._is_at_least(25, 5) else script
 
     def room(self, scheduler: Scheduler, job: Job) -> Room | None:
         def trial(size: int) -> tuple[list[str], str]:
@@ -220,7 +220,7 @@ class SlurmManager(BatchManager):
 
     def command_environment(self, inherited: Mapping[str, str]) -> dict[str, str | None]:
         # Where a site sets OOMKillStep, one call that runs out of memory would end every worker of the step.
-        changes = dict.fromkeys(flags.harmful_variables(inherited)) | {"SLURM_OOM_KILL_STEP": "0"}
+        changes = dict.fromkeys(user_flags.harmful_variables(inherited)) | {"SLURM_OOM_KILL_STEP": "0"}
         if (file := inherited.get("SLURM_CONF")) and not self.via:
             changes["SLURM_CONF"] = os.path.abspath(file)
         if "SBATCH_CLUSTERS" in inherited and not self._wants_step():  # the other commands must look there too
@@ -299,7 +299,7 @@ class SlurmManager(BatchManager):
         user = [word for flag in self.user_flags for word in flag]
         own = [f"--job-name={job.name}", f"--ntasks={job.tasks}", *srun.STEP_FLAGS]
         explicit = [*(flag for flag in self.resources(job) if flag not in own), *user, *own]
-        return [*self._on_cluster(), *flags.from_environment(variables or {}, explicit), *explicit]
+        return [*self._on_cluster(), *user_flags.from_environment(variables or {}, explicit), *explicit]
 
     def task_script(self, request: Request, address: str, secret: str | None = None) -> str:
         script = worker_script(self, [*request.args, address], secret=secret, remote=bool(self.via))
@@ -314,7 +314,7 @@ class SlurmManager(BatchManager):
         tasks.n, tasks.workers_per_gpu = math.ceil(workers / each), 1
         tasks.cpus, tasks.memory = (self.cpus or 1) * each, self.memory and self.memory * each
         tasks.env = {"WORKERS_CPUS": str(self.cpus or 1), "WORKERS_PER_GPU": str(each), **self.env}
-        tasks._sharing = f"{sharing.task_lines(workers, each)}\n"
+        tasks._sharing = f"{task.task_lines(workers, each)}\n"
         return tasks
 
     def _launch_sharing(self, request: Request) -> Sequence[Launch]:
@@ -322,7 +322,7 @@ class SlurmManager(BatchManager):
         tasks, each = self._of_whole_gpus(left), min(left, self.workers_per_gpu)
         launches = []
         for launch in tasks.launch(replace(request, count=tasks.n)):
-            launches.append(sharing.SharedTasks(launch, count := min(left, (launch.count or 1) * each), each))
+            launches.append(task.SharedTasks(launch, count := min(left, (launch.count or 1) * each), each))
             left -= count
         return launches
 
@@ -399,10 +399,10 @@ class SlurmManager(BatchManager):
         return [*([flag] for flag in self.resources(job)), *user, *([flag] for flag in own)]
 
     def _as_slurm_reads(self, scheduler: Scheduler, words: Sequence[str]) -> list[list[str]]:
-        return flags.grouped([*flags.from_environment(scheduler.environment, words), *words])
+        return user_flags.grouped([*user_flags.from_environment(scheduler.environment, words), *words])
 
-    def _site(self, scheduler: Scheduler) -> Site:
-        return Site(scheduler, self._on_cluster())
+    def _site(self, scheduler: Scheduler) -> SlurmSite:
+        return SlurmSite(scheduler, self._on_cluster())
 
     def _is_at_least(self, *version: int) -> bool:
         return self._version is not None and self._version >= version
@@ -414,7 +414,7 @@ class SlurmManager(BatchManager):
         return [f"--clusters={self.cluster}"] if self.cluster else []
 
     def _flag(self, long: str, short: str) -> str | None:
-        return flags.value_of(self.user_flags, long, short)
+        return user_flags.value_of(self.user_flags, long, short)
 
     def _wants_step(self) -> bool:
         asked = (self.partition, self.time, self.account, self.qos, self.cluster, self.prefix, self.via)

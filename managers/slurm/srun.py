@@ -14,8 +14,7 @@ from managers.batch.owned import OwnedJobs
 from managers.launch import Ending, Launch, ManagerError, Request, State, Status
 from managers.script import script_command
 from managers.shell import Completed
-from managers.slurm.diagnosis import with_messages, with_task_exits
-from managers.slurm.reports import SlurmJobInfo
+from managers.slurm.reports import SlurmJobInfo, with_messages, with_task_exits
 
 STEP_FLAGS = ("--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--export=ALL")
 """Whatever the site's defaults, the end of one task or node leaves the others alone."""

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.cli.support import COMMAND, workers
-from tests.queues.support import slurm_file, templated
+from tests.managers.queues.support import slurm_file, templated
 from tests.support import wait_until
 
 EXAMINATION = ["start", "network", "node", "python", "packages", "folder", "round trip", "clean-up"]

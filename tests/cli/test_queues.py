@@ -3,7 +3,7 @@
 import pytest
 
 from tests.cli.support import workers
-from tests.queues.support import templated
+from tests.managers.queues.support import templated
 
 
 def test_queues_are_listed_and_checked(queue_file):

@@ -7,7 +7,7 @@ import pytest
 
 from managers import SlurmManager
 from tests.cli.support import workers
-from tests.queues.support import slurm_file
+from tests.managers.queues.support import slurm_file
 from workers import Cluster, add_workers
 
 

@@ -5,8 +5,8 @@ import textwrap
 
 import pytest
 
-from tests.ecosystem.test_jupyter import Notebook
 from tests.fixtures.named import PRELUDE, START
+from tests.integrations.test_jupyter import Notebook
 from tests.support import wait_until
 
 pytestmark = pytest.mark.heavy

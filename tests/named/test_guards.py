@@ -13,7 +13,7 @@ import pytest
 
 from tests.support import require, wait_until
 from workers import attach
-from workers.net.blocking import Stream
+from workers.net.blocking import BlockingStream
 from workers.protocol.handshake import Refused
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -42,7 +42,7 @@ def test_another_user_gets_neither_into_the_folder_nor_through_the_port(desk):
     require(os.geteuid() == 0, "becoming another user needs root")
     desk.work("")
     source = """
-        import workers.api.attaching
+        import workers.api.attach
         os.chdir(os.environ["XDG_STATE_HOME"])
         os.environ["XDG_STATE_HOME"] = "/proc/self/cwd"  # past the test's own private folders
         os.seteuid(65534)
@@ -51,7 +51,7 @@ def test_another_user_gets_neither_into_the_folder_nor_through_the_port(desk):
     assert "Permission denied" in (told := desk.run(source).stdout) and "belongs to another user" in told
     for port, secure in zip(desk.claim["ports"], (True, False), strict=True):
         with socket.create_connection(("127.0.0.1", port), 20) as sock, pytest.raises(Refused, match="wrong cookie"):
-            Stream(sock).greet("a guess", secure=secure)
+            BlockingStream(sock).greet("a guess", secure=secure)
     assert desk.claim["clients"] == 0
 
 
@@ -71,7 +71,7 @@ def test_racing_attaches_meet_at_one_coordinator(desk, after_a_death):
         desk.work("")
         desk.kill_coordinator()
     source = """
-        import workers.api.attaching
+        import workers.api.attach
         note(sys.argv[1]), hold("gate")
         attach("scan")
         print(list(add_workers(2, name="cpu")), pmap(gated, range(3), name="map"))
@@ -112,7 +112,7 @@ def test_a_low_limit_on_processes_is_named(desk, is_running):
     if is_running:
         desk.run("attach('scan')")
     source = """
-        import resource, workers.api.attaching, workers.api.saved
+        import resource, workers.api.attach, workers.named.saved
         for folder, _, files in os.walk(os.environ["XDG_STATE_HOME"]):
             for name in ("", *files):
                 os.chown(os.path.join(folder, name), 54321, -1)
@@ -261,7 +261,7 @@ def test_a_cancellation_that_fails_is_reported_and_tried_again(desk):
 def test_a_claim_that_cannot_be_read_is_not_taken_for_none(desk):
     desk.work("")
     source = """
-        import builtins, errno, workers.api.attaching
+        import builtins, errno, workers.api.attach
         real_open = open
         def failing(path, *arguments, **options):
             if "coordinator." in str(path):

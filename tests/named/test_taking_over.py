@@ -11,7 +11,7 @@ from tests.support import alive, wait_until
 
 
 @pytest.mark.heavy
-def test_an_heir_gets_the_workers_with_the_items_that_they_are_running(desk):
+def test_a_successor_gets_the_workers_with_the_items_that_they_are_running(desk):
     source = """
         print([worker_info(worker).pid for worker in group])
         assert pmap(gated, range(12), name="map", batch_size=1) == [x * x for x in range(12)]

@@ -7,13 +7,12 @@ import random
 import pytest
 
 from workers.errors import WorkerLost
-from workers.execution.items import Batch, Span
-from workers.execution.map_engine import MapEngine
-from workers.execution.sizing import Sizer
+from workers.evidence.catalogue import Catalogue, is_among, packed
+from workers.maps.engine import Batch, MapEngine, Span
+from workers.maps.sizing import Sizer
 from workers.protocol.calls import CallSpec, Fault
-from workers.store import evidence, results
-from workers.store.evidence import Catalogue
-from workers.store.index import NONE, Index, Matcher, Verdict
+from workers.store import results
+from workers.store.index import NONE, Index, Judgement, Matcher
 from workers.store.results import Done, ResultWriter, Scan
 
 
@@ -39,13 +38,13 @@ def test_evidence_is_what_ran_and_all_that_a_cache_can_reach():
 
 def test_a_name_to_ignore_is_matched_by_whole_words():
     labels = ["model:RATE", "model:RATES", "__main__:RATE", "model:Net.step()", "$RATE", "file data/RATE"]
-    assert [evidence.is_among(label, ["RATE", "Net"]) for label in labels] == [True, False, True, True, True, False]
+    assert [is_among(label, ["RATE", "Net"]) for label in labels] == [True, False, True, True, True, False]
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_each_good_result_is_given_once_and_no_other_ever(seed):
     rng, index = random.Random(seed), Index()
-    verdicts = {b"good": Verdict(), b"also": Verdict(), b"old": Verdict(["RATE"]), b"other": Verdict(None)}
+    verdicts = {b"good": Judgement(), b"also": Judgement(), b"old": Judgement(["RATE"]), b"other": Judgement(None)}
     index.add(block(rng.choice(list(verdicts)), rng.choices(range(12), k=5), file) for file in range(6))
     matcher = Matcher(index, lambda numbers: {number: verdicts[index.versions[number][0]] for number in numbers})
     wanted, given = rng.choices(range(14), k=20), []
@@ -55,14 +54,14 @@ def test_each_good_result_is_given_once_and_no_other_ever(seed):
         assert all(index.key(row) == keys[at] for at, row in enumerate(found.rows) if row != NONE)
         assert all(index.versions[index.version_of[row]][0] == b"old" for row in found.stale.values())
         given += [row for row in found.rows if row != NONE]
-    good = [row for row in range(len(index)) if verdicts[index.versions[index.version_of[row]][0]] == Verdict()]
+    good = [row for row in range(len(index)) if verdicts[index.versions[index.version_of[row]][0]] == Judgement()]
     available = collections.Counter(map(index.key, good)) & collections.Counter(map(key, wanted))
     assert len(set(given)) == len(given) == available.total() and set(given) <= set(good)
 
 
 def test_damage_to_any_byte_costs_at_most_one_item_and_never_gives_a_wrong_value(tmp_path):
     writer, values = ResultWriter(str(tmp_path / "file"), 1), [b"value %d" % number for number in range(6)]
-    writer.note((results.CATALOGUE, catalogue := evidence.packed(Catalogue("f"))))
+    writer.note((results.CATALOGUE, catalogue := packed(Catalogue("f"))))
     for numbers in (range(3), range(3, 6)):
         places = writer.add_values([values[number] for number in numbers])
         done = Done(list(map(key, numbers)), numbers, [1.0] * 3, [b"t"] * 3)

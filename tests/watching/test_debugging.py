@@ -11,7 +11,7 @@ import pytest
 from tests.support import run_script, write_script
 
 PROMPT = r"\(Pdb on worker (\d)\) "
-APART = "import workers.client.separate as s; Cluster._make_driver = s.SeparateDriver"
+APART = "import tests.fixtures.separate as s; Cluster._make_driver = s.SeparateDriver"
 
 
 @contextlib.contextmanager

@@ -14,10 +14,10 @@ from managers import LocalManager, SlurmManager, SSHManager
 from tests.support import require, wait_until
 from tests.watching.support import spin
 from workers import ANY, CallTimeout, Cluster, add_workers, pmap, remote_call, remote_call_fetch, report, share
-from workers.coordinator.metering import timeline
-from workers.coordinator.metering.sources import asked_of
-from workers.observe.usage.advice import next_time
-from workers.protocol.usage import ManagerUsage
+from workers.coordinator.metering import accounts
+from workers.coordinator.metering.accounts import asked_of
+from workers.driver.report import next_time
+from workers.protocol.views import ManagerUsage
 
 MARKUP = "</title></svg><script>document.title='hit'</script><img src=x>{{ 7 * 7 }}"
 
@@ -124,7 +124,7 @@ class Page(html.parser.HTMLParser):
 
 @pytest.mark.heavy
 def test_the_timeline_stays_small_however_many_calls_there_are(pair, tmp_path, monkeypatch):
-    monkeypatch.setattr(timeline, "_MOST_BARS", 100)
+    monkeypatch.setattr(accounts, "_MOST_BARS", 100)
     for index in range(1000):  # a change of function starts a new bar
         remote_call_fetch([abs, float][index % 2], 2, index)
     assert row(report(tmp_path / "run.html"), "abs")[0] == "500"

@@ -16,9 +16,9 @@ from tests.cli.support import COMMAND, workers
 from tests.support import require, wait_until, write_script
 from tests.watching.support import spin, stacks_with, top, until_exists
 from workers import WorkersError, add_workers, pmap, remote_call
-from workers.cli.top_screen import screen
-from workers.client.onlooker import Onlooker
-from workers.net import doors
+from workers.cli.reaching import MonitorClient
+from workers.cli.top import screen
+from workers.net import unix
 from workers.protocol import requests
 from workers.protocol.views import ErrorView, JobView, MapView, Overview, WorkerView
 
@@ -73,7 +73,7 @@ def test_it_follows_a_cluster_until_that_ends(tmp_path):
             terminal.expect_exact("(ended)")
             terminal.expect(pexpect.EOF)
         assert terminal.exitstatus == 0
-    assert script.pid not in [address.pid for address in doors.listed()]
+    assert script.pid not in [address.pid for address in unix.listed_clusters()]
 
 
 @pytest.mark.heavy
@@ -85,11 +85,14 @@ def test_one_of_several_clusters_must_be_named(tmp_path):
 
 
 def own_address():
-    return next(address for address in doors.listed() if address.pid == os.getpid())
+    return next(address for address in unix.listed_clusters() if address.pid == os.getpid())
 
 
 def test_an_onlooker_can_only_look(pair):
-    with contextlib.closing(Onlooker("", doors.dial(own_address()))) as onlooker, pytest.raises(WorkersError):
+    with (
+        contextlib.closing(MonitorClient("", unix.dial_cluster(own_address()))) as onlooker,
+        pytest.raises(WorkersError),
+    ):
         onlooker.ask(requests.RemoveWorkers([2]))
     assert list(pair) == [2, 3]
 

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 from managers import Ending, HPCPackManager, State
-from managers.hpcpack import reports
+from managers.hpcpack import scheduler
 from workers import LaunchError, add_workers
 
 
@@ -68,6 +68,6 @@ def test_a_driver_elsewhere_is_refused(cluster):
     ],
 )
 def test_a_tasks_status_takes_its_jobs_into_account(job, task, state, ending, code):
-    (job,), (task,) = reports.records(f"Id : 7\nState : {job}"), reports.records(f"Task Id : 7.1\nState : {task}")
-    info = reports.task_info("7.1", job, task)
+    (job,), (task,) = scheduler.records(f"Id : 7\nState : {job}"), scheduler.records(f"Task Id : 7.1\nState : {task}")
+    info = scheduler.task_info("7.1", job, task)
     assert (info.status.state, info.status.ending, info.exit_code) == (state, ending, code)

@@ -1,1 +1,4 @@
-"""What users import: calls, maps, handles, channels, Executor and joblib. Built on a client alone."""
+"""The public names, one file for each group of them. They check what the user passed, and hand it to a feature below.
+
+`exiting` is what the end of a script or a `with` block waits for. `map_jobs` chooses where a `remote_map` runs.
+"""

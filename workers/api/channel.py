@@ -5,15 +5,14 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar, cast
 
-from workers.api.durations import Duration, time_limit
-from workers.api.holders import Holder
-from workers.api.packing import pack_value, unpack_value
 from workers.client.base import Reply, current
+from workers.client.holders import Holder
+from workers.client.options import Duration, time_limit
+from workers.client.packing import pack_value, unpack_value
 from workers.errors import ChannelClosed, WorkersError
-from workers.once import Once
 from workers.protocol import requests
 from workers.protocol.parcel import private_copy
-from workers.threads import on_main_thread, when_collected
+from workers.threads import Once, on_main_thread, when_collected
 
 T = TypeVar("T")
 _SETTLE_SECONDS = 1.0

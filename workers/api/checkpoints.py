@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from workers.errors import WorkersError
-from workers.execution.running import Checkpoint, current_call
+from workers.worker.running import Checkpoint, current_call
 
 
 def should_stop() -> bool:

@@ -8,20 +8,25 @@ import sys
 from collections.abc import Callable, MutableMapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from workers.api import calls, everywhere, exiting, gang, handles, launching, maps, roster, watching
-from workers.api.durations import Duration, seconds
-from workers.api.slips import with_hints
+from workers.api import calls, everywhere, exiting, handles, launching, maps, roster
 from workers.client.base import current
-from workers.client.driver import Driver
-from workers.client.local import LocalDriver
-from workers.client.output import Output
+from workers.client.options import Duration, seconds, with_hints
 from workers.coordinator.coordinator import Settings
+from workers.driver.driver import Driver
+from workers.driver.local import LocalDriver
+from workers.driver.output import Output
+from workers.named.coordinator import NamedCoordinator
 from workers.net.listening import Binding, Listen
+from workers.signal_handlers import interruptible, uncaught_error
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 open_drivers: list[Driver] = []
+
+
+def _local_driver(output: Output, settings: Settings) -> Driver:
+    return LocalDriver(output, settings, NamedCoordinator)
 
 
 def _method(function: Callable[P, T]) -> Callable[Concatenate["Cluster", P], T]:
@@ -56,7 +61,7 @@ class Cluster:
         OSError: `log_dir` cannot be made.
     """
 
-    _make_driver: Callable[[Output, Settings], Driver] = LocalDriver
+    _make_driver: Callable[[Output, Settings], Driver] = _local_driver
 
     @with_hints
     def __init__(
@@ -83,7 +88,7 @@ class Cluster:
     @functools.cached_property
     def saved(self) -> MutableMapping[str, Any]:
         """Futures, handles and channels by name, and the jobs of named maps. They outlive the client of `attach`."""
-        from workers.api.saved import Saved
+        from workers.named.saved import Saved
 
         return Saved(self._driver)
 
@@ -100,14 +105,14 @@ class Cluster:
     worker_ids = _method(roster.worker_ids)
     worker_info = _method(roster.worker_info)
     worker_logs = _method(roster.worker_logs)
-    worker_stacks = _method(watching.worker_stacks)
-    report = _method(watching.report)
+    worker_stacks = _method(roster.worker_stacks)
+    report = _method(roster.report)
     my_id = _method(roster.my_id)
     interrupt = _method(roster.interrupt)
     remote_call = _method(calls.remote_call)
     remote_call_fetch = _method(calls.remote_call_fetch)
     remote_do = _method(calls.remote_do)
-    remote_gang = _method(gang.remote_gang)
+    remote_gang = _method(calls.remote_gang)
     remote_keep = _method(handles.remote_keep)
     share = _method(handles.share)
     per_worker = _method(handles.per_worker)
@@ -139,8 +144,8 @@ def _close(driver: Driver) -> None:
 @atexit.register
 def _close_all() -> None:
     for driver in open_drivers[::-1]:
-        with exiting.interruptible():  # workers leave when their links close, and the janitor cancels the jobs
-            close_driver(driver, exiting.uncaught_error())
+        with interruptible():  # workers leave when their links close, and the janitor cancels the jobs
+            close_driver(driver, uncaught_error())
 
 
 def _disown_all() -> None:

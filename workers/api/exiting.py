@@ -1,18 +1,14 @@
 """How a script or a `with` block ends: what it waits for if all went well, and what Ctrl-C does meanwhile."""
 
-import contextlib
-import functools
-import os
-import signal
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from workers import cpython
 from workers.api.channel import RemoteChannel
-from workers.client.driver import Driver
+from workers.driver.driver import Driver
 from workers.errors import WorkersError
 from workers.observe.notices import notify
 from workers.protocol import requests
@@ -27,7 +23,7 @@ def end(driver: Driver, close: Callable[[], object], error: BaseException | None
     try:
         try:
             if error is None or (isinstance(error, SystemExit) and not error.code):
-                wait_for_remote_do(driver, group)
+                _wait_for_remote_do(driver, group)
         finally:
             if isinstance(error, KeyboardInterrupt) or isinstance(sys.exception(), KeyboardInterrupt):
                 driver.hurry(group)
@@ -37,7 +33,7 @@ def end(driver: Driver, close: Callable[[], object], error: BaseException | None
         raise
 
 
-def wait_for_remote_do(driver: Driver, group: str | None) -> None:
+def _wait_for_remote_do(driver: Driver, group: str | None) -> None:
     if threading.current_thread() in driver.running_here.copy().values():  # it would wait for itself
         return
     began = moved_at = time.monotonic()
@@ -47,7 +43,7 @@ def wait_for_remote_do(driver: Driver, group: str | None) -> None:
         others = [one for one in threading.enumerate() if not one.daemon and one is not threading.main_thread()]
         only_waits = all(map(_only_waits, {*here.values(), *others} - {threading.current_thread()}))
         own = driver.list_background()
-        is_busy_here = not only_waits and not driver.background.isdisjoint(here)
+        is_busy_here = not only_waits and not driver.pending.background.isdisjoint(here)
         try:
             can_progress = driver.ask(requests.CanProgress(own, group, only_waits))
         except WorkersError:  # the cluster is gone
@@ -69,36 +65,3 @@ def _only_waits(thread: threading.Thread) -> bool:
         return frames[0].f_locals["timeout"] is None
     in_channel = (frame for frame in frames if frame.f_code is RemoteChannel._blocked.__code__)
     return any(frame.f_locals["request"].timeout is None for frame in in_channel)
-
-
-def uncaught_error() -> BaseException | None:
-    """In an exit handler. At a prompt, an earlier error is not why the program ends."""
-    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-
-
-@contextlib.contextmanager
-def interruptible() -> Iterator[None]:
-    """In an exit handler, Ctrl-C ends the block. The others run, and the program ends as any interrupted one does.
-
-    Python would print a traceback, and end the program with the status of a success.
-    """
-    try:
-        yield
-    except KeyboardInterrupt:
-        _end_as_interrupted()
-        sys.last_value = KeyboardInterrupt()  # so that later handlers skip their waits too
-
-
-@functools.cache
-def _end_as_interrupted() -> None:
-    """Python lets no exit handler set the status. The C library's run later, when files have been flushed."""
-    with contextlib.suppress(ImportError, OSError, AttributeError, TypeError):
-        import ctypes
-
-        libc = ctypes.CDLL(None)
-        if not libc["__cxa_atexit"](libc["raise"], ctypes.c_void_p(signal.SIGINT), None):
-            return
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
-    os._exit(128 + signal.SIGINT)

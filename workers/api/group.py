@@ -1,23 +1,58 @@
-"""Adding and removing workers: the user's side of a group."""
+"""Adding and removing workers: the user's side of a group.
 
-from collections.abc import Sequence
+The first group also offers joblib its backend.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator, Sequence
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from managers.base import ClusterManager, whole_number
 from managers.launch import ManagerError
 from workers.api import exiting
-from workers.api.durations import Duration, seconds, time_limit
-from workers.api.joblib_hook import offer_backend
-from workers.api.names import checked_name
 from workers.api.pool import WorkerPool
 from workers.api.roster import flatten_ids
-from workers.api.slips import with_hints
 from workers.client.base import Client
-from workers.client.driver import Driver
+from workers.client.options import Duration, checked_name, seconds, time_limit, with_hints
+from workers.driver.driver import Driver
 from workers.errors import LaunchError, WorkersError
 from workers.observe.notices import notify
 from workers.protocol import requests
+from workers.snapshot import import_hooks
 from workers.threads import when_collected
+
+# Registers the joblib backend "workers": now if joblib is loaded, and else if and when the user imports it.
+
+
+@functools.cache
+def _offer_joblib_backend() -> None:
+    import_hooks.watch("joblib".__eq__, _importing)
+    if sys.modules.get("joblib") is not None:
+        import joblib  # waits, if another thread is still loading it
+
+        _register(joblib)
+
+
+@contextlib.contextmanager
+def _importing(joblib: ModuleType) -> Iterator[None]:
+    yield
+    _register(joblib)
+
+
+def _register(joblib: ModuleType) -> None:
+    if hasattr(joblib, "register_parallel_backend"):  # not some script that happens to have the name
+        joblib.register_parallel_backend("workers", _make_backend)
+
+
+def _make_backend(**options: Any) -> object:
+    return import_module("workers.integrations.joblib_backend").WorkersBackend(**options)
+
+
+# The group
 
 
 class WorkerGroup(WorkerPool):
@@ -33,8 +68,8 @@ class WorkerGroup(WorkerPool):
         self, driver: Driver, manager: ClusterManager, connect_timeout: float, name: str | None = None
     ) -> None:
         self._client, self._manager = driver, manager
-        likeness = b"" if name is None else _likeness(driver, manager)
-        request = requests.OpenGroup(driver.manager_to_send(manager), connect_timeout, name, likeness)
+        manager_digest = b"" if name is None else _manager_digest(driver, manager)
+        request = requests.OpenGroup(driver.manager_to_send(manager), connect_timeout, name, manager_digest)
         self._target, self._is_new = driver.ask(request)
         driver.group_opened(self._target, manager)
         if name is None:
@@ -106,9 +141,9 @@ class WorkerGroup(WorkerPool):
         return f"<WorkerGroup of {self._manager!r}: {list(self)}>"
 
     def _ipython_display_(self) -> None:
-        from workers.api import live_table
+        from workers.driver import notebook_table
 
-        live_table.show(self._client, self._target, self._caption, repr(self))
+        notebook_table.show(self._client, self._target, self._caption, repr(self))
 
     def _caption(self) -> str:
         return f"{super()._caption()} of {self._manager!r}"
@@ -148,7 +183,7 @@ def add(
         if isinstance(error, LaunchError):
             raise error.with_traceback(None) from error.__cause__
         raise
-    offer_backend()
+    _offer_joblib_backend()
     return group
 
 
@@ -156,12 +191,12 @@ def remove(client: Client, ids: list[int]) -> None:
     _driver(client, "remove").ask(requests.RemoveWorkers(ids))
 
 
-def _likeness(driver: Driver, manager: ClusterManager) -> bytes:
+def _manager_digest(driver: Driver, manager: ClusterManager) -> bytes:
     """Equal for managers that start the same workers. A git branch in `packages` counts by what it holds now."""
-    from managers.environments.building import ready
-    from workers.client.attached import AttachedDriver
-    from workers.client.descriptions import of_manager
-    from workers.client.site import has_changing_sources
+    from managers.environments import ready
+    from workers.driver.descriptions import of_manager
+    from workers.named.driver import AttachedDriver
+    from workers.named.site import has_changing_sources
 
     if not has_changing_sources(manager.packages) or manager.builds_on_each_host:
         return of_manager(manager)

@@ -9,17 +9,14 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar, cast
 
-from workers.api.dependents import Dependent
-from workers.api.durations import Duration, time_limit
-from workers.api.holders import Holder
-from workers.api.inputs import Inputs
-from workers.api.packing import error_of, pack_call, pack_value, pack_wrapped, unpack_value
-from workers.api.slips import with_hints
 from workers.api.where import Where, resolve
+from workers.client import host_copy, transfers
 from workers.client.base import Client, current
+from workers.client.holders import Holder
+from workers.client.options import Duration, time_limit, with_hints
+from workers.client.packing import Inputs, error_of, pack_call, pack_value, pack_wrapped, unpack_value
+from workers.client.submitting import Dependent
 from workers.errors import WorkerLost, WorkersError
-from workers.execution.running import Inline, Packed, current_call, successor_of
-from workers.node.transfers import host_copy, pulling
 from workers.observe import reports
 from workers.protocol import messages, requests
 from workers.protocol.calls import DRIVER_ID, Call, CallSpec, Fault
@@ -30,6 +27,7 @@ from workers.serialize.failures import dumps_with_cause
 from workers.serialize.sizes import rough_size
 from workers.serialize.streams import Streams, add_resident, global_fingerprints, set_apart
 from workers.threads import on_main_thread
+from workers.worker.running import Inline, Packed, current_call, successor_of
 
 T = TypeVar("T")
 _MISSING = object()
@@ -48,7 +46,7 @@ class Handle(Holder, Generic[T]):
             Exception: whatever the factory, or the call that was to make it, raised.
         """
         client = self._client
-        value = client.values.get(self._ref.key, _MISSING)
+        value = client.values.opened.get(self._ref.key, _MISSING)
         return cast(T, self._obtain(client) if value is _MISSING else value)
 
     def _obtain(self, client: Client) -> Any:
@@ -62,9 +60,9 @@ class _Shared(Handle[T]):
     def _obtain(self, client: Client) -> Any:
         key = self._ref.key
         with vars(self._ref).setdefault("opening", threading.RLock()):  # once, even if threads race for it
-            if key not in client.values:
-                client.values[key] = self._open(client)
-            return client.values[key]
+            if key not in client.values.opened:
+                client.values.opened[key] = self._open(client)
+            return client.values.opened[key]
 
     def _stands_for(self) -> Any:
         """For a store, which must tell one value from another."""
@@ -107,14 +105,14 @@ class _Kept(Handle[T]):
         if kind == "failed":
             raise error_of(*detail)
         if kind == "offered":
-            kind, detail = "value", pulling.take_kept(client, self._ref, *detail)
+            kind, detail = "value", transfers.take_kept(client, self._ref, *detail)
         if kind == "moved":  # the coordinator may be in this process, and gives every reader the same buffers
             kind, detail = "value", private_copy(detail)
         if kind == "value":
             return unpack_value("The kept value", detail)
-        if self._ref.key not in client.values:
+        if self._ref.key not in client.values.opened:
             raise WorkerLost(f"The value kept on worker {client.my_id} was lost when its runner was replaced.")
-        return client.values[self._ref.key]
+        return client.values.opened[self._ref.key]
 
     def _stands_for(self) -> Any:
         return self.get()
@@ -124,9 +122,9 @@ class _Kept(Handle[T]):
             if answer[0] == "run":
                 _Borrowed(self._ref, CallSpec._make(answer[1])).interrupted()
             elif answer[0] == "offered":
-                pulling.decline(client, answer[1][0])
+                transfers.decline(client, answer[1][0])
 
-        if (maker := client.kept_later.get(self._ref.key)) is not None:
+        if (maker := client.pending.makers.get(self._ref.key)) is not None:
             maker.wait_for_inputs()  # this thread may have to run one of them
         return client.ask(requests.FetchKept(self._ref, on_main_thread(), client.serving()), undo)
 
@@ -170,7 +168,7 @@ class _KeptLater(Dependent):
 
     def make(self, ref: Ref) -> None:
         self._ref = ref
-        self._client.kept_later[ref.key] = self
+        self._client.pending.makers[ref.key] = self
         self.future.listen(self._ended)  # first, so that the coordinator is told before anyone here goes on
         self.submit()
 
@@ -183,7 +181,7 @@ class _KeptLater(Dependent):
         """Only a helper thread ends this call, so it may pickle."""
         if (error := self.future.outcome()[1]) is not None:
             self._client.tell(requests.SettleKept(self._ref, messages.FAILED, dumps_with_cause(error)))
-        del self._client.kept_later[self._ref.key]
+        del self._client.pending.makers[self._ref.key]
 
 
 def share(value: T) -> Handle[T]:
@@ -252,9 +250,9 @@ def _keep(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], 
     if (namespace := pickling.namespace) is not None:
         namespace.lasting |= namespace.of_call
     client = cast(Client, ref.client)
-    client.values[ref.key] = f(*args, **kwargs)
-    client.kept.add(ref.key)
-    return Packed(pack(min(rough_size(client.values[ref.key]), sys.maxsize)))
+    client.values.opened[ref.key] = f(*args, **kwargs)
+    client.values.kept.add(ref.key)
+    return Packed(pack(min(rough_size(client.values.opened[ref.key]), sys.maxsize)))
 
 
 def _checkpoint_keep(f: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ref: Ref) -> object:

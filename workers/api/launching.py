@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from workers.api.durations import Duration
 from workers.api.roster import flatten_ids
-from workers.api.slips import with_hints
 from workers.client.base import current
+from workers.client.options import Duration, with_hints
 
 if TYPE_CHECKING:
     from managers import ClusterManager

@@ -7,22 +7,18 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from workers.api.batch import MapSpec
-from workers.api.durations import Duration, seconds, time_limit
-from workers.api.feed import Feed, Finished
-from workers.api.inputs import with_values
-from workers.api.keeping import Keeping
-from workers.api.mapping import Mapping, PackedMap, Policy
-from workers.api.names import checked_name
-from workers.api.packing import name_of
-from workers.api.seeds import checked_seed
-from workers.api.slips import with_hints
 from workers.api.where import Where, resolve
+from workers.client.options import Duration, checked_name, seconds, time_limit, with_hints
+from workers.client.packing import name_of, with_values
 from workers.errors import WorkerLost
+from workers.maps.feed import Feed, Finished
+from workers.maps.mapping import Keeping, Mapping, PackedMap, Policy
 from workers.observe.progress import progress_bar
+from workers.worker.batches import MapSpec
+from workers.worker.seeds import checked_seed
 
 if TYPE_CHECKING:
-    from workers.api.job import Job
+    from workers.maps.job import BaseJob
     from workers.store.reuse import Stale
 
 T = TypeVar("T")
@@ -83,7 +79,7 @@ def pmap(
     policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error)
     keeping = _keeping(journal, key, name, stale, ignore)
     if name is not None:
-        from workers.api.map_job import start_job
+        from workers.api.map_jobs import start_job
 
         named: list[T] = start_job(f, iterables, pool, policy, progress, seed, keeping, waits=True).result()
         return named
@@ -156,7 +152,7 @@ def remote_map(
     name: str | None = None,
     stale: "Stale" = "auto",
     ignore: Iterable[str] = (),
-) -> "Job":
+) -> "BaseJob":
     """Start a `pmap`, and return its job at once. An item that fails does not stop the others.
 
     The job is a future of the list of results. An iterable may be a job or a future too, or a list that holds some.
@@ -165,7 +161,7 @@ def remote_map(
     Raises:
         StaleResults, TypeError, ValueError: as for `pmap`. Nothing has been run.
     """
-    from workers.api.map_job import start_job
+    from workers.api.map_jobs import start_job
 
     policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error)
     return start_job(f, iterables, pool, policy, progress, seed, _keeping(journal, key, name, stale, ignore))

@@ -7,8 +7,8 @@ import sys
 from typing import Any
 
 from workers import cluster_folder
-from workers.cli import login
-from workers.cli.table import print_table
+from workers.cli import reaching
+from workers.cli.output import print_table
 
 _JSON_VERSION = 1
 _COLUMNS = ("name", "state", "host", "pid", "version", "clients", "workers", "coming", "maps")
@@ -16,11 +16,11 @@ _COLUMNS = ("name", "state", "host", "pid", "version", "clients", "workers", "co
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
-    login.add_arguments(parser)
+    reaching.add_site_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with contextlib.closing(login.site(arguments)) as site:
+    with contextlib.closing(reaching.open_site(arguments)) as site:
         claims = site.call("listing")
     clusters = [_record(claim) for claim in claims if "error" not in claim]
     problems = [claim["error"] for claim in claims if "error" in claim]

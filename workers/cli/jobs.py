@@ -15,19 +15,17 @@ from managers.batch import BatchManager
 from managers.local import LocalManager
 from managers.units import parse_duration
 from workers import cluster_folder
-from workers.api.job import Job as AnyJob
-from workers.api.journal_job import jobs_in
-from workers.api.statuses import JobStatus
-from workers.api.tables import apart_from
-from workers.cli import export, login, targets
-from workers.cli.table import print_table
+from workers.cli import output, reaching, targets
+from workers.cli.output import print_table
 from workers.errors import Requeue, WorkersError
-from workers.jobs import inputs, submitting
+from workers.jobs import reading, submitting
 from workers.jobs.job import Job
 from workers.jobs.registry import Registry
 from workers.jobs.revising import project_on_path
-from workers.observe.inputs import describe_call
-from workers.observe.text import as_text
+from workers.maps.job import BaseJob as AnyJob
+from workers.maps.job import JobStatus, apart_from
+from workers.maps.journal_job import jobs_in
+from workers.observe.text import as_text, describe_call
 from workers.store.journal import Journal
 
 _VERBS = ("list", "logs", "errors", "results", "wait", "cancel", "resubmit", "remove", "debug")
@@ -100,9 +98,9 @@ def _jobs(arguments: argparse.Namespace) -> Iterator[tuple[Mapping[str, AnyJob],
 
 @contextlib.contextmanager
 def _named_maps(arguments: argparse.Namespace) -> Iterator[tuple[Mapping[str, AnyJob], Callable[[str], object]]]:
-    from workers.api.attaching import attach
+    from workers.api.attach import attach
 
-    with contextlib.closing(login.site(argparse.Namespace(ssh_command=None, **vars(arguments)))) as site:
+    with contextlib.closing(reaching.open_site(argparse.Namespace(ssh_command=None, **vars(arguments)))) as site:
         claims = {claim["name"]: claim for claim in site.call("listing") if "error" not in claim}
     if (claim := claims.get(arguments.cluster)) is None:
         raise WorkersError(f"There is no cluster {arguments.cluster!r}{site.place}.")
@@ -219,7 +217,9 @@ def _calls(job: AnyJob, items: Sequence[int]) -> list[str]:
     if not items or (history := job._history()).spec.kind != "map":
         return [""] * len(items)
     with _loading(job):
-        return [call or "(cannot be loaded here)" for _, call in inputs.calls(job._store.folder, history, items)]
+        return [
+            call or "(cannot be loaded here)" for _, call in reading.calls_as_text(job._store.folder, history, items)
+        ]
 
 
 @contextlib.contextmanager
@@ -238,7 +238,7 @@ def _loading(job: AnyJob) -> Iterator[None]:
 def _print_results(job: AnyJob, *, as_json: bool) -> None:
     with _loading(job):
         rows = [{"item": n} | apart_from(["item"], row) for n, row in enumerate(job.table())]
-    (export.print_json if as_json else export.print_csv)(rows)
+    (output.print_json if as_json else output.print_csv)(rows)
 
 
 def _wait(job: AnyJob, timeout: float | None) -> int:

@@ -4,12 +4,11 @@ import argparse
 import sys
 
 from managers.queues import remote
-from managers.queues.files import Queue
+from managers.queues.files import Queue, all_queues
 from managers.queues.limits import Incomplete, Limits, gibibytes
 from managers.queues.recipe import Recipe
-from managers.queues.search import all_queues
 from managers.units import clock
-from workers.cli.table import print_table
+from workers.cli.output import print_table
 from workers.cli.targets import add_config
 
 add_arguments = add_config

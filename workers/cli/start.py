@@ -5,7 +5,7 @@ import getpass
 import sys
 
 from workers.net.addresses import parse_address
-from workers.node.start import start_worker
+from workers.worker.start import start_worker
 
 _LONGEST_COOKIE = 1024
 

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from workers.cli import survey
-from workers.cli.table import print_table
+from workers.cli.output import print_table
 
 _JSON_VERSION = 1
 _COLUMNS = ("id", "name", "state", "node", "scheduler", "via", "reason")

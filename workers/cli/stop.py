@@ -5,13 +5,13 @@ import contextlib
 import sys
 
 from workers import cluster_folder
-from workers.cli import login
+from workers.cli import reaching
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME")
     parser.add_argument("--remove", action="store_true", help="also delete its results")
-    login.add_arguments(parser)
+    reaching.add_site_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> int:
         name = cluster_folder.checked_name(arguments.name)
     except ValueError as error:
         arguments.parser.error(str(error))
-    with contextlib.closing(login.site(arguments)) as site:
+    with contextlib.closing(reaching.open_site(arguments)) as site:
         failures = site.call("stop", name, arguments.remove)
     for command in failures:
         print(f"workers stop: a job may be left, since this failed: {command}", file=sys.stderr)

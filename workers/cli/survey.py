@@ -12,10 +12,9 @@ from managers import SlurmManager, find_manager
 from managers.base import ClusterManager
 from managers.batch import BatchManager, JobInfo, Scheduler
 from managers.launch import ManagerError, State
-from managers.queues.files import Queue
+from managers.queues.files import Queue, all_queues
 from managers.queues.recipe import Recipe
 from managers.queues.remote import Logins
-from managers.queues.search import all_queues
 from workers.cli import targets
 
 _WORKERS = re.compile(r"workers-[0-9a-f]{12}(-\d+)?(-try\d+)?")

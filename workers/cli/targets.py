@@ -12,11 +12,10 @@ from managers import SSHManager, find_manager
 from managers.base import ClusterManager
 from managers.batch import BatchManager, BatchOptions
 from managers.queues import limits
-from managers.queues.files import Queue
+from managers.queues.files import NoSuchQueue, Queue, find_queue
 from managers.queues.options import option_types, overlay
 from managers.queues.recipe import Recipe
 from managers.queues.remote import LOGIN_OPTIONS, Logins
-from managers.queues.search import NoSuchQueue, find_queue
 from managers.queues.values import Value, slip_for
 
 # Several schedulers have a qsub, and Slurm may imitate it too, so each is known by a command that is its alone.

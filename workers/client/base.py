@@ -7,20 +7,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, Protocol, cast
 
-from workers.errors import WorkerLost
-from workers.once import Once
+from workers.client.state import HandleValues, PendingCalls
 from workers.protocol import requests
-from workers.protocol.calls import Call, CallSpec, Target
+from workers.protocol.calls import Call, Target
 from workers.protocol.parcel import Payload, Ref
 from workers.protocol.requests import Request
-from workers.serialize import pickling
-from workers.serialize.failures import payload_error
-from workers.serialize.streams import Streams, forget_residents
-from workers.threads import in_background, no_other_thread_runs_user_code
+from workers.serialize.streams import Streams
+from workers.threads import Once, no_other_thread_runs_user_code
 
 
-class State(Protocol):
-    """Holding one keeps it available to workers. See `workers.state`."""
+class Snapshot(Protocol):
+    """Holding one keeps it available to workers. See `workers.snapshot`."""
 
     @property
     def number(self) -> int: ...
@@ -30,7 +27,7 @@ class _NoState:
     number = 0
 
 
-NO_STATE: State = _NoState()
+NO_STATE: Snapshot = _NoState()
 WITH_THE_CLUSTER = 0
 """For `keep_state`, in place of a value's key."""
 
@@ -51,20 +48,6 @@ class Reply(Once):
             del error, self  # or the traceback and the error would hold each other
 
 
-class HeldBack(Protocol):
-    """See `workers.api.dependents`."""
-
-    def first_blocker(self) -> Call | None: ...
-    def wait_for_inputs(self) -> None: ...
-    def wait_until_passed_on(self) -> None: ...
-
-
-class BackgroundCall(Protocol):
-    spec: CallSpec
-
-    def first_blocker(self) -> Call | None: ...
-
-
 class Client(ABC):
     """One process's view of one cluster. Any thread may use it."""
 
@@ -76,28 +59,15 @@ class Client(ABC):
     """Even a function that only computes may find another value than its own in a global on the worker."""
 
     def __init__(self) -> None:
-        self.values: dict[int, Any] = {}
-        """By handle key: what this process has fetched, built or kept. Dropped when the handle's last holder goes."""
-        self.copies: dict[int, Any] = {}
-        """By key: the large payloads that this process has for its host. See `workers.node.transfers.host_copy`."""
-        self.kept: set[int] = set()
-        """The keys of the values that exist only here."""
-        self.held_back: set[Call] = set()
-        """Calls that wait here for futures."""
-        self.background: set[BackgroundCall] = set()
-        """The unfinished calls of `remote_do`, for which the script's end waits."""
-        self.kept_later: dict[int, HeldBack] = {}
-        """Those of them that are to make a kept value, by its key."""
-        self.offered: dict[Call, float] = {}
-        """Queued calls that a thread which waits for them may run inline, with the ticket of the call they are in."""
+        self.values, self.pending = HandleValues(), PendingCalls()
         self.channels: dict[int, weakref.ref[Any]] = {}
         """By the id of each object: the channels that this process has."""
         self.assigned_here: dict[str, Any] = {}
         """Globals that `everywhere` assigned in the driver itself. Workers build their own, so these are not sent."""
-        self.stash: dict[Hashable, Any] = {}
-        """See `workers.api.stash`."""
+        self.buffer_cache: dict[Hashable, Any] = {}
+        """See `workers.client.buffer_cache`."""
         self.sizing: dict[Hashable, Any] = {}
-        """What earlier maps have learnt: see `workers.execution.sizing`."""
+        """What earlier maps have learnt: see `workers.maps.sizing`."""
         self.is_blocked = False
         """Whether the main thread waits, with no time limit, for something of this cluster."""
         self.disowned: str | None = None
@@ -138,11 +108,11 @@ class Client(ABC):
     def look(self, work: Streams) -> None:  # noqa: B027 - only the driver has snapshots
         """Before a call or a map is pickled: notice what the script has changed."""
 
-    def state(self, work: Streams) -> State:
+    def state(self, work: Streams) -> Snapshot:
         """Its snapshot, once it is pickled. A worker's calls take that of the call that they are in."""
         return NO_STATE
 
-    def keep_state(self, key: int, state: State) -> None:  # noqa: B027
+    def keep_state(self, key: int, state: Snapshot) -> None:  # noqa: B027
         """For as long as the value with this key lives. Or see `WITH_THE_CLUSTER`."""
 
     def leave_on_workers(self, work: Streams) -> None:  # noqa: B027
@@ -165,7 +135,8 @@ class Client(ABC):
     def list_background(self) -> list[tuple[requests.CallKey, Target]]:
         """The answer to `ListBackground`. The coordinator does not know a call that waits for futures."""
         return [
-            (self.key_of(one.first_blocker() or cast(Call, one)), one.spec.target) for one in self.background.copy()
+            (self.key_of(one.first_blocker() or cast(Call, one)), one.spec.target)
+            for one in self.pending.background.copy()
         ]
 
     def tell(self, request: Request) -> None:
@@ -191,16 +162,13 @@ class Client(ABC):
 
     def hear(self, event: Request) -> None:
         """On an I/O thread, so it must not block."""
-        if isinstance(event, requests.Forget) and (event.key in self.values or event.key in self.copies):
-            forget_residents(f"{event.key} ")
-            in_background(self.copies.pop, event.key, None)
-            self.kept.discard(event.key)
-            in_background(self.values.pop, event.key, None)  # its finalizers are user code
+        if isinstance(event, requests.Forget):
+            self.values.forget(event.key)
 
     def answer(self, request: Request) -> Any:
         """On a helper thread."""
         if isinstance(request, requests.MayUse):
-            if any(ref.key in request.keys for call in self.held_back.copy() for ref in call.spec.refs):
+            if self.pending.hold_any(request.keys):
                 return True, False, False
             held = (channel() for channel in list(self.channels.values()))
             holds = any(hash(one) in request.keys for one in held if one is not None)
@@ -208,15 +176,10 @@ class Client(ABC):
         if isinstance(request, requests.ListBackground):
             return self.list_background()
         if isinstance(request, requests.BlockerOf):
-            blocker = maker.first_blocker() if (maker := self.kept_later.get(request.key)) else None
+            blocker = self.pending.blocker_of(request.key)
             return blocker and self.key_of(blocker)
         assert isinstance(request, requests.Give)
-        if request.key not in self.values:
-            raise WorkerLost(f"The value kept on worker {self.my_id} was lost when its runner was replaced.")
-        try:
-            return pickling.dumps(self.values[request.key])
-        except Exception as error:
-            raise payload_error("The kept value", f"pickled on worker {self.my_id}", error) from error
+        return self.values.give(request.key, self.my_id)
 
 
 class Current:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, cast
 
 from workers.client.base import Client, Reply
-from workers.client.ledger import Ledger
+from workers.client.holders import Ledger
 from workers.errors import WorkerLost, WorkersError
 from workers.protocol import messages, relaying, requests
 from workers.protocol.calls import Call, Fault
@@ -25,13 +25,13 @@ from workers.threads import OWN_THREADS, in_background, why_no_helper
 _TAKEN_OVER = "The cluster's coordinator died before it had answered this call, and another has taken its place."
 
 
-class Stream(Protocol):
+class ByteStream(Protocol):
     def sendall(self, data: bytes | memoryview, /) -> None: ...
     def recv_into(self, buffer: memoryview, /) -> int: ...
 
 
-class Session:
-    def __init__(self, sock: Stream, client: Client, why_ended: str = "This cluster is closed.") -> None:
+class ServiceLane:
+    def __init__(self, sock: ByteStream, client: Client, why_ended: str = "This cluster is closed.") -> None:
         self.why_ended, self.has_ended = why_ended, False
         self.ledger = Ledger(client)
         self.calls: dict[int, Call] = {}

@@ -29,7 +29,7 @@ _NOTICE_INTERVAL = 10.0
 _REVOKED_KEPT = 4096
 
 
-class Route(NamedTuple):
+class HowConnected(NamedTuple):
     """How a worker's connection came about."""
 
     kind: Literal["loopback", "forward", "reverse", "relay"]
@@ -49,7 +49,7 @@ class Contact(NamedTuple):
     """What stays of an arrival when its link has gone."""
 
     session_secret: str
-    route: Route
+    route: HowConnected
     executable: str
 
 
@@ -77,7 +77,7 @@ class Admission:
         self._ports: dict[bool, _Port] = {}
         self._accepting: list[asyncio.Task[None]] = []
         self._handshakes: dict[asyncio.Task[str | None], float] = {}
-        self.routes: weakref.WeakKeyDictionary[Link, Route] = weakref.WeakKeyDictionary()
+        self.routes: weakref.WeakKeyDictionary[Link, HowConnected] = weakref.WeakKeyDictionary()
         self._tls: asyncio.Future[tls.Server] | None = None
         self._lock = threading.Lock()
         self._noticed: dict[str, float] = {}
@@ -110,7 +110,7 @@ class Admission:
         self._tls = self._tls or self._io.blocking(tls.make_server, self.credentials)
         return self._tls
 
-    def take(self, sock: socket.socket, route: Route) -> "asyncio.Task[str | None]":
+    def take(self, sock: socket.socket, route: HowConnected) -> "asyncio.Task[str | None]":
         """Start the handshake on a connection. The task gives None if a worker joined, else what went wrong."""
         task = self._io.spawn(self._limited(sock, route))
         self._handshakes[task] = time.monotonic()
@@ -146,14 +146,14 @@ class Admission:
                 sock, _ = await self._io.loop.sock_accept(listener)
                 host, port = sock.getsockname()[:2]
                 dialled = str(Endpoint(host.removeprefix("::ffff:"), port))
-                self.take(sock, Route("forward" if secure else "loopback", dialled))
+                self.take(sock, HowConnected("forward" if secure else "loopback", dialled))
             except OSError as error:
                 if error.errno == errno.EMFILE and (shortage := descriptors.make_room(MAX_HANDSHAKES)):
                     self._notice(shortage)
                 await asyncio.sleep(0.05)
             await asyncio.sleep(0)  # sock_accept does not yield while connections wait
 
-    async def _limited(self, sock: socket.socket, route: Route) -> str | None:
+    async def _limited(self, sock: socket.socket, route: HowConnected) -> str | None:
         if sys.platform == "win32" and len(self.open_descriptors()) - len(self._ports) >= descriptors.WINDOWS_LINKS:
             sock.close()
             self._notice(descriptors.TOO_MANY_FOR_WINDOWS)

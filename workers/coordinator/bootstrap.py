@@ -6,13 +6,48 @@ which in turn loads the library from the third.
 
 import binascii
 import functools
+import importlib.util
 import marshal
 import os
 import sys
 import zlib
 
 from managers.base import ClusterManager
-from workers.shipping import cache
+from workers.snapshot import cache
+from workers.snapshot.cache import Files
+from workers.snapshot.project import read_files, walk
+
+# The library and its few dependencies as files, for a Python that has none of them.
+
+_FOR_WORKERS = {
+    *("workers", "workers/client", "workers/net", "workers/observe", "workers/protocol", "workers/protocol/requests"),
+    *("workers/serialize", "workers/snapshot", "workers/snapshot/entering", "workers/evidence", "workers/api"),
+    *("workers/worker", "workers/worker/posix", "workers/worker/windows"),
+}
+"""The folders that a worker starts with."""
+
+
+def library_files(*, whole: bool) -> dict[str, Files]:
+    """The source files of each package, by package. Paths begin with the package's name.
+
+    Unless `whole`, it is only what a worker needs to join and run calls: the driver serves the rest on demand.
+    """
+    packages = {name: _sources(name) for name in ("workers", "cloudpickle", "msgpack")}
+    if whole:
+        packages |= {name: _sources(name) for name in ("managers", "ifaddr")}
+    else:
+        own = packages["workers"].items()
+        packages["workers"] = {path: origin for path, origin in own if path.rpartition("/")[0] in _FOR_WORKERS}
+    return {name: read_files(origins) for name, origins in packages.items()}
+
+
+def _sources(package: str) -> dict[str, str]:
+    spec = importlib.util.find_spec(package)
+    assert spec is not None and spec.origin is not None
+    return {path: origin for path, origin in walk(os.path.dirname(spec.origin), package) if path.endswith(".py")}
+
+
+# The command and its input
 
 ARGS = ("-u", "-c", "import sys;exec(sys.stdin.readline());start_worker(sys.argv[1],cookie)")
 """For the interpreter. The address follows."""
@@ -37,7 +72,7 @@ os.environ["WORKERS_PATIENCE"] = {patience!r}
 {find_library}
 import gc
 gc.disable()  # importing makes no garbage
-import workers.node.start
+import workers.worker.start
 gc.enable()
 """
 _FROM_THE_DRIVERS_FOLDER = """
@@ -52,7 +87,7 @@ def provide(bundle):
         sys.stderr.write({wrong_python!r} % (platform.python_version(), sys.executable, platform.node()))
         sys.exit({wrong_python_code} + sys.version_info[1] if sys.version_info[0] == 3 else 1)
     packages, cache = marshal.loads(bundle), {{}}
-    exec(packages["workers"]["workers/shipping/cache.py"], cache)
+    exec(packages["workers"]["workers/snapshot/cache.py"], cache)
     try:
         cache["provide"](packages)
     except OSError as error:
@@ -99,9 +134,7 @@ def as_input(program: str) -> str:
 
 @functools.cache
 def _bundle(whole: bool) -> tuple[str, ...]:
-    from workers.shipping.bundle import library
-
-    return _as_lines(marshal.dumps(library(whole=whole)))
+    return _as_lines(marshal.dumps(library_files(whole=whole)))
 
 
 def _as_lines(data: bytes) -> tuple[str, ...]:

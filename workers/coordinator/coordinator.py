@@ -1,14 +1,13 @@
 """One cluster's coordinator: the core, and the parts around it that do its I/O. All of it runs on the loop."""
 
 import asyncio
-import functools
 import inspect
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from workers.coordinator import ranks
 from workers.coordinator.admission import Admission, Arrival, Contact
 from workers.coordinator.core.allocations import Order
 from workers.coordinator.core.cluster import ClusterCore
+from workers.coordinator.core.gang_run import Rank
 from workers.coordinator.core.workers import Worker
 from workers.coordinator.links import WorkerLink
 from workers.coordinator.loop import IoLoop
@@ -17,14 +16,27 @@ from workers.coordinator.peers import Peer
 from workers.coordinator.replay import Replay
 from workers.coordinator.roster import Roster
 from workers.coordinator.services import Services
-from workers.coordinator.watching.door import Door
-from workers.coordinator.watching.watch import Watch
+from workers.coordinator.watching.monitor_socket import MonitorSocket
+from workers.coordinator.watching.watch import Monitor
 from workers.net.listening import Binding
 from workers.net.resumable import ResumableLink
 from workers.protocol import messages, requests
 
-if TYPE_CHECKING:
-    from workers.coordinator.named_work.saved import NamedWork
+# What the ranks of a gang ask of the coordinator.
+
+
+def _answer_rank(worker: Worker, request: requests.Meet | requests.RankRaised) -> asyncio.Future[Any] | None:
+    rank = worker.queue.running
+    assert isinstance(rank, Rank)
+    if isinstance(request, requests.RankRaised):
+        rank.run.raised(rank, request.outcome, request.error, lost_a_peer=request.lost_a_peer)
+        return None
+    met: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+    rank.run.meet(rank, request.value, lambda values: None if met.done() else met.set_result(values))
+    return met
+
+
+# The coordinator
 
 
 class Settings(NamedTuple):
@@ -52,15 +64,8 @@ class Coordinator:
         self.services = Services(io, self.core, self.links, driver)
         self._roster = Roster(self.core, self.links, self.launches.changes, driver)
         self.replay = Replay(io, self.core, self.links, settings.debug)
-        self._watch = Watch(io, self.core, self.links, driver)
-        self._door = Door(io, self.serve)
-
-    @functools.cached_property
-    def named_work(self) -> "NamedWork":
-        from workers.coordinator.named_work.saved import NamedWork  # most clusters have none
-
-        io, driver, folder = self._io, self._driver, self._settings.folder
-        return NamedWork(io, self.core, folder, self.services, driver.tell, lambda news: self.serve(driver, news))
+        self._watch = Monitor(io, self.core, self.links, driver)
+        self._monitor_socket = MonitorSocket(io, self.serve)
 
     def serve(self, peer: Peer, request: requests.Request) -> asyncio.Future[Any]:
         """What needs no waiting is done at once, so that it keeps its place among the client's other messages."""
@@ -96,22 +101,20 @@ class Coordinator:
 
     def open_descriptors(self) -> list[int]:
         direct = [number for link in list(self.links.values()) for number in link.direct.open_descriptors()]
-        return [*self.admission.open_descriptors(), *self._door.open_descriptors(), *direct]
+        return [*self.admission.open_descriptors(), *self._monitor_socket.open_descriptors(), *direct]
 
     def _answer(self, peer: Peer, request: requests.Request) -> Any:
         match request:
             case requests.Everywhere(spec):
                 return self.replay.everywhere(spec, peer.as_caller)
             case requests.Meet() | requests.RankRaised() if peer.worker:
-                return ranks.answer(peer.worker, request)
+                return _answer_rank(peer.worker, request)
             case requests.Shutdown():
                 return self._shut_down()
             case requests.CloseGroup() | requests.ReleaseGroup():
                 self._io.loop.call_soon(self.replay.forget_unneeded)
             case requests.OpenGroup() if not self._settings.folder:
-                self._door.open()
-            case _ if type(request) in requests.ABOUT_NAMED_WORK:
-                return self.named_work.answer(peer, request)
+                self._monitor_socket.open()
             case _ if type(request) in self._watch.REQUESTS:
                 return self._watch.answer(peer, request)
         answer = self._roster.answer(peer, request)
@@ -132,14 +135,15 @@ class Coordinator:
             self.launches.note_start(allocation)
         self.core.membership.join(order, *place, identity.host, lambda worker: self.connect(worker, link, contact))
 
+    async def _close_extensions(self) -> None:
+        """For a subclass, once the workers have gone."""
+
     async def _shut_down(self) -> None:
         self.core.close()
         groups = self.core.groups.values()
         await self.launches.changes.until(lambda: not any(group.orders or group.workers for group in groups))
         self.core.placement.review()
-        if "named_work" in vars(self):
-            await asyncio.sleep(0)  # it hears of its failed batches
-            self.named_work.close()
-        self._door.close()
+        await self._close_extensions()
+        self._monitor_socket.close()
         self._watch.close()
         await self.admission.close()

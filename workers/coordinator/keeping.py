@@ -15,7 +15,7 @@ from workers.coordinator.core.waits import BorrowableCall
 from workers.coordinator.core.workers import Worker
 from workers.coordinator.loop import IoLoop
 from workers.coordinator.peers import Peer
-from workers.coordinator.values import KEPT, Value
+from workers.coordinator.values import KEPT, HeldValue
 from workers.errors import WorkerLost
 from workers.protocol import messages, requests
 from workers.protocol.bundles import bundle
@@ -47,7 +47,7 @@ class KeepCall(BorrowableCall, Making):
             self.finished(messages.FAILED, pickled(error), 0)
 
 
-class Kept(Value, Located):
+class Kept(HeldValue, Located):
     call: KeepCall | None = None
     """Until it has ended."""
     caller: object = None

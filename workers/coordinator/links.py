@@ -1,27 +1,183 @@
-"""One worker's link: messages in become events for the core, and its actions become messages out."""
+"""One worker's link: messages in become events for the core, and its actions become messages out.
+
+It also has a local runner's direct line, and gets a broken link back.
+"""
 
 import asyncio
+import contextlib
 import itertools
+import os
+import socket
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
-from workers.coordinator.admission import Admission, Contact
+from managers.launch import ManagerError
+from workers.coordinator import descriptors
+from workers.coordinator.admission import Admission, Arrival, Contact, Pass
+from workers.coordinator.core.absences import Absences
 from workers.coordinator.core.cluster import ClusterCore
-from workers.coordinator.core.handover import Handover, first_number
+from workers.coordinator.core.failover import Handover, first_number
 from workers.coordinator.core.workers import Worker, WorkerState
-from workers.coordinator.direct_line import DirectLine
 from workers.coordinator.loop import IoLoop
 from workers.coordinator.metering.meter import Meter
-from workers.coordinator.peers import Peer, SessionPeer
-from workers.coordinator.references import References
-from workers.coordinator.relinking import Relinker
-from workers.net.resumable import ResumableLink
+from workers.coordinator.peers import Peer, References, SessionPeer
+from workers.net import listening, unix
+from workers.net.addresses import parse_address
+from workers.net.link import Link
+from workers.net.resumable import ResumableLink, silence_limit, was_hung_up
 from workers.observe import reports
 from workers.protocol import messages, requests
 from workers.protocol.codec import Decoder, Encoder, Message
 from workers.protocol.frames import CALLS, CONTROL, SERVICE, ProtocolError
 from workers.protocol.handshake import cookie_name
 from workers.protocol.parcel import Ref
+
+# A local runner's direct line: a socket that goes past the supervisor, for calls that need no watching.
+# It saves two process switches in a round trip, and most copies of an array. It is only ever a quicker way: a runner
+# without one gets the same calls through its supervisor.
+
+
+class DirectLine:
+    """Serves one runner."""
+
+    def __init__(self, io: IoLoop, receiver: Callable[[memoryview], None], broken: Callable[[str], None]) -> None:
+        self._io, self._receiver, self._broken = io, receiver, broken
+        self._listener: socket.socket | None = None
+        self._connection: socket.socket | None = None
+        self.link: Link | None = None
+        self.ticket = 0
+        """Of the last call that was sent on it."""
+
+    def offer(self) -> tuple[bytes, int] | None:
+        """What the runner needs to dial."""
+        with contextlib.suppress(OSError):
+            self._listener = unix.listen()
+            if descriptors.can_spare(self._listener.fileno()):
+                return self._listener.getsockname(), os.getpid()
+        self.close()
+        return None
+
+    def accept(self, pid: int) -> None:
+        """The runner has had the offer, and has this process id."""
+        listener, self._listener = self._listener, None
+        if listener is not None:
+            with listener:
+                self._connection = unix.accept(listener, pid)
+            if self._connection is not None:
+                self._io.spawn(self._attach(self._connection))
+
+    async def _attach(self, connection: socket.socket) -> None:
+        self.link = await Link.over(connection)
+        self.link.receive_with(self._receiver)
+        self.link.closed.add_done_callback(lambda closed: self._ended(closed.result()))
+        if self._connection is None:
+            self.close()
+
+    def _ended(self, failure: Exception | None) -> None:
+        self.close()
+        if failure is not None and not isinstance(failure, ConnectionError):  # a death is the supervisor's to report
+            self._broken(f"the driver could not use its link: {failure!r}")
+
+    def catch_up(self) -> None:
+        """Hear all that the runner has written so far."""
+        if self.link is not None:
+            self.link.read_all_now()
+
+    def open_descriptors(self) -> list[int]:
+        return [sock.fileno() for sock in (self._listener, self._connection) if sock and sock.fileno() >= 0]
+
+    def close(self) -> None:
+        if self._listener is not None:
+            self._listener.close()
+        if self.link is not None:
+            self.link.abort()
+        self._listener = self._connection = self.link = None
+
+
+# Getting one worker's link back: its session's secret admits it, and one that was dialled is dialled again.
+
+_DIAL_SECONDS, _PAUSE = 2.0, 0.25
+_GRACE_AFTER_CLOSE = 2.0
+"""Both ends learn at once of a link that a tunnel or a proxy closes."""
+_GRACE_AFTER_RESET = 6.0
+"""A reset may reach one end only, and the other learns of it from its next probe. A relay passes it on as a close."""
+
+
+class Relinker:
+    def __init__(
+        self,
+        worker: Worker,
+        link: ResumableLink,
+        contact: Contact,
+        io: IoLoop,
+        admission: Admission,
+        absences: Absences,
+    ) -> None:
+        self._worker, self._io, self._admission, self._absences = worker, io, admission, absences
+        self.link, self._route = link, contact.route
+        self._own_host = None if link.present is None else _own_host(link.present)
+        self._dialling: asyncio.Task[None] | None = None
+        self._wants_link = False
+        is_local = self._route.kind == "loopback"
+        self._pass = Pass(contact.session_secret, is_local, self._resume, lambda _: None)
+        admission.expect(self._pass)
+        self.link.on_break = self._broke
+        self.link.closed.add_done_callback(lambda _: self._end())
+        self.link.break_when_silent(silence_limit(absences.liveness, absences.lease))
+
+    def is_cut_off(self) -> bool:
+        if self._worker.allocation.launch.is_cut_off():
+            return True
+        return self._own_host is not None and listening.has_left_network(self._own_host)
+
+    def redial(self) -> None:
+        if self._route.kind == "reverse":
+            self._wants_link = True
+            if self._dialling is None or self._dialling.done():
+                self._dialling = self._io.spawn(self._keep_dialling())
+
+    def _broke(self) -> None:
+        self.redial()
+        if was_hung_up(self.link.failure):
+            self._absences.hung_up(self._worker, self._grace(), self._admission.is_busy)
+        else:
+            self._absences.went_silent(self._worker)
+
+    def _grace(self) -> float:
+        if self.link.failure is not None or self._own_host is None:
+            return _GRACE_AFTER_RESET
+        return 0 if self._route.kind == "loopback" else _GRACE_AFTER_CLOSE
+
+    def _resume(self, arrival: Arrival) -> None:
+        self._own_host, self._wants_link = _own_host(arrival.link), False
+        self.link.resume_on(arrival.link)
+        if not self.link.closed.done():
+            self._absences.came_back(self._worker)
+
+    async def _keep_dialling(self) -> None:
+        (endpoint,) = parse_address(self._route.address)
+        while self._wants_link:
+            with contextlib.suppress(OSError, ManagerError):
+                sock = await self._io.blocking(self._worker.allocation.launch.dial, *endpoint, _DIAL_SECONDS)
+                await self._admission.take(sock, self._route) if self._wants_link else sock.close()
+            await asyncio.sleep(_PAUSE)
+            if not self.link.is_broken and not self._worker.silent_checks:  # the old link has spoken again
+                self._wants_link = False
+
+    def _end(self) -> None:
+        self._wants_link = False
+        self._admission.revoke(self._pass)
+
+
+def _own_host(link: Link) -> str | None:
+    """This machine's address on the link. None if it comes through a relay, or has closed already."""
+    with contextlib.suppress(OSError):
+        if link.socket.family in (socket.AF_INET, socket.AF_INET6):
+            return str(link.socket.getsockname()[0]).removeprefix("::ffff:")
+    return None
+
+
+# The link
 
 _URGENT = (messages.INTERRUPT, messages.LEAVE, messages.PREEMPT, messages.PROBE, messages.DUMP)
 """These go ahead of any large payload that is still being written."""
@@ -189,7 +345,7 @@ class WorkerLink:
         pieces = list(self._splitter.feed(data)) if descriptor == 2 else [data]
         if (call := self.worker.queue.sent.get(ticket)) is not None:
             self._last_caller = call.caller
-        self._driver.tell(requests.Output(self.worker.id, descriptor, pieces, self._last_caller))
+        self._driver.tell(requests.WorkerPrinted(self.worker.id, descriptor, pieces, self._last_caller))
         self.worker.tail.append(text := b"".join(map(reports.as_text, pieces)))
         if call is not None:
             call.printed(text)

@@ -12,7 +12,7 @@ from typing import Any
 from managers.base import ClusterManager
 from managers.launch import Ending, Launch, ManagerError, Request, State, Status
 from workers.coordinator import bootstrap, descriptors
-from workers.coordinator.admission import Admission, Arrival, Pass, Route
+from workers.coordinator.admission import Admission, Arrival, HowConnected, Pass
 from workers.coordinator.core.allocations import Allocation, Order
 from workers.coordinator.core.groups import Group
 from workers.coordinator.core.outside import Timer
@@ -146,7 +146,7 @@ class ManagerCalls:
         with self._driver.launching(order):
             if group.manager.packages is None:
                 return self._launch_with(group.manager, group, order, order.cookie)
-            from managers.environments.building import ready  # it would slow the start of every script
+            from managers.environments import ready  # it would slow the start of every script
 
             with ready(group.manager, self._notify, lambda: not group.closed) as manager:
                 return self._launch_with(manager, group, order, order.cookie)
@@ -177,7 +177,7 @@ class ManagerCalls:
         self._io.soon(self.announce, requests.Notice(text))
 
     def _accept(self, sock: socket.socket) -> None:
-        if not self._io.soon(self._admission.take, sock, Route("relay")):
+        if not self._io.soon(self._admission.take, sock, HowConnected("relay")):
             sock.close()
 
     async def _keep_dialling(self, allocation: Allocation, address: str) -> None:
@@ -190,7 +190,7 @@ class ManagerCalls:
             outcomes.setdefault(str(endpoint), "no answer")
             try:
                 sock = await self._io.blocking(allocation.launch.dial, *endpoint, _DIAL_SECONDS)
-                failure = await self._admission.take(sock, Route("reverse", str(endpoint)))
+                failure = await self._admission.take(sock, HowConnected("reverse", str(endpoint)))
             except (OSError, ManagerError) as error:
                 failure = describe_failure(error)
             if failure is None:

@@ -1,24 +1,77 @@
-"""A client, as the coordinator sees it: the driver, or one runner."""
+"""Clients as the coordinator sees them: what each holds, and which script a piece of work belongs to."""
 
 import asyncio
 import contextlib
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from workers.coordinator.core.allocations import Order
 from workers.coordinator.core.workers import Worker
-from workers.coordinator.references import References
 from workers.errors import WorkerLost, WorkersError
 from workers.net.link import Link
 from workers.protocol import messages, requests
 from workers.protocol.calls import DRIVER_ID, Call
 from workers.protocol.codec import Decoder, Encoder, Message
 from workers.protocol.frames import SERVICE
+from workers.protocol.parcel import Ref
 from workers.protocol.relaying import PickledError, pickled
 from workers.protocol.requests import Request
+
+# The coordinator's values that one client holds. Python's own reference counts do the rest: an object lives while a
+# handle in the driver, a payload on its way or some runner's references refer to it.
+
+
+@dataclass
+class _Count:
+    ref: Ref
+    outward: int = 0
+    """Mentions sent to the runner, less those it has released."""
+    inward: int = 0
+    """Mentions received from the runner, less those it has declared. They travel on two lanes, in no fixed order."""
+
+
+class References:
+    def __init__(self) -> None:
+        self._held: dict[int, _Count] = {}
+        self._first_counted = 0
+
+    def inherit(self, first_own_key: int, find: Callable[[int], Ref]) -> None:
+        """The counts of lower keys died with an earlier coordinator, so this client does not keep those alive."""
+        self._first_counted, self._find = first_own_key, find
+
+    def __iter__(self) -> Iterator[Ref]:
+        return (count.ref for count in self._held.values())
+
+    def sending(self, ref: Ref) -> int:
+        if ref.key >= self._first_counted:
+            self._held.setdefault(ref.key, _Count(ref)).outward += 1
+        return ref.key
+
+    def received(self, key: int) -> Ref:
+        if key < self._first_counted:
+            return self._find(key)
+        ref = self._held[key].ref
+        self.release(key, 0, -1)
+        return ref
+
+    def release(self, key: int, received: int, sent: int) -> None:
+        if key < self._first_counted:
+            return
+        count = self._held[key]
+        count.outward -= received
+        count.inward -= sent
+        if not count.outward and not count.inward:
+            del self._held[key]
+
+    def clear(self) -> None:
+        self._held.clear()
+
+
+# A client, as the coordinator sees it: the driver, or one runner.
 
 
 class Peer(ABC):
@@ -140,3 +193,27 @@ class LinkedPeer(SessionPeer):
         finally:
             self.close()
             self.link.abort()
+
+
+# Which script a named cluster's work belongs to. Its calls to id 1 run there.
+
+
+class Owners:
+    """The scripts that have made or waited for some work that outlives them. Its calls name this as their caller."""
+
+    def __init__(self, work: str) -> None:
+        self.work = work
+        """What to call it in a message."""
+        self.is_deleted = False
+        self._scripts: list[Peer] = []
+
+    @property
+    def scripts(self) -> list[Peer]:
+        """Those that are still attached, the one with the best claim first."""
+        return [script for script in self._scripts if not script.is_gone]
+
+    def add(self, script: Peer, *, made_it: bool) -> None:
+        """The last script to make the work has the best claim. One that only waits for the result comes last."""
+        if script.worker is None and (made_it or script not in self._scripts):
+            others = [other for other in self.scripts if other is not script]
+            self._scripts = [script, *others] if made_it else [*others, script]

@@ -128,7 +128,7 @@ class Replay:
         queue, mapped = link.worker.queue, list[memoryview]()
         queue.setup.clear()
         settings = pickle.dumps(((self._settings(link),), {}))
-        self._add(link, CallSpec(function_named("workers.node.settings", "apply"), settings), _SET_UP)
+        self._add(link, CallSpec(function_named("workers.worker.settings", "apply"), settings), _SET_UP)
         for step in self._steps:
             if queue.is_set_up_with(step.spec.target):
                 arguments = step.spec.arguments if step.shelved is None else self._shelf.take(step.shelved, mapped)
@@ -186,7 +186,9 @@ class Replay:
         if repeated := [step for step in former if any(later.repeats(step) for later in self._steps)]:
             self._drop(repeated)
             states = {step.spec.state for step in repeated} - self.states
-            self._run_first(CallSpec(function_named("workers.api.everywhere", "forget"), pickle.dumps(((states,), {}))))
+            self._run_first(
+                CallSpec(function_named("workers.worker.everywhere", "forget"), pickle.dumps(((states,), {})))
+            )
 
     def _drop(self, steps: list[_Step]) -> None:
         for step in steps:
@@ -242,5 +244,5 @@ class Replay:
         worker.queue.setup.append(_Setup(link, spec, then))
 
     def _say_whether_set_up(self, link: WorkerLink, is_set_up: bool) -> None:
-        if self._core.generation:  # only a named cluster's coordinator has an heir
+        if self._core.generation:  # only a named cluster's coordinator has a successor
             link.command(messages.SET_UP, is_set_up)

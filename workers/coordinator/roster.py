@@ -40,8 +40,8 @@ class Roster:
                 return self._links[worker].route
             case r.InterruptWorkers(workers):
                 self._interrupt(peer, workers)
-            case r.OpenGroup(manager, connect_timeout, title, likeness):
-                return self._open(self._driver.open_manager(manager), connect_timeout, title, likeness)
+            case r.OpenGroup(manager, connect_timeout, title, manager_digest):
+                return self._open(self._driver.open_manager(manager), connect_timeout, title, manager_digest)
             case r.StartGroup(name, min_workers, timeout):
                 return self._start(core.groups[name], min_workers, timeout)
             case r.AwaitWorkers(name, wanted, timeout):
@@ -78,11 +78,11 @@ class Roster:
             if is_at_work and worker is not asker.worker and (call := worker.queue.running) is not None:
                 self._core.interrupt(call)
 
-    def _open(self, manager: Any, connect_timeout: float, title: str | None, likeness: bytes) -> tuple[str, bool]:
-        if title is not None and (group := self._core.titled_group(title, likeness, manager)) is not None:
+    def _open(self, manager: Any, connect_timeout: float, title: str | None, manager_digest: bytes) -> tuple[str, bool]:
+        if title is not None and (group := self._core.titled_group(title, manager_digest, manager)) is not None:
             return group.name, False
         group = self._core.open_group(manager, connect_timeout)
-        group.title, group.likeness = title, likeness
+        group.title, group.manager_digest = title, manager_digest
         return group.name, True
 
     async def _start(self, group: Group, min_workers: int | None, timeout: float | None) -> None:

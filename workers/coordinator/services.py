@@ -2,6 +2,8 @@
 
 import asyncio
 import functools
+import pickle
+import weakref
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, cast
 
@@ -9,31 +11,80 @@ from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.core.gang_run import Rank
 from workers.coordinator.core.waits import ForCalls, ForChannel
 from workers.coordinator.core.workers import Worker
-from workers.coordinator.deadlocks import Deadlocks
 from workers.coordinator.keeping import Kept, Mover
 from workers.coordinator.links import WorkerLink
 from workers.coordinator.loop import IoLoop
-from workers.coordinator.owners import Owners
-from workers.coordinator.peers import Peer
-from workers.coordinator.progress import Progress
-from workers.coordinator.sweeping import Sweeper
-from workers.coordinator.transfers.broker import Broker
-from workers.coordinator.values import CHANNEL, CallOrigin, Channel, Shared, Value
+from workers.coordinator.peers import Owners, Peer
+from workers.coordinator.stuck_calls import Deadlocks, ProgressCheck
+from workers.coordinator.transfers import Broker
+from workers.coordinator.values import CHANNEL, CallOrigin, Channel, HeldValue, Shared
 from workers.errors import WorkerLost, WorkersError
 from workers.protocol import messages, relaying
 from workers.protocol import requests as r
 from workers.protocol.bundles import unbundle
-from workers.protocol.calls import DRIVER_ID, Call, CallSpec, CallState
-from workers.protocol.parcel import Parcel, Payload, Ref
+from workers.protocol.calls import DRIVER_ID, Call, CallSpec, CallState, Fault
+from workers.protocol.parcel import Parcel, Payload, Ref, function_named
 from workers.protocol.relaying import PickledError, RelayedCall
-from workers.protocol.transfers import Ending, pieces
+from workers.protocol.transfers import TransferEnding, pieces
+
+# A handle that is a global of the user's script reaches workers as their global too, and would stay there for ever.
+# So once the driver has dropped a handle, each worker that still holds it when it has nothing to do is asked to look.
+
+_DROP_GLOBALS = function_named("workers.client.holders", "drop_globals")
+_INTERVAL = 0.25
+
+
+class _Sweep(Call):
+    """Nobody waits for it, and a runner that dies instead holds nothing either."""
+
+    def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
+        pass
+
+    def failed(self, error: Exception, fault: Fault, item: int) -> None:
+        pass
+
+
+class Sweeper:
+    def __init__(self, io: IoLoop, core: ClusterCore, links: Mapping[int, WorkerLink]) -> None:
+        self._io, self._core, self._links = io, core, links
+        self._asked: weakref.WeakKeyDictionary[Ref, set[int]] = weakref.WeakKeyDictionary()
+        """For each dropped object that is still alive, the workers that have looked."""
+        self._due = False
+
+    def dropped(self, ref: Ref) -> None:
+        self._asked[ref] = set()
+        self._schedule()
+
+    def _schedule(self) -> None:
+        if not self._due:
+            self._due = True
+            self._io.loop.call_later(_INTERVAL, self._sweep)
+
+    def _sweep(self) -> None:
+        self._due = False
+        idle = [self._links[worker] for worker in self._core.placement.idle]
+        for link in idle:
+            worker = link.worker.id
+            held = [ref for ref in link.references if worker not in self._asked.get(ref, {worker})]
+            for ref in held:
+                self._asked[ref].add(worker)
+            if held:
+                arguments = pickle.dumps((([ref.key for ref in held],), {}))
+                self._core.placement.submit(_Sweep(CallSpec(_DROP_GLOBALS, arguments, messages.CHORE, worker)))
+        if self._asked and (len(idle) < len(self._links) or self._core.placement.pools):
+            self._schedule()
+        else:
+            self._asked.clear()
+
+
+# The requests
 
 
 class Services:
     def __init__(self, io: IoLoop, core: ClusterCore, links: Mapping[int, WorkerLink], driver: Peer) -> None:
         self._io, self._core, self._links, self._driver = io, core, links, driver
         self._deadlocks, self._sweeper = Deadlocks(io, core, links, driver), Sweeper(io, core, links)
-        self.progress = Progress(core, links, driver, self._deadlocks)
+        self.progress = ProgressCheck(core, links, driver, self._deadlocks)
         self.mover = Mover(io, core, self._peer_of, driver)
         self._broker = Broker(io, self._is_remote)
         self.with_driver: dict[int, Call] = {}
@@ -73,8 +124,8 @@ class Services:
                 if call.attempts is not None:
                     call.attempts.made_progress()
                 call.saved(item, payload)
-            case r.Included(part) if peer.worker:
-                return self._driver.ask(r.Included(part, peer.worker.order.group))
+            case r.IncludedPart(part) if peer.worker:
+                return self._driver.ask(r.IncludedPart(part, peer.worker.order.group))
             case _ if type(request) in r.FOR_THE_DRIVER:
                 return self._driver.ask_for(peer, request)
             case _ if type(request) in r.CALL_EVENTS:
@@ -112,7 +163,7 @@ class Services:
     def share(self, payload: Payload) -> Shared:
         return Shared(self._driver.client, self._forget, payload)
 
-    def revive(self, key: int, stored: Parcel) -> Value:
+    def revive(self, key: int, stored: Parcel) -> HeldValue:
         """A value that an earlier coordinator stored."""
         client, (head, payloads) = self._driver.client, unbundle(stored)
         if head is None:
@@ -185,7 +236,7 @@ class Services:
             case r.FetchPiece(Shared(payload=Parcel() as parcel), start, end):
                 return Parcel(pieces(parcel.parts, start, end))
             case r.TransferEnded(ticket, ending):
-                self._broker.end(ticket, Ending(ending))
+                self._broker.end(ticket, TransferEnding(ending))
             case r.Fetch(Kept() as kept):
                 return self._pickle_of(kept)
             case r.Keep():

@@ -19,22 +19,22 @@ CHANNEL, KEPT = "channel", "kept"
 """What the head of a value's stored contents begins with."""
 
 
-class Value(Ref):
+class HeldValue(Ref):
     keys: ClassVar[Iterator[int]] = itertools.count(1)
-    _alive: dict[int, "weakref.ref[Value]"] = {}  # noqa: RUF012
+    _alive: dict[int, "weakref.ref[HeldValue]"] = {}  # noqa: RUF012
 
     def __init__(self, client: object, forget: Callable[[int, set[int]], object], key: int = 0) -> None:
         """`forget` hears, on any thread, that it has gone, and which workers had a copy."""
-        super().__init__(key or next(Value.keys), client)
+        super().__init__(key or next(HeldValue.keys), client)
         self.users: set[int] = set()
         self._changes = Changes()
-        Value._alive[self.key] = weakref.ref(self)
-        when_collected(self, Value._alive.pop, self.key, None)
+        HeldValue._alive[self.key] = weakref.ref(self)
+        when_collected(self, HeldValue._alive.pop, self.key, None)
         when_collected(self, forget, self.key, self.users)
 
     @staticmethod
     def with_key(key: int) -> Ref | None:
-        alive = Value._alive.get(key)
+        alive = HeldValue._alive.get(key)
         return None if alive is None else alive()
 
     @property
@@ -42,11 +42,11 @@ class Value(Ref):
         return ()
 
     @staticmethod
-    def reachable_from(refs: Iterable[Ref]) -> Iterator["Value"]:
+    def reachable_from(refs: Iterable[Ref]) -> Iterator["HeldValue"]:
         """These values and all that they mention. Each is looked into only after it has been yielded."""
         seen = set(pending := list(refs))
         for value in pending:
-            if isinstance(value, Value):
+            if isinstance(value, HeldValue):
                 yield value
                 inner = {ref for payload in value.payloads for ref in refs_of(payload)} - seen
                 seen |= inner
@@ -54,18 +54,18 @@ class Value(Ref):
 
     @property
     def is_inside_another(self) -> bool:
-        others = (other for alive in list(Value._alive.values()) if (other := alive()) is not None)
+        others = (other for alive in list(HeldValue._alive.values()) if (other := alive()) is not None)
         return any(isinstance(one, Parcel) and self in one.refs for other in others for one in other.payloads)
 
 
-class CallOrigin(Value):
+class CallOrigin(HeldValue):
     """The worker's call in which a held-back call was made. That may have ended by the time the other is sent."""
 
     ticket = state = 0
     caller: Any = None
 
 
-class Shared(Value, Located):
+class Shared(HeldValue, Located):
     def __init__(
         self, client: object, forget: Callable[[int, set[int]], object], payload: Payload, key: int = 0
     ) -> None:
@@ -107,7 +107,7 @@ class Shared(Value, Located):
         self._changes.announce()
 
 
-class Channel(Value):
+class Channel(HeldValue):
     """Waiters are served in order. None changes anything after its last `await`, so a cancelled one has no effect."""
 
     before_change: Callable[[], None] | None = None

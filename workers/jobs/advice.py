@@ -1,20 +1,104 @@
 """What the user of a job is told unasked: where it does less, or other, than they may think."""
 
+import ast
 import contextlib
 import math
+import os
 import statistics
 
 from managers.base import ClusterManager
 from managers.local import LocalManager
-from workers.api.statuses import UNSUCCESSFUL
 from workers.errors import WorkersError
-from workers.jobs import edits
-from workers.jobs.history import History
+from workers.evidence import catalogue
+from workers.jobs import script
+from workers.jobs.folder import RegistryFolder
+from workers.jobs.history import JobHistory
 from workers.jobs.layout import Spec
-from workers.jobs.store import Look, Store
-from workers.jobs.work import Work
-from workers.observe.amounts import listed
+from workers.jobs.store import Look, RegistryAccess
+from workers.jobs.work import JobWork
+from workers.maps.job import UNSUCCESSFUL
 from workers.observe.notices import flush_notices, notify, notify_once
+from workers.observe.text import listed
+from workers.snapshot.cache import read
+from workers.store import keys
+from workers.store.former import uses as former
+from workers.store.uses import ItemSurroundings, Uses
+from workers.store.values import PYTHON
+
+# Which of the code that a job uses has been edited since it was stored. Nothing is imported or run to find out.
+
+
+def project_folders(history: JobHistory) -> list[str]:
+    """Where the job's modules are today. The working folder comes first, for a project that was moved or copied."""
+    folders = history.code().spec.folders or [one.plan.cwd for one in history.submissions[:1]]
+    return [folder for folder in dict.fromkeys([os.getcwd(), *folders]) if os.path.isdir(folder)]
+
+
+def script_file(history: JobHistory, file: str | None) -> str | None:
+    """Where the script that was `file` is today, by the same rule."""
+    if file is None or not history.submissions:
+        return file
+    here = os.path.join(os.getcwd(), file.removeprefix(os.path.join(history.submissions[0].plan.cwd, "")))
+    return here if os.path.isfile(here) else file
+
+
+def uses_of(uses: Uses) -> dict[str, str]:
+    """For `Spec.uses`: the user's functions, classes and values, by the names that the user knows them by."""
+    found: dict[str, list[bytes]] = {}
+    for label, digest in sorted(uses.digests.items()):
+        if ":" in label and " " not in label and not label.endswith(":{}"):
+            found.setdefault(catalogue.shown(label), []).append(digest)
+    return {name: keys.hashed(b"".join(digests)).hex() for name, digests in found.items()}
+
+
+def stored_script(folder: RegistryFolder, history: JobHistory) -> bytes | None:
+    """The script's text at the last submission, if it was copied with the project."""
+    spec = history.code().spec
+    if spec.script is None or "project" not in spec.code or os.path.dirname(spec.script) not in spec.folders:
+        return None
+    return folder.read(f"{spec.code['project']}/{os.path.basename(spec.script)}")
+
+
+def edited_names(folder: RegistryFolder, history: JobHistory) -> list[str]:
+    """Names such as `model.fit`."""
+    spec = history.code().spec
+    found: set[str] = set()
+    running = script.running_names().get(spec.title)
+    if spec.python == PYTHON and getattr(running, "__module__", None) == "__main__" and callable(running):
+        now = former.uses_of(running) if spec.function_digest else uses_of(Uses(running, ItemSurroundings()))
+        found.update(former.changed(spec.uses, now))
+    if "project" not in spec.code:
+        return sorted(found)
+    # Each entry of `uses` counts, and so does what it is part of: `model.Net` for `model.Net.step`.
+    used = {name.rsplit(".", cut)[0] for name in spec.uses for cut in range(name.count(".") + 1)}
+    folders, copy = project_folders(history), spec.code["project"]
+    for stored, old in folder.gather([copy], (".py",), {}).items():
+        path = stored.removeprefix(f"{copy}/")
+        file = next(filter(os.path.isfile, (os.path.normpath(f"{place}/{path}") for place in folders)), None)
+        if file is not None and (new := read(file)) != old:
+            module = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+            is_script = file == script_file(history, spec.script)
+            for name in _differing(old or b"", new or b"", count_removed=not is_script):
+                label = name if is_script else f"{module}.{name}"
+                if label in used or module in spec.uses or not spec.uses:
+                    found.add(label)
+    return sorted(found)
+
+
+def _differing(old: bytes, new: bytes, *, count_removed: bool) -> list[str]:
+    """Global names whose definitions differ in more than comments and layout."""
+    before, after = _definitions(old), _definitions(new)
+    return [name for name in before if before[name] != after.get(name) and (count_removed or name in after)]
+
+
+def _definitions(source: bytes) -> dict[str, list[str]]:
+    try:
+        return {name: list(map(ast.dump, statements)) for name, statements in script.bindings(source, "").items()}
+    except (SyntaxError, ValueError):
+        return {}
+
+
+# The advice
 
 _TINY, _WORTH_A_JOB = 2.0, 60.0
 """Seconds of work in one element. Starting one takes about as long as the first."""
@@ -33,7 +117,7 @@ def on_submission(manager: ClusterManager, spec: Spec) -> None:
         )
 
 
-def on_submitting_again(store: Store, look: Look, manager: ClusterManager, work: Work) -> None:
+def on_submitting_again(store: RegistryAccess, look: Look, manager: ClusterManager, work: JobWork) -> None:
     """The script has got its existing job back, though it asked for something else this time."""
     name, spec, state = look.history.name, look.history.spec, look.status.state
     if state in UNSUCCESSFUL and not store.schedulers.was_given(look.history.submissions[-1], manager):
@@ -49,16 +133,16 @@ def on_submitting_again(store: Store, look: Look, manager: ClusterManager, work:
     flush_notices()
 
 
-def on_resubmitting_stored_code(store: Store, history: History) -> None:
+def on_resubmitting_stored_code(store: RegistryAccess, history: JobHistory) -> None:
     with contextlib.suppress(WorkersError):
-        if history.spec.kind != "command" and (names := edits.edited(store.folder, history)):
+        if history.spec.kind != "command" and (names := edited_names(store.folder, history)):
             notify(
                 f"the code has changed since the job {history.name!r} was submitted ({listed(names)}), and the job"
                 ' runs the earlier version again. For the new one, use `resubmit(code="current")` or `--code current`.'
             )
 
 
-def on_tiny_items(store: Store, look: Look) -> None:
+def on_tiny_items(store: RegistryAccess, look: Look) -> None:
     """For a map that has ended."""
     history = look.history
     if not history.submissions or len(elements := history.submissions[0].elements) < _MANY_ELEMENTS:

@@ -12,7 +12,7 @@ import tempfile
 import time
 
 from workers.errors import CallTimeout
-from workers.execution import board
+from workers.worker import board
 
 _GRACE = 1.0
 """Seconds from the interrupt to the kill."""

@@ -12,23 +12,84 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from collections.abc import Callable
+from typing import Self
 
 from workers.errors import WorkersError
-from workers.execution.deaths import Deaths, Exit
-from workers.execution.policy import Attempts, Verdict, requeued_too_often
 from workers.jobs import layout, outcomes, processes
 from workers.jobs.clock import Clock, timeout_error
-from workers.jobs.folder import Folder
+from workers.jobs.folder import RegistryFolder
 from workers.jobs.history import Archive, Element, Facts, read_element
-from workers.jobs.items import Assignment, log_size
+from workers.jobs.items import WARNINGS, Assignment, log_size
 from workers.jobs.layout import Outcome, Plan, Spec
-from workers.jobs.warning_signals import WarningSignals
-from workers.node.grant import Grant
-from workers.node.spawning import python_arguments
-from workers.node.system import family
-from workers.protocol.calls import Fault
+from workers.protocol.calls import Attempts, Fault, RerunVerdict, requeued_too_often
 from workers.store.records import Writer
+from workers.worker.deaths import Deaths, Exit
+from workers.worker.environment import Grant, python_arguments
+from workers.worker.system import family
+
+# How a job on a node hears that it is about to be stopped.
+
+
+class WarningSignals:
+    """Catches the scheduler's signals, so that none of them ends this process."""
+
+    def __init__(self, note: Callable[[Facts], None]) -> None:
+        self._note = note
+        self._heard: list[int] = []
+        self._noted = False
+        self._listener: subprocess.Popen[bytes] | None = None
+        self._listening = False
+
+    def __enter__(self) -> Self:
+        for number in (*WARNINGS, signal.SIGINT):
+            signal.signal(number, self.hear)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._listener is not None and self._listener.stdin is not None:
+            self._listener.stdin.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._listener.wait(2)
+            self._listener.kill()
+
+    def hear(self, number: int, _: object = None) -> None:
+        number = signal.SIGTERM if number == signal.SIGINT else number  # LSF begins with SIGINT
+        if number not in self._heard:
+            self._heard.append(number)
+
+    @property
+    def signal(self) -> int | None:
+        """The latest signal. Reading this also records the first one, since a signal handler cannot safely write."""
+        if self._heard and not self._noted:
+            self._noted = True
+            self._note({"signal": signal.Signals(self._heard[0]).name})
+        return self._heard[-1] if self._heard else None
+
+    @property
+    def may_be_cancellation(self) -> bool:
+        """SIGUSR1 only ever warns of a limit. Grid Engine announces a deletion with SIGUSR2."""
+        return any(signal.Signals(number).name != "SIGUSR1" for number in self._heard)
+
+    def listen(self, command: list[str]) -> None:
+        """Start the manager's `warning_command`, once. The job does without it where it cannot run."""
+        if not self._listening:
+            self._listening = True
+            with contextlib.suppress(OSError):
+                pipe = subprocess.PIPE
+                self._listener = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+                threading.Thread(target=self._read, daemon=True).start()
+
+    def _read(self) -> None:
+        assert self._listener is not None and self._listener.stdout is not None
+        for line in self._listener.stdout:
+            if (name := line.decode(errors="replace").strip()) in signal.Signals.__members__:
+                self.hear(signal.Signals[name])
+
+
+# The element
 
 _TICK = 0.1
 _CANCEL_GRACE = 2.0
@@ -42,8 +103,8 @@ _NOT_TWICE = (
 )
 
 
-class Run:
-    def __init__(self, folder: Folder, submission: str, plan: Plan) -> None:
+class ElementRun:
+    def __init__(self, folder: RegistryFolder, submission: str, plan: Plan) -> None:
         self._folder, self._submission, self._plan = folder, submission, plan
         self._job = submission.rpartition("/")[0]
         self._code = layout.code_folder(self._job, plan.code_of)
@@ -108,13 +169,13 @@ class Run:
             attempts.made_progress()
         repeatable = self._spec.kind == "map" or self._saved_since(item, 0)
         verdict = attempts.requeued() if fault is None else attempts.cut_off(fault, repeatable=repeatable)
-        if verdict is Verdict.RUN_AGAIN:  # the counts must outlast this allocation
+        if verdict is RerunVerdict.RUN_AGAIN:  # the counts must outlast this allocation
             self._note({"attempts": [item, attempts.requeues, attempts.strikes, time.time()]})
-        elif verdict is Verdict.FAILED:
+        elif verdict is RerunVerdict.FAILED:
             self._record_outcome(item, "lost", loss, seconds)
         else:
             self._record_outcome(item, "failed", str(requeued_too_often()), seconds)
-        return verdict is Verdict.RUN_AGAIN
+        return verdict is RerunVerdict.RUN_AGAIN
 
     def _unmet_dependency(self) -> str | None:
         """The scheduler only waits for the others to end. Whether they succeeded is in their files."""
@@ -325,14 +386,14 @@ class Run:
 
 
 def main(root: str, submission: str, name: str) -> int:
-    folder = Folder(root)
+    folder = RegistryFolder(root)
     try:
         plan = layout.parse(Plan, folder.read(f"{submission}/plan.json"), folder.path(f"{submission}/plan.json"))
         if plan.name != name:  # this submission was given up, and its place has been taken since
             return 0
         if sys.platform == "win32":
             family.own_job()  # from now on, its descendants can be found
-        code = Run(folder, submission, plan).main()
+        code = ElementRun(folder, submission, plan).main()
         # HPC Pack starts no job that waits for one that has failed.
         return 0 if sys.platform == "win32" and not plan.local else code
     except (OSError, WorkersError) as error:

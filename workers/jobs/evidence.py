@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 from managers.base import ClusterManager
 from workers.jobs import layout
-from workers.jobs.folder import Folder
-from workers.jobs.history import History
-from workers.jobs.store import Store
-from workers.jobs.work import Work, pickled_jobs
+from workers.jobs.folder import RegistryFolder
+from workers.jobs.history import JobHistory
+from workers.jobs.store import RegistryAccess
+from workers.jobs.work import JobWork, pickled_jobs
 from workers.protocol.codec import pack
-from workers.shipping.cache import read
-from workers.shipping.include import resolve
-from workers.state.manifest import digest_of
+from workers.snapshot.cache import read
+from workers.snapshot.manifest import digest_of
+from workers.snapshot.taking.include import resolve
 from workers.store import keys, records, results, reuse
 from workers.store.former import layouts
 from workers.store.index import Index
 from workers.store.results import Done
-from workers.store.uses import Surroundings
+from workers.store.uses import ItemSurroundings
 
 
 class Origin(NamedTuple):
@@ -32,13 +32,15 @@ class Origin(NamedTuple):
 class Evidence:
     """Of some work that is about to be stored."""
 
-    def __init__(self, store: Store, manager: ClusterManager, work: Work, after: Iterable[str]) -> None:
+    def __init__(self, store: RegistryAccess, manager: ClusterManager, work: JobWork, after: Iterable[str]) -> None:
         """Raises ValueError for `include`."""
         included = {path: digest_of(read(origin) or b"") for path, origin in resolve(manager.include).data.items()}
         self.items = [(*args, dict(sorted(kwargs.items()))) if kwargs else args for args, kwargs in work.items]
         token = pickled_jobs.set(held := set[tuple[str, str]]())
         try:
-            self.work = reuse.Work(work.f, Surroundings((), [manager.env], included), star=True, seed=work.seed)
+            self.work = reuse.CurrentWork(
+                work.f, ItemSurroundings((), [manager.env], included), star=True, seed=work.seed
+            )
             self.keys = b"".join(self.work.keys_in_parts(self.items, is_tolerant=True))
         finally:
             pickled_jobs.reset(token)
@@ -56,10 +58,10 @@ class Evidence:
         return records.file_of([*stored, *stored, (layout.WATCH, pack(uses.watch()))])
 
 
-class Stored:
+class StoredResults:
     """What all the submissions of a job have computed. Each `.values` file is known by its submission's number."""
 
-    def __init__(self, folder: Folder, history: History) -> None:
+    def __init__(self, folder: RegistryFolder, history: JobHistory) -> None:
         self.index, self.origins = Index(), list[Origin]()
         """With the origin of each row."""
         self._catalogues: dict[int, bytes] = {}
@@ -94,7 +96,7 @@ class Stored:
             return layouts.key_of_position(origin.item)
         return known[origin.item * results.KEY_SIZE : (origin.item + 1) * results.KEY_SIZE]
 
-    def _read_code(self, folder: Folder, place: str, code_of: int, spec: layout.Spec) -> None:
+    def _read_code(self, folder: RegistryFolder, place: str, code_of: int, spec: layout.Spec) -> None:
         if spec.function_digest:  # of an earlier release
             digests = spec.function_digest, spec.arguments_digest, spec.python, spec.count, spec.uses
             catalogue = layouts.catalogue_of_grid(spec.title, *digests)
@@ -111,7 +113,7 @@ class Stored:
             self.index.add([(results.CATALOGUE, (id, found[id]))])
 
 
-def _version_of(history: History) -> bytes:
+def _version_of(history: JobHistory) -> bytes:
     """Changes whenever a job's results may have."""
     anew = [submission.number for submission in history.submissions if submission.plan.anew]
     return keys.digest_of((history.first.created, history.spec.generation, history.code().spec.revision, anew))

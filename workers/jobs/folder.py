@@ -10,18 +10,14 @@ from types import ModuleType
 from typing import IO, TYPE_CHECKING, Any
 
 from workers.errors import WorkersError
+from workers.evidence import files as input_files
 from workers.jobs import files
-from workers.store import files as input_files
 
 if TYPE_CHECKING:
     from managers.shell import Shell
 
 _TRANSFER_TIMEOUT = 3600
 _PROTOCOL = 4
-# The last resort is the Python of the login's own relay, which is this shell's parent.
-_ANY_PYTHON = """for python in python3 python /usr/libexec/platform-python "/proc/$PPID/exe"; do
-    "$python" -ISc 'import sys; sys.exit(sys.version_info < (3, 6))' </dev/null 2>/dev/null && exec "$python" -ISc "$1"
-done; echo "no Python 3.6 or later was found" >&2; exit 127"""
 _SERVE = f"""import base64, pickle, sys
 source, name, arguments = pickle.loads(base64.b64decode(sys.stdin.buffer.read()))
 module = {{}}
@@ -37,7 +33,7 @@ def _module_of(operation: str) -> ModuleType:
     return input_files if operation == "changes" else files
 
 
-class Folder:
+class RegistryFolder:
     """The operations of `files`. They raise WorkersError."""
 
     def __init__(self, path: str) -> None:
@@ -81,7 +77,7 @@ class Folder:
         return dict(self._do("gather", self.root, folders, endings, known))
 
     def changes(self, facts: Sequence[Sequence[Any]], working_folder: str) -> list[bytes | None]:
-        """As `workers.store.files.changes`, on the machine that has the registry."""
+        """As `workers.evidence.files.changes`, on the machine that has the registry."""
         return list(self._do("changes", [(int(kind), *rest) for kind, *rest in facts], working_folder))
 
     def write(self, path: str, data: bytes) -> None:
@@ -109,7 +105,7 @@ class Folder:
         return getattr(_module_of(operation), operation)(*arguments)
 
 
-class RemoteFolder(Folder):
+class RemoteRegistryFolder(RegistryFolder):
     def __init__(self, path: str, login: Mapping[str, Any]) -> None:
         self._given, self._login = path, login
         self._shell: Shell | None = None
@@ -150,12 +146,13 @@ class RemoteFolder(Folder):
         return answer
 
     def _ask(self, request: str) -> object:
+        from managers.remote.bootstrap import any_python
         from managers.shell import open_shell
 
         login = self._login
         if self._shell is None:
             self._shell = open_shell(login["via"], config=login["ssh_config"], ssh_command=login["ssh_command"])
-        done = self._shell.run(["/bin/sh", "-c", _ANY_PYTHON, "sh", _SERVE], stdin=request, timeout=_TRANSFER_TIMEOUT)
+        done = self._shell.run(any_python(program=_SERVE), stdin=request, timeout=_TRANSFER_TIMEOUT)
         if done.code != 0:
             return OSError(done.stderr.strip() or "it did not answer in time")
         return pickle.loads(base64.b64decode(done.stdout))

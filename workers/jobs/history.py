@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from workers.jobs import files, layout, processes
-from workers.jobs.folder import Folder
+from workers.jobs.folder import RegistryFolder
 from workers.jobs.layout import Outcome, Plan, Spec
 
 Facts = dict[str, Any]
@@ -24,7 +24,7 @@ class States(NamedTuple):
     damaged: bool
 
 
-class Code(NamedTuple):
+class CodeVersion(NamedTuple):
     """One version of a job's code."""
 
     folder: str
@@ -96,7 +96,7 @@ class Submission:
 
 
 @dataclass
-class History:
+class JobHistory:
     name: str
     first: Spec
     submissions: list[Submission]
@@ -114,11 +114,11 @@ class History:
         """The folder of that generation."""
         return layout.code_folder(layout.job_folder(self.name), self.spec.generation)
 
-    def code(self, submission: Submission | None = None) -> Code:
+    def code(self, submission: Submission | None = None) -> CodeVersion:
         """That of a submission, by default the last."""
         code_of = (submission or self.submissions[-1]).plan.code_of if self.submissions else 0
         folder = layout.code_folder(layout.job_folder(self.name), code_of)
-        return Code(folder, self.revised[code_of] if code_of else self.first)
+        return CodeVersion(folder, self.revised[code_of] if code_of else self.first)
 
     @functools.cached_property
     def places(self) -> list[tuple[Submission, int]]:
@@ -140,11 +140,11 @@ class History:
 class Archive:
     """Reads histories. It keeps what it parsed, so that looking again costs only what has changed."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: RegistryFolder) -> None:
         self.folder = folder
         self._parsed: defaultdict[str, dict[str, tuple[bytes, States]]] = defaultdict(dict)
 
-    def read(self, name: str) -> History:
+    def read(self, name: str) -> JobHistory:
         """Raises KeyError for a job that is not there, and WorkersError."""
         return self.assemble(name, self.fetch([name])[name])
 
@@ -161,7 +161,7 @@ class Archive:
         self._parsed.update(parsed)
         return found
 
-    def assemble(self, name: str, found: dict[str, Any]) -> History:
+    def assemble(self, name: str, found: dict[str, Any]) -> JobHistory:
         if not found:
             raise KeyError(name)
         job = layout.job_folder(name)
@@ -177,7 +177,7 @@ class Archive:
             n: layout.parse(Spec, by_number[n].get("job.json"), self.folder.path(f"{job}/{n}/job.json"))
             for n in {submission.plan.code_of for submission in submissions} - {0}
         }
-        history = History(name, spec, submissions, revised)
+        history = JobHistory(name, spec, submissions, revised)
         numbers_in = defaultdict[int, dict[int, int]](dict)
         for first, earlier, first_there, count in history.spec.taken:
             numbers_in[earlier].update(zip(range(first_there, first_there + count), itertools.count(first)))
@@ -218,7 +218,7 @@ def parse_states(data: bytes, path: str) -> States:
     )
 
 
-def read_element(folder: Folder, submission: str, number: int, items: list[int]) -> Element:
+def read_element(folder: RegistryFolder, submission: str, number: int, items: list[int]) -> Element:
     """One element alone, for the job that is that element."""
     element = Element(items)
     for path, data in sorted(folder.gather([f"{submission}/{number}"], (".states",), {}).items()):

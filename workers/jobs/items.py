@@ -1,7 +1,11 @@
-"""The process that runs a job's items: the user's code, on the main thread, as in a script."""
+"""The process that runs a job's items: the user's code, on the main thread, as in a script.
+
+It imports the project from the copy that was stored with the job.
+"""
 
 import contextlib
 import functools
+import glob
 import json
 import logging
 import os
@@ -9,29 +13,86 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any, NamedTuple
 
-from workers.api.seeds import seed_item
 from workers.errors import Requeue, WorkersError
-from workers.execution import board, running
-from workers.execution.forks import default_signals_in_children
-from workers.execution.outputs import Outputs
 from workers.jobs import clock, files, layout, outcomes, processes, snapshot
 from workers.jobs import state as stored_state
-from workers.jobs.finder import CopyFinder
 from workers.jobs.layout import Outcome, Spec
 from workers.observe import reports
 from workers.protocol.parcel import Payload, private_copy
 from workers.serialize import pickling
 from workers.serialize.by_value import Loaded, Namespace
 from workers.serialize.failures import portray
-from workers.shipping import sources
-from workers.state.calls import FollowingCall
-from workers.state.follower import Follower
-from workers.state.surroundings import Launch
-from workers.store import reading, tracing
+from workers.snapshot import import_hooks, project
+from workers.snapshot.cache import read
+from workers.snapshot.entering.finder import from_text
+from workers.snapshot.entering.follower import Follower
+from workers.snapshot.project import Location
+from workers.snapshot.surroundings import LaunchSurroundings
+from workers.snapshot.taking import sources
 from workers.store.records import Damaged, Reader, Writer
+from workers.worker import board, file_reads, running, tracing
+from workers.worker.interrupts import default_signals_in_children
+from workers.worker.output import Outputs
+from workers.worker.seeds import seed_item
+from workers.worker.service import FollowingCall
+
+# A job's modules run from the copy that was taken at submission, but believe that they lie where the script has them.
+# So `Path(__file__).parent` leads to the project's data files, and nothing is written into the registry.
+
+
+class CopyFinder:
+    def __init__(self, copy: str, files: Mapping[str, str], follower: Follower) -> None:
+        """`files` says, by its path within the folder `copy`, where the script has each."""
+        self._copy, self._files, self._follower = copy, files, follower
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        if (source := self._follower.code.get(name)) is not None and source.is_by_path and not project.searching.active:
+            location = Location(*source.location)
+            self._follower.from_project[name] = location.file
+            return import_hooks.hooked(from_text(location, location.file or "", self._follower.source_of(name) or b""))
+        return import_hooks.hooked(self._find(name))
+
+    def _find(self, name: str) -> ModuleSpec | None:
+        parent = os.path.join(self._copy, *name.split(".")[:-1])
+        if name.partition(".")[0] in project.LIBRARY or not os.path.isdir(parent):
+            return None
+        spec = PathFinder.find_spec(last := name.rpartition(".")[2], [parent])
+        if spec is None:
+            if any(file.endswith((".so", ".pyd")) for file in glob.glob(f"{last}.*", root_dir=parent)):
+                raise ImportError(f"{name} was compiled for another platform or Python than this job's.", name=name)
+            return None
+        if spec.origin is None:
+            return self._namespace(name)
+        if not spec.origin.endswith(".py"):
+            return PathFinder.find_spec(name, [parent])
+        file = self._files.get(os.path.relpath(spec.origin, self._copy).replace(os.sep, "/"), spec.origin)
+        self._follower.from_project[name] = file
+        location = Location(name, file, None if spec.submodule_search_locations is None else ())
+        return from_text(location, file, read(spec.origin) or b"")
+
+    def _namespace(self, name: str) -> ModuleSpec | None:
+        """None if a part of it is installed, which the ordinary search then joins to the copy."""
+        within = name.replace(".", "/") + "/"
+        folders = {
+            file[: len(file) - len(path) + len(within) - 1]
+            for path, file in self._files.items()
+            if path.startswith(within)
+        }
+        ordinary = PathFinder.find_spec(name) if "." not in name else None
+        if ordinary is not None and not all(
+            Location(name, None, (one,)).in_project for one in ordinary.submodule_search_locations or [""]
+        ):
+            return None
+        spec = ModuleSpec(name, None)
+        spec.submodule_search_locations = [*sorted(folders), os.path.join(self._copy, *name.split("."))]
+        return spec
+
+
+# The process
 
 WARNINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGUSR2", "SIGBREAK") if hasattr(signal, name)]
 
@@ -247,9 +308,11 @@ class _Recorded(ItemCall):
         assert logging.lastResort is not None  # no handler of the script's is here, so records go to the job's log
         logging.lastResort.setLevel(logging.NOTSET)
         logging.lastResort.setFormatter(logging.Formatter(logging.BASIC_FORMAT))
-        launch = Launch(stored.folder, stored.inherited, assignment.fixed_variables, assignment.fixed_folder)
+        launch = LaunchSurroundings(
+            stored.folder, stored.inherited, assignment.fixed_variables, assignment.fixed_folder
+        )
         assert self.namespace is not None
-        self.follow_with(follower := Follower(stored_state.Script(fetch), launch, self.namespace))
+        self.follow_with(follower := Follower(stored_state.StoredScript(fetch), launch, self.namespace))
         follower.has_other_code = stored.has_other_code
         if "project" in self._spec.code:
             copy = f"{assignment.root}/{self._spec.code['project']}"
@@ -325,7 +388,7 @@ def spawned(_: str) -> None:
     try:
         call = running.process_call = _Recorded(assignment)
         pickling.namespace = call.namespace
-        reading.start()
+        file_reads.start()
         for number in WARNINGS:
             signal.signal(number, call.hear_warning)
         default_signals_in_children(WARNINGS)

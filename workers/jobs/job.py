@@ -7,15 +7,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from managers.base import ClusterManager
-from workers.api.durations import Duration, wait_limit
-from workers.api.job import Code
-from workers.api.job import Job as BaseJob
-from workers.api.job_progress import ProgressDisplay
-from workers.api.statuses import UNFINISHED, JobStatus
-from workers.jobs import advice, inputs, logs, results, submitting
-from workers.jobs.history import History
-from workers.jobs.store import Look, Store
+from workers.client.options import Duration, wait_limit
+from workers.jobs import advice, reading, submitting
+from workers.jobs.history import JobHistory
+from workers.jobs.store import Look, RegistryAccess
 from workers.jobs.work import pickled_jobs
+from workers.maps.job import UNFINISHED, BaseJob, Code, JobStatus, ProgressDisplay
 from workers.observe.notices import flush_notices
 
 
@@ -26,7 +23,7 @@ class Job(BaseJob):
     be read, and IndexError for an item that the job does not have.
     """
 
-    def __init__(self, store: Store, name: str) -> None:
+    def __init__(self, store: RegistryAccess, name: str) -> None:
         super().__init__()
         self._store = store
         self.name = name
@@ -44,14 +41,14 @@ class Job(BaseJob):
 
     def results(self) -> dict[int, Any]:
         """The values of the items that are done so far. Raises pickle.PicklingError if one cannot be loaded here."""
-        return results.values(self._store.folder, self._history())
+        return reading.values(self._store.folder, self._history())
 
     def inputs(self) -> list[tuple[Any, ...]]:
         """Each item's positional arguments. Raises pickle.PicklingError if one cannot be loaded here."""
-        return [args for args, _ in inputs.load(self._store.folder, self._history())]
+        return [args for args, _ in reading.load_inputs(self._store.folder, self._history())]
 
     def table(self) -> list[dict[str, Any]]:
-        return inputs.table(self._store.folder, self._store.look(self.name))
+        return reading.table(self._store.folder, self._store.look(self.name))
 
     def wait(self, timeout: Duration | None = None, *, progress: bool | str = False) -> JobStatus:  # type: ignore[override]
         return self._last_look(timeout, progress).status
@@ -60,34 +57,34 @@ class Job(BaseJob):
         look, folder = self._last_look(timeout, progress), self._store.folder
         is_map = look.history.spec.kind == "map"
         if look.status.state == "done":
-            values = results.values(folder, look.history)
+            values = reading.values(folder, look.history)
             return list(values.values()) if is_map else values[0]
         first = next(n for n, item in enumerate(look.status.items) if item.state == look.status.state)
-        error = results.error(folder, look, first)
+        error = reading.error_of_item(folder, look, first)
         if is_map:
-            inputs.name_item(error, folder, look.history, first)
-            vars(error)["partial"] = results.values(folder, look.history, leave_out_unreadable=True)
+            reading.name_item(error, folder, look.history, first)
+            vars(error)["partial"] = reading.values(folder, look.history, leave_out_unreadable=True)
         raise error
 
     def logs(self, item: int | None = None) -> str:  # type: ignore[override]
         """What the job, or one item, has printed in all its runs."""
         history, folder = self._history(), self._store.folder
         return (
-            logs.whole(folder, history)
+            reading.whole_log(folder, history)
             if item is None
-            else logs.of_item(folder, history, self._index(item, history.spec.count))
+            else reading.log_of_item(folder, history, self._index(item, history.spec.count))
         )
 
     def follow(self) -> Iterator[str]:
         """The lines of its logs, from the start and then as they come, until it has ended."""
-        follower, display = logs.LogFollower(self._store.folder), ProgressDisplay(progress=False)
+        follower, display = reading.LogFollower(self._store.folder), ProgressDisplay(progress=False)
         for look in self._store.looks(self.name):
             display.update(look.status)
             yield from follower.new_lines(look.history, last=look.status.state not in UNFINISHED)
 
     def search(self, pattern: str | re.Pattern[str]) -> dict[int, list[str]]:
         """The lines of the logs in which a regular expression is found, by item. Raises re.error."""
-        return logs.search(self._store.folder, self._history(), re.compile(pattern))
+        return reading.search_logs(self._store.folder, self._history(), re.compile(pattern))
 
     def cancel(self) -> bool:
         """Stop what is queued or running, and return whether anything was. Results and checkpoints are kept."""
@@ -176,7 +173,7 @@ class Job(BaseJob):
     def _wait_for_the_end(self, timeout: Duration | None, progress: bool | str) -> None:
         self._last_look(timeout, progress)
 
-    def _history(self) -> History:
+    def _history(self) -> JobHistory:
         with self._store.lock:
             try:
                 return self._store.archive.read(self.name)
@@ -194,12 +191,12 @@ class Job(BaseJob):
                     return look
                 if status.state == "queued" and any(found.never_starts for found in look.element_statuses.values()):
                     first = next(n for n, item in enumerate(status.items) if item.state == "queued")
-                    raise results.error(self._store.folder, look, first)
+                    raise reading.error_of_item(self._store.folder, look, first)
         raise TimeoutError(f"The job {self.name!r} is still {status.state} after {timeout:g} s: {status.reason}")
 
 
 def _reopen(root: str, name: str) -> Job:
-    return Job(Store(root, None), name)
+    return Job(RegistryAccess(root, None), name)
 
 
 vars(_reopen)["stands_for_a_future"] = True

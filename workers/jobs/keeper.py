@@ -19,9 +19,9 @@ from managers.units import warning_time
 from workers.errors import WorkersError
 from workers.jobs import layout, processes
 from workers.jobs.layout import Plan, Spec
-from workers.node.spawning import python_arguments
 from workers.store.records import Writer
 from workers.threads import in_background
+from workers.worker.environment import python_arguments
 
 _TICK = 0.03
 _CANCEL_PATIENCE = 5.0
@@ -100,9 +100,12 @@ class _Keeper:
     def _await_dependencies(self) -> None:
         """Until they have ended. Each element then sees for itself whether they succeeded."""
         if self._settings["after"]:
-            from workers.jobs.store import Store  # only now, so that other jobs start sooner
+            from workers.jobs.store import RegistryAccess  # only now, so that other jobs start sooner
 
-            with contextlib.closing(Store(self._settings["root"], None)) as store, contextlib.suppress(WorkersError):
+            with (
+                contextlib.closing(RegistryAccess(self._settings["root"], None)) as store,
+                contextlib.suppress(WorkersError),
+            ):
                 for name in self._settings["after"]:
                     for _ in store.looks(name):
                         if layout.is_cancelled(self._folder):

@@ -1,8 +1,11 @@
 """Registry: jobs that outlive the script that submitted them."""
 
 import contextlib
+import itertools
+import math
 import os
 import re
+import sys
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,28 +13,82 @@ from typing import TYPE_CHECKING, Any, Self
 
 from managers.base import ClusterManager, PathLike, whole_number
 from managers.batch import BatchManager
-from workers.api.durations import Duration, time_limit
-from workers.api.seeds import checked_seed
-from workers.api.slips import with_hints
-from workers.api.statuses import UNFINISHED, JobStatus
+from workers.client.options import Duration, time_limit, with_hints
 from workers.errors import WorkersError
-from workers.execution.policy import MAX_REQUEUES
-from workers.jobs import advice, drawing, layout, renewing, storing, submitting, work
+from workers.jobs import advice, layout, processes, renewing, storing, submitting, work
 from workers.jobs.evidence import Evidence
-from workers.jobs.history import History
+from workers.jobs.history import JobHistory
 from workers.jobs.job import Job
-from workers.jobs.store import Look, Store
-from workers.jobs.work import Work
-from workers.observe.amounts import listed
+from workers.jobs.store import Look, RegistryAccess
+from workers.jobs.work import Arguments, JobWork
+from workers.maps.job import UNFINISHED, JobStatus
 from workers.observe.notices import flush_notices
+from workers.observe.text import listed, size
+from workers.protocol.calls import MAX_REQUEUES
 from workers.serialize import annotations
+from workers.serialize.clones import as_drawn
 from workers.store import keys
 from workers.store.former.comparing import digest_of_arguments
 from workers.store.reuse import Choices, Stale
 from workers.threads import in_background
+from workers.worker.seeds import checked_seed
+from workers.worker.system import family
 
 if TYPE_CHECKING:
     from numpy.random import SeedSequence
+
+# Drawing all the items of a detached map, within limits that an endless iterator soon reaches.
+
+_MOST_ITEMS = 10_000_000
+_MOST_FROM_ITERATORS = 1_000_000
+_MOST_MEMORY = 2 << 30
+_LARGEST_DRAW = 256
+
+
+def all_items(iterables: Sequence[Iterable[Any]]) -> list[Arguments]:
+    """Raises ValueError if there are too many."""
+    lengths = list(map(_length, iterables))
+    rows = zip(*map(as_drawn, iterables), strict=False)
+    if min(lengths) <= _MOST_ITEMS:
+        most, memory, why = _MOST_ITEMS, math.inf, f"at most {_MOST_ITEMS:,}"
+    elif math.inf not in lengths:
+        raise _refusal(f"at most {_MOST_ITEMS:,}")
+    else:
+        # Storing the items takes twice their memory again, and a control group's limit kills without an error.
+        most, memory = _MOST_FROM_ITERATORS, min(_MOST_MEMORY, (family.memory_limit() or sys.maxsize) // 3)
+        why = f"from an iterator at most {most:,}, in {size(memory)} of memory. If yours ends, pass a list"
+    items: list[Arguments] = []
+    before = processes.peak_memory() or 0
+    try:
+        while drawn := list(itertools.islice(rows, min(len(items) // 8 + 1, _LARGEST_DRAW))):
+            items += [(args, {}) for args in drawn]
+            if len(items) > most or (processes.peak_memory() or 0) - before > memory:
+                raise _refusal(why)
+    except MemoryError as error:
+        count = len(items)
+        items.clear()
+        raise _refusal(f"{why}. This process ran out of memory after {count:,}") from error
+    except ValueError:
+        items.clear()  # a notebook keeps the traceback, and with it this frame
+        raise
+    return items
+
+
+def _length(iterable: Any) -> float:
+    """Infinite if it is not known."""
+    try:
+        return len(iterable)
+    except OverflowError:
+        return sys.maxsize
+    except TypeError:
+        return math.inf
+
+
+def _refusal(limit: str) -> ValueError:
+    return ValueError(f"Nothing was submitted. A detached map takes all its items at once, and {limit}.")
+
+
+# The registry
 
 After = Job | str | Iterable[Job | str]
 _NAME = re.compile(r"\w(?:[\w .,=+@-]{0,98}[\w,=+@-])?")
@@ -66,7 +123,7 @@ class Registry(Mapping[str, Job]):
         self._path = os.fspath(folder)
         if not self._path:
             raise ValueError("A registry needs a folder.")
-        self._stores: dict[str | None, Store] = {}
+        self._stores: dict[str | None, RegistryAccess] = {}
         self._store = self._open(via, None if ssh_config is None else os.fspath(ssh_config), ssh_command)
 
     @with_hints
@@ -106,7 +163,7 @@ class Registry(Mapping[str, Job]):
         for keyword, is_given in (("stale", stale != "auto"), ("ignore", ignore != ())):
             if is_given and _takes(f, keyword):
                 raise TypeError(f"{keyword}= is the job's option, and {_title(f)} takes it too. Use functools.partial.")
-        call = Work("call", f, [(args, kwargs)], _title(f))
+        call = JobWork("call", f, [(args, kwargs)], _title(f))
         return self._add(manager, call, name, after, successors, Choices.checked(stale, ignore))
 
     @with_hints
@@ -144,7 +201,7 @@ class Registry(Mapping[str, Job]):
         max_running = whole_number("max_running", max_running, least=1)
         title, seed, timeout = _title(f), checked_seed(seed), time_limit(timeout)
         retries = whole_number("retries", retries, least=0) or 0
-        mapped = Work("map", f, drawing.all_items(iterables), title, seed, timeout=timeout, retries=retries)
+        mapped = JobWork("map", f, all_items(iterables), title, seed, timeout=timeout, retries=retries)
         return self._add(
             manager, mapped, name, after, successors, Choices.checked(stale, ignore), chunk_size, max_running
         )
@@ -218,15 +275,15 @@ class Registry(Mapping[str, Job]):
     def __reduce__(self) -> tuple[Any, ...]:
         return Registry, (self._store.folder.root,)
 
-    def _open(self, via: str | None, ssh_config: str | None, ssh_command: str | Sequence[str] | None) -> Store:
+    def _open(self, via: str | None, ssh_config: str | None, ssh_command: str | Sequence[str] | None) -> RegistryAccess:
         if via not in self._stores:
             login = {"via": via, "ssh_config": ssh_config, "ssh_command": ssh_command} if via else None
-            store = self._stores[via] = Store(self._path, login)
+            store = self._stores[via] = RegistryAccess(self._path, login)
             for part in (store.schedulers, store.folder):
                 weakref.finalize(store, in_background, part.close).atexit = False
         return self._stores[via]
 
-    def _store_for(self, manager: ClusterManager) -> Store:
+    def _store_for(self, manager: ClusterManager) -> RegistryAccess:
         if not isinstance(manager, BatchManager) or not manager.via:
             return self._store
         if self._store.login and self._store.login["via"] != manager.via:
@@ -241,7 +298,7 @@ class Registry(Mapping[str, Job]):
     def _add(
         self,
         manager: ClusterManager,
-        work: Work,
+        work: JobWork,
         name: str | None,
         after: After,
         successors: int,
@@ -299,7 +356,7 @@ class Registry(Mapping[str, Job]):
         return Job(store, name) if is_renewed else _reattach(store, look, manager, work)
 
 
-def _refuse_other_work(store: Store, history: History, work: Work) -> None:
+def _refuse_other_work(store: RegistryAccess, history: JobHistory, work: JobWork) -> None:
     """A command has no evidence, and a call is no map."""
     spec, name = history.spec, history.name
     if spec.kind != work.kind:
@@ -314,7 +371,7 @@ def _refuse_other_work(store: Store, history: History, work: Work) -> None:
     )
 
 
-def _reattach(store: Store, look: Look, manager: ClusterManager, work: Work) -> Job:
+def _reattach(store: RegistryAccess, look: Look, manager: ClusterManager, work: JobWork) -> Job:
     name = look.history.name
     while look.history.submissions and look.history.submissions[-1].ids is None:
         last = look.history.submissions[-1]
@@ -355,7 +412,7 @@ def _checked_name(name: str | None, title: str) -> str:
     return name
 
 
-def _dependencies(store: Store, after: After) -> list[str]:
+def _dependencies(store: RegistryAccess, after: After) -> list[str]:
     given = [after] if isinstance(after, Job | str) else list(after or ())
     for job in given:
         elsewhere = isinstance(job, Job) and job._store.folder.root != store.folder.root

@@ -10,13 +10,13 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from managers.base import ClusterManager
-from workers.api.statuses import UNFINISHED
 from workers.errors import WorkersError
 from workers.jobs import layout, submitting
-from workers.jobs.evidence import Evidence, Origin, Stored
-from workers.jobs.history import History
-from workers.jobs.store import Look, Store
-from workers.jobs.work import Work
+from workers.jobs.evidence import Evidence, Origin, StoredResults
+from workers.jobs.history import JobHistory
+from workers.jobs.store import Look, RegistryAccess
+from workers.jobs.work import JobWork
+from workers.maps.job import UNFINISHED
 from workers.store import results
 from workers.store.former.comparing import FormerGrid
 from workers.store.index import NONE
@@ -26,10 +26,10 @@ Described = tuple[layout.Spec, dict[str, bytes]]
 
 
 def renew(
-    store: Store,
+    store: RegistryAccess,
     look: Look,
     manager: ClusterManager,
-    work: Work,
+    work: JobWork,
     evidence: Evidence,
     choices: Choices,
     describe: Callable[[int], Described],
@@ -38,7 +38,7 @@ def renew(
 
     `describe` stores the code, for so many items to run.
     """
-    history, stored = look.history, Stored(store.folder, look.history)
+    history, stored = look.history, StoredResults(store.folder, look.history)
     reuse = Reuse(stored.index, evidence.work, choices, lambda facts: store.folder.changes(facts, manager.cwd or ""))
     reuse.former = (
         FormerGrid(work.f, work.kind, work.seed, lambda count: list(work.items[:count])) if stored.has_former else None
@@ -88,7 +88,7 @@ def renew(
     return True
 
 
-def _begun(look: Look, stored: Stored, keys: Sequence[bytes], taken: dict[int, Origin]) -> dict[int, int]:
+def _begun(look: Look, stored: StoredResults, keys: Sequence[bytes], taken: dict[int, Origin]) -> dict[int, int]:
     """For the new items that have no result, the number of an equal item that the job has not finished."""
     unfinished = collections.defaultdict(list)
     for old, item in reversed(list(enumerate(look.status.items))):
@@ -97,12 +97,14 @@ def _begun(look: Look, stored: Stored, keys: Sequence[bytes], taken: dict[int, O
     return {n: unfinished[key].pop() for n, key in enumerate(keys) if n not in taken and unfinished.get(key)}
 
 
-def _origin(history: History, item: int) -> Origin:
+def _origin(history: JobHistory, item: int) -> Origin:
     submission, number = history.places[item]
     return Origin(submission.number, submission.elements[number].own_number(item))
 
 
-def _checkpoints(store: Store, history: History, saved: set[str], moved: dict[int, int]) -> dict[str, bytes]:
+def _checkpoints(
+    store: RegistryAccess, history: JobHistory, saved: set[str], moved: dict[int, int]
+) -> dict[str, bytes]:
     """By their paths in the new submission."""
     paths = {n: layout.checkpoint_file(history.home, old) for n, old in moved.items()}
     paths = {n: path for n, path in paths.items() if path.rpartition("/")[2] in saved}

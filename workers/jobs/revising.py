@@ -15,28 +15,28 @@ import cloudpickle
 
 from managers.base import ClusterManager
 from workers.errors import WorkersError
+from workers.evidence.catalogue import shown
 from workers.jobs import layout, processes, script, storing
-from workers.jobs.edits import project_folders, script_file, stored_script
+from workers.jobs.advice import project_folders, script_file, stored_script
 from workers.jobs.evidence import Evidence
-from workers.jobs.history import History
-from workers.jobs.inputs import StoredWork
-from workers.jobs.script import Script
-from workers.jobs.store import Store
-from workers.jobs.work import Work
-from workers.observe.amounts import listed
+from workers.jobs.history import JobHistory
+from workers.jobs.reading import StoredWork
+from workers.jobs.script import ScriptSource
+from workers.jobs.store import RegistryAccess
+from workers.jobs.work import JobWork
 from workers.observe.notices import notify
+from workers.observe.text import listed
 from workers.serialize.buffers import window_of
 from workers.serialize.by_value import closure_of, importable
-from workers.shipping import project
-from workers.shipping.sources import sources
+from workers.snapshot import project
+from workers.snapshot.taking.sources import sources
 from workers.store import keys
-from workers.store.evidence import shown
-from workers.store.uses import Surroundings, Uses, unbound
+from workers.store.uses import ItemSurroundings, Uses, unbound
 from workers.store.values import PYTHON
 
 
 def revise(
-    store: Store, history: History, manager: ClusterManager, items: Sequence[int]
+    store: RegistryAccess, history: JobHistory, manager: ClusterManager, items: Sequence[int]
 ) -> tuple[layout.Spec, dict[str, bytes]]:
     """The description and the files of a submission that runs today's code. Raises WorkersError."""
     place, spec = history.code()
@@ -48,12 +48,12 @@ def revise(
         with contextlib.closing(StoredWork(store.folder, history)) as stored:
             f, arguments = stored.function(), list(map(stored.item, range(spec.count)))
         (in_items := keys.Digester(is_tolerant=True)).digest(arguments)
-        (used := Uses(f, Surroundings())).add_items(in_items)
+        (used := Uses(f, ItemSurroundings())).add_items(in_items)
         functions = [one for one in used.functions if one.__globals__.get("__name__") == "__main__"]
         file = spec.script or next((one.__globals__.get("__file__") for one in functions), None)
         file = script_file(history, file)
         values = {name: value for one in functions for name, value in one.__globals__.items()}
-        today = Script(file, values, stored_script(store.folder, history))
+        today = ScriptSource(file, values, stored_script(store.folder, history))
         today.kept.update(unbound(f)[1])
         if any(map(_came_by_value, [*used.functions, *used.classes])):
             f, arguments = _Renewal(today).of((f, arguments))
@@ -62,7 +62,7 @@ def revise(
             or (file is not None and file == script.running_file())
             or history.submissions[0].plan.submitter == processes.this_process()
         )
-        work = Work(spec.kind, f, arguments, spec.title, spec.seed)
+        work = JobWork(spec.kind, f, arguments, spec.title, spec.seed)
         state_in = None if is_the_script else place
         evidence = Evidence(store, manager, work, spec.after)
         if not today.is_running:
@@ -79,7 +79,7 @@ def revise(
 
 
 @contextlib.contextmanager
-def project_on_path(history: History) -> Iterator[None]:
+def project_on_path(history: JobHistory) -> Iterator[None]:
     """Lets this process import the job's modules from where its script did, as they are today."""
     known = [*map(os.path.abspath, sys.path)]
     added = [folder for folder in project_folders(history) if folder not in known]
@@ -99,7 +99,7 @@ def _refuse_rebuilt_data(stored: Uses, rebuilt: Uses, file: str | None) -> None:
             raise script.only_by_running(shown(label), file)
 
 
-def _tell_what_is_old(store: Store, history: History, today: Script, items: Sequence[int]) -> None:
+def _tell_what_is_old(store: RegistryAccess, history: JobHistory, today: ScriptSource, items: Sequence[int]) -> None:
     if today.kept:
         notify(
             f"the job {history.name!r} keeps {listed(sorted(today.kept))} as first submitted. Arguments and"
@@ -133,7 +133,7 @@ def _inner_of_module(old: types.FunctionType, name: str) -> tuple[types.CodeType
 class _Renewal:
     """Copies a value, with today's functions and classes in place of those that were stored with it."""
 
-    def __init__(self, today: Script) -> None:
+    def __init__(self, today: ScriptSource) -> None:
         self._today = today
         self._replacements: dict[int, tuple[object, Any]] = {}
         """By id. Each old object is held, so that its id stays its own."""

@@ -8,19 +8,18 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from workers.api import seeds
 from workers.errors import WorkersError
-from workers.execution import running
 from workers.jobs import layout
-from workers.jobs.folder import Folder
-from workers.jobs.history import History
+from workers.jobs.folder import RegistryFolder
+from workers.jobs.history import JobHistory
 from workers.jobs.items import ItemCall
 from workers.observe.text import as_text
 from workers.store.records import Reader
 from workers.store.values import PYTHON
+from workers.worker import running, seeds
 
 
-def run(folder: Folder, history: History, item: int, *, debug: bool) -> Any:
+def run(folder: RegistryFolder, history: JobHistory, item: int, *, debug: bool) -> Any:
     code_folder, spec = history.code()
     if spec.python != PYTHON:
         raise WorkersError(f"The job {history.name!r} can run only under Python {spec.python}, and this is {PYTHON}.")

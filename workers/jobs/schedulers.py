@@ -13,10 +13,10 @@ from managers.base import ClusterManager
 from managers.batch import BatchManager, JobInfo, Scheduler
 from managers.batch.scheduler import numeric_order
 from managers.launch import Ending, ManagerError, State, Status
-from workers.client import descriptions
+from workers.driver import descriptions
 from workers.errors import WorkersError
 from workers.jobs import layout, processes
-from workers.jobs.folder import Folder
+from workers.jobs.folder import RegistryFolder
 from workers.jobs.history import Submission
 from workers.store import records, values
 
@@ -39,7 +39,7 @@ def dumps_manager(manager: ClusterManager) -> bytes:
 
 
 class Schedulers:
-    def __init__(self, folder: Folder, login: Mapping[str, Any] | None) -> None:
+    def __init__(self, folder: RegistryFolder, login: Mapping[str, Any] | None) -> None:
         self._folder, self._login = folder, login
         self._managers: dict[str, ClusterManager] = {}
         self._connections: dict[str, Scheduler] = {}

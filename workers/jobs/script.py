@@ -12,11 +12,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from workers.errors import WorkersError
+from workers.evidence import bytecode
 from workers.serialize.by_value import closure_of
 from workers.serialize.lookups import global_names
-from workers.shipping import project
-from workers.shipping.cache import read
-from workers.store import bytecode
+from workers.snapshot import project
+from workers.snapshot.cache import read
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _IMPORTS = (ast.Import, ast.ImportFrom)
@@ -68,7 +68,7 @@ def only_by_running(name: str, file: str | None) -> WorkersError:
     )
 
 
-class Script:
+class ScriptSource:
     """Finds a name in this process if its script has defined it, and else in the file of the job's script."""
 
     def __init__(self, file: str | None, stored: Mapping[str, Any], earlier: bytes | None) -> None:

@@ -8,8 +8,8 @@ from importlib.machinery import all_suffixes
 from typing import Any
 
 from workers.jobs import layout
-from workers.jobs.folder import Folder
-from workers.shipping import cache
+from workers.jobs.folder import RegistryFolder
+from workers.snapshot import cache
 
 # Written for any Python, as it has to turn the wrong one away.
 _START = """
@@ -29,28 +29,29 @@ try:
             packages.setdefault(path.split("/")[0], {{}})[path] = archive.read(path)
 except OSError as error:
     refuse({no_registry}, "cannot read the registry: %s" % error)
-exec(packages["workers"]["workers/shipping/cache.py"], cache)
+exec(packages["workers"]["workers/snapshot/cache.py"], cache)
 cache["provide"](packages)
 from workers.jobs.element import main
 sys.exit(main({root!a}, {submission!a}, sys.argv[1]))
 """
 
 
-def take(folder: Folder, include: Sequence[str], *, work: bytes | None) -> tuple[dict[str, Any], dict[str, str]]:
+def take(
+    folder: RegistryFolder, include: Sequence[str], *, work: bytes | None
+) -> tuple[dict[str, Any], dict[str, str]]:
     """Store the code, unless an earlier job stored the same. Raises ValueError for `include`.
 
     Returns `Spec.code`, and for each module's file where the script has it. `work` is the pickled work, if that may
     import the project.
     """
-    from workers.shipping.bundle import library
-    from workers.shipping.include import resolve
-    from workers.shipping.project import read_files
-    from workers.shipping.snapshot import project_files, sources_as_imported
+    from workers.coordinator.bootstrap import library_files
+    from workers.snapshot.project import read_files
+    from workers.snapshot.taking.include import project_files, resolve, sources_as_imported
 
     included = resolve(include) if work is None else project_files(include, work)
     texts = {} if work is None else sources_as_imported()
     present = set(folder.names("code"))
-    sources = {path: text for files in library(whole=True).values() for path, text in files.items()}
+    sources = {path: text for files in library_files(whole=True).values() for path, text in files.items()}
     name = f"library-{cache.digest(sources)}.zip"
     if name not in present:
         folder.create("code")
@@ -91,9 +92,9 @@ def install(
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [project, os.environ.get("PYTHONPATH")]))
     if "data" not in code:
         return None
-    from workers.shipping.placing import IncludedFiles, place
-    from workers.shipping.project import read_files, walk
-    from workers.state.manifest import digest_of
+    from workers.snapshot.entering.placing import IncludedFiles, place
+    from workers.snapshot.manifest import digest_of
+    from workers.snapshot.project import read_files, walk
 
     files = read_files(origins := dict(walk(f"{root}/{code['data']}", ".")))
     # The job imports its own copy of a module, so the user's may have been edited since.

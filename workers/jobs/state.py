@@ -1,26 +1,96 @@
-"""The script's snapshot at submission, stored with a job so that its items see what a live call would have."""
+"""The script's snapshot at submission, stored with a job so that its items see what a live call would have.
+
+Version 1 of that is read too.
+"""
 
 import contextlib
+import io
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from workers.errors import WorkersError
 from workers.jobs import layout
-from workers.jobs.folder import Folder
+from workers.jobs.folder import RegistryFolder
 from workers.protocol.parcel import Payload
-from workers.state.manifest import Part
-from workers.state.surroundings import Launch
+from workers.serialize import homes, pickling
+from workers.snapshot.manifest import Entry, Kind, Manifest, Part, Table, described, part_of
+from workers.snapshot.surroundings import LaunchSurroundings, checksums
 from workers.store import records
-from workers.store.records import Reader
+from workers.store.records import Damaged, Reader
+
+# Reading version 1 of the state that is stored with a job: a list of what the script had changed.
+
+_UNSURE = "as it was when its module was first seen"
+
+
+class _Unpickler(pickle.Unpickler):
+    """Gives the classes of that version as tuples of their fields."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return _Fields if module == "workers.state.description" else super().find_class(module, name)
+
+
+class _Fields(tuple[Any, ...]):
+    def __new__(cls, *fields: Any) -> "_Fields":
+        return super().__new__(cls, fields)
+
+
+def _from_version_1(number: int, readers: Sequence[Reader]) -> tuple[Part, LaunchSurroundings]:
+    def payload(reference: bytes | int) -> Any:
+        if isinstance(reference, bytes):
+            return reference
+        for reader in readers:
+            with contextlib.suppress(Damaged):
+                return layout.load_payload(reader, reference)
+        raise Damaged(f"{readers[0].name} lacks a part of the script's state")
+
+    def opened(reference: bytes | int) -> Any:
+        data = payload(reference)
+        return _Unpickler(io.BytesIO(data if isinstance(data, bytes) else data.parts[0])).load()
+
+    def changes(scope: tuple[int, bytes | int]) -> dict[homes.Path, Any]:
+        """Without those that imports made, which they will make again."""
+        return {
+            path: one for path, one in opened(scope[1])[0].items() if not one[1][0].startswith(_UNSURE) and not one[4]
+        }
+
+    topics, modules, *_ = opened(number)
+    found = {name: {path[0]: payload(one[2]) for path, one in changes(scope).items()} for name, scope in topics.items()}
+    variables = {str(name): pickling.loads(value) for name, value in found.pop("environment", {}).items()}
+    settings = {name: described({key: (1, value) for key, value in values.items()}) for name, values in found.items()}
+    tables = {}
+    for name, scope in modules.items():
+        entries, parts = dict[homes.Path, Entry](), []
+        for path, (count, how, value, *_) in changes(scope).items():
+            for depth in range(1, len(path)):
+                entries.setdefault(path[:depth], Entry(Kind.ANY, None))
+            entries[path] = Entry(Kind.OWN, "it could not be stored")
+            if value is not None:
+                parts.append(part := part_of(payload(value), number=count))
+                entries[path] = Entry(Kind.VALUE, part.reference, count, "", 1, how[0] != "assigned")
+        tables[name] = described(Table(entries, {}, {}, ()), parts)
+    manifest = Manifest(
+        script=1,
+        code=described({}).reference,
+        tables={name: part.reference for name, part in tables.items()},
+        settings={name: part.reference for name, part in settings.items()},
+        variables={name: None if value is homes.Absent else value for name, (value, _) in variables.items()},
+    )
+    first = {name: value for name, (_, value) in variables.items() if value is not homes.Absent}
+    folder = pickling.loads(found["folder"][""]) if "folder" in found else None
+    return described(manifest, [*tables.values(), *settings.values()]), LaunchSurroundings(folder, checksums(first))
+
+
+# Storing and reading it
 
 _FILE, _FORMER_VARIABLES = "state.records", "environment.private"
 _VERSION = 2
 """Version 1, which had no number, held only what the script had changed."""
 
 
-class Stored(NamedTuple):
+class StoredSnapshot(NamedTuple):
     number: int
     """Of the snapshot itself."""
     files: dict[str, str]
@@ -29,12 +99,12 @@ class Stored(NamedTuple):
     """The script's own entries of sys.path."""
     folder: str | None
     inherited: list[int]
-    """These two as in `Launch`."""
+    """These two as in `LaunchSurroundings`."""
     has_other_code: bool
     """Whether the project was copied again later."""
 
 
-class Script(NamedTuple):
+class StoredScript(NamedTuple):
     """For a follower. Nobody is there to be asked."""
 
     fetch: Callable[[int], Payload | None]
@@ -50,7 +120,12 @@ class Script(NamedTuple):
 
 
 def dumps(
-    snapshot: Part, launch: Launch, files: dict[str, str], folders: list[str], *, has_other_code: bool = False
+    snapshot: Part,
+    launch: LaunchSurroundings,
+    files: dict[str, str],
+    folders: list[str],
+    *,
+    has_other_code: bool = False,
 ) -> dict[str, bytes]:
     """The job's files, by name."""
     about = {
@@ -73,7 +148,7 @@ def dumps(
     return {_FILE: records.file_of(stored)}
 
 
-def copied(folder: Folder, source: str, files: dict[str, str]) -> dict[str, bytes] | None:
+def copied(folder: RegistryFolder, source: str, files: dict[str, str]) -> dict[str, bytes] | None:
     """The snapshot that is stored in `source`, for a new copy of the project. None if the job has none."""
     if (data := folder.read(f"{source}/{_FILE}")) is None:
         return None
@@ -82,10 +157,8 @@ def copied(folder: Folder, source: str, files: dict[str, str]) -> dict[str, byte
     if reader.damage or not stored:
         raise records.Damaged(f"{reader.name} is damaged")
     if "version" not in (about := stored[0][0]):
-        from workers.jobs.former_state import converted
-
         variables = folder.read(f"{source}/{_FORMER_VARIABLES}")
-        snapshot, launch = converted(
+        snapshot, launch = _from_version_1(
             about["number"], [reader, *([layout.reader_of(variables, reader.name)] if variables else [])]
         )
         return dumps(snapshot, launch, files, list(map(os.fsdecode, about["folders"])), has_other_code=True)
@@ -97,7 +170,7 @@ def _encoded(files: dict[str, str]) -> list[list[bytes]]:
     return [[os.fsencode(path), os.fsencode(origin)] for path, origin in files.items()]
 
 
-def load(job: str) -> tuple[Stored, Callable[[int], Payload | None]]:
+def load(job: str) -> tuple[StoredSnapshot, Callable[[int], Payload | None]]:
     """Also returns the function that reads a part."""
 
     def fetch(number: int) -> Payload | None:
@@ -111,4 +184,4 @@ def load(job: str) -> tuple[Stored, Callable[[int], Payload | None]]:
         raise records.Damaged(f"{file.name} is damaged")
     files = {os.fsdecode(path): os.fsdecode(origin) for path, origin in about["files"]}
     folders, folder = list(map(os.fsdecode, about["folders"])), about["folder"] and os.fsdecode(about["folder"])
-    return Stored(about["number"], files, folders, folder, about["inherited"], about["has_other_code"]), fetch
+    return StoredSnapshot(about["number"], files, folders, folder, about["inherited"], about["has_other_code"]), fetch

@@ -7,9 +7,9 @@ from typing import NamedTuple, cast
 
 from managers.batch import JobInfo
 from managers.launch import Ending, State
-from workers.api.statuses import ItemStatus, JobState
 from workers.jobs import layout, processes
-from workers.jobs.history import Element, Facts, History, Submission
+from workers.jobs.history import Element, Facts, JobHistory, Submission
+from workers.maps.job import ItemStatus, JobState
 
 SUBMISSION_TIME = 120.0
 """The longest that a living submitter takes over one job."""
@@ -29,7 +29,7 @@ class ElementStatus(NamedTuple):
     """Its submitter was killed before the scheduler had it."""
 
 
-class Evidence(NamedTuple):
+class ElementFacts(NamedTuple):
     """What is known of an element, besides its records."""
 
     infos: list[JobInfo]
@@ -41,7 +41,7 @@ class Evidence(NamedTuple):
     explain_exit: Callable[[int], tuple[str, str]]
 
 
-def item_statuses(history: History, element_statuses: dict[tuple[int, int], ElementStatus]) -> list[ItemStatus]:
+def item_statuses(history: JobHistory, element_statuses: dict[tuple[int, int], ElementStatus]) -> list[ItemStatus]:
     statuses: list[ItemStatus] = []
     begun: set[tuple[int, int]] = set()
     for item, (submission, number) in enumerate(history.places):
@@ -78,7 +78,7 @@ def judge_unconfirmed(submission: Submission) -> ElementStatus:
     return ElementStatus("lost", "Its submission was interrupted. Submit it again, or `resubmit` it.", interrupted=True)
 
 
-def judge(submission: Submission, element: Element, evidence: Evidence, after: list[str]) -> ElementStatus:
+def judge(submission: Submission, element: Element, evidence: ElementFacts, after: list[str]) -> ElementStatus:
     run = element.last_run
     if evidence.ending is not None:
         return _judge_ended(submission, element, evidence)
@@ -111,7 +111,7 @@ def ending_of(info: JobInfo, element: Element) -> Facts:
     }
 
 
-def _judge_ended(submission: Submission, element: Element, evidence: Evidence) -> ElementStatus:
+def _judge_ended(submission: Submission, element: Element, evidence: ElementFacts) -> ElementStatus:
     ending, run, plan = evidence.ending or {}, element.last_run, submission.plan
     how, code = Ending.__members__.get(ending["how"], Ending.EXITED), ending["code"]
     node = ending["node"] or run.get("process", [""])[0]

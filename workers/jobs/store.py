@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 from managers.batch import JobInfo
 from managers.launch import State
 from managers.script import explain_exit
-from workers.api.statuses import UNFINISHED, JobStatus
 from workers.errors import WorkersError
 from workers.jobs import layout, status
-from workers.jobs.folder import Folder, RemoteFolder
-from workers.jobs.history import Archive, Facts, History, Submission
+from workers.jobs.folder import RegistryFolder, RemoteRegistryFolder
+from workers.jobs.history import Archive, Facts, JobHistory, Submission
 from workers.jobs.schedulers import Listing, Schedulers
-from workers.jobs.status import ElementStatus, Evidence
-from workers.observe.amounts import listed
+from workers.jobs.status import ElementFacts, ElementStatus
+from workers.maps.job import UNFINISHED, JobStatus
+from workers.observe.text import listed
 from workers.store.records import Damaged
 
 FRESH = 0.5
@@ -37,7 +37,7 @@ _LISTING_DELAY = 15.0
 class Look(NamedTuple):
     """What a job's files and its scheduler said at one moment."""
 
-    history: History
+    history: JobHistory
     element_statuses: dict[tuple[int, int], ElementStatus]
     """By the numbers of the submission and the element."""
     listings: dict[str, Listing]
@@ -66,10 +66,10 @@ def _without_collector() -> Iterator[None]:
             gc.enable()
 
 
-class Store:
+class RegistryAccess:
     def __init__(self, path: str, login: Mapping[str, Any] | None) -> None:
         self.login = login
-        self.folder = Folder(path) if login is None else RemoteFolder(path, login)
+        self.folder = RegistryFolder(path) if login is None else RemoteRegistryFolder(path, login)
         self.archive = Archive(self.folder)
         self.schedulers = Schedulers(self.folder, login)
         self.lock = threading.RLock()
@@ -161,13 +161,13 @@ class Store:
                 for one in _submissions(histories):
                     one.ids = one.ids or ids.get(one.folder)
             return {
-                name: self._judge(history, listings) if isinstance(history, History) else history
+                name: self._judge(history, listings) if isinstance(history, JobHistory) else history
                 for name, history in histories.items()
             }
 
     @_without_collector()
-    def _histories(self, names: Sequence[str]) -> dict[str, History | Damaged]:
-        histories: dict[str, History | Damaged] = {}
+    def _histories(self, names: Sequence[str]) -> dict[str, JobHistory | Damaged]:
+        histories: dict[str, JobHistory | Damaged] = {}
         for name, found in self.archive.fetch(names).items():
             try:
                 if found:
@@ -177,7 +177,7 @@ class Store:
         return histories
 
     @_without_collector()
-    def _judge(self, history: History, listings: dict[str, Listing]) -> Look:
+    def _judge(self, history: JobHistory, listings: dict[str, Listing]) -> Look:
         element_statuses: dict[tuple[int, int], ElementStatus] = {}
         for submission in history.submissions:
             for number, found in self._element_statuses(history, submission, listings).items():
@@ -186,7 +186,7 @@ class Store:
         return Look(history, element_statuses, listings, JobStatus.of(history.name, _job_id(history), items))
 
     def _element_statuses(
-        self, history: History, submission: Submission, listings: dict[str, Listing]
+        self, history: JobHistory, submission: Submission, listings: dict[str, Listing]
     ) -> dict[int, ElementStatus]:
         unfinished = [n for n, element in enumerate(submission.elements) if len(element.outcomes) < len(element.items)]
         if submission.cancelled:
@@ -201,7 +201,7 @@ class Store:
         statuses = {}
         for number in unfinished:
             tail = (tails.get(number) or b"").decode(errors="replace")
-            evidence = Evidence(listing[number], endings.get(number), tail, self.folder.root, explain)
+            evidence = ElementFacts(listing[number], endings.get(number), tail, self.folder.root, explain)
             statuses[number] = status.judge(submission, submission.elements[number], evidence, history.spec.after)
         return statuses
 
@@ -234,8 +234,8 @@ class Store:
             return f"exit code {code}", ""
 
 
-def _submissions(histories: Mapping[str, History | Damaged]) -> list[Submission]:
-    return [one for history in histories.values() if isinstance(history, History) for one in history.submissions]
+def _submissions(histories: Mapping[str, JobHistory | Damaged]) -> list[Submission]:
+    return [one for history in histories.values() if isinstance(history, JobHistory) for one in history.submissions]
 
 
 def _ended(submission: Submission, listings: dict[str, Listing]) -> bool:
@@ -243,7 +243,7 @@ def _ended(submission: Submission, listings: dict[str, Listing]) -> bool:
     return any(infos[-1].status.state is State.ENDED and element.pending for element, infos in pairs)
 
 
-def _job_id(history: History) -> str:
+def _job_id(history: JobHistory) -> str:
     """Of the latest submission. For an array it is an element's id without the index, as in 12_0, 12.0 or 12[0]."""
     ids = next((one.ids for one in reversed(history.submissions) if one.elements), None)
     if not ids or len(ids[0]) == 1:

@@ -4,21 +4,21 @@ from typing import Any
 
 from managers.base import ClusterManager
 from workers.jobs import layout, script, snapshot, state
-from workers.jobs.edits import uses_of
+from workers.jobs.advice import uses_of
 from workers.jobs.evidence import Evidence
-from workers.jobs.store import Store
-from workers.jobs.work import Work, pickled_jobs
+from workers.jobs.store import RegistryAccess
+from workers.jobs.work import JobWork, pickled_jobs
 from workers.serialize.streams import Streams
-from workers.shipping import project
-from workers.state.watcher import watcher
+from workers.snapshot import project
+from workers.snapshot.taking.watcher import watcher
 from workers.store.uses import parameters_of
 from workers.store.values import PYTHON
 
 
 def store_code(
-    store: Store,
+    store: RegistryAccess,
     manager: ClusterManager,
-    work: Work,
+    work: JobWork,
     evidence: Evidence | None,
     chunk_size: int,
     *,

@@ -17,7 +17,7 @@ from managers.base import ClusterManager
 from managers.batch import BatchManager, Scheduler
 from managers.batch import Job as BatchJob
 from managers.batch.scheduler import Unconfirmed, retry_unconfirmed
-from managers.environments.building import ready
+from managers.environments import ready
 from managers.launch import ManagerError, Request
 from managers.local import LocalManager
 from workers.coordinator import bootstrap
@@ -26,14 +26,14 @@ from workers.jobs import keeper, layout, processes, snapshot
 from workers.jobs.history import Submission
 from workers.jobs.layout import Plan, Spec
 from workers.jobs.schedulers import MANAGER_FILE, dumps_manager
-from workers.jobs.store import Store
+from workers.jobs.store import RegistryAccess
 from workers.observe.notices import notify, notify_once
 from workers.store.values import PYTHON
 
 _STOP_PATIENCE = 10.0
 
 
-def checked_manager(store: Store, manager: object) -> ClusterManager:
+def checked_manager(store: RegistryAccess, manager: object) -> ClusterManager:
     if not isinstance(manager, LocalManager | BatchManager):
         raise TypeError(f"A detached job takes a scheduler's manager or a LocalManager first, not {manager!r}.")
     if isinstance(manager, LocalManager) and store.login:
@@ -49,7 +49,7 @@ def checked_manager(store: Store, manager: object) -> ClusterManager:
 
 
 def submit(
-    store: Store,
+    store: RegistryAccess,
     manager: ClusterManager,
     name: str,
     spec: Spec,
@@ -101,7 +101,7 @@ def submit(
         raise LaunchError(f"The job {name!r} was not submitted. {error}") from None
 
 
-def _give_up(store: Store, scheduler: Scheduler | None, plan: Plan, folder: str) -> None:
+def _give_up(store: RegistryAccess, scheduler: Scheduler | None, plan: Plan, folder: str) -> None:
     with contextlib.suppress(WorkersError):
         store.folder.remove(folder)
     if scheduler is not None:
@@ -132,7 +132,7 @@ def _items_per_element(
     return size
 
 
-def same_manager(store: Store, submission: Submission) -> ClusterManager:
+def same_manager(store: RegistryAccess, submission: Submission) -> ClusterManager:
     """The manager of that submission, with the folder and the Python that were then the defaults."""
     try:
         manager, plan = store.schedulers.load_manager(submission, "submit"), submission.plan
@@ -154,7 +154,7 @@ def check_python(manager: ClusterManager, spec: Spec) -> None:
         )
 
 
-def cancel(store: Store, submission: Submission, *, mark: bool) -> None:
+def cancel(store: RegistryAccess, submission: Submission, *, mark: bool) -> None:
     """`mark` writes cancelled.json, which stops the jobs even if the scheduler is away. Raises WorkersError."""
     if mark:
         store.folder.write(f"{submission.folder}/cancelled.json", layout.dumps_json({"at": time.time()}))
@@ -203,7 +203,7 @@ def _plan(
     )
 
 
-def _ids_to_wait_for(store: Store, spec: Spec, plan: Plan) -> list[str]:
+def _ids_to_wait_for(store: RegistryAccess, spec: Spec, plan: Plan) -> list[str]:
     ids = []
     for name in () if plan.local else spec.after:
         for submission, id in store.look(name, max_age=0).live_ids():
@@ -217,7 +217,7 @@ def _ids_to_wait_for(store: Store, spec: Spec, plan: Plan) -> list[str]:
 
 
 def _send(
-    store: Store,
+    store: RegistryAccess,
     manager: ClusterManager,
     scheduler: Scheduler | None,
     submission: str,

@@ -16,7 +16,7 @@ pickled_jobs: ContextVar[set[tuple[str, str]]] = ContextVar("pickled_jobs")
 """While work is being stored, each `Job` that is pickled adds its registry's folder and its name."""
 
 
-class Work(NamedTuple):
+class JobWork(NamedTuple):
     kind: Literal["call", "map", "command"]
     f: Callable[..., Any]
     items: Sequence[Arguments]
@@ -37,7 +37,7 @@ class Work(NamedTuple):
         return records.file_of(stored)
 
 
-def of_command(command: object) -> Work:
+def of_command(command: object) -> JobWork:
     """Raises TypeError, ValueError, or OSError for a script that cannot be read."""
     from workers.jobs.commands import execute
 
@@ -57,7 +57,9 @@ def of_command(command: object) -> Work:
         raise TypeError(f"run takes a shell line, a list of words, or the Path of a script, not {command!r}")
     if not title.strip() or "\0" in title:
         raise ValueError("The command is empty, or holds a NUL character.")
-    return Work("command", execute, [(arguments, {})], title.split()[0], uses_project=isinstance(command, os.PathLike))
+    return JobWork(
+        "command", execute, [(arguments, {})], title.split()[0], uses_project=isinstance(command, os.PathLike)
+    )
 
 
 def _records(label: object, what: str, value: object, streams: Streams) -> list[tuple[object, Any]]:

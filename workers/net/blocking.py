@@ -17,7 +17,7 @@ T = TypeVar("T")
 _READ_SIZE = 256 << 10
 
 
-class Stream:
+class BlockingStream:
     """One thread may read while another writes, which an `SSLSocket` does not allow."""
 
     def __init__(self, sock: socket.socket) -> None:

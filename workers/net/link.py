@@ -1,4 +1,7 @@
-"""One stream socket on an event loop: exact reads for the handshake, then a callback; writes with flow control."""
+"""One stream socket on an event loop: exact reads for the handshake, then a callback; writes with flow control.
+
+TLS and the writing of frames are here too.
+"""
 
 import asyncio
 import contextlib
@@ -8,13 +11,131 @@ import ssl
 import struct
 import sys
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from typing import cast
 
-from workers.net.cipher import Cipher
-from workers.net.writer import FrameWriter, nothing
-from workers.protocol.frames import ProtocolError
+from workers.protocol.frames import HEADER, ProtocolError
 from workers.protocol.parcel import ReadBuffer
+
+# TLS between a link and its transport.
+# asyncio has such a layer too. It keeps a queue of its own in each direction, and finds the end of each read by an
+# exception, which a quick call can feel.
+
+_SEALED_AT_ONCE = 256 << 10
+"""So that each copy on the way to the socket finds the bytes in the processor's cache."""
+_LONGEST_RECORD = 17 << 10
+
+
+class Cipher:
+    def __init__(self, context: ssl.SSLContext, put: Callable[[bytes], None], *, server_side: bool) -> None:
+        self._incoming, self._outgoing, self._put = ssl.MemoryBIO(), ssl.MemoryBIO(), put
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side)
+        self.is_agreed = False
+
+    @property
+    def certificate(self) -> bytes:
+        """The other side's."""
+        return self._tls.getpeercert(binary_form=True) or b""
+
+    def write(self, data: bytes | memoryview) -> None:
+        if len(data) > _SEALED_AT_ONCE:
+            for at in range(0, len(data), _SEALED_AT_ONCE):
+                self.write(memoryview(data)[at : at + _SEALED_AT_ONCE])
+        elif data:
+            self._tls.write(data)
+            self._put(self._outgoing.read())
+
+    def open(self, buffer: memoryview, size: int) -> tuple[int, bool]:
+        """Replace the first `size` bytes of `buffer` with what they say. It must have room for one record more.
+
+        Returns how many bytes that is, and whether the other side has closed. Raises ssl.SSLError.
+        """
+        incoming, opened = self._incoming, 0
+        incoming.write(buffer[:size])
+        try:
+            if not self.is_agreed:
+                self._shake_hands()
+            while incoming.pending:
+                if not (count := self._tls.read(_LONGEST_RECORD, buffer[opened:])):
+                    return opened, True
+                opened += count  # type: ignore[operator]
+        except ssl.SSLWantReadError:
+            pass
+        return opened, False
+
+    def _shake_hands(self) -> None:
+        try:
+            self._tls.do_handshake()
+        finally:
+            if self._outgoing.pending:
+                self._put(self._outgoing.read())
+        self.is_agreed = True
+
+
+# Writing frames with flow control: large payloads go as fast as the peer reads, and urgent frames pass them.
+
+_BYTES_PER_TURN = 2 << 20
+
+
+def nothing() -> None:
+    pass
+
+
+class FrameWriter:
+    _put: Callable[[bytes | memoryview], None]
+    _is_closing: Callable[[], bool]
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._backlog: deque[Iterator[bytes | memoryview]] = deque()
+        self.congested = False
+        self.on_relief: Callable[[], None] = nothing
+
+    def write(self, data: bytes | memoryview) -> None:
+        if self._backlog:
+            self.send((data,))
+        elif not self._is_closing():
+            self._put(data)
+
+    def send(self, pieces: Iterable[bytes | memoryview], *, urgent: bool = False) -> None:
+        """A tuple is written at once. Any other iterable is drawn on only as fast as the peer reads.
+
+        An `urgent` tuple does not wait for those: it goes between two of their frames.
+        """
+        if self._is_closing():
+            return
+        if type(pieces) is tuple and (urgent or not self._backlog):
+            for piece in pieces:
+                self._put(piece)
+            return
+        self._backlog.append(iter(pieces))
+        if len(self._backlog) == 1:
+            self._work_off_backlog()
+
+    def _relieve(self) -> None:
+        self.congested = False
+        self._loop.call_soon(self._work_off_backlog)
+        self.on_relief()
+
+    def _work_off_backlog(self) -> None:
+        written = 0
+        while self._backlog and not self.congested and not self._is_closing():
+            if written > _BYTES_PER_TURN:  # let the other links have their turn
+                self._loop.call_soon(self._work_off_backlog)
+                return
+            piece = next(self._backlog[0], None)
+            if piece is None:
+                self._backlog.popleft()
+            else:
+                self._put(piece)
+                written += len(piece)
+                if len(piece) == HEADER.size:  # its body follows at once, so that nothing urgent comes between
+                    self._put(body := next(self._backlog[0]))
+                    written += len(body)
+
+
+# The link
 
 HANDSHAKE_BYTES = 64 << 10
 """A peer that sends more than this before it is trusted is dropped."""

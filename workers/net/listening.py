@@ -1,4 +1,4 @@
-"""Listening sockets, and the addresses under which others can reach them. No outside host is asked."""
+"""Listening sockets, the addresses under which others can reach them, and whether this machine still has one."""
 
 import contextlib
 import errno
@@ -6,8 +6,11 @@ import ipaddress
 import os
 import re
 import socket
+import struct
 import sys
 from typing import NamedTuple
+
+# Listening sockets, and the addresses under which others can reach them. No outside host is asked.
 
 Listen = str | int | range | tuple[str, int | range] | None
 _BACKLOG = 4096
@@ -107,3 +110,29 @@ def reachable_hosts() -> list[str]:
 def _own_hosts() -> list[str]:
     hosts = [host for addresses in interfaces().values() for host in addresses]
     return [*dict.fromkeys(host for host in hosts if not ipaddress.ip_address(host).is_loopback), "127.0.0.1"]
+
+
+# Whether this machine is still on the network that a link used. No packet is sent to find out.
+
+_SIOCGIFFLAGS, _IFF_RUNNING = 0x8913, 0x40
+_INTERFACE_REQUEST = struct.Struct("16sH22x")
+
+
+def has_left_network(own_host: str) -> bool:
+    """True if no interface has this address any more or, on Linux, if the one that has it is off or unplugged."""
+    address = ipaddress.ip_address(own_host)
+    if address.is_loopback or (address.version == 6 and address.is_link_local):
+        return False
+    with contextlib.suppress(OSError):
+        return not any(_is_running(name) for name, hosts in interfaces().items() if str(address) in hosts)
+    return False
+
+
+def _is_running(interface: str) -> bool:
+    if sys.platform != "linux":
+        return True
+    import fcntl
+
+    with socket.socket(type=socket.SOCK_DGRAM) as sock:
+        answer = fcntl.ioctl(sock, _SIOCGIFFLAGS, _INTERFACE_REQUEST.pack(interface.encode(), 0))
+    return bool(_INTERFACE_REQUEST.unpack(answer)[1] & _IFF_RUNNING)

@@ -1,13 +1,75 @@
 """A session on an event loop. It is used like a Link, and goes on over a new one when its link breaks."""
 
 import asyncio
+import contextlib
+import math
+import socket
+import struct
 import sys
 from collections.abc import Callable
 
-from workers.net.link import Link
-from workers.net.silence import Silent, abort_when_silent
-from workers.net.writer import FrameWriter, nothing
+from workers.net.link import FrameWriter, Link, nothing
 from workers.protocol.session import Session, SessionState
+
+# Noticing that no packet at all comes from the other machine, whatever the program there is doing.
+# TCP's keepalive does this only while nothing waits to be sent; with data waiting, Linux tries for a quarter of an
+# hour. TCP_USER_TIMEOUT would shorten that, but it also ends the link to a suspended program once its buffer is full.
+# The kernel of such a program still answers probes, so this looks for probes and data that go unanswered instead.
+
+_SHORTEST_LIMIT, _LONGEST_LIMIT = 2.0, 10.0
+_SECOND_LOOK = 1.0
+_TCP_INFO = struct.Struct("2xBB48xII80xI")
+"""Of Linux's `tcp_info`: unanswered retransmissions and probes, milliseconds since the last data and the last
+acknowledgement, and the packets received."""
+
+
+class Silent(TimeoutError):
+    def __init__(self) -> None:
+        super().__init__("no packet came")
+
+
+def silence_limit(liveness: float, lease: float) -> float:
+    """Seconds after which a silent link is replaced: early enough that a new one can come before either limit."""
+    return max(_SHORTEST_LIMIT, min(_LONGEST_LIMIT, liveness / 4, lease / 4))
+
+
+def abort_when_silent(link: Link, limit: float) -> None:
+    """Other systems than Linux have only the keepalives, and their own timeouts while data waits."""
+    if link.socket.family not in (socket.AF_INET, socket.AF_INET6):
+        return
+    idle = max(1, int(limit / 3))
+    keepalive = {"TCP_KEEPIDLE": idle, "TCP_KEEPALIVE": idle, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": math.ceil(limit)}
+    for name, value in keepalive.items():
+        with contextlib.suppress(AttributeError, OSError):
+            link.socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    if sys.platform != "linux":
+        return
+    loop = asyncio.get_running_loop()
+    timer: asyncio.Handle
+
+    def check(packets_before: int, heard_at: float, was_unanswered: bool) -> None:
+        nonlocal timer
+        try:
+            report = link.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        except OSError:  # it is closed
+            return
+        resent, probes, since_data, since_ack, packets = _TCP_INFO.unpack(report.ljust(_TCP_INFO.size, b"\0"))
+        now = loop.time()
+        heard_at = max(heard_at, now - min(since_data, since_ack) / 1000)
+        # The probes of a full buffer are up to two minutes apart, and the answer to the last may be on its way.
+        is_unanswered = bool(resent or probes)
+        if (left := heard_at + limit - _SECOND_LOOK - now) > 0:
+            timer = loop.call_later(left, check, packets, heard_at, False)
+        elif was_unanswered and is_unanswered and packets == packets_before:
+            link.reset(Silent())
+        else:
+            timer = loop.call_later(_SECOND_LOOK, check, packets, heard_at, is_unanswered)
+
+    timer = loop.call_soon(check, -1, -math.inf, False)
+    link.closed.add_done_callback(lambda _: timer.cancel())  # or it would keep the link in memory
+
+
+# The session
 
 _JOINED_BELOW = 64 << 10
 _OVER = (SessionState.CLOSING, SessionState.ENDED)
@@ -23,10 +85,10 @@ def was_hung_up(failure: Exception | None) -> bool:
 class ResumableLink(FrameWriter):
     """Whoever owns it finds the new links, and calls `abort` when it is time to give up."""
 
-    def __init__(self, link: Link | None, *, heir: int = 0) -> None:
-        """An heir gives its generation in place of a link."""
+    def __init__(self, link: Link | None, *, successor: int = 0) -> None:
+        """A successor gives its generation in place of a link."""
         super().__init__()
-        self._session = Session(heir=heir)
+        self._session = Session(successor=successor)
         self._link = link
         self._receiver: Callable[[memoryview], None]
         self._silence_limit: float | None = None
@@ -34,7 +96,7 @@ class ResumableLink(FrameWriter):
         """What broke the last link, while there is no new one. None for a plain end of input."""
         self.on_break: Callable[[], None] = nothing
         self.on_heir: Callable[[int], None] = lambda generation: None
-        """Called before the first bytes of an heir at the other end."""
+        """Called before the first bytes of a successor at the other end."""
         self.closed: asyncio.Future[Exception | None] = self._loop.create_future()
         """Done when the session is over, not when a link breaks."""
 

@@ -44,7 +44,7 @@ def make_server(credentials: Credentials | None = None) -> Server:
 def make_credentials() -> Credentials:
     import datetime
 
-    # First, as managers.remote.pool does: two threads that enter this circular import at its two ends deadlock.
+    # First, as managers.remote.shell does: two threads that enter this circular import at its two ends deadlock.
     import cryptography.hazmat.backends.openssl  # noqa: F401
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization

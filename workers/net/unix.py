@@ -1,10 +1,17 @@
-"""A Unix socket between two processes of one user on one Linux machine. The kernel vouches for both ends."""
+"""Unix sockets between one user's processes on Linux, and those through which clusters can be watched."""
 
+import contextlib
+import itertools
 import os
+import re
 import socket
 import struct
 import sys
-from typing import Any
+from typing import Any, NamedTuple
+
+from workers.version import VERSION
+
+# A Unix socket between two processes of one user on one Linux machine. The kernel vouches for both ends.
 
 _CREDENTIALS = struct.Struct("iII")
 _BUFFER = 2 << 20
@@ -83,3 +90,59 @@ def _peer_of(sock: socket.socket) -> tuple[int, ...]:
     """Its process, user and group."""
     assert sys.platform == "linux"
     return _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+
+
+# The sockets through which a user's clusters on this machine can be watched.
+# Their names are abstract, as Linux calls it: there is no file, and a name goes with its process.
+
+_numbers = itertools.count(1)
+
+
+class Address(NamedTuple):
+    user: int
+    version: str
+    pid: int
+    number: int
+    """Among the clusters of its process."""
+    script: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.script}:{self.pid}" + (f".{self.number}" if self.number > 1 else "")
+
+    @property
+    def path(self) -> bytes:
+        return "/".join(["\0hpc-workers", *map(str, self)]).encode()
+
+
+def listen_for_monitors() -> socket.socket:
+    """Raises OSError, also where there are no such sockets."""
+    if sys.platform != "linux":
+        raise OSError("abstract names need Linux")
+    script = "notebook" if "ipykernel" in sys.modules else os.path.basename("".join(sys.argv[:1]))
+    script = re.sub(r"[^\w.-]", "_", script, flags=re.ASCII)[:30] if script not in ("", "-", "-c") else "python"
+    return listen(Address(os.geteuid(), VERSION, os.getpid(), next(_numbers), script).path)
+
+
+def admit_monitor(sock: socket.socket) -> socket.socket | None:
+    """Anybody can connect to an abstract name. The connection of another user is closed unread."""
+    if is_of_this_user(sock):
+        return quiet(sock)
+    sock.close()
+    return None
+
+
+def listed_clusters() -> list[Address]:
+    """Anybody can take such a name too, so `dial_cluster` checks who has."""
+    if sys.platform != "linux":
+        return []
+    pattern = rf" @hpc-workers/{os.geteuid()}/([\w.+-]+)/(\d+)/(\d+)/([\w.-]+)$"
+    with contextlib.suppress(OSError), open("/proc/net/unix", encoding="ascii", errors="replace") as sockets:
+        found = set(re.findall(pattern, sockets.read(), re.MULTILINE | re.ASCII))
+        return sorted(Address(os.geteuid(), version, int(pid), int(n), script) for version, pid, n, script in found)
+    return []
+
+
+def dial_cluster(address: Address) -> socket.socket | None:
+    """None unless the process that it names listens there, and is this user's."""
+    return dial(address.path, address.pid)

@@ -8,8 +8,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from workers.once import Once
-from workers.threads import in_background
+from workers.threads import Once, in_background
 
 _told: set[Hashable] = set()
 

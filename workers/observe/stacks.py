@@ -1,12 +1,14 @@
-"""What workers are executing, as text, with equal stacks merged."""
+"""Workers as text: their stacks, with equal ones merged, and their rows in a table."""
 
 import itertools
 import linecache
 import re
 from collections.abc import Sequence
 
-from workers.observe.amounts import counted, duration, printable
-from workers.protocol.views import ErrorView, Frame, Stack
+from workers.observe.text import counted, duration, printable, size
+from workers.protocol.views import ErrorView, Frame, Stack, WorkerView
+
+# What workers are executing, as text, with equal stacks merged.
 
 _WORKERS_NAMED, _PLACES_NAMED, _FRAMES_SHOWN = 4, 5, 20
 _INSTALLED = re.compile(r"^<frozen |[/\\](?:(?:site|dist)-packages|lib(?:64)?[/\\]python3[.\dt]*|Lib)[/\\]")
@@ -22,7 +24,7 @@ def error_text(error: ErrorView) -> str:
     return f"{' on '.join(where)}: {printable(error.text)}"
 
 
-def full(stacks: Sequence[Stack]) -> str:
+def full_stacks(stacks: Sequence[Stack]) -> str:
     """A line that sums up, then each stack once, with its workers. The source lines are those that this process has."""
     if not stacks:
         return "There are no workers."
@@ -37,7 +39,7 @@ def full(stacks: Sequence[Stack]) -> str:
     return "\n\n".join([summary, *map(_section, busy), *rest])
 
 
-def brief(stacks: Sequence[Stack]) -> str:
+def brief_stacks(stacks: Sequence[Stack]) -> str:
     """For a notice: the longest-running few, each with its top frames."""
     longest = sorted(stacks, key=lambda stack: -(stack.worker.seconds or 0))
     lines = []
@@ -108,3 +110,33 @@ def _ids(stacks: Sequence[Stack]) -> str:
 
 def _more(count: int, template: str) -> str:
     return template.format(count) if count > 0 else ""
+
+
+# Workers as rows of a table, for `workers top` and for notebooks.
+
+WORKER_HEADING = ("worker", "host", "state", "running", "for", "cpu", "memory")
+_WORKERS_A_SECOND = 500
+
+
+def seconds_between_looks(workers: Sequence[WorkerView], least: float) -> float:
+    """Seconds until the next look. Each look asks every worker, so a large cluster is looked at less often."""
+    return max(least, len(workers) / _WORKERS_A_SECOND)
+
+
+def worker_row(worker: WorkerView) -> tuple[str, ...]:
+    return (
+        str(worker.id),
+        printable(worker.host),
+        worker.state,
+        call_text(worker.function, worker.item) if worker.function else "",
+        "" if worker.seconds is None else duration(worker.seconds),
+        "" if worker.cpu is None else f"{worker.cpu:.0%}" + (f"/{worker.cpus}" if worker.cpus > 1 else ""),
+        size(worker.memory) if worker.memory else "",
+    )
+
+
+def most_telling(workers: Sequence[WorkerView], count: int) -> Sequence[WorkerView]:
+    """All, if they fit. Otherwise those in trouble, and then those that have been at one item longest."""
+    if len(workers) <= count:
+        return workers
+    return sorted(workers, key=lambda one: (one.state not in ("silent", "debugging"), -(one.seconds or 0)))[:count]

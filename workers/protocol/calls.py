@@ -1,12 +1,17 @@
-"""A call, as every part sees it."""
+"""A call as every part sees it, and when one that ended without an answer runs again."""
 
 import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from workers.errors import WorkersError
 from workers.protocol.parcel import Parcel, Payload, Ref
 
+# A call, as every part sees it.
+
 DRIVER_ID = 1
+BATCH_SECONDS = 0.008
+"""How long a batch should run, unless a round trip to its worker takes longer."""
 SHORTEST_WORTHWHILE = 0.001
 """Fewer seconds of work than this cost more to spread over workers than to leave with one."""
 
@@ -119,3 +124,59 @@ class Call:
     def failed(self, error: Exception, fault: Fault, item: int) -> None:
         """`item` is the one that was running, or -1 if that is not known."""
         raise NotImplementedError
+
+
+# When work that ended without an answer runs again. Live calls, map items and detached jobs all ask here.
+
+MAX_REQUEUES = 100
+"""How often one call or map item may be requeued or resumed from a checkpoint."""
+MAX_STRIKES = 2
+"""Work that has killed its process this often is not run again."""
+
+
+class RerunVerdict(enum.Enum):
+    RUN_AGAIN = enum.auto()
+    FAILED = enum.auto()
+    """With the error of its last run."""
+    REQUEUED_TOO_OFTEN = enum.auto()
+
+
+class Attempts:
+    """What has befallen one call or item so far."""
+
+    def __init__(self, requeues: int = 0, strikes: int = 0) -> None:
+        self.requeues, self.strikes = requeues, strikes
+        self.needs_fresh_runner = False
+
+    def made_progress(self) -> None:
+        """It saved a checkpoint, so it is not stuck on one crash."""
+        self.strikes = 0
+
+    def requeued(self) -> RerunVerdict:
+        self.requeues += 1
+        return RerunVerdict.RUN_AGAIN if self.requeues <= MAX_REQUEUES else RerunVerdict.REQUEUED_TOO_OFTEN
+
+    def cut_off(self, fault: Fault, *, repeatable: bool) -> RerunVerdict:
+        """A map's item is `repeatable`. A call runs at most once, unless it has saved a checkpoint."""
+        if fault >= Fault.TIMEOUT or not repeatable:
+            self.strikes = 0
+            return RerunVerdict.FAILED
+        self.strikes += fault is not Fault.NOBODY
+        if fault is Fault.MAYBE_A_LEAK:  # only a run in a process of its own can show that it needs too much
+            self.needs_fresh_runner = True
+            return self.requeued()
+        return RerunVerdict.FAILED if self.strikes >= MAX_STRIKES else self.requeued()
+
+
+def requeued_too_often() -> WorkersError:
+    return WorkersError(f"The call was requeued {MAX_REQUEUES} times without finishing, which is the limit.")
+
+
+LARGER_GROUP = "_larger_group"
+
+
+def with_larger_group(loss: Exception, larger_group: str | None) -> Exception:
+    """Marks the loss of a batch with the group, if there is one, whose workers have more memory for its item."""
+    if larger_group is not None:
+        vars(loss)[LARGER_GROUP] = larger_group
+    return loss

@@ -20,7 +20,7 @@ _TEXT_ERRORS = "surrogatepass"  # file names and exception texts may hold lone s
 _SMALL_BUFFER = {"buf_size": 1024} if msgpack.version >= (1, 1) else {}  # it grows, and the driver has one per worker
 
 
-class Ledger(Protocol):
+class RefCounter(Protocol):
     """Counts the refs that cross one link, so that the driver knows who holds what."""
 
     def sending(self, ref: Ref) -> int: ...
@@ -64,7 +64,7 @@ def _envelope(lane: int, packed_messages: list[memoryview]) -> bytes:
 
 
 class Encoder:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: RefCounter) -> None:
         self._ledger = ledger
         self._parts: list[memoryview] = []
         self._pack = msgpack.Packer(default=self._extend, unicode_errors=_TEXT_ERRORS, **_SMALL_BUFFER).pack
@@ -108,7 +108,7 @@ class Decoder:
     joins_midway = False
     """Whether the stream may begin with chunks whose envelope another reader has had."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: RefCounter) -> None:
         self._ledger = ledger
         self._frames = FrameReader()
         self._new_gaps: list[memoryview] = []

@@ -17,7 +17,7 @@ LEAVE: Final = 4  # ()
 PROBE: Final = 20  # (): send a SAMPLE
 DUMP: Final = 21  # (): send a STACK
 NAMED: Final = 30  # (the cluster's folder): another coordinator may follow this one, and will say there where it is
-SET_UP: Final = 31  # (whether the runner has done all that comes before work, so that an heir can use it as it is)
+SET_UP: Final = 31  # (whether the runner has done all that comes before work, so that a successor can use it as it is)
 
 # CONTROL lane, supervisor to driver
 OUTPUT: Final = 11  # (ticket or 0, descriptor, bytes)
@@ -28,7 +28,9 @@ GOODBYE: Final = 15  # (cause, whether the running call may be to blame)
 TIDYING: Final = 16  # (whole seconds so far): the runner is still in its exit handlers
 SAMPLE: Final = 22  # (the fields of a `views.Sample`): also as its heartbeat, and before it leaves
 STACK: Final = 23  # (the runner's frames, innermost first)
-ADOPTED: Final = 32  # (the heir's generation, the runner's process id): what came before was meant for the dead one
+ADOPTED: Final = (
+    32  # (the successor's generation, the runner's process id): what came before was meant for the dead one
+)
 
 # CALLS lane, driver to runner: (ticket, epoch, function, arguments, flags, timeout, patience, checkpoint, state)
 # None for the function or the patience means that it shares that of the call before it in the envelope.

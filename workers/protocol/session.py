@@ -4,8 +4,8 @@ On a link it travels as records: a size, a count of the bytes that the sender ha
 acknowledgements ride along with other traffic. What was sent is kept, uncopied, until it is acknowledged. Each new
 link begins with an empty record either way, whose count tells the other end where to go on.
 
-An *heir* takes the place of an end that has died, and knows no counts. It begins its links with a record that says so.
-The other end confirms, both count from zero, and the heir gets all that the dead one had not acknowledged.
+A *successor* replaces an end that has died, and knows no counts. It begins its links with a record that says so.
+The other end confirms, both count from zero, and the successor gets all that the dead one had not acknowledged.
 """
 
 import enum
@@ -22,7 +22,7 @@ WINDOW = 8 << 20
 _END = 0xFFFFFFFF
 """As a size: the sender ends the session on purpose."""
 _HEIR = 0xFFFFFFFE
-"""As a size: the count is the generation of an heir."""
+"""As a size: the count is the generation of a successor."""
 _ACKS_PER_WINDOW = 8
 _RECORDS_PER_ACK = 256
 _JOINED_BELOW = 64 << 10
@@ -51,12 +51,12 @@ _OPEN = SessionState.OPEN
 class Session:
     """Methods that return pieces return what must be written to the present link, in order."""
 
-    def __init__(self, window: int = WINDOW, *, heir: int = 0) -> None:
-        """An heir gives its generation, and has no link at first."""
-        self.state = SessionState.BROKEN if heir else _OPEN
-        self.generation = heir
-        """Of the last heir at either end."""
-        self._is_unconfirmed, self._must_confirm = bool(heir), False
+    def __init__(self, window: int = WINDOW, *, successor: int = 0) -> None:
+        """A successor gives its generation, and has no link at first."""
+        self.state = SessionState.BROKEN if successor else _OPEN
+        self.generation = successor
+        """Of the last successor at either end."""
+        self._is_unconfirmed, self._must_confirm = bool(successor), False
         self._cut_piece: Piece | None = None
         """The whole of the first piece that is kept, if a part of it has been acknowledged."""
         self.sent = self.received = 0
@@ -163,10 +163,10 @@ class Session:
 
     def _meet_heir(self, generation: int) -> None:
         if generation < self.generation or self.state is not SessionState.RESUMING:
-            raise ProtocolError(f"it claims to be heir number {generation}, out of turn")
+            raise ProtocolError(f"it claims to be successor number {generation}, out of turn")
         self._is_unconfirmed, self._must_confirm = False, not self._is_unconfirmed
         if generation > self.generation:
-            if self._cut_piece is not None:  # users write whole frames, and the heir must begin with one
+            if self._cut_piece is not None:  # users write whole frames, and the successor must begin with one
                 self._kept[0], self._cut_piece = self._cut_piece, None
             self.generation, self.sent = generation, sum(map(len, self._kept))
             self._kept_from = self.received = self._acknowledged = 0

@@ -1,16 +1,17 @@
-"""What the coordinator and the two runners of a transfer agree on.
-
-The reader dials the holder, and they do the handshake, with the transfer's ticket as the cookie and the holder in the
-driver's role. The reader says at which byte to start. The holder sends records, each a length and that many bytes.
-An empty record says that it is itself still waiting for them.
-"""
+"""Transfers between hosts: what the coordinator and the two runners agree on, and the bytes that they pass."""
 
 import enum
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from workers.protocol.parcel import Parcel, Ref
+from workers.protocol.parcel import Parcel, Ref, allocate
+from workers.threads import Once
+
+# What the coordinator and the two runners of a transfer agree on.
+# The reader dials the holder, and they do the handshake, with the transfer's ticket as the cookie and the holder in the
+# driver's role. The reader says at which byte to start. The holder sends records, each a length and that many bytes. An
+# empty record says that it is itself still waiting for them.
 
 LARGE = 1 << 20
 """A smaller payload is not worth a link of its own, nor a copy for the whole host."""
@@ -22,12 +23,12 @@ Address = tuple[str, int] | bytes
 """A host and a port, or on the holder's own host the name of a Unix socket."""
 
 
-class Source(NamedTuple):
+class TransferSource(NamedTuple):
     ticket: str
     addresses: Sequence[Address]
 
 
-class Ending(enum.IntEnum):
+class TransferEnding(enum.IntEnum):
     WHOLE = enum.auto()
     UNWANTED = enum.auto()
     UNREACHED = enum.auto()
@@ -63,3 +64,48 @@ def spans(sizes: Sequence[int], start: int, end: int) -> Iterator[tuple[int, sli
 
 def pieces(parts: Sequence[memoryview], start: int, end: int) -> list[memoryview]:
     return [parts[number][span] for number, span in spans(list(map(len, parts)), start, end)]
+
+
+# The bytes of a large payload. One thread appends them, while others pass on what is there.
+
+Store = Callable[[int, slice, memoryview], None]
+"""Writes a piece to this place in the part with this number."""
+
+
+class Content:
+    def __init__(self, parts: Sequence[memoryview], store: Store | None = None) -> None:
+        """With no `store` it is whole."""
+        self.parts, self._store = parts, store
+        self._sizes = list(map(len, parts))
+        self.size = sum(self._sizes)
+        self.filled = 0 if store else self.size
+        self.is_abandoned = False
+        self._grown = Once()
+
+    @classmethod
+    def empty(cls, sizes: Sequence[int]) -> "Content":
+        parts = list(map(allocate, sizes))
+        return cls(parts, lambda number, span, piece: parts[number].__setitem__(span, piece))
+
+    @property
+    def is_whole(self) -> bool:
+        return self.filled == self.size
+
+    def append(self, data: memoryview) -> None:
+        assert self._store is not None
+        end = self.filled + len(data)
+        for number, span in spans(self._sizes, self.filled, end):
+            self._store(number, span, data[: span.stop - span.start])
+            data = data[span.stop - span.start :]
+        self.filled = end
+        grown, self._grown = self._grown, Once()
+        grown.settle()
+
+    def abandon(self) -> None:
+        self.is_abandoned = True
+        self._grown.settle()
+
+    def wait_beyond(self, position: int, seconds: float) -> None:
+        grown = self._grown
+        if self.filled <= position:
+            grown.wait(seconds)

@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from workers import cpython
-from workers.serialize.identities import by_type
+from workers.serialize.homes import cached_by_type
 
 _TWISTER_WORDS = 624
 GLOBAL_ONES = (("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator"))
 
 
-class Kind(NamedTuple):
+class GeneratorKind(NamedTuple):
     state: Callable[[Any], Any]
     restore: Callable[[Any, Any], object]
     seed: Callable[[Any, int], object]
@@ -61,29 +61,31 @@ def _seed_legacy(generator: Any, seed: int) -> None:
 
 
 _KINDS = {
-    ("random", "Random"): Kind(lambda g: g.getstate(), lambda g, state: g.setstate(state), lambda g, n: g.seed(n)),
-    ("numpy", "BitGenerator"): Kind(
+    ("random", "Random"): GeneratorKind(
+        lambda g: g.getstate(), lambda g, state: g.setstate(state), lambda g, n: g.seed(n)
+    ),
+    ("numpy", "BitGenerator"): GeneratorKind(
         _core_state, _restore_core, lambda g, n: g.__init__(n), lambda g: (_sequence_of(g),)
     ),
-    ("numpy", "Generator"): Kind(
+    ("numpy", "Generator"): GeneratorKind(
         lambda g: _core_state(g.bit_generator),
         lambda g, state: _restore_core(g.bit_generator, state),
         lambda g, n: g.bit_generator.__init__(n),
         lambda g: (g.bit_generator, _sequence_of(g.bit_generator)),
     ),
-    ("numpy", "RandomState"): Kind(
+    ("numpy", "RandomState"): GeneratorKind(
         _legacy_state,
         _restore_legacy,
         _seed_legacy,
         lambda g: (g._bit_generator, _sequence_of(g._bit_generator)),
     ),
     # Only its count of children changes, since `SeedSequence(root.entropy, spawn_key=(i,))` needs the root as it is.
-    ("numpy", "SeedSequence"): Kind(
+    ("numpy", "SeedSequence"): GeneratorKind(
         lambda g: copy.copy(g.state),
         lambda g, state: g.__init__(**state),
         lambda g, n: g.__init__(**g.state | {"n_children_spawned": n >> 97}),
     ),
-    ("torch", "Generator"): Kind(
+    ("torch", "Generator"): GeneratorKind(
         lambda g: (g.initial_seed(), bytes(g.get_state().tolist())),
         lambda g, state: g.set_state(sys.modules["torch"].ByteTensor(list(state[1]))),
         lambda g, n: g.manual_seed(n >> 89),
@@ -91,8 +93,8 @@ _KINDS = {
 }
 
 
-@by_type
-def kind_of(cls: type) -> Kind | None:
+@cached_by_type
+def kind_of(cls: type) -> GeneratorKind | None:
     names = [(str(base.__module__).partition(".")[0], base.__name__) for base in cls.__mro__]
     if ("random", "SystemRandom") in names:
         return None
@@ -186,7 +188,7 @@ def was_just_seeded(generator: Any) -> bool:
     return False
 
 
-def _kind(generator: Any) -> Kind:
+def _kind(generator: Any) -> GeneratorKind:
     kind = kind_of(type(generator))
     assert kind is not None
     return kind

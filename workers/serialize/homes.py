@@ -1,11 +1,14 @@
-"""Naming an object by where a module keeps it, so that another process can use its own in its place."""
+"""Knowing an object again: by where a module keeps it, or by its identity in this process."""
 
 import contextlib
+import functools
 import importlib
 import sys
 import types
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Generic, TypeVar
+
+# Naming an object by where a module keeps it, so that another process can use its own in its place.
 
 Path = tuple[Hashable, ...]
 """From a module to a value in it: a name, and then attributes or keys."""
@@ -88,3 +91,42 @@ def describe(module: types.ModuleType, path: Path) -> str:
     for depth, step in enumerate(path):
         text += f"[{step!r}]" if issubclass(type(at(module, path[:depth])), dict) else f".{step}"
     return text.removeprefix(".")
+
+
+# Remembering things about objects that cannot be referred to weakly, and about types.
+
+T = TypeVar("T")
+_FIRST_PRUNING = 64
+_HELD_BY_THE_TABLE = 2
+"""The references that `sys.getrefcount` sees to an object that nothing else holds: its entry's, and its argument."""
+
+
+def cached_by_type(function: Callable[[type], T]) -> Callable[[type], T]:
+    return functools.lru_cache(1024)(function)
+
+
+class Identities(Generic[T]):
+    """Holds each object, so that its id is not reused, and lets go some time after everything else has."""
+
+    def __init__(self) -> None:
+        self.entries: dict[int, tuple[Any, T]] = {}
+        self._prune_at = _FIRST_PRUNING
+
+    def get(self, key: object) -> T | None:
+        entry = self.entries.get(id(key))
+        return None if entry is None else entry[1]
+
+    def put(self, key: object, value: T) -> T:
+        if len(self.entries) >= self._prune_at:
+            self.prune()
+        self.entries[id(key)] = key, value
+        return value
+
+    def discard(self, key: object) -> None:
+        self.entries.pop(id(key), None)
+
+    def prune(self) -> None:
+        for number, entry in self.entries.copy().items():
+            if sys.getrefcount(entry[0]) <= _HELD_BY_THE_TABLE:
+                self.entries.pop(number, None)
+        self._prune_at = max(_FIRST_PRUNING, 2 * len(self.entries))

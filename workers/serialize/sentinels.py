@@ -12,8 +12,7 @@ import sys
 from typing import Any
 
 from workers.serialize import by_value, homes
-from workers.serialize.homes import Home
-from workers.serialize.identities import Identities
+from workers.serialize.homes import Home, Identities
 
 in_project: Identities[Home] = Identities()
 """The objects in the project's modules that may be sentinels."""

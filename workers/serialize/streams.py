@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from workers import cpython
 from workers.serialize import by_value, generators, homes
-from workers.serialize.identities import Identities
+from workers.serialize.homes import Identities
 from workers.serialize.lookups import mentioned_names
 
 FUNCTION, ONE_CALL = (-1,), (0,)
@@ -94,7 +94,7 @@ class Streams:
     split: Callable[[Any], Iterable[Any]] | None = None
     """Gives those items from the value that is being pickled, if there are several."""
     moment: Any = None
-    """In the script: see `workers.state.moment`."""
+    """In the script: see `workers.snapshot.taking.moment`."""
     holds_handles = holds_jobs = False
     may_draw = True
     """False while the function only computes, and no item has brought a class or function of its own."""

@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from workers.evidence.catalogue import Catalogue, Fact, FactKind, Trace
 from workers.protocol.codec import pack, unpack
 from workers.store import results
-from workers.store.evidence import Catalogue, Fact, Kind, Trace
 from workers.store.results import KEY_SIZE, Block, Done, Entry, Place
 
 NONE = -1
@@ -29,7 +29,7 @@ class Failure(NamedTuple):
     """Of its error."""
 
 
-class Run:
+class RunOutcomes:
     """What has become of the items of one run."""
 
     def __init__(self, id: bytes = b"", total: int = 0) -> None:
@@ -60,7 +60,7 @@ class Index:
         """By run and index."""
         self._runs: list[tuple[int, bytes]] = []
         """The first row of each block, and its run."""
-        self.run = Run()
+        self.run = RunOutcomes()
         """The one that is being followed."""
         self._numbers: dict[tuple[bytes, bytes], int] = {}
         self._keys = bytearray()
@@ -207,7 +207,7 @@ class Index:
         for id, data in traces:
             earlier, ran, facts = unpack(data)[:3]
             self.traces[id] = trace = Trace(earlier, ran, [Fact(*fact) for fact in facts])
-            self.written.update(fact.name for fact in trace.facts if fact.kind == Kind.WRITTEN)
+            self.written.update(fact.name for fact in trace.facts if fact.kind == FactKind.WRITTEN)
 
     def _add_void(self, run: bytes, indices: Sequence[int], places: Sequence[Sequence[int]]) -> None:
         """Those items of the run are to run again, and those values are not to be used."""
@@ -218,7 +218,7 @@ class Index:
             self.run.rows[index] = NONE
 
 
-class Verdict(NamedTuple):
+class Judgement(NamedTuple):
     """On one version."""
 
     changed: Collection[str] | None = ()
@@ -237,7 +237,7 @@ class Match(NamedTuple):
 class Matcher:
     """Finds the results for the items of one run. Each is given once, so equal items stay separate samples."""
 
-    def __init__(self, index: Index, judge: Callable[[set[int]], Mapping[int, Verdict]]) -> None:
+    def __init__(self, index: Index, judge: Callable[[set[int]], Mapping[int, Judgement]]) -> None:
         """`judge` gives the verdicts on some versions."""
         self._index, self._judge = index, judge
         self._taken = bytearray()
@@ -253,7 +253,11 @@ class Matcher:
         verdicts = self._judge(set(map(version_of.__getitem__, itertools.chain(known, later))))
         found = Match(rows, {})
         is_simple = not later and not self._left and not index._void and len(known) + rows.count(NONE) == len(rows)
-        if is_simple and not any(map(taken.__getitem__, known)) and all(one == Verdict() for one in verdicts.values()):
+        if (
+            is_simple
+            and not any(map(taken.__getitem__, known))
+            and all(one == Judgement() for one in verdicts.values())
+        ):
             for row in known:
                 taken[row] = True
             return found
@@ -274,7 +278,7 @@ class Matcher:
 class _Candidates:
     """The rows of one key."""
 
-    def __init__(self, index: Index, rows: list[int], verdicts: Mapping[int, Verdict], taken: bytearray) -> None:
+    def __init__(self, index: Index, rows: list[int], verdicts: Mapping[int, Judgement], taken: bytearray) -> None:
         self._taken = taken
         self._lists: dict[tuple[bool, int | None], list[int]] = {}
         """By whether they are out of date, and by their position or None for any. The last goes first."""

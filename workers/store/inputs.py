@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from workers.observe.inputs import describe_value
+from workers.observe.text import describe_value
 from workers.serialize.pickling import ATOMS
 from workers.serialize.sizes import rough_size
 from workers.store import results, values

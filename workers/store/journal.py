@@ -1,23 +1,112 @@
-"""A journal: a store in a folder of the user's choice, with one file for each run that added to it."""
+"""A journal: a store in a folder of the user's choice, with one file for each run that added to it.
+
+Its folder also has a lock, and a summary that makes it quick to open.
+"""
 
 import contextlib
+import errno
+import io
+import itertools
 import os
 import pickle
 import re
+import socket
+import sys
+import threading
 import warnings
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from workers.errors import WorkersError
+from workers.protocol.codec import pack, unpack
 from workers.serialize.failures import payload_error
 from workers.serialize.pickling import dumps_atoms
 from workers.signal_handlers import reraise_if_from_handler, undisturbed
-from workers.store import results, summary, values
+from workers.snapshot import cache
+from workers.store import results, values
 from workers.store.former import layouts
 from workers.store.index import Index
-from workers.store.lock import Busy, Lock
-from workers.store.records import Reader
+from workers.store.records import Reader, file_of
 from workers.store.results import Done, Entry, ResultWriter, Scan
+
+# A lock on a file that ends with its process, however that ends.
+
+_files: weakref.WeakValueDictionary[tuple[int, str], io.FileIO] = weakref.WeakValueDictionary()
+"""The system's lock belongs to the process, and closing any descriptor of the file frees it: so threads ask here."""
+_guard = threading.Lock()
+_NOTE_SIZE = 512
+
+
+class Busy(Exception):
+    """The text names the holder."""
+
+
+class Lock:
+    """Taken at once, or Busy or OSError is raised. On a file system without locks it holds within this process only."""
+
+    def __init__(self, path: str) -> None:
+        key = os.getpid(), os.path.realpath(path)
+        with _guard:
+            if (earlier := _files.get(key)) is not None and not earlier.closed:
+                raise Busy("this same process")
+            self._file = _files[key] = io.FileIO(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+")
+            try:
+                if not _take(self._file.fileno()):
+                    raise Busy(self._file.read(_NOTE_SIZE).decode(errors="replace").strip() or "another process")
+                self._file.write(f"process {os.getpid()} on {socket.gethostname()}".ljust(80).encode())
+            except BaseException:
+                self.close()
+                raise
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _take(descriptor: int) -> bool:
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            os.lseek(descriptor, _NOTE_SIZE, os.SEEK_SET)  # a locked byte cannot be read
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            # Not flock: a forked child would keep that after its parent is killed.
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno not in (errno.EACCES, errno.EAGAIN)
+    finally:
+        os.lseek(descriptor, 0, os.SEEK_SET)
+    return True
+
+
+# A journal's index in one file, so that opening it does not cost more with every run. It holds nothing of its own.
+
+_SUMMARY = "summary"
+
+
+def _read_summary(folder: str, files: Mapping[int, str], index: Index) -> int:
+    """Adds it to an empty index. Returns how many of the journal's files, from the first, it stands for."""
+    path = os.path.join(folder, _SUMMARY)
+    with contextlib.suppress(OSError, WorkersError), open(path, "rb") as file:
+        for record in (reader := Reader(file, path)):
+            if record.label == tuple(itertools.islice(files.values(), len(record.label))):
+                index.add(unpack(reader.body(record)))
+                return len(record.label)
+            file.close()
+            os.unlink(path)  # some were deleted, and later runs may take their names
+            break
+    return 0
+
+
+def _write_summary(folder: str, files: Mapping[int, str], index: Index) -> None:
+    with contextlib.suppress(OSError):
+        cache.write(os.path.join(folder, _SUMMARY), file_of([(list(files.values()), pack(list(index.as_entries())))]))
+
+
+# The journal
 
 _FILE_NAMES = re.compile(r"^((\d+)(?:\.v(\d+))?\.records)$", re.MULTILINE)
 _WORTH_A_SUMMARY = 8
@@ -51,7 +140,7 @@ class Journal:
             os.makedirs(self.folder, exist_ok=True)
             undisturbed(lambda: self._resources.callback(Lock(os.path.join(self.folder, "lock")).close))
         if self.read() >= _WORTH_A_SUMMARY:
-            summary.write(self.folder, self._names, self.index)
+            _write_summary(self.folder, self._names, self.index)
 
     def read(self) -> int:
         """Once. Returns how many files it had to read one by one."""
@@ -63,7 +152,7 @@ class Journal:
                     f"The journal {self.folder} is of a later version, {max(later)}. Upgrade hpc-workers."
                 )
             self.has_former = not all(version for *_, version in names)
-            unread = list(files)[summary.read(self.folder, files, self.index) if self._skipped else 0 :]
+            unread = list(files)[_read_summary(self.folder, files, self.index) if self._skipped else 0 :]
             for number in unread:
                 self._read_file(number)
         return len(unread)

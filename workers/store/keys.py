@@ -19,15 +19,89 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from workers.errors import WorkersError
+from workers.evidence import bytecode
 from workers.serialize import generators, homes
 from workers.serialize.buffers import window_of
 from workers.serialize.by_value import closure_of
 from workers.serialize.caches import CachedFunction
-from workers.serialize.identities import by_type
+from workers.serialize.homes import cached_by_type
 from workers.serialize.pickling import ATOMS
-from workers.shipping import project
 from workers.signal_handlers import reraise_if_from_handler
-from workers.store import bytecode, frames, values
+from workers.snapshot import project
+from workers.store import values
+
+# Tensors and data frames by their contents. The pickles of equal ones differ with how they lie in memory.
+
+
+def _parts_of_frame(value: Any) -> tuple[Any, ...] | None:
+    """As arrays and plain values. None for any other type."""
+    kind = type(value)
+    take_apart = _LIBRARIES.get(str(kind.__module__).partition(".")[0])
+    return take_apart(value, {base.__name__ for base in kind.__mro__}) if take_apart else None
+
+
+def _torch(tensor: Any, kinds: set[str]) -> tuple[Any, ...] | None:
+    if "Tensor" not in kinds or tensor.is_meta:
+        return None
+    import torch
+
+    about = str(tensor.dtype), str(tensor.layout), tuple(tensor.shape), tensor.requires_grad
+    tensor = tensor.detach().cpu()
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_sparse_coo().coalesce()
+        return about, tensor.indices(), tensor.values()
+    tensor = (tensor.dequantize() if tensor.is_quantized else tensor).resolve_conj().resolve_neg()
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.reshape(-1))
+    return about, flat.view(torch.uint8).numpy()
+
+
+def _pandas(value: Any, kinds: set[str]) -> tuple[Any, ...] | None:
+    if "DataFrame" in kinds:
+        return value.columns, value.index, value.attrs, [_column(column) for _, column in value.items()]
+    if "Series" in kinds:
+        return value.name, value.index, value.attrs, _column(value)
+    if "MultiIndex" in kinds:
+        return tuple(value.get_level_values(level) for level in range(value.nlevels))
+    if "RangeIndex" in kinds:
+        return value.name, range(value.start, value.stop, value.step)
+    return (value.name, getattr(value, "freqstr", None), _column(value)) if "Index" in kinds else None
+
+
+def _column(column: Any) -> tuple[Any, ...]:
+    dtype = column.dtype
+    if type(dtype).__module__.startswith("numpy"):
+        return (column.to_numpy(),)
+    if dtype.name == "category":
+        return dtype.categories, dtype.ordered, column.array.codes
+    return repr(dtype), column.array.asi8 if hasattr(column.array, "asi8") else column.tolist()
+
+
+def _pyarrow(value: Any, kinds: set[str]) -> tuple[Any, ...] | None:
+    import pyarrow
+
+    if kinds & {"Table", "RecordBatch"}:
+        return value.column_names, value.schema.metadata, value.columns
+    if not kinds & {"Array", "ChunkedArray"}:
+        return None
+    kind, types = value.type, pyarrow.types
+    if types.is_temporal(kind) and kind.bit_width == 64:  # Python's own times lack nanoseconds
+        value = value.cast(pyarrow.int64())
+    is_numeric = (types.is_integer(value.type) or types.is_floating(value.type)) and not value.null_count
+    return str(kind), value.to_numpy() if is_numeric else value.to_pylist()
+
+
+def _polars(value: Any, kinds: set[str]) -> tuple[Any, ...] | None:
+    if "DataFrame" in kinds:
+        return tuple(value.get_columns())
+    if "Series" not in kinds:
+        return None
+    return value.name, str(value.dtype), (value.to_physical() if value.dtype.is_temporal() else value).to_list()
+
+
+_LIBRARIES = {"torch": _torch, "pandas": _pandas, "pyarrow": _pyarrow, "polars": _polars}
+
+
+# The digests
 
 SIZE = 16
 _STABLE_MARSHAL = 2
@@ -229,7 +303,7 @@ class Digester:
         numpy = sys.modules.get("numpy")
         if numpy is not None and (kind in (numpy.ndarray, numpy.memmap) or issubclass(kind, numpy.generic)):
             return self._array(numpy, value)
-        if (taken_apart := frames.parts_of(value)) is not None:
+        if (taken_apart := _parts_of_frame(value)) is not None:
             return self._in_order(b"t", (kind.__name__, *taken_apart))
         if hasattr(kind, "_stands_for"):  # a handle
             return self._or_unique(lambda: self._as_cached(b"h", (value._stands_for(),)))
@@ -258,7 +332,8 @@ class Digester:
             self.cached.add(id(value))
         if issubclass(type(value), types.ModuleType):
             return self._in_order(b"M", (value.__name__,))
-        name = f"{value.__module__} {value.__qualname__}"
+        # This library's names may move from one release to the next.
+        name = f"{'workers' if str(value.__module__).startswith('workers.') else value.__module__} {value.__qualname__}"
         if isinstance(value, type):
             if "<locals>" not in name or not project.is_users(value.__module__):
                 return tagged(b"C", name.encode())
@@ -319,7 +394,7 @@ class Digester:
         return self._in_order(b"o", (make, arguments, state, list(members or ()), list(pairs or ())))
 
 
-@by_type
+@cached_by_type
 def _is_users_class(kind: type) -> bool:
     return project.is_users(kind.__module__)
 

@@ -7,23 +7,23 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import Any, Literal, NamedTuple, get_args
 
 from workers.errors import StaleResults
-from workers.observe.amounts import counted, listed, long_duration, printable
+from workers.evidence.catalogue import BOUND, FILE, INCLUDED, PYTHON, Catalogue, Fact, FactKind, Trace, is_among, shown
 from workers.observe.notices import flush_notices, notify
+from workers.observe.text import counted, listed, long_duration, printable
 from workers.serialize import streams
-from workers.store import evidence, keys, results
-from workers.store.evidence import BOUND, FILE, INCLUDED, Catalogue, Fact, Kind, Trace
-from workers.store.index import NONE, Index, Match, Matcher, Verdict
+from workers.store import keys, results
+from workers.store.index import NONE, Index, Judgement, Match, Matcher
 from workers.store.keys import Digester
-from workers.store.uses import Surroundings, Uses, digest_of_module, script_generators
+from workers.store.uses import ItemSurroundings, Uses, digest_of_module, script_generators
 
 Stale = Literal["auto", "recompute", "raise", "keep"]
 CheckFiles = Callable[[list[Fact]], list[bytes | None]]
-"""As `files.changes`, where the items would see the files."""
+"""As `workers.evidence.files.changes`, where the items would see the files."""
 _WORTH_ASKING = 3600.0
 """Seconds of work, from which results are not computed again unasked."""
 _AT_ONCE = 1 << 14
 _UNKNOWN = "its record"
-_ABOUT_FILES = (Kind.READ, Kind.NAMED, Kind.MENTIONED, Kind.LISTED, Kind.MATCHED)
+_ABOUT_FILES = (FactKind.READ, FactKind.NAMED, FactKind.MENTIONED, FactKind.LISTED, FactKind.MATCHED)
 
 
 class Choices(NamedTuple):
@@ -40,13 +40,13 @@ class Choices(NamedTuple):
         return cls(stale, frozenset(map(os.fspath, names)))  # type: ignore[arg-type]
 
 
-class Work:
+class CurrentWork:
     """A function as it is now, and how its items are named."""
 
     def __init__(
         self,
         f: Callable[..., Any],
-        around: Surroundings,
+        around: ItemSurroundings,
         *,
         star: bool,
         seed: int | None = None,
@@ -74,7 +74,7 @@ class Work:
 
     def move_generators_on(self, traces: Iterable[Trace]) -> None:
         """Those of the script that these items have drawn from."""
-        states = {fact.name for trace in traces for fact in trace.facts if fact.kind >= Kind.DREW}
+        states = {fact.name for trace in traces for fact in trace.facts if fact.kind >= FactKind.DREW}
         for state in states & self.generators.keys():
             streams.move_on(self.generators[state], state)
 
@@ -82,10 +82,10 @@ class Work:
 class Reuse:
     """Finds the results for one run, and deals with those that are out of date. Its methods raise StaleResults."""
 
-    def __init__(self, index: Index, work: Work, choices: Choices, check_files: CheckFiles) -> None:
+    def __init__(self, index: Index, work: CurrentWork, choices: Choices, check_files: CheckFiles) -> None:
         self._index, self._work, self._choices, self._check_files = index, work, choices, check_files
         self._matcher = Matcher(index, self.judge)
-        self._verdicts: dict[int, Verdict] = {}
+        self._verdicts: dict[int, Judgement] = {}
         self._judged_with = b""
         self._tokens: dict[int, bytes] = {}
         """For each version that is out of date, what `stale="keep"` records of it."""
@@ -205,7 +205,7 @@ class Reuse:
 
     # Judging
 
-    def judge(self, versions: Collection[int]) -> Mapping[int, Verdict]:
+    def judge(self, versions: Collection[int]) -> Mapping[int, Judgement]:
         if self._judged_with != (now := self._work.uses.id):  # more items have brought more code
             self._judged_with, self._verdicts = now, {}
             self._of_traces: dict[tuple[bytes, bytes], dict[str, bytes | None]] = {}
@@ -213,11 +213,11 @@ class Reuse:
         if new := [number for number in versions if number not in self._verdicts]:
             own = [number for number in new if self.is_of_this_work(self._index.versions[number][0])]
             self._look_at_files(self._index.versions[number][1] for number in own)
-            self._verdicts |= dict.fromkeys(new, Verdict(None)) | {number: self._verdict(number) for number in own}
+            self._verdicts |= dict.fromkeys(new, Judgement(None)) | {number: self._verdict(number) for number in own}
         return {number: self._verdicts[number] for number in versions}
 
-    def _judge_for_any_position(self, versions: Collection[int]) -> Mapping[int, Verdict]:
-        return {number: Verdict(one.changed) for number, one in self.judge(versions).items()}
+    def _judge_for_any_position(self, versions: Collection[int]) -> Mapping[int, Judgement]:
+        return {number: Judgement(one.changed) for number, one in self.judge(versions).items()}
 
     def is_of_this_work(self, id: bytes) -> bool:
         if (then := self._index.catalogues.get(id)) is None:
@@ -230,9 +230,9 @@ class Reuse:
         return then.function == now.function and all(map(self._is_ignored, differing))
 
     def _is_ignored(self, label: str) -> bool:
-        return evidence.is_among(label, self._choices.ignore)
+        return is_among(label, self._choices.ignore)
 
-    def _verdict(self, number: int) -> Verdict:
+    def _verdict(self, number: int) -> Judgement:
         catalogue_id, trace_id = self._index.versions[number]
         catalogue, trace = self._index.catalogues[catalogue_id], self._index.traces.get(trace_id)
         changed: dict[str, bytes | None]
@@ -247,13 +247,13 @@ class Reuse:
             labels, changed = self._counted[key]
             of_facts = self._changed_facts(catalogue_id, trace_id).items()
             changed = changed | {
-                evidence.shown(label): now for label, now in of_facts if not label.startswith(FILE) or label in labels
+                shown(label): now for label, now in of_facts if not label.startswith(FILE) or label in labels
             }
         changed = {name: now for name, now in changed.items() if not self._is_ignored(f"{FILE}{name}")}
         if changed:
             self._tokens[number] = keys.digest_of((catalogue_id, trace_id, self._judged_with, changed))
         names = [] if self._tokens.get(number) in self._index.accepted else list(changed)
-        return Verdict(names or (), any(fact.kind >= Kind.DREW for fact in (trace or Trace()).facts))
+        return Judgement(names or (), any(fact.kind >= FactKind.DREW for fact in (trace or Trace()).facts))
 
     def _labels(self, catalogue: Catalogue, ran: Sequence[str] | None, also: Sequence[str]) -> set[str]:
         ignored = set(
@@ -269,11 +269,11 @@ class Reuse:
         changed = {
             label: now for label in labels if (now := self._work.uses.digest_now(label)) != catalogue.digests[label]
         }
-        if evidence.PYTHON in changed:  # and with it all compiled code
-            return {evidence.PYTHON: changed[evidence.PYTHON]}
+        if PYTHON in changed:  # and with it all compiled code
+            return {PYTHON: changed[PYTHON]}
         # What is no longer used is gone because of another change.
         causes = {label: now for label, now in changed.items() if now is not None} or changed
-        return {evidence.shown(label): now for label, now in causes.items()}
+        return {shown(label): now for label, now in causes.items()}
 
     def _chain(self, id: bytes, until: Callable[[bytes], bool]) -> Iterator[tuple[bytes, Trace | None]]:
         """A trace and the earlier ones that it builds on. None for one that is lost."""
@@ -304,14 +304,14 @@ class Reuse:
 
     def _change(self, catalogue: bytes, fact: Fact) -> tuple[str, bytes | None] | None:
         now: bytes | None
-        if fact.kind == Kind.IMPORTED:
+        if fact.kind == FactKind.IMPORTED:
             return (f"{fact.name}:*", now) if (now := digest_of_module(fact.name)) != fact.digest else None
-        if fact.kind == Kind.DREW_GLOBAL:
+        if fact.kind == FactKind.DREW_GLOBAL:
             is_seeded_so = fact.name in self._work.generators or self._work.naming.seed is not None
             return None if is_seeded_so else (f"{BOUND}the random seed", ascii(list(self._work.generators)).encode())
-        if fact.kind not in _ABOUT_FILES or (fact.kind == Kind.MENTIONED and fact.name in self._index.written):
+        if fact.kind not in _ABOUT_FILES or (fact.kind == FactKind.MENTIONED and fact.name in self._index.written):
             return None
-        label = (FILE if fact.kind == Kind.MENTIONED else INCLUDED) + fact.name
+        label = (FILE if fact.kind == FactKind.MENTIONED else INCLUDED) + fact.name
         included = INCLUDED + os.path.normpath(fact.name).replace(os.sep, "/")
         # A worker may still have the copy that it was sent.
         if (then := self._index.catalogues[catalogue].digests.get(included)) and included in self._work.uses.digests:

@@ -14,16 +14,29 @@ import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from workers.evidence import bytecode
+from workers.evidence.catalogue import (
+    BOUND,
+    CLOSURE,
+    FILE,
+    INCLUDED,
+    PACKAGE,
+    PYTHON,
+    SET_UP,
+    SETTINGS,
+    Catalogue,
+    TracePlan,
+    packed,
+    shown,
+)
+from workers.evidence.files import may_be_a_path
 from workers.serialize import annotations, generators, homes
-from workers.shipping import project
-from workers.shipping.sources import sources
-from workers.state.settings import TOPICS
-from workers.state.surroundings import is_left_to_workers
-from workers.store import bytecode, evidence, keys, values
-from workers.store.evidence import BOUND, CLOSURE, FILE, INCLUDED, PACKAGE, SETTINGS, Catalogue
-from workers.store.files import may_be_a_path
+from workers.snapshot import project
+from workers.snapshot.settings import TOPICS
+from workers.snapshot.surroundings import is_left_to_workers
+from workers.snapshot.taking.sources import sources
+from workers.store import keys, values
 from workers.store.keys import Digester
-from workers.store.tracing import Watch
 
 _RUN_CODE_UNSEEN = frozenset({
     "concurrent", "dask", "jax", "joblib", "keras", "loky", "mpi4py", "multiprocessing", "numba", "pathos", "ray",
@@ -39,7 +52,7 @@ _CONTAINERS = (dict, list, set, collections.deque)
 _BUILD_AN_OBJECT = ("__init__", "__new__", "__post_init__", "__setstate__")
 
 
-class Surroundings(NamedTuple):
+class ItemSurroundings(NamedTuple):
     """What a map's items get from its cluster, or from its job's manager."""
 
     set_up: Sequence[Any] = ()
@@ -51,7 +64,7 @@ class Surroundings(NamedTuple):
 
 
 class Uses:
-    def __init__(self, f: Callable[..., Any], around: Surroundings) -> None:
+    def __init__(self, f: Callable[..., Any], around: ItemSurroundings) -> None:
         self.f, self._around = f, around
         self.digests: dict[str, bytes] = {}
         self.generators: list[Any] = []
@@ -72,11 +85,11 @@ class Uses:
         self._modules: set[str] = set()
         self._described: tuple[bytes, bytes, Catalogue] | None = None
         self._roots = self._add_function(f)
-        self._add_value(evidence.SET_UP, set_up := list(around.set_up), is_cached=True)
-        self.digests[evidence.SET_UP] = keys.digest_of(list(dict.fromkeys(map(keys.digest_of, set_up))))
-        self.digests[evidence.PYTHON] = values.PYTHON.encode()
+        self._add_value(SET_UP, set_up := list(around.set_up), is_cached=True)
+        self.digests[SET_UP] = keys.digest_of(list(dict.fromkeys(map(keys.digest_of, set_up))))
+        self.digests[PYTHON] = values.PYTHON.encode()
         self.digests |= {INCLUDED + path: b"%x" % digest for path, digest in around.included.items()}
-        self._roots += [evidence.SET_UP, evidence.PYTHON]
+        self._roots += [SET_UP, PYTHON]
         self._finish()
 
     def add_items(self, digester: Digester) -> None:
@@ -121,14 +134,14 @@ class Uses:
     def catalogue(self) -> Catalogue:
         return self._describe()[2]
 
-    def watch(self) -> Watch:
+    def watch(self) -> TracePlan:
         """What a worker needs to know to trace the items."""
         own = {label: list(map(_label_of, functions)) for label, functions in self._functions.items()}
         lasting = self.catalogue._replace(roots=list(self._cached)).counted(None)
-        made_once = self.catalogue._replace(roots=[evidence.SET_UP]).counted(None)
+        made_once = self.catalogue._replace(roots=[SET_UP]).counted(None)
         # Of a module that the script has imported too, the values count, and not the files that they were read from.
         whole = [label.removesuffix("*") + "<module>()" for label in self.digests if label.endswith(":*")]
-        return Watch(
+        return TracePlan(
             os.urandom(8),
             sorted({name for names in own.values() for name in names}),
             sorted({name for label in lasting - made_once for name in own.get(label, ())}),
@@ -150,7 +163,7 @@ class Uses:
                 sorted(self._cached),
                 parameters_of(self.f),
             )
-            self._described = *evidence.packed(catalogue), catalogue
+            self._described = *packed(catalogue), catalogue
         return self._described
 
     # Following names
@@ -225,7 +238,7 @@ class Uses:
             self._words.add(code.__name__)
             return self._add_library(code.__globals__.get("__name__", ""))
         # The code of a function with no name of its own is part of the value that holds it.
-        label = _label_of(code) if keys.is_named(code) else f"{CLOSURE}{evidence.shown(holder)}  "
+        label = _label_of(code) if keys.is_named(code) else f"{CLOSURE}{shown(holder)}  "
         self._follow(label, code, has_own_label=keys.is_named(code))
         return {label}
 
@@ -269,7 +282,7 @@ class Uses:
             else:
                 self._leads[label].add(self._add_value(own, member))
 
-    def _add_module(self, name: str, user: bytecode.Code | None) -> set[str]:
+    def _add_module(self, name: str, user: bytecode.Bytecode | None) -> set[str]:
         """The members that the code `user` names. With none, as for a module that is passed around, all of them."""
         if (location := project.locate(name)) is None and name not in sys.modules:
             return set()
@@ -415,7 +428,7 @@ def parameters_of(f: Callable[..., Any]) -> list[str]:
         return []
 
 
-def _imported(level: int, name: str, code: bytecode.Code, place: Mapping[str, Any]) -> Iterable[str]:
+def _imported(level: int, name: str, code: bytecode.Bytecode, place: Mapping[str, Any]) -> Iterable[str]:
     """The modules that one import statement may load."""
     try:
         name = importlib.util.resolve_name("." * level + name, place.get("__package__"))
@@ -433,7 +446,7 @@ def digest_of_module(name: str) -> bytes | None:
     return (version := sources.peek(name)) and version.digest.encode()
 
 
-def _code_of_module(name: str) -> bytecode.Code | None:
+def _code_of_module(name: str) -> bytecode.Bytecode | None:
     location = project.locate(name)
     if location is not None and location.in_project and (source := sources.text(location)) is not None:
         with contextlib.suppress(SyntaxError, ValueError):
@@ -445,7 +458,7 @@ def _code_of_module(name: str) -> bytecode.Code | None:
 def _version_of(package: str) -> str:
     import importlib.metadata
 
-    from workers.shipping.versions import distributions_of
+    from workers.snapshot.installed import distributions_of
 
     found = list(importlib.metadata.distributions(name=package))[:1] or distributions_of(package)
     return " ".join(sorted(one.version for one in found))

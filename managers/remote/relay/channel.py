@@ -19,7 +19,7 @@ _SET_PIPE_SIZE, _PIPE_SIZE = 1031, 1 << 20
 
 
 # Not asyncio's pipe transport: where input and output are one socket, that takes input for a hang-up.
-class Channel:
+class DriverConnection:
     """Reads and writes on the event loop. What waits to be written is bounded by the mux at the sender's end."""
 
     def __init__(self, reads_from: int, writes_to: int, ports: "tuple[int, int] | None") -> None:
@@ -100,7 +100,7 @@ class Channel:
             self.on_end()
 
 
-def greet(**greeting: object) -> Channel:
+def greet(**greeting: object) -> DriverConnection:
     """Tell the driver how things stand, in one line, and return the login's own input and output."""
     os.set_blocking(1, False)
     if sys.platform == "linux":
@@ -109,7 +109,7 @@ def greet(**greeting: object) -> Channel:
         for descriptor in (0, 1):
             with contextlib.suppress(OSError):  # It is a socket, or this user's pipes have had their share.
                 fcntl.fcntl(descriptor, _SET_PIPE_SIZE, _PIPE_SIZE)
-    channel = Channel(0, 1, network.login_ports())
+    channel = DriverConnection(0, 1, network.login_ports())
     channel.write(json.dumps(greeting).encode() + b"\n")
     return channel
 

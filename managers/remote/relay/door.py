@@ -10,7 +10,7 @@ import socket
 from typing import TYPE_CHECKING
 
 from managers.remote.relay import network
-from managers.remote.relay.channel import Channel
+from managers.remote.relay.channel import DriverConnection
 
 with contextlib.suppress(ImportError):  # A Python without it can still be a relay, though not be found again.
     import ssl
@@ -44,7 +44,7 @@ def tls_context(key: str, server: bool) -> "ssl.SSLContext":
     return context
 
 
-class TlsChannel(Channel):
+class TlsChannel(DriverConnection):
     def __init__(self, connection: "ssl.SSLSocket") -> None:
         connection.setblocking(False)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -80,10 +80,10 @@ class TlsChannel(Channel):
         self._connection.close()
 
 
-class Door:
+class RelayPort:
     """Always open on loopback. Open to the network only on request, for a login that lands on another machine."""
 
-    def __init__(self, key: str, admit: "Callable[[Channel], None]") -> None:
+    def __init__(self, key: str, admit: "Callable[[DriverConnection], None]") -> None:
         self._loop = asyncio.get_event_loop()
         self._context, self._admit = tls_context(key, server=True), admit
         self._strangers: list[ssl.SSLSocket] = []

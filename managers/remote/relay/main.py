@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from managers.remote.relay import commands, network
 from managers.remote.relay.channel import greet
-from managers.remote.relay.mux import Mux, Stream
+from managers.remote.relay.mux import Mux, MuxSocket
 from managers.remote.relay.uplink import Uplink
 
 if TYPE_CHECKING:
@@ -102,10 +102,10 @@ class Relay:
         """Call off a guard, or close a listener."""
         self._undo.pop(key, lambda: None)()
 
-    def _new_stream(self, key: int) -> Stream:
+    def _new_stream(self, key: int) -> MuxSocket:
         number = next(self._numbers)
         self._mux.send({"event": "connection", "key": key, "stream": number})
-        return Stream(self._mux, number)
+        return MuxSocket(self._mux, number)
 
     def _begin(self, request: "Message") -> None:
         if request["method"] in _IN_ORDER:

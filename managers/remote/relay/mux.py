@@ -39,10 +39,10 @@ class Mux:
         self, on_message: "Callable[[Message], None]", on_congestion: "Callable[[bool], None]" = lambda congested: None
     ) -> None:
         self.line = Resumable()
-        self.streams: dict[int, Stream] = {}
+        self.streams: dict[int, MuxSocket] = {}
         self.scratch = memoryview(bytearray(256 << 10))
         self.congested = False
-        self.held_back: set[Stream] = set()
+        self.held_back: set[MuxSocket] = set()
         self._on_message, self._on_congestion = on_message, on_congestion
         self._heard = True
         self._acknowledged = 0
@@ -129,7 +129,7 @@ class Mux:
             self._on_message(json.loads(body.decode()))
 
 
-class Stream(_Protocol):
+class MuxSocket(_Protocol):
     """One socket's end of the mux. The end of its input closes it both ways."""
 
     def __init__(self, mux: Mux, number: int) -> None:

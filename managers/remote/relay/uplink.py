@@ -6,12 +6,12 @@ import socket
 from typing import TYPE_CHECKING
 
 from managers.remote.relay.channel import Deadline
-from managers.remote.relay.door import Door
+from managers.remote.relay.door import RelayPort
 from managers.remote.relay.mux import beat_interval
 from managers.remote.relay.resumable import GOODBYE, Garbled
 
 if TYPE_CHECKING:
-    from managers.remote.relay.channel import Channel
+    from managers.remote.relay.channel import DriverConnection
     from managers.remote.relay.mux import Message, Mux
 
 _QUIET_BEATS = 2
@@ -24,17 +24,17 @@ class Uplink:
     So with a lease the relay always waits. A driver that dies leaves a program behind that comes to say goodbye.
     """
 
-    def __init__(self, mux: "Mux", channel: "Channel", silence: float) -> None:
+    def __init__(self, mux: "Mux", channel: "DriverConnection", silence: float) -> None:
         self._loop = asyncio.get_event_loop()
         self._mux, self._channel, self._silence = mux, channel, silence
         self._lease = 0.0
-        self._door: Door | None = None
+        self._door: RelayPort | None = None
         self._deadline = Deadline(self._is_cut_off, silence)
         self._use(channel)
         self._beat(0)
 
     def open_door(self, key: str) -> "Message":
-        self._door = Door(key, self._admit)
+        self._door = RelayPort(key, self._admit)
         return {"machine": socket.gethostname(), "hosts": self._door.hosts, "port": self._door.port}
 
     def hold(self, lease: float) -> None:
@@ -45,7 +45,7 @@ class Uplink:
     def _is_cut_off(self) -> bool:
         return self._channel.is_cut_off()
 
-    def _admit(self, channel: "Channel") -> None:
+    def _admit(self, channel: "DriverConnection") -> None:
         """The old connection stays in use until the driver speaks on the new one: it may yet come back to life."""
         opening = bytearray()
 
@@ -60,7 +60,7 @@ class Uplink:
 
         channel.on_data = listen
 
-    def _use(self, channel: "Channel") -> None:
+    def _use(self, channel: "DriverConnection") -> None:
         self._channel = channel
         channel.on_data, channel.on_end = self._feed, self._disconnect
         self._mux.line.connect(channel.write)

@@ -124,7 +124,7 @@ def node(job):
     import ctypes
     import subprocess
 
-    from workers.node.windows.kernel import JobObject, handle_of
+    from workers.worker.windows.kernel import JobObject, handle_of
 
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"CCP_JOBID": job}
     while any(state_of(parent) != "Finished" for parent in fact(job, "parents")):

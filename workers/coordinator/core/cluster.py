@@ -1,22 +1,63 @@
-"""The core as a whole: its groups, their sizes, and why a call has nobody to run it."""
+"""The core as a whole: its groups, their sizes, and why a call has nobody to run it.
+
+It also opens the groups with more memory that `max_memory` asks for.
+"""
 
 import itertools
 from collections.abc import Callable
 
-from managers.base import ClusterManager
+from managers.base import ClusterManager, with_more_memory
 from workers.coordinator.core.gangs import Gangs
 from workers.coordinator.core.groups import Bounds, Group
-from workers.coordinator.core.larger import Enlarging
 from workers.coordinator.core.launching import Launching
 from workers.coordinator.core.locality import Locality
 from workers.coordinator.core.membership import Membership
 from workers.coordinator.core.outside import Outside
 from workers.coordinator.core.placement import Placement
-from workers.coordinator.core.workers import Record, Worker, WorkerState
+from workers.coordinator.core.workers import Worker, WorkerRecord, WorkerState
 from workers.errors import WorkerLost, WorkersError
 from workers.protocol import messages
 from workers.protocol.calls import Call, Target
 from workers.protocol.requests import GroupGone, Notice
+
+# `max_memory`: workers with twice the memory, for the map items that ran out of it.
+# They are a group of their own, which adapts from zero, takes only such items, and ends with the group that it serves.
+
+_IDLE_SECONDS = 5.0
+"""Enough for the next item that runs out to find the worker still there."""
+
+
+class Enlarging:
+    def __init__(
+        self,
+        outside: Outside,
+        open_group: Callable[[ClusterManager, float], Group],
+        adapt: Callable[[Group, Bounds], None],
+    ) -> None:
+        self._outside, self._open_group, self._adapt = outside, open_group, adapt
+
+    def group_for(self, group: Group, worker: Worker) -> str | None:
+        """For what this worker was running when it ran out. None if that is no map's, or no more may be had."""
+        call = worker.queue.running
+        if call is None or not call.spec.flags & messages.BATCH or group.closed:
+            return None
+        # One group for each pool, since its workers replay that pool's `everywhere` calls.
+        if (larger := group.larger.get(call.spec.target)) is None:
+            if (manager := with_more_memory(group.manager)) is None:
+                return None
+            larger = group.larger[call.spec.target] = self._open_group(manager, group.connect_timeout)
+            larger.origin, larger.stands_in_for, larger.established = group.origin, worker.queue, True
+        if not larger.size:
+            more = f"{(larger.manager.memory or 0) >> 20} MiB"
+            text = f"an item ran out of memory on worker {worker.id}. It runs again on a worker with {more}."
+            self._outside.announce(Notice(text))
+        if larger.bounds is None:
+            most = group.bounds.maximum if group.bounds else max(group.size, 1)
+            self._adapt(larger, Bounds(0, most, _IDLE_SECONDS))
+        return larger.name
+
+
+# The core
 
 _names = (f"group-{number}" for number in itertools.count(1))
 
@@ -43,7 +84,7 @@ class ClusterCore:
         self._told_how_to_start: dict[str, int] = {}
         self._review_is_due = False
 
-    def record_of(self, worker_id: int) -> Record:
+    def record_of(self, worker_id: int) -> WorkerRecord:
         if (worker := self.membership.workers.get(worker_id)) is not None:
             return worker.record()
         if worker_id not in self.membership.gone:
@@ -67,10 +108,10 @@ class ClusterCore:
         self.groups[group.name] = group
         return group
 
-    def titled_group(self, title: str, likeness: bytes, manager: ClusterManager) -> Group | None:
+    def titled_group(self, title: str, manager_digest: bytes, manager: ClusterManager) -> Group | None:
         """The group with this title, unless nothing is left of it. Raises WorkersError if it has another manager."""
         group = next((one for one in self.groups.values() if one.title == title and not one.is_over), None)
-        if group is not None and group.likeness != likeness:
+        if group is not None and group.manager_digest != manager_digest:
             alike = repr(group.manager) == repr(manager)
             raise WorkersError(
                 f"The group {title!r} was made by {group.manager!r}"

@@ -89,7 +89,7 @@ def _is_equal(first: Payload | None, second: Payload | None) -> bool:
 
 
 class Rank(Call):
-    def __init__(self, run: "Run", number: int, worker: Worker, checkpoint: Payload | None) -> None:
+    def __init__(self, run: "GangRun", number: int, worker: Worker, checkpoint: Payload | None) -> None:
         spec = run.call.spec
         flags = spec.flags & ~messages.GANG | messages.RANK
         super().__init__(spec._replace(flags=flags, target=worker.id, checkpoint=checkpoint, alone=True))
@@ -115,7 +115,7 @@ class Rank(Call):
         self.run.rank_ended()
 
 
-class Run:
+class GangRun:
     def __init__(
         self,
         outside: Outside,
@@ -124,7 +124,7 @@ class Run:
         checkpoints: Checkpoints,
         interrupt: Callable[[Call], None],
         is_debugged: Callable[[int], bool],
-        ended: Callable[["Run"], None],
+        ended: Callable[["GangRun"], None],
     ) -> None:
         self._outside, self._interrupt, self._ended = outside, interrupt, ended
         self._is_debugged = is_debugged

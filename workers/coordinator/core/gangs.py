@@ -6,17 +6,25 @@ waits, its workers start no call that was made after it.
 
 from collections.abc import Callable, Mapping
 
-from workers.coordinator.core.gang_run import Checkpoints, Run, Trouble
+from workers.coordinator.core.gang_run import Checkpoints, GangRun, Trouble
 from workers.coordinator.core.groups import Group
 from workers.coordinator.core.outside import Outside, Timer
 from workers.coordinator.core.placement import Placement
 from workers.coordinator.core.queues import WorkerQueue
 from workers.coordinator.core.workers import Worker
 from workers.errors import CallTimeout, WorkerLost, WorkersError
-from workers.execution.policy import Attempts, Verdict, requeued_too_often
 from workers.protocol import messages
 from workers.protocol.bundles import bundle
-from workers.protocol.calls import CALL_MOVES, Call, CallState, Fault, Target
+from workers.protocol.calls import (
+    CALL_MOVES,
+    Attempts,
+    Call,
+    CallState,
+    Fault,
+    RerunVerdict,
+    Target,
+    requeued_too_often,
+)
 from workers.protocol.parcel import Payload
 from workers.protocol.requests import Notice
 from workers.protocol.states import moved
@@ -28,7 +36,7 @@ _EXPLAIN_AFTER = 10.0
 class _Gang:
     def __init__(self, call: Call, now: float) -> None:
         self.call, self.attempts = call, Attempts()
-        self.run: Run | None = None
+        self.run: GangRun | None = None
         self.workers: list[Worker] = []
         """Of its last run, by rank."""
         self.checkpoints = Checkpoints(0)
@@ -173,10 +181,12 @@ class Gangs:
             why = f"worker {restarted[0]} has had a new runner, and MPI cannot start twice under one mpiexec."
             self._outside.announce(Notice(f"{why} If this gang uses MPI it may hang or crash: add a new group."))
         gang.workers = workers
-        gang.run = Run(self._outside, call, workers, gang.checkpoints, self._interrupt, self.is_debugged, self._ended)
+        gang.run = GangRun(
+            self._outside, call, workers, gang.checkpoints, self._interrupt, self.is_debugged, self._ended
+        )
         self._placement.start_ranks(gang.run.ranks, call.order)
 
-    def _ended(self, run: Run) -> None:
+    def _ended(self, run: GangRun) -> None:
         if (gang := self._gangs.get(run.call)) is None:
             return
         gang.run, seconds = None, self._outside.now() - run.began
@@ -188,9 +198,9 @@ class Gangs:
             gang.attempts.made_progress()
         what = cause.detail if isinstance(cause.detail, Exception) else "it raised Requeue."
         gang.last_loss = f"Rank {cause.rank} of the gang: {what}"
-        if (verdict := self._verdict(gang, cause)) is Verdict.RUN_AGAIN:
+        if (verdict := self._verdict(gang, cause)) is RerunVerdict.RUN_AGAIN:
             gang.explain_at = self._outside.now() + _EXPLAIN_AFTER
-        elif verdict is Verdict.REQUEUED_TOO_OFTEN:
+        elif verdict is RerunVerdict.REQUEUED_TOO_OFTEN:
             self._fail(gang, requeued_too_often())
         elif isinstance(error := cause.detail, Exception):
             if isinstance(error, WorkerLost | CallTimeout):
@@ -202,9 +212,9 @@ class Gangs:
             head = cause.rank, gang.workers[cause.rank].id, cause.outcome
             self._finish(gang, bundle(head, [error]), seconds)
 
-    def _verdict(self, gang: _Gang, cause: Trouble) -> Verdict:
+    def _verdict(self, gang: _Gang, cause: Trouble) -> RerunVerdict:
         if gang.call.state is CallState.STOPPING:
-            return Verdict.FAILED
+            return RerunVerdict.FAILED
         if cause.outcome == messages.REQUEUED:
             return gang.attempts.requeued()
         return gang.attempts.cut_off(cause.fault, repeatable=gang.checkpoints.last is not None)

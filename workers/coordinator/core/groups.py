@@ -26,7 +26,7 @@ class Group:
         self.name, self.manager, self.connect_timeout = name, manager, connect_timeout
         self.title: str | None = None
         """The user's name for it."""
-        self.likeness = b""
+        self.manager_digest = b""
         """Of its manager, if it has a title."""
         self.is_started = False
         self.orders: list[Order] = []

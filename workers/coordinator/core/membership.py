@@ -13,12 +13,11 @@ from workers.coordinator.core.nesting import Nesting
 from workers.coordinator.core.outside import Outside, Timer
 from workers.coordinator.core.placement import Placement
 from workers.coordinator.core.queues import WorkerQueue
-from workers.coordinator.core.workers import WORKER_MOVES, Line, Record, Standing, Worker, WorkerState
+from workers.coordinator.core.workers import WORKER_MOVES, Line, Standing, Worker, WorkerRecord, WorkerState
 from workers.errors import CallTimeout, WorkerLost
-from workers.execution.items import outgrown
 from workers.observe.tail import quote
 from workers.protocol import messages, requests
-from workers.protocol.calls import DRIVER_ID, Fault
+from workers.protocol.calls import DRIVER_ID, Fault, with_larger_group
 from workers.protocol.states import moved
 
 _LEAVE_SECONDS = 3.0
@@ -52,8 +51,8 @@ class Membership:
         self.absences = Absences(outside, groups, self.workers, placement, liveness, lease)
         self._timers: dict[int, Timer] = {}
         self._next_word_of_tidying = -math.inf
-        self.gone: dict[int, Record] = {}
-        self.recently_gone: deque[Record] = deque()
+        self.gone: dict[int, WorkerRecord] = {}
+        self.recently_gone: deque[WorkerRecord] = deque()
 
     def join(
         self, order: Order, allocation: Allocation, slot: int, host: str, connect: Callable[[Worker], Line]
@@ -125,7 +124,9 @@ class Membership:
             fault = Fault.NOBODY
         if not worker.queue.sent and not was_spent:
             self._notify(f"{worker}: {cause}, while idle. It has a new runner.")
-        self._placement.runner_died(worker.queue, epoch, ticket, item, lambda: outgrown(kind(text), larger), fault)
+        self._placement.runner_died(
+            worker.queue, epoch, ticket, item, lambda: with_larger_group(kind(text), larger), fault
+        )
 
     def warned(self, worker: Worker, cause: str, by_deadline: bool, must_stay: bool) -> None:
         if by_deadline and worker.state is WorkerState.STARTING:
@@ -219,7 +220,7 @@ class Membership:
             self.recently_gone.popleft().tail.shrink(8 << 10)
         self._outside.announce(requests.WorkerLeft(worker.id))
         larger = self.larger_group(group, worker) if status.ending is Ending.OUT_OF_MEMORY else None
-        self._placement.remove(worker.queue, lambda: outgrown(WorkerLost(text), larger), fault)
+        self._placement.remove(worker.queue, lambda: with_larger_group(WorkerLost(text), larger), fault)
         self._launching.review(group, worker.order)
 
     def _stop_giving_work(self, worker: Worker, why: str) -> None:

@@ -13,9 +13,18 @@ from typing import Any, Protocol, cast
 
 from workers.coordinator.core.queues import Calls, SetupCall, WorkerQueue
 from workers.errors import RemoteError, WorkerLost
-from workers.execution.policy import MAX_STRIKES, Attempts, Verdict, requeued_too_often
 from workers.protocol import messages
-from workers.protocol.calls import CALL_MOVES, Call, CallState, Fault, Target
+from workers.protocol.calls import (
+    CALL_MOVES,
+    MAX_STRIKES,
+    Attempts,
+    Call,
+    CallState,
+    Fault,
+    RerunVerdict,
+    Target,
+    requeued_too_often,
+)
 from workers.protocol.states import moved
 
 _MAX_HELD_BYTES = 512 << 10
@@ -148,7 +157,7 @@ class Placement:
         if outcome != messages.REQUEUED or call.spec.flags & messages.RANK:  # a rank's gang decides
             call.state = _ENDED
             call.finished(outcome, payload, seconds)
-        elif isinstance(call, SetupCall) or _attempts(call).requeued() is not Verdict.RUN_AGAIN:
+        elif isinstance(call, SetupCall) or _attempts(call).requeued() is not RerunVerdict.RUN_AGAIN:
             _fail(call, requeued_too_often())
         else:
             self._run_again(worker, call)
@@ -384,9 +393,9 @@ class Placement:
         """Maps decide for their own items, and gangs for their ranks."""
         resumable = call.spec.checkpoint is not None and not call.spec.flags & (messages.BATCH | messages.RANK)
         verdict = _attempts(call).cut_off(fault, repeatable=resumable and call.state is _SENT)
-        if verdict is Verdict.FAILED or isinstance(call, SetupCall):
+        if verdict is RerunVerdict.FAILED or isinstance(call, SetupCall):
             _fail(call, error, fault, item)
-        elif verdict is Verdict.REQUEUED_TOO_OFTEN:
+        elif verdict is RerunVerdict.REQUEUED_TOO_OFTEN:
             _fail(call, requeued_too_often())
         else:
             if _attempts(call).needs_fresh_runner:

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from workers.protocol import messages
-from workers.protocol.calls import SHORTEST_WORTHWHILE, Call, CallState, Target
+from workers.protocol.calls import BATCH_SECONDS, SHORTEST_WORTHWHILE, Call, CallState, Target
 from workers.protocol.parcel import Payload
 
 _MAX_HELD = 1024
-_BATCH_SECONDS = 0.008
 _MAX_ROUND_TRIP = 0.25
 _LEAST_PACE = 1e-6
 
@@ -94,7 +93,7 @@ class WorkerQueue:
 
     @property
     def batch_seconds(self) -> float:
-        return max(_BATCH_SECONDS, 2 * self.round_trip)
+        return max(BATCH_SECONDS, 2 * self.round_trip)
 
     def room(self) -> int:
         """How many calls it may hold, the running one included."""
@@ -103,7 +102,7 @@ class WorkerQueue:
         if (oldest := self.running) is not None:
             if oldest.epoch != self.epoch or oldest.spec.alone or oldest.spec.function != self.last_function:
                 return 1
-            # Only an heir's probe is alone behind others. A call that overtook it would make the runner ignore it.
+            # Only a successor's probe is alone behind others. A call that overtook it would make the runner ignore it.
             if oldest.ticket == self.solo_ticket or next(reversed(self.sent.values())).spec.alone:
                 return 1
         batch_seconds = self.batch_seconds

@@ -77,7 +77,7 @@ class Line(Protocol):
         """Queue all that a new runner must do first, and forget all about the one before."""
 
 
-class Record(NamedTuple):
+class WorkerRecord(NamedTuple):
     """What is known of a worker, here or gone."""
 
     info: tuple[Any, ...]
@@ -132,9 +132,9 @@ class Worker:
         self.cause = self.cause or cause
         self.line.cut()
 
-    def record(self, fate: str = "") -> Record:
+    def record(self, fate: str = "") -> WorkerRecord:
         job = self.allocation.launch.job_id
-        return Record(
+        return WorkerRecord(
             (self.id, self.host, self.pid, job, self.state.value, self.restarts, self.peak_memory), self.tail, fate
         )
 

@@ -4,10 +4,131 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from workers.coordinator.metering.repeats import Repeats
-from workers.coordinator.metering.timeline import Timeline
-from workers.protocol.usage import FunctionUsage
-from workers.protocol.views import ErrorView
+from managers.base import ClusterManager
+from workers.protocol.parcel import Parcel
+from workers.protocol.views import Asked, Bar, ErrorView, FunctionUsage, Lane, ManagerUsage
+
+# What each worker did when, in bounded memory: the longer the run, the coarser the bars.
+
+_MOST_BARS = 20_000
+_BARS_FOR_EACH_WORKER = 4
+_FORMER_WORKERS = 2000
+_FIRST_GRAIN = 0.1
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self._bars: dict[int, list[Bar]] = {}
+        self._former: deque[Lane] = deque()
+        self._count = 0
+        self._grain = 0.0
+        """Neighbours that together span no more seconds than this become one bar."""
+
+    def add(self, worker: int, bar: Bar) -> None:
+        self._count += self._append(self._bars.setdefault(worker, []), bar)
+        if self._count > (limit := _MOST_BARS + _BARS_FOR_EACH_WORKER * len(self._bars)):
+            while self._count > limit // 2:
+                self._coarsen()
+
+    def retire(self, lane: Lane) -> None:
+        self._former.append(lane)
+        if len(self._former) > _FORMER_WORKERS:
+            self._count -= len(self._bars.pop(self._former.popleft().worker, ()))
+
+    def lanes(self, present: list[Lane]) -> list[Lane]:
+        """The bars that the present lanes bring are those of the calls that still run."""
+        lanes = (
+            lane._replace(bars=[*self._bars.get(lane.worker, ()), *lane.bars]) for lane in (*self._former, *present)
+        )
+        return sorted(lanes)
+
+    def _append(self, bars: list[Bar], bar: Bar) -> bool:
+        """Whether there is one more."""
+        if not bars or bar.end - bars[-1].start > self._grain:
+            bars.append(bar)
+            return True
+        last = bars[-1]
+        name = last.name if last.seconds >= bar.seconds else bar.name
+        bars[-1] = Bar(
+            last.start, bar.end, name, last.runs + bar.runs, last.seconds + bar.seconds, bar.error or last.error
+        )
+        return False
+
+    def _coarsen(self) -> None:
+        self._grain, self._count = 2 * self._grain or _FIRST_GRAIN, 0
+        for worker, bars in self._bars.items():
+            self._bars[worker] = fewer = list[Bar]()
+            self._count += sum(self._append(fewer, bar) for bar in bars)
+
+
+# Noticing that a function is sent the same large argument again and again, without opening its payload.
+
+_LARGE = 256 << 10
+_SNIPPET = 128
+_SHIFT = 4096
+"""How far the small arguments before it may move it."""
+
+
+class Repeats:
+    def __init__(self) -> None:
+        self.count = self.size = 0
+        self._snippets: list[bytes] = []
+
+    def note(self, arguments: Parcel) -> None:
+        part = max(arguments.parts, key=len)
+        if len(part) < _LARGE:
+            return
+        places = [len(part) * fifth // 5 for fifth in range(1, 5)]
+        windows = (bytes(part[at - _SHIFT : at + _SHIFT]) for at in places)
+        if self._snippets and all(snippet in window for snippet, window in zip(self._snippets, windows, strict=True)):
+            self.count, self.size = self.count + 1, self.size + len(part)
+        self._snippets = [bytes(part[at : at + _SNIPPET]) for at in places]
+
+
+# The workers of equal managers, counted together, so that a report can say what to ask for next time.
+
+_PRIVATE = ("env", "setup", "prefix", "ssh_command")
+"""These may hold secrets, and a report is made to be passed around."""
+_LONGEST_VALUE = 60
+
+
+class WorkerSource:
+    def __init__(self, asked: Asked) -> None:
+        self.workers = self.busy = self.most_workers = self.most_busy = 0
+        self.former = ManagerUsage(asked)
+        """Of the workers that are gone."""
+
+    def usage(self, present: list[ManagerUsage]) -> ManagerUsage:
+        total = self.former._replace(most_workers=self.most_workers, most_busy=self.most_busy)
+        for one in present:
+            total = total._replace(
+                cpus=max(total.cpus, one.cpus),
+                queue_wait=max(total.queue_wait, one.queue_wait),
+                lifetime=max(total.lifetime, one.lifetime),
+                peak_memory=max(total.peak_memory, one.peak_memory),
+                cpu_seconds=total.cpu_seconds + one.cpu_seconds,
+                shares=total.shares.plus(one.shares),
+            )
+        return total
+
+
+def asked_of(manager: ClusterManager) -> Asked:
+    args, options = manager.made_with
+    given = [*(("", value) for value in args), *options.items()]
+    shown = tuple((name, _as_source(name, value)) for name, value in given if value is not None)
+    is_scheduler = "memory" in manager.option_types.__annotations__ and hasattr(manager, "partition")
+    return Asked(repr(manager).partition("(")[0], shown, is_scheduler, getattr(manager, "memory", None))
+
+
+def _as_source(name: str, value: object) -> str:
+    members = value if isinstance(value, list | tuple) else [value]
+    if name in _PRIVATE or not all(type(one) in (str, int, float, bool) for one in members):
+        return "..."
+    text = repr(value) if '"' in repr(value) else repr(value).replace("'", '"')
+    return text if len(text) <= _LONGEST_VALUE else "..."
+
+
+# The accounts
 
 _MOST_FUNCTIONS = 256
 _OTHERS = "(other functions)"

@@ -10,9 +10,9 @@ from workers.coordinator.loop import IoLoop
 from workers.coordinator.metering.accounts import Accounts, Pace, Work
 from workers.coordinator.peers import Peer
 from workers.coordinator.watching import looking
-from workers.coordinator.watching.debugging import Debugging
-from workers.observe.amounts import counted, duration
-from workers.observe.stacks import brief
+from workers.coordinator.watching.looking import Debugging
+from workers.observe.stacks import brief_stacks
+from workers.observe.text import counted, duration
 from workers.protocol import requests
 
 _INTERVAL = 2.0
@@ -68,7 +68,9 @@ class Stalls:
         if stuck := [stack for stack in stacks if (stack.worker.seconds or 0) > _SHORTEST_STALL]:
             self._told.append(work)
             subject = f"the map of {work[0]}" if work[1] else work[0]
-            self._driver.tell(requests.Notice(f"{subject} may have stalled: {why}. Still running:\n{brief(stuck)}"))
+            self._driver.tell(
+                requests.Notice(f"{subject} may have stalled: {why}. Still running:\n{brief_stacks(stuck)}")
+            )
 
     async def _longer_than(self, limit: float, links: list[WorkerLink]) -> list[WorkerLink]:
         """Only the supervisor knows whether a long batch has been at one item all the time."""

@@ -1,33 +1,85 @@
 """What clients may ask of the coordinator about what the cluster does and has used. Runs on the loop."""
 
 import time
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from managers.base import ClusterManager
+from managers.launch import State
 from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.core.workers import Worker
 from workers.coordinator.links import WorkerLink
 from workers.coordinator.loop import IoLoop
-from workers.coordinator.metering.accounts import Accounts
+from workers.coordinator.metering.accounts import Accounts, WorkerSource, asked_of
 from workers.coordinator.metering.meter import Meter
-from workers.coordinator.metering.sources import Source, asked_of
 from workers.coordinator.peers import Peer
-from workers.coordinator.watching import looking, overview
-from workers.coordinator.watching.debugging import Debugging
+from workers.coordinator.watching import looking
+from workers.coordinator.watching.looking import Debugging
 from workers.coordinator.watching.stalls import Stalls
 from workers.errors import WorkersError
 from workers.observe.stacks import error_text
+from workers.protocol import requests
 from workers.protocol import requests as r
 from workers.protocol.calls import DRIVER_ID, Target
-from workers.protocol.usage import Asked, Usage
-from workers.protocol.views import Overview, Stack, WorkerView
+from workers.protocol.views import Asked, JobView, MapView, Overview, Stack, Usage, WorkerView
+
+# The jobs and maps of a cluster, as `workers top` lists them.
+
+_MOST_MAPS, _ENDED_MAPS = 100, 3
+
+
+class Maps:
+    """As their clients tell of them."""
+
+    def __init__(self) -> None:
+        self._running: dict[int, tuple[Peer, MapView]] = {}
+        self._ended: deque[MapView] = deque(maxlen=_ENDED_MAPS)
+
+    def hear(self, peer: Peer, news: requests.MapProgress) -> None:
+        left = None if news.total is None or not news.rate else (news.total - news.done - news.failed) / news.rate
+        view = MapView(news.name, news.done, news.failed, news.total, news.rate, left, news.has_ended)
+        if not news.has_ended:
+            self._running[news.key] = peer, view
+            if len(self._running) > _MOST_MAPS:
+                del self._running[next(iter(self._running))]
+        elif self._running.pop(news.key, None) is not None:
+            self._ended.appendleft(view._replace(time_to_go=None))
+
+    def views(self) -> list[MapView]:
+        return [*(view for peer, view in self._running.values() if not peer.is_gone), *self._ended]
+
+
+def job_views(core: ClusterCore, links: Mapping[int, WorkerLink]) -> Iterator[JobView]:
+    for group in core.groups.values():
+        manager = repr(group.manager)
+        for order in group.orders:
+            if not order.is_submitted:
+                yield JobView("", manager, "submitting", "", 0, order.expected, None)
+            for allocation in (one for one in order.allocations if one.is_held):
+                readings = [links[worker].meter.readings for worker in allocation.workers.values() if worker in links]
+                ends = [one.last_at + one.last.time_left for one in readings if one.last.time_left is not None]
+                # A job's status is looked up only while workers are awaited.
+                state = State.RUNNING if readings or allocation.open_ended else allocation.status.state
+                reason = allocation.status.reason if allocation.expected else ""
+                left = max(0.0, min(ends) - time.monotonic()) if ends else None
+                counts = len(allocation.workers), allocation.expected
+                yield JobView(allocation.launch.job_id, manager, state.value, reason, *counts, left)
+
+
+def queued_calls(core: ClusterCore) -> int:
+    placement = core.placement
+    for_one_worker = sum(len(queue.own) for queue in placement.workers.values())
+    return sum(map(len, placement.pools.values())) + for_one_worker + core.gangs.waiting
+
+
+# The requests
 
 _MOST_MANAGERS = 100
 _OTHERS = Asked("other managers", (), False, None)
 
 
-class Watch:
+class Monitor:
     REQUESTS = frozenset(
         {
             r.ShowStacks,
@@ -47,15 +99,15 @@ class Watch:
         core.gangs.is_debugged = lambda worker: worker in links and self.debugging.involves(links[worker].peer)
         stalls = Stalls(io, links, driver, self.debugging)
         self._accounts: Accounts = Accounts(lambda: stalls.watch(self._accounts))
-        self._maps = overview.Maps()
-        self._sources: dict[Asked, Source] = {}
+        self._maps = Maps()
+        self._sources: dict[Asked, WorkerSource] = {}
         self._resting: set[Meter] = set()
 
     def meter_for(self, worker: Worker, manager: ClusterManager) -> Meter:
         asked = asked_of(manager)
         if asked not in self._sources and len(self._sources) >= _MOST_MANAGERS:
             asked = _OTHERS
-        source = self._sources.setdefault(asked, Source(asked))
+        source = self._sources.setdefault(asked, WorkerSource(asked))
         return Meter(worker, source, self._accounts, self._resting, manager.loopback and not manager.open_ended)
 
     def answer(self, peer: Peer, request: r.Request) -> Any:
@@ -106,8 +158,8 @@ class Watch:
         await looking.sample_with_rates(chosen())
         return Overview(
             time.monotonic() - self._accounts.began,
-            overview.queued_calls(self._core),
-            list(overview.jobs(self._core, self._links)),
+            queued_calls(self._core),
+            list(job_views(self._core, self._links)),
             [looking.view_of(link, self.debugging) for link in chosen()],
             self._maps.views(),
             self._accounts.errors(),

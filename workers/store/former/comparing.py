@@ -5,17 +5,18 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from workers.evidence import catalogue
 from workers.serialize.by_value import importable
-from workers.store import evidence, values
+from workers.store import values
 from workers.store.former import keys, layouts, uses
 from workers.store.keys import function_name
-from workers.store.reuse import Former, Work
+from workers.store.reuse import CurrentWork, Former
 
 
 class FormerJournal(Former):
     """Its items are known by keys, and each file begins with the digests of its function."""
 
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: CurrentWork) -> None:
         self._work, self._f = work, work.uses.f
         self._now = keys.fingerprint(self._f), uses.bound_arguments(self._f), uses.uses_of(self._f)
 
@@ -64,7 +65,7 @@ def digest_of_arguments(kind: str, seed: int | None, items: Sequence[Any]) -> st
 
 def _changes(then: Mapping[str, Any], has_same_fingerprint: bool, now: Mapping[str, str]) -> list[str]:
     if then["python"] != values.PYTHON:
-        return [evidence.PYTHON]
+        return [catalogue.PYTHON]
     return uses.changed(then.get("uses", {}), now) or [then["function"]] * (not has_same_fingerprint)
 
 

@@ -20,6 +20,7 @@ from workers.serialize.generators import global_home
 from workers.serialize.lookups import global_names
 from workers.serialize.pickling import ATOMS
 from workers.store.keys import SCALARS, attributes_of, contents_of_array, hashed, tagged
+from workers.stored_names import AS_RELEASED
 
 _FIXED_KINDS = (
     *(types.FunctionType, types.ModuleType, type, functools.partial),
@@ -60,7 +61,8 @@ def code_within(value: object) -> list[Any]:
 
 
 def _name(value: Any) -> str:
-    return f"{value.__module__}.{getattr(value, '__qualname__', value.__name__)}"
+    module, name = value.__module__, getattr(value, "__qualname__", value.__name__)
+    return f"{AS_RELEASED.get(name, module) if str(module).startswith('workers.') else module}.{name}"
 
 
 class _Encoder:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from workers.store import evidence, results
-from workers.store.evidence import Catalogue
+from workers.evidence import catalogue
+from workers.evidence.catalogue import Catalogue
+from workers.store import results
 from workers.store.records import Reader
 from workers.store.results import Done, Entry
 
@@ -16,7 +17,7 @@ def key_of_position(index: int) -> bytes:
 
 
 def catalogue_of(digests: Mapping[str, Any]) -> tuple[bytes, bytes]:
-    return evidence.packed(Catalogue(digests["function"], former=digests))
+    return catalogue.packed(Catalogue(digests["function"], former=digests))
 
 
 def catalogue_of_grid(

@@ -1,0 +1,69 @@
+"""Starting a map that has a job: a `remote_map`, or a named one."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from workers.api.where import Where, resolve
+from workers.client.packing import holds_futures, is_future, with_values
+from workers.maps.feed import Feed
+from workers.maps.job import BaseJob
+from workers.maps.live_job import LiveJob, MapCall
+from workers.maps.mapping import Keeping, Policy
+from workers.serialize.clones import copied, holds_its_items
+from workers.worker.batches import MapSpec
+from workers.worker.seeds import checked_seed
+
+_MOST_ITEMS = 10_000_000
+
+
+def start_job(
+    f: Callable[..., Any],
+    iterables: tuple[Any, ...],
+    pool: Where | None,
+    policy: Policy,
+    progress: bool | str,
+    seed: Any,
+    keeping: Keeping | None,
+    *,
+    waits: bool = False,
+) -> BaseJob:
+    """`waits` if the caller does nothing else until the job has ended."""
+    if not callable(f):
+        raise TypeError(f"The first argument must be the function to map, not {f!r}.")
+    if not iterables:
+        raise TypeError("A map needs at least one iterable after the function.")
+    call = MapCall(*resolve(pool), MapSpec(f, len(iterables) > 1, checked_seed(seed), None, True), policy, keeping)
+    columns = iterables if waits else tuple(map(_as_it_is_now, iterables))
+    futures = [one for column in filter(holds_futures, columns) for one in _futures_in(column)]
+    if is_staged := not all(future.done() for future in futures):
+        count = min((len(one) for one in columns if hasattr(one, "__len__")), default=_MOST_ITEMS + 1)
+        columns = tuple(one if holds_its_items(one) or is_future(one) else _first(one, count) for one in columns)
+    if keeping is not None and keeping.name is not None:
+        from workers.named import map_handover
+
+        if is_staged and not waits and (staged := map_handover.start_later(call, columns, progress)) is not None:
+            return staged
+        return map_handover.start(call, all_items(columns), progress, waits=waits)
+    job = LiveJob(call, progress)
+    job.start_after(futures, lambda: all_items(columns)) if is_staged else job.start(all_items(columns))
+    return job
+
+
+def all_items(columns: Sequence[Any]) -> Sequence[Any]:
+    """Waits for the futures among them."""
+    return Feed(tuple(map(with_values, columns))).everything(_MOST_ITEMS, "A named map or a remote_map")
+
+
+def _as_it_is_now(iterable: Any) -> Any:
+    """A `Feed` copies the items of any other iterable as it draws them."""
+    is_mutable = holds_its_items(iterable) and hasattr(iterable, "__len__") and type(iterable) is not range
+    return list(copied(iterable)) if is_mutable else iterable
+
+
+def _futures_in(column: Any) -> Iterable[Any]:
+    return [column] if is_future(column) else filter(is_future, column)
+
+
+def _first(iterable: Iterable[Any], count: int) -> Sequence[Any]:
+    return all_items([itertools.islice(iterable, count)])

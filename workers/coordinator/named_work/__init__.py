@@ -1,1 +1,0 @@
-"""Work that belongs to the cluster and not to a client: named maps, and all else in `cluster.saved`."""

@@ -1,1 +1,0 @@
-"""Running one call or item, and the policy for running it again: live, inline and detached alike."""

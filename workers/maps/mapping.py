@@ -1,0 +1,471 @@
+"""A map's side in the caller: sending batches, and deciding what becomes of each item. Runs in the caller's thread."""
+
+import contextlib
+import itertools
+import os
+import queue
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from workers.client import buffer_cache
+from workers.client.base import Client, Snapshot
+from workers.client.packing import error_of, for_workers_of, name_of, pack_code, shown_name, unpack_outcome
+from workers.errors import PayloadError, WorkerLost, WorkersError
+from workers.maps.engine import Batch, MapEngine, Span
+from workers.maps.feed import Feed, Finished, in_runs
+from workers.maps.sizing import Sizer
+from workers.observe.text import name_the_item
+from workers.protocol import messages, requests
+from workers.protocol.calls import DRIVER_ID, CallSpec, Fault, Target
+from workers.protocol.parcel import Payload
+from workers.serialize import pickling
+from workers.serialize.failures import payload_error
+from workers.serialize.streams import Streams
+from workers.signal_handlers import reraise_if_from_handler
+from workers.threads import on_main_thread
+from workers.worker.batches import MapSpec, error_payload, run_batch, source_of
+from workers.worker.item_copies import WROTE, returns_nothing
+from workers.worker.running import current_call
+
+if TYPE_CHECKING:
+    from workers.maps.recall import Recall
+    from workers.store.reuse import Choices
+
+# What a map tells the coordinator, which opens no payload: how far it is, and which items failed.
+
+_INTERVAL = 0.5
+"""A map that is shorter, and in which all goes well, says nothing."""
+_keys = itertools.count(int.from_bytes(os.urandom(3)) << 24 | 1)
+"""Clients on many machines share one coordinator."""
+
+
+class MapNews:
+    def __init__(self, client: Client, f: object, total: int | None) -> None:
+        self._client, self._total = client, total
+        self.name, self._key = shown_name(f), next(_keys) ^ client.my_id << 48
+        self.given_up = self._ran = self._unrun = 0
+        self._worker: int | None = None
+        self._began = self._told_at = time.monotonic()
+
+    def items(self, indices: Sequence[int]) -> tuple[int, int | Sequence[int]]:
+        """For a batch's spec."""
+        return self._key, indices[0] if indices[-1] - indices[0] == len(indices) - 1 else list(indices)
+
+    def answered(self, worker: int | None, ran: int, sent: int) -> None:
+        self._worker, self._ran, self._unrun = worker, self._ran + ran, self._unrun + sent - ran
+
+    def item_failed(self, index: int, error: Exception) -> None:
+        try:
+            text = f"{type(error).__name__}: {error}"[:1000]
+        except Exception:  # from the user's own `__str__`
+            text = type(error).__name__
+        # The coordinator has seen a runner's death for itself.
+        self._client.tell(
+            requests.ItemFailed(self.name, index, self._worker, "" if type(error) is WorkerLost else text)
+        )
+
+    def update(self, done: int) -> None:
+        if time.monotonic() > self._told_at + _INTERVAL:
+            self._tell(done, has_ended=False)
+
+    def end(self, done: int) -> None:
+        if self._unrun or self._told_at > self._began:
+            self._tell(done, has_ended=True)
+
+    def _tell(self, done: int, *, has_ended: bool) -> None:
+        self._told_at, unrun, self._unrun = time.monotonic(), self._unrun, 0
+        rate = self._ran / max(self._told_at - self._began, 1e-6)
+        progress = done, self.given_up, self._total, rate
+        self._client.tell(requests.MapProgress(self._key, self.name, *progress, unrun, has_ended))
+
+
+# Where a map keeps its results, if it does.
+
+
+class Keeping(NamedTuple):
+    journal: object
+    key: Callable[..., Any] | None
+    name: str | None
+    choices: "Choices"
+
+    def recall(self, client: Client, target: Target, spec: MapSpec) -> "Recall":
+        """For a journal. It takes the digests of the function as it is now."""
+        from workers.maps.recall import (
+            Recall,  # most maps keep nothing, and need not load the store
+            file_checker,
+            work_of,
+        )
+        from workers.store.journal import Journal
+
+        return Recall(
+            Journal(self.journal), work_of(client, spec, self.key), self.choices, file_checker(client, target)
+        )
+
+
+# The map
+
+_TICK = 0.1
+"""How often a waiting map looks for workers that have joined."""
+_FEW = 256
+_RUN_BATCH = pickling.dumps_any(run_batch)
+
+
+class Policy(NamedTuple):
+    batch_size: int | None = None
+    timeout: float | None = None
+    retries: int = 0
+    retry_delay: float = 0
+    retry_if: Callable[[Exception], bool] | None = None
+    on_error: Callable[[Exception], Any] | None = None
+    at_most_once: bool = False
+    """Whether an item that may have run fails, rather than run again."""
+
+
+class PackedMap:
+    """A map's function, and the script's state, as they were when the map was made."""
+
+    def __init__(self, client: Client, spec: MapSpec, *, waits: bool = False) -> None:
+        """`waits` if the caller does nothing else until the map has ended."""
+        self._client, self.streams = client, Streams(spec.f, waits=waits and client.my_id == DRIVER_ID)
+        self.streams.split = lambda call: call[0][2]
+        self.source = source_of(client, pack_code(client, spec.code, self.streams))
+        self._code_seen = -1
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        """Items may have brought code, which may use further data."""
+        if self._code_seen != len(self.streams.code):
+            self.state, self._code_seen = self._client.state(self.streams), len(self.streams.code)
+
+
+class Details(NamedTuple):
+    """What a job wants to know of each item, by its index."""
+
+    seconds: dict[int, float]
+    logs: defaultdict[int, str]
+
+
+class _Batch(Batch):
+    def __init__(self, spec: CallSpec, span: Span, state: Snapshot, report: Callable[[tuple[Any, ...]], None]) -> None:
+        super().__init__(spec, span)
+        self._script_state, self._report = state, report
+        self.is_wanted = True
+
+    def starting(self, worker: int) -> bool:
+        self.worker = worker
+        if not (is_wanted := self.is_wanted):
+            self._report((Mapping.on_dropped, self))
+        return is_wanted
+
+    def shortened(self, keep: int) -> None:
+        self._report((Mapping.on_shortened, self, keep))
+
+    def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
+        self._report((Mapping.on_answer, self, outcome, payload, seconds))
+
+    def failed(self, error: Exception, fault: Fault, item: int) -> None:
+        self._report((Mapping.on_loss, self, error, fault, item))
+
+
+class Mapping(MapEngine):
+    out: set[_Batch]  # type: ignore[assignment]
+
+    def __init__(
+        self, client: Client, target: Target, spec: MapSpec, feed: Feed, policy: Policy, packed: PackedMap | None = None
+    ) -> None:
+        super().__init__()
+        self.target, self.retries = target, policy.retries
+        self._packed: PackedMap | None = packed or PackedMap(client, spec)
+        self._streams = self._packed.streams
+        self._label = name_of(spec.f)
+        if (outer := current_call()) is not None:
+            outer.maps_begun += 1
+            self._label += f" {outer.maps_begun}"
+        self.events: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        self.sizer = Sizer(
+            lambda: client.ask(requests.Capacity(target)),
+            client.sizing,
+            target,
+            policy.batch_size,
+            buffer_cache.kind_of(spec.f),
+        )
+        self.feed = feed
+        self.recall: Recall | None = None
+        self.details: Details | None = None
+        self._client, self._spec, self._policy = client, spec, policy
+        self._may_be_in_vain = self._streams.waits and returns_nothing(spec.f)
+        self._changed_copy = ""
+        """Names one that its items have changed."""
+        self._news = MapNews(client, spec.f, feed.total)
+        self.done = 0
+        self.last_cut_off: list[int] = []
+        """The items of batches that were lost since the last answer."""
+        self._finished: deque[Finished] = deque()
+        self._failed = self._cancelled = self._is_stopping = self._has_told_of_waiting = False
+
+    def run(self, may_draw: Callable[[], bool]) -> Iterator[Finished | None]:
+        """Yields items as they finish, and None now and then while there are none. `may_draw` holds new items back."""
+        self.sizer.begin(self.feed.total)
+        while True:
+            self._send_more(may_draw)
+            if self._finished:
+                while self._finished:
+                    yield self._finished.popleft()
+                if self.has_room and self.events.empty():
+                    continue  # handing those out may have made room to draw more
+            if not (self.out or self.again or self.delayed):
+                if self.feed.exhausted or self._failed:
+                    break
+                continue
+            wait = min(_TICK, max(0.0, self.delayed[0][0] - time.monotonic())) if self.delayed else _TICK
+            try:
+                handler, *details = self.events.get(timeout=wait if self.out or self.delayed else 0)
+            except queue.Empty:
+                self._has_told_of_waiting = True
+                self._client.is_blocked |= on_main_thread() and not self.delayed
+                self._client.waiting_for(() if self.delayed else list(self.out))
+                yield None
+            else:
+                self._client.is_blocked &= not on_main_thread()
+                handler(self, *details)
+                del details
+        if self._may_be_in_vain and self._changed_copy and not self._failed and self.feed.error is None:
+            raise WorkersError(
+                f"This map can have had no effect: {name_of(self._spec.f)} returns nothing and writes nothing, and only"
+                f" changes {self._changed_copy}, of which each worker has a copy. Return the value, and use the list"
+                " that the map gives."
+            )
+        if self.feed.error is not None:
+            yield Finished(range(self.feed.drawn, self.feed.drawn + 1), (), self.feed.error)
+
+    @property
+    def with_workers(self) -> list[int]:
+        """The items that have been sent to a worker, and not come back."""
+        return sorted(index for batch in self.out if batch.worker is not None for index in batch.span.indices)
+
+    def cancel(self) -> None:
+        """From any thread: start nothing more, and let what workers have run on."""
+        self._cancelled = True
+        for batch in self.out.copy():
+            batch.is_wanted = False
+
+    def wake(self) -> None:
+        """From any thread: have `run` yield soon."""
+        self.events.put((Mapping._on_waking,))
+
+    def _on_waking(self) -> None:
+        self._finished.append(Finished(range(0), ()))
+
+    def stop(self) -> list[Finished]:
+        """Stop all that still runs. Returns what has finished, but was not yet handed out."""
+        self._client.is_blocked &= not on_main_thread()
+        if self._has_told_of_waiting:
+            self._client.waiting_for(())
+        self._is_stopping = True
+        self.sizer.end()
+        for batch in self.out:
+            self._client.interrupt(batch)
+        self._policy = Policy(at_most_once=self._policy.at_most_once)  # no more of the user's handlers
+        self.retries = 0
+        try:
+            while not self.events.empty():
+                handler, *details = self.events.get()
+                if handler is not Mapping.on_loss:
+                    handler(self, *details)
+        except Exception as error:  # the map already has its error
+            reraise_if_from_handler(error)
+        self._streams.finish()
+        self._news.end(self.done)
+        self._packed = None
+        self.out.clear()
+        return [finished for finished in self._finished if finished.error is None]
+
+    # Sending
+
+    def _send_more(self, may_draw: Callable[[], bool]) -> None:
+        self.sizer.refresh()
+        self._news.update(self.done)
+        if self._cancelled:
+            self.cancel()
+            self.drop_unsent()
+            self._failed = True
+        self.release_retries(time.monotonic())
+        sent = 0
+        # Answers go first, once a batch is out: the next item may be slow to come, or run right here.
+        while self.has_room and (not sent or self.events.empty()):
+            remaining = None if self.feed.total is None else self.feed.total - self.feed.drawn
+            size = self.sizer.size(None if remaining is None else remaining + self.left)
+            if self.again:
+                span = self.take_again(size)
+            elif self.feed.exhausted or self._failed or not may_draw() or (self._finished and remaining is None):
+                return  # in the last case a stream may block, and the results in hand should not wait for it
+            else:
+                span = self._draw(size)
+            if not span.items:  # all were in the journal, or there are no more
+                return
+            self._send(span, remaining or 0)
+            sent += 1
+
+    def _draw(self, size: int) -> Span:
+        if self.recall is None:
+            return self.feed.draw(size)
+        known, rest = self.recall.split(self.feed.draw(max(size, self.recall.size)))
+        self._finished.extend(known)
+        self.done += sum(len(piece.indices) for piece in known)
+        self.run_later(rest.part(size))
+        return rest.part(0, size)
+
+    def _send(self, span: Span, behind: int) -> None:
+        packed = self._packed
+        assert packed is not None
+        watch = self.recall.watch if self.recall else None if self.details is None else b""
+        try:
+            self._streams.items = span.indices
+            # A few plain items need no cloudpickle, unless they come as a range.
+            is_few = len(span.items) <= _FEW
+            indices, items = map(list, span) if is_few else span
+            call: Any = (packed.source, self._spec.options, items, indices, self._may_be_in_vain, watch), {}
+            dumps = pickling.dumps if is_few else pickling.dumps_any
+            arguments = for_workers_of(self._client, lambda: dumps(call, snapshot=False, streams=self._streams))
+        except Exception as error:
+            self._isolate(span, payload_error("An argument", "pickled", error))
+            return
+        packed.catch_up()
+        if self._may_be_in_vain:
+            self._may_be_in_vain = (
+                self._streams.moment.only_computes(self._streams.code.values()) and not self._streams.holds_handles
+            )
+        spec = CallSpec(
+            _RUN_BATCH,
+            buffer_cache.thinned(self._client, arguments),
+            messages.BATCH | messages.STABLE,
+            self.target,
+            self._policy.timeout,
+            packed.state.number,
+            awaited=True,
+            size=len(span.items),
+            behind=behind,
+            label=f"{self._label} {span.indices[0]}",
+            planned=self.sizer.planned(len(span.items)),
+            name=self._news.name,
+            items=self._news.items(span.indices),
+        )
+        batch = _Batch(self.with_history(spec, span), span, packed.state, self.events.put)
+        self.out.add(batch)
+        self._client.submit(batch)
+
+    def _isolate(self, span: Span, error: Exception) -> None:
+        """Something in the span cannot be pickled or loaded. Halve it until that item stands alone."""
+        if len(span.items) == 1:
+            self.item_failed(span, error)
+        else:
+            half = len(span.items) // 2
+            self.run_later(span.part(half))
+            self.run_later(span.part(0, half))
+
+    # What comes back
+
+    def on_dropped(self, batch: _Batch) -> None:
+        self.out.discard(batch)
+
+    def on_answer(self, batch: _Batch, outcome: int, payload: Payload, seconds: float) -> None:
+        self.out.discard(batch)
+        span = batch.span
+        self.last_cut_off.clear()
+        if batch.output is not None:
+            self._client.after_output(briefly=self._is_stopping or batch.spec.timeout is not None)
+        try:
+            count, values, item_errors, report, unloadable = self._open(batch, outcome, payload)
+        except Exception as error:
+            if outcome == messages.UNLOADABLE or (outcome <= messages.VALUE and isinstance(error, PayloadError)):
+                has_run = outcome != messages.UNLOADABLE and self._policy.at_most_once
+                self._give_up_all(span, error) if has_run else self._isolate(span, error)
+                return
+            raise  # the function cannot be loaded, the reducer failed, or the worker was interrupted
+        assert count <= len(span.items), "a batch ran items that it had handed back"
+        self.answered(batch, count, seconds, len(payload))
+        self._news.answered(batch.worker, count, len(span.items))
+        self._note_details(batch, report)
+        start = 0
+        failed = sorted([*(item_error[0] for item_error in item_errors), *unloadable])
+        for at in [*failed, count]:
+            if start < at:
+                good, own = span.part(start, at), values if not failed or self._spec.reducer else values[start:at]
+                if self.recall is not None:
+                    self.recall.record(good, own, report[0][start:at], report[1][start:at])
+                self.succeeded(good.indices)
+                self.done += len(good.indices)
+                self._finished.extend(in_runs(good.indices, own, len(payload) // count))
+            start = at + 1
+        for one in item_errors:
+            ending = one[1], error_payload(one), batch.worker, batch.spec.timeout
+            self.note_errors(batch, [(one[0], None if one[1] == messages.REQUEUED else error_of(*ending))])
+        what = f"The result from worker {batch.worker}"
+        self.note_errors(batch, [(at, payload_error(what, "loaded here", cause)) for at, cause in unloadable.items()])
+
+    def _note_details(self, batch: Batch, report: Sequence[Any] | None) -> None:
+        seconds, _, new_traces, copied = report or ((), (), (), ())
+        if self.recall is not None:
+            self.recall.hear(new_traces, batch.logs(copied))
+        if self.details is not None:
+            self.details.seconds.update(zip(batch.span.indices, seconds, strict=False))
+            for index, text in batch.logs(copied):
+                self.details.logs[index] += text
+
+    def _open(self, batch: _Batch, outcome: int, payload: Payload) -> tuple[Any, ...]:
+        """What `run_batch` gave, and by their place in the batch, the errors of the values that cannot be loaded."""
+        try:
+            count, values, item_errors, effect, report = unpack_outcome(
+                outcome, payload, batch.worker, batch.spec.timeout
+            )
+            self._may_be_in_vain &= effect != WROTE
+            self._changed_copy = self._changed_copy or effect
+            return count, values, item_errors, report, {}
+        except PayloadError:
+            if outcome > messages.VALUE or self._spec.reducer is not None or len(batch.span.items) == 1:
+                raise
+            from workers.serialize import salvage
+
+            with contextlib.suppress(Exception):
+                (count, values, item_errors, _, report), damage = salvage.loads(payload)
+                errors = enumerate(map(damage.error_in, values))
+                return count, values, item_errors, report, {at: error for at, error in errors if error is not None}
+            raise
+
+    def cannot_run(self, batch: Batch, error: Exception) -> None:
+        raise error
+
+    def cut_off(self, batch: Batch, error: Exception, fault: Fault, item: int) -> None:
+        span = batch.span
+        self._note_details(batch, None)
+        self.last_cut_off += span.indices if item < 0 else span.indices[item : item + 1]
+        if self._policy.at_most_once and not (batch.spec.checkpoint is not None and len(span.items) == 1):
+            begun = len(span.items) if item < 0 else item + 1
+            self.run_later(span.part(begun))
+            self._give_up_all(span.part(0, begun), error)
+        else:
+            super().cut_off(batch, error, fault, item)
+
+    def item_failed(self, item: Span, error: Exception) -> None:
+        self._news.item_failed(item.indices[0], error)
+        super().item_failed(item, error)
+
+    def decide_on(self, item: Span, error: Exception, *, may_retry: bool) -> None:
+        policy, index = self._policy, item.indices[0]
+        if may_retry and (policy.retry_if is None or policy.retry_if(error)):
+            self.retry_at(time.monotonic() + policy.retry_delay, item)
+            return
+        self.histories.pop(index, None)
+        self._news.given_up += 1
+        name_the_item(error, name_of(self._spec.f), index, item.items[0] if self._spec.star else (item.items[0],))
+        if policy.on_error is not None:
+            self._finished.append(Finished(range(index, index + 1), (policy.on_error(error),)))
+        else:
+            self._failed |= self.details is None  # a job goes on with its other items
+            self._finished.append(Finished(range(index, index + 1), (), error))
+
+    def _give_up_all(self, span: Span, error: Exception) -> None:
+        for at in range(len(span.items)):
+            self.decide_on(span.part(at, at + 1), type(error)(*error.args), may_retry=False)

@@ -1,0 +1,99 @@
+"""How many items go in a batch, and how many batches are out at once. A batch aims at `calls.BATCH_SECONDS`."""
+
+import math
+import time
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from workers.protocol.calls import SHORTEST_WORTHWHILE, Target
+
+MAX_BATCH = 1 << 15
+_MAX_BATCH_BYTES = 1 << 20
+_GROWTH = 16
+_CAPACITY_AGE, _CAPACITY_AGE_PER_WORKER = 0.1, 0.0002
+"""The coordinator looks at every worker to answer, so a large pool is asked less often."""
+_LONGEST_EVEN_SHARE = 0.1
+_STEADY = 1.5
+"""Items are alike if no batch took more than this many times as long for each as another."""
+_MOST_REMEMBERED = 256
+_UNKNOWN = 1, math.inf, 0.0, False
+
+
+class Sizer:
+    """Sizes batches by time: long enough that their cost is lost in the work, short enough to keep workers level.
+
+    It can afford to guess high, because a supervisor hands back the rest of a batch that overruns. So a map
+    starts with the size that the last one of its function reached.
+    """
+
+    def __init__(
+        self,
+        capacity: Callable[[], tuple[int, float]],
+        learnt: dict[Hashable, Any],
+        target: Target,
+        fixed: int | None,
+        kind: Hashable,
+    ) -> None:
+        """`capacity` gives the number of workers and the best length of a batch. `learnt` is shared between maps."""
+        self._capacity, self._learnt, self._target, self._fixed, self._kind = capacity, learnt, target, fixed, kind
+        self.workers: int
+        self._size: int
+        self._asked_at, self.workers, self._seconds = learnt.get(("pool", target), (-math.inf, 1, 0.0))
+        self._size, self._per_item, self._bytes_per_item, self._was_steady = learnt.get(kind, _UNKNOWN)
+        self._even_share = 0
+        self._quickest, self._slowest = math.inf, 0.0
+
+    def refresh(self) -> None:
+        if time.monotonic() - self._asked_at > max(_CAPACITY_AGE, _CAPACITY_AGE_PER_WORKER * self.workers):
+            workers, self._seconds = self._capacity()
+            self.workers, self._asked_at = max(workers, 1), time.monotonic()
+            self._learnt["pool", self._target] = self._asked_at, self.workers, self._seconds
+
+    def begin(self, total: int | None) -> None:
+        """A short map of items that were all alike last time is dealt out evenly, in one batch for each worker."""
+        self.refresh()
+        if total and self._per_item < math.inf and self._fixed is None:
+            share = math.ceil(total / self.workers)
+            is_light = share * self._bytes_per_item <= _MAX_BATCH_BYTES and share <= MAX_BATCH
+            if share <= self._size or (self._was_steady and is_light and share * self._per_item <= _LONGEST_EVEN_SHARE):
+                self._even_share = max(share, min(self._size, int(SHORTEST_WORTHWHILE / self._per_item)))
+
+    def planned(self, items: int) -> float:
+        """How long a batch may take before the rest of it is handed back. 0 for the usual time."""
+        return _STEADY * items * self._per_item if self._even_share else 0.0
+
+    def end(self) -> None:
+        if len(self._learnt) > _MOST_REMEMBERED:
+            self._learnt.clear()
+        if self._fixed is None:
+            is_steady = 0 < self._slowest <= _STEADY * self._quickest
+            self._learnt[self._kind] = self._size, self._per_item, self._bytes_per_item, is_steady
+
+    @property
+    def window(self) -> int:
+        """For each worker, one batch that runs and two that are on their way there or back."""
+        return 3 * self.workers
+
+    def size(self, remaining: int | None = None) -> int:
+        if self._fixed is not None:
+            return self._fixed
+        if remaining is None:
+            return self._size
+        if self._even_share:
+            return self._even_share
+        # Towards the end, smaller batches let all workers finish together.
+        share = max(math.ceil(remaining / (2 * self.workers)), int(SHORTEST_WORTHWHILE / self._per_item), 1)
+        return min(self._size, share)
+
+    def measured(self, items: int, seconds: float, size_in_bytes: int) -> None:
+        if items:
+            self._per_item = max(seconds, 1e-7) / items
+            self._bytes_per_item = size_in_bytes / items
+            self._quickest, self._slowest = min(self._quickest, self._per_item), max(self._slowest, self._per_item)
+            fitting = min(self._seconds / self._per_item, _MAX_BATCH_BYTES * items / (size_in_bytes + 1), MAX_BATCH)
+            # A small batch is mostly overhead, so it is no reason to shrink unless it was really slow.
+            fitting = max(fitting, self._size) if seconds < self._seconds / 8 and size_in_bytes < 4096 else fitting
+            self._size = max(1, int(min(fitting, max(_GROWTH * items, self._size))))
+
+    def overran(self) -> None:
+        self._size, self._even_share, self._slowest = 1, 0, math.inf

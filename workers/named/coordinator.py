@@ -1,0 +1,31 @@
+"""The coordinator with named maps and `cluster.saved` added. An ordinary cluster has them too, until it ends."""
+
+import asyncio
+import functools
+from typing import TYPE_CHECKING, Any
+
+from workers.coordinator.coordinator import Coordinator
+from workers.coordinator.peers import Peer
+from workers.protocol import requests
+
+if TYPE_CHECKING:
+    from workers.named.work.entries import NamedWork
+
+
+class NamedCoordinator(Coordinator):
+    @functools.cached_property
+    def named_work(self) -> "NamedWork":
+        from workers.named.work.entries import NamedWork  # most clusters have none
+
+        io, driver, folder = self._io, self._driver, self._settings.folder
+        return NamedWork(io, self.core, folder, self.services, driver.tell, lambda news: self.serve(driver, news))
+
+    def _answer(self, peer: Peer, request: requests.Request) -> Any:
+        if type(request) in requests.ABOUT_NAMED_WORK:
+            return self.named_work.answer(peer, request)
+        return super()._answer(peer, request)
+
+    async def _close_extensions(self) -> None:
+        if "named_work" in vars(self):
+            await asyncio.sleep(0)  # it hears of its failed batches
+            self.named_work.close()

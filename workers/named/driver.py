@@ -1,0 +1,155 @@
+"""A script as one client of a named cluster."""
+
+import contextlib
+import copy
+import os
+import pickle
+import socket
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import cloudpickle
+
+from managers.base import ClusterManager, remade
+from workers.client.base import WITH_THE_CLUSTER, Client, Reply, Snapshot
+from workers.client.session import ServiceLane
+from workers.coordinator import descriptors
+from workers.driver import descriptions
+from workers.driver.code import Shipment
+from workers.driver.driver import SessionDriver
+from workers.driver.output import Output
+from workers.errors import LaunchError, WorkersError
+from workers.named.site import Site
+from workers.net.blocking import BlockingStream
+from workers.protocol import requests
+from workers.protocol.bundles import bundle
+from workers.protocol.named import Greeting, LaunchConfig
+from workers.protocol.parcel import Parcel
+from workers.serialize import by_value
+from workers.serialize.streams import Streams
+from workers.snapshot.manifest import Part
+from workers.snapshot.taking.sources import sources
+
+# Leaving snapshots with a named cluster, for the work that goes on when the script has gone.
+
+
+def deposit(client: Client, snapshot: Part) -> None:
+    """Only the parts that the cluster lacks are sent."""
+    parts = {part.number: part for part in snapshot.with_all_it_needs()}
+    needs = [(number, [one.number for one in part.refers_to]) for number, part in parts.items()]
+    if missing := client.ask(requests.Deposit(needs, [])):
+        client.ask(requests.Deposit(needs, [(number, parts[number].payload) for number in missing]))
+
+
+def project_names() -> Iterator[str]:
+    """Of all the project's modules. A worker may import one at night that the script never has."""
+    from workers.snapshot.taking.include import project_files
+
+    try:
+        files = project_files().packages
+    except ValueError:  # too much to send. The script's own imports are, and any other fails by name
+        return
+    script = os.path.abspath(getattr(sys.modules["__main__"], "__file__", None) or "")
+    for path in (path for path, origin in files.items() if origin != script):
+        *packages, file = path.split("/")
+        steps = packages if file == "__init__.py" else [*packages, file.partition(".")[0]]
+        yield from (".".join(steps[: count + 1]) for count in range(len(steps)))
+
+
+# The driver
+
+_LAST_WORDS = 5.0
+
+
+class AttachedDriver(SessionDriver):
+    outlives_its_client = True
+    always_needs_state = True
+    _has_packages = False
+
+    def __init__(self, output: Output, name: str, site: Site, stream: BlockingStream) -> None:
+        super().__init__(output)
+        self.name, self.site, self._stream = name, site, stream
+        lost = (
+            f"The connection to the cluster {name!r}{site.place} is lost: it was ended, its coordinator died, or it was"
+            " out of reach for its lease. Named work is kept: attach again to go on with it."
+        )
+        self._session = ServiceLane(stream, self, lost)
+        by_value.meets_earlier_runs = True
+
+    @property
+    def is_connected(self) -> bool:
+        return not self.closed and not self._session.has_ended
+
+    def attach(self, lease: float | None) -> None:
+        greeting = self.set_lease(lease)
+        self.has_had_workers |= greeting.has_had_workers
+        self._has_packages = greeting.has_packages
+        sources.follow()
+        sources.hold(project_names())
+
+    def set_lease(self, lease: float | None) -> Greeting:
+        greeting = Greeting(*self.ask(requests.Attach(lease, f"process {os.getpid()} on {socket.gethostname()}")))
+        self.site.hold_on_for(greeting.lease)
+        return greeting
+
+    def manager_to_send(self, manager: ClusterManager) -> Any:
+        if manager.open_ended:
+            raise LaunchError(
+                f"{manager!r} waits for workers in the script's own process, so a named cluster cannot use it."
+            )
+        try:
+            packages, data, digests = (shipment := Shipment(manager.include)).contents()
+        except (OSError, ValueError) as error:
+            raise LaunchError(f"Could not start the workers of {manager!r}: {error}") from None
+        is_far = self.site.login.via is not None
+        search_path, *script = self.answer(requests.DescribeScript(""))
+        # Its attributes hold this machine's interpreter, folders and CPUs, so on another it is made again.
+        sent = _Remade(manager) if is_far else manager
+        if self._has_packages and manager.loopback and not is_far:  # its workers must not see this script's packages
+            search_path = None
+            if manager.packages is None and not manager.made_with[1].get("python"):
+                sent = copy.copy(manager)
+                sent.python = None
+        included = digests | {"": descriptions.of_payload(pickle.dumps(shipment.package_data()))}
+        config = LaunchConfig(
+            os.getcwd(), None if is_far else dict(os.environ), (None if is_far else search_path, *script), included
+        )
+        return bundle(config, [Parcel([memoryview(cloudpickle.dumps(sent, pickle.HIGHEST_PROTOCOL))]), packages, data])
+
+    def group_opened(self, group: str, manager: ClusterManager) -> None:
+        super().group_opened(group, manager)
+        if manager.include:
+            self._code.shipments[group] = Shipment(manager.include)
+
+    def look(self, work: Streams) -> None:
+        if work.outlives_script:
+            sources.hold(project_names())
+        super().look(work)
+
+    def keep_state(self, key: int, state: Snapshot) -> None:
+        if isinstance(state, Part):
+            deposit(self, state)
+        if key != WITH_THE_CLUSTER:  # the cluster keeps those for as long as it needs them
+            super().keep_state(key, state)
+
+    def _end_coordinator(self) -> None:
+        """Only leaves it, once it has had all that this client has said."""
+        with contextlib.suppress(WorkersError):
+            self.send(heard := Reply(), requests.Members(frozenset()))
+            heard.wait(_LAST_WORDS)
+        self.closed = self._session.why_ended = f"This script has detached from the cluster {self.name!r}."
+        self._stream.close()
+        self.site.close()
+
+    def _let_go_of_sockets(self) -> None:
+        descriptors.disown([self._stream.socket.fileno()])
+
+
+class _Remade:
+    def __init__(self, manager: ClusterManager) -> None:
+        self._manager = manager
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        manager = self._manager
+        return remade, (type(manager), *descriptions.arguments_of(manager), manager.group_limits)

@@ -1,1 +1,0 @@
-"""The worker: a supervisor that owns the link, and a runner that runs the calls."""

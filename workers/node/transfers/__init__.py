@@ -1,1 +1,0 @@
-"""Large values on their way from host to host, at the runners at both ends."""

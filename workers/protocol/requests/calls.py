@@ -1,0 +1,135 @@
+"""Requests about calls and gangs, and the events of a call."""
+
+from typing import Any
+
+from workers.protocol.calls import CallSpec, Target
+from workers.protocol.parcel import Payload
+from workers.protocol.requests.base import CallKey, Request
+
+
+class MarkOrigin(Request):
+    """From a runner that holds a call back. Answers with a ref, which goes last among those of the call's arguments."""
+
+
+class Submit(Request):
+    """Answers with one of the four below."""
+
+    key: int
+    spec: CallSpec
+
+
+QUEUED, RUN_INLINE, RUN_ON_THREAD, OFFERED = range(4)
+"""An offered call is queued, but a thread that waits for it may `Withdraw` it and run it inline."""
+
+
+class RanInline(Request):
+    """A batch has ended that the asker was told to run."""
+
+    key: int
+
+
+class Withdraw(Request):
+    """Answers whether it had not been sent."""
+
+    key: CallKey
+
+
+class Interrupt(Request):
+    key: CallKey
+
+
+class SaveCheckpoint(Request):
+    ticket: int
+    item: int
+    payload: Payload
+
+
+class Waiting(Request):
+    """A worker's main thread, or the driver's thread that runs the call `within`, is blocked. With no keys: no more."""
+
+    keys: list[CallKey]
+    needs_all: bool
+    within: int | None
+
+
+class CanProgress(Request):
+    """Answers whether any call of `remote_do` can get further by itself, or None if all have ended.
+
+    That is the asker's own, and those that workers have made for it. See `workers.coordinator.stuck_calls`.
+    """
+
+    own: list[tuple[CallKey, Target]]
+    """As from `ListBackground`."""
+    group: str | None
+    """Only the calls that may need this group count."""
+    script_only_waits: bool
+    """Whether the calls to id 1 are all waiting."""
+
+
+class CountBackground(Request):
+    """From a runner: a call of its `remote_do` has begun, or ended."""
+
+    change: int
+
+
+class ListBackground(Request):
+    """To a runner. For each unfinished call of its `remote_do`: the key of what it needs next, and its target."""
+
+
+class Meet(Request):
+    """Answers, once every rank has asked, with the asker's rank and the value of each."""
+
+    value: Any
+
+
+class RankRaised(Request):
+    """Said before the rank cleans up, which may make the others fail too, or never end."""
+
+    outcome: int
+    error: Payload
+    lost_a_peer: bool
+
+
+class RunCall(Request):
+    key: int
+    spec: CallSpec
+    caller: Any
+
+
+class CallStarted(Request):
+    key: int
+    worker: int
+
+
+class CallReturned(Request):
+    key: int
+
+
+class CallPrinted(Request):
+    key: int
+    data: bytes
+
+
+class CallShortened(Request):
+    key: int
+    keep: int
+
+
+class CallSaved(Request):
+    key: int
+    item: int
+    checkpoint: Payload
+
+
+class CallFinished(Request):
+    key: int
+    outcome: int
+    payload: Payload
+    seconds: float
+
+
+class CallFailed(Request):
+    key: int
+    error: Payload
+    fault: int
+    item: int

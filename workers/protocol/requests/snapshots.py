@@ -1,0 +1,77 @@
+"""Requests to the driver, from the coordinator or through it, about the script's code and state."""
+
+from workers.protocol.requests.base import Request
+
+
+class FindModule(Request):
+    name: str
+
+
+class ModulesAhead(Request):
+    """What the asker may import after this module, but for those that it has. See `workers.snapshot.prefetch`."""
+
+    name: str
+    has: list[str]
+
+
+class TookModule(Request):
+    """It imports one of those, which counts as a `FindModule`."""
+
+    name: str
+
+
+class ImportsFailed(Request):
+    names: list[str]
+
+
+class InstalledVersions(Request):
+    names: list[str]
+
+
+class IncludedPart(Request):
+    """The coordinator fills the group in."""
+
+    part: str
+    group: str
+
+
+class CompiledFile(Request):
+    name: str
+
+
+class StateParts(Request):
+    """Answers with the first, and with those of the others that are small enough together."""
+
+    numbers: list[int]
+
+
+class LargeValue(Request):
+    """Answers with the pickled entry of one that the call's snapshot lacks, as it is now."""
+
+    home: bytes
+
+
+class Variable(Request):
+    """Answers with a tuple of its value when the script began, or with None if the script has left."""
+
+    name: str
+
+
+class MappedFile(Request):
+    path: str
+    inode: int
+    start: int
+    size: int
+
+
+class CheckIncludes(Request):
+    """Answers with what is wrong, or nothing."""
+
+    group: str
+    entries: tuple[str, ...]
+
+
+class DescribeScript(Request):
+    """Answers with sys.path, the standard names it shadows, its folder and checksums of its variables."""
+
+    group: str

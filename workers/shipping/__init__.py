@@ -1,1 +1,0 @@
-"""Code that follows the work: the library itself, the user's project, and whatever `include=` names."""

@@ -1,0 +1,92 @@
+"""Running something of ours around the import of chosen modules, whichever finder finds them."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import FrameType, ModuleType
+from typing import Any
+
+from workers.snapshot import project
+
+Around = Callable[[ModuleType], contextlib.AbstractContextManager[object]]
+"""Is entered before the module's code runs, and left after."""
+
+
+class _Hooks:
+    def __init__(self) -> None:
+        self.watchers: list[tuple[Callable[[str], bool], Around]] = []
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if project.searching.active or not any(wants(name) for wants, _ in self.watchers):
+            return None
+        later = (finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec"))
+        return hooked(next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None))
+
+
+class _Loader:
+    """Stands in for the real loader until the module runs."""
+
+    def __init__(self, loader: Any, arounds: list[Around]) -> None:
+        self._loader, self._arounds = loader, arounds
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        with contextlib.ExitStack() as stack:
+            for around in self._arounds:
+                stack.enter_context(around(module))
+            self._loader.exec_module(module)
+
+
+_hooks = _Hooks()
+
+
+def watch(wants: Callable[[str], bool], around: Around) -> None:
+    """`wants` takes a module's name. A finder that stands before these hooks must pass its specs through `hooked`."""
+    _hooks.watchers.append((wants, around))
+    if _hooks not in sys.meta_path:
+        go_first()
+
+
+def go_first() -> None:
+    # A new list, as an import in another thread may be walking the old one.
+    sys.meta_path = [_hooks, *(finder for finder in sys.meta_path if finder is not _hooks)]
+
+
+def unwatch(around: Around) -> None:
+    _hooks.watchers = [watcher for watcher in _hooks.watchers if watcher[1] != around]
+
+
+def hooked(spec: ModuleSpec | None) -> ModuleSpec | None:
+    if spec is None or project.searching.active or isinstance(spec.loader, _Loader):
+        return spec
+    arounds = [around for wants, around in _hooks.watchers if wants(spec.name)]
+    if arounds and hasattr(spec.loader, "exec_module"):
+        spec.loader = _Loader(spec.loader, arounds)  # type: ignore[assignment]
+    return spec
+
+
+def when_imported(module: ModuleType, then: Callable[[], object]) -> bool:
+    """For a module whose import began before there were hooks. False if it has ended too."""
+    spec = vars(module).get("__spec__")
+    if type(spec) is not ModuleSpec or not getattr(spec, "_initializing", False):
+        return False
+
+    class Ending(ModuleSpec):
+        def __setattr__(self, name: str, value: object) -> None:
+            super().__setattr__(name, value)
+            if (name, value) == ("_initializing", False):  # the import system's last step
+                super().__setattr__("__class__", ModuleSpec)
+                then()
+
+    spec.__class__ = Ending
+    return True
+
+
+def is_importing(frame: FrameType | None) -> bool:
+    while frame is not None and not frame.f_code.co_filename.startswith("<frozen importlib"):
+        frame = frame.f_back
+    return frame is not None

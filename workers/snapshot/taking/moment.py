@@ -1,0 +1,354 @@
+"""The script between two changes, and the snapshot that each call made meanwhile gets of it.
+
+A snapshot has what its call can reach, and the globals that code on the workers still uses.
+"""
+
+import functools
+import os
+import sys
+import types
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from workers.serialize import generators, homes, pickling
+from workers.serialize.homes import Home
+from workers.serialize.lookups import global_names, lookups_in, mentioned_names, strings_in
+from workers.signal_handlers import reraise_if_from_handler
+from workers.snapshot import contents, project, values
+from workers.snapshot.manifest import Kind, Manifest, Part, Reference, described, part_of
+from workers.snapshot.surroundings import describes_a_machine
+from workers.snapshot.taking.tables import Slot, WatchedModule
+
+# What a call may use: its code names values, and those hold code that names others.
+# Only cost depends on this. A large value that it misses is a stand-in on the worker, which gets it or raises.
+
+_LOOK_ANYWHERE = frozenset({"getattr", "globals", "vars", "eval", "exec", "__dict__"})
+_EXTENDED_CLASSES = {"pandas": ("DataFrame", "Series", "ReachIndex"), "xarray": ("Dataset", "DataArray")}
+"""Scripts register accessors with these."""
+
+ReachIndex = Mapping[Any, list[Any]]
+"""For each name of a module's global, what using it may lead to. A module is listed with its own names."""
+
+
+class Reach(NamedTuple):
+    names: frozenset[str]
+    strings: frozenset[str]
+    libraries: frozenset[str]
+    """The modules outside the project that it names, or whose functions and classes it holds."""
+    holders: list[tuple[Home, Mapping[str, Any]]]
+    """The modules and classes of those, in which the script may have replaced something."""
+    looks_up_names: bool
+
+
+def reach_key(code: Iterable[Any]) -> frozenset[Hashable]:
+    """Alike for all functions that one line makes."""
+    return frozenset([one.__code__ if type(one) is types.FunctionType else one for one in code])
+
+
+def reach(code: Iterable[Any], index: ReachIndex) -> Reach:
+    """`code` is what pickling the call has met: functions, classes and modules."""
+    names, strings, libraries, modules = set[str](), set[str](), set[str](), dict[str, Any]()
+    waiting, seen, looks_up = list(code), set[int](), False
+    for one in waiting:
+        if id(one) in seen:
+            continue
+        seen.add(id(one))
+        found: set[str] = set()
+        if type(one) is str:
+            found = {one}
+            strings.add(one)
+        elif issubclass(type(one), types.ModuleType):
+            modules[one.__name__] = one
+        elif type(one) is types.FunctionType and project.is_users(module := one.__globals__.get("__name__")):
+            used, texts = _names_in(one.__code__)
+            found = {*used, *texts, one.__qualname__.partition(".")[0]}
+            strings |= texts
+            looks_up |= lookups_in(one.__code__).possible
+            held = [value for name in used if issubclass(type(value := one.__globals__.get(name)), types.ModuleType)]
+            waiting += held
+            if not _LOOK_ANYWHERE.isdisjoint(used):
+                waiting += [name for place in (sys.modules.get(module or ""), *held) for name in index.get(place, ())]
+            waiting += [sys.modules[name] for name in used if name in sys.modules and name not in one.__globals__]
+        elif issubclass(type(one), type):
+            found = {base.__name__ for base in one.__mro__ if project.is_users(base.__module__)}
+        if callable(one) and type(module := getattr(one, "__module__", None)) is str and not project.is_users(module):
+            libraries.add(module.partition(".")[0])
+        for name in found - names:
+            waiting += index.get(name, ())
+        names |= found
+    libraries |= {name.partition(".")[0] for name in modules if not project.is_users(name)}
+    return Reach(frozenset(names), frozenset(strings), frozenset(libraries), _holders(modules, names), looks_up)
+
+
+def _holders(modules: dict[str, Any], names: set[str]) -> list[tuple[Home, Mapping[str, Any]]]:
+    found = [
+        module for name, module in modules.items() if not project.is_users(name) and not project.is_of_library(name)
+    ]
+    for module in found:
+        inside = vars(module)
+        found += [
+            one for name in names & inside.keys() if type(one := inside[name]) is types.ModuleType and one not in found
+        ]
+    holders: list[tuple[Home, Mapping[str, Any]]] = [((one.__name__, ()), vars(one)) for one in found if one is not sys]
+    classes = [(module, (name,)) for module, listed in _EXTENDED_CLASSES.items() for name in listed]
+    return holders + [
+        (home, homes.members(homes.at(sys.modules[home[0]], home[1]))) for home in classes if home[0] in sys.modules
+    ]
+
+
+def is_a_patch(value: object) -> bool:
+    """Whether this member of a library was made by the user: a function, a mock or an accessor."""
+    kind = type(value)
+    if kind is types.FunctionType:
+        return project.is_users(value.__globals__.get("__name__", "builtins"))  # type: ignore[attr-defined]
+    if kind.__name__.endswith("Accessor"):
+        kind = homes.members(value).get("_accessor", kind)
+    return kind.__module__ in ("__main__", "unittest.mock") or (
+        kind.__module__ in sys.modules and project.is_users(kind.__module__)
+    )
+
+
+@functools.lru_cache(4096)
+def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    return frozenset(mentioned_names(code)), frozenset(filter(str.isidentifier, strings_in(code))) | lookups_in(
+        code
+    ).names
+
+
+# The script's globals that went to workers with code that stays there: a kept value's, or an `everywhere` call's.
+# A later call that only holds the handle does not bring them, so its snapshot has those that have changed since.
+
+_TOO_LARGE = "it has changed since a kept value or everywhere() took it along, and only a call that names it gets it"
+
+
+class LastingGlobals:
+    def __init__(self) -> None:
+        self._sent: dict[str, object] = {}
+        self._used_later: set[str] = set()
+        """Not those that only a maker itself names, as in `remote_keep(lambda: Model(DATA))`: it runs once."""
+
+    def note(self, code: Iterable[Any], maker: object) -> None:
+        main = vars(sys.modules["__main__"])
+        for f in [one for one in code if type(one) is types.FunctionType and one.__globals__ is main]:
+            names = global_names(f.__code__, "LOAD_GLOBAL") & main.keys()
+            if f is not maker or any(type(one) is types.CodeType for one in f.__code__.co_consts):
+                for name in names - self._used_later:
+                    is_unchanged = name not in self._sent or self._sent[name] == self._fingerprint(name)
+                    self._used_later.add(name)
+                    self._sent[name] = self._fingerprint(name) if is_unchanged else None
+            for name in names - self._sent.keys():
+                self._sent[name] = self._fingerprint(name)
+
+    def _fingerprint(self, name: str) -> object:
+        is_compared = name in self._used_later and self._sent.get(name, True) is not None
+        return _fingerprint(vars(sys.modules["__main__"])[name], with_contents=is_compared)
+
+    def changed(self) -> dict[str, bytes | str]:
+        """Each with its pickle, or why there is none."""
+        main, found = vars(sys.modules["__main__"]), dict[str, bytes | str]()
+        for name, sent in list(self._sent.items()):
+            if name in main and (now := self._fingerprint(name)) != sent:
+                self._sent[name] = None  # workers may have had any value by now
+                found[name] = _TOO_LARGE if type(now) is int else pickled_or_why_not(main[name])
+        return found
+
+
+def pickled_or_why_not(value: object) -> bytes | str:
+    try:
+        return pickling.dumps_whole(value)
+    except Exception as error:
+        reraise_if_from_handler(error)
+        return f"it cannot be pickled ({error!r})"
+
+
+def _fingerprint(value: object, *, with_contents: bool) -> object:
+    """An int for what is too large to send unasked: its digest if `with_contents`, and else its id."""
+    if contents.is_constant(value):
+        return type(value), repr(value)
+    if isinstance(value, type | types.FunctionType | types.ModuleType):  # the globals of those have their own
+        return (id(value),)
+    try:
+        with values.quietly():
+            try:
+                pickled = values.pickled(value, {}, only_if_small=True)
+            except values.TooLarge:
+                return values.digest_of(value, {})[0] if with_contents else id(value)
+        return id(value) if pickled.refs else pickled.data
+    except Exception as error:
+        reraise_if_from_handler(error)
+        return id(value)
+
+
+# The moment
+
+Files = tuple[dict[str, dict[str, tuple[int, bool]]], list[Part]]
+"""`Manifest.files`, and their parts."""
+_MOST_USES = 512
+_ONLY_COMPUTE = frozenset({
+    "builtins", "bisect", "cmath", "collections", "copy", "dataclasses", "enum", "functools", "heapq", "itertools",
+    "math", "numpy", "operator", "pandas", "random", "scipy", "statistics", "time", "torch", "types", "typing",
+    "cloudpickle", "workers",  # they put the call together
+})  # fmt: skip
+
+
+class Changing(NamedTuple):
+    """The parts of a snapshot that are looked at only for the calls that may use them. The watcher has these."""
+
+    large: Callable[[Home, bool], Slot | None]
+    claimed: Callable[[Collection[str]], dict[str, int]]
+    lasting: Callable[[Collection[str], bool], dict[str, bytes | str]]
+    asked_for: set[Home]
+    """The large values that a call has used without naming them."""
+
+
+class _Use:
+    """What some code may use."""
+
+    def __init__(self, found: Reach, modules: Mapping[str, WatchedModule]) -> None:
+        self.reach = found
+        self.large = [
+            (name, path) for name, one in modules.items() for path in one.large_paths if path[0] in found.names
+        ]
+        self.generators = [
+            (f"{name} {path} {number}", generator)
+            for name, one in modules.items()
+            for path, held in one.generators()
+            if path[0] in found.names
+            for number, generator in enumerate(held)
+            if generators.behind(generator) is generator
+        ]
+        self.members: list[Any] = []
+        self.patches: list[tuple[Home, Any]] = []
+        self.snapshots: dict[bool, tuple[object, Part]] = {}
+        """The last, by whether the script waited, with all in it that may differ from call to call."""
+
+    def find_patches(self) -> list[tuple[Home, Any]]:
+        named = [
+            (home, key, inside[key]) for home, inside in self.reach.holders for key in self.reach.names if key in inside
+        ]
+        if [id(one[2]) for one in named] != [id(one[2]) for one in self.members]:
+            self.members = named
+            self.patches = sorted(
+                (((home[0], (*home[1], key)), one) for home, key, one in named if is_a_patch(one)),
+                key=lambda pair: pair[0],
+            )
+        return self.patches
+
+
+class Moment:
+    def __init__(
+        self, base: Manifest, parts: list[Part], modules: Mapping[str, WatchedModule], changing: Changing
+    ) -> None:
+        """`base` has all that does not depend on the call."""
+        self.base, self._parts, self._modules, self._changing = base, parts, dict(modules), changing
+        self._environment = dict(os.environ)
+        self._uses: dict[Hashable, _Use] = {}
+        self._index: ReachIndex | None = None
+
+    def forget_uses(self) -> None:
+        """A large value has been looked into, and has shown more code."""
+        self._uses, self._index = {}, None
+
+    def generators(self, code: Iterable[Any]) -> list[tuple[str, Any]]:
+        """Those in modules that this code may draw from, each with the name by which a worker knows its own."""
+        if (use := self._use(code)).large:
+            use = self._checked(code)[0]
+        return use.generators
+
+    def only_computes(self, code: Iterable[Any]) -> bool:
+        """Whether it names no library through which it could reach the world without writing."""
+        return self._use(code).reach.libraries <= _ONLY_COMPUTE
+
+    def snapshot(
+        self,
+        code: Iterable[Any],
+        files: Files,
+        *,
+        waits: bool,
+        outlives_script: bool = False,
+        has_handles: bool = False,
+    ) -> Part:
+        """For work that has this code in it. If it `outlives_script`, nothing can be asked later."""
+        use, large = self._checked(code, again=True)
+        if outlives_script:
+            others = [(name, path) for name, one in self._modules.items() for path in one.large_paths]
+            large |= {
+                home: slot for home in others if home not in large and (slot := self._changing.large(home, False))
+            }
+        waits &= not outlives_script
+        patches = {home: pickled_or_why_not(value) for home, value in use.find_patches()} if use.reach.holders else {}
+        entries = {home: slot.entry for home, slot in large.items()}
+        lasting = self._changing.lasting(use.reach.names, has_handles or use.reach.looks_up_names)
+        varying = entries, self._changing.claimed(use.reach.names), patches, files[0], lasting
+        if (last := use.snapshots.get(waits)) is None or last[0] != varying:
+            pickles = {one: part_of(one) for one in (*patches.values(), *lasting.values()) if isinstance(one, bytes)}
+            manifest = self.base._replace(
+                clock=max([self.base.clock, *varying[1].values(), *(one.written_at for one in entries.values())]),
+                large=entries,
+                variables=self._variables(use.reach.strings),
+                claimed=varying[1],
+                patches={home: _reference(one, pickles) for home, one in patches.items()},
+                lasting={name: _reference(one, pickles) for name, one in lasting.items()},
+                imports=self._subclassing() if "__subclasses__" in use.reach.names else (),
+                files=files[0],
+                script_waits=waits and any(one.large_paths for one in self._modules.values()),
+            )
+            parts = [*(slot.part for slot in large.values()), *pickles.values()]
+            needed = [*self._parts, *files[1], *(part for part in parts if isinstance(part, Part))]
+            last = use.snapshots[waits] = varying, described(manifest, needed)
+        return last[1]
+
+    def _use(self, code: Iterable[Any]) -> _Use:
+        if (use := self._uses.get(key := reach_key(code))) is None:
+            if self._index is None:
+                self._index = self._make_index()
+            if len(self._uses) >= _MOST_USES:
+                self._uses.clear()
+            use = self._uses[key] = _Use(reach(code, self._index), self._modules)
+        return use
+
+    def _checked(self, code: Iterable[Any], *, again: bool = False) -> tuple[_Use, dict[Home, Slot]]:
+        """With the large values that it may use. Each may hold code that names others."""
+        use, large, checked = self._use(code), dict[Home, Slot](), set[Home]()
+        while due := [home for home in (*use.large, *self._changing.asked_for) if home not in checked]:
+            checked.update(due)
+            for home in due:
+                is_due = again or (home[0] in self._modules and not self._modules[home[0]].has_looked_into(home[1]))
+                if is_due and (slot := self._changing.large(home, True)) is not None:
+                    large[home] = slot
+            use = self._use(code)
+        return use, large
+
+    def _make_index(self) -> ReachIndex:
+        index: dict[Any, list[Any]] = {}
+        for one in self._modules.values():
+            index[one.module] = list(one.leads)
+            for name, leads in one.leads.items():
+                index.setdefault(name, []).extend(leads)
+        return index
+
+    def _variables(self, strings: Collection[str]) -> dict[str, str | None]:
+        read = (name for name in sorted(strings) if name.isupper() or name in self._environment)
+        return {name: self._environment.get(name) for name in read if not describes_a_machine(name)} | dict(
+            self.base.variables
+        )
+
+    def _subclassing(self) -> tuple[str, ...]:
+        """The modules that add to what `__subclasses__` gives for a class of another."""
+
+        def extends_another(value: Any, module: str) -> bool:
+            return isinstance(value, type) and any(
+                base.__module__ in self._modules.keys() - {module} for base in value.__bases__
+            )
+
+        own = (
+            (name, slot)
+            for name, one in self._modules.items()
+            for slot in one.slots.values()
+            if slot.entry.kind is Kind.OWN
+        )
+        return tuple(dict.fromkeys(name for name, slot in own if extends_another(slot.value, name)))
+
+
+def _reference(pickled: bytes | str, parts: Mapping[bytes, Part]) -> Reference | str:
+    return pickled if isinstance(pickled, str) else parts[pickled].reference

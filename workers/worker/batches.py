@@ -1,0 +1,325 @@
+"""A map's side on the worker: running one batch of items."""
+
+import functools
+import os
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+from workers.client import host_copy
+from workers.client.base import Client
+from workers.cpython import is_only_in
+from workers.errors import PayloadError, Requeue
+from workers.protocol import messages, requests
+from workers.protocol.bundles import bundle, refs_of, unbundle
+from workers.protocol.codec import pack
+from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
+from workers.serialize import pickling
+from workers.serialize.by_value import Loaded, closure_of
+from workers.serialize.failures import dumps_error, payload_error
+from workers.worker import item_copies, running, seeds
+from workers.worker.board import ARMED, EPOCH, ITEM, WORK_DONE
+from workers.worker.running import Packed, Running, current_call
+
+if TYPE_CHECKING:
+    from workers.worker.tracing import BatchReport, Tracer
+
+# A batch
+
+
+class MapSpec(NamedTuple):
+    """What all batches of a map have in common."""
+
+    f: Callable[..., Any]
+    star: bool
+    """Whether an item is a tuple of arguments."""
+    seed: int | None
+    reducer: Callable[[Any, Any], Any] | None
+    keep_going: bool
+    """Whether the items after a failed one are still wanted."""
+
+    @property
+    def code(self) -> Any:
+        """The part that a worker loads once. Most often it is the function alone, whose pickle may be at hand."""
+        return self.f if self.reducer is None else (self.f, self.reducer)
+
+    @property
+    def options(self) -> "Options":
+        return self.star, self.seed, self.reducer is not None, self.keep_going
+
+
+Options = tuple[bool, int | None, bool, bool]
+Source = tuple[Ref | bytes, bytes | None, Sequence[Ref]]
+"""Where a batch finds `MapSpec.code`: its map's name, then its pickle and refs if it is small enough to come along.
+
+The name is a shared value, which goes when the map does. Code that is small and holds no handle needs none.
+"""
+_SENT_ALONG = 4 << 10
+_RECENT_MAPS = 8
+_recent: dict[bytes, Loaded] = {}
+
+ItemError = tuple[int, int, list[bytearray], Sequence[Ref]]
+"""An item's place in its batch, an outcome as for a call, and the parts and refs of its pickled error."""
+
+
+def error_payload(error: ItemError) -> Payload:
+    return Parcel([memoryview(part) for part in error[2]], error[3])
+
+
+def source_of(client: Client, code: Payload) -> Source:
+    if isinstance(code, bytes) and len(code) <= _SENT_ALONG:
+        return os.urandom(8), code, ()
+    if isinstance(code, Parcel) and len(code.parts) == 1 and len(code) <= _SENT_ALONG:
+        return client.ask(requests.Share(code)), bytes(code.parts[0]), list(code.refs)
+    return client.ask(requests.Share(code)), None, ()
+
+
+def run_batch(
+    source: Source,
+    options: Options,
+    items: Sequence[Any],
+    indices: Sequence[int],
+    may_be_in_vain: bool,
+    watch: bytes | None,
+) -> Packed:
+    """Gives (how many items ran, their values, their errors, their effect, a report).
+
+    With a reducer there is one value. Only with a `watch` is there a report: see `workers.worker.tracing`.
+    It stops early when the supervisor takes the rest back, after a timeout or a requeue, and at `max_calls`.
+    """
+    call = current_call()
+    assert call is not None
+    tracer = None if watch is None else tracer_for(call, watch)  # first, as it may reset modules
+    spec = spec_of(call, source, options)
+    effects = (
+        item_copies.Effects(_copies_for(call, spec.f, items))
+        if may_be_in_vain and call is running.process_call
+        else None
+    )
+    values, item_errors, report = run_items(call, spec, items, indices, tracer)
+    effect = item_copies.WROTE
+    if effects is not None and not item_errors and all(value is None for value in values):
+        effect = effects.effect(_copies_for(call, spec.f, items)) or call.changed_module_data()
+    count = len(values)
+    if spec.reducer is not None:
+        values = _fold(spec.reducer, values[: count - len(item_errors)])
+    call.cells[ARMED] = 0
+    payload = _pack(
+        call, count, values, item_errors, (effect, report and tuple(report)), folded=spec.reducer is not None
+    )
+    call.cells[WORK_DONE] += count - 1  # the runner counts one for any call
+    return Packed(payload)
+
+
+def run_items(
+    call: Running, spec: MapSpec, items: Sequence[Any], indices: Sequence[int], tracer: "Tracer | None"
+) -> tuple[list[Any], list[ItemError], "BatchReport | None"]:
+    """Gives a value for each item that ran, which is None if it failed."""
+    call.ready()
+    remaining = item_copies.each_with_its_own(items[:left] if (left := call.calls_left()) else items)
+    if tracer is None:
+        return *_run_all(call, spec, remaining, indices), None
+    with tracer.batch(call, remaining) as (report, traced):
+        return *_run_all(call, spec, traced, indices), report
+
+
+def tracer_for(call: Running, watch: bytes) -> "Tracer":
+    from workers.worker import tracing  # most workers never run a stored map
+
+    return tracing.tracer_for(call, watch)
+
+
+def _run_all(
+    call: Running, spec: MapSpec, remaining: Iterator[Any], indices: Sequence[int]
+) -> tuple[list[Any], list[ItemError]]:
+    values: list[Any] = []
+    item_errors: list[ItemError] = []
+    # An item with a `checkpoint` method, a timeout or random numbers needs more than the bare loop.
+    bare = call.timeout is None and spec.seed is None and call.checkpoint is None and not _has_checkpoint(spec.f)
+    run = (
+        _bare_loop
+        if bare and not call.streams
+        else _careful_loop
+        if spec.seed is None
+        else seeds.restoring()(_careful_loop)
+    )
+    while True:
+        try:
+            run(call, spec, remaining, indices, values)
+            break
+        except BaseException as error:
+            if (isinstance(error, KeyboardInterrupt) and not call.timed_out) or isinstance(
+                error, item_copies.ChangedByAnother
+            ):
+                raise
+            at = int(call.cells[ITEM])
+            values[at:] = [None]
+            requeued = isinstance(error, Requeue)
+            outcome = messages.TIMED_OUT if call.timed_out else messages.REQUEUED if requeued else messages.RAISED
+            item_errors.append(item_error(call, at, outcome, error))
+            if outcome != messages.RAISED or not spec.keep_going:
+                break
+    return values, item_errors
+
+
+def spec_of(call: Running, source: Source, options: Options) -> MapSpec:
+    name, data, refs = source
+    if isinstance(name, Ref):
+        client = cast(Client, name.client)
+        if (known := client.values.opened.get(name.key)) is None:
+            if data is None:
+                payload = host_copy.fetch(client, name)[0]
+            else:  # only those who fetch a value are told when to forget it
+                client.tell(requests.Fetch(name))
+                payload = Parcel([memoryview(data)], refs)
+            known = client.values.opened[name.key] = call.load("The function", private_copy(payload))
+    elif (known := _recent.get(name)) is None:
+        known = _recent[name] = call.load("The function", cast(bytes, data))
+        for old in list(_recent)[:-_RECENT_MAPS]:
+            _recent.pop(old, None)
+    call.forget_function = lambda: (
+        cast(Client, name.client).values.opened.pop(name.key, None)
+        if isinstance(name, Ref)
+        else _recent.pop(name, None)
+    )
+    code = call.adopt(known)  # a call in between may have brought other values of the same globals
+    star, seed, reduces, keep_going = options
+    f, reducer = code if reduces else (code, None)
+    return MapSpec(f, star, seed, reducer, keep_going)
+
+
+def _copies_for(call: Running, f: Any, items: Sequence[Any]) -> dict[str, Any]:
+    """What the items can change, by the name that the user knows it by."""
+    found = {"its arguments": items, "its own object": getattr(f, "__self__", f)}
+    if type(f) is types.FunctionType:
+        found |= zip(f.__code__.co_freevars, closure_of(f), strict=True)
+    names = call.namespace.of_call - call.namespace.owned if call.namespace else ()
+    return found | {name: vars(sys.modules["__main__"]).get(name) for name in sorted(names)}
+
+
+def _has_checkpoint(f: object) -> bool:
+    return hasattr(f, "checkpoint") or hasattr(f, "__submitit_checkpoint__")
+
+
+def _bare_loop(call: Running, spec: MapSpec, items: Iterator[Any], indices: Sequence[int], values: list[Any]) -> None:
+    cells, epoch, f, star = call.cells, call.epoch, spec.f, spec.star
+    at = float(len(values))  # as the board holds it
+    for item in items:
+        cells[ITEM] = at
+        if cells[EPOCH] != epoch and at:  # the first always runs, so that every batch gets somewhere
+            return
+        call.checkpoint = None
+        values.append(f(*item) if star else f(item))
+        if not at and _is_held_elsewhere(values):
+            return _careful_loop(call, spec, items, indices, values)
+        at += 1.0
+
+
+def _careful_loop(
+    call: Running, spec: MapSpec, items: Iterator[Any], indices: Sequence[int], values: list[Any]
+) -> None:
+    for at, item in enumerate(items, len(values)):
+        if at and _is_held_elsewhere(values):  # the next item may change it, and return it again
+            values[-1] = item_copies.as_it_is_now(values[-1])
+        call.cells[ITEM] = at
+        if at:
+            call.checkpoint = None
+            if call.cells[EPOCH] != call.epoch:
+                return
+        call.begin_item(indices[at])
+        if spec.seed is not None:
+            call.seed = seeds.seed_item(spec.seed, indices[at])
+        values.append(call.call(spec.f, item if spec.star else (item,), {}))
+
+
+def _is_held_elsewhere(values: list[Any]) -> bool:
+    """Whether the last is a container that the function keeps."""
+    return type(values[-1]) not in pickling.ATOMS and not is_only_in(values, -1)
+
+
+def _fold(reducer: Callable[[Any, Any], Any], values: list[Any]) -> list[Any]:
+    return [functools.reduce(reducer, values)] if values else []
+
+
+def item_error(call: Running, at: int, outcome: int, error: BaseException) -> ItemError:
+    call.note_error(error)
+    payload = dumps_error(error, call.place)
+    return at, outcome, [bytearray(part) for part in payload.parts], payload.refs
+
+
+def _pack(
+    call: Running, count: int, values: list[Any], item_errors: list[ItemError], more: tuple[Any, ...], *, folded: bool
+) -> Payload:
+    try:
+        return pickling.dumps((count, values, item_errors, *more), snapshot=False)
+    except Exception as error:
+        if folded:
+            raise payload_error("The result", f"pickled on {call.place}", error) from error
+    for at, value in enumerate(values):  # only the items at fault fail
+        try:
+            pickling.dumps(value, snapshot=False)
+        except Exception as error:
+            values[at] = None
+            item_errors.append(
+                item_error(call, at, messages.RAISED, payload_error("The result", f"pickled on {call.place}", error))
+            )
+    return pickling.dumps((count, values, sorted(item_errors, key=lambda one: one[0]), *more), snapshot=False)
+
+
+# A named map's side on the worker. Items and results are pickled one by one, so that the coordinator can part them.
+
+_NOT_YET = object()
+
+
+def run_named_batch(arguments: Payload) -> Packed:
+    """Gives a bundle: the outcome, time and trace of each item that ran, their logs, and their values or errors.
+
+    The new traces follow as a last part.
+    """
+    call = current_call()
+    assert call is not None
+    (options, indices, watch), (code, *payloads) = unbundle(arguments)
+    tracer = tracer_for(call, watch)
+    spec = spec_of(call, (refs_of(code)[0], None, ()), options)
+    items = pickling.loads_each(payloads, lambda _: _NOT_YET)
+    for at in [at for at, item in enumerate(items) if item is _NOT_YET]:
+        try:
+            items[at] = call.adopt(call.load("An argument", payloads[at]))
+        except PayloadError as error:
+            if not at:
+                return _answer([messages.RAISED], [error_payload(item_error(call, 0, messages.RAISED, error))], None)
+            del items[at:]  # it comes first in a later batch
+            break
+    values, item_errors, report = run_items(call, spec, items, indices[: len(items)], tracer)
+    call.cells[ARMED] = 0
+    call.cells[WORK_DONE] += len(values) - 1  # the runner counts one for any call
+    if not item_errors and (atoms := pickling.dumps_atoms(values)) is not None:
+        return _answer([messages.VALUE] * len(atoms), atoms, report)
+    errors = {error[0]: error for error in item_errors}
+    results: list[Payload] = []
+    for at, value in enumerate(values):
+        try:
+            results.append(error_payload(errors[at]) if at in errors else pickling.dumps(value, snapshot=False))
+        except Exception as error:
+            failure = payload_error("The result", f"pickled on {call.place}", error)
+            errors[at] = item_error(call, at, messages.RAISED, failure)
+            results.append(error_payload(errors[at]))
+    return _answer([errors[at][1] if at in errors else messages.VALUE for at in range(len(values))], results, report)
+
+
+def prepare_items(columns: Sequence[Any], seed: int | None, run: bytes) -> Packed:
+    """For a map that has waited for futures: what its script would have handed over, had it known the items."""
+    from workers.store import inputs, keys
+
+    star = len(columns) > 1
+    items = list(zip(*columns, strict=False) if star else columns[0])
+    joined = b"".join(keys.Naming(star, seed).keys_of(range(len(items)), items, keys.Digester()))
+    head = joined, keys.hashed(joined), inputs.entry(run, range(len(items)), items, star=star)
+    return Packed(bundle(head, map(pickling.dumps, items)))
+
+
+def _answer(outcomes: list[int], results: Sequence[Payload], report: Any) -> Packed:
+    seconds, traces, new_traces, logs = report or ((), (), (), ())
+    whole = bundle((outcomes, seconds, traces, logs), results)
+    return Packed(Parcel([*whole.parts, memoryview(pack(new_traces))], whole.refs))

@@ -1,0 +1,249 @@
+"""Noticing which files the user's code reads in this process, through Python or through a common native reader.
+
+A runner watches from its start: a file that an earlier call has read into a cache matters to the items that use it.
+"""
+
+import contextlib
+import functools
+import os
+import shlex
+import shutil
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from workers.evidence import files
+from workers.evidence.catalogue import FactKind
+from workers.snapshot import import_hooks, project
+
+Seen = dict[tuple[int, str], tuple[int, int, int, int] | None]
+"""By kind and name. A file has the stamp that it had when it was read."""
+
+_OF_THE_SYSTEM = ("/bin/", "/dev/", "/etc/", "/lib", "/proc/", "/run/", "/sbin/", "/sys/", "/usr/")
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_READ_SOURCE_CODE = ("linecache", "tokenize")
+_CALL_THE_USER = ("workers.worker.batches", "workers.worker.running", "workers.worker.file_reads")
+_WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+_MOST_REMEMBERED = 20_000
+_NATIVE_READERS = {
+    "h5py": "File",
+    "netCDF4": "Dataset",
+    "polars": "read_avro read_csv read_ipc read_json read_ndjson read_parquet"
+    " scan_csv scan_ipc scan_ndjson scan_parquet",
+    "pyarrow": "OSFile input_stream memory_map",
+    "pyarrow.csv": "open_csv read_csv",
+    "pyarrow.dataset": "dataset",
+    "pyarrow.feather": "read_feather read_table",
+    "pyarrow.ipc": "open_file open_stream",
+    "pyarrow.json": "read_json",
+    "pyarrow.parquet": "ParquetDataset ParquetFile read_table",
+}
+_NAMES_OF_THE_PATH = ("source", "name", "filename", "path", "input_file")
+
+by_function: dict[str, Seen] = {}
+"""What has been read while each of the user's functions ran."""
+overflowed: set[str] = set()
+"""The functions that have read too many files to remember."""
+remembered_whole: set[str] = set()
+"""The functions that a stored map has said may keep what they read."""
+of_item: Seen = {}
+"""Since the running item began."""
+is_in_item = False
+
+
+@functools.cache
+def start() -> None:
+    """It cannot be undone."""
+
+    events, suppress = _EVENTS, contextlib.suppress  # the hook outlives the module's globals
+
+    def hear(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in events:
+            with suppress(Exception):  # whatever is wrong with a path is for its reader to say
+                events[event](*arguments)
+
+    sys.addaudithook(hear)
+    import_hooks.watch(_NATIVE_READERS.__contains__, _after_import)
+    for name in _NATIVE_READERS.keys() & sys.modules.keys():
+        _watch_readers(sys.modules[name])
+
+
+def uses_file(path: str | os.PathLike[str]) -> None:
+    """In an item of a stored map: its result depends on this file, folder or glob pattern.
+
+    Only needed for one that compiled code or another program opens, and that no argument, value or command names.
+    Elsewhere it does nothing.
+
+    Raises:
+        TypeError: `path` is no path.
+    """
+    note_path(os.fspath(path))
+
+
+def note_path(path: Any, kind: int = FactKind.READ) -> None:
+    """A file, or a folder with all that is in it, or a pattern."""
+    name = os.path.expanduser(os.fsdecode(path))
+    if os.path.isdir(name):
+        for folder, _, names in os.walk(name):
+            note(FactKind.LISTED, folder)
+            for one in names:
+                note(kind, os.path.join(folder, one))
+    elif "*" in name and not os.path.exists(name):
+        import glob
+
+        note(FactKind.MATCHED, name)
+        for one in glob.glob(name, recursive=True):
+            note_path(one, kind)
+    else:
+        note(kind, name)
+
+
+def note(kind: int, name: str) -> None:
+    if name.startswith(_OF_THE_SYSTEM) or any(part in name for part in _INSTALLED) or project.is_standard(name):
+        return
+    if (functions := _users_functions(is_import=kind == FactKind.IMPORTED)) is None:
+        return
+    key, stamp = (kind, os.path.normpath(name)), files.stamp_of(name)
+    if kind == FactKind.NAMED and stamp is None:
+        return
+    if is_in_item and (FactKind.WRITTEN, key[1]) not in of_item:
+        of_item.setdefault(key, stamp)
+    for function in functions:
+        if kind == FactKind.WRITTEN:
+            by_function.get(function, {}).pop((FactKind.READ, key[1]), None)
+        elif len(seen := by_function.setdefault(function, {})) < _MOST_REMEMBERED or function in remembered_whole:
+            seen[key] = stamp
+        else:
+            overflowed.add(function)
+
+
+def _users_functions(*, is_import: bool) -> list[str] | None:
+    """Those on the stack. None if this is the doing of Python, of this library, or of another library's import."""
+    found: list[str] = []
+    frame: types.FrameType | None = sys._getframe(2)
+    while frame is not None:
+        module, code = frame.f_globals.get("__name__"), frame.f_code
+        if is_users(module, code.co_filename):
+            found.append(f"{module}:{code.co_qualname}()")
+        elif not found and not is_import:
+            is_ours = str(module).startswith("workers.") and module not in _CALL_THE_USER
+            if is_ours or module in _READ_SOURCE_CODE or code.co_filename == "<frozen importlib._bootstrap>":
+                return None
+        frame = frame.f_back
+    return found
+
+
+@functools.lru_cache(4096)
+def is_users(module: object, file: str) -> bool:
+    return not file.startswith("<frozen") and project.is_users(module)
+
+
+# Python's audit events
+
+
+def _opened(path: Any, _: object, flags: int) -> None:
+    if type(path) is not int:
+        note(FactKind.WRITTEN if flags & _WRITING else FactKind.READ, os.fsdecode(path))
+
+
+def _listed(path: Any) -> None:
+    # A pattern has an event of its own, and does not depend on the other names in the folder.
+    if type(path) is not int and sys._getframe(2).f_globals["__name__"] not in ("glob", "shutil"):
+        caller: Any = sys._getframe(2)
+        if "_scandir" not in caller.f_code.co_name:
+            note(FactKind.LISTED, os.fsdecode(path or os.curdir))
+
+
+def _started(*command: Any) -> None:
+    """A program reads its files unseen, but its command is likely to name them."""
+    words = [word for part in command for word in _words(part)]
+    for word in [*words, *filter(None, map(shutil.which, words[:1]))]:
+        note(FactKind.NAMED, word.rpartition("=")[2])
+
+
+def _words(command: Any) -> list[str]:
+    if isinstance(command, list | tuple):
+        return [word for part in command for word in _words(part)]
+    with contextlib.suppress(ValueError):  # a quote that never ends
+        return [os.fsdecode(command), *shlex.split(os.fsdecode(command).replace("<", " "))] if command else []
+    return []
+
+
+def _executed(code: Any) -> None:
+    if code.co_name == "<module>" and sys._getframe(2).f_code.co_filename == "<frozen importlib._bootstrap>":
+        note(FactKind.IMPORTED, code.co_filename)
+
+
+_EVENTS: dict[str, Callable[..., object]] = {
+    "open": _opened,
+    "os.listdir": _listed,
+    "os.scandir": _listed,
+    "glob.glob/2": lambda pattern, _, root, __: note(FactKind.MATCHED, os.path.join(root or "", os.fsdecode(pattern))),
+    "pathlib.Path.glob": lambda folder, pattern: note(FactKind.MATCHED, os.path.join(folder, pattern)),
+    "pathlib.Path.rglob": lambda folder, pattern: note(FactKind.MATCHED, os.path.join(folder, "**", pattern)),
+    "os.rename": lambda _, target, *__: note(FactKind.WRITTEN, os.fsdecode(target)),
+    "sqlite3.connect": lambda database: note(FactKind.NAMED, os.fsdecode(database)),
+    "ctypes.dlopen": lambda library: note(FactKind.NAMED, os.fsdecode(library)),
+    "subprocess.Popen": lambda _, words, *__: _started(words),
+    "os.system": _started,
+    "exec": _executed,
+}
+
+
+# Native readers, whose files Python does not open
+
+
+@contextlib.contextmanager
+def _after_import(module: types.ModuleType) -> Iterator[None]:
+    yield
+    _watch_readers(module)
+
+
+def _watch_readers(module: types.ModuleType) -> None:
+    for name in _NATIVE_READERS[module.__name__].split():
+        if (reader := vars(module).get(name)) is None:
+            continue
+        if not isinstance(reader, type):
+            setattr(module, name, watched := _watching(reader, 0))
+            watched.__module__ = module.__name__  # where pickle will find it
+            continue
+        try:
+            reader.__init__ = _watching(reader.__init__, 1)  # type: ignore[misc]
+        except TypeError:  # a compiled class cannot be changed
+            setattr(module, name, _watching_class(reader, module.__name__))
+
+
+def _watching(reader: Any, place: int) -> Any:
+    """`place` is that of the path among its arguments. The mode may follow it."""
+
+    @functools.wraps(reader)
+    def watched(*args: Any, **options: Any) -> Any:
+        _note_source(args[place:], options)
+        return reader(*args, **options)
+
+    return watched
+
+
+def _watching_class(reader: type, module: str) -> type:
+    """It makes objects of the real class, and stands for that in `isinstance`."""
+
+    class Watching(type):
+        def __call__(cls, *args: Any, **options: Any) -> Any:
+            _note_source(args, options)
+            return reader(*args, **options) if cls is watched else super().__call__(*args, **options)
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, reader) if cls is watched else super().__instancecheck__(value)
+
+    watched = Watching(reader.__name__, (reader,), {"__module__": module, "__slots__": ()})
+    return watched
+
+
+def _note_source(args: tuple[Any, ...], options: dict[str, Any]) -> None:
+    source: Any = args[0] if args else next((options[name] for name in _NAMES_OF_THE_PATH if name in options), None)
+    mode = options.get("mode", args[1] if args[1:] else None)
+    for path in source if type(source) in (list, tuple) else [source]:
+        if isinstance(path, str | os.PathLike):
+            is_written = type(mode) is str and mode in ("w", "wb", "w-", "x", "a", "ab")
+            note(FactKind.WRITTEN, os.fsdecode(path)) if is_written else note_path(path)

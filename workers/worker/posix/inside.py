@@ -1,0 +1,65 @@
+"""What a runner does with the descriptors that it was given."""
+
+import sys
+
+assert sys.platform != "win32"
+
+import mmap
+import os
+import resource
+import select
+from collections.abc import Callable
+from typing import NamedTuple
+
+from workers.worker import board
+
+_largest_child = 0
+
+
+class Descriptors(NamedTuple):
+    calls: int
+    service: int
+    board: int
+    lifeline: int
+    stdout_read: int
+    stderr_read: int
+    stdout: int
+    stderr: int
+
+
+def inherited(argument: str) -> Descriptors:
+    return Descriptors(*map(int, argument.split(",")))
+
+
+def take(descriptors: Descriptors) -> board.Cells:
+    """Output goes to the supervisor from here on, and no child inherits the rest."""
+    os.dup2(descriptors.stdout, 1)
+    os.dup2(descriptors.stderr, 2)
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    return board.cells_of(mmap.mmap(descriptors.board, board.SIZE))
+
+
+def input_waiter(*descriptors: int) -> Callable[[], object]:
+    """To wait in before `recv`. A blocked `recv` on a Unix socket is also woken whenever the peer reads."""
+    readable = select.poll()
+    for descriptor in descriptors:
+        readable.register(descriptor, select.POLLIN)
+    return readable.poll
+
+
+def in_forked_children(action: Callable[[], None]) -> None:
+    os.register_at_fork(after_in_child=action)
+
+
+def peak_memory() -> int:
+    """With a program that it has run since it was last asked, if that was the largest so far."""
+    global _largest_child
+    own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before, _largest_child = _largest_child, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    # A child's figure starts at its parent's, so only a greater one says anything about the child.
+    return peak_bytes(own + _largest_child if _largest_child > max(before, own) else own)
+
+
+def peak_bytes(maxrss: int) -> int:
+    return maxrss if sys.platform == "darwin" else maxrss << 10

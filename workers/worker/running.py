@@ -1,0 +1,390 @@
+"""Running one call, in a runner or in the caller's own thread, and what the call can learn of itself."""
+
+import gc
+import marshal
+import math
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from workers.errors import Requeue, WorkersError
+from workers.protocol import messages
+from workers.protocol.calls import MAX_REQUEUES, Call, Fault, requeued_too_often
+from workers.protocol.parcel import Payload, private_copy
+from workers.serialize import buffers, pickling, streams
+from workers.serialize.by_value import Loaded, Namespace
+from workers.serialize.failures import dumps_error, payload_error
+from workers.serialize.streams import Stream
+from workers.worker import board
+from workers.worker.board import ARMED, BEGAN_AT, DEADLINE, ITEM, Cells
+
+_FUNCTIONS_KEPT = 256
+_NONE = pickle.dumps(None, pickling.PROTOCOL)
+
+Invocation = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+
+class TimedOut(KeyboardInterrupt):
+    """Raised inside a call that ran too long. Libraries let a KeyboardInterrupt through, and clean up on it."""
+
+
+class Packed(NamedTuple):
+    """A result that has pickled itself."""
+
+    payload: Payload
+
+
+class Checkpoint(NamedTuple):
+    state: tuple[Any] | None = None
+    """From `save_checkpoint`."""
+    call: Invocation | None = None
+    """From a callable's own `checkpoint` method: what to call in its place."""
+
+
+def successor_of(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation | None:
+    """What `f`'s submitit-style `checkpoint` method, if it has one, wants called in its place."""
+    method = getattr(f, "__submitit_checkpoint__", None) or getattr(f, "checkpoint", None)
+    if not callable(method) or isinstance(f, type) or (successor := method(*args, **kwargs)) is None:
+        return None
+    return successor.function, tuple(successor.args), dict(successor.kwargs)
+
+
+class Running:
+    """Runs calls, one at a time, and holds the state of the current one."""
+
+    def __init__(self, place: str, cells: Cells | None = None, namespace: Namespace | None = None) -> None:
+        self.place = place
+        """Names this process in errors."""
+        self.cells = board.cells_of(bytearray(board.SIZE)) if cells is None else cells
+        self.namespace = namespace
+        self.functions: dict[bytes, Loaded] = {}
+        self.explain_load_failure: Callable[[BaseException], str] = lambda error: ""
+        self.epoch = 0.0
+        self.timeout: float | None = None
+        self.timed_out = False
+        self.checkpoint: Payload | None = None
+        self.seed: int | None = None
+        self.successor: Invocation | None = None
+        """What runs in place of the function that was called, because its `checkpoint` method said so."""
+        self._resumable: Invocation | None = None
+        self.state = 0
+        """The number of the driver's state that this process is in."""
+        self.streams: list[Stream] = []
+        self._streams_by_item: dict[int | None, list[Stream]] | None = None
+        self._map_copies: list[Any] = []
+        self.forget_function: Callable[[], object] = int
+        """Makes the running map's next batch load its function again."""
+        self.after_seeding: Callable[[], object] = int
+        """Is called when an item has been given its random streams."""
+        self.looks_up_names = False
+        self.maps_begun = 0
+        self.max_calls: int | None = None
+
+    def execute(
+        self,
+        function: Payload,
+        arguments: Payload,
+        flags: int,
+        timeout: float | None,
+        checkpoint: Payload | None,
+        state: int = 0,
+    ) -> tuple[int, Payload]:
+        """Returns an outcome and its payload. Never raises."""
+        if (flags & messages.SCALARS and flags & messages.STABLE) or self is not process_call:
+            return self._execute(function, arguments, flags, timeout, checkpoint, state)
+        first_free = _first_free_descriptor()
+        ending = self._execute(function, arguments, flags, timeout, checkpoint, state)
+        # What came with the call may have opened a file, which the script is free to write once it has the result.
+        if _first_free_descriptor() != first_free and self.namespace is not None:
+            self.namespace.of_call.clear()
+            self.namespace.drop_leftovers()
+            self.forget_function()
+            if _first_free_descriptor() != first_free:
+                gc.collect()
+        self.forget_function = int
+        return ending
+
+    def _execute(
+        self,
+        function: Payload,
+        arguments: Payload,
+        flags: int,
+        timeout: float | None,
+        checkpoint: Payload | None,
+        state: int,
+    ) -> tuple[int, Payload]:
+        cells = self.cells
+        self.timeout, self.checkpoint = timeout, checkpoint
+        self.timed_out = False
+        outcome = messages.UNLOADABLE
+        try:
+            try:
+                cells[ARMED] = 1
+                if (namespace := self.namespace) is not None and self is process_call:
+                    namespace.classes_of_call.clear()  # before the state, which may bring newer ones
+                    namespace.of_call.clear()
+                if state:
+                    self.enter_state(state)
+                f, args, kwargs = self._load(function, arguments, flags)
+                outcome = messages.RAISED
+                if flags & messages.BATCH:
+                    value = f(*args, **kwargs)
+                else:
+                    self.ready()
+                    self.begin_item(0)
+                    value = self.call(f, args, kwargs)
+                return self._dumps_result(value)
+            finally:
+                cells[ARMED] = cells[DEADLINE] = 0
+                self.leave()
+        except Requeue:
+            return messages.REQUEUED, _NONE
+        except BaseException as error:
+            cells[ARMED] = cells[DEADLINE] = 0  # the interrupt may have hit the `finally`
+            self.note_error(error)
+            return messages.TIMED_OUT if self.timed_out else outcome, dumps_error(error, self.place)
+        finally:
+            self.checkpoint = self.seed = None
+            self.looks_up_names, self.maps_begun = False, 0
+
+    def calls_left(self) -> int | None:
+        """How many more calls and map items this process may run. None for any number."""
+        return self.max_calls and max(0, self.max_calls - int(self.cells[board.WORK_DONE]))
+
+    def adopt(self, loaded: Loaded) -> Any:
+        """Set up what a payload brings besides its value, for each call that uses it."""
+        if loaded.globals and self.namespace is not None:
+            self.namespace.bind(loaded.globals)
+        if loaded.classes and self.namespace is not None:
+            self.namespace.classes_of_call.update(loaded.classes)
+        self.streams += loaded.streams
+        self._map_copies += loaded.map_copies
+        self.looks_up_names |= loaded.looks_up_names
+        return loaded.value
+
+    def ready(self) -> None:
+        """All has been loaded for a batch, or for a call."""
+        self.note_imports()
+        if self.looks_up_names and self.namespace is not None and self is process_call:
+            self.namespace.drop_leftovers()
+
+    def begin_item(self, item: int) -> None:
+        if self.streams:
+            if self._streams_by_item is None:
+                self._streams_by_item = streams.by_item(self.streams)
+            streams.begin_item([*self._streams_by_item.get(None, ()), *self._streams_by_item.get(item, ())], item)
+            self.after_seeding()
+
+    def call(self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Invocation `f` under the timeout, or whatever its checkpoint put in its place."""
+        if self.checkpoint is not None:
+            self.successor = self.load_checkpoint().call
+            f, args, kwargs = self.successor or (f, args, kwargs)
+        self._resumable = f, args, kwargs
+        try:
+            if self.timeout is not None:
+                self.start_clock(self.timeout)
+            value = f(*args, **kwargs)
+        finally:
+            self._resumable = self.successor = None
+            if self.timeout is not None:
+                self.stop_clock()
+        if self.timed_out:
+            raise TimedOut("the call went on after its timeout")
+        return value
+
+    def enter_state(self, number: int) -> None:
+        """Follow the driver. A call that runs in its caller's process is there already."""
+
+    def note_imports(self) -> None:
+        """Loading a call may have imported modules."""
+
+    def changed_module_data(self) -> str:
+        """Names a value of the script's that calls have changed in place in a module, if there is one."""
+        return ""
+
+    def report_draws(self, tokens: list[str]) -> None:
+        streams.reported.update(tokens)
+
+    def leave(self) -> None:
+        """After a call, a batch or a job's item."""
+        if self.streams:
+            self.streams, self._streams_by_item = [], None
+            if tokens := streams.end_items():
+                self.report_draws(tokens)
+        while self._map_copies:
+            buffers.write_back(*self._map_copies.pop())
+
+    def note_error(self, error: BaseException) -> None:
+        """Sees each exception that ends a call, before it is pickled."""
+
+    def start_clock(self, seconds: float) -> None:
+        now = self.cells[BEGAN_AT] = time.monotonic()
+        self.cells[DEADLINE] = now + seconds
+
+    def stop_clock(self) -> None:
+        self.cells[DEADLINE] = 0
+
+    def should_stop(self) -> bool:
+        return bool(self.cells[board.WARNED])
+
+    def time_left(self) -> float:
+        ends_at: float = self.cells[board.ENDS_AT]
+        return max(0.0, ends_at - time.time()) if ends_at else math.inf
+
+    def load_checkpoint(self) -> Checkpoint:
+        loaded: Checkpoint = Checkpoint() if self.checkpoint is None else pickling.loads(private_copy(self.checkpoint))
+        return loaded
+
+    def save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        try:
+            payload = pickling.dumps(checkpoint)
+        except Exception as error:
+            raise payload_error("The checkpoint", "pickled", error) from error
+        self.store_checkpoint(int(self.cells[ITEM]), payload)
+        self.checkpoint = payload
+
+    def store_checkpoint(self, item: int, payload: Payload) -> None:
+        """Put it where it outlives this run."""
+        raise NotImplementedError
+
+    def on_warning(self) -> None:
+        """Called on the call's own stack when the worker is warned: honours a submitit-style `checkpoint` method."""
+        if self._resumable is None:
+            return
+        resumable, self._resumable = self._resumable, None
+        if (call := successor_of(*resumable)) is not None:
+            self.save_checkpoint(self.load_checkpoint()._replace(call=call))
+            raise Requeue
+
+    def load(self, what: str, payload: Payload) -> Loaded:
+        try:
+            return pickling.loads_into(payload, self.namespace)
+        except Exception as error:
+            failure = payload_error(what, f"loaded on {self.place}", error)
+            failure.args = (f"{failure}{self.explain_load_failure(error)}",)
+            raise failure from error
+
+    def _load(self, function: Payload, arguments: Payload, flags: int) -> Invocation:
+        if flags & messages.STABLE and isinstance(function, bytes):
+            if (kept := self.functions.get(function)) is None:
+                if len(self.functions) >= _FUNCTIONS_KEPT:
+                    self.functions.clear()
+                kept = self.functions[function] = self.load("The function", function)
+        else:
+            kept = self.load("The function", function)
+        f = self.adopt(kept)
+        if flags & messages.SCALARS and isinstance(arguments, bytes):
+            return f, marshal.loads(arguments), {}
+        if flags & messages.BUNDLED:
+            return f, (arguments,), {}
+        args, kwargs = self.adopt(self.load("An argument", arguments))
+        return f, args, kwargs
+
+    def _dumps_result(self, value: object) -> tuple[int, Payload]:
+        if value is None:
+            return messages.PLAIN, _NONE
+        if type(value) is Packed:
+            return messages.VALUE, value.payload
+        try:
+            if (plain := pickling.dumps_plain(value)) is not None:
+                return messages.PLAIN if isinstance(plain, bytes) else messages.VALUE, plain
+            return messages.VALUE, pickling.dumps_any(value, snapshot=False)
+        except Exception as error:
+            raise payload_error("The result", f"pickled on {self.place}", error) from error
+
+
+def _first_free_descriptor() -> int:
+    try:
+        os.close(descriptor := os.dup(0))
+    except OSError:
+        return -1
+    return descriptor
+
+
+class Inline(Running):
+    """A call in its caller's process. No supervisor watches it, so its timeout is an alarm where one can be set."""
+
+    def __init__(self, place: str, namespace: Namespace | None) -> None:
+        super().__init__(place, namespace=namespace)
+        self._outer = current_call()
+        self._restore_alarm: Callable[[], object] | None = None
+        self.interrupt: KeyboardInterrupt | None = None
+
+    def run(self, call: Call, worker_id: int) -> None:
+        """Run `call` here and now, and tell it how that went."""
+        if not call.starting(worker_id):
+            return
+        self._call = call
+        began = time.monotonic()
+        inner, _calls.inline = _calls.inline, self
+        try:
+            for _ in range(MAX_REQUEUES + 1):
+                spec = call.spec
+                arguments = private_copy(spec.arguments)
+                outcome, payload = self.execute(spec.function, arguments, spec.flags, spec.timeout, spec.checkpoint)
+                if outcome != messages.REQUEUED or self.should_stop():
+                    break
+        finally:
+            _calls.inline = inner
+        if self.interrupt is not None:  # meant for the caller, whose thread this is
+            call.failed(WorkersError("The call was interrupted."), Fault.FINAL, 0)
+            raise self.interrupt
+        if outcome == messages.REQUEUED:
+            call.failed(requeued_too_often(), Fault.FINAL, 0)
+            if self.should_stop():  # there is no time left here, for the caller either
+                raise Requeue
+        else:
+            call.finished(outcome, private_copy(payload), time.monotonic() - began)
+
+    def note_error(self, error: BaseException) -> None:
+        if isinstance(error, KeyboardInterrupt) and not self.timed_out:
+            self.interrupt = error
+
+    def store_checkpoint(self, item: int, payload: Payload) -> None:
+        self._call.saved(item, payload)
+
+    def should_stop(self) -> bool:
+        return self._outer is not None and self._outer.should_stop()
+
+    def time_left(self) -> float:
+        return math.inf if self._outer is None else self._outer.time_left()
+
+    def start_clock(self, seconds: float) -> None:
+        super().start_clock(seconds)
+        if sys.platform != "win32" and threading.current_thread() is threading.main_thread():
+            handler = signal.signal(signal.SIGALRM, self._ring)
+            timer = signal.setitimer(signal.ITIMER_REAL, seconds)
+            self._restore_alarm = lambda: (
+                signal.setitimer(signal.ITIMER_REAL, *timer),
+                signal.signal(signal.SIGALRM, handler),
+            )
+
+    def stop_clock(self) -> None:
+        if self._restore_alarm is not None:
+            self._restore_alarm()
+            self._restore_alarm = None
+        self.timed_out |= 0 < self.cells[DEADLINE] < time.monotonic()
+        super().stop_clock()
+
+    def _ring(self, *_: object) -> None:
+        self.timed_out = True
+        raise TimedOut
+
+
+class _Calls(threading.local):
+    inline: Running | None = None
+
+
+_calls = _Calls()
+process_call: Running | None = None
+"""The one that this process exists for. Every thread that a call starts sees it."""
+
+
+def current_call() -> Running | None:
+    return _calls.inline or process_call

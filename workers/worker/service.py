@@ -1,0 +1,186 @@
+"""A runner's current call, and the runner as a client: nested calls, handles, channels and checkpoints."""
+
+import socket
+import sys
+import weakref
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+from workers import cpython
+from workers.client.base import Client, Reply
+from workers.client.session import ServiceLane
+from workers.errors import WorkersError
+from workers.observe import reports
+from workers.protocol import messages, requests
+from workers.protocol.calls import Call, Fault
+from workers.protocol.parcel import Payload, Ref
+from workers.serialize import buffers, caches, lookups, streams
+from workers.serialize.by_value import Namespace
+from workers.snapshot.entering.follower import Follower
+from workers.threads import in_background, on_main_thread
+from workers.worker import board, stacks
+from workers.worker.board import Cells
+from workers.worker.running import Inline, Running, current_call
+
+if TYPE_CHECKING:
+    from workers.snapshot.entering.placing import IncludedFiles
+
+# Running calls in their snapshots: what a runner and a job have in common.
+
+
+class FollowingCall(Running):
+    follower: Follower | None = None
+    """None until the process has been told where it was launched from."""
+    files: "IncludedFiles | None" = None
+    group = ""
+
+    def __init__(self, place: str, cells: Cells | None, namespace: Namespace | None) -> None:
+        super().__init__(place, cells, namespace)
+        if namespace is not None:
+            if (watching := sys.modules.get("workers.snapshot.taking.watcher")) is not None:
+                watching.watcher.stop()
+            streams.begin_running_calls()
+            # Any other child would run the driver's script again, and lack the functions that came by value.
+            cpython.fork_by_default()
+
+    def follow_with(self, follower: Follower) -> None:
+        self.follower, follower.on_change = follower, self.functions.clear
+
+    def enter_state(self, number: int) -> None:
+        if (follower := self.follower) is None:
+            return
+        if number != self.state:
+            self.state = 0  # an interrupt may stop it half way
+            follower.follow(number)
+            self.state = number
+        if follower.main_globals and self.namespace is not None:
+            self.namespace.bind(follower.main_globals)
+        if follower.lasting and self.namespace is not None:
+            self.namespace.refresh(follower.lasting)
+        if self.files is not None:
+            self.files.enter(follower.manifest.files.get(self.group, {}))
+
+    def start_afresh(self, modules: Collection[str]) -> None:
+        """Forget what calls have kept in modules and caches, and import these modules anew."""
+        caches.kept.clear()
+        if self.follower is not None and (number := self.state):
+            self.follower.reset(modules)
+            self.state = 0
+            self.enter_state(number)
+
+    def note_imports(self) -> None:
+        if self.follower is not None:
+            self.follower.catch_up()
+
+    def changed_module_data(self) -> str:
+        return self.follower.changed_in_place() if self.follower else ""
+
+    def report_draws(self, tokens: list[str]) -> None:
+        reports.send({"kind": "drew", "generators": tokens})
+
+    def leave(self) -> None:
+        super().leave()
+        if self.files is not None:
+            self.files.leave()
+
+    def note_error(self, error: BaseException) -> None:
+        notes: list[str] = []
+        if isinstance(error, ValueError | TypeError) and "read-only" in str(error):
+            notes += map(buffers.READ_ONLY_ADVICE.format, sorted(buffers.copied))
+        if lookups.may_have_failed(error, self.looks_up_names):
+            notes.append(lookups.ADVICE)
+        if notes := [note for note in notes if note not in getattr(error, "__notes__", ())]:
+            vars(error).setdefault("__notes__", []).extend(notes)  # even if it is frozen
+
+
+# A runner as a client: its nested calls, handles, channels and checkpoints.
+
+
+class RunnerClient(Client):
+    def __init__(self, sock: socket.socket, cells: board.Cells) -> None:
+        super().__init__()
+        self.my_id, self._cells = 0, cells
+        self._origin: tuple[float, weakref.ref[Ref]] | None = None
+        """The latest, after the ticket of the call that it stands for."""
+        self.direct_line: socket.socket | None = None
+        """On which a coordinator on the same machine sends calls that need no watching."""
+        self.session = ServiceLane(sock, self)
+
+    def submit(self, call: Call) -> None:
+        key, outer, ticket = id(call), current_call(), self._cells[board.STARTED]
+        self.session.calls[key] = call
+        call.starting(0)
+
+        def undo(how: int) -> None:
+            self.tell(requests.RanInline(key))
+            if how not in (requests.QUEUED, requests.OFFERED):
+                self.session.calls.pop(key, None)
+
+        if (how := self.ask(requests.Submit(key, call.spec), undo)) == requests.QUEUED:
+            return
+        if how == requests.OFFERED:
+            self.pending.offered[call] = ticket
+            return
+        assert outer is not None
+        self.session.calls.pop(key, None)
+        inline = Inline(outer.place, outer.namespace)
+        try:
+            in_background(inline.run, call, self.my_id) if how == requests.RUN_ON_THREAD else inline.run(
+                call, self.my_id
+            )
+        finally:
+            if call.spec.flags & messages.BATCH:  # asked, since a crash from here on is no longer the batch's
+                self.ask(requests.RanInline(key))
+
+    def origin(self) -> Ref:
+        ticket, latest = self._cells[board.STARTED], self._origin
+        if latest is not None and latest[0] == ticket and (known := latest[1]()) is not None:
+            return known
+        origin: Ref = self.ask(requests.MarkOrigin())
+        self._origin = ticket, weakref.ref(origin)
+        return origin
+
+    def run_offered(self, call: Call) -> bool:
+        def undo(withdrawn: bool) -> None:
+            if withdrawn:
+                self.session.calls.pop(id(call), None)
+                call.failed(WorkersError("The call was interrupted."), Fault.FINAL, 0)
+
+        # Inside a later call, this process may be in another of the driver's states.
+        if self.pending.offered.get(call) != self._cells[board.STARTED] or not self.ask(
+            requests.Withdraw(id(call)), undo
+        ):
+            return False
+        self.session.calls.pop(id(call), None)
+        self.pending.offered.pop(call, None)
+        self.is_blocked &= not on_main_thread()
+        self.waiting_for(())
+        outer = current_call()
+        assert outer is not None
+        Inline(outer.place, outer.namespace).run(call, self.my_id)
+        return True
+
+    def answer(self, request: requests.Request) -> Any:
+        if isinstance(request, requests.OfferShared | requests.OfferKept | requests.EndOffer):
+            from workers.client.transfers import port  # most runners never hold anything for another
+
+            return port.answer(self, request)
+        return stacks.of_main_thread() if isinstance(request, requests.GiveStack) else super().answer(request)
+
+    def may_cancel(self, call: Call) -> bool:
+        return False
+
+    def send(self, reply: Reply | None, request: requests.Request) -> None:
+        self.session.send(reply, request)
+
+    def abandon(self, reply: Reply) -> None:
+        self.session.abandon(reply)
+
+
+class RunnerCall(FollowingCall):
+    def __init__(self, client: RunnerClient, cells: board.Cells, namespace: Namespace) -> None:
+        super().__init__("a new worker", cells, namespace)
+        self._client = client
+
+    def store_checkpoint(self, item: int, payload: Payload) -> None:
+        self._client.ask(requests.SaveCheckpoint(int(self.cells[board.STARTED]), item, payload))

@@ -1,0 +1,67 @@
+"""What a runner does with the handles that it was given."""
+
+import sys
+
+assert sys.platform == "win32"
+
+import _winapi
+import mmap
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from workers.worker import board
+from workers.worker.windows import family, kernel
+
+
+class Descriptors(NamedTuple):
+    board: int
+    """The number in the board's name. The others are handles."""
+    interrupt: int
+    stdout_read: int
+    stderr_read: int
+    calls: int
+    service: int
+
+
+def inherited(argument: str) -> Descriptors:
+    """Sockets are not reliably inherited here, so the supervisor shares them, a line each on standard input."""
+    sockets = [socket.fromshare(bytes.fromhex(line)).detach() for line in sys.stdin]
+    return Descriptors(*map(int, argument.split(",")), *sockets)
+
+
+def map_board(number: int) -> board.Cells:
+    return board.cells_of(mmap.mmap(-1, board.SIZE, tagname=f"workers-board-{number}"))
+
+
+def take(descriptors: Descriptors) -> board.Cells:
+    """No child inherits them. Output has gone to the supervisor from the start."""
+    for handle in descriptors[1:]:
+        os.set_handle_inheritable(handle, False)
+    kernel.crash_without_a_window()
+    family.own_job()
+    threading.Thread(target=_relay, args=(descriptors.interrupt,), name="workers-interrupt", daemon=True).start()
+    return map_board(descriptors.board)
+
+
+def input_waiter(*descriptors: int) -> Callable[[], object]:
+    """Here a blocked `recv` is wait enough."""
+    return lambda: None
+
+
+def in_forked_children(action: Callable[[], None]) -> None:
+    """Nothing forks here."""
+
+
+def peak_memory() -> int:
+    return kernel.peak_memory_of(_winapi.GetCurrentProcess())
+
+
+def _relay(interrupt: int) -> None:
+    """One process cannot signal another here, so the supervisor sets an event and the runner signals itself."""
+    while True:
+        _winapi.WaitForSingleObject(interrupt, _winapi.INFINITE)
+        signal.raise_signal(signal.SIGINT)  # unlike `interrupt_main`, this also ends a `time.sleep`
