@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= 4
-LEFT_OUT ?= heavy or slow
+LEFT_OUT ?= system or slow or long
 BIN := $(VENV)/bin
 CONDA := $(abspath $(VENV)-python3.14)
 
@@ -16,7 +16,7 @@ test: $(VENV)/.test bytecode
 
 # The tests that need no scheduler, on conda-forge's Python 3.14, which is built without some of the usual functions.
 test-conda: $(CONDA)/bin/python
-	@WORKERS_NO_LABS=1 WORKERS_REQUIRE_SYSTEMS= $(MAKE) --silent PYTHON=$< VENV=$(VENV)-conda LEFT_OUT=slow test
+	@WORKERS_NO_LABS=1 WORKERS_REQUIRE_SYSTEMS= $(MAKE) --silent PYTHON=$< VENV=$(VENV)-conda LEFT_OUT=long test
 
 $(CONDA)/bin/python:
 	micromamba create --yes --quiet --prefix $(CONDA) --override-channels --channel conda-forge python=3.14

@@ -106,7 +106,7 @@ def asyncssh_echo(size):
 def item_loops(count):
     """The seconds for each item in a runner's loop, and in the `map` that Pool uses."""
     items, call, spec = list(range(count)), Running("here"), MapSpec(echo, False, None, None, False)
-    loops = (lambda: run_items(call, spec, items, items)), (lambda: list(map(echo, items)))
+    loops = (lambda: run_items(call, spec, items, items, None)), (lambda: list(map(echo, items)))
     return [median(cost(loop, count)[1] for _ in range(_ROUNDS)) for loop in loops]
 
 

@@ -20,7 +20,7 @@ from workers.worker.connecting import join
 
 ANSWER = 0
 _PAYLOAD = pickle.dumps(ANSWER)
-_BATCH_PAYLOAD = pickle.dumps((1, [ANSWER], [], ""))
+_BATCH_PAYLOAD = pickle.dumps((1, [ANSWER], [], "", None))
 ITEM_SECONDS = 0.5
 _HOSTS = 160
 _JOINING_AT_ONCE = 50

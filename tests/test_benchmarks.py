@@ -21,7 +21,6 @@ def instrument(name, *arguments):
     return " ".join(done.stdout.split())
 
 
-@pytest.mark.heavy
 def test_a_partial_comparison_is_printed_and_leaves_the_page_alone():
     page = (ROOT / "docs" / "performance.md").read_text()
     printed = instrument("compare", "--quick", "--rows=round-trip", "--peers=workers,pool,julia", "--julia=no-julia")
@@ -40,13 +39,13 @@ def test_the_floors_are_measured(sshd):
     assert "a bare TLS server with 4 links" in instrument("floors", "--quick")
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_simulated_workers_speak_the_protocol():
     assert "figure leave" in instrument("measure_growth", "simulated", "4", "0.1")
     assert "figure fleet-item" in instrument("measure_growth", "fleet", "4", "0")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(240)
 def test_maps_come_through_every_kind_of_fault():
     programs = [shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") for name in ("slurmctld", "munged", "nft")]

@@ -56,7 +56,7 @@ def script_of(blocks):
     return script
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if page.name != "tutorial.md"], ids=lambda page: page.name)
 def test_the_examples_work(page, tmp_path, request):
     run_page(page, tmp_path, request)
@@ -90,7 +90,7 @@ def test_only_unmarked_python_blocks_are_run():
     assert script.splitlines().index("second") == page.splitlines().index("  second")
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_the_tutorial_prints_what_it_shows(tmp_path, request):
     page = ROOT / "docs" / "tutorial.md"
     shown = [

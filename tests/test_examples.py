@@ -9,7 +9,7 @@ EXAMPLE = Path(__file__).parent.parent / "examples" / "percolation.py"
 
 
 @pytest.mark.parametrize(
-    ("flags", "count"), [([], 4), pytest.param(["--slurm", "--partition", "short"], 8, marks=pytest.mark.heavy)]
+    ("flags", "count"), [([], 4), pytest.param(["--slurm", "--partition", "short"], 8, marks=pytest.mark.slow)]
 )
 def test_the_main_example_finds_the_threshold(request, tmp_path, flags, count):
     if flags:

@@ -18,7 +18,7 @@ def run(*argv, cwd=None):
     return done.stdout
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_main_job_runs_from_a_clean_install(tmp_path, slurm, outside_network, source):

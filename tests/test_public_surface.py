@@ -61,7 +61,7 @@ def describe(path, value):
         yield path + (signature(value.__init__) if made_by_users and path != "workers.jobs.job.Job" else "")
         if hasattr(value, "option_types"):
             yield f"{path} options: {' '.join(sorted(value.option_types.__annotations__))}"
-        inherited = vars(value.__base__) if value.__base__.__name__ == value.__name__ else {}
+        inherited = vars(value.__base__) if value.__base__.__name__ == "BaseJob" else {}
         for name, member in sorted({**inherited, **vars(value)}.items()):
             member = getattr(member, "__func__", member)
             if promised(value, name) and (inspect.isfunction(member) or isinstance(member, property)):

@@ -16,7 +16,7 @@ from tests.support import run_script
 RELEASES = ["0504d45"]
 EARLIER = ["3c0e0b5"]
 """Their programs may need changes, but what they stored still opens."""
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 def git(*words):

@@ -79,7 +79,7 @@ def test_bad_calls_are_refused(pair):
         remote_call_fetch(add_workers, 2, 1)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_arguments_are_snapshotted(pair, tmp_path):
     _, release = occupy(2, tmp_path)
     items, array = [1], np.zeros(1 << 20)
@@ -90,7 +90,7 @@ def test_arguments_are_snapshotted(pair, tmp_path):
     assert future.result() == ([1], 0)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_arrays_arrive_whole_and_writable(pair):
     def doubled(array):
         array *= 2
@@ -129,7 +129,7 @@ def test_an_exception_that_cannot_travel_keeps_its_name(pair):
     assert "in throw" in caught.value.traceback
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_errors_say_whether_an_argument_or_the_result_was_at_fault(pair):
     with pytest.raises(pickle.PicklingError, match=r"argument 2 \(lock\) of print could not be pickled"):
         remote_call(print, 2, "fine", threading.Lock())
@@ -142,7 +142,6 @@ def test_errors_say_whether_an_argument_or_the_result_was_at_fault(pair):
     assert remote_call_fetch(abs, 2, -1) == 1 and worker_info(2).restarts == 0
 
 
-@pytest.mark.heavy
 def test_main_needs_no_guard_and_travels_as_it_is_at_each_call(tmp_path):
     done = run_script(
         tmp_path,
@@ -183,7 +182,7 @@ def test_main_needs_no_guard_and_travels_as_it_is_at_each_call(tmp_path):
     assert done.stdout == "top level\n" and done.stderr == ""
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_many_threads_at_once(pair):
     def work(base):
         futures = [remote_call(operator.add, ANY if n % 2 else 2, base, n) for n in range(300)]
@@ -193,7 +192,7 @@ def test_many_threads_at_once(pair):
         assert all(threads.map(work, range(0, 8000, 1000)))
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_calls_to_one_worker_run_once_each_and_in_order(pair, tmp_path):
     def note(n, pause):
         time.sleep(pause)
@@ -203,7 +202,7 @@ def test_calls_to_one_worker_run_once_each_and_in_order(pair, tmp_path):
     assert [future.result() for future in futures] == list(range(1, 601))
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_no_work_is_stranded_behind_a_slow_call(pair, tmp_path):
     def maybe_hold(hold):
         while hold and not (tmp_path / "release").exists():
@@ -217,7 +216,7 @@ def test_no_work_is_stranded_behind_a_slow_call(pair, tmp_path):
     slow.result()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_burst_of_calls_that_were_quick_before_still_reaches_every_worker(cluster, tmp_path):
     def meet(others):
         if others:
@@ -231,7 +230,7 @@ def test_a_burst_of_calls_that_were_quick_before_still_reaches_every_worker(clus
     assert not concurrent.futures.wait([remote_call(meet, ANY, 4) for _ in range(60)], timeout=30).not_done
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_signal_handlers_error_reaches_a_caller_in_the_middle_of_a_burst(tmp_path):
     run_script(
         tmp_path,
@@ -269,7 +268,7 @@ def test_a_waiting_call_can_be_cancelled(pair, tmp_path):
     assert remote_call_fetch(runs, 2, tmp_path, "cancelled") == 0
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_interrupts_stop_the_call_and_keep_the_runner(pair, tmp_path):
     first, _ = occupy(2, tmp_path, "first")
     second, release = occupy(3, tmp_path, "second")
@@ -282,7 +281,7 @@ def test_interrupts_stop_the_call_and_keep_the_runner(pair, tmp_path):
     assert [worker_info(worker).restarts for worker in pair] == [0, 0] and not release.exists()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_callback_may_wait_for_another_call(pair, tmp_path):
     seen = concurrent.futures.Future()
     future, release = occupy(2, tmp_path)
@@ -338,7 +337,7 @@ def test_a_function_of_a_global_generator_draws_from_the_workers_own(pair, draw)
     assert remote_call_fetch(own.random, 2) == random.Random(1).random() != own.random()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_quick_calls_work_in_pythons_development_mode(tmp_path):
     source = """
         from workers import add_workers, remote_call_fetch, worker_ids
@@ -371,7 +370,6 @@ def test_a_class_with_a_cached_property_travels(pair):
     assert remote_call_fetch(lambda grid: grid.points is grid.points and grid, 2, Grid()).points == [1, 2]
 
 
-@pytest.mark.heavy
 def test_a_worker_can_pickle_an_argument_whose_class_is_the_scripts(tmp_path):
     source = """
         import pickle
@@ -383,6 +381,7 @@ def test_a_worker_can_pickle_an_argument_whose_class_is_the_scripts(tmp_path):
     run_script(tmp_path, source)
 
 
+@pytest.mark.slow
 def test_quick_calls_one_at_a_time_reach_every_worker_soon_and_keep_doing_so(cluster):
     ids = set(add_workers(3))
     seen = [remote_call_fetch(my_id, ANY) for _ in range(1000)]

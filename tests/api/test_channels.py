@@ -160,7 +160,7 @@ def test_closing_the_cluster_wakes_a_taker():
     assert isinstance(taker.exception(30), WorkersError)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_the_coordinator_tells_calls_that_only_wait_from_those_that_can_go_on(pair, tmp_path):
     def can_progress(*futures):
         client = futures[0]._client

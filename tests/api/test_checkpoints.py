@@ -56,7 +56,7 @@ def test_a_warned_call_continues_on_another_worker(pair, tmp_path, how):
     wait_until(lambda: worker_info(2).state == "lost")
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_map_item_continues_past_the_deadline(cluster, tmp_path):
     add_workers(LocalManager(1, time="60s", warn_before="56s", replace=True))
     assert 50 < remote_call_fetch(time_left, 2) <= 60

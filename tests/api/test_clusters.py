@@ -62,14 +62,14 @@ def test_a_global_that_everywhere_assigned_in_the_driver_reaches_the_next_cluste
     run_script(tmp_path, script)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_many_calls_with_no_workers_share_a_few_threads(cluster):
     before = threading.active_count()
     futures = [remote_call(lambda: time.sleep(0.01) or threading.active_count(), ANY) for _ in range(400)]
     assert max(future.result(30) for future in futures) - before < 50
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_everywhere_does_not_hold_its_payloads_in_memory(cluster):
     def held():
         return psutil.Process().memory_info().rss
@@ -106,7 +106,7 @@ def test_a_job_is_cancelled_even_if_the_code_cannot_be_followed(cluster, monkeyp
     assert set(psutil.Process().children()) <= before
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.usefixtures("either_coordinator")
 def test_whatever_races_the_closing_ends():
     def keep_going(work):

@@ -43,13 +43,13 @@ def assign(value):
     SETTING = value
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_results_come_by_id_and_arguments_are_passed(pair):
     assert everywhere(lambda a, *, timeout: (my_id(), a, timeout), 1, timeout=2) == {2: (2, 1, 2), 3: (3, 1, 2)}
     assert everywhere(notes) == {2: "", 3: ""}
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_it_is_replayed_in_order_on_late_and_restarted_workers(pair):
     for letter in "abc":
         everywhere(note, letter)
@@ -59,7 +59,7 @@ def test_it_is_replayed_in_order_on_late_and_restarted_workers(pair):
     assert notes() == ""
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_it_keeps_its_place_after_earlier_calls(pair):
     for _ in range(20):
         remote_call(note, 2, "a")
@@ -67,7 +67,7 @@ def test_it_keeps_its_place_after_earlier_calls(pair):
     assert remote_call_fetch(notes, 2) == "ab" * 20
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_pool_or_group_covers_only_its_own(pair):
     other = add_workers(1)
     assert WorkerPool([2, 2]).everywhere(note, "p") == {2: None}
@@ -78,7 +78,7 @@ def test_a_pool_or_group_covers_only_its_own(pair):
     assert everywhere(notes) == {2: "p", 3: "", 4: "g", 5: "g"}
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_failure_names_each_worker_and_is_not_replayed(pair):
     with pytest.raises(ZeroDivisionError) as caught:
         everywhere(lambda: (note("x"), 1 / 0))
@@ -90,7 +90,7 @@ def test_a_failure_names_each_worker_and_is_not_replayed(pair):
     assert everywhere(notes) == {2: "", 3: ""}
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_worker_that_cannot_replay_is_retired_with_the_reason(pair, tmp_path):
     needed = tmp_path / "weights"
     needed.touch()
@@ -108,14 +108,14 @@ def test_a_worker_that_cannot_replay_is_retired_with_the_reason(pair, tmp_path):
     assert pmap(abs, [-1]) == [1]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_replay_that_kills_its_runner_does_not_loop(pair):
     everywhere(lambda: my_id() > 3 and die())
     with pytest.raises(LaunchError, match="everywhere"):
         add_workers(1)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_worker_that_joins_or_is_removed_meanwhile_does_not_spoil_it(pair):
     started = RemoteChannel(9)
     keep_busy(3)
@@ -128,7 +128,7 @@ def test_a_worker_that_joins_or_is_removed_meanwhile_does_not_spoil_it(pair):
     assert remote_call_fetch(notes, 4) == "x"
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_replay_can_open_a_handle_that_the_driver_dropped(pair):
     everywhere(lambda handle: note(handle.get()), share("kept alive"))
     assert remote_call_fetch(notes, add_workers(1)[0]) == "kept alive"
@@ -158,7 +158,7 @@ def test_closing_the_group_ends_the_wait(pair):
     assert results.result() == {}
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_modules_global_is_seen_by_its_lambdas_too(pair):
     def read():
         return SETTING
@@ -177,7 +177,7 @@ def test_a_modules_global_is_seen_by_its_lambdas_too(pair):
     assert worker_info(3).restarts == 1
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_scripts_globals(tmp_path):
     script = """
         import functools, os, threading

@@ -93,14 +93,14 @@ ONLY_WAITING = {
 }
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BACKGROUND)
 def test_a_script_that_ends_well_waits_for_remote_do_and_says_so(tmp_path, name):
     done = run_script(tmp_path, f"{SAVING}        {BACKGROUND[name]}")
     assert (tmp_path / "saved").exists() and "waiting for the calls of remote_do" in done.stderr
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ONLY_WAITING)
 def test_it_does_not_wait_for_a_call_that_only_waits(tmp_path, name):
     assert run_script(tmp_path, f"{SAVING}        {ONLY_WAITING[name]}", timeout=30).returncode == 0
@@ -111,14 +111,14 @@ def test_a_script_that_raises_does_not_wait_for_remote_do(tmp_path):
     assert "ZeroDivisionError" in done.stderr and "waiting for" not in done.stderr
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_slow_exit_handler_finishes(tmp_path):
     register = "lambda: atexit.register(lambda: time.sleep(4) or save('saved')) and None"
     done = run_script(tmp_path, f"{SAVING}        add_workers(1); everywhere({register})")
     assert (tmp_path / "saved").exists() and "waiting for the exit handlers of worker 2" in done.stderr
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "last", ["remote_do(time.sleep, 3, 1000)", "", "print('waiting for', file=sys.stderr); time.sleep(1000)"]
 )

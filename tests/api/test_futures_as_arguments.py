@@ -44,7 +44,7 @@ def divide(a, b):
     return a / b
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_every_kind_of_call_waits_on_no_worker_and_gets_the_values(pair):
     release, seen = keep_busy(2), RemoteChannel()
     number, array = remote_call(abs, 2, -3), remote_call(np.arange, 2, 100_000)
@@ -67,7 +67,7 @@ def test_every_kind_of_call_waits_on_no_worker_and_gets_the_values(pair):
     assert remote_call_fetch(divide, ANY, remote_call(abs, ANY, -9), number) == 3
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_long_chain_runs_and_holds_no_earlier_value(pair):
     release = keep_busy(2)
     last = remote_call(np.zeros, 2, 1)
@@ -79,7 +79,7 @@ def test_a_long_chain_runs_and_holds_no_earlier_value(pair):
     wait_until(lambda: gc.collect() >= 0 and first() is None, what="the first value to be freed")
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_failure_becomes_the_dependents_with_its_cause(pair):
     release, never = keep_busy(2), remote_call(RemoteChannel().take, 3)
     failing = remote_call(divide, 2, 1, 0)
@@ -137,7 +137,7 @@ def test_it_needs_no_workers_and_ends_with_its_cluster(cluster):
     assert isinstance(waiting.exception(30), WorkersError)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_workers_make_pipelines_and_a_cycle_through_one_is_a_deadlock(pair):
     def pipeline(first):
         return remote_call(abs, ANY, remote_call(divide, ANY, first(), -1)).result()
@@ -147,7 +147,7 @@ def test_workers_make_pipelines_and_a_cycle_through_one_is_a_deadlock(pair):
         remote_call_fetch(pipeline, 2, lambda: remote_call(remote_call_fetch, 3, my_id, 2))
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_kept_value_that_cannot_come_is_not_waited_for(pair):
     release = keep_busy(2)
     kept = remote_keep(abs, 3, remote_call(my_id, [2]))
@@ -162,7 +162,7 @@ def test_a_kept_value_that_cannot_come_is_not_waited_for(pair):
         orphan.get()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_workers_that_wait_for_a_held_back_call_are_no_deadlock(cluster):
     add_workers(3)
     channel = RemoteChannel(2)
@@ -207,7 +207,7 @@ def where_it_runs(_):
     return my_id(), threading.current_thread() is threading.main_thread()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_workers_own_call_runs_inline_on_the_thread_that_waits_for_it(pair):
     def outer(way):
         first, release = pending(1)
@@ -227,12 +227,12 @@ def fibonacci(n):
     return remote_call(sum, ANY, halves).result()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_pipelines_nest_deeper_than_there_are_workers(pair):
     assert remote_call(fibonacci, ANY, 7).result(60) == 13
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_an_inline_one_is_stopped_by_its_timeout_and_may_make_a_kept_value(pair):
     def outer():
         first, release = pending(600)
@@ -243,7 +243,6 @@ def test_an_inline_one_is_stopped_by_its_timeout_and_may_make_a_kept_value(pair)
     assert remote_call(outer, 2).result(30) == (CallTimeout, (2, True))
 
 
-@pytest.mark.heavy
 def test_one_that_nobody_waits_for_takes_its_turn_on_the_worker(pair):
     seen, gate = RemoteChannel(), RemoteChannel()
 
@@ -265,7 +264,7 @@ def test_one_that_is_given_a_channel_runs_beside_its_caller(pair):
     assert remote_call_fetch(outer, 2) == 7
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["wait", "as_completed", "await"])
 def test_a_deadlock_through_a_held_back_call_is_told_however_it_is_waited_for(pair, way):
     def outer(way):

@@ -73,7 +73,7 @@ def test_ranks_get_their_variables_for_that_call_only(cluster):
     assert list(group.everywhere(variables).values()) == [[None] * 5 + ["1"]] * 2
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_it_waits_for_earlier_calls_and_later_ones_wait_for_it(pair, tmp_path):
     earlier = remote_call(await_file, 2, tmp_path / "go")
     gang = remote_gang(meet, pair, tmp_path, "gang")
@@ -85,7 +85,7 @@ def test_it_waits_for_earlier_calls_and_later_ones_wait_for_it(pair, tmp_path):
     assert [future.result(60) for future in later[:2]] == [True, True]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_gangs_on_overlapping_pools_never_deadlock(cluster, tmp_path):
     add_workers(3)
     pools = [[2, 3], [3, 4], [4, 2], ANY] * 3
@@ -103,7 +103,7 @@ def test_it_holds_back_no_call_that_a_busy_worker_needs(pair):
     assert (taker.result(60), gang.result(60)) == ("late", [0, 1])
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @both_ways
 def test_the_first_error_stops_the_others_and_names_its_rank(pair, tmp_path):
     def program():
@@ -123,7 +123,7 @@ def test_the_first_error_stops_the_others_and_names_its_rank(pair, tmp_path):
     assert remote_gang(rank, pair).result(60) == [0, 1]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_broken_connection_is_not_taken_for_the_cause(pair, tmp_path):
     def program():
         if rank() == 0:
@@ -136,7 +136,7 @@ def test_a_broken_connection_is_not_taken_for_the_cause(pair, tmp_path):
         remote_gang(program, pair).result(60)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @both_ways
 def test_a_death_stops_a_rank_that_is_deep_in_compiled_code(pair, tmp_path):
     def program():
@@ -154,7 +154,7 @@ def test_a_death_stops_a_rank_that_is_deep_in_compiled_code(pair, tmp_path):
     assert remote_gang(my_id, pair).result(60) == [2, 3]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_timeout_names_its_rank(pair):
     with pytest.raises(CallTimeout, match="rank 1 of the gang"):
         remote_gang(lambda: time.sleep(600 * rank()), pair, timeout=2).result(60)
@@ -177,7 +177,7 @@ def test_it_can_be_cancelled_while_it_waits_and_interrupted_while_it_runs(pair, 
     assert not list(tmp_path.glob("second*"))
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @both_ways
 def test_a_preempted_gang_goes_on_from_the_last_round_that_all_saved(cluster, tmp_path):
     group = add_workers(LocalManager(2, replace=True))
@@ -197,7 +197,7 @@ def test_a_preempted_gang_goes_on_from_the_last_round_that_all_saved(cluster, tm
     assert gang.result(60) == [(2, (0, "first")), (4, (1, "first"))]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_one_rank_may_save_for_all_when_it_is_warned(cluster, tmp_path):
     group = add_workers(LocalManager(2, replace=True))
 
@@ -217,7 +217,7 @@ def test_one_rank_may_save_for_all_when_it_is_warned(cluster, tmp_path):
     assert gang.result(60) == ["of rank 0"] * 2
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize(("saves", "complaint"), [(False, "was preempted"), (True, "none is coming in place of 3")])
 def test_it_fails_without_a_checkpoint_or_a_successor(pair, tmp_path, saves, complaint):
     gang = remote_gang(lambda: (saves and save_checkpoint(1), meet(tmp_path, "begun"), time.sleep(600)), pair)
@@ -228,7 +228,7 @@ def test_it_fails_without_a_checkpoint_or_a_successor(pair, tmp_path, saves, com
     assert caught.value.rank == 1
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_some_ranks_may_save_for_all_run_after_run(cluster, tmp_path):
     def program():
         step = load_checkpoint() or 0
@@ -259,7 +259,7 @@ def _crash_once_after(saves, folder):
 LARGE = bytes(1 << 20)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("saves", "resumed"),
     [
@@ -277,7 +277,7 @@ def test_a_rank_gets_the_checkpoint_of_another_only_if_that_is_for_all(cluster, 
     assert gang.result(60) == [resumed] * len(saves)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_gang_that_always_crashes_in_its_first_round_is_given_up(pair):
     with pytest.raises(WorkerLost, match="Rank 0"):
         remote_gang(lambda: time.sleep(600) if rank() else (save_checkpoint(0), os._exit(1)), pair).result(60)
@@ -292,14 +292,14 @@ def test_a_gang_on_chosen_workers_fails_if_one_of_them_goes(pair, tmp_path):
         gang.result(60)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_its_error_is_in_the_report(pair, tmp_path):
     assert remote_gang(lambda: time.sleep(600) if rank() else 1 / 0, pair).exception(60).rank == 0
     report(tmp_path / "run.html")
     assert "ZeroDivisionError" in (tmp_path / "run.html").read_text()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_group_that_adapts_grows_to_its_maximum_for_it(cluster):
     group = add_workers(1)
     group.adapt(0, 3, idle=60)
@@ -328,7 +328,7 @@ def test_nonsense_is_refused(cluster):
         remote_gang(rank, group).result(60)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_its_arguments_may_be_futures_and_large_kept_values(pair):
     kept = remote_keep(bytes, 2, 64 << 20)
     gang = remote_gang(lambda number, kept: number + rank() + len(kept.get()), pair, remote_call(abs, 3, -5), kept)

@@ -87,7 +87,7 @@ def test_the_value_goes_with_its_runner_or_worker(pair):
             handle.get()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_checkpointed_call_carries_on_and_keeps_its_result(pair):
     def stumble():
         step = load_checkpoint(0)
@@ -153,7 +153,7 @@ def test_a_chain_of_kept_values_completes(pair):
     assert pmap(lambda handle: handle.get(), handles[::-1]) == list(range(41))[::-1]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_cycle_through_a_kept_value_is_named(pair):
     with pytest.raises(WorkersError, match="cycle of waits"):
         remote_call_fetch(remote_call_fetch, 2, lambda: remote_keep(my_id, 2).get(), 3)
@@ -161,7 +161,7 @@ def test_a_cycle_through_a_kept_value_is_named(pair):
         remote_call_fetch(remote_call_fetch, 2, lambda: remote_keep(my_id, 2).get(), 1)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("read", [True, False])
 def test_the_value_is_freed_with_its_handle(pair, tmp_path, read):
     handle = remote_keep(Tracked, 2, tmp_path)

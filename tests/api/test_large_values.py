@@ -12,7 +12,7 @@ from workers import pmap, remote_call, remote_call_fetch, remote_keep
 MB = 1 << 20
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["array", "argument", "bytes", "frame"])
 def test_it_crosses_once_over_calls_and_maps(tmp_path, kind):
     script = f"""
@@ -44,7 +44,7 @@ def test_it_crosses_once_over_calls_and_maps(tmp_path, kind):
     assert 1 <= copies_sent < 3 and copies_held < 8
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_change_in_place_is_seen_and_a_calls_own_is_not(either_coordinator, pair):
     data = numpy.zeros(MB)
 
@@ -99,7 +99,7 @@ def test_an_argument_is_not_held_while_it_keeps_changing(pair):
     assert remote_call_fetch(is_held, 2, data)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_many_kept_copies_stay_apart_and_use_few_descriptors(pair):
     data = numpy.zeros(MB // 8)
 

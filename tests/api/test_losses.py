@@ -26,7 +26,7 @@ def test_a_killed_supervisor_takes_its_processes_along_and_is_explained(pair, tm
     assert (list(pair), worker_info(2).state) == ([3], "lost")
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", ["supervisor", "runner"])
 def test_a_frozen_process_is_noticed(tmp_path, frozen):
     with Cluster(liveness=2):
@@ -39,7 +39,7 @@ def test_a_frozen_process_is_noticed(tmp_path, frozen):
     wait_until(lambda: not alive(runner.pid) and not alive(victim.pid))
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_neither_a_busy_worker_nor_a_stalled_driver_counts_as_death(tmp_path):
     run_script(
         tmp_path,
@@ -124,14 +124,14 @@ def test_replace_keeps_the_group_at_its_size(cluster):
     wait_until(lambda: list(group) == [3, 4])
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_map_outlasts_the_time_limit(cluster):
     group = add_workers(LocalManager(2, time="4s", warn_before="2s", replace=True))
     assert pmap(lambda n: time.sleep(0.1) or n, range(80)) == list(range(80))
     assert min(group.wait(2)) > 3
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_replacement_gives_up_with_the_reason(cluster, tmp_path):
     flag = tmp_path / "broken"
     group = add_workers(LocalManager(1, replace=True, setup=f"if test -e '{flag}'; then echo no licence; false; fi"))

@@ -38,7 +38,7 @@ def fibonacci(n):
     return n if n < 2 else sum(pmap(fibonacci, [n - 1, n - 2]))
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_any_process_calls_any_other(pair):
     add_workers(1)
     assert hop(2, 3, 4) == [1, 2, 3, 4]
@@ -98,7 +98,7 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("how", SPELLINGS)
 def test_a_call_for_a_busy_pool_waits_if_its_caller_is_not_in_that_pool(cluster, how):
     add_workers(1)
@@ -111,7 +111,7 @@ def test_a_call_for_a_busy_pool_waits_if_its_caller_is_not_in_that_pool(cluster,
     assert waiting.result(30) == 3
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("how", SPELLINGS)
 def test_pools_that_wait_for_each_other_are_a_cycle(cluster, how):
     first, second, call = add_workers(1), add_workers(1), SPELLINGS[how]
@@ -130,20 +130,20 @@ def test_a_waiting_runner_starts_no_unrelated_call(pair):
     assert (outer.result(30), unrelated.result(30)) == (("it waits", "go on"), 2)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_maps_and_executors_nest_to_any_depth(pair):
     assert pmap(fibonacci, range(9)) == [0, 1, 1, 2, 3, 5, 8, 13, 21]
     assert pmap(lambda n: sum(Executor().map(abs, range(n))), range(6)) == [0, 0, 1, 3, 6, 10]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_map_on_a_worker_uses_all_of_its_pool_and_no_others(pair):
     others = add_workers(2)
     used = remote_call_fetch(lambda: pmap(lambda _: time.sleep(0.01) or my_id(), range(30), pool=others), 2)
     assert set(used) == {4, 5}
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize(("route", "members"), [((2, 3, 2), "23"), ((2, 1, 2), "12"), ((2, 3, 1, 2), "123")])
 def test_a_cycle_is_named_and_the_workers_go_on(pair, route, members):
     with pytest.raises(WorkersError, match=f"cycle of waits, ([{members}] -> ){{{len(members)}}}[{members}]"):
@@ -151,7 +151,7 @@ def test_a_cycle_is_named_and_the_workers_go_on(pair, route, members):
     assert hop(3, 2) == [1, 3, 2]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_cycles_through_maps_pools_and_crossing_calls_are_seen(pair):
     with pytest.raises(WorkersError, match="cycle of waits"):
         remote_call_fetch(lambda: pmap(hop, [2], pool=WorkerPool([3])), 2)
@@ -174,7 +174,7 @@ WAITS = {
 }
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("how", WAITS)
 def test_a_cycle_is_seen_however_it_waits(pair, how):
     def wait_for(function, where, *args):
@@ -186,7 +186,7 @@ def test_a_cycle_is_seen_however_it_waits(pair, how):
         remote_call(wait_for, 2, wait_for, 3, my_id, 2).result(30)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_wait_that_has_another_way_out_is_no_cycle(pair):
     def first_of_two():
         futures = [remote_call(hop, 3, 2), remote_call(time.sleep, 1, 1)]
@@ -217,7 +217,7 @@ def _await_beside_a_thread(stuck):
     asyncio.run(race())
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("wait", [_first_exception, _first_with_a_thread, _await_beside_a_thread])
 def test_a_wait_that_something_else_ends_is_no_cycle(pair, wait):
     def outer():
@@ -227,7 +227,7 @@ def test_a_wait_that_something_else_ends_is_no_cycle(pair, wait):
     assert remote_call_fetch(outer, 2) is False
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_cycle_through_channels_is_seen(tmp_path):
     script = """
         from workers import *
@@ -264,14 +264,14 @@ def _inner_map(outer):
     return pmap(lambda x: die() if x in (outer, 5) else x, range(7), on_error=lambda error: type(error).__name__)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_crash_in_a_nested_map_fails_only_its_own_item(cluster, size):
     add_workers(size)
     assert pmap(_inner_map, range(3)) == [["WorkerLost" if x in (n, 5) else x for x in range(7)] for n in range(3)]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_nested_item_that_has_crashed_is_not_tried_in_its_caller(pair):
     assert remote_call_fetch(_inner_map, 2, 0) == ["WorkerLost", 1, 2, 3, 4, "WorkerLost", 6]
 
@@ -283,7 +283,7 @@ def test_an_outer_item_that_crashes_after_its_map_is_blamed_itself(cluster):
     assert worker_info(2).restarts == 2
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_long_wait_that_can_end_is_no_cycle(pair):
     release = keep_busy(3)
     waiting = remote_call(remote_call_fetch, 2, hop, 1, ANY)
@@ -310,7 +310,6 @@ def test_a_worker_cannot_add_or_remove_workers(pair):
             remote_call_fetch(change, 2, 3)
 
 
-@pytest.mark.heavy
 def test_a_call_to_the_driver_sees_its_live_globals(tmp_path):
     script = """
         from workers import *

@@ -24,7 +24,7 @@ def torch_is_there(labs_wanted):
     require(importlib.util.find_spec("torch"), "needs `pip install torch`")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(400)
 def test_the_example_on_three_nodes_matches_the_serial_loss(torch_is_there, slurm_netns):
     argv = [*slurm_netns.prefix, sys.executable, EXAMPLE, "--slurm", "--steps", "30"]
@@ -36,7 +36,7 @@ def test_the_example_on_three_nodes_matches_the_serial_loss(torch_is_there, slur
     slurm_netns.wait_until_empty()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(400)
 def test_a_collective_ends_when_a_rank_fails_and_the_next_gang_works(torch_is_there, pair):
     def add_up(trouble=None):
@@ -85,7 +85,7 @@ def test_the_address_is_one_that_all_nodes_reach_or_the_error_says_who_does_not(
     assert "rank 2 on n2 reaches none" in error
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_gang_that_slurm_requeues_goes_on(slurm, cluster, tmp_path):
     def program():
         from workers import load_checkpoint, save_checkpoint

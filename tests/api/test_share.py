@@ -51,7 +51,7 @@ def proportional_memory(workers):
     return sum(process.memory_full_info().pss for runner in runners for process in (runner, runner.parent()))
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_value_is_loaded_once_per_worker_and_only_when_opened(pair, tmp_path):
     handle = share(Tracked(tmp_path))
     on_each(pair, repr, handle)
@@ -72,7 +72,7 @@ def test_it_is_a_snapshot_that_any_process_can_open_or_make(pair):
     assert {made_there.get()["inner"], copy.deepcopy(handle), copy.copy(handle)} == {handle}
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @linux
 def test_a_hosts_workers_map_one_read_only_copy_and_give_it_back(cluster):
     workers = add_workers(4)
@@ -100,7 +100,7 @@ def test_arrays_of_all_shapes_arrive_whole(pair):
     assert on_each(pair, lambda: handle.get()[-1].flags.aligned) == [True, True]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @linux
 @pytest.mark.parametrize("lacking", ["Python", "the C library"])
 def test_one_copy_needs_no_memfd_create_in(pair, capsys, lacking):
@@ -121,7 +121,7 @@ def test_one_copy_needs_no_memfd_create_in(pair, capsys, lacking):
     assert first == second != [] and capsys.readouterr().err == ""
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @linux
 @pytest.mark.parametrize("obstacle", ["`ulimit -f`", "separate containers"])
 def test_where_one_copy_cannot_be_had_each_has_its_own_and_that_is_told_once(tmp_path, obstacle):
@@ -142,7 +142,7 @@ def test_where_one_copy_cannot_be_had_each_has_its_own_and_that_is_told_once(tmp
     assert told.count("cannot map one copy") == 1 and obstacle in told
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["drops", "dies"])
 def test_it_is_freed_when_the_last_holder_goes(pair, tmp_path, how):
     remote_call_fetch(stash, 3, share(Tracked(tmp_path)))
@@ -153,7 +153,7 @@ def test_it_is_freed_when_the_last_holder_goes(pair, tmp_path, how):
     await_freed(tmp_path, user)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_handle_that_is_a_scripts_global_is_freed_too(tmp_path):
     script = """
         import pathlib
@@ -234,7 +234,6 @@ def test_a_factory_in_the_driver_does_not_change_the_workers_arguments(pair):
     assert total(handle) == remote_call_fetch(total, 2, handle) == 100_000
 
 
-@pytest.mark.heavy
 def test_opening_an_older_value_leaves_the_calls_globals_alone(tmp_path):
     script = """
         from workers import *

@@ -41,7 +41,6 @@ def test_a_failure_shows_no_secret(queue_file, monkeypatch):
     assert "Correct that line" in steps["fix"]
 
 
-@pytest.mark.heavy
 def test_no_value_of_env_and_no_token_in_a_url_is_shown(queue_file):
     values = {"DB": "it's-5ecret", "PEM": "first-5ecret\nsecond-5ecret", "PIN": "42", "STEP": "start"}
     urls = "https://5ecret@host/a.git https://5ecret:x-oauth-basic@host 'https://host/b?sig=5ecret&x=5ecret'"
@@ -58,7 +57,7 @@ def test_a_misspelt_queue_is_not_taken_for_a_host(queue_file):
     assert "Did you mean 'laptop'" in steps["settings"]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_manager_is_not_taken_for_a_host(queue_file):
     def settings(*words):
         return doctor(*words, "-o", "ssh_command=false", status=1)["settings"]

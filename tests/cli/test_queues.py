@@ -25,7 +25,7 @@ def test_queues_are_listed_and_checked(queue_file):
     ]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_the_script_is_shown(queue_file):
     templated(queue_file)
     shown = workers("script", "q", "-n", 4, "-o", "cpus=2", "-o", "comment=mine", "-o", "env=A=b=c").stdout

@@ -52,7 +52,7 @@ def test_version_and_usage():
     assert "start, queues" in workers("strat", status=2).stderr.replace("'", "")
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_workers_come_and_go_during_a_map(door, start, tmp_path):
     _, group = door
 
@@ -76,7 +76,7 @@ def test_workers_come_and_go_during_a_map(door, start, tmp_path):
     assert second.wait(20) == 0
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_worker_loads_no_driver_and_no_other_dependency(door, start, monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", "0")  # so that its runner is forked, and has all that the command loaded
     manager, group = door
@@ -108,7 +108,7 @@ def test_mistakes_take_one_line(door):
     assert "No cookie came on standard input" in workers("start", manager.address, status=1).stderr
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_terminal_is_asked_for_the_cookie_and_does_not_show_it(door):
     manager, group = door
     ours, theirs = pty.openpty()

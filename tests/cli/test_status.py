@@ -66,7 +66,7 @@ def test_without_a_scheduler(queue_file, monkeypatch):
     assert "has no queue of jobs" in workers("status", "--on", "local", status=1).stderr
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_two_clusters_with_equal_job_numbers(queue_file, slurm_pair):
     east, west = slurm_pair
     here = east.submit("--hold", "--job-name=workers-aaaaaaaaaaaa")

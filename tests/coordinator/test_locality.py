@@ -31,7 +31,7 @@ def test_a_call_goes_to_the_worker_that_holds_most_of_its_inputs(cluster):
         assert remote_call_fetch(where, ANY, shared) == 2
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_busy_holder_is_not_waited_for_long_even_if_it_waits_for_the_call(pair):
     array, gate = remote_keep(bytes, 2, 2 << 20), RemoteChannel()
     release = keep_busy(2)

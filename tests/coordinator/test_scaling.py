@@ -56,7 +56,7 @@ def test_scale_grows_and_shrinks_and_never_reuses_an_id(pair):
     assert pair.scale(1).wait() == [5]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_adapt_follows_the_backlog_between_its_bounds(pair, tmp_path):
     pair.everywhere(time.sleep, 0)
     pair.adapt(1, 3, idle=0.3)
@@ -104,7 +104,7 @@ def test_idle_allocations_go_back_to_slurm(slurm, cluster, tmp_path):
     slurm.wait_until_empty()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("shrink", [lambda group: group.adapt(0, 2, idle=0.1), lambda group: group.scale(0)])
 def test_kept_values_move_before_their_worker_is_given_back(pair, shrink):
     array = remote_keep(np.zeros, 2, 1 << 18)
@@ -120,7 +120,6 @@ def test_kept_values_move_before_their_worker_is_given_back(pair, shrink):
     assert remote_call_fetch(lambda: array.get().size, ANY) == 1 << 18
 
 
-@pytest.mark.heavy
 def test_a_value_moves_as_its_workers_last_call_left_it(pair):
     kept, started, gate = remote_keep(list, 2), RemoteChannel(), RemoteChannel()
     last = [remote_call(lambda: (started.put(None), kept.get().append(gate.take())), 2), keep_busy(3)]
@@ -132,7 +131,7 @@ def test_a_value_moves_as_its_workers_last_call_left_it(pair):
     assert kept.get() == ["late"]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("bounds", [(0, 2), (1, 1)])
 def test_a_value_that_cannot_be_pickled_keeps_its_worker_while_it_has_a_handle(pair, bounds):
     lock, number = remote_keep(threading.Lock, 3), remote_keep(my_id, 2)

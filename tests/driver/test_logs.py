@@ -46,7 +46,7 @@ def test_output_is_live(pair, tmp_path):
     future.result()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_each_call_has_exactly_its_own_output():
     def say(n):
         if n % 3:
@@ -81,7 +81,7 @@ def test_a_thread_that_prints_for_ever_holds_up_no_call():
         assert [remote_call_fetch(abs, 2, -n) for n in range(20)] == list(range(20))
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_much_output_to_a_stuck_terminal_stalls_nothing_and_is_not_lost(tmp_path):
     done = run_script(
         tmp_path,
@@ -110,7 +110,7 @@ def test_much_output_to_a_stuck_terminal_stalls_nothing_and_is_not_lost(tmp_path
     assert int(done.stderr) < 150, "MiB in the driver"
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("room_returns", [True, False])
 def test_what_a_full_disk_loses_is_marked_with_its_size(tmp_path, room_returns):
     in_own_mounts = ["unshare", "--map-root-user", "--mount"]

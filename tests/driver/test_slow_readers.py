@@ -11,7 +11,6 @@ import pytest
 
 from tests.support import alive, require, wait_until, write_script
 
-pytestmark = pytest.mark.heavy
 PRELUDE = """
         import sys, time
         from workers import *
@@ -45,6 +44,7 @@ def rows_by_item(script):
     return found
 
 
+@pytest.mark.slow
 def test_the_script_waits_at_its_end_and_says_so(tmp_path):
     with unread(tmp_path, "        pmap(rows, range(4))") as script:
         assert "waiting for this script's reader" in script.stderr.readline()
@@ -63,6 +63,7 @@ def test_all_waits_when_the_temporary_folder_is_full_too(tmp_path):
         assert script.wait() == 0
 
 
+@pytest.mark.slow
 def test_a_timeout_and_ctrl_c_do_not_wait_for_the_reader(tmp_path):
     source = """
         try:
@@ -80,6 +81,7 @@ def test_a_timeout_and_ctrl_c_do_not_wait_for_the_reader(tmp_path):
     wait_until(lambda: not any(alive(process.pid) for process in family))
 
 
+@pytest.mark.slow
 def test_a_map_ends_only_when_a_slow_handler_has_had_its_records(tmp_path):
     source = """
         import logging

@@ -29,7 +29,7 @@ def summarize(path, scale=1):
     return scale / ("s07" not in path)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_an_error_names_its_input(pair):
     paths = [f"data/s{number:02}.csv" for number in range(10)]
     with pytest.raises(ZeroDivisionError, match=re.escape("summarize('data/s07.csv')")) as caught:
@@ -39,7 +39,7 @@ def test_an_error_names_its_input(pair):
     assert seen[7] == (7, ("data/s07.csv", 7))
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_an_errors_own_item_stays_and_an_inner_maps_does_not(pair):
     def refuse(_):
         error = KeyError()
@@ -50,7 +50,7 @@ def test_an_errors_own_item_stays_and_an_inner_maps_does_not(pair):
     assert pmap(lambda paths: pmap(summarize, paths), [["a", "s07"]], on_error=lambda error: error.item) == [0]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("journal", [None, "kept"])
 def test_ctrl_c_says_how_far_the_map_got(tmp_path, journal):
     script = f"""
@@ -74,7 +74,7 @@ def test_ctrl_c_says_how_far_the_map_got(tmp_path, journal):
     assert ("`.partial`" in done.stderr) == (journal is None) != ("The journal has" in done.stderr)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_so_does_the_time_limit(tmp_path):
     script = """
         import time
@@ -88,14 +88,14 @@ def test_so_does_the_time_limit(tmp_path):
     assert "2 of 4 items of sleep are done. The workers had items 2" in printed and "replace=True" in printed
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_work_in_the_driver_is_pointed_out_once(tmp_path):
     script = "from workers import *; pmap(abs, [1, 2]); remote_call_fetch(abs, ANY, 1); add_workers(1); pmap(abs, [1])"
     assert run_script(tmp_path, script).stderr.count("no worker was added") == 1
     assert not run_script(tmp_path, "from workers import *; remote_call_fetch(abs, 1, 1)").stderr
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_bar_in_a_log_is_a_few_plain_lines_with_the_true_rate(tmp_path):
     script = "import time, workers; workers.add_workers(1); workers.pmap(time.sleep, [0.5] * 4, progress='naps')"
     printed = run_script(tmp_path, script).stderr
@@ -126,7 +126,7 @@ BARS = """
 """
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("watched", [True, False])
 def test_bars_inside_calls_take_one_line_each(tmp_path, watched):
     shown = eval(run_script(tmp_path, BARS.replace("WATCHED", str(watched))).stdout)

@@ -165,7 +165,7 @@ def test_a_program_finishes_its_calls_unless_it_fails(tmp_path, ending, seconds,
     assert (tmp_path / "finished").exists() == finished
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_dask_computes_on_all_workers(tmp_path):
     isolated = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     usable = shutil.which("unshare") and subprocess.run([*isolated, "true"]).returncode == 0
@@ -191,7 +191,7 @@ def test_a_call_that_a_closed_cluster_refuses_is_not_waited_for():
         executor.submit(abs, -1)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_callbacks_may_shut_down_on_a_cancellation_and_submit_at_exit(tmp_path):
     script = """
         import os, time
@@ -231,7 +231,6 @@ def test_map_runs_all_items_as_they_were_without_being_iterated(pair, tmp_path):
         next(results)
 
 
-@pytest.mark.heavy
 def test_map_batches_quick_items_and_runs_none_twice(pair, tmp_path):
     def work(number):
         with open(tmp_path / "runs", "a") as runs:
@@ -247,7 +246,6 @@ def test_map_batches_quick_items_and_runs_none_twice(pair, tmp_path):
     assert len(set(tickets)) < 200
 
 
-@pytest.mark.heavy
 def test_shutdown_cancels_the_unsent_items_of_a_map(pair, tmp_path):
     def wait(number):
         (tmp_path / f"began-{number}").touch()

@@ -23,7 +23,7 @@ def backend(pair):
         yield
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_tasks_run_on_the_workers_in_order(backend):
     assert effective_n_jobs(-1) == 2
     assert Parallel()(delayed(pow)(n, exp=2) for n in range(500)) == [n * n for n in range(500)]
@@ -40,6 +40,7 @@ def test_a_lone_worker_still_gets_the_work(cluster):
     assert Parallel(backend="workers", n_jobs=-1)([delayed(my_id)()]) == [2]
 
 
+@pytest.mark.slow
 def test_a_failure_is_raised_and_stops_the_other_tasks(backend):
     with pytest.raises(ZeroDivisionError):
         Parallel()([delayed(time.sleep)(600), delayed(divmod)(1, 0), *[delayed(time.sleep)(600)] * 9])
@@ -50,7 +51,7 @@ def test_a_failure_is_raised_and_stops_the_other_tasks(backend):
     assert [remote_call(my_id, id).result(30) for id in (2, 3)] == [2, 3]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_large_array_is_sent_once_per_call(backend):
     array = np.zeros(500_000)
 
@@ -74,7 +75,7 @@ def test_nested_calls_stay_on_their_worker(backend):
     assert Parallel()(delayed(nested)() for _ in range(4)) == [True] * 4
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("early", ["import joblib", "pass"])
 def test_the_order_of_imports_does_not_matter(tmp_path, early):
     script = f"""

@@ -91,7 +91,7 @@ def test_a_progress_bar_redraws_one_line_without_warnings(notebook):
     assert shown.count("\n") == 1, shown
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_groups_table_updates_itself(notebook):
     shown = notebook.outputs(notebook.run("group"), "display_data")[0]
     assert "[2, 3]" in shown["data"]["text/plain"]
@@ -101,7 +101,7 @@ def test_a_groups_table_updates_itself(notebook):
     notebook.run("gate.put(None); waiting.result()")
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_the_table_of_a_closed_group_says_so_and_is_left_alone(notebook):
     shown = notebook.outputs(notebook.run("extra = add_workers(1); extra"), "display_data")[0]
     notebook.run("extra.close()")

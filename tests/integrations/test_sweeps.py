@@ -51,7 +51,7 @@ def multirun(tmp_path):
     return run
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_all_batches_of_a_sweep_run_on_the_same_workers(multirun, tmp_path):
     settings = ["hydra.launcher.n=2", "+hydra.launcher.env={A:a}", "hydra.sweeper.max_batch_size=2"]
     facts, output = multirun("x=1,2,3,4,5", "hydra.job.chdir=true", *settings)
@@ -64,7 +64,7 @@ def test_all_batches_of_a_sweep_run_on_the_same_workers(multirun, tmp_path):
     assert "hpc-workers:" not in output
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("x", "complaint"), [(0, "in main"), ("crash", "exited with code 9"), ("hang", "timeout of 3")]
 )
@@ -73,7 +73,7 @@ def test_a_job_that_fails_is_named_and_stops_no_other(multirun, x, complaint):
     assert list(facts) == [1] and f"overrides: ['x={x}']" in output and complaint in output
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_mistakes_in_the_settings(multirun):
     assert "Did you mean SlurmManager" in multirun("hydra.launcher.manager=slrum", status=1)[1]
     assert "has no option 'memory'" in multirun("hydra.launcher.memory=1G", status=1)[1]
@@ -91,7 +91,7 @@ def test_on_slurm(slurm, multirun):
     slurm.wait_until_empty()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_trial_that_would_lose_its_parameters_raises(tmp_path):
     source = """
         import optuna, pytest

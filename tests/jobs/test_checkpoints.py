@@ -12,8 +12,6 @@ from tests.jobs.support import PATIENCE, count_runs, printed, until_file
 from tests.support import wait_until
 from workers import Requeue, WorkerLost, WorkersError, load_checkpoint, save_checkpoint, time_left
 
-pytestmark = pytest.mark.heavy
-
 ONE = LocalManager(1)
 QUICK_TO_KILL = LocalManager(1, env={"WORKERS_GRACE": 0.1})
 
@@ -22,6 +20,7 @@ def preempt(job, start):
     os.kill(int(printed(job, start)[-1]), signal.SIGTERM)
 
 
+@pytest.mark.slow
 def test_a_preempted_call_goes_on_from_its_checkpoint_in_the_same_log(registry, tmp_path):
     job = registry.submit(ONE, count_runs, "go")
     preempt(job, "run 1")
@@ -40,6 +39,7 @@ def test_a_preempted_call_goes_on_from_its_checkpoint_in_the_same_log(registry, 
     wait_until(lambda: not list(registry.folder.rglob("checkpoints/*")))
 
 
+@pytest.mark.slow
 def test_a_call_without_a_checkpoint_is_not_started_twice_but_an_item_is(registry, tmp_path):
     call = registry.submit(QUICK_TO_KILL, until_file, "go")
     items = registry.map(QUICK_TO_KILL, until_file, ["go"])
@@ -64,6 +64,7 @@ def crash(times, checkpoints=0):
     return tries
 
 
+@pytest.mark.slow
 def test_an_item_that_crashes_gets_two_tries_and_a_call_one(registry, tmp_path):
     items, call = registry.map(ONE, crash, [1, 5, 0], chunk_size=3), registry.submit(ONE, crash, 6)
     assert items.wait(PATIENCE).counts == {"done": 2, "lost": 1} and call.wait(PATIENCE).state == "lost"
@@ -72,12 +73,14 @@ def test_an_item_that_crashes_gets_two_tries_and_a_call_one(registry, tmp_path):
     assert [(tmp_path / f"tries-{times}").read_text() for times in (5, 6)] == ["xx", "x"]
 
 
+@pytest.mark.slow
 def test_a_call_that_crashes_goes_on_while_it_saves_new_checkpoints(registry, tmp_path):
     advancing, stuck = registry.submit(ONE, crash, 3, checkpoints=3), registry.submit(ONE, crash, 5, checkpoints=1)
     assert advancing.result(PATIENCE) == 4
     assert stuck.wait(PATIENCE).state == "lost" and (tmp_path / "tries-5").read_text() == "xx"
 
 
+@pytest.mark.slow
 def test_a_crash_still_counts_after_a_requeue(registry, tmp_path):
     def crash_or_requeue(_):
         if crash(0) == 2:
@@ -110,6 +113,7 @@ class Resumable:
         return SimpleNamespace(function=self, args=(True,), kwargs={})
 
 
+@pytest.mark.slow
 def test_a_submitit_style_callable_is_honoured_at_the_time_limit(registry):
     job = registry.submit(LocalManager(time="60s", warn_before="59.5s"), Resumable(), False)
     assert job.result(PATIENCE) is True
@@ -125,7 +129,7 @@ def test_a_map_takes_no_new_item_once_warned(registry):
     assert len(set(job.result(PATIENCE))) == 2
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_time_limit_stops_a_deaf_call_which_goes_on_only_if_it_got_further(registry):
     def deaf():
         if not load_checkpoint():
@@ -139,7 +143,7 @@ def test_the_time_limit_stops_a_deaf_call_which_goes_on_only_if_it_got_further(r
     assert job.logs().count("begins") == bool(list(registry.folder.rglob("checkpoints/*")))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_requeues_are_bounded(registry):
     def never():

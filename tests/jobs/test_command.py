@@ -50,7 +50,7 @@ def test_a_stored_function_runs_only_on_its_own_python(sample):
         job.resubmit(LocalManager())
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_listing_errors_and_logs(sample):
     rows = [line.split() for line in workers("jobs", sample).stdout.splitlines()]
     assert rows[0] == ["NAME", "JOB", "STATE", "ITEMS", "TIME", "MEMORY", "REASON"]
@@ -63,7 +63,7 @@ def test_listing_errors_and_logs(sample):
     assert workers("jobs", sample, "logs", "map", "--search", "by 2").stdout == "2: dividing by 2\n"
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_cancel_debug_resubmit_and_follow(registry, tmp_path):
     printed(job := registry.submit(LocalManager(), until_file, "go", name="waits"), "begun")
     assert workers("jobs", registry.folder, "cancel", "waits").stdout == "Cancelled waits.\n"
@@ -75,7 +75,7 @@ def test_cancel_debug_resubmit_and_follow(registry, tmp_path):
     assert job.result(PATIENCE) == "gone"
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_mistakes(sample, tmp_path):
     assert "There are no jobs in" in workers("jobs", tmp_path / "typo", status=1).stderr
     assert "It has call, crash" in workers("jobs", sample, "logs", "cal", status=1).stderr
@@ -86,7 +86,7 @@ def test_mistakes(sample, tmp_path):
     assert not (tmp_path / "typo").exists()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_flags_may_stand_anywhere(sample):
     assert workers("jobs", sample, "--search", "by 2", "logs", "map").stdout == "2: dividing by 2\n"
     assert "on a node" in workers("jobs", sample, "logs", "-f", "slurm").stdout
@@ -100,7 +100,7 @@ def test_a_log_is_shown_on_a_terminal_that_lacks_its_letters(sample):
     )
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_debug_names_the_error_before_it_stops_there_and_takes_a_mended_module(registry, tmp_path):
     (tmp_path / "model.py").write_text("def divide(by): return 1 / by")
     source = f"""
@@ -117,7 +117,7 @@ def test_debug_names_the_error_before_it_stops_there_and_takes_a_mended_module(r
     assert workers("jobs", registry.folder, "debug", "bad", **options).stdout.endswith("'mended'\n")
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_following_a_job_that_waits_says_why(registry):
     first = registry.submit(LocalManager(), until_file, "never", name="first")
     registry.submit(LocalManager(), abs, -1, name="second", after=first)

@@ -33,7 +33,7 @@ def resubmit(registry, *words, **options):
     return workers("jobs", registry.folder, "resubmit", "fits", *words, cwd="/", **options)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_mended_module_runs_only_the_failures_in_the_scripts_state(registry, script, tmp_path):
     model = tmp_path / "model.py"
     model.write_text("SCALE = 1\nSHIFT = 0\ndef fit(x): return SHIFT + SCALE / x\ndef unused(): pass")
@@ -74,7 +74,7 @@ SWEEP = """
 """
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("f", ["functools.partial(fit, power=2)", "lambda point: fit(point, 2)"])
 def test_the_command_takes_definitions_from_the_script_without_running_it(registry, script, tmp_path, f):
     submit = SUBMIT.format(f, "[Point(1), Point(0), Point(None)]")
@@ -87,7 +87,7 @@ def test_the_command_takes_definitions_from_the_script_without_running_it(regist
     assert (tmp_path / "ran").read_text() == "x"
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_value_that_the_script_changes_is_never_rebuilt(registry, script):
     source = """
         CFG = {{"rate": 1}}
@@ -106,7 +106,7 @@ def test_a_value_that_the_script_changes_is_never_rebuilt(registry, script):
     assert "uses Options.rate" in resubmit(registry, "--code", "current", status=1).stderr
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_closures_and_decorated_functions_get_their_new_code(registry, script, tmp_path):
     model = "def scaled(f, by):\n    def wrapper(x): return {}\n    return wrapper"
     sweep = "import model\n@(lambda f: model.scaled(f, 10))\ndef fit(x): return {}"
@@ -120,7 +120,7 @@ def test_closures_and_decorated_functions_get_their_new_code(registry, script, t
     assert registry["fits"].result(PATIENCE) == [31]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_the_script_itself_resubmits_its_new_function(registry, script):
     script("def fit(x): return 1 / x", SUBMIT.format("fit", [1, 0]))
     mended = "OTHER = int('7')\ndef fit(x): return OTHER"
@@ -131,7 +131,7 @@ def test_the_script_itself_resubmits_its_new_function(registry, script):
     assert registry["fits"].result(PATIENCE) == [1, 7] and registry["fits"].run_here(0) == 7
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_code_that_cannot_be_had_submits_nothing(registry, script):
     script("def fit(x): return 1 / x", SUBMIT.format("fit", [0]))
     before = registry["fits"].id
@@ -153,7 +153,7 @@ def test_code_that_cannot_be_had_submits_nothing(registry, script):
         command.resubmit(code="current")
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_new_code_goes_on_from_a_checkpoint_and_says_so(registry, script):
     fit = "from workers import *\ndef fit(x): save_checkpoint(n := load_checkpoint(0) + 1); return n / {}"
     script(fit.format("x"), SUBMIT.format("fit", [0]))
@@ -161,7 +161,6 @@ def test_new_code_goes_on_from_a_checkpoint_and_says_so(registry, script):
     assert registry["fits"].result(PATIENCE) == [2]
 
 
-@pytest.mark.heavy
 def test_a_script_that_runs_again_with_another_manager_is_told_that_nothing_was_submitted(script):
     submit = "import os; registry.submit(LocalManager({}), os._exit, 9, name='fits').wait()"
     assert script(submit.format("")).stderr == script(submit.format("")).stderr == ""

@@ -19,19 +19,19 @@ def test_a_long_sequence_is_refused_at_once(registry, length):
     assert not registry.folder.exists()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_an_endless_iterator_is_refused(registry):
     with pytest.raises(ValueError, match="from an iterator at most 1,000,000"):
         registry.map(ONE, pow, (n for n in itertools.count()), range(10**12))
     assert not registry.folder.exists()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_the_shortest_iterable_ends_the_map(registry):
     assert registry.map(ONE, pow, itertools.count(2), [2, 3], range(10**30)[5:]).result(PATIENCE) == [4, 3]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize(("cap", "told"), [(1 << 30, "ran out of memory after"), (8 << 30, "pass a list.")])
 def test_endless_large_items_are_refused(tmp_path, cap, told):
     require(sys.platform == "linux", "needs a limit on the address space")

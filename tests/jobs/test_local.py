@@ -37,7 +37,7 @@ def mixed(item):
     return item * 10
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_job_outlives_its_script_and_is_collected_by_another(registry, tmp_path):
     classes = f"""
         import dataclasses, os, pathlib, signal, time
@@ -81,7 +81,7 @@ def test_a_job_outlives_its_script_and_is_collected_by_another(registry, tmp_pat
     assert sorted(registry) == ["bad", "good"]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_running_job_can_be_watched(registry, tmp_path):
     def work(size):
         held = b"x" * size
@@ -98,7 +98,7 @@ def test_a_running_job_can_be_watched(registry, tmp_path):
     assert job.run_time > 0.3 and 200 << 20 < job.peak_memory < 400 << 20 and job.id.startswith("local-")
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_each_item_of_a_map_has_its_own_fate(registry, tmp_path, capsys):
     job = registry.map(ONE, mixed, range(6), chunk_size=6)
     with pytest.raises(KeyError, match="no such thing") as raised:
@@ -124,7 +124,7 @@ def test_each_item_of_a_map_has_its_own_fate(registry, tmp_path, capsys):
     assert job.logs(1).count("working on 1") == 2
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_map_keeps_to_its_cap_and_can_be_cancelled(registry, tmp_path):
     (tmp_path / "a").write_text("A")
     job = registry.map(LocalManager(3), until_file, "abc", max_running=1, name="capped")
@@ -143,7 +143,7 @@ def test_a_map_keeps_to_its_cap_and_can_be_cancelled(registry, tmp_path):
     assert "capped" not in registry
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_maps_take_what_pmap_takes(registry, cluster):
     def draw(array, power):
         array += 1
@@ -157,7 +157,7 @@ def test_maps_take_what_pmap_takes(registry, cluster):
     assert registry.map(ONE, abs, []).result(0) == []
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_name_reattaches_to_the_same_work_only(registry):
     def scaled(factors):
         return lambda options: factors[0] * len(options)
@@ -176,7 +176,7 @@ def test_an_option_that_the_function_takes_too_is_refused(registry):
     assert not registry
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_submitters_that_race_make_one_job(registry, tmp_path):
     def submit(_):
         return Registry(registry.folder).run(ONE, "echo ran >> runs", name="once").id
@@ -187,7 +187,7 @@ def test_submitters_that_race_make_one_job(registry, tmp_path):
     assert (tmp_path / "runs").read_text() == "ran\n"
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_commands_and_dependencies(registry, tmp_path):
     script = tmp_path / "step.sh"
     script.write_bytes(b"\xef\xbb\xbf#!/bin/sh\r\ncat made\r\nexit 99\r\n")
@@ -205,21 +205,21 @@ def test_commands_and_dependencies(registry, tmp_path):
     assert not list(tmp_path.glob("never*"))
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_job_can_take_the_result_of_another(registry):
     parts = registry.map(ONE, abs, [-1, -2], name="parts", chunk_size=2)
     total = registry.submit(ONE, lambda job: sum(job.result() + registry["parts"].result()), parts, after=parts)
     assert total.result(PATIENCE) == 6
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_result_that_the_disk_refuses_fails_its_item_alone(registry):
     job = registry.map(LocalManager(1, setup="ulimit -f 2000"), bytes, [5 << 20, 1], chunk_size=2)
     assert job.wait(PATIENCE).counts == {"done": 1, "failed": 1}
     assert "could not be written" in job.errors()[0] and job.results() == {1: b"\0"}
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_job_runs_the_code_of_its_submission_on_a_python_without_the_library(project):
     project.write({"model.py": "def answer():\n    import lazy\n    return lazy.N, open('data.txt').read()"})
     project.write({"lazy.py": "N = 1", "data.txt": "then"})
@@ -235,7 +235,7 @@ def test_a_job_runs_the_code_of_its_submission_on_a_python_without_the_library(p
     """)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_included_modules_may_be_edited_and_hidden_files_arrive(project):
     project.write({"helper.py": "N = 1", ".settings": "hidden", "elsewhere/empty": ""})
     project.run("""
@@ -250,7 +250,7 @@ def test_included_modules_may_be_edited_and_hidden_files_arrive(project):
     """)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_script_that_draws_random_numbers_reattaches(registry, tmp_path):
     source = """
         from random import gauss
@@ -261,7 +261,7 @@ def test_a_script_that_draws_random_numbers_reattaches(registry, tmp_path):
     assert run_script(tmp_path, source).stdout == run_script(tmp_path, source).stdout
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_result_whose_class_caches_is_read_by_another_process(registry, tmp_path):
     source = """
         import functools
@@ -283,7 +283,7 @@ def test_a_result_whose_class_caches_is_read_by_another_process(registry, tmp_pa
     assert Registry("runs")["fit"].result().score == 24
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_code_that_is_passed_as_an_argument_is_part_of_the_work(registry):
     def submit(rate):
         script = {"__name__": "a_script", "RATE": rate}
@@ -294,7 +294,7 @@ def test_code_that_is_passed_as_an_argument_is_part_of_the_work(registry):
     assert submit(2).result(PATIENCE) == 2
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_job_that_cannot_start_says_why(registry):
     job = registry.submit(LocalManager(setup=["true", "ls /no/such/module"]), abs, -1)
     with pytest.raises(LaunchError, match=r"(?s)setup line 2 failed.*No such file"):
@@ -303,7 +303,6 @@ def test_a_job_that_cannot_start_says_why(registry):
     assert job.resubmit(ONE).result(PATIENCE) == 1
 
 
-@pytest.mark.heavy
 def test_a_job_whose_processes_are_all_killed_is_lost(registry, tmp_path):
     job = registry.submit(ONE, until_file, "go")
     element = psutil.Process(int(printed(job, "begun")[-1]))
@@ -316,7 +315,6 @@ def test_a_job_whose_processes_are_all_killed_is_lost(registry, tmp_path):
         job.result(PATIENCE)
 
 
-@pytest.mark.heavy
 def test_a_moved_registry_is_read_and_its_damage_named(registry, tmp_path):
     registry.map(ONE, str.upper, ["first", "second"], name="words", chunk_size=2).result(PATIENCE)
     moved = Path(shutil.copytree(registry.folder, tmp_path / "moved"))
@@ -360,14 +358,14 @@ def test_bad_input_is_refused_and_leaves_nothing(registry, attempt, kind, text):
     assert not list(registry)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_cancelling_ends_a_job_that_is_still_in_its_setup(registry):
     job = registry.submit(LocalManager(setup="sh -c 'echo waiting in $$; exec sleep 60'"), abs, -1)
     pid = int(printed(job, "waiting")[-1])
     assert job.cancel() and not alive(pid)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_relative_cwd_means_the_same_when_resubmitted_from_elsewhere(registry, tmp_path, monkeypatch):
     (tmp_path / "run").mkdir()
     job = registry.submit(LocalManager(cwd="run"), os.getcwd)
@@ -377,7 +375,6 @@ def test_a_relative_cwd_means_the_same_when_resubmitted_from_elsewhere(registry,
         assert job.resubmit(items=[0]).result(PATIENCE) == str(tmp_path / "run")
 
 
-@pytest.mark.heavy
 def test_max_calls_gives_an_element_a_fresh_process(registry):
     job = registry.map(LocalManager(1, max_calls=2), lambda _: os.getpid(), range(5), chunk_size=5)
     pids = job.result(PATIENCE)

@@ -54,7 +54,7 @@ def test_a_damaged_job_can_be_removed(registry, file):
     assert not contents(registry.folder / "jobs")
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["after", "argument", "closure"])
 def test_a_job_stays_while_another_needs_it(registry, tmp_path, how):
     fits = registry.submit(ONE, abs, -1, name="fits")

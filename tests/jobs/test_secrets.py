@@ -13,8 +13,6 @@ from tests.cli.support import workers
 from tests.jobs.support import PATIENCE
 from tests.support import require, run_script
 
-pytestmark = pytest.mark.heavy
-
 SUBMIT = """
     import os, sys, workers, managers, settings
     os.umask(0o022)
@@ -94,6 +92,7 @@ def hostile(item, fails):
     return item
 
 
+@pytest.mark.slow
 def test_the_command_shows_what_a_job_wrote_as_text(registry):
     items = [Shown(), HOSTILE, {HOSTILE: [HOSTILE]}, Shown()]
     registry.map(LocalManager(1), hostile, items, [True, False, False, False], name="job", chunk_size=9).wait(PATIENCE)

@@ -80,7 +80,7 @@ def test_refused_and_hopeless_jobs_are_explained(slurm, registry):
     assert job.state == "queued"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_scancel_is_respected_and_remembered(slurm, registry, wrap):
     job = registry.submit(SlurmManager(), count_runs, "go")
     printed(job, "run 1")
@@ -92,7 +92,7 @@ def test_scancel_is_respected_and_remembered(slurm, registry, wrap):
     assert Registry(registry.folder)[job.name].state == "cancelled"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_nodes_that_cannot_requeue_go_on_in_successors_and_then_by_resubmit(slurm, registry, wrap):
     wrap("sbatch", 'exec $real "$@"')
     job = registry.submit(SlurmManager(env={"PATH": "/nowhere"}), requeue_twice, successors=1)
@@ -112,7 +112,7 @@ def test_a_command_is_not_started_again_after_the_signal_of_its_time_limit(slurm
     slurm.wait_until_empty()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_item_that_runs_out_of_memory_can_be_given_more(slurm_cgroup, registry):
     job = registry.map(SlurmManager(memory="150M"), lambda size: len(b"x" * size), [300 << 20, 1], chunk_size=2)
     with pytest.raises(WorkerLost, match=r"ran out of memory \(the limit is 150 MiB\)"):
@@ -195,7 +195,7 @@ def test_a_registry_behind_ssh(slurm, start_sshd, tmp_path, monkeypatch):
     slurm.wait_until_empty()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(400)
 def test_the_training_example_survives_preemption_and_its_time_limit(slurm, tmp_path):
     tools = tmp_path / "tools"

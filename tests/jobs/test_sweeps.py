@@ -30,7 +30,7 @@ def attempts(name):
         return file.tell()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_inputs_stand_beside_results_and_in_the_error(registry):
     def summarize(path, time, *rest):
         return len(path) / time
@@ -48,7 +48,6 @@ def test_inputs_stand_beside_results_and_in_the_error(registry):
     assert "summarize('a.csv', 5, 'x')" in workers("jobs", registry.folder, "list", job.name).stdout
 
 
-@pytest.mark.heavy
 def test_the_tables_of_other_jobs(registry, tmp_path):
     assert registry.map(ONE, abs, []).table() == []
     [row] = registry.submit(ONE, round, 1.25, ndigits=1).table()
@@ -60,7 +59,7 @@ def test_the_tables_of_other_jobs(registry, tmp_path):
     assert all(len(job.table()) == len(job.inputs()) for job in old.values())
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_inputs_that_cannot_be_loaded_hide_neither_the_error_nor_the_list(registry, tmp_path):
     (tmp_path / "shapes.py").write_text("class Box: pass")
     submit = f"""
@@ -86,7 +85,7 @@ def test_inputs_that_cannot_be_loaded_hide_neither_the_error_nor_the_list(regist
         registry["script"].inputs()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_results_as_csv_and_json(registry):
     texts = ["=1+1", " @x", "-2", "007", "1-2", "TRUE", 'a,"b"\nc', "é"]
     values = [*texts, -2, float("nan"), np.arange(2), {"loss": np.float32(0.5)}]
@@ -100,14 +99,14 @@ def test_results_as_csv_and_json(registry):
     assert [row["result"] for row in rows] == [*texts, -2, "nan", [0, 1], {"loss": 0.5}]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_huge_number_is_shown_whole(registry):
     registry.map(ONE, lambda x: x * 10, [10**5000], name="huge").wait(PATIENCE)
     for words in (["results", "huge"], ["results", "huge", "--json"], ["debug", "huge"]):
         assert "1" + "0" * 5001 in workers("jobs", registry.folder, *words, input="continue\n").stdout
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_wait_remove_and_new_resources(registry, tmp_path):
     def command(*words, **options):
         return workers("jobs", registry.folder, *words, **options)
@@ -136,7 +135,7 @@ def hang(how):
     return how
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_hung_item_times_out_and_the_rest_of_its_chunk_goes_on(registry, tmp_path):
     items = ["waits", "first", "holds the GIL", "last"]
     job = registry.map(ONE, hang, items, chunk_size=4, timeout="1s", retries=1)
@@ -147,7 +146,7 @@ def test_a_hung_item_times_out_and_the_rest_of_its_chunk_goes_on(registry, tmp_p
     assert [message.partition(":")[0] for message in job.errors().values()] == ["workers.errors.CallTimeout"] * 2
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_retries_get_fresh_arguments_and_are_counted_across_requeues(registry, tmp_path):
     def flaky(names, good):
         if (attempt := attempts(names.pop())) == 2:
@@ -168,7 +167,6 @@ def test_a_bad_option_submits_nothing(registry, options):
     assert not registry
 
 
-@pytest.mark.heavy
 def test_a_seed_sequence_is_a_seed(registry):
     seeds = [np.random.SeedSequence(1), np.random.SeedSequence(1), *np.random.SeedSequence(1).spawn(1)]
     jobs = [registry.map(ONE, lambda _: item_seed(), [0], seed=seed) for seed in seeds]
@@ -176,7 +174,7 @@ def test_a_seed_sequence_is_a_seed(registry):
     assert first == same != child
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_advice_is_given_once_and_only_where_it_applies(registry, tmp_path):
     source = f"""
         import sys

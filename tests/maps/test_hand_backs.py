@@ -23,7 +23,7 @@ def be_slow_to_report_skips():
     codec.Encoder.encode = slowly
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_batch_that_is_skipped_during_a_hand_back_gives_its_results_once(cluster):
     def overrun_now_and_then(n):
         call, give_up = running.process_call, time.monotonic() + 1
@@ -64,7 +64,7 @@ def test_a_warning_while_the_runner_is_replaced_does_not_run_its_call_again(clus
     assert runs(tmp_path, "crash") == 1
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_calls_that_a_removed_worker_had_not_started_run_elsewhere(pair, tmp_path):
     held, release = occupy(3, tmp_path)
     futures = [remote_call(time.sleep, ANY, 0.0002) for _ in range(2000)]
@@ -74,6 +74,7 @@ def test_calls_that_a_removed_worker_had_not_started_run_elsewhere(pair, tmp_pat
     assert sum(future.exception() is not None for future in [held, *futures]) <= 1
 
 
+@pytest.mark.slow
 def test_calls_that_each_turn_out_a_little_slow_are_shared_out(cluster):
     def nap(seconds):
         time.sleep(seconds) if seconds else None

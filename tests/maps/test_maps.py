@@ -36,7 +36,7 @@ def name_of(error):
     return type(error).__name__
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_pmap_equals_map(pair):
     assert pmap(str, range(50_000)) == list(map(str, range(50_000)))
     assert pmap(operator.mul, "abc", itertools.count(1)) == ["a", "bb", "ccc"]
@@ -96,7 +96,7 @@ def test_a_failed_map_carries_what_had_finished(cluster, batch_size):
     assert pmap(abs, [-1]) == [1]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @batch_sizes
 def test_a_timeout_is_per_item_and_spares_its_neighbours(pair, tmp_path, batch_size):
     def item(n):
@@ -109,13 +109,13 @@ def test_a_timeout_is_per_item_and_spares_its_neighbours(pair, tmp_path, batch_s
     assert {runs(tmp_path, n) for n in range(40)} == {1}
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_an_item_stuck_in_c_times_out_too(pair):
     results = pmap(lambda n: hold_the_gil() if n == 20 else n, range(40), timeout=0.5, batch_size=7, on_error=type)
     assert results == [CallTimeout if n == 20 else n for n in range(40)]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @batch_sizes
 def test_only_the_item_that_cannot_travel_fails(pair, batch_size):
     special = {"unpicklable result": threading.Lock, "unloadable result": FailsToLoad}
@@ -131,7 +131,7 @@ def test_only_the_item_that_cannot_travel_fails(pair, batch_size):
     assert all(map(str.startswith, results[20:24], beginnings)), results[20:24]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("flaw", ["constructor", "state", "class", "cycle"])
 def test_a_result_that_cannot_be_loaded_costs_its_neighbours_no_second_run(pair, tmp_path, flaw):
     driver = os.getpid()
@@ -169,7 +169,7 @@ def test_a_result_that_cannot_be_loaded_costs_its_neighbours_no_second_run(pair,
             assert result.n == result.parts["array"][-1] == n and result.parts["set"] == {frozenset([n])}
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @batch_sizes
 def test_an_item_that_kills_its_runner_twice_fails_alone(pair, tmp_path, batch_size):
     def item(n):
@@ -289,7 +289,7 @@ def test_the_progress_bar_counts_items(pair, capsys):
     assert "counting" in shown and "123/123" in shown
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_ctrl_c_stops_the_map_and_keeps_the_workers(tmp_path):
     run_script(
         tmp_path,
@@ -332,7 +332,7 @@ def test_an_iterable_whose_length_cannot_be_told_is_mapped(cluster):
     assert list(itertools.islice(pimap(abs, range(10**20)), 3)) == [0, 1, 2]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_large_results_do_not_pile_up_behind_a_slow_item(pair, tmp_path):
     def work(number):
         (tmp_path / str(number)).touch()
@@ -348,7 +348,6 @@ def test_large_results_do_not_pile_up_behind_a_slow_item(pair, tmp_path):
     assert sum(map(len, results)) == 199 * (8 << 20)
 
 
-@pytest.mark.heavy
 def test_a_map_that_was_quick_last_time_still_spreads_slow_items(pair, tmp_path):
     def work(wait):
         if wait:

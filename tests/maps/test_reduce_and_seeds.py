@@ -56,7 +56,7 @@ def test_preduce_raises_what_goes_wrong(pair):
         preduce(abs, operator.truediv, range(-9, 9), batch_size=18)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_seeded_results_depend_on_nothing_but_seed_and_position(cluster, tmp_path_factory):
     serial = pmap(draw, range(12), seed=5)
     assert len({number for row in serial for number in row}) == 36

@@ -9,9 +9,8 @@ from tests.fixtures.named import PRELUDE, START
 from tests.integrations.test_jupyter import Notebook
 from tests.support import wait_until
 
-pytestmark = pytest.mark.heavy
 
-
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_the_same_script_joins_the_same_workers_and_the_running_map(desk, how):
     source = """
@@ -37,6 +36,7 @@ def test_the_same_script_joins_the_same_workers_and_the_running_map(desk, how):
     assert [desk.runs(x) for x in range(12)] == [1] * 12
 
 
+@pytest.mark.slow
 def test_a_restarted_kernel_joins_them_too(desk, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(desk.state))
     pids, work = "[worker_info(worker).pid for worker in group]", "pmap(gated, range(9), name='map')"
@@ -57,6 +57,7 @@ def test_a_restarted_kernel_joins_them_too(desk, monkeypatch):
     assert [desk.runs(x) for x in range(9)] == [1] * 9
 
 
+@pytest.mark.slow
 def test_a_map_runs_to_its_end_with_no_client(desk):
     (desk.folder / "late.py").write_text("def double(x): return 2 * x")
     source = """
@@ -91,6 +92,7 @@ def test_a_map_runs_to_its_end_with_no_client(desk):
     assert [desk.runs(x) for x in range(6)] == [2, 2, 2, 1, 1, 1]
 
 
+@pytest.mark.slow
 def test_what_needs_a_client_waits_for_one(desk):
     source = """
         def work(x):
@@ -126,6 +128,7 @@ def test_a_failed_item_fails_the_map_each_time_until_it_gets_retries(desk):
     assert [desk.runs(x) for x in range(6)] == [1, 1, 1, 2, 1, 1]
 
 
+@pytest.mark.slow
 def test_each_of_two_clients_has_its_own_state_output_and_calls(desk):
     source = """
         me = sys.argv[1]
@@ -143,6 +146,7 @@ def test_each_of_two_clients_has_its_own_state_output_and_calls(desk):
         assert desk.finish(client).stdout == f"[worker 2] from {name}\n"
 
 
+@pytest.mark.slow
 def test_saving_waits_for_the_futures_that_a_kept_value_needs(desk):
     desk.work("""
         cluster.saved["value"] = remote_keep(abs, 2, remote_call(lambda: time.sleep(0.5) or -7, 2))
@@ -166,6 +170,7 @@ def test_a_call_that_a_worker_held_back_has_its_scripts_state(desk):
     """)
 
 
+@pytest.mark.slow
 def test_only_what_is_saved_outlives_its_client(desk):
     first = desk.begin(
         """
@@ -208,6 +213,7 @@ def test_only_what_is_saved_outlives_its_client(desk):
     assert (desk.runs(7), desk.runs("queued")) == (1, 0)
 
 
+@pytest.mark.slow
 def test_deleting_a_map_stops_it_and_frees_its_name_and_results(desk):
     first = desk.begin("print(error_of(pmap, gated, range(99), name='map'))")
     desk.await_runs(4)
@@ -216,13 +222,14 @@ def test_deleting_a_map_stops_it_and_frees_its_name_and_results(desk):
     assert not list((desk.home / "results").iterdir()) and not desk.runs(98)
 
 
+@pytest.mark.slow
 def test_what_does_not_fit_a_named_cluster_is_refused(desk):
     source = """
         from managers import ExternalManager
         assert pmap(abs, [-1, 2], name="map") == [1, 2]
         assert pmap(str, [-1, 2], name="map") == ["-1", "2"]
-        remote_map(gated, [98], name="map")
-        assert "still running gated" in str(error_of(pmap, abs, [-1, 2], name="map"))
+        job = remote_map(gated, [98], name="map")
+        assert "still running gated" in str(error_of(pmap, abs, [-1, 2], name="map")) and job.cancel()
         assert "no journal=" in str(error_of(pmap, abs, [1], name="other", journal="folder"))
         assert "printable" in str(error_of(pmap, abs, [1], name=""))
         assert "LocalManager(2), not by LocalManager(3)" in str(error_of(add_workers, 3, name="cpu"))
@@ -250,6 +257,7 @@ def test_an_assignment_does_not_replace_a_map(desk, opening):
     desk.run(source)
 
 
+@pytest.mark.slow
 def test_warm_workers_follow_an_edited_module_and_running_work_keeps_its_own(desk):
     (desk.folder / "model.py").write_text("from settings import SCALE\ndef scaled(x): return SCALE * x")
     (settings := desk.folder / "settings.py").write_text("SCALE = 2")
@@ -304,6 +312,7 @@ def test_each_script_has_its_own_arguments_folder_and_variables(desk):
     assert (second.stdout, second.stderr) == ("('large', True, '2')\n", "")
 
 
+@pytest.mark.slow
 def test_workers_go_when_the_lease_ends_and_results_stay(desk):
     first = desk.start("attach('scan', lease=1); add_workers(1); pmap(gated, [4], name='map')")
     desk.await_runs(4)
@@ -319,6 +328,7 @@ def test_workers_go_when_the_lease_ends_and_results_stay(desk):
     assert desk.runs(4) == 1
 
 
+@pytest.mark.slow
 def test_close_ends_it_for_all_and_a_block_only_detaches(desk):
     other = desk.begin("note('here'); print(error_of(pmap, gated, [4], name='map'))")
     desk.await_runs("here", 4)
@@ -337,6 +347,7 @@ def test_close_ends_it_for_all_and_a_block_only_detaches(desk):
     desk.work("assert list(group) == [4, 5] and pmap(gated, [4], name='map') == [16]")
 
 
+@pytest.mark.slow
 def test_the_command_line_lists_watches_and_stops_it(desk):
     assert desk.command("clusters") == "You have no named clusters.\n"
     assert "There is no cluster 'scan'" in desk.command("stop", "scan", code=1)
@@ -350,6 +361,7 @@ def test_the_command_line_lists_watches_and_stops_it(desk):
     assert not desk.home.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["", "os.kill(os.getpid(), 9)"])
 def test_names_work_in_an_ordinary_cluster_and_leave_no_file(desk, ending):
     (temporary := desk.folder / "tmp").mkdir()
@@ -368,6 +380,7 @@ def test_names_work_in_an_ordinary_cluster_and_leave_no_file(desk, ending):
     assert [desk.runs(x) for x in range(4)] == [1] * 4
 
 
+@pytest.mark.slow
 def test_a_map_that_goes_on_with_other_code_says_so(desk):
     (helper := desk.folder / "helper.py").write_text("def word(): return 'old'")
     source = "import helper; print(pmap(lambda x: (gated(x), helper.word())[1], range(3, 5), name='map', batch_size=1))"
@@ -381,6 +394,7 @@ def test_a_map_that_goes_on_with_other_code_says_so(desk):
     assert again.stdout == "['newer', 'newer']\n" and "1 of 2 results is out of date, as helper.word" in again.stderr
 
 
+@pytest.mark.slow
 def test_work_that_waits_for_a_script_is_explained_and_does_not_hold_the_lease(desk):
     source = """
         attach("scan", lease=1), add_workers(1)

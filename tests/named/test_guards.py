@@ -37,7 +37,6 @@ def test_arguments_that_make_no_sense_are_refused(desk, monkeypatch, name, optio
     assert not desk.state.exists()
 
 
-@pytest.mark.heavy
 def test_another_user_gets_neither_into_the_folder_nor_through_the_port(desk):
     require(os.geteuid() == 0, "becoming another user needs root")
     desk.work("")
@@ -55,7 +54,7 @@ def test_another_user_gets_neither_into_the_folder_nor_through_the_port(desk):
     assert desk.claim["clients"] == 0
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_folder_that_others_can_enter_is_refused(desk):
     desk.work("")
     desk.home.chmod(0o750)
@@ -64,7 +63,7 @@ def test_a_folder_that_others_can_enter_is_refused(desk):
     desk.home.chmod(0o700)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("after_a_death", [False, True])
 def test_racing_attaches_meet_at_one_coordinator(desk, after_a_death):
     if after_a_death:
@@ -84,7 +83,6 @@ def test_racing_attaches_meet_at_one_coordinator(desk, after_a_death):
     assert [desk.runs(x) for x in range(3)] == [1, 1, 1]
 
 
-@pytest.mark.heavy
 def test_a_client_of_another_version_is_refused_and_can_still_list_and_stop(desk):
     desk.work("")
     source = """
@@ -104,7 +102,7 @@ def test_a_client_of_another_version_is_refused_and_can_still_list_and_stop(desk
     wait_until(lambda: not desk.processes())
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("is_running", [False, True])
 def test_a_low_limit_on_processes_is_named(desk, is_running):
     """The limit does not bind root."""
@@ -130,12 +128,11 @@ def test_a_low_limit_on_processes_is_named(desk, is_running):
     assert desk.run(source).stdout == "True\n" * 6
 
 
-@pytest.mark.heavy
 def test_a_missing_interpreter_is_named(desk):
     assert "/no/python was not found" in desk.run("print(error_of(attach, 'scan', python='/no/python'))").stdout
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_folder_of_a_later_format_is_refused(desk):
     desk.work("cluster.close()")
     wait_until(lambda: not desk.processes())
@@ -144,7 +141,7 @@ def test_a_folder_of_a_later_format_is_refused(desk):
     shutil.rmtree(desk.home)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_claim_that_is_empty_or_from_a_lost_host_is_no_obstacle(desk):
     desk.work("pmap(gated, range(3), name='map'); cluster.close()")
     wait_until(lambda: not desk.processes())
@@ -180,7 +177,7 @@ def fill_disk(desk):
         subprocess.run(["umount", "--lazy", desk.state], check=True)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_on_a_full_disk_results_wait_for_room_and_new_work_is_refused(desk, fill_disk):
     work = "lambda x: gated(x) and not save_checkpoint(x) and bytes(50_000)"
     mapper = desk.begin(f"print(len(b''.join(pmap({work}, range(4, 9), name='map'))))")
@@ -199,7 +196,7 @@ def test_on_a_full_disk_results_wait_for_room_and_new_work_is_refused(desk, fill
     assert [desk.runs(x) for x in range(4, 9)] == [1] * 5
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_on_a_full_disk_a_refused_assignment_leaves_the_old_value(desk, fill_disk):
     desk.work("cluster.saved['handle'], cluster.saved['call'] = share('old'), remote_call(gated, 2, 7)")
     make_room = fill_disk()
@@ -222,7 +219,7 @@ def test_on_a_full_disk_a_refused_assignment_leaves_the_old_value(desk, fill_dis
     desk.work("assert (cluster.saved['handle'].result(), cluster.saved['call'].get()) == (1, 'new')")
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("is_dead", [False, True])
 def test_stop_works_on_a_full_disk(desk, fill_disk, is_dead):
     desk.work("cluster.saved['channel'] = RemoteChannel()")
@@ -236,7 +233,7 @@ def test_stop_works_on_a_full_disk(desk, fill_disk, is_dead):
     assert not desk.home.exists()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_on_a_full_disk_the_lease_ends_the_workers_and_values_wait_for_room(desk, fill_disk):
     # It is larger than the room that the cluster gains as it frees the script's snapshot.
     desk.work("cluster.saved['kept'] = remote_keep(bytes, 2, 6_000_000)")
@@ -247,7 +244,7 @@ def test_on_a_full_disk_the_lease_ends_the_workers_and_values_wait_for_room(desk
     assert desk.run("print(len(attach('scan').saved['kept'].get()))").stdout == "6000000\n"
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_cancellation_that_fails_is_reported_and_tried_again(desk):
     desk.work("cluster.close()")
     guard = {"argv": ["/bin/sh", "-c", "test -e mended"], "env": {}, "cwd": str(desk.folder)}
@@ -257,7 +254,7 @@ def test_a_cancellation_that_fails_is_reported_and_tried_again(desk):
     assert "may be left" not in desk.command("stop", "scan") and not path.exists()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_claim_that_cannot_be_read_is_not_taken_for_none(desk):
     desk.work("")
     source = """
@@ -273,7 +270,6 @@ def test_a_claim_that_cannot_be_read_is_not_taken_for_none(desk):
     assert "Input/output error" in desk.run(source).stdout and (desk.home / "coordinator.1").exists()
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("sample", sorted(SAMPLES.glob("format-*")), ids=lambda path: path.name)
 def test_a_folder_that_a_release_stored_opens_whole(desk, sample):
     """samples/make.py made it."""
@@ -293,7 +289,6 @@ def test_a_folder_that_a_release_stored_opens_whole(desk, sample):
     desk.run(source)
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("sample", sorted(SAMPLES.glob("contents-*")), ids=lambda path: path.name)
 def test_channels_and_kept_values_that_a_release_stored_open(desk, sample):
     """samples/make_contents.py made it."""

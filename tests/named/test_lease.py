@@ -6,8 +6,6 @@ import pytest
 
 from tests.support import wait_until
 
-pytestmark = pytest.mark.heavy
-
 SHORT_LEASE = """
 cluster = attach("scan", lease=1)
 group = add_workers(2, name="cpu")
@@ -45,6 +43,7 @@ def outlast_lease(desk):
     assert desk.claim["state"] == "serving"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ONLY_WAITS)
 def test_work_that_only_waits_does_not_hold_the_lease(desk, how):
     desk.run(SHORT_LEASE + textwrap.dedent(ONLY_WAITS[how]))
@@ -52,6 +51,7 @@ def test_work_that_only_waits_does_not_hold_the_lease(desk, how):
     await_lease(desk)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "feeder",
     [
@@ -83,6 +83,7 @@ def test_a_saved_value_that_is_still_being_made_holds_the_lease(desk):
     assert desk.run("print(attach('scan').saved['kept'].get())").stdout == "49\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["", "cluster.close()"])
 def test_saved_channels_and_kept_values_outlive_their_workers(desk, ending):
     source = f"""

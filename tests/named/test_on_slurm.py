@@ -28,7 +28,7 @@ def flags_of(options):
     return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
 
 
-@pytest.mark.parametrize("network", ["--netns", pytest.param("--firewall", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("network", ["--netns", pytest.param("--firewall", marks=pytest.mark.long)])
 def test_a_map_outlives_its_script_and_then_its_login_node(use_slurm, desk, login, network):
     lab = use_slurm(network)
     first, second = login(lab), login(lab, "n3")

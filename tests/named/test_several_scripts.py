@@ -4,8 +4,6 @@ import signal
 
 import pytest
 
-pytestmark = pytest.mark.heavy
-
 ASK = """
 def ask(_=None):
     note("asking"), hold("gate")
@@ -29,6 +27,7 @@ WORK = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", WORK)
 def test_id_1_is_the_script_that_made_the_work(desk, kind):
     maker = desk.begin(f"{ASK}assert {WORK[kind][0]} == os.getpid() == worker_info(1).pid")
@@ -39,6 +38,7 @@ def test_id_1_is_the_script_that_made_the_work(desk, kind):
     desk.finish(maker)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", WORK)
 def test_once_that_has_left_it_is_the_script_that_waits_for_the_work(desk, kind):
     maker = desk.begin(f"{ASK}{WORK[kind][0]}")
@@ -53,6 +53,7 @@ def test_once_that_has_left_it_is_the_script_that_waits_for_the_work(desk, kind)
     desk.work(f"{ASK}assert {WORK[kind][1]} == os.getpid()")
 
 
+@pytest.mark.slow
 def test_a_call_of_a_script_that_has_left_does_not_run_in_another(desk):
     source = """
         def late():
@@ -78,6 +79,7 @@ def test_a_call_of_a_script_that_has_left_does_not_run_in_another(desk):
     desk.finish(other)
 
 
+@pytest.mark.slow
 def test_a_suspended_script_that_holds_up_workers_is_named(desk):
     sleeper = desk.begin(f"{ASK}assert pmap(ask, range(2), name='work', batch_size=1) == [os.getpid()] * 2")
     desk.await_runs("asking")

@@ -10,7 +10,7 @@ import pytest
 from tests.support import alive, wait_until
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_successor_gets_the_workers_with_the_items_that_they_are_running(desk):
     source = """
         print([worker_info(worker).pid for worker in group])
@@ -30,7 +30,7 @@ def test_a_successor_gets_the_workers_with_the_items_that_they_are_running(desk)
     assert [desk.runs(x) for x in range(12)] == [1] * 12
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_what_ends_while_there_is_no_coordinator_is_delivered_and_unsaved_calls_are_stopped(desk):
     source = """
         def large():
@@ -58,6 +58,7 @@ def test_what_ends_while_there_is_no_coordinator_is_delivered_and_unsaved_calls_
     assert desk.runs("large") == 1
 
 
+@pytest.mark.slow
 def test_an_item_that_needs_the_coordinator_waits_for_the_heir(desk):
     (desk.folder / "late.py").write_text("VALUE = 5")
     source = """
@@ -80,7 +81,7 @@ def test_an_item_that_needs_the_coordinator_waits_for_the_heir(desk):
     assert (desk.runs(0), desk.runs(1)) == (1, 1)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_runners_and_workers_that_die_meanwhile_are_replaced(desk):
     source = """
         cluster = attach("scan")
@@ -103,7 +104,7 @@ def test_runners_and_workers_that_die_meanwhile_are_replaced(desk):
     assert desk.runs(99) == 1
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_runner_that_was_being_set_up_is_set_up_afresh(desk):
     source = """
         def set_up():
@@ -123,7 +124,7 @@ def test_a_runner_that_was_being_set_up_is_set_up_afresh(desk):
     assert desk.runs("set-up") == 4
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_workers_enforce_the_lease_themselves_and_a_stale_folder_still_gives_its_results(desk):
     source = """
         attach("scan", lease=2), add_workers(1, name="cpu")
@@ -149,7 +150,6 @@ def test_stop_ends_the_workers_of_a_dead_coordinator(desk, flags):
     wait_until(lambda: not desk.processes())
 
 
-@pytest.mark.heavy
 def test_a_coordinator_that_has_hung_up_but_is_not_quite_dead_is_taken_over(desk):
     import fcntl
 
@@ -184,7 +184,7 @@ def test_a_coordinator_that_finds_a_later_claim_makes_way(desk):
     assert desk.work("print(pmap(abs, [-1]), list(group))").stdout == "[1] [2, 3]\n"
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_damaged_result_is_named_and_computed_again(desk):
     source = "assert pmap(lambda x: note(x) and b'%d' % x * 500, range(3), name='map', batch_size=1)[1] == b'1' * 500"
     desk.work(source + "; cluster.close()")
@@ -194,7 +194,7 @@ def test_a_damaged_result_is_named_and_computed_again(desk):
     assert [desk.runs(x) for x in range(3)] == [1, 2, 1]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_retry_that_is_running_is_taken_over_too(desk):
     work = "pmap, lambda x: 1 / (note(x) - 1) and not hold('gate'), [0], name='map'"
     desk.begin(f"error_of({work}); error_of({work}, retries=1)")

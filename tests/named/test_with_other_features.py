@@ -8,7 +8,7 @@ from tests.managers.packages.test_own_packages import Lab
 from tests.support import require, wait_until
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_saved_gang_in_a_built_environment_is_collected_by_the_next_script(index, desk):
     start = 'cluster = attach("scan"); group = add_workers(LocalManager(2, packages=["alpha<2"]), name="cpu")\n'
     program = 'lambda: hold("gate") or (os.environ["RANK"], __import__("alpha").VERSION)'
@@ -17,7 +17,7 @@ def test_a_saved_gang_in_a_built_environment_is_collected_by_the_next_script(ind
     assert desk.run(f'{start}print(cluster.saved["gang"].result())').stdout == "[('0', '1.0'), ('1', '1.0')]\n"
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_cluster_with_other_packages_is_refused_until_it_has_ended(index, desk):
     ask = 'add_workers(1, name="cpu"); print(remote_call_fetch(lambda: __import__("alpha").VERSION, ANY))'
     refused = 'assert "started with other packages" in str(error_of(attach, "scan", packages=["alpha>=2"]))'
@@ -31,7 +31,7 @@ def test_a_cluster_with_other_packages_is_refused_until_it_has_ended(index, desk
     assert desk.run(f'attach("scan", packages=["alpha>=2"]); {ask}').stdout == "2.0\n"
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "start",
     [
@@ -49,7 +49,6 @@ def test_a_branch_that_has_moved_counts_as_other_packages(index, desk, start):
     assert "packages" in desk.run(f"{source}print(error_of(start))").stdout.partition("other")[2]
 
 
-@pytest.mark.heavy
 def test_a_saved_gang_fails_with_its_coordinator_and_one_that_waited_runs_once(desk):
     source = """
         def program(name):

@@ -18,8 +18,6 @@ from tests.support import wait_until
 from tests.worker.test_joining import run_worker
 from workers import ANY, Cluster, WorkerLost, add_workers, remote_call, remote_call_fetch, worker_info, worker_logs
 
-pytestmark = pytest.mark.heavy
-
 
 class Tunnel(threading.Thread):
     """Breaks each link after `budget` bytes, by turns with a reset and a close. It loses what it has just read."""
@@ -74,6 +72,7 @@ def behind_a_tunnel(**options):
                 worker.kill()
 
 
+@pytest.mark.slow
 def test_calls_run_once_and_print_everything_though_links_keep_breaking(tmp_path):
     def work(number):
         print(number)
@@ -90,6 +89,7 @@ def test_calls_run_once_and_print_everything_though_links_keep_breaking(tmp_path
         assert {runs(tmp_path, number + 1) for number in range(count)} == {1}
 
 
+@pytest.mark.slow
 def test_large_values_cross_both_ways_at_once_over_many_links():
     with behind_a_tunnel() as (_, _, tunnel, _):
         tunnel.budget = 11_000_000
@@ -99,6 +99,7 @@ def test_large_values_cross_both_ways_at_once_over_many_links():
         assert tunnel.links > 5
 
 
+@pytest.mark.slow
 def test_only_the_sessions_own_secret_takes_it_over(tmp_path):
     with behind_a_tunnel() as (cluster, manager, tunnel, _):
         future, release = occupy(2, tmp_path)
@@ -111,6 +112,7 @@ def test_only_the_sessions_own_secret_takes_it_over(tmp_path):
         assert future.result() == "released" and tunnel.links == 1
 
 
+@pytest.mark.slow
 def test_a_worker_that_was_given_up_is_turned_away_and_leaves(tmp_path, capsys):
     with behind_a_tunnel() as (_, _, tunnel, worker):
         future, _ = occupy(2, tmp_path)
@@ -135,6 +137,7 @@ def test_a_call_is_not_given_to_a_worker_that_may_be_dead():
         assert future.result() == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lease", [3, 600])
 def test_time_without_a_login_counts_against_the_lease_and_not_the_worker(tmp_path, monkeypatch, lease):
     with Cluster(liveness=1, lease=lease) as cluster:

@@ -49,7 +49,7 @@ def test_every_runner_gets_a_line_and_only_calls_without_a_timeout_take_it(clust
             remote_call_fetch(os._exit, 2, 1)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_result_never_overtakes_its_output(cluster):
     add_workers(1)
     for number in range(1500):
@@ -84,7 +84,7 @@ def test_news_of_a_death_never_overtakes_a_result(cluster, tmp_path):
     assert future.result(30) == bytes(150_000)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_interrupted_large_calls_leave_later_ones_running_once_and_in_order(cluster):
     add_workers(1)
 
@@ -171,7 +171,7 @@ def test_each_end_refuses_any_process_but_the_one_it_expects():
             assert far.recv(1) == b"x"
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_kept_value_is_read_whole_while_its_holder_answers_calls(pair):
     kept = remote_keep(lambda: b"k" * 2_000_000, 2)
     for _ in range(150):

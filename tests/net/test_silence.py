@@ -44,7 +44,7 @@ CUT = [("none", "no"), ("heartbeats", "no"), ("heartbeats", "suspended"), ("floo
 STALLED = [("none", "suspended"), ("heartbeats", "GIL"), ("flood", "GIL"), ("flood", "suspended")]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(480)
 def test_workers_leave_a_driver_that_is_cut_off_and_stay_with_one_that_is_stalled(network):
     """All cases at once, since each takes a minute."""

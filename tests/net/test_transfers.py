@@ -19,7 +19,7 @@ VALUE = """
             return np.array_equal(handle.get(), make(mib))
 """
 APART = """
-        from tests.fixtures.separate import SeparateDriver
+        from tests.support.separate import SeparateDriver
         Cluster._make_driver = SeparateDriver
 """
 
@@ -149,7 +149,7 @@ def test_shared_values_functions_and_included_files_leave_the_driver_once(hosts,
     run(hosts, script, apart=apart)
 
 
-@pytest.mark.parametrize("fate", ["killed", pytest.param("unplugged", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("fate", ["killed", pytest.param("unplugged", marks=pytest.mark.long)])
 def test_the_others_go_on_where_they_were_when_a_host_dies_midway(hosts, fate):
     hosts.lay(3, rate="40mbit")
     script = f"""
@@ -172,7 +172,7 @@ def test_the_others_go_on_where_they_were_when_a_host_dies_midway(hosts, fate):
     run(hosts, script)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_host_that_is_cut_off_from_the_driver_holds_up_no_other(hosts):
     hosts.lay(2, rate="40mbit")
     script = """

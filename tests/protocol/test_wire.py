@@ -50,6 +50,7 @@ def one_by_one(batches):
     return [(lane, comparable(message)) for lane, batch in batches for message in batch]
 
 
+@pytest.mark.slow
 @seeded
 @given(st.lists(batches, max_size=6), cuts, cuts)
 def test_messages_survive_any_cuts_and_a_supervisor_between(sent, first_cuts, second_cuts):

@@ -83,8 +83,8 @@ class Scripts:
         assert not [line for line in printed if "waiting for" not in line and "The job" not in line]
 
 
-def _heavy(*places):
-    return [pytest.param(place, marks=pytest.mark.heavy) for place in places]
+def _slow(*places):
+    return [pytest.param(place, marks=pytest.mark.slow) for place in places]
 
 
 @pytest.fixture
@@ -97,11 +97,11 @@ def detached(tmp_path, request):
     return Scripts(tmp_path, "job", request)
 
 
-@pytest.fixture(params=["local", *_heavy("job")])
+@pytest.fixture(params=["local", *_slow("job")])
 def both(tmp_path, request):
     return Scripts(tmp_path, request.param, request)
 
 
-@pytest.fixture(params=["local", *_heavy("job", "ssh", "slurm", "slurm job")])
+@pytest.fixture(params=["local", *_slow("job", "ssh", "slurm", "slurm job")])
 def anywhere(tmp_path, request):
     return Scripts(tmp_path, request.param, request)

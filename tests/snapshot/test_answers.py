@@ -234,7 +234,7 @@ def test_a_program(local, name):
     local.run_quietly(f"{SAME}\nimport lab\nstart()\n{textwrap.dedent(source)}")
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_a_library(local, library):
     require(importlib.util.find_spec(library), f"needs {library}")
@@ -242,7 +242,7 @@ def test_a_library(local, library):
     local.run_quietly(f"{SAME}\nimport lab, {library}\nstart(1)\n{textwrap.dedent(LIBRARIES[library])}")
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_coverage_sees_what_ran_on_local_workers(local):
     local.write({
         "lab.py": "def only_on_workers(n):\n    return n + 1\n",

@@ -7,7 +7,7 @@ import pytest
 from tests.support import require
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_memory_map_travels_as_its_file(local):
     local.run_quietly("""
         import joblib, numpy as np
@@ -36,7 +36,7 @@ def test_a_memory_map_travels_as_its_file(local):
     """)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["fetch(f, group, *args)", "registry.submit(far(), f, *args).result()"])
 def test_a_map_of_a_file_that_is_out_of_sight_is_a_read_only_copy(project, call):
     done = project.run(f"""

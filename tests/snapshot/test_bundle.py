@@ -51,7 +51,7 @@ def test_a_module_on_such_a_worker_can_import_every_public_name(project):
     """)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_installed_copies_are_used_unless_they_differ(project):
     for package in (workers, cloudpickle, msgpack):
         install(package, project.far_packages)
@@ -77,7 +77,7 @@ def test_many_unpack_at_once_and_a_damaged_cache_is_mended(project):
     assert len(list(project.far_home.glob(".cache/*/code/*"))) == 3
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_the_cache_loses_only_what_is_old_and_that_no_worker_holds(project):
     project.write({f"{name}/__init__.py": "" for name in ("held", "unused", "recent", "unstamped", "new")})
     project.run(f"""

@@ -8,8 +8,6 @@ import pytest
 
 from tests.support import require
 
-pytestmark = pytest.mark.heavy
-
 FILE = f"fast{sysconfig.get_config_var('EXT_SUFFIX')}"
 SOURCE = """
 #include <Python.h>
@@ -27,6 +25,7 @@ def build(file, *flags, source=SOURCE):
     subprocess.run(argv, input=source, text=True, check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_the_host", [None, 1, 2])
 def test_the_hosts_own_build_is_used_only_if_identical(project, on_the_host):
     build(project.folder / FILE, "-DANSWER=2")
@@ -42,6 +41,7 @@ def test_the_hosts_own_build_is_used_only_if_identical(project, on_the_host):
     """)
 
 
+@pytest.mark.slow
 def test_a_build_that_cannot_run_there_is_refused(project):
     build(project.folder / "libnear.so", source="long elsewhere(void) { return 2; }")
     build(project.folder / FILE, "-DANSWER=elsewhere()", f"-L{project.folder}", "-lnear", "-Wl,-rpath,$ORIGIN")
@@ -65,6 +65,7 @@ def test_a_build_for_another_platform_is_refused(project):
     """)
 
 
+@pytest.mark.slow
 def test_a_module_that_was_rebuilt_after_its_import_is_refused(project):
     build(project.folder / FILE, "-DANSWER=1")
     build(project.folder / "next", "-DANSWER=2")
@@ -75,6 +76,7 @@ def test_a_module_that_was_rebuilt_after_its_import_is_refused(project):
     """)
 
 
+@pytest.mark.slow
 def test_a_named_cluster_passes_it_on(project):
     build(project.folder / FILE, "-DANSWER=2")
     build(project.far_packages / FILE, "-DANSWER=1")

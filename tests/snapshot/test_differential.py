@@ -26,7 +26,7 @@ def printed(folder, files, place):
     return done.stdout.splitlines()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_generated_script_agrees_with_itself(tmp_path, seed):
     place, steps = {8: ("named", 30), 9: ("job", 12)}.get(seed % 10, ("workers", 60))

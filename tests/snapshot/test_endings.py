@@ -33,7 +33,7 @@ def test_open_files_are_flushed_and_exit_handlers_run(local):
     assert zipfile.ZipFile(folder / "all.zip").read("name") == b"zip" and not list(folder.glob("tmp*"))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_exit_handler_that_hangs_is_cut_short_and_named(local):
     source = """
         import atexit, threading

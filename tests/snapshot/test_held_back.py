@@ -45,7 +45,6 @@ def test_an_older_value_does_not_bring_back_older_classes_or_globals(tmp_path, l
     run_script(tmp_path, START + source)
 
 
-@pytest.mark.heavy
 def test_a_kept_value_still_brings_what_its_call_added_to_its_class(tmp_path):
     source = """
     class Model:

@@ -40,7 +40,7 @@ def test_what_a_call_does_to_a_bare_object_does_not_last(local):
     """)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_stored_sentinel_is_the_next_scripts_own(detached):
     source = """
         MISSING = object()
@@ -90,7 +90,7 @@ def test_a_cache_lasts_until_the_function_or_what_it_uses_changes(local):
     """)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_global_in_a_string_is_current_or_explained(both):
     both.run_quietly("""
         import pandas, threading

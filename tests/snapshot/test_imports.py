@@ -106,7 +106,7 @@ def test_threads_and_a_driver_that_is_still_importing_do_not_block_each_other(pr
     """)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_workers_started_by_hand_get_modules_and_included_files(project):
     project.write({"helper.py": "def read(): return open('table.csv').read()", "table.csv": "1,2"})
     project.run(f"""
@@ -129,7 +129,7 @@ def installed(name, version, source):
     }
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_errors_name_the_installed_packages_that_differ(project):
     shapes = "class Shape: pass"
     write_files(project.folder / "target", installed("older", "2.0", shapes) | installed("absent", "3.1", shapes))

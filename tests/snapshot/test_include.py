@@ -11,7 +11,7 @@ from tests.support import run_script
 from workers import LaunchError, add_workers, worker_ids
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_files_and_folders_are_opened_by_their_relative_paths(project, tmp_path):
     project.write({"in put/a $b.txt": "a", "in put/deep/c.txt": "c", "bin/tool": "#!/bin/sh\necho ran", "unsent": ""})
     (project.folder / "bin/tool").chmod(0o755)

@@ -55,7 +55,7 @@ CHANGES = [
 ]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("imported", ["before", "after"])
 def test_data_that_is_set_changed_in_place_or_deleted_follows(local, imported):
     local.write({"settings.py": SETTINGS})
@@ -79,7 +79,7 @@ def test_data_that_is_set_changed_in_place_or_deleted_follows(local, imported):
     )
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_job_gets_the_data_of_its_submission(detached):
     detached.write({"settings.py": SETTINGS})
     detached.run_quietly(f"""
@@ -94,7 +94,6 @@ def test_a_job_gets_the_data_of_its_submission(detached):
     """)
 
 
-@pytest.mark.heavy
 def test_changes_before_the_library_was_imported_follow(both):
     both.write(
         {"settings.py": SETTINGS, "host.py": "import os\nLEVEL = os.getenv('LEVEL', 1)\ndef level(): return LEVEL"}
@@ -139,7 +138,6 @@ def test_a_flag_does_not_arrive_without_its_handle(both):
     """)
 
 
-@pytest.mark.heavy
 def test_a_value_that_cannot_be_sent_raises_when_it_is_used_and_blocks_no_other(both):
     both.write({"db.py": CONNECTION})
     both.run_quietly("""
@@ -152,7 +150,7 @@ def test_a_value_that_cannot_be_sent_raises_when_it_is_used_and_blocks_no_other(
     """)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_size_is_no_reason_not_to_send(local):
     local.write({"store.py": "DATA = b''"})
     local.run_quietly("""
@@ -163,7 +161,6 @@ def test_size_is_no_reason_not_to_send(local):
     """)
 
 
-@pytest.mark.heavy
 def test_a_value_that_a_worker_cannot_load_raises_when_it_is_used(project):
     project.write({"store.py": "RATE, DATA = 1, None"})
     project.run("""
@@ -175,7 +172,6 @@ def test_a_value_that_a_worker_cannot_load_raises_when_it_is_used(project):
     """)
 
 
-@pytest.mark.heavy
 def test_between_everywhere_and_the_script_the_later_write_wins(local):
     local.write({
         "node.py": """
@@ -197,7 +193,6 @@ def test_between_everywhere_and_the_script_the_later_write_wins(local):
     """)
 
 
-@pytest.mark.heavy
 def test_a_module_that_sets_anothers_data_does_not_undo_the_script(local):
     local.write({"settings.py": "RATE = 1", "site_settings.py": "import settings\nsettings.RATE = 5"})
     local.run_quietly("""
@@ -211,7 +206,6 @@ def test_a_module_that_sets_anothers_data_does_not_undo_the_script(local):
     """)
 
 
-@pytest.mark.heavy
 def test_a_reload_resets_what_the_module_assigns_and_keeps_the_rest(local):
     local.write({"settings.py": "RATE = 1"})
     local.run_quietly("""
@@ -225,7 +219,6 @@ def test_a_reload_resets_what_the_module_assigns_and_keeps_the_rest(local):
     """)
 
 
-@pytest.mark.heavy
 def test_a_librarys_own_objects_and_handles_in_a_module(local):
     local.write({"tools.py": "from os import environ\nfrom sys import path\nGRID = None"})
     local.run_quietly("""
@@ -238,7 +231,6 @@ def test_a_librarys_own_objects_and_handles_in_a_module(local):
     """)
 
 
-@pytest.mark.heavy
 def test_each_call_of_a_burst_sees_a_large_value_as_it_was(local):
     local.write({"big.py": "TABLE = [[n] for n in range(30_000)]\ndef first(): return TABLE[0][0]"})
     local.run_quietly("""

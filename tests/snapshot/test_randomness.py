@@ -12,7 +12,7 @@ GENERATORS = {
 }
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("home", ["script", "module"])
 @pytest.mark.parametrize("kind", GENERATORS)
 def test_a_named_generator_gives_each_call_and_item_its_own_stream(local, kind, home):
@@ -39,7 +39,7 @@ def test_a_named_generator_gives_each_call_and_item_its_own_stream(local, kind, 
     """)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_job_draws_the_same_in_any_chunks(detached):
     detached.write({"model.py": "import random\nrng = random.Random(1)\ndef sample(): return rng.random()"})
     source = """
@@ -54,7 +54,7 @@ def test_a_job_draws_the_same_in_any_chunks(detached):
     assert detached.run(source, CHUNK="5") == detached.run(source, CHUNK="12")
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_closures_and_methods_of_items(both):
     both.run_quietly("""
         import numpy as np
@@ -75,7 +75,7 @@ def test_closures_and_methods_of_items(both):
     """)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_seeding_again_starts_again_and_the_scripts_own_draws_repeat_nothing(local):
     local.run_quietly("""
         import random, numpy as np
@@ -92,7 +92,7 @@ def test_seeding_again_starts_again_and_the_scripts_own_draws_repeat_nothing(loc
     """)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_the_global_generators_are_the_workers_own(both):
     both.run_quietly("""
         import scipy.stats
@@ -105,7 +105,7 @@ def test_the_global_generators_are_the_workers_own(both):
     """)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_everywhere_sets_all_workers_up_alike_and_joblib_is_reproducible(local):
     local.run_quietly("""
         import joblib, numpy as np
@@ -150,7 +150,6 @@ def test_items_draw_apart_wherever_the_generator_sits(both, work):
     """)
 
 
-@pytest.mark.heavy
 def test_generators_that_are_each_item_has_for_itself_are_left_alone(both):
     both.run_quietly("""
         import numpy as np
@@ -162,7 +161,7 @@ def test_generators_that_are_each_item_has_for_itself_are_left_alone(both):
     """)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_an_item_that_runs_again_draws_the_same(local):
     local.run_quietly("""
         import numpy as np

@@ -105,7 +105,7 @@ def test_warnings_are_shown_as_output_or_captured_by_logging(local):
     assert "UserWarning: captured" in (local.folder / "run.log").read_text()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_flood_reaches_a_slow_handler_whole_and_in_order(pair):
     release, seen = threading.Event(), []
 

@@ -129,7 +129,7 @@ def test_a_reload_that_fails_costs_no_worker_and_never_leaves_the_old_code(proje
     run(project, source)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_ipythons_autoreload_is_followed(project, tmp_path):
     source = f"""
         os.environ["IPYTHONDIR"] = {str(tmp_path / "ipython")!r}
@@ -184,7 +184,7 @@ def test_a_reload_gives_no_function_the_code_of_another(project):
     run(project, source)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_an_edit_before_the_first_workers_does_not_reach_them(project):
     source = """
         import helper, user

@@ -32,7 +32,7 @@ def test_each_call_has_the_state_of_its_own_moment(local):
     """)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_later_workers_new_runners_and_nested_calls_follow_too(local):
     local.run_quietly("""
         start(1)
@@ -49,7 +49,7 @@ def test_later_workers_new_runners_and_nested_calls_follow_too(local):
     """)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_what_the_manager_set_stays(both):
     both.write({"own/name": "own", "other/name": "other"})
     both.run_quietly("""
@@ -61,7 +61,7 @@ def test_what_the_manager_set_stays(both):
     """)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_devices_thread_counts_and_the_schedulers_variables_stay(local):
     local.run_quietly("""
         start(1, gpus=1)
@@ -71,7 +71,7 @@ def test_devices_thread_counts_and_the_schedulers_variables_stay(local):
     """)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_what_everywhere_set_stays_until_the_script_sets_it(local):
     local.run_quietly("""
         import numpy as np, warnings
@@ -88,7 +88,7 @@ def test_what_everywhere_set_stays_until_the_script_sets_it(local):
     """)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_folder_that_a_worker_lacks_fails_only_relative_paths(project):
     project.run("""
         group = add_workers(LocalManager(2, python=far().python))
@@ -100,7 +100,7 @@ def test_a_folder_that_a_worker_lacks_fails_only_relative_paths(project):
     """)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_module_is_imported_in_the_state_in_which_the_script_imported_it(both):
     both.write({
         "settings.py": "RATE = 1",
@@ -120,7 +120,7 @@ def test_a_module_is_imported_in_the_state_in_which_the_script_imported_it(both)
     """)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_options_of_libraries_follow_and_none_is_imported_for_that(both):
     both.run_quietly("""
         import matplotlib, pandas, sklearn
@@ -177,7 +177,7 @@ def test_a_call_without_workers_has_the_callers_settings(local):
     """)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", ["", "123"])
 def test_all_workers_hash_strings_alike(local, seed):
     local.run_quietly(
@@ -211,6 +211,7 @@ def test_a_worker_that_is_started_by_hand_hashes_alike_or_is_named(local, seed, 
     assert printed.count("hashes strings differently") == notices
 
 
+@pytest.mark.slow
 def test_torch(both):
     require(importlib.util.find_spec("torch"), "needs PyTorch: pip install torch")
     both.run_quietly("""

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_jobs_modules_lie_where_the_scripts_do_and_run_as_submitted(detached):
     detached.write({
         "pkg/__init__.py": "",
@@ -28,7 +28,7 @@ def test_a_jobs_modules_lie_where_the_scripts_do_and_run_as_submitted(detached):
     assert (detached.folder / "pkg/result.txt").read_text() == "as imported"
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_folder_that_is_named_only_in_data_can_be_imported(detached):
     detached.write({"models/net.py": "SIZE = 1", "losses/deep/mean.py": "SIZE = 2", "target.txt": "losses.deep.mean"})
     detached.run_quietly("""
@@ -41,7 +41,7 @@ def test_a_folder_that_is_named_only_in_data_can_be_imported(detached):
     """)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_variables_are_stored_for_their_owner_alone(detached):
     detached.run_quietly("""
         os.environ["TOKEN"] = "secret"
@@ -55,7 +55,6 @@ def test_variables_are_stored_for_their_owner_alone(detached):
     assert holder.stat().st_mode & 0o077 == 0
 
 
-@pytest.mark.heavy
 def test_a_journal_never_mixes_bound_arguments(local):
     local.run_quietly("""
         import functools, numpy as np

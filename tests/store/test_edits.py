@@ -6,7 +6,6 @@ import pytest
 
 from tests.fixtures.far import write_files
 
-pytestmark = pytest.mark.heavy
 SEES_FUNCTIONS = sys.version_info >= (3, 12)
 ALL, NONE = set(range(6)), set()
 FILES = {
@@ -100,6 +99,7 @@ EDITS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("store", STORES)
 def test_an_edit_runs_again_what_depended_on_it(desk, store):
@@ -126,6 +126,7 @@ def test_an_edit_runs_again_what_depended_on_it(desk, store):
         write_files(desk.folder, {file: FILES[file]} if file else {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", STORES)
 def test_the_user_chooses_what_becomes_of_old_results(desk, store):
     source = f"""

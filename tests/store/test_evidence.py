@@ -25,7 +25,6 @@ ATTEMPT = """
 """
 
 
-@pytest.mark.heavy
 def test_files_count_however_an_item_comes_by_them(desk):
     source = """
     import ctypes, glob, sqlite3, subprocess
@@ -68,7 +67,6 @@ def test_files_count_however_an_item_comes_by_them(desk):
     desk.run(ATTEMPT + source)
 
 
-@pytest.mark.heavy
 def test_what_an_item_wrote_is_not_its_input(desk):
     source = """
     LOG = "log.txt"
@@ -101,7 +99,7 @@ NATIVE = {
 }
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("library", NATIVE)
 def test_files_of_native_readers_count(desk, library):
     pytest.importorskip(library)
@@ -122,7 +120,7 @@ def test_files_of_native_readers_count(desk, library):
     desk.run(ATTEMPT + source)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_what_stayed_on_a_worker_counts_for_later_items(desk):
     write_files(desk.folder, {"plugin.py": "def f(): return 1", "weights": "1", "table": "1"})
     source = """
@@ -150,7 +148,6 @@ def test_what_stayed_on_a_worker_counts_for_later_items(desk):
     assert desk.run(ATTEMPT + source, "1").stdout == f"{([60] * 3, 0)}\n"
 
 
-@pytest.mark.heavy
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="needs sys.monitoring")
 def test_only_the_items_that_ran_a_function_depend_on_it(desk):
     source = """
@@ -174,7 +171,7 @@ def test_only_the_items_that_ran_a_function_depend_on_it(desk):
     assert runs[:2] == ["100 [2]\n", "10 [3]\n"] and int(runs[2].split()[0]) >= 30
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_seeded_script_goes_on_alike_and_no_item_repeats_anothers_numbers(desk):
     source = """
     import numpy as np
@@ -192,7 +189,7 @@ def test_a_seeded_script_goes_on_alike_and_no_item_repeats_anothers_numbers(desk
     assert first[3:] == again[3:] != other[3:]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_new_version_of_a_package_counts(desk):
     def install(version):
         about = f"Metadata-Version: 2.1\nName: solver\nVersion: {version}\n"
@@ -214,7 +211,7 @@ def test_frames_are_known_by_their_contents():
     assert len(set(map(digest_of, others))) == len(others)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_slices_of_tensors_and_arrow_tables_are_known_by_their_contents():
     torch, pyarrow = pytest.importorskip("torch"), pytest.importorskip("pyarrow")
     whole = torch.arange(6.0).reshape(2, 3)
@@ -241,7 +238,6 @@ BEHIND_SSH = {
 }
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize("store", BEHIND_SSH)
 def test_a_file_that_only_the_cluster_has_counts(desk, start_sshd, request, store):
     require(os.geteuid() == 0, "showing a folder to one sshd needs root")
@@ -268,3 +264,16 @@ def test_a_file_that_only_the_cluster_has_counts(desk, start_sshd, request, stor
         (real / "1").write_text(text)
         done = desk.run(source)
         assert done.stdout == f"a {text}\n" and told in done.stderr and ("out of date" in done.stderr) == bool(told)
+
+
+@pytest.mark.slow
+def test_a_large_everywhere_counts_by_its_code_and_its_data(desk):
+    source = """
+    def load(data):
+        global FIRST
+        FIRST = data[0] + {}
+    everywhere(load, bytes([{}]) * (1 << 20))
+    print(attempt(lambda x: note(x) and FIRST))
+    """
+    printed = [desk.run(ATTEMPT + source.format(*numbers)).stdout for numbers in [(0, 1), (0, 1), (0, 2), (5, 2)]]
+    assert printed == ["([1], 1)\n", "([1], 0)\n", "([2], 1)\n", "([7], 1)\n"]

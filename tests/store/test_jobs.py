@@ -8,7 +8,6 @@ import pytest
 
 from tests.fixtures.far import write_files
 
-pytestmark = pytest.mark.heavy
 STARTS = {
     "plain": "add_workers(2); start = remote_map",
     "journal": "add_workers(2); start = functools.partial(remote_map, journal='journal')",
@@ -24,6 +23,7 @@ HEAD = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", STARTS)
 def test_a_job_shows_its_items_and_goes_on_after_a_cancel(desk, kind):
     source = """
@@ -99,6 +99,7 @@ def test_quick_items_in_one_batch_each_have_their_own_log(desk):
     assert "deleting its folder" in desk.command("jobs", desk.folder / "journal", "remove", "<lambda>", code=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["named", "job"])
 def test_a_running_map_gets_a_longer_grid_and_then_new_code(desk, kind):
     source = """
@@ -123,6 +124,7 @@ def test_a_running_map_gets_a_longer_grid_and_then_new_code(desk, kind):
     assert [desk.runs(x) for x in (0, 1)] == [2, 2]
 
 
+@pytest.mark.slow
 def test_a_detached_job_runs_again_when_one_that_it_reads_has_new_results(desk):
     source = """
     registry = Registry("runs")
@@ -134,6 +136,7 @@ def test_a_detached_job_runs_again_when_one_that_it_reads_has_new_results(desk):
     assert printed == ["1\n", "1\n", "3\n"] and desk.runs("sum") == 2
 
 
+@pytest.mark.slow
 def test_stages_run_with_no_script_and_outlive_their_coordinator(desk):
     source = """
         def double(x): return note(f"double-{x}") and 2 * x
@@ -159,6 +162,7 @@ def test_stages_run_with_no_script_and_outlive_their_coordinator(desk):
     assert desk.work("print(cluster.saved['doubles'].inputs())").stdout == "[(1,), (16,), (25,)]\n"
 
 
+@pytest.mark.slow
 def test_a_stage_fails_when_what_it_waits_for_is_deleted(desk):
     source = """
         cluster.saved["total"] = total = remote_call(sum, ANY, job := remote_map(gated, [4], name="map"))
@@ -168,6 +172,7 @@ def test_a_stage_fails_when_what_it_waits_for_is_deleted(desk):
     desk.work(source)
 
 
+@pytest.mark.slow
 def test_the_command_line_shows_every_named_map(desk):
     desk.work(
         "[remote_map(lambda x: print('on', x) or 1 / x, [1, number], name=f'm{number}').wait() for number in range(5)]"

@@ -57,7 +57,7 @@ def test_failed_items_run_again(tmp_path):
     assert pmap(needs_file, "ab", journal=tmp_path / "j") == ["A", "B"]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_equal_items_stay_separate_samples(pair, tmp_path):
     first = pmap(draw, [0] * 40, journal=tmp_path)
     longer = pmap(draw, [0] * 100, journal=tmp_path)
@@ -73,6 +73,7 @@ def test_a_result_is_reused_only_for_the_same_seed(tmp_path):
         assert pmap(seeded, items, seed=seed, journal=tmp_path) == pmap(seeded, items, seed=seed)
 
 
+@pytest.mark.slow
 def test_items_that_differ_are_never_confused(tmp_path):
     def scaled(by):
         return lambda x: by * x
@@ -111,7 +112,7 @@ def test_items_that_differ_outside_their_fields_are_not_confused(tmp_path):
     assert len(ran) == 4
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_keys_are_the_same_in_another_process(tmp_path):
     source = """
         import dataclasses, datetime, enum, sys, numpy as np
@@ -250,7 +251,7 @@ def test_a_file_is_no_journal(tmp_path):
         pmap(abs, [1], journal=tmp_path / "file")
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_recording_keeps_nothing_in_memory(tmp_path):
     results = pimap(abs, range(20_000), journal=tmp_path, batch_size=100)
     next(results)
@@ -286,7 +287,7 @@ def test_the_quick_key_of_a_scalar_is_the_stored_one(item):
     assert keys.of_plain_tuples([(item,), (item,)]) == [keys.digest_of((item,))] * 2
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_many_small_results_resume_around_damage_and_gaps(pair, tmp_path):
     def run(items):
         return pmap(lambda n: (n, os.urandom(4)), items, journal=tmp_path / "many")

@@ -10,7 +10,6 @@ import pytest
 from workers import Registry
 
 SAMPLES = sorted(project.parent for project in Path(__file__).parent.glob("*/project"))
-pytestmark = pytest.mark.heavy
 ITS_PYTHON = sys.version_info[:2] == (3, 11)
 KEEP = """
 workers.pmap = functools.partial(workers.pmap, stale="keep")
@@ -61,6 +60,7 @@ def test_the_script_gets_its_jobs_back(sample):
     assert list(Registry(sample.folder / "runs")) == ["command", "fits", "training"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not ITS_PYTHON, reason="the stored functions are for Python 3.11")
 @pytest.mark.parametrize("code", ["stored", "current"])
 def test_an_unfinished_job_goes_on_with_its_stored_state_and_checkpoint(sample, code, monkeypatch):
@@ -74,6 +74,7 @@ def test_an_unfinished_job_goes_on_with_its_stored_state_and_checkpoint(sample, 
     assert Path("ran").read_text().split() == ["train-2-1"]
 
 
+@pytest.mark.slow
 def test_a_named_cluster_has_all_that_was_saved(sample):
     source = """
         saved = workers.attach("scan").saved
@@ -85,6 +86,7 @@ def test_a_named_cluster_has_all_that_was_saved(sample):
     assert run(sample, source) == []
 
 
+@pytest.mark.slow
 def test_the_script_joins_its_named_maps(sample):
     (sample.folder / "mended").touch()
     source = """

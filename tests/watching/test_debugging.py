@@ -11,7 +11,7 @@ import pytest
 from tests.support import run_script, write_script
 
 PROMPT = r"\(Pdb on worker (\d)\) "
-APART = "import tests.fixtures.separate as s; Cluster._make_driver = s.SeparateDriver"
+APART = "import tests.support.separate as s; Cluster._make_driver = s.SeparateDriver"
 
 
 @contextlib.contextmanager
@@ -29,7 +29,7 @@ def command(terminal, line):
     return terminal.before
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("coordinator", ["", APART], ids=["here", "apart"])
 def test_breakpoints_take_turns_and_pause_the_timeout(tmp_path, coordinator):
     source = f"""
@@ -131,7 +131,7 @@ def test_a_runner_that_dies_in_the_debugger_passes_its_turn_on(tmp_path):
         terminal.expect_exact("['NoneType', 'WorkerLost']")
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_the_post_mortem_of_a_rank_outlasts_the_stop_of_the_others(tmp_path):
     source = """
         import os, time
@@ -149,7 +149,7 @@ def test_the_post_mortem_of_a_rank_outlasts_the_stop_of_the_others(tmp_path):
         terminal.expect_exact("ZeroDivisionError with restarts 0")
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_call_goes_on_when_the_script_at_its_prompt_dies(desk):
     source = """
         cluster = attach("scan")

@@ -37,7 +37,7 @@ def hold(megabytes, seconds=0.05):
     return len(data)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_the_time_is_accounted_for_also_after_the_end(either_coordinator):
     with Cluster() as cluster:
         assert "No worker has joined" in report()
@@ -52,7 +52,7 @@ def test_the_time_is_accounted_for_also_after_the_end(either_coordinator):
     assert seconds(text, "lost work") >= 0.5 and seconds(text, "idle") > 0.9 and seconds(text, "start-up") > 0
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_each_function_has_its_own_count_and_peak_memory(cluster):
     def uneven(index):
         time.sleep(0.1 * (index % 500 == 499))
@@ -67,7 +67,6 @@ def test_each_function_has_its_own_count_and_peak_memory(cluster):
     assert re.search(r"uneven +3,000 +3 ", text)
 
 
-@pytest.mark.heavy
 def test_a_program_that_a_call_runs_counts_towards_its_memory(cluster):
     def launch(megabytes):
         subprocess.run([sys.executable, "-S", "-c", f"b'x' * ({megabytes} << 20)"], check=True)
@@ -79,7 +78,7 @@ def test_a_program_that_a_call_runs_counts_towards_its_memory(cluster):
     assert int(row(text, "spin")[-1][:-1]) < 300
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_the_usual_mistakes_are_named_and_secrets_are_not(cluster):
     def look_up(index, table):
         return index
@@ -122,7 +121,7 @@ class Page(html.parser.HTMLParser):
         self.text += data
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_the_timeline_stays_small_however_many_calls_there_are(pair, tmp_path, monkeypatch):
     monkeypatch.setattr(accounts, "_MOST_BARS", 100)
     for index in range(1000):  # a change of function starts a new bar
@@ -131,7 +130,7 @@ def test_the_timeline_stays_small_however_many_calls_there_are(pair, tmp_path, m
     assert Page((tmp_path / "run.html").read_text()).tags.count("rect") < 120
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_browser_shows_markup_in_names_and_errors_as_text(pair, tmp_path):
     require(shutil.which("chromium"), "needs `apt install chromium`")
 
@@ -156,7 +155,7 @@ def test_a_browser_shows_markup_in_names_and_errors_as_text(pair, tmp_path):
     assert f"{MARKUP} on worker 2: ValueError: {MARKUP}" in page.text and "100,000" in page.text
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(400)
 def test_cpu_and_memory_agree_with_slurms_accounting(use_slurm):
     gathering = ("--set", "JobAcctGatherType=jobacct_gather/linux", "--set", "JobAcctGatherFrequency=task=1")

@@ -37,7 +37,7 @@ def line_of(function):
     return f"test_stacks.py:{function.__code__.co_firstlineno + 1}"
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_equal_stacks_are_merged_also_while_a_call_holds_the_gil(either_coordinator, cluster):
     assert worker_stacks() == "There are no workers."
     add_workers(4)
@@ -66,7 +66,7 @@ def test_an_item_is_named_within_its_batch(pair, tmp_path):
         mapping.join()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_looking_does_not_cut_a_sleep_in_c_code_short(pair):
     def sleep_in_c():
         return ctypes.PyDLL(None).sleep(3)
@@ -93,7 +93,7 @@ def test_an_id_that_is_no_workers_is_refused(cluster, id):
         worker_stacks(id)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_call_that_is_killed_or_crashes_shows_where_it_was(pair):
     def crash():
         ctypes.string_at(0)

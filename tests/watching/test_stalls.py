@@ -11,8 +11,6 @@ from workers import ANY, Cluster, add_workers, pmap, remote_call
 from workers.coordinator.watching import stalls
 from workers.observe.notices import flush_notices
 
-pytestmark = pytest.mark.heavy
-
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
@@ -56,6 +54,7 @@ def test_a_stuck_item_is_named_once(pair, said, tmp_path):
     assert "solve item 31 on worker" in said() and "in until_exists, called from test_stalls.py" in said()
 
 
+@pytest.mark.slow
 def test_a_stuck_call_among_quick_ones_is_named(pair, said, tmp_path):
     watcher = release_after_a_notice(said, tmp_path / "go")
     futures = [remote_call(until_exists, ANY, path) for path in [tmp_path / "go", *[tmp_path] * 5]]
@@ -64,6 +63,7 @@ def test_a_stuck_call_among_quick_ones_is_named(pair, said, tmp_path):
     assert "until_exists may have stalled: 5 finished calls" in said()
 
 
+@pytest.mark.slow
 def test_long_and_even_work_stays_quiet(pair, said):
     pmap(time.sleep, [0.001] * 20)  # the same function was quick before
     pmap(time.sleep, [1.0] * 4)
@@ -71,6 +71,7 @@ def test_long_and_even_work_stays_quiet(pair, said):
     assert "stalled" not in said()
 
 
+@pytest.mark.slow
 def test_with_nothing_to_compare_only_a_call_that_sleeps_and_is_waited_for_has_stalled(said, tmp_path, monkeypatch):
     monkeypatch.setattr(stalls, "_LONGEST_SLEEP", 0.7)
     with Cluster(liveness=4):  # the samples come with the heartbeats

@@ -35,7 +35,7 @@ def script_with_a_worker(folder, name):
             script.kill()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_it_shows_workers_maps_and_errors(pair, tmp_path):
     def solve(index):
         if index == 3:
@@ -62,7 +62,7 @@ def test_it_shows_workers_maps_and_errors(pair, tmp_path):
     assert max(map(len, text.splitlines())) <= 80
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_it_follows_a_cluster_until_that_ends(tmp_path):
     with script_with_a_worker(tmp_path, "sweep.py") as script:
         argv, env = [*COMMAND[1:], "top", str(script.pid)], os.environ | {"TERM": "xterm"}
@@ -76,7 +76,7 @@ def test_it_follows_a_cluster_until_that_ends(tmp_path):
     assert script.pid not in [address.pid for address in unix.listed_clusters()]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_one_of_several_clusters_must_be_named(tmp_path):
     with script_with_a_worker(tmp_path, "first.py") as first, script_with_a_worker(tmp_path, "second.py"):
         assert f"first.py:{first.pid}" in workers("top", status=1).stderr

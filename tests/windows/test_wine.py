@@ -11,7 +11,7 @@ from workers import CallTimeout, add_workers, pmap, remote_call, remote_call_fet
 pytestmark = pytest.mark.timeout(900)  # each native test has its own, shorter limit
 
 
-@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("marks", ["not long", pytest.param("long", marks=pytest.mark.long)])
 def test_the_native_tests_pass(wine, tmp_path, marks):
     options = ["--confcutdir=tests/windows", "-p", "no:cacheprovider", f"--basetemp={windows_path(tmp_path / 'a b')}"]
     there = wine.python("-u", "-m", "pytest", "tests/windows/native", "-v", "-m", marks, *options)

@@ -37,7 +37,7 @@ def shares(pids):
     return list(collections.Counter(pids).values())
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("timeout", [None, 60], ids=["direct line", "supervised"])
 def test_calls_run_once_and_in_order_across_runners(either_coordinator, cluster, tmp_path, capsys, timeout):
     add_workers(LocalManager(1, max_calls=3))
@@ -48,7 +48,7 @@ def test_calls_run_once_and_in_order_across_runners(either_coordinator, cluster,
     assert (worker_ids(), worker_info(2).restarts, capsys.readouterr().err) == ([2], 5, "")
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", ["auto", 1, 30])
 def test_each_item_counts_and_runs_once(cluster, tmp_path, batch_size):
     add_workers(LocalManager(2, max_calls=20))
@@ -76,7 +76,7 @@ def test_a_runner_stays_while_it_keeps_a_value(cluster):
     wait_until(lambda: remote_call_fetch(os.getpid, 2) != first)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_slow_exit_handlers_finish_before_the_next_runner_starts(cluster, tmp_path, capsys):
     def register():
         atexit.register((tmp_path / "ran").touch)
@@ -132,7 +132,7 @@ def leaker():
     return leak
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("nested", [False, True])
 def test_no_item_is_blamed_for_what_others_leaked(confined, cluster, nested):
     leak, workers = leaker(), [add_workers(confined())[0] for _ in range(3)]
@@ -143,7 +143,7 @@ def test_no_item_is_blamed_for_what_others_leaked(confined, cluster, nested):
     assert pmap(work, [100] * 6) == [100] * 6
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_an_item_that_is_too_large_for_a_fresh_runner_is_blamed(confined, cluster, tmp_path):
     leak, runs_file = leaker(), tmp_path / "runs"
 
@@ -158,7 +158,7 @@ def test_an_item_that_is_too_large_for_a_fresh_runner_is_blamed(confined, cluste
     assert runs_file.read_text().split().count("300") == 2
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_call_runs_again_only_if_it_has_a_checkpoint(confined, cluster):
     leak, workers = leaker(), [add_workers(confined())[0] for _ in range(2)]
 

@@ -59,7 +59,7 @@ assert pmap(square, range(50)) == [x * x for x in range(50)]
 """
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.timeout(300)  # a map takes 30 s of CPU, on a machine that other tests share
 @pytest.mark.parametrize(("on_a_worker", "number"), [(False, "SIGINT"), (True, "SIGINT"), (False, "SIGTERM")])
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_a_scripts_own_alarm_costs_no_worker(tmp_path):
     assert run_script(tmp_path, source).stderr == ""
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_an_interrupt_anywhere_leaves_the_journal_unlocked(tmp_path):
     """The errors are kept, as a notebook keeps them, so that nothing is closed by being collected."""

@@ -115,7 +115,7 @@ def test_the_plain_loopback_port_takes_only_local_cookies(door):
     assert "wrong cookie" in run_worker(f"local:{plain.port}", door.cookie).stderr
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_bad_connections_are_dropped_while_a_map_carries_on(door):
     add_workers(1)
     results = pimap(abs, range(10**9), batch_size=10)

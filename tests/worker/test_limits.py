@@ -6,9 +6,8 @@ import pytest
 
 from tests.support import require, run_script
 
-pytestmark = pytest.mark.heavy
 
-
+@pytest.mark.slow
 def test_fifty_rounds_leak_no_descriptor_thread_or_memory(tmp_path):
     run_script(
         tmp_path,
@@ -53,6 +52,7 @@ def test_a_low_descriptor_limit_is_raised_or_named(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_an_idle_cluster_does_not_wake(tmp_path):
     run_script(
         tmp_path,
@@ -80,7 +80,7 @@ def test_an_idle_cluster_does_not_wake(tmp_path):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_five_gigabytes_each_way_while_small_calls_go_on(tmp_path):
     require(psutil.virtual_memory().available > 13 << 30, "needs 13 GiB of free memory")
@@ -114,6 +114,7 @@ def test_five_gigabytes_each_way_while_small_calls_go_on(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only there does a value take descriptors")
 @pytest.mark.parametrize(
     ("hard_limit", "send", "read"),
@@ -167,6 +168,7 @@ def run_as_ordinary_user(folder, source):
     return run_script(folder, start + source, prefix=prefix)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", range(1, 16))
 def test_a_launch_names_the_limit_on_processes_wherever_it_meets_it(tmp_path, limit):
     require(sys.platform == "linux" and os.geteuid() == 0, "needs root, for a user who has no other process")
@@ -207,6 +209,7 @@ def test_a_worker_that_cannot_replace_its_runner_names_the_limit(tmp_path):
     run_as_ordinary_user(tmp_path, source)
 
 
+@pytest.mark.slow
 def test_a_script_that_can_start_no_more_threads_still_serves_its_workers(tmp_path):
     source = """
         add_workers(2)
@@ -216,6 +219,7 @@ def test_a_script_that_can_start_no_more_threads_still_serves_its_workers(tmp_pa
     run_as_ordinary_user(tmp_path, source)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere `ulimit -v` is not enforced")
 @pytest.mark.parametrize(
     "value", ["bytes(SIZE)", "'x' * SIZE", "[bytes(SIZE // 600) for _ in range(600)]", "bytearray(SIZE)"]
@@ -246,6 +250,7 @@ def test_a_value_that_cannot_be_copied_under_a_memory_limit_is_named(tmp_path, v
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wait", ["future.result()", "concurrent.futures.wait([future])"])
 def test_helper_threads_that_wait_for_one_that_cannot_start_name_the_limit(tmp_path, wait):
     source = f"""
@@ -265,6 +270,7 @@ def test_helper_threads_that_wait_for_one_that_cannot_start_name_the_limit(tmp_p
     run_as_ordinary_user(tmp_path, source)
 
 
+@pytest.mark.slow
 def test_a_worker_that_can_start_no_more_threads_still_gives_its_values(tmp_path):
     source = """
         add_workers(2)

@@ -52,7 +52,7 @@ def test_the_others_go_on_while_large_workers_are_awaited(slurm_cgroup, cluster,
     slurm_cgroup.wait_until_empty()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_only_that_item_fails_if_no_larger_worker_can_be_had(slurm_cgroup, cluster):
     one_worker("1G", "[ $GRANTED = 150 ]")
     with pytest.raises(WorkerLost, match="ran out of memory"):  # a call runs at most once

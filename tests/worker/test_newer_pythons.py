@@ -22,7 +22,7 @@ def run(request, tmp_path, monkeypatch):
     return lambda source: run_script(tmp_path, prelude + textwrap.dedent(source))
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ever forked by default")
 def test_a_process_pool_in_a_call_does_not_run_the_script_again(run, tmp_path):
     run("""
@@ -133,7 +133,7 @@ def test_type_aliases_of_the_script_travel(run):
     """)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_stored_work_is_recognised_after_its_classes_have_moved_down_the_file(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path.parent / "cache"))
     script = """

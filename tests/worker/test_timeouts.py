@@ -36,7 +36,7 @@ def test_a_timeout_stops_python_code_and_its_children_and_keeps_the_runner(pair,
     assert worker_info(2).restarts == 0 and alive(older)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_timeout_stops_c_code_that_holds_the_gil(pair, tmp_path):
     def stuck():
         start_children(tmp_path)
@@ -78,7 +78,7 @@ def test_an_interrupt_waits_for_the_end_of_an_import(pair, tmp_path):
     assert worker_info(2).restarts or remote_call_fetch(lambda: sys.modules["slow_module"].WHOLE, 2)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_waiting_does_not_count(pair):
     blocker = remote_call(time.sleep, 2, 1.5)
     assert remote_call(abs, 2, -1, timeout=1).result() == 1 and blocker.done()
@@ -113,6 +113,7 @@ def test_a_crash_is_explained_and_the_worker_goes_on(pair, tmp_path, crash, word
     assert following.result() == 1 and runs(tmp_path, "doomed") == 1
 
 
+@pytest.mark.slow
 def test_a_crash_among_quick_calls_fails_only_its_own(pair, tmp_path):
     def quick(n):
         count_run(tmp_path, n)
@@ -129,7 +130,7 @@ def test_a_runner_killed_while_idle_costs_no_call(pair):
     assert remote_call_fetch(abs, 2, -1) == 1
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_an_ignored_interrupt_ends_in_a_kill(pair, tmp_path):
     future = remote_call(lambda: (tmp_path / "started").touch() or hold_the_gil(), 2)
     wait_until((tmp_path / "started").exists)

@@ -1,18 +1,21 @@
 """Setting workers up, now and whenever one joins or restarts."""
 
+import hashlib
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from workers.client.base import WITH_THE_CLUSTER, Client, current
+from workers.client.base import WITH_THE_CLUSTER, Client, SetUpCall, current
 from workers.client.packing import pack_wrapped, shown_name, unpack_outcome
 from workers.errors import WorkersError
 from workers.protocol import requests
 from workers.protocol.calls import DRIVER_ID, CallSpec, Target
+from workers.protocol.parcel import Parcel, Payload
 from workers.serialize.streams import Streams
 from workers.worker.everywhere import changed_globals, set_up, stored_by
 
 T = TypeVar("T")
+_MOST_HELD = 256 << 10
 
 
 def everywhere(f: Callable[..., T], /, *args: Any, **kwargs: Any) -> dict[int, T]:
@@ -55,7 +58,7 @@ def run_everywhere(
             assigned.update(names)
         except Exception as error:
             errors[worker] = error
-    client.claim(assigned, None if errors else arguments)
+    client.claim(assigned, None if errors else _for_evidence(arguments, streams))
     client.after_output()
     if errors:
         first = next(iter(errors.values()))
@@ -63,3 +66,13 @@ def run_everywhere(
             first.add_note(f"everywhere failed on worker {worker}: {failure!r}")
         raise first
     return results
+
+
+def _for_evidence(call: Payload, streams: Streams) -> SetUpCall:
+    """A large one is not held. Its bytes count then, and the code in it."""
+    if len(call) <= _MOST_HELD:
+        return call
+    total = hashlib.sha256()
+    for part in call.parts if isinstance(call, Parcel) else [call]:
+        total.update(part)
+    return total.digest(), list(streams.code.values())

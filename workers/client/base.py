@@ -27,6 +27,8 @@ class _NoState:
     number = 0
 
 
+SetUpCall = Payload | tuple[bytes, list[Any]]
+"""The function and arguments of an `everywhere`: their pickle, or its digest and the code in it."""
 NO_STATE: Snapshot = _NoState()
 WITH_THE_CLUSTER = 0
 """For `keep_state`, in place of a value's key."""
@@ -118,10 +120,10 @@ class Client(ABC):
     def leave_on_workers(self, work: Streams) -> None:  # noqa: B027
         """Its code outlasts the call."""
 
-    def claim(self, names: Collection[str], call: Payload | None) -> None:  # noqa: B027
+    def claim(self, names: Collection[str], call: SetUpCall | None) -> None:  # noqa: B027
         """`everywhere` has assigned these globals of the script. `call` has its function and arguments."""
 
-    def surroundings(self) -> tuple[list[Payload], list[Mapping[str, str]], dict[str, int]]:
+    def surroundings(self) -> tuple[list[SetUpCall], list[Mapping[str, str]], dict[str, int]]:
         """For a store: the calls of `everywhere`, each group's `env=`, and the digests of the included files."""
         return [], [], {}
 

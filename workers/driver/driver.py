@@ -10,7 +10,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from workers.client.base import Client, Reply, Snapshot, current
+from workers.client.base import Client, Reply, SetUpCall, Snapshot, current
 from workers.client.session import ServiceLane
 from workers.driver.code import CodeServer
 from workers.driver.output import Output
@@ -20,7 +20,7 @@ from workers.observe.notices import notify, notify_once
 from workers.protocol import requests
 from workers.protocol import requests as r
 from workers.protocol.calls import DRIVER_ID, Call
-from workers.protocol.parcel import Parcel, Payload
+from workers.protocol.parcel import Parcel
 from workers.protocol.relaying import RelayedCall
 from workers.serialize import buffers
 from workers.serialize.by_value import ScriptNamespace
@@ -59,7 +59,7 @@ class Driver(Client):
         self.running_here: dict[Call, threading.Thread] = {}
         """The calls to id 1 that have started."""
         self._terminal = Terminal(self)
-        self._set_up: dict[Payload, None] = {}
+        self._set_up: dict[object, SetUpCall] = {}
         self._variables: dict[str, Mapping[str, str]] = {}
         self._states: dict[int, list[Snapshot]] = {}
         self._serving, self._crew, self._closing = _Serving(), Crew(_CALLS_AT_ONCE), threading.RLock()
@@ -124,12 +124,12 @@ class Driver(Client):
     def leave_on_workers(self, work: Streams) -> None:
         watcher.lasting.note(work.code.values(), work.f)
 
-    def surroundings(self) -> tuple[list[Payload], list[Mapping[str, str]], dict[str, int]]:
+    def surroundings(self) -> tuple[list[SetUpCall], list[Mapping[str, str]], dict[str, int]]:
         included = {path: digest for files in self._code.files()[0].values() for path, (digest, _) in files.items()}
-        return list(self._set_up), list(self._variables.values()), included
+        return list(self._set_up.values()), list(self._variables.values()), included
 
-    def claim(self, names: Collection[str], call: Payload | None) -> None:
-        self._set_up.update({} if call is None else {call: None})
+    def claim(self, names: Collection[str], call: SetUpCall | None) -> None:
+        self._set_up.update({} if call is None else {call[0] if isinstance(call, tuple) else call: call})
         self.always_needs_state |= bool(names)
         watcher.claim(names)
         if not self.has_had_workers:

@@ -33,7 +33,8 @@ def work_of(client: Client, spec: MapSpec, key: Callable[..., Any] | None = None
     if key is not None and not callable(key):
         raise TypeError(f"key takes a function of an item's arguments, not {key!r}")
     set_up, variables, included = client.surroundings()
-    around = ItemSurroundings([pickling.loads(private_copy(one)) for one in set_up], variables, included)
+    calls = [one if isinstance(one, tuple) else pickling.loads(private_copy(one)) for one in set_up]
+    around = ItemSurroundings(calls, variables, included)
     return CurrentWork(spec.f, around, star=spec.star, seed=spec.seed, key=key)
 
 

@@ -13,7 +13,7 @@ def test_a_command_that_takes_too_long_is_ended_with_its_children():
     wait_until(lambda: not alive(int(done.stdout)))
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_command_that_ended_in_time_keeps_its_answer_though_a_child_holds_its_output():
     done = open_shell().run(["sh", "-c", "sleep 300 & echo $!; exit 4"], timeout=2)
     assert done.code == 4

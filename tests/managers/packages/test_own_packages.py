@@ -18,8 +18,6 @@ from tests.managers.packages.test_packages import said
 from tests.support import require
 from workers import LaunchError, add_workers, remote_call_fetch
 
-pytestmark = pytest.mark.heavy
-
 WHEEL = "mine/mine-1.0-py3-none-any.whl"
 BACKEND = """
     import zipfile
@@ -78,6 +76,7 @@ def answer_of(manager):
         return remote_call_fetch(eval, group, "__import__('mine').ANSWER")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words", ["{wheel}", "{url}/" + WHEEL, "{source}", "git+file://{source}@main", "--default-index {url} mine"]
 )
@@ -87,6 +86,7 @@ def test_same_sends_what_the_driver_has_installed(lab, words):
         assert answer_of(lab.same("--no-cache", *words.format(**lab.names).split())) == answer
 
 
+@pytest.mark.slow
 def test_same_sends_only_what_the_index_lacks_and_with_its_programs(lab, capfd):
     extras = {
         "tool-1.0.dist-info/entry_points.txt": "[console_scripts]\nentered = tool:main\n",
@@ -100,6 +100,7 @@ def test_same_sends_only_what_the_index_lacks_and_with_its_programs(lab, capfd):
     assert "sending your own tool\n" in said(capfd)
 
 
+@pytest.mark.slow
 def test_no_code_of_a_namesake_runs(lab, index, tmp_path):
     lab.release(1)
     write_files(tmp_path / "mine-1.0", {"setup.py": f"open({str(tmp_path / 'ran')!r}, 'w')"})
@@ -111,6 +112,7 @@ def test_no_code_of_a_namesake_runs(lab, index, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_public", [True, False])
 def test_a_build_for_another_platform_is_replaced_only_by_the_same_package(lab, index, capfd, is_public):
     about = {"fast-1.0.dist-info/METADATA": metadata("fast", "1.0") + "Summary: Quick sums\n"}
@@ -135,6 +137,7 @@ def test_what_has_changed_since_the_manager_was_made_is_refused(lab):
             add_workers(manager)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "lines",
     [
@@ -164,6 +167,7 @@ def test_a_branch_that_cannot_be_looked_up_is_refused(lab):
     assert "5ecret" not in str(refusal.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

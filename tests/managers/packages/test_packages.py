@@ -35,7 +35,7 @@ def said(capfd):
     return capfd.readouterr().err
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_list_is_built_once_and_then_reused(index, cluster, installed, capfd):
     group = add_workers(LocalManager(1, packages=["beta", "alpha<2"]))
     assert remote_call_fetch(installed, group) == {"alpha": "1.0", "beta": "1.0"}
@@ -46,7 +46,7 @@ def test_a_list_is_built_once_and_then_reused(index, cluster, installed, capfd):
     assert "building" not in said(capfd)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_as_people_save_it_is_read_when_the_manager_is_made(index, cluster, installed, tmp_path, encoding):
     (tmp_path / "limits.txt").write_text("alpha \\\n  <2\n")
@@ -58,7 +58,7 @@ def test_a_file_as_people_save_it_is_read_when_the_manager_is_made(index, cluste
     assert remote_call_fetch(installed, group) == {"alpha": "1.0", "beta": "1.0"}
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_lock_gives_its_versions(index, cluster, installed, tmp_path):
     project = '[project]\nname = "mine"\nversion = "1"\nrequires-python = ">=3.11"\ndependencies = ["beta"]\n'
     (tmp_path / "pyproject.toml").write_text(project)
@@ -68,7 +68,7 @@ def test_a_lock_gives_its_versions(index, cluster, installed, tmp_path):
     assert remote_call_fetch(installed, group) == {"alpha": "2.0", "beta": "1.0"}
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_same_gets_past_all_that_a_laptop_has(index, cluster, installed, tmp_path, monkeypatch, capfd):
     index.add("app", "1.0", "alpha>=2", "mine", "nodeonly; sys_platform == 'linux'")
     index.add("nodeonly", "1.0")
@@ -109,7 +109,7 @@ def test_two_builders_make_one_environment(index, cluster, capfd):
     assert said(capfd).count("building an environment") == 1
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_a_build_ends_with_its_driver_and_the_next_one_works(index, cluster, installed, tmp_path, how):
     (slow := tmp_path / "slow").mkdir()
@@ -133,7 +133,7 @@ def test_an_ssh_host_builds_its_own(index, start_sshd, cluster, installed):
     assert list(group.everywhere(installed).values()) == [{"alpha": "2.0"}] * 2
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_host_without_uv_gets_it_from_its_index(index, start_sshd, cluster, installed, tmp_path):
     server, (python, _) = start_sshd(env=index.env), make_venv(tmp_path / "bare")
     options = {"setup": f"PATH={python.parent}:/usr/bin:/bin", "env": {"HOME": tmp_path}, "packages": ["alpha"]}
@@ -162,7 +162,7 @@ def test_a_detached_job_runs_in_it(index, slurm, installed, tmp_path):
     assert job.result(timeout=60) == {"alpha": "1.0"}
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_missing_package_suggests_it(index, cluster):
     with pytest.raises(ImportError, match="packages='same'"):
         remote_call_fetch(importlib.import_module, add_workers(LocalManager(1, packages=[])), "psutil")
@@ -220,7 +220,7 @@ def test_an_editable_line_is_kept_unless_it_is_a_local_folder(tmp_path, line, ke
     assert LocalManager(1, packages=file).packages.files["requirements.txt"] == kept
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_same_takes_no_strangers_package_for_one_from_a_folder(index, cluster, installed, tmp_path, monkeypatch, capfd):
     index.add("app", "1.0", "mine")
     index.add("mine", "1.0")  # a stranger's

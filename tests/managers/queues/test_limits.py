@@ -47,7 +47,7 @@ def test_slurm_takes_a_job_from_such_a_template(queue_file, slurm, n):
     slurm.wait_until_empty()
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_limits_hold_when_a_group_is_resized(queue_file, cluster):
     queue_file("queue_type: LOCAL\nqueues:\n  q: {cores_min: 2, cores_max: 3}")
     group = add_workers(from_queue("q"))

@@ -15,10 +15,9 @@ DIRECTIVES = {
 }
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("kind", "system"),
-    [pytest.param("SGE", "gridengine", marks=pytest.mark.slow), ("TORQUE", "torque"), ("LSF", "lsf")],
+    [pytest.param("SGE", "gridengine", marks=pytest.mark.long), ("TORQUE", "torque"), ("LSF", "lsf")],
 )
 def test_a_template_starts_workers(queue_file, request, kind, system):
     request.getfixturevalue(system)

@@ -15,7 +15,7 @@ def sites(*names):
     So is Torque, which shares most of its code with PBS.
     """
     names = names or ("gridengine", "htcondor", *STAND_INS)
-    marked = [pytest.param(name, marks=() if name in ("pbs", "lsf") else pytest.mark.slow) for name in names]
+    marked = [pytest.param(name, marks=() if name in ("pbs", "lsf") else pytest.mark.long) for name in names]
     return pytest.mark.parametrize("site", marked, indirect=True)
 
 

@@ -33,7 +33,7 @@ class TestMPI(Contract):
 
 class TestSlurm(Contract):
     @pytest.fixture(
-        autouse=True, params=["srun", *(pytest.param(m, marks=pytest.mark.slow) for m in ("sbatch", "array"))]
+        autouse=True, params=["srun", *(pytest.param(m, marks=pytest.mark.long) for m in ("sbatch", "array"))]
     )
     def _mode(self, request, slurm):
         self.mode = request.param

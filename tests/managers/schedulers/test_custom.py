@@ -29,7 +29,7 @@ def install(folder, package, **points):
     (info / "entry_points.txt").write_text("\n".join(["[hpc_workers.managers]", *lines]))
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_the_documented_manager_passes_the_documented_contract(page, tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "test_nice.py"], cwd=tmp_path, capture_output=True, text=True

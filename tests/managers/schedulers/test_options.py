@@ -72,7 +72,6 @@ def test_options_that_cannot_work_are_refused(manager, options, message):
         manager(**options)
 
 
-@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("system", "manager", "flag"), [("pbs", PBSManager, "-A"), ("torque", PBSManager, "-A"), ("lsf", LSFManager, "-P")]
 )

@@ -16,7 +16,7 @@ def template(*lines):
     return lambda job, command: "\n".join(["#!/bin/bash", *lines, command])
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("system", "options", "resources"),
     [

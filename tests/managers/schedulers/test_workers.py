@@ -98,7 +98,7 @@ def test_the_time_limit_is_named(site, cluster):
         add_workers(manager, timeout=60)
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("system", "manager", "message"),
     [

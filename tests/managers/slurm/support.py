@@ -17,7 +17,7 @@ every_mode = pytest.mark.parametrize("mode", MODES)
 
 def modes(quick, *slow):
     """Where the modes share most of their code, one of them is enough for the quick group."""
-    return pytest.mark.parametrize("mode", [quick, *(pytest.param(mode, marks=pytest.mark.slow) for mode in slow)])
+    return pytest.mark.parametrize("mode", [quick, *(pytest.param(mode, marks=pytest.mark.long) for mode in slow)])
 
 
 def wrap_commands(folder, **before):

@@ -136,7 +136,7 @@ def test_a_refused_submission_leaves_no_helper_process(slurm, tmp_path, options)
         assert "children: []" in process.printed()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_job_whose_answer_was_lost_is_cancelled_once_that_is_possible(slurm, tmp_path):
     folder = wrap_commands(
         tmp_path,

@@ -12,7 +12,7 @@ from tests.support import require, wait_until
 from workers import LaunchError, add_workers, pmap, remote_call_fetch, worker_info
 
 LMOD = Path("/usr/share/lmod/lmod/libexec/lmod")
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 @pytest.fixture

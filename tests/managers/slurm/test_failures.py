@@ -22,7 +22,7 @@ FAILURES = {
 }
 
 
-@pytest.mark.parametrize("mode", ["srun", "array", pytest.param("sbatch", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("mode", ["srun", "array", pytest.param("sbatch", marks=pytest.mark.long)])
 @pytest.mark.parametrize("failure", FAILURES)
 def test_the_cause_is_named(slurm, cluster, mode, failure):
     options, expected = FAILURES[failure]

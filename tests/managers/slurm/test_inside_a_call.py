@@ -24,7 +24,7 @@ def test_srun_runs_in_a_call(slurm, cluster, mode):
     assert sorted(everywhere(nested).values(), key=str) == [({"hello"}, rank, rank) for rank in ranks]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(300)
 def test_lightning_trains_and_logs_on_every_worker(slurm, cluster, tmp_path):
     require(find_spec("pytorch_lightning"), "needs `pip install pytorch-lightning`")

@@ -43,7 +43,7 @@ def test_cancel_by_id_and_by_name(slurm, tmp_path):
         assert not scheduler.status(["999999"])["999999"].listed
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_job_requeues_itself_with_no_path_and_appends_to_its_log(slurm, tmp_path):
     with SlurmManager().connect() as scheduler:
         requeue = f'PATH= {shlex.join(scheduler.requeue_command())} "${{WORKERS_JOB%@*}}"; exec sleep 60'

@@ -87,7 +87,7 @@ def test_the_memory_limit_is_named_and_the_worker_goes_on(slurm_cgroup, cluster,
     assert remote_call_fetch(abs, worker, -1) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("mode", MODES)
 def test_a_lone_worker_hears_the_grace_time_begin(slurm, cluster, tmp_path, mode):
     def work():
@@ -103,7 +103,7 @@ def test_a_lone_worker_hears_the_grace_time_begin(slurm, cluster, tmp_path, mode
     assert call.result(60).strip() in ("RUNNING", "SIGNALING"), "once the grace time is over, it is COMPLETING"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("mode", ["sbatch", "array"])
 def test_a_requeue_by_hand_is_not_called_a_preemption(slurm, cluster, tmp_path, mode):
     worker = add_workers(SlurmManager(2 if mode == "sbatch" else 1, mode))[0]
@@ -114,7 +114,7 @@ def test_a_requeue_by_hand_is_not_called_a_preemption(slurm, cluster, tmp_path, 
     assert "preempted" not in str(caught.value)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("controller", ["answers", "is away"])
 def test_a_requeue_that_went_unseen_is_not_blamed_for_a_later_loss(slurm, cluster, tmp_path, controller):
     runs_seen, gate = [], tmp_path / "gate"
@@ -155,7 +155,7 @@ def test_a_wait_for_a_requeue_that_does_not_come_is_seen_to_end(slurm, cluster, 
     assert f"1 worker of job {stopped.job} will not come back" in "".join(printed)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("cause", "mode", "count"), [("preempted", "sbatch", 2), ("preempted", "array", 1), ("lost its node", "array", 1)]
 )
@@ -176,7 +176,7 @@ def test_a_requeued_job_rejoins_and_is_not_doubled(slurm, cluster, tmp_path, cau
     assert len(group) == count
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("mode", ["srun", "array"])
 def test_a_preempted_call_continues_from_its_checkpoint(slurm, cluster, tmp_path, mode):
     def work(_):
@@ -197,7 +197,7 @@ def test_a_preempted_call_continues_from_its_checkpoint(slurm, cluster, tmp_path
     wait_until(lambda: len(slurm.queue()) == 1)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(200)
 def test_a_map_outlasts_the_time_limit_and_a_long_call_is_told_why_it_ended(slurm, cluster, tmp_path):
     doomed = [busy(add_workers(SlurmManager(1, mode, time="1m"))[0], tmp_path) for mode in ("srun", "array")]
@@ -217,7 +217,7 @@ def test_a_map_outlasts_the_time_limit_and_a_long_call_is_told_why_it_ended(slur
             call.result(60)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_controller_that_is_away_costs_no_worker_and_leaves_no_job(slurm, cluster):
     running = [add_workers(SlurmManager(1, mode))[0] for mode in ("srun", "array")]
     waiting = add_workers(SlurmManager(2, "sbatch", options="--hold"), min_workers=0)

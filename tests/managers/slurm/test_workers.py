@@ -70,7 +70,7 @@ def test_each_worker_has_its_own_gpu(slurm, cluster, mode, asked):
 
 
 @pytest.mark.parametrize(
-    "launcher", [pytest.param("", marks=pytest.mark.slow), "srun --ntasks=1 --nodes=1"], ids=["batch shell", "step"]
+    "launcher", [pytest.param("", marks=pytest.mark.long), "srun --ntasks=1 --nodes=1"], ids=["batch shell", "step"]
 )
 def test_inside_an_allocation(slurm, tmp_path, launcher):
     source = """

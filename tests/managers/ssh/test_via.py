@@ -58,7 +58,7 @@ def test_everything_goes_through_one_login(slurm, laptop, monkeypatch, mode):
 
 @pytest.mark.parametrize(
     ("network", "mode"),
-    [pytest.param("--netns", "sbatch", marks=pytest.mark.slow), ("--firewall", "srun"), ("--firewall", "sbatch")],
+    [pytest.param("--netns", "sbatch", marks=pytest.mark.long), ("--firewall", "srun"), ("--firewall", "sbatch")],
 )
 def test_nodes_on_their_own_network(use_slurm, laptop, network, mode):
     lab = use_slurm(network)
@@ -104,7 +104,7 @@ def test_a_lost_login_is_named_and_its_jobs_are_cancelled_from_the_far_side(slur
         wait_until(lambda: slurm.queue() == [other], 15)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_killed_driver_leaves_nothing(slurm, laptop, tmp_path):
     sshd, options = laptop(slurm)
     source = f"""

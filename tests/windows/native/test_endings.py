@@ -15,7 +15,7 @@ from tests.support import alive, wait_until, write_script
 from workers import Cluster, WorkerLost, add_workers, remote_call, remote_call_fetch, should_stop
 from workers.coordinator import descriptors
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 BUSY_DRIVER = """
     import os, subprocess, sys, time

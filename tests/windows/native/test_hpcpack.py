@@ -108,7 +108,7 @@ def test_what_cannot_work_is_refused(head, tmp_path):
         assert not registry
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_detached_jobs(head, tmp_path):
     registry, manager, made = Registry(tmp_path / "my jobs"), HPCPackManager(2, scheduler="head"), tmp_path / "made"
     first = registry.run(manager, f'echo abc>"{made}" & echo written')
@@ -122,7 +122,7 @@ def test_detached_jobs(head, tmp_path):
     assert waiting.cancel() and head.fact("state", job="3") == "Canceled"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_refusal_shows_what_job_exe_printed(head, tmp_path):
     (head.folder / "refuse").touch()
     assert "MinCores is out of range" in failure(HPCPackManager(1))
@@ -130,12 +130,12 @@ def test_a_refusal_shows_what_job_exe_printed(head, tmp_path):
     assert "Pass shared_dir=" in failure(HPCPackManager(1, shared_dir=tmp_path / "missing"))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_missing_folder_is_named():
     assert r"the working folder C:\no such does not exist" in failure(HPCPackManager(1, cwd=r"C:\no such"))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("queued", [True, False])
 def test_the_janitor_cleans_up_after_a_killed_driver(head, tmp_path, queued):
     source = """
@@ -157,7 +157,7 @@ def test_the_janitor_cleans_up_after_a_killed_driver(head, tmp_path, queued):
     wait_until(lambda: head.fact("state") == "Canceled", 60)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 class TestContract(ManagerContract):
     patience = 60
 

@@ -8,7 +8,7 @@ from tests.support import alive, wait_until
 from workers import Registry, Requeue, load_checkpoint, save_checkpoint
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_local_jobs_resume_crash_and_are_cancelled(tmp_path):
     def work(item):
         print(item, os.getpid())
@@ -28,7 +28,7 @@ def test_local_jobs_resume_crash_and_are_cancelled(tmp_path):
     assert job.logs().count("resumes") == 2 and job.counts()["cancelled"] == 1
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_item_that_hangs_times_out(tmp_path):
     job = Registry(tmp_path / "jobs").map(LocalManager(1), time.sleep, [300, 0], chunk_size=2, timeout=1)
     job.wait(100)

@@ -80,14 +80,18 @@ class Watcher:
     def current(self) -> Moment:
         """While nothing changes, it is the same object."""
         moment = self._moment
+        if moment is None or not self._holds() or moment is not self._moment:
+            self._in_turn(lambda: self._refresh_after(moment), _CALLS_PATIENCE)
+            assert self._moment is not None
+            return self._moment
+        return moment
+
+    def _holds(self) -> bool:
         try:
-            if moment is not None and self._is_unchanged() and moment is self._moment:
-                return moment
+            return self._is_unchanged()
         except Exception as error:  # the working folder or a module is gone, or a setting cannot be compared
             reraise_if_from_handler(error)
-        self._in_turn(self._refresh, _CALLS_PATIENCE)
-        assert self._moment is not None
-        return self._moment
+            return False
 
     def launch(self) -> LaunchSurroundings:
         return LaunchSurroundings(working_folder(), checksums(self._first_variables, os.environ))
@@ -134,7 +138,10 @@ class Watcher:
 
     # Before a call
 
-    def _refresh(self) -> None:
+    def _refresh_after(self, seen: Moment | None) -> None:
+        # Another thread may just have looked. If each looked again, each would keep all the others waiting.
+        if self._moment is not seen and self._holds():
+            return
         self._is_unchanged = bool
         self._discover()
         settings_hold = (
