@@ -277,3 +277,66 @@ def test_a_large_everywhere_counts_by_its_code_and_its_data(desk):
     """
     printed = [desk.run(ATTEMPT + source.format(*numbers)).stdout for numbers in [(0, 1), (0, 1), (0, 2), (5, 2)]]
     assert printed == ["([1], 1)\n", "([1], 0)\n", "([2], 1)\n", "([7], 1)\n"]
+
+
+def test_a_file_counts_if_an_item_looks_for_it_but_not_if_it_is_scratch(desk):
+    source = """
+    import contextlib, logging, subprocess, tempfile
+    OPTIONS = {"log": "run.log"}
+    logging.basicConfig(filename=OPTIONS["log"])
+
+    def optional(x): return note(0) and str(1 + pathlib.Path(f"{x}.opt").exists())
+    def sized(x): return note(0) and str(os.path.getsize(f"{x}.size"))
+    def elsewhere(x):
+        note(0)
+        with contextlib.chdir("case"):
+            return open(f"{x}.in").read()
+    def in_its_folder(x): return note(0) and subprocess.check_output(["cat", f"{x}.deck"], cwd="case", text=True)
+    def in_scratch(x):
+        note(0), OPTIONS, open("/proc/self/status").read()
+        if not os.path.isdir("out"):
+            os.mkdir("out")
+        with tempfile.TemporaryDirectory() as folder:
+            os.symlink(os.path.abspath(f"{x}.linked"), f"{folder}/link")
+            subprocess.run("echo > result", shell=True, cwd=folder)
+            return open(f"{folder}/link").read() + open(f"{folder}/result").read().strip()
+
+    for f, name, texts in [
+        (optional, "0.opt", [None, ""]), (sized, "0.size", ["a", "ab"]), (elsewhere, "case/0.in", "12"),
+        (in_its_folder, "case/0.deck", "12"), (in_scratch, "0.linked", "12"),
+    ]:
+        for expected, text in zip("12", texts):
+            text is None or write(name, text)
+            assert attempt(f) == ([expected], 1), f
+            logging.warning("between the runs")
+            assert attempt(f) == ([expected], 0), f
+    """
+    desk.run(ATTEMPT + source)
+
+
+def test_what_the_code_only_looks_for_counts(desk):
+    source = """
+    import inspect, numpy as np
+    class Model:
+        pass
+    def line(x): pass
+    def optional(_):
+        try:
+            from local_settings import RATE
+        except ImportError:
+            return 1
+        return RATE
+
+    for f, change in [
+        (lambda _: getattr(Model(), "rate", 1), "Model.rate = 2"),
+        (lambda _: len(inspect.signature(line).parameters), "def line(x, y): pass"),
+        (lambda _: 1 + (np.geterr()["divide"] == "raise"), "np.seterr(divide='raise')"),
+        (lambda _: 1 + (str(np.ones(1) / 3) == "[0.33]"), "np.set_printoptions(precision=2)"),
+        (lambda _: 1 + (os.path.expandvars("$STAGE/a") == "b/a"), "os.environ['STAGE'] = 'b'"),
+        (optional, "write('local_settings.py', 'RATE = 2'); import local_settings"),
+    ]:
+        assert attempt(f)[0] == [1], change
+        exec(change)
+        assert attempt(f)[0] == [2], change
+    """
+    desk.run(ATTEMPT + source)

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from workers.client.base import WITH_THE_CLUSTER, Client, SetUpCall, current
-from workers.client.packing import pack_wrapped, shown_name, unpack_outcome
+from workers.client.packing import pack_value, pack_wrapped, shown_name, unpack_outcome, unpack_value
 from workers.errors import WorkersError
 from workers.protocol import requests
 from workers.protocol.calls import DRIVER_ID, CallSpec, Target
-from workers.protocol.parcel import Parcel, Payload
+from workers.protocol.parcel import Parcel, Payload, private_copy
 from workers.serialize.streams import Streams
 from workers.worker.everywhere import changed_globals, set_up, stored_by
 
@@ -58,7 +58,7 @@ def run_everywhere(
             assigned.update(names)
         except Exception as error:
             errors[worker] = error
-    client.claim(assigned, None if errors else _for_evidence(arguments, streams))
+    client.claim(assigned, None if errors else _for_evidence(client, arguments, f, (args, kwargs), streams))
     client.after_output()
     if errors:
         first = next(iter(errors.values()))
@@ -68,11 +68,15 @@ def run_everywhere(
     return results
 
 
-def _for_evidence(call: Payload, streams: Streams) -> SetUpCall:
+def _for_evidence(client: Client, call: Payload, f: object, data: object, streams: Streams) -> SetUpCall:
     """A large one is not held. Its bytes count then, and the code in it."""
     if len(call) <= _MOST_HELD:
         return call
-    total = hashlib.sha256()
+    total, code = hashlib.sha256(), list(streams.code.values())
+    # A function's bytes hold its file's name and line numbers, which are no reason to compute anything again.
+    if len(function := pack_value(client, "The function", f, snapshot=False)) <= _MOST_HELD:
+        code.append(unpack_value("The function", private_copy(function)))
+        call = pack_value(client, "An argument", data, snapshot=False)
     for part in call.parts if isinstance(call, Parcel) else [call]:
         total.update(part)
-    return total.digest(), list(streams.code.values())
+    return total.digest(), code

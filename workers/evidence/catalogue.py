@@ -67,11 +67,13 @@ class FactKind(enum.IntEnum):
     LISTED = files.LISTED
     MATCHED = files.MATCHED
     """A glob pattern."""
-    IMPORTED = 6
+    PROBED = files.PROBED
+    """Something that the item looked for, as with `os.path.exists`."""
+    IMPORTED = 7
     """One of the project's modules that the catalogue did not foresee."""
-    DREW = 7
+    DREW = 8
     """From the script's random generator in this state. Such a result holds only for its position in the map."""
-    DREW_GLOBAL = 8
+    DREW_GLOBAL = 9
 
 
 class Fact(NamedTuple):
@@ -104,7 +106,7 @@ def shown(label: str) -> str:
     module, has_module, name = label.partition(":")
     if " " in module or not has_module:
         return label.split(" ", 1)[-1].removeprefix("$")
-    name = name.removesuffix("()").removesuffix("{}").removesuffix("*")
+    name = name.removesuffix("()").removesuffix("{}").removesuffix("*").removesuffix(".")
     return name if module == "__main__" and name else f"{module}.{name}".removesuffix(".")
 
 

@@ -18,17 +18,18 @@ if TYPE_CHECKING:
 
     Stamp = tuple[int, int, int, int]
 
-LISTED, MATCHED = 4, 5
+LISTED, MATCHED, PROBED = 4, 5, 6
 """The kinds of fact that are about names, and not about contents."""
 _MOST_HASHED = 64 << 20
 """Each worker would read all of a larger file, however little of it the items need. So there only the stamp counts."""
 _COARSEST_CLOCK = 2.0
 """Seconds, of any file system. Within that time a second write may leave a file's times as they are."""
 _LONGEST_PATH = 1024
+OF_THE_SYSTEM = ("/bin/", "/dev/", "/etc/", "/lib", "/proc/", "/run/", "/sbin/", "/sys/", "/usr/")
 
 
 def may_be_a_path(text: str) -> bool:
-    return 0 < len(text) < _LONGEST_PATH and text.isprintable()
+    return 0 < len(text) < _LONGEST_PATH and text.isprintable() and not text.startswith(OF_THE_SYSTEM)
 
 
 def stamp_of(path: str) -> "Stamp | None":
@@ -41,8 +42,18 @@ def stamp_of(path: str) -> "Stamp | None":
     return (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino) if is_file else None
 
 
+def type_of(path: str) -> int:
+    """0 if nothing is there."""
+    try:
+        return stat.S_IFMT(os.stat(path).st_mode) >> 12
+    except Exception:
+        return 0
+
+
 def fact_of(kind: int, name: str, then: "Stamp | None") -> "tuple[Any, ...]":
     """Of a file that had the stamp `then` when it was read, or of a listing as it is now."""
+    if kind == PROBED:
+        return kind, name, bytes([type_of(name)]), None, folder_of(name)
     if kind in (LISTED, MATCHED):
         return kind, name, _digest_of_names(kind, name), None, folder_of(name)
     if then is None:

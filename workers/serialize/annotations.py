@@ -9,6 +9,7 @@ import inspect
 import sys
 import types
 import typing
+from collections.abc import Iterable
 from typing import Any
 
 import cloudpickle
@@ -111,3 +112,11 @@ def _make_alias(module: str, name: str, parameters: list[str], box: list[Any]) -
 def fill_alias(alias: Any, box_and_value: tuple[list[Any], Any]) -> None:
     box, value = box_and_value
     box.append(value)
+
+
+def names_in(cls: type) -> Iterable[str]:
+    """Of the class's own annotations, if they can be evaluated."""
+    try:
+        return inspect.get_annotations(cls).keys()
+    except Exception:
+        return ()

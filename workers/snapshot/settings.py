@@ -174,6 +174,8 @@ _JAX_DEFAULTS = {
     "jax_numpy_rank_promotion": "allow",
     "jax_numpy_dtype_promotion": "standard",
 }
+_PRINTING_BY_DEFAULT: Values = {"precision": 8, "threshold": 1000, "edgeitems": 3, "linewidth": 75, "suppress": False}
+_PRINTING_BY_DEFAULT |= {"nanstr": "nan", "infstr": "inf", "sign": "-", "floatmode": "maxprec", "legacy": False}
 _PINT_OPTIONS = ("autoconvert_offset_to_baseunit", "auto_reduce_dimensions", "force_ndarray_like", "default_system")
 _NOT_PLOT_STYLE = ("backend", "backend_fallback", "interactive")
 
@@ -230,6 +232,10 @@ def _write_level(logging: Any, name: str | None, level: Any) -> None:
 
 def _read_decimal(context: Any) -> Values:
     return {name: getattr(context, name) for name in _DECIMAL_FIELDS} | {"traps": context.traps.copy()}
+
+
+def _read_printing(numpy: Any) -> Values:
+    return {name: value for name, value in numpy.get_printoptions().items() if name in _PRINTING_BY_DEFAULT}
 
 
 def _flattened(options: Mapping[str, Any], prefix: str = "") -> Values:
@@ -296,6 +302,14 @@ TOPICS = {
         lambda numpy, name, value: numpy.seterr(**{name: value}),
         lambda _: _ERRORS_BY_DEFAULT,
         lambda numpy: numpy.geterr(),
+        per_thread=True,
+    ),
+    "numpy printing": Topic(
+        "numpy",
+        _read_printing,
+        lambda numpy, name, value: numpy.set_printoptions(**numpy.get_printoptions() | {name: value}),
+        lambda _: _PRINTING_BY_DEFAULT,
+        lambda numpy: numpy.get_printoptions(),
         per_thread=True,
     ),
     "pandas": Topic(

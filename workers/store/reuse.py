@@ -23,7 +23,7 @@ _WORTH_ASKING = 3600.0
 """Seconds of work, from which results are not computed again unasked."""
 _AT_ONCE = 1 << 14
 _UNKNOWN = "its record"
-_ABOUT_FILES = (FactKind.READ, FactKind.NAMED, FactKind.MENTIONED, FactKind.LISTED, FactKind.MATCHED)
+_ABOUT_FILES = (FactKind.READ, FactKind.NAMED, FactKind.MENTIONED, FactKind.LISTED, FactKind.MATCHED, FactKind.PROBED)
 
 
 class Choices(NamedTuple):

@@ -9,6 +9,7 @@ import functools
 import importlib.util
 import inspect
 import os
+import re
 import sys
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -32,7 +33,7 @@ from workers.evidence.catalogue import (
 from workers.evidence.files import may_be_a_path
 from workers.serialize import annotations, generators, homes
 from workers.snapshot import project
-from workers.snapshot.settings import TOPICS
+from workers.snapshot.settings import TOPICS, log_destinations
 from workers.snapshot.surroundings import is_left_to_workers
 from workers.snapshot.taking.sources import sources
 from workers.store import keys, values
@@ -43,11 +44,19 @@ _RUN_CODE_UNSEEN = frozenset({
     "taichi", "tensorflow", "warp",
     "compile", "fork", "jit", "script", "Executor", "pimap", "pmap", "preduce", "remote_call", "remote_call_fetch",
     "remote_do", "remote_gang", "remote_keep", "remote_map",
+    "__code__", "__defaults__", "getfullargspec", "getsource", "signature",
 })  # fmt: skip
-"""These run a function in another process, or compile it. With one of them about, all that can be reached counts."""
+"""These run a function in another process, compile it or read it. With one about, all that can be reached counts."""
 _IMPORT_BY_NAME = frozenset({"__import__", "import_module", "instantiate", "modules", "resolve_name"})
 _READ_ANY_GLOBAL = frozenset({"eval", "exec", "globals"})
-_READ_VARIABLES = frozenset({"environ", "getenv"})
+_READ_VARIABLES = frozenset({"environ", "expandvars", "getenv"})
+_LOOK_FOR_MEMBERS = frozenset(
+    {"AttributeError", "__annotations__", "__dict__", "dir", "getattr", "getmembers", "hasattr"}
+)
+_LOOK_FOR_MEMBERS |= {"get_type_hints", "vars"}
+_SETTINGS_OF_NO_RESULT = ("logging", "os", "sys", "warnings")
+_IN_A_TEXT = re.compile(r"(?<=\$)\w+|(?<=\$\{)\w+|^\w+_(?=[%{])")
+"""A variable in `"$DATA/a"`, or how some begin in `"RUN_%s"`."""
 _CONTAINERS = (dict, list, set, collections.deque)
 _BUILD_AN_OBJECT = ("__init__", "__new__", "__post_init__", "__setstate__")
 
@@ -141,13 +150,14 @@ class Uses:
         made_once = self.catalogue._replace(roots=[SET_UP]).counted(None)
         # Of a module that the script has imported too, the values count, and not the files that they were read from.
         whole = [label.removesuffix("*") + "<module>()" for label in self.digests if label.endswith(":*")]
+        texts, logs = set().union(*self._strings.values()), {place for _, place in log_destinations()}
         return TracePlan(
             os.urandom(8),
             sorted({name for names in own.values() for name in names}),
             sorted({name for label in lasting - made_once for name in own.get(label, ())}),
             sorted({name for label in made_once for name in own.get(label, ())}.union(whole)),
             sorted(self._modules),
-            sorted({text for strings in self._strings.values() for text in strings if may_be_a_path(text)}),
+            sorted(text for text in texts if may_be_a_path(text) and not (logs and os.path.abspath(text) in logs)),
         )
 
     def _describe(self) -> tuple[bytes, bytes, Catalogue]:
@@ -188,10 +198,15 @@ class Uses:
         while self._waiting:
             self._waiting.popleft()()
         self._find_caches()
+        for cls in self.classes if self._words & _LOOK_FOR_MEMBERS else ():  # then a new one matters too
+            names = {*keys.members_of(cls), *annotations.names_in(cls)}
+            self._note(label := f"{cls.__module__}:{cls.__qualname__}.", keys.digest_of(names))
+            self._leads[label.removesuffix(".") + "{}"].add(label)
         reads_variables = not self._words.isdisjoint(_READ_VARIABLES)
         for label, strings in self._strings.items():
             self._leads[label].update(FILE + text for text in strings if may_be_a_path(text))
-            self._leads[label].update(filter(None, map(self._variable, strings if reads_variables else ())))
+            names = {name for text in strings if reads_variables for name in (text, *_IN_A_TEXT.findall(text))}
+            self._leads[label].update(filter(None, map(self._variable, names)))
         self._described = None
 
     def _is_new(self, label: str, value: object) -> bool:
@@ -285,7 +300,10 @@ class Uses:
     def _add_module(self, name: str, user: bytecode.Bytecode | None) -> set[str]:
         """The members that the code `user` names. With none, as for a module that is passed around, all of them."""
         if (location := project.locate(name)) is None and name not in sys.modules:
-            return set()
+            if "." in name:
+                return set()
+            self.digests[label := f"{name}:*"] = b""  # an import that is optional may succeed one day
+            return {label}
         if name != "__main__" and (location is None or not location.in_project or project.is_of_library(name)):
             return self._add_library(name)
         self._modules.add(name)
@@ -334,9 +352,9 @@ class Uses:
         found = {}
         if name not in sys.stdlib_module_names and not project.is_of_library(name):
             found[PACKAGE + name] = _version_of(name).encode()
-        for topic in TOPICS.values():
-            if topic.module == name != "os" and (topic.changes_results or name == "torch") and name in sys.modules:
-                found[SETTINGS + f"the settings of {name}"] = keys.digest_of(repr(topic.read(sys.modules[name])))
+        if topics := [one for one in TOPICS.values() if one.module == name and name not in _SETTINGS_OF_NO_RESULT]:
+            settings = [topic.read(sys.modules[name]) for topic in topics if name in sys.modules]
+            found[SETTINGS + f"the settings of {name}"] = keys.digest_of(settings)
         self.digests |= found
         return set(found)
 

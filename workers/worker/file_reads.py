@@ -16,11 +16,11 @@ from typing import Any
 from workers.evidence import files
 from workers.evidence.catalogue import FactKind
 from workers.snapshot import import_hooks, project
+from workers.snapshot.settings import working_folder
 
 Seen = dict[tuple[int, str], tuple[int, int, int, int] | None]
 """By kind and name. A file has the stamp that it had when it was read."""
 
-_OF_THE_SYSTEM = ("/bin/", "/dev/", "/etc/", "/lib", "/proc/", "/run/", "/sbin/", "/sys/", "/usr/")
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _READ_SOURCE_CODE = ("linecache", "tokenize")
 _CALL_THE_USER = ("workers.worker.batches", "workers.worker.running", "workers.worker.file_reads")
@@ -39,6 +39,9 @@ _NATIVE_READERS = {
     "pyarrow.json": "read_json",
     "pyarrow.parquet": "ParquetDataset ParquetFile read_table",
 }
+_PATH_MODULES = ("genericpath", "pathlib", "posixpath", "ntpath")
+_PROBES = dict.fromkeys(("exists", "isdir", "isfile", "is_dir", "is_file"), FactKind.PROBED)
+_PROBES |= dict.fromkeys(("getsize", "stat"), FactKind.READ)
 _NAMES_OF_THE_PATH = ("source", "name", "filename", "path", "input_file")
 
 by_function: dict[str, Seen] = {}
@@ -50,6 +53,8 @@ remembered_whole: set[str] = set()
 of_item: Seen = {}
 """Since the running item began."""
 is_in_item = False
+_first_folder: str | None = None
+"""The working folder of the running batch. Names are relative to that, even if an item goes elsewhere."""
 
 
 @functools.cache
@@ -100,11 +105,15 @@ def note_path(path: Any, kind: int = FactKind.READ) -> None:
 
 
 def note(kind: int, name: str) -> None:
-    if name.startswith(_OF_THE_SYSTEM) or any(part in name for part in _INSTALLED) or project.is_standard(name):
+    if name.startswith(files.OF_THE_SYSTEM) or any(part in name for part in _INSTALLED) or project.is_standard(name):
         return
     if (functions := _users_functions(is_import=kind == FactKind.IMPORTED)) is None:
         return
-    key, stamp = (kind, os.path.normpath(name)), files.stamp_of(name)
+    if is_in_item and not os.path.isabs(name) and not is_in_first_folder():
+        name = os.path.abspath(name)
+    if kind == FactKind.READ and os.path.islink(name):  # the link may be in a scratch folder
+        note(kind, os.path.realpath(name))
+    key, stamp = (kind, os.path.normpath(name)), state_of(kind, name)
     if kind == FactKind.NAMED and stamp is None:
         return
     if is_in_item and (FactKind.WRITTEN, key[1]) not in of_item:
@@ -116,6 +125,49 @@ def note(kind: int, name: str) -> None:
             seen[key] = stamp
         else:
             overflowed.add(function)
+
+
+def state_of(kind: int, name: str) -> tuple[int, int, int, int] | None:
+    return (files.type_of(name), 0, 0, 0) if kind == FactKind.PROBED else files.stamp_of(name)
+
+
+def is_in_first_folder() -> bool:
+    return working_folder() == _first_folder
+
+
+@contextlib.contextmanager
+def watching_items() -> Iterator[None]:
+    """Python has no audit event for `os.stat`, so it is replaced for this time."""
+    global _first_folder
+    real = os.stat
+
+    @functools.wraps(real)
+    def stat(path: Any, **options: Any) -> os.stat_result:
+        if is_in_item and options.get("dir_fd") is None:
+            with contextlib.suppress(Exception):
+                _looked_at(path)
+        return real(path, **options)
+
+    abilities = [one for one in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks) if real in one]
+    outer, _first_folder = _first_folder, working_folder()
+    for able in abilities:
+        able.add(stat)
+    os.stat = stat
+    try:
+        yield
+    finally:
+        os.stat, _first_folder = real, outer
+        for able in abilities:
+            able.discard(stat)
+
+
+def _looked_at(path: Any) -> None:
+    """It counts only if the user's code asks. Libraries look at many files that they do not need."""
+    frame, asked = sys._getframe(2), "stat"
+    while str(frame.f_globals.get("__name__")).partition(".")[0] in _PATH_MODULES and frame.f_back is not None:
+        frame, asked = frame.f_back, frame.f_code.co_name
+    if asked in _PROBES and is_users(frame.f_globals.get("__name__"), frame.f_code.co_filename):
+        note(_PROBES[asked], os.fsdecode(path))
 
 
 def _users_functions(*, is_import: bool) -> list[str] | None:
@@ -155,11 +207,11 @@ def _listed(path: Any) -> None:
             note(FactKind.LISTED, os.fsdecode(path or os.curdir))
 
 
-def _started(*command: Any) -> None:
+def _started(command: Any, folder: Any = None) -> None:
     """A program reads its files unseen, but its command is likely to name them."""
-    words = [word for part in command for word in _words(part)]
+    words = _words(command)
     for word in [*words, *filter(None, map(shutil.which, words[:1]))]:
-        note(FactKind.NAMED, word.rpartition("=")[2])
+        note(FactKind.NAMED, os.path.join(os.fsdecode(folder or ""), word.rpartition("=")[2]))
 
 
 def _words(command: Any) -> list[str]:
@@ -183,9 +235,10 @@ _EVENTS: dict[str, Callable[..., object]] = {
     "pathlib.Path.glob": lambda folder, pattern: note(FactKind.MATCHED, os.path.join(folder, pattern)),
     "pathlib.Path.rglob": lambda folder, pattern: note(FactKind.MATCHED, os.path.join(folder, "**", pattern)),
     "os.rename": lambda _, target, *__: note(FactKind.WRITTEN, os.fsdecode(target)),
+    "os.mkdir": lambda path, *_: note(FactKind.WRITTEN, os.fsdecode(path)),
     "sqlite3.connect": lambda database: note(FactKind.NAMED, os.fsdecode(database)),
     "ctypes.dlopen": lambda library: note(FactKind.NAMED, os.fsdecode(library)),
-    "subprocess.Popen": lambda _, words, *__: _started(words),
+    "subprocess.Popen": lambda _, words, folder, *__: _started(words, folder),
     "os.system": _started,
     "exec": _executed,
 }

@@ -128,7 +128,7 @@ class Tracer:
         """Gives its report, which is complete after the block, and the items. Each ends when the next is taken."""
         report = BatchReport([], [], [], [])
         outer = file_reads.is_in_item, file_reads.of_item, call.after_seeding
-        with _copying_output() as printed:
+        with _copying_output() as printed, file_reads.watching_items() if self._watch else contextlib.nullcontext():
             try:
                 with contextlib.closing(self._each(call, items, report, printed)) as traced:
                     yield report, traced
@@ -180,11 +180,7 @@ class Tracer:
         for (kind, name), stamp in seen.items():
             if kind == FactKind.IMPORTED:
                 self._note_what_stayed((), {(kind, name): stamp})
-            elif (
-                kind != FactKind.WRITTEN
-                and name not in written
-                and (kind != FactKind.NAMED or files.stamp_of(name) == stamp)
-            ):
+            elif kind != FactKind.WRITTEN and name not in written and not _is_its_own(kind, name, stamp):
                 facts.append(Fact(*files.fact_of(kind, name, stamp)))
         if seen:
             self._note_what_stayed(())
@@ -246,6 +242,14 @@ def _reset_if_files_changed(call: Running, watch: TracePlan) -> None:
         for label in (*watch.caches, *outdated):
             file_reads.by_function.pop(label, None)
             file_reads.overflowed.discard(label)
+
+
+def _is_its_own(kind: int, name: str, then: Any) -> bool:
+    """Whether the item has made, changed or removed this file unseen, as through a program in a scratch folder."""
+    if not (os.path.isabs(name) or file_reads.is_in_first_folder()):
+        return False
+    now = file_reads.state_of(kind, name)
+    return now != then and (kind != FactKind.READ or now is None)
 
 
 def _read_by(label: str) -> Seen:
