@@ -214,7 +214,9 @@ def as_page(usage: Usage) -> str:
     colours |= {START_UP: _STARTING, LOST: _LOSS}
     span = max(usage.seconds, 1e-3)
     lane_height = max(1, min(_TALLEST_LANE, _USUAL_HEIGHT // max(len(usage.lanes), 1)))
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
     environment.filters |= {"duration": duration, "printable": printable}
     environment.filters["across"] = lambda seconds: f"{100 * seconds / span:.3f}%"
     environment.filters["colour"] = lambda name: colours.get(printable(name), _OTHER)
@@ -224,6 +226,7 @@ def as_page(usage: Usage) -> str:
         headline=headline,
         next_time=next_time,
         summary=summary,
+        function_heading=FUNCTION_HEADING,
         functions=functions,
         shares=list(zip(share_rows(usage), _SHARE_COLOURS, strict=True)),
         mistakes=list(mistakes(usage)),
