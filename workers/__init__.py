@@ -49,6 +49,8 @@ if TYPE_CHECKING:
     from workers.errors import StaleResults as StaleResults
     from workers.errors import WorkerLost as WorkerLost
     from workers.errors import WorkersError as WorkersError
+    from workers.files.command import Command as Command
+    from workers.files.file import File as File
     from workers.integrations.executor import Executor as Executor
     from workers.jobs.registry import Registry as Registry
     from workers.worker.file_reads import uses_file as uses_file
@@ -60,7 +62,9 @@ _HOMES = {
     "CallTimeout": "errors",
     "ChannelClosed": "errors",
     "Cluster": "api.cluster",
+    "Command": "files.command",
     "Executor": "integrations.executor",
+    "File": "files.file",
     "LaunchError": "errors",
     "Registry": "jobs.registry",
     "RemoteChannel": "api.channel",

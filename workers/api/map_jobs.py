@@ -6,6 +6,7 @@ from typing import Any
 
 from workers.api.where import Where, resolve
 from workers.client.packing import holds_futures, is_future, with_values
+from workers.maps import files
 from workers.maps.feed import Feed
 from workers.maps.job import BaseJob
 from workers.maps.live_job import LiveJob, MapCall
@@ -25,6 +26,7 @@ def start_job(
     progress: bool | str,
     seed: Any,
     keeping: Keeping | None,
+    folder: Any,
     *,
     waits: bool = False,
 ) -> BaseJob:
@@ -33,20 +35,26 @@ def start_job(
         raise TypeError(f"The first argument must be the function to map, not {f!r}.")
     if not iterables:
         raise TypeError("A map needs at least one iterable after the function.")
-    call = MapCall(*resolve(pool), MapSpec(f, len(iterables) > 1, checked_seed(seed), None, True), policy, keeping)
+    spec = files.with_folders(MapSpec(f, len(iterables) > 1, checked_seed(seed), None, True), folder)
+    call = MapCall(*resolve(pool), spec, policy, keeping)
     columns = iterables if waits else tuple(map(_as_it_is_now, iterables))
     futures = [one for column in filter(holds_futures, columns) for one in _futures_in(column)]
     if is_staged := not all(future.done() for future in futures):
         count = min((len(one) for one in columns if hasattr(one, "__len__")), default=_MOST_ITEMS + 1)
         columns = tuple(one if holds_its_items(one) or is_future(one) else _first(one, count) for one in columns)
+
+    def checked_items() -> Sequence[Any]:
+        files.check(spec, items := all_items(columns), is_stored=keeping is not None)
+        return items
+
     if keeping is not None and keeping.name is not None:
         from workers.named import map_handover
 
         if is_staged and not waits and (staged := map_handover.start_later(call, columns, progress)) is not None:
             return staged
-        return map_handover.start(call, all_items(columns), progress, waits=waits)
+        return map_handover.start(call, checked_items(), progress, waits=waits)
     job = LiveJob(call, progress)
-    job.start_after(futures, lambda: all_items(columns)) if is_staged else job.start(all_items(columns))
+    job.start_after(futures, checked_items) if is_staged else job.start(checked_items())
     return job
 
 

@@ -12,6 +12,7 @@ from workers.client.options import Duration, checked_name, seconds, time_limit, 
 from workers.client.packing import name_of, with_values
 from workers.errors import WorkerLost
 from workers.maps.feed import Feed, Finished
+from workers.maps.files import with_files
 from workers.maps.mapping import Keeping, Mapping, PackedMap, Policy
 from workers.observe.progress import progress_bar
 from workers.worker.batches import MapSpec
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 BatchSize = int | Literal["auto"]
+Folder = str | os.PathLike[str] | Callable[..., str | os.PathLike[str]]
 _AHEAD_PER_WORKER = 256
 _BYTES_AHEAD = 64 << 20
 _ITEMS_NAMED = 8
@@ -47,6 +49,7 @@ def pmap(
     name: str | None = None,
     stale: "Stale" = "auto",
     ignore: Iterable[str] = (),
+    folder: Folder | None = None,
 ) -> list[T]:
     """`list(map(f, *iterables))`, on the workers. If none was ever added, it runs in the driver.
 
@@ -68,6 +71,8 @@ def pmap(
         stale: what to do about stored results whose code, values or files have changed. "auto" computes them again if
             they took under an hour in all, and else raises StaleResults. Or "recompute", "raise" or "keep".
         ignore: the names of values, functions, variables and files that never make a stored result out of date.
+        folder: a template such as `"runs/{re}"`, with fields as in a `Command`, or a function of an item's arguments.
+            Each item runs in an empty folder, which then arrives under that name, with `stdout.txt` and `stderr.txt`.
 
     Raises:
         Exception: the first error of an item: its own, CallTimeout, or WorkerLost if it killed its runner twice or no
@@ -81,9 +86,9 @@ def pmap(
     if name is not None:
         from workers.api.map_jobs import start_job
 
-        named: list[T] = start_job(f, iterables, pool, policy, progress, seed, keeping, waits=True).result()
+        named: list[T] = start_job(f, iterables, pool, policy, progress, seed, keeping, folder, waits=True).result()
         return named
-    run = _Run(f, iterables, pool, policy, progress, seed, keeping)
+    run = _Run(f, iterables, pool, policy, progress, seed, keeping, folder)
     with run as finishing:
         for finished in finishing:
             if finished.error is not None:
@@ -114,6 +119,7 @@ def pimap(
     key: Callable[..., Any] | None = None,
     stale: "Stale" = "auto",
     ignore: Iterable[str] = (),
+    folder: Folder | None = None,
 ) -> Generator[T, None, None]:
     """A lazy `pmap`: it reads only a little ahead, so the iterables may be endless. Closing it stops the work.
 
@@ -121,7 +127,9 @@ def pimap(
     when its turn comes. `.partial` holds the results that had finished but were not yet yielded.
     """
     policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error)
-    run = _Run(f, iterables, pool, policy, progress, seed, _keeping(journal, key, None, stale, ignore), waits=False)
+    run = _Run(
+        f, iterables, pool, policy, progress, seed, _keeping(journal, key, None, stale, ignore), folder, waits=False
+    )
 
     def results() -> Generator[T, None, None]:
         with run as finishing:
@@ -152,6 +160,7 @@ def remote_map(
     name: str | None = None,
     stale: "Stale" = "auto",
     ignore: Iterable[str] = (),
+    folder: Folder | None = None,
 ) -> "BaseJob":
     """Start a `pmap`, and return its job at once. An item that fails does not stop the others.
 
@@ -164,7 +173,7 @@ def remote_map(
     from workers.api.map_jobs import start_job
 
     policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error)
-    return start_job(f, iterables, pool, policy, progress, seed, _keeping(journal, key, name, stale, ignore))
+    return start_job(f, iterables, pool, policy, progress, seed, _keeping(journal, key, name, stale, ignore), folder)
 
 
 @with_hints
@@ -264,12 +273,14 @@ class _Run:
         progress: bool | str,
         seed: Any,
         keeping: Keeping | None = None,
+        folder: Folder | None = None,
         *,
         op: Callable[[Any, Any], Any] | None = None,
         waits: bool = True,
     ) -> None:
         keep_going = op is None and (policy.retries > 0 or policy.on_error is not None)
         self._spec, feed = _work(f, iterables, seed, keep_going=keep_going, op=op)
+        self._spec = with_files(self._spec, folder, feed, is_stored=keeping is not None, is_lazy=not waits)
         client, target = resolve(pool)
         self._recall = recall = keeping and keeping.recall(client, target, self._spec)  # before pickling draws on it
         self._mapping = Mapping(client, target, self._spec, feed, policy, PackedMap(client, self._spec, waits=waits))
@@ -290,6 +301,8 @@ class _Run:
             self._resources.callback(recall.journal.close)
             recall.open()
             recall.look_ahead(self._mapping.feed, is_lazy=not self._waits)
+        if self._spec.folders is not None:
+            self._resources.enter_context(self._spec.folders.with_drafts())
         finishing = self._mapping.run(self._may_draw)
         yield from self._with_bar(finishing) if self._progress else filter(None, finishing)
         if recall is not None:

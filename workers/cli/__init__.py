@@ -15,6 +15,7 @@ from workers.version import VERSION
 
 _VERBS = {
     "start": "become a worker of the driver at an address",
+    "map": "run a command for each of many values",
     "queues": "list the site's queues",
     "script": "show what a queue would be sent",
     "status": "list your hpc-workers jobs on all clusters",
@@ -41,13 +42,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except _expected_errors() as error:
-        print(f"workers {arguments.verb}: {error}", file=sys.stderr)
+        print(f"workers {arguments.verb}: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return 1
     return status
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
-    arguments, rest = _parser(chosen=words[0] if words else None).parse_known_args(words)
+    parser = _parser(chosen=words[0] if words else None)
+    if words[:1] == ["map"]:  # its values may look like options
+        mapped: argparse.Namespace = import_module("workers.cli.map").parse(parser.get_default("chosen"), words[1:])
+        return mapped
+    arguments, rest = parser.parse_known_args(words)
     if rest:  # argparse takes no more optional positionals once it has met a flag, as in `jobs FOLDER logs -f NAME`
         arguments = arguments.parser.parse_intermixed_args(words[1:], argparse.Namespace(verb=arguments.verb))
     return arguments
@@ -66,6 +71,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
             subparser.description = module.__doc__
             subparser.set_defaults(run=module.run)
             module.add_arguments(subparser)
+            parser.set_defaults(chosen=subparser)
     return parser
 
 

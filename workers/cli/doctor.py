@@ -22,8 +22,7 @@ from managers import SSHManager
 from managers.base import ClusterManager
 from managers.batch import BatchManager
 from managers.launch import Ending, Launch, ManagerError, Request, State
-from managers.queues.files import NoSuchQueue, Queue
-from managers.queues.values import slip_for
+from managers.queues.files import Queue
 from managers.shell import open_shell
 from managers.text import without_credentials
 from workers import Cluster, LaunchError, WorkerGroup, __version__
@@ -353,15 +352,7 @@ def _target(arguments: argparse.Namespace) -> Queue | type[ClusterManager] | str
     name: str | None = arguments.target
     if arguments.host and name is not None:
         return name
-    try:
-        return targets.resolve(name, arguments.config)
-    except NoSuchQueue as missing:
-        if name is None:
-            raise
-        # A slip of the finger should not send a login to some stranger's machine.
-        if arguments.config or "/" in name or slip_for(name.lower(), missing.names) or targets.misspelt_manager(name):
-            raise ValueError(f"{missing} For an SSH host, add --host.") from None
-        return name
+    return targets.resolve_or_host(name, arguments.config, "add --host")
 
 
 def _seconds(text: str) -> float:

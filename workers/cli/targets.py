@@ -70,6 +70,30 @@ def resolve(name: str | None, config: str | None) -> Queue | type[ClusterManager
             raise missing from None
 
 
+def resolve_or_host(name: str | None, config: str | None, hint: str) -> Queue | type[ClusterManager] | str:
+    """Any other name is an SSH host's. Raises ValueError with the `hint` if it is more likely a mistake."""
+    try:
+        return resolve(name, config)
+    except NoSuchQueue as missing:
+        if name is None:
+            raise
+        # A slip of the finger should not send a login to some stranger's machine.
+        if config or "/" in name or slip_for(name.lower(), missing.names) or misspelt_manager(name):
+            raise ValueError(f"{missing} For an SSH host, {hint}.") from None
+        return name
+
+
+def manager_for(name: str, config: str | None, pairs: list[tuple[str, str]], n: int | None) -> ClusterManager:
+    """Raises ValueError."""
+    target = resolve_or_host(name, config, "write --on ssh -o hosts=HOST")
+    if not isinstance(target, str):
+        return build(target, pairs, n)
+    try:
+        return SSHManager([(target, n or "auto")], **typed(pairs, option_types(SSHManager)))
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+
+
 def misspelt_manager(name: str) -> str | None:
     """The manager that was probably meant. A name such as `slurm1` is more likely a host's."""
     known = [known.lower().removesuffix("manager") for known in managers.__all__ if known.endswith("Manager")]

@@ -5,6 +5,7 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from importlib import import_module
 from typing import Any, Protocol, cast
 
 from workers.client.state import HandleValues, PendingCalls
@@ -180,6 +181,8 @@ class Client(ABC):
         if isinstance(request, requests.BlockerOf):
             blocker = self.pending.blocker_of(request.key)
             return blocker and self.key_of(blocker)
+        if isinstance(request, requests.ReadFiles | requests.Deliver):
+            return import_module("workers.files.routes").answer(self, request)  # most programs move no file
         assert isinstance(request, requests.Give)
         return self.values.give(request.key, self.my_id)
 

@@ -28,7 +28,6 @@ from workers.protocol.transfers import (
     TransferEnding,
     TransferSource,
     outline,
-    pieces,
 )
 from workers.threads import OWN_THREADS, Once, in_background
 
@@ -79,7 +78,7 @@ def send(link: socket.socket, content: Content) -> None:
         content.wait_beyond(position, _STILL_HERE)
         end = max(position, min(content.filled, position + _RECORD_BYTES))
         link.sendall(RECORD.pack(end - position))
-        for piece in pieces(content.parts, position, end):
+        for piece in content.read(position, end):
             link.sendall(piece)
         position = end
 
@@ -189,7 +188,7 @@ def take_shared(client: Client, ref: Ref, content: Content) -> None:
     """From one source after another, each going on where the last stopped."""
     while not content.is_whole:
         if (source := client.ask(requests.NextSource(ref), lambda late: decline(client, late))) is None:
-            _from_coordinator(client, ref, content)
+            from_coordinator(client, ref, content)
         else:
             _from_runner(client, TransferSource(*source), content)
 
@@ -208,7 +207,7 @@ def decline(client: Client, source: Any) -> None:
         client.tell(requests.TransferEnded(TransferSource(*source).ticket, int(TransferEnding.UNWANTED)))
 
 
-def _from_coordinator(client: Client, ref: Ref, content: Content) -> None:
+def from_coordinator(client: Client, ref: Ref, content: Content) -> None:
     """In pieces, so that the next host can have the first while the last are still to come."""
     asked: deque[Reply] = deque()
     starts = iter(range(content.filled, content.size, _PIECE_BYTES))

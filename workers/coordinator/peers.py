@@ -201,9 +201,11 @@ class LinkedPeer(SessionPeer):
 class Owners:
     """The scripts that have made or waited for some work that outlives them. Its calls name this as their caller."""
 
-    def __init__(self, work: str) -> None:
+    def __init__(self, work: str, name: str = "") -> None:
         self.work = work
         """What to call it in a message."""
+        self.name = name
+        """In `cluster.saved`."""
         self.is_deleted = False
         self._scripts: list[Peer] = []
 

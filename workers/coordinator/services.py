@@ -11,6 +11,7 @@ from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.core.gang_run import Rank
 from workers.coordinator.core.waits import ForCalls, ForChannel
 from workers.coordinator.core.workers import Worker
+from workers.coordinator.files import FileExchange, HeldFiles
 from workers.coordinator.keeping import Kept, Mover
 from workers.coordinator.links import WorkerLink
 from workers.coordinator.loop import IoLoop
@@ -87,6 +88,7 @@ class Services:
         self.progress = ProgressCheck(core, links, driver, self._deadlocks)
         self.mover = Mover(io, core, self._peer_of, driver)
         self._broker = Broker(io, self._is_remote)
+        self.files = FileExchange(links, driver)
         self.with_driver: dict[int, Call] = {}
         """The calls that the driver is running, by key."""
 
@@ -231,8 +233,16 @@ class Services:
             case r.NoteCopy(Shared() as shared, location, is_whole):
                 shared.note_copy(peer, location)
                 self._broker.note_copy(shared, peer, is_whole)
-            case r.NextSource(Shared() as shared):
-                return self._broker.next_source(shared, peer)
+            case r.NoteCopy(HeldFiles() as files, _, is_whole):
+                self._broker.note_copy(files, peer, is_whole)
+            case r.NextSource(Shared() | HeldFiles() as value):
+                return self._broker.next_source(value, peer)
+            case r.FetchPiece(HeldFiles() as files, start, end):
+                return files.read(peer, start, end)
+            case r.OpenFiles(id, holder):
+                return self.files.open(id, holder)
+            case r.Deliver():
+                return self.files.deliver(peer, request)
             case r.FetchPiece(Shared(payload=Parcel() as parcel), start, end):
                 return Parcel(pieces(parcel.parts, start, end))
             case r.TransferEnded(ticket, ending):

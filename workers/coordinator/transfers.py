@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from workers.coordinator.loop import IoLoop
 from workers.coordinator.peers import Peer
-from workers.coordinator.values import Shared
+from workers.coordinator.values import HeldValue
 from workers.errors import WorkerLost
 from workers.net import tls
 from workers.protocol import requests
@@ -115,7 +115,7 @@ class Broker:
         self._io, self.is_remote = io, is_remote
         self._reach = Reachability()
         self._transfers: dict[str, _Transfer] = {}
-        self._chains: weakref.WeakKeyDictionary[Shared, Chain] = weakref.WeakKeyDictionary()
+        self._chains: weakref.WeakKeyDictionary[HeldValue, Chain] = weakref.WeakKeyDictionary()
         self._credentials: asyncio.Future[tls.Credentials] | None = None
 
     async def kept(self, key: int, reader: Peer, holder: Peer) -> tuple[str, Any]:
@@ -125,7 +125,7 @@ class Broker:
         ticket, (addresses, sizes, payload) = await self._arrange(requests.OfferKept, key, reader, holder)
         return ("offered", (TransferSource(ticket, addresses), sizes, payload)) if addresses else ("value", payload)
 
-    async def next_source(self, shared: Shared, reader: Peer) -> TransferSource | None:
+    async def next_source(self, shared: HeldValue, reader: Peer) -> TransferSource | None:
         """None for the coordinator."""
         if not self.is_remote(reader):
             return None
@@ -155,7 +155,7 @@ class Broker:
             source.is_suspect = True
         return None
 
-    def note_copy(self, shared: Shared, peer: Peer, is_whole: bool) -> None:
+    def note_copy(self, shared: HeldValue, peer: Peer, is_whole: bool) -> None:
         if (chain := self._chains.get(shared)) is not None and peer in chain.members:
             chain.members[peer].is_whole = is_whole
             if not is_whole:

@@ -208,7 +208,7 @@ class Driver(Client):
                 return DRIVER_ID, socket.gethostname(), os.getpid(), None, "driver", 0, 0
             case r.OpenDebugger() | r.Prompt() | r.SourceOf():
                 return self._terminal.answer(request)
-            case r.Give() | r.MayUse() | r.BlockerOf():
+            case r.Give() | r.MayUse() | r.BlockerOf() | r.ReadFiles() | r.Deliver():
                 return super().answer(request)
         return self._code.answer(request)
 

@@ -71,9 +71,11 @@ class FactKind(enum.IntEnum):
     """Something that the item looked for, as with `os.path.exists`."""
     IMPORTED = 7
     """One of the project's modules that the catalogue did not foresee."""
-    DREW = 8
+    LEFT = 8
+    """The item's own folder, at the script's."""
+    DREW = 9
     """From the script's random generator in this state. Such a result holds only for its position in the map."""
-    DREW_GLOBAL = 9
+    DREW_GLOBAL = 10
 
 
 class Fact(NamedTuple):

@@ -26,6 +26,7 @@ from workers.jobs.items import WARNINGS, Assignment, log_size
 from workers.jobs.layout import Outcome, Plan, Spec
 from workers.protocol.calls import Attempts, Fault, RerunVerdict, requeued_too_often
 from workers.store.records import Writer
+from workers.worker import scratch
 from workers.worker.deaths import Deaths, Exit
 from workers.worker.environment import Grant, python_arguments
 from workers.worker.system import family
@@ -212,6 +213,8 @@ class ElementRun:
             place=self._place,
             deadline=self._grant.deadline,
             warn_before=self._grant.warn_before,
+            name=self._submission.split("/")[1],
+            cpus=self._grant.cpus,
             fixed_variables=self._plan.fixed_variables,
             fixed_folder=self._plan.fixed_folder,
             code=self._folder.path(self._code),
@@ -301,6 +304,7 @@ class ElementRun:
                 family.kill_descendants(child.pid, since=-math.inf)
                 child.kill()
                 child.wait()
+                scratch.remove_own()
                 return now >= self._deadline
 
     def _made_progress(self, element: Element) -> bool:

@@ -39,7 +39,7 @@ class Evidence:
         token = pickled_jobs.set(held := set[tuple[str, str]]())
         try:
             self.work = reuse.CurrentWork(
-                work.f, ItemSurroundings((), [manager.env], included), star=True, seed=work.seed
+                work.f, ItemSurroundings((), [manager.env], included), star=True, seed=work.seed, folders=work.folders
             )
             self.keys = b"".join(self.work.keys_in_parts(self.items, is_tolerant=True))
         finally:

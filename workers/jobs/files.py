@@ -116,6 +116,24 @@ def publish(folder: str, contents: "dict[str, bytes]", private: bool) -> bool:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def extend(pieces: "list[tuple[str, int, bytes, str]]") -> None:
+    """Each is a path, an offset, the bytes from there on, and the file's final name if it is whole then."""
+    for path, offset, data, final in pieces:
+        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+        draft = draft_path(path) if path == final else path
+        with open(draft, "r+b" if offset else "wb") as file:
+            file.seek(offset)
+            file.write(data)
+        if final:
+            os.replace(draft, final)
+
+
+def unlink(paths: "list[str]") -> None:
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+
+
 def create(folder: str) -> None:
     os.makedirs(folder, exist_ok=True)
 

@@ -86,6 +86,16 @@ class RegistryFolder:
     def publish(self, folder: str, contents: Mapping[str, bytes], *, private: bool = True) -> bool:
         return bool(self._do("publish", self.path(folder), dict(contents), private))
 
+    def extend(self, pieces: Sequence[tuple[str, int, bytes, str]]) -> None:
+        if pieces:
+            self._do(
+                "extend", [(self.path(path), at, data, final and self.path(final)) for path, at, data, final in pieces]
+            )
+
+    def unlink(self, paths: Sequence[str]) -> None:
+        if paths:
+            self._do("unlink", list(map(self.path, paths)))
+
     def create(self, folder: str) -> None:
         self._do("create", self.path(folder))
 
@@ -136,7 +146,7 @@ class RemoteRegistryFolder(RegistryFolder):
                 answer = self._ask(request)
             except LoginLost:  # a laptop that slept while it waited
                 self.close()
-                if operation in ("publish", "remove"):  # these may have worked
+                if operation in ("publish", "remove", "extend"):  # these may have worked
                     raise
                 answer = self._ask(request)
         except ManagerError as error:

@@ -23,7 +23,7 @@ from workers.jobs import state as stored_state
 from workers.jobs.layout import Outcome, Spec
 from workers.observe import reports
 from workers.protocol.parcel import Payload, private_copy
-from workers.serialize import pickling
+from workers.serialize import pickling, travelling
 from workers.serialize.by_value import Loaded, Namespace
 from workers.serialize.failures import portray
 from workers.snapshot import import_hooks, project
@@ -117,6 +117,9 @@ class Assignment(NamedTuple):
     failures: int
     """How many retries the first item has used."""
     clock: int | str | None
+    name: str
+    """The job's."""
+    cpus: int
 
 
 class ItemCall(FollowingCall):
@@ -167,11 +170,14 @@ class ItemCall(FollowingCall):
 
 
 class _Recorded(ItemCall):
+    is_supervised = True
+
     def __init__(self, assignment: Assignment) -> None:
         with open(f"{assignment.code}/job.json", "rb") as file:
             spec = layout.parse(Spec, file.read(), file.name)
         super().__init__(assignment.place, spec, self._open, Namespace(vars(sys.modules["__main__"])))
         self._assignment = assignment
+        self.file_store = layout.file_store(assignment.root, assignment.name)
         self._opened = contextlib.ExitStack()
         self._values = Writer(f"{assignment.stem}.values", private=False)
         self._states = Writer(f"{assignment.stem}.states", private=False)
@@ -183,7 +189,7 @@ class _Recorded(ItemCall):
         if assignment.clock is not None:
             self.cells, self.timeout = clock.attach(assignment.clock), spec.timeout
             signal.signal(signal.SIGINT, self._hear_interrupt)
-        self.cells[board.ENDS_AT] = assignment.deadline or 0
+        self.cells[board.ENDS_AT], self.cells[board.CPUS] = assignment.deadline or 0, assignment.cpus
 
     def run(self) -> None:
         items = (item for start, stop in self._assignment.items for item in range(start, stop))
@@ -261,7 +267,9 @@ class _Recorded(ItemCall):
                 value = self._call_traced(f, args, kwargs)
             finally:
                 self._outputs.flush()
-            return "done", "", outcomes.dumps_value(value, self.place)
+            self.check_inputs()
+            with travelling.returning():
+                return "done", "", outcomes.dumps_value(value, self.place)
         except Requeue:
             return None
         except BaseException as error:
@@ -281,16 +289,24 @@ class _Recorded(ItemCall):
 
     def _call_traced(self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._trace = b""
+        run = functools.partial(self.call, f, args, kwargs)
+        if self._spec.has_folders:
+            run = functools.partial(self._folders.call, self, self.index, f, args)
         if self._tracer is None:
-            return self.call(f, args, kwargs)
+            return run()
         with self._tracer.batch(self, iter([(args, kwargs)])) as (report, items):
             next(items)
             self.after_seeding()
-            value = self.call(f, args, kwargs)
+            value = run()
         if report.new_traces:
             self._states.append([({layout.TRACE + id.hex(): trace for id, trace in report.new_traces}, b"")])
         self._trace = report.traces[0]
         return value
+
+    @functools.cached_property
+    def _folders(self) -> Any:
+        with self._opened:
+            return self.adopt(self._stored("The function for folder=", "folders"))
 
     @functools.cached_property
     def _tracer(self) -> tracing.Tracer | None:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from managers.base import ClusterManager
 from workers.client.options import Duration, wait_limit
-from workers.jobs import advice, reading, submitting
+from workers.jobs import advice, reading, submitting, transfers
 from workers.jobs.history import JobHistory
 from workers.jobs.store import Look, RegistryAccess
 from workers.jobs.work import pickled_jobs
@@ -41,20 +41,25 @@ class Job(BaseJob):
 
     def results(self) -> dict[int, Any]:
         """The values of the items that are done so far. Raises pickle.PicklingError if one cannot be loaded here."""
-        return reading.values(self._store.folder, self._history())
+        history = self._history()
+        transfers.collect(self._store.folder, self.name)
+        return reading.values(self._store.folder, history)
 
     def inputs(self) -> list[tuple[Any, ...]]:
         """Each item's positional arguments. Raises pickle.PicklingError if one cannot be loaded here."""
         return [args for args, _ in reading.load_inputs(self._store.folder, self._history())]
 
     def table(self) -> list[dict[str, Any]]:
-        return reading.table(self._store.folder, self._store.look(self.name))
+        look = self._store.look(self.name)
+        transfers.collect(self._store.folder, self.name, anywhere=False)
+        return reading.table(self._store.folder, look)
 
     def wait(self, timeout: Duration | None = None, *, progress: bool | str = False) -> JobStatus:  # type: ignore[override]
         return self._last_look(timeout, progress).status
 
     def result(self, timeout: Duration | None = None, *, progress: bool | str = False) -> Any:
         look, folder = self._last_look(timeout, progress), self._store.folder
+        transfers.collect(folder, self.name)
         is_map = look.history.spec.kind == "map"
         if look.status.state == "done":
             values = reading.values(folder, look.history)
@@ -186,6 +191,8 @@ class Job(BaseJob):
             for look in self._store.looks(self.name, math.inf if timeout is None else timeout):
                 status = look.status
                 display.update(status)
+                if look.history.spec.has_folders:
+                    transfers.collect(self._store.folder, self.name, anywhere=False)
                 if status.state not in UNFINISHED:
                     advice.on_tiny_items(self._store, look)
                     return look

@@ -86,6 +86,7 @@ class Spec:
     """Runs of items that an earlier submission has: the first here, that submission, the first there, and how many."""
     accepted: list[str] = dataclasses.field(default_factory=list)
     """What `stale="keep"` has accepted."""
+    has_folders: bool = False
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,18 @@ def scheduler_name(name: str) -> str:
 
 def job_folder(name: str) -> str:
     return f"jobs/{name}"
+
+
+def inputs_folder(name: str) -> str:
+    return f"files/{name}"
+
+
+def outbox_folder(name: str) -> str:
+    return f"{job_folder(name)}/outbox"
+
+
+def file_store(root: str, name: str) -> tuple[str, str]:
+    return f"{root}/{inputs_folder(name)}", f"{root}/{outbox_folder(name)}"
 
 
 def code_folder(job: str, code_of: int) -> str:

@@ -233,6 +233,9 @@ class StoredWork:
     def function(self) -> Any:
         return self._load("function", f"The function of {self._name!r}")
 
+    def folders(self) -> Any:
+        return self._load("folders", "The function for folder=")
+
     def item(self, item: int) -> Arguments:
         chunk, position = divmod(item, self._spec.chunk_size)
         if self._last[0] != chunk:

@@ -21,6 +21,7 @@ from workers.jobs.history import JobHistory
 from workers.jobs.job import Job
 from workers.jobs.store import Look, RegistryAccess
 from workers.jobs.work import Arguments, JobWork
+from workers.maps import files as map_files
 from workers.maps.job import UNFINISHED, JobStatus
 from workers.observe.notices import flush_notices
 from workers.observe.text import listed, size
@@ -31,6 +32,7 @@ from workers.store import keys
 from workers.store.former.comparing import digest_of_arguments
 from workers.store.reuse import Choices, Stale
 from workers.threads import in_background
+from workers.worker.batches import MapSpec
 from workers.worker.seeds import checked_seed
 from workers.worker.system import family
 
@@ -183,6 +185,7 @@ class Registry(Mapping[str, Job]):
         retries: int = 0,
         stale: Stale = "auto",
         ignore: Iterable[str] = (),
+        folder: PathLike | Callable[..., PathLike] | None = None,
     ) -> Job:
         """Like `submit`, for `map(f, *iterables)` as one array job.
 
@@ -194,6 +197,7 @@ class Registry(Mapping[str, Job]):
             seed: as for `pmap`.
             timeout: how long each item may run, in seconds or as "5m". It then fails with CallTimeout.
             retries: further attempts for an item that raised or timed out.
+            folder: as for `pmap`. The folders wait in the registry until the job's results are asked for.
         """
         if not iterables:
             raise TypeError("A map needs at least one iterable after the function.")
@@ -201,7 +205,9 @@ class Registry(Mapping[str, Job]):
         max_running = whole_number("max_running", max_running, least=1)
         title, seed, timeout = _title(f), checked_seed(seed), time_limit(timeout)
         retries = whole_number("retries", retries, least=0) or 0
-        mapped = JobWork("map", f, all_items(iterables), title, seed, timeout=timeout, retries=retries)
+        spec, items = map_files.with_folders(MapSpec(f, True, seed, None, True), folder), all_items(iterables)
+        map_files.check(spec, (args for args, _ in items), is_stored=True)
+        mapped = JobWork("map", f, items, title, seed, timeout=timeout, retries=retries, folders=spec.folders)
         return self._add(
             manager, mapped, name, after, successors, Choices.checked(stale, ignore), chunk_size, max_running
         )
@@ -243,6 +249,8 @@ class Registry(Mapping[str, Job]):
                 " it first."
             )
         self._store.folder.remove(layout.job_folder(name))
+        if self._store.folder.names(layout.inputs_folder(name)):
+            self._store.folder.remove(layout.inputs_folder(name))
 
     def close(self) -> None:
         """End the SSH logins, if there are any. The jobs go on, and the next use logs in again."""
@@ -320,7 +328,7 @@ class Registry(Mapping[str, Job]):
         def describe(to_run: int) -> renewing.Described:
             most = _LARGEST_ARRAY if isinstance(manager, BatchManager) else _LOCAL_CHUNKS_PER_WORKER * (manager.n or 1)
             size = chunk_size or -(-(to_run or len(work.items)) // most) or 1
-            about_code, files = storing.store_code(store, manager, work, evidence, size)
+            about_code, files = storing.store_code(store, name, manager, work, evidence, size)
             spec = layout.Spec(
                 kind=work.kind,
                 title=work.title,

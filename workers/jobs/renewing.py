@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from managers.base import ClusterManager
 from workers.errors import WorkersError
-from workers.jobs import layout, submitting
+from workers.jobs import layout, submitting, transfers
 from workers.jobs.evidence import Evidence, Origin, StoredResults
 from workers.jobs.history import JobHistory
 from workers.jobs.store import Look, RegistryAccess
@@ -38,6 +38,7 @@ def renew(
 
     `describe` stores the code, for so many items to run.
     """
+    transfers.collect(store.folder, look.history.name)
     history, stored = look.history, StoredResults(store.folder, look.history)
     reuse = Reuse(stored.index, evidence.work, choices, lambda facts: store.folder.changes(facts, manager.cwd or ""))
     reuse.former = (

@@ -47,6 +47,7 @@ def revise(
     with project_on_path(history):
         with contextlib.closing(StoredWork(store.folder, history)) as stored:
             f, arguments = stored.function(), list(map(stored.item, range(spec.count)))
+            folders = stored.folders() if spec.has_folders else None
         (in_items := keys.Digester(is_tolerant=True)).digest(arguments)
         (used := Uses(f, ItemSurroundings())).add_items(in_items)
         functions = [one for one in used.functions if one.__globals__.get("__name__") == "__main__"]
@@ -62,14 +63,16 @@ def revise(
             or (file is not None and file == script.running_file())
             or history.submissions[0].plan.submitter == processes.this_process()
         )
-        work = JobWork(spec.kind, f, arguments, spec.title, spec.seed)
+        work = JobWork(spec.kind, f, arguments, spec.title, spec.seed, folders=folders)
         state_in = None if is_the_script else place
         evidence = Evidence(store, manager, work, spec.after)
         if not today.is_running:
             _refuse_rebuilt_data(used, evidence.work.uses, file)
         if state_in is not None:  # the digests are of this process's values, and the job will have the stored ones
             evidence.work.uses.depend_on("the script's state", os.urandom(8))
-        fields, files = storing.store_code(store, manager, work, evidence, spec.chunk_size, state_in=state_in)
+        fields, files = storing.store_code(
+            store, history.name, manager, work, evidence, spec.chunk_size, state_in=state_in
+        )
     if not today.is_running:
         fields["script"] = file
     revision = 1 + max(one.revision for one in (spec, *history.revised.values()))

@@ -31,6 +31,7 @@ def run(folder: RegistryFolder, history: JobHistory, item: int, *, debug: bool) 
         return None if data is None else layout.reader_of(data, folder.path(path))
 
     call = ItemCall("this process", spec, reading)
+    call.file_store = layout.file_store(folder.root, history.name)
     fallback = [folder.path(spec.code["project"])] if "project" in spec.code else []
     outer, running.process_call = running.process_call, call
     sys.path += fallback

@@ -3,11 +3,12 @@
 from typing import Any
 
 from managers.base import ClusterManager
-from workers.jobs import layout, script, snapshot, state
+from workers.jobs import layout, script, snapshot, state, transfers
 from workers.jobs.advice import uses_of
 from workers.jobs.evidence import Evidence
 from workers.jobs.store import RegistryAccess
 from workers.jobs.work import JobWork, pickled_jobs
+from workers.serialize import travelling
 from workers.serialize.streams import Streams
 from workers.snapshot import project
 from workers.snapshot.taking.watcher import watcher
@@ -17,6 +18,7 @@ from workers.store.values import PYTHON
 
 def store_code(
     store: RegistryAccess,
+    name: str,
     manager: ClusterManager,
     work: JobWork,
     evidence: Evidence | None,
@@ -45,6 +47,7 @@ def store_code(
         "python": PYTHON,
         "code": code,
         "uses": uses_of(evidence.work.uses) if evidence else {},
+        "has_folders": work.folders is not None,
         "parameters": parameters_of(work.f),
         "script": script.running_file(),
         "folders": folders,
@@ -54,8 +57,9 @@ def store_code(
     if evidence is not None:
         files[layout.EVIDENCE_FILE] = evidence.dumps()
         earlier = state_in and state.copied(store.folder, state_in, origins)
-        if earlier:
-            return fields, files | earlier
-        now = streams.moment.snapshot(streams.code.values(), ({}, []), waits=False, outlives_script=True)
-        files |= state.dumps(now, watcher.launch(), origins, folders)
+        if not earlier:
+            now = streams.moment.snapshot(streams.code.values(), ({}, []), waits=False, outlives_script=True)
+        files |= earlier or state.dumps(now, watcher.launch(), origins, folders)
+        if tickets := [*streams.files.values(), *travelling.outside_calls.values()]:
+            transfers.deposit(store.folder, name, tickets)
     return fields, files

@@ -26,10 +26,12 @@ class JobWork(NamedTuple):
     """Whether it may import the user's modules."""
     timeout: float | None = None
     retries: int = 0
+    folders: Any = None
 
     def dumps(self, chunk_size: int, streams: Streams) -> bytes:
         """The file work.records. Raises pickle.PicklingError."""
         stored = _records("function", f"The function {self.title}, or something it uses,", self.f, streams)
+        stored += _records("folders", "The function for folder=", self.folders, streams) if self.folders else []
         streams.split = iter
         for number, start in enumerate(range(0, len(self.items), chunk_size)):
             streams.items = range(start, min(start + chunk_size, len(self.items)))

@@ -106,6 +106,9 @@ class MapEngine(ABC):
     def cannot_run(self, batch: Batch, error: Exception) -> None:
         """No worker can or may run the batch."""
 
+    def runner_died_in(self, item: Span, worker: int) -> None:  # noqa: B027
+        """That worker may still have the item's folder."""
+
     # Sending
 
     @property
@@ -213,6 +216,8 @@ class MapEngine(ABC):
             self.run_later(batch.span)
         else:
             running = self._all_but(batch, batch.checkpoint_item if item < 0 else item)
+            if batch.worker is not None and fault in (Fault.CRASH, Fault.MAYBE_A_LEAK, Fault.TIMEOUT):
+                self.runner_died_in(running, batch.worker)
             verdict = self.histories[running.indices[0]].cut_off(fault, repeatable=True)
             self.item_failed(running, error) if fault is Fault.TIMEOUT else self._follow(verdict, running, error)
 

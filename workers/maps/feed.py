@@ -53,7 +53,7 @@ class Feed:
         """What the iterable itself raised, after `drawn` items."""
         # Slicing is quicker than iterating. A slice of a range is a range, which costs nothing to make or to send.
         self._sliced: Any = iterables[0] if type(iterables[0]) in (range, list) and not self.star else None
-        self._are_at_hand = self.total is not None and all(map(holds_its_items, iterables))
+        self.is_at_hand = self.total is not None and all(map(holds_its_items, iterables))
         sources = list(map(as_drawn, iterables))
         self._items = zip(*sources, strict=False) if self.star else sources[0]
 
@@ -77,7 +77,7 @@ class Feed:
             items: list[Any] = []
             room, deadline = _BYTES_FORESEEN, time.monotonic() + _SECONDS_FORESEEN
             while not self.exhausted:
-                if not self._are_at_hand and (len(items) > most or room < 0 or time.monotonic() > deadline):
+                if not self.is_at_hand and (len(items) > most or room < 0 or time.monotonic() > deadline):
                     self._items = itertools.chain(iter(items), self._items)
                     return None
                 items += (more := self._pull(min(len(items) + 1, 4096)))

@@ -175,6 +175,8 @@ class LiveJob(WorkersJob):
                 resources.callback(recall.journal.close)
                 recall.open()
                 recall.expect(again) if again else recall.look_ahead(feed, is_lazy=False)
+            if spec.folders is not None:
+                resources.enter_context(spec.folders.with_drafts())
             if again is not None:
                 with self._lock:
                     for index in again.indices:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from workers.client import buffer_cache
 from workers.client.base import Client, Snapshot
 from workers.client.packing import error_of, for_workers_of, name_of, pack_code, shown_name, unpack_outcome
+from workers.client.submitting import submit
 from workers.errors import PayloadError, WorkerLost, WorkersError
 from workers.maps.engine import Batch, MapEngine, Span
 from workers.maps.feed import Feed, Finished, in_runs
@@ -24,7 +25,7 @@ from workers.serialize import pickling
 from workers.serialize.failures import payload_error
 from workers.serialize.streams import Streams
 from workers.signal_handlers import reraise_if_from_handler
-from workers.threads import on_main_thread
+from workers.threads import Once, on_main_thread
 from workers.worker.batches import MapSpec, error_payload, run_batch, source_of
 from workers.worker.item_copies import WROTE, returns_nothing
 from workers.worker.running import current_call
@@ -109,6 +110,7 @@ class Keeping(NamedTuple):
 _TICK = 0.1
 """How often a waiting map looks for workers that have joined."""
 _FEW = 256
+_RUNNER_STARTS_WITHIN = 10.0
 _RUN_BATCH = pickling.dumps_any(run_batch)
 
 
@@ -195,7 +197,7 @@ class Mapping(MapEngine):
         self.recall: Recall | None = None
         self.details: Details | None = None
         self._client, self._spec, self._policy = client, spec, policy
-        self._may_be_in_vain = self._streams.waits and returns_nothing(spec.f)
+        self._may_be_in_vain = self._streams.waits and returns_nothing(spec.f) and spec.folders is None
         self._changed_copy = ""
         """Names one that its items have changed."""
         self._news = MapNews(client, spec.f, feed.total)
@@ -447,6 +449,13 @@ class Mapping(MapEngine):
             self._give_up_all(span.part(0, begun), error)
         else:
             super().cut_off(batch, error, fault, item)
+
+    def runner_died_in(self, item: Span, worker: int) -> None:
+        if (folders := self._spec.folders) is not None:
+            with contextlib.suppress(Exception):  # the item's own error is to come
+                name = folders.name_of(item.indices[0], item.items[0] if self._spec.star else item.items[:1])
+                chore = submit(self._client, worker, folders.hand_over_leftovers, (item.indices[0], name), {})
+                chore.result(None if Once.wait(chore, _RUNNER_STARTS_WITHIN) or chore.running() else 0)
 
     def item_failed(self, item: Span, error: Exception) -> None:
         self._news.item_failed(item.indices[0], error)

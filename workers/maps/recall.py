@@ -35,7 +35,7 @@ def work_of(client: Client, spec: MapSpec, key: Callable[..., Any] | None = None
     set_up, variables, included = client.surroundings()
     calls = [one if isinstance(one, tuple) else pickling.loads(private_copy(one)) for one in set_up]
     around = ItemSurroundings(calls, variables, included)
-    return CurrentWork(spec.f, around, star=spec.star, seed=spec.seed, key=key)
+    return CurrentWork(spec.f, around, star=spec.star, seed=spec.seed, key=key, folders=spec.folders)
 
 
 def file_checker(client: Client, target: Target) -> CheckFiles:

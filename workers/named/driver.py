@@ -26,7 +26,7 @@ from workers.protocol import requests
 from workers.protocol.bundles import bundle
 from workers.protocol.named import Greeting, LaunchConfig
 from workers.protocol.parcel import Parcel
-from workers.serialize import by_value
+from workers.serialize import by_value, travelling
 from workers.serialize.streams import Streams
 from workers.snapshot.manifest import Part
 from workers.snapshot.taking.sources import sources
@@ -60,6 +60,7 @@ def project_names() -> Iterator[str]:
 # The driver
 
 _LAST_WORDS = 5.0
+_RECENT_SNAPSHOTS = 256
 
 
 class AttachedDriver(SessionDriver):
@@ -76,6 +77,8 @@ class AttachedDriver(SessionDriver):
         )
         self._session = ServiceLane(stream, self, lost)
         by_value.meets_earlier_runs = True
+        self._files: dict[tuple[int, bool], dict[str, Any]] = {}
+        """The tickets of the inputs that were sent with a snapshot, for work that outlives the script or for other."""
 
     @property
     def is_connected(self) -> bool:
@@ -127,9 +130,21 @@ class AttachedDriver(SessionDriver):
             sources.hold(project_names())
         super().look(work)
 
+    def state(self, work: Streams) -> Snapshot:
+        state = super().state(work)
+        if work.files or work.outlives_script:
+            self._files.setdefault((state.number, work.outlives_script), {}).update(work.files)
+            for old in list(self._files)[:-_RECENT_SNAPSHOTS]:
+                self._files.pop(old, None)
+        return state
+
     def keep_state(self, key: int, state: Snapshot) -> None:
         if isinstance(state, Part):
             deposit(self, state)
+            own = self._files.pop((state.number, True), None)
+            tickets = [*(self._files.pop((state.number, False), {}) if own is None else own).values()]
+            if tickets := [*tickets, *travelling.outside_calls.values()]:
+                self.ask(requests.DepositFiles(state.number, [(one.id, one.size, one.origin) for one in tickets]))
         if key != WITH_THE_CLUSTER:  # the cluster keeps those for as long as it needs them
             super().keep_state(key, state)
 

@@ -19,7 +19,7 @@ from workers.protocol.calls import DRIVER_ID
 from workers.protocol.codec import pack
 from workers.protocol.named import NOT_YET_KNOWN, MapPolicy, MapWork
 from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
-from workers.serialize import pickling
+from workers.serialize import pickling, travelling
 from workers.serialize.failures import payload_error
 from workers.serialize.streams import FUNCTION, Streams
 from workers.store import inputs, keys, results
@@ -78,6 +78,7 @@ class _Handover:
     def look(self) -> None:
         self.reading = Reading(self._client, self._name)
         self.reading.open()
+        self.reading.collect(anywhere=True)
         self._reuse = Reuse(
             self.reading.index, self.work, self._choices, file_checker(self._client, self._policy.target)
         )
@@ -113,6 +114,8 @@ class _Handover:
 
     def offer_stage(self, columns: Sequence[Any]) -> bool:
         """The coordinator is to find the good results, and to hand the items out, once a worker has prepared them."""
+        if travelling.is_in_use():  # files go from one stage to the next by way of the script
+            return False
         streams = Streams(self._spec.f, outlives_script=True)
         for column in columns:
             streams.note(getattr(column, "classes", ()))
@@ -185,6 +188,7 @@ class _Handover:
     def _described(self, run: bytes, grid: bytes, total: int, streams: Streams | None) -> MapWork:
         uses = self.work.uses
         work = MapWork(run, shown_name(self._spec.f), uses.id, grid, total, self._spec.options)
+        work = work._replace(has_folders=self._spec.folders is not None)
         if streams is None:
             return work
         self._client.keep_state(WITH_THE_CLUSTER, state := self._client.state(streams))

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -81,6 +82,12 @@ class Reading:
                     return True
             cursor, status = self.ask(0, decides=False)
 
+    def collect(self, *, anywhere: bool) -> None:
+        """The files that waited when it last looked. Unless `anywhere`, only if the map was made in this folder."""
+        if self.status is not None and self.status.has_outputs:
+            self._client.ask(requests.Collect(self._name, None if anywhere else os.getcwd()))
+            self.status = self.status._replace(has_outputs=not anywhere)
+
     def payloads(self, places: Sequence[Sequence[int]]) -> list[Payload | None]:
         """`places` has a column for each field of `Place`. None stands for a value that is damaged."""
         request = requests.ReadValues(self._name, self.map_id, Parcel([memoryview(pack(places))]))
@@ -152,6 +159,11 @@ class NamedJob(WorkersJob):
             self._client.after_output()
         return self._values if self._waits else list(self._values)
 
+    def wait(self, *args: Any, **options: Any) -> Any:
+        status = super().wait(*args, **options)
+        self._reading.collect(anywhere=False)
+        return status
+
     def let_go(self) -> None:
         """The map is about to be deleted. What has been read of it is all that there will be."""
         self._is_let_go = True
@@ -183,6 +195,7 @@ class NamedJob(WorkersJob):
 
     def _await_news(self, seconds: float) -> None:
         self._catch_up(min(seconds, _LONGEST_WAIT))
+        self._reading.collect(anywhere=False)
         self._has_just_looked = threading.get_ident()
 
     def _catch_up(self, patience: float) -> None:
@@ -235,6 +248,7 @@ class NamedJob(WorkersJob):
     def _load(self) -> bool:
         """The values that have come since the last time. False if some were damaged, and are to be computed again."""
         with self._lock:
+            self._reading.collect(anywhere=True)
             index, run = self._reading.index, self._reading.index.run
             if len(self._loaded) != len(run.rows):
                 self._values, self._loaded = [None] * len(run.rows), bytearray(len(run.rows))

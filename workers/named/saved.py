@@ -19,6 +19,7 @@ from workers.protocol import messages, requests
 from workers.protocol.calls import DRIVER_ID, CallSpec, Fault
 from workers.protocol.named import HIDDEN, name_of_a_map
 from workers.protocol.parcel import private_copy
+from workers.serialize import travelling
 from workers.serialize.streams import Streams
 from workers.threads import in_background
 
@@ -75,6 +76,8 @@ def follow_saved(client: Client, future: Future[Any], name: str, token: int) -> 
 
 
 def _can_wait_there(client: Client, futures: Sequence[Future[Any]]) -> bool:
+    if travelling.is_in_use():  # files go from one stage to the next by way of the script
+        return False
     seen = set(map(id, waiting := list(futures)))
     for future in waiting:
         call, is_ours = future._call, getattr(future, "_client", None) is client

@@ -55,6 +55,7 @@ class MapWork(NamedTuple):
     """The saved call that is to give its items."""
     good: Sequence[tuple[bytes, bytes, bool]] = ()
     """For then: the versions in its store that still hold, each with whether it is only for its own position."""
+    has_folders: bool = False
 
 
 class MapPolicy(NamedTuple):
@@ -82,6 +83,8 @@ class MapStatus(NamedTuple):
     running: Sequence[int]
     checkpoints: int
     """How many of its items have one."""
+    has_outputs: bool
+    """Whether files wait for a script."""
 
 
 class ItemsNeeded(WorkersError):

@@ -97,6 +97,12 @@ class Content:
         for number, span in spans(self._sizes, self.filled, end):
             self._store(number, span, data[: span.stop - span.start])
             data = data[span.stop - span.start :]
+        self.grow_to(end)
+
+    def read(self, start: int, end: int) -> list[memoryview]:
+        return pieces(self.parts, start, end)
+
+    def grow_to(self, end: int) -> None:
         self.filled = end
         grown, self._grown = self._grown, Once()
         grown.settle()

@@ -8,7 +8,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from workers.serialize import buffers, generators, sentinels, streams
+from workers.serialize import buffers, generators, sentinels, streams, travelling
 from workers.serialize.caches import CachedFunction
 from workers.serialize.pickling import ATOMS, PROTOCOL
 from workers.signal_handlers import reraise_if_from_handler
@@ -78,10 +78,16 @@ class Frozen:
         )
         return alike and all(map(bytes.startswith, self._buffers, now.buffers))  # as fast as memory allows
 
-    def copy(self) -> Any:
+    @property
+    def has_files(self) -> bool:
+        return any(isinstance(one, travelling.Travels) for one in self._cloner.shared)
+
+    def copy(self, *, pins_files: bool = False) -> Any:
         """A deep copy that shares whatever travels by identity."""
         reader = _Reader(io.BytesIO(self._data), buffers=map(bytearray, self._buffers))
         reader.shared = self._cloner.shared
+        if pins_files and self.has_files:
+            reader.shared = [one.pinned() if isinstance(one, travelling.Travels) else one for one in reader.shared]
         copy, copied_generators = reader.load()
         for pair in zip(self._cloner.generators, copied_generators, strict=True):
             streams.note_copy(*pair)
@@ -93,7 +99,8 @@ def _clone(value: Any, last: _Copy | None) -> _Copy:
     try:
         if last is not None and last.frozen is not None and last.frozen.is_still(value):
             return last
-        return _Copy(value, frozen := Frozen(value), frozen.copy())
+        frozen = Frozen(value)
+        return _Copy(value, None if frozen.has_files else frozen, frozen.copy(pins_files=True))
     except Exception as error:  # sending it will say what is wrong
         reraise_if_from_handler(error)
         return _Copy(value, None, value)
@@ -119,7 +126,7 @@ class _Cloner(pickle.Pickler):
         else:
             is_shared = (
                 issubclass(kind, _SHARED)
-                or kind.__module__.startswith("workers.")
+                or kind.__module__.partition(".")[0] == "workers"
                 or buffers.window_of(obj) is not None
             )
             is_shared = is_shared or self._sentinels.reduce(obj) is not NotImplemented

@@ -21,6 +21,7 @@ from workers.errors import (
 )
 from workers.protocol.parcel import Parcel, Payload, traceback_in, with_traceback
 from workers.serialize.pickling import dumps, loads, loads_into
+from workers.serialize.travelling import CannotTravel
 from workers.signal_handlers import reraise_if_from_handler
 
 _LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -77,6 +78,8 @@ def _with_source(trace: str) -> str:
 
 def payload_error(what: str, verb: str, cause: BaseException) -> PayloadError:
     reraise_if_from_handler(cause)
+    if isinstance(cause, CannotTravel):
+        return cause
     why = lack_of_memory(cause) or f"{type(cause).__name__}: {_text(cause)}"
     error = PayloadError(f"{what} could not be {verb}: {why}")
     error.__cause__ = cause

@@ -15,7 +15,7 @@ from typing import Any
 
 from workers.errors import PayloadError
 from workers.protocol.parcel import INLINE_LIMIT, Parcel, Payload, Ref, copy_of
-from workers.serialize import annotations, buffers, by_value, caches, generators, sentinels
+from workers.serialize import annotations, buffers, by_value, caches, generators, sentinels, travelling
 from workers.serialize.by_value import Loaded, Namespace
 from workers.serialize.lookups import mentioned_names
 from workers.serialize.streams import Streams
@@ -96,6 +96,8 @@ class Pickler(annotations.Pickler):  # type: ignore[misc]
         self.code: list[Any] = []
         """The functions, classes and modules that it has met."""
         self.generators: list[Any] = []
+        self.files: list[tuple[Any, Any]] = []
+        """Each with its ticket, if it has one that this process answers for."""
         self._self_contained, self._copies_maps = self_contained, copies_maps
         self._sentinels = sentinels.Reducer()
 
@@ -110,6 +112,8 @@ class Pickler(annotations.Pickler):  # type: ignore[misc]
             self.refs.append(obj)
             self.code += obj.code
             return ref_at, (len(self.refs) - 1,)
+        elif issubclass(kind, travelling.Travels):
+            return self._reduce_file(obj)
         elif kind is caches.CachedFunction:
             self.code.append(obj.__wrapped__)
             if not by_value.importable(obj):
@@ -129,6 +133,11 @@ class Pickler(annotations.Pickler):  # type: ignore[misc]
             return reduced
         return by_value.mend(obj, super().reducer_override(obj))
 
+    def _reduce_file(self, file: Any) -> Any:
+        reduced, ticket = file.for_sending()
+        self.files.append((file, ticket))
+        return reduced
+
     def _version(self, cached: Any) -> caches.Version | None:
         pickler = _ForDigest()
         pickler.dump(cached.__wrapped__)
@@ -146,6 +155,12 @@ class _ForDigest(Pickler):
 
     def _version(self, cached: Any) -> None:
         return None
+
+
+class _Looking(Pickler):
+    def _reduce_file(self, file: Any) -> Any:
+        self.files.append((file, None))
+        return int, ()
 
 
 class _Opening(threading.local):
@@ -187,6 +202,11 @@ def dumps_any(
     copies_maps = streams is not None and streams.copies_maps
     pickler = Pickler(self_contained=self_contained, copies_maps=copies_maps)
     pickler.dump(value)
+    if pickler.files:
+        sent = [pair for pair in pickler.files if pair[1] is not None]
+        travelling.outside_calls.update(sent if streams is None or streams.f is None else ())
+        if streams is not None:
+            streams.files.update((ticket.id, ticket) for _, ticket in sent)
     if streams is not None:
         streams.note(pickler.code, pickler.refs)
         if (arranged := streams.arrange(value, pickler.generators, generators_in)) is not None:
@@ -224,9 +244,13 @@ def code_in(value: object) -> list[Any]:
     return _looked_through(value).code
 
 
+def files_in(value: object) -> list[Any]:
+    return [file for file, _ in _looked_through(value).files] if travelling.is_in_use() else []
+
+
 def _looked_through(value: object) -> Pickler:
     """As far as it can be pickled."""
-    pickler = Pickler(file=types.SimpleNamespace(write=len))
+    pickler = _Looking(file=types.SimpleNamespace(write=len))
     with contextlib.suppress(Exception):
         pickler.dump(value)
     return pickler

@@ -121,6 +121,8 @@ class Streams:
         """The functions, classes and modules that its payloads hold."""
         self.shared: dict[str, Any] = {}
         """The generators in the shared values that they mention."""
+        self.files: dict[str, Any] = {}
+        """By id, the tickets of the files that they mention."""
         self._given: dict[str, Any] = {}
 
     @property

@@ -92,17 +92,25 @@ def write(path: str, content: bytes, mode: int = 0o600) -> None:
 
 def private_folders() -> Iterator[str]:
     """The caches that can be trusted, best first. Each is made only when it is asked for."""
-    import tempfile
-
     home = os.path.expanduser("~")
     parent = os.environ.get("XDG_CACHE_HOME") or (os.path.join(home, ".cache") if os.path.isdir(home) else "")
     if os.path.isabs(parent) and _claim(folder := os.path.join(parent, "hpc-workers", "code")):
         yield folder
     with contextlib.suppress(OSError):
-        user = "" if sys.platform == "win32" else f"-{os.geteuid()}"
-        if _claim(folder := os.path.join(tempfile.gettempdir(), f"hpc-workers{user}")):
-            yield folder
-        yield tempfile.mkdtemp(prefix="hpc-workers-")  # someone else has taken that name
+        yield from temporary_folders(None)
+
+
+def temporary_folders(parent: str | None) -> Iterator[str]:
+    """Those of them that are on this host alone."""
+    import tempfile
+
+    if _claim(folder := temporary_name(parent or tempfile.gettempdir())):
+        yield folder
+    yield tempfile.mkdtemp(prefix="hpc-workers-", dir=parent)  # someone else has taken that name
+
+
+def temporary_name(parent: str) -> str:
+    return os.path.join(parent, "hpc-workers" if sys.platform == "win32" else f"hpc-workers-{os.geteuid()}")
 
 
 def _claim(folder: str) -> bool:
@@ -147,7 +155,7 @@ def _hold(folder: str) -> bool:
         os.utime(stamp)
     with contextlib.suppress(OSError):
         for _ in range(100):  # a cleaner has the lock only for a moment
-            if _lock(descriptor, alone=False):
+            if lock(descriptor, alone=False):
                 break
             time.sleep(0.05)
     with contextlib.suppress(OSError):
@@ -157,7 +165,7 @@ def _hold(folder: str) -> bool:
     return False
 
 
-def _lock(descriptor: int, *, alone: bool) -> bool:
+def lock(descriptor: int, *, alone: bool) -> bool:
     """False if another process is in the way. Raises OSError where the file system has no locks."""
     if sys.platform == "win32":  # a folder with an open file in it cannot be renamed, which serves as well
         return True
@@ -184,7 +192,7 @@ def _clean(cache: str) -> None:
                 shutil.rmtree(folder)
             elif is_old(stamp := os.path.join(folder, _STAMP)):
                 with open(stamp, "r+b") as file:
-                    if not _lock(file.fileno(), alone=True) or not is_old(stamp):
+                    if not lock(file.fileno(), alone=True) or not is_old(stamp):
                         continue
                     if sys.platform == "win32":
                         file.close()

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from workers.protocol.parcel import INLINE_LIMIT, Parcel, Payload
-from workers.serialize import annotations, buffers, by_value, generators, homes, pickling, sentinels
+from workers.serialize import annotations, buffers, by_value, generators, homes, pickling, sentinels, travelling
 from workers.serialize.homes import Home, Identities
 from workers.snapshot.manifest import number_of
 
@@ -133,6 +133,7 @@ def pickled(
     pickler.dump(value)
     if only_if_small and pickler.buffers:
         raise TooLarge
+    travelling.outside_calls.update(pair for pair in pickler.files if pair[1] is not None)
     found = pickler.buffers, pickler.refs, pickler.code, pickler.generators, tuple(pickler.homes)
     return Pickled(pickler.file.getvalue(), *found)
 

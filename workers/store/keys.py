@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from workers.errors import WorkersError
 from workers.evidence import bytecode
-from workers.serialize import generators, homes
+from workers.serialize import generators, homes, pickling, travelling
 from workers.serialize.buffers import window_of
 from workers.serialize.by_value import closure_of
 from workers.serialize.caches import CachedFunction
@@ -190,22 +190,34 @@ class Naming(NamedTuple):
     """Whether an item is a tuple of arguments."""
     seed: int | None = None
     key: Callable[..., Any] | None = None
+    folder: Callable[[int, Sequence[Any]], str] | None = None
+    """Names an item's folder."""
+    counts_position: bool = False
 
     def names_of(self, indices: Sequence[int], items: Sequence[Any]) -> Iterable[Any]:
         arguments = items if self.star else zip(items)
-        names = arguments if self.key is None else itertools.starmap(self.key, arguments)
+        names: Iterable[Any] = arguments if self.key is None else itertools.starmap(self.key, arguments)
+        if self.folder is not None or self.counts_position or (self.key is not None and travelling.is_in_use()):
+            names = map(self._with_files, names, indices, items if self.star else zip(items))
         return names if self.seed is None else zip(names, itertools.repeat(self.seed), indices)
+
+    def _with_files(self, name: Any, index: int, args: Sequence[Any]) -> Any:
+        files = [file.identity() for file in pickling.files_in(args)] if self.key else []
+        more = self.folder and self.folder(index, args), index if self.counts_position else None, files or None
+        return name if more == (None, None, None) else (name, more)
 
     def keys_of(self, indices: Sequence[int], items: Sequence[Any], digester: "Digester") -> list[bytes]:
         """Raises WorkersError."""
         kinds, found = set(map(type, itertools.chain.from_iterable(items) if self.star else items)), []
-        if self.key is None and self.seed is None and kinds <= ATOMS:
+        if self.key is None and self.seed is None and kinds <= ATOMS and not (self.folder or self.counts_position):
             return of_plain_tuples(self.names_of(indices, items))
         for index, name in zip(indices, self.names_of(indices, items), strict=True):
             try:
                 found.append(digester.digest(name))
             except Exception as error:
                 reraise_if_from_handler(error)
+                if isinstance(error, travelling.CannotTravel):
+                    raise
                 raise WorkersError(
                     f"Item {index} cannot be named in the store ({type(error).__name__}: {error}). Pass key=, a"
                     " function that takes an item's arguments and returns something simple that identifies it."
@@ -290,6 +302,8 @@ class Digester:
             return b"K" + bytecode.read(value).digest
         if issubclass(kind, pathlib.PurePath):
             return self._in_order(b"p", (value.as_posix(),))
+        if issubclass(kind, travelling.Travels):
+            return self._or_unique(lambda: tagged(b"P", marshal.dumps(value.identity(), _STABLE_MARSHAL)))
         if issubclass(kind, enum.Enum):
             return self._in_order(b"e", (kind, value.name, value.value))
         if kind in (staticmethod, classmethod):

@@ -4,6 +4,7 @@ import array
 import collections
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from importlib import import_module
 from typing import Any, Literal, NamedTuple, get_args
 
 from workers.errors import StaleResults
@@ -23,7 +24,7 @@ _WORTH_ASKING = 3600.0
 """Seconds of work, from which results are not computed again unasked."""
 _AT_ONCE = 1 << 14
 _UNKNOWN = "its record"
-_ABOUT_FILES = (FactKind.READ, FactKind.NAMED, FactKind.MENTIONED, FactKind.LISTED, FactKind.MATCHED, FactKind.PROBED)
+_ABOUT_FILES = frozenset(FactKind) - {FactKind.WRITTEN, FactKind.IMPORTED, FactKind.DREW, FactKind.DREW_GLOBAL}
 
 
 class Choices(NamedTuple):
@@ -51,9 +52,12 @@ class CurrentWork:
         star: bool,
         seed: int | None = None,
         key: Callable[..., Any] | None = None,
+        folders: Any = None,
     ) -> None:
         """With `star`, each item is a tuple of arguments."""
-        self.uses, self.naming = Uses(f, around), keys.Naming(star, seed, key)
+        counts_position = getattr(getattr(f, "func", f), "uses_its_position", None) is True
+        self.uses = Uses(f, around)
+        self.naming = keys.Naming(star, seed, key, folders and folders.name_of, counts_position)
         self.generators = script_generators(self.uses)
 
     def keys_of(self, indices: Sequence[int], items: Sequence[Any], *, is_tolerant: bool = False) -> list[bytes]:
@@ -289,7 +293,12 @@ class Reuse:
                 seen.add(id)
                 facts.update((fact, None) for fact in (trace or Trace()).facts if fact.kind in _ABOUT_FILES)
         if new := [fact for fact in facts if fact not in self._file_changes]:
-            self._file_changes.update(zip(new, self._check_files(new), strict=True))
+            folders = [fact for fact in new if fact.kind == FactKind.LEFT]
+            read = [fact for fact in new if fact.kind != FactKind.LEFT]
+            self._file_changes.update(zip(read, self._check_files(read) if read else (), strict=True))
+            for fact in folders:  # these are at the script's
+                is_there = import_module("workers.files.inbox").is_as_left(fact.name, (fact.digest or b"").decode())
+                self._file_changes[fact] = None if is_there else b"gone"
 
     def _changed_facts(self, catalogue: bytes, id: bytes) -> dict[str, bytes | None]:
         """By label. That of a file which was only mentioned begins with FILE."""

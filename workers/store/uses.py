@@ -433,6 +433,8 @@ def unbound(f: Any) -> tuple[Any, dict[str, Any]]:
     owner = getattr(f, "__self__", None) if inspect.isroutine(f) else f
     if owner is None or isinstance(owner, type | types.ModuleType) or hasattr(owner, "__wrapped__"):
         return f, bound
+    if hasattr(owner, "takes_a_folder"):  # a command's line is its code
+        return f, bound
     return type(f) if owner is f else getattr(f, "__func__", f.__name__), bound | {"self": owner}
 
 

@@ -15,7 +15,7 @@ from workers.protocol import messages, requests
 from workers.protocol.bundles import bundle, refs_of, unbundle
 from workers.protocol.codec import pack
 from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
-from workers.serialize import pickling
+from workers.serialize import pickling, travelling
 from workers.serialize.by_value import Loaded, closure_of
 from workers.serialize.failures import dumps_error, payload_error
 from workers.worker import item_copies, running, seeds
@@ -38,15 +38,23 @@ class MapSpec(NamedTuple):
     reducer: Callable[[Any, Any], Any] | None
     keep_going: bool
     """Whether the items after a failed one are still wanted."""
+    folders: Any = None
+    """For `folder=`. See `workers.files.folders`."""
 
     @property
     def code(self) -> Any:
         """The part that a worker loads once. Most often it is the function alone, whose pickle may be at hand."""
-        return self.f if self.reducer is None else (self.f, self.reducer)
+        return self.f if self.reducer is self.folders is None else _Code(self.f, self.reducer, self.folders)
 
     @property
     def options(self) -> "Options":
         return self.star, self.seed, self.reducer is not None, self.keep_going
+
+
+class _Code(NamedTuple):
+    f: Callable[..., Any]
+    reducer: Callable[[Any, Any], Any] | None
+    folders: Any
 
 
 Options = tuple[bool, int | None, bool, bool]
@@ -117,6 +125,7 @@ def run_items(
 ) -> tuple[list[Any], list[ItemError], "BatchReport | None"]:
     """Gives a value for each item that ran, which is None if it failed."""
     call.ready()
+    call.indices = indices
     remaining = item_copies.each_with_its_own(items[:left] if (left := call.calls_left()) else items)
     if tracer is None:
         return *_run_all(call, spec, remaining, indices), None
@@ -139,7 +148,7 @@ def _run_all(
     bare = call.timeout is None and spec.seed is None and call.checkpoint is None and not _has_checkpoint(spec.f)
     run = (
         _bare_loop
-        if bare and not call.streams
+        if bare and not call.streams and spec.folders is None
         else _careful_loop
         if spec.seed is None
         else seeds.restoring()(_careful_loop)
@@ -160,6 +169,7 @@ def _run_all(
             item_errors.append(item_error(call, at, outcome, error))
             if outcome != messages.RAISED or not spec.keep_going:
                 break
+    call.check_inputs()
     return values, item_errors
 
 
@@ -184,9 +194,9 @@ def spec_of(call: Running, source: Source, options: Options) -> MapSpec:
         else _recent.pop(name, None)
     )
     code = call.adopt(known)  # a call in between may have brought other values of the same globals
-    star, seed, reduces, keep_going = options
-    f, reducer = code if reduces else (code, None)
-    return MapSpec(f, star, seed, reducer, keep_going)
+    star, seed, _, keep_going = options
+    f, reducer, folders = code if type(code) is _Code else (code, None, None)
+    return MapSpec(f, star, seed, reducer, keep_going, folders)
 
 
 def _copies_for(call: Running, f: Any, items: Sequence[Any]) -> dict[str, Any]:
@@ -230,7 +240,10 @@ def _careful_loop(
         call.begin_item(indices[at])
         if spec.seed is not None:
             call.seed = seeds.seed_item(spec.seed, indices[at])
-        values.append(call.call(spec.f, item if spec.star else (item,), {}))
+        args = item if spec.star else (item,)
+        values.append(
+            spec.folders.call(call, indices[at], spec.f, args) if spec.folders else call.call(spec.f, args, {})
+        )
 
 
 def _is_held_elsewhere(values: list[Any]) -> bool:
@@ -248,6 +261,7 @@ def item_error(call: Running, at: int, outcome: int, error: BaseException) -> It
     return at, outcome, [bytearray(part) for part in payload.parts], payload.refs
 
 
+@travelling.returning()
 def _pack(
     call: Running, count: int, values: list[Any], item_errors: list[ItemError], more: tuple[Any, ...], *, folded: bool
 ) -> Payload:
@@ -300,12 +314,23 @@ def run_named_batch(arguments: Payload) -> Packed:
     results: list[Payload] = []
     for at, value in enumerate(values):
         try:
-            results.append(error_payload(errors[at]) if at in errors else pickling.dumps(value, snapshot=False))
+            with travelling.returning():
+                results.append(error_payload(errors[at]) if at in errors else pickling.dumps(value, snapshot=False))
         except Exception as error:
             failure = payload_error("The result", f"pickled on {call.place}", error)
             errors[at] = item_error(call, at, messages.RAISED, failure)
             results.append(error_payload(errors[at]))
     return _answer([errors[at][1] if at in errors else messages.VALUE for at in range(len(values))], results, report)
+
+
+def hand_over_leftovers(arguments: Payload) -> None:
+    """In a new runner, for the item in which the last one died. It takes what `run_named_batch` does."""
+    call = current_call()
+    assert call is not None
+    (options, (index,), _), (code, payload) = unbundle(arguments)
+    spec, item = spec_of(call, (refs_of(code)[0], None, ()), options), call.load("An argument", payload).value
+    if spec.folders is not None:
+        spec.folders.hand_over_leftovers(index, spec.folders.name_of(index, item if spec.star else (item,)))
 
 
 def prepare_items(columns: Sequence[Any], seed: int | None, run: bytes) -> Packed:

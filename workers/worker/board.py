@@ -29,8 +29,9 @@ DRAINS: Final = 14  # how often it has set about emptying an output pipe
 SIGNAL_TICKET: Final = 15  # for which call, item and reason the last SIGINT was sent
 SIGNAL_ITEM: Final = 16
 SIGNAL_REASON: Final = 17
+CPUS: Final = 18  # how many the worker has
 
-SIZE: Final = 18 * 8
+SIZE: Final = 19 * 8
 
 # Values of SIGNAL_REASON
 FOR_TIMEOUT: Final = 1

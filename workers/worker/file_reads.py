@@ -23,7 +23,8 @@ Seen = dict[tuple[int, str], tuple[int, int, int, int] | None]
 
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _READ_SOURCE_CODE = ("linecache", "tokenize")
-_CALL_THE_USER = ("workers.worker.batches", "workers.worker.running", "workers.worker.file_reads")
+_CALL_THE_USER = {f"workers.worker.{name}" for name in ("batches", "running", "file_reads")}
+_CALL_THE_USER |= {"workers.files.folders", "workers.files.command"}
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 _MOST_REMEMBERED = 20_000
 _NATIVE_READERS = {
@@ -53,6 +54,9 @@ remembered_whole: set[str] = set()
 of_item: Seen = {}
 """Since the running item began."""
 is_in_item = False
+own_folders: set[str] = set()
+"""The library's scratch folders and copies. What is in those is no input, or counts in another way."""
+_unnoticed = 0
 _first_folder: str | None = None
 """The working folder of the running batch. Names are relative to that, even if an item goes elsewhere."""
 
@@ -104,13 +108,33 @@ def note_path(path: Any, kind: int = FactKind.READ) -> None:
         note(kind, name)
 
 
+def note_of_item(kind: int, name: str, state: Any = None) -> None:
+    if is_in_item:
+        of_item.setdefault((kind, name), state or files.stamp_of(name))
+
+
+@contextlib.contextmanager
+def unnoticed() -> Iterator[None]:
+    """Around the library's own work on files."""
+    global _unnoticed
+    _unnoticed += 1
+    try:
+        yield
+    finally:
+        _unnoticed -= 1
+
+
 def note(kind: int, name: str) -> None:
+    if _unnoticed:
+        return
     if name.startswith(files.OF_THE_SYSTEM) or any(part in name for part in _INSTALLED) or project.is_standard(name):
         return
     if (functions := _users_functions(is_import=kind == FactKind.IMPORTED)) is None:
         return
     if is_in_item and not os.path.isabs(name) and not is_in_first_folder():
         name = os.path.abspath(name)
+    if own_folders and name.startswith(tuple(own_folders)):
+        return
     if kind == FactKind.READ and os.path.islink(name):  # the link may be in a scratch folder
         note(kind, os.path.realpath(name))
     key, stamp = (kind, os.path.normpath(name)), state_of(kind, name)

@@ -35,7 +35,7 @@ class _Kinds(dict[type, int]):
         is_code = issubclass(kind, type | types.FunctionType | types.BuiltinFunctionType | types.ModuleType | enum.Enum)
         if issubclass(kind, tuple | frozenset):
             found = _UNCHANGING
-        elif is_code or kind is object or module.startswith("workers.") or generators.kind_of(kind) is not None:
+        elif is_code or kind is object or module.partition(".")[0] == "workers" or generators.kind_of(kind) is not None:
             found = _IGNORED
         elif kind.__hash__ not in (None, object.__hash__) and not module.startswith("torch"):
             found = _IGNORED  # it is hashed by its value, so that does not change

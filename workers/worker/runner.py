@@ -251,7 +251,7 @@ class _Runner:
         if not flags & messages.CHORE:
             cells[WORK_DONE] += 1
         if call.timed_out:
-            family.kill_descendants(os.getppid(), since=cells[BEGAN_AT])
+            call.end_children(cells[BEGAN_AT])
         self._outputs.flush()
         self._barrier.wait()
         peak = inside.peak_memory() if seconds > _MEASURED_FROM else 0

@@ -1,5 +1,6 @@
 """Running one call, in a runner or in the caller's own thread, and what the call can learn of itself."""
 
+import contextlib
 import gc
 import marshal
 import math
@@ -9,14 +10,14 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from workers.errors import Requeue, WorkersError
 from workers.protocol import messages
 from workers.protocol.calls import MAX_REQUEUES, Call, Fault, requeued_too_often
 from workers.protocol.parcel import Payload, private_copy
-from workers.serialize import buffers, pickling, streams
+from workers.serialize import buffers, pickling, streams, travelling
 from workers.serialize.by_value import Loaded, Namespace
 from workers.serialize.failures import dumps_error, payload_error
 from workers.serialize.streams import Stream
@@ -57,6 +58,11 @@ def successor_of(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
 class Running:
     """Runs calls, one at a time, and holds the state of the current one."""
 
+    is_supervised = False
+    """Whether its process has a parent that outlasts it, and ends what it leaves."""
+    file_store: tuple[str, str] | None = None
+    """Of a detached job: the folders for its inputs and its outputs."""
+
     def __init__(self, place: str, cells: Cells | None = None, namespace: Namespace | None = None) -> None:
         self.place = place
         """Names this process in errors."""
@@ -84,6 +90,25 @@ class Running:
         self.looks_up_names = False
         self.maps_begun = 0
         self.max_calls: int | None = None
+        self.indices: Sequence[int] | None = None
+        """Of the running batch's items."""
+        self.item_folder: tuple[str, str, bool] | None = None
+        """Of the running item: where it is, its name at the caller's, and whether the function is a `Command`."""
+        self.input_paths: dict[object, str] = {}
+        """Where the files that it has used are. These three last as long as a call or a batch."""
+        self.input_checks: list[Callable[[], object]] = []
+        self.on_leaving: list[Callable[[], object]] = []
+
+    @property
+    def index(self) -> int:
+        """The running item's position in its map."""
+        at = int(self.cells[ITEM])
+        return at if self.indices is None else self.indices[at]
+
+    @property
+    def cpus(self) -> int:
+        """0 if it has been given none of its own."""
+        return int(self.cells[board.CPUS])
 
     def execute(
         self,
@@ -138,6 +163,8 @@ class Running:
                     self.ready()
                     self.begin_item(0)
                     value = self.call(f, args, kwargs)
+                    if self.input_checks:
+                        self.check_inputs()
                 return self._dumps_result(value)
             finally:
                 cells[ARMED] = cells[DEADLINE] = 0
@@ -149,7 +176,7 @@ class Running:
             self.note_error(error)
             return messages.TIMED_OUT if self.timed_out else outcome, dumps_error(error, self.place)
         finally:
-            self.checkpoint = self.seed = None
+            self.checkpoint = self.seed = self.indices = None
             self.looks_up_names, self.maps_begun = False, 0
 
     def calls_left(self) -> int | None:
@@ -219,6 +246,30 @@ class Running:
                 self.report_draws(tokens)
         while self._map_copies:
             buffers.write_back(*self._map_copies.pop())
+        if self.input_paths:
+            self.input_paths, self.input_checks = {}, []
+            while self.on_leaving:
+                self.on_leaving.pop()()
+
+    def check_inputs(self) -> None:
+        """Raises WorkersError if a File has changed while it was in use."""
+        for check in self.input_checks:
+            check()
+
+    def end_children(self, since: float) -> None:
+        """Those that it has started after this monotonic time."""
+
+    @contextlib.contextmanager
+    def clock_stopped(self) -> Iterator[None]:
+        """An item's timeout is not for the time that its inputs take to come."""
+        deadline, began = self.cells[DEADLINE] * self.is_supervised, time.monotonic()
+        if deadline:
+            self.cells[DEADLINE] = 0
+        try:
+            yield
+        finally:
+            if deadline:
+                self.cells[DEADLINE] = deadline + time.monotonic() - began
 
     def note_error(self, error: BaseException) -> None:
         """Sees each exception that ends a call, before it is pickled."""
@@ -294,7 +345,8 @@ class Running:
         try:
             if (plain := pickling.dumps_plain(value)) is not None:
                 return messages.PLAIN if isinstance(plain, bytes) else messages.VALUE, plain
-            return messages.VALUE, pickling.dumps_any(value, snapshot=False)
+            with travelling.returning():
+                return messages.VALUE, pickling.dumps_any(value, snapshot=False)
         except Exception as error:
             raise payload_error("The result", f"pickled on {self.place}", error) from error
 
@@ -351,6 +403,10 @@ class Inline(Running):
 
     def should_stop(self) -> bool:
         return self._outer is not None and self._outer.should_stop()
+
+    @property
+    def cpus(self) -> int:
+        return 0 if self._outer is None else self._outer.cpus
 
     def time_left(self) -> float:
         return math.inf if self._outer is None else self._outer.time_left()

@@ -1,5 +1,6 @@
 """A runner's current call, and the runner as a client: nested calls, handles, channels and checkpoints."""
 
+import os
 import socket
 import sys
 import weakref
@@ -21,6 +22,7 @@ from workers.threads import in_background, on_main_thread
 from workers.worker import board, stacks
 from workers.worker.board import Cells
 from workers.worker.running import Inline, Running, current_call
+from workers.worker.system import family
 
 if TYPE_CHECKING:
     from workers.snapshot.entering.placing import IncludedFiles
@@ -71,6 +73,10 @@ class FollowingCall(Running):
     def note_imports(self) -> None:
         if self.follower is not None:
             self.follower.catch_up()
+
+    def end_children(self, since: float) -> None:
+        if self.is_supervised:
+            family.kill_descendants(os.getppid(), since=since)
 
     def changed_module_data(self) -> str:
         return self.follower.changed_in_place() if self.follower else ""
@@ -178,6 +184,8 @@ class RunnerClient(Client):
 
 
 class RunnerCall(FollowingCall):
+    is_supervised = True
+
     def __init__(self, client: RunnerClient, cells: board.Cells, namespace: Namespace) -> None:
         super().__init__("a new worker", cells, namespace)
         self._client = client

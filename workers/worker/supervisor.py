@@ -18,7 +18,7 @@ from workers.protocol import messages
 from workers.protocol.calls import Fault
 from workers.protocol.codec import merged, pack, unpack
 from workers.protocol.frames import CALLS, CONTROL, LANE_MASK, SERVICE, FrameReader, frame
-from workers.worker import board, watchdog
+from workers.worker import board, scratch, watchdog
 from workers.worker.connecting import Rejoiner
 from workers.worker.deaths import Deaths, Exit
 from workers.worker.environment import Grant
@@ -74,6 +74,7 @@ class Supervisor:
         self._grant = grant
         self._board = shared
         self._cells = shared.cells
+        self._cells[board.CPUS] = grant.cpus
         self._capture = output
         self._waiter = ThreadPoolExecutor(1)
         self._frames = FrameReader()
@@ -359,6 +360,7 @@ class Supervisor:
             await self._await_exit_handlers()
         self.runner.kill()
         await self._exit
+        scratch.remove_own()
         self._forward_remaining_output()
         if self._lanes_open:  # what was sent ahead can run elsewhere
             self._report(messages.HANDBACK, int(self._cells[board.EPOCH]) + 1, int(self._cells[board.STARTED]), None)

@@ -17,6 +17,7 @@ from workers.observe.tail import Tail
 from workers.protocol.codec import unpack
 from workers.serialize import generators, homes, streams
 from workers.serialize.pickling import SCALARS
+from workers.serialize.travelling import Travels
 from workers.snapshot import project
 from workers.snapshot.guesses import text_of
 from workers.worker import file_reads
@@ -135,7 +136,7 @@ class Tracer:
             finally:
                 file_reads.is_in_item, file_reads.of_item, call.after_seeding = outer
                 if outer[0]:  # this batch ran inside an item of another map, which depends on the same files
-                    outer[1].update(self._known | self._read)
+                    outer[1].update(pair for pair in (self._known | self._read).items() if pair[0][0] != FactKind.LEFT)
                 self._read.clear()
         report.new_traces[:], self._new = self._new, []
 
@@ -180,6 +181,8 @@ class Tracer:
         for (kind, name), stamp in seen.items():
             if kind == FactKind.IMPORTED:
                 self._note_what_stayed((), {(kind, name): stamp})
+            elif kind == FactKind.LEFT:
+                facts.append(Fact(kind, name, str(stamp).encode()))
             elif kind != FactKind.WRITTEN and name not in written and not _is_its_own(kind, name, stamp):
                 facts.append(Fact(*files.fact_of(kind, name, stamp)))
         if seen:
@@ -259,6 +262,8 @@ def _read_by(label: str) -> Seen:
 def _files_named_in(item: Any) -> Iterator[tuple[tuple[int, str], Any]]:
     for value in (waiting := [item]):
         kind = type(value)
+        if issubclass(kind, Travels):  # its contents are part of the item's key
+            continue
         if issubclass(kind, str | os.PathLike):
             name = os.fspath(value)
             if type(name) is str and files.may_be_a_path(name) and (stamp := files.stamp_of(name)):

@@ -195,6 +195,8 @@ class Clients(Peer):
             case r.Deposit(needs, parts):
                 client.deposited = needs[0][0]
                 return _outcome_of(lambda: self.snapshots.add(dict(needs), parts))
+            case r.DepositFiles(state, inputs):
+                return asyncio.ensure_future(self._coordinator.named_work.files.deposit(client, state, inputs))
             case r.Everywhere():
                 done = self._coordinator.serve(client, request)
                 done.add_done_callback(lambda _: self.free_unneeded())  # before another worker replays an earlier one
@@ -224,7 +226,8 @@ class Clients(Peer):
         work.free_hidden()
         if not work.is_running:
             replay.forget_repeated()
-        self.snapshots.keep_only(work.states | replay.states | {client.deposited for client in self.attached})
+        self.snapshots.keep_only(needed := work.states | replay.states | {one.deposited for one in self.attached})
+        work.files.keep_only(needed)
 
     # From the coordinator
 
@@ -279,7 +282,9 @@ class Clients(Peer):
                 return _outcome_of(lambda: None) if caller is None else caller.ask(request)
             case r.Give(key):
                 keepers = self._scripts_of(cast(Kept, HeldValue.with_key(key)).caller)
-                return asyncio.ensure_future(_give(keepers, request))
+                return asyncio.ensure_future(_ask_first(keepers, request, "The value was kept in"))
+            case r.ReadFiles() | r.Deliver():
+                return asyncio.ensure_future(_ask_first(self._scripts_of(owner), request, "The files belong to"))
         return asyncio.ensure_future(self._ask_a_client(asker, request, owner))
 
     def launching(self, order: Order) -> contextlib.AbstractContextManager[object]:
@@ -328,10 +333,10 @@ class Clients(Peer):
         self._coordinator.serve(self, r.CallFailed(key, pickled(WorkerLost(why)), int(Fault.FINAL), -1))
 
 
-async def _give(keepers: list[ClientPeer], request: r.Give) -> Any:
-    if not keepers:
-        raise WorkerLost("The value was kept in a script that has left the cluster.")
-    return await keepers[0].ask(request)
+async def _ask_first(scripts: list[ClientPeer], request: r.Request, subject: str) -> Any:
+    if not scripts:
+        raise WorkerLost(f"{subject} a script that has left the cluster.")
+    return await scripts[0].ask(request)
 
 
 def _outcome_of(work: Callable[[], object]) -> asyncio.Future[Any]:

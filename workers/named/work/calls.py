@@ -30,7 +30,7 @@ class SavedCall:
         """Until it has ended."""
         self.ending: tuple[int, Payload, int | None, float | None] | None = None
         """Its outcome, payload, worker and timeout."""
-        self.changes, self.owners = Changes(), Owners(f"the saved call {name!r}")
+        self.changes, self.owners = Changes(), Owners(f"the saved call {name!r}", name)
         self.waiting: tuple[CallSpec, Sequence[str]] | None = None
         """Its call, and the names of the entries whose values that needs."""
         self.token = int.from_bytes(os.urandom(7))

@@ -18,6 +18,7 @@ from workers.errors import WorkersError
 from workers.named.work import calls, next_run
 from workers.named.work.calls import CALLS, OUTCOMES, STAGES, TICKETS, SavedCall
 from workers.named.work.disk import BundleFiles
+from workers.named.work.files import StoredFiles
 from workers.named.work.map_log import Log
 from workers.named.work.map_run import CHECKPOINTS, MAPS, NamedMap, Unopened, WorkContext
 from workers.protocol import bundles, messages
@@ -33,6 +34,7 @@ _HANDLES = "handles"
 _SAVED_KINDS = _HANDLES, STAGES, CALLS, TICKETS, OUTCOMES
 _QUESTIONS_AT_ONCE = 64
 _HIDDEN_KEPT_FOR = 60.0
+_SALVAGED_WITHIN = 10.0
 
 
 class NamedWork:
@@ -46,6 +48,7 @@ class NamedWork:
         report: Callable[[r.Request], object],
     ) -> None:
         self.store, self._services = BundleFiles(folder, services.revive), services
+        self.files = services.files.store = StoredFiles(io, self.store.folder)
         self._around = WorkContext(io, core, self.store, announce, report, services.share)
         self._maps: dict[str, NamedMap] = {}
         self._stages: set[asyncio.Future[None]] = set()
@@ -137,6 +140,8 @@ class NamedWork:
                 return self._read_map(peer, self._map(name, map_id), request)
             case r.ReadValues(name, map_id, Parcel(parts=parts)):
                 return bundle(None, [one or b"" for one in self._map(name, map_id).tally.log.values(unpack(parts[0]))])
+            case r.Collect(name, working_folder):
+                return self._collect(peer, name, working_folder)
             case r.CancelMap(name, map_id):
                 return self._map(name, map_id).cancel()
             case r.RunAgain(name, map_id, Parcel(parts=parts)):
@@ -168,7 +173,7 @@ class NamedWork:
             case r.LoadSaved(name):
                 return self._describe(peer, self.entries[name])
             case r.AwaitSaved(name):
-                return self._await_call(self.entries[name])
+                return self._await_call(peer, self.entries[name])
             case r.Unsave(name):
                 self._unsave(name)
         return None
@@ -230,7 +235,13 @@ class NamedWork:
         questions = [(index, may_retry, error.detail, error.payload) for index, (may_retry, error) in asked]
         obstacle = one.obstacle and not one.is_running and (one.obstacle.detail, one.obstacle.payload)
         is_at_end = after == one.tally.log.end
-        return MapStatus(one.work, after, is_at_end, entries, questions, obstacle, one.running, len(one.checkpoints))
+        progress = one.running, len(one.checkpoints), bool(one.salvages) or self.files.has_outputs(one.name)
+        return MapStatus(one.work, after, is_at_end, entries, questions, obstacle, *progress)
+
+    async def _collect(self, script: Peer, name: str, working_folder: str | None) -> None:
+        if (one := self._maps.get(name)) is not None:
+            await one.changes.until(lambda: not one.salvages, _SALVAGED_WITHIN)
+        await self.files.hand_over(name, script, working_folder=working_folder)
 
     def _save_stage(self, script: Peer, name: str, spec: CallSpec, inputs: Sequence[tuple[str, Any]]) -> int:
         for other, token in inputs:
@@ -284,6 +295,7 @@ class NamedWork:
     def _unsave(self, name: str) -> None:
         _let_go_of(self.entries.pop(name))
         self._maps.pop(name, None)
+        self.files.forget(name)
         self.store.replace(name, {}, _SAVED_KINDS)
 
     def _map(self, name: str, map_id: str) -> NamedMap:
@@ -299,10 +311,11 @@ class NamedWork:
             return "map", None
         return ("call", one.token) if isinstance(one, SavedCall) else ("handle", one.payload)
 
-    async def _await_call(self, one: object) -> tuple[Any, ...]:
+    async def _await_call(self, script: Peer, one: object) -> tuple[Any, ...]:
         if isinstance(one, SavedCall):
             await one.changes.until(lambda: one.ending or one.is_removed)
             if one.ending is not None:
+                await self.files.hand_over(one.name, script)
                 return one.ending
         raise WorkersError("The future was deleted from cluster.saved before its call had ended.")
 

@@ -19,7 +19,7 @@ from workers.named.work.disk import BundleFiles
 from workers.named.work.map_log import Log, Sent, Tally
 from workers.protocol import messages, requests
 from workers.protocol.bundles import bundle, holding, plain_target, unbundle
-from workers.protocol.calls import CallSpec, CallState, Fault
+from workers.protocol.calls import Call, CallSpec, CallState, Fault
 from workers.protocol.codec import pack, unpack
 from workers.protocol.named import GIVE_UP, RETRY, ItemsNeeded, MapPolicy, MapWork
 from workers.protocol.parcel import Payload, Ref, function_named, headline_of
@@ -32,6 +32,7 @@ MAPS, CHECKPOINTS = "maps", "checkpoints"
 VERSION = 2
 """Of an entry in MAPS. The first had no number."""
 _RUN_BATCH = function_named("workers.worker.batches", "run_named_batch")
+_LEFTOVERS = function_named("workers.worker.batches", "hand_over_leftovers")
 _TICK = 0.25
 
 
@@ -93,6 +94,19 @@ class _Batch(Batch):
         self.owner.around.io.loop.call_soon(if_still_wanted)
 
 
+class _Salvage(Call):
+    """Brings the folder of an item whose runner has died."""
+
+    owner: "NamedMap"
+
+    def finished(self, *_: object) -> None:
+        self.owner.salvages.discard(self)
+        self.owner.changes.announce()
+
+    def failed(self, error: Exception, fault: Fault, item: int) -> None:
+        self.finished()
+
+
 class NamedMap(MapEngine):
     """One run. The next one under its name gets its store."""
 
@@ -105,12 +119,13 @@ class NamedMap(MapEngine):
         super().__init__()
         self.around, self.name, self.id = around, name, os.path.basename(log.folder)
         self.tally = Tally(log, work.run, work.total, self._cannot_write)
-        self.changes, self.owners = Changes(), Owners(f"the map {name!r}")
+        self.changes, self.owners = Changes(), Owners(f"the map {name!r}", name)
         self.questions: dict[int, tuple[bool, Unopened]] = {}
         """By item: errors that wait for a client's `retry_if` or `on_error`, and whether a retry is left."""
         self.obstacle: Unopened | None = None
         """Why it cannot go on."""
         self.is_removed = False
+        self.salvages: set[Call] = set()
         self.checkpoints: dict[int, Payload] = {}
         self._lacks_workers = self._is_ticking = self._has_told_of_disk = False
         self._key, self._began, self._ran = int.from_bytes(os.urandom(6)), time.monotonic(), 0
@@ -345,10 +360,19 @@ class NamedMap(MapEngine):
         rate = self._ran / max(time.monotonic() - self._began, 1e-6)
         self.around.report(requests.MapProgress(self._key, self.name, *counts, rate, 0, has_ended))
 
+    @property
+    def _caller(self) -> Owners | None:
+        return self.owners if self.around.core.generation else None  # an ordinary cluster has one script
+
     def _batch(self, span: Span) -> _Batch:
+        self.out.add(batch := _Batch(self, self.with_history(self._spec_for(span), span), span))
+        batch.caller = self._caller
+        return batch
+
+    def _spec_for(self, span: Span) -> CallSpec:
         policy, indices = self.policy, list(span.indices)
         items: list[Any] = list(map(self._items.__getitem__, indices))
-        spec = CallSpec(
+        return CallSpec(
             _RUN_BATCH,
             bundle((self.work.options, indices, self._watch), [holding(self.refs[:1]), *items]),
             messages.BATCH | messages.STABLE | messages.BUNDLED,
@@ -361,9 +385,6 @@ class NamedMap(MapEngine):
             name=self.work.function,
             items=(self._key, indices),
         )
-        self.out.add(batch := _Batch(self, self.with_history(spec, span), span))
-        batch.caller = self.owners if self.around.core.generation else None  # an ordinary cluster has one script
-        return batch
 
     # What comes back
 
@@ -402,6 +423,14 @@ class NamedMap(MapEngine):
     def cut_off(self, batch: Batch, error: Exception, fault: Fault, item: int) -> None:
         self._record(b"", Done((), (), (), ()), (), self._logs_of(batch, ()))
         super().cut_off(batch, error, fault, item)
+
+    def runner_died_in(self, item: Span, worker: int) -> None:
+        if self.work.has_folders and self._has(item.indices):
+            spec = self._spec_for(item)._replace(function=_LEFTOVERS, target=worker, timeout=None, items=None)
+            chore = _Salvage(spec._replace(flags=spec.flags & ~messages.BATCH | messages.CHORE))
+            chore.caller, chore.owner = self._caller, self
+            self.salvages.add(chore)
+            self.around.core.placement.submit(chore)
 
     def cannot_run(self, batch: Batch, error: Exception) -> None:
         self.run_later(batch.span)

@@ -8,6 +8,7 @@ from typing import get_args
 from workers.protocol.requests.base import *
 from workers.protocol.requests.calls import *
 from workers.protocol.requests.cluster import *
+from workers.protocol.requests.files import *
 from workers.protocol.requests.named import *
 from workers.protocol.requests.snapshots import *
 from workers.protocol.requests.values import *
@@ -31,9 +32,9 @@ ForTheDriver = (
 
 CALL_EVENTS, FOR_THE_DRIVER = frozenset(get_args(CallEvent)), frozenset(get_args(ForTheDriver))
 ABOUT_NAMED_WORK = frozenset(
-    {MapNames, OpenMap, JoinMap, ReadMap, ReadValues, CancelMap, RunAgain, Decide}
+    {MapNames, OpenMap, JoinMap, ReadMap, ReadValues, CancelMap, RunAgain, Decide, Collect}
     | {SavedNames, SaveHandle, SaveOutcome, SaveCall, SaveStage, LoadSaved, AwaitSaved, Unsave}
 )
 REPEATABLE = FOR_THE_DRIVER | {Members, Capacity, Breadth, Describe, Fetch, Locate, SaveCheckpoint, RanInline}
-REPEATABLE |= {NextSource, FetchPiece}
+REPEATABLE |= {NextSource, FetchPiece, OpenFiles, Deliver, Collect}
 """It does no harm to ask these twice."""

@@ -1,0 +1,70 @@
+"""Outputs that wait for their script, each in one file: a length, a `Delivery` that long, and its stream."""
+
+import contextlib
+import os
+import struct
+import time
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+from workers.errors import WorkersError
+from workers.protocol.codec import pack, unpack
+
+VERSION = 1
+_LENGTH = struct.Struct("!I")
+
+
+class Delivery(NamedTuple):
+    """An item's folder, or a File that a call has returned, on its way to the caller."""
+
+    token: str
+    path: str
+    """Where it is to be. Mostly relative."""
+    size: int
+    """Of its stream."""
+    anchor: str = ""
+    """The working folder in which its map was made."""
+    run: str = ""
+    """Of that map. Empty for a File."""
+    item: int = 0
+    place: str = ""
+    """Where its sender has it. A folder may be taken from there."""
+    inodes: tuple[int, ...] = ()
+    """Of a File: its own, its time, and that of the folder around it. They show whether the caller has it already."""
+    drafts: str = ""
+    """The map's folder for unfinished outputs."""
+    is_leftover: bool = False
+    """Of a runner that died."""
+    is_stored: bool = False
+    """Whether it comes from an outbox, which keeps it until it is in place."""
+
+
+@contextlib.contextmanager
+def storing(folder: str, delivery: Delivery) -> Iterator[BinaryIO]:
+    """Write the stream to this. It appears whole or not at all, under a name that sorts by time. Raises OSError."""
+    head = pack((VERSION, delivery._replace(is_stored=True)))
+    with whole_file(os.path.join(folder, f"{time.time_ns():020}-{delivery.token}")) as file:
+        file.write(_LENGTH.pack(len(head)) + head)
+        yield file
+
+
+@contextlib.contextmanager
+def whole_file(path: str) -> Iterator[BinaryIO]:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    draft = os.path.join(os.path.dirname(path), f".draft-{os.urandom(8).hex()}")
+    try:
+        with open(draft, "xb") as file:
+            yield file
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+
+
+def opened(begins: bytes) -> tuple[Delivery, int]:
+    """From the first bytes of a stored one: what it is, and where its stream starts."""
+    end = _LENGTH.size + _LENGTH.unpack_from(begins)[0]
+    version, fields = unpack(begins[_LENGTH.size : end])
+    if version > VERSION:
+        raise WorkersError("These outputs were stored by a later release. Upgrade hpc-workers.")
+    return Delivery(*fields), end

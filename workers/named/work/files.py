@@ -1,0 +1,164 @@
+"""The files that a named cluster keeps: inputs for when their script has gone, and outputs until it is back."""
+
+import asyncio
+import collections
+import contextlib
+import hashlib
+import os
+import shutil
+from collections.abc import Collection, Sequence
+from typing import Any, BinaryIO, cast
+
+from workers.coordinator.files import HeldFiles, Reader
+from workers.coordinator.loop import IoLoop
+from workers.coordinator.peers import Peer
+from workers.files import outbox, trees
+from workers.files.outbox import Delivery
+from workers.protocol import requests
+from workers.protocol.parcel import Parcel
+from workers.protocol.relaying import PickledError
+
+_INPUTS, _OUTPUTS = "files", "outbox"
+_AT = ".at"
+"""Ends the name of an input that is not copied, since this host has it. The file holds its path."""
+_PIECES_AHEAD, _AT_ONCE, _SENT_ALONG = 4, 16, 256 << 10
+
+
+class StoredFiles:
+    """Inputs are in a folder for each snapshot, and go with it. Outputs are in a folder for each name."""
+
+    def __init__(self, io: IoLoop, folder: str) -> None:
+        self._io, self._inputs, self._outputs = io, os.path.join(folder, _INPUTS), os.path.join(folder, _OUTPUTS)
+        self._handing_over: dict[str, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
+        self._kept_for: Collection[int] | None = None
+
+    # Inputs
+
+    async def deposit(self, script: Peer, state: int, inputs: Sequence[tuple[str, int, str]]) -> None:
+        """Raises OSError."""
+        os.makedirs(folder := os.path.join(self._inputs, str(state)), 0o700, exist_ok=True)
+        self._kept_for = None
+        for at in range(0, len(inputs), _AT_ONCE):
+            await asyncio.gather(*(self._deposit(script, folder, *one) for one in inputs[at : at + _AT_ONCE]))
+
+    def reader_of(self, id: str) -> Reader | None:
+        if path := self._find(id):
+            return self._reader(trees.read_in_file(path))
+        if path := self._find(id + _AT):
+            with open(path, "rb") as file:
+                return self._reader(_read_if_unchanged(os.fsdecode(file.read()), id))
+        return None
+
+    def keep_only(self, states: Collection[int]) -> None:
+        if states != self._kept_for:
+            self._kept_for = states
+            for name in set(_names(self._inputs)) - set(map(str, states)):
+                shutil.rmtree(os.path.join(self._inputs, name), ignore_errors=True)
+
+    async def _deposit(self, script: Peer, folder: str, id: str, size: int, origin: str) -> None:
+        if earlier := self._find(id):
+            with contextlib.suppress(OSError):
+                os.link(earlier, os.path.join(folder, id))
+        if os.path.exists(path := os.path.join(folder, id)):
+            return
+        if size > trees.HUGE and await self._io.blocking(lambda: bool(trees.has_id(origin, id, size))):
+            with outbox.whole_file(path + _AT) as file:
+                file.write(os.fsencode(origin))
+            return
+        # One that has changed since it was sent may belong to other work. If not, the call that needs it says so.
+        with contextlib.suppress(PickledError), outbox.whole_file(path) as file:
+            await self._copy(lambda _, *span: script.ask(requests.ReadFiles(id, *span)), script, size, file)
+
+    def _find(self, name: str) -> str | None:
+        paths = (os.path.join(self._inputs, state, name) for state in _names(self._inputs))
+        return next(filter(os.path.exists, paths), None)
+
+    # Outputs
+
+    async def keep(self, name: str, request: requests.Deliver, sender: Peer) -> None:
+        delivery, source = Delivery(*request.delivery), request.source
+        try:
+            with outbox.storing(self._outbox_of(name), delivery) as file:
+                if isinstance(source, HeldFiles):
+                    await self._copy(source.read, sender, delivery.size, file)
+                else:
+                    file.writelines(source.parts)
+        except OSError as error:
+            raise OSError(error.errno, f"{delivery.path} cannot be kept in {self._outputs}: {error.strerror}") from None
+
+    def has_outputs(self, name: str) -> bool:
+        with contextlib.suppress(FileNotFoundError), os.scandir(self._outbox_of(name)) as waiting:
+            return any(not one.name.startswith(".") for one in waiting)
+        return False
+
+    async def hand_over(self, name: str, script: Peer, *, working_folder: str | None = None) -> None:
+        """All that waits under this name. With a `working_folder`, only what is meant for that."""
+        if script.worker is not None or not os.path.isdir(folder := self._outbox_of(name)):
+            return
+        async with self._handing_over[name]:
+            batch: dict[str, Any] = {}
+            for path in [os.path.join(folder, one) for one in _names(folder)]:
+                with open(path, "rb") as file:
+                    delivery, start = outbox.opened(begins := file.read(_SENT_ALONG))
+                if working_folder not in (None, delivery.anchor):
+                    continue
+                # What goes to one place goes in order.
+                if len(batch) == _AT_ONCE or delivery.path in batch or delivery.size > _SENT_ALONG:
+                    await _all_of(batch)
+                source: Any = Parcel([memoryview(begins)[start:]])
+                if len(source) < delivery.size:
+                    source = HeldFiles(script.client, self._reader(trees.read_in_file(path, start)))
+                batch[delivery.path] = self._io.spawn(_give(script, requests.Deliver(tuple(delivery), source), path))
+            await _all_of(batch)
+
+    def forget(self, name: str) -> None:
+        shutil.rmtree(self._outbox_of(name), ignore_errors=True)
+
+    def _outbox_of(self, name: str) -> str:
+        return os.path.join(self._outputs, hashlib.sha256(ascii(name).encode()).hexdigest()[:32])
+
+    def _reader(self, read: trees.Read) -> Reader:
+        return lambda _, start, end: self._io.blocking(lambda: Parcel([memoryview(read(start, end))]))
+
+    async def _copy(self, read: Reader, asker: Peer, size: int, file: BinaryIO) -> None:
+        asked: collections.deque[asyncio.Future[Parcel]] = collections.deque()
+        try:
+            for start in range(0, size, trees.PIECE):
+                asked.append(asyncio.ensure_future(read(asker, start, start + trees.PIECE)))
+                while len(asked) > _PIECES_AHEAD * (start + trees.PIECE < size):
+                    await self._io.blocking(file.writelines, (await asked.popleft()).parts)
+        finally:
+            for piece in asked:
+                piece.cancel() or piece.exception()
+
+
+async def _give(script: Peer, request: requests.Deliver, path: str) -> None:
+    await script.ask(request)
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+async def _all_of(batch: dict[str, Any]) -> None:
+    endings = await asyncio.gather(*batch.values(), return_exceptions=True)
+    batch.clear()
+    for error in filter(None, endings):
+        raise cast(BaseException, error)
+
+
+def _read_if_unchanged(path: str, id: str) -> trees.Read:
+    found: list[trees.Tree] = []
+
+    def read(start: int, end: int) -> bytes:
+        if not found:
+            if (tree := trees.Tree(path, is_input=True)).id() != id:
+                raise trees.Changed(f"{path} has changed since it was handed to the cluster. Make the same call again.")
+            found.append(tree)
+        return found[0].read(start, end)
+
+    return read
+
+
+def _names(folder: str) -> list[str]:
+    with contextlib.suppress(FileNotFoundError):
+        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    return []
