@@ -71,7 +71,7 @@ class Point(NamedTuple):
         ("echo {1} {0}", ((1, 2),), "2 1"),
         ("echo {} {}.out", ("a",), "a a.out"),
         ("echo {re:.2f} {x:03d}", (Case(0.5), Point(7)), "0.50 007"),
-        ("echo {[wing span]} {index}", ({"wing span": 3, "index": "own"},), "3 own"),
+        ("echo {span} {index}", ({"span": 3, "index": "own"},), "3 own"),
         ("printf '%s,' {}", (["a b", "c"],), "a b,c,"),
         (["printf", "%s,", "{}"], (["a b", "c"],), "a b,c,"),
         ("X=1; echo ${X} {1..2} {{x}} {{{}}} | awk '{print $0}'", ("v",), "1 1 2 {x} {v}"),

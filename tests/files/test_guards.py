@@ -94,13 +94,14 @@ def test_returned_files_that_cannot_arrive(project):
         Path("mine").write_text("mine")
         assert isinstance(raised(fetch, make, 2, "mine"), FileExistsError) and Path("mine").read_text() == "mine"
         assert isinstance(raised(fetch, File, 2, "never"), FileNotFoundError)
-        for name in ("../home/up", os.path.abspath("absolute")):
-            assert "outside the working folder" in str(raised(fetch, make, 2, name)) or name[0] == "."
+        for name in ("../project/up", os.path.abspath("absolute")):
+            assert "outside the working folder" in str(raised(fetch, make, 2, name))
         assert not os.path.exists("absolute")
         outcomes = pmap(make, ["good", "mine"], batch_size=2, on_error=type)
         assert outcomes[0] == File("good") and issubclass(outcomes[1], FileExistsError)
         error = raised(pmap, Command("ln -s /etc/hostname link; echo {} > out"), [1], folder="runs/{}")
-        assert "the link link in it points outside" in str(error) and set(tree()) == {"1/out", "1/stdout.txt", "1/stderr.txt"}
+        assert "the link link in it points outside" in str(error)
+        assert set(tree()) == {"1/out", "1/stdout.txt", "1/stderr.txt"}
     """)  # fmt: skip
 
 
@@ -124,7 +125,8 @@ def test_an_input_that_changes(project, way):
         assert [text[0] for text in pmap(File.read_text, versions(), batch_size=3)] == ["a", "b", "c"]
         gate = RemoteChannel()
         Path("large").write_bytes(bytes(2_000_000))
-        calls = [remote_call(lambda file: gate.take() and file.read_bytes()[:1], 2, File(name)) for name in ("deck", "large")]
+        first_byte = lambda file: gate.take() and file.read_bytes()[:1]
+        calls = [remote_call(first_byte, 2, File(name)) for name in ("deck", "large")]
         Path("deck").write_text("later"), Path("large").write_text("later")
         gate.put(1), gate.put(1)
         assert calls[0].result() == b"c" and "was changed before it had been sent" in str(calls[1].exception())
@@ -133,7 +135,8 @@ def test_an_input_that_changes(project, way):
 
 SMALL_DISK = """
     if "SMALL" not in os.environ:  # again, in a mount namespace of its own
-        os.execvpe("unshare", ["unshare", "--map-root-user", "--mount", sys.executable, *sys.argv], os.environ | {"SMALL": "1"})
+        os.environ["SMALL"] = "1"
+        os.execvp("unshare", ["unshare", "--map-root-user", "--mount", sys.executable, *sys.argv])
     os.mkdir(small := os.path.abspath("../small"))
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "none", small], check=True)
 """
@@ -150,7 +153,7 @@ def test_a_full_disk_at_either_end(project):
         assert "where it ran, is full" in str(raised(pmap, big, [3_000_000], folder="runs/{}").__notes__)
         pmap(big, [1_500_000], folder="runs/{}")
     add_workers(far(1))
-    error = raised(pmap, lambda size: Path("out").write_bytes(bytes(size)), [3_000_000], folder=lambda _: small + "/run")
+    error = raised(pmap, lambda n: Path("out").write_bytes(bytes(n)), [3_000_000], folder=lambda _: small + "/run")
     assert error.errno == 28 and "cannot be written at the caller's" in str(error), error
     assert not [name for name in os.listdir(small) if "run" in name or "draft" in name]
     """)  # fmt: skip

@@ -26,7 +26,8 @@ def test_a_host_gets_the_same_contents_once(project):
     run_in(project, "far", """
         for name in "ab":
             Path(name).write_bytes(bytes(3_000_000))
-        found = pmap(lambda file: (os.path.basename(file), os.stat(file).st_ino), [File("a"), File("b")] * 4, batch_size=1)
+        look = lambda file: (os.path.basename(file), os.stat(file).st_ino)
+        found = pmap(look, [File("a"), File("b")] * 4, batch_size=1)
         assert [name for name, _ in found] == ["a", "b"] * 4 and len({inode for _, inode in found}) == 1
     """)  # fmt: skip
 

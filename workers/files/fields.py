@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from workers.observe.text import counted, listed
 
 _PIECE = re.compile(
-    r"(\{\{)|(\}\})|(?<!\$)\{(?P<name>|\w[\w-]*|\[[^\]{}]+\])(?P<inner>(?:\.[^\W\d]\w*)*)(?::(?P<spec>[\w<>^=+#.,%-]+))?\}"
+    r"(\{\{)|(\}\})|(?<!\$)\{(?P<name>|\w[\w-]*)(?P<inner>(?:\.[^\W\d]\w*)*)(?::(?P<spec>[\w<>^=+#.,%-]+))?\}"
 )
 """Other braces stay as they are, as in `${HOME}`, `{1..3}` or `awk '{print $1}'`."""
 BUILT_IN = ("index", "cpus", "ranks")
@@ -38,7 +38,7 @@ class Template:
                 depth = depth + 1 if found[1] else max(depth - 1, 0)
                 continue
             given = found["name"]
-            name = int(given) if given.isdecimal() else given.strip("[]") or self.next_number
+            name = int(given) if given.isdecimal() else given or self.next_number
             self.next_number += not given
             attributes = tuple(found["inner"].split(".")[1:])
             self.pieces += [Field(name, attributes, found["spec"] or "", not given, found[0]), ""]

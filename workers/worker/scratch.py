@@ -16,7 +16,7 @@ from workers.snapshot import cache
 _TEMPORARY = os.environ.get("TMPDIR") or os.environ.get("TEMP") or "/tmp"
 """As at the start, since a runner follows the script's variables and its supervisor does not."""
 _WHEN_BOTH_HAVE_GONE = (
-    'trap "" HUP INT TERM USR1 USR2; read _; while kill -0 "$2" && [ -d "$1" ]; do sleep 0.2; done;'
+    'trap "" HUP INT TERM USR1 USR2; read _; while [ "$2" ] && kill -0 "$2" && [ -d "$1" ]; do sleep 0.2; done;'
     ' chmod -R u+rwx "$1"; rm -rf "$1"'
 )
 
@@ -34,7 +34,8 @@ class Guarded:
             from subprocess import DEVNULL, PIPE, Popen  # a supervisor needs none
 
             self._dismiss()
-            words = ["/bin/sh", "-c", _WHEN_BOTH_HAVE_GONE, "hpc-workers", self.path, str(self._owner)]
+            other = "" if self._owner == self._maker else str(self._owner)
+            words = ["/bin/sh", "-c", _WHEN_BOTH_HAVE_GONE, "hpc-workers", self.path, other]
             self._shell = Popen(words, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, cwd="/", start_new_session=True)
         if not os.path.isdir(self.path):
             os.makedirs(self.path, 0o700, exist_ok=True)
