@@ -31,6 +31,7 @@ GOALS = [
     ),
     Goal("256 MiB echo over TLS", ("array", "tls"), 0.8, "a bare TLS socket", _like("array", "tls-socket"), True),
     Goal("256 MiB echo over SSH", ("array", "ssh"), 0.6, "`ssh host cat`", _like("array", "cat"), True),
+    Goal("a 512 MiB file over SSH", ("file", "ssh"), 0.8, "scp", _like("file", "scp"), True),
     Goal("trivial map over TLS", ("map", "tls"), 0.9, "Pool", _like("map", "pool"), True),
     Goal("uneven map over TLS", ("uneven", "tls"), 1, "ProcessPoolExecutor", _like("uneven", "executor"), True),
     Goal("`share` of 256 MiB to 8 hosts", ("spread", "tls"), 1.5, "the time to one", _like("spread-one", "tls")),

@@ -9,7 +9,12 @@ from benchmarks.goals import GOALS
 from benchmarks.page import machine, number, paragraph, table, verdict
 from benchmarks.rows import PEERS, ROWS
 
-_DISTRIBUTIONS = {"loky": ["loky"], "dask": ["distributed", "dask-jobqueue"], "ray": ["ray"]}
+_DISTRIBUTIONS = {
+    "loky": ["loky"],
+    "dask": ["distributed", "dask-jobqueue"],
+    "ray": ["ray"],
+    "hyperqueue": ["hyperqueue"],
+}
 
 
 class Results:

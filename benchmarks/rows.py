@@ -15,9 +15,14 @@ PEERS = {
     "socket": "bare socket",
     "tls-socket": "bare TLS socket",
     "cat": "ssh host cat",
+    "cli": "`workers map`",
+    "hyperqueue": "HyperQueue",
+    "parallel": "GNU parallel",
+    "scp": "scp",
 }
 OURS = ("workers", "tls", "ssh")
-_LIBRARIES = tuple(peer for peer in PEERS if peer not in ("socket", "tls-socket", "cat"))
+_LIBRARIES = (*OURS, "pool", "executor", "loky", "dask", "ray", "julia")
+_WITH_FLOORS = (*_LIBRARIES, "socket", "tls-socket", "cat")
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,11 +60,11 @@ class Row:
     """The fastest peer, where the target names another."""
 
 
-_ROUND_TRIP = Case("round-trip", peers=tuple(PEERS))
+_ROUND_TRIP = Case("round-trip", peers=_WITH_FLOORS)
 _CALLS = Case("calls", 20_000, 100, smaller={"executor": 5000, "loky": 5000, "dask": 500, "ray": 2000, "julia": 5000})
 _MAP = Case("map", 200_000, 100, smaller=_CALLS.smaller)
 _UNEVEN = Case("uneven", 400, 40)
-_ARRAY = Case("array", 256 << 20, 4 << 20, peers=tuple(PEERS))
+_ARRAY = Case("array", 256 << 20, 4 << 20, peers=_WITH_FLOORS)
 _SHORT_MAPS = Case("short-maps", 1000, 5, peers=("workers", "tls", "pool"))
 _EMCEE = Case("emcee", 30, 1, peers=_SHORT_MAPS.peers)
 _GLOBAL = Case("global", 150, 5, peers=("workers", "tls", "pool", "executor"))
@@ -67,6 +72,8 @@ _STORED = Case("stored", 100_000, 100, peers=("workers",))
 _SPREAD = Case("spread", 256 << 20, 4 << 20, peers=("tls",))
 _KEPT = Case("kept", 256 << 20, 4 << 20, peers=("tls",))
 _IMPORTS = Case("imports", 100, 5, peers=("tls",))
+_COMMANDS = Case("commands", 5000, 20, peers=("workers", "cli", "hyperqueue", "parallel"), smaller={"parallel": 1000})
+_FILE = Case("file", 512 << 20, 4 << 20, peers=("ssh", "scp"))
 _IDLE = Case("idle")
 _SIXTEEN = Case("script", workers=16, peers=tuple(peer for peer in _LIBRARIES if peer != "julia"))
 _SLURM = Case("slurm", workers=8, peers=("workers", "dask"))
@@ -86,6 +93,16 @@ ROWS = [
     Row("evidence", "map of 200 items of 10 ms with `journal=`", "plain maps", _STORED, Target(1.02)),
     Row("array", "echo of a 256 MiB array", "MB/s", _ARRAY, Target(2, "dask"), True, rival="ray"),
     Row("array-memory", "extra driver memory for that echo", "arrays", _ARRAY, Target(2.2)),
+    Row(
+        "commands",
+        "5,000 trivial commands into files",
+        "commands/s",
+        _COMMANDS,
+        Target(2, "hyperqueue"),
+        True,
+        "parallel",
+    ),
+    Row("file", "a 512 MiB file from the far end", "MB/s", _FILE, more_is_better=True),
     Row("spread-one", "`share` of 256 MiB to 1 host", "s", _SPREAD),
     Row("spread", "`share` of 256 MiB to 8 hosts", "s", _SPREAD),
     Row("spread-sent", "what the driver sends for that", "copies", _SPREAD),

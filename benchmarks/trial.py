@@ -22,7 +22,7 @@ from tests.support.slurm_lab import slurm_lab
 TIME_LIMIT = 90
 IDLE_SECONDS = 1.5
 _SETTLE_SECONDS = 0.3
-_MODULES = {"loky": "loky", "dask": "distributed", "ray": "ray"}
+_MODULES = {"loky": "loky", "dask": "distributed", "ray": "ray", "hyperqueue": "hyperqueue"}
 
 
 class Unavailable(Exception):
@@ -73,15 +73,19 @@ class Bench(contextlib.ExitStack):
             return [julia, "--startup-file=no", ROOT / "benchmarks" / "measure.jl", *arguments], {}
         if peer in _MODULES and not importlib.util.find_spec(_MODULES[peer]):
             raise Unavailable("it is not installed; `make bench` installs it")
-        if peer in ("dask", "ray") and not loopback_only():
+        if peer in ("dask", "ray", "hyperqueue") and not loopback_only():
             raise Unavailable("it runs only in a loopback-only network namespace, and this user may not make one")
         if case.name == "imports":
             return [sys.executable, "-m", "benchmarks.distant", arguments[-1]], {}
         argv = [sys.executable, "-m", "benchmarks.measure", peer, *arguments]
+        if peer == "parallel" and not shutil.which("parallel"):
+            raise Unavailable("it is not installed: apt-get install parallel")
+        if case.name in ("commands", "file"):
+            argv = [sys.executable, "-m", "benchmarks.programs", peer, case.name, arguments[-1]]
         if case.name == "slurm":
             self._lab = self._lab or self.enter_context(slurm_lab())
             return [*self._lab.prefix, *argv], {}
-        return argv, {"BENCH_SSH_CONFIG": str(self._server().config)} if peer in ("ssh", "cat") else {}
+        return argv, {"BENCH_SSH_CONFIG": str(self._server().config)} if peer in ("ssh", "cat", "scp") else {}
 
     def _server(self):
         if self._sshd is None:

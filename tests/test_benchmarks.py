@@ -35,6 +35,11 @@ def test_the_cluster_paths_floors_and_targets_are_measured(hosts, sshd):
         assert words in printed
 
 
+def test_commands_and_files_are_measured(sshd):
+    printed = instrument("compare", "--quick", "--rows=commands,file", "--peers=workers,cli,ssh,scp")
+    assert "at least 0.8x scp" in printed and "not run" not in printed
+
+
 def test_the_floors_are_measured(sshd):
     assert "a bare TLS server with 4 links" in instrument("floors", "--quick")
 

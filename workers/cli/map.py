@@ -26,7 +26,8 @@ from workers.errors import WorkersError
 from workers.files.command import Command
 from workers.files.fields import BUILT_IN, Field, Row, Template, Word
 from workers.files.file import File
-from workers.files.folders import OUTPUTS, Folders
+from workers.files.folders import Folders
+from workers.files.item_folders import OUTPUTS
 from workers.maps import files
 from workers.observe.progress import progress_bar
 from workers.observe.text import counted, printable

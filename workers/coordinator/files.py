@@ -28,7 +28,7 @@ class FileStore(Protocol):
     """A named cluster's. See `workers.named.work.files`."""
 
     def reader_of(self, id: str) -> Reader | None: ...
-    async def keep(self, name: str, request: requests.Deliver, sender: Peer) -> None: ...
+    async def keep(self, name: str, request: requests.Deliver, sender: Peer) -> list[Any]: ...
 
 
 class FileExchange:
@@ -46,9 +46,10 @@ class FileExchange:
         return files
 
     def deliver(self, sender: Peer, request: requests.Deliver) -> Awaitable[Any]:
-        if request.source is None:
-            source = HeldFiles(self._driver.client, self._reader_at(sender.id, request.delivery[0]))
-            request = requests.Deliver(request.delivery, source)
+        def source_of(token: str) -> HeldFiles:
+            return HeldFiles(self._driver.client, self._reader_at(sender.id, token))
+
+        request = requests.Deliver([(one, source or source_of(one[0])) for one, source in request.outputs])
         call = sender.worker and sender.worker.queue.running
         for link in self._links.values():
             if call in link.peer.calls.values():

@@ -9,7 +9,8 @@ from workers.client.packing import name_of
 from workers.files import inbox, sending, trees
 from workers.files.command import Command
 from workers.files.file import given_path
-from workers.files.folders import OUTPUTS, Folders
+from workers.files.folders import Folders
+from workers.files.item_folders import OUTPUTS
 from workers.observe.text import name_the_item
 from workers.serialize import pickling
 

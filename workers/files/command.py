@@ -14,9 +14,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from workers.evidence.catalogue import FactKind
-from workers.files import fields, folders, trees
+from workers.files import fields, trees
 from workers.files.fields import Field, Template, Values
 from workers.files.file import File, as_in_the_script, given_path
+from workers.files.item_folders import OUTPUTS, own_scratch
 from workers.serialize.travelling import Travels
 from workers.worker import file_reads, scratch
 from workers.worker.running import current_call
@@ -72,7 +73,7 @@ class Command:
         if not words or any("\0" in word for word in words):
             raise ValueError("The command is empty, or holds a NUL character.")
         self.files = tuple(dict.fromkeys(map(File, [files] if isinstance(files, str | os.PathLike) else files)))
-        if len(places := set(map(_place_of, self.files))) < len(self.files) or not places.isdisjoint(folders.OUTPUTS):
+        if len(places := set(map(_place_of, self.files))) < len(self.files) or not places.isdisjoint(OUTPUTS):
             raise ValueError(
                 f"Two of files={list(map(given_path, self.files))} would have one name, or that of an output."
             )
@@ -91,9 +92,9 @@ class Command:
         with contextlib.ExitStack() as resources:
             with file_reads.unnoticed():
                 if is_mapped:
-                    outputs = [resources.enter_context(open(f"{folder}/{name}", "a+b", 0)) for name in folders.OUTPUTS]
+                    outputs = [resources.enter_context(open(f"{folder}/{name}", "a+b", 0)) for name in OUTPUTS]
                 else:
-                    outputs = [resources.enter_context(tempfile.TemporaryFile(buffering=0)) for _ in folders.OUTPUTS]
+                    outputs = [resources.enter_context(tempfile.TemporaryFile(buffering=0)) for _ in OUTPUTS]
                 place = resources.enter_context(
                     _with_files([*self.files, *values.files], folder if is_mapped or not folder else os.getcwd())
                 )
@@ -244,7 +245,7 @@ def _with_files(files: Sequence[File], folder: str | None) -> Iterator[str | Non
     if folder is None and all(os.path.realpath(place) == os.path.realpath(path) for place, path in sources.items()):
         yield None
         return
-    home = folder or tempfile.mkdtemp(dir=folders.own_scratch())
+    home = folder or tempfile.mkdtemp(dir=own_scratch())
     made: list[tuple[str, object]] = []
     try:
         for place, source in sources.items():

@@ -34,7 +34,8 @@ def accept(delivery: Delivery, unpack_into: Callable[[str], None]) -> None:
         return  # it is told twice, as when a coordinator has died
     draft = ""
     try:
-        os.makedirs(parent := os.path.dirname(destination), exist_ok=True)
+        if not os.path.isdir(parent := os.path.dirname(destination)):
+            os.makedirs(parent, exist_ok=True)
         if _may_take(delivery, parent):
             _put_in_place(delivery.place, destination, delivery)
             return

@@ -43,9 +43,9 @@ class Birth(NamedTuple):
             if tree.stamp not in self.sent and running.current_call() is running.process_call:
                 status, around = os.stat(self.path), os.stat(os.path.dirname(self.path))
                 inodes = status.st_ino, status.st_mtime_ns, around.st_ino
-                routes.deliver(
-                    Delivery(os.urandom(12).hex(), self.given, tree.size, place=self.path, inodes=inodes), tree
-                )
+                delivery = Delivery(os.urandom(12).hex(), self.given, tree.size, place=self.path, inodes=inodes)
+                for failure in filter(None, routes.deliver([routes.Output(delivery, tree)])):
+                    raise failure
                 self.sent[:] = [tree.stamp]
         except FileNotFoundError:
             raise Missing(f"File({self.given!r}) cannot be returned: {routes.host()} has no {self.path}.") from None

@@ -2,10 +2,12 @@
 
 import collections
 import contextlib
+import functools
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from workers.client import transfers
 from workers.client.base import Client, current
@@ -20,7 +22,9 @@ from workers.observe.notices import notify
 from workers.observe.text import size
 from workers.protocol import requests
 from workers.protocol.parcel import Parcel, Ref
+from workers.protocol.relaying import pickled
 from workers.protocol.transfers import LARGE, Content
+from workers.serialize import pickling
 from workers.worker import running
 
 _SENT_ALONG = 256 << 10
@@ -38,6 +42,13 @@ def working_folder() -> str:
 
 def host() -> str:
     return socket.gethostname()
+
+
+class Output(NamedTuple):
+    delivery: Delivery
+    tree: Tree
+    may_be_seen: bool = False
+    """Whether the caller can probably take it from where it is."""
 
 
 class _CannotWrite(Exception):
@@ -93,11 +104,17 @@ class ThroughTheCoordinator:
         with content.pulling(client, ref):
             self._take(client, ref, content)
 
-    def deliver(self, delivery: Delivery, tree: Tree, *, may_be_seen: bool) -> None:
-        is_small = tree.size <= _SENT_ALONG and not may_be_seen
-        with sending.lending(delivery.token, tree):
-            stream = Parcel([memoryview(tree.read(0, tree.size))]) if is_small else None
-            _client().ask(requests.Deliver(tuple(delivery), stream))
+    def deliver(self, outputs: Sequence[Output]) -> list[Exception | None]:
+        with contextlib.ExitStack() as lent:
+            sent = []
+            for delivery, tree, may_be_seen in outputs:
+                lent.enter_context(sending.lending(delivery.token, tree))
+                stream = None
+                if tree.size <= _SENT_ALONG and not may_be_seen:
+                    with contextlib.suppress(OSError, WorkersError):  # the receiver will ask, and be told
+                        stream = Parcel([memoryview(tree.read(0, tree.size))])
+                sent.append((delivery, stream))
+            return [error and pickling.loads(error) for error in _client().ask(requests.Deliver(sent))]
 
     def _take(self, client: Client, ref: Ref, content: _Arriving) -> None:
         if content.size < LARGE:
@@ -126,7 +143,10 @@ class ThroughAStore:
             )
         trees.unpack_from(trees.read_in_file(stored), ticket.size, root)
 
-    def deliver(self, delivery: Delivery, tree: Tree, *, may_be_seen: bool) -> None:
+    def deliver(self, outputs: Sequence[Output]) -> list[Exception | None]:
+        return [_error_of(self._store, delivery, tree) for delivery, tree, _ in outputs]
+
+    def _store(self, delivery: Delivery, tree: Tree) -> None:
         with outbox.storing(self._outputs, delivery) as file:
             for start in range(0, tree.size, trees.PIECE):
                 file.write(tree.read(start, start + trees.PIECE))
@@ -140,12 +160,14 @@ def route() -> ThroughTheCoordinator | ThroughAStore:
     return ThroughAStore(*store) if store else _through_the_coordinator
 
 
-def deliver(delivery: Delivery, tree: Tree, *, may_be_seen: bool = False) -> None:
-    """To the caller of the running call. Returns once it is safe there."""
+def deliver(outputs: Sequence[Output]) -> list[Exception | None]:
+    """To the caller of the running call. Returns once each is safe there, or with its error."""
     if running.current_call() is running.process_call is not None:
-        route().deliver(delivery, tree, may_be_seen=may_be_seen)
-    else:
-        inbox.accept(delivery, lambda root: trees.unpack_from(tree.read, tree.size, root))
+        return route().deliver(outputs)
+    return [
+        _error_of(inbox.accept, delivery, functools.partial(trees.unpack_from, tree.read, tree.size))
+        for delivery, tree, _ in outputs
+    ]
 
 
 def answer(client: Client, request: requests.Request) -> object:
@@ -153,18 +175,25 @@ def answer(client: Client, request: requests.Request) -> object:
     if isinstance(request, requests.ReadFiles):
         return sending.piece(*request)
     assert isinstance(request, requests.Deliver)
-    delivery, source = Delivery(*request.delivery), request.source
+    arrivals = [(Delivery(*fields), source) for fields, source in request.outputs]
+    errors = [_error_of(inbox.accept, one[0], functools.partial(_unpack, client, *one)) for one in arrivals]
+    return [error and pickled(error) for error in errors]
 
-    def unpack_into(root: str) -> None:
-        if isinstance(source, Ref):
-            content = _Arriving(root, delivery.size, delivery.path, notify)
-            with content.pulling(client, source):
-                transfers.from_coordinator(client, source, content)
-        else:
-            with contextlib.closing(Unpacker(root)) as unpacker:
-                unpacker.write(0, source.parts[0])
 
-    inbox.accept(delivery, unpack_into)
+def _unpack(client: Client, delivery: Delivery, source: Ref | Parcel, root: str) -> None:
+    if isinstance(source, Ref):
+        with (content := _Arriving(root, delivery.size, delivery.path, notify)).pulling(client, source):
+            transfers.from_coordinator(client, source, content)
+    else:
+        with contextlib.closing(Unpacker(root)) as unpacker:
+            unpacker.write(0, source.parts[0])
+
+
+def _error_of(work: Callable[..., object], *arguments: object) -> Exception | None:
+    try:
+        work(*arguments)
+    except (OSError, ValueError, WorkersError) as error:
+        return error
     return None
 
 

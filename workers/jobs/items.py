@@ -291,7 +291,7 @@ class _Recorded(ItemCall):
         self._trace = b""
         run = functools.partial(self.call, f, args, kwargs)
         if self._spec.has_folders:
-            run = functools.partial(self._folders.call, self, self.index, f, args)
+            run = functools.partial(self._call_in_its_folder, f, args)
         if self._tracer is None:
             return run()
         with self._tracer.batch(self, iter([(args, kwargs)])) as (report, items):
@@ -301,6 +301,13 @@ class _Recorded(ItemCall):
         if report.new_traces:
             self._states.append([({layout.TRACE + id.hex(): trace for id, trace in report.new_traces}, b"")])
         self._trace = report.traces[0]
+        return value
+
+    def _call_in_its_folder(self, f: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        with contextlib.closing(self._folders.for_batch(self)) as folders:
+            value = folders.run(self.index, f, args)
+            for error in folders.finish().values():
+                raise error
         return value
 
     @functools.cached_property

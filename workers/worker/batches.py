@@ -1,5 +1,6 @@
 """A map's side on the worker: running one batch of items."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -127,10 +128,11 @@ def run_items(
     call.ready()
     call.indices = indices
     remaining = item_copies.each_with_its_own(items[:left] if (left := call.calls_left()) else items)
+    run = _run_all if spec.folders is None else _run_in_folders
     if tracer is None:
-        return *_run_all(call, spec, remaining, indices), None
+        return *run(call, spec, remaining, indices), None
     with tracer.batch(call, remaining) as (report, traced):
-        return *_run_all(call, spec, traced, indices), report
+        return *run(call, spec, traced, indices), report
 
 
 def tracer_for(call: Running, watch: bytes) -> "Tracer":
@@ -171,6 +173,17 @@ def _run_all(
                 break
     call.check_inputs()
     return values, item_errors
+
+
+def _run_in_folders(
+    call: Running, spec: MapSpec, remaining: Iterator[Any], indices: Sequence[int]
+) -> tuple[list[Any], list[ItemError]]:
+    with contextlib.closing(spec.folders.for_batch(call)) as folders:
+        values, item_errors = _run_all(call, spec._replace(folders=folders), remaining, indices)
+        for index, error in folders.finish().items():
+            values[at := indices.index(index)] = None
+            item_errors.append(item_error(call, at, messages.RAISED, error))
+    return values, sorted(item_errors, key=lambda one: one[0])
 
 
 def spec_of(call: Running, source: Source, options: Options) -> MapSpec:
@@ -241,9 +254,7 @@ def _careful_loop(
         if spec.seed is not None:
             call.seed = seeds.seed_item(spec.seed, indices[at])
         args = item if spec.star else (item,)
-        values.append(
-            spec.folders.call(call, indices[at], spec.f, args) if spec.folders else call.call(spec.f, args, {})
-        )
+        values.append(spec.folders.run(indices[at], spec.f, args) if spec.folders else call.call(spec.f, args, {}))
 
 
 def _is_held_elsewhere(values: list[Any]) -> bool:

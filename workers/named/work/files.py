@@ -7,7 +7,7 @@ import hashlib
 import os
 import shutil
 from collections.abc import Collection, Sequence
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 
 from workers.coordinator.files import HeldFiles, Reader
 from workers.coordinator.loop import IoLoop
@@ -16,12 +16,12 @@ from workers.files import outbox, trees
 from workers.files.outbox import Delivery
 from workers.protocol import requests
 from workers.protocol.parcel import Parcel
-from workers.protocol.relaying import PickledError
+from workers.protocol.relaying import PickledError, pickled
 
 _INPUTS, _OUTPUTS = "files", "outbox"
 _AT = ".at"
 """Ends the name of an input that is not copied, since this host has it. The file holds its path."""
-_PIECES_AHEAD, _AT_ONCE, _SENT_ALONG = 4, 16, 256 << 10
+_PIECES_AHEAD, _AT_ONCE, _SENT_ALONG = 4, 64, 64 << 10
 
 
 class StoredFiles:
@@ -75,8 +75,10 @@ class StoredFiles:
 
     # Outputs
 
-    async def keep(self, name: str, request: requests.Deliver, sender: Peer) -> None:
-        delivery, source = Delivery(*request.delivery), request.source
+    async def keep(self, name: str, request: requests.Deliver, sender: Peer) -> list[Any]:
+        return [await self._keep(name, Delivery(*one), source, sender) for one, source in request.outputs]
+
+    async def _keep(self, name: str, delivery: Delivery, source: Any, sender: Peer) -> Any:
         try:
             with outbox.storing(self._outbox_of(name), delivery) as file:
                 if isinstance(source, HeldFiles):
@@ -84,7 +86,10 @@ class StoredFiles:
                 else:
                     file.writelines(source.parts)
         except OSError as error:
-            raise OSError(error.errno, f"{delivery.path} cannot be kept in {self._outputs}: {error.strerror}") from None
+            return pickled(OSError(error.errno, f"{delivery.path} cannot be kept in {self._outputs}: {error.strerror}"))
+        except PickledError as error:
+            return error.payload
+        return None
 
     def has_outputs(self, name: str) -> bool:
         with contextlib.suppress(FileNotFoundError), os.scandir(self._outbox_of(name)) as waiting:
@@ -96,20 +101,23 @@ class StoredFiles:
         if script.worker is not None or not os.path.isdir(folder := self._outbox_of(name)):
             return
         async with self._handing_over[name]:
-            batch: dict[str, Any] = {}
-            for path in [os.path.join(folder, one) for one in _names(folder)]:
-                with open(path, "rb") as file:
-                    delivery, start = outbox.opened(begins := file.read(_SENT_ALONG))
-                if working_folder not in (None, delivery.anchor):
-                    continue
-                # What goes to one place goes in order.
-                if len(batch) == _AT_ONCE or delivery.path in batch or delivery.size > _SENT_ALONG:
-                    await _all_of(batch)
-                source: Any = Parcel([memoryview(begins)[start:]])
-                if len(source) < delivery.size:
-                    source = HeldFiles(script.client, self._reader(trees.read_in_file(path, start)))
-                batch[delivery.path] = self._io.spawn(_give(script, requests.Deliver(tuple(delivery), source), path))
-            await _all_of(batch)
+            names, errors = _names(folder), []
+            for at in range(0, len(names), _AT_ONCE):
+                paths = [os.path.join(folder, one) for one in names[at : at + _AT_ONCE]]
+                waiting = {path: self._opened(path, script) for path in paths}
+                due = {path: pair for path, pair in waiting.items() if working_folder in (None, pair[0].anchor)}
+                answer = await script.ask(requests.Deliver(list(due.values()))) if due else ()
+                for path, error in zip(due, answer, strict=True):
+                    errors.append(PickledError(error)) if error else os.unlink(path)
+            if errors:
+                raise errors[0]
+
+    def _opened(self, path: str, script: Peer) -> tuple[Delivery, Any]:
+        with open(path, "rb") as file:
+            delivery, start = outbox.opened(begins := file.read(_SENT_ALONG))
+        if len(begins) - start < delivery.size:
+            return delivery, HeldFiles(script.client, self._reader(trees.read_in_file(path, start)))
+        return delivery, Parcel([memoryview(begins)[start:]])
 
     def forget(self, name: str) -> None:
         shutil.rmtree(self._outbox_of(name), ignore_errors=True)
@@ -130,19 +138,6 @@ class StoredFiles:
         finally:
             for piece in asked:
                 piece.cancel() or piece.exception()
-
-
-async def _give(script: Peer, request: requests.Deliver, path: str) -> None:
-    await script.ask(request)
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
-
-
-async def _all_of(batch: dict[str, Any]) -> None:
-    endings = await asyncio.gather(*batch.values(), return_exceptions=True)
-    batch.clear()
-    for error in filter(None, endings):
-        raise cast(BaseException, error)
 
 
 def _read_if_unchanged(path: str, id: str) -> trees.Read:

@@ -22,10 +22,12 @@ class ReadFiles(Request):
 
 
 class Deliver(Request):
-    """From a worker, and on to its call's caller. The source is the stream itself, or else None and then a ref."""
+    """From a worker, and on to its call's caller. Answers with None or a pickled error for each output.
 
-    delivery: Sequence[Any]
-    source: Any
+    Each is a `Delivery` and a source: the stream itself, or else None from the worker and a ref from the coordinator.
+    """
+
+    outputs: Sequence[tuple[Any, Any]]
 
 
 class DepositFiles(Request):
