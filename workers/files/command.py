@@ -146,6 +146,8 @@ class _Line:
         words = [text for word in self._words for text in _filled_word(word, values)]
         if self._whole is None or sys.platform == "win32":
             return words, words
+        if words:
+            return shlex.join(words), words
         if self._may_quote_in_place:
             return self._whole.filled(lambda field: " ".join(map(shlex.quote, _texts(field, values)))), words
         return _with_variables(self._whole, values), words
@@ -171,6 +173,8 @@ def _texts(field: Field, values: Values) -> list[str]:
 def _filled_word(word: Template | os.PathLike[str], values: Values) -> list[str]:
     if not isinstance(word, Template):
         return [os.fspath(word)]
+    if not word.fields:
+        return word.pieces  # type: ignore[return-value]
     words = [""]
     for piece in word.pieces:
         first, *others = [piece] if isinstance(piece, str) else _texts(piece, values) or [""]
@@ -242,8 +246,10 @@ def _with_files(files: Sequence[File], folder: str | None) -> Iterator[str | Non
     sources = {_place_of(file): os.path.abspath(file) for file in files}
     for source in sources.values():
         os.stat(source)
-    if folder is None and all(os.path.realpath(place) == os.path.realpath(path) for place, path in sources.items()):
-        yield None
+    if not files or (
+        folder is None and all(os.path.realpath(place) == os.path.realpath(path) for place, path in sources.items())
+    ):
+        yield folder
         return
     home = folder or tempfile.mkdtemp(dir=own_scratch())
     made: list[tuple[str, object]] = []
@@ -301,9 +307,7 @@ def _put(source: str, home: str, place: str, made: list[tuple[str, object]]) -> 
 
 
 def _run(line: Any, words: list[str], folder: str | None, outputs: Sequence[IO[bytes]]) -> int:
-    start = functools.partial(
-        subprocess.Popen, cwd=folder, stdin=subprocess.DEVNULL, stdout=outputs[0], stderr=outputs[1]
-    )
+    start = functools.partial(subprocess.Popen, cwd=folder, stdin=_nothing(), stdout=outputs[0], stderr=outputs[1])
     process = None
     try:
         process = start(words) if words else None
@@ -320,6 +324,11 @@ def _run(line: Any, words: list[str], folder: str | None, outputs: Sequence[IO[b
         process.kill()
         process.wait()
         raise
+
+
+@functools.cache
+def _nothing() -> int:
+    return os.open(os.devnull, os.O_RDONLY)
 
 
 @functools.cache

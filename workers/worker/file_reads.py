@@ -6,6 +6,7 @@ A runner watches from its start: a file that an earlier call has read into a cac
 import contextlib
 import functools
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -25,6 +26,7 @@ _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}"
 _READ_SOURCE_CODE = ("linecache", "tokenize")
 _CALL_THE_USER = {f"workers.worker.{name}" for name in ("batches", "running", "file_reads")}
 _CALL_THE_USER |= {"workers.files.folders", "workers.files.command"}
+_ONE_WORD = re.compile(r"[\w./=+-]+")
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 _MOST_REMEMBERED = 20_000
 _NATIVE_READERS = {
@@ -241,8 +243,10 @@ def _started(command: Any, folder: Any = None) -> None:
 def _words(command: Any) -> list[str]:
     if isinstance(command, list | tuple):
         return [word for part in command for word in _words(part)]
+    if _ONE_WORD.fullmatch(text := os.fsdecode(command or "")):
+        return [text]
     with contextlib.suppress(ValueError):  # a quote that never ends
-        return [os.fsdecode(command), *shlex.split(os.fsdecode(command).replace("<", " "))] if command else []
+        return [text, *shlex.split(text.replace("<", " "))] if text else []
     return []
 
 
