@@ -77,7 +77,7 @@ def test_a_file_leaves_the_script_once_and_spreads_from_host_to_host(hosts):
         for host in ("n1", "n2", "n3"):  # each has its own temporary folder, and none sees the script's files
             python, here = pathlib.Path(f"python-on-{host}"), os.getcwd()
             hide = f"unshare --mount sh -c 'mount -t tmpfs none {here}/inputs; exec \\"$@\\"' sh"
-            python.write_text(python.read_text().replace("exec ", f"exec {hide} env TMPDIR={here}/{host} "))
+            python.write_text(python.read_text().replace("--wd=.", f"--wd=. {hide} env TMPDIR={here}/{host}"))
         os.mkdir("inputs")
         pathlib.Path("inputs/mesh").write_bytes(mesh := os.urandom(40 * MIB))
         workers, before = start("n1", "n1", "n2", "n3"), traffic("desk")[1]
