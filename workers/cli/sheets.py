@@ -6,12 +6,14 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from workers.observe.text import listed
+from workers.observe.text import counted, listed
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50
 """Rows."""
-_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(?:[eE][-+]?\d+)?")
+_DECIMAL_COMMA = re.compile(r"[-+]?\d+(?:[.\s]\d{3})*,\d+(?:[eE][-+]?\d+)?")
+_THOUSANDS = re.compile(r"[-+]?\d{1,3}(?:[.\s]\d{3})+")
+_TOTAL = re.compile(r"(grand )?(total|sum|average|mean)s?:?", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?[\d.,]+(?:[eE][-+]?\d+)?")
 
 
@@ -54,22 +56,28 @@ def read(path: str, wanted: Collection[str], decimal: str | None) -> tuple[list[
     _check_header(path, header, rows, wanted)
     columns = [at for at, name in enumerate(names) if name]
     used = [at for at in columns if not wanted or names[at] in wanted]
+    _check_ends(path, rows, used)
     found = []
     for line, cells in (row for row in rows if row.cells != header.cells):
         if len(cells) <= columns[-1] or any(cells[len(names) :]):
             raise ValueError(
-                f"Line {line} of {path} has {len(cells)} values, but the header on line {header.line} has"
+                f"Line {line} of {path} has {counted(len(cells), 'value')}, but the header on line {header.line} has"
                 f" {len(columns)}. Put quotes around a value that holds {separator!r}, or remove the line."
             )
-        for at in [at for at in used if _DECIMAL_COMMA.fullmatch(cells[at]) and decimal != "."]:
-            if decimal is None and separator != ",":
+        for at in used:
+            if decimal == "," and (_DECIMAL_COMMA.fullmatch(cells[at]) or _THOUSANDS.fullmatch(cells[at])):
+                cells[at] = _with_a_point(cells[at])
+            elif decimal is None and separator != "," and _DECIMAL_COMMA.fullmatch(cells[at]):
                 raise ValueError(
                     f"Line {line} of {path} has {cells[at]}, in which the comma may be a decimal one. Pass --decimal ,"
-                    f" to run it as {cells[at].replace(',', '.')}, or --decimal . to leave it as it is."
+                    f" to run it as {_with_a_point(cells[at])}, or --decimal . to leave it as it is."
                 )
-            cells[at] = cells[at].replace(",", (decimal and ".") or ",")
         found.append([cells[at] for at in columns])
     return [names[at] for at in columns], found
+
+
+def _with_a_point(number: str) -> str:
+    return re.sub(r"[.\s]", "", number).replace(",", ".")
 
 
 def _rows(path: str, text: str, separator: str, most: int | None = None) -> list[_Row]:
@@ -113,6 +121,18 @@ def _separator(path: str, headers: dict[str, _Row], tops: dict[str, list[_Row]])
             " hold the other, or name a column in the command."
         )
     return best[0]
+
+
+def _check_ends(path: str, rows: list[_Row], used: list[int]) -> None:
+    if len(rows) < 3:
+        return
+    first, last = rows[0], rows[-1]
+    has_numbers = any(all(_NUMBER.fullmatch("".join(row.cells[at : at + 1])) for row in rows[1:]) for at in used)
+    has_gap = any(cell in ("", "-") or cell[0] in "([" for cell in first.cells[used[0] : used[-1] + 1])
+    if has_numbers and has_gap and not any(_NUMBER.fullmatch(cell) for cell in first.cells):
+        raise ValueError(f"Line {first.line} of {path} has no numbers, and seems to hold units. Remove it.")
+    if _TOTAL.fullmatch(next(filter(None, last.cells))) and last.filled < rows[-2].filled:
+        raise ValueError(f"Line {last.line} of {path} seems to be a total, and no item. Remove it.")
 
 
 def _check_header(path: str, header: _Row, rows: list[_Row], wanted: set[str]) -> None:
