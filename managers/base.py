@@ -176,6 +176,19 @@ def with_more_memory(manager: ClusterManager) -> ClusterManager | None:
     return larger
 
 
+def with_resources(manager: ClusterManager, cpus: int, gpus: int, memory: int) -> ClusterManager:
+    """A manager of one worker that has at least these. Unless it is named, memory grows with the CPUs."""
+    larger, own_cpus = copy.copy(manager), manager.cpus or 1
+    larger.n, larger.replace, larger.max_memory, larger.cpus = 1, False, None, max(cpus, own_cpus)
+    larger.memory = max(memory or (manager.memory or 0) * larger.cpus // own_cpus, manager.memory or 0) or None
+    if gpus:
+        larger.gpus, larger.workers_per_gpu = max(gpus, manager.gpus or 0), 1
+    changed = {"cpus": larger.cpus, "gpus": larger.gpus, "memory": larger.memory and f"{mebibytes(larger.memory)}M"}
+    options = {name: value for name, value in manager.made_with[1].items() if name not in ("n", "max_memory")}
+    larger.made_with = (), options | {name: value for name, value in changed.items() if value}
+    return larger
+
+
 def whole_number(name: str, value: int | None, *, least: int) -> int | None:
     if value is None:
         return None

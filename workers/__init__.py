@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from workers.api.maps import pmap as pmap
     from workers.api.maps import preduce as preduce
     from workers.api.maps import remote_map as remote_map
+    from workers.api.needs import Needs as Needs
     from workers.api.pool import WorkerPool as WorkerPool
     from workers.api.roster import interrupt as interrupt
     from workers.api.roster import my_id as my_id
@@ -66,6 +67,7 @@ _HOMES = {
     "Executor": "integrations.executor",
     "File": "files.file",
     "LaunchError": "errors",
+    "Needs": "api.needs",
     "Registry": "jobs.registry",
     "RemoteChannel": "api.channel",
     "RemoteError": "errors",

@@ -16,6 +16,7 @@ from workers.coordinator.core.workers import WORKER_MOVES, WorkerState
 from workers.errors import LaunchError
 from workers.protocol import messages, requests
 from workers.protocol.calls import CALL_MOVES, CallState, Fault
+from workers.protocol.needs import Need
 from workers.protocol.states import moved
 
 some = st.integers(0, 7)
@@ -32,8 +33,9 @@ class Machine(RuleBasedStateMachine):
         self.world, self.calls = World(), []
         self.core = self.world.core
 
-    @initialize(sizes=st.lists(st.integers(1, 3), min_size=1, max_size=2), ready=st.booleans())
-    def begin(self, sizes, ready):
+    @initialize(sizes=st.lists(st.integers(1, 3), min_size=1, max_size=2), ready=st.booleans(), hosts=st.integers(1, 2))
+    def begin(self, sizes, ready, hosts):
+        self.world.hosts = hosts
         self.wanted = {self.world.add_group(size): size for size in sizes}
         self.world.settle(2 * ready)
 
@@ -43,6 +45,13 @@ class Machine(RuleBasedStateMachine):
         checkpoint = b"saved" if resumable else None
         self.calls += [Probe(len(self.calls) + offset, target, checkpoint=checkpoint) for offset in range(count)]
         self.core.placement.submit(*self.calls[-count:])
+
+    @rule(where=some, sizes=st.lists(st.integers(1, 4), min_size=1, max_size=6), spans=st.booleans())
+    def submit_with_needs(self, where, sizes, spans):
+        target = pick([None, frozenset({3, 4}), *self.core.groups], where)
+        needs = [Need(ranks=size) if spans else Need(cpus=size) for size in sizes]
+        self.calls += [Probe(len(self.calls) + at, target, needs=need) for at, need in enumerate(needs)]
+        self.core.placement.submit(*self.calls[-len(sizes) :])
 
     @precondition(lambda self: self.calls)
     @rule(index=st.integers(0, 30))
@@ -117,9 +126,20 @@ class Machine(RuleBasedStateMachine):
         for queue in self.core.placement.idle.values():
             assert not queue.own and not queue.sent and not any(map(queue.serves, self.core.placement.pools))
 
+    @invariant()
+    def no_worker_is_booked_twice(self):
+        queues = self.core.placement.workers.values()
+        held = [other for queue in queues for other in queue.holds[1:]]
+        assert len(held) == len(set(held)) and {one for one in queues if one.held_by} <= set(held)
+        assert not any(one.sent or one.id in self.core.placement.idle for one in held)
+        for queue in queues:
+            for need in [call.spec.needs for call in queue.sent.values() if call.spec.needs and queue.holds]:
+                assert len(queue.sent) == 1 and len(queue.holds) == need.cpus + need.ranks
+                assert need.ranks or len({one.host for one in queue.holds}) == 1
+
     def teardown(self):
         world, core = self.world, self.core
-        world.settle()
+        world.settle(30 + sum(bool(call.spec.needs) for call in self.calls))
         ran = {number for number, _ in world.runs}
         for number, call in enumerate(self.calls):
             assert len(call.endings) == 1 and call.state is CallState.ENDED
@@ -133,7 +153,7 @@ class Machine(RuleBasedStateMachine):
         world.advance(math.inf)
         assert all(job.is_cancelled for job in world.jobs)
         assert not (world.models or world.admitting or core.groups or core.membership.workers)
-        assert not (core.placement.workers or core.placement.idle or core.placement.pools)
+        assert not (core.placement.workers or core.placement.idle or core.placement.pools or core.packing.waiting)
 
 
 TestCore = Machine.TestCase

@@ -17,6 +17,7 @@ from workers.errors import WorkerLost
 from workers.protocol import messages
 from workers.protocol.calls import Call, CallSpec, CallState, Fault
 from workers.protocol.frames import CALLS, CONTROL
+from workers.protocol.needs import Share
 from workers.worker.supervisor import FailoverNotes
 
 LIVENESS, LEASE = 60, 300
@@ -74,6 +75,7 @@ class _Setup(SetupCall):
 
     def finished(self, outcome, payload, seconds):
         self.model.command(messages.SET_UP, True)
+        self.model.membership.note_share(self.model.worker, Share(ends_at=self.model.ends_at - self.model.world.clock))
         self.model.membership.set_up(self.model.worker)
 
     def failed(self, error, fault, item):
@@ -86,6 +88,7 @@ class Model:
 
     def __init__(self, world, worker):
         self.world, self.contact, self.notes = world, self, FailoverNotes()
+        self.ends_at = world.clock + world.lifetime
         self.serve(worker)
         self.inbox, self.outbox, self.unacknowledged = deque(), deque(), deque(maxlen=4)
         self.epoch = self.claimed = self.started = 0
@@ -235,6 +238,7 @@ class World:
         self.clock, self.timers, self._numbers = 0.0, [], itertools.count()
         self.submissions, self.jobs, self.models, self.admitting = deque(), [], [], set()
         self.runs, self.requeued, self.events = [], [], []
+        self.lifetime, self.hosts = math.inf, 1
         self.announce = self.events.append
         self.core = ClusterCore(self, LIVENESS, LEASE)
 
@@ -276,6 +280,7 @@ class World:
 
     def add_group(self, size, *, replace=True):
         manager = SimpleNamespace(n=size, replace=replace, open_ended=False, loopback=False)
+        vars(manager).update(cpus=None, gpus=None, memory=None, workers_per_gpu=1)
         group = self.core.open_group(manager, 60)
         self.core.launching.order(group, None)
         group.is_started = group.established = True
@@ -331,7 +336,7 @@ class World:
         group = self.core.groups[job.order.group]
         place = self.core.launching.slot_for(group, job.order, job.job_id, job.unstarted.pop(0), job.count)
         if place is not None:
-            self.core.membership.join(job.order, *place, "host", connect)
+            self.core.membership.join(job.order, *place, f"host{place[1] % self.hosts}", connect)
 
     def end(self, job, status):
         """With a status of QUEUED it is requeued."""

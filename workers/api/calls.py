@@ -5,7 +5,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from workers.api.where import Where, checked_members, resolve
+from workers.api.needs import Needs
+from workers.api.where import Where, checked_members, resolve, resolve_call
 from workers.client.future import Future
 from workers.client.options import Duration, time_limit, with_hints
 from workers.client.packing import Inputs, name_of, pack_call, pack_wrapped
@@ -24,7 +25,7 @@ T = TypeVar("T")
 
 @with_hints
 def remote_call(
-    f: Callable[..., T], where: Where, /, *args: Any, timeout: Duration | None = None, **kwargs: Any
+    f: Callable[..., T], where: Where | Needs, /, *args: Any, timeout: Duration | None = None, **kwargs: Any
 ) -> Future[T]:
     """Start `f(*args, **kwargs)` on a worker, and return its future. The arguments are copied before this returns.
 
@@ -32,7 +33,7 @@ def remote_call(
     for them, on no worker, and gets their values. If one fails or is cancelled, so does this call.
 
     Args:
-        where: a worker's id, a pool, or `ANY`.
+        where: a worker's id, a pool, `ANY`, or the `Needs` of this call.
         timeout: how long the call may run, in seconds or as `"5m"`. Waiting does not count.
             `f`'s own goes through `functools.partial`.
 
@@ -43,16 +44,16 @@ def remote_call(
     The future raises `f`'s own exception, with the remote traceback as its cause; RemoteError if that exception cannot
     be rebuilt here; CallTimeout; or WorkerLost.
     """
-    client, target = resolve(where)
-    return submit(client, target, f, args, kwargs, timeout)
+    client, target, needs = resolve_call(where)
+    return submit(client, target, f, args, kwargs, timeout, needs)
 
 
 @with_hints
 def remote_call_fetch(
-    f: Callable[..., T], where: Where, /, *args: Any, timeout: Duration | None = None, **kwargs: Any
+    f: Callable[..., T], where: Where | Needs, /, *args: Any, timeout: Duration | None = None, **kwargs: Any
 ) -> T:
     """`remote_call(...).result()`, except that Ctrl-C also stops the call. Raises what those two raise."""
-    client, target = resolve(where)
+    client, target, needs = resolve_call(where)
     # The caller waits, so its arrays can be sent from where they are.
     inputs: Inputs = []
     streams = Streams(f, waits=client.my_id == DRIVER_ID)
@@ -60,7 +61,7 @@ def remote_call_fetch(
         pack_call(client, f, args, kwargs, snapshot=False, streams=streams, inputs=inputs),
         time_limit(timeout),
     )
-    call = call_for(client, packed, target, limit, inputs, True)
+    call = call_for(client, packed, target, limit, inputs, True, needs)
     future: Future[T] = call.future
     try:
         call.submit()
@@ -81,7 +82,7 @@ def remote_call_fetch(
 
 @with_hints
 def remote_do(
-    f: Callable[..., Any], where: Where, /, *args: Any, timeout: Duration | None = None, **kwargs: Any
+    f: Callable[..., Any], where: Where | Needs, /, *args: Any, timeout: Duration | None = None, **kwargs: Any
 ) -> None:
     """Like `remote_call`, but nothing comes back. If the call fails, its error is printed on standard error.
 
@@ -89,7 +90,7 @@ def remote_do(
 
     Raises what `remote_call` itself raises.
     """
-    client, target = resolve(where)
+    client, target, needs = resolve_call(where)
     name = name_of(f)
 
     def report(future: Any) -> None:
@@ -104,7 +105,7 @@ def remote_do(
 
     inputs: Inputs = []
     packed = pack_wrapped(client, _discard, f, args, kwargs, streams=Streams(f, copies_maps=True), inputs=inputs)
-    call = call_for(client, packed, target, time_limit(timeout), inputs)
+    call = call_for(client, packed, target, time_limit(timeout), inputs, needs=needs)
     call.future.add_done_callback(report)
     call.future.add_done_callback(lambda _: count(-1))
     undisturbed(count, 1)

@@ -9,7 +9,8 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar, cast
 
-from workers.api.where import Where, resolve
+from workers.api.needs import Needs
+from workers.api.where import Where, resolve_call
 from workers.client import host_copy, transfers
 from workers.client.base import Client, current
 from workers.client.holders import Holder
@@ -220,7 +221,7 @@ def per_worker(factory: Callable[..., T], /, *args: Any, **kwargs: Any) -> Handl
 
 @with_hints
 def remote_keep(
-    f: Callable[..., T], where: Where, /, *args: Any, timeout: Duration | None = None, **kwargs: Any
+    f: Callable[..., T], where: Where | Needs, /, *args: Any, timeout: Duration | None = None, **kwargs: Any
 ) -> Handle[T]:
     """Like `remote_call`, but the result stays on its worker. Returns a handle at once.
 
@@ -229,7 +230,7 @@ def remote_keep(
     Raises:
         pickle.PicklingError: `f` or an argument cannot be sent. The result need not be picklable.
     """
-    client, target = resolve(where)
+    client, target, needs = resolve_call(where)
     timeout = time_limit(timeout)
     ref = client.ask(requests.Keep())
     inputs: Inputs = []
@@ -239,9 +240,13 @@ def remote_keep(
     client.keep_state(ref.key, state)
     client.leave_on_workers(streams)
     if inputs:
-        _KeptLater(client, packed, target, timeout, inputs).make(ref)
+        later = _KeptLater(client, packed, target, timeout, inputs)
+        later.spec = later.spec._replace(needs=needs)
+        later.make(ref)
     else:
-        _Borrowed(ref, CallSpec(function, arguments, flags, target, timeout, state.number, name=name)).place()
+        _Borrowed(
+            ref, CallSpec(function, arguments, flags, target, timeout, state.number, name=name, needs=needs)
+        ).place()
     return _Kept._first(ref)
 
 

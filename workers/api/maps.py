@@ -7,7 +7,9 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from workers.api.where import Where, resolve
+from workers.api.needs import Needs, for_items
+from workers.api.where import Where, refuse_needs_in_a_call, resolve
+from workers.client.base import current
 from workers.client.options import Duration, checked_name, seconds, time_limit, with_hints
 from workers.client.packing import name_of, with_values
 from workers.errors import WorkerLost
@@ -50,6 +52,7 @@ def pmap(
     stale: "Stale" = "auto",
     ignore: Iterable[str] = (),
     folder: Folder | None = None,
+    needs: Needs | Callable[..., Needs | None] | None = None,
 ) -> list[T]:
     """`list(map(f, *iterables))`, on the workers. If none was ever added, it runs in the driver.
 
@@ -73,6 +76,7 @@ def pmap(
         ignore: the names of values, functions, variables and files that never make a stored result out of date.
         folder: a template such as `"runs/{re}"`, with fields as in a `Command`, or a function of an item's arguments.
             Each item runs in an empty folder, which then arrives under that name, with `stdout.txt` and `stderr.txt`.
+        needs: the `Needs` of each item, or a function of its arguments that returns them. Items then go one by one.
 
     Raises:
         Exception: the first error of an item: its own, CallTimeout, or WorkerLost if it killed its runner twice or no
@@ -81,7 +85,7 @@ def pmap(
         StaleResults: see `stale`. Nothing has been run.
         TypeError, ValueError: an option makes no sense. Nothing has been run.
     """
-    policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error)
+    policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error, needs)
     keeping = _keeping(journal, key, name, stale, ignore)
     if name is not None:
         from workers.api.map_jobs import start_job
@@ -120,13 +124,14 @@ def pimap(
     stale: "Stale" = "auto",
     ignore: Iterable[str] = (),
     folder: Folder | None = None,
+    needs: Needs | Callable[..., Needs | None] | None = None,
 ) -> Generator[T, None, None]:
     """A lazy `pmap`: it reads only a little ahead, so the iterables may be endless. Closing it stops the work.
 
     With `ordered=False` results come as they finish. Errors are those of `pmap`; in order, an item's error is raised
     when its turn comes. `.partial` holds the results that had finished but were not yet yielded.
     """
-    policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error)
+    policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error, needs)
     run = _Run(
         f, iterables, pool, policy, progress, seed, _keeping(journal, key, None, stale, ignore), folder, waits=False
     )
@@ -161,6 +166,7 @@ def remote_map(
     stale: "Stale" = "auto",
     ignore: Iterable[str] = (),
     folder: Folder | None = None,
+    needs: Needs | Callable[..., Needs | None] | None = None,
 ) -> "BaseJob":
     """Start a `pmap`, and return its job at once. An item that fails does not stop the others.
 
@@ -172,7 +178,7 @@ def remote_map(
     """
     from workers.api.map_jobs import start_job
 
-    policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error)
+    policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error, needs)
     return start_job(f, iterables, pool, policy, progress, seed, _keeping(journal, key, name, stale, ignore), folder)
 
 
@@ -222,7 +228,10 @@ def _policy(
     retry_delay: Duration,
     retry_if: Callable[[Exception], bool] | None,
     on_error: Callable[[Exception], Any] | None,
+    needs: object = None,
 ) -> Policy:
+    if needs is not None:
+        refuse_needs_in_a_call(current())
     if batch_size != "auto" and (not hasattr(batch_size, "__index__") or operator.index(batch_size) < 1):
         raise ValueError(f'batch_size must be "auto" or a whole number from 1, not {batch_size!r}')
     if operator.index(retries) < 0:
@@ -230,8 +239,9 @@ def _policy(
     for name, handler in (("retry_if", retry_if), ("on_error", on_error)):
         if handler is not None and (not callable(handler) or _is_exception_type(handler)):
             raise TypeError(f"{name} takes a function of the exception, such as `lambda error: ...`, not {handler!r}")
-    size = None if batch_size == "auto" else operator.index(batch_size)
-    return Policy(size, time_limit(timeout), retries, seconds("retry_delay", retry_delay), retry_if, on_error)
+    size = 1 if needs is not None else None if batch_size == "auto" else operator.index(batch_size)
+    delay = seconds("retry_delay", retry_delay)
+    return Policy(size, time_limit(timeout), retries, delay, retry_if, on_error, need_of=for_items(needs))
 
 
 def _keeping(journal: Any, key: Any, name: str | None, stale: object, ignore: object) -> Keeping | None:
@@ -301,6 +311,8 @@ class _Run:
             self._resources.callback(recall.journal.close)
             recall.open()
             recall.look_ahead(self._mapping.feed, is_lazy=not self._waits)
+        if self._waits and self._spec.reducer is None:
+            self._mapping.plan()
         if self._spec.folders is not None:
             self._resources.enter_context(self._spec.folders.with_drafts())
         finishing = self._mapping.run(self._may_draw)

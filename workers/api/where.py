@@ -4,9 +4,12 @@ import enum
 import operator
 from collections.abc import Iterable, Sequence
 
+from workers.api.needs import Needs, plain_need
 from workers.client.base import Client, current
+from workers.errors import WorkersError
 from workers.protocol import requests
 from workers.protocol.calls import DRIVER_ID, Target
+from workers.protocol.needs import Need
 
 
 class _Any(enum.Enum):
@@ -35,6 +38,18 @@ def checked_members(client: Client, ids: Iterable[int]) -> frozenset[int]:
     for stranger in members.difference(client.ask(requests.Members(members))):
         client.ask(requests.Describe(stranger))  # raises unless it is a worker that has gone
     return members
+
+
+def resolve_call(where: "Where | Needs") -> tuple[Client, Target, Need | None]:
+    if type(where) is int or not isinstance(where, Needs):
+        return *resolve(where), None
+    refuse_needs_in_a_call(client := current())
+    return client, None, plain_need(where)
+
+
+def refuse_needs_in_a_call(client: Client) -> None:
+    if client.my_id != DRIVER_ID or client.serving() is not None:
+        raise WorkersError("A worker's call cannot ask for Needs, which might wait for that very worker.")
 
 
 def resolve(where: Where | None) -> tuple[Client, Target]:

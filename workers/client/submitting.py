@@ -13,6 +13,7 @@ from workers.client.options import Duration, time_limit
 from workers.client.packing import Inputs, PackedCall, pack_call, pack_result
 from workers.protocol.bundles import with_gaps_filled
 from workers.protocol.calls import DRIVER_ID, Call, Fault, Target
+from workers.protocol.needs import Need
 from workers.protocol.parcel import Payload
 from workers.serialize import pickling
 from workers.serialize.failures import dumps_with_cause
@@ -172,12 +173,23 @@ def _passed_on(error: Any, name: str) -> Any:
 
 
 def call_for(
-    client: Client, packed: PackedCall, target: Target, timeout: float | None, inputs: Inputs, awaited: bool = False
+    client: Client,
+    packed: PackedCall,
+    target: Target,
+    timeout: float | None,
+    inputs: Inputs,
+    awaited: bool = False,
+    needs: Need | None = None,
 ) -> FutureCall:
     """A call that waits for futures is never `awaited`: a helper thread passes it on, and not its caller."""
-    if inputs:
-        return Dependent(client, packed, target, timeout, inputs)
-    return FutureCall(client, packed, target, timeout, awaited)
+    call = (
+        Dependent(client, packed, target, timeout, inputs)
+        if inputs
+        else FutureCall(client, packed, target, timeout, awaited)
+    )
+    if needs is not None:
+        call.spec = call.spec._replace(needs=needs)
+    return call
 
 
 def submit(
@@ -187,9 +199,10 @@ def submit(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     timeout: Duration | None = None,
+    needs: Need | None = None,
 ) -> Future[T]:
     inputs: Inputs = []
     packed = pack_call(client, f, args, kwargs, streams=Streams(f, copies_maps=True), inputs=inputs)
-    call = call_for(client, packed, target, None if timeout is None else time_limit(timeout), inputs)
+    call = call_for(client, packed, target, None if timeout is None else time_limit(timeout), inputs, False, needs)
     call.submit()
     return call.future

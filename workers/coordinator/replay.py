@@ -22,6 +22,7 @@ from workers.observe.tail import quote
 from workers.protocol import messages, requests
 from workers.protocol.calls import Call, CallSpec, Fault
 from workers.protocol.codec import unpack
+from workers.protocol.needs import Share
 from workers.protocol.parcel import Parcel, Payload, function_named, traceback_in
 from workers.protocol.relaying import pickled
 
@@ -234,7 +235,8 @@ class Replay:
                 membership.retire(worker, f"it could not {purpose}.{quote('The error', traceback_in(result))}")
             else:
                 if is_first and isinstance(result, bytes):
-                    worker.pid = unpack(result)
+                    worker.pid, share = unpack(result)
+                    membership.note_share(worker, Share(*share))
                     link.direct.accept(worker.pid)
                 if not worker.queue.setup:
                     self._say_whether_set_up(link, True)

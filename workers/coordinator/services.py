@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.core.gang_run import Rank
+from workers.coordinator.core.queues import WorkerQueue
 from workers.coordinator.core.waits import ForCalls, ForChannel
 from workers.coordinator.core.workers import Worker
 from workers.coordinator.files import FileExchange, HeldFiles
@@ -24,6 +25,7 @@ from workers.protocol import messages, relaying
 from workers.protocol import requests as r
 from workers.protocol.bundles import unbundle
 from workers.protocol.calls import DRIVER_ID, Call, CallSpec, CallState, Fault
+from workers.protocol.needs import Need
 from workers.protocol.parcel import Parcel, Payload, Ref, function_named
 from workers.protocol.relaying import PickledError, RelayedCall
 from workers.protocol.transfers import TransferEnding, pieces
@@ -125,7 +127,15 @@ class Services:
                     raise WorkersError("save_checkpoint was called after its call had ended.")
                 if call.attempts is not None:
                     call.attempts.made_progress()
+                self._core.deadlines.note_checkpoint(call)
                 call.saved(item, payload)
+            case r.CheckNeeds(target, needs):
+                return [str(self._core.packing.why_never(target, Need(*need)) or "") for need in needs]
+            case r.Holdings() if peer.worker and (call := peer.worker.queue.running):
+                held = peer.worker.queue.holds or [peer.worker.queue]  # a successor does not know the others
+                return call.spec.needs or Need(), [(one.id, one.share) for one in held]
+            case r.RunBeside(worker) if peer.worker:
+                return self._run_beside(peer.worker.queue, worker, request)
             case r.IncludedPart(part) if peer.worker:
                 return self._driver.ask(r.IncludedPart(part, peer.worker.order.group))
             case _ if type(request) in r.FOR_THE_DRIVER:
@@ -185,6 +195,12 @@ class Services:
         for ref in link.references:
             if isinstance(ref, Kept):
                 ref.runner_gone(link.peer)
+
+    def _run_beside(self, first: WorkerQueue, worker: int, request: r.RunBeside) -> Any:
+        if (link := self._links.get(worker)) is None or link.worker.queue not in first.holds:
+            raise WorkerLost(f"Worker {worker}, which this call held, has gone.")
+        link.worker.queue.on_release = functools.partial(link.peer.tell, r.EndBeside())
+        return link.peer.ask(request)
 
     def _origin(self, peer: Peer) -> CallOrigin:
         origin = CallOrigin(self._driver.client, self._forget)

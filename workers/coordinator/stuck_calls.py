@@ -28,7 +28,7 @@ class Deadlocks:
         self._io, self._core, self._links, self._driver = io, core, links, driver
         self.waits = Waits(core)
         self._checking: asyncio.Task[None] | None = None
-        core.gangs.is_blocked = self._is_blocked
+        core.reservations.is_blocked = self._is_blocked
 
     def _is_blocked(self, worker: int) -> bool:
         return worker in self.waits.of or (worker in self._links and bool(self._links[worker].peer.calls))

@@ -215,7 +215,9 @@ def _built_in(name: str) -> int:
     call = current_call()
     if name == "index":
         return 0 if call is None else call.index
-    return 1 if name == "ranks" else (call and call.cpus) or os.cpu_count() or 1
+    if name == "ranks":
+        return 1 if call is None else call.granted[1]
+    return (call and call.cpus) or os.cpu_count() or 1
 
 
 def _note_programs(words: Sequence[str]) -> None:

@@ -186,6 +186,7 @@ class Registry(Mapping[str, Job]):
         stale: Stale = "auto",
         ignore: Iterable[str] = (),
         folder: PathLike | Callable[..., PathLike] | None = None,
+        needs: None = None,
     ) -> Job:
         """Like `submit`, for `map(f, *iterables)` as one array job.
 
@@ -201,6 +202,11 @@ class Registry(Mapping[str, Job]):
         """
         if not iterables:
             raise TypeError("A map needs at least one iterable after the function.")
+        if needs is not None:
+            raise ValueError(
+                "All items of a detached map have the resources of its manager, so it takes no needs=. Submit a map for"
+                " each kind of item, or use a named map."
+            )
         chunk_size = whole_number("chunk_size", chunk_size, least=1)
         max_running = whole_number("max_running", max_running, least=1)
         title, seed, timeout = _title(f), checked_seed(seed), time_limit(timeout)

@@ -7,7 +7,7 @@ import heapq
 import itertools
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from workers.errors import WorkerLost
@@ -80,6 +80,12 @@ class Batch(Call):
 
 
 # The engine
+
+
+def longest_first(indices: Sequence[int], seconds: Mapping[int, float]) -> list[int]:
+    """An item whose time is not known counts as an average one."""
+    usual = sum(seconds.values()) / len(seconds)
+    return sorted(indices, key=lambda index: -seconds.get(index, usual))
 
 
 class MapEngine(ABC):

@@ -177,6 +177,7 @@ class LiveJob(WorkersJob):
                 recall.expect(again) if again else recall.look_ahead(feed, is_lazy=False)
             if spec.folders is not None:
                 resources.enter_context(spec.folders.with_drafts())
+            run.plan()
             if again is not None:
                 with self._lock:
                     for index in again.indices:

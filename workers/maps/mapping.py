@@ -14,12 +14,14 @@ from workers.client.base import Client, Snapshot
 from workers.client.packing import error_of, for_workers_of, name_of, pack_code, shown_name, unpack_outcome
 from workers.client.submitting import submit
 from workers.errors import PayloadError, WorkerLost, WorkersError
-from workers.maps.engine import Batch, MapEngine, Span
+from workers.maps import needs
+from workers.maps.engine import Batch, MapEngine, Span, longest_first
 from workers.maps.feed import Feed, Finished, in_runs
 from workers.maps.sizing import Sizer
 from workers.observe.text import name_the_item
 from workers.protocol import messages, requests
 from workers.protocol.calls import DRIVER_ID, CallSpec, Fault, Target
+from workers.protocol.needs import Need
 from workers.protocol.parcel import Payload
 from workers.serialize import pickling
 from workers.serialize.failures import payload_error
@@ -52,7 +54,7 @@ class MapNews:
 
     def items(self, indices: Sequence[int]) -> tuple[int, int | Sequence[int]]:
         """For a batch's spec."""
-        return self._key, indices[0] if indices[-1] - indices[0] == len(indices) - 1 else list(indices)
+        return self._key, indices[0] if _are_consecutive(indices) else list(indices)
 
     def answered(self, worker: int | None, ran: int, sent: int) -> None:
         self._worker, self._ran, self._unrun = worker, self._ran + ran, self._unrun + sent - ran
@@ -80,6 +82,10 @@ class MapNews:
         rate = self._ran / max(self._told_at - self._began, 1e-6)
         progress = done, self.given_up, self._total, rate
         self._client.tell(requests.MapProgress(self._key, self.name, *progress, unrun, has_ended))
+
+
+def _are_consecutive(indices: Sequence[int]) -> bool:
+    return type(indices) is range or list(indices) == list(range(indices[0], indices[0] + len(indices)))
 
 
 # Where a map keeps its results, if it does.
@@ -123,6 +129,7 @@ class Policy(NamedTuple):
     on_error: Callable[[Exception], Any] | None = None
     at_most_once: bool = False
     """Whether an item that may have run fails, rather than run again."""
+    need_of: needs.NeedOf | None = None
 
 
 class PackedMap:
@@ -201,11 +208,28 @@ class Mapping(MapEngine):
         self._changed_copy = ""
         """Names one that its items have changed."""
         self._news = MapNews(client, spec.f, feed.total)
+        self._needs: dict[int, Need] = {}
         self.done = 0
         self.last_cut_off: list[int] = []
         """The items of batches that were lost since the last answer."""
         self._finished: deque[Finished] = deque()
         self._failed = self._cancelled = self._is_stopping = self._has_told_of_waiting = False
+
+    def plan(self) -> None:
+        """For a map whose results are not wanted in order. Where their times are known, the longest items go first."""
+        need_of, earlier = self._policy.need_of, {} if self.recall is None else self.recall.earlier_seconds
+        if not (need_of or earlier) or not (items := self.feed.foresee(is_lazy=False)):
+            return
+        if need_of is not None:
+            wanted = [n for n in range(len(items)) if self.recall is None or not self.recall.has(n)]
+            self._needs = needs.of_all(self._client, self.target, need_of, self._spec, items, wanted)
+        if seconds := earlier | {index: need.seconds for index, need in self._needs.items() if need.seconds}:
+            rest: list[int] = []
+            while not self.feed.exhausted:
+                rest += self._draw(len(items)).indices
+            order = longest_first(rest, seconds)
+            self.run_later(Span(order, [items[index] for index in order]))
+            self.sizer.overran()  # what an earlier map has learnt would put the longest into one batch
 
     def run(self, may_draw: Callable[[], bool]) -> Iterator[Finished | None]:
         """Yields items as they finish, and None now and then while there are none. `may_draw` holds new items back."""
@@ -353,10 +377,16 @@ class Mapping(MapEngine):
             planned=self.sizer.planned(len(span.items)),
             name=self._news.name,
             items=self._news.items(span.indices),
+            needs=self._need_of(span),
         )
         batch = _Batch(self.with_history(spec, span), span, packed.state, self.events.put)
         self.out.add(batch)
         self._client.submit(batch)
+
+    def _need_of(self, span: Span) -> Need | None:
+        if (need_of := self._policy.need_of) is None:
+            return None
+        return self._needs.get(span.indices[0]) or needs.of_item(need_of, self._spec, span.indices[0], span.items[0])
 
     def _isolate(self, span: Span, error: Exception) -> None:
         """Something in the span cannot be pickled or loaded. Halve it until that item stands alone."""
@@ -437,6 +467,9 @@ class Mapping(MapEngine):
             raise
 
     def cannot_run(self, batch: Batch, error: Exception) -> None:
+        if batch.spec.needs is not None and type(error) is WorkersError:  # others may need less
+            self.decide_on(batch.span, error, may_retry=False)
+            return
         raise error
 
     def cut_off(self, batch: Batch, error: Exception, fault: Fault, item: int) -> None:

@@ -71,6 +71,8 @@ class Recall:
         self._run = os.urandom(8)
         self._planned: tuple[bytes, list[int]] | None = None
         """The keys and rows of all items, if they were known beforehand."""
+        self.earlier_seconds: dict[int, float] = {}
+        """By index: how long those took whose results are out of date."""
         self._awaited: dict[int, bytes] = {}
         self._watch = self._catalogue = b"", b""
         self._unwritten: list[Entry] = []
@@ -91,6 +93,7 @@ class Recall:
         """Say what is out of date before anything is spent. A lazy map's items may change before their turn."""
         if len(self.journal.index) and (items := feed.foresee(is_lazy=is_lazy)) is not None:
             keys, found = self._reuse.survey(items)
+            self.earlier_seconds = {} if is_lazy else self._reuse.seconds_of(found)
             planned = keys, self._reuse.settle(found)
             self._planned = None if is_lazy else planned
             self._reuse.begin_again()
@@ -127,6 +130,9 @@ class Recall:
         finished, taken = in_runs(known, values, is_recalled=True), set(known)
         rest = [pair for pair in zip(*span, strict=True) if pair[0] not in taken]
         return finished, Span([index for index, _ in rest], [item for _, item in rest])
+
+    def has(self, index: int) -> bool:
+        return self.row_of(index) != NONE
 
     def row_of(self, index: int) -> int:
         """Of an item of a map that was planned, if its result was recalled."""

@@ -8,6 +8,7 @@ from workers.client import buffer_cache
 from workers.client.base import WITH_THE_CLUSTER
 from workers.client.packing import for_workers_of, name_of, pack_code, shown_name
 from workers.errors import WorkersError
+from workers.maps import needs
 from workers.maps.live_job import MapCall
 from workers.maps.recall import file_checker, work_of
 from workers.named import saved
@@ -18,6 +19,7 @@ from workers.protocol.bundles import bundle
 from workers.protocol.calls import DRIVER_ID
 from workers.protocol.codec import pack
 from workers.protocol.named import NOT_YET_KNOWN, MapPolicy, MapWork
+from workers.protocol.needs import Need
 from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
 from workers.serialize import pickling, travelling
 from workers.serialize.failures import payload_error
@@ -72,6 +74,7 @@ class _Handover:
         assert keeping is not None
         self._client, self._spec, self._name, self._choices = client, spec, _name_of(call), keeping.choices
         self._policy = MapPolicy(target, *policy[:4], policy.retry_if is not None, policy.on_error is not None)
+        self._need_of, self._seconds = policy.need_of, dict[int, float]()
         self.work = work_of(client, spec)
         self.look()
 
@@ -91,12 +94,13 @@ class _Handover:
                 spec.f, "map", spec.seed, lambda count: [(one if spec.star else (one,), {}) for one in items[:count]]
             )
         names, found = reuse.survey(items)
+        self._seconds = reuse.seconds_of(found)
         if again is not None:
             found = Match(list(index.run.rows), {})
             for position in again:
                 found.rows[position] = NONE
         elif present is not None and reuse.is_current(present.catalogue) and self._fits(present, names, found):
-            if self._join(present, [], []):
+            if self._need_of is None and self._join(present, [], []):  # its needs may be others now
                 return True
             missing = [position for position, row in enumerate(index.run.rows) if row == NONE]
             work, refs = self._handed_over(present.run, items, names, missing)
@@ -114,7 +118,7 @@ class _Handover:
 
     def offer_stage(self, columns: Sequence[Any]) -> bool:
         """The coordinator is to find the good results, and to hand the items out, once a worker has prepared them."""
-        if travelling.is_in_use():  # files go from one stage to the next by way of the script
+        if travelling.is_in_use() or self._need_of:  # only the script can send files on, or tell what items need
             return False
         streams = Streams(self._spec.f, outlives_script=True)
         for column in columns:
@@ -171,11 +175,16 @@ class _Handover:
         """Its code, then bundles of its items. As shared values, they are freed if this client goes half way."""
         if not missing:
             return self._described(run, keys.hashed(names), len(items), None), []
+        wants: dict[int, Need] = {}
+        if self._need_of is not None:
+            wants = needs.of_all(self._client, self._policy.target, self._need_of, self._spec, items, missing)
         streams = Streams(self._spec.f, outlives_script=True)
         refs = [self._code(streams)]
         for positions, payloads in self._pickled(items, missing, streams):
-            own = results.keys_at(names, positions)
-            refs.append(self._client.ask(requests.Share(bundle((positions, own), payloads))))
+            head: tuple[Any, ...] = positions, results.keys_at(names, positions)
+            if wants or self._seconds:
+                head += ([(wants.get(position), self._seconds.get(position)) for position in positions],)
+            refs.append(self._client.ask(requests.Share(bundle(head, payloads))))
         return self._described(run, keys.hashed(names), len(items), streams), refs
 
     def _code(self, streams: Streams) -> Ref:

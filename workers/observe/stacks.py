@@ -127,7 +127,7 @@ def worker_row(worker: WorkerView) -> tuple[str, ...]:
     return (
         str(worker.id),
         printable(worker.host),
-        worker.state,
+        f"held by {worker.held_by}" if worker.state == "held" else worker.state,
         call_text(worker.function, worker.item) if worker.function else "",
         "" if worker.seconds is None else duration(worker.seconds),
         "" if worker.cpu is None else f"{worker.cpu:.0%}" + (f"/{worker.cpus}" if worker.cpus > 1 else ""),

@@ -6,6 +6,7 @@ from typing import Any
 
 from workers.protocol.calls import CallSpec, Target
 from workers.protocol.codec import pack, unpack
+from workers.protocol.needs import need_from
 from workers.protocol.parcel import Parcel, Payload, Ref, function_named
 
 # Several payloads as one, which can be taken apart again without opening any of them.
@@ -62,13 +63,15 @@ def target_from(plain: Any) -> Target:
 
 
 def bundle_call(head: object, spec: CallSpec) -> Parcel:
-    fields = spec.flags, plain_target(spec.target), spec.timeout, spec.state
+    fields = spec.flags, plain_target(spec.target), spec.timeout, spec.state, spec.needs
     return bundle((head, fields), [spec.function, spec.arguments])
 
 
 def unbundle_call(parcel: Parcel) -> tuple[Any, CallSpec]:
-    (head, (flags, target, timeout, state)), (function, arguments) = unbundle(parcel)
-    return head, CallSpec(function, arguments, flags, target_from(target), timeout, state)
+    (head, (flags, target, timeout, state, *needs)), (function, arguments) = unbundle(parcel)
+    return head, CallSpec(
+        function, arguments, flags, target_from(target), timeout, state, needs=need_from(needs[0] if needs else None)
+    )
 
 
 # Payloads made of others, none of which is opened or copied: the coordinator can do this too.

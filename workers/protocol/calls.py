@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from workers.errors import WorkersError
+from workers.protocol.needs import Need
 from workers.protocol.parcel import Parcel, Payload, Ref
 
 # A call, as every part sees it.
@@ -63,6 +64,7 @@ class CallSpec(NamedTuple):
     """Of the user's function. The library's own calls have none."""
     items: tuple[int, int | Sequence[int]] | None = None
     """For a batch: its map's key, and its items' indices. Of consecutive ones only the first is given."""
+    needs: Need | None = None
 
     @property
     def refs(self) -> Sequence[Ref]:

@@ -37,6 +37,7 @@ ADOPTED: Final = (
 STABLE: Final = 1  # flag: the loaded function may be kept for the next call with the same bytes
 BATCH: Final = 2  # flag: the function runs map items, and times them itself
 SCALARS: Final = 4  # flag: the arguments are a tuple of built-in scalars, marshalled, which is quicker than pickled
+HOLDS: Final = 1 << 10  # flag: it has needs, and the runner is to ask which workers it holds
 CHORE: Final = 8  # flag: it sets the runner up or tidies it, and does not count as work that the runner has done
 FRESH: Final = 16  # flag: a runner that has done other work must leave it to its successor
 GANG: Final = 64  # flag: it is for all workers of its target at once, and is itself never sent

@@ -35,7 +35,7 @@ class WorkerView(NamedTuple):
     host: str
     job: str
     state: str
-    """As in `worker_info`, but a ready one is `busy`, `idle`, `debugging` or `silent`."""
+    """As in `worker_info`, but a ready one is `busy`, `idle`, `held`, `debugging` or `silent`."""
     function: str | None
     item: int | None
     seconds: float | None
@@ -43,6 +43,8 @@ class WorkerView(NamedTuple):
     """How many CPUs it has lately kept busy."""
     cpus: int
     memory: int | None
+    held_by: int | None = None
+    """The worker whose call has this one too. `function` and `item` are then of that call."""
 
 
 class Stack(NamedTuple):
@@ -92,10 +94,12 @@ class Overview(NamedTuple):
     maps: Sequence[MapView]
     errors: Sequence[ErrorView]
     """Newest first."""
+    waits: tuple[str, ...] = ()
+    """What the oldest call with needs of each pool waits for."""
 
     @classmethod
     def of(cls, fields: Sequence[Any]) -> "Overview":
-        age, queued_calls, jobs, workers, maps, errors = fields
+        age, queued_calls, jobs, workers, maps, errors, *waits = fields
         return cls(
             age,
             queued_calls,
@@ -103,6 +107,7 @@ class Overview(NamedTuple):
             [WorkerView(*one) for one in workers],
             [MapView(*one) for one in maps],
             [ErrorView(*one) for one in errors],
+            *map(tuple, waits),
         )
 
 

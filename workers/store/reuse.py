@@ -22,6 +22,7 @@ CheckFiles = Callable[[list[Fact]], list[bytes | None]]
 """As `workers.evidence.files.changes`, where the items would see the files."""
 _WORTH_ASKING = 3600.0
 """Seconds of work, from which results are not computed again unasked."""
+_WORTH_ORDERING = 0.05
 _AT_ONCE = 1 << 14
 _UNKNOWN = "its record"
 _ABOUT_FILES = frozenset(FactKind) - {FactKind.WRITTEN, FactKind.IMPORTED, FactKind.DREW, FactKind.DREW_GLOBAL}
@@ -109,6 +110,11 @@ class Reuse:
             whole.stale.update((part.start + at, row) for at, row in found.stale.items())
         self._index.forget_keys()
         return named, whole
+
+    def seconds_of(self, found: Match) -> dict[int, float]:
+        """By position, of those that are out of date. Nothing if they are so quick that their order cannot matter."""
+        seconds = {at: float(self._index.columns["seconds"][row]) for at, row in found.stale.items()}
+        return seconds if max(seconds.values(), default=0) > _WORTH_ORDERING else {}
 
     def settle(self, found: Match) -> list[int]:
         """Says what is out of date, or raises. Returns the row to use for each item, or NONE."""

@@ -29,9 +29,12 @@ DRAINS: Final = 14  # how often it has set about emptying an output pipe
 SIGNAL_TICKET: Final = 15  # for which call, item and reason the last SIGINT was sent
 SIGNAL_ITEM: Final = 16
 SIGNAL_REASON: Final = 17
-CPUS: Final = 18  # how many the worker has
+CPUS: Final = 18  # what the worker has been granted
+GPUS: Final = 19
+MEMORY: Final = 20  # in bytes; or below zero, among how many workers its host's is parted
+IS_SCHEDULED: Final = 21
 
-SIZE: Final = 19 * 8
+SIZE: Final = 22 * 8
 
 # Values of SIGNAL_REASON
 FOR_TIMEOUT: Final = 1

@@ -10,7 +10,7 @@ from types import ModuleType
 
 # What the manager granted this worker, as told in its environment. docs/managers.md lists the variables.
 
-_THREAD_VARIABLES = (
+THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -19,7 +19,7 @@ _THREAD_VARIABLES = (
     "NUMEXPR_NUM_THREADS",
     "NUMBA_NUM_THREADS",
 )
-_GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,15 @@ class Grant:
         """Whether a scheduler started this worker, and will end it."""
         return math.isinf(self.grace)
 
+    @property
+    def on_its_host(self) -> int:
+        """About how many workers there is room for, or there are."""
+        tasks = len(os.environ.get("SLURM_GTIDS", "").split(","))
+        return self.count * tasks if self.scheduled else max(self.count, _usable_cpus() // self.cpus)
+
     def cap_threads(self) -> None:
         if "OMP_NUM_THREADS" not in os.environ:  # the other libraries follow that one, unless their own is set
-            for name in _THREAD_VARIABLES:
+            for name in THREAD_VARIABLES:
                 os.environ.setdefault(name, str(self.cpus))
 
     def gpu_environment(self, sibling: int) -> dict[str, str]:
@@ -84,9 +90,9 @@ class Grant:
         if self.gpus is None:
             return {}
         first = (self.local_rank + sibling) // self.workers_per_gpu * self.gpus
-        visible = {name: os.environ[name].split(",") for name in _GPU_VARIABLES if os.environ.get(name)}
+        visible = {name: os.environ[name].split(",") for name in GPU_VARIABLES if os.environ.get(name)}
         if not visible:  # nothing restricts this process, so the machine's GPUs count from 0
-            return {_GPU_VARIABLES[0]: ",".join(map(str, range(first, first + self.gpus)))}
+            return {GPU_VARIABLES[0]: ",".join(map(str, range(first, first + self.gpus)))}
         shares = {}
         for name, devices in visible.items():
             if self.scheduled and len(devices) == self.gpus:
@@ -99,6 +105,18 @@ class Grant:
             # AMD's runtime applies the CUDA list to what the ROCR list leaves.
             shares["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(self.gpus)))
         return shares
+
+
+@contextlib.contextmanager
+def exported(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    try:
+        os.environ.update(variables)
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def _usable_cpus() -> int:

@@ -17,6 +17,7 @@ from workers.errors import Requeue, WorkersError
 from workers.net.listening import interfaces, listen_on
 from workers.protocol import messages, requests
 from workers.serialize.failures import dumps_error
+from workers.worker.environment import exported
 from workers.worker.running import current_call
 
 # How the ranks of a gang learn their places, and an address of rank 0 that all of them can reach.
@@ -142,7 +143,7 @@ def run_rank(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     call.stop_clock()  # another rank may still be importing
     variables = variables_of_rank(lambda value: client.ask(requests.Meet(value)))
     call.begin_item(int(variables["RANK"]))
-    with _exported(variables), _leaving_no_process_group():
+    with exported(variables), _leaving_no_process_group():
         try:
             try:
                 if call.timeout is not None:
@@ -162,18 +163,6 @@ def _has_lost_a_peer(error: BaseException) -> bool:
     if isinstance(error, ConnectionError | EOFError) or type(error).__name__ == "DistNetworkError":
         return True
     return isinstance(error, RuntimeError) and bool(_LOST_A_PEER.search(str(error.args)))
-
-
-@contextlib.contextmanager
-def _exported(variables: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    try:
-        os.environ.update(variables)
-        yield
-    finally:
-        for name in variables:
-            os.environ.pop(name, None)
-        os.environ.update(before)
 
 
 @contextlib.contextmanager

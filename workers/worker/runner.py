@@ -207,7 +207,7 @@ class _Runner:
             self._reply(answer, way_back)
 
     def _reply(self, answer: Iterable[bytes | memoryview], way_back: socket.socket) -> None:
-        if self._call.max_calls and self._call.calls_left() == 0 and self._may_make_way():
+        if (self._call.is_spent or (self._call.max_calls and self._call.calls_left() == 0)) and self._may_make_way():
             self._make_way(answer)
         for piece in answer:
             way_back.sendall(piece)

@@ -90,6 +90,10 @@ class Running:
         self.looks_up_names = False
         self.maps_begun = 0
         self.max_calls: int | None = None
+        self.is_spent = False
+        """Whether its process must make way for a fresh one after this call."""
+        self.granted = 0, 1
+        """For a call with needs: the CPUs of each of its ranks, and how many those are."""
         self.indices: Sequence[int] | None = None
         """Of the running batch's items."""
         self.item_folder: tuple[str, str, bool] | None = None
@@ -108,7 +112,7 @@ class Running:
     @property
     def cpus(self) -> int:
         """0 if it has been given none of its own."""
-        return int(self.cells[board.CPUS])
+        return self.granted[0] or int(self.cells[board.CPUS])
 
     def execute(
         self,
@@ -153,6 +157,8 @@ class Running:
                 if (namespace := self.namespace) is not None and self is process_call:
                     namespace.classes_of_call.clear()  # before the state, which may bring newer ones
                     namespace.of_call.clear()
+                if flags & messages.HOLDS:  # first, as an import may count the GPUs
+                    self.take_holdings()
                 if state:
                     self.enter_state(state)
                 f, args, kwargs = self._load(function, arguments, flags)
@@ -248,8 +254,11 @@ class Running:
             buffers.write_back(*self._map_copies.pop())
         if self.input_paths:
             self.input_paths, self.input_checks = {}, []
-            while self.on_leaving:
-                self.on_leaving.pop()()
+        while self.on_leaving:
+            self.on_leaving.pop()()
+
+    def take_holdings(self) -> None:
+        """The CPUs and GPUs of all the workers that this call holds, until it ends."""
 
     def check_inputs(self) -> None:
         """Raises WorkersError if a File has changed while it was in use."""
@@ -373,6 +382,8 @@ class Inline(Running):
         if not call.starting(worker_id):
             return
         self._call = call
+        if (need := call.spec.needs) is not None:  # there are no workers, so it has what it asks for
+            self.granted = need.cpus or int(bool(need.ranks)), need.ranks or 1
         began = time.monotonic()
         inner, _calls.inline = _calls.inline, self
         try:
@@ -406,7 +417,7 @@ class Inline(Running):
 
     @property
     def cpus(self) -> int:
-        return 0 if self._outer is None else self._outer.cpus
+        return self.granted[0] or (0 if self._outer is None else self._outer.cpus)
 
     def time_left(self) -> float:
         return math.inf if self._outer is None else self._outer.time_left()

@@ -1,5 +1,6 @@
 """A runner's current call, and the runner as a client: nested calls, handles, channels and checkpoints."""
 
+import contextlib
 import os
 import socket
 import sys
@@ -166,7 +167,14 @@ class RunnerClient(Client):
         Inline(outer.place, outer.namespace).run(call, self.my_id)
         return True
 
+    def hear(self, event: requests.Request) -> None:
+        self.answer(event) if isinstance(event, requests.EndBeside) else super().hear(event)
+
     def answer(self, request: requests.Request) -> Any:
+        if isinstance(request, requests.RunBeside | requests.EndBeside):
+            from workers.worker import holding
+
+            return holding.answer(request)
         if isinstance(request, requests.OfferShared | requests.OfferKept | requests.EndOffer):
             from workers.client.transfers import port  # most runners never hold anything for another
 
@@ -189,6 +197,12 @@ class RunnerCall(FollowingCall):
     def __init__(self, client: RunnerClient, cells: board.Cells, namespace: Namespace) -> None:
         super().__init__("a new worker", cells, namespace)
         self._client = client
+
+    def take_holdings(self) -> None:
+        from workers.worker import holding  # most calls have no needs
+
+        self.on_leaving.append((undo := contextlib.ExitStack()).close)
+        undo.enter_context(holding.entered(self, self._client))
 
     def store_checkpoint(self, item: int, payload: Payload) -> None:
         self._client.ask(requests.SaveCheckpoint(int(self.cells[board.STARTED]), item, payload))

@@ -14,6 +14,7 @@ from workers.net import unix
 from workers.observe import reports
 from workers.protocol import requests
 from workers.protocol.codec import pack
+from workers.protocol.needs import Share
 from workers.protocol.parcel import Payload, Ref
 from workers.serialize import buffers, pickling
 from workers.serialize.homes import Home
@@ -22,8 +23,9 @@ from workers.snapshot.entering.follower import Follower
 from workers.snapshot.manifest import Entry, digest_of
 from workers.snapshot.prefetch import Prefetcher
 from workers.snapshot.surroundings import LaunchSurroundings
-from workers.worker import board, environment, running
+from workers.worker import board, environment, launchers, running
 from workers.worker.service import RunnerCall, RunnerClient
+from workers.worker.system import family
 
 if TYPE_CHECKING:
     from workers.snapshot.installed import Differences
@@ -51,12 +53,13 @@ class _Script:
 
 
 def apply(settings: requests.RunnerSettings) -> running.Packed:
-    """Gives the runner's process id, in a form that the coordinator can read without unpickling."""
+    """Gives the runner's process id and the worker's share, which the coordinator can read without unpickling."""
     search_path, direct_line = settings.search_path, settings.direct_line
     client, call = current(), running.process_call
     assert isinstance(call, RunnerCall) and isinstance(client, RunnerClient)
     if direct_line is not None:
         client.direct_line = unix.dial(*direct_line)
+    launchers.confine()
     client.my_id, call.max_calls = settings.worker, settings.max_calls
     call.place = f"worker {settings.worker} ({socket.gethostname()})"
 
@@ -103,7 +106,18 @@ def apply(settings: requests.RunnerSettings) -> running.Packed:
     call.explain_load_failure = lambda error: _differences().explain_load_failure(error)
     call.note_error = note_error  # type: ignore[method-assign]
     sys.breakpointhook = functools.partial(_on_breakpoint, client, call)
-    return running.Packed(pack(os.getpid()))
+    return running.Packed(pack((os.getpid(), _share(call))))
+
+
+def _share(call: RunnerCall) -> Share:
+    cells, memory = call.cells, int(call.cells[board.MEMORY])
+    if memory < 0:
+        whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if sys.platform != "win32" else 1 << 50
+        memory = min(whole, family.memory_limit() or whole) // -memory
+    job = "scheduled" * int(cells[board.IS_SCHEDULED])  # the coordinator knows which
+    devices = {name: os.environ[name] for name in environment.GPU_VARIABLES if os.environ.get(name)}
+    place = launchers.node_name() or socket.gethostname(), launchers.cores(), devices
+    return Share(int(cells[board.CPUS]), cells[board.GPUS], memory, job, call.time_left(), *place)
 
 
 def _on_breakpoint(client: Client, call: RunnerCall, *args: Any, **options: Any) -> None:

@@ -11,7 +11,7 @@ Frame = tuple[str, int, str]
 """File, line and function."""
 
 _LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_START_OF_A_CALL = os.path.join(_LIBRARY, "execution", "running.py")
+_START_OF_A_CALL = os.path.join(_LIBRARY, "worker", "running.py")
 _MOST_FRAMES = 100
 
 

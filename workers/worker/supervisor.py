@@ -74,7 +74,8 @@ class Supervisor:
         self._grant = grant
         self._board = shared
         self._cells = shared.cells
-        self._cells[board.CPUS] = grant.cpus
+        self._cells[board.CPUS], self._cells[board.GPUS] = grant.cpus, (grant.gpus or 0) / grant.workers_per_gpu
+        self._cells[board.MEMORY], self._cells[board.IS_SCHEDULED] = grant.memory or -grant.on_its_host, grant.scheduled
         self._capture = output
         self._waiter = ThreadPoolExecutor(1)
         self._frames = FrameReader()

@@ -1,23 +1,28 @@
 """The core as a whole: its groups, their sizes, and why a call has nobody to run it.
 
-It also opens the groups with more memory that `max_memory` asks for.
+It also opens the groups with more memory that `max_memory` asks for, and those that a need does.
 """
 
 import itertools
 from collections.abc import Callable
 
-from managers.base import ClusterManager, with_more_memory
+from managers.base import ClusterManager, with_more_memory, with_resources
+from workers.coordinator.core.deadlines import Deadlines
 from workers.coordinator.core.gangs import Gangs
 from workers.coordinator.core.groups import Bounds, Group
 from workers.coordinator.core.launching import Launching
 from workers.coordinator.core.locality import Locality
 from workers.coordinator.core.membership import Membership
 from workers.coordinator.core.outside import Outside
+from workers.coordinator.core.packing import Packing
 from workers.coordinator.core.placement import Placement
+from workers.coordinator.core.queues import WorkerQueue
+from workers.coordinator.core.reservations import Reservations
 from workers.coordinator.core.workers import Worker, WorkerRecord, WorkerState
 from workers.errors import WorkerLost, WorkersError
 from workers.protocol import messages
 from workers.protocol.calls import Call, Target
+from workers.protocol.needs import Need
 from workers.protocol.requests import GroupGone, Notice
 
 # `max_memory`: workers with twice the memory, for the map items that ran out of it.
@@ -56,6 +61,19 @@ class Enlarging:
             self._adapt(larger, Bounds(0, most, _IDLE_SECONDS))
         return larger.name
 
+    def group_for_need(self, group: Group, target: Target, need: Need) -> str:
+        """Together its workers have at most the CPUs that `group` may grow to, but there may always be one."""
+        assert group.bounds is not None
+        if (larger := group.larger.get((target, need))) is None or larger.closed:
+            ranks = need.ranks or 1
+            manager = with_resources(group.manager, (need.cpus or 1) * ranks, need.gpus * ranks, need.memory * ranks)
+            larger = group.larger[target, need] = self._open_group(manager, group.connect_timeout)
+            larger.origin, larger.established = group.origin, True
+            larger.stands_in_for = WorkerQueue(0, group.name, lambda calls: None, lambda: None)
+            most = group.bounds.maximum * (group.manager.cpus or 1) // (manager.cpus or 1)
+            self._adapt(larger, Bounds(0, max(most, 1), _IDLE_SECONDS))
+        return larger.name
+
 
 # The core
 
@@ -72,10 +90,25 @@ class ClusterCore:
         self.placement.place_near_inputs = self.locality.place
         self.launching = Launching(outside, self._changed)
         self.membership = Membership(outside, self.groups, self.placement, self.launching, liveness, lease)
-        self.membership.larger_group = Enlarging(outside, self.open_group, self.adapt).group_for
+        self.membership.larger_group = (enlarging := Enlarging(outside, self.open_group, self.adapt)).group_for
+        self.reservations = Reservations(outside, self.placement)
+        self.deadlines = Deadlines(outside, self.groups, self.placement)
         self.gangs = self.placement.gangs = Gangs(
-            outside, self.groups, self.membership.workers, self.placement, self.interrupt, self._why_nobody
+            outside,
+            self.groups,
+            self.membership.workers,
+            self.placement,
+            self.reservations,
+            self.interrupt,
+            self._why_nobody,
         )
+        self.packing = self.placement.packing = Packing(
+            outside, self.groups, self.placement, self.reservations, self.deadlines, self._why_nobody
+        )
+        self.packing.larger_group, self.deadlines.replace = enlarging.group_for_need, self.membership.renew
+        self.reservations.claimants += [self.gangs, self.packing]
+        self.placement.on_idle = self.reservations.worker_is_idle
+        self.placement.has_time, self.placement.on_timed = self.deadlines.allows, self.deadlines.note_time
         self.choose_spare: Callable[[list[Worker], int], list[Worker]] = lambda workers, count: workers[:count]
         """Up to that many of these workers, which `adapt` can give back now."""
         self.has_had_workers = self.closed = False
@@ -172,7 +205,8 @@ class ClusterCore:
     def close(self) -> None:
         self.closed = True
         self.gangs.close()
-        self.placement.fail_all(lambda: WorkerLost("The cluster was closed before this call started."))
+        for calls in (self.placement, self.packing):
+            calls.fail_all(lambda: WorkerLost("The cluster was closed before this call started."))
         for group in self.groups_of(None):
             self.close_group(group, "the cluster was closed")
 
@@ -204,7 +238,7 @@ class ClusterCore:
         pools = [calls for target, calls in self.placement.pools.items() if group.serves(target)]
         wanted = (call.spec for calls in pools for call in calls if call.spec.size)  # a cancelled call has no size
         waiting = list(itertools.islice(wanted, enough))
-        return len(waiting) + max((spec.behind for spec in waiting), default=0)
+        return self.packing.backlog(group) + len(waiting) + max((spec.behind for spec in waiting), default=0)
 
     def _changed(self) -> None:
         if not self._review_is_due:  # once, however many workers have changed

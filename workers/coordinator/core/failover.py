@@ -15,6 +15,7 @@ from workers.errors import WorkerLost
 from workers.protocol import messages, requests
 from workers.protocol.calls import Call, CallSpec, Fault
 from workers.protocol.frames import CALLS, CONTROL
+from workers.protocol.needs import Share
 
 # A cluster's groups, launches and workers as plain values, from which the next coordinator takes them over.
 
@@ -30,6 +31,8 @@ class WorkerEntry(NamedTuple):
     pid: int
     restarts: int
     contact: Any
+    share: Sequence[Any] = ()
+    """Its end is in seconds since the epoch, as the next coordinator's clock may be another host's."""
 
 
 class AllocationEntry(NamedTuple):
@@ -72,7 +75,8 @@ class GroupEntry(NamedTuple):
         return cls._make([*plain[:-1], [order(*one) for one in plain[-1]]])
 
 
-def group_entries(core: ClusterCore) -> list[GroupEntry]:
+def group_entries(core: ClusterCore, epoch: float = 0.0) -> list[GroupEntry]:
+    """`epoch` is the time since that at which the core's clock was at 0."""
     return [
         GroupEntry(
             group.name,
@@ -81,17 +85,18 @@ def group_entries(core: ClusterCore) -> list[GroupEntry]:
             group.connect_timeout,
             group.bounds,
             group.owed + sum(order.expected for order in group.orders if not order.is_submitted),
-            [_order_entry(group, order) for order in group.orders if order.state is LaunchState.ACTIVE],
+            [_order_entry(group, order, epoch) for order in group.orders if order.state is LaunchState.ACTIVE],
         )
         for group in core.groups.values()
         if group.is_started and not group.is_over
     ]
 
 
-def _order_entry(group: Group, order: Order) -> OrderEntry:
+def _order_entry(group: Group, order: Order, epoch: float) -> OrderEntry:
     def entry(worker: Worker) -> WorkerEntry:
         standing, contact = worker.standing.name, worker.line.contact
-        return WorkerEntry(worker.id, worker.host, worker.slot, standing, worker.pid, worker.restarts, contact)
+        share = worker.queue.share._replace(ends_at=worker.queue.share.ends_at + epoch)
+        return WorkerEntry(worker.id, worker.host, worker.slot, standing, worker.pid, worker.restarts, contact, share)
 
     allocations = [
         AllocationEntry(
@@ -114,6 +119,7 @@ def take_over(
     admit: Callable[[Group, Order], None],
     connect: Callable[[Worker, Any], Line],
     now: float,
+    epoch: float = 0.0,
 ) -> Group:
     """`launches` has those of each order that could be rejoined, by its name. The workers of the others are lost."""
     core.groups[entry.name] = group = Group(entry.name, manager, entry.connect_timeout)
@@ -136,6 +142,9 @@ def take_over(
                 worker = Worker(one.id, one.host, order, allocation, one.slot, now)
                 worker.standing, worker.pid, worker.restarts = Standing[one.standing], one.pid, one.restarts
                 core.membership.inherit(worker, lambda worker: connect(worker, one.contact), grace)  # noqa: B023
+                core.membership.note_share(
+                    worker, (share := Share(*one.share))._replace(ends_at=share.ends_at - epoch - now)
+                )
         core.launching.review(group, order)
     if entry.unordered:
         core.launching.owe(group, entry.unordered)

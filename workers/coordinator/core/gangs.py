@@ -1,16 +1,14 @@
-"""When a gang starts, and whether it starts again.
+"""Which workers a gang waits for, and whether it starts again. It claims them at once: see `reservations`."""
 
-A gang takes all its workers in one step or none, and the oldest goes first, so gangs cannot deadlock. While one
-waits, its workers start no call that was made after it.
-"""
-
-from collections.abc import Callable, Mapping
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
 
 from workers.coordinator.core.gang_run import Checkpoints, GangRun, Trouble
 from workers.coordinator.core.groups import Group
-from workers.coordinator.core.outside import Outside, Timer
+from workers.coordinator.core.outside import Outside
 from workers.coordinator.core.placement import Placement
-from workers.coordinator.core.queues import WorkerQueue
+from workers.coordinator.core.reservations import Reservations
 from workers.coordinator.core.workers import Worker
 from workers.errors import CallTimeout, WorkerLost, WorkersError
 from workers.protocol import messages
@@ -29,7 +27,6 @@ from workers.protocol.parcel import Payload
 from workers.protocol.requests import Notice
 from workers.protocol.states import moved
 
-_LOOK_INTERVAL = 0.05
 _EXPLAIN_AFTER = 10.0
 
 
@@ -51,29 +48,31 @@ class Gangs:
         groups: Mapping[str, Group],
         workers: Mapping[int, Worker],
         placement: Placement,
+        reservations: Reservations,
         interrupt: Callable[[Call], None],
         why_nobody: Callable[[Target], Exception | None],
     ) -> None:
         self._outside, self._groups, self._workers, self._placement = outside, groups, workers, placement
-        self._interrupt, self._why_nobody = interrupt, why_nobody
+        self._reservations, self._interrupt, self._why_nobody = reservations, interrupt, why_nobody
         self._gangs: dict[Call, _Gang] = {}
-        self._claims: dict[WorkerQueue, int] = {}
-        self._timer: Timer | None = None
-        self.is_blocked: Callable[[int], bool] = lambda worker: False
-        """Whether that worker's call waits for another call, or for a channel."""
+        self._new: dict[Target, OrderedDict[Call, None]] = {}
+        """By pool. Only the oldest of each can be next, since they want the same workers."""
+        self._again: dict[Call, None] = {}
+        """Those that have run, and wait to do so again."""
         self.is_debugged: Callable[[int], bool] = lambda worker: False
 
     def submit(self, call: Call) -> None:
         call.state = moved(CALL_MOVES, call.state, CallState.QUEUED)
         self._gangs[call] = _Gang(call, self._outside.now())
-        self._look(may_start=False)  # earlier calls that came along with it are not in their queues yet
+        self._new.setdefault(call.spec.target, OrderedDict())[call] = None
+        self._reservations.claim(self._placement.members(call.spec.target) if self._may_claim(call) else (), call.order)
+        self._reservations.look_soon()
 
     def withdraw(self, call: Call, error: Exception) -> None:
         if (gang := self._gangs.get(call)) is None:
             return
         if gang.run is None:
             self._fail(gang, error)
-            self._look()
         else:
             call.state = moved(CALL_MOVES, call.state, CallState.STOPPING)
             gang.run.stop()
@@ -84,42 +83,48 @@ class Gangs:
 
     @property
     def waiting(self) -> int:
-        return sum(gang.run is None for gang in self._gangs.values())
+        return sum(map(len, self._new.values())) + len(self._again)
 
     def waits_for(self, group: Group) -> bool:
-        return any(gang.run is None and group in self._groups_of(gang) for gang in self._gangs.values())
+        return any(group in self._groups_of(gang) for gang in self._next())
 
-    def _look(self, *, may_start: bool = True) -> None:
-        claims: dict[WorkerQueue, int] = {}
-        for gang in [gang for gang in self._gangs.values() if gang.run is None]:
-            if not gang.call.spec.size:  # it was cancelled
-                self._forget(gang)
-            elif (workers := self._replacing(gang) if gang.workers else self._choose(gang)) is not None:
-                self._try(gang, workers, claims, may_start)
-        earlier, self._claims = self._claims, claims
-        for queue in earlier.keys() | claims.keys():
-            self._placement.keep_for_gang(queue, claims.get(queue))
-        if self._timer is not None:
-            self._timer.cancel()
-        self._timer = self._outside.later(_LOOK_INTERVAL * may_start, self._look) if self.waiting else None
+    def attempts(self, *, is_thorough: bool) -> Iterator[tuple[int, Callable[[], object]]]:
+        return ((gang.call.order, functools.partial(self._try, gang)) for gang in self._next())
 
-    def _try(self, gang: _Gang, workers: list[Worker], claims: dict[WorkerQueue, int], may_start: bool) -> None:
-        for worker in workers if may_start else ():
-            if worker.queue not in claims:  # a gang that has gone may have held back calls from before this one
-                self._placement.keep_for_gang(worker.queue, gang.call.order)
-                self._claims[worker.queue] = gang.call.order
-        busy = [worker.id for worker in workers if worker.queue in claims or worker.id not in self._placement.idle]
-        if may_start and not busy:
-            self._start(gang, workers)
-            return
-        self._explain(gang, f"all its workers to be free. Busy: {', '.join(map(str, busy[:10]))}")
-        if not any(map(self.is_blocked, busy)):  # such a worker may need the very calls that would be held back
-            for worker in workers:
-                claims.setdefault(worker.queue, gang.call.order)
+    def fill_gaps(self) -> None:
+        """A gang leaves none."""
+
+    def _next(self) -> list[_Gang]:
+        return [self._gangs[call] for call in (*(next(iter(calls)) for calls in self._new.values()), *self._again)]
+
+    def _may_claim(self, call: Call) -> bool:
+        """As it is submitted, so that the calls which come right behind it wait too."""
+        is_first = len(self._new[call.spec.target]) == 1
+        return is_first and not any(group.is_growing for group in self._groups_of(self._gangs[call]))
+
+    def _try(self, gang: _Gang) -> None:
+        order = gang.call.order
+        if not gang.call.spec.size:  # it was cancelled
+            self._forget(gang)
+        elif (workers := self._replacing(gang) if gang.workers else self._choose(gang)) is not None:
+            # First, as one that has gone may have held back calls from before this one.
+            self._reservations.claim([worker.queue for worker in workers], order)
+            if busy := [worker.id for worker in workers if not self._reservations.is_free(worker.queue, order)]:
+                self._explain(gang, f"all its workers to be free. Busy: {', '.join(map(str, busy[:10]))}")
+            else:
+                self._start(gang, workers)
+
+    def _stop_waiting(self, gang: _Gang) -> None:
+        self._again.pop(call := gang.call, None)
+        if call in (calls := self._new.get(call.spec.target, OrderedDict())):
+            del calls[call]
+            if not calls:
+                del self._new[call.spec.target]
+        self._reservations.look_soon()
 
     def _choose(self, gang: _Gang) -> list[Worker] | None:
         """By rank. None if there are to be more."""
-        if any(map(_is_growing, self._groups_of(gang))):
+        if any(group.is_growing for group in self._groups_of(gang)):
             self._explain(gang, "workers of its pool that have not joined yet")
             return None
         target = gang.call.spec.target
@@ -153,7 +158,7 @@ class Gangs:
             if (found := worker if _is_fit(worker) else next(filter(_is_fit, others), None)) is not None:
                 chosen.append(found)
                 taken.add(found)
-            elif group is not None and (_is_growing(group) or group.manager.open_ended) and not group.closed:
+            elif group is not None and (group.is_growing or group.manager.open_ended) and not group.closed:
                 self._explain(gang, f"a worker in place of worker {worker.id}")
                 return None
             else:
@@ -172,6 +177,7 @@ class Gangs:
 
     def _start(self, gang: _Gang, workers: list[Worker]) -> None:
         call = gang.call
+        self._stop_waiting(gang)
         if not gang.workers:
             if not call.starting(workers[0].id):
                 self._forget(gang)
@@ -190,7 +196,7 @@ class Gangs:
         if (gang := self._gangs.get(run.call)) is None:
             return
         gang.run, seconds = None, self._outside.now() - run.began
-        self._outside.later(0, self._look)
+        self._reservations.look_soon()
         if (cause := run.cause) is None:
             self._finish(gang, bundle(None, [result for _, result in sorted(run.results.items())]), seconds)
             return
@@ -199,7 +205,7 @@ class Gangs:
         what = cause.detail if isinstance(cause.detail, Exception) else "it raised Requeue."
         gang.last_loss = f"Rank {cause.rank} of the gang: {what}"
         if (verdict := self._verdict(gang, cause)) is RerunVerdict.RUN_AGAIN:
-            gang.explain_at = self._outside.now() + _EXPLAIN_AFTER
+            gang.explain_at, self._again[gang.call] = self._outside.now() + _EXPLAIN_AFTER, None
         elif verdict is RerunVerdict.REQUEUED_TOO_OFTEN:
             self._fail(gang, requeued_too_often())
         elif isinstance(error := cause.detail, Exception):
@@ -235,6 +241,7 @@ class Gangs:
     def _forget(self, gang: _Gang) -> None:
         gang.call.state = moved(CALL_MOVES, gang.call.state, CallState.ENDED)
         del self._gangs[gang.call]
+        self._stop_waiting(gang)
 
 
 def _of_rank(rank: int, error: Exception) -> Exception:
@@ -244,8 +251,3 @@ def _of_rank(rank: int, error: Exception) -> Exception:
 
 def _is_fit(worker: Worker) -> bool:
     return worker.takes_work and worker.is_connected
-
-
-def _is_growing(group: Group) -> bool:
-    may_return = any(worker.counts and not _is_fit(worker) for worker in group.workers.values())
-    return bool(group.coming) or group.may_adapt_up or may_return

@@ -8,6 +8,7 @@ from workers.coordinator.core.queues import WorkerQueue
 from workers.coordinator.core.workers import Standing, Worker, WorkerState
 from workers.errors import LaunchError
 from workers.protocol.calls import Target
+from workers.protocol.needs import Share
 
 MAX_FAILURES = 5
 """Replacement gives up after this many failed launches in a row."""
@@ -46,10 +47,12 @@ class Group:
         self.closed = False
         self.origin = name
         """The group that a client added: this one, or the one that it serves with more memory."""
-        self.larger: dict[Target, Group] = {}
-        """With more memory, for the items of maps on that pool."""
+        self.larger: dict[object, Group] = {}
+        """By pool, with more memory for its maps' items; or by pool and need, with enough for that."""
         self.stands_in_for: WorkerQueue | None = None
         """If this is such a group: the worker that first ran out."""
+        self.lifetime = 0.0
+        """The longest that one of its workers has had before it, on joining."""
 
     def serves(self, target: Target) -> bool:
         """Whether a new worker of this group would."""
@@ -89,6 +92,26 @@ class Group:
     @property
     def may_adapt_up(self) -> bool:
         return self.bounds is not None and self.size < self.bounds.maximum
+
+    @property
+    def is_growing(self) -> bool:
+        may_return = any(one.counts and not (one.takes_work and one.is_connected) for one in self.workers.values())
+        return bool(self.coming) or self.may_adapt_up or may_return
+
+    @property
+    def orders_single_jobs(self) -> bool:
+        """When it adapts, as a scheduler's manager does."""
+        return hasattr(self.manager, "partition")
+
+    @property
+    def expected_share(self) -> Share:
+        manager, known = self.manager, (worker.queue.share for worker in self.workers.values() if worker.pid)
+        gpus = (manager.gpus or 0) / manager.workers_per_gpu
+        return next(known, Share(manager.cpus or 1, gpus, manager.memory or 0))
+
+    def can_renew(self, seconds: float) -> bool:
+        """Whether a new worker can be had that has this long. Starting takes it a little longer on some days."""
+        return not self.closed and self.retries and seconds < 0.95 * self.lifetime
 
     @property
     def retries(self) -> bool:

@@ -54,7 +54,11 @@ class Locality:
     def place(self, call: Call) -> bool:
         """Whether it has queued the call for one worker."""
         target, worker = call.spec.target, None
-        if type(target) is not int and not call.spec.flags & _PLACED_OTHERWISE and (inputs := _large_inputs(call)):
+        if (
+            type(target) is not int
+            and not (call.spec.flags & _PLACED_OTHERWISE or call.spec.needs)
+            and (inputs := _large_inputs(call))
+        ):
             worker = self._home_of(call, inputs) or self._idle_user(call, max(inputs, key=lambda one: one.weight).users)
         if isinstance(call, Making):  # so that the next call of a pipeline can follow it
             call.made.home = target if type(target) is int else worker.id if worker else 0

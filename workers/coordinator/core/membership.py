@@ -18,6 +18,7 @@ from workers.errors import CallTimeout, WorkerLost
 from workers.observe.tail import quote
 from workers.protocol import messages, requests
 from workers.protocol.calls import DRIVER_ID, Fault, with_larger_group
+from workers.protocol.needs import Share
 from workers.protocol.states import moved
 
 _LEAVE_SECONDS = 3.0
@@ -85,6 +86,7 @@ class Membership:
     def _enter(self, worker: Worker, connect: Callable[[Worker], Line]) -> None:
         worker.line = connect(worker)
         worker.queue = WorkerQueue(worker.id, worker.order.group, worker.line.send_calls, lambda: self._drained(worker))
+        worker.queue.host = worker.host
         worker.queue.stands_in_for = self._group_of(worker).stands_in_for
         worker.allocation.workers[worker.slot] = worker.id
         self.workers[worker.id] = self._group_of(worker).workers[worker.id] = worker
@@ -98,6 +100,16 @@ class Membership:
         """Its runner has done all that comes before work."""
         if worker.state in (WorkerState.STARTING, WorkerState.RESTARTING):
             self._move(worker, WorkerState.READY)
+
+    def note_share(self, worker: Worker, share: Share) -> None:
+        """As the worker tells it."""
+        group = self._group_of(worker)
+        job = share.job and worker.allocation.launch.job_id
+        worker.queue.share = share._replace(job=job, ends_at=self._outside.now() + share.ends_at)
+        group.lifetime = max(group.lifetime, share.ends_at)
+
+    def renew(self, worker_id: int) -> None:
+        self.warned(self.workers[worker_id], "its time limit is too near for the work that waits", False, False)
 
     # What its supervisor says
 

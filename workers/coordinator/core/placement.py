@@ -6,6 +6,7 @@ back.
 """
 
 import itertools
+import math
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
@@ -36,13 +37,15 @@ _QUEUED, _SENT, _STOPPING, _ENDED = CallState.QUEUED, CallState.SENT, CallState.
 _SET_APART = messages.FRESH | messages.GANG
 
 
-class GangQueue(Protocol):
+class OwnQueue(Protocol):
     def submit(self, call: Call) -> None: ...
     def withdraw(self, call: Call, error: Exception) -> None: ...
 
 
 class Placement:
-    gangs: GangQueue
+    gangs: OwnQueue
+    packing: OwnQueue
+    """For the calls with needs."""
 
     def __init__(self, now: Callable[[], float], why_nobody: Callable[[Target], Exception | None]) -> None:
         """`why_nobody` is asked about a target that no worker serves: its calls' error, or None if one may come."""
@@ -52,6 +55,10 @@ class Placement:
         self.pools: dict[Target, Calls] = {}
         """Calls that wait for one of several workers. No queue is empty, and none has an idle worker that serves it."""
         self.place_near_inputs: Callable[[Call], bool] = lambda call: False
+        self.on_idle: Callable[[], None] = lambda: None
+        self.has_time: Callable[[WorkerQueue, Call], bool] = lambda worker, call: True
+        """Asked only of a worker that has a time limit."""
+        self.on_timed: Callable[[Call, float], None] = lambda call, seconds: None
         self._now, self._why_nobody = now, why_nobody
         self._order = itertools.count()
 
@@ -77,6 +84,17 @@ class Placement:
             worker.own.move_to_end(rank, last=False)
             self.fill(worker, ahead=False)
 
+    def start_holding(self, call: Call, workers: list[WorkerQueue]) -> None:
+        """On the first of these idle workers. The others start nothing until it has ended."""
+        first = workers[0]
+        for worker in workers:
+            del self.idle[worker.id]
+            worker.held_by = None if worker is first else first
+        sending: list[Any] = []
+        first.holds = workers
+        self._take(first, OrderedDict.fromkeys([call]), 1, sending)
+        first.send(sending) if sending else self.fill(first)
+
     def set_apart(self, call: Call, worker: WorkerQueue) -> None:
         """Queue a pool's call for this one of its workers."""
         call.state, worker.own[call] = moved(CALL_MOVES, call.state, _QUEUED), None
@@ -95,6 +113,9 @@ class Placement:
         if call.sent_to is not None:
             call.state = moved(CALL_MOVES, call.state, _STOPPING)
             return call.sent_to  # type: ignore[no-any-return]
+        if call.spec.needs is not None:
+            self.packing.withdraw(call, error or _interrupted())
+            return None
         target = call.spec.target
         calls = self.workers[target].own if type(target) is int and target in self.workers else self.pools.get(target)
         if call.state is _QUEUED and not (calls and call in calls):  # it waits for one worker of its pool
@@ -114,10 +135,10 @@ class Placement:
         lengths = sorted(queue.batch_seconds for queue in self.members(target))
         return (len(lengths), lengths[len(lengths) // 2]) if lengths else (0, 0.02)
 
-    def keep_for_gang(self, worker: WorkerQueue, order: int | None) -> None:
+    def claim(self, worker: WorkerQueue, order: int | None) -> None:
         """It starts only calls that came before that place. With None, any again."""
-        if worker.gang_order != order:
-            worker.gang_order = order
+        if worker.claim != order:
+            worker.claim = order
             self.fill(worker, ahead=False)
 
     def review(self) -> None:
@@ -147,6 +168,8 @@ class Placement:
                 self.idle.pop(worker.id, None)
             return
         call.sent_to = None
+        if call.spec.items:
+            self.on_timed(call, seconds)
         if ticket == worker.timed_ticket:
             worker.round_trip = min(worker.round_trip, max(0.0, self._now() - worker.timed_since - seconds))
         if call.spec.function == worker.last_function:
@@ -225,13 +248,16 @@ class Placement:
             self._cut_off(worker, call, error(), fault, 0 if len(sent) == 1 and call.spec.size == 1 else -1)
         self._disown(worker, error)
         worker.setup.clear()
+        self._release(worker)
         self.review()
 
     # Sending
 
     def fill(self, worker: WorkerQueue, *, ahead: bool = True) -> None:
         sent = worker.sent
-        if worker.paused:
+        if worker.holds and not sent:
+            self._release(worker)
+        if worker.paused or worker.held_by is not None:
             return
         if worker.closed is not None:
             if not sent:
@@ -244,13 +270,13 @@ class Placement:
             self._take(worker, OrderedDict.fromkeys([worker.setup.popleft()]), 1, sending)
         room = worker.room() if ahead and not worker.setup and not sending else 1
         while len(sent) < room and (calls := worker.own or self._oldest_pool(worker)):
-            if worker.gang_order is not None:
-                if sent or not (calls := self._ahead_of_gang(worker)):
+            if worker.claim is not None:
+                if sent or not (calls := self._ahead_of_claim(worker)):
                     break
                 room = 1
             target, is_pool = next(iter(calls)).spec.target, calls is not worker.own
             if is_pool and room > 1:
-                room = min(room, len(sent) + worker.share(calls, len(self.workers)))
+                room = min(room, len(sent) + worker.portion(calls, len(self.workers)))
             room = self._take(worker, calls, room, sending)
             if is_pool and not calls:
                 del self.pools[target]
@@ -262,6 +288,15 @@ class Placement:
             worker.send(sending)
         elif not sent and worker.id not in self.idle:
             self.idle[worker.id], worker.idle_since = worker, self._now()
+            self.on_idle()
+
+    def _release(self, first: WorkerQueue) -> None:
+        held, first.holds = first.holds[1:], []
+        for worker in held:
+            worker.held_by, ending, worker.on_release = None, worker.on_release, None
+            if ending is not None:
+                ending()
+            self.fill(worker, ahead=False)
 
     def _take(self, worker: WorkerQueue, calls: Calls, room: int, sending: list[Any]) -> int:
         """Move calls from the queue to the worker. Returns the room, which is less if one could not be held.
@@ -273,7 +308,9 @@ class Placement:
         held, previous = len(sent), None
         while calls and held < room:
             call = calls.popitem(False)[0]
-            function, arguments, flags, _, timeout, state, _, checkpoint, size, _, alone, _, planned, _, _ = call.spec
+            function, arguments, flags, _, timeout, state, _, checkpoint, size, _, alone, _, planned, _, _, needs = (
+                call.spec
+            )
             if room > 1 and (
                 function != worker.last_function
                 or alone
@@ -296,6 +333,8 @@ class Placement:
                 limit, worker.solo_ticket = 0, ticket
             elif previous is not None and not flags & messages.BATCH:
                 limit = None  # calls that were all taken for quick share one limit
+            if needs is not None:
+                flags |= messages.HOLDS
             if_new = None if function is previous else function
             sending.append((ticket, epoch, if_new, arguments, flags, timeout, limit, checkpoint, state))
             previous = function
@@ -305,16 +344,19 @@ class Placement:
         oldest = None
         for target, calls in self.pools.items():
             if worker.serves(target) and (oldest is None or next(iter(calls)).order < next(iter(oldest)).order):
-                oldest = calls
+                oldest = calls if self._is_in_time(worker, calls) else oldest
         return oldest
 
-    def _ahead_of_gang(self, worker: WorkerQueue) -> Calls | None:
+    def _is_in_time(self, worker: WorkerQueue, calls: Calls) -> bool:
+        return worker.share.ends_at == math.inf or self.has_time(worker, next(iter(calls)))
+
+    def _ahead_of_claim(self, worker: WorkerQueue) -> Calls | None:
         return next(filter(worker.may_start, filter(None, (worker.own, self._oldest_pool(worker)))), None)
 
     # Queueing
 
     def _enqueue(self, target: Target, calls: Sequence[Call], *, ahead: bool) -> None:
-        calls = [call for call in calls if not (call.spec.flags & _SET_APART and self._set_apart(call))]
+        calls = [one for one in calls if not ((one.spec.flags & _SET_APART or one.spec.needs) and self._set_apart(one))]
         if not calls:
             return
         passed_over = target in self.pools  # no idle worker serves it
@@ -332,6 +374,9 @@ class Placement:
 
     def _reserve(self, call: Call) -> bool:
         """Keep a call that needs a fresh runner for a worker that is getting one, or each that met it would get one."""
+        if call.spec.needs is not None:
+            self.packing.submit(call)
+            return True
         if not call.spec.flags & messages.FRESH or type(call.spec.target) is int:
             return False
         for worker in self.members(call.spec.target):
@@ -365,8 +410,8 @@ class Placement:
                 self.fill(pinned, ahead=False)
             return
         while (calls := self.pools.get(target)) is not None:
-            worker = next((one for one in self.idle.values() if one.serves(target) and one.may_start(calls)), None)
-            if worker is None:
+            willing = (one for one in self.idle.values() if one.serves(target) and one.may_start(calls))
+            if (worker := next((one for one in willing if self._is_in_time(one, calls)), None)) is None:
                 break
             self.fill(worker, ahead=ahead)
         if target in self.pools and not self._has_prospects(target):

@@ -7,6 +7,7 @@ from typing import Any
 
 from workers.protocol import messages
 from workers.protocol.calls import BATCH_SECONDS, SHORTEST_WORTHWHILE, Call, CallState, Target
+from workers.protocol.needs import Share
 from workers.protocol.parcel import Payload
 
 _MAX_HELD = 1024
@@ -57,10 +58,15 @@ class WorkerQueue:
         self.timed_since = self.idle_since = 0.0
         """The last call that was sent to an idle worker, which measures the round trip, and when."""
         self.deaths_on_arrival = 0
-        self.gang_order: int | None = None
-        """The place, among all calls, of the gang that waits for this worker. It starts no call that came later."""
+        self.claim: int | None = None
+        """The place, among all calls, of the one that has claimed this worker. It starts no call that came later."""
+        self.host, self.share = "", Share()
+        self.holds: list[WorkerQueue] = []
+        """While it runs a call with needs: the workers that this has, itself first."""
+        self.held_by: WorkerQueue | None = None
+        self.on_release: Callable[[], None] | None = None
         self.stands_in_for: WorkerQueue | None = None
-        """A worker with less memory. This one is then in no pool but its group."""
+        """A smaller worker. This one is then in no pool but its group."""
 
     def serves(self, target: Target) -> bool:
         if target is None:
@@ -73,7 +79,7 @@ class WorkerQueue:
 
     def may_start(self, calls: Calls) -> bool:
         """The first of them."""
-        return self.gang_order is None or next(iter(calls)).order < self.gang_order
+        return self.claim is None or next(iter(calls)).order < self.claim
 
     @property
     def running(self) -> Call | None:
@@ -110,7 +116,7 @@ class WorkerQueue:
             return 1
         return min(_MAX_HELD, 2 + int(batch_seconds / (self.pace + _LEAST_PACE)))
 
-    def share(self, calls: Calls, workers: int) -> int:
+    def portion(self, calls: Calls, workers: int) -> int:
         """How many of a pool's calls it may take, which leaves the others theirs."""
         even = math.ceil(len(calls) / workers)
         if next(iter(calls)).spec.flags & messages.BATCH:  # a map has sized these itself

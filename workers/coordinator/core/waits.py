@@ -67,7 +67,9 @@ class Waits:
             return [call]
         if call.state is not CallState.QUEUED or self.may_get_workers(call):
             return []
-        members: list[Waiter] = [queue.id for queue in self._core.placement.members(call.spec.target)]
+        members: list[Waiter] = [
+            (queue.held_by or queue).id for queue in self._core.placement.members(call.spec.target)
+        ]
         needing = (self.of.get(member) for member in members) if isinstance(call, BorrowableCall) else ()
         return [] if any(isinstance(wait, ForCalls) and call in wait.calls for wait in needing) else members
 

@@ -1,5 +1,6 @@
 """The totals of a run, to which each worker's meter adds. However long the run, they take bounded memory."""
 
+import collections
 import time
 from collections import deque
 from collections.abc import Callable
@@ -160,6 +161,8 @@ class Pace:
 
 class Accounts:
     def __init__(self, on_work: Callable[[], None]) -> None:
+        self.lent: collections.defaultdict[int, float] = collections.defaultdict(float)
+        """By worker: the seconds for which others' calls have held it."""
         self.began = time.monotonic()
         self.timeline = Timeline()
         self.functions: dict[str, FunctionTotals] = {}

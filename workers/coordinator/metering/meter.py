@@ -108,6 +108,8 @@ class Meter:
         self.since = self._before = self._woke_at = worker.joined_at
         """When it last answered or was woken: so about when its running call began."""
         self._occupied = self._in_calls = self._setting_up = self._tail = self._lost = 0.0
+        self._borrowed = 0.0
+        """The CPU seconds of the other workers that its calls have held."""
         self._begin(_NO_WORK, 0.0)
         source.workers += 1
         source.most_workers = max(source.most_workers, source.workers)
@@ -213,15 +215,20 @@ class Meter:
         occupied = self._occupied + (now - self._woke_at if self.is_busy else 0.0)
         in_calls = self._in_calls + (running if self._is_at_work() else 0.0)
         setting_up = self._setting_up + (0.0 if self._is_at_work() else running)
-        work = in_calls * cpus
+        work = offered = in_calls * cpus + self._borrowed
         if readings.first is not None and sample.memory and in_calls:
             used = readings.cpu_seconds - readings.first.cpu_seconds
             work = min(work, used * in_calls / (in_calls + self._lost))
+        lent = self._accounts.lent[worker.id]
         times = (
             worker.joined_at - began + setting_up,
             occupied - in_calls - setting_up - self._lost,
-            now - worker.joined_at - occupied - self._tail,
-            self._tail,
+            now
+            - worker.joined_at
+            - occupied
+            - lent
+            - (tail := min(self._tail, max(now - worker.joined_at - occupied - lent, 0))),
+            tail,
             self._lost,
         )
         return self.source.former._replace(
@@ -230,7 +237,7 @@ class Meter:
             lifetime=now - began,
             peak_memory=max(readings.peak_memory, worker.peak_memory + sample.supervisor_memory),
             cpu_seconds=readings.cpu_seconds,
-            shares=Shares(work, in_calls * cpus - work, *(max(0.0, seconds) * cpus for seconds in times)),
+            shares=Shares(work, offered - work, *(max(0.0, seconds) * cpus for seconds in times)),
         )
 
     def lane(self) -> Lane:
@@ -268,6 +275,11 @@ class Meter:
             self._setting_up += seconds
             self._draw(now - seconds, now, START_UP, 0, seconds, "")
             return
+        for other in self.worker.queue.holds[1:]:
+            self._borrowed += seconds * other.share.cpus
+            accounts.lent[other.id] += seconds
+            start, end = now - seconds - accounts.began, now - accounts.began
+            accounts.timeline.add(other.id, Bar(start, end, f"(held by worker {self.worker.id})", 0, seconds, ""))
         error = ""
         if outcome > _VALUE and outcome != messages.REQUEUED and not stopped:
             text = "it ran past its timeout" if outcome == messages.TIMED_OUT else headline_of(payload)

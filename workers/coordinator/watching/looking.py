@@ -137,7 +137,13 @@ def view_of(link: WorkerLink, debugging: Debugging) -> WorkerView:
         has_begun = call.ticket == last.ticket
         function, item = call.spec.name or "(set-up)", item_of(call.spec, last.item if has_begun else 0)
         seconds = last.seconds + now - readings.last_at if has_begun else now - link.meter.since
-    usage = readings.cpu_rate, last.cpus, last.memory or None
+    if (first := worker.queue.held_by) is not None and first.running is not None:
+        state, function, item = (
+            "held" if state == "idle" else state,
+            first.running.spec.name,
+            item_of(first.running.spec, 0),
+        )
+    usage = readings.cpu_rate, last.cpus, last.memory or None, first.id if first else None
     return WorkerView(worker.id, worker.host, worker.allocation.launch.job_id, state, function, item, seconds, *usage)
 
 

@@ -70,7 +70,7 @@ def job_views(core: ClusterCore, links: Mapping[int, WorkerLink]) -> Iterator[Jo
 def queued_calls(core: ClusterCore) -> int:
     placement = core.placement
     for_one_worker = sum(len(queue.own) for queue in placement.workers.values())
-    return sum(map(len, placement.pools.values())) + for_one_worker + core.gangs.waiting
+    return sum(map(len, placement.pools.values())) + for_one_worker + core.gangs.waiting + core.packing.waiting
 
 
 # The requests
@@ -163,6 +163,7 @@ class Monitor:
             [looking.view_of(link, self.debugging) for link in chosen()],
             self._maps.views(),
             self._accounts.errors(),
+            tuple(self._core.packing.waits()),
         )
 
     async def _fresh_usage(self) -> Usage:

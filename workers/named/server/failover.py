@@ -38,6 +38,9 @@ class StoredRoster(NamedTuple):
     groups: Sequence[Any] = ()
 
 
+_EPOCH = time.time() - time.monotonic()
+
+
 class _Rejoined(NamedTuple):
     entry: GroupEntry
     manager: ClusterManager
@@ -59,7 +62,9 @@ class Failover:
             self._io.loop.call_soon(self.write)
 
     def write(self) -> None:
-        roster = self._own._replace(last_id=self._core.membership.last_id, groups=failover.group_entries(self._core))
+        roster = self._own._replace(
+            last_id=self._core.membership.last_id, groups=failover.group_entries(self._core, _EPOCH)
+        )
         if roster != self._written:
             self._store.put_when_possible(ROSTER, "", bundle(roster))
         self._written = roster
@@ -136,7 +141,7 @@ class Failover:
             links.append(coordinator.connect(worker, ResumableLink(None, successor=generation), contact))
             return links[-1]
 
-        failover.take_over(self._core, *rejoined, admit, connect, time.monotonic())
+        failover.take_over(self._core, *rejoined, admit, connect, time.monotonic(), _EPOCH)
         for link in links:
             link.inherit_runner(generation, self._store.ref)
             coordinator.links[link.worker.id] = link

@@ -13,7 +13,7 @@ from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.loop import Changes, IoLoop
 from workers.coordinator.peers import Owners
 from workers.coordinator.values import Shared
-from workers.maps.engine import Batch, ItemHistory, MapEngine, Span
+from workers.maps.engine import Batch, ItemHistory, MapEngine, Span, longest_first
 from workers.maps.sizing import Sizer
 from workers.named.work.disk import BundleFiles
 from workers.named.work.map_log import Log, Sent, Tally
@@ -22,6 +22,7 @@ from workers.protocol.bundles import bundle, holding, plain_target, unbundle
 from workers.protocol.calls import Call, CallSpec, CallState, Fault
 from workers.protocol.codec import pack, unpack
 from workers.protocol.named import GIVE_UP, RETRY, ItemsNeeded, MapPolicy, MapWork
+from workers.protocol.needs import Need
 from workers.protocol.parcel import Payload, Ref, function_named, headline_of
 from workers.protocol.relaying import pickled
 from workers.store import results
@@ -200,7 +201,8 @@ class NamedMap(MapEngine):
         resumed = [index for index in self.histories if not taken[index]]
         for index in resumed:
             taken[index] = True
-        for run in reversed([range(*found.span()) for found in re.finditer(b"\0+", taken)]):
+        runs: list[Sequence[int]] = [range(*found.span()) for found in re.finditer(b"\0+", taken)]
+        for run in reversed([longest_first([*itertools.chain(*runs)], self._seconds)] if self._seconds else runs):
             self.run_later(Span(run, run))
         for index in resumed:
             self.run_later(_item(index))
@@ -282,9 +284,14 @@ class NamedMap(MapEngine):
         has_all = bool(refs) and all(isinstance(ref, Shared) for ref in refs)
         self._items: list[Payload | None] = [None] * (work.total if has_all else 0)
         self._keys = bytearray(len(self._items) * KEY_SIZE)
-        for (indices, keys), items in (
+        self._needs: dict[int, Need] = {}
+        self._seconds: dict[int, float] = {}
+        for (indices, keys, *more), items in (
             unbundle(ref.payload) for ref in refs[1:] if isinstance(ref, Shared) and has_all
         ):
+            for index, (need, earlier) in zip(indices, more[0], strict=True) if more else ():
+                self._needs.update({index: Need(*need)} if need else {})
+                self._seconds.update({index: seconds} if (seconds := (need and Need(*need).seconds) or earlier) else {})
             if (part := results.as_slice(indices)) is not None:
                 self._items[part], self._keys[part.start * KEY_SIZE : part.stop * KEY_SIZE] = items, keys
                 continue
@@ -384,6 +391,7 @@ class NamedMap(MapEngine):
             label=f"{self.work.function} {indices[0]}",
             name=self.work.function,
             items=(self._key, indices),
+            needs=self._needs.get(indices[0]),
         )
 
     # What comes back
@@ -426,7 +434,9 @@ class NamedMap(MapEngine):
 
     def runner_died_in(self, item: Span, worker: int) -> None:
         if self.work.has_folders and self._has(item.indices):
-            spec = self._spec_for(item)._replace(function=_LEFTOVERS, target=worker, timeout=None, items=None)
+            spec = self._spec_for(item)._replace(
+                function=_LEFTOVERS, target=worker, timeout=None, items=None, needs=None
+            )
             chore = _Salvage(spec._replace(flags=spec.flags & ~messages.BATCH | messages.CHORE))
             chore.caller, chore.owner = self._caller, self
             self.salvages.add(chore)

@@ -4,6 +4,7 @@ import operator
 from typing import Any, Protocol, Self, dataclass_transform
 
 from workers.protocol.calls import CallSpec
+from workers.protocol.needs import need_from
 
 CallKey = Any
 """A number that the call's client chose. A client in the coordinator's process may give the `Call` itself."""
@@ -35,11 +36,16 @@ def number_of(request: Request) -> int:
     return _NUMBERS[type(request)]
 
 
+def _spec_from(fields: tuple[Any, ...]) -> CallSpec:
+    spec = CallSpec._make(fields)
+    return spec if spec.needs is None else spec._replace(needs=need_from(spec.needs))
+
+
 def rebuild(number: int, fields: tuple[Any, ...]) -> Request:
     kind = _KINDS[number]
     return kind(
         *(
-            CallSpec._make(field) if name == "spec" else field
+            _spec_from(field) if name == "spec" else field
             for name, field in zip(kind.__annotations__, fields, strict=True)
         )
     )

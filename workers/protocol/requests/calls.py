@@ -133,3 +133,27 @@ class CallFailed(Request):
     error: Payload
     fault: int
     item: int
+
+
+class CheckNeeds(Request):
+    """Answers, for each, why no worker of this pool can ever meet it, or nothing."""
+
+    target: Any
+    needs: Any
+
+
+class Holdings(Request):
+    """Answers with the running call's need, and the id and share of each worker that it holds, this one first."""
+
+
+class RunBeside(Request):
+    """From a call, to a worker that it holds. Answers with the command's exit code and the end of its output."""
+
+    worker: int
+    command: str
+    variables: Any
+    cores: Any
+
+
+class EndBeside(Request):
+    """The worker is no longer held."""
