@@ -103,6 +103,28 @@ def uneven_map(peer, count, size):
     report("uneven", sum(items) / count / median_seconds(lambda: peer.map(sleep, items), items.__eq__))
 
 
+def sleep_between(cpus, seconds):
+    start = time.time()
+    time.sleep(seconds)
+    return start, time.time()
+
+
+def packing(peer, count, size):
+    import random
+
+    from workers import Needs, pmap
+
+    dice = random.Random(1)
+    cpus, seconds = [dice.randint(1, 8) for _ in range(size)], [dice.uniform(0.1, 0.5) for _ in range(size)]
+    spans = pmap(sleep_between, cpus, seconds, needs=lambda cpus, _: Needs(cpus=cpus))
+    first, last = min(spans)[0], max(spans)[0]
+    booked = sum(taken * (min(end, last) - start) for taken, (start, end) in zip(cpus, spans, strict=True))
+    report("booked", booked / count / (last - first))
+    seconds = [min(dice.lognormvariate(-2, 1), size / 100) for _ in range(2 * size)]
+    taken = median_seconds(lambda: pmap(sleep, seconds, needs=lambda time: Needs(time=time)), seconds.__eq__)
+    report("longest-first", taken / max(sum(seconds) / count, *seconds))
+
+
 def array(peer, count, size):
     import resource
 
@@ -198,7 +220,7 @@ def slurm(peer, count, size):
 
 WARM_CASES = {"round-trip": round_trip, "calls": calls, "map": trivial_map, "uneven": uneven_map, "array": array}
 WARM_CASES |= {"short-maps": short_maps, "emcee": sampler, "global": large_global, "stored": stored}
-WARM_CASES |= {"round-trip-timeout": round_trip_with_timeout}
+WARM_CASES |= {"round-trip-timeout": round_trip_with_timeout, "packing": packing}
 CASES = WARM_CASES | {"idle": idle, "script": script, "slurm": slurm}
 
 

@@ -74,6 +74,7 @@ _KEPT = Case("kept", 256 << 20, 4 << 20, peers=("tls",))
 _IMPORTS = Case("imports", 100, 5, peers=("tls",))
 _COMMANDS = Case("commands", 5000, 20, peers=("workers", "cli", "hyperqueue", "parallel"), smaller={"parallel": 1000})
 _FILE = Case("file", 512 << 20, 4 << 20, peers=("ssh", "scp"))
+_PACKING = Case("packing", 200, 8, workers=16, peers=("workers",))
 _IDLE = Case("idle")
 _SIXTEEN = Case("script", workers=16, peers=tuple(peer for peer in _LIBRARIES if peer != "julia"))
 _SLURM = Case("slurm", workers=8, peers=("workers", "dask"))
@@ -84,6 +85,8 @@ ROWS = [
     Row("calls", "20,000 single calls", "calls/s", _CALLS, Target(3, "pool"), True),
     Row("map", "map of 200,000 trivial items", "items/s", _MAP, Target(0.5, "pool"), True),
     Row("uneven", "map of 380 sleeps of 1 ms, then 20 of 100 ms", "share of ideal", _UNEVEN, Target(0.92), True),
+    Row("booked", "200 items that need 1 to 8 of 16 CPUs", "share booked", _PACKING, Target(0.9), True),
+    Row("longest-first", "400 items of known, uneven lengths on 16 workers", "best times", _PACKING, Target(1.03)),
     Row("short-maps", "1,000 maps of 32 items of 0.2 ms", "s", _SHORT_MAPS, Target(1, "pool")),
     Row("emcee", "emcee, 5 ms likelihood, 16 MB of globals", "s", _EMCEE, Target(1.15, "pool")),
     Row("global", "driver's peak memory, 150 calls with an 8 MB global", "MB", _GLOBAL, Target(100)),

@@ -8,7 +8,7 @@ import pytest
 
 from managers import LocalManager
 from tests.support import wait_until
-from tests.watching.support import top
+from tests.watching.support import workers
 from workers import (
     ANY,
     Command,
@@ -91,7 +91,9 @@ def test_gpus_are_joined_in_a_process_that_has_used_none_and_then_goes(cluster):
 @pytest.mark.parametrize("options", [{}, {"name": "map"}, {"journal": "journal"}])
 def test_a_need_that_no_worker_can_meet_raises_before_anything_runs(pair, tmp_path, monkeypatch, options):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(WorkersError, match="item 1, so nothing has been run. It needs 3 CPUs, but one host") as caught:
+    with pytest.raises(
+        WorkersError, match=r"item 1, so nothing has been run\. It needs 3 CPUs, but one host"
+    ) as caught:
         pmap(Command("touch ran {}"), [1, 3], needs=lambda cpus: Needs(cpus=cpus), **options)
     assert caught.value.inputs == (3,) and not os.path.exists("ran")
 
@@ -144,7 +146,7 @@ def test_no_work_is_lost_at_a_time_limit(cluster, tmp_path):
             file.write(f"{x}\n")
         time.sleep(2)
 
-    add_workers(LocalManager(2, time=6, warn_before=0.1, replace=True))
+    add_workers(LocalManager(2, time="6s", warn_before="0.1s", replace=True))
     pmap(work, range(8))
     assert sorted((tmp_path / "runs").read_text().split()) == list("01234567")
 
@@ -153,8 +155,8 @@ def test_top_and_the_report_show_who_holds_whom(cluster, tmp_path):
     add_workers(3)
     gate = RemoteChannel()
     job = remote_map(lambda _: gate.take(), range(2), needs=Needs(cpus=2))
-    text = wait_until(lambda: "held by 2" in (shown := top("--once")) and shown)
-    assert "item 1 needs 2 CPUs, and waits for busy workers; 1 of 3 are free" in text
+    text = wait_until(lambda: "held by" in (shown := workers("top", os.getpid(), "--once").stdout) and shown)
+    assert "item 1 needs 2 CPUs, and waits for busy workers; 1 of 3 are free" in " ".join(text.split())
     gate.put(1), gate.put(1), job.result()
     report(tmp_path / "report.html")
     assert "held by worker" in (tmp_path / "report.html").read_text()

@@ -124,7 +124,8 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def nothing_waits_while_its_worker_is_idle(self):
         for queue in self.core.placement.idle.values():
-            assert not queue.own and not queue.sent and not any(map(queue.serves, self.core.placement.pools))
+            pools = [calls for target, calls in self.core.placement.pools.items() if queue.serves(target)]
+            assert not queue.sent and not any(map(queue.may_start, filter(None, [queue.own, *pools])))
 
     @invariant()
     def no_worker_is_booked_twice(self):

@@ -280,7 +280,7 @@ class World:
 
     def add_group(self, size, *, replace=True):
         manager = SimpleNamespace(n=size, replace=replace, open_ended=False, loopback=False)
-        vars(manager).update(cpus=None, gpus=None, memory=None, workers_per_gpu=1)
+        vars(manager).update(cpus=None, gpus=None, memory=None, workers_per_gpu=1, has_ranks=False)
         group = self.core.open_group(manager, 60)
         self.core.launching.order(group, None)
         group.is_started = group.established = True

@@ -157,3 +157,8 @@ def test_a_full_disk_at_either_end(project):
     assert error.errno == 28 and "cannot be written at the caller's" in str(error), error
     assert not [name for name in os.listdir(small) if "run" in name or "draft" in name]
     """)  # fmt: skip
+
+
+def test_a_vast_map_is_not_looked_through(cluster):
+    with pytest.raises(ZeroDivisionError):
+        pmap(divmod, range(10**12), range(10**12))

@@ -57,7 +57,7 @@ def _heading(name: str, overview: Overview) -> list[Text]:
             f"{used[0]:,.1f} of {counted(used[1], 'CPU')} in use, {memory} of memory."
             f" Calls and batches in the queue: {overview.queued_calls:,}"
         ),
-        *(_cell(text, "yellow") for text in overview.waits[:3]),
+        *(Text(printable(text), "yellow") for text in overview.waits[:3]),
     ]
 
 

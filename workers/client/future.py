@@ -368,7 +368,24 @@ class FutureCall(Call):
     ) -> None:
         function, arguments, flags, self.script_state, name = packed
         state = self.script_state.number
-        fields = function, arguments, flags, target, timeout, state, awaited, None, 1, 0, False, "", 0.0, name, None
+        fields = (
+            function,
+            arguments,
+            flags,
+            target,
+            timeout,
+            state,
+            awaited,
+            None,
+            1,
+            0,
+            False,
+            "",
+            0.0,
+            name,
+            None,
+            None,
+        )
         self.spec = tuple.__new__(CallSpec, fields)  # twice as quick as its own constructor
         self.future: Future[Any] = Future()
         self.future._call, self.future._client = self, client

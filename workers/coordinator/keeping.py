@@ -142,7 +142,8 @@ class Kept(HeldValue, Located):
         while (call := self.call) is not None:
             # The call may be queued behind the very worker that waits for it.
             queue = asker.worker and asker.worker.queue
-            if queue and call.state is CallState.QUEUED and queue.closed is None and queue.serves(call.spec.target):
+            may_run = queue and queue.closed is None and queue.serves(call.spec.target) and call.spec.needs is None
+            if may_run and call.state is CallState.QUEUED:
                 return "run", self.lend(core, asker.id)
             await self._changes.until(lambda: self.call is None, _RECHECK)
         if self._failure is not None:

@@ -212,7 +212,7 @@ class Registry(Mapping[str, Job]):
         title, seed, timeout = _title(f), checked_seed(seed), time_limit(timeout)
         retries = whole_number("retries", retries, least=0) or 0
         spec, items = map_files.with_folders(MapSpec(f, True, seed, None, True), folder), all_items(iterables)
-        map_files.check(spec, (args for args, _ in items), is_stored=True)
+        map_files.check(spec, [args for args, _ in items], is_stored=True)
         mapped = JobWork("map", f, items, title, seed, timeout=timeout, retries=retries, folders=spec.folders)
         return self._add(
             manager, mapped, name, after, successors, Choices.checked(stale, ignore), chunk_size, max_running

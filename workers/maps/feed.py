@@ -57,6 +57,11 @@ class Feed:
         sources = list(map(as_drawn, iterables))
         self._items = zip(*sources, strict=False) if self.star else sources[0]
 
+    @property
+    def is_vast(self) -> bool:
+        """Whether it has too many items to look at beforehand."""
+        return (self.total or 0) > _MOST_FORESEEN
+
     def draw(self, count: int) -> Span:
         """Up to `count` items; fewer if they are slow to come, so that those in hand need not wait."""
         items: Sequence[Any]

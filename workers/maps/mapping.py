@@ -218,7 +218,7 @@ class Mapping(MapEngine):
     def plan(self) -> None:
         """For a map whose results are not wanted in order. Where their times are known, the longest items go first."""
         need_of, earlier = self._policy.need_of, {} if self.recall is None else self.recall.earlier_seconds
-        if not (need_of or earlier) or not (items := self.feed.foresee(is_lazy=False)):
+        if not (need_of or earlier) or self.feed.is_vast or not (items := self.feed.foresee(is_lazy=False)):
             return
         if need_of is not None:
             wanted = [n for n in range(len(items)) if self.recall is None or not self.recall.has(n)]

@@ -12,7 +12,7 @@ from workers.coordinator.core.outside import Outside, Timer
 from workers.coordinator.core.placement import Placement
 from workers.coordinator.core.queues import WorkerQueue
 
-_LOOK_INTERVAL = 0.05
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 
 
 class Claimants(Protocol):
@@ -33,12 +33,16 @@ class Reservations:
         self._marked: set[WorkerQueue] = set()
         """Those that have been claimed since the last look began."""
         self._timer: Timer | None = None
-        self._is_due = False
+        self._is_due, self._pause = False, _SHORTEST_PAUSE
         self.is_blocked: Callable[[int], bool] = lambda worker: False
         """Whether that worker's call waits for another call, or for a channel."""
 
     def look_soon(self) -> None:
         """Not at once: calls that came along with a new one are not in their queues yet."""
+        if self._pause > _SHORTEST_PAUSE and self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        self._pause = _SHORTEST_PAUSE
         if not self._is_due:
             self._is_due = True
             self._outside.later(0, self._look)
@@ -73,9 +77,9 @@ class Reservations:
         for queue in earlier - self._marked:
             self._placement.claim(queue, None)
         if self._timer is None and (self._marked or any(claimants.waiting for claimants in self.claimants)):
-            self._timer = self._outside.later(_LOOK_INTERVAL, self._look_again)
+            self._timer = self._outside.later(self._pause, self._look_again)
 
     def _look_again(self) -> None:
         """Workers come and go, and calls begin to wait for others, with no word to this."""
-        self._timer = None
+        self._timer, self._pause = None, min(2 * self._pause, _LONGEST_PAUSE)
         self._look(is_thorough=True)
