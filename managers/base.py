@@ -41,7 +41,7 @@ class ClusterManager(ABC):
         env: variables to set for them.
         setup: shell lines to run first. Any line that fails stops the launch.
         include: files, folders or package names to send along.
-        cpus: CPUs for each worker. BLAS and OpenMP threads are capped at this, unless already set.
+        cpus: CPUs for each worker. BLAS, OpenMP and Polars use as many threads, unless `env` or `setup` sets theirs.
         gpus: GPUs for each worker. On Slurm and LSF also with their type, as in `"a100:1"`. With 0.25, four
             workers share each GPU.
         max_calls: calls and map items after which a worker gets a fresh runner, under the same id.
@@ -137,6 +137,12 @@ class ClusterManager(ABC):
         """The user's variables, and the ones that tell a worker what it was granted."""
         granted = {"WORKERS_CPUS": self.cpus, "WORKERS_GPUS": self.gpus, "PYTHONHASHSEED": HASH_SEED}
         granted["WORKERS_PER_GPU"] = self.workers_per_gpu if self.workers_per_gpu > 1 else None
+        if self.cpus and "OMP_NUM_THREADS" not in self.env:
+            # What the driver was given, as by the usual line of a job script, is meant for the driver's CPUs.
+            threads = int(self.env.get("WORKERS_CPUS", self.cpus))
+            inherited = {name: value for name, value in os.environ.items() if name.endswith("_NUM_THREADS")}
+            too_many = [name for name, value in inherited.items() if value.isdecimal() and int(value) > threads]
+            granted |= dict.fromkeys(["OMP_NUM_THREADS", *too_many], threads)
         return {name: str(value) for name, value in granted.items() if value is not None} | self.env
 
     def __repr__(self) -> str:

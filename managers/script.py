@@ -30,6 +30,15 @@ _INTERPRETER_FIX = (
 )
 _SETUP_FIX = "Correct that line, or end it with `|| true` if it may fail."
 
+# `ssh HOST command` reads no profile, and that is where sites and users say where their modules are. The profile runs
+# in a shell of its own, since it may print, change folder or start another shell.
+_MODULES_AS_AT_LOGIN = r"""if [ -n "${SSH_CONNECTION:-}" -a -z "${SSH_TTY:-}" ]; then
+    eval "$(bash -lc 'for name in $(compgen -e | grep -E "^(MODULEPATH|MODULESHOME|MODULES_CMD|LMOD_CMD)"); do
+        printf "\n_w_login export %s=%q\n" "$name" "${!name}"
+    done' </dev/null 2>/dev/null | sed -n 's/^_w_login //p')"
+fi
+"""
+
 # `module` is a shell function, which only login shells define and only bash inherits.
 _DEFINE_MODULE = """\
 if ! command -v module >/dev/null 2>&1; then
@@ -105,10 +114,11 @@ def _into_container(manager: ClusterManager, variables: Mapping[str, str]) -> st
     if not manager.python_arguments or not programs & {"apptainer", "singularity"}:
         return ""
     told = "$(env | sed -n 's/^\\(WORKERS_[A-Z_]*\\)=.*/\\1/p')"
+    gpus = "CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES HIP_VISIBLE_DEVICES"
     # Apptainer would evaluate these values as shell code. Only then is that turned off, since `--env` may count on it.
     is_awkward = any(re.search(r'[$`"\\]', value) for value in variables.values())
     return ("export APPTAINER_NO_EVAL=1 SINGULARITY_NO_EVAL=1\n" if is_awkward else "") + (
-        f"for _w_name in {' '.join(variables)} CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES {told}; do\n"
+        f"for _w_name in {' '.join(variables)} {gpus} {told}; do\n"
         '    _w_value=$(printenv "$_w_name") &&\n'
         '        export "APPTAINERENV_$_w_name=$_w_value" "SINGULARITYENV_$_w_name=$_w_value"\n'
         "done"
@@ -125,7 +135,8 @@ def checked_lines(entries: Sequence[str], label: str = "setup") -> str:
     run = _RUN_LINES.format(
         label=label, base=SETUP_FAILED, numbered=NUMBERED_LINES, lines=join(lines), masked=masked, count=len(lines)
     )
-    return f"{_DEFINE_MODULE}\n{run}"
+    uses_modules = any(re.search(r"\bmodule\s", line) for line in lines)
+    return f"{_MODULES_AS_AT_LOGIN * uses_modules}{_DEFINE_MODULE}\n{run}"
 
 
 def with_input(command: str, text: str) -> str:
@@ -191,6 +202,17 @@ def enter_folder(cwd: str | None) -> str:
         return f"cd {quote(client_context.folder())} 2>/dev/null || :"
     except FileNotFoundError:
         return ""
+
+
+def surely_missing(folder: str) -> str:
+    """Lines that succeed if no node can have it: it is missing here, from the home or from a shared file system."""
+    return f"""\
+folder={quote_path(folder)}
+[ ! -d "$folder" ] || exit 1
+until [ -d "$folder" ]; do folder=$(dirname -- "$folder"); done
+CDPATH= cd -- "$folder" || exit 1
+case $PWD/ in "${{HOME:-/nowhere}}"/*) exit 0 ;; esac
+stat -f -c %T . | grep -qE '^(nfs|lustre|gpfs|fhgfs|beegfs|ceph|panfs)'"""
 
 
 def _find_python(python: str | None, *, prefer_path: bool) -> str:

@@ -29,6 +29,11 @@ _ADVICE = {
 }
 
 
+def resource_named(word: str) -> str:
+    """Our name for the resource that others ask for with this word, or else nothing."""
+    return next((ours for ours in ("cpus", "gpus", "memory", "time") if word in _OUR_NAMES[ours].split()), "")
+
+
 def advice(manager: str, word: str, known: Collection[str]) -> str:
     """For an option that the manager does not have. Empty if the word is not one of those libraries'."""
     word = re.sub(r"^slurm_", "", word)

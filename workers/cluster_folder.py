@@ -31,6 +31,7 @@ _CLAIM_SIZE = 8192
 """A claim is padded to this and rewritten in place, which works on a full disk too."""
 _PULSE_WAIT = 5.0
 _CLOCKS_DIFFER_BY = 600.0
+_CLOSING_WAIT = 5.0
 _STOP_WAIT = 120.0
 _GUARD_PAUSES, _GUARD_SECONDS = (0, 1, 3), 30
 _GUARD_KEPT = 24 * 3600
@@ -146,6 +147,7 @@ def stop(name: str, remove: bool = False) -> "list[str]":
                 own = Claim.reuse(folder, claim["generation"], fields)
             if own is not None:
                 failures = own.end()
+                own.close()
         elif time.monotonic() > deadline:
             raise FolderError(f"Its coordinator, process {claim['pid']} on {claim['host']}, does not end. Kill it.")
         else:
@@ -153,8 +155,22 @@ def stop(name: str, remove: bool = False) -> "list[str]":
             time.sleep(0.1)
         claim = examine(name)
     if remove and not failures:
-        shutil.rmtree(folder)
+        _remove_folder(folder)
     return failures
+
+
+def _remove_folder(folder: str) -> None:
+    """NFS keeps a deleted file as `.nfs...` while it is open, as the coordinator's are until it has quite gone."""
+    deadline = time.monotonic() + _CLOSING_WAIT
+    while True:
+        shutil.rmtree(folder, ignore_errors=True)
+        if not os.path.exists(folder):
+            return
+        if any(not name.startswith(".nfs") for _, _, names in os.walk(folder) for name in names):
+            return shutil.rmtree(folder)  # which says why not
+        if time.monotonic() > deadline:
+            return
+        time.sleep(0.1)
 
 
 def _ask_to_stop(folder: str, generation: int) -> None:
@@ -252,6 +268,9 @@ class Claim:
         failures = run_guards(guards_in(self.folder))
         self.update(state=ENDED)
         return failures
+
+    def close(self) -> None:
+        os.close(self._descriptor)
 
 
 def answer(verb: str, arguments: str) -> None:

@@ -19,7 +19,7 @@ from managers.batch.owned import OwnedJobs
 from managers.batch.scheduler import Rejected, Scheduler, retry_unconfirmed
 from managers.launch import Launch, ManagerError, QueueFull, Request, Status
 from managers.private import run_from
-from managers.script import explain_exit, with_input, worker_script
+from managers.script import explain_exit, surely_missing, with_input, worker_script
 from managers.shell import Completed, Shell, open_shell
 from managers.units import Duration, parse_limit, parse_size, warning_time
 
@@ -186,6 +186,13 @@ class BatchManager(ClusterManager):
 
         return retry_unconfirmed(attempt)
 
+    def refuse_missing_folder(self, scheduler: Scheduler) -> None:
+        """Sooner than after hours in the queue. Raises ManagerError."""
+        if self.cwd and scheduler.shell.run(["sh", "-c", surely_missing(self.cwd)]).code == 0:
+            raise ManagerError(
+                f"The working folder {self.cwd} does not exist{scheduler.place}. Create it, or correct cwd=."
+            )
+
     def _launch_in_parts(self, request: Request, count: int, most: int) -> Sequence[Launch]:
         launches: list[Launch] = []
         try:
@@ -203,6 +210,7 @@ class BatchManager(ClusterManager):
     def _launch_script(self, request: Request, *, as_array: bool = True) -> Sequence[Launch]:
         jobs = OwnedJobs(scheduler := self.connect_for(request), request.name)
         with jobs.submitting():
+            self.refuse_missing_folder(scheduler)
             logs = LogFolder(scheduler.shell, request)
             jobs.held.callback(logs.close)
             job = self._warned_job(request, scheduler.shell.address(request), logs.stem)

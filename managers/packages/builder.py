@@ -34,8 +34,15 @@ INSTALLED, ARCHIVES, LOCAL = "installed.json", "archives.json", "local.json"
 LEFT_OUT = "left-out.txt"
 """In an environment: the driver's packages that it lacks, and why."""
 
-_PIP_FILES = ("/etc/xdg/pip/pip.conf", "/etc/pip.conf", "~/.pip/pip.conf", "~/.config/pip/pip.conf")
-_UV_FILES = ("/etc/uv/uv.toml", "/etc/xdg/uv/uv.toml", "~/.config/uv/uv.toml")
+_SITES = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")
+_USERS = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
+# In pip's order. It cannot be asked, since a Python that uv made has none.
+_PIP_FILES = (
+    *(site + "/pip/pip.conf" for site in _SITES),
+    *("/etc/pip.conf", "~/.pip/pip.conf", _USERS + "/pip/pip.conf", sys.prefix + "/pip.conf"),
+)
+_UV_FILES = ("/etc/uv/uv.toml", *(folder + "/uv/uv.toml" for folder in (*_SITES, _USERS)))
+_UV_THREADS = ("UV_CONCURRENT_INSTALLS", "UV_CONCURRENT_BUILDS", "RAYON_NUM_THREADS", "TOKIO_WORKER_THREADS")
 _UV_INDEX_VARIABLES = ("UV_INDEX", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_FIND_LINKS", "UV_CONFIG_FILE")
 _PIP_LISTS = ("index-url", "extra-index-url", "find-links", "trusted-host")
 _WORTH_SHOWING = re.compile(r"\s*(Downloading|Building|Installed \d\d) ")
@@ -173,6 +180,17 @@ def index_flags() -> "list[str]":
     return ["--no-index"] if settings.get("no-index", "").lower() in ("1", "true", "yes", "on") else []
 
 
+def suit_uv_to_a_cluster() -> None:
+    for name in _UV_THREADS:  # a login node has many cores, and allows few threads
+        os.environ.setdefault(name, "4")
+    with contextlib.suppress(ImportError):
+        import ssl
+
+        authorities = ssl.get_default_verify_paths().cafile  # uv knows only its own, and so not a site's
+        if authorities:
+            os.environ.setdefault("SSL_CERT_FILE", authorities)
+
+
 def _names_an_index(path: str) -> bool:
     with contextlib.suppress(OSError), open(os.path.expanduser(path), "rb") as file:
         return bool(re.search(rb"(?m)^[^#\n]*(index|find-links)", file.read()))
@@ -221,6 +239,7 @@ def _download_uv(folder: str) -> str:
 class Draft:
     def __init__(self, folder: str, uv: str, start_in: str, sent: "dict[str, Any]") -> None:
         self.folder, self._uv, self._flags, self._sent = folder, uv, index_flags(), sent
+        suit_uv_to_a_cluster()
         self._start_in = start_in if os.path.isdir(start_in) else folder
         self.environment = os.path.join(folder, "environment")
 
@@ -243,6 +262,15 @@ class Draft:
 
     def install(self, *arguments: str) -> None:
         run([self._uv, "pip", "install", "--python", self.environment, *self._flags, *arguments], self._start_in)
+
+    def compile(self) -> None:
+        """Or every worker would compile what it imports, on the shared disk. Some packages hold files that fail."""
+        python, library = os.path.join(self.environment, "bin", "python"), os.path.join(self.environment, "lib")
+        with contextlib.suppress(Problem):
+            run(
+                [python, "-W", "ignore", "-m", "compileall", "-qq", "-j4", "-x", "/site-packages/.*/tests/", library],
+                self.folder,
+            )
 
     def install_requirements(self, files: "dict[str, str]") -> None:
         paths = self._archives(files)
@@ -305,9 +333,12 @@ class Draft:
         if left_out and not _packages_in(self.environment):
             raise Problem("No package could be installed.\n" + "\n".join(left_out[:5]))
         # Only now what they need on this platform alone, such as torch's CUDA libraries.
-        overrides = self.write("overrides.txt", "\n".join(kept + barred))
+        # As an override, a pin that is for the laptop's platform would bar its package where this one needs it too.
+        elsewhere = [pin for pin in kept if " ; " in pin and not pin.endswith("'never'")]
+        overrides = self.write("overrides.txt", "\n".join([pin for pin in kept if pin not in elsewhere] + barred))
+        constraints = self.write("constraints.txt", "\n".join(pin.split(" ; ")[0] for pin in elsewhere))
         try:
-            self.install("-r", self.write("some.txt", "\n".join(kept)), "--overrides", overrides)
+            self.install("-r", self.write("some.txt", "\n".join(kept)), "--overrides", overrides, "-c", constraints)
         except Problem as problem:
             left_out.append(f"what the others need on this platform: {_reason(problem)}")
         if left_out:
@@ -432,6 +463,7 @@ def build(place: str, kind: str, python: str, files: "dict[str, str]", folder: s
             draft.install_lock(files)
         else:
             draft.install_requirements(files)
+        draft.compile()
         with contextlib.suppress(FileExistsError):
             os.symlink(os.path.relpath(draft.environment, cache), place)
     finally:

@@ -15,11 +15,13 @@ from managers.queues.options import as_list, manager_type, option_types, overlay
 from managers.queues.values import Value, plain_key, slip_for, suggestion
 from managers.slurm import SlurmManager
 from managers.ssh import SSHManager
+from managers.synonyms import advice, resource_named
 
 if TYPE_CHECKING:
     from managers.queues.template import Template
 
 _OWN_KEYS = ("script", "description", *limits.KEYS, *remote.KEYS)
+_OF_A_SCHEDULER = ("memory", "max_memory", "time", "warn_before", "replace", "partition", "account", "qos")
 TRIAL_SECONDS = 600
 
 
@@ -122,11 +124,14 @@ class Recipe:
                 self._options = overlay(self._options, {key: value.option(self.option_types[key])})
                 self._written[key] = value
             elif key in _OWN_KEYS and (key not in remote.KEYS or queue.type == "REMOTE"):
-                continue
+                if key in variables and key in limits.KEYS:
+                    self._variables[key] = value.variable()
             elif key in variables:
                 self._variables[key] = value.variable()
             elif key in remote.KEYS:
                 self.notes.append(value.remark(f"{value.key} is ignored, since only a REMOTE queue uses it."))
+            elif (ours := resource_named(key)) in self.option_types:  # ignored, it would leave the job without
+                raise value.mistake(f"it would have no effect. {advice(self.kind.__name__, key, [ours])}")
             elif meant := slip_for(key, [*self.option_types, *_OWN_KEYS]):
                 raise value.mistake(f"unknown key. Did you mean {meant!r}?")
             else:  # pysqa allows any other key
@@ -141,7 +146,9 @@ class Recipe:
     def _refuse_unknown(self, overrides: Mapping[str, Any]) -> None:
         known = sorted({*self.option_types, *self.variable_names} - {"n"})
         pysqa = {"cores": "cpus", "memory_max": "memory", "run_time_max": "time", "working_directory": "cwd"}
-        for name in sorted(overrides.keys() - {*known, "n"}):
+        # So that a program which asks for these runs on a laptop's queue too, where nothing hands them out.
+        unscheduled = () if issubclass(self.kind, BatchManager) else _OF_A_SCHEDULER
+        for name in sorted(overrides.keys() - {*known, "n", *unscheduled}):
             near = suggestion(pysqa.get(name, name), known)
             raise TypeError(
                 f"Queue {self.queue.full_name!r} has no option {name!r}.{near} It takes {', '.join(known)}."

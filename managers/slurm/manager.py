@@ -221,8 +221,12 @@ class SlurmManager(BatchManager):
     def command_environment(self, inherited: Mapping[str, str]) -> dict[str, str | None]:
         # Where a site sets OOMKillStep, one call that runs out of memory would end every worker of the step.
         changes = dict.fromkeys(user_flags.harmful_variables(inherited)) | {"SLURM_OOM_KILL_STEP": "0"}
+        if self._wants_step():  # without these, srun finds no part of a heterogeneous job
+            changes = {name: value for name, value in changes.items() if "_HET_" not in name}
         if (file := inherited.get("SLURM_CONF")) and not self.via:
             changes["SLURM_CONF"] = os.path.abspath(file)
+        if inherited.get("SLURM_MPI_TYPE", "none") != "none":  # for the srun of a call, though workers start without
+            changes["WORKERS_MPI_TYPE"] = inherited["SLURM_MPI_TYPE"]
         if "SBATCH_CLUSTERS" in inherited and not self._wants_step():  # the other commands must look there too
             changes["SLURM_CLUSTERS"] = inherited["SBATCH_CLUSTERS"]
         return changes
@@ -270,7 +274,8 @@ class SlurmManager(BatchManager):
             body = self.task_script(request, address, secret=request.secret)
             return Job(request.name, body, log_stem, array=None if is_one_job else count, append=False)
         command, env = script_command(self.task_script(request, address))
-        step = f'srun --ntasks={count} --cpus-per-task="${{SLURM_CPUS_PER_TASK:-1}}" {shlex.join(srun.STEP_FLAGS)}'
+        flags = shlex.join([*self._step_defaults(), *srun.STEP_FLAGS])
+        step = f'srun --ntasks={count} --cpus-per-task="${{SLURM_CPUS_PER_TASK:-1}}" {flags}'
         lines = [
             "trap : TERM USR1 USR2",  # the workers get these themselves, and srun would answer one by killing them
             *(f"export {name}={shlex.quote(value)}" for name, value in env.items()),
@@ -296,7 +301,7 @@ class SlurmManager(BatchManager):
         return ["squeue", *self._on_cluster(), *filters, *table]
 
     def srun_flags(self, job: Job, variables: Mapping[str, str] | None = None) -> list[str]:
-        user = [word for flag in self.user_flags for word in flag]
+        user = [*self._step_defaults(), *(word for flag in self._fitted(job) for word in flag)]
         own = [f"--job-name={job.name}", f"--ntasks={job.tasks}", *srun.STEP_FLAGS]
         explicit = [*(flag for flag in self.resources(job) if flag not in own), *user, *own]
         return [*self._on_cluster(), *user_flags.from_environment(variables or {}, explicit), *explicit]
@@ -329,6 +334,7 @@ class SlurmManager(BatchManager):
     def _launch_job(self, request: Request) -> Launch:
         jobs = OwnedJobs(scheduler := self.connect_for(request), request.name)
         with jobs.submitting():
+            self.refuse_missing_folder(scheduler)
             job = Job(request.name, "", "", tasks=request.count or self.n or 1)
             preamble = self.preamble(job, self.time_limit(scheduler), scheduler.cluster)
             running = self._start_srun(scheduler, request, self.srun_flags(job, scheduler.environment), preamble)
@@ -358,11 +364,8 @@ class SlurmManager(BatchManager):
             running = self._start_srun(scheduler, request, self._step_flags(job, own_id, cpus), preamble)
             held.callback(running.stop)
             step = srun.SrunStep(self, scheduler, own_id, count, running, held.pop_all().close)
-            if count == 1 < cpus and not (self.n or self.cpus or request.count):
-                step.remark = (
-                    f"this job has one task of {cpus} CPUs, so {self!r} starts one worker. For a worker on each CPU,"
-                    f" use SlurmManager(cpus=1), or sbatch -n {cpus} in place of -c {cpus}."
-                )
+            if not (self.n or self.cpus or request.count):
+                step.remark = srun.why_no_more(self, count, cpus)
             return step
 
     def _start_srun(self, scheduler: Scheduler, request: Request, words: list[str], preamble: str) -> srun.Srun:
@@ -375,9 +378,24 @@ class SlurmManager(BatchManager):
         gpus = [f"--gpus-per-task={self._gpus()}"] if self.gpus else []
         return [
             *(f"--jobid={job_id}", "--overlap", "--immediate=8", f"--cpus-per-task={cpus}", memory, *gpus),
-            *(word for flag in self.user_flags for word in flag),
+            *self._step_defaults(),
+            *(word for flag in self._fitted(job) for word in flag),
             *(f"--job-name={job.name}", f"--ntasks={job.tasks}", *srun.STEP_FLAGS),
         ]
+
+    def _step_defaults(self) -> list[str]:
+        # Under a site's MpiDefault, MPI_Init in one call would wait for every other worker.
+        flags = [] if self._flag("--mpi", "--mpi") else ["--mpi=none"]
+        if self.gpus and self._is_at_least(23, 11) and not self._flag("--gres-flags", "--gres-flags"):
+            flags.append("--gres-flags=allow-task-sharing")  # NCCL opens the GPUs of its node's other ranks
+        return flags
+
+    def _fitted(self, job: Job) -> list[list[str]]:
+        """The user's flags. From 26.05 a job with fewer tasks than it asks for each node is queued for ever."""
+        each = self._flag("--ntasks-per-node", "--ntasks-per-node") or ""
+        if each.isdecimal() and int(each) > job.tasks and not self._flag("--ntasks", "-n"):
+            return [*self.user_flags, [f"--ntasks-per-node={job.tasks}"]]
+        return self.user_flags
 
     def _sbatch_flags(self, job: Job) -> list[list[str]]:
         own = [f"--job-name={job.name}", "--output=/dev/null", "--error=/dev/null", *self._on_cluster()]
@@ -394,7 +412,7 @@ class SlurmManager(BatchManager):
             own.append(f"--dependency={dependency}")
         newer = self._is_at_least(25, 5)
         user = [
-            ["--get-user-env"] if newer and one[0].startswith("--get-user-env=") else one for one in self.user_flags
+            ["--get-user-env"] if newer and one[0].startswith("--get-user-env=") else one for one in self._fitted(job)
         ]
         return [*([flag] for flag in self.resources(job)), *user, *([flag] for flag in own)]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import socket
 import time
@@ -30,8 +31,40 @@ def size_step(manager: BatchManager, request: Request, allocation: SlurmJobInfo)
     """How many workers, and how many CPUs for each."""
     # If the driver runs under srun, the environment describes only its own step.
     tasks, cpus_per_task = max(int(os.environ.get("SLURM_NTASKS") or 1), allocation.tasks), allocation.cpus_per_task
-    count = request.count or manager.n or max(1, tasks * cpus_per_task // (manager.cpus or cpus_per_task))
+    each = manager.cpus or cpus_per_task
+    fitting = tasks * cpus_per_task // each
+    # As with --exclusive. Where only some threads of a core may be used, Slurm's count of CPUs is too high.
+    is_unshaped = not {"SLURM_NTASKS", "SLURM_CPUS_PER_TASK"} & os.environ.keys()
+    if (is_unshaped or manager.cpus) and not {"SLURM_THREADS_PER_CORE", "SLURM_HINT"} & os.environ.keys():
+        fitting = max(fitting, sum(cpus // each for cpus in _cpus_of_nodes()))
+    count = request.count or manager.n or max(1, fitting)
     return count, manager.cpus or (cpus_per_task if max(count, manager.n or 0) <= tasks else 1)
+
+
+def why_no_more(manager: BatchManager, count: int, cpus: int) -> str:
+    """For a manager that was left to size its step, and does not put a worker on each of the job's CPUs."""
+    if int(os.environ.get("SLURM_HET_SIZE") or 1) > 1:
+        return (
+            f"this job is heterogeneous, and {manager!r} uses its first part. For another, add"
+            " SlurmManager(n, options='--het-group=1')."
+        )
+    if count == 1 < cpus:
+        return (
+            f"this job has one task of {cpus} CPUs, so {manager!r} starts one worker. For a worker on each CPU,"
+            f" use SlurmManager(cpus=1), or sbatch -n {cpus} in place of -c {cpus}."
+        )
+    if (total := sum(_cpus_of_nodes())) > count * cpus:
+        return (
+            f"this job has {total} CPUs, but its tasks use {count * cpus}, and {manager!r} starts a worker for each"
+            " task. For a worker on each CPU, use SlurmManager(cpus=1)."
+        )
+    return ""
+
+
+def _cpus_of_nodes() -> list[int]:
+    """Slurm writes them as in `8(x2),4`."""
+    found = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
+    return [int(cpus) for cpus, times in found for _ in range(int(times or 1))]
 
 
 def await_id(scheduler: Scheduler, squeue: Sequence[str], steps: Sequence[str], srun: "Srun") -> str:

@@ -57,15 +57,19 @@ case "${SLURM_GPUS_PER_TASK:+gpu}$SLURM_TRES_PER_TASK,$SLURM_TRES_BIND,${SLURM_G
     *gpu*) _w_bound=yes ;;
     *) _w_bound= ;;
 esac
-if [ -n "$CUDA_VISIBLE_DEVICES" -a -z "$_w_bound" ]; then
-    _w_gpus=$(($(_w_count "$CUDA_VISIBLE_DEVICES") / $(_w_count "${SLURM_GTIDS:-0}")))
+_w_devices=${CUDA_VISIBLE_DEVICES:-${ROCR_VISIBLE_DEVICES:-${HIP_VISIBLE_DEVICES:-$ZE_AFFINITY_MASK}}}
+if [ -n "$_w_devices" -a -z "$_w_bound" ]; then
+    _w_gpus=$(($(_w_count "$_w_devices") / $(_w_count "${SLURM_GTIDS:-0}")))
     [ $_w_gpus = 0 ] || export WORKERS_GPUS=$_w_gpus
 fi"""
 
 # A step's workers are not one parallel program, which libraries would conclude from the number of tasks. And they
 # hold all the job's CPUs and memory, so an srun that a call starts has to share those, with a binding of its own.
+# From 26.05 a batch script has a step id too, below 0.
 _ON_ITS_OWN = """\
-if [ -n "$SLURM_STEP_ID" ]; then
+if [ "${SLURM_STEP_ID:--1}" -ge 0 ] 2>/dev/null; then
+    [ "$SLURM_MPI_TYPE" != none ] || unset SLURM_MPI_TYPE
+    [ -z "$WORKERS_MPI_TYPE" ] || export SLURM_MPI_TYPE="${SLURM_MPI_TYPE:-$WORKERS_MPI_TYPE}"
     unset SLURM_NTASKS SLURM_NPROCS SLURM_NTASKS_PER_NODE SLURM_EXCLUSIVE SLURM_MEM_PER_CPU
     unset SLURM_CPU_BIND SLURM_CPU_BIND_LIST SLURM_CPU_BIND_TYPE SLURM_CPU_BIND_VERBOSE
     export SLURM_OVERLAP=1

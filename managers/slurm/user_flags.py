@@ -22,7 +22,7 @@ _ALWAYS_DROPPED = re.compile(
     r"|SLURM_(LABELIO|TIME_FORMAT|STD(IN|OUT|ERR)MODE|JOB_?ID|JOB_END_TIME|MEM_PER_\w+|UNBUFFEREDIO)"
 )
 # Inside a job, these describe that job, and sbatch and srun would take them as requests for the next.
-_OF_THE_JOB = re.compile(r"(SLURM|SRUN)_\w+|(CUDA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL")
+_OF_THE_JOB = re.compile(r"(SLURM|SRUN)_\w+|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL")
 _OF_THE_USER = re.compile(r"SLURM_(CONF|CONF_SERVER|JWT|CLUSTERS|ACCOUNT|PARTITION|QOS|RESERVATION)")
 
 # srun knows these under SLURM_. The others that sbatch reads are about scripts, arrays and output.

@@ -1,5 +1,6 @@
 """From a laptop through real sshd to real Slurm, where each host has a network of its own."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -81,6 +82,20 @@ def test_no_job_is_left(slurm, desk, how):
     elif how == "stop after a death":
         desk.command("stop", "scan")
     wait_until(lambda: slurm.queue() == [other], 30)
+
+
+def test_a_queue_that_names_the_same_login_works_in_a_cluster_there(slurm, desk, login):
+    options = login(slurm)
+    (desk.folder / "queue.yaml").write_text(json.dumps({"queue_type": "SLURM", "queues": {"cpu": options}}))
+    source = f"""
+        from managers import from_queue
+        attach("scan", **{options!r})
+        add_workers(from_queue("cpu", 1, config="queue.yaml"))
+        print(pmap(abs, [-1]))
+    """
+    assert desk.run(source).stdout == "[1]\n"
+    desk.command("stop", "scan", *flags_of(options))
+    slurm.wait_until_empty()
 
 
 def test_a_job_that_starts_after_a_take_over_joins_the_heir(slurm, desk):

@@ -48,3 +48,17 @@ def test_what_cannot_share_says_so(tmp_path):
         PBSManager(gpus=0.3)
     with pytest.raises(ValueError, match="cannot share a GPU"):
         Registry(tmp_path).submit(SlurmManager(gpus=0.5), int)
+
+
+@pytest.mark.parametrize(
+    ("given", "shares"),
+    [
+        ({"HIP": "4,5"}, [(None, "4"), (None, "5")]),
+        ({"ROCR": "4,5"}, [("4", None), ("5", None)]),
+        ({"ROCR": "4,5", "HIP": "0,1"}, [("4", "0"), ("5", "0")]),
+    ],
+)
+def test_amds_lists_are_divided(cluster, given, shares):
+    group = add_workers(LocalManager(2, gpus=1, env={f"{name}_VISIBLE_DEVICES": one for name, one in given.items()}))
+    seen = group.everywhere(lambda: (os.getenv("ROCR_VISIBLE_DEVICES"), os.getenv("HIP_VISIBLE_DEVICES")))
+    assert sorted(seen.values(), key=str) == shares

@@ -205,6 +205,19 @@ def test_bad_requests_are_refused_before_anything_starts(cluster):
         Cluster(liveness=0)
 
 
+@pytest.mark.parametrize(
+    ("options", "threads"),
+    [({"cpus": 2}, "2 2 2"), ({}, "8 8 8"), ({"cpus": 2, "env": {"OMP_NUM_THREADS": 3}}, "3 8 3")],
+)
+def test_cpus_beat_the_threads_that_the_script_was_given(cluster, monkeypatch, options, threads):
+    monkeypatch.setenv("OMP_NUM_THREADS", "8")
+    monkeypatch.setenv("MKL_NUM_THREADS", "8")
+    group = add_workers(LocalManager(1, **options))
+    assert (
+        remote_call_fetch(os.path.expandvars, group, "$OMP_NUM_THREADS $MKL_NUM_THREADS $POLARS_MAX_THREADS") == threads
+    )
+
+
 def test_workers_get_their_folder_variables_threads_and_gpus(cluster, tmp_path, monkeypatch):
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)

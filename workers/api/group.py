@@ -158,6 +158,13 @@ def add(
     name: str | None = None,
 ) -> WorkerGroup:
     driver = _driver(client, "add")
+    if getattr(script := sys.modules.get("__mp_main__"), "__name__", "") == "__mp_main__" and (
+        script is not sys.modules["__main__"]
+    ):
+        raise WorkersError(
+            "multiprocessing is running the script again in a new process, and that would add workers again."
+            ' Put the script\'s work under `if __name__ == "__main__":`.'
+        )
     manager = _as_manager(workers)
     whole_number("min_workers", min_workers, least=0)
     if min_workers and manager.n and min_workers > manager.n:

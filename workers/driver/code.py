@@ -142,10 +142,16 @@ class CodeServer:
                 return self._look_ahead(name, set(has))
             case requests.ImportsFailed(names):
                 sources.note_failures(names)
-            case requests.InstalledVersions(names):
-                from workers.snapshot.installed import installed_versions
+            case requests.InstalledVersions() | requests.EditableProjects():
+                from workers.snapshot import installed
 
-                return installed_versions(names)
+                if isinstance(request, requests.EditableProjects):
+                    return installed.editable_projects()
+                return installed.installed_versions(request.names)
+            case requests.VersionsUnlike(versions):
+                from workers.snapshot.installations import versions_unlike
+
+                return versions_unlike(versions)
             case requests.IncludedPart(part, group):
                 return self.shipments[group].part(part, self._client)
             case requests.CheckIncludes(group, entries):

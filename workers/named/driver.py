@@ -59,6 +59,7 @@ def project_names() -> Iterator[str]:
 
 # The driver
 
+_OF_A_LOGIN = ("via", "ssh_config", "ssh_command")
 _LAST_WORDS = 5.0
 _RECENT_SNAPSHOTS = 256
 
@@ -108,7 +109,7 @@ class AttachedDriver(SessionDriver):
         is_far = self.site.login.via is not None
         search_path, *script = self.answer(requests.DescribeScript(""))
         # Its attributes hold this machine's interpreter, folders and CPUs, so on another it is made again.
-        sent = _Remade(manager) if is_far else manager
+        sent = _Remade(manager, self.site.login.via) if is_far else manager
         if self._has_packages and manager.loopback and not is_far:  # its workers must not see this script's packages
             search_path = None
             if manager.packages is None and not manager.made_with[1].get("python"):
@@ -162,9 +163,12 @@ class AttachedDriver(SessionDriver):
 
 
 class _Remade:
-    def __init__(self, manager: ClusterManager) -> None:
-        self._manager = manager
+    def __init__(self, manager: ClusterManager, destination: str | None) -> None:
+        self._manager, self._destination = manager, destination
 
     def __reduce__(self) -> tuple[Any, ...]:
         manager = self._manager
-        return remade, (type(manager), *descriptions.arguments_of(manager), manager.group_limits)
+        args, options = descriptions.arguments_of(manager)
+        if options.get("via") == self._destination:  # it is there already, and the login's files are not
+            options = {name: value for name, value in options.items() if name not in _OF_A_LOGIN}
+        return remade, (type(manager), args, options, manager.group_limits)

@@ -42,7 +42,11 @@ def portray(error: BaseException, where: str) -> tuple[str, str, str]:
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_LIBRARY):
         frames = frames.tb_next
-    trace = f"on {where}\n" + "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    try:
+        lines = traceback.format_exception(type(error), error, frames)
+    except Exception:  # from 3.15 it looks for a near name in a package's folder, which may be only the script's
+        lines = [*traceback.format_tb(frames), f"{type(error).__name__}: {_text(error)}"]
+    trace = f"on {where}\n" + "".join(lines).rstrip()
     kind = type(error)
     name = (
         kind.__qualname__ if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}.{kind.__qualname__}"

@@ -1,7 +1,10 @@
-"""When an import or a payload fails on a worker: which installed packages are not as on the driver."""
+"""Packages' metadata: which are not as on the driver, when an import or a payload fails, and the editable ones."""
 
 import functools
 import importlib.metadata
+import json
+import os
+import pathlib
 import sys
 from collections.abc import Iterable, Mapping
 
@@ -13,7 +16,7 @@ _MOST_NAMED = 5
 
 
 def distributions_of(name: str) -> list[importlib.metadata.Distribution]:
-    names = dict.fromkeys(_providers().get(name) or [name])
+    names = dict.fromkeys(providers().get(name) or [name])
     return [found for each in names for found in list(importlib.metadata.distributions(name=each))[:1]]
 
 
@@ -21,6 +24,29 @@ def installed_versions(names: Iterable[str]) -> dict[str, tuple[str, str]]:
     """The driver's side: for those top-level modules that are installed, the name to install and the version."""
     found = {name: project.locate(name) for name in names}
     return {name: _version(name) for name, module in found.items() if module is not None and not module.in_project}
+
+
+def editable_projects() -> dict[str, dict[str, str]]:
+    """The driver's side of `SentDistribution`."""
+    found = {}
+    for one in importlib.metadata.distributions():
+        origin = json.loads(one.read_text("direct_url.json") or "{}")
+        if origin.get("dir_info", {}).get("editable") and one.name != "hpc-workers":
+            found[one.name] = {name: one.read_text(name) or "" for name in ("METADATA", "entry_points.txt")}
+    return found
+
+
+class SentDistribution(importlib.metadata.Distribution):
+    """An editable project's, whose modules a worker gets from the driver too."""
+
+    def __init__(self, files: Mapping[str, str]) -> None:
+        self._files = files
+
+    def read_text(self, filename: str) -> str | None:
+        return self._files.get(filename)
+
+    def locate_file(self, path: str | os.PathLike[str]) -> pathlib.Path:
+        return pathlib.Path(path)
 
 
 class Differences:
@@ -77,5 +103,5 @@ def _version(name: str) -> tuple[str, str]:
 
 
 @functools.cache
-def _providers() -> Mapping[str, list[str]]:
+def providers() -> Mapping[str, list[str]]:
     return importlib.metadata.packages_distributions()

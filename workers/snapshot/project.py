@@ -85,7 +85,7 @@ def search(name: str) -> Location | None:
         for finder in list(sys.meta_path):
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path)) is not None:
                 return _location(name, spec)
-    except KeyError:  # a namespace package looks for its parent in sys.modules, unless it seems to have none
+    except (KeyError, ModuleNotFoundError):  # a namespace package looks for its parent, unless it seems to have none
         if (spec := PathFinder.find_spec(last, path)) is not None:
             return _location(name, spec)
     except Exception:  # another library's finder refuses the name, so it cannot be imported here

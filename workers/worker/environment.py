@@ -18,8 +18,9 @@ THREAD_VARIABLES = (
     "VECLIB_MAXIMUM_THREADS",
     "NUMEXPR_NUM_THREADS",
     "NUMBA_NUM_THREADS",
+    "POLARS_MAX_THREADS",
 )
-GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 
 
 @dataclass(frozen=True)
@@ -81,9 +82,10 @@ class Grant:
         return self.count * tasks if self.scheduled else max(self.count, _usable_cpus() // self.cpus)
 
     def cap_threads(self) -> None:
-        if "OMP_NUM_THREADS" not in os.environ:  # the other libraries follow that one, unless their own is set
-            for name in THREAD_VARIABLES:
-                os.environ.setdefault(name, str(self.cpus))
+        """Libraries that are not told otherwise follow OpenMP's number, which is by default that of the CPUs."""
+        chosen = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+        for name in THREAD_VARIABLES:
+            os.environ.setdefault(name, chosen if chosen.isdecimal() else str(self.cpus))
 
     def gpu_environment(self, sibling: int) -> dict[str, str]:
         """This worker's share of the visible GPUs. Raises ValueError if there are too few."""
@@ -101,9 +103,10 @@ class Grant:
                 each = self.gpus / self.workers_per_gpu
                 raise ValueError(f"too few GPUs for {each:g} per worker: {name} is {os.environ[name]}")
             shares[name] = ",".join(devices[first : first + self.gpus])
-        if "ROCR_VISIBLE_DEVICES" in shares and os.path.exists("/dev/kfd"):
-            # AMD's runtime applies the CUDA list to what the ROCR list leaves.
-            shares["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(self.gpus)))
+        if "ROCR_VISIBLE_DEVICES" in shares:  # AMD's runtime applies the other lists to what that one leaves
+            relative = {"HIP_VISIBLE_DEVICES": "HIP_VISIBLE_DEVICES" in visible}
+            relative["CUDA_VISIBLE_DEVICES"] = os.path.exists("/dev/kfd")
+            shares |= {name: ",".join(map(str, range(self.gpus))) for name, applies in relative.items() if applies}
         return shares
 
 

@@ -47,7 +47,8 @@ def confine() -> None:
         return
     for name, value in _MPI.items():
         os.environ.setdefault(name, value)
-    if "SLURM_STEP_ID" in os.environ and (srun := os.environ.get("WORKERS_SRUN") or shutil.which("srun")):
+    is_in_step = os.environ.get("SLURM_STEP_ID", "").isdecimal()  # a batch script's is negative, where it has one
+    if is_in_step and (srun := os.environ.get("WORKERS_SRUN") or shutil.which("srun")):
         with contextlib.suppress(OSError):
             path = f"{scripts()}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
             os.environ.update(WORKERS_SRUN=srun, WORKERS_SRUN_JOB=os.environ.get("SLURM_JOB_ID", ""), PATH=path)

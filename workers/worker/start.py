@@ -63,7 +63,8 @@ def _serve(endpoints: list[Endpoint], cookie: str, grant: Grant, sibling: int) -
     board, output = process.SharedBoard(), capture.Capture()
     family.adopt_orphans()
     # Forking saves a Python start, but only before there is an event loop or a thread to inherit.
-    can_fork = threading.active_count() == 1 and "PYTHONHASHSEED" in os.environ
+    # On a Mac, Metal and other frameworks fail in a child that has not been through exec.
+    can_fork = threading.active_count() == 1 and "PYTHONHASHSEED" in os.environ and sys.platform != "darwin"
     os.environ.setdefault("PYTHONHASHSEED", "0")  # started by hand: only a new Python hashes as the other workers do
     first = process.RunnerProcess(board, output, runner.main if can_fork else None)
     supervisor = Supervisor(grant, board, output, first)

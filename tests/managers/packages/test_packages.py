@@ -90,6 +90,23 @@ def test_same_gets_past_all_that_a_laptop_has(index, cluster, installed, tmp_pat
     assert "maconly==1.0: Because maconly==1.0 has no wheels" in notices
 
 
+def test_same_keeps_what_both_platforms_need_for_reasons_of_their_own(index, cluster, installed):
+    index.add("app", "1.0", "alpha; sys_platform == 'linux'")
+    manager = LocalManager(1, packages="same")
+    from_a_mac = {"requirements.txt": "app==1.0\nalpha==1.0 ; (sys_platform == 'darwin')"}
+    manager.packages = manager.packages._replace(files=from_a_mac)
+    assert remote_call_fetch(installed, add_workers(manager)) == {"app": "1.0", "alpha": "1.0"}
+    assert list(index.environments.glob("*/environment/lib/*/site-packages/__pycache__/app.*.pyc"))
+
+
+def test_pips_settings_are_found_under_xdg_config_home(index, cluster, installed, tmp_path, monkeypatch):
+    (tmp_path / "settings" / "pip").mkdir(parents=True)
+    (tmp_path / "pip.conf").rename(tmp_path / "settings" / "pip" / "pip.conf")
+    monkeypatch.delenv("PIP_CONFIG_FILE")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "settings"))
+    assert remote_call_fetch(installed, add_workers(LocalManager(1, packages=["alpha<2"]))) == {"alpha": "1.0"}
+
+
 def test_an_index_that_is_away_leaves_no_environment_with_gaps(index, cluster):
     env = {"UV_DEFAULT_INDEX": "http://127.0.0.1:1/simple", "UV_HTTP_RETRIES": 0}
     with pytest.raises(LaunchError, match=r"127\.0\.0\.1:1"):

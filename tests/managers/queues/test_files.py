@@ -62,7 +62,7 @@ def test_overrides_replace_add_or_remove(queue_file):
 def test_the_same_name_can_mean_a_laptop_or_some_hosts(queue_file, cluster):
     queue_file("queue_type: local\nqueues: {gpu: {cores_max: 2}}")
     assert isinstance(from_queue("gpu", 1), LocalManager)
-    add_workers(from_queue("gpu", 1))
+    add_workers(from_queue("gpu", 1, memory="4G", time="1h"))
     assert pmap(abs, [-1]) == [1]
     queue_file("queue_type: SSH\nqueues: {gpu: {hosts: [2*one, two]}}")
     assert isinstance(hosts := from_queue("gpu"), SSHManager) and hosts.n == 3
@@ -95,6 +95,10 @@ MISTAKES = {
     slurm_file("partiton: a"): "line 4: partiton: unknown key. Did you mean 'partition'?",
     slurm_file("tiem: 1h"): "line 4: tiem: unknown key. Did you mean 'time'?",
     slurm_file("cpus: 2\ntime: 30"): "line 5: time needs a unit",
+    slurm_file("mem: 64G"): "line 4: mem: it would have no effect. Did you mean 'memory'",
+    slurm_file("walltime: 12:00:00"): "line 4: walltime: it would have no effect. Did you mean 'time'",
+    slurm_file("gres: gpu:1"): "line 4: gres: it would have no effect. Did you mean 'gpus'",
+    slurm_file("cpus-per-task: 8"): "line 4: cpus-per-task: it would have no effect. Did you mean 'cpus'",
     slurm_file("mode: batch"): "line 4: mode must be one of",
     slurm_file("cores_max: many"): "line 4: cores_max: expected a whole number, not 'many'",
     slurm_file("cores_min: 8\ncores_max: 4"): "line 4: cores_min: 8 is more than cores_max, 4",
@@ -173,8 +177,8 @@ def test_a_syntax_error_does_not_quote_a_password(queue_file):
 
 
 def test_other_keys_are_allowed_as_in_pysqa_but_not_in_silence(queue_file):
-    queue_file(slurm_file("mem: 4G\nmemory_max: None"))
-    with pytest.warns(UserWarning, match=r"line 4: mem means nothing to SlurmManager.* Did you mean 'memory'"):
+    queue_file(slurm_file("owner: lab\nmemory_max: None"))
+    with pytest.warns(UserWarning, match=r"line 4: owner means nothing to SlurmManager"):
         assert from_queue("q").memory is None
 
 

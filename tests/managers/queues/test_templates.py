@@ -69,6 +69,11 @@ def test_a_variable_means_what_it_looks_like_and_prints_as_written(queue_file, w
     assert f"echo [{expected}]" in from_queue("q").script()
 
 
+def test_a_template_may_print_its_limits_and_use_a_schedulers_own_words(queue_file):
+    templated(queue_file, "echo [{{cores_max}} {{walltime}}]\n{{command}}", "cores_max: 24\nwalltime: 1:00:00")
+    assert "echo [24 1:00:00]" in from_queue("q").script()
+
+
 def test_an_option_is_a_variable_too(queue_file):
     templated(queue_file, "echo [{{gpus}} {{Account}}]\n{{command}}", "gpus: 2\naccount: lab")
     assert "echo [2 lab]" in from_queue("q").script()

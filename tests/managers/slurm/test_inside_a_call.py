@@ -10,7 +10,7 @@ import pytest
 from managers import SlurmManager
 from tests.managers.slurm.support import every_mode
 from tests.support import require
-from workers import add_workers, everywhere
+from workers import Registry, add_workers, everywhere
 
 
 @every_mode
@@ -22,6 +22,41 @@ def test_srun_runs_in_a_call(slurm, cluster, mode):
     add_workers(SlurmManager(2, mode, memory="300M"))
     ranks = "00" if mode == "array" else "01"
     assert sorted(everywhere(nested).values(), key=str) == [({"hello"}, rank, rank) for rank in ranks]
+
+
+@pytest.mark.parametrize("mode", ["srun", "sbatch"])
+def test_the_usual_mpi_joins_the_tasks_of_a_call_but_not_the_workers(slurm, cluster, mode, monkeypatch):
+    def sizes():
+        inner = subprocess.check_output(["srun", "-n2", "printenv", "PMI_SIZE"], text=True, timeout=30)
+        return os.getenv("PMI_SIZE"), inner.split()
+
+    monkeypatch.setenv("SLURM_MPI_TYPE", "pmi2")
+    add_workers(SlurmManager(2, mode, memory="300M"))
+    assert list(everywhere(sizes).values()) == [(None, ["2", "2"])] * 2
+
+
+def test_workers_that_are_given_no_mpi_do_not_pass_that_on(slurm, cluster):
+    add_workers(SlurmManager(1))
+    assert list(everywhere(os.getenv, "SLURM_MPI_TYPE").values()) == [None]
+
+
+def test_the_srun_of_a_detached_job_has_all_its_tasks(slurm, tmp_path):
+    manager = SlurmManager(options="--ntasks=4")
+    job = Registry(tmp_path / "runs").submit(manager, subprocess.check_output, ["srun", "echo", "task"], text=True)
+    assert job.result(timeout=60).split() == ["task"] * 4
+    slurm.wait_until_empty()
+
+
+@pytest.mark.parametrize("mode", ["srun", "array"])
+def test_fewer_workers_than_a_site_puts_on_a_node(slurm, cluster, mode):
+    assert len(add_workers(SlurmManager(1, mode, options="--ntasks-per-node=4"), timeout=40)) == 1
+
+
+def test_amds_gpus_are_divided(slurm, cluster, tmp_path):
+    (prolog := tmp_path / "prolog").write_text("#!/bin/sh\necho export ROCR_VISIBLE_DEVICES=0,1\n")
+    prolog.chmod(0o755)
+    add_workers(SlurmManager(2, options=f"--task-prolog={prolog}"))
+    assert sorted(everywhere(os.getenv, "ROCR_VISIBLE_DEVICES").values()) == ["0", "1"]
 
 
 @pytest.mark.long

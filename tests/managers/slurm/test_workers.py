@@ -212,3 +212,37 @@ def test_one_task_of_several_cpus_is_pointed_out(slurm, tmp_path):
     )
     printed = slurm.run("srun", "--cpus-per-task=4", "sh", "-c", '"$0" "$1" 2>&1', sys.executable, script)
     assert printed.count("SlurmManager(cpus=1), or sbatch -n 4") == 1 and "1" in printed.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("shape", "counts", "remark"),
+    [
+        ("--nodes=2 --exclusive", "16 16", ""),
+        ("--nodes=1 --ntasks=2 --exclusive", "2 8", "this job has 8 CPUs, but its tasks use 2"),
+        ("--ntasks=2 : --ntasks=3", "2 2 3", "this job is heterogeneous"),
+    ],
+)
+def test_a_job_of_any_shape_is_filled_or_told_why_not(slurm, tmp_path, shape, counts, remark):
+    source = """
+        import os
+        from managers import SlurmManager
+        from workers import add_workers
+        groups = [add_workers(manager) for manager in (SlurmManager(), SlurmManager(cpus=1))]
+        if "SLURM_HET_SIZE" in os.environ:
+            groups.append(add_workers(SlurmManager(3, options="--het-group=1")))
+        print("workers:", *map(len, groups), flush=True)
+    """
+    command = f"{sys.executable} {write_script(tmp_path, source)} >{tmp_path}/out 2>&1; touch {tmp_path}/done"
+    slurm.submit(*shape.split(), command=command)
+    wait_until((tmp_path / "done").exists, 90)
+    printed = (tmp_path / "out").read_text()
+    assert f"workers: {counts}\n" in printed and remark in printed and ("this job" in printed) == bool(remark)
+    slurm.wait_until_empty()
+
+
+@pytest.mark.parametrize("mode", ["srun", "array"])
+def test_a_folder_that_the_home_lacks_is_refused_before_the_queue(slurm, cluster, tmp_path, monkeypatch, mode):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pytest.raises(LaunchError, match="The working folder ~/no/such does not exist"):
+        add_workers(SlurmManager(1, mode, cwd="~/no/such", options="--begin=now+3600"), timeout=30)
+    assert not slurm.queue()

@@ -134,3 +134,13 @@ def test_a_slip_for_ssh_config_is_refused():
 def test_a_manager_that_an_older_named_cluster_stored_opens():
     stored = b"cmanagers.base\nremade\n(cmanagers.ssh\nSSHManager\n(Va\nt(Vconfig\nV/dev/null\ndNtR."
     assert pickle.loads(stored).ssh_config == "/dev/null"
+
+
+def test_setup_finds_the_modules_that_the_login_profile_adds(start_sshd, cluster):
+    require(os.path.exists("/usr/share/lmod/lmod/libexec/lmod"), "needs `apt install lmod`")
+    sshd = start_sshd()
+    (modules := sshd.home / "my modules").mkdir()
+    (modules / "solver.lua").write_text('setenv("SOLVER", "2.1")')
+    (sshd.home / ".bash_profile").write_text(f'printf Welcome; cd /; export MODULEPATH="{modules}:$MODULEPATH"')
+    group = cluster.add_workers(SSHManager(sshd.host, ssh_config=sshd.config, setup="module load solver"))
+    assert remote_call_fetch(os.getenv, group, "SOLVER") == "2.1"

@@ -33,6 +33,8 @@ _FOR_ITS_OWN_SCRIPT = {r.FindModule, r.ModulesAhead, r.TookModule, r.ImportsFail
 _FOR_ITS_OWN_SCRIPT |= {r.StateParts, r.LargeValue, r.Variable}
 _WITHOUT_A_CLIENT: dict[type, Any] = {
     r.InstalledVersions: {},
+    r.VersionsUnlike: {},
+    r.EditableProjects: {},
     r.SourceOf: None,
     r.OpenDebugger: False,
     r.Prompt: None,

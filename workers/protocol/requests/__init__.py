@@ -21,6 +21,8 @@ ForTheDriver = (
     | TookModule
     | ImportsFailed
     | InstalledVersions
+    | VersionsUnlike
+    | EditableProjects
     | IncludedPart
     | CompiledFile
     | StateParts

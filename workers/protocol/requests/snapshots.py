@@ -28,6 +28,16 @@ class InstalledVersions(Request):
     names: list[str]
 
 
+class VersionsUnlike(Request):
+    """Takes a worker's versions by package. Answers for each module of those that differ: its package and version."""
+
+    versions: dict[str, str]
+
+
+class EditableProjects(Request):
+    """Answers with the metadata of each, as files by name."""
+
+
 class IncludedPart(Request):
     """The coordinator fills the group in."""
 

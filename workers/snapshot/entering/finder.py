@@ -1,19 +1,22 @@
 """The worker's side of imports: the driver has the last word on every module of the user's project."""
 
+import contextlib
 import importlib.util
 import linecache
 import os
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType
 from typing import Any, Protocol
 
 from workers.cpython import imports_allowed
+from workers.errors import WorkersError
 from workers.protocol import requests
 from workers.snapshot import compiled, import_hooks, project
 from workers.snapshot.cache import read
+from workers.snapshot.installations import OtherInstallation
 from workers.snapshot.prefetch import Prefetcher
 from workers.snapshot.project import Location
 
@@ -44,13 +47,19 @@ class DriverFinder:
     ) -> None:
         self._client, self._prefetcher, self._snapshot = client, prefetcher, snapshot
         self._standard = sys.stdlib_module_names - set(shadowed)
-        self._same_installation = same_installation
+        self._other = None if same_installation else OtherInstallation(self._ask_if_able)
         self._pid = os.getpid()
         self._packages: set[str] = set()
         self._unconfirmed: list[str] = []
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         return import_hooks.hooked(self._find(name, path, target))
+
+    def find_distributions(self, context: Any = None) -> Iterable[Any]:
+        """For `importlib.metadata`. One that names its own folders is asking about those alone."""
+        if self._other is None or getattr(context, "path", sys.path) is not sys.path:
+            return ()
+        return self._other.distributions(getattr(context, "name", None))
 
     def _find(self, name: str, path: Sequence[str] | None, target: object) -> ModuleSpec | None:
         if name.partition(".")[0] in project.LIBRARY:
@@ -61,7 +70,8 @@ class DriverFinder:
         if (answer := self._ask(name)) is None:
             return None
         location, in_project, source, digest = answer
-        if not in_project and not self._same_installation:
+        if not in_project and self._other is not None:
+            self._other.note_import(name)
             return None
         if in_project and location.folders is not None:
             self._packages.add(name)
@@ -106,9 +116,17 @@ class DriverFinder:
         with imports_allowed():
             return self._client.ask(requests.CompiledFile(name))
 
-    def _ask(self, name: str) -> tuple[Location, bool, bytes | None, str] | None:
+    def _can_ask(self) -> bool:
         carries_answers = threading.current_thread().name == "workers-service"
-        if project.searching.active or carries_answers or os.getpid() != self._pid:
+        return not carries_answers and os.getpid() == self._pid
+
+    def _ask_if_able(self, request: requests.Request) -> Any:
+        with imports_allowed(), contextlib.suppress(WorkersError):
+            return self._client.ask(request) if self._can_ask() else None
+        return None
+
+    def _ask(self, name: str) -> tuple[Location, bool, bytes | None, str] | None:
+        if project.searching.active or not self._can_ask():
             return None
         with imports_allowed():
             if (known := self._snapshot.code.get(name)) is not None:

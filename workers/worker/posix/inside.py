@@ -8,6 +8,8 @@ import mmap
 import os
 import resource
 import select
+import signal
+import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -37,7 +39,15 @@ def take(descriptors: Descriptors) -> board.Cells:
     os.dup2(descriptors.stderr, 2)
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
+    if sys.platform != "linux":
+        threading.Thread(target=_end_with, args=(descriptors.lifeline,), name="workers-lifeline", daemon=True).start()
     return board.cells_of(mmap.mmap(descriptors.board, board.SIZE))
+
+
+def _end_with(lifeline: int) -> None:
+    """Only the supervisor has the pipe's other end, and it never writes."""
+    os.read(lifeline, 1)
+    os.killpg(0, signal.SIGKILL)
 
 
 def input_waiter(*descriptors: int) -> Callable[[], object]:

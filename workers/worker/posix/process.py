@@ -91,8 +91,9 @@ class RunnerProcess:
         self._killed = True
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
-        with contextlib.suppress(ChildProcessError):  # no children, so no strays to look for
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        with contextlib.suppress(ChildProcessError):
+            if sys.platform == "linux":  # raises if there are no children, and so no strays to look for
+                os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             family.kill_descendants(os.getpid(), since=self.started_at)
         os.close(self._lifeline)
 
@@ -117,7 +118,7 @@ def _spawn(descriptors: Descriptors) -> int:
 
 def _kill_group_on_close(read_end: int, group: int) -> None:
     """The kernel signals the group when the pipe's other end closes, even if the runner is stuck with the GIL."""
-    fcntl.fcntl(read_end, fcntl.F_SETOWN, -group)
-    if sys.platform == "linux":  # elsewhere the signal is SIGIO
+    if sys.platform == "linux":  # elsewhere the signal can only be SIGIO, which a Mac ignores: see `inside.take`
+        fcntl.fcntl(read_end, fcntl.F_SETOWN, -group)
         fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
+        fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
