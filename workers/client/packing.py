@@ -117,7 +117,7 @@ def pack_call(
 ) -> PackedCall:
     """If there are `inputs`, futures may be among the arguments. Those that the call must wait for are added to it."""
     scalars = not kwargs and pickling.SCALARS.issuperset(map(type, args))
-    if scalars and (known := functions.known(f)) is not None and known.self_contained and not client.always_needs_state:
+    if scalars and (known := functions.known(f, if_self_contained=True)) and not client.always_needs_state:
         return known.payload, marshal.dumps(args), messages.STABLE | messages.SCALARS, NO_STATE, known.name
     if client.assigned_here and stays_home.get() is None:
         return for_workers_of(
@@ -130,7 +130,7 @@ def pack_call(
     function: Payload
     if (known := functions.known(f)) is not None:
         function, flags = known.payload, messages.STABLE
-        streams.note(known.code)
+        streams.note_as(known.noted)
     else:
         if not callable(f):
             raise TypeError(f"The first argument must be the function to call, not {f!r}.")
@@ -217,7 +217,7 @@ def pack_code(client: Client, code: Any, streams: Streams) -> Payload:
             ) from error
         if (known := functions.known(code)) is None:
             return buffer_cache.thinned(client, payload, function=streams.f)
-    streams.note(known.code)
+    streams.note_as(known.noted)
     streams.may_draw = not known.self_contained
     return known.payload
 

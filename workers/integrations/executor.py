@@ -81,7 +81,11 @@ class EagerMap:
                         raise news
                     held[news.indices.start] = news
                     del news
-                values = list(reversed(held.pop(due).values))
+                given = held.pop(due).values
+                values = list(reversed(given))
+                if type(given) is list:
+                    given.clear()  # the helper thread may still have it in hand
+                del given
                 due += len(values)
                 while values:
                     if type(values[-1]) is _Failure:

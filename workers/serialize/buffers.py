@@ -46,6 +46,12 @@ _maps: weakref.WeakValueDictionary[tuple[str, int, int, bool], Any] = weakref.We
 _inodes: weakref.WeakKeyDictionary[mmap.mmap, int | None] = weakref.WeakKeyDictionary()
 
 
+def is_in_plain_memory(array: Any) -> bool:
+    """A quick test that an array is no window on a file."""
+    base = array.base
+    return base is None or (type(base) is type(array) and base.base is None)
+
+
 def window_of(value: Any) -> Window | None:
     """None unless `value` is an array on a file that is still there, and to which writes would go."""
     numpy = sys.modules.get("numpy")
@@ -161,9 +167,13 @@ def read_for_worker(path: str, inode: int, start: int, size: int) -> memoryview:
         return memoryview(file.read(size))
 
 
-def reduce_tensor(value: Any) -> Any:
-    """PyTorch pickles all the storage behind a view. NotImplemented unless `value` is a small part of one."""
-    torch = sys.modules.get("torch")
+def reduce_view(value: Any) -> Any:
+    """PyTorch and Arrow pickle all the storage behind a view. NotImplemented unless `value` is a small part of one."""
+    arrow, torch = sys.modules.get("pyarrow"), sys.modules.get("torch")
+    if arrow is not None and issubclass(type(value), getattr(arrow, "Array", ())):  # tables are pickled as these
+        with contextlib.suppress(arrow.ArrowException):  # not every type can be measured or copied
+            if value.get_total_buffer_size() > 1.5 * value.nbytes + 1024:
+                return arrow.concat_arrays([value]).__reduce__()
     if torch is None or type(value) is not getattr(torch, "Tensor", None) or value.layout != torch.strided:
         return NotImplemented
     if value.is_nested or value.untyped_storage().nbytes() <= value.numel() * value.element_size():

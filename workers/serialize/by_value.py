@@ -117,6 +117,11 @@ class Namespace:
         self.classes_of_call.add(cls)
         return True
 
+    def offer(self, cls: type) -> None:
+        """Plain pickle, as in `torch.save`, looks a class up by name, even if no function has mentioned it."""
+        if (name := cls.__qualname__) not in self.values and cls.__module__ == "__main__" and name.isidentifier():
+            self.bind({name: cls})
+
     def drop_leftovers(self) -> None:
         """Remove what only earlier calls brought: the driver's value may have changed since, or hold a file open."""
         for name in self.bound.keys() - self.of_call - self.lasting - self.owned - set(_MODULE_NAMES):
@@ -271,10 +276,8 @@ def _set_class_state(cls: type, setter_and_state: tuple[Any, Any]) -> None:
         delattr(cls, gone)
     _defined_elsewhere[cls] = set(state[0])
     set_state(cls, state)
-    # Plain pickle, as in `torch.save`, looks a class up by name, even if no function has mentioned it.
-    name = cls.__qualname__
-    if namespace and cls.__module__ == "__main__" and name.isidentifier() and name not in namespace.values:
-        namespace.bind({name: cls})
+    if namespace:
+        namespace.offer(cls)
 
 
 def _add_missing(cls: type, attributes: dict[str, Any]) -> None:

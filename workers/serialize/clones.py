@@ -131,7 +131,7 @@ class _Cloner(pickle.Pickler):
             )
             is_shared = is_shared or self._sentinels.reduce(obj) is not NotImplemented
         if not is_shared:
-            return buffers.reduce_tensor(obj)
+            return buffers.reduce_view(obj)
         self.shared.append(obj)
         return _shared, (len(self.shared) - 1,)
 

@@ -66,6 +66,9 @@ PROTOCOL = 5
 SCALARS = frozenset({type(None), bool, int, float})
 ATOMS = SCALARS | {str, bytes}
 
+_DEPEND_ON_THE_OBJECT = frozenset({"builtins", "functools", "loguru", "pyarrow", "torch", "typing", "memmap", "Trial"})
+"""Packages and types."""
+
 namespace: Namespace | None = None
 """Where loaded functions of `__main__` get their globals. Set in a runner; elsewhere each gets a frozen copy."""
 
@@ -100,9 +103,13 @@ class Pickler(annotations.Pickler):  # type: ignore[misc]
         """Each with its ticket, if it has one that this process answers for."""
         self._self_contained, self._copies_maps = self_contained, copies_maps
         self._sentinels = sentinels.Reducer()
+        self._ordinary: dict[type, Callable[[Any], object] | None] = {}
+        """For types that it has met, the test of whether pickle's own way will do. None if it always will."""
 
     def reducer_override(self, obj: Any) -> Any:
-        kind = type(obj)
+        # A map's items are mostly of a few types, and the search below costs more than pickling one of them.
+        if (kind := type(obj)) in self._ordinary and ((test := self._ordinary[kind]) is None or test(obj)):
+            return NotImplemented
         if kind is types.FunctionType or kind is types.ModuleType or issubclass(kind, type):
             self.code.append(obj)
         elif issubclass(kind, types.ModuleType) and sys.modules.get(name := vars(obj).get("__name__", "")) is obj:
@@ -128,10 +135,22 @@ class Pickler(annotations.Pickler):  # type: ignore[misc]
             with_copy = self._self_contained or namespace is not None
             return buffers.reduce_map(obj, window, with_copy=with_copy, as_it_is_now=self._copies_maps)
         elif (reduced := self._sentinels.reduce(obj)) is not NotImplemented or (
-            reduced := buffers.reduce_tensor(obj)
+            reduced := buffers.reduce_view(obj)
         ) is not NotImplemented:
             return reduced
+        elif (reduced := by_value.mend(obj, super().reducer_override(obj))) is NotImplemented:
+            self._note_as_ordinary(kind)
+            return reduced
+        else:
+            return reduced
         return by_value.mend(obj, super().reducer_override(obj))
+
+    def _note_as_ordinary(self, kind: Any) -> None:
+        """Nothing above has applied to one of its objects."""
+        if kind.__name__ == "ndarray":
+            self._ordinary[kind] = buffers.is_in_plain_memory
+        elif _DEPEND_ON_THE_OBJECT.isdisjoint((str(kind.__module__).partition(".")[0], kind.__name__)):
+            self._ordinary[kind] = sentinels.holds_more_than_text if sentinels.compares_by_identity(kind) else None
 
     def _reduce_file(self, file: Any) -> Any:
         reduced, ticket = file.for_sending()

@@ -33,7 +33,7 @@ class Reducer:
     def reduce(self, value: object) -> Any:
         """NotImplemented unless `value` is a bare object, or a global whose attributes are at most some text."""
         kind = type(value)
-        if not compares_by_identity(kind) or _holds_more_than_text(value):
+        if not compares_by_identity(kind) or holds_more_than_text(value):
             return NotImplemented
         home, token = self._home(value), _tokens.get(value)
         if (kind is not object and not home and not token) or (attributes := _attributes(value)) is None:
@@ -76,7 +76,7 @@ def token_of(value: object) -> bytes:
     return _tokens.get(value) or _note(value, os.urandom(12))
 
 
-def _holds_more_than_text(value: Any) -> bool:
+def holds_more_than_text(value: Any) -> bool:
     """A quick test, which spares most objects the search for their home."""
     kind: Any = type(value)
     is_plain = kind.__dictoffset__ and kind.__getstate__ is object.__getstate__ and kind.__reduce__ is object.__reduce__

@@ -139,6 +139,11 @@ class Streams:
             self.shared.update(ref.generators)
             self.holds_handles = True
 
+    def note_as(self, earlier: "Streams") -> None:
+        """For a payload that is used again."""
+        self.code = earlier.code | self.code
+        self.holds_jobs, self.may_draw = self.holds_jobs or earlier.holds_jobs, self.may_draw or earlier.may_draw
+
     def residents(self) -> list[tuple[str, Any]]:
         """They come with the arguments."""
         if self.items is FUNCTION or not self.may_draw or (self.f is None and self.moment is None):

@@ -45,7 +45,7 @@ class _ByName(pickle.Pickler):
 
     def reducer_override(self, obj: object) -> Any:
         reduced = self._sentinels.reduce(obj)
-        return buffers.reduce_tensor(obj) if reduced is NotImplemented else reduced
+        return buffers.reduce_view(obj) if reduced is NotImplemented else reduced
 
 
 class _Pickler(annotations.Pickler, _ByName):  # type: ignore[misc]

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from workers.errors import Requeue, WorkersError
 from workers.protocol import messages
@@ -21,9 +21,11 @@ from workers.serialize import buffers, pickling, streams, travelling
 from workers.serialize.by_value import Loaded, Namespace
 from workers.serialize.failures import dumps_error, payload_error
 from workers.serialize.streams import Stream
+from workers.serialize.survey import Survey
 from workers.worker import board
 from workers.worker.board import ARMED, BEGAN_AT, DEADLINE, ITEM, Cells
 
+_NOT_KEPT = Loaded(), None, 0
 _FUNCTIONS_KEPT = 256
 _NONE = pickle.dumps(None, pickling.PROTOCOL)
 
@@ -68,7 +70,8 @@ class Running:
         """Names this process in errors."""
         self.cells = board.cells_of(bytearray(board.SIZE)) if cells is None else cells
         self.namespace = namespace
-        self.functions: dict[bytes, Loaded] = {}
+        self.functions: dict[bytes, tuple[Loaded, Survey | None, int]] = {}
+        """By their pickles, each with how often in a row it had to be loaded."""
         self.explain_load_failure: Callable[[BaseException], str] = lambda error: ""
         self.epoch = 0.0
         self.timeout: float | None = None
@@ -124,7 +127,7 @@ class Running:
         state: int = 0,
     ) -> tuple[int, Payload]:
         """Returns an outcome and its payload. Never raises."""
-        if (flags & messages.SCALARS and flags & messages.STABLE) or self is not process_call:
+        if (flags & messages.SCALARS and flags & messages.STABLE and not state) or self is not process_call:
             return self._execute(function, arguments, flags, timeout, checkpoint, state)
         first_free = _first_free_descriptor()
         ending = self._execute(function, arguments, flags, timeout, checkpoint, state)
@@ -195,6 +198,8 @@ class Running:
             self.namespace.bind(loaded.globals)
         if loaded.classes and self.namespace is not None:
             self.namespace.classes_of_call.update(loaded.classes)
+            for cls in loaded.classes:
+                self.namespace.offer(cls)
         self.streams += loaded.streams
         self._map_copies += loaded.map_copies
         self.looks_up_names |= loaded.looks_up_names
@@ -331,20 +336,31 @@ class Running:
             raise failure from error
 
     def _load(self, function: Payload, arguments: Payload, flags: int) -> Invocation:
-        if flags & messages.STABLE and isinstance(function, bytes):
-            if (kept := self.functions.get(function)) is None:
-                if len(self.functions) >= _FUNCTIONS_KEPT:
-                    self.functions.clear()
-                kept = self.functions[function] = self.load("The function", function)
-        else:
-            kept = self.load("The function", function)
-        f = self.adopt(kept)
+        is_stable = flags & messages.STABLE and isinstance(function, bytes)
+        f = self.adopt(self._kept(cast(bytes, function)) if is_stable else self.load("The function", function))
         if flags & messages.SCALARS and isinstance(arguments, bytes):
             return f, marshal.loads(arguments), {}
         if flags & messages.BUNDLED:
             return f, (arguments,), {}
         args, kwargs = self.adopt(self.load("An argument", arguments))
         return f, args, kwargs
+
+    def _kept(self, function: bytes) -> Loaded:
+        """As it was loaded for an earlier call, unless something has changed it since."""
+        self.forget_function, namespace = self.functions.clear, self.namespace
+        loaded, survey, misses = self.functions.get(function, _NOT_KEPT)
+        if survey is not None and survey.holds() and not (namespace and namespace.owned_elsewhere):
+            if misses:
+                self.functions[function] = loaded, survey, 0
+            return loaded
+        if len(self.functions) >= _FUNCTIONS_KEPT:
+            self.functions.clear()
+        loaded, survey = self.load("The function", function), None
+        if misses.bit_count() <= 1:  # ever more seldom for one that keeps changing, as when arguments bring its class
+            parts = loaded.value, *loaded.globals.values(), *loaded.classes
+            survey = Survey.of(*parts, bound_anew=namespace and namespace.values)
+        self.functions[function] = loaded if survey else _NOT_KEPT[0], survey, misses + 1
+        return loaded
 
     def _dumps_result(self, value: object) -> tuple[int, Payload]:
         if value is None:

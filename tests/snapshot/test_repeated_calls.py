@@ -1,0 +1,80 @@
+"""A function is pickled and loaded once for many calls. No change on either side may go unseen for that."""
+
+import pytest
+
+from tests.support import run_script
+
+SCRIPT = """
+import dataclasses
+import numpy
+from workers import add_workers, pmap, remote_call_fetch
+
+TABLE, LISTS, TAGS, ARRAY = {"a": 1, "b": [2]}, [[1, 2], [3]], {"x"}, numpy.arange(4)
+
+class Base:
+    shift = 0
+
+@dataclasses.dataclass
+class Config(Base):
+    sizes: list[int]
+    rate: float | None = 0.5
+
+    @property
+    def twice(self):
+        return 2 * self.rate
+
+    @staticmethod
+    def unit(name="m", *, power=1):
+        return name, power
+
+def counter():
+    count = 0
+    def step(by=0):
+        nonlocal count
+        count += by
+        return count
+    return step
+
+CONFIG, step = Config([1]), counter()
+
+def look(edit=""):
+    seen = TABLE, LISTS, TAGS, ARRAY, ARRAY.dtype, CONFIG, CONFIG.twice, CONFIG.shift, Config.unit(), step()
+    text = repr((seen, getattr(look, "note", None), sorted(vars(CONFIG))))
+    getattr(__import__("builtins"), "exec")(edit, look.__globals__)
+    return text
+
+EDITS = [
+    "TABLE['a'] = 1.0", "TABLE['a'] = True", "TABLE['b'].append(3)", "TABLE['c'] = TABLE.pop('b')",
+    "LISTS[1].insert(0, LISTS[0].pop())", "TAGS.clear()", "ARRAY[1] = 9", "ARRAY.resize((2, 2), refcheck=False)",
+    "CONFIG.sizes[0] = 7", "CONFIG.rate = 0.25", "CONFIG.extra = 1", "Base.shift = 1", "Config.shift = 2",
+    "Config.twice = property(lambda self: 0)", "Config.unit.__defaults__ = ('km',)", "step(4)", "look.note = 'n'",
+    "Config.unit.__kwdefaults__['power'] = 2", "del Config.shift", "TABLE = {}",
+]
+add_workers(1)
+for edit in EDITS:
+    before = look()
+    assert [remote_call_fetch(look, 2) for _ in range(6)] == [before] * 6
+    if WHERE == "script":
+        look(edit)
+        assert look() != before, edit
+    elif "shift" not in edit:  # an attribute that a call adds to a class stays, since the class does
+        remote_call_fetch(look, 2, edit)
+    assert remote_call_fetch(look, 2) == look() == pmap(look, [""])[0], edit
+from workers.serialize import functions
+print(functions.known(look) is not None)
+"""
+
+
+@pytest.mark.parametrize("where", ["script", "call"])
+def test_each_kind_of_change(tmp_path, where):
+    assert run_script(tmp_path, SCRIPT.replace("WHERE", repr(where))).stdout == "True\n"
+
+
+def test_arrow_slices_travel_without_their_table(cluster):
+    arrow = pytest.importorskip("pyarrow")
+    numbers = arrow.array(range(100_000))
+    table = arrow.table({"number": numbers, "text": numbers.cast(arrow.string())})
+    slices = [table.slice(start, 10) for start in (0, 5000)]
+    cluster.add_workers(1)
+    returned = cluster.pmap(lambda part: (part, part.get_total_buffer_size()), slices)
+    assert [part for part, _ in returned] == slices and all(size < 1000 for _, size in returned)

@@ -1,0 +1,160 @@
+"""Whether a function would still pickle as it did, told without pickling it.
+
+A survey lists every place, in the function and in all that it uses, that can be given another object. While each holds
+the very same one, nothing has changed. What is large, or keeps its state where Python cannot see, is not surveyed.
+"""
+
+import operator
+import types
+import typing
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+from workers.serialize import buffers
+from workers.serialize.by_value import importable
+from workers.serialize.lookups import global_names, lookups_in
+from workers.serialize.pickling import ATOMS
+
+_MOST_MEMBERS = 2000
+_LARGEST_ARRAY = 16 << 10
+_UNSET = object()
+_UNCHANGING = frozenset({
+    *("builtins.complex", "builtins.range", "builtins.ellipsis", "builtins.getset_descriptor", "re.Pattern"),
+    *("builtins.member_descriptor", "collections._tuplegetter", "_collections._tuplegetter", "datetime.date"),
+    *("datetime.timedelta", "decimal.Decimal", "pathlib.PosixPath", "pathlib._local.PosixPath", "pathlib.WindowsPath"),
+    *("numpy.float64", "numpy.float32", "numpy.int64", "numpy.int32", "numpy.bool", "numpy.ufunc"),
+})  # fmt: skip
+_OWN_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__")
+_OWN_WAYS = ("__getnewargs__", "__getnewargs_ex__", "__setstate__", "__getattr__", "__del__")
+_FUNCTION_PARTS = operator.attrgetter(
+    *("__code__", "__defaults__", "__kwdefaults__", "__dict__", "__annotations__"),
+    *("__name__", "__qualname__", "__module__", "__doc__"),
+)
+_CLASS_PARTS = operator.attrgetter("__bases__", "__name__", "__qualname__")
+_WRAPPED: dict[type, Callable[[Any], tuple[Any, ...]]] = {
+    property: operator.attrgetter("fget", "fset", "fdel", "__doc__"),
+    **dict.fromkeys((classmethod, staticmethod), lambda method: (method.__func__,)),
+    types.CellType: lambda cell: (cell.cell_contents,),
+}
+
+
+class _Unsurveyable(Exception):
+    pass
+
+
+class Survey:
+    def __init__(self, bound_anew: object) -> None:
+        self.functions: list[types.FunctionType] = []
+        """Those that travel by value."""
+        self._bound_anew = bound_anew
+        self._seen: dict[int, Any] = {}
+        self._room = _MOST_MEMBERS
+        self._places: list[tuple[Callable[[Any], Iterable[Any]], Any]] = []
+        self._arrays: list[Any] = []
+        self._held: list[Any] = []
+        self._contents: list[Any] = []
+
+    @classmethod
+    def of(cls, *values: Any, bound_anew: object = None) -> "Survey | None":
+        """None if they cannot be surveyed. `bound_anew` are globals that each call sets for itself."""
+        survey = cls(bound_anew)
+        try:
+            survey._take_each(values)
+        except (_Unsurveyable, ValueError, NameError, AttributeError, RecursionError, RuntimeError):
+            return None  # as for an empty cell, or a dict that another thread is filling
+        survey._held, survey._contents = survey._look(), list(map(_contents_of, survey._arrays))
+        return survey
+
+    def holds(self) -> bool:
+        try:
+            now = self._look()
+        except (ValueError, NameError, AttributeError):
+            return False
+        if len(now) != len(self._held) or not all(map(operator.is_, now, self._held)):
+            return False
+        return not self._arrays or list(map(_contents_of, self._arrays)) == self._contents
+
+    def _look(self) -> list[Any]:
+        found: list[Any] = []
+        for read, owner in self._places:
+            found += read(owner)
+            found.append(_UNSET)
+        return found
+
+    def _watch(self, read: Callable[[Any], Collection[Any]], owner: Any) -> None:
+        self._places.append((read, owner))
+        self._take_each(read(owner))
+
+    def _take_each(self, values: Collection[Any]) -> None:
+        self._room -= len(values)
+        if self._room < 0:
+            raise _Unsurveyable
+        for value in values:
+            if type(value) not in ATOMS and value is not _UNSET and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                self._take(value)
+
+    def _take(self, value: Any) -> None:
+        kind = type(value)
+        if kind in (tuple, frozenset):
+            self._take_each(value)
+        elif kind in (list, set, dict, types.MappingProxyType):
+            if len(value) > self._room:
+                raise _Unsurveyable
+            self._watch(tuple if kind in (list, set) else _keys_and_values, value)
+        elif kind in _WRAPPED:
+            self._watch(_WRAPPED[kind], value)
+        elif issubclass(kind, types.FunctionType | types.BuiltinFunctionType | type):
+            if not importable(value) and value not in (type(None), types.FunctionType):
+                self._take_function(value) if kind is types.FunctionType else self._take_class(value)
+        elif issubclass(kind, types.ModuleType):
+            if value.__spec__ is None or value.__name__ == "__main__":
+                raise _Unsurveyable
+        elif kind in (types.GenericAlias, types.UnionType) or kind.__module__ == "typing":
+            if kind.__name__ == "TypeAliasType":  # its value is worked out later
+                raise _Unsurveyable
+            self._take_each((typing.get_origin(value), *typing.get_args(value)))
+        elif (name := f"{kind.__module__}.{kind.__name__}") == "numpy.ndarray":
+            if value.nbytes > _LARGEST_ARRAY or value.dtype.kind not in "biufc" or buffers.window_of(value):
+                raise _Unsurveyable
+            self._arrays.append(value)
+        elif kind is not types.CodeType and name not in _UNCHANGING:
+            self._take_instance(value)
+
+    def _take_function(self, f: types.FunctionType) -> None:
+        self.functions.append(f)
+        self._watch(_FUNCTION_PARTS, f)
+        self._take_each(f.__closure__ or ())
+        if (values := f.__globals__) is not self._bound_anew:
+            used = global_names(f.__code__, "LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
+            self._watch(lambda names: [values.get(name, _UNSET) for name in names], used | lookups_in(f.__code__).names)
+
+    def _take_class(self, cls: Any) -> None:
+        if type(cls) is not type:  # a metaclass may keep more, as that of abstract classes does
+            raise _Unsurveyable
+        self._watch(_CLASS_PARTS, cls)
+        self._watch(_keys_and_values, vars(cls))
+
+    def _take_instance(self, value: Any) -> None:
+        """Of the script's own plain classes, and what a dataclass holds. A library's may do anything when loaded."""
+        kind: Any = type(value)
+        bases = kind.__mro__[:-1]
+        if (
+            not bases
+            or any(base.__module__ != "dataclasses" and importable(base) for base in bases)
+            or any(getattr(kind, name) is not getattr(object, name) for name in _OWN_PICKLING)
+            or any(hasattr(kind, name) for name in _OWN_WAYS)
+        ):
+            raise _Unsurveyable
+        slots = [one for base in bases for one in vars(base).values() if type(one) is types.MemberDescriptorType]
+        self._watch(lambda owner: [type(owner), *(slot.__get__(owner) for slot in slots)], value)
+        if kind.__dictoffset__:
+            self._watch(lambda owner: [vars(owner)], value)
+
+
+def _keys_and_values(mapping: Mapping[Any, Any]) -> tuple[Any, ...]:
+    return (*mapping, *mapping.values()) if mapping else ()
+
+
+def _contents_of(array: Any) -> tuple[Any, ...]:
+    return array.tobytes(), array.shape, array.strides, array.dtype.str, array.flags.writeable
