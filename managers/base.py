@@ -133,6 +133,11 @@ class ClusterManager(ABC):
         """
         raise ManagerError(f"{self!r} cannot take over another process's launches.")
 
+    @property
+    def uses_own_job(self) -> bool:
+        """Whether its workers run inside the job that the driver is in."""
+        return False
+
     def worker_environment(self) -> dict[str, str]:
         """The user's variables, and the ones that tell a worker what it was granted."""
         granted = {"WORKERS_CPUS": self.cpus, "WORKERS_GPUS": self.gpus, "PYTHONHASHSEED": HASH_SEED}

@@ -99,7 +99,7 @@ class SlurmManager(BatchManager):
     def launch(self, request: Request) -> Sequence[Launch]:
         if self.workers_per_gpu > 1:
             return self._launch_sharing(request)
-        if self._wants_step() and (step := retry_while_away(lambda: self._launch_step(request))):
+        if self.uses_own_job and (step := retry_while_away(lambda: self._launch_step(request))):
             return [step]
         if self.mode == "srun" or (self.mode == "auto" and not request.elastic and not request.lasting):
             return [self.persistently(request, lambda named: retry_while_away(lambda: self._launch_job(named)))]
@@ -112,7 +112,7 @@ class SlurmManager(BatchManager):
             return super().script()
         request = self.sample_request()
         job = Job(request.name, "", "", tasks=self.n or 1)
-        step = self._wants_step() and self._step_flags(job, os.environ["SLURM_JOB_ID"], self.cpus or 1)
+        step = self.uses_own_job and self._step_flags(job, os.environ["SLURM_JOB_ID"], self.cpus or 1)
         lines = f"{self.preamble(job, self.time, '')}\n{self.task_script(request, 'DRIVER_ADDRESS')}"
         command = shlex.join(["srun", *(step or self.srun_flags(job, {} if self.via else os.environ))])
         return f"# Each task of this command runs the lines below:\n# {command}\n{lines}\n"
@@ -221,13 +221,13 @@ class SlurmManager(BatchManager):
     def command_environment(self, inherited: Mapping[str, str]) -> dict[str, str | None]:
         # Where a site sets OOMKillStep, one call that runs out of memory would end every worker of the step.
         changes = dict.fromkeys(user_flags.harmful_variables(inherited)) | {"SLURM_OOM_KILL_STEP": "0"}
-        if self._wants_step():  # without these, srun finds no part of a heterogeneous job
+        if self.uses_own_job:  # without these, srun finds no part of a heterogeneous job
             changes = {name: value for name, value in changes.items() if "_HET_" not in name}
         if (file := inherited.get("SLURM_CONF")) and not self.via:
             changes["SLURM_CONF"] = os.path.abspath(file)
         if inherited.get("SLURM_MPI_TYPE", "none") != "none":  # for the srun of a call, though workers start without
             changes["WORKERS_MPI_TYPE"] = inherited["SLURM_MPI_TYPE"]
-        if "SBATCH_CLUSTERS" in inherited and not self._wants_step():  # the other commands must look there too
+        if "SBATCH_CLUSTERS" in inherited and not self.uses_own_job:  # the other commands must look there too
             changes["SLURM_CLUSTERS"] = inherited["SBATCH_CLUSTERS"]
         return changes
 
@@ -434,7 +434,8 @@ class SlurmManager(BatchManager):
     def _flag(self, long: str, short: str) -> str | None:
         return user_flags.value_of(self.user_flags, long, short)
 
-    def _wants_step(self) -> bool:
+    @property
+    def uses_own_job(self) -> bool:
         asked = (self.partition, self.time, self.account, self.qos, self.cluster, self.prefix, self.via)
         flagged = (self._flag("--partition", "-p"), self._flag("--time", "-t"), self._flag("--account", "-A"))
         return self.mode in ("auto", "srun") and bool(os.environ.get("SLURM_JOB_ID")) and not any((*asked, *flagged))

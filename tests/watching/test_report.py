@@ -7,10 +7,11 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
-from managers import LocalManager, SlurmManager, SSHManager
+from managers import LocalManager, SlurmManager
 from tests.support import require, wait_until
 from tests.watching.support import spin
 from workers import ANY, CallTimeout, Cluster, add_workers, pmap, remote_call, remote_call_fetch, report, share
@@ -95,17 +96,64 @@ def test_the_usual_mistakes_are_named_and_secrets_are_not(cluster):
     for future in [remote_call(abs, ANY, index) for index in range(2000)]:
         future.result()
     text = report()
-    assert "Next time: LocalManager(2, cpus=1, env=...)" in text and "asked for 8 CPUs" in text
+    assert "Next time: 2 workers, with cpus=1\n" in text and "hush" not in text and "asked for 8 CPUs" in text
     assert "2,000 calls of abs are too small" in text
     assert "look_up was sent what looks like the same large argument" in text
 
 
-@pytest.mark.parametrize(
-    "manager", [SSHManager(hosts=["a", "b"]), SlurmManager(2, memory="1G", max_memory="2G")], ids=["hosts", "memory"]
-)
-def test_the_line_for_next_time_is_one_that_the_manager_takes(manager):
-    line = next_time(ManagerUsage(asked_of(manager))._replace(most_workers=2, peak_memory=2 << 30))
-    assert type(eval(line, {type(manager).__name__: type(manager)})) is type(manager)
+def test_the_options_for_next_time_are_ones_that_the_manager_takes():
+    given = {"memory": "1G", "max_memory": "2G", "cwd": Path("/work")}
+    line = next_time(ManagerUsage(asked_of(SlurmManager(2, **given)))._replace(most_workers=2, peak_memory=2 << 30))
+    assert SlurmManager(2, **given | eval(f"dict({line.removeprefix('2 workers, with ')})")).memory == 2500 << 20
+
+
+def test_inside_a_job_the_advice_is_for_that_job(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    usage = ManagerUsage(asked_of(SlurmManager()))._replace(most_workers=4, peak_memory=400 << 20, lifetime=60)
+    assert next_time(usage) == "a job of 3m with 4 workers, each with 1 CPU and 500M"
+
+
+def test_after_a_kill_for_memory_it_suggests_more_than_it_had(slurm_cgroup, cluster):
+    add_workers(SlurmManager(1, memory="200M"))
+    assert remote_call(hold, ANY, 600).exception()
+    assert int(re.search(r'Next time: .*memory="(\d+)M"', report())[1]) >= 400
+
+
+def test_processes_that_run_side_by_side_count_together(cluster):
+    def with_a_pool():
+        code = "import time; data = b'x' * (100 << 20); time.sleep(1.5)"
+        for child in [subprocess.Popen([sys.executable, "-S", "-c", code]) for _ in range(3)]:
+            child.wait()
+
+    remote_call_fetch(with_a_pool, add_workers(1))
+    assert int(re.search(r"Peak memory of a worker (\d+)M", report())[1]) > 300
+
+
+def test_it_names_the_items_that_were_slow_or_failed_in_the_end(either_coordinator, tmp_path):
+    def solve(size):
+        if size == 103 and not (tmp_path / "tried").exists():
+            (tmp_path / "tried").touch()
+            raise OSError("once")
+        if size % 100 == 10:
+            raise ValueError("\u0646\u0645\u06cc\u200c\u0634\u0648\u062f")
+        time.sleep({120: 60, 750: 0.4}.get(size, 0))
+        return os._exit(1) if size == 130 else size
+
+    solve.__qualname__ = "solve"
+    with Cluster() as cluster:
+        add_workers(1)
+        cluster.everywhere(time.sleep, 0.01)
+        pmap(solve, range(100, 900), retries=1, timeout=0.7, on_error=repr)
+        running = remote_call(hold, ANY, 1, 60)
+        wait_until(lambda: "  hold " in report(), what=running)
+        text = report(tmp_path / "run.html")
+        running.cancel()
+    assert row(text, "solve")[1] == "10" and "  sleep " not in text and seconds(text, "lost work") >= 1.4
+    assert re.search(r"Slowest\n  \d+ ms  item 650, solve\(750\)", text)
+    assert re.search(r"8 x ValueError, first item 10, solve\(110\): ValueError: \w+\u200c\w+", text)
+    assert "1 x CallTimeout, first item 20" in text and "1 x WorkerLost, first item 30" in text
+    page = Page((tmp_path / "run.html").read_text()).text
+    assert "and 3 more" in page and "(lost): item 30" in page and "OSError" not in page
 
 
 class Page(html.parser.HTMLParser):
@@ -152,7 +200,7 @@ def test_a_browser_shows_markup_in_names_and_errors_as_text(pair, tmp_path):
     shown = subprocess.run(argv, capture_output=True, text=True, timeout=100, env=os.environ | {"HOME": str(tmp_path)})
     page = Page(shown.stdout)
     assert "rect" in page.tags and not {"script", "img"} & set(page.tags)
-    assert f"{MARKUP} on worker 2: ValueError: {MARKUP}" in page.text and "100,000" in page.text
+    assert f"{MARKUP} ValueError: {MARKUP}" in page.text and "100,000" in page.text
 
 
 @pytest.mark.long
@@ -179,4 +227,4 @@ def test_cpu_and_memory_agree_with_slurms_accounting(use_slurm):
     assert allocated == pytest.approx(int(whole[3]), rel=0.1, abs=8)  # Slurm counts whole seconds, on four CPUs
     peak = int(re.search(r"Peak memory of a worker (\d+)M", text)[1]) << 20
     assert peak == pytest.approx(max(int(step[2] or 0) for step in steps), rel=0.1)
-    assert re.search(r'Next time: SlurmManager\(2, time="\d+m", memory="600M", cpus=1\)', text)
+    assert re.search(r'Next time: 2 workers, with time="\d+m", memory="600M", cpus=1', text)

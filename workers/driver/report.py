@@ -8,7 +8,7 @@ from importlib import resources
 import jinja2
 
 from workers.observe.text import counted, duration, printable, size
-from workers.protocol.views import LOST, START_UP, Bar, FunctionUsage, ManagerUsage, Usage
+from workers.protocol.views import LOST, START_UP, Bar, Example, Failures, FunctionUsage, ManagerUsage, Usage
 
 # What to ask for next time, and the usual mistakes.
 
@@ -26,24 +26,25 @@ def as_given(manager: ManagerUsage) -> str:
 
 
 def next_time(manager: ManagerUsage) -> str:
-    """The manager as it was given, with what the run has shown to be enough."""
-    given, changed = list(manager.asked.options), {}
-    if manager.asked.is_scheduler:
-        changed["time"] = f'"{_time_limit(manager.lifetime * _TIME_MARGIN)}"'
-        if manager.peak_memory:
-            changed["memory"] = f'"{_memory_limit(manager.peak_memory * _MEMORY_MARGIN)}"'
-    if (cpus := _cpus_needed(manager)) < manager.cpus:
-        changed["cpus"] = str(cpus)
-    if given and given[0][0] == "" and not given[0][1].isdecimal():  # hosts, not a number
-        first = [given.pop(0)]
-    elif "hosts" in dict(given):
-        first = []
-    else:
-        first = [("", str(manager.most_busy or manager.most_workers))]
-    # The new memory holds the largest item, and a max_memory below it would be refused.
-    outdated = ("", "n", *changed, *(["max_memory"] if "memory" in changed else []))
-    kept = [(name, value) for name, value in given if name not in outdated]
-    return _line(manager.asked.kind, [*first, *changed.items(), *kept])
+    """Only what to change, since some of the other options are not known here."""
+    asked, cpus = manager.asked, _cpus_needed(manager)
+    workers = counted(manager.most_workers if manager.has_lent else manager.most_busy or manager.most_workers, "worker")
+    changed = {"time": _time_limit(manager.lifetime * _TIME_MARGIN)} if asked.is_scheduler else {}
+    if asked.is_scheduler and manager.peak_memory:
+        changed["memory"] = _memory_limit(_memory_needed(manager))
+    if asked.is_in_own_job:
+        memory = f" and {changed['memory']}" if "memory" in changed else ""
+        return f"a job of {changed['time']} with {workers}, each with {counted(cpus, 'CPU')}{memory}"
+    options = [f'{name}="{value}"' for name, value in changed.items()] + [f"cpus={cpus}"] * (cpus < manager.cpus)
+    if "memory" in changed and "max_memory" in dict(asked.options):  # one below the new memory would be refused
+        options.append("max_memory=None")
+    return f"{workers}, with {', '.join(options)}" if options else workers
+
+
+def _memory_needed(manager: ManagerUsage) -> float:
+    if manager.ran_out_of_memory:  # its peak is then only how far it got
+        return 2 * max(manager.peak_memory, manager.asked.memory or 0)
+    return manager.peak_memory * _MEMORY_MARGIN
 
 
 def mistakes(usage: Usage) -> Iterator[str]:
@@ -69,12 +70,14 @@ def _of_manager(manager: ManagerUsage) -> Iterator[str]:
             f"Each worker asked for {manager.cpus} CPUs, and its calls used {_cpus_used(manager):.1f}."
             f" Pass cpus={needed}, and ask for more workers if you want more speed."
         )
-    if manager.asked.memory and 0 < 3 * manager.peak_memory < manager.asked.memory > 1 << 30:
+    if manager.ran_out_of_memory:
+        yield "A worker ran out of memory, so how much is enough is not known. The suggestion is twice what it had."
+    elif manager.asked.memory and 0 < 3 * manager.peak_memory < manager.asked.memory > 1 << 30:
         yield (
             f"Each worker asked for {size(manager.asked.memory)} of memory, and none used more than"
             f" {size(manager.peak_memory)}. A smaller job may start sooner."
         )
-    if 0 < manager.most_busy < manager.most_workers:
+    if 0 < manager.most_busy < manager.most_workers and not manager.has_lent:
         yield f"Of {manager.most_workers} workers, no more than {manager.most_busy} had work at one time."
 
 
@@ -103,7 +106,7 @@ def _cpus_used(manager: ManagerUsage) -> float:
 
 def _cpus_needed(manager: ManagerUsage) -> int:
     """Fewer only if the calls used no more than about half."""
-    if manager.shares.work + manager.shares.unused < _ENOUGH_TO_JUDGE * manager.cpus:
+    if manager.has_lent or manager.shares.work + manager.shares.unused < _ENOUGH_TO_JUDGE * manager.cpus:
         return manager.cpus
     needed = max(1, math.ceil(_cpus_used(manager) - 0.15))
     return needed if 2 * needed <= manager.cpus else manager.cpus
@@ -129,7 +132,7 @@ def _line(kind: str, options: list[tuple[str, str]]) -> str:
 
 SHARE_NAMES = ("work", "unused in calls", "start-up", "transfer", "idle", "the tail", "lost work")
 FUNCTION_HEADING = ("function", "runs", "failed", "time", "each", "peak memory")
-_FUNCTIONS_SHOWN, _LONGEST_NAME, _WIDTH = 12, 32, 80
+_FUNCTIONS_SHOWN, _EXAMPLES_SHOWN, _LONGEST_NAME, _WIDTH = 12, 3, 32, 80
 
 
 def as_plain_text(usage: Usage) -> str:
@@ -141,10 +144,27 @@ def as_plain_text(usage: Usage) -> str:
     sections = [
         f"{_wrapped(headline(usage))}\n{shares}",
         _table([FUNCTION_HEADING, *functions[:_FUNCTIONS_SHOWN]]) + left_out if functions else "",
+        _listed("Slowest", [f"{duration(one.seconds)}  {named(one)}" for one in usage.slowest[:_EXAMPLES_SHOWN]]),
+        _listed("Failures", list(map(_first_of, usage.failures[:_FUNCTIONS_SHOWN])), len(usage.failures)),
         *(f"{as_given(one)}\n{_wrapped(summary(one), '  ')}\n  Next time: {next_time(one)}" for one in usage.managers),
         "\n".join(f"- {mistake}" for mistake in mistakes(usage)),
     ]
     return "\n\n".join(filter(None, sections))
+
+
+def named(example: Example) -> str:
+    call = printable(example.call or example.function)
+    return call if example.item is None else f"item {example.item}, {call}"
+
+
+def _first_of(failures: Failures) -> str:
+    first = failures.examples[0]
+    return f"{failures.total:,} x {printable(failures.kind)}, first {named(first)}: {printable(first.error)}"
+
+
+def _listed(title: str, lines: list[str], total: int = 0) -> str:
+    left_out = [f"and {total - len(lines)} more"] if total > len(lines) else []
+    return "\n  ".join([title, *lines, *left_out]) if lines else ""
 
 
 def headline(usage: Usage) -> str:
@@ -226,6 +246,7 @@ def as_page(usage: Usage) -> str:
         headline=headline,
         next_time=next_time,
         summary=summary,
+        named=named,
         function_heading=FUNCTION_HEADING,
         functions=functions,
         shares=list(zip(share_rows(usage), _SHARE_COLOURS, strict=True)),
@@ -243,6 +264,8 @@ def as_page(usage: Usage) -> str:
 
 def _describe(bar: Bar) -> str:
     runs = f"{counted(bar.runs, 'run')}, " if bar.runs else ""
+    if bar.item is not None:
+        runs = f"{bar.runs:,} items, of which the first is {bar.item}, " if bar.runs > 1 else f"item {bar.item}, "
     return printable(f"{bar.name}: {runs}{duration(bar.seconds)}" + (f". {bar.error}" if bar.error else ""))
 
 

@@ -24,6 +24,7 @@ from workers.protocol.calls import (
     requeued_too_often,
 )
 from workers.protocol.parcel import Payload
+from workers.protocol.views import SLOW_FROM, SLOWEST_KEPT
 
 # Some items of a map, the call that runs them, and what is known of an item that has had trouble.
 
@@ -103,6 +104,7 @@ class MapEngine(ABC):
         """Items that wait for a retry, each after its time and its index."""
         self.histories: dict[int, ItemHistory] = {}
         self._has_outgrown = False
+        self._longest = [SLOW_FROM] * SLOWEST_KEPT
 
     @abstractmethod
     def decide_on(self, item: Span, error: Exception, *, may_retry: bool) -> None:
@@ -179,6 +181,10 @@ class MapEngine(ABC):
         self.out.discard(batch)
         self.sizer.measured(ran, seconds, max(size, len(batch.spec.arguments)))
         self.run_later(batch.span.part(ran))
+
+    def is_among_slowest(self, seconds: float) -> bool:
+        """So far. Ask once for each item."""
+        return heapq.heappushpop(self._longest, seconds) < seconds
 
     def note_errors(self, batch: Batch, errors: Iterable[tuple[int, Exception | None]]) -> None:
         """Each after its item's place in the batch. None stands for `Requeue`."""

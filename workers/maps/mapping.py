@@ -18,7 +18,7 @@ from workers.maps import needs
 from workers.maps.engine import Batch, MapEngine, Span, longest_first
 from workers.maps.feed import Feed, Finished, in_runs
 from workers.maps.sizing import Sizer
-from workers.observe.text import name_the_item
+from workers.observe.text import describe_call, name_the_item
 from workers.protocol import messages, requests
 from workers.protocol.calls import DRIVER_ID, CallSpec, Fault, Target
 from workers.protocol.needs import Need
@@ -59,15 +59,14 @@ class MapNews:
     def answered(self, worker: int | None, ran: int, sent: int) -> None:
         self._worker, self._ran, self._unrun = worker, self._ran + ran, self._unrun + sent - ran
 
-    def item_failed(self, index: int, error: Exception) -> None:
-        try:
-            text = f"{type(error).__name__}: {error}"[:1000]
-        except Exception:  # from the user's own `__str__`
-            text = type(error).__name__
-        # The coordinator has seen a runner's death for itself.
-        self._client.tell(
-            requests.ItemFailed(self.name, index, self._worker, "" if type(error) is WorkerLost else text)
-        )
+    def item_failed(self, index: int, error: Exception, lost: float) -> None:
+        text = "" if type(error) is WorkerLost else _headline(error)  # the coordinator has seen a death for itself
+        self._client.tell(requests.ItemFailed(self.name, index, self._worker, text, lost))
+
+    def notable(self, index: int, args: Sequence[Any], seconds: float = 0.0, error: Exception | None = None) -> None:
+        self.given_up += error is not None
+        call, text = describe_call(self.name, args), "" if error is None else _headline(error)
+        self._client.tell(requests.NotableItem(self.name, index, call, seconds, text))
 
     def update(self, done: int) -> None:
         if time.monotonic() > self._told_at + _INTERVAL:
@@ -82,6 +81,13 @@ class MapNews:
         rate = self._ran / max(self._told_at - self._began, 1e-6)
         progress = done, self.given_up, self._total, rate
         self._client.tell(requests.MapProgress(self._key, self.name, *progress, unrun, has_ended))
+
+
+def _headline(error: Exception) -> str:
+    try:
+        return f"{type(error).__name__}: {error}"[:1000].encode(errors="backslashreplace").decode()
+    except Exception:  # from the user's own `__str__`
+        return type(error).__name__
 
 
 def _are_consecutive(indices: Sequence[int]) -> bool:
@@ -210,6 +216,8 @@ class Mapping(MapEngine):
         self._news = MapNews(client, spec.f, feed.total)
         self._needs: dict[int, Need] = {}
         self.done = 0
+        self._lost = 0.0
+        """The seconds that the item which is failing has run, if they were counted as work."""
         self.last_cut_off: list[int] = []
         """The items of batches that were lost since the last answer."""
         self._finished: deque[Finished] = deque()
@@ -409,7 +417,7 @@ class Mapping(MapEngine):
         if batch.output is not None:
             self._client.after_output(briefly=self._is_stopping or batch.spec.timeout is not None)
         try:
-            count, values, item_errors, report, unloadable = self._open(batch, outcome, payload)
+            count, values, item_errors, report, slow, unloadable = self._open(batch, outcome, payload)
         except Exception as error:
             if outcome == messages.UNLOADABLE or (outcome <= messages.VALUE and isinstance(error, PayloadError)):
                 has_run = outcome != messages.UNLOADABLE and self._policy.at_most_once
@@ -420,6 +428,9 @@ class Mapping(MapEngine):
         self.answered(batch, count, seconds, len(payload))
         self._news.answered(batch.worker, count, len(span.items))
         self._note_details(batch, report)
+        for took, at in slow:
+            if self.is_among_slowest(took):
+                self._news.notable(span.indices[at], self._arguments_of(span.items[at]), took)
         start = 0
         failed = sorted([*(item_error[0] for item_error in item_errors), *unloadable])
         for at in [*failed, count]:
@@ -433,6 +444,7 @@ class Mapping(MapEngine):
             start = at + 1
         for one in item_errors:
             ending = one[1], error_payload(one), batch.worker, batch.spec.timeout
+            self._lost = (batch.spec.timeout or 0.0) * (one[1] == messages.TIMED_OUT)
             self.note_errors(batch, [(one[0], None if one[1] == messages.REQUEUED else error_of(*ending))])
         what = f"The result from worker {batch.worker}"
         self.note_errors(batch, [(at, payload_error(what, "loaded here", cause)) for at, cause in unloadable.items()])
@@ -449,21 +461,21 @@ class Mapping(MapEngine):
     def _open(self, batch: _Batch, outcome: int, payload: Payload) -> tuple[Any, ...]:
         """What `run_batch` gave, and by their place in the batch, the errors of the values that cannot be loaded."""
         try:
-            count, values, item_errors, effect, report = unpack_outcome(
+            count, values, item_errors, effect, report, slow = unpack_outcome(
                 outcome, payload, batch.worker, batch.spec.timeout
             )
             self._may_be_in_vain &= effect != WROTE
             self._changed_copy = self._changed_copy or effect
-            return count, values, item_errors, report, {}
+            return count, values, item_errors, report, slow, {}
         except PayloadError:
             if outcome > messages.VALUE or self._spec.reducer is not None or len(batch.span.items) == 1:
                 raise
             from workers.serialize import salvage
 
             with contextlib.suppress(Exception):
-                (count, values, item_errors, _, report), damage = salvage.loads(payload)
-                errors = enumerate(map(damage.error_in, values))
-                return count, values, item_errors, report, {at: error for at, error in errors if error is not None}
+                (count, values, item_errors, _, report, slow), damage = salvage.loads(payload)
+                errors = {at: error for at, error in enumerate(map(damage.error_in, values)) if error is not None}
+                return count, values, item_errors, report, slow, errors
             raise
 
     def cannot_run(self, batch: Batch, error: Exception) -> None:
@@ -491,7 +503,8 @@ class Mapping(MapEngine):
                 chore.result(None if Once.wait(chore, _RUNNER_STARTS_WITHIN) or chore.running() else 0)
 
     def item_failed(self, item: Span, error: Exception) -> None:
-        self._news.item_failed(item.indices[0], error)
+        lost, self._lost = self._lost, 0.0
+        self._news.item_failed(item.indices[0], error, lost)
         super().item_failed(item, error)
 
     def decide_on(self, item: Span, error: Exception, *, may_retry: bool) -> None:
@@ -500,13 +513,16 @@ class Mapping(MapEngine):
             self.retry_at(time.monotonic() + policy.retry_delay, item)
             return
         self.histories.pop(index, None)
-        self._news.given_up += 1
-        name_the_item(error, name_of(self._spec.f), index, item.items[0] if self._spec.star else (item.items[0],))
+        self._news.notable(index, args := self._arguments_of(item.items[0]), error=error)
+        name_the_item(error, name_of(self._spec.f), index, args)
         if policy.on_error is not None:
             self._finished.append(Finished(range(index, index + 1), (policy.on_error(error),)))
         else:
             self._failed |= self.details is None  # a job goes on with its other items
             self._finished.append(Finished(range(index, index + 1), (), error))
+
+    def _arguments_of(self, item: Any) -> Sequence[Any]:
+        return item if self._spec.star else (item,)
 
     def _give_up_all(self, span: Span, error: Exception) -> None:
         for at in range(len(span.items)):

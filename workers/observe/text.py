@@ -48,9 +48,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+_OF_WRITING = "\u00a0\u200c\u200d\u202f\u3000"
+"""Spaces and joiners that Python calls unprintable, and that French, Persian, Hindi or Japanese text needs."""
+
+
 def printable(text: str) -> str:
     """A name or an error may hold what a terminal would obey."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+    return "".join(letter if letter.isprintable() or letter in _OF_WRITING else repr(letter)[1:-1] for letter in text)
 
 
 # Showing what a job or its user wrote, without letting it control the terminal.

@@ -28,6 +28,8 @@ class Sample(NamedTuple):
     cpus: int = 1
     age: float = 0.0
     time_left: float | None = None
+    peak_memory: int = 0
+    """The most that `memory` has been seen to be."""
 
 
 class WorkerView(NamedTuple):
@@ -113,6 +115,8 @@ class Overview(NamedTuple):
 
 # What the run has used. Moments count from the cluster's start.
 
+SLOW_FROM, SLOWEST_KEPT = 0.005, 10
+"""Seconds from which a call or item may be listed as slow, and how many are."""
 START_UP, LOST = "(start-up)", "(lost)"
 """In a timeline, in place of a function's name."""
 
@@ -142,6 +146,8 @@ class Asked(NamedTuple):
     """Names, and values as source text. The number of workers has no name."""
     is_scheduler: bool
     memory: int | None
+    is_in_own_job: bool = False
+    """Whether its workers run in the script's job, whose time and memory it does not choose."""
 
 
 class ManagerUsage(NamedTuple):
@@ -159,6 +165,9 @@ class ManagerUsage(NamedTuple):
     cpu_seconds: float = 0.0
     """As the system counts them, so with start-up and the supervisors."""
     shares: Shares = Shares()
+    ran_out_of_memory: bool = False
+    has_lent: bool = False
+    """Whether items with needs have held several of its workers."""
 
 
 class FunctionUsage(NamedTuple):
@@ -184,6 +193,27 @@ class Bar(NamedTuple):
     runs: int
     seconds: float
     error: str
+    item: int | None = None
+    """The first that it holds, if it is of a map."""
+
+
+class Example(NamedTuple):
+    """One call or map item."""
+
+    function: str
+    item: int | None
+    call: str
+    """With its inputs, where the coordinator was told them."""
+    seconds: float = 0.0
+    error: str = ""
+
+
+class Failures(NamedTuple):
+    """Those of one function with one type of error."""
+
+    kind: str
+    total: int
+    examples: Sequence[Example]
 
 
 class Lane(NamedTuple):
@@ -199,7 +229,8 @@ class Usage(NamedTuple):
     managers: Sequence[ManagerUsage]
     functions: Sequence[FunctionUsage]
     lanes: Sequence[Lane]
-    errors: Sequence[str]
+    failures: Sequence[Failures]
+    slowest: Sequence[Example]
 
     @property
     def shares(self) -> Shares:
@@ -207,11 +238,12 @@ class Usage(NamedTuple):
 
     @classmethod
     def of(cls, fields: Sequence[Any]) -> "Usage":
-        seconds, managers, functions, lanes, errors = fields
+        seconds, managers, functions, lanes, failures, slowest = fields
         return cls(
             seconds,
-            [ManagerUsage(*one)._replace(asked=Asked(*one[0]), shares=Shares(*one[-1])) for one in managers],
+            [ManagerUsage(*one)._replace(asked=Asked(*one[0]), shares=Shares(*one[8])) for one in managers],
             [FunctionUsage(*one) for one in functions],
             [Lane(*one)._replace(bars=[Bar(*bar) for bar in one[-1]]) for one in lanes],
-            errors,
+            [Failures(kind, total, [Example(*one) for one in examples]) for kind, total, examples in failures],
+            [Example(*one) for one in slowest],
         )

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import sys
+import time
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -16,6 +17,7 @@ from workers.protocol import messages, requests
 from workers.protocol.bundles import bundle, refs_of, unbundle
 from workers.protocol.codec import pack
 from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
+from workers.protocol.views import SLOW_FROM
 from workers.serialize import pickling, travelling
 from workers.serialize.by_value import Loaded, closure_of
 from workers.serialize.failures import dumps_error, payload_error
@@ -92,7 +94,7 @@ def run_batch(
     may_be_in_vain: bool,
     watch: bytes | None,
 ) -> Packed:
-    """Gives (how many items ran, their values, their errors, their effect, a report).
+    """Gives (how many items ran, their values, their errors, their effect, a report, those that were slow).
 
     With a reducer there is one value. Only with a `watch` is there a report: see `workers.worker.tracing`.
     It stops early when the supervisor takes the rest back, after a timeout or a requeue, and at `max_calls`.
@@ -114,9 +116,8 @@ def run_batch(
     if spec.reducer is not None:
         values = _fold(spec.reducer, values[: count - len(item_errors)])
     call.cells[ARMED] = 0
-    payload = _pack(
-        call, count, values, item_errors, (effect, report and tuple(report)), folded=spec.reducer is not None
-    )
+    more = effect, report and tuple(report), call.slow_items
+    payload = _pack(call, count, values, item_errors, more, folded=spec.reducer is not None)
     call.cells[WORK_DONE] += count - 1  # the runner counts one for any call
     return Packed(payload)
 
@@ -126,7 +127,7 @@ def run_items(
 ) -> tuple[list[Any], list[ItemError], "BatchReport | None"]:
     """Gives a value for each item that ran, which is None if it failed."""
     call.ready()
-    call.indices = indices
+    call.indices, call.slow_items = indices, []
     remaining = item_copies.each_with_its_own(items[:left] if (left := call.calls_left()) else items)
     run = _run_all if spec.folders is None else _run_in_folders
     if tracer is None:
@@ -228,12 +229,17 @@ def _has_checkpoint(f: object) -> bool:
 def _bare_loop(call: Running, spec: MapSpec, items: Iterator[Any], indices: Sequence[int], values: list[Any]) -> None:
     cells, epoch, f, star = call.cells, call.epoch, spec.f, spec.star
     at = float(len(values))  # as the board holds it
+    clock, slow = time.perf_counter, SLOW_FROM
+    began = clock()
     for item in items:
         cells[ITEM] = at
         if cells[EPOCH] != epoch and at:  # the first always runs, so that every batch gets somewhere
             return
         call.checkpoint = None
         values.append(f(*item) if star else f(item))
+        if (now := clock()) - began > slow:
+            call.slow_items.append((now - began, int(at)))
+        began = now
         if not at and _is_held_elsewhere(values):
             return _careful_loop(call, spec, items, indices, values)
         at += 1.0
@@ -253,8 +259,10 @@ def _careful_loop(
         call.begin_item(indices[at])
         if spec.seed is not None:
             call.seed = seeds.seed_item(spec.seed, indices[at])
-        args = item if spec.star else (item,)
+        args, began = item if spec.star else (item,), time.perf_counter()
         values.append(spec.folders.run(indices[at], spec.f, args) if spec.folders else call.call(spec.f, args, {}))
+        if (seconds := time.perf_counter() - began) > SLOW_FROM:
+            call.slow_items.append((seconds, at))
 
 
 def _is_held_elsewhere(values: list[Any]) -> bool:

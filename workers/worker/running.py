@@ -99,6 +99,8 @@ class Running:
         """For a call with needs: the CPUs of each of its ranks, and how many those are."""
         self.indices: Sequence[int] | None = None
         """Of the running batch's items."""
+        self.slow_items: list[tuple[float, int]] = []
+        """Of the running batch: the seconds of each, and its place."""
         self.item_folder: tuple[str, str, bool] | None = None
         """Of the running item: where it is, its name at the caller's, and whether the function is a `Command`."""
         self.input_paths: dict[object, str] = {}

@@ -221,9 +221,8 @@ class Supervisor:
             self.runner.kill()
 
     def _send_sample(self) -> None:
-        self._report(
-            messages.SAMPLE, watchdog.sample(self._cells, self.runner, self._watchdog.moved_at, self._grant.cpus)
-        )
+        fields = watchdog.sample(self._cells, self.runner, self._watchdog.moved_at, self._grant.cpus)
+        self._report(messages.SAMPLE, (*fields, self._watchdog.peak_memory))
 
     def _heartbeat(self, interval: float, frozen_limit: float) -> None:
         if self._beat is not None:  # the terms may be given again

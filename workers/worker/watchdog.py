@@ -84,6 +84,9 @@ class Watchdog:
         """Where the call then was."""
         self.moved_at = 0.0
         """When the runner was first seen at its present item."""
+        self.peak_memory = 0
+        """Of all the worker's processes together. The system keeps a peak only for each by itself."""
+        self._weighed_at = time.monotonic()
 
     @property
     def busy(self) -> bool:
@@ -176,6 +179,8 @@ class Watchdog:
             self._overran = position[0]
             self.take_back()
 
+        if now >= self._weighed_at + _SLOW_POLL / 2 and now >= cells[board.BEGAN_AT] + _FAST_POLL and self.busy:
+            self._weighed_at, self.peak_memory = now, max(self.peak_memory, gauges.usage(self._runner)[1])
         moved, self._last_position = position != self._last_position, position
         self.moved_at = now if moved else self.moved_at
         if self._stopping is not None or (moved and self.busy):

@@ -79,7 +79,7 @@ def test_workers_behind_the_login_can_be_watched(slurm, laptop):
         assert "holding the GIL" in stacks_with("in hold_the_gil\n")
         view = top()
         assert view["jobs"][0]["time_left"] > 0 and view["workers"][0]["memory"] > 0
-    assert re.search(r'Next time: SlurmManager\(1, time="\d+m", memory="\d+M", .*via=', cluster.report())
+    assert re.search(r'Next time: 1 worker, with time="\d+m", memory="\d+M"', cluster.report())
 
 
 def test_a_refusal_names_the_login_node(slurm, laptop):

@@ -58,7 +58,7 @@ def test_stacks_and_the_report():
     wait_until(lambda: "1 worker at test_local.py" in worker_stacks())
     gate.put(None)
     waiting.result()
-    assert "Next time: LocalManager(" in report() and "Peak memory of a worker 0M" not in report()
+    assert "Next time: " in report() and "Peak memory of a worker 0M" not in report()
     with pytest.raises(ZeroDivisionError):
         remote_call_fetch(divmod, 2, 1, 0)
 

@@ -1,13 +1,25 @@
 """The totals of a run, to which each worker's meter adds. However long the run, they take bounded memory."""
 
 import collections
+import heapq
+import re
 import time
 from collections import deque
 from collections.abc import Callable
 
 from managers.base import ClusterManager
 from workers.protocol.parcel import Parcel
-from workers.protocol.views import Asked, Bar, ErrorView, FunctionUsage, Lane, ManagerUsage
+from workers.protocol.views import (
+    SLOWEST_KEPT,
+    Asked,
+    Bar,
+    ErrorView,
+    Example,
+    Failures,
+    FunctionUsage,
+    Lane,
+    ManagerUsage,
+)
 
 # What each worker did when, in bounded memory: the longer the run, the coarser the bars.
 
@@ -50,8 +62,9 @@ class Timeline:
             return True
         last = bars[-1]
         name = last.name if last.seconds >= bar.seconds else bar.name
+        totals = last.runs + bar.runs, last.seconds + bar.seconds
         bars[-1] = Bar(
-            last.start, bar.end, name, last.runs + bar.runs, last.seconds + bar.seconds, bar.error or last.error
+            last.start, bar.end, name, *totals, bar.error or last.error, last.item if name == last.name else None
         )
         return False
 
@@ -109,6 +122,8 @@ class WorkerSource:
                 peak_memory=max(total.peak_memory, one.peak_memory),
                 cpu_seconds=total.cpu_seconds + one.cpu_seconds,
                 shares=total.shares.plus(one.shares),
+                ran_out_of_memory=total.ran_out_of_memory or one.ran_out_of_memory,
+                has_lent=total.has_lent or one.has_lent,
             )
         return total
 
@@ -118,7 +133,7 @@ def asked_of(manager: ClusterManager) -> Asked:
     given = [*(("", value) for value in args), *options.items()]
     shown = tuple((name, _as_source(name, value)) for name, value in given if value is not None)
     is_scheduler = "memory" in manager.option_types.__annotations__ and hasattr(manager, "partition")
-    return Asked(repr(manager).partition("(")[0], shown, is_scheduler, getattr(manager, "memory", None))
+    return Asked(repr(manager).partition("(")[0], shown, is_scheduler, manager.memory, manager.uses_own_job)
 
 
 def _as_source(name: str, value: object) -> str:
@@ -135,6 +150,7 @@ _MOST_FUNCTIONS = 256
 _OTHERS = "(other functions)"
 _ERRORS_KEPT = 20
 _LONGEST_ERROR = 300
+_MOST_KINDS, _EXAMPLES = 50, 5
 
 Work = tuple[str, int]
 """A function's name, and the key of its map or 0."""
@@ -172,6 +188,8 @@ class Accounts:
         """When the present spell of work began: the last moment at which none had any."""
         self.on_work, self.is_watched = on_work, False
         """Called at that moment, unless somebody is watching already."""
+        self.failures: dict[tuple[str, str], Failures] = {}
+        self.slowest: list[Example] = []
         self._paces: dict[Work, Pace] = {}
         self._errors: deque[ErrorView] = deque(maxlen=_ERRORS_KEPT)
 
@@ -201,6 +219,20 @@ class Accounts:
         text = text.strip().partition("\n")[0][:_LONGEST_ERROR]
         self._errors.appendleft(ErrorView(time.monotonic(), worker, name or None, item, text))
         return text
+
+    def note_failure(self, example: Example) -> None:
+        """Of a call, or of an item that will not be tried again."""
+        self.function(example.function).failures += 1
+        example = example._replace(error=example.error.strip()[:_LONGEST_ERROR])
+        kind = re.match(r"[\w.<>]+(?=:|$)", example.error)
+        key = example.function, kind[0] if kind else "WorkerLost"
+        key = key if key in self.failures or len(self.failures) < _MOST_KINDS else ("", "other errors")
+        _, total, examples = self.failures.get(key, ("", 0, ()))
+        self.failures[key] = Failures(key[1], total + 1, [*examples, example][:_EXAMPLES])
+
+    def note_slow(self, example: Example) -> None:
+        if len(self.slowest) < SLOWEST_KEPT or example.seconds > self.slowest[-1].seconds:
+            self.slowest = heapq.nlargest(SLOWEST_KEPT, [*self.slowest, example], key=lambda one: one.seconds)
 
     def errors(self) -> list[ErrorView]:
         return [error._replace(age=time.monotonic() - error.age) for error in self._errors]

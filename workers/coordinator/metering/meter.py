@@ -1,6 +1,7 @@
 """Where one worker's time goes. It sees every answer, so the way of a quick call through it is kept short."""
 
 import asyncio
+import re
 import time
 from collections.abc import Sequence
 from time import monotonic
@@ -11,7 +12,7 @@ from workers.coordinator.metering.accounts import Accounts, Work, WorkerSource
 from workers.protocol import messages
 from workers.protocol.calls import CallSpec, CallState, Fault
 from workers.protocol.parcel import Parcel, headline_of
-from workers.protocol.views import LOST, START_UP, Bar, Frame, Lane, ManagerUsage, Sample, Shares
+from workers.protocol.views import LOST, SLOW_FROM, START_UP, Bar, Example, Frame, Lane, ManagerUsage, Sample, Shares
 
 # What one worker's supervisor has last said of it, and asking it again.
 
@@ -72,7 +73,7 @@ class Readings:
     def _note(self, sample: Sample, now: float) -> None:
         # The count falls where a process ends without passing its share on.
         self.cpu_seconds += max(0.0, sample.cpu_seconds - self.last.cpu_seconds)
-        self.peak_memory = max(self.peak_memory, sample.memory)
+        self.peak_memory = max(self.peak_memory, sample.memory, sample.peak_memory)
         self.last, self.last_at = sample, now
         if self.first is None:
             self.first, self._mark = sample, (now, self.cpu_seconds)
@@ -88,6 +89,7 @@ _GATHERED = 0.05
 """Calls of one function that end within this many seconds are booked together."""
 _NO_WORK: Work = "", 0
 _VALUE = messages.VALUE
+_OUT_OF_MEMORY = re.compile(r"out.of.memory", re.IGNORECASE)
 
 
 class Meter:
@@ -108,6 +110,7 @@ class Meter:
         self.since = self._before = self._woke_at = worker.joined_at
         """When it last answered or was woken: so about when its running call began."""
         self._occupied = self._in_calls = self._setting_up = self._tail = self._lost = 0.0
+        self._ran_out_of_memory = False
         self._borrowed = 0.0
         """The CPU seconds of the other workers that its calls have held."""
         self._begin(_NO_WORK, 0.0)
@@ -166,6 +169,7 @@ class Meter:
         self._ended = now
 
     def runner_died(self, ticket: int, item: int, fault: int, cause: str, peak_memory: int) -> None:
+        self._ran_out_of_memory |= _OUT_OF_MEMORY.search(cause) is not None
         if fault == Fault.NOBODY:
             return
         call = self.worker.queue.sent.get(ticket)
@@ -176,8 +180,15 @@ class Meter:
         if call.spec.name:
             totals = self._accounts.function(call.spec.name)
             totals.peak_memory = max(totals.peak_memory, peak_memory)
-            totals.failures += call.spec.items is None  # a map tells of its items itself
-        self._lose(monotonic() - self.since, text)
+            if call.spec.items is None:  # a map tells of its items itself
+                self._accounts.note_failure(Example(call.spec.name, None, "", error=text))
+        self._lose(monotonic() - self.since, text, call.spec, item)
+
+    def timed_out(self, seconds: float) -> None:
+        """So much of a batch that it has answered was an item's, which was stopped."""
+        self.book()
+        seconds = min(seconds, self._in_calls)
+        self._in_calls, self._lost = self._in_calls - seconds, self._lost + seconds
 
     def close(self) -> None:
         """Its link has closed."""
@@ -185,8 +196,9 @@ class Meter:
         text = f"the worker was lost: {worker.cause or 'its link closed'}"
         if not worker.is_dismissed:
             self._accounts.note_error(worker.id, None, None, text)
-        if worker.queue.sent:
-            self._lose(monotonic() - self.since, "" if worker.is_dismissed else text)
+        self._ran_out_of_memory |= _OUT_OF_MEMORY.search(text) is not None
+        if (call := next(iter(worker.queue.sent.values()), None)) is not None:
+            self._lose(monotonic() - self.since, "" if worker.is_dismissed else text, call.spec)
         self.book()
         self.rest()
         self._resting.discard(self)
@@ -204,7 +216,7 @@ class Meter:
             totals.peak_memory = max(totals.peak_memory, self._peak_memory)
             accounts.note_pace(self._work, runs, seconds, max(self._longest, seconds / runs), self._ended)
             self._in_calls += seconds
-            self._draw(self._started, self._ended, totals.name, runs, seconds, self._error)
+            self._draw(self._started, self._ended, totals.name, runs, seconds, self._error, self._first_item)
         self._begin(_NO_WORK, 0.0)
 
     def usage(self) -> ManagerUsage:
@@ -238,18 +250,21 @@ class Meter:
             peak_memory=max(readings.peak_memory, worker.peak_memory + sample.supervisor_memory),
             cpu_seconds=readings.cpu_seconds,
             shares=Shares(work, offered - work, *(max(0.0, seconds) * cpus for seconds in times)),
+            ran_out_of_memory=self._ran_out_of_memory,
+            has_lent=bool(lent or self._borrowed),
         )
 
     def lane(self) -> Lane:
         """With a bar for the running call alone: the timeline has the others."""
         worker, zero, now = self.worker, self._accounts.began, monotonic()
         call = worker.queue.running if self.is_busy and self._is_at_work() else None
-        bars = [Bar(self.since - zero, now - zero, call.spec.name, 0, now - self.since, "")] if call else []
+        span = self.since - zero, now - zero
+        bars = [Bar(*span, call.spec.name, 1, now - self.since, "", item_of(call.spec, 0))] if call else []
         return Lane(worker.id, worker.host, self._allocated_at() - zero, now - zero, bars)
 
     def _is_at_work(self) -> bool:
         queue = self.worker.queue
-        return queue.running is not None and bool(queue.running.spec.name) and not queue.is_setting_up
+        return queue.running is not None and _is_work(queue.running.spec) and not queue.is_setting_up
 
     def _allocated_at(self) -> float:
         """A scheduler is not asked when a job started: that would cost it more than the answer is worth."""
@@ -266,10 +281,11 @@ class Meter:
         self._runs = self._peak_memory = 0
         self._seconds = self._longest = 0.0
         self._error = ""
+        self._first_item: int | None = None
 
     def _note(self, spec: CallSpec, outcome: int, payload: Any, seconds: float, peak: int, stopped: bool) -> None:
         now, accounts = self.since, self._accounts
-        if not spec.name or self.worker.state in (WorkerState.STARTING, WorkerState.RESTARTING):
+        if not _is_work(spec) or self.worker.state in (WorkerState.STARTING, WorkerState.RESTARTING):
             self.book()
             seconds, self._before = now - self._before, now  # with the wait for a new runner
             self._setting_up += seconds
@@ -284,14 +300,19 @@ class Meter:
         if outcome > _VALUE and outcome != messages.REQUEUED and not stopped:
             text = "it ran past its timeout" if outcome == messages.TIMED_OUT else headline_of(payload)
             error = accounts.note_error(self.worker.id, spec.name, None, text)
-            accounts.function(spec.name).failures += spec.items is None
+            if spec.items is None:
+                kind = "CallTimeout: " * (outcome == messages.TIMED_OUT)
+                accounts.note_failure(Example(spec.name, None, "", seconds, kind + error))
+        elif spec.items is None and seconds >= SLOW_FROM:
+            accounts.note_slow(Example(spec.name, None, "", seconds))
         if outcome == messages.TIMED_OUT or (stopped and outcome > _VALUE):
-            self._lose(seconds, error)
+            self._lose(seconds, error, spec)
             return
         work = spec.name, spec.items[0] if spec.items else 0
         if work != self._work or now >= self._gather_until:
             self.book()
             self._begin(work, now - seconds)
+            self._first_item = item_of(spec, 0)
         runs = spec.size or 1
         self._runs, self._seconds, self._ended = self._runs + runs, self._seconds + seconds, now
         self._longest, self._peak_memory = max(self._longest, seconds / runs), max(self._peak_memory, peak)
@@ -301,15 +322,23 @@ class Meter:
         if type(spec.arguments) is Parcel:
             accounts.function(spec.name).repeats.note(spec.arguments)
 
-    def _lose(self, seconds: float, why: str) -> None:
+    def _lose(self, seconds: float, why: str, spec: CallSpec, place: int = 0) -> None:
         self.book()
         self.since = monotonic()
         self._lost += seconds
-        self._draw(self.since - seconds, self.since, LOST, 0, seconds, why)
+        if _is_work(spec):
+            totals = self._accounts.function(spec.name)
+            totals.runs, totals.seconds = totals.runs + 1, totals.seconds + seconds
+        self._draw(self.since - seconds, self.since, LOST, 0, seconds, why, item_of(spec, max(place, 0)))
 
-    def _draw(self, start: float, end: float, name: str, runs: int, seconds: float, error: str) -> None:
+    def _draw(self, start: float, end: float, *fields: Any) -> None:
         zero = self._accounts.began
-        self._accounts.timeline.add(self.worker.id, Bar(start - zero, end - zero, name, runs, seconds, error))
+        self._accounts.timeline.add(self.worker.id, Bar(start - zero, end - zero, *fields))
+
+
+def _is_work(spec: CallSpec) -> bool:
+    """As opposed to setting a worker up, as `everywhere` does."""
+    return bool(spec.name) and not spec.flags & messages.CHORE
 
 
 def item_of(spec: CallSpec, place: int) -> int | None:

@@ -11,18 +11,17 @@ from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.core.workers import Worker
 from workers.coordinator.links import WorkerLink
 from workers.coordinator.loop import IoLoop
-from workers.coordinator.metering.accounts import Accounts, WorkerSource, asked_of
+from workers.coordinator.metering.accounts import Accounts, FunctionTotals, WorkerSource, asked_of
 from workers.coordinator.metering.meter import Meter
 from workers.coordinator.peers import Peer
 from workers.coordinator.watching import looking
 from workers.coordinator.watching.looking import Debugging
 from workers.coordinator.watching.stalls import Stalls
 from workers.errors import WorkersError
-from workers.observe.stacks import error_text
 from workers.protocol import requests
 from workers.protocol import requests as r
 from workers.protocol.calls import DRIVER_ID, Target
-from workers.protocol.views import Asked, JobView, MapView, Overview, Stack, Usage, WorkerView
+from workers.protocol.views import Asked, Example, JobView, MapView, Overview, Stack, Usage, WorkerView
 
 # The jobs and maps of a cluster, as `workers top` lists them.
 
@@ -87,6 +86,7 @@ class Monitor:
             r.ShowUsage,
             r.MapProgress,
             r.ItemFailed,
+            r.NotableItem,
             r.OpenDebugger,
             r.Prompt,
             r.CloseDebugger,
@@ -123,10 +123,14 @@ class Monitor:
                 self._maps.hear(peer, request)
                 if request.unrun and self._core.has_had_workers:
                     self._accounts.function(request.name).runs -= request.unrun
-            case r.ItemFailed(name, item, worker, text):
-                self._accounts.function(name).failures += 1
+            case r.ItemFailed(name, item, worker, text, lost):
                 if text:
                     self._accounts.note_error(worker, name, item, text)
+                if lost and worker is not None and worker in self._links:
+                    self._links[worker].meter.timed_out(lost)
+            case r.NotableItem(function, item, call, seconds, error):
+                note = self._accounts.note_failure if error else self._accounts.note_slow
+                note(Example(function, item, call, seconds, error))
             case r.OpenDebugger(why):
                 return self.debugging.open(peer, why, self._links[peer.id].meter.readings.sample())
             case r.Prompt(text):
@@ -174,10 +178,16 @@ class Monitor:
         accounts, meters = self._accounts, [link.meter for link in self._links.values()]
         for meter in meters:
             meter.book()
+        lanes = [meter.lane() for meter in meters]
+        functions = {name: totals.usage() for name, totals in accounts.functions.items()}
+        for running in (bar for lane in lanes for bar in lane.bars):
+            one = functions.get(running.name) or FunctionTotals(running.name).usage()
+            functions[running.name] = one._replace(runs=one.runs + 1, seconds=one.seconds + running.seconds)
         return Usage(
             time.monotonic() - accounts.began,
             [one.usage([meter.usage() for meter in meters if meter.source is one]) for one in self._sources.values()],
-            [totals.usage() for totals in accounts.functions.values()],
-            accounts.timeline.lanes([meter.lane() for meter in meters]),
-            list(map(error_text, accounts.errors())),
+            list(functions.values()),
+            accounts.timeline.lanes(lanes),
+            sorted(accounts.failures.values(), key=lambda one: -one.total),
+            accounts.slowest,
         )

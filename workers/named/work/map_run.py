@@ -25,6 +25,7 @@ from workers.protocol.named import GIVE_UP, RETRY, ItemsNeeded, MapPolicy, MapWo
 from workers.protocol.needs import Need
 from workers.protocol.parcel import Payload, Ref, function_named, headline_of
 from workers.protocol.relaying import pickled
+from workers.protocol.views import SLOW_FROM
 from workers.store import results
 from workers.store.results import KEY_SIZE, Done, Entry
 
@@ -42,6 +43,12 @@ class Unopened(Exception):
 
     def __init__(self, outcome: int, payload: Payload, worker: int | None, timeout: float | None) -> None:
         self.detail, self.payload = (outcome, worker, timeout), payload
+
+    @property
+    def headline(self) -> str:
+        if self.detail[0] == messages.TIMED_OUT:
+            return "CallTimeout: it ran past its timeout"
+        return "WorkerLost" if self.detail[0] == messages.FAILED else headline_of(self.payload)[:1000]
 
     @classmethod
     def of(cls, error: Exception) -> "Unopened":
@@ -421,11 +428,16 @@ class NamedMap(MapEngine):
         own, times, traces, values = (list(itertools.compress(column, good)) for column in columns)
         done = Done([results.keys_at(self._keys, own).ljust(KEY_SIZE * len(own), b"\0")], own, times, traces)
         self._record(batch.catalogue, done, values, self._logs_of(batch, copied))
+        for index, took in itertools.compress(zip(own, times, strict=True), map(SLOW_FROM.__lt__, times)):
+            if self.is_among_slowest(took):
+                self.around.report(requests.NotableItem(self.work.function, index, "", took, ""))
         for at in itertools.compress(itertools.count(), map(operator.not_, good)):
             error = Unopened(outcomes[at], payloads[at], batch.worker, batch.spec.timeout)
             if outcomes[at] != messages.REQUEUED:
-                text = headline_of(payloads[at])[:1000]
-                self.around.report(requests.ItemFailed(self.work.function, indices[at], batch.worker, text))
+                lost = (batch.spec.timeout or 0.0) * (outcomes[at] == messages.TIMED_OUT)
+                self.around.report(
+                    requests.ItemFailed(self.work.function, indices[at], batch.worker, error.headline, lost)
+                )
             self.note_errors(batch, [(at, None if outcomes[at] == messages.REQUEUED else error)])
 
     def cut_off(self, batch: Batch, error: Exception, fault: Fault, item: int) -> None:
@@ -448,6 +460,9 @@ class NamedMap(MapEngine):
         self._lacks_workers = not any(self.around.core.placement.members(self.policy.target))
 
     def decide_on(self, item: Span, error: Exception, *, may_retry: bool) -> None:
+        if not may_retry:
+            text = error.headline if isinstance(error, Unopened) else f"{type(error).__name__}: {error}"
+            self.around.report(requests.NotableItem(self.work.function, item.indices[0], "", 0.0, text))
         if self.policy.has_retry_if if may_retry else self.policy.has_on_error:
             self.questions[item.indices[0]] = may_retry, Unopened.of(error)
         elif may_retry:

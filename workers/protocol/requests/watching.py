@@ -35,10 +35,24 @@ class MapProgress(Request):
 
 
 class ItemFailed(Request):
+    """In one run of it. It may yet be retried."""
+
     name: str
     item: int
     worker: int | None
     text: str
+    lost: float = 0.0
+    """The seconds of its batch that went in vain, if it timed out."""
+
+
+class NotableItem(Request):
+    """The fields of a `views.Example`, for one that was slow or has failed for good."""
+
+    function: str
+    item: int
+    call: str
+    seconds: float
+    error: str
 
 
 class OpenDebugger(Request):
