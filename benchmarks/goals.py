@@ -20,8 +20,6 @@ def _like(row, peer):
 
 
 GOALS = [
-    Goal("round trip over TLS", ("round-trip", "tls"), 1.2, "Julia", _like("round-trip", "julia")),
-    Goal("the same, with `timeout=`", ("round-trip-timeout", "tls"), 1.2, "Julia", _like("round-trip", "julia")),
     Goal(
         "round trip over SSH",
         ("round-trip", "ssh"),

@@ -47,6 +47,7 @@ _PER_FLEET = [
     Figure("fleet-join", "the coordinator's CPU to add a worker (ms)", limit=1),
     Figure("fleet-item", "the coordinator's CPU per map item of 0.5 s (µs)", limit=25),
 ]
+_OF_A_MACHINE = [Figure("efficiency", "workers' time in items (%)"), Figure("machine-load", "CPU (% of a core)")]
 _LARGEST_FLEET = min(20_000, resource.getrlimit(resource.RLIMIT_NOFILE)[1] - 1000) // 100 * 100
 """Each worker takes a descriptor."""
 _PER_ITEM = [
@@ -67,6 +68,7 @@ SERIES = {
     "named": Series("items in a named map", (100_000, 1_000_000), _PER_NAMED_MAP),
     "saved": Series("names in `saved`", (1000, 10_000), _PER_NAME, rounds=1),
     "simulated": Series("simulated workers", (500, 5000), _PER_WORKER, has_targets=False),
+    "machine": Series("simulated workers and items of 0.1 s", (1024, 8192), _OF_A_MACHINE, has_targets=False),
     "fleet": Series("simulated workers on 160 hosts", (2000, _LARGEST_FLEET), _PER_FLEET, rounds=1),
 }
 

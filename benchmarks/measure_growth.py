@@ -120,8 +120,18 @@ def fleet(count):
         clock = functools.partial(time.clock_gettime, time.pthread_getcpuclockid(thread.ident))
         report("fleet-join", 1e3 * cost(lambda: add_simulated(count), count, clock)[0])
         items = 3 * count
-        mapping = lambda: check(pmap(nap, range(items), batch_size=1) == [ANSWER] * items)  # noqa: E731
+        mapping = lambda: check(pmap(time.sleep, [0.5] * items, batch_size=1) == [ANSWER] * items)  # noqa: E731
         report("fleet-item", 1e6 * cost(mapping, items, clock)[0])
+
+
+def machine(count):
+    """A map that would take a minute if nothing cost anything."""
+    with Cluster(listen="127.0.0.1", liveness=600):
+        add_simulated(count)
+        items = [0.1] * count * (600 if count > 1000 else 6)  # fewer in a check of the instrument
+        used, passed = cost(lambda: check(pmap(time.sleep, items) == [ANSWER] * len(items)), 1)
+        report("efficiency", 100 * sum(items) / count / passed)
+        report("machine-load", 100 * used / passed)
 
 
 def many_items(count):
@@ -181,7 +191,14 @@ def many_names(count):
             report(name, 1e3 * sum(seconds[-500:]) / len(seconds[-500:]))
 
 
-BY_SIZE = {"items": many_items, "fleet": fleet, "runs": many_runs, "named": named_map, "saved": many_names}
+BY_SIZE = {
+    "items": many_items,
+    "fleet": fleet,
+    "machine": machine,
+    "runs": many_runs,
+    "named": named_map,
+    "saved": many_names,
+}
 
 if __name__ == "__main__":
     kind, size = sys.argv[1], int(sys.argv[2])

@@ -106,9 +106,12 @@ def workloads(peer, scaled):
 
     frames = [pandas.DataFrame(dice.random((200, 4)), columns=list("abcd")) for _ in range(scaled(500))]
     yield "frames", *mapped(total, frames)
-    if type(peer).__name__ == "Pool":  # its workers have the globals as they were at the fork, so it cannot take part
-        return
+
+
+def with_large_globals(peer, scaled):
+    """Pool's workers have the globals as they were at the fork, so it cannot take part."""
     global TABLE, MODEL
+    dice = numpy.random.default_rng(1)
     TABLE = {f"key{n}": n for n in range(scaled(100_000))}
     keys = list(TABLE)[:40]
     yield "large-dict", lambda: peer.calls(look_up, keys), list(range(len(keys))).__eq__
@@ -119,11 +122,14 @@ def workloads(peer, scaled):
     yield "model", lambda: peer.calls(predict, samples[:40]), [predict(row) for row in samples[:40]].__eq__
 
 
+CASES = {"ordinary": workloads, "globals": with_large_globals}
+
+
 def main(name, case, count, size, *only):
     peer = ADAPTERS[name](int(count))
     try:
         worker_pids(peer, int(count))
-        for row, action, is_right in workloads(peer, lambda full: max(full * int(size) // 100, 2)):
+        for row, action, is_right in CASES[case](peer, lambda full: max(full * int(size) // 100, 2)):
             if row in only or not only:
                 action()  # the workers import what it needs
                 report(row, 1000 * median_seconds(action, is_right, least=3))

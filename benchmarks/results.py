@@ -39,16 +39,24 @@ class Results:
         parts.append(table(["case", *(PEERS[peer] for peer in self.peers)], figures))
         return "\n\n".join([*parts, *map(paragraph, self._notes())])
 
+    def _ratios(self, row, peer):
+        """One for each round in which both took their turn."""
+        ours = self.samples.get((row.name, "workers"), ())
+        theirs = self.samples.get((row.name, peer), ()) if peer else [1] * len(ours)
+        return [own / other for own, other in zip(ours, theirs, strict=False) if other]
+
     def _ratio(self, row, peer):
-        ours, theirs = self.median(row, "workers"), self.median(row, peer) if peer else 1
-        return ours / theirs if ours is not None and theirs else None
+        return statistics.median(ratios) if (ratios := self._ratios(row, peer)) else None
+
+    def _with_spread(self, row, peer):
+        ratios = self._ratios(row, peer)
+        spread = f" ({number(min(ratios))} to {number(max(ratios))})" if len(ratios) > 1 else ""
+        return f"{number(statistics.median(ratios))}x {PEERS[peer]}{spread}"
 
     def _against_target(self, row):
         limit, peer = row.target.limit, row.target.peer
         ratio = self._ratio(row, peer)
-        ratios = [
-            f"{number(x)}x {PEERS[other]}" for other in (peer, row.rival) if other and (x := self._ratio(row, other))
-        ]
+        ratios = [self._with_spread(row, other) for other in (peer, row.rival) if other and self._ratios(row, other)]
         return [
             row.title,
             f"{number(self.median(row, 'workers'))} {row.unit}",

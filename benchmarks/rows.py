@@ -79,7 +79,27 @@ _IDLE = Case("idle")
 _SIXTEEN = Case("script", workers=16, peers=tuple(peer for peer in _LIBRARIES if peer != "julia"))
 _SLURM = Case("slurm", workers=8, peers=("workers", "dask"))
 
+_ORDINARY = Case("ordinary", 100, 1, peers=("workers", "tls", "pool"))
+_GLOBALS = Case("globals", 100, 1, peers=("workers", "tls", "loky"))
+
 ROWS = [
+    *(
+        Row(name, title, "ms", case, Target(limit, case.peers[-1]))
+        for name, title, case, limit in [
+            ("burst", "3,000 calls of a function that uses a class and a dict", _ORDINARY, 0.5),
+            ("in-turn", "500 of those, one at a time", _ORDINARY, 0.5),
+            ("dataclasses", "map over 30,000 dataclasses, which returns them", _ORDINARY, 0.8),
+            ("arrays", "map over 20,000 small arrays", _ORDINARY, 0.7),
+            ("rows", "map over an array's 20,000 rows", _ORDINARY, 0.7),
+            ("frames", "map over 500 DataFrames", _ORDINARY, 0.7),
+            ("images", "map over 100 images of 1 MB, which returns them", _ORDINARY, 0.7),
+            ("dicts", "map over 50,000 dicts", _ORDINARY, 0.7),
+            ("prints", "map of 10,000 items that print", _ORDINARY, 0.7),
+            ("raises", "300 calls that raise", _ORDINARY, 0.7),
+            ("large-dict", "40 calls that use a global dict of 100,000", _GLOBALS, 0.15),
+            ("model", "40 calls that use a fitted random forest", _GLOBALS, 0.8),
+        ]
+    ),
     Row("round-trip", "no-op round trip", "µs", _ROUND_TRIP, Target(0.7, "pool"), rival="julia"),
     Row("round-trip-timeout", "the same, with `timeout=`", "µs", Case("round-trip-timeout", peers=OURS)),
     Row("calls", "20,000 single calls", "calls/s", _CALLS, Target(3, "pool"), True),

@@ -1,7 +1,7 @@
 """Many workers in one process: `python -m benchmarks.simulated ADDRESS COUNT`, with the cookie on standard input.
 
 Each joins over TLS, beats and answers as a real worker does. None runs anything: every call gives ANSWER at once, and
-a batch, which must be of one item, gives it after ITEM_SECONDS.
+each item of a batch, which is a number of seconds, gives it after those.
 """
 
 import asyncio
@@ -15,32 +15,31 @@ from workers.protocol import messages
 from workers.protocol.codec import Decoder, Encoder, pack
 from workers.protocol.frames import CALLS, CONTROL
 from workers.protocol.handshake import WorkerIdentity
+from workers.protocol.needs import Share
 from workers.protocol.views import Sample
 from workers.worker.connecting import join
 
 ANSWER = 0
 _PAYLOAD = pickle.dumps(ANSWER)
-_BATCH_PAYLOAD = pickle.dumps((1, [ANSWER], [], "", None))
-ITEM_SECONDS = 0.5
+_INTRODUCTION = pack((0, Share()))
 _HOSTS = 160
 _JOINING_AT_ONCE = 50
 
 
 class SimulatedWorker:
     def __init__(self, link):
-        self._link = link
+        self._link, self._free_at = link, 0.0
         self._encoder, self._decoder = Encoder(None), Decoder(None)
         link.receive_with(self._receive)
 
     def _receive(self, data):
         for lane, batch in self._decoder.feed(data):
             if lane == CALLS:
-                for ticket, _, _, _, flags, *_ in batch:  # a frame each, as a runner sends them
+                for ticket, _, _, arguments, flags, *_ in batch:  # a frame each, as a runner sends them
                     if flags & messages.BATCH:
-                        answer = ticket, messages.VALUE, _BATCH_PAYLOAD, ITEM_SECONDS, 0
-                        asyncio.get_running_loop().call_later(ITEM_SECONDS, self._send, CALLS, answer)
+                        self._run(ticket, pickle.loads(arguments)[0][2])
                         continue
-                    payload = _PAYLOAD if ticket > 1 else pack(0)  # the first call asks for a process id
+                    payload = _PAYLOAD if ticket > 1 else _INTRODUCTION
                     self._send(CALLS, (ticket, messages.PLAIN, payload, 1e-5, 0))
             elif lane == CONTROL:
                 for kind, *details in batch:
@@ -48,6 +47,13 @@ class SimulatedWorker:
                         self._beat(details[0])
                     elif kind == messages.LEAVE:
                         self._link.close()
+
+    def _run(self, ticket, items):
+        """After the batches that it has already."""
+        loop, seconds = asyncio.get_running_loop(), sum(items)
+        self._free_at = max(self._free_at, loop.time()) + seconds
+        payload = pickle.dumps((len(items), [ANSWER] * len(items), [], "", None, []))
+        loop.call_at(self._free_at, self._send, CALLS, (ticket, messages.VALUE, payload, seconds, 0))
 
     def _send(self, lane, message):
         self._link.send(self._encoder.encode(lane, [message]))

@@ -78,6 +78,8 @@ class Bench(contextlib.ExitStack):
         if case.name == "imports":
             return [sys.executable, "-m", "benchmarks.distant", arguments[-1]], {}
         argv = [sys.executable, "-m", "benchmarks.measure", peer, *arguments]
+        if case.name in ("ordinary", "globals"):
+            argv[2] = "benchmarks.ordinary"
         if peer == "parallel" and not shutil.which("parallel"):
             raise Unavailable("it is not installed: apt-get install parallel")
         if case.name in ("commands", "file"):

@@ -12,6 +12,8 @@ _MAX_BATCH_BYTES = 1 << 20
 _GROWTH = 16
 _CAPACITY_AGE, _CAPACITY_AGE_PER_WORKER = 0.1, 0.0002
 """The coordinator looks at every worker to answer, so a large pool is asked less often."""
+_SECONDS_FOR_EACH_WORKER = 0.0005
+"""A batch costs the driver about half of this. So in a large pool batches are longer, or workers would wait for it."""
 _LONGEST_EVEN_SHARE = 0.1
 _STEADY = 1.5
 """Items are alike if no batch took more than this many times as long for each as another."""
@@ -41,17 +43,20 @@ class Sizer:
         self._asked_at, self.workers, self._seconds = learnt.get(("pool", target), (-math.inf, 1, 0.0))
         self._size, self._per_item, self._bytes_per_item, self._was_steady = learnt.get(kind, _UNKNOWN)
         self._even_share = 0
+        self._whole_share: float = MAX_BATCH
         self._quickest, self._slowest = math.inf, 0.0
 
     def refresh(self) -> None:
         if time.monotonic() - self._asked_at > max(_CAPACITY_AGE, _CAPACITY_AGE_PER_WORKER * self.workers):
-            workers, self._seconds = self._capacity()
+            workers, seconds = self._capacity()
             self.workers, self._asked_at = max(workers, 1), time.monotonic()
+            self._seconds = max(seconds, self._load)
             self._learnt["pool", self._target] = self._asked_at, self.workers, self._seconds
 
     def begin(self, total: int | None) -> None:
         """A short map of items that were all alike last time is dealt out evenly, in one batch for each worker."""
         self.refresh()
+        self._whole_share = total / self.workers if total else MAX_BATCH
         if total and self._per_item < math.inf and self._fixed is None:
             share = math.ceil(total / self.workers)
             is_light = share * self._bytes_per_item <= _MAX_BATCH_BYTES and share <= MAX_BATCH
@@ -60,7 +65,11 @@ class Sizer:
 
     def planned(self, items: int) -> float:
         """How long a batch may take before the rest of it is handed back. 0 for the usual time."""
-        return _STEADY * items * self._per_item if self._even_share else 0.0
+        return max(_STEADY * items * self._per_item if self._even_share else 0.0, 2 * self._load)
+
+    @property
+    def _load(self) -> float:
+        return self.workers * _SECONDS_FOR_EACH_WORKER
 
     def end(self) -> None:
         if len(self._learnt) > _MOST_REMEMBERED:
@@ -82,8 +91,8 @@ class Sizer:
         if self._even_share:
             return self._even_share
         # Towards the end, smaller batches let all workers finish together.
-        share = max(math.ceil(remaining / (2 * self.workers)), int(SHORTEST_WORTHWHILE / self._per_item), 1)
-        return min(self._size, share)
+        fewest = max(SHORTEST_WORTHWHILE / self._per_item, min(self._load / 4 / self._per_item, self._whole_share / 2))
+        return min(self._size, max(math.ceil(remaining / (2 * self.workers)), int(fewest), 1))
 
     def measured(self, items: int, seconds: float, size_in_bytes: int) -> None:
         if items:
