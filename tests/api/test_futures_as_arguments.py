@@ -173,6 +173,8 @@ def test_workers_that_wait_for_a_held_back_call_are_no_deadlock(cluster):
 
 
 def test_a_gang_that_has_not_ended_is_an_argument_like_any_other(pair):
+    from workers import File  # noqa: F401  (values are then searched for files)
+
     release = keep_busy(2)
     gang = remote_gang(my_id, pair)
     total, kept = remote_call(sum, ANY, gang), remote_keep(sum, ANY, gang)

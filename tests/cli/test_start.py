@@ -49,7 +49,7 @@ def test_version_and_usage():
     assert workers("--version").stdout == f"hpc-workers {__version__}\n"
     assert "COMMAND" in workers(status=2).stderr
     # Some versions of argparse quote the choices, and some do not.
-    assert "start, queues" in workers("strat", status=2).stderr.replace("'", "")
+    assert "start, map, queues" in workers("strat", status=2).stderr.replace("'", "")
 
 
 @pytest.mark.slow

@@ -64,7 +64,7 @@ def test_every_call_ends_once_and_no_job_is_left(part):
     finished = 0
     for seed in range(part, FAULTS // FAULTS_IN_A_LIFE, 4):
         draw, machine = random.Random(seed), Named()
-        machine.begin([draw.randint(1, 3) for _ in range(draw.randint(1, 2))], draw.random() < 0.8)
+        machine.begin([draw.randint(1, 3) for _ in range(draw.randint(1, 2))], draw.random() < 0.8, 1)
         try:
             for fault in draw.choices(faults, k=FAULTS_IN_A_LIFE):
                 for _ in range(draw.choice([0, 1, 4, 12])):

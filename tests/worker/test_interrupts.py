@@ -112,7 +112,7 @@ def test_an_interrupt_anywhere_leaves_the_journal_unlocked(tmp_path):
                 if event == "opcode" and next(count) == at:
                     sys.settrace(None)
                     signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
-                return trace if frame.f_code.co_filename.endswith(("maps.py", "map_journal.py", "lock.py")) else None
+                return trace if frame.f_code.co_filename.endswith(("maps.py", "journal.py", "lock.py")) else None
 
             sys._getframe().f_trace_opcodes = True
             sys.settrace(trace)

@@ -16,7 +16,7 @@ from workers.errors import CallTimeout, PayloadError
 from workers.protocol import messages
 from workers.protocol.bundles import unbundle, with_gaps_filled
 from workers.protocol.parcel import Parcel, Payload, private_copy
-from workers.serialize import functions, pickling, travelling
+from workers.serialize import functions, pickling
 from workers.serialize.by_value import stays_home
 from workers.serialize.failures import loads_error, payload_error
 from workers.serialize.streams import FUNCTION, ONE_CALL, Streams
@@ -172,7 +172,7 @@ def pack_result(
     client: Client, future: Any, as_it_came: Payload | None = None, streams: Streams | None = None
 ) -> Payload:
     """A future's value, for a call. While it is unchanged, all calls share one copy, which goes to each host once."""
-    as_it_came = None if travelling.is_in_use() else as_it_came  # a File in it now has to be sent
+    as_it_came = None if pickling.files_in(future.outcome()[0]) else as_it_came  # a File in it now has to be sent
     payload = as_it_came or pack_value(client, "The value of a future", future.outcome()[0], streams, snapshot=False)
     return buffer_cache.thinned(client, payload, function=future)
 

@@ -29,7 +29,8 @@ try:
             packages.setdefault(path.split("/")[0], {{}})[path] = archive.read(path)
 except OSError as error:
     refuse({no_registry}, "cannot read the registry: %s" % error)
-exec(packages["workers"]["workers/snapshot/cache.py"], cache)
+files = packages["workers"]  # a job keeps the release that submitted it, and an earlier one had the second name
+exec(files.get("workers/snapshot/cache.py") or files["workers/shipping/cache.py"], cache)
 cache["provide"](packages)
 from workers.jobs.element import main
 sys.exit(main({root!a}, {submission!a}, sys.argv[1]))

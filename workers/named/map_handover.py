@@ -21,9 +21,10 @@ from workers.protocol.codec import pack
 from workers.protocol.named import NOT_YET_KNOWN, MapPolicy, MapWork
 from workers.protocol.needs import Need
 from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
-from workers.serialize import pickling, travelling
+from workers.serialize import pickling
 from workers.serialize.failures import payload_error
 from workers.serialize.streams import FUNCTION, Streams
+from workers.snapshot.taking.sources import may_pass_files
 from workers.store import inputs, keys, results
 from workers.store.former.comparing import FormerGrid
 from workers.store.index import NONE, Match
@@ -118,7 +119,7 @@ class _Handover:
 
     def offer_stage(self, columns: Sequence[Any]) -> bool:
         """The coordinator is to find the good results, and to hand the items out, once a worker has prepared them."""
-        if travelling.is_in_use() or self._need_of:  # only the script can send files on, or tell what items need
+        if may_pass_files() or self._need_of:  # only the script can send files on, or tell what items need
             return False
         streams = Streams(self._spec.f, outlives_script=True)
         for column in columns:

@@ -19,8 +19,8 @@ from workers.protocol import messages, requests
 from workers.protocol.calls import DRIVER_ID, CallSpec, Fault
 from workers.protocol.named import HIDDEN, name_of_a_map
 from workers.protocol.parcel import private_copy
-from workers.serialize import travelling
 from workers.serialize.streams import Streams
+from workers.snapshot.taking.sources import may_pass_files
 from workers.threads import in_background
 
 # Saving a future in a named cluster. A call that still waits for others then waits in the coordinator.
@@ -76,7 +76,7 @@ def follow_saved(client: Client, future: Future[Any], name: str, token: int) -> 
 
 
 def _can_wait_there(client: Client, futures: Sequence[Future[Any]]) -> bool:
-    if travelling.is_in_use():  # files go from one stage to the next by way of the script
+    if may_pass_files():  # files go from one stage to the next by way of the script
         return False
     seen = set(map(id, waiting := list(futures)))
     for future in waiting:

@@ -1,6 +1,5 @@
 """Values to payloads and back."""
 
-import contextlib
 import hashlib
 import importlib
 import io
@@ -19,6 +18,7 @@ from workers.serialize import annotations, buffers, by_value, caches, generators
 from workers.serialize.by_value import Loaded, Namespace
 from workers.serialize.lookups import mentioned_names
 from workers.serialize.streams import Streams
+from workers.signal_handlers import reraise_if_from_handler
 
 # Objects of libraries whose plain copy would silently do something else on a worker.
 
@@ -112,6 +112,9 @@ class Pickler(annotations.Pickler):  # type: ignore[misc]
             return NotImplemented
         if kind is types.FunctionType or kind is types.ModuleType or issubclass(kind, type):
             self.code.append(obj)
+            travelling.was_met |= issubclass(kind, type) and obj.__name__ in travelling.MADE_BY
+            if kind is types.FunctionType and not str(obj.__module__).startswith("workers."):
+                travelling.note_code(obj.__code__)
         elif issubclass(kind, types.ModuleType) and sys.modules.get(name := vars(obj).get("__name__", "")) is obj:
             self.code.append(obj)  # cloudpickle knows only plain modules, and mpmath's is not one
             return importlib.import_module, (name,)
@@ -120,6 +123,7 @@ class Pickler(annotations.Pickler):  # type: ignore[misc]
             self.code += obj.code
             return ref_at, (len(self.refs) - 1,)
         elif issubclass(kind, travelling.Travels):
+            travelling.was_met = True
             return self._reduce_file(obj)
         elif kind is caches.CachedFunction:
             self.code.append(obj.__wrapped__)
@@ -270,8 +274,10 @@ def files_in(value: object) -> list[Any]:
 def _looked_through(value: object) -> Pickler:
     """As far as it can be pickled."""
     pickler = _Looking(file=types.SimpleNamespace(write=len))
-    with contextlib.suppress(Exception):
+    try:
         pickler.dump(value)
+    except Exception as error:
+        reraise_if_from_handler(error)
     return pickler
 
 

@@ -14,6 +14,7 @@ from workers.serialize import buffers
 from workers.serialize.by_value import importable
 from workers.serialize.lookups import global_names, lookups_in
 from workers.serialize.pickling import ATOMS
+from workers.signal_handlers import reraise_if_from_handler
 
 _MOST_MEMBERS = 2000
 _LARGEST_ARRAY = 16 << 10
@@ -60,7 +61,8 @@ class Survey:
         survey = cls(bound_anew)
         try:
             survey._take_each(values)
-        except (_Unsurveyable, ValueError, NameError, AttributeError, RecursionError, RuntimeError):
+        except (_Unsurveyable, ValueError, NameError, AttributeError, RecursionError, RuntimeError) as error:
+            reraise_if_from_handler(error)
             return None  # as for an empty cell, or a dict that another thread is filling
         survey._held, survey._contents = survey._look(), list(map(_contents_of, survey._arrays))
         return survey
@@ -68,7 +70,8 @@ class Survey:
     def holds(self) -> bool:
         try:
             now = self._look()
-        except (ValueError, NameError, AttributeError):
+        except (ValueError, NameError, AttributeError) as error:
+            reraise_if_from_handler(error)
             return False
         if len(now) != len(self._held) or not all(map(operator.is_, now, self._held)):
             return False

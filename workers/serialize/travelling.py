@@ -2,11 +2,13 @@
 
 import contextlib
 import threading
+import types
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from workers.errors import PayloadError
+from workers.serialize.lookups import mentioned_names
 
 
 class CannotTravel(PayloadError):
@@ -38,8 +40,20 @@ outside_calls: "weakref.WeakKeyDictionary[Travels, Any]" = weakref.WeakKeyDictio
 """With their tickets, those that were sent as a module's value or in a handle, so that any later work may use them."""
 
 
+MADE_BY = frozenset({"File", "Command"})
+was_met = False
+"""Whether one has been sent, or code that names its class. `from workers import *` alone is no sign of that."""
+
+
 def is_in_use() -> bool:
+    """Whether this process could have one at all."""
     return bool(Travels.__subclasses__())
+
+
+def note_code(code: types.CodeType) -> None:
+    """Of a function that is being sent, and that may make one on a worker."""
+    global was_met
+    was_met = was_met or (is_in_use() and not MADE_BY.isdisjoint(mentioned_names(code)))
 
 
 @contextlib.contextmanager

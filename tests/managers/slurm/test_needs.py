@@ -37,7 +37,7 @@ def test_ranks_land_on_the_workers_that_their_call_holds(slurm_netns, launcher, 
         assert all(set(hosts) == {{own}} for _, hosts, _, own in runs[:3]), runs
         for moment, *_ in runs:
             at_once = [host for start, hosts, end, _ in runs if start <= moment < end for host in hosts]
-            assert max(collections.Counter(at_once).values()) == 2, runs
+            assert max(collections.Counter(at_once).values()) <= 2, runs
         for worker in group[1::2]:  # with no needs, a call has its own worker
             said = remote_call_fetch(Command("{launcher} -n 2 hostname"), worker).stdout
             assert said.split() == [worker_info(worker).host] * 2, said

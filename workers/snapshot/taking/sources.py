@@ -4,11 +4,13 @@ So all workers run one version however late they join, and it changes only when 
 """
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from workers.protocol.parcel import Parcel
+from workers.serialize import travelling
 from workers.snapshot import compiled, import_hooks, project
 from workers.snapshot.cache import read
 from workers.snapshot.project import Location
@@ -174,3 +176,10 @@ def _version(location: Location, *, imported: bool) -> ModuleVersion:
 
 
 sources = Sources()
+
+
+def may_pass_files() -> bool:
+    """Whether the work that the script has sent so far may take or give a `File`."""
+    words = re.compile(rf"\b({'|'.join(travelling.MADE_BY)})\b".encode())
+    texts = (version.source or b"" for version in sources.of_project().values())
+    return travelling.is_in_use() and (travelling.was_met or any(map(words.search, texts)))
