@@ -123,3 +123,16 @@ def test_outputs_wait_in_a_named_cluster_and_inputs_outlast_their_script(desk):
     """)
     assert not list(desk.home.glob("outbox/*/*"))
     wait_until(lambda: not list(desk.home.glob("files/*")))
+
+
+@pytest.mark.slow
+def test_a_file_that_one_stage_makes_reaches_the_next(desk):
+    source = """
+        def make(x):
+            pathlib.Path(f"made-{x}").write_text(str(x))
+            return File(f"made-{x}")
+
+        made = remote_map(make, [1, 2], name="made")
+        print(remote_map(lambda file: file.read_text(), made, name="read").result())
+    """
+    assert desk.work(source).stdout == "['1', '2']\n"

@@ -181,5 +181,5 @@ sources = Sources()
 def may_pass_files() -> bool:
     """Whether the work that the script has sent so far may take or give a `File`."""
     words = re.compile(rf"\b({'|'.join(travelling.MADE_BY)})\b".encode())
-    texts = (version.source or b"" for version in sources.of_project().values())
+    texts = (version.source or b"" for name, version in sources.of_project().items() if name in sys.modules)
     return travelling.is_in_use() and (travelling.was_met or any(map(words.search, texts)))
