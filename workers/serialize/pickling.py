@@ -1,5 +1,6 @@
 """Values to payloads and back."""
 
+import copyreg
 import hashlib
 import importlib
 import io
@@ -93,6 +94,8 @@ class Pickler(annotations.Pickler):  # type: ignore[misc]
             return len(view) <= INLINE_LIMIT
 
         self.file = io.BytesIO() if file is None else file
+        # cloudpickle's is a ChainMap, which runs Python code for every object.
+        self.dispatch_table = copyreg.dispatch_table | annotations.Pickler.dispatch_table.maps[0]
         super().__init__(self.file, PROTOCOL, stays_in_band)
         self.buffers = large
         self.refs: list[Ref] = []

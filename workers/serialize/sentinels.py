@@ -79,7 +79,9 @@ def token_of(value: object) -> bytes:
 def holds_more_than_text(value: Any) -> bool:
     """A quick test, which spares most objects the search for their home."""
     kind: Any = type(value)
-    is_plain = kind.__dictoffset__ and kind.__getstate__ is object.__getstate__ and kind.__reduce__ is object.__reduce__
+    if kind.__reduce__ is not object.__reduce__ or hasattr(kind, "__setstate__"):
+        return True
+    is_plain = kind.__dictoffset__ and kind.__getstate__ is object.__getstate__
     return bool(is_plain) and not {str}.issuperset(map(type, homes.members(value).values()))
 
 
