@@ -12,7 +12,7 @@ from benchmarks.goals import GOALS
 from benchmarks.network import restart_in_namespace
 from benchmarks.processes import Failed, prepare
 from benchmarks.results import Results
-from benchmarks.rows import PEERS, ROWS
+from benchmarks.rows import ORDINARY_CASES, PEERS, ROWS
 from benchmarks.trial import Bench, Unavailable
 
 
@@ -94,11 +94,15 @@ def main():
     text = results.markdown()
     print(f"\n{text}")
     complete = all_well and not arguments.quick and len(rows) == len(ROWS) and len(results.peers) == len(PEERS)
-    if complete or arguments.write:
+    ordinary = results.of_rows([row for row in rows if row.case in ORDINARY_CASES])
+    others = results.of_rows([row for row in rows if row.case not in ORDINARY_CASES])
+    if (complete or arguments.write) and ordinary.rows:
+        page.write_section("ordinary", ordinary.targets_markdown())
+    if (complete or arguments.write) and others.rows:
         from benchmarks.chart import draw
 
-        draw(results, page.PAGE.with_suffix(".svg"))
-        page.write_section("comparison", f"{text}\n\n![The same figures as bars](performance.svg)")
+        draw(others, page.PAGE.with_suffix(".svg"))
+        page.write_section("comparison", f"{others.markdown()}\n\n![The same figures as bars](performance.svg)")
     return 0 if all_well else 1
 
 

@@ -1,6 +1,7 @@
 """The figures of a comparison, and their tables."""
 
 import contextlib
+import copy
 import importlib.metadata
 import statistics
 from collections import defaultdict
@@ -25,6 +26,15 @@ class Results:
         self.absent = defaultdict(list)
         """The names of the cases that gave no figure, by peer and reason."""
         self.julia_version = ""
+
+    def of_rows(self, rows):
+        part = copy.copy(self)
+        part.rows, part.peers = rows, [peer for peer in self.peers if any(peer in row.case.peers for row in rows)]
+        return part
+
+    def targets_markdown(self):
+        rows = [self._against_target(row) for row in self.rows if self._ratio(row, row.target.peer)]
+        return f"{table(['case', 'hpc-workers', 'ratio', 'target', ''], rows)}\n\n{paragraph(next(self._notes()))}"
 
     def median(self, row, peer):
         samples = self.samples.get((row.name, peer))

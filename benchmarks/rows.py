@@ -81,6 +81,7 @@ _SLURM = Case("slurm", workers=8, peers=("workers", "dask"))
 
 _ORDINARY = Case("ordinary", 100, 1, peers=("workers", "tls", "pool"))
 _GLOBALS = Case("globals", 100, 1, peers=("workers", "tls", "loky"))
+ORDINARY_CASES = (_ORDINARY, _GLOBALS)
 
 ROWS = [
     *(
