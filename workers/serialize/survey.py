@@ -19,6 +19,7 @@ from workers.signal_handlers import reraise_if_from_handler
 _MOST_MEMBERS = 2000
 _LARGEST_ARRAY = 16 << 10
 _UNSET = object()
+_IMMUTABLE_TYPE = 1 << 8
 _UNCHANGING = frozenset({
     *("builtins.complex", "builtins.range", "builtins.ellipsis", "builtins.getset_descriptor", "re.Pattern"),
     *("builtins.member_descriptor", "collections._tuplegetter", "_collections._tuplegetter", "datetime.date"),
@@ -133,7 +134,8 @@ class Survey:
             self._watch(lambda names: [values.get(name, _UNSET) for name in names], used | lookups_in(f.__code__).names)
 
     def _take_class(self, cls: Any) -> None:
-        if type(cls) is not type:  # a metaclass may keep more, as that of abstract classes does
+        # A metaclass may keep more, as that of abstract classes does. So may a type that is written in C.
+        if type(cls) is not type or cls.__flags__ & _IMMUTABLE_TYPE:
             raise _Unsurveyable
         self._watch(_CLASS_PARTS, cls)
         self._watch(_keys_and_values, vars(cls))
