@@ -283,7 +283,8 @@ def test_a_folder_that_a_release_stored_opens_whole(desk, sample):
         assert saved["squares"].result() == [0, 1, 4, 9] and saved["number"].result() == 42
         assert saved["settings"].get() == {"rate": 0.5} and type(saved["failed"].exception()) is ZeroDivisionError
         add_workers(1)
-        assert pmap(os.path.getsize, ["a", "b"], name="half", retries=1) == [1, 22]
+        stale = "auto" if sys.version_info[:2] == (3, 11) else "keep"  # another Python is a reason to run again
+        assert pmap(os.path.getsize, ["a", "b"], name="half", retries=1, stale=stale) == [1, 22]
     """
     (desk.folder / "b").write_bytes(bytes(22))
     desk.run(source)

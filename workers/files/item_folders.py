@@ -16,6 +16,7 @@ from workers.evidence.catalogue import FactKind
 from workers.files import routes, sending, trees
 from workers.files.outbox import Delivery
 from workers.files.routes import Output
+from workers.observe.notices import flush_notices
 from workers.threads import on_main_thread
 from workers.worker import board, file_reads, running, scratch
 from workers.worker.running import Running
@@ -160,6 +161,8 @@ def _as_working_folder(call: Running, place: str) -> Iterator[None]:
             "folder= changes the working folder of the whole process, which a map that runs on one of its threads must"
             " not do. Add workers, or use pmap on the main thread."
         )
+    if call is not running.process_call:
+        flush_notices()  # one that is on its way is for the user, and not for the item's stderr.txt
     with contextlib.ExitStack() as undo:
         with file_reads.unnoticed():
             routes.outer_folders.append(outer := os.getcwd())

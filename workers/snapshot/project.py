@@ -185,7 +185,9 @@ def _installed(place: str, name: str) -> bool:
         return True
     for _ in name.split("."):
         place = os.path.dirname(place)
-    return name.partition(".")[0].lower() in _installed_into(place)
+    top = name.partition(".")[0]
+    is_sent_with_the_library = top in ("msgpack", "cloudpickle") and os.path.basename(place).startswith(f"{top}-")
+    return is_sent_with_the_library or top.lower() in _installed_into(place)
 
 
 @functools.lru_cache(256)

@@ -1,5 +1,6 @@
 """A worker's side of the evidence: how long each item took, what it ran, read and drew from, and what it printed."""
 
+import atexit
 import contextlib
 import functools
 import itertools
@@ -43,6 +44,8 @@ def _start_monitoring() -> bool:
     for tool, callback in ((_FINDER, _found), (_WATCHER, _started)):
         _monitoring.use_tool_id(tool, "hpc-workers")
         _monitoring.register_callback(tool, _monitoring.events.PY_START, callback)
+        # Python code still runs while the modules are torn down, and a callback would find its globals gone.
+        atexit.register(_monitoring.register_callback, tool, _monitoring.events.PY_START, None)
     _monitoring.set_events(_FINDER, _monitoring.events.PY_START)
     return True
 

@@ -56,5 +56,5 @@ def test_sizes(memory, megabytes):
 
 def test_memory_is_for_each_worker():
     script = SlurmManager(4, cpus=2, memory="2G", time="1h", qos="fast", options="-C 'a|b' --exclusive").script()
-    assert "srun --cpus-per-task=2 --mem-per-cpu=1024M --time=60 --qos=fast -C 'a|b' --exclusive" in script
+    assert "srun --cpus-per-task=2 --mem-per-cpu=1024M --time=60 --qos=fast --mpi=none -C 'a|b' --exclusive" in script
     assert "--ntasks=4" in script
