@@ -50,7 +50,7 @@ class SharedTasks(Launch):
 # Tasks that all see the node's GPUs get equal shares. Those that Slurm has bound to their own keep them.
 _GRANT = """\
 export WORKERS_SLOT="${SLURM_PROCID:-0}" WORKERS_LOCAL_RANK="${SLURM_LOCALID:-0}"
-export WORKERS_CPUS="${SLURM_CPUS_PER_TASK:-1}"
+export WORKERS_CPUS="${SLURM_CPUS_PER_TASK:-1}" WORKERS_OWN_JOB="$SLURM_JOB_ID"
 _w_count() { echo "$1" | tr , '\\n' | grep -c .; }
 case "${SLURM_GPUS_PER_TASK:+gpu}$SLURM_TRES_PER_TASK,$SLURM_TRES_BIND,${SLURM_GPU_BIND:+gpu:$SLURM_GPU_BIND}" in
     *gpu:none | *gpu:none,*) _w_bound= ;;

@@ -48,7 +48,9 @@ def confine() -> None:
     for name, value in _MPI.items():
         os.environ.setdefault(name, value)
     is_in_step = os.environ.get("SLURM_STEP_ID", "").isdecimal()  # a batch script's is negative, where it has one
-    if is_in_step and (srun := os.environ.get("WORKERS_SRUN") or shutil.which("srun")):
+    # In an array's element, a newer srun would give each of its tasks all the CPUs that the worker asked for.
+    is_slurms = is_in_step or os.environ.get("WORKERS_OWN_JOB", "none") == os.environ.get("SLURM_JOB_ID")
+    if is_slurms and (srun := os.environ.get("WORKERS_SRUN") or shutil.which("srun")):
         with contextlib.suppress(OSError):
             path = f"{scripts()}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
             os.environ.update(WORKERS_SRUN=srun, WORKERS_SRUN_JOB=os.environ.get("SLURM_JOB_ID", ""), PATH=path)
