@@ -67,6 +67,51 @@ def test_files_count_however_an_item_comes_by_them(desk):
     desk.run(ATTEMPT + source)
 
 
+ELSEWHERE = {
+    "a nested call": "return remote_call_fetch(load, 3, x)",
+    "a nested call that fails": "return 1 + len(str(remote_call(fail, 3, x).exception()))",
+    "a nested map": "return pmap(load, [x], pool=[3])[0]",
+    "a nested call with a warm cache": "return remote_call_fetch(cached, 3, x)",
+    "a call that a nested call makes": "return remote_call_fetch(lambda: pmap(load, [x], pool=[4])[0], 3)",
+    "a forked child": "return in_child(x)",
+    "the run before a checkpoint": "return load_checkpoint() or resumed(x)",
+}
+
+
+@pytest.mark.parametrize("place", ELSEWHERE)
+def test_files_count_wherever_they_are_read_for_an_item(desk, place):
+    source = f"""
+    import functools, multiprocessing
+    add_workers(2)
+
+    def load(x): return int(open(f"{{x}}.txt").read())
+    def fail(x): raise ValueError("!" * (load(x) - 1))
+    cached = functools.cache(lambda x: load(x))
+
+    def in_child(x):
+        with multiprocessing.Pool(1) as pool:
+            return pool.apply(load, [x])
+
+    def resumed(x):
+        save_checkpoint(load(x))
+        raise Requeue
+
+    def work(x):
+        note(x)
+        {ELSEWHERE[place]}
+
+    write("0.txt", "1"), write("1.txt", "1")
+    if "cache" in {place!r}:
+        remote_call_fetch(cached, 3, 1)
+    assert attempt(work, [0, 1], pool=[2]) == ([1, 1], 2)
+    assert attempt(work, [0, 1], pool=[2]) == ([1, 1], 0)
+    write("1.txt", "2")
+    results, ran = attempt(work, [0, 1], pool=[2])
+    assert results == [1, 2] and (ran == 1 or "cache" in {place!r})
+    """
+    desk.run(ATTEMPT + source)
+
+
 def test_what_an_item_wrote_is_not_its_input(desk):
     source = """
     LOG = "log.txt"

@@ -129,6 +129,8 @@ class Services:
                     call.attempts.made_progress()
                 self._core.deadlines.note_checkpoint(call)
                 call.saved(item, payload)
+            case r.TellReads(ticket, reads) if peer.worker and (call := peer.worker.queue.sent.get(ticket)):
+                call.has_read(reads)
             case r.CheckNeeds(target, needs):
                 return [str(self._core.packing.why_never(target, Need(*need)) or "") for need in needs]
             case r.Holdings() if peer.worker and (call := peer.worker.queue.running):

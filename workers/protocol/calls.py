@@ -1,7 +1,7 @@
 """A call as every part sees it, and when one that ended without an answer runs again."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from workers.errors import WorkersError
@@ -94,6 +94,7 @@ class Call:
 
     caller: Any = None
     """The `contextvars` context in which to show its output, which tells a notebook the cell."""
+    on_reads: Callable[[Sequence[Any]], None] | None = None
 
     # The coordinator's own notes.
     state = CallState.NEW
@@ -119,6 +120,11 @@ class Call:
 
     def saved(self, item: int, checkpoint: Payload) -> None:
         self.spec = self.spec._replace(checkpoint=checkpoint)
+
+    def has_read(self, reads: Sequence[Any]) -> None:
+        """The files that it has used, if it is traced."""
+        if self.on_reads is not None:
+            self.on_reads(reads)
 
     def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
         raise NotImplementedError

@@ -1,7 +1,8 @@
 """A call that one side made and the other has: events carry what happens to it, and errors pass on unopened."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from workers.protocol import requests
 from workers.protocol.calls import Call, CallSpec, Fault
@@ -49,6 +50,9 @@ class RelayedCall(Call):
         super().saved(item, checkpoint)
         self._tell(requests.CallSaved(self.key, item, checkpoint))
 
+    def has_read(self, reads: Sequence[Any]) -> None:
+        self._tell(requests.CallRead(self.key, reads))
+
     def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
         self._tell(requests.CallFinished(self.key, outcome, payload, seconds))
 
@@ -77,6 +81,8 @@ def deliver(event: requests.CallEvent, calls: dict[int, Call], open_error: Calla
             call.shortened(keep)
         case requests.CallSaved(_, item, checkpoint):
             call.saved(item, checkpoint)
+        case requests.CallRead(_, reads):
+            call.has_read(reads)
         case requests.CallFailed(_, error, fault, item):
             call.failed(open_error(error), Fault(fault), item)
 

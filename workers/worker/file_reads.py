@@ -1,18 +1,23 @@
 """Noticing which files the user's code reads in this process, through Python or through a common native reader.
 
 A runner watches from its start: a file that an earlier call has read into a cache matters to the items that use it.
+What is read for an item somewhere else is handed to `read_elsewhere`: by a forked child, by the runner of a nested
+call, or by the checkpoint of an earlier run.
 """
 
+import collections
 import contextlib
 import functools
+import marshal
+import mmap
 import os
 import re
 import shlex
 import shutil
 import sys
 import types
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import IO, Any
 
 from workers.evidence import files
 from workers.evidence.catalogue import FactKind
@@ -21,6 +26,8 @@ from workers.snapshot.settings import working_folder
 
 Seen = dict[tuple[int, str], tuple[int, int, int, int] | None]
 """By kind and name. A file has the stamp that it had when it was read."""
+Read = tuple[int, str, Any, Collection[str]]
+"""On its way to another process: the kind, the name, the stamp, and the user's functions that were running."""
 
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _READ_SOURCE_CODE = ("linecache", "tokenize")
@@ -58,6 +65,8 @@ of_item: Seen = {}
 is_in_item = False
 own_folders: set[str] = set()
 """The library's scratch folders and copies. What is in those is no input, or counts in another way."""
+read_elsewhere: collections.deque[Read] = collections.deque()
+"""Any thread may add to it."""
 _unnoticed = 0
 _first_folder: str | None = None
 """The working folder of the running batch. Names are relative to that, even if an item goes elsewhere."""
@@ -75,6 +84,8 @@ def start() -> None:
                 events[event](*arguments)
 
     sys.addaudithook(hear)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_children.prepare)
     import_hooks.watch(_NATIVE_READERS.__contains__, _after_import)
     for name in _NATIVE_READERS.keys() & sys.modules.keys():
         _watch_readers(sys.modules[name])
@@ -142,13 +153,18 @@ def note(kind: int, name: str) -> None:
     key, stamp = (kind, os.path.normpath(name)), state_of(kind, name)
     if kind == FactKind.NAMED and stamp is None:
         return
-    if is_in_item and (FactKind.WRITTEN, key[1]) not in of_item:
-        of_item.setdefault(key, stamp)
+    _record(*key, stamp, functions)
+    _children.tell_parent((*key, stamp, functions))
+
+
+def _record(kind: int, name: str, stamp: Any, functions: Collection[str]) -> None:
+    if is_in_item and (FactKind.WRITTEN, name) not in of_item:
+        of_item.setdefault((kind, name), stamp)
     for function in functions:
         if kind == FactKind.WRITTEN:
-            by_function.get(function, {}).pop((FactKind.READ, key[1]), None)
+            by_function.get(function, {}).pop((FactKind.READ, name), None)
         elif len(seen := by_function.setdefault(function, {})) < _MOST_REMEMBERED or function in remembered_whole:
-            seen[key] = stamp
+            seen[kind, name] = stamp
         else:
             overflowed.add(function)
 
@@ -176,6 +192,7 @@ def watching_items() -> Iterator[None]:
 
     abilities = [one for one in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks) if real in one]
     outer, _first_folder = _first_folder, working_folder()
+    _children.listen(True)
     for able in abilities:
         able.add(stat)
     os.stat = stat
@@ -183,6 +200,7 @@ def watching_items() -> Iterator[None]:
         yield
     finally:
         os.stat, _first_folder = real, outer
+        _children.listen(is_in_item)
         for able in abilities:
             able.discard(stat)
 
@@ -215,6 +233,82 @@ def _users_functions(*, is_import: bool) -> list[str] | None:
 @functools.lru_cache(4096)
 def is_users(module: object, file: str) -> bool:
     return not file.startswith("<frozen") and project.is_users(module)
+
+
+# What other processes read for an item
+
+
+class _Children:
+    """Forked children append what they read to a file without a name, while this process runs a stored map."""
+
+    def __init__(self) -> None:
+        self.log: IO[bytes] | None = None
+        self._is_listening = mmap.mmap(-1, 1)
+        self._parent = self._offset = 0
+
+    def prepare(self) -> None:
+        if self.log is None:
+            import fcntl  # most calls never fork
+            import tempfile
+
+            with contextlib.suppress(OSError), unnoticed():
+                self.log, self._parent = tempfile.TemporaryFile(buffering=0), os.getpid()  # noqa: SIM115
+                fcntl.fcntl(self.log, fcntl.F_SETFL, os.O_APPEND)
+
+    def listen(self, is_listening: bool) -> None:
+        if self.log is not None and not self._is_listening[0]:
+            self._offset = self.log.truncate(0)
+        self._is_listening[0] = is_listening
+
+    def tell_parent(self, read: Read) -> None:
+        if self.log is not None and self._is_listening[0] and os.getpid() != self._parent:
+            self.log.write(marshal.dumps((int(read[0]), read[1], read[2], list(read[3]))).hex().encode() + b"\n")
+
+    def news(self) -> list[Read]:
+        assert self.log is not None
+        written = os.pread(self.log.fileno(), os.fstat(self.log.fileno()).st_size - self._offset, self._offset)
+        *lines, unfinished = written.split(b"\n")
+        self._offset += len(written) - len(unfinished)
+        return [marshal.loads(bytes.fromhex(line.decode())) for line in lines]
+
+
+_children = _Children()
+
+
+def gather() -> None:
+    """Count for the running item what has been read elsewhere."""
+    if _children.log is not None:
+        read_elsewhere.extend(_children.news())
+    while read_elsewhere:
+        _record(*read_elsewhere.popleft())
+
+
+def so_far(lasting: Iterable[str] = ()) -> list[Read]:
+    """What the running item has read, and what these functions have ever read here, as they may have kept it."""
+    gather()
+    found: list[Read] = [
+        (int(kind), name, stamp, ()) for (kind, name), stamp in of_item.items() if kind != FactKind.LEFT
+    ]
+    for label in lasting:
+        found += [(int(kind), name, stamp, (label,)) for (kind, name), stamp in by_function.get(label, {}).items()]
+    return found
+
+
+def functions_running() -> list[str]:
+    return _users_functions(is_import=True) or []
+
+
+@contextlib.contextmanager
+def as_an_item() -> Iterator[None]:
+    """Around a nested call that an item has made."""
+    global is_in_item, of_item
+    outer = is_in_item, of_item
+    with watching_items():
+        is_in_item, of_item = True, {}
+        try:
+            yield
+        finally:
+            is_in_item, of_item = outer
 
 
 # Python's audit events

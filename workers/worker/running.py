@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, cast
 
 from workers.errors import Requeue, WorkersError
 from workers.protocol import messages
+from workers.protocol.bundles import unbundle
 from workers.protocol.calls import MAX_REQUEUES, Call, Fault, requeued_too_often
 from workers.protocol.parcel import Payload, private_copy
 from workers.serialize import buffers, pickling, streams, travelling
@@ -47,6 +48,8 @@ class Checkpoint(NamedTuple):
     """From `save_checkpoint`."""
     call: Invocation | None = None
     """From a callable's own `checkpoint` method: what to call in its place."""
+    reads: Sequence[Any] = ()
+    """The files that an item of a stored map had used by then."""
 
 
 def successor_of(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation | None:
@@ -164,6 +167,9 @@ class Running:
                     namespace.of_call.clear()
                 if flags & messages.HOLDS:  # first, as an import may count the GPUs
                     self.take_holdings()
+                if flags & messages.TRACED:
+                    lasting, (function,) = unbundle(function)
+                    self.trace_reads(lasting)
                 if state:
                     self.enter_state(state)
                 f, args, kwargs = self._load(function, arguments, flags)
@@ -266,6 +272,9 @@ class Running:
 
     def take_holdings(self) -> None:
         """The CPUs and GPUs of all the workers that this call holds, until it ends."""
+
+    def trace_reads(self, lasting: Sequence[str]) -> None:
+        """Tell the caller which files this call uses, and which the `lasting` functions have read here before."""
 
     def check_inputs(self) -> None:
         """Raises WorkersError if a File has changed while it was in use."""

@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from workers import cpython
@@ -14,15 +14,16 @@ from workers.client.session import ServiceLane
 from workers.errors import WorkersError
 from workers.observe import reports
 from workers.protocol import messages, requests
-from workers.protocol.calls import Call, Fault
+from workers.protocol.bundles import bundle
+from workers.protocol.calls import Call, CallSpec, Fault
 from workers.protocol.parcel import Payload, Ref
 from workers.serialize import buffers, caches, lookups, streams
 from workers.serialize.by_value import Namespace
 from workers.snapshot.entering.follower import Follower
 from workers.threads import in_background, on_main_thread
-from workers.worker import board, stacks
+from workers.worker import board, file_reads, stacks
 from workers.worker.board import Cells
-from workers.worker.running import Inline, Running, current_call
+from workers.worker.running import Checkpoint, Inline, Running, current_call
 from workers.worker.system import family
 
 if TYPE_CHECKING:
@@ -79,6 +80,14 @@ class FollowingCall(Running):
         if self.is_supervised:
             family.kill_descendants(os.getppid(), since=since)
 
+    def save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        super().save_checkpoint(checkpoint._replace(reads=file_reads.so_far() if file_reads.is_in_item else ()))
+
+    def load_checkpoint(self) -> Checkpoint:
+        checkpoint = super().load_checkpoint()
+        file_reads.read_elsewhere.extend(checkpoint.reads if file_reads.is_in_item else ())
+        return checkpoint
+
     def changed_module_data(self) -> str:
         return self.follower.changed_in_place() if self.follower else ""
 
@@ -103,6 +112,16 @@ class FollowingCall(Running):
 # A runner as a client: its nested calls, handles, channels and checkpoints.
 
 
+def _traced(call: Call) -> CallSpec:
+    """The result of the stored item that makes this call depends on the files that it reads, wherever it runs."""
+    callers, spec = file_reads.functions_running(), call.spec
+    call.on_reads = lambda reads: file_reads.read_elsewhere.extend(
+        (kind, name, stamp, (*functions, *callers)) for kind, name, stamp, functions in reads
+    )
+    function = bundle(sorted(file_reads.remembered_whole), [spec.function])
+    return spec._replace(function=function, flags=spec.flags | messages.TRACED)
+
+
 class RunnerClient(Client):
     def __init__(self, sock: socket.socket, cells: board.Cells) -> None:
         super().__init__()
@@ -123,7 +142,9 @@ class RunnerClient(Client):
             if how not in (requests.QUEUED, requests.OFFERED):
                 self.session.calls.pop(key, None)
 
-        if (how := self.ask(requests.Submit(key, call.spec), undo)) == requests.QUEUED:
+        if (
+            how := self.ask(requests.Submit(key, _traced(call) if file_reads.is_in_item else call.spec), undo)
+        ) == requests.QUEUED:
             return
         if how == requests.OFFERED:
             self.pending.offered[call] = ticket
@@ -203,6 +224,16 @@ class RunnerCall(FollowingCall):
 
         self.on_leaving.append((undo := contextlib.ExitStack()).close)
         undo.enter_context(holding.entered(self, self._client))
+
+    def trace_reads(self, lasting: Sequence[str]) -> None:
+        file_reads.remembered_whole.update(lasting)
+        ticket = int(self.cells[board.STARTED])
+        self.on_leaving.append((undo := contextlib.ExitStack()).close)
+        undo.enter_context(file_reads.as_an_item())
+        # Asked, so that it reaches the caller before the result does.
+        undo.callback(
+            lambda: (reads := file_reads.so_far(lasting)) and self._client.ask(requests.TellReads(ticket, reads))
+        )
 
     def store_checkpoint(self, item: int, payload: Payload) -> None:
         self._client.ask(requests.SaveCheckpoint(int(self.cells[board.STARTED]), item, payload))

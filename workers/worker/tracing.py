@@ -154,6 +154,7 @@ class Tracer:
             self._mentioned = {key: stamp for key in named if (stamp := files.stamp_of(key[1]))}
             self._note_what_stayed(watch.functions)
             _functions_run()
+            file_reads.gather()  # what is left belongs to an earlier item
             file_reads.is_in_item, file_reads.of_item = True, seen
             call.after_seeding = lambda: states.extend(_generator_states())
         usual, last_ran, sees_functions = b"", None, watch is not None and self._sees_functions
@@ -168,6 +169,7 @@ class Tracer:
                 if printed:
                     report.logs.append((len(seconds) - 1, printed.pop().text()))
                 if watch is not None:
+                    file_reads.gather()
                     ran = _functions_run() if sees_functions else None
                     if seen or states or is_resumed or ran != last_ran or not usual:
                         is_usual, last_ran = not (seen or states or is_resumed), ran

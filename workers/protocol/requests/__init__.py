@@ -14,7 +14,7 @@ from workers.protocol.requests.snapshots import *
 from workers.protocol.requests.values import *
 from workers.protocol.requests.watching import *
 
-CallEvent = CallStarted | CallReturned | CallPrinted | CallShortened | CallSaved | CallFinished | CallFailed
+CallEvent = CallStarted | CallReturned | CallPrinted | CallShortened | CallSaved | CallRead | CallFinished | CallFailed
 ForTheDriver = (
     FindModule
     | ModulesAhead
@@ -38,5 +38,5 @@ ABOUT_NAMED_WORK = frozenset(
     | {SavedNames, SaveHandle, SaveOutcome, SaveCall, SaveStage, LoadSaved, AwaitSaved, Unsave}
 )
 REPEATABLE = FOR_THE_DRIVER | {Members, Capacity, Breadth, Describe, Fetch, Locate, SaveCheckpoint, RanInline}
-REPEATABLE |= {NextSource, FetchPiece, OpenFiles, Deliver, Collect}
+REPEATABLE |= {NextSource, FetchPiece, OpenFiles, TellReads, Deliver, Collect}
 """It does no harm to ask these twice."""

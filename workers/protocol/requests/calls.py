@@ -44,6 +44,13 @@ class SaveCheckpoint(Request):
     payload: Payload
 
 
+class TellReads(Request):
+    """The files that a traced call has read, for its caller."""
+
+    ticket: int
+    reads: Any
+
+
 class Waiting(Request):
     """A worker's main thread, or the driver's thread that runs the call `within`, is blocked. With no keys: no more."""
 
@@ -119,6 +126,11 @@ class CallSaved(Request):
     key: int
     item: int
     checkpoint: Payload
+
+
+class CallRead(Request):
+    key: int
+    reads: Any
 
 
 class CallFinished(Request):
