@@ -1,5 +1,6 @@
 """Each use of CPython's insides, checked on the Python at hand."""
 
+import abc
 import asyncio
 import logging
 import os
@@ -14,6 +15,12 @@ from workers import cpython
 def test_signal_handlers_are_those_of_the_signal_module():
     before = cpython.set_signal_handler(signal.SIGINT, print)
     assert signal.signal(signal.SIGINT, before) is print and cpython.get_signal_handler(signal.SIGINT) is before
+
+
+def test_an_abstract_class_tells_what_is_registered():
+    kind = abc.ABCMeta("Kind", (), {})
+    kind.register(int)
+    assert cpython.registered_with(kind) == [int]
 
 
 def test_a_lock_knows_its_thread():

@@ -5,6 +5,7 @@
 
 import _imp
 import _signal  # type: ignore[import-not-found]
+import abc
 import atexit
 import contextlib
 import copy
@@ -83,6 +84,11 @@ def fork_by_default() -> None:
         from multiprocessing import context, get_context
 
         vars(context)["_default_context"]._default_context = get_context("fork")
+
+
+def registered_with(abstract: type) -> list[type]:
+    """The classes that `register` has been given."""
+    return [cls for reference in vars(abc)["_get_dump"](abstract)[0] if (cls := reference()) is not None]
 
 
 def environment_table() -> dict[Any, Any]:

@@ -6,6 +6,7 @@ import textwrap
 import pytest
 
 from tests.support import require
+from workers.serialize.lookups import lookups_in
 
 SAME = """
 def same(f):
@@ -53,6 +54,117 @@ PROGRAMS = {
             lab._powers = None
             lab.doubled.cache_clear()
             same(lambda: (lab.doubled(), lab.powers()))
+        """,
+    ),
+    "subclasses, wherever they are defined": (
+        """
+        class Shape:
+            @classmethod
+            def kinds(cls): return [one.__name__ for one in cls.__subclasses__()]
+        class Disc(Shape): pass
+        """,
+        """
+        class Plain: pass
+        class First(Plain): size = 1
+        class Second(Plain): size = 2
+        class Below(First): size = 3
+        class Ring(lab.Shape): pass
+        same(lambda: Second.size)
+        same(lambda: [(one.size, len(one.__subclasses__())) for one in Plain.__subclasses__()])
+        same(lab.Shape.kinds)
+        """,
+    ),
+    "classes that enter themselves in a registry": (
+        """
+        NAMES = []
+        class Plugin:
+            def __init_subclass__(cls): NAMES.append(cls.__name__)
+        class Counting(type):
+            count = 0
+            def __init__(cls, *parts): Counting.count += 1
+        """,
+        """
+        class Own:
+            names = []
+            def __init_subclass__(cls): Own.names.append(cls.__name__), super().__init_subclass__()
+        class A(Own): pass
+        class B(Own, lab.Plugin, metaclass=lab.Counting): pass
+        same(lambda: (A.__name__, list(Own.names)))
+        same(lambda: (B.__name__, list(Own.names), list(lab.NAMES), lab.Counting.count))
+        assert type(fetch(B)) is B and (Own.names, lab.NAMES, lab.Counting.count) == (["A", "B"], ["B"], 1)
+        """,
+    ),
+    "all that a class of the script has": (
+        "",
+        """
+        import dataclasses, enum
+        class Defaults: z = 1
+        class Config(Defaults): z = 1; a = 2; m = 3
+        class Access(enum.Flag): READ = 1; WRITE = 2; BOTH = 3; LOOK = 1
+        @dataclasses.dataclass(slots=True)
+        class Point: x: int
+        same(lambda: [name for name in vars(Config) if name[0] != "_"])
+        same(lambda: (list(Access.__members__), Access.LOOK is Access.READ, Access.BOTH))
+        same(lambda: (Point(1), hasattr(Point(1), "__dict__")))
+        """,
+    ),
+    "classes that are registered with an abstract one": (
+        "import abc\nclass Sized(abc.ABC): pass",
+        """
+        class Box: pass
+        for kind in (object, int, Box):
+            kind is object or lab.Sized.register(kind)
+            same(lambda: (isinstance(1, lab.Sized), isinstance(Box(), lab.Sized)))
+        """,
+    ),
+    "values of a context or a thread": (
+        """
+        import contextvars, sqlite3, threading
+        UNIT, local = contextvars.ContextVar("unit", default="m"), threading.local()
+        def query():
+            if not hasattr(local, "connection"):
+                local.connection = sqlite3.connect(":memory:")
+            return local.connection.execute("select 1").fetchone(), UNIT.get(), getattr(local, "depth", None)
+        """,
+        """
+        same(lab.query)
+        token, lab.local.depth = lab.UNIT.set(["km"]), 2
+        same(lab.query)
+        lab.UNIT.get().append("h")
+        same(lab.query)
+        lab.UNIT.reset(token)
+        del lab.local.depth
+        same(lab.query)
+        """,
+    ),
+    "objects that are held weakly": (
+        "import weakref\nBY_NAME, ALL = weakref.WeakValueDictionary(), weakref.WeakSet()\nclass Cell: pass",
+        """
+        lab.BY_NAME["a"] = cell = lab.Cell()
+        lab.ALL.add(cell)
+        cell.size = 4
+        same(lambda: [one.size for one in (*lab.BY_NAME.values(), *lab.ALL)])
+        """,
+    ),
+    "globals that are gone through": (
+        "",
+        """
+        def case_b(): return RATE
+        def case_a(): return 2
+        RATE = 1
+        same(lambda: case_a())
+        same(lambda: [(name, f()) for name, f in list(globals().items()) if name.startswith("case_")])
+        for RATE in (5, 6):
+            same(lambda: globals().get("rate".upper(), 0))
+        """,
+    ),
+    "a patched method of a library's class": (
+        "import fractions\ndef near(): return fractions.Fraction(1, 3).limit_denominator(2)",
+        """
+        from unittest import mock
+        with mock.patch.object(lab.fractions.Fraction, "limit_denominator", lambda self, most: "patched"):
+            same(lab.near)
+        same(lab.near)
         """,
     ),
     "a model that is loaded on first use stays warm": (
@@ -254,3 +366,19 @@ def test_coverage_sees_what_ran_on_local_workers(local):
         for words in ("run main.py", "combine --quiet", "report --fail-under=100"):
             subprocess.run([sys.executable, "-m", "coverage", *words.split()], check=True)
     """)
+
+
+@pytest.mark.parametrize(
+    ("use", "needs_all"),
+    [
+        ("globals()[name]", False),
+        ("globals().update(name)", False),
+        ("globals().get('x', 0)", False),
+        ("'x' not in globals()", False),
+        ("globals().get('x' + name)", True),
+        ("name in globals()", True),
+        ("[one for one in globals()]", True),
+    ],
+)
+def test_all_globals_are_sent_only_where_a_missing_one_would_not_raise(use, needs_all):
+    assert lookups_in(eval(f"lambda name: {use}").__code__).goes_through_all is needs_all

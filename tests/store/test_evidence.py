@@ -112,6 +112,24 @@ def test_files_count_wherever_they_are_read_for_an_item(desk, place):
     desk.run(ATTEMPT + source)
 
 
+def test_what_an_item_finds_without_naming_it_counts(desk):
+    write_files(desk.folder, {"lab.py": "import contextvars\nRATE = contextvars.ContextVar('rate')"})
+    source = """
+    import lab
+    class Base: pass
+    class Found(Base): rate = 1
+    def by_subclass(_): return Base.__subclasses__()[0].rate
+    def by_context(_): return lab.RATE.get()
+    def by_globals(_): return globals().get("speed".upper())
+
+    for SPEED in (1, 2):
+        Found.rate = SPEED
+        lab.RATE.set(SPEED)
+        assert [pmap(f, [0], journal=f.__name__) for f in (by_subclass, by_context, by_globals)] == [[SPEED]] * 3
+    """
+    desk.run(ATTEMPT + source)
+
+
 def test_what_an_item_wrote_is_not_its_input(desk):
     source = """
     LOG = "log.txt"

@@ -21,7 +21,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
-from workers.serialize import annotations
+from workers.serialize import annotations, classes
 from workers.serialize.generators import global_home
 from workers.serialize.lookups import lookups_in
 
@@ -193,7 +193,7 @@ def mend(value: Any, reduced: Any) -> Any:
         if reduced is NotImplemented and (home := global_home(value)):
             return pkgutil.resolve_name, (":".join(home),)
         return reduced
-    make, arguments, state, _, _, set_state = reduced
+    make, arguments, state, _, _, set_state = classes.faithful(value, reduced) if isinstance(value, type) else reduced
     if isinstance(value, type):
         if value not in _defined_elsewhere:
             _defined_here.add(value)
@@ -204,10 +204,12 @@ def mend(value: Any, reduced: Any) -> Any:
         return make, arguments, (set_state, state), None, None, _set_other_function_state
     used = state[1]["__globals__"]
     lookups = lookups_in(value.__code__)
-    for name in (lookups.names & value.__globals__.keys()) - used.keys():
+    for name in [name for name in lookups.among(value.__globals__) if name not in used]:
         with contextlib.suppress(Exception):  # the word may be there by chance, and must not fail the call
             annotations.Pickler(io.BytesIO(), 5, lambda buffer: False).dump(value.__globals__[name])
             used[name] = value.__globals__[name]
+    if lookups.goes_through_all:  # and meets them in the script's order
+        used.update({name: used.pop(name) for name in list(value.__globals__) if name in used})
     for name, kept in (stays_home.get() or {}).items():
         if name in used and used[name] is kept:
             del used[name]
@@ -311,5 +313,8 @@ def _set_main_function_state(function: types.FunctionType, setter_and_state: tup
         loading.loaded.globals.update(slots["__globals__"])
         loading.loaded.looks_up_names |= lookups_in(function.__code__).possible
         namespace.bind(slots["__globals__"])
+        for name in slots["__globals__"] if lookups_in(function.__code__).goes_through_all else ():
+            if name in namespace.values:
+                namespace.values[name] = namespace.values.pop(name)
         slots = slots | {"__globals__": {}}
     set_state(function, (attributes, slots))

@@ -1,12 +1,14 @@
 """Knowing an object again: by where a module keeps it, or by its identity in this process."""
 
 import contextlib
+import contextvars
 import functools
 import importlib
 import sys
+import threading
 import types
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 # Naming an object by where a module keeps it, so that another process can use its own in its place.
 
@@ -58,14 +60,39 @@ class FunctionParts(dict[str, Any]):
             (f.__kwdefaults__ if kind == "<keyword" else vars(f)).pop(key or name)
 
 
+class ContextParts(dict[str, Any]):
+    """The value that a ContextVar has been given in this context, if any."""
+
+    _NAME = "<current>"
+    _first_tokens: ClassVar[dict[Any, Any]] = {}
+
+    def __init__(self, variable: contextvars.ContextVar[Any]) -> None:
+        super().__init__({} if (value := variable.get(Absent)) is Absent else {self._NAME: value})
+        self._variable = variable
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._first_tokens.setdefault(self._variable, self._variable.set(value))
+
+    def __delitem__(self, name: str) -> None:
+        if (token := self._first_tokens.pop(self._variable, None)) is not None:  # there is no other way to unset one
+            self._variable.reset(token)
+
+
+def is_per_thread(value: object) -> bool:
+    return issubclass(type(value), contextvars.ContextVar | threading.local)
+
+
 def members(value: Any) -> Mapping[Any, Any]:
     """What the next step of a path chooses among. Runs none of the object's own code."""
     if issubclass(type(value), dict):
         return value  # type: ignore[no-any-return]
     if type(value) is types.FunctionType:
         return FunctionParts(value)
+    if type(value) is contextvars.ContextVar:
+        return ContextParts(value)
+    base = threading.local if issubclass(type(value), threading.local) else object
     try:
-        found = vars(value) if issubclass(type(value), type) else object.__getattribute__(value, "__dict__")
+        found = vars(value) if issubclass(type(value), type) else base.__getattribute__(value, "__dict__")
     except AttributeError:
         return {}
     return found  # type: ignore[no-any-return]

@@ -4,12 +4,19 @@ import dis
 import functools
 import re
 import types
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 _EVALUATORS = frozenset({"eval", "exec", "globals"})
 _TAKE_FORMULAS = frozenset({"from_formula", "dmatrix", "dmatrices", "model_matrix", "ols", "glm", "logit", "mixedlm"})
 _MAY_LOOK_UP = _EVALUATORS | _TAKE_FORMULAS | {"query", "f_globals", "__main__", "numexpr", "ne"}
+_OF_THE_INTERPRETER = re.compile(r"__.*__|_+|_i*\d*|_[dio]h|_exit_code|In|Out|exit|quit|get_ipython|open")
+"""Python's and IPython's own globals."""
+_NARROW_USE = re.compile(
+    r"globals CALL (LOAD_(?!ATTR|METHOD)|update|get LOAD_CONST (LOAD_(?!ATTR|METHOD)\w+ )?CALL)"
+    r"|LOAD_CONST globals CALL CONTAINS_OP"
+)
+"""In bytecode: `globals()[...]`, `globals().update(...)`, `globals().get("x")` and `"x" in globals()`."""
 _WORD = re.compile(r"[^\W\d]\w*")
 _PANDAS_VARIABLE = re.compile(r"(?<!\w)@([^\W\d]\w*)")
 _FORMULA = re.compile(r"[\w)]\s*~\s*[\w(]")
@@ -24,6 +31,15 @@ class Lookups(NamedTuple):
     possible: bool
     names: frozenset[str]
     """Those that its own strings spell out."""
+    goes_through_all: bool
+    """Whether it uses `globals()` in a way that gives no error for one that is missing."""
+
+    def among(self, values: Mapping[str, Any]) -> list[str]:
+        """The names of the globals that it may find."""
+        if not self.goes_through_all:
+            return sorted(self.names & values.keys())
+        own = (name for name, value in list(values.items()) if not issubclass(type(value), types.ModuleType))
+        return [name for name in own if not _OF_THE_INTERPRETER.fullmatch(name)]
 
 
 @functools.lru_cache(1024)
@@ -39,7 +55,22 @@ def lookups_in(code: types.CodeType) -> Lookups:
         for text in _strings(global_names(code, "LOAD_CONST")):  # which leaves the docstring out
             is_formula = _FORMULA.search(text) and not _TAKE_FORMULAS.isdisjoint(mentioned)
             names.update((_WORD if any_word or is_formula else _PANDAS_VARIABLE).findall(text))
-    return Lookups(not _MAY_LOOK_UP.isdisjoint(mentioned), frozenset(names))
+    is_possible = not _MAY_LOOK_UP.isdisjoint(mentioned)
+    return Lookups(is_possible, frozenset(names), "globals" in mentioned and _goes_through_globals(code))
+
+
+def _goes_through_globals(code: types.CodeType) -> bool:
+    """Not if it only subscripts or fills them, or asks for a name that it spells out."""
+    if "globals" in code.co_names:
+        words = (_word_for(step) for step in dis.get_instructions(code) if step.opname not in ("PRECALL", "PUSH_NULL"))
+        if "globals CALL" in _NARROW_USE.sub("", " ".join(words)):
+            return True
+    return any(_goes_through_globals(inner) for inner in code.co_consts if type(inner) is types.CodeType)
+
+
+def _word_for(step: dis.Instruction) -> str:
+    is_name = step.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
+    return step.argval if is_name and step.argval in ("globals", "get", "update") else step.opname
 
 
 def may_have_failed(error: BaseException, by_call: bool) -> bool:

@@ -9,13 +9,14 @@ import pickle
 import sys
 import threading
 import types
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from workers.errors import PayloadError
 from workers.protocol.parcel import INLINE_LIMIT, Parcel, Payload, Ref, copy_of
-from workers.serialize import annotations, buffers, by_value, caches, generators, sentinels, travelling
+from workers.serialize import annotations, buffers, by_value, caches, classes, generators, sentinels, travelling
 from workers.serialize.by_value import Loaded, Namespace
 from workers.serialize.lookups import mentioned_names
 from workers.serialize.streams import Streams
@@ -35,7 +36,15 @@ def _reduce_for_library(value: Any) -> Any:
         return _read_only_trial, (kind, vars(value))
     if kind.__name__ == "Core" and kind.__module__ == "loguru._logger" and value is sys.modules["loguru"].logger._core:
         return _own_sinks, ()
+    if kind in (weakref.WeakSet, weakref.WeakValueDictionary, weakref.WeakKeyDictionary):
+        return kind, (), list(value if kind is weakref.WeakSet else value.items()), None, None, _fill_weakly
     return NotImplemented
+
+
+def _fill_weakly(container: Any, members: list[Any]) -> None:
+    """What keeps them alive in the script is not here."""
+    container.update(members)
+    container._kept_alive = members
 
 
 def _read_only_trial(kind: Any, attributes: dict[str, Any]) -> Any:
@@ -307,12 +316,14 @@ def loads_into(payload: Payload, into: Namespace | None, unpickle: Callable[...,
     outer = loading.namespace, loading.loaded, _opening.parcel
     loading.namespace = into
     loading.loaded = loaded = Loaded()
+    hooks_run = classes.hooks_run
     try:
         if isinstance(payload, bytes):
             loaded.value = unpickle(payload)
         else:
             _opening.parcel = payload
             loaded.value = unpickle(payload.parts[0], buffers=payload.parts[1:])
-        return loaded
+        # Now that its classes exist, a second load undoes what making them has done to the values that came along.
+        return loaded if into is None or classes.hooks_run == hooks_run else loads_into(payload, into, unpickle)
     finally:
         loading.namespace, loading.loaded, _opening.parcel = outer

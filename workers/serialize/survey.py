@@ -126,6 +126,8 @@ class Survey:
             self._take_instance(value)
 
     def _take_function(self, f: types.FunctionType) -> None:
+        if lookups_in(f.__code__).goes_through_all:
+            raise _Unsurveyable
         self.functions.append(f)
         self._watch(_FUNCTION_PARTS, f)
         self._take_each(f.__closure__ or ())

@@ -1,5 +1,6 @@
 """A module taken apart into values that each have a path, and writing such values back. For both sides."""
 
+import abc
 import collections
 import enum
 import functools
@@ -9,6 +10,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from workers import cpython
 from workers.serialize import annotations, buffers, caches, generators, homes
 from workers.serialize.by_value import importable
 from workers.serialize.homes import Absent, Home, Path, cached_by_type
@@ -21,7 +23,7 @@ MOST_MEMBERS = 256
 _LONGEST_CONSTANT = 2048
 _PLAIN_BASES = ("builtins", "abc", "typing")
 _PICKLING_METHODS = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__", "__slots__", "__getnewargs__")
-_CLEARINGS, _CASES, _BASES = "<clearings>", "<cases>", "<bases>"
+_CLEARINGS, _CASES, _BASES, _REGISTERED = "<clearings>", "<cases>", "<bases>", "<registered "
 
 
 def is_constant(value: Any) -> bool:
@@ -40,6 +42,11 @@ def is_code(value: object, name: object) -> bool:
         return True
     inside = homes.members(value) if callable(value) and not issubclass(kind, dict) else {}
     return "__wrapped__" in inside or is_same(inside.get("__name__"), name)
+
+
+def is_made_by_each_import(value: object, name: object) -> bool:
+    """A worker has its own of these, and only their members follow."""
+    return is_code(value, name) or homes.is_per_thread(value)
 
 
 def is_data_branch(value: Any) -> bool:
@@ -83,6 +90,8 @@ def members_of(value: Any) -> dict[Any, Any]:
     if issubclass(kind, types.ModuleType):  # its submodules are put there by their import
         name = found.get("__name__")
         found = {key: one for key, one in found.items() if one is not sys.modules.get(f"{name}.{key}", Absent)}
+    elif homes.is_per_thread(value):  # any other object in a `threading.local` is what a thread sets up for itself
+        return {key: one for key, one in found.items() if is_constant(one) or key == "<current>"}
     elif issubclass(kind, enum.EnumType):
         found = {key: one for key, one in found.items() if type(one) is types.FunctionType and key[0] != "_"}
     elif issubclass(kind, type) and not project.is_users(kind.__module__) and kind.__name__ not in ("type", "ABCMeta"):
@@ -99,9 +108,23 @@ def members_of(value: Any) -> dict[Any, Any]:
             return {"<wrapped>": wrapped}
     elif not issubclass(kind, type | types.FunctionType):
         return {}
+    found |= _virtual_subclasses(value)
     if has_outdated_bases(value):
         found[_BASES] = value.__bases__
     return {key: one for key, one in found.items() if not _is_bookkeeping(key, one)}
+
+
+def _virtual_subclasses(value: Any) -> dict[str, type]:
+    registered = cpython.registered_with(value) if issubclass(type(value), abc.ABCMeta) else []
+    named = {f"{_REGISTERED}{one.__module__}.{one.__qualname__}>": one for one in registered}
+    return dict(sorted(named.items()))
+
+
+def hidden_members(value: Any) -> list[Any]:
+    """Those that it keeps where the garbage collector does not show them."""
+    if homes.is_per_thread(value):
+        return [part for pair in homes.members(value).items() for part in pair]
+    return cpython.registered_with(value)
 
 
 def has_outdated_bases(value: Any) -> bool:
@@ -120,9 +143,13 @@ def _present_bases(kind: type) -> tuple[type, ...]:
 
 
 def member(parent: Any, key: Any) -> Any:
-    if key in ("<wrapped>", _CLEARINGS, _CASES, _BASES):
+    if key in ("<wrapped>", _CLEARINGS, _CASES, _BASES) or _is_registration(parent, key):
         return members_of(parent).get(key, Absent)
     return homes.members(parent).get(key, Absent)
+
+
+def _is_registration(parent: Any, key: Any) -> bool:
+    return issubclass(type(parent), abc.ABCMeta) and key.startswith(_REGISTERED)
 
 
 def at(start: Any, path: Path) -> Any:
@@ -152,6 +179,9 @@ def store(parent: Any, key: Any, value: Any) -> None:
         return
     if key == _BASES:
         parent.__bases__ = _present_bases(parent) if value is Absent else value
+    elif _is_registration(parent, key):
+        if issubclass(type(value), type) and value is not Absent:  # it cannot be undone
+            parent.register(value)
     elif issubclass(type(parent), type):
         if value is not Absent:
             type.__setattr__(parent, key, value)

@@ -145,8 +145,8 @@ class Manifest(NamedTuple):
     """When the script last wrote each of its own globals that `everywhere` has assigned."""
     patches: Mapping[Home, Reference | str] = {}
     """What the script has put in place of a library's attributes that the call names, or why it cannot be sent."""
-    imports: tuple[str, ...] = ()
-    """Modules that the call needs though it does not name them."""
+    subclasses: Reference | str = ""
+    """If the call asks for `__subclasses__`: the list of those that it may find, or why that cannot be sent."""
     files: Mapping[str, Mapping[str, tuple[int, bool]]] = {}
     """By group, what `include=` names: each file's digest, and whether it is executable."""
     script_waits: bool = False

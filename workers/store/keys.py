@@ -399,6 +399,7 @@ class Digester:
             # A lock, a connection or an open file. Each worker has its own, of which only the name can matter.
             names = [getattr(value, name, None) for name in ("name", "filename")]
             own = attributes_of(value) if _is_users_class(kind) else None
+            own = (dict(homes.members(value)) or own) if homes.is_per_thread(value) else own
             return self._in_order(b"?", (kind, own, *(name for name in names if type(name) is str)))
         if isinstance(reduced, str):
             return self._in_order(b"g", (getattr(value, "__module__", None), reduced))

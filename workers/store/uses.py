@@ -32,6 +32,7 @@ from workers.evidence.catalogue import (
 )
 from workers.evidence.files import may_be_a_path
 from workers.serialize import annotations, generators, homes
+from workers.serialize.lookups import lookups_in
 from workers.snapshot import project
 from workers.snapshot.settings import TOPICS, log_destinations
 from workers.snapshot.surroundings import is_left_to_workers
@@ -197,6 +198,11 @@ class Uses:
     def _finish(self) -> None:
         while self._waiting:
             self._waiting.popleft()()
+            for cls in self.classes if not self._waiting and "__subclasses__" in self._words else ():
+                if self._is_new(label := f"{cls.__module__}:{cls.__qualname__}.__subclasses__", cls):
+                    self._leads[label.replace(".__subclasses__", "{}")].add(
+                        self._add_value(label, type.__subclasses__(cls))
+                    )
         self._find_caches()
         for cls in self.classes if self._words & _LOOK_FOR_MEMBERS else ():  # then a new one matters too
             names = {*keys.members_of(cls), *annotations.names_in(cls)}
@@ -272,7 +278,7 @@ class Uses:
         self._strings[label] |= code.strings
         self._words |= code.attributes | code.globals
         held = [name for level, name in code.imports for name in _imported(level, name, code, f.__globals__)]
-        for name in sorted(code.globals):
+        for name in sorted(code.globals.union(lookups_in(f.__code__).among(f.__globals__))):
             if issubclass(type(value := f.__globals__.get(name, homes.Absent)), types.ModuleType):
                 self._note(own := f"{module}:{name}", value.__name__.encode())
                 leads |= {own} | self._add_module(value.__name__, None if name in code.passed else code)

@@ -9,7 +9,7 @@ import types
 import weakref
 from typing import Any
 
-from workers.serialize import annotations, buffers, sentinels
+from workers.serialize import annotations, buffers, classes, sentinels
 from workers.serialize.by_value import importable, is_by_value, repair
 from workers.serialize.by_value import load_cached as load_cached
 from workers.serialize.caches import CachedFunction
@@ -60,7 +60,7 @@ class _Pickler(annotations.Pickler, _ByName):  # type: ignore[misc]
         if not isinstance(obj, type) or not is_by_value(reduced):
             return repair(obj, reduced) or reduced
         _complete.add(obj)
-        make, arguments, state, _, _, set_state = reduced
+        make, arguments, state, _, _, set_state = classes.faithful(obj, reduced)
         name = obj.__qualname__ if obj.__module__ == "__main__" else ""
         return find_class, (name, make, arguments), (set_state, state), None, None, fill_class
 

@@ -17,7 +17,7 @@ from workers.protocol import messages, requests
 from workers.protocol.bundles import bundle
 from workers.protocol.calls import Call, CallSpec, Fault
 from workers.protocol.parcel import Payload, Ref
-from workers.serialize import buffers, caches, lookups, streams
+from workers.serialize import buffers, caches, classes, lookups, streams
 from workers.serialize.by_value import Namespace
 from workers.snapshot.entering.follower import Follower
 from workers.threads import in_background, on_main_thread
@@ -37,6 +37,7 @@ class FollowingCall(Running):
     """None until the process has been told where it was launched from."""
     files: "IncludedFiles | None" = None
     group = ""
+    _hooks_run = 0
 
     def __init__(self, place: str, cells: Cells | None, namespace: Namespace | None) -> None:
         super().__init__(place, cells, namespace)
@@ -73,6 +74,9 @@ class FollowingCall(Running):
             self.enter_state(number)
 
     def note_imports(self) -> None:
+        if self._hooks_run != classes.hooks_run:  # the script's modules already show what those did there
+            self._hooks_run = classes.hooks_run
+            self.start_afresh(())
         if self.follower is not None:
             self.follower.catch_up()
 

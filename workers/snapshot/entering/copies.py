@@ -235,7 +235,7 @@ class ModuleCopy:
         if entry.kind is Kind.OWN:
             for value in (own, contents.member(parent, path[-1])) if entry.made_by else ():
                 if value is not Absent and contents.has_label(value, entry.digest):
-                    return self._opened(path, value) if contents.is_code(value, path[-1]) else value
+                    return self._opened(path, value) if contents.is_made_by_each_import(value, path[-1]) else value
             return _DIFFERENT
         value = self._candidate(path, entry)
         if entry.kind is Kind.BRANCH:

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from workers.errors import PayloadError
 from workers.protocol.parcel import Parcel, Payload, private_copy
-from workers.serialize import caches, functions, generators, homes, pickling, streams
+from workers.serialize import caches, classes, functions, generators, homes, pickling, streams
 from workers.serialize.by_value import HandleNamespace, Namespace, Write
 from workers.serialize.homes import Home, Path
 from workers.snapshot import contents, guesses, import_hooks, settings, values
@@ -83,6 +83,8 @@ class Follower:
         self._begun: list[ModuleCopy] = []
         self._recorded: dict[ModuleCopy, dict[Path, tuple[Any, int]]] | None = None
         self._modules_loaded = 0
+        self._subclasses: list[type] = []
+        """Their bases hold them only weakly."""
         values.find_home = self.find
         import_hooks.watch(self._matters, self._around_import)
 
@@ -118,6 +120,9 @@ class Follower:
         caches.forget_users_of(due)
         self._modules_loaded = 0
         self.lasting = {name: self._lasting(name, content) for name, content in manifest.lasting.items()}
+        if manifest.subclasses:
+            self._subclasses = self._lasting("subclasses", manifest.subclasses)
+            classes.list_in_order(self._subclasses)
 
     def reset(self, modules: Collection[str]) -> None:
         """The next snapshot finds every module out of date, and these gone."""
@@ -138,8 +143,7 @@ class Follower:
         """After a call has been loaded, which may have imported."""
         if self._modules_loaded != len(sys.modules):
             for name, source in self.code.items():
-                is_due = name in self.manifest.imports or any(map(_is_loaded, source.registers_with))
-                if is_due and name not in sys.modules:
+                if name not in sys.modules and any(map(_is_loaded, source.registers_with)):
                     importlib.import_module(name)
             self._patches.follow(self.manifest.patches)
             settings.restore_filter_order()

@@ -10,12 +10,12 @@ import types
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from workers.serialize import generators, homes, pickling
+from workers.serialize import classes, generators, homes, pickling
 from workers.serialize.homes import Home
 from workers.serialize.lookups import global_names, lookups_in, mentioned_names, strings_in
 from workers.signal_handlers import reraise_if_from_handler
 from workers.snapshot import contents, project, values
-from workers.snapshot.manifest import Kind, Manifest, Part, Reference, described, part_of
+from workers.snapshot.manifest import Manifest, Part, Reference, described, part_of
 from workers.snapshot.surroundings import describes_a_machine
 from workers.snapshot.taking.tables import Slot, WatchedModule
 
@@ -23,7 +23,7 @@ from workers.snapshot.taking.tables import Slot, WatchedModule
 # Only cost depends on this. A large value that it misses is a stand-in on the worker, which gets it or raises.
 
 _LOOK_ANYWHERE = frozenset({"getattr", "globals", "vars", "eval", "exec", "__dict__"})
-_EXTENDED_CLASSES = {"pandas": ("DataFrame", "Series", "ReachIndex"), "xarray": ("Dataset", "DataArray")}
+_EXTENDED_CLASSES = {"pandas": ("DataFrame", "Series", "Index"), "xarray": ("Dataset", "DataArray")}
 """Scripts register accessors with these."""
 
 ReachIndex = Mapping[Any, list[Any]]
@@ -38,6 +38,8 @@ class Reach(NamedTuple):
     holders: list[tuple[Home, Mapping[str, Any]]]
     """The modules and classes of those, in which the script may have replaced something."""
     looks_up_names: bool
+    classes: list[type]
+    """The user's."""
 
 
 def reach_key(code: Iterable[Any]) -> frozenset[Hashable]:
@@ -48,7 +50,7 @@ def reach_key(code: Iterable[Any]) -> frozenset[Hashable]:
 def reach(code: Iterable[Any], index: ReachIndex) -> Reach:
     """`code` is what pickling the call has met: functions, classes and modules."""
     names, strings, libraries, modules = set[str](), set[str](), set[str](), dict[str, Any]()
-    waiting, seen, looks_up = list(code), set[int](), False
+    waiting, seen, looks_up, kinds = list(code), set[int](), False, list[type]()
     for one in waiting:
         if id(one) in seen:
             continue
@@ -70,6 +72,7 @@ def reach(code: Iterable[Any], index: ReachIndex) -> Reach:
                 waiting += [name for place in (sys.modules.get(module or ""), *held) for name in index.get(place, ())]
             waiting += [sys.modules[name] for name in used if name in sys.modules and name not in one.__globals__]
         elif issubclass(type(one), type):
+            kinds.append(one)
             found = {base.__name__ for base in one.__mro__ if project.is_users(base.__module__)}
         if callable(one) and type(module := getattr(one, "__module__", None)) is str and not project.is_users(module):
             libraries.add(module.partition(".")[0])
@@ -77,10 +80,11 @@ def reach(code: Iterable[Any], index: ReachIndex) -> Reach:
             waiting += index.get(name, ())
         names |= found
     libraries |= {name.partition(".")[0] for name in modules if not project.is_users(name)}
-    return Reach(frozenset(names), frozenset(strings), frozenset(libraries), _holders(modules, names), looks_up)
+    holders, own = _holders(modules, kinds, names), [one for one in kinds if project.is_users(one.__module__)]
+    return Reach(frozenset(names), frozenset(strings), frozenset(libraries), holders, looks_up, own)
 
 
-def _holders(modules: dict[str, Any], names: set[str]) -> list[tuple[Home, Mapping[str, Any]]]:
+def _holders(modules: dict[str, Any], kinds: list[type], names: set[str]) -> list[tuple[Home, Mapping[str, Any]]]:
     found = [
         module for name, module in modules.items() if not project.is_users(name) and not project.is_of_library(name)
     ]
@@ -90,9 +94,22 @@ def _holders(modules: dict[str, Any], names: set[str]) -> list[tuple[Home, Mappi
             one for name in names & inside.keys() if type(one := inside[name]) is types.ModuleType and one not in found
         ]
     holders: list[tuple[Home, Mapping[str, Any]]] = [((one.__name__, ()), vars(one)) for one in found if one is not sys]
-    classes = [(module, (name,)) for module, listed in _EXTENDED_CLASSES.items() for name in listed]
+    extended = [
+        vars(sys.modules[module]).get(name)
+        for module in _EXTENDED_CLASSES.keys() & sys.modules.keys()
+        for name in _EXTENDED_CLASSES[module]
+    ]
+    named = [
+        one
+        for one in (*kinds, *extended, *(inside.get(name) for _, inside in holders for name in names))
+        if isinstance(one, type)
+    ]
+    bases = {base for one in named for base in one.__mro__ if not names.isdisjoint(vars(base)) or base in extended}
+    found_at = {home: base for base in bases if (home := contents.home_in_a_library(base)) and home[0] != "builtins"}
     return holders + [
-        (home, homes.members(homes.at(sys.modules[home[0]], home[1]))) for home in classes if home[0] in sys.modules
+        (home, vars(base))
+        for home, base in sorted(found_at.items(), key=lambda pair: pair[0])
+        if not project.is_of_library(home[0])
     ]
 
 
@@ -110,9 +127,8 @@ def is_a_patch(value: object) -> bool:
 
 @functools.lru_cache(4096)
 def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    return frozenset(mentioned_names(code)), frozenset(filter(str.isidentifier, strings_in(code))) | lookups_in(
-        code
-    ).names
+    texts = frozenset(filter(str.isidentifier, strings_in(code))) | lookups_in(code).names
+    return frozenset(mentioned_names(code)), texts
 
 
 # The script's globals that went to workers with code that stays there: a kept value's, or an `everywhere` call's.
@@ -279,9 +295,12 @@ class Moment:
         patches = {home: pickled_or_why_not(value) for home, value in use.find_patches()} if use.reach.holders else {}
         entries = {home: slot.entry for home, slot in large.items()}
         lasting = self._changing.lasting(use.reach.names, has_handles or use.reach.looks_up_names)
-        varying = entries, self._changing.claimed(use.reach.names), patches, files[0], lasting
+        asks_for_subclasses = "__subclasses__" in use.reach.names
+        subclasses = pickled_or_why_not(classes.descendants(use.reach.classes)) if asks_for_subclasses else ""
+        varying = entries, self._changing.claimed(use.reach.names), patches, files[0], lasting, subclasses
         if (last := use.snapshots.get(waits)) is None or last[0] != varying:
-            pickles = {one: part_of(one) for one in (*patches.values(), *lasting.values()) if isinstance(one, bytes)}
+            sent = (*patches.values(), *lasting.values(), subclasses)
+            pickles = {one: part_of(one) for one in sent if isinstance(one, bytes)}
             manifest = self.base._replace(
                 clock=max([self.base.clock, *varying[1].values(), *(one.written_at for one in entries.values())]),
                 large=entries,
@@ -289,7 +308,7 @@ class Moment:
                 claimed=varying[1],
                 patches={home: _reference(one, pickles) for home, one in patches.items()},
                 lasting={name: _reference(one, pickles) for name, one in lasting.items()},
-                imports=self._subclassing() if "__subclasses__" in use.reach.names else (),
+                subclasses=_reference(subclasses, pickles),
                 files=files[0],
                 script_waits=waits and any(one.large_paths for one in self._modules.values()),
             )
@@ -332,22 +351,6 @@ class Moment:
         return {name: self._environment.get(name) for name in read if not describes_a_machine(name)} | dict(
             self.base.variables
         )
-
-    def _subclassing(self) -> tuple[str, ...]:
-        """The modules that add to what `__subclasses__` gives for a class of another."""
-
-        def extends_another(value: Any, module: str) -> bool:
-            return isinstance(value, type) and any(
-                base.__module__ in self._modules.keys() - {module} for base in value.__bases__
-            )
-
-        own = (
-            (name, slot)
-            for name, one in self._modules.items()
-            for slot in one.slots.values()
-            if slot.entry.kind is Kind.OWN
-        )
-        return tuple(dict.fromkeys(name for name, slot in own if extends_another(slot.value, name)))
 
 
 def _reference(pickled: bytes | str, parts: Mapping[bytes, Part]) -> Reference | str:

@@ -1,5 +1,6 @@
 """One project module as the script has it: a table of its values, and an exact test of whether any has changed."""
 
+import abc
 import contextlib
 import enum
 import functools
@@ -41,6 +42,12 @@ class Slot(NamedTuple):
     """Objects that would be others after a change that neither its identity nor a pickle shows."""
 
 
+class _Hiding(NamedTuple):
+    """A holder that has `contents.hidden_members`."""
+
+    value: Any
+
+
 class Unchanged:
     """Whether some objects still hold what they held. This runs before every call, so C does the work."""
 
@@ -48,6 +55,7 @@ class Unchanged:
         """`holders` are compared by the identities of their members, and `leaves` by their pickle."""
         self._holders, self._leaves, self._opaque, self._homes = holders, leaves, opaque, found_at
         self._dicts = [one for one in holders if type(one) is dict]
+        self._hiding = [one.value for one in holders if type(one) is _Hiding]
         self._roots = set(map(id, leaves))
         self._held = self._members()
         self._addresses = cpython.addresses_in(self._held)
@@ -71,6 +79,8 @@ class Unchanged:
     def _members(self) -> list[Any]:
         members = gc.get_referents(*self._holders)
         members += itertools.chain.from_iterable(self._dicts)  # the collector passes over keys that are strings
+        for one in self._hiding:
+            members += contents.hidden_members(one)
         return members
 
     def _pickle(self) -> values.Pickled | None:
@@ -273,7 +283,7 @@ class WatchedModule:
             return Slot(value, Entry(Kind.ALIAS, home)), {}
         if sentinels.compares_by_identity(type(value)) and not callable(value):
             sentinels.in_project.put(value, here)
-        if is_original and (type(value) is object or contents.is_code(value, path[-1])):
+        if is_original and (type(value) is object or contents.is_made_by_each_import(value, path[-1])):
             return self._own(value), self._open(value)
         if contents.is_data_branch(value) and len(homes.members(value)) <= self._room:
             self._room -= len(members := self._open(value))
@@ -291,8 +301,11 @@ class WatchedModule:
             self._holders += [value, vars(value), *(value.__closure__ or ())]
         elif type(value) is caches.CachedFunction:
             self._holders.append(vars(caches.clearings_of(value)))
+        elif homes.is_per_thread(value):
+            self._holders.append(_Hiding(value))
         elif members or contents.is_data_branch(value) or isinstance(value, type):
             self._holders += gc.get_referents(inside) if type(inside) is types.MappingProxyType else [inside]
+            self._holders += [_Hiding(value)] * issubclass(type(value), abc.ABCMeta)
         return members
 
     def _own(self, value: Any) -> Slot:
