@@ -3,7 +3,7 @@ VENV ?= .venv
 JOBS ?= 4
 LEFT_OUT ?= system or slow or long
 BIN := $(VENV)/bin
-CONDA := $(abspath $(VENV)-python3.14)
+CONDA := $(abspath $(VENV)-python3.15)
 
 .PHONY: demo test test-conda lint bench growth chaos bytecode
 
@@ -14,12 +14,12 @@ demo: $(VENV)/.run
 test: $(VENV)/.test bytecode
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(if $(SLOW),,-m "not ($(LEFT_OUT))") $(ARGS)
 
-# The tests that need no scheduler, on conda-forge's Python 3.14, which is built without some of the usual functions.
+# The tests that need no scheduler, on conda-forge's Python 3.15, which is built without some of the usual functions.
 test-conda: $(CONDA)/bin/python
 	@WORKERS_NO_LABS=1 WORKERS_REQUIRE_SYSTEMS= $(MAKE) --silent PYTHON=$< VENV=$(VENV)-conda LEFT_OUT=long test
 
 $(CONDA)/bin/python:
-	micromamba create --yes --quiet --prefix $(CONDA) --override-channels --channel conda-forge python=3.14
+	micromamba create --yes --quiet --prefix $(CONDA) --override-channels --channel conda-forge python=3.15
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .

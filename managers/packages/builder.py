@@ -42,6 +42,7 @@ _PIP_FILES = (
     *("/etc/pip.conf", "~/.pip/pip.conf", _USERS + "/pip/pip.conf", sys.prefix + "/pip.conf"),
 )
 _UV_FILES = ("/etc/uv/uv.toml", *(folder + "/uv/uv.toml" for folder in (*_SITES, _USERS)))
+_OLDEST_UV = (0, 9)
 _UV_THREADS = ("UV_CONCURRENT_INSTALLS", "UV_CONCURRENT_BUILDS", "RAYON_NUM_THREADS", "TOKIO_WORKER_THREADS")
 _UV_INDEX_VARIABLES = ("UV_INDEX", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_FIND_LINKS", "UV_CONFIG_FILE")
 _PIP_LISTS = ("index-url", "extra-index-url", "find-links", "trusted-host")
@@ -205,17 +206,23 @@ def _is_there(place: str) -> bool:
 def find_uv(cache: str, draft: str) -> str:
     own = os.path.join(cache, "uv-" + platform.machine())
     folders = [os.environ.get("PATH", ""), os.path.dirname(sys.executable), os.path.expanduser("~/.local/bin")]
-    found = shutil.which("uv", path=os.pathsep.join(folders)) or shutil.which(own)
-    if found:
-        return found
+    for found in (shutil.which("uv", path=os.pathsep.join(folders)), shutil.which(own)):
+        if found and _version_of(found) >= _OLDEST_UV:
+            return found
     say("fetching uv with pip")
     try:
         os.replace(_download_uv(os.path.join(draft, "uv")), own)
     except Problem as problem:
         raise Problem(
-            f"There is no uv, and pip could not fetch it. Put uv on PATH or in ~/.local/bin.\n{problem}"
+            "There is no uv {}.{} or later, and pip could not fetch it.".format(*_OLDEST_UV)
+            + f" Put one on PATH or in ~/.local/bin.\n{problem}"
         ) from None
     return own
+
+
+def _version_of(uv: str) -> "tuple[int, ...]":
+    said = subprocess.run([uv, "--version"], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE).stdout
+    return tuple(map(int, re.findall(rb"\d+", said)[:2]))
 
 
 def _download_uv(folder: str) -> str:
@@ -287,12 +294,12 @@ class Draft:
         own, folders = local.get("files", {}), local.get("folders", ())
         export = [self._uv, "export", "--frozen", "--no-header", "--no-annotate", "--python", self.environment]
         left_out = [f"--no-emit-package={name}" for name in folders] if local else ["--no-emit-local"]
-        run([*export, *left_out, "--quiet", "-o", "requirements.txt"], self.folder)
+        run([*export, *left_out, *local.get("choices", ()), "--quiet", "-o", "requirements.txt"], self.folder)
         with open(os.path.join(self.folder, "requirements.txt"), encoding="utf-8") as file:
             lines = file.read().replace("\\\n", " ").splitlines()
         others = [line for line in lines if _name_in(line) not in own]
         if others:
-            self._install_locked(others, [*own, *folders])
+            self._install_locked(others, [*own, *folders], local.get("choices", []))
         for line in (line for line in lines if _name_in(line) in own):
             name, condition = _name_in(line), "".join(re.findall(r" ;.*", line.partition("--hash")[0]))
             links = tempfile.mkdtemp(dir=self.folder)
@@ -305,7 +312,7 @@ class Draft:
             else:
                 self.install("--no-deps", "--no-config", f"{name} @ file://{quote(paths[own[name][0]])}{condition}")
 
-    def _install_locked(self, lines: "list[str]", local: "list[str]") -> None:
+    def _install_locked(self, lines: "list[str]", local: "list[str]", choices: "list[str]") -> None:
         first = ""
         if all("--hash" in line or "==" not in line.partition(";")[0] for line in lines):  # else any namesake would do
             try:
@@ -315,7 +322,7 @@ class Draft:
         os.environ["UV_PROJECT_ENVIRONMENT"] = self.environment
         left_out = [f"--no-install-package={name}" for name in local] or ["--no-install-local"]
         try:
-            run([self._uv, "sync", "--frozen", *left_out, "--python", self.environment], self.folder)
+            run([self._uv, "sync", "--frozen", *left_out, *choices, "--python", self.environment], self.folder)
         except Problem as second:
             raise Problem(f"{first}From the addresses in uv.lock:\n{second}") from None
 

@@ -13,6 +13,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from packaging.markers import Marker
+
 from managers.launch import ManagerError
 from managers.packages import builder
 from managers.packages.stamps import local_path
@@ -36,7 +38,7 @@ def of_lock(text: str, folder: Path) -> dict[str, str]:
     """For `Packages.files`: the lock's packages that are files on this machine, and those that are folders."""
     files: dict[str, list[str]] = {}
     folders = []
-    for package in tomllib.loads(text).get("package", ()):
+    for package in (lock := tomllib.loads(text)).get("package", ()):
         source = package.get("source", {})
         listed = [*package.get("wheels", ()), package.get("sdist", {})]
         within = folder / local_path(source.get("registry", ""))
@@ -47,8 +49,31 @@ def of_lock(text: str, folder: Path) -> dict[str, str]:
             files.setdefault(package["name"], []).extend(here)
         elif source.keys() & {"editable", "virtual", "directory"}:
             folders.append(package["name"])
-    local = {"files": files, "folders": folders}
+    local = {"files": files, "folders": folders, "choices": _choices_as_installed(lock)}
     return archives([path for paths in files.values() for path in paths], "") | {builder.LOCAL: json.dumps(local)}
+
+
+def _choices_as_installed(lock: Mapping[str, Any]) -> list[str]:
+    """uv's flags for those of the project's extras and groups whose packages this process has."""
+    roots = [one for one in lock.get("package", ()) if "." in (one.get("source") or {}).values()]
+    chosen = [
+        (kind, name)
+        for kind, table in (("extra", "optional-dependencies"), ("group", "dev-dependencies"))
+        for name, needs in (roots[0].get(table, {}) if roots else {}).items()
+        if needs and all(map(_is_installed, needs))
+    ]
+    for rivals in lock.get("conflicts", ()):  # as a CPU and a GPU build are
+        for later in [one for one in chosen if any(rival.get(one[0]) == one[1] for rival in rivals)][1:]:
+            chosen.remove(later)
+    return ["--no-default-groups", *(f"--{kind}={name}" for kind, name in chosen)]
+
+
+def _is_installed(need: Mapping[str, str]) -> bool:
+    """A lock names the version only where it has several."""
+    if "extra" not in (marker := need.get("marker", "extra")) and not Marker(marker).evaluate():
+        return True
+    found = importlib.metadata.distributions(name=need["name"])
+    return any(one.version == need.get("version", one.version) for one in found)
 
 
 def pack(files: Mapping[str, str], name: str) -> tuple[str, str] | None:

@@ -69,6 +69,30 @@ def test_a_lock_gives_its_versions(index, cluster, installed, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_lock_gives_the_extras_and_groups_that_the_script_has(index, cluster, installed, tmp_path):
+    index.add("msgpack", "1.0")
+    index.add("tqdm", "1.0")
+    (tmp_path / "pyproject.toml").write_text(
+        '[project]\nname = "mine"\nversion = "1"\nrequires-python = ">=3.11"\n'
+        '[project.optional-dependencies]\nhad = ["msgpack"]\nlacked = ["beta", "tqdm"]\n'
+        '[dependency-groups]\ndev = ["alpha"]\nbars = ["tqdm"]\n'
+    )
+    subprocess.run(["uv", "lock", "--quiet", "--default-index", index.url], cwd=tmp_path, check=True)
+    group = add_workers(LocalManager(1, packages=tmp_path / "uv.lock"))
+    assert remote_call_fetch(installed, group).keys() == {"msgpack", "tqdm"}
+
+
+@pytest.mark.slow
+def test_a_uv_that_is_too_old_is_replaced(index, cluster, installed, tmp_path, monkeypatch):
+    told = '[ "$TOKIO_WORKER_THREADS" = 4 -o "$1" = --version ] || exit 9'  # a login node allows few threads
+    index.add("uv", "1.0", files={"uv-1.0.data/scripts/uv": f'#!/bin/sh\n{told}\nexec {shutil.which("uv")} "$@"\n'})
+    (old := tmp_path / "uv").write_text("#!/bin/sh\necho uv 0.7.22\n")
+    old.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    assert remote_call_fetch(installed, add_workers(LocalManager(1, packages=["alpha"]))) == {"alpha": "2.0"}
+
+
+@pytest.mark.slow
 def test_same_gets_past_all_that_a_laptop_has(index, cluster, installed, tmp_path, monkeypatch, capfd):
     index.add("app", "1.0", "alpha>=2", "mine", "nodeonly; sys_platform == 'linux'")
     index.add("nodeonly", "1.0")
@@ -155,7 +179,7 @@ def test_a_host_without_uv_gets_it_from_its_index(index, start_sshd, cluster, in
     server, (python, _) = start_sshd(env=index.env), make_venv(tmp_path / "bare")
     options = {"setup": f"PATH={python.parent}:/usr/bin:/bin", "env": {"HOME": tmp_path}, "packages": ["alpha"]}
     manager = SSHManager([server.host], ssh_config=server.config, **options)
-    with pytest.raises(LaunchError, match="There is no uv, and pip could not fetch it"):
+    with pytest.raises(LaunchError, match=r"There is no uv 0\.9 or later, and pip could not fetch it"):
         add_workers(manager)
     index.add("uv", "1.0", files={"uv-1.0.data/scripts/uv": f'#!/bin/sh\nexec {shutil.which("uv")} "$@"\n'})
     assert remote_call_fetch(installed, add_workers(manager)) == {"alpha": "2.0"}
