@@ -25,12 +25,14 @@ _SETTINGS = ("manager", "queue", "n", "timeout", "retries")
 _USUAL_OPTIONS = ("cpus", "gpus", "memory", "time", "partition", "account", "python", "setup", "via")
 """Hydra wants a `+` before any other."""
 
-ConfigStore.instance().store(
-    group="hydra/launcher",
-    name="workers",
-    node={"_target_": f"{__name__}.WorkersLauncher", **dict.fromkeys(_SETTINGS + _USUAL_OPTIONS)},
-    provider="hpc-workers",
-)
+# A worker gets the script's store before Hydra looks for plug-ins there, and Hydra 1.4 objects to a second entry.
+if "workers.yaml" not in ConfigStore.instance().repo.get("hydra", {}).get("launcher", {}):
+    ConfigStore.instance().store(
+        group="hydra/launcher",
+        name="workers",
+        node={"_target_": f"{__name__}.WorkersLauncher", **dict.fromkeys(_SETTINGS + _USUAL_OPTIONS)},
+        provider="hpc-workers",
+    )
 
 
 class WorkersLauncher(Launcher):
@@ -77,7 +79,7 @@ class WorkersLauncher(Launcher):
         _log.info("\t#%d : %s", number, " ".join(filter_overrides(overrides)))
         config = self._context.config_loader.load_sweep_config(self._config, list(overrides))
         with open_dict(config):
-            config.hydra.job.id = config.hydra.job.num = number
+            config.hydra.job.id, config.hydra.job.num = str(number), number
         return config
 
     def _workers(self) -> "Cluster":
