@@ -1,4 +1,4 @@
-"""Makes the two pictures of docs/watching.md from a real run: `python -m benchmarks.pictures`.
+"""Makes the two pictures of docs/troubleshooting.md from a real run: `python -m benchmarks.pictures`.
 
 It needs root, for a private Slurm, and chromium.
 """

@@ -49,6 +49,56 @@ class ClusterManager(ABC):
     Raises:
         TypeError: an unknown option, with the nearest known one.
         ValueError: a value that cannot work.
+
+    `include`:
+        - A path outside the driver's working folder keeps only its last part. `__pycache__`, `.git`, `.hg` and
+          `.ipynb_checkpoints` are left out.
+        - A file that an earlier run sent is replaced. The launch fails if any other file there differs, or if one
+          cannot be read here.
+        - If other work in the worker's folder needs another version of a file, the call runs in a temporary mirror of
+          the folder. What it writes is moved over.
+        - Installed packages with compiled parts are refused.
+
+    `packages`:
+        - An environment is reused while the requirements, your own packages, `python`, the minor version and the kind
+          of processor are the same. It appears only when it is whole, and a second build waits for the first.
+        - Files are read when the manager is made. `-r` and `-c` lines are followed. An `-e` line is left out if it
+          names a local folder, and installed as an ordinary package if it names a repository.
+        - The index comes from uv's settings on that machine, or else from pip's. Over SSH the login profile is read.
+          uv is taken from PATH or `~/.local/bin`, or else fetched by pip.
+        - `setup` also runs before the build. If it fails on the login node, the build goes on without it.
+
+    `packages="same"`:
+        - Editable packages travel as your project's code. A hardware label is dropped, so `torch 2.9.0+cpu` gives the
+          index's `2.9.0`. An index that cannot be reached is an error.
+        - A package from a wheel file, a folder or a local repository, or with a label such as `1.0+lab`, is sent from
+          the driver.
+        - A package from a URL or a remote repository is sent if it is pure Python. Otherwise that URL or commit is
+          installed.
+        - No installer records which index it used. So an index's wheel is compared with the driver's files before any
+          of its code runs. Builds for different platforms match if their Python files or their one-line summaries are
+          equal.
+        - A package that must be sent is left out, with a notice, if it is over 100 MiB or compiled for another
+          platform. A process that lacks the package, such as a named cluster's coordinator behind SSH, refuses the
+          launch.
+
+    `packages` as a list, a requirements file or a uv.lock:
+        - A wheel or source archive on the driver is sent. A folder is not. A change to either gives a new environment.
+        - A git branch or tag is looked up at the manager's first launch, and a new commit gives a new environment.
+          Name a full commit if the repository may be out of reach.
+        - A URL without `#sha256=` gives a new environment if its ETag or content has changed, or if it cannot be read.
+        - The site's index serves a uv.lock only if the lock's hashes match. Otherwise the lock's own addresses are
+          used.
+
+    `max_calls`:
+        - Replays of `everywhere` and nested inline calls do not count. In a detached job it is the number of items
+          that one process runs.
+        - The old runner's exit handlers get a minute, and the processes that it started end with it.
+        - A runner stays past the limit while it holds a kept value, or a call of its own that waits for futures.
+
+    No shell splits or expands the words of `python`. Under Apptainer and Singularity, a value in `env` that holds `$`,
+    a quote or a backslash implies `--no-eval`. `env` is set before `setup` runs. In `setup`, a block such as `if` or
+    `for` counts as one line.
     """
 
     option_types: type = Options

@@ -13,7 +13,9 @@ class ExternalManager(ClusterManager):
     After `add_workers(manager)`, run `manager.command` anywhere, with `manager.cookie` on its standard input.
 
     Raises:
-        TypeError: an option other than `include` was given. The others are for whoever starts the workers.
+        TypeError: an option other than `include` or `max_calls`. The others are for whoever starts the workers.
+
+    Such a worker dials the driver, and is never dialled. It gives up when every address has failed, or after 30 s.
     """
 
     open_ended = True

@@ -30,6 +30,16 @@ class GridEngineManager(FlagManager):
     Raises:
         TypeError: an unknown option.
         ValueError: a value that cannot work.
+
+    On Grid Engine:
+        - The parallel environment must keep a job's slots on one node.
+        - `h_vmem` limits address space, of which Python with NumPy wants a gigabyte or more.
+        - A request that no queue can meet is refused. If that check is wrong at your site, pass `options="-w n"`. A
+          job in the state Eqw fails the launch.
+        - Grid Engine forgets a job as it ends, so errors show its output but no exit code.
+        - SIGUSR2 comes the queue's `notify` time before SIGKILL. A job that is suspended is warned too, and its worker
+          takes no more work afterwards.
+        - `env` and `setup` are kept in a private file, so `script()` does not show them.
     """
 
     option_types = GridEngineOptions

@@ -165,6 +165,20 @@ class HTCondorManager(BatchManager):
     Raises:
         TypeError: an unknown option.
         ValueError: a value that cannot work.
+
+    On HTCondor:
+        - Workers need no shared folder: HTCondor carries the script there, and streams its output back. A pool that
+          forbids streaming needs `options="stream_output = false"`.
+        - A request fails if no slot could run it even when free. That covers CPUs, memory, GPUs, and `requirements` on
+          Arch, Microarch, OpSys*, Machine and Has*. For other requirements the job stays idle, and `condor_q
+          -better-analyze` says why.
+        - A job waits if the pool is busy, has no slots now, has glide-ins, or flocks to other pools. Where larger
+          slots come in some other way, pass `options="+WorkersWaitForSlots = true"`.
+        - A job that is held for its memory use is reported as out of memory. A worker's job is then removed. A
+          detached job stays held until you cancel or release it.
+        - Detached jobs with `after=` or `max_running=` are submitted on hold. A small job in the scheduler universe
+          releases them in turn, within about 20 seconds.
+        - A log folder with a line break or `$$(` in its name is refused.
     """
 
     system, program, marker = "HTCondor", "condor_submit", "#"

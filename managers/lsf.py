@@ -39,6 +39,14 @@ class LSFManager(FlagManager):
     Raises:
         TypeError: an unknown option.
         ValueError: a value that cannot work.
+
+    On LSF:
+        - Older versions lack JSON output, and memory with a unit.
+        - A job with "no suitable hosts" waits, since a host may only be closed for now. `add_workers(timeout=)` ends
+          the wait. A failed dependency or the state PSUSP fails the launch.
+        - `bkill` and `brequeue` send SIGINT, which ends the worker at once.
+        - `bsub` runs without BSUB_QUIET and BSUB_QUIET2, which would hide the job's id.
+        - `env` and `setup` are kept in a private file, so `script()` does not show them.
     """
 
     system, program, marker = "LSF", "bsub", "#BSUB"

@@ -58,6 +58,13 @@ class MPIManager(ClusterManager):
     Raises:
         TypeError: an unknown option.
         ValueError: a value that cannot work.
+
+    Calls travel over the usual links, and workers can use MPI themselves in a gang. `cpus` and `gpus` are not passed
+    to the launcher.
+
+    The manager stops Open MPI from binding each rank to one core, unless you bind or map ranks yourself, in `options`
+    or with MCA variables. If another launcher binds ranks, give it the flag that matches `cpus`. Open MPI starts no
+    more ranks than it has slots, unless you pass `options="--oversubscribe"`.
     """
 
     option_types = MPIOptions

@@ -39,6 +39,29 @@ class SSHManager(ClusterManager):
     Raises:
         TypeError: an unknown option, or a host that is neither text nor a pair.
         ValueError: a malformed host or count, or a missing `ssh_config`.
+
+    Hosts:
+        - A host may be an alias from your ssh_config, `[2001:db8::1]:22`, `host slots=4`, or a range such as
+          `node[01-04,07]` of up to 100,000 hosts. A repeated host adds to its count. Julia's bind address after a host
+          is accepted and unused.
+        - Hosts start in parallel: 32 logins at a time, and 8 to any one server or jump host, which stays within sshd's
+          default MaxStartups.
+        - A host that fails makes `add_workers` raise, unless `min_workers` can be met without it.
+        - When a group grows, new workers are spread over the hosts in proportion to their counts.
+
+    Defaults on the far side:
+        - `cpus` is 1, which limits BLAS and OpenMP threads.
+        - With `setup`, a Python on PATH comes before the driver's. `setup` finds the modules that bash's login profile
+          adds.
+        - `~/` in `python` and `cwd` is the home folder there.
+
+    Logins, also for `via=`:
+        - asyncssh logs in, unless you give `ssh_command`, or the host's configuration has ControlPath, ProxyJump,
+          ProxyCommand, a relaxed StrictHostKeyChecking, Kerberos, PKCS#11 or another setting that asyncssh treats
+          differently. Then the ssh program does. It is also tried if asyncssh fails.
+        - Where ssh is not installed, asyncssh does it all, including the agent and ProxyJump, and accepts no new host
+          key.
+        - Connecting may take ConnectTimeout, or 15 s if that is unset, and the rest of the login 30 s more.
     """
 
     option_types = SSHOptions
@@ -60,6 +83,9 @@ class SSHManager(ClusterManager):
         Raises:
             OSError: the file cannot be read.
             ValueError: a line is malformed, or there is no host.
+
+        The file is UTF-8, or UTF-16 with a byte-order mark, and at most 1 MiB. A bare `host:4` is refused, since MPICH
+        means a count by it and SSH a port. Write `4*host` or `1*host:4`. Numbers above 400, and 22, are ports.
         """
         return cls([(str(host), count) for host, count in read_machine_file(path).items()], **options)
 

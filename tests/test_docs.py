@@ -1,4 +1,4 @@
-"""The examples in the README and the docs are run.
+"""The examples in the README and the docs are run, and their links are followed.
 
 A page's `python` blocks run in order, as one script, in an empty folder; a page whose code mentions Slurm gets a real
 one. A comment on the line before a block changes that:
@@ -101,3 +101,51 @@ def test_the_tutorial_prints_what_it_shows(tmp_path, request):
     ]
     printed = run_page(page, tmp_path, request).stdout.splitlines()
     assert {line for line in shown if not line.startswith(("lyapunov:", "hpc-workers:"))} <= set(printed)
+
+
+def prose_of(page):
+    return BLOCK.sub("", page.read_text(encoding="utf-8"))
+
+
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(link, start):
+    path, _, anchor = link.partition("#")
+    target = start.parent / path if path else start
+    return target.exists() and (not anchor or anchor in anchors_of(target))
+
+
+def broken_links(page):
+    links = re.findall(r"\]\(([^)\s]+)\)", prose_of(page))
+    return [link for link in links if "://" not in link and not leads_somewhere(link, page)]
+
+
+def test_every_link_leads_somewhere():
+    pages = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
+    assert [(page.name, link) for page in pages for link in broken_links(page)] == []
+
+
+def test_a_missing_page_or_heading_is_noticed(tmp_path):
+    page = tmp_path / "a.md"
+    page.write_text("# The `map=` option\n```sh\n# code\n```\n[1](#the-map-option) [2](a.md#code) [3](b.md) [4](a.md)")
+    assert broken_links(page) == ["a.md#code", "b.md"]
+
+
+def test_every_page_that_the_source_names_exists():
+    folders = ("workers", "managers", "hydra_plugins", "examples", "benchmarks")
+    named = [
+        (str(path.relative_to(ROOT)), link)
+        for folder in folders
+        for path in (ROOT / folder).rglob("*.py")
+        for link in re.findall(r"docs/[\w-]+\.md(?:#[\w-]+)?", path.read_text(encoding="utf-8"))
+    ]
+    assert named and [(path, link) for path, link in named if not leads_somewhere(link, ROOT / "README.md")] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = prose_of(ROOT / "README.md")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []

@@ -1,4 +1,4 @@
-"""A named cluster's folder: which coordinator serves it, and ending it. docs/attach.md gives the format.
+"""A named cluster's folder: which coordinator serves it, and ending it. docs/api.md gives the format.
 
 This file's text is also run behind SSH, by whichever Python is there. So it needs only the standard library of 3.6.
 """

@@ -1,4 +1,4 @@
-"""What every manager must do, as tests that a site can run on its own. docs/managers.md shows how."""
+"""What every manager must do, as tests that a site can run on its own. docs/sites.md shows how."""
 
 import contextlib
 import os

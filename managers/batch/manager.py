@@ -70,6 +70,23 @@ class BatchManager(ClusterManager):
     Raises:
         TypeError: an unknown option.
         ValueError: a value that cannot work.
+
+    The driver's environment is passed on to the workers; with `via`, the login's is instead. Where the node lacks the
+    driver's interpreter, one of the same minor version is taken from PATH. Where it lacks the driver's folder, workers
+    start where the scheduler starts the job. The scheduler's commands are also looked for on a login shell's PATH, and
+    in usual places such as /opt/slurm/bin.
+
+    Flags in `options` are split as a shell would split them, with nothing expanded. Line breaks are refused.
+
+    `template` is a function `(job, command)`. Its text must have `command` once, on a line of its own. `set -v` and
+    `set -x` are turned off for that command, which holds the secret.
+
+    With `replace`, a failed launch is tried again after 0.5, 1, 2 and 4 s.
+
+    The larger workers of `max_memory` take only items that ran out of memory, and are released after five idle
+    seconds. For each size there are at most as many as the group has workers. They get the same `everywhere` calls,
+    and are not among `worker_ids()`. `max_memory` needs `memory`, and may be neither less than that nor more than a
+    queue file allows.
     """
 
     option_types: type = BatchOptions

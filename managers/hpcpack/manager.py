@@ -128,6 +128,26 @@ class HPCPackManager(BatchManager):
     Raises:
         TypeError: an unknown option.
         ValueError: a value that cannot work.
+
+    Options:
+        - `shared_dir` may be on a mapped drive, and must not hold `%` or `^`.
+        - `python` and `cwd` are by default the driver's where the node has them. Otherwise `python` comes from the
+          node's PATH.
+        - `cpus` and `time` are for each task, and `"1:30"` is an hour and a half. `memory` is an estimate by which
+          nodes are chosen, and no limit.
+        - `options` has one flag in each item, as in `["/priority:Highest"]`. `/password` is refused.
+        - `setup` has one command in each line, and runs before `cwd` and `env` apply. A batch file needs `call`, as in
+          `call conda activate lab`.
+        - `bin_dir` is the folder of job.exe, if that is neither on PATH nor in the Bin folder of CCP_HOME.
+
+    The job's files go in a new folder `.workers-NAME` under `shared_dir`, which is removed when the workers go. It
+    holds the cookie and `env`. Only your account can open it, provided that the share keeps access lists.
+
+    job.exe is stopped at once if it asks a question, and after 60 s if it hangs. The manager parses its English
+    output. If a status cannot be read, workers still join and jobs are still cancelled.
+
+    A `Registry` must lie on a share, named by its UNC path. A job stays queued if one that it waits for is cancelled
+    or killed.
     """
 
     option_types = HPCPackOptions

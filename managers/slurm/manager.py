@@ -39,14 +39,53 @@ class SlurmManager(BatchManager):
     Args:
         n: how many workers. Default: the tasks of the allocation in which the driver runs, or else 1.
         mode: `"srun"` runs one srun beside the driver, `"sbatch"` submits one job for all workers, and `"array"` a job
-            for each. `"auto"` is srun, except for a group that scales, which gets an array. Inside an allocation srun
-            makes a step of it, unless `partition`, `time`, `account`, `qos`, `cluster`, `prefix` or `via` is given.
+            for each. `"auto"` is srun, but sbatch in a named cluster or with a template, and an array for a group
+            that scales. Inside an allocation srun makes a step of it, unless `partition`, `time`, `account`, `qos`,
+            `cluster`, `prefix` or `via` is given.
         qos: the quality of service.
         cluster: another cluster, as for Slurm's `-M`.
 
     Raises:
         TypeError: an unknown option.
         ValueError: a value that cannot work.
+
+    Options:
+        - `options` go to srun or sbatch, by mode. Flags for the name, array, input, output and cluster are refused, as
+          are `--label`, `--wait` and `--wrap`.
+        - GPUs that `options` asks for are shared equally among a node's workers.
+        - Slurm enforces the sum of `memory` over a job's workers on a node. A site's OOMKillStep is turned off for
+          these jobs, so a worker outlives a call that runs out of memory.
+        - Without `time`, the limit is the allocation's or the partition's. A limit that a QOS sets is known only from
+          Slurm 23.02.
+
+    Inside an allocation:
+        - If the job names no number of tasks, as with `--exclusive`, `n` defaults to its CPUs.
+        - A heterogeneous job gives its first part, or the one that `options="--het-group=1"` names.
+        - Steps overlap, so they never wait for the driver's own step or for each other.
+        - The job's SLURM_* variables do not reach a new job.
+
+    Inside a call, SLURM_PROCID and SLURM_LOCALID are the worker's own. Workers are not one parallel program, so in a
+    step SLURM_NTASKS is unset. PyTorch Lightning then runs as it does on a laptop, and MPI starts alone unless
+    `options` has `--mpi`.
+
+    When things go wrong:
+        - At preemption, `should_stop()` turns true as the grace time begins. Slurm signals only steps then, so a job
+          of one worker, or a detached job, runs a small step named `warnings`. On a node without srun, the warning
+          comes only when the grace time is over.
+        - A requeued batch job joins again, with new worker ids. A preemption that left no trace in the queue or the
+          log is reported as a requeue.
+        - A failed node loses only its own workers. In sbatch mode, the first node's failure ends the whole job.
+        - A held job fails the launch, unless you held it yourself.
+        - While the controller is down, running workers carry on. Submitting is retried for 30 seconds, and cancelling
+          for ten minutes. After the driver is killed, the janitor tries for about ten seconds.
+        - After "Socket timed out", a batch job is looked for by its name, or else submitted again, up to three tries
+          in all. An earlier try that turns up late is cancelled.
+        - A step can linger for a while if the driver is killed while Slurm is launching its tasks.
+        - Under proctrack/linuxproc, a `setup` command that starts at the instant of a cancellation can escape it.
+
+    For workers, a batch job runs one srun and no other Slurm command. The room for an array is found with `sbatch
+    --test-only`: once for a detached map, and about ten more times if it does not fit. Under MaxSubmitJobs, a group
+    tries for its remaining jobs at growing intervals of up to a minute.
     """
 
     option_types = SlurmOptions

@@ -62,6 +62,41 @@ def attach(
     Raises:
         WorkersError: it cannot be reached or started, is another user's, or runs another version.
         TypeError, ValueError: an argument makes no sense.
+
+    Starting and joining:
+        - Without `via`, this machine must not be Windows.
+        - `python` and `setup` matter only when a coordinator has to be started. A later `attach` changes the lease
+          only if it gives one.
+        - A rebuilt wheel or a moved git branch counts as other packages. Leave `packages` out to join the cluster as
+          it is.
+        - A group keeps the installed packages that its `include=` first named. `add_workers` refuses to return it to a
+          script that has others.
+        - `via` may land on another login node than last time, so the login nodes must be able to reach each other. If
+          they cannot, the error names the node to use.
+        - A script whose SSH login breaks tries to log in again for as long as the lease. After that its calls raise
+          WorkersError.
+
+    A call to id 1 runs in the script that its work belongs to:
+        - For a named map or a saved call, that is the script that last called its `pmap` or saved it. If that script
+          has left or does not answer, it is one that has read the work from `saved`. With none, the call waits.
+        - For a saved handle, it is the script that made it, or else one that waits in `get()`.
+        - For a replayed `everywhere`, it is the script that attached last.
+        - For any other call, it is the script that made it. If that script has left, the call to id 1 raises
+          WorkerLost.
+        - If the script leaves in the middle of such a call, the item gets a WorkerLost.
+        - Workers that wait for a suspended or absent script run nothing else. The other scripts are told within
+          seconds.
+
+    The end of the lease:
+        - Work does not count as running while it waits, without a timeout, for a script, for a channel that no running
+          call can serve, or for other such work. It does count while another of its threads uses CPU.
+        - A saved call that still waits fails with WorkerLost.
+        - A kept value is lost if it cannot be pickled, or if its worker has not handed it over after another lease.
+          `close()` and `workers stop` wait a minute for that.
+
+    On a full disk, new named work is refused, and a running map holds its results until there is room. At the end of
+    the lease, the coordinator also waits for room for what `saved` holds. `workers stop` gives up what cannot be
+    written.
     """
     if running.process_call is not None and current().my_id != 1:
         raise WorkersError("Only a script can attach to a cluster, and this is a worker.")

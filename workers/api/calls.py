@@ -43,6 +43,24 @@ def remote_call(
 
     The future raises `f`'s own exception, with the remote traceback as its cause; RemoteError if that exception cannot
     be rebuilt here; CallTimeout; or WorkerLost.
+
+    Which worker runs a call for `ANY` or a pool:
+        - A free worker takes it. On Linux, a long run of very quick calls, made one at a time, visits each worker and
+          then gives each up to 64 in a row. To reach all workers, use `everywhere`.
+        - The call prefers the worker that keeps most of its large inputs. If that worker is busy, the call waits for
+          it 1 s for each 100 MiB, and at most 2 s. It waits the full 2 s for a value that is still being made.
+        - A call with no kept inputs prefers an idle worker that has already opened its largest shared input.
+
+    Futures as arguments, here and in `remote_do`, `remote_keep`, `remote_gang` and `Executor.submit`:
+        - The call waits in the process that made it, and joins the queue when its last future is done. Later calls may
+          pass it.
+        - The values travel through that process, which holds one copy of each. For a large value, use `remote_keep`
+          and pass the handle.
+        - The call sees the script's classes and globals as they were when it was made. One that only a future's value
+          uses is as it was in the call that made the value.
+        - If a worker makes such a call and it is to run inline, the thread that waits for it runs it: in `result`,
+          `exception`, `wait`, `as_completed` or `await`. Polling `done()` or waiting for a callback does not. The call
+          then stays queued until a worker is free.
     """
     client, target, needs = resolve_call(where)
     return submit(client, target, f, args, kwargs, timeout, needs)
@@ -142,6 +160,28 @@ def remote_gang(
         WorkersError: no worker was added, or this is called from inside a worker's call.
 
     When one rank fails, the others are stopped. The future then raises the first cause, whose `rank` says where it was.
+
+    Ranks and start:
+        - Ranks follow the workers' ids, with those of one host together. MASTER_ADDR is an address of rank 0 that
+          every host has just reached.
+        - The gang waits for workers that are still queued. A group that adapts first grows to its maximum.
+        - Later calls and gangs wait behind it, so gangs never deadlock, even on pools that overlap.
+        - A gang on a list of ids fails if one of those workers goes before it starts.
+        - When the gang is stopped, a rank that is stuck in compiled code is killed after 5 s. Its worker gets a new
+          runner.
+        - PyTorch's default process group is destroyed when `f` ends.
+
+    Checkpoints:
+        - Once a rank has saved a checkpoint, a gang that is preempted or crashes starts again with as many ranks. It
+          also starts again after `Requeue`. It waits for a requeued job or for successors, and fails if none are
+          coming.
+        - If every rank saves in step, each loads its own checkpoint from the last round that all ranks finished.
+        - If one rank saves for all, or several save the same bytes, each loads the latest checkpoint.
+        - A rank without a checkpoint may have been stopped before its first save. It counts as a rank that never saves
+          in two cases: another rank has saved twice, or just one has saved and all others returned or raised `Requeue`
+          by themselves.
+        - Otherwise all ranks start afresh, as they do if some have saved different states and others none. So if ranks
+          have their own states and do not wait for each other, let each save its initial state first.
     """
     client, target = resolve(pool)
     if client.my_id != DRIVER_ID or client.serving() is not None:

@@ -25,6 +25,9 @@ class RemoteChannel(Holder, Generic[T]):
 
     Raises:
         ValueError: `capacity` is negative.
+
+    `timeout=0` does not wait. A taker that is interrupted, times out or dies while it waits takes nothing. An item
+    that was already on its way to a process is lost if that process dies.
     """
 
     def __init__(self, capacity: int = 1) -> None:

@@ -26,6 +26,8 @@ def save_checkpoint(state: Any) -> None:
 
     Raises:
         pickle.PicklingError: `state` cannot be pickled.
+
+    A call that was made to one id resumes there if it can, else in the same group, else on any worker.
     """
     if (call := current_call()) is not None:
         call.save_checkpoint(Checkpoint((state,), call.successor))

@@ -59,6 +59,24 @@ class Cluster:
     Raises:
         ValueError: `listen`, `liveness` or `lease` makes no sense.
         OSError: `log_dir` cannot be made.
+
+    A thread uses the cluster of its own `with` block. A thread that has none uses the latest block in the process.
+
+    `listen`:
+        - It takes forms such as `"10.0.0.5"`, `"login1-ib"`, `"ib0"`, `9000`, `range(9000, 9101)`, `"[fd00::5]:9000"`
+          and `("ib0", range(9000, 9101))`. An interface stands for its first address, IPv4 if it has one.
+        - The first `add_workers` that needs the port opens it, or raises LaunchError.
+        - It does not apply to local workers, to the relay behind SSH, or to a worker's own ports. Link-local IPv6
+          addresses are not used.
+
+    Output:
+        - Its order is kept within each stream. If the script's output goes to a file, a worker's progress bar is
+          written every 30 s and when it ends.
+        - A slow reader, such as `| less`, loses nothing: the rest waits in a temporary file. If that would use over
+          half of the free space there, all work waits for the reader.
+        - A call or map returns after its output has been shown, unless the reader has taken nothing for a second. A
+          timeout or an error waits a second at most. The script's end waits for the rest, unless you press Ctrl-C.
+        - Files in `log_dir` are appended to. While that disk is full, a marker says how much is missing.
     """
 
     _make_driver: Callable[[Output, Settings], Driver] = _local_driver
@@ -87,7 +105,12 @@ class Cluster:
 
     @functools.cached_property
     def saved(self) -> MutableMapping[str, Any]:
-        """Futures, handles and channels by name, and the jobs of named maps. They outlive the client of `attach`."""
+        """Futures, handles and channels by name, and the jobs of named maps. They outlive the client of `attach`.
+
+        An assignment replaces the old value once the new one is on disk. It is refused if a map has the name. Saving a
+        kept value waits for the futures among its call's arguments. Saving a call also saves the calls that it waits
+        for. `del` on a named map stops it, and deletes its results.
+        """
         from workers.named.saved import Saved
 
         return Saved(self._driver)

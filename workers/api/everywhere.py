@@ -28,6 +28,17 @@ def everywhere(f: Callable[..., T], /, *args: Any, **kwargs: Any) -> dict[int, T
     Raises:
         Exception: the first worker's error, with a note on each other that failed. It is then not replayed.
         WorkersError: called on a worker.
+
+    Order and replay:
+        - On each worker it runs after the earlier calls to that id. It may overtake calls that still wait for `ANY` or
+          a pool.
+        - If all workers are still queued, it returns `{}`, and runs on each as it joins.
+        - Replays keep the order of the original calls. A worker whose replay fails is removed, which counts as a
+          failed launch.
+        - The arguments, handles included, are kept until the cluster or group closes. Large ones are kept in a
+          temporary file.
+        - In a named cluster, the same call from a later script takes its place once no work needs the earlier one. Two
+          attached scripts do not disturb each other's set-up.
     """
     return run_everywhere(current(), None, f, args, kwargs)
 

@@ -95,6 +95,9 @@ class WorkerGroup(WorkerPool):
         Raises:
             TypeError, ValueError: `n` is not a whole number from 0 up, or is outside the limits of the group's queue.
             WorkersError: the group is closed, or its workers are started by hand.
+
+        Shrinking gives up queued workers first, then idle ones. A worker's kept values move to the driver before it
+        goes, and take memory there. One that cannot be pickled is lost.
         """
         whole_number("n", n, least=0)
         self._manager.group_limits.check(n, now=len(self))

@@ -37,7 +37,15 @@ _MAY_HAVE_GENERATORS = re.compile(rb"random|Generator")
 
 
 class Handle(Holder, Generic[T]):
-    """Stands for a value. It can be passed to any process, and the value is freed when its last holder drops it."""
+    """Stands for a value. It can be passed to any process, and the value is freed when its last holder drops it.
+
+    If a handle is a global of the script, the workers that used it hold it too. They drop it once the script has
+    dropped it and they are idle. A handle inside a global list or dict stays until a later call brings a new value for
+    that global.
+
+    A handle ends with its cluster, so it cannot be saved to a file. To pass one to a later script, use a named
+    cluster's `saved`.
+    """
 
     def get(self) -> T:
         """The value, fetched or built if this process does not have it yet.
@@ -192,6 +200,16 @@ def share(value: T) -> Handle[T]:
 
     Raises:
         pickle.PicklingError: `value` cannot be pickled.
+
+    Memory:
+        - Contiguous NumPy arrays over 16 KiB are read-only. On Linux, if they total 1 MiB or more, one worker on each
+          host fetches the value and the others map its copy. That copy is anonymous memory, so there is no file to
+          clean up.
+        - Other data, such as lists, `bytes` and arrays with gaps, is loaded once for each worker. So are arrays on
+          other systems, in separate containers or under a low `ulimit -f`.
+        - A mapped copy takes two open files in each worker. Such copies get half of a worker's limit, and those of 64
+          MiB or more another quarter. Beyond the hard limit, each worker holds its own copy.
+        - The driver holds the snapshot in addition to your original.
     """
     return share_in(current(), value)
 
@@ -214,6 +232,8 @@ def per_worker(factory: Callable[..., T], /, *args: Any, **kwargs: Any) -> Handl
 
     Raises:
         pickle.PicklingError: the factory or its arguments cannot be pickled. Its result need not be picklable.
+
+    If the factory raised, the next `get` calls it again.
     """
     pack_call(client := current(), factory, (), {}, streams=Streams(None))  # for its clearer errors
     return _PerWorker._first(_shared(client, "An argument of the factory", (factory, args, kwargs))[0])
@@ -229,6 +249,11 @@ def remote_keep(
 
     Raises:
         pickle.PicklingError: `f` or an argument cannot be sent. The result need not be picklable.
+
+    When `scale` or `adapt` gives the worker back, the value moves to the driver, and every `get` then gives a fresh
+    copy. If the worker is lost or removed, or its runner is replaced, `get` raises WorkerLost.
+
+    A worker that needs the value while its call is still queued runs that call inline, if it is in the call's pool.
     """
     client, target, needs = resolve_call(where)
     timeout = time_limit(timeout)

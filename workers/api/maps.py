@@ -84,6 +84,15 @@ def pmap(
             An item's error also has `.item`, its index, and `.inputs`, its arguments.
         StaleResults: see `stale`. Nothing has been run.
         TypeError, ValueError: an option makes no sense. Nothing has been run.
+
+    Batches:
+        - A worker hands back the rest of a batch that takes too long. A map starts with the size that the last map of
+          the same function reached.
+        - Each worker loads the function once for the map.
+        - An item runs again if its worker or runner dies before the results of its batch are delivered.
+
+    `seed` does not disturb the global generators: afterwards they are as they were. In a log file, `progress` writes a
+    plain line every 30 s.
     """
     policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error, needs)
     keeping = _keeping(journal, key, name, stale, ignore)
@@ -130,6 +139,8 @@ def pimap(
 
     With `ordered=False` results come as they finish. Errors are those of `pmap`; in order, an item's error is raised
     when its turn comes. `.partial` holds the results that had finished but were not yet yielded.
+
+    While it waits for one slow item, it holds at most 64 MiB of later results, or one for each worker if that is more.
     """
     policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error, needs)
     run = _Run(
@@ -204,6 +215,10 @@ def preduce(
     Raises:
         ValueError: there are no items.
         Exception: as for `pmap`, or whatever `op` raises.
+
+    Batches vary from run to run, and so may the last digits of a floating-point sum. `batch_size=1` gives exactly the
+    serial result. Items run again if the driver cannot load their batch's combined result. Later results are held as
+    in `pimap`.
     """
     if not callable(op):
         raise TypeError(f"preduce takes the function, then the reducer, then the iterables; {op!r} is no reducer.")

@@ -20,6 +20,21 @@ class Needs:
 
     Raises:
         TypeError, ValueError: an amount makes no sense.
+
+    Order:
+        - The largest item that fits starts first. The oldest is passed over at most twice for each worker, and then
+          free workers wait for it. `workers top` shows what it waits for.
+        - Where `time` or out-of-date results tell how long items take, the longest start first, except in `pimap`.
+        - In a group with `replace=True` or `adapt`, a worker with too little time left makes way for its successor at
+          once.
+
+    Limits:
+        - A worker with no `memory=` counts as having its share of the host's, by CPUs. Only a scheduler enforces
+          memory.
+        - An item that combines GPUs gets a fresh runner. So does the next item, unless that worker keeps values.
+        - NumPy follows the thread limit where the worker has threadpoolctl. Polars and other pools that are fixed at
+          import do not.
+        - A call that a worker makes cannot have needs, nor can a detached map.
     """
 
     __module__ = "workers"

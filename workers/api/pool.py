@@ -31,7 +31,10 @@ class WorkerPool(Pool, Sequence[int]):
         self._target = checked_members(self._client, ids)
 
     def everywhere(self, f: Callable[..., T], /, *args: Any, **kwargs: Any) -> dict[int, T]:
-        """Like `workers.everywhere`, for this pool's workers only."""
+        """Like `workers.everywhere`, for this pool's workers only.
+
+        For a group, that includes the workers that it gains later.
+        """
         return run_everywhere(self._client, self._target, f, args, kwargs)
 
     def map(self, f: Callable[..., T], /, *iterables: Iterable[Any], **options: Any) -> list[T]:

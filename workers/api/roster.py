@@ -44,7 +44,10 @@ def worker_info(id: int) -> WorkerInfo:
 
 
 def worker_logs(id: int) -> str:
-    """The last MiB that a worker printed, also after it has gone. Raises ValueError for an unknown id."""
+    """The last MiB that a worker printed, also after it has gone. Raises ValueError for an unknown id.
+
+    Once 32 later workers have gone too, only its last 8 KiB are kept.
+    """
     text: str = current().ask(requests.LastOutput(operator.index(id)))
     return text
 
@@ -98,6 +101,34 @@ def report(path: str | os.PathLike[str] | None = None) -> str:
 
     Raises:
         OSError: the file cannot be written.
+
+    The allocation is each worker's CPUs times its lifetime. Its shares are:
+        - work: CPU time used by calls, with their threads and child processes.
+        - unused in calls: the calls waited, or used fewer CPUs than their worker had.
+        - start-up: starting Python, joining, and `everywhere`.
+        - transfer: sending calls and results.
+        - idle: no call to run. "The tail" is idle time while other workers finished the last items.
+        - lost work: calls that timed out, crashed, were interrupted or lost their worker.
+
+    It lists the ten slowest calls and items of 5 ms or more, and the first five failures of each type. An item that
+    succeeds on a retry is no failure. Inputs are shown, except those of a named map.
+
+    It suggests as many workers as were busy at once, 1.4 times the time, 1.2 times the peak memory, and fewer `cpus`
+    if the calls used half or less. After a kill for memory it suggests twice the memory. Options that may hold secrets
+    appear as `...`.
+
+    Accuracy:
+        - CPU time, allocated time and a worker's peak memory agree within a tenth with sacct's TotalCPU, CPUTime and
+          MaxRSS, as tested with jobacct_gather/linux. A job counts from its workers' start, so a long prolog counts as
+          queue wait.
+        - CPU time is read for each worker. It is split between lost and finished calls by how long they ran.
+        - A function's peak memory is its runner's, plus that of a program that it ran if this was the largest so far.
+          Calls under 1 ms have no figure.
+        - A worker's peak also counts the sum of all its processes. That sum is read four times a second, so a briefer
+          peak can be missed.
+        - Outside Linux, a function's peak includes those of earlier calls. On macOS all time in calls counts as work.
+        - It keeps 256 function names, 50 types of failure, the last 2,000 former workers, and about 20,000 bars of
+          timeline. Beyond that, neighbouring bars are merged.
     """
     from workers.driver.report import as_plain_text
     from workers.protocol.views import Usage

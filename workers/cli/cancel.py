@@ -1,4 +1,7 @@
-"""Cancel jobs that `workers status` lists. No other job is ever touched: not another user's, nor another program's."""
+"""Cancel jobs that `workers status` lists. No other job is ever touched: not another user's, nor another program's.
+
+If any argument is not one of those jobs, nothing is cancelled. A name is the job's whole name at the scheduler.
+"""
 
 import argparse
 import re

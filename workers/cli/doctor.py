@@ -1,4 +1,12 @@
-"""Start one real worker, and report each step with its time. A failure comes with its fix, and exit status 1."""
+"""Start one real worker, and report each step with its time. A failure comes with its fix, and exit status 1.
+
+It asks for one worker, or as many as cores_min requires, for 10 minutes unless time is set. Of several hosts it begins
+with the first. A "note" marks a difference that does not stop workers. The network path is loopback, forward (the
+worker dialled), reverse (the driver dialled) or relay (through SSH).
+
+The report masks the cookie, the user, password and query of each URL, every value of env, and variables named like
+*TOKEN*, *SECRET*, *PASSW* or *_KEY*. A value of under four characters is masked only after NAME=.
+"""
 
 import argparse
 import contextlib

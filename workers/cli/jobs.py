@@ -1,4 +1,17 @@
-"""List the jobs of a registry, a journal or a named cluster, or act on one of them."""
+"""List the jobs of a registry, a journal or a named cluster, or act on one of them.
+
+A journal can only be read, and shows the results of every version of the code. "wait" has status 0 only if the job is
+done. "debug" and the options of "resubmit" are for registries. Showing inputs or results unpickles them, which may
+import your modules.
+
+"resubmit -o memory=8G" changes an option of the last manager; env, setup, options and include add to it. If that
+manager came from a queue with a template, -o also sets the template's variables, and the queue's limits apply as they
+were at submission. For other queues, only --on checks the limits.
+
+"results" prints CSV in UTF-8, with lists and dicts as JSON. Text that a spreadsheet would take for a formula, a number
+or a date gets an apostrophe before it. With --json, text stays as it is, NaN and infinity become text, arrays become
+lists, and other objects their repr.
+"""
 
 import argparse
 import contextlib

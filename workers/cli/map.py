@@ -2,6 +2,16 @@
 
 Several ::: give all their combinations. With none, the values are the rows of --csv, or the lines of standard input.
 In COMMAND, {} or {0} is a value, {name} a column of the CSV file and {index} the item's number. Values stay text.
+
+A value has .name, .stem, .suffix and .parent. There may be at most a million items, and blank lines are skipped. After
+::: only the long options are options, so -n and -o go first. With --folder, an item finds there the files that its
+values name by a relative path, and programs such as ./solver.
+
+Output comes in the items' order. Failures are listed at the end, and the status is then 1. After Ctrl-C or a failure
+it names a journal to resume from, even if you gave none.
+
+The CSV file is UTF-8 with a header, separated by commas, semicolons, tabs or bars. A title, empty rows and spaces
+around a value are skipped, and {wing_span} matches the column Wing Span. If a number has a comma, give --decimal.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""List your hpc-workers jobs that wait or run: on this machine's scheduler, and on those of all queues."""
+"""List your hpc-workers jobs that wait or run: on this machine's scheduler, and on those of all queues.
+
+It also asks the other clusters in Slurm's accounting, and logs in once to each queue's SSH host. A cluster that cannot
+be asked is named, and the status is then 1. Workers in a step of your own allocation are not jobs.
+"""
 
 import argparse
 import json

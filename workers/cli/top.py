@@ -1,4 +1,9 @@
-"""Watch a running cluster: its jobs, maps, workers and last errors. Ctrl-C leaves, and the cluster goes on."""
+"""Watch a running cluster: its jobs, maps, workers and last errors. Ctrl-C leaves, and the cluster goes on.
+
+It redraws about every second, and less often above 500 workers. If the workers do not fit on the screen, it first
+lists those that are silent or in the debugger, then those that have been at one item longest. CPU is in percent of one
+CPU. A map appears after half a second.
+"""
 
 import argparse
 import collections

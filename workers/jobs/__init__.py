@@ -1,4 +1,4 @@
-"""Detached jobs. docs/jobs.md describes them, and the folder through which their parts talk.
+"""Detached jobs. docs/jobs.md describes them, and docs/api.md the folder through which their parts talk.
 
 On a node: `element` (one allocation) starts `items` (the user's calls). Neither imports the managers.
 For the user: `registry` and `job`, over `submitting`, `history` (what the files say), `schedulers` (what the

@@ -1,4 +1,4 @@
-"""What is stored in a registry, and where. docs/jobs.md describes it: within a version, only add to it."""
+"""What is stored in a registry, and where. docs/api.md describes it: within a version, only add to it."""
 
 import contextlib
 import dataclasses

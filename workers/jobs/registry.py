@@ -112,6 +112,13 @@ class Registry(Mapping[str, Job]):
         ValueError: `folder` is empty.
         KeyError: from `registry[name]`, if there is no such job.
         WorkersError: from every method, if the folder cannot be used or is of a later version.
+
+    Your own files and folders under `jobs/` are never listed or removed, and no job can take their names. A registry
+    lists only the jobs that its user can read.
+
+    The scheduler lists the job `fits` as `fits.workers-job-` and twelve random hex digits. A job is not counted as
+    lost just because the scheduler does not answer. Local jobs do not queue behind each other: two with
+    `LocalManager(4)` may use eight processes.
     """
 
     def __init__(
@@ -161,6 +168,20 @@ class Registry(Mapping[str, Job]):
             TypeError: the manager cannot run detached jobs, or `f` is no function.
             ValueError: a name that cannot be a folder's, a dependency that cannot be waited for, or an `include` or a
                 project that cannot be copied.
+
+        It starts one process, whatever the manager's number of workers. A scheduler can wait only for jobs of its own
+        cluster, and a local job for any. A named job is also out of date when a job that it waits for or reads has run
+        again.
+
+        Files:
+            - Data files in `include=` are put in the job's working folder. If you edit one there, the queued job
+              fails. Jobs that include different versions of a file each need their own `cwd=`.
+            - A module's `__file__` points to where the script found it, so the job reads the files beside it as they
+              are when it runs. This does not hold for `run`, in a new Python that a job starts, or for a package in
+              `include=`.
+            - A folder without `__init__.py` is copied only if an import or a dotted name leads into it. The name may
+              be in the arguments, the script or an included configuration file. Any other such folder is imported from
+              your project, if the node sees it.
         """
         for keyword, is_given in (("stale", stale != "auto"), ("ignore", ignore != ())):
             if is_given and _takes(f, keyword):
@@ -199,6 +220,17 @@ class Registry(Mapping[str, Job]):
             timeout: how long each item may run, in seconds or as "5m". It then fails with CallTimeout.
             retries: further attempts for an item that raised or timed out.
             folder: as for `pmap`. The folders wait in the registry until the job's results are asked for.
+
+        Iterators may also fill at most a third of a control group's memory limit. Pass a list if a larger one does
+        end.
+
+        `timeout` is for each attempt. An overdue item is interrupted, and killed a second later; on Windows it is only
+        killed. The rest of its chunk goes on. A retry starts at once, from the item's checkpoint. `timeout` and
+        `retries` are fixed at the first submission.
+
+        On Slurm, a map that would exceed MaxArraySize or MaxSubmitJobs takes larger chunks, and says so. Allow for
+        that in `time`. Under MaxSubmitJobs it counts its `successors`, and leaves a tenth of the room free for a job
+        that collects the results. With no room at all, or over another scheduler's limit, it raises LaunchError.
         """
         if not iterables:
             raise TypeError("A map needs at least one iterable after the function.")
@@ -231,6 +263,8 @@ class Registry(Mapping[str, Job]):
         """Like `submit`, for a shell line, a list of words, or the `Path` of a script, which is copied now.
 
         Also raises ValueError for an empty command, and OSError for a script that cannot be read.
+
+        A command's name refuses any other work, and `resubmit` cannot give it new code.
         """
         return self._add(manager, work.of_command(command), name, after, 0, Choices())
 
@@ -245,6 +279,8 @@ class Registry(Mapping[str, Job]):
         """Delete a job's folder, with its results and logs.
 
         Raises KeyError, or WorkersError if the job is queued or running, or if one that needs it is.
+
+        A job needs another that it has in `after`, among its arguments, or in a global of its function.
         """
         look = self._store.look_at([self[name].name], max_age=0).get(name)
         if isinstance(look, Look) and look.status.state in UNFINISHED:

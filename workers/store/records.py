@@ -1,4 +1,4 @@
-"""Record files: appended to by one writer, and readable after any crash. docs/results.md gives the format."""
+"""Record files: appended to by one writer, and readable after any crash. docs/api.md gives the format."""
 
 import contextlib
 import functools

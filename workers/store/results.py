@@ -1,4 +1,4 @@
-"""The records in which results are stored, and writing them. docs/results.md gives the format.
+"""The records in which results are stored, and writing them. docs/api.md gives the format.
 
 A value is written once, and its checksum is in its block. All else that results need is small, and written twice.
 So whichever bytes are damaged, only the items whose values they hold are lost.

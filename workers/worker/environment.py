@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from types import ModuleType
 
-# What the manager granted this worker, as told in its environment. docs/managers.md lists the variables.
+# What the manager granted this worker, as told in its environment. docs/sites.md lists the variables.
 
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",

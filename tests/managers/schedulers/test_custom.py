@@ -14,9 +14,9 @@ from tests.test_docs import ROOT, blocks_of
 
 @pytest.fixture
 def page(tmp_path):
-    blocks = blocks_of((ROOT / "docs" / "managers.md").read_text(encoding="utf-8"))
+    blocks = blocks_of((ROOT / "docs" / "sites.md").read_text(encoding="utf-8"))
     for block in blocks:
-        if block.mark == "file":
+        if block.mark == "file" and block.language == "python":
             (tmp_path / block.detail).write_text(block.code)
     return blocks
 

@@ -1,4 +1,4 @@
-"""Bundles on disk, each in a record file of its own. docs/attach.md gives the format."""
+"""Bundles on disk, each in a record file of its own. docs/api.md gives the format."""
 
 import contextlib
 import functools
