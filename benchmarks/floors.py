@@ -17,6 +17,7 @@ from benchmarks import page
 from benchmarks.measure import echo
 from benchmarks.measure_growth import cost
 from benchmarks.network import restart_in_namespace
+from managers import certificates
 from tests.fixtures.sshd import Sshd
 from workers import ANY, Cluster, add_workers, remote_call_fetch
 from workers.net import tls
@@ -30,7 +31,7 @@ _PIECE = 1 << 20
 
 def tls_links(count):
     """A server's CPU for each handshake, and for each message that it answers. Only `ssl` and epoll take part."""
-    context, links, readable = tls.make_server().context, {}, select.epoll()
+    context, links, readable = tls.make_server(certificates.make()).context, {}, select.epoll()
 
     def accept_all():
         for _ in range(count):

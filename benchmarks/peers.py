@@ -215,9 +215,10 @@ class BareTlsSocket(BareSocket):
     """The same inside TLS, as Python's `ssl` gives it on a blocking socket."""
 
     def __init__(self, count):
+        from managers import certificates
         from workers.net import tls
 
-        self._server = tls.make_server().context
+        self._server = tls.make_server(certificates.make()).context
         super().__init__(count)
         self._socket = tls.client_context().wrap_socket(self._socket)
 

@@ -11,13 +11,14 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
 
+from managers import certificates
 from managers.launch import ManagerError
 from managers.remote import farewell
 from managers.remote.connection import Connection, stray_output
 from managers.remote.connector import Connector
 from managers.remote.relay.mux import WINDOW, Mux, MuxSocket, beat_interval
 from managers.remote.relay.resumable import Garbled
-from managers.remote.search import RelayClaim, RelayGone, RelaySearch, new_key
+from managers.remote.search import RelayClaim, RelayGone, RelaySearch
 from managers.shell_base import LoginLost
 
 # Keeps the driver's mux connected to the relay, over one SSH connection after another. It runs on the loop.
@@ -272,7 +273,7 @@ class Login:
         """In the user's thread. The farewell is arranged before the relay is ever told to wait."""
         with self._claiming:
             if self.link.claim is None:
-                key = new_key()
+                key = certificates.make(locked=False)[0].decode()
                 place = call("open_door", key=key)
                 claim = RelayClaim(self.route, self._script.decode(), key=key, **place)
                 self._call_off_farewell = farewell.arrange(claim)

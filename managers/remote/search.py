@@ -1,6 +1,5 @@
 """Logs in again and again, until a login reaches a waiting relay."""
 
-import datetime
 import json
 import math
 import shlex
@@ -43,22 +42,6 @@ class RelayClaim:
         route = fields.pop("route")
         command = route["ssh_command"] and tuple(route["ssh_command"])
         return cls(Route(Destination(**route["destination"]), route["config"], command), **fields)
-
-
-def new_key() -> str:
-    """A private key and its certificate as PEM, of a kind that the OpenSSL of an old login node knows."""
-    import cryptography.hazmat.backends.openssl  # noqa: F401 - first, for the reason given in `Connector.connect`
-    from cryptography import x509
-    from cryptography.hazmat.primitives.asymmetric import ec
-    from cryptography.hazmat.primitives.hashes import SHA256
-    from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
-
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name.from_rfc4514_string("CN=hpc-workers relay")
-    always = datetime.datetime(1971, 1, 1), datetime.datetime(9999, 1, 1)  # Whatever the clocks there say.
-    certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, *always).sign(key, SHA256())
-    private = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
-    return (private + certificate.public_bytes(Encoding.PEM)).decode()
 
 
 # The search

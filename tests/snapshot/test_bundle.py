@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import cloudpickle
+import ifaddr
 import msgpack
 import pytest
 
@@ -53,7 +54,7 @@ def test_a_module_on_such_a_worker_can_import_every_public_name(project):
 
 @pytest.mark.slow
 def test_installed_copies_are_used_unless_they_differ(project):
-    for package in (workers, cloudpickle, msgpack):
+    for package in (workers, cloudpickle, msgpack, ifaddr):
         install(package, project.far_packages)
     assert library_folder(project) == project.far_packages
     assert not (project.far_home / ".cache").exists()

@@ -11,7 +11,7 @@ import threading
 import psutil
 import pytest
 
-from managers import ExternalManager, LocalManager
+from managers import ExternalManager, LocalManager, certificates
 from tests.support import run_script, wait_until
 from workers import ANY, Cluster, LaunchError, add_workers, pimap, pmap, remote_call, remote_call_fetch, worker_ids
 from workers.coordinator.admission import MAX_HANDSHAKES
@@ -81,7 +81,7 @@ def test_a_worker_refuses_a_driver_that_cannot_prove_the_cookie():
         with listener.accept()[0] as sock:
             sock.recv(handshake.PREAMBLE.size, socket.MSG_WAITALL)
             sock.sendall(handshake.DriverSide().preamble())
-            with tls.make_server().context.wrap_socket(sock, server_side=True) as secured:
+            with tls.make_server(certificates.make()).context.wrap_socket(sock, server_side=True) as secured:
                 heard.append(secured.recv(4096))
                 secured.sendall(handshake._message(os.urandom(32), *handshake.Versions.here()))
                 is_dropped(secured)

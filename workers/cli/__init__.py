@@ -68,7 +68,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
         subparser.set_defaults(parser=subparser)
         if verb == chosen:
             module = import_module(f"workers.cli.{verb}")
-            subparser.description = module.__doc__
+            subparser.description, subparser.formatter_class = module.__doc__, argparse.RawDescriptionHelpFormatter
             subparser.set_defaults(run=module.run)
             module.add_arguments(subparser)
             parser.set_defaults(chosen=subparser)

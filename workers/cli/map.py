@@ -51,7 +51,6 @@ _INTERRUPTED = 130
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "workers map [OPTIONS] COMMAND [::: VALUE ...]..."
-    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
     add(
         "command",

@@ -141,8 +141,8 @@ class Port:
         try:
             with self._opening:
                 if same_host not in self._addresses:
-                    self._addresses[same_host] = self._listen(tls.Credentials(*credentials), same_host)
-        except (OSError, RuntimeError):  # no socket or no thread: the value can still go through the coordinator
+                    self._addresses[same_host] = self._listen(credentials, same_host)
+        except (OSError, RuntimeError, ImportError):  # no socket, thread or ctypes: the coordinator can still carry it
             return None
         self._offered[cookie_name(ticket)] = ticket, content
         return self._addresses[same_host]
@@ -152,7 +152,7 @@ class Port:
         listener.setblocking(True)
         threading.Thread(target=self._accept, args=(listener, server), name=f"{OWN_THREADS}port", daemon=True).start()
         name = listener.getsockname()
-        return [name] if same_host else [(host, name[1]) for host in reachable_hosts()]
+        return [name] if same_host else [(host, name[1]) for host in reachable_hosts() or [socket.gethostname()]]
 
     def _accept(self, listener: socket.socket, server: tls.Server) -> None:
         while self._strangers.acquire():

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from managers import certificates
 from workers.coordinator import descriptors
 from workers.coordinator.loop import IoLoop
 from workers.net import tls
@@ -107,7 +108,7 @@ class Admission:
 
     def prepare_tls(self) -> asyncio.Future[tls.Server]:
         """Making the certificate is slow, so it is done once, on a helper thread."""
-        self._tls = self._tls or self._io.blocking(tls.make_server, self.credentials)
+        self._tls = self._tls or self._io.blocking(lambda: tls.make_server(self.credentials or certificates.make()))
         return self._tls
 
     def take(self, sock: socket.socket, route: HowConnected) -> "asyncio.Task[str | None]":

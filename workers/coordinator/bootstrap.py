@@ -32,9 +32,9 @@ def library_files(*, whole: bool) -> dict[str, Files]:
 
     Unless `whole`, it is only what a worker needs to join and run calls: the driver serves the rest on demand.
     """
-    packages = {name: _sources(name) for name in ("workers", "cloudpickle", "msgpack")}
+    packages = {name: _sources(name) for name in ("workers", "cloudpickle", "msgpack", "ifaddr")}
     if whole:
-        packages |= {name: _sources(name) for name in ("managers", "ifaddr")}
+        packages["managers"] = _sources("managers")
     else:
         own = packages["workers"].items()
         packages["workers"] = {path: origin for path, origin in own if path.rpartition("/")[0] in _FOR_WORKERS}

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from managers import certificates
 from workers.coordinator.loop import IoLoop
 from workers.coordinator.peers import Peer
 from workers.coordinator.values import HeldValue
@@ -184,7 +185,7 @@ class Broker:
     ) -> tuple[str, Any]:
         """Gives the ticket, and the holder's answer, which begins with its addresses if it has made an offer."""
         # Workers cannot make a certificate, as they need not have `cryptography`. This one is not the driver's own.
-        self._credentials = self._credentials or self._io.blocking(tls.make_credentials)
+        self._credentials = self._credentials or self._io.blocking(certificates.make)
         credentials, ticket = await asyncio.shield(self._credentials), os.urandom(32).hex()
         offer = holder.ask(kind(key, (ticket, credentials, _place(reader).host == _place(holder).host)))
         self._transfers[ticket] = _Transfer(reader, holder, offer, ended)

@@ -9,6 +9,7 @@ from typing import BinaryIO, NamedTuple
 
 from workers.errors import WorkersError
 from workers.protocol.codec import pack, unpack
+from workers.snapshot import cache
 
 VERSION = 1
 _LENGTH = struct.Struct("!I")
@@ -43,22 +44,10 @@ class Delivery(NamedTuple):
 def storing(folder: str, delivery: Delivery) -> Iterator[BinaryIO]:
     """Write the stream to this. It appears whole or not at all, under a name that sorts by time. Raises OSError."""
     head = pack((VERSION, delivery._replace(is_stored=True)))
-    with whole_file(os.path.join(folder, f"{time.time_ns():020}-{delivery.token}")) as file:
+    path = os.path.join(folder, f"{time.time_ns():020}-{delivery.token}")
+    with cache.drafted(path) as draft, open(draft, "xb") as file:
         file.write(_LENGTH.pack(len(head)) + head)
         yield file
-
-
-@contextlib.contextmanager
-def whole_file(path: str) -> Iterator[BinaryIO]:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    draft = os.path.join(os.path.dirname(path), f".draft-{os.urandom(8).hex()}")
-    try:
-        with open(draft, "xb") as file:
-            yield file
-        os.replace(draft, path)
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(draft)
 
 
 def opened(begins: bytes) -> tuple[Delivery, int]:

@@ -18,7 +18,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any, NamedTuple
 
 from workers.errors import Requeue, WorkersError
-from workers.jobs import clock, files, layout, outcomes, processes, snapshot
+from workers.jobs import clock, layout, outcomes, processes, snapshot
 from workers.jobs import state as stored_state
 from workers.jobs.layout import Outcome, Spec
 from workers.observe import reports
@@ -26,7 +26,7 @@ from workers.protocol.parcel import Payload, private_copy
 from workers.serialize import pickling, travelling
 from workers.serialize.by_value import Loaded, Namespace
 from workers.serialize.failures import portray
-from workers.snapshot import import_hooks, project
+from workers.snapshot import cache, import_hooks, project
 from workers.snapshot.cache import read
 from workers.snapshot.entering.finder import from_text
 from workers.snapshot.entering.follower import Follower
@@ -205,16 +205,9 @@ class _Recorded(ItemCall):
 
     def store_checkpoint(self, item: int, payload: Payload) -> None:
         path = layout.checkpoint_file(self._assignment.job, item)
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        draft = files.draft_path(path)
         about = {"seconds": self._seconds(), "saved": time.time()}
-        try:
-            with contextlib.closing(Writer(draft)) as writer:
-                writer.append([(about, b""), *layout.payload_records("state", payload)])
-            os.replace(draft, path)
-        finally:
-            with contextlib.suppress(OSError):
-                os.unlink(draft)
+        with cache.drafted(path) as draft, contextlib.closing(Writer(draft)) as writer:
+            writer.append([(about, b""), *layout.payload_records("state", payload)])
 
     def hear_warning(self, *_: object) -> None:
         self.cells[board.WARNED] = 1

@@ -11,6 +11,7 @@ from concurrent.futures import Future, as_completed
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+from managers import certificates
 from managers.base import ClusterManager, PathLike
 from managers.launch import ManagerError
 from managers.packages.wanted import Packages, Wanted, gather, sources_in
@@ -206,12 +207,11 @@ class Site:
     def _start(self, name: str, lease: float | None) -> None:
         from managers.script import script_command, worker_script
         from workers.coordinator import bootstrap
-        from workers.net import tls
 
         login = self.login
         if login.via is None:
             start.require_threads(start.FOR_A_SCRIPT + start.FOR_A_COORDINATOR, "Starting a named cluster")
-        arguments = name, lease, DEFAULT_LEASE, tuple(tls.make_credentials()), list(self._identify_packages(login))
+        arguments = name, lease, DEFAULT_LEASE, certificates.make(), list(self._identify_packages(login))
         is_this_python = login.via is None and login.python is login.packages is None and not login.setup
         program = bootstrap.with_library(_COORDINATOR, is_this_python=is_this_python, whole=True, arguments=arguments)
         if is_this_python:

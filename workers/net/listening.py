@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import ipaddress
-import os
 import re
 import socket
 import struct
@@ -14,7 +13,6 @@ from typing import NamedTuple
 
 Listen = str | int | range | tuple[str, int | range] | None
 _BACKLOG = 4096
-_SIOCGIFADDR = 0x8915
 _FORMS = 'an address, an interface, a port or a range of ports, as in "10.0.0.5", "ib0", "9000-9100" or "ib0:9000-9100"'
 
 
@@ -46,7 +44,7 @@ class Binding(NamedTuple):
     def open(self) -> tuple[socket.socket, list[str]]:
         """Returns the socket, and the hosts to give to those who should connect."""
         if self.place in (None, "0.0.0.0", "::"):
-            return listen_on("", self.ports), _own_hosts()
+            return listen_on("", self.ports), [*reachable_hosts(), "127.0.0.1"]
         assert self.place is not None
         known_hosts = interfaces()
         host = next(iter(known_hosts.get(self.place, ())), self.place)
@@ -92,24 +90,9 @@ def interfaces() -> dict[str, list[str]]:
 
 
 def reachable_hosts() -> list[str]:
-    """What to give to other machines. For a worker, which need not have `ifaddr`."""
-    hosts = []
-    if sys.platform == "linux":
-        import fcntl
-
-        with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as sock:
-            for _, name in socket.if_nameindex():
-                with contextlib.suppress(OSError):  # it has no IPv4 address
-                    hosts.append(fcntl.ioctl(sock, _SIOCGIFADDR, os.fsencode(name).ljust(40, b"\0"))[20:24])
-        with contextlib.suppress(OSError), open("/proc/net/if_inet6") as table:
-            hosts += [bytes.fromhex(line.split()[0]) for line in table]
-    addresses = [one for one in map(ipaddress.ip_address, hosts) if not one.is_loopback]
-    return [str(one) for one in addresses if one.version == 4 or not one.is_link_local] or [socket.gethostname()]
-
-
-def _own_hosts() -> list[str]:
-    hosts = [host for addresses in interfaces().values() for host in addresses]
-    return [*dict.fromkeys(host for host in hosts if not ipaddress.ip_address(host).is_loopback), "127.0.0.1"]
+    """What to give to other machines."""
+    hosts = (host for addresses in interfaces().values() for host in addresses)
+    return [*dict.fromkeys(host for host in hosts if not ipaddress.ip_address(host).is_loopback)]
 
 
 # Whether this machine is still on the network that a link used. No packet is sent to find out.

@@ -77,17 +77,22 @@ def read(path: str) -> bytes | None:
         return None
 
 
-def write(path: str, content: bytes, mode: int = 0o600) -> None:
-    """Readers see all of it or none."""
+@contextlib.contextmanager
+def drafted(path: str) -> Iterator[str]:
+    """Gives a name to write to, which becomes `path` if all goes well. Readers see all of the file or none."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     draft = os.path.join(os.path.dirname(path), f".draft-{os.urandom(8).hex()}")
     try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(content)
+        yield draft
         os.replace(draft, path)
     finally:
         with contextlib.suppress(OSError):
             os.unlink(draft)
+
+
+def write(path: str, content: bytes, mode: int = 0o600) -> None:
+    with drafted(path) as draft, open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        file.write(content)
 
 
 def private_folders() -> Iterator[str]:

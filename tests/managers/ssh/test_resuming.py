@@ -13,8 +13,7 @@ from contextlib import closing
 import psutil
 import pytest
 
-from managers import ManagerError
-from managers.remote.search import new_key
+from managers import ManagerError, certificates
 from managers.shell import LoginLost, open_shell
 from tests.managers.ssh.test_logins import old_python
 from tests.managers.ssh.test_manager import listening
@@ -335,7 +334,7 @@ def test_only_the_owner_reaches_a_waiting_relay(start_sshd, hold, notices, tmp_p
     shell = hold(sshd)
     relay = relay_of(shell)
     (port,) = {address.port for address in listening(relay)}
-    (tmp_path / "key").write_text(new_key())
+    (tmp_path / "key").write_bytes(certificates.make(locked=False)[0])
     with contextlib.ExitStack() as idlers:
         with refusing(sshd):
             sshd.drop_logins()

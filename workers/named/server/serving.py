@@ -46,7 +46,7 @@ def run(
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     async def live() -> None:
-        cluster = NamedCluster(io, claim, tls.Credentials(*credentials), is_to_stop)
+        cluster = NamedCluster(io, claim, credentials, is_to_stop)
         await cluster.start(dead)
         say_served()
         await cluster.end(await cluster.until_unwanted())

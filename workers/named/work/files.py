@@ -17,6 +17,7 @@ from workers.files.outbox import Delivery
 from workers.protocol import requests
 from workers.protocol.parcel import Parcel
 from workers.protocol.relaying import PickledError, pickled
+from workers.snapshot import cache
 
 _INPUTS, _OUTPUTS = "files", "outbox"
 _AT = ".at"
@@ -62,11 +63,10 @@ class StoredFiles:
         if os.path.exists(path := os.path.join(folder, id)):
             return
         if size > trees.HUGE and await self._io.blocking(lambda: bool(trees.has_id(origin, id, size))):
-            with outbox.whole_file(path + _AT) as file:
-                file.write(os.fsencode(origin))
+            cache.write(path + _AT, os.fsencode(origin))
             return
         # One that has changed since it was sent may belong to other work. If not, the call that needs it says so.
-        with contextlib.suppress(PickledError), outbox.whole_file(path) as file:
+        with contextlib.suppress(PickledError), cache.drafted(path) as draft, open(draft, "xb") as file:
             await self._copy(lambda _, *span: script.ask(requests.ReadFiles(id, *span)), script, size, file)
 
     def _find(self, name: str) -> str | None:

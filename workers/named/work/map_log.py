@@ -13,6 +13,7 @@ from workers.named.work.disk import BundleFiles
 from workers.protocol.bundles import refs_of, unbundle
 from workers.protocol.codec import pack, unpack
 from workers.protocol.parcel import Parcel, Payload, Ref
+from workers.snapshot import cache
 from workers.store import results
 from workers.store.former import layouts
 from workers.store.index import Failure, Index, RunOutcomes
@@ -106,16 +107,14 @@ class Log:
         """Copy a log of version 1 into file number 0, which appears whole. The old files stay as they are."""
         if self._numbers() or not os.path.isdir(self.folder):
             return
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(draft := os.path.join(self.folder, ".draft"))
-        self._writer = ResultWriter(draft, 0)
-        self.note((results.CATALOGUE, catalogue))
-        for name in sorted(name for name in os.listdir(self.folder) if name.endswith(".records")):
-            with open(path := os.path.join(self.folder, name), "rb") as file:
-                self._copy_former(Reader(file, path), run, catalogue[0])
-        self.sync()
-        self.close()
-        os.replace(draft, self._path(0))
+        with cache.drafted(self._path(0)) as draft:
+            self._writer = ResultWriter(draft, 0)
+            self.note((results.CATALOGUE, catalogue))
+            for name in sorted(name for name in os.listdir(self.folder) if name.endswith(".records")):
+                with open(path := os.path.join(self.folder, name), "rb") as file:
+                    self._copy_former(Reader(file, path), run, catalogue[0])
+            self.sync()
+            self.close()
 
     def _copy_former(self, reader: Reader, run: bytes, catalogue: bytes) -> None:
         """A void record there stands for a damaged one, which is passed over here too, or for a failure to retry."""
