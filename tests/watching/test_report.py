@@ -14,7 +14,18 @@ import pytest
 from managers import LocalManager, SlurmManager
 from tests.support import require, wait_until
 from tests.watching.support import spin
-from workers import ANY, CallTimeout, Cluster, add_workers, pmap, remote_call, remote_call_fetch, report, share
+from workers import (
+    ANY,
+    CallTimeout,
+    Cluster,
+    add_workers,
+    pmap,
+    remote_call,
+    remote_call_fetch,
+    report,
+    share,
+    worker_logs,
+)
 from workers.coordinator.metering import accounts
 from workers.coordinator.metering.accounts import asked_of
 from workers.driver.report import next_time
@@ -154,6 +165,32 @@ def test_it_names_the_items_that_were_slow_or_failed_in_the_end(either_coordinat
     assert "1 x CallTimeout, first item 20" in text and "1 x WorkerLost, first item 30" in text
     page = Page((tmp_path / "run.html").read_text()).text
     assert "and 3 more" in page and "(lost): item 30" in page and "OSError" not in page
+
+
+def test_the_items_of_a_named_map_have_their_inputs(desk):
+    source = """
+        def solve(size):
+            time.sleep(0.3 * (size == 7))
+            return 1 / (size - 9)
+
+        remote_map(solve, range(5, 12), name="sizes", label_output=True).wait()
+        print(report())
+    """
+    text = desk.work(source).stdout
+    assert "item 2, solve(7)" in text and "ZeroDivisionError, first item 4, solve(9)" in text
+
+
+def test_output_can_name_its_item(either_coordinator, capfd):
+    def talk(word):
+        print(word, end=" and ", flush=True)
+        os.system(f"echo more {word}; printf 'last {word}'")
+
+    with Cluster():
+        (worker,) = add_workers(1)
+        pmap(talk, "ab", label_output=True)
+        lines = ["[item 0] a and more a", "[item 0] last a", "[item 1] b and more b", "[item 1] last b"]
+        assert worker_logs(worker).splitlines() == lines
+    assert capfd.readouterr().out.splitlines() == [f"[worker {worker}] {line}" for line in lines]
 
 
 class Page(html.parser.HTMLParser):

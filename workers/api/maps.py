@@ -53,6 +53,7 @@ def pmap(
     ignore: Iterable[str] = (),
     folder: Folder | None = None,
     needs: Needs | Callable[..., Needs | None] | None = None,
+    label_output: bool = False,
 ) -> list[T]:
     """`list(map(f, *iterables))`, on the workers. If none was ever added, it runs in the driver.
 
@@ -77,6 +78,7 @@ def pmap(
         folder: a template such as `"runs/{re}"`, with fields as in a `Command`, or a function of an item's arguments.
             Each item runs in an empty folder, which then arrives under that name, with `stdout.txt` and `stderr.txt`.
         needs: the `Needs` of each item, or a function of its arguments that returns them. Items then go one by one.
+        label_output: begin each line that an item prints with `[item N]`, in logs too. Items then go one by one.
 
     Raises:
         Exception: the first error of an item: its own, CallTimeout, or WorkerLost if it killed its runner twice or no
@@ -94,7 +96,7 @@ def pmap(
     `seed` does not disturb the global generators: afterwards they are as they were. In a log file, `progress` writes a
     plain line every 30 s.
     """
-    policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error, needs)
+    policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error, needs, label_output)
     keeping = _keeping(journal, key, name, stale, ignore)
     if name is not None:
         from workers.api.map_jobs import start_job
@@ -134,6 +136,7 @@ def pimap(
     ignore: Iterable[str] = (),
     folder: Folder | None = None,
     needs: Needs | Callable[..., Needs | None] | None = None,
+    label_output: bool = False,
 ) -> Generator[T, None, None]:
     """A lazy `pmap`: it reads only a little ahead, so the iterables may be endless. Closing it stops the work.
 
@@ -142,7 +145,7 @@ def pimap(
 
     While it waits for one slow item, it holds at most 64 MiB of later results, or one for each worker if that is more.
     """
-    policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error, needs)
+    policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error, needs, label_output)
     run = _Run(
         f, iterables, pool, policy, progress, seed, _keeping(journal, key, None, stale, ignore), folder, waits=False
     )
@@ -178,6 +181,7 @@ def remote_map(
     ignore: Iterable[str] = (),
     folder: Folder | None = None,
     needs: Needs | Callable[..., Needs | None] | None = None,
+    label_output: bool = False,
 ) -> "BaseJob":
     """Start a `pmap`, and return its job at once. An item that fails does not stop the others.
 
@@ -189,7 +193,7 @@ def remote_map(
     """
     from workers.api.map_jobs import start_job
 
-    policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error, needs)
+    policy = _policy(batch_size, timeout, retries, retry_delay, retry_if, on_error, needs, label_output)
     return start_job(f, iterables, pool, policy, progress, seed, _keeping(journal, key, name, stale, ignore), folder)
 
 
@@ -244,6 +248,7 @@ def _policy(
     retry_if: Callable[[Exception], bool] | None,
     on_error: Callable[[Exception], Any] | None,
     needs: object = None,
+    label_output: bool = False,
 ) -> Policy:
     if needs is not None:
         refuse_needs_in_a_call(current())
@@ -254,9 +259,10 @@ def _policy(
     for name, handler in (("retry_if", retry_if), ("on_error", on_error)):
         if handler is not None and (not callable(handler) or _is_exception_type(handler)):
             raise TypeError(f"{name} takes a function of the exception, such as `lambda error: ...`, not {handler!r}")
-    size = 1 if needs is not None else None if batch_size == "auto" else operator.index(batch_size)
+    size = 1 if needs is not None or label_output else None if batch_size == "auto" else operator.index(batch_size)
     delay = seconds("retry_delay", retry_delay)
-    return Policy(size, time_limit(timeout), retries, delay, retry_if, on_error, need_of=for_items(needs))
+    handling = time_limit(timeout), retries, delay, retry_if, on_error
+    return Policy(size, *handling, need_of=for_items(needs), labels_output=bool(label_output))
 
 
 def _keeping(journal: Any, key: Any, name: str | None, stale: object, ignore: object) -> Keeping | None:

@@ -19,7 +19,7 @@ from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.core.failover import Handover, first_number
 from workers.coordinator.core.workers import Worker, WorkerState
 from workers.coordinator.loop import IoLoop
-from workers.coordinator.metering.meter import Meter
+from workers.coordinator.metering.meter import Meter, item_of
 from workers.coordinator.peers import Peer, References, SessionPeer
 from workers.net import listening, unix
 from workers.net.addresses import parse_address
@@ -27,6 +27,7 @@ from workers.net.link import Link
 from workers.net.resumable import ResumableLink, silence_limit, was_hung_up
 from workers.observe import reports
 from workers.protocol import messages, requests
+from workers.protocol.calls import Call
 from workers.protocol.codec import Decoder, Encoder, Message
 from workers.protocol.frames import CALLS, CONTROL, SERVICE, ProtocolError
 from workers.protocol.handshake import cookie_name
@@ -218,6 +219,8 @@ class WorkerLink:
         self._encoder, self._decoder = Encoder(self.references), Decoder(self.references)
         self._splitter = reports.Splitter()
         self._last_caller = None
+        self._open_lines: dict[int, int] = {}
+        """By descriptor: the ticket of the labelled item whose last line has no end yet."""
         self._has_runner = False
         self._handover: Handover | None = None
 
@@ -345,7 +348,15 @@ class WorkerLink:
         pieces = list(self._splitter.feed(data)) if descriptor == 2 else [data]
         if (call := self.worker.queue.sent.get(ticket)) is not None:
             self._last_caller = call.caller
+            call.printed(b"".join(map(reports.as_text, pieces)))
+            if call.spec.flags & messages.LABELLED:
+                pieces = [self._labelled(one, descriptor, call) if isinstance(one, bytes) else one for one in pieces]
         self._driver.tell(requests.WorkerPrinted(self.worker.id, descriptor, pieces, self._last_caller))
-        self.worker.tail.append(text := b"".join(map(reports.as_text, pieces)))
-        if call is not None:
-            call.printed(text)
+        self.worker.tail.append(b"".join(map(reports.as_text, pieces)))
+
+    def _labelled(self, data: bytes, descriptor: int, call: Call) -> bytes:
+        label, open_line = b"[item %d] " % (item_of(call.spec, 0) or 0), self._open_lines.pop(descriptor, None)
+        if not data.endswith(b"\n"):
+            self._open_lines[descriptor] = call.ticket
+        start = b"" if open_line == call.ticket else label if open_line is None else b"\n" + label
+        return start + data[:-1].replace(b"\n", b"\n" + label) + data[-1:]

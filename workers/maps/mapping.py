@@ -136,6 +136,7 @@ class Policy(NamedTuple):
     at_most_once: bool = False
     """Whether an item that may have run fails, rather than run again."""
     need_of: needs.NeedOf | None = None
+    labels_output: bool = False
 
 
 class PackedMap:
@@ -374,7 +375,7 @@ class Mapping(MapEngine):
         spec = CallSpec(
             _RUN_BATCH,
             buffer_cache.thinned(self._client, arguments),
-            messages.BATCH | messages.STABLE,
+            messages.BATCH | messages.STABLE | messages.LABELLED * self._policy.labels_output,
             self.target,
             self._policy.timeout,
             packed.state.number,

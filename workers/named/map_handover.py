@@ -74,7 +74,8 @@ class _Handover:
             raise ValueError("A named map runs on workers, so its pool cannot be the driver.")
         assert keeping is not None
         self._client, self._spec, self._name, self._choices = client, spec, _name_of(call), keeping.choices
-        self._policy = MapPolicy(target, *policy[:4], policy.retry_if is not None, policy.on_error is not None)
+        has_handlers = policy.retry_if is not None, policy.on_error is not None
+        self._policy = MapPolicy(target, *policy[:4], *has_handlers, policy.labels_output)
         self._need_of, self._seconds = policy.need_of, dict[int, float]()
         self.work = work_of(client, spec)
         self.look()

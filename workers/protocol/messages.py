@@ -46,6 +46,7 @@ BUNDLED: Final = 256  # flag: the arguments are a bundle, which the function is 
 TRACED: Final = (
     512  # flag: a stored map's item made it. The function is in a bundle, under the names of those that cache
 )
+LABELLED: Final = 1 << 11  # flag: it is one item of a map, whose index begins each line of its output
 
 # CALLS lane, runner to driver: (ticket, outcome, payload, seconds, peak memory or 0)
 PLAIN: Final = 0  # a small value of built-in types: loading it is quick and runs no user code

@@ -68,6 +68,7 @@ class MapPolicy(NamedTuple):
     retry_delay: float
     has_retry_if: bool
     has_on_error: bool
+    labels_output: bool = False
 
 
 class MapStatus(NamedTuple):

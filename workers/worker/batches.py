@@ -13,6 +13,7 @@ from workers.client import host_copy
 from workers.client.base import Client
 from workers.cpython import is_only_in
 from workers.errors import PayloadError, Requeue
+from workers.observe.text import describe_call
 from workers.protocol import messages, requests
 from workers.protocol.bundles import bundle, refs_of, unbundle
 from workers.protocol.codec import pack
@@ -308,7 +309,7 @@ _NOT_YET = object()
 def run_named_batch(arguments: Payload) -> Packed:
     """Gives a bundle: the outcome, time and trace of each item that ran, their logs, and their values or errors.
 
-    The new traces follow as a last part.
+    It describes the arguments of those that were slow or failed. The new traces follow as a last part.
     """
     call = current_call()
     assert call is not None
@@ -327,8 +328,10 @@ def run_named_batch(arguments: Payload) -> Packed:
     values, item_errors, report = run_items(call, spec, items, indices[: len(items)], tracer)
     call.cells[ARMED] = 0
     call.cells[WORK_DONE] += len(values) - 1  # the runner counts one for any call
+    notable = {at for _, at in call.slow_items} | {error[0] for error in item_errors}
+    described = [(at, describe_call("", items[at] if spec.star else items[at : at + 1])) for at in notable]
     if not item_errors and (atoms := pickling.dumps_atoms(values)) is not None:
-        return _answer([messages.VALUE] * len(atoms), atoms, report)
+        return _answer([messages.VALUE] * len(atoms), atoms, report, described)
     errors = {error[0]: error for error in item_errors}
     results: list[Payload] = []
     for at, value in enumerate(values):
@@ -339,7 +342,8 @@ def run_named_batch(arguments: Payload) -> Packed:
             failure = payload_error("The result", f"pickled on {call.place}", error)
             errors[at] = item_error(call, at, messages.RAISED, failure)
             results.append(error_payload(errors[at]))
-    return _answer([errors[at][1] if at in errors else messages.VALUE for at in range(len(values))], results, report)
+    outcomes = [errors[at][1] if at in errors else messages.VALUE for at in range(len(values))]
+    return _answer(outcomes, results, report, described)
 
 
 def hand_over_leftovers(arguments: Payload) -> None:
@@ -363,7 +367,7 @@ def prepare_items(columns: Sequence[Any], seed: int | None, run: bytes) -> Packe
     return Packed(bundle(head, map(pickling.dumps, items)))
 
 
-def _answer(outcomes: list[int], results: Sequence[Payload], report: Any) -> Packed:
+def _answer(outcomes: list[int], results: Sequence[Payload], report: Any, described: Sequence[Any] = ()) -> Packed:
     seconds, traces, new_traces, logs = report or ((), (), (), ())
-    whole = bundle((outcomes, seconds, traces, logs), results)
+    whole = bundle((outcomes, seconds, traces, logs, described), results)
     return Packed(Parcel([*whole.parts, memoryview(pack(new_traces))], whole.refs))

@@ -135,6 +135,8 @@ class NamedMap(MapEngine):
         self.is_removed = False
         self.salvages: set[Call] = set()
         self.checkpoints: dict[int, Payload] = {}
+        self._calls: dict[int, str] = {}
+        """As text, those of the last batch's items that were slow or failed."""
         self._lacks_workers = self._is_ticking = self._has_told_of_disk = False
         self._key, self._began, self._ran = int.from_bytes(os.urandom(6)), time.monotonic(), 0
         self._take(work, refs)
@@ -389,7 +391,7 @@ class NamedMap(MapEngine):
         return CallSpec(
             _RUN_BATCH,
             bundle((self.work.options, indices, self._watch), [holding(self.refs[:1]), *items]),
-            messages.BATCH | messages.STABLE | messages.BUNDLED,
+            messages.BATCH | messages.STABLE | messages.BUNDLED | messages.LABELLED * policy.labels_output,
             policy.target,
             policy.timeout,
             self.work.state,
@@ -419,7 +421,8 @@ class NamedMap(MapEngine):
             self.run_later(batch.span)
             self.obstacle = Unopened(outcome, payload, batch.worker, batch.spec.timeout)
             return
-        (outcomes, times, traces, copied), payloads = unbundle(payload)
+        (outcomes, times, traces, copied, described), payloads = unbundle(payload)
+        self._calls = {batch.span.indices[at]: self.work.function + arguments for at, arguments in described}
         indices = batch.span.indices[: len(outcomes)]
         self.answered(batch, len(indices), seconds, len(payload))
         self._ran += len(indices)
@@ -430,7 +433,9 @@ class NamedMap(MapEngine):
         self._record(batch.catalogue, done, values, self._logs_of(batch, copied))
         for index, took in itertools.compress(zip(own, times, strict=True), map(SLOW_FROM.__lt__, times)):
             if self.is_among_slowest(took):
-                self.around.report(requests.NotableItem(self.work.function, index, "", took, ""))
+                self.around.report(
+                    requests.NotableItem(self.work.function, index, self._calls.get(index, ""), took, "")
+                )
         for at in itertools.compress(itertools.count(), map(operator.not_, good)):
             error = Unopened(outcomes[at], payloads[at], batch.worker, batch.spec.timeout)
             if outcomes[at] != messages.REQUEUED:
@@ -462,7 +467,8 @@ class NamedMap(MapEngine):
     def decide_on(self, item: Span, error: Exception, *, may_retry: bool) -> None:
         if not may_retry:
             text = error.headline if isinstance(error, Unopened) else f"{type(error).__name__}: {error}"
-            self.around.report(requests.NotableItem(self.work.function, item.indices[0], "", 0.0, text))
+            index = item.indices[0]
+            self.around.report(requests.NotableItem(self.work.function, index, self._calls.get(index, ""), 0.0, text))
         if self.policy.has_retry_if if may_retry else self.policy.has_on_error:
             self.questions[item.indices[0]] = may_retry, Unopened.of(error)
         elif may_retry:
