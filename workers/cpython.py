@@ -26,7 +26,7 @@ set_signal_handler: Callable[[int, Any], Any] = _signal.signal
 """The wrappers in `signal` spend microseconds on enums, and these run around every call."""
 
 _ALONE = [object()]
-_WORTH_CTYPES = 2000
+_WORTH_CTYPES = 400
 
 PythonUnpickler: Any = vars(pickle)["_Unpickler"]
 """Unlike the one in C, it has a `stack`, a `metastack` of what lies under each mark, and a `dispatch` by opcode."""

@@ -70,6 +70,46 @@ def test_each_kind_of_change(tmp_path, where):
     assert run_script(tmp_path, SCRIPT.replace("WHERE", repr(where))).stdout == "True\n"
 
 
+LARGE = """
+from workers import add_workers, pmap, remote_call_fetch
+from workers.serialize import functions
+
+TABLE = {f"key {n}": [n, (n, [0])] for n in range(20_000)}
+
+def look(edit=""):
+    seen = len(TABLE), next(iter(TABLE)), repr((TABLE["key 1"], TABLE["key 2"]))
+    getattr(__import__("builtins"), "exec")(edit, look.__globals__)
+    return seen
+
+add_workers(1)
+for edit in [
+    "TABLE['key 1'][0] = 1.0", "TABLE['key 1'][1][1].append(5)", "TABLE['key 2'].insert(0, TABLE['key 1'].pop())",
+    "TABLE['key 0'] = TABLE.pop('key 0')", "TABLE['new'] = TABLE.pop('key 19999'); TABLE['more'] = 1",
+]:
+    before = look()
+    assert [remote_call_fetch(look, 2) for _ in range(3)] + pmap(look, [""]) == [before] * 4
+    remote_call_fetch(look, 2, edit), pmap(look, [edit])
+    assert remote_call_fetch(look, 2) == before == pmap(look, [""])[0], edit
+    look(edit)
+    assert remote_call_fetch(look, 2) == look() == pmap(look, [""])[0] != before, edit
+print(functions.known(look) is not None)
+"""
+
+
+def test_each_kind_of_change_in_a_large_table(tmp_path):
+    assert run_script(tmp_path, LARGE).stdout == "True\n"
+
+
+def test_a_list_inside_a_tuple_that_items_share_is_each_ones_own(cluster):
+    def grow(item):
+        item[0][0].append(1)
+        return len(item[0][0])
+
+    cluster.add_workers(1)
+    shared = ([],)
+    assert cluster.pmap(grow, [(shared, n) for n in range(4)], batch_size=4) == [1] * 4
+
+
 def test_arrow_slices_travel_without_their_table(cluster):
     arrow = pytest.importorskip("pyarrow")
     numbers = arrow.array(range(100_000))

@@ -19,7 +19,7 @@ from workers.client.memory_files import PrivateMaps
 from workers.protocol import requests
 from workers.protocol.calls import DRIVER_ID
 from workers.protocol.parcel import Parcel, Payload, Ref, copy_of
-from workers.serialize import pickling
+from workers.serialize import functions, pickling
 from workers.serialize.failures import lack_of_memory, payload_error
 from workers.threads import OWN_THREADS, Once, in_background, when_collected
 
@@ -71,6 +71,10 @@ def thinned(client: Client, payload: Payload, *, function: object = None, snapsh
     return Parcel([memoryview(pickle.dumps(recipe, pickling.PROTOCOL, buffer_callback=lambda _: False)), *own], refs)
 
 
+def is_used_by(client: Client) -> bool:
+    return client.my_id == DRIVER_ID and client.has_had_workers
+
+
 def kind_of(f: Any) -> Hashable:
     """Alike for each call of one function, however it is bound."""
     while isinstance(f, functools.partial):
@@ -80,7 +84,7 @@ def kind_of(f: Any) -> Hashable:
 
 
 def _stashed(client: Client, part: memoryview, position: int, function: object) -> Ref | None:
-    if len(part) < _WORTHWHILE or client.my_id != DRIVER_ID or not client.has_had_workers:
+    if len(part) < _WORTHWHILE or not is_used_by(client):
         return None
     # The key is only a guess at which snapshot to compare with.
     owner = _owner_of(part) if position else None
@@ -149,6 +153,7 @@ def _watch(client: Client) -> None:
             ]:
                 buffer_cache.pop(key, None)
             time.sleep(_IDLE_SECONDS / 10)
+            functions.forget_large()
 
     if client not in _watched:
         _watched.add(client)

@@ -129,13 +129,13 @@ def pack_call(
     name = shown_name(f if streams.f is None else streams.f)
     function: Payload
     if (known := functions.known(f)) is not None:
-        function, flags = known.payload, messages.STABLE
+        function, flags = _for_sending(client, known.payload, streams, function=f), messages.STABLE
         streams.note_as(known.noted)
     else:
         if not callable(f):
             raise TypeError(f"The first argument must be the function to call, not {f!r}.")
         try:
-            function, stable = functions.dumps_function(f, streams)
+            function, stable = functions.dumps_function(f, streams, may_be_large=buffer_cache.is_used_by(client))
         except Exception as error:
             raise payload_error(f"The function {name_of(f)}, or something that it uses,", "pickled", error) from error
         function, flags = _for_sending(client, function, streams, function=f), messages.STABLE if stable else 0
@@ -210,7 +210,9 @@ def pack_code(client: Client, code: Any, streams: Streams) -> Payload:
     client.look(streams)
     if (known := functions.known(code)) is None:
         try:
-            payload, _ = for_workers_of(client, lambda: functions.dumps_function(code, streams))
+            payload, _ = for_workers_of(
+                client, lambda: functions.dumps_function(code, streams, may_be_large=buffer_cache.is_used_by(client))
+            )
         except Exception as error:
             raise payload_error(
                 f"The function {name_of(streams.f)}, or something it uses,", "pickled", error
@@ -219,7 +221,7 @@ def pack_code(client: Client, code: Any, streams: Streams) -> Payload:
             return buffer_cache.thinned(client, payload, function=streams.f)
     streams.note_as(known.noted)
     streams.may_draw = not known.self_contained
-    return known.payload
+    return buffer_cache.thinned(client, known.payload, function=streams.f)
 
 
 def for_workers_of(client: Client, pack: Callable[[], T]) -> T:

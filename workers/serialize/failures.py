@@ -154,12 +154,14 @@ def dumps_with_cause(error: BaseException) -> Payload:
 
 def dumps_faithfully(error: BaseException, dumps: Callable[[object], Payload] = dumps) -> Parcel:
     best: Payload = pickle.dumps(None)
-    for form in (_WithoutInit(error), error):  # the later is preferred, unless only the earlier keeps the text
+    for form in (error, _WithoutInit(error)):
         try:
             payload = dumps(form)
             copy = loads_into(payload, None).value
         except BaseException:
             continue
-        if type(copy) is type(error) and (_text(copy) == _text(error) or best == pickle.dumps(None)):
+        if type(copy) is type(error):
             best = payload
+            if _text(copy) == _text(error):
+                break
     return Parcel([memoryview(best)]) if isinstance(best, bytes) else best

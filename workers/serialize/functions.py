@@ -26,7 +26,7 @@ _CACHEABLE = (types.FunctionType, types.BuiltinFunctionType, type)
 
 
 class Known(NamedTuple):
-    payload: bytes
+    payload: Payload
     self_contained: bool
     """It only computes with its arguments and with constants, so no setting or module's data can change its answer."""
     survey: Survey
@@ -45,22 +45,34 @@ def known(function: Callable[..., Any], *, if_self_contained: bool = False) -> K
     return entry if (entry.self_contained or not if_self_contained) and entry.survey.holds() else None
 
 
-def dumps_function(function: Callable[..., Any], streams: Streams) -> tuple[Payload, bool]:
-    """Returns the payload, which points into the buffers that the function uses, and whether it is stable."""
+def dumps_function(function: Callable[..., Any], streams: Streams, *, may_be_large: bool) -> tuple[Payload, bool]:
+    """Returns the payload, which points into the buffers that the function uses, and whether it is stable.
+
+    Whoever says that it `may_be_large` calls `forget_large` from time to time.
+    """
+    may_be_large &= streams.f is not None
     # Surveyed first: a change made in between then shows as a change next time.
-    survey = Survey.of(function) if type(function) in _CACHEABLE else None
+    survey = Survey.of(function, may_be_large=may_be_large) if type(function) in _CACHEABLE else None
     payload = dumps_any(function, snapshot=False, streams=streams)
-    if survey is None or not isinstance(payload, bytes) or streams.has_any or streams.holds_handles:
+    is_whole = isinstance(payload, bytes) or (may_be_large and len(payload.parts) == 1)
+    if survey is None or not is_whole or streams.has_any or streams.holds_handles:
         return payload, False
     if streams.f is None or stays_home.get():  # another call of it may need streams, or all its globals
         return payload, True
     if len(_cache) >= _CACHE_SIZE:
         _cache.clear()
-    is_self_contained = function in survey.functions and _is_self_contained(survey.functions)
+    is_self_contained = type(payload) is bytes and function in survey.functions and _is_self_contained(survey.functions)
     (noted := Streams(None)).may_draw = False
     noted.note(streams.code.values())
     _cache[function] = Known(payload, is_self_contained, survey, function.__qualname__, noted)
     return payload, True
+
+
+def forget_large() -> None:
+    """Their surveys keep alive what the script may have let go of."""
+    for function, entry in _cache.copy().items():
+        if type(entry.payload) is not bytes:
+            _cache.pop(function, None)
 
 
 def forget_all() -> None:

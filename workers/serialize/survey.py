@@ -1,15 +1,19 @@
 """Whether a function would still pickle as it did, told without pickling it.
 
 A survey lists every place, in the function and in all that it uses, that can be given another object. While each holds
-the very same one, nothing has changed. What is large, or keeps its state where Python cannot see, is not surveyed.
+the very same one, nothing has changed. What keeps its state where Python cannot see is not surveyed, nor is anything
+large but plain containers of numbers and text.
 """
 
+import gc
+import itertools
 import operator
 import types
 import typing
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
+from workers import cpython
 from workers.serialize import buffers
 from workers.serialize.by_value import importable
 from workers.serialize.lookups import global_names, lookups_in
@@ -17,6 +21,8 @@ from workers.serialize.pickling import ATOMS
 from workers.signal_handlers import reraise_if_from_handler
 
 _MOST_MEMBERS = 2000
+_LEAST_BULK = 500
+_PLAIN = frozenset({list, tuple, set, frozenset, dict})
 _LARGEST_ARRAY = 16 << 10
 _UNSET = object()
 _IMMUTABLE_TYPE = 1 << 8
@@ -44,8 +50,37 @@ class _Unsurveyable(Exception):
     pass
 
 
+class _Bulk:
+    """Many numbers and texts in plain containers. Comparing their addresses is ten times quicker than pickling them."""
+
+    def __init__(self, holders: list[Any]) -> None:
+        self._holders, self._dicts = holders, [one for one in holders if type(one) is dict]
+        self._held = self._members()
+        self._state = list(map(len, holders)), cpython.addresses_in(self._held)
+
+    @classmethod
+    def of(cls, value: Any) -> "_Bulk | None":
+        holders, level = {id(value): value}, [value]
+        while level:
+            if not (kinds := set(map(type, members := gc.get_referents(*level)))) <= ATOMS | _PLAIN:
+                return None
+            inner = () if kinds <= ATOMS else itertools.compress(members, map(_PLAIN.__contains__, map(type, members)))
+            level = [holders.setdefault(id(one), one) for one in inner if id(one) not in holders]
+        return cls([one for one in holders.values() if type(one) in (list, set, dict)])
+
+    def holds(self) -> bool:
+        return self._state == (list(map(len, self._holders)), cpython.addresses_in(self._members()))
+
+    def _members(self) -> list[Any]:
+        members = gc.get_referents(*self._holders)
+        for keys in self._dicts:  # the collector passes over keys that are strings
+            members += keys
+        return members
+
+
 class Survey:
-    def __init__(self, bound_anew: object) -> None:
+    def __init__(self, bound_anew: object, may_be_large: bool) -> None:
+        self._may_be_large, self._bulk = may_be_large, list[_Bulk]()
         self.functions: list[types.FunctionType] = []
         """Those that travel by value."""
         self._bound_anew = bound_anew
@@ -57,9 +92,9 @@ class Survey:
         self._contents: list[Any] = []
 
     @classmethod
-    def of(cls, *values: Any, bound_anew: object = None) -> "Survey | None":
+    def of(cls, *values: Any, bound_anew: object = None, may_be_large: bool = False) -> "Survey | None":
         """None if they cannot be surveyed. `bound_anew` are globals that each call sets for itself."""
-        survey = cls(bound_anew)
+        survey = cls(bound_anew, may_be_large)
         try:
             survey._take_each(values)
         except (_Unsurveyable, ValueError, NameError, AttributeError, RecursionError, RuntimeError) as error:
@@ -75,6 +110,8 @@ class Survey:
             reraise_if_from_handler(error)
             return False
         if len(now) != len(self._held) or not all(map(operator.is_, now, self._held)):
+            return False
+        if self._bulk and not all(one.holds() for one in self._bulk):
             return False
         return not self._arrays or list(map(_contents_of, self._arrays)) == self._contents
 
@@ -100,7 +137,9 @@ class Survey:
 
     def _take(self, value: Any) -> None:
         kind = type(value)
-        if kind in (tuple, frozenset):
+        if kind in _PLAIN and self._may_be_large and len(value) > _LEAST_BULK and (bulk := _Bulk.of(value)):
+            self._bulk.append(bulk)
+        elif kind in (tuple, frozenset):
             self._take_each(value)
         elif kind in (list, set, dict, types.MappingProxyType):
             if len(value) > self._room:

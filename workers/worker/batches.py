@@ -198,7 +198,8 @@ def spec_of(call: Running, source: Source, options: Options) -> MapSpec:
             else:  # only those who fetch a value are told when to forget it
                 client.tell(requests.Fetch(name))
                 payload = Parcel([memoryview(data)], refs)
-            known = client.values.opened[name.key] = call.load("The function", private_copy(payload))
+            load = call.kept if data is not None else functools.partial(call.load, "The function")
+            known = client.values.opened[name.key] = load(private_copy(payload))
     elif (known := _recent.get(name)) is None:
         known = _recent[name] = call.load("The function", cast(bytes, data))
         for old in list(_recent)[:-_RECENT_MAPS]:

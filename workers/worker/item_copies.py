@@ -82,8 +82,28 @@ def as_it_is_now(value: Any) -> Any:
 
 
 def _has_repeats(items: Sequence[Any]) -> bool:
-    found = _changeable_in(items)
-    return len(set(map(id, found))) < len(found)
+    """This looks at every object of every batch, so it goes level by level, and C does the work."""
+    level, seen = items, set[int]()
+    while kinds := {_kinds[kind] for kind in set(map(type, level))} - {_IGNORED}:
+        changeable = _those_of(kinds - {_UNCHANGING}, level)
+        count = len(seen)
+        seen.update(map(id, changeable))
+        if len(seen) - count < len(changeable):
+            return True
+        tuples = _those_of(kinds & {_UNCHANGING}, level)
+        if len(set(map(id, tuples))) < len(tuples):  # twice is enough to show what one of them holds as repeated
+            counts, by_id = collections.Counter(map(id, tuples)), dict(zip(map(id, tuples), tuples, strict=True))
+            tuples = [*by_id.values(), *(by_id[number] for number, times in counts.items() if times > 1)]
+        level = gc.get_referents(*(_those_of({_CONTAINER}, changeable) if _OPAQUE in kinds else changeable), *tuples)
+    return False
+
+
+def _those_of(kinds: set[int], level: Sequence[Any]) -> Sequence[Any]:
+    present = set(map(type, level)) if kinds else set()
+    wanted = {kind for kind in present if _kinds[kind] in kinds}
+    if wanted == present:
+        return level if wanted else ()
+    return list(itertools.compress(level, map(wanted.__contains__, map(type, level))))
 
 
 def _changeable_in(level: Sequence[Any]) -> list[Any]:

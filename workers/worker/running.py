@@ -10,8 +10,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from workers.errors import Requeue, WorkersError
 from workers.protocol import messages
@@ -27,7 +27,7 @@ from workers.worker import board
 from workers.worker.board import ARMED, BEGAN_AT, DEADLINE, ITEM, Cells
 
 _NOT_KEPT = Loaded(), None, 0
-_FUNCTIONS_KEPT = 256
+_FUNCTIONS_KEPT, _LARGE_FUNCTIONS_KEPT = 256, 1
 _NONE = pickle.dumps(None, pickling.PROTOCOL)
 
 Invocation = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
@@ -73,7 +73,7 @@ class Running:
         """Names this process in errors."""
         self.cells = board.cells_of(bytearray(board.SIZE)) if cells is None else cells
         self.namespace = namespace
-        self.functions: dict[bytes, tuple[Loaded, Survey | None, int]] = {}
+        self.functions: dict[Hashable, tuple[Loaded, Survey | None, int]] = {}
         """By their pickles, each with how often in a row it had to be loaded."""
         self.explain_load_failure: Callable[[BaseException], str] = lambda error: ""
         self.epoch = 0.0
@@ -347,8 +347,7 @@ class Running:
             raise failure from error
 
     def _load(self, function: Payload, arguments: Payload, flags: int) -> Invocation:
-        is_stable = flags & messages.STABLE and isinstance(function, bytes)
-        f = self.adopt(self._kept(cast(bytes, function)) if is_stable else self.load("The function", function))
+        f = self.adopt(self.kept(function) if flags & messages.STABLE else self.load("The function", function))
         if flags & messages.SCALARS and isinstance(arguments, bytes):
             return f, marshal.loads(arguments), {}
         if flags & messages.BUNDLED:
@@ -356,21 +355,27 @@ class Running:
         args, kwargs = self.adopt(self.load("An argument", arguments))
         return f, args, kwargs
 
-    def _kept(self, function: bytes) -> Loaded:
+    def kept(self, function: Payload) -> Loaded:
         """As it was loaded for an earlier call, unless something has changed it since."""
         self.forget_function, namespace = self.functions.clear, self.namespace
-        loaded, survey, misses = self.functions.get(function, _NOT_KEPT)
+        key: Hashable = function
+        if not isinstance(function, bytes):
+            key = *map(bytes, function.parts), *(ref.key for ref in function.refs)
+        loaded, survey, misses = self.functions.get(key, _NOT_KEPT)
         if survey is not None and survey.holds() and not (namespace and namespace.owned_elsewhere):
             if misses:
-                self.functions[function] = loaded, survey, 0
+                self.functions[key] = loaded, survey, 0
             return loaded
         if len(self.functions) >= _FUNCTIONS_KEPT:
             self.functions.clear()
+        if key is not function:  # it is large, and only the latest few of those are kept
+            for old in [one for one in self.functions if type(one) is tuple][:-_LARGE_FUNCTIONS_KEPT]:
+                del self.functions[old]
         loaded, survey = self.load("The function", function), None
         if misses.bit_count() <= 1:  # ever more seldom for one that keeps changing, as when arguments bring its class
             parts = loaded.value, *loaded.globals.values(), *loaded.classes
-            survey = Survey.of(*parts, bound_anew=namespace and namespace.values)
-        self.functions[function] = loaded if survey else _NOT_KEPT[0], survey, misses + 1
+            survey = Survey.of(*parts, bound_anew=namespace and namespace.values, may_be_large=True)
+        self.functions[key] = loaded if survey else _NOT_KEPT[0], survey, misses + 1
         return loaded
 
     def _dumps_result(self, value: object) -> tuple[int, Payload]:
