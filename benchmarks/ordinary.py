@@ -102,6 +102,8 @@ def workloads(peer, scaled):
     numbers = list(range(scaled(10_000)))
     yield "prints", lambda: peer.map(announce, numbers), numbers.__eq__
     yield "raises", lambda: failures(peer, scaled(300)), bool
+    if hasattr(peer, "through_a_queue"):
+        yield "channel", lambda: peer.through_a_queue(scaled(2000)), list(range(scaled(2000))).__eq__
     import pandas
 
     frames = [pandas.DataFrame(dice.random((200, 4)), columns=list("abcd")) for _ in range(scaled(500))]
@@ -115,6 +117,9 @@ def with_large_globals(peer, scaled):
     TABLE = {f"key{n}": n for n in range(scaled(100_000))}
     keys = list(TABLE)[:40]
     yield "large-dict", lambda: peer.calls(look_up, keys), list(range(len(keys))).__eq__
+    from benchmarks import catalogue
+
+    yield "module-table", lambda: peer.calls(catalogue.price_of, keys), list(range(len(keys))).__eq__
     from sklearn.ensemble import RandomForestClassifier
 
     samples = dice.random((scaled(2000), 10))

@@ -28,6 +28,11 @@ class Workers:
     def map(self, function, items):
         return self._api.pmap(function, items)
 
+    def through_a_queue(self, count):
+        channel, (first, second) = self._api.RemoteChannel(100), self._api.workers()
+        self._api.remote_do(lambda: [channel.put(number) for number in range(count)], first)
+        return self._api.remote_call_fetch(lambda: [channel.take() for _ in range(count)], second)
+
     def close(self):
         self._cluster.close()
 
@@ -40,6 +45,25 @@ class WorkersOverTls(Workers):
             loopback = False  # so they join as a cluster's nodes do
 
         return Elsewhere(count)
+
+
+class WorkersAttached(Workers):
+    def __init__(self, count):
+        import tempfile
+
+        import workers
+
+        self._api, self._state = workers, tempfile.TemporaryDirectory()
+        os.environ["XDG_STATE_HOME"] = self._state.name
+        self._cluster = workers.attach("bench")
+        workers.add_workers(count, name="local")
+
+    def close(self):
+        from workers.cli import main
+
+        with self._state:
+            self._cluster.close()
+            main(["stop", "bench"])
 
 
 class WorkersOverSsh(Workers):
@@ -71,9 +95,82 @@ class Pool:
     def map(self, function, items):
         return self._pool.map(function, items)
 
+    def through_a_queue(self, count):
+        import multiprocessing
+
+        queue = multiprocessing.Queue(100)
+        producer = multiprocessing.Process(target=lambda: [queue.put(number) for number in range(count)])
+        producer.start()
+        taken = [queue.get() for _ in range(count)]
+        producer.join()
+        return taken
+
     def close(self):
         self._pool.close()
         self._pool.join()
+
+
+class BarePipes:
+    """The least that any library must do: forked processes that get pickles through pipes, and send pickles back."""
+
+    _CALLS_AHEAD, _CHUNKS_EACH = 50, 4
+
+    def __init__(self, count):
+        import multiprocessing
+
+        self._pipes, self._processes = [], []
+        for _ in range(count):
+            ours, theirs = multiprocessing.Pipe()
+            self._pipes.append(ours)
+            self._processes.append(multiprocessing.Process(target=self._serve, args=[theirs], daemon=True))
+            self._processes[-1].start()
+        self._turn = 0
+
+    @staticmethod
+    def _serve(pipe):
+        for function, items in iter(pipe.recv, None):
+            try:
+                pipe.send(list(map(function, items)))
+            except ValueError as error:
+                pipe.send(error)
+
+    def call(self, function, argument):
+        self._turn += 1
+        (pipe := self._pipes[self._turn % len(self._pipes)]).send((function, [argument]))
+        if isinstance(answer := pipe.recv(), Exception):
+            raise answer
+        return answer[0]
+
+    def calls(self, function, arguments):
+        import itertools
+
+        results, arguments = [], list(arguments)
+        for start in range(0, len(arguments), self._CALLS_AHEAD):
+            sent = list(zip(itertools.cycle(self._pipes), arguments[start : start + self._CALLS_AHEAD]))
+            for pipe, argument in sent:
+                pipe.send((function, [argument]))
+            results += [pipe.recv()[0] for pipe, _ in sent]
+        return results
+
+    def map(self, function, items):
+        from concurrent.futures import ThreadPoolExecutor
+
+        def run_share(pipe, start):
+            results = []
+            for at in range(start, start + self._CHUNKS_EACH * size, size):
+                pipe.send((function, items[at : at + size]))
+                results += pipe.recv()
+            return results
+
+        size = -(-len(items) // (self._CHUNKS_EACH * len(self._pipes)))
+        with ThreadPoolExecutor(len(self._pipes)) as threads:
+            shares = threads.map(run_share, self._pipes, range(0, len(items), self._CHUNKS_EACH * size))
+            return [result for share in shares for result in share]
+
+    def close(self):
+        for pipe, process in zip(self._pipes, self._processes, strict=True):
+            pipe.send(None)
+            process.join()
 
 
 class Executor:
@@ -284,7 +381,9 @@ ADAPTERS = {
     "workers": Workers,
     "tls": WorkersOverTls,
     "ssh": WorkersOverSsh,
+    "attached": WorkersAttached,
     "pool": Pool,
+    "pipes": BarePipes,
     "executor": Executor,
     "loky": Loky,
     "dask": Dask,

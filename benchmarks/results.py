@@ -33,8 +33,17 @@ class Results:
         return part
 
     def targets_markdown(self):
-        rows = [self._against_target(row) for row in self.rows if self._ratio(row, row.target.peer)]
-        return f"{table(['case', 'hpc-workers', 'ratio', 'target', ''], rows)}\n\n{paragraph(next(self._notes()))}"
+        def beside(row, peer, other):
+            ratios = self._ratios(row, other, own=peer)
+            return f"{number(statistics.median(ratios))}x {PEERS[other]}" if ratios else ""
+
+        rows = [
+            [*self._against_target(row), beside(row, "pipes", row.target.peer), beside(row, "attached", "workers")]
+            for row in self.rows
+            if self._ratio(row, row.target.peer)
+        ]
+        heads = ["case", "hpc-workers", "ratio", "target", "", "floor", "attached"]
+        return f"{table(heads, rows)}\n\n{paragraph(next(self._notes()))}"
 
     def median(self, row, peer):
         samples = self.samples.get((row.name, peer))
@@ -49,9 +58,9 @@ class Results:
         parts.append(table(["case", *(PEERS[peer] for peer in self.peers)], figures))
         return "\n\n".join([*parts, *map(paragraph, self._notes())])
 
-    def _ratios(self, row, peer):
+    def _ratios(self, row, peer, own="workers"):
         """One for each round in which both took their turn."""
-        ours = self.samples.get((row.name, "workers"), ())
+        ours = self.samples.get((row.name, own), ())
         theirs = self.samples.get((row.name, peer), ()) if peer else [1] * len(ours)
         return [own / other for own, other in zip(ours, theirs, strict=False) if other]
 

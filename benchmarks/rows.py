@@ -6,7 +6,9 @@ PEERS = {
     "workers": "hpc-workers",
     "tls": "over TLS",
     "ssh": "over SSH",
+    "attached": "attached",
     "pool": "Pool",
+    "pipes": "bare pipes",
     "executor": "ProcessPoolExecutor",
     "loky": "loky",
     "dask": "Dask",
@@ -79,7 +81,7 @@ _IDLE = Case("idle")
 _SIXTEEN = Case("script", workers=16, peers=tuple(peer for peer in _LIBRARIES if peer != "julia"))
 _SLURM = Case("slurm", workers=8, peers=("workers", "dask"))
 
-_ORDINARY = Case("ordinary", 100, 1, peers=("workers", "tls", "pool"))
+_ORDINARY = Case("ordinary", 100, 1, peers=("workers", "tls", "attached", "pipes", "pool"))
 _GLOBALS = Case("globals", 100, 1, peers=("workers", "tls", "loky"))
 ORDINARY_CASES = (_ORDINARY, _GLOBALS)
 
@@ -97,7 +99,9 @@ ROWS = [
             ("dicts", "map over 50,000 dicts", _ORDINARY, 0.7),
             ("prints", "map of 10,000 items that print", _ORDINARY, 0.7),
             ("raises", "300 calls that raise", _ORDINARY, 0.7),
+            ("channel", "2,000 items through a channel, against multiprocessing.Queue", _ORDINARY, 5),
             ("large-dict", "40 calls that use a global dict of 100,000", _GLOBALS, 0.15),
+            ("module-table", "40 calls that use such a dict in a module", _GLOBALS, 1),
             ("model", "40 calls that use a fitted random forest", _GLOBALS, 0.8),
         ]
     ),

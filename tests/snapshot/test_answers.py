@@ -22,6 +22,14 @@ PROGRAMS = {
             assert fetch(lab.cell, step * 997) == step
         """,
     ),
+    "a large table that changes deep inside": (
+        "ROWS = {n: [n, ([],)] for n in range(20_000)}\ndef row(n): return ROWS[n]",
+        """
+        for change in (int, lambda: lab.ROWS[3][1][0].append(1), int, lambda: lab.ROWS[3].append(lab.ROWS[4].pop())):
+            change()
+            assert fetch(lab.row, 3) == lab.row(3)
+        """,
+    ),
     "a large value that is reached by a computed name": (
         "import numpy as np\nGRID = np.zeros(50_000)",
         """

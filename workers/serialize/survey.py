@@ -50,7 +50,7 @@ class _Unsurveyable(Exception):
     pass
 
 
-class _Bulk:
+class Bulk:
     """Many numbers and texts in plain containers. Comparing their addresses is ten times quicker than pickling them."""
 
     def __init__(self, holders: list[Any]) -> None:
@@ -59,7 +59,9 @@ class _Bulk:
         self._state = list(map(len, holders)), cpython.addresses_in(self._held)
 
     @classmethod
-    def of(cls, value: Any) -> "_Bulk | None":
+    def of(cls, value: Any) -> "Bulk | None":
+        if type(value) not in _PLAIN:
+            return None
         holders, level = {id(value): value}, [value]
         while level:
             if not (kinds := set(map(type, members := gc.get_referents(*level)))) <= ATOMS | _PLAIN:
@@ -80,7 +82,7 @@ class _Bulk:
 
 class Survey:
     def __init__(self, bound_anew: object, may_be_large: bool) -> None:
-        self._may_be_large, self._bulk = may_be_large, list[_Bulk]()
+        self._may_be_large, self._bulk = may_be_large, list[Bulk]()
         self.functions: list[types.FunctionType] = []
         """Those that travel by value."""
         self._bound_anew = bound_anew
@@ -137,7 +139,7 @@ class Survey:
 
     def _take(self, value: Any) -> None:
         kind = type(value)
-        if kind in _PLAIN and self._may_be_large and len(value) > _LEAST_BULK and (bulk := _Bulk.of(value)):
+        if self._may_be_large and kind in _PLAIN and len(value) > _LEAST_BULK and (bulk := Bulk.of(value)):
             self._bulk.append(bulk)
         elif kind in (tuple, frozenset):
             self._take_each(value)

@@ -17,6 +17,7 @@ from workers import cpython
 from workers.serialize import by_value, caches, homes, sentinels
 from workers.serialize.failures import lack_of_memory
 from workers.serialize.homes import Absent, Home, Path
+from workers.serialize.survey import Bulk
 from workers.signal_handlers import reraise_if_from_handler
 from workers.snapshot import contents, guesses, project, values
 from workers.snapshot.manifest import UNPICKLABLE, Entry, Kind, Part, Table, described, part_of
@@ -40,6 +41,8 @@ class Slot(NamedTuple):
     part: Part | None = None
     evidence: Sequence[Any] = ()
     """Objects that would be others after a change that neither its identity nor a pickle shows."""
+    bulk: Bulk | None = None
+    """For a large value of plain containers: a quicker test than pickling it again."""
 
 
 class _Hiding(NamedTuple):
@@ -218,6 +221,9 @@ class WatchedModule:
     def check_large(self, path: Path, clock: int, *, is_sent: bool) -> Slot:
         """A large value as it is now. Unless it `is_sent`, only its digest is taken."""
         slot, earlier = self.slots[path], self._large.get(path)
+        if earlier is not None and earlier.bulk is not None and earlier.value is slot.value and earlier.bulk.holds():
+            return earlier
+        bulk = Bulk.of(slot.value) if is_sent else None  # first, so that a change made meanwhile shows next time
         with values.quietly():
             if is_sent or (earlier and earlier.pickled):
                 now = self._leaf(slot.value, earlier, only_if_small=False)
@@ -228,7 +234,7 @@ class WatchedModule:
             history = "", clock, slot.entry.is_original
         elif not now.entry.digest:
             history = "", *history[1:]
-        self._large[path] = now = now._replace(entry=Entry(*now.entry[:3], *history, *now.entry[6:]))
+        self._large[path] = now = now._replace(entry=Entry(*now.entry[:3], *history, *now.entry[6:]), bulk=bulk)
         if earlier is None or _code_in(earlier) != _code_in(now):
             vars(self).pop("leads", None)
         return now
