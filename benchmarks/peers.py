@@ -29,7 +29,7 @@ class Workers:
         return self._api.pmap(function, items)
 
     def through_a_queue(self, count):
-        channel, (first, second) = self._api.RemoteChannel(100), self._api.workers()
+        channel, (first, second) = self._api.RemoteChannel(100), self._api.worker_ids()
         self._api.remote_do(lambda: [channel.put(number) for number in range(count)], first)
         return self._api.remote_call_fetch(lambda: [channel.take() for _ in range(count)], second)
 

@@ -108,7 +108,11 @@ def _end_as_interrupted() -> None:
         libc = ctypes.CDLL(None)
         if not libc["__cxa_atexit"](libc["raise"], ctypes.c_void_p(signal.SIGINT), None):
             return
+    flush_output()
+    os._exit(128 + signal.SIGINT)
+
+
+def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
-    os._exit(128 + signal.SIGINT)

@@ -221,7 +221,10 @@ def find_uv(cache: str, draft: str) -> str:
 
 
 def _version_of(uv: str) -> "tuple[int, ...]":
-    said = subprocess.run([uv, "--version"], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE).stdout
+    try:
+        said = subprocess.run([uv, "--version"], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE).stdout
+    except OSError:
+        return ()
     return tuple(map(int, re.findall(rb"\d+", said)[:2]))
 
 

@@ -17,6 +17,7 @@ from tests.api.support import count_run, occupy, runs, supervisor_of
 from tests.support import wait_until
 from tests.worker.test_joining import run_worker
 from workers import ANY, Cluster, WorkerLost, add_workers, remote_call, remote_call_fetch, worker_info, worker_logs
+from workers.protocol.handshake import cookie_name
 
 
 class Tunnel(threading.Thread):
@@ -106,7 +107,7 @@ def test_only_the_sessions_own_secret_takes_it_over(tmp_path):
         link = cluster._driver.coordinator.links[2]
         assert link.session_secret != manager.cookie
         for guess in manager.cookie, "0" * 64:
-            claim = f"h.cookie_name = lambda _: {link.session_id!r}"
+            claim = f"h.cookie_name = lambda _: {cookie_name(link.session_secret)!r}"
             assert "wrong cookie" in run_worker(manager.address, guess, claim).stderr
         release.touch()
         assert future.result() == "released" and tunnel.links == 1

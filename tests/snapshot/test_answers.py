@@ -80,6 +80,9 @@ PROGRAMS = {
         same(lambda: Second.size)
         same(lambda: [(one.size, len(one.__subclasses__())) for one in Plain.__subclasses__()])
         same(lab.Shape.kinds)
+        class Ring(lab.Shape): pass
+        __import__("gc").collect()
+        same(lab.Shape.kinds)
         """,
     ),
     "classes that enter themselves in a registry": (
@@ -87,6 +90,8 @@ PROGRAMS = {
         NAMES = []
         class Plugin:
             def __init_subclass__(cls): NAMES.append(cls.__name__)
+        class Named:
+            def __init_subclass__(cls, label): cls.label = label
         class Counting(type):
             count = 0
             def __init__(cls, *parts): Counting.count += 1
@@ -97,7 +102,8 @@ PROGRAMS = {
             def __init_subclass__(cls): Own.names.append(cls.__name__), super().__init_subclass__()
         class A(Own): pass
         class B(Own, lab.Plugin, metaclass=lab.Counting): pass
-        same(lambda: (A.__name__, list(Own.names)))
+        class C(lab.Named, label="c"): pass
+        same(lambda: (A.__name__, list(Own.names), C.label))
         same(lambda: (B.__name__, list(Own.names), list(lab.NAMES), lab.Counting.count))
         assert type(fetch(B)) is B and (Own.names, lab.NAMES, lab.Counting.count) == (["A", "B"], ["B"], 1)
         """,
@@ -105,7 +111,12 @@ PROGRAMS = {
     "all that a class of the script has": (
         "",
         """
-        import dataclasses, enum
+        import dataclasses, enum, typing
+        class Pair(typing.NamedTuple): left: int; right: int = 2
+        class Planet(enum.Enum):
+            EARTH = 6, 5
+            def __init__(self, mass, size): self.mass = mass
+        same(lambda: (Pair(1), Planet.EARTH.mass))
         class Defaults: z = 1
         class Config(Defaults): z = 1; a = 2; m = 3
         class Access(enum.Flag): READ = 1; WRITE = 2; BOTH = 3; LOOK = 1
@@ -159,7 +170,8 @@ PROGRAMS = {
         """
         def case_b(): return RATE
         def case_a(): return 2
-        RATE = 1
+        RATE = Out = 1
+        same(lambda: [name in globals() for name in ("Out", "os")])
         same(lambda: case_a())
         same(lambda: [(name, f()) for name, f in list(globals().items()) if name.startswith("case_")])
         for RATE in (5, 6):
@@ -385,6 +397,8 @@ def test_coverage_sees_what_ran_on_local_workers(local):
         ("'x' not in globals()", False),
         ("globals().get('x' + name)", True),
         ("name in globals()", True),
+        ("globals()[f'a{name[0]}']", False),
+        ("print(globals(), name[0])", True),
         ("[one for one in globals()]", True),
     ],
 )

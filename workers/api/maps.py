@@ -78,7 +78,7 @@ def pmap(
         folder: a template such as `"runs/{re}"`, with fields as in a `Command`, or a function of an item's arguments.
             Each item runs in an empty folder, which then arrives under that name, with `stdout.txt` and `stderr.txt`.
         needs: the `Needs` of each item, or a function of its arguments that returns them. Items then go one by one.
-        label_output: begin each line that an item prints with `[item N]`, in logs too. Items then go one by one.
+        label_output: begin each line that an item prints on a worker with `[item N]`. Items then go one by one.
 
     Raises:
         Exception: the first error of an item: its own, CallTimeout, or WorkerLost if it killed its runner twice or no

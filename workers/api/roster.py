@@ -111,7 +111,7 @@ def report(path: str | os.PathLike[str] | None = None) -> str:
         - lost work: calls that timed out, crashed, were interrupted or lost their worker.
 
     It lists the ten slowest calls and items of 5 ms or more, and the first five failures of each type. An item that
-    succeeds on a retry is no failure. Inputs are shown, except those of a named map.
+    succeeds on a retry is no failure. Their inputs are shown.
 
     It suggests as many workers as were busy at once, 1.4 times the time, 1.2 times the peak memory, and fewer `cpus`
     if the calls used half or less. After a kill for memory it suggests twice the memory. Options that may hold secrets

@@ -51,6 +51,8 @@ def thinned(client: Client, payload: Payload, *, function: object = None, snapsh
     """
     if isinstance(payload, bytes):
         return payload
+    if function is not None and is_used_by(client):
+        _watch(client)
     refs, own, plan = list(payload.refs), [], []
     for position, part in enumerate(payload.parts):
         try:

@@ -148,11 +148,12 @@ class Port:
         return self._addresses[same_host]
 
     def _listen(self, credentials: tls.Credentials, same_host: bool) -> list[Address]:
+        hosts = [] if same_host else reachable_hosts() or [socket.gethostname()]
         server, listener = tls.make_server(credentials), unix.listen() if same_host else listen_on("")
         listener.setblocking(True)
         threading.Thread(target=self._accept, args=(listener, server), name=f"{OWN_THREADS}port", daemon=True).start()
         name = listener.getsockname()
-        return [name] if same_host else [(host, name[1]) for host in reachable_hosts() or [socket.gethostname()]]
+        return [name] if same_host else [(host, name[1]) for host in hosts]
 
     def _accept(self, listener: socket.socket, server: tls.Server) -> None:
         while self._strangers.acquire():

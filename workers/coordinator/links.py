@@ -30,7 +30,6 @@ from workers.protocol import messages, requests
 from workers.protocol.calls import Call
 from workers.protocol.codec import Decoder, Encoder, Message
 from workers.protocol.frames import CALLS, CONTROL, SERVICE, ProtocolError
-from workers.protocol.handshake import cookie_name
 from workers.protocol.parcel import Ref
 
 # A local runner's direct line: a socket that goes past the supervisor, for calls that need no watching.
@@ -211,7 +210,6 @@ class WorkerLink:
     ) -> None:
         self.worker, self.link, self.contact = worker, link, contact
         self.session_secret, self.route, self.executable = contact
-        self.session_id = cookie_name(self.session_secret)
         self._relinker = Relinker(worker, link, contact, io, admission, core.membership.absences)
         self._io, self._placement, self._membership = io, core.placement, core.membership
         self._driver, self._runners = driver, runners
@@ -349,8 +347,10 @@ class WorkerLink:
         if (call := self.worker.queue.sent.get(ticket)) is not None:
             self._last_caller = call.caller
             call.printed(b"".join(map(reports.as_text, pieces)))
-            if call.spec.flags & messages.LABELLED:
-                pieces = [self._labelled(one, descriptor, call) if isinstance(one, bytes) else one for one in pieces]
+        if call is not None and call.spec.flags & messages.LABELLED:
+            pieces = [self._labelled(one, descriptor, call) if isinstance(one, bytes) else one for one in pieces]
+        elif self._open_lines.pop(descriptor, None):
+            pieces.insert(0, b"\n")
         self._driver.tell(requests.WorkerPrinted(self.worker.id, descriptor, pieces, self._last_caller))
         self.worker.tail.append(b"".join(map(reports.as_text, pieces)))
 

@@ -22,7 +22,7 @@ from workers.protocol import requests as r
 from workers.protocol.calls import DRIVER_ID, Call
 from workers.protocol.parcel import Parcel
 from workers.protocol.relaying import RelayedCall
-from workers.serialize import buffers
+from workers.serialize import buffers, functions
 from workers.serialize.by_value import ScriptNamespace
 from workers.serialize.streams import Streams
 from workers.snapshot.manifest import part_numbered
@@ -158,6 +158,7 @@ class Driver(Client):
                 self._end_coordinator()
                 self.values.opened.clear()
                 self.buffer_cache.clear()
+                functions.forget_large()
                 self._states.clear()
                 self._set_up.clear()
                 self._output.close()

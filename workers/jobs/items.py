@@ -26,6 +26,7 @@ from workers.protocol.parcel import Payload, private_copy
 from workers.serialize import pickling, travelling
 from workers.serialize.by_value import Loaded, Namespace
 from workers.serialize.failures import portray
+from workers.signal_handlers import flush_output
 from workers.snapshot import cache, import_hooks, project
 from workers.snapshot.cache import read
 from workers.snapshot.entering.finder import from_text
@@ -389,9 +390,7 @@ class _Recorded(ItemCall):
 
 
 def log_size(path: str) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
+    flush_output()
     try:
         return os.stat(path).st_size
     except OSError:

@@ -166,7 +166,7 @@ class Details(NamedTuple):
 class _Batch(Batch):
     def __init__(self, spec: CallSpec, span: Span, state: Snapshot, report: Callable[[tuple[Any, ...]], None]) -> None:
         super().__init__(spec, span)
-        self._script_state, self._report = state, report
+        self._script_state, self._report = state, report  # holding the snapshot keeps it available to workers
         self.is_wanted = True
 
     def starting(self, worker: int) -> bool:

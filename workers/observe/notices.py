@@ -23,8 +23,8 @@ def notify_once(topic: Hashable, text: str) -> None:
         notify(text)
 
 
-def flush_notices(timeout: float = 1.0) -> None:
-    _notices.flush(timeout)
+def flush_notices() -> None:
+    _notices.flush(1.0)
 
 
 def _print_notice(text: str) -> None:

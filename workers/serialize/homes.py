@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import importlib
+import os
 import sys
 import threading
 import types
@@ -110,6 +111,10 @@ def find(home: Home) -> Any:
 
 def holds(home: Home, value: object) -> bool:
     return at(sys.modules.get(home[0]), home[1]) is value
+
+
+def is_installed(file: str) -> bool:
+    return f"{os.sep}site-packages{os.sep}" in file or f"{os.sep}dist-packages{os.sep}" in file
 
 
 def describe(module: types.ModuleType, path: Path) -> str:

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import re
 import types
 from collections.abc import Iterator, Mapping
@@ -10,13 +11,8 @@ from typing import Any, NamedTuple
 _EVALUATORS = frozenset({"eval", "exec", "globals"})
 _TAKE_FORMULAS = frozenset({"from_formula", "dmatrix", "dmatrices", "model_matrix", "ols", "glm", "logit", "mixedlm"})
 _MAY_LOOK_UP = _EVALUATORS | _TAKE_FORMULAS | {"query", "f_globals", "__main__", "numexpr", "ne"}
-_OF_THE_INTERPRETER = re.compile(r"__.*__|_+|_i*\d*|_[dio]h|_exit_code|In|Out|exit|quit|get_ipython|open")
-"""Python's and IPython's own globals."""
-_NARROW_USE = re.compile(
-    r"globals CALL (LOAD_(?!ATTR|METHOD)|update|get LOAD_CONST (LOAD_(?!ATTR|METHOD)\w+ )?CALL)"
-    r"|LOAD_CONST globals CALL CONTAINS_OP"
-)
-"""In bytecode: `globals()[...]`, `globals().update(...)`, `globals().get("x")` and `"x" in globals()`."""
+_OF_PYTHON = re.compile(r"__(builtins|spec|loader|cached|(conditional_)?annotations|annotate|warningregistry)__")
+_OF_IPYTHON = re.compile(r"__.*__|_+|_i*\d*|_[dio]h|_exit_code|In|Out|exit|quit|get_ipython|open")
 _WORD = re.compile(r"[^\W\d]\w*")
 _PANDAS_VARIABLE = re.compile(r"(?<!\w)@([^\W\d]\w*)")
 _FORMULA = re.compile(r"[\w)]\s*~\s*[\w(]")
@@ -38,8 +34,8 @@ class Lookups(NamedTuple):
         """The names of the globals that it may find."""
         if not self.goes_through_all:
             return sorted(self.names & values.keys())
-        own = (name for name, value in list(values.items()) if not issubclass(type(value), types.ModuleType))
-        return [name for name in own if not _OF_THE_INTERPRETER.fullmatch(name)]
+        left_out = _OF_IPYTHON if "get_ipython" in values else _OF_PYTHON
+        return [name for name in list(values) if name in self.names or not left_out.fullmatch(name)]
 
 
 @functools.lru_cache(1024)
@@ -60,17 +56,27 @@ def lookups_in(code: types.CodeType) -> Lookups:
 
 
 def _goes_through_globals(code: types.CodeType) -> bool:
-    """Not if it only subscripts or fills them, or asks for a name that it spells out."""
-    if "globals" in code.co_names:
-        words = (_word_for(step) for step in dis.get_instructions(code) if step.opname not in ("PRECALL", "PUSH_NULL"))
-        if "globals CALL" in _NARROW_USE.sub("", " ".join(words)):
+    steps = list(dis.get_instructions(code)) if "globals" in code.co_names else []
+    for at in [at for at, step in enumerate(steps) if (step.opname, step.argval) == ("LOAD_GLOBAL", "globals")]:
+        later = list(itertools.dropwhile(lambda step: step.opname in ("PUSH_NULL", "PRECALL"), steps[at + 1 :]))
+        if later[0].opname != "CALL" or not _is_narrow_use(steps[at - 1], later[1:]):
             return True
     return any(_goes_through_globals(inner) for inner in code.co_consts if type(inner) is types.CodeType)
 
 
-def _word_for(step: dis.Instruction) -> str:
-    is_name = step.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
-    return step.argval if is_name and step.argval in ("globals", "get", "update") else step.opname
+def _is_narrow_use(before: dis.Instruction, after: list[dis.Instruction]) -> bool:
+    """Whether it is `globals()[...]`, `globals().update(...)`, `globals().get("x")` or `"x" in globals()`."""
+    if after[0].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        words = " ".join(step.opname for step in after[1:5])
+        is_spelt_out = re.match(r"LOAD_CONST (LOAD_(?!ATTR|METHOD)\w+ )?(PRE)?CALL", words)
+        return after[0].argval == "update" or bool(after[0].argval == "get" and is_spelt_out)
+    above = 0  # how many values lie on it
+    for step in after:
+        if above == 1 and (step.opname.endswith("_SUBSCR") or step.argrepr == "[]"):
+            return True
+        if (above := above + dis.stack_effect(step.opcode, step.arg)) <= 0:
+            break
+    return (before.opname, after[0].opname) == ("LOAD_CONST", "CONTAINS_OP")
 
 
 def may_have_failed(error: BaseException, by_call: bool) -> bool:

@@ -146,7 +146,7 @@ class Manifest(NamedTuple):
     patches: Mapping[Home, Reference | str] = {}
     """What the script has put in place of a library's attributes that the call names, or why it cannot be sent."""
     subclasses: Reference | str = ""
-    """If the call asks for `__subclasses__`: the list of those that it may find, or why that cannot be sent."""
+    """If the call asks for `__subclasses__`: those of each class that it may reach, or why that cannot be sent."""
     files: Mapping[str, Mapping[str, tuple[int, bool]]] = {}
     """By group, what `include=` names: each file's digest, and whether it is executable."""
     script_waits: bool = False

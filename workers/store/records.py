@@ -92,10 +92,6 @@ class Writer:
         self._end += size
         return self._end
 
-    def append_one(self, label: object, body: bytes) -> Record:
-        """Like `append`. Returns what a reader would find."""
-        return Record(label, self.append([(label, body)]) - len(body), len(body), zlib.crc32(body))
-
     def sync(self) -> None:
         """Make it outlive the host too. On NFS this is when other hosts see it, and when a full disk shows."""
         os.fsync(self._file.fileno())

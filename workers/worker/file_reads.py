@@ -21,6 +21,7 @@ from typing import IO, Any
 
 from workers.evidence import files
 from workers.evidence.catalogue import FactKind
+from workers.serialize.homes import is_installed
 from workers.snapshot import import_hooks, project
 from workers.snapshot.settings import working_folder
 
@@ -29,7 +30,6 @@ Seen = dict[tuple[int, str], tuple[int, int, int, int] | None]
 Read = tuple[int, str, Any, Collection[str]]
 """On its way to another process: the kind, the name, the stamp, and the user's functions that were running."""
 
-_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _READ_SOURCE_CODE = ("linecache", "tokenize")
 _CALL_THE_USER = {f"workers.worker.{name}" for name in ("batches", "running", "file_reads")}
 _CALL_THE_USER |= {"workers.files.folders", "workers.files.command"}
@@ -140,7 +140,7 @@ def unnoticed() -> Iterator[None]:
 def note(kind: int, name: str) -> None:
     if _unnoticed:
         return
-    if name.startswith(files.OF_THE_SYSTEM) or any(part in name for part in _INSTALLED) or project.is_standard(name):
+    if name.startswith(files.OF_THE_SYSTEM) or is_installed(name) or project.is_standard(name):
         return
     if (functions := _users_functions(is_import=kind == FactKind.IMPORTED)) is None:
         return

@@ -13,9 +13,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from workers.errors import PayloadError
-from workers.serialize import buffers, generators
+from workers.serialize import buffers, generators, homes
 from workers.serialize.clones import Frozen
 from workers.serialize.pickling import ATOMS
+from workers.signal_handlers import flush_output
 
 WROTE = "wrote"
 """A batch's effect: it has written something. Otherwise that names a copy which it has changed, or is empty."""
@@ -40,7 +41,7 @@ class _Kinds(dict[type, int]):
         elif kind.__hash__ not in (None, object.__hash__) and not module.startswith("torch"):
             found = _IGNORED  # it is hashed by its value, so that does not change
         else:
-            is_installed = "-packages" in str(getattr(sys.modules.get(module), "__file__", ""))
+            is_installed = homes.is_installed(str(getattr(sys.modules.get(module), "__file__", "")))
             found = _OPAQUE if is_installed else _CONTAINER
         self[kind] = found
         return found
@@ -146,9 +147,7 @@ class Effects:
         self._writes = _count_writes()
 
     def effect(self, values: dict[str, Any]) -> str:
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
+        flush_output()
         if self._writes is None or _count_writes() != self._writes or buffers.has_open_maps():
             return WROTE
         with contextlib.suppress(Exception):

@@ -83,7 +83,7 @@ class Follower:
         self._begun: list[ModuleCopy] = []
         self._recorded: dict[ModuleCopy, dict[Path, tuple[Any, int]]] | None = None
         self._modules_loaded = 0
-        self._subclasses: list[type] = []
+        self._subclasses: dict[type, list[type]] = {}
         """Their bases hold them only weakly."""
         values.find_home = self.find
         import_hooks.watch(self._matters, self._around_import)
@@ -122,7 +122,7 @@ class Follower:
         self.lasting = {name: self._lasting(name, content) for name, content in manifest.lasting.items()}
         if manifest.subclasses:
             self._subclasses = self._lasting("subclasses", manifest.subclasses)
-            classes.list_in_order(self._subclasses)
+            classes.list_as(self._subclasses)
 
     def reset(self, modules: Collection[str]) -> None:
         """The next snapshot finds every module out of date, and these gone."""

@@ -296,7 +296,7 @@ class Moment:
         entries = {home: slot.entry for home, slot in large.items()}
         lasting = self._changing.lasting(use.reach.names, has_handles or use.reach.looks_up_names)
         asks_for_subclasses = "__subclasses__" in use.reach.names
-        subclasses = pickled_or_why_not(classes.descendants(use.reach.classes)) if asks_for_subclasses else ""
+        subclasses = pickled_or_why_not(classes.subclasses_below(use.reach.classes)) if asks_for_subclasses else ""
         varying = entries, self._changing.claimed(use.reach.names), patches, files[0], lasting, subclasses
         if (last := use.snapshots.get(waits)) is None or last[0] != varying:
             sent = (*patches.values(), *lasting.values(), subclasses)

@@ -104,10 +104,6 @@ class Watcher:
         self._asked_for.add(home)
         return self._check_large(home, True)
 
-    @property
-    def has_claims(self) -> bool:
-        return bool(self._claims)
-
     def claim(self, names: Iterable[str]) -> None:
         """`everywhere` has assigned these globals of the script. From now on the script's own writes count."""
         for name in names:
