@@ -12,16 +12,23 @@ from managers.units import clock, mebibytes
 
 Flavor = Literal["pro", "torque"]
 
-_GONE = "Unknown Job Id|Job has finished|nonexistent job id|invalid for state"
+_GONE = "Unknown Job Id|Job has finished|nonexistent job id|invalid for (state|finished array subjob)"
 _IMPOSED: Mapping[Flavor, Mapping[int, Ending]] = {
     "pro": {-26: Ending.OUT_OF_MEMORY, -27: Ending.OUT_OF_MEMORY, -29: Ending.TIME_LIMIT},
     "torque": {-10: Ending.OUT_OF_MEMORY, -11: Ending.TIME_LIMIT},
 }
 _SIGNALLED, _DELETED = 256, 271
+_RUNS_AGAIN = frozenset({"-3", "-11", "-14", "-15", "-16", "-18", "-20"})
+"""The exit statuses that PBS Professional shows while it puts a job back in the queue."""
 _OF_A_HOST = frozenset({"ncpus", "ngpus", "mem", "vmem", "mpiprocs", "ompthreads", "arch", "host", "vnode"})
 """The usual resources that PBS Professional refuses beside a `select`. A site may define more."""
 _CLASH = r'cannot be used with "select" or "place", resource is: *([\w-]+)'
 _MY_JOBS = 'set -f; ids=$(qselect -u "$(id -un)" "$@") || exit; [ -n "$ids" ] || exit 0; '
+# OpenPBS's qdel can crash, or delete nothing and succeed, when an array is followed by another job. So each array gets
+# a qdel of its own. Jobs that are already gone must not hide another failure, so they are left out of the answer.
+_DELETE = f"""set -f; code=0
+for ids; do said=$(qdel $ids 2>&1) || echo "$said" | grep -qE '{_GONE}' || {{ code=1; echo "$said" >&2; }}; done
+exit $code"""
 # Torque adds the index to the name of an array's element, so qselect would miss those.
 _TORQUE_NAMED = """\
 ids=$(qstat -f -1 -t $ids | awk -v name="$0" '/^Job Id:/ { id = $3; split(id, part, /[][]/) }
@@ -63,6 +70,7 @@ class PBSManager(FlagManager):
     fixes: Mapping[str, str] = {
         "Unknown queue": "Pass partition= one of those that `qstat -Q` lists.",
         "resource limits": "Compare cpus, memory and time with the queue's limits in `qstat -Qf`.",
+        "Unknown resource.*ngpus": "This site has no `ngpus`. Drop gpus=, and ask in options= as its guide says.",
         "Unknown resource": "Correct options=. `pbsnodes -a` shows the resources that nodes have.",
         "be used with .?select": "Put all that a host must have in one `-l select=`, or drop `select` and `place`.",
         away_pattern: "The PBS server is not answering. Try again when `qstat -B` works.",
@@ -126,12 +134,15 @@ class PBSManager(FlagManager):
         return ["qstat", "-f", "-t", *sorted(set(map(_whole, ids)))]
 
     def cancel_command(self, ids: Sequence[str]) -> list[str]:
-        return ["qdel", *ids]
+        groups: dict[str, list[str]] = {}
+        for id in ids:
+            groups.setdefault(_whole(id) if "[" in id else "", []).append(id)
+        return ["sh", "-c", _DELETE, "qdel", *map(" ".join, groups.values())]
 
     def cancel_named_command(self, name: str) -> list[str]:
         if self.flavor == "torque":
             return ["sh", "-c", _MY_JOBS + _TORQUE_NAMED, name]
-        return ["sh", "-c", _MY_JOBS + "exec qdel $ids", "sh", "-N", name]
+        return ["sh", "-c", f"{_MY_JOBS}set -- $ids; {_DELETE}", "sh", "-N", name]
 
     def cancel_failed(self, done: Completed) -> bool:
         return done.code != 0 and not re.search(_GONE, done.stderr)
@@ -190,6 +201,8 @@ class PBSManager(FlagManager):
         code = None
         if _is_made_up(job):
             status = Status(State.ENDED, "deleted", Ending.CANCELLED)
+        elif state == "E" and self.flavor != "torque" and exited in _RUNS_AGAIN:
+            status = Status(State.RUNNING, "being requeued", Ending.REQUEUED)
         elif state in ("F", "X", "C") or (state == "E" and exited):
             status, code = self._ending(None if exited is None else int(exited), job)
         elif state in ("R", "E", "S", "U"):
@@ -241,7 +254,8 @@ def _whole(id: str) -> str:
 
 
 def _deleted(job: Mapping[str, str]) -> bool:
-    return job.get("substate") == "91"
+    # The substate tells only once the job is over, which a server without history never shows.
+    return job.get("substate") == "91" or " and terminated by " in job.get("comment", "")
 
 
 def _waiting(job: Mapping[str, str]) -> Status:
