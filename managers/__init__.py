@@ -10,6 +10,7 @@ from managers import exports
 if TYPE_CHECKING:
     from managers.base import ClusterManager as ClusterManager
     from managers.external import ExternalManager as ExternalManager
+    from managers.flux import FluxManager as FluxManager
     from managers.gridengine import GridEngineManager as GridEngineManager
     from managers.hpcpack import HPCPackManager as HPCPackManager
     from managers.htcondor import HTCondorManager as HTCondorManager

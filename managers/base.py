@@ -113,6 +113,8 @@ class ClusterManager(ABC):
     memory: int | None = None
     """Bytes for each worker, where they can be asked for."""
     max_memory: int | None = None
+    reserves_memory = True
+    """False for a scheduler that cannot be asked for memory, so that no advice suggests it."""
     knows_gpu_types = False
     shares_gpus = True
     """Whether the workers on one host are told their ranks there, by which several can take the same GPU."""

@@ -7,6 +7,7 @@ MODULES = {
     "ClusterManager": "base",
     "Ending": "launch",
     "ExternalManager": "external",
+    "FluxManager": "flux",
     "GridEngineManager": "gridengine",
     "HPCPackManager": "hpcpack",
     "HTCondorManager": "htcondor",

@@ -1,4 +1,4 @@
-"""Schedulers whose directives are the flags of their submit command: Grid Engine, PBS and LSF."""
+"""Schedulers whose directives are the flags of their submit command: Grid Engine, PBS, LSF and Flux."""
 
 import contextlib
 import re
@@ -28,12 +28,14 @@ class FlagManager(BatchManager):
     """The submit command, without the job's flags."""
     reserved: Mapping[str, str] = {}
     """Flags that `options` may not hold, and why."""
+    directive_pattern = ""
+    """Matches the start of a template's directive, where `marker` is not the only spelling."""
 
     def __init__(self, n: int | None = None, **options: Unpack[BatchOptions]) -> None:
         super().__init__(n, **options)
         self.user_flags = split_options(self.options)
-        for name, *_ in self.user_flags:
-            if name in self.reserved:
+        for word, *_ in self.user_flags:
+            if (name := self.flag_name(word)) in self.reserved:
                 raise ValueError(f"options cannot hold {name}: {self.reserved[name]}")
 
     @abstractmethod
@@ -44,10 +46,14 @@ class FlagManager(BatchManager):
     def job_flags(self, job: Job) -> list[Flag]:
         """The flags for its name, output, array, dependencies and requeueing."""
 
+    def flag_name(self, word: str) -> str:
+        """A flag's first word without its value, for a scheduler that lets the two be joined."""
+        return word
+
     def template_flags(self, job: Job) -> list[Flag]:
         """The template's directives, so that ours can fit in with the site's. Unreadable ones are left out."""
         text, flags = self.template(job, ":") if self.template else "", []
-        for line in re.findall(rf"^[ \t]*{re.escape(self.marker)}(.*)", text, re.MULTILINE):
+        for line in re.findall(rf"^[ \t]*{self.directive_pattern or re.escape(self.marker)}(.*)", text, re.MULTILINE):
             with contextlib.suppress(ValueError):
                 flags += split_options([shlex.join(shlex.split(line, comments=True))])
         return flags

@@ -9,11 +9,8 @@ from managers.lookup import find_manager
 from managers.queues.files import Queue
 from managers.queues.values import suggestion
 
-_PYSQA_TYPES = {"SLURM": "slurm", "GENT": "slurm", "SGE": "gridengine", "TORQUE": "pbs", "LSF": "lsf"}
-_WITHOUT_MANAGER = {
-    "MOAB": "Use TORQUE or SLURM, whichever Moab runs on.",
-    "FLUX": "Install a manager for it, or start workers in a Flux job with MPIManager or ExternalManager.",
-}
+_PYSQA_TYPES = {"SLURM": "slurm", "GENT": "slurm", "SGE": "gridengine", "TORQUE": "pbs", "LSF": "lsf", "FLUX": "flux"}
+_WITHOUT_MANAGER = {"MOAB": "Use TORQUE or SLURM, whichever Moab runs on."}
 _ADDITIVE = ("setup", "options", "include")
 
 

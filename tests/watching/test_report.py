@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from managers import LocalManager, SlurmManager
+from managers import FluxManager, LocalManager, SlurmManager
 from tests.support import require, wait_until
 from tests.watching.support import spin
 from workers import (
@@ -116,6 +116,12 @@ def test_the_options_for_next_time_are_ones_that_the_manager_takes():
     given = {"memory": "1G", "max_memory": "2G", "cwd": Path("/work")}
     line = next_time(ManagerUsage(asked_of(SlurmManager(2, **given)))._replace(most_workers=2, peak_memory=2 << 30))
     assert SlurmManager(2, **given | eval(f"dict({line.removeprefix('2 workers, with ')})")).memory == 2500 << 20
+
+
+def test_no_memory_is_suggested_where_it_cannot_be_asked_for(monkeypatch):
+    monkeypatch.delenv("FLUX_URI", raising=False)
+    usage = ManagerUsage(asked_of(FluxManager(2)))._replace(most_workers=2, peak_memory=400 << 20, lifetime=60)
+    assert next_time(usage) == '2 workers, with time="3m"'
 
 
 def test_inside_a_job_the_advice_is_for_that_job(monkeypatch):

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import os
 import shutil
 import sys
 from collections.abc import Collection, Mapping
@@ -26,6 +27,7 @@ _TELLTALES = {
     "pbsnodes": "pbs",
     "condor_submit": "htcondor",
     "cluscfg": "hpcpack",
+    "flux-python": "flux",  # an unrelated tool for Kubernetes is also called flux
 }
 
 
@@ -48,6 +50,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def local_scheduler() -> str | None:
     """The name of the manager for the scheduler on PATH."""
+    if os.environ.get("FLUX_URI") and shutil.which("flux"):
+        return "flux"  # an instance may run inside another scheduler's job, and is then the nearer one
     return next((name for program, name in _TELLTALES.items() if shutil.which(program)), None)
 
 

@@ -30,7 +30,7 @@ def next_time(manager: ManagerUsage) -> str:
     asked, cpus = manager.asked, _cpus_needed(manager)
     workers = counted(manager.most_workers if manager.has_lent else manager.most_busy or manager.most_workers, "worker")
     changed = {"time": _time_limit(manager.lifetime * _TIME_MARGIN)} if asked.is_scheduler else {}
-    if asked.is_scheduler and manager.peak_memory:
+    if asked.is_scheduler and asked.reserves_memory and manager.peak_memory:
         changed["memory"] = _memory_limit(_memory_needed(manager))
     if asked.is_in_own_job:
         memory = f" and {changed['memory']}" if "memory" in changed else ""

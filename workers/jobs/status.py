@@ -132,6 +132,7 @@ def _judge_ended(submission: Submission, element: Element, evidence: ElementFact
         return ElementStatus("lost", f"{job} had to stop, and could not be requeued: {run['why']}. {resume} {ahead}")
     if how is not Ending.EXITED:
         ended = ending["reason"] if plan.local else how.value
+        ended += f": {ending['reason']}" if how is Ending.NEVER_STARTS else ""
         return ElementStatus("lost", " ".join(filter(None, [f"{job}: {ended}.", ending["fix"], resume])))
     complaint = _OWN_COMPLAINT.findall(evidence.log_tail)
     if code not in (None, 0, layout.ITEMS_FAILED, layout.RUN_AGAIN):

@@ -148,6 +148,7 @@ class Asked(NamedTuple):
     memory: int | None
     is_in_own_job: bool = False
     """Whether its workers run in the script's job, whose time and memory it does not choose."""
+    reserves_memory: bool = True
 
 
 class ManagerUsage(NamedTuple):

@@ -114,7 +114,7 @@ def _equal(first: Any, second: Any) -> bool:
 _SET_FOR_THE_WORKER = (
     *("SLURM", "SBATCH_", "SRUN_", "SALLOC_", "PBS_", "SGE_", "LSB_", "LSF_", "_CONDOR_", "CCP_", "PMI", "OMPI_"),
     *("WORKERS_", "PYTHONHASHSEED", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
-    "ZE_AFFINITY_MASK",
+    *("ZE_AFFINITY_MASK", "FLUX_URI", "FLUX_JOB_", "FLUX_TASK_", "FLUX_KVS_"),
 )
 _THREAD_COUNTS = ("_NUM_THREADS", "_MAXIMUM_THREADS", "_MAX_THREADS")
 _OF_A_LOGIN = frozenset(

@@ -133,7 +133,8 @@ def asked_of(manager: ClusterManager) -> Asked:
     given = [*(("", value) for value in args), *options.items()]
     shown = tuple((name, _as_source(name, value)) for name, value in given if value is not None)
     is_scheduler = "memory" in manager.option_types.__annotations__ and hasattr(manager, "partition")
-    return Asked(repr(manager).partition("(")[0], shown, is_scheduler, manager.memory, manager.uses_own_job)
+    kind = repr(manager).partition("(")[0]
+    return Asked(kind, shown, is_scheduler, manager.memory, manager.uses_own_job, manager.reserves_memory)
 
 
 def _as_source(name: str, value: object) -> str:
