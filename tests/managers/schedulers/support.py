@@ -3,19 +3,21 @@ import time
 import pytest
 
 from managers import State
-from tests.fixtures.schedulers import STAND_INS
+from tests.fixtures.schedulers import STAND_INS, with_real
 from tests.support import wait_until
 
 AWKWARD = "a b'c\"d $HOME $(id) `id` 100% * #"
 
 
-def sites(*names):
+def sites(*names, real=True):
     """Run on these schedulers, or on all. The real ones take seconds for each job, so they are in the slow group.
 
-    So is Torque, which shares most of its code with PBS.
+    So is Torque, which shares most of its code with PBS. Unless `real` is false, a stand-in brings along the real
+    system, where that is installed.
     """
     names = names or ("gridengine", "htcondor", *STAND_INS)
-    marked = [pytest.param(name, marks=() if name in ("pbs", "lsf") else pytest.mark.long) for name in names]
+    names = with_real(*names) if real else names
+    marked = [pytest.param(name, marks=() if name in ("pbs", "lsf", "flux") else pytest.mark.long) for name in names]
     return pytest.mark.parametrize("site", marked, indirect=True)
 
 

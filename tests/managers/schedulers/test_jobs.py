@@ -19,16 +19,16 @@ def test_a_capped_array_runs_in_turn_and_before_the_job_that_waits_for_it(site, 
     assert record.read_text().splitlines() == [f"0 {ids[0]}", "end", f"1 {ids[1]}", "end", f"0 {last[0]}", "end"]
 
 
-@sites("htcondor", "pbs", "torque", "lsf")
+@sites("htcondor", "pbs", "torque", "lsf", "flux")
 def test_exit_code_and_node_are_told_and_a_successor_runs_all_the_same(site, tmp_path):
     with site.Manager().connect() as scheduler:
         failing = scheduler.submit(Job("fails", "sleep 1; exit 7", f"{tmp_path}/a"))
         after = scheduler.submit(Job("next", "true", f"{tmp_path}/b", after_any=tuple(failing)))
         infos = wait_for(scheduler, failing + after, lambda info: info.exit_code is not None)
-    assert [(info.exit_code, info.node) for info in infos] == [(7, "node1"), (0, "node1")]
+    assert [(info.exit_code, info.node) for info in infos] == [(7, site.node), (0, site.node)]
 
 
-@sites()
+@sites("gridengine", "htcondor", "pbs", "torque", "lsf")
 def test_a_requeued_job_counts_its_runs_and_appends_to_its_log(site, tmp_path):
     with site.Manager().connect() as scheduler:
         argv = scheduler.requeue_command()
@@ -51,19 +51,19 @@ def test_jobs_are_found_and_cancelled_by_their_exact_name(site, tmp_path):
         assert not scheduler.find("fit")
         mine = scheduler.submit(Job("fit", "exec sleep 100", f"{tmp_path}/a", array=2, max_running=1))
         other = scheduler.submit(Job("fit-1", "exec sleep 100", f"{tmp_path}/b"))
-        assert sorted(info.id for info in scheduler.find("fit")) == mine
+        assert sorted(info.id for info in scheduler.find("fit")) == sorted(mine)
         scheduler.cancel_named("fit")
         wait_for(scheduler, mine)
         assert scheduler.status(other)[other[0]].status.ending is None
         scheduler.cancel(mine + other)
         wait_for(scheduler, other)
         scheduler.cancel_named("fit")
-        unknown = "99999.0" if site.system == "htcondor" else "99999"
+        unknown = scheduler.qualified("99999.0" if site.system == "htcondor" else "99999")
         assert not scheduler.status([unknown])[unknown].listed
     assert not site.queue()
 
 
-@sites("pbs", "torque", "lsf")
+@sites("pbs", "torque", "lsf", "flux", real=False)
 def test_a_silent_scheduler_is_not_an_empty_queue(site, tmp_path):
     with site.Manager().connect() as scheduler:
         ids = scheduler.submit(Job("waits", "exec sleep 100", f"{tmp_path}/a"))

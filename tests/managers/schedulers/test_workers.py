@@ -9,6 +9,7 @@ import time
 import pytest
 
 from managers import GridEngineManager, HTCondorManager, LSFManager, PBSManager
+from tests.fixtures.schedulers import with_real
 from tests.managers.schedulers.support import AWKWARD, sites
 from tests.support import wait_until, write_script
 from workers import (
@@ -32,7 +33,8 @@ def test_paths_stay_text_and_resources_reach_the_worker(site, tmp_path):
     cwd = tmp_path / f"{AWKWARD}\n#$ -x\n#BSUB -x"
     cwd.mkdir()
     with Cluster(log_dir=folder):
-        manager = site.Manager(cwd=cwd, cpus=2, memory="2G", time="10m", setup="echo from setup")
+        memory = None if site.system == "flux" else "2G"
+        manager = site.Manager(cwd=cwd, cpus=2, memory=memory, time="10m", setup="echo from setup")
         [worker] = add_workers(manager, timeout=60)
         seen = remote_call_fetch(lambda: (os.getcwd(), os.environ["OMP_NUM_THREADS"], time_left()), worker)
         assert seen[:2] == (str(cwd), "2") and 500 < seen[2] <= 600
@@ -98,6 +100,16 @@ def test_the_time_limit_is_named(site, cluster):
         add_workers(manager, timeout=60)
 
 
+ON_PBS = [
+    (PBSManager(partition="nope"), "Unknown queue.*qstat -Q"),
+    (PBSManager(2, cpus=999), r"can never start.*Can Never Run.*T: 16\)"),
+    (PBSManager(options="-h"), "can never start: held"),
+    (PBSManager(2, options="-h"), "can never start: held"),
+    (PBSManager(options="-l nope=1"), "Unknown resource.*Correct options="),
+    (PBSManager(options="-l mem=1gb,place=excl"), "cannot be used with.*Put all that a host must have"),
+]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("system", "manager", "message"),
@@ -110,10 +122,7 @@ def test_the_time_limit_is_named(site, cluster):
         ("gridengine", PBSManager(), "neither PBS nor Torque.*GridEngineManager"),
         ("htcondor", HTCondorManager(options="hold = true"), "can never start: held: submitted on hold"),
         ("htcondor", HTCondorManager(options="requirements = (("), "Parse error.*Correct options="),
-        ("pbs", PBSManager(partition="nope"), "Unknown queue.*qstat -Q"),
-        ("pbs", PBSManager(2, cpus=999), r"can never start.*Can Never Run.*T: 16\) on any vnode"),
-        ("pbs", PBSManager(options="-h"), "can never start: held"),
-        ("pbs", PBSManager(options="-l mem=1gb,place=excl"), "cannot be used with.*Put all that a host must have"),
+        *((system, *case) for system in with_real("pbs") for case in ON_PBS),
         ("torque", PBSManager(cpus=999), "exceeds queue resource limits.*qstat -Qf"),
         ("torque", PBSManager(2, options="-h"), "can never start: held"),
         ("lsf", LSFManager(partition="nope"), "No such queue.*bqueues"),
@@ -142,7 +151,7 @@ def test_a_killed_driver_leaves_no_job_and_no_secret(site, home):
     wait_until(lambda: not site.queue() and not list(home.rglob("workers-*")), 60)
 
 
-@sites("gridengine", "htcondor", "lsf")
+@sites("gridengine", "htcondor", "lsf", "flux")
 def test_a_template_and_a_login_node(site, sshd, cluster):
     def template(job, command):
         return f"#!/bin/bash\nexport FROM_SITE=yes\n{command}\n"
@@ -178,7 +187,9 @@ def test_the_reason_for_a_wait_is_told(pbs, cluster):
         add_workers(PBSManager(2), timeout=5)
 
 
-def test_pbs_without_history_still_shows_the_output(pbs, cluster):
-    pbs.history = False
-    with pytest.raises(LaunchError, match=r"(?s)no longer lists it.*setup line 1 failed"):
+@sites("pbs")
+def test_pbs_without_history_still_shows_the_output(site, cluster):
+    site.history = False
+    # The driver may happen to look while the job is exiting.
+    with pytest.raises(LaunchError, match=r"(?s)(no longer lists it|exit code 201).*workers: setup line 1 failed"):
         add_workers(PBSManager(setup="false"), timeout=60)

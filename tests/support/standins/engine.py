@@ -68,7 +68,7 @@ class Engine:
     signals = (signal.SIGTERM,)
     """What a deleted job is sent."""
     time_signal = signal.SIGTERM
-    cpus = 16
+    node, cpus = "node1", 16
     away = None
     """The Refusal of every command while `down`."""
 
