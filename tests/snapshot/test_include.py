@@ -39,6 +39,17 @@ def test_a_file_sent_earlier_is_replaced_but_never_one_of_the_users(project):
     assert (project.far_folder / "data.txt").read_text() == "the user's"
 
 
+def test_a_copy_that_earlier_work_left_is_not_taken_for_the_scripts_file(project):
+    project.run("""
+        pathlib.Path("data.txt").write_text("old")
+        assert fetch(lambda: open("data.txt").read(), add_workers(far(include="data.txt"))) == "old"
+        pathlib.Path("data.txt").write_text("new")
+        group = add_workers(far())
+        assert "Add include=['data.txt']" in str(error_of(fetch, lambda: open("data.txt").read(), group))
+        assert "include=" in error_of(fetch, lambda: open("other.txt"), group).__notes__[0]
+    """)
+
+
 def test_packages_come_with_their_data_and_their_version(project):
     project.write({
         "mine/__init__.py": "import pathlib\ndef read(): return (pathlib.Path(__file__).parent / 'k.txt').read_text()",

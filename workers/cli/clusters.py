@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     elif clusters:
         print_table([name.upper() for name in _COLUMNS], list(map(_row, clusters)))
     elif not problems:
-        print(f"You have no named clusters{site.place}.")
+        print(f"You have no named clusters{site.place or ' here. For those on another machine, add --via HOST'}.")
     for problem in problems:
         print(f"workers clusters: {problem}", file=sys.stderr)
     return int(bool(problems))

@@ -111,4 +111,5 @@ def _chosen(scripts: list[unix.Address], named: list[str], name: str | None, pla
         raise WorkersError(_NOT_ON_THIS_SYSTEM)
     raise WorkersError(
         "You have no cluster on this machine. Run this where your script runs, once it has added workers."
+        " For a named cluster on another machine, add --via HOST."
     )

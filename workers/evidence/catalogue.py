@@ -107,7 +107,7 @@ def shown(label: str) -> str:
     """As the user would write it."""
     module, has_module, name = label.partition(":")
     if " " in module or not has_module:
-        return label.split(" ", 1)[-1].removeprefix("$")
+        return label.split(" ", 1)[-1].removeprefix("$").rstrip()
     name = name.removesuffix("()").removesuffix("{}").removesuffix("*").removesuffix(".")
     return name if module == "__main__" and name else f"{module}.{name}".removesuffix(".")
 

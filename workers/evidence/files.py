@@ -79,6 +79,11 @@ def changes(facts: "Iterable[Sequence[Any]]", folder: str = "") -> "list[bytes |
     return found
 
 
+def changes_where_seen(facts: "Sequence[Sequence[Any]]") -> "list[bytes | bool | None]":
+    """As `changes`, with False for a fact whose folder is another one here."""
+    return [changes([fact])[0] if fact[4] == folder_of(fact[1]) != 0 else False for fact in facts]
+
+
 def folder_of(name: str) -> int:
     """The inode of the folder around it. For a pattern or a missing file, of the nearest that is there."""
     while name:

@@ -108,6 +108,11 @@ class ItemFolders:
     def _hand_over_after(self, error: BaseException, delivery: Delivery) -> None:
         """The item's own error stays the one that is raised."""
         notes, failure = [f"What the item left is in {delivery.path}."], None
+        if not self._is_seen and (call := running.current_call()) is not None and call.spans_hosts:
+            notes.append(
+                f"Its ranks were on several hosts, which must all see its folder, {delivery.place}. If they do not,"
+                ' give the manager env={"TMPDIR": a folder that they share}.'
+            )
         with file_reads.unnoticed():
             try:
                 is_full = getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT)

@@ -9,11 +9,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from workers.client.base import Client
-from workers.client.submitting import submit
+from workers.client.packing import pack_call
+from workers.client.submitting import call_for
 from workers.evidence import files
 from workers.evidence.catalogue import Fact
 from workers.maps.engine import Span
 from workers.maps.feed import Feed, Finished, in_runs
+from workers.observe.notices import notify
+from workers.protocol import requests
 from workers.protocol.calls import Target
 from workers.protocol.codec import pack
 from workers.protocol.parcel import private_copy
@@ -24,9 +27,12 @@ from workers.store.journal import UNREADABLE, Journal
 from workers.store.results import Done, Entry
 from workers.store.reuse import CheckFiles, Choices, CurrentWork, Reuse
 from workers.store.uses import ItemSurroundings
+from workers.threads import Once
 from workers.worker.batches import MapSpec
 
 # What a stored map needs to know of its cluster: how the workers were set up, and which files they see.
+
+_QUIET_FOR = 2.0
 
 
 def work_of(client: Client, spec: MapSpec, key: Callable[..., Any] | None = None) -> CurrentWork:
@@ -43,16 +49,21 @@ def file_checker(client: Client, target: Target) -> CheckFiles:
 
 
 def _check_files(client: Client, target: Target, facts: list[Fact]) -> list[bytes | None]:
-    """Here where that is possible, since the workers may be busy or still in the queue."""
-    unseen = (
-        [fact for fact in facts if not fact.folder == files.folder_of(fact.name) != 0] if client.has_had_workers else []
-    )
-    found: dict[Fact, bytes | None] = {}
-    if unseen:
-        call = submit(client, target, files.changes, (list(map(tuple, unseen)),), {})
-        found.update(zip(unseen, call.result(), strict=True))
-    seen = [fact for fact in facts if fact not in found]
-    found.update(zip(seen, files.changes(seen), strict=True))
+    """Here or by the coordinator where that is possible, since the workers may be busy or still in the queue."""
+
+    def on_a_worker(unseen: list[tuple[Any, ...]]) -> Any:
+        *packed, _ = pack_call(client, files.changes, (unseen,), {})
+        (call := call_for(client, (*packed, ""), target, None, [])).submit()  # type: ignore[arg-type]
+        if not Once.wait(call.future, _QUIET_FOR):
+            notify("waiting for a free worker, to check files that stored results depend on and that only workers see.")
+        return call.future.result()
+
+    ways: list[Callable[[Any], Any]] = [files.changes_where_seen]
+    ways += [lambda unseen: client.ask(requests.CheckFiles(unseen))] * client.outlives_its_client
+    found: dict[Fact, Any] = dict.fromkeys(facts, False)
+    for check in [*ways, on_a_worker] if client.has_had_workers else [files.changes]:
+        if unseen := [fact for fact in facts if found[fact] is False]:
+            found.update(zip(unseen, check(list(map(tuple, unseen))), strict=True))
     return [found[fact] for fact in facts]
 
 

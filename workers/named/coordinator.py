@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from workers.coordinator.coordinator import Coordinator
@@ -23,6 +24,8 @@ class NamedCoordinator(Coordinator):
     def _answer(self, peer: Peer, request: requests.Request) -> Any:
         if type(request) in requests.ABOUT_NAMED_WORK:
             return self.named_work.answer(peer, request)
+        if type(request) is requests.CheckFiles:
+            return self._io.blocking(import_module("workers.evidence.files").changes_where_seen, request.facts)
         return super()._answer(peer, request)
 
     async def _close_extensions(self) -> None:

@@ -1,6 +1,7 @@
 """Handing a named map over to the coordinator, which runs it: the items that its store has no good result for."""
 
 import os
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from workers.client import buffer_cache
 from workers.client.base import WITH_THE_CLUSTER
 from workers.client.packing import for_workers_of, name_of, pack_code, shown_name
 from workers.errors import WorkersError
+from workers.evidence.catalogue import Fact
 from workers.maps import needs
 from workers.maps.live_job import MapCall
 from workers.maps.recall import file_checker, work_of
@@ -34,6 +36,7 @@ from workers.worker.batches import prepare_items
 
 _BYTES_AT_ONCE = 4 << 20
 _INPUTS_AT_ONCE = 1 << 14
+_STALE_AFTER, _MOST_LOOKS = 1.0, 2
 
 
 def start(call: MapCall, items: Sequence[Any], progress: bool | str, *, waits: bool) -> NamedJob:
@@ -41,7 +44,7 @@ def start(call: MapCall, items: Sequence[Any], progress: bool | str, *, waits: b
 
     def hand_over(again: Sequence[int] | None) -> Reading:
         handover = _Handover(call if again is None else call.with_current_code())
-        while not handover.offer(items, again):  # another script has just changed the map
+        while not handover.offer(items, again):  # the map has changed since
             handover.look()
         job.classes = handover.work.uses.classes
         return handover.reading
@@ -77,16 +80,20 @@ class _Handover:
         has_handlers = policy.retry_if is not None, policy.on_error is not None
         self._policy = MapPolicy(target, *policy[:4], *has_handlers, policy.labels_output)
         self._need_of, self._seconds = policy.need_of, dict[int, float]()
-        self.work = work_of(client, spec)
+        self.work, self._checked = work_of(client, spec), dict[Fact, bytes | None]()
+        self._looks_left = _MOST_LOOKS
         self.look()
 
     def look(self) -> None:
-        self.reading = Reading(self._client, self._name)
+        self.reading, self._looked_at = Reading(self._client, self._name), time.monotonic()
         self.reading.open()
         self.reading.collect(anywhere=True)
-        self._reuse = Reuse(
-            self.reading.index, self.work, self._choices, file_checker(self._client, self._policy.target)
-        )
+        self._reuse = Reuse(self.reading.index, self.work, self._choices, self._check_files)
+
+    def _check_files(self, facts: list[Fact]) -> list[bytes | None]:
+        if new := [fact for fact in facts if fact not in self._checked]:
+            self._checked.update(zip(new, file_checker(self._client, self._policy.target)(new), strict=True))
+        return [self._checked[fact] for fact in facts]
 
     def offer(self, items: Sequence[Any], again: Sequence[int] | None) -> bool:
         """With `again`, those items run and all other results of the present run stay. False if it must look again."""
@@ -96,6 +103,10 @@ class _Handover:
                 spec.f, "map", spec.seed, lambda count: [(one if spec.star else (one,), {}) for one in items[:count]]
             )
         names, found = reuse.survey(items)
+        # What the running map has finished meanwhile would count as missing, and run again.
+        if self._looks_left and self.reading.is_active and time.monotonic() > self._looked_at + _STALE_AFTER:
+            self._looks_left -= 1
+            return False
         self._seconds = reuse.seconds_of(found)
         if again is not None:
             found = Match(list(index.run.rows), {})

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any, Literal, NamedTuple, get_args
 
 from workers.errors import StaleResults
+from workers.evidence import files
 from workers.evidence.catalogue import BOUND, FILE, INCLUDED, PYTHON, Catalogue, Fact, FactKind, Trace, is_among, shown
 from workers.observe.notices import flush_notices, notify
 from workers.observe.text import counted, listed, long_duration, printable
@@ -299,8 +300,10 @@ class Reuse:
                 seen.add(id)
                 facts.update((fact, None) for fact in (trace or Trace()).facts if fact.kind in _ABOUT_FILES)
         if new := [fact for fact in facts if fact not in self._file_changes]:
-            folders = [fact for fact in new if fact.kind == FactKind.LEFT]
-            read = [fact for fact in new if fact.kind != FactKind.LEFT]
+            sent, folders = self._work.uses.digests, [fact for fact in new if fact.kind == FactKind.LEFT]
+            read = [fact for fact in new if fact.kind != FactKind.LEFT and _as_included(fact) not in sent]
+            own = [fact for fact in new if fact.kind != FactKind.LEFT and _as_included(fact) in sent]
+            self._file_changes.update(zip(own, files.changes(own), strict=True))
             self._file_changes.update(zip(read, self._check_files(read) if read else (), strict=True))
             for fact in folders:  # these are at the script's
                 is_there = import_module("workers.files.inbox").is_as_left(fact.name, (fact.digest or b"").decode())
@@ -327,11 +330,15 @@ class Reuse:
         if fact.kind not in _ABOUT_FILES or (fact.kind == FactKind.MENTIONED and fact.name in self._index.written):
             return None
         label = (FILE if fact.kind == FactKind.MENTIONED else INCLUDED) + fact.name
-        included = INCLUDED + os.path.normpath(fact.name).replace(os.sep, "/")
+        included = _as_included(fact)
         # A worker may still have the copy that it was sent.
         if (then := self._index.catalogues[catalogue].digests.get(included)) and included in self._work.uses.digests:
             return (label, now) if (now := self._work.uses.digests[included]) != then else None
         return None if (now := self._file_changes[fact]) is None else (label, now)
+
+
+def _as_included(fact: Fact) -> str:
+    return INCLUDED + os.path.normpath(fact.name).replace(os.sep, "/")
 
 
 def _parts(items: Sequence[Any]) -> list[range]:

@@ -214,10 +214,10 @@ def _looked_at(path: Any) -> None:
         note(_PROBES[asked], os.fsdecode(path))
 
 
-def _users_functions(*, is_import: bool) -> list[str] | None:
+def _users_functions(*, is_import: bool, depth: int = 2) -> list[str] | None:
     """Those on the stack. None if this is the doing of Python, of this library, or of another library's import."""
     found: list[str] = []
-    frame: types.FrameType | None = sys._getframe(2)
+    frame: types.FrameType | None = sys._getframe(depth)
     while frame is not None:
         module, code = frame.f_globals.get("__name__"), frame.f_code
         if is_users(module, code.co_filename):
@@ -292,6 +292,11 @@ def so_far(lasting: Iterable[str] = ()) -> list[Read]:
     for label in lasting:
         found += [(int(kind), name, stamp, (label,)) for (kind, name), stamp in by_function.get(label, {}).items()]
     return found
+
+
+def is_for_the_user() -> bool:
+    """In an audit hook: whether the user's code has asked for this, and not Python or this library."""
+    return not _unnoticed and bool(_users_functions(is_import=False, depth=3))
 
 
 def functions_running() -> list[str]:

@@ -47,6 +47,9 @@ def entered(call: Running, client: Client) -> Iterator[None]:
             undo.enter_context(exported(devices))
         if sys.platform != "win32" and (len(held) > 1 or need.ranks):
             undo.enter_context(_with_launchers(client, need, by_node, {Share(*share).node: id for id, share in held}))
+        if len(by_node) > 1:
+            undo.callback(setattr, call, "spans_hosts", False)
+            call.spans_hosts = True
         yield
 
 

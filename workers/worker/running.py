@@ -65,6 +65,8 @@ class Running:
 
     is_supervised = False
     """Whether its process has a parent that outlasts it, and ends what it leaves."""
+    spans_hosts = False
+    """Whether the running call holds workers on other hosts too."""
     file_store: tuple[str, str] | None = None
     """Of a detached job: the folders for its inputs and its outputs."""
 

@@ -82,6 +82,10 @@ def apply(settings: requests.RunnerSettings) -> running.Packed:
 
         call.group = settings.group
         call.files = IncludedFiles(os.getcwd(), lambda _, digest: bytes(follower.payload(digest).parts[0]), digest_of)
+    if is_elsewhere := (folder := os.getcwd()) != launch.folder:
+        from workers.worker import remote_folder
+
+        remote_folder.refuse_leftovers(folder, lambda: follower.manifest.files.get(settings.group, {}))
     if os.environ.get("PYTHONHASHSEED") != settings.hash_seed:
         reports.notice(
             "hashes",
@@ -96,6 +100,8 @@ def apply(settings: requests.RunnerSettings) -> running.Packed:
     def note_error(error: BaseException) -> None:
         RunnerCall.note_error(call, error)
         finder.report_failed_imports()
+        if is_elsewhere:
+            remote_folder.explain(error, folder)
         if isinstance(error, ImportError):
             _differences().amend(error)
         if settings.debug and not call.timed_out:

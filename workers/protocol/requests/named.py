@@ -7,6 +7,12 @@ from workers.protocol.parcel import Payload, Ref
 from workers.protocol.requests.base import Request
 
 
+class CheckFiles(Request):
+    """Answers as `evidence.files.changes_where_seen` does on the coordinator's host."""
+
+    facts: Any
+
+
 class MapNames(Request):
     pass
 

@@ -14,6 +14,8 @@ from workers.snapshot.cache import Files
 
 _COARSEST_CLOCK = 2.0
 """Seconds, of any file system."""
+_ANY_CONTENT = b"\0any content"
+"""For a receipt that tells, without reading a file, whether any was ever placed under its name."""
 
 
 def is_in_place(digests: Mapping[str, str]) -> bool:
@@ -35,7 +37,7 @@ def place(
         FileExistsError: the user has a different file of that name. Nothing has been written.
         OSError: the folder cannot be written.
     """
-    receipts = os.path.join(next(cache.private_folders()), "placed")
+    receipts = _receipts()
     wanted = []
     for path, content in files.items():
         target = os.path.abspath(path)
@@ -52,12 +54,25 @@ def place(
     for path, target in wanted:
         with contextlib.suppress(OSError):  # without one, the file is merely never replaced
             cache.write(_receipt(receipts, target, files[path]), b"")
+            cache.write(_receipt(receipts, target, _ANY_CONTENT), b"")
         try:
             cache.write(target, files[path], 0o700 if path in executable else 0o600)
         except OSError as error:
             raise OSError(
                 f"include= cannot write {target}: {error.strerror}. Give the workers a writable folder with cwd=."
             ) from None
+
+
+def was_placed(path: str) -> bool:
+    """Whether this file is one that `place` has written, and is unchanged."""
+    with contextlib.suppress(OSError):
+        if os.path.exists(_receipt(receipts := _receipts(), target := os.path.abspath(path), _ANY_CONTENT)):
+            return (content := cache.read(target)) is not None and os.path.exists(_receipt(receipts, target, content))
+    return False
+
+
+def _receipts() -> str:
+    return os.path.join(next(cache.private_folders()), "placed")
 
 
 def _receipt(receipts: str, target: str, content: bytes) -> str:
@@ -154,7 +169,7 @@ def _is_current_folder(folder: str) -> bool:
 
 def _lock_of(folder: str) -> int | None:
     with contextlib.suppress(OSError):
-        os.makedirs(locks := os.path.join(next(cache.private_folders()), "placed"), exist_ok=True)
+        os.makedirs(locks := _receipts(), exist_ok=True)
         return os.open(os.path.join(locks, cache.digest({folder: b"lock"})), os.O_RDWR | os.O_CREAT, 0o600)
     return None
 
