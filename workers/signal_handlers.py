@@ -73,7 +73,8 @@ def reraise_if_from_handler(error: BaseException) -> None:
 
     Python calls a handler with the signal's number and the frame that it interrupts, which is also its caller.
     """
-    for frame, _ in traceback.walk_tb(error.__traceback__):
+    # Not the frame that has caught it: a look at its variables would tie it to the error, and keep both alive.
+    for frame, _ in traceback.walk_tb(error.__traceback__ and error.__traceback__.tb_next):
         if frame.f_back is None:
             continue
         arguments = [one for value in frame.f_locals.values() for one in (value if type(value) is tuple else (value,))]

@@ -4,8 +4,8 @@ A scheduler is described by a subclass of `BatchManager`. `manager.connect()` gi
 `Job`; `manager.launch()` builds on that to start workers.
 """
 
+from managers.batch.commands import Scheduler
 from managers.batch.job import Identity, Job, JobInfo
 from managers.batch.manager import BatchManager, BatchOptions
-from managers.batch.scheduler import Scheduler
 
 __all__ = ["BatchManager", "BatchOptions", "Identity", "Job", "JobInfo", "Scheduler"]

@@ -13,10 +13,10 @@ from functools import partial
 from typing import Any, Self, TypeVar, Unpack, cast
 
 from managers.base import ClusterManager, Options, PathLike
+from managers.batch.commands import Rejected, Scheduler, retry_unconfirmed
 from managers.batch.job import Identity, Job, JobInfo, Room
 from managers.batch.launches import LogFolder, LogTails, ScriptLaunch, count_runs, redirect_output
 from managers.batch.owned import OwnedJobs
-from managers.batch.scheduler import Rejected, Scheduler, retry_unconfirmed
 from managers.launch import Launch, ManagerError, QueueFull, Request, Status
 from managers.private import run_from
 from managers.script import explain_exit, surely_missing, with_input, worker_script

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
 
+from managers.batch.commands import Description, Rejected, Scheduler, SchedulerAway, Unconfirmed
 from managers.batch.job import JobInfo
-from managers.batch.scheduler import Description, Rejected, Scheduler, SchedulerAway, Unconfirmed
 from managers.launch import Ending, ManagerError, State, Status
 from managers.shell import LoginLost
 

@@ -11,10 +11,10 @@ from dataclasses import replace
 from typing import Literal, TypeVar, Unpack, cast, get_args
 
 from managers.batch import BatchManager, BatchOptions, Identity, Job, JobInfo, Scheduler
+from managers.batch.commands import Rejected, TooManyJobs, retry_while_away
 from managers.batch.job import Room
 from managers.batch.manager import one_line
 from managers.batch.owned import OwnedJobs
-from managers.batch.scheduler import Rejected, TooManyJobs, retry_while_away
 from managers.launch import Ending, Launch, Request, State, Status
 from managers.script import script_command, with_input, worker_script
 from managers.shell import Completed

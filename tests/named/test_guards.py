@@ -51,7 +51,7 @@ def test_another_user_gets_neither_into_the_folder_nor_through_the_port(desk):
     for port, secure in zip(desk.claim["ports"], (True, False), strict=True):
         with socket.create_connection(("127.0.0.1", port), 20) as sock, pytest.raises(Refused, match="wrong cookie"):
             BlockingStream(sock).greet("a guess", secure=secure)
-    assert desk.claim["clients"] == 0
+    desk.wait_for(clients=0)
 
 
 @pytest.mark.slow

@@ -198,18 +198,18 @@ class _Tally:
         next(results)
         self.has_begun = True
         with progress_bar(total=len(self._items), unit="item", leave=False, delay=1) as bar:
-            for index, result in enumerate(results):
+            for index, result in enumerate(results):  # counted first, as Ctrl-C may follow its output at once
+                if isinstance(result, Exception):
+                    self.failures[index] = _cause_of(result)
+                    bar.set_postfix_str(f"{len(self.failures):,} failed", refresh=False)
+                else:
+                    self.done += 1
                 folder = folders.name_of(index, self._items[index : index + 1]) if folders else None
                 for number, stream in enumerate((sys.stdout, sys.stderr)):
                     text = getattr(result, ("stdout", "stderr")[number], None)
                     if text != "":
                         bar.clear()
                         _write(stream.buffer, text, folder and os.path.join(folder, OUTPUTS[number]))
-                if isinstance(result, Exception):
-                    self.failures[index] = _cause_of(result)
-                    bar.set_postfix_str(f"{len(self.failures):,} failed", refresh=False)
-                else:
-                    self.done += 1
                 bar.update()
         self.is_cut_short = False
 

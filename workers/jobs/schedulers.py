@@ -11,7 +11,7 @@ from typing import Any
 
 from managers.base import ClusterManager
 from managers.batch import BatchManager, JobInfo, Scheduler
-from managers.batch.scheduler import numeric_order
+from managers.batch.commands import numeric_order
 from managers.launch import Ending, ManagerError, State, Status
 from workers.driver import descriptions
 from workers.errors import WorkersError

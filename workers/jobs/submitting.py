@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from managers.base import ClusterManager
 from managers.batch import BatchManager, Scheduler
 from managers.batch import Job as BatchJob
-from managers.batch.scheduler import Unconfirmed, retry_unconfirmed
+from managers.batch.commands import Unconfirmed, retry_unconfirmed
 from managers.environments import ready
 from managers.launch import ManagerError, Request
 from managers.local import LocalManager

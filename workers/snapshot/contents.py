@@ -284,7 +284,8 @@ def _bytecode(code: Any) -> object:
 
 def _is_bookkeeping(name: object, value: object) -> bool:
     """What Python itself, or pytest, keeps in modules, classes and functions."""
-    special = not isinstance(name, str) or name.startswith("@") or name == "_abc_impl" or name[:2] == name[-2:] == "__"
+    special = not isinstance(name, str) or name.startswith("@") or name[:2] == name[-2:] == "__"
+    special |= name in ("_abc_impl", "pytestmark")
     return special and (type(value) is not types.FunctionType or name in (annotations.EVALUATOR, "__wrapped__"))
 
 
