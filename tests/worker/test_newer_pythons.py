@@ -150,3 +150,23 @@ def test_stored_work_is_recognised_after_its_classes_have_moved_down_the_file(tm
     """
     run_script(tmp_path, script)
     assert "Model" not in run_script(tmp_path, "\n\n" + script).stderr
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="these came with Python 3.15")
+def test_lazy_imports_and_sentinels_of_the_script_travel(run, tmp_path):
+    (tmp_path / "lab.py").write_text(
+        "lazy import decimal\nNONE = sentinel('NONE')\ndef one(): return decimal.Decimal(1)"
+    )
+    run("""
+        lazy import json
+        lazy import absent
+        lazy from fractions import Fraction
+        import lab
+        MISSING = sentinel("MISSING")
+
+        def use(given, default=MISSING):
+            return json.dumps(1), Fraction(1, 2), lab.one(), given is default or absent.x, MISSING, lab.NONE
+
+        answers = [there(use, MISSING) for _ in range(2)]
+        assert answers == [use(MISSING)] * 2 == [there(use, MISSING)] * 2
+    """)

@@ -13,6 +13,7 @@ import contextvars
 import functools
 import io
 import marshal
+import operator
 import pkgutil
 import sys
 import threading
@@ -26,6 +27,8 @@ from workers.serialize.generators import global_home
 from workers.serialize.lookups import lookups_in
 
 _DISPATCHING_CODE = getattr(functools.singledispatch(len), "__code__")  # noqa: B009
+LAZY_IMPORT: Any = getattr(types, "LazyImportType", None)
+"""From Python 3.15."""
 _MODULE_NAMES = ("__package__", "__name__", "__path__", "__file__")
 
 
@@ -203,6 +206,7 @@ def mend(value: Any, reduced: Any) -> Any:
     if value.__globals__.get("__name__") != "__main__":
         return make, arguments, (set_state, state), None, None, _set_other_function_state
     used = state[1]["__globals__"]
+    used.update({name: _LazyImport(one) for name, one in used.items() if type(one) is LAZY_IMPORT})
     lookups = lookups_in(value.__code__)
     for name in [name for name in lookups.among(value.__globals__) if name not in used]:
         with contextlib.suppress(Exception):  # the word may be there by chance, and must not fail the call
@@ -214,6 +218,31 @@ def mend(value: Any, reduced: Any) -> Any:
         if name in used and used[name] is kept:
             del used[name]
     return _make_main_function, (make, *arguments), (set_state, state), None, None, _set_main_function_state
+
+
+class _LazyImport(NamedTuple):
+    """What a `lazy import` of the script has bound, if the script has not used it yet."""
+
+    pending: Any
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        if (value := resolved(self.pending)) is not self.pending:
+            return operator.getitem, ([value], 0)
+        return import_lazily, (repr(self.pending).split("'")[1],)  # workers may have what the script lacks
+
+
+def resolved(value: Any) -> Any:
+    """For a lazy import, what it names, if that can be imported here."""
+    with contextlib.suppress(ImportError):
+        if type(value) is LAZY_IMPORT:
+            return value.resolve()
+    return value
+
+
+def import_lazily(name: str) -> Any:
+    package, _, last = name.rpartition(".")
+    exec(f"lazy {f'from {package} ' * bool(package)}import {last} as bound", scope := {"__name__": "__main__"})
+    return next(value for key, value in scope.items() if key == "bound")  # a lookup would resolve it
 
 
 def without_slot_names(value: Any, reduced: Any) -> Any:

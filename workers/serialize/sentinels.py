@@ -4,6 +4,7 @@ One is known by its home in a module, or else by a random token that it keeps wh
 `find`: keep it.
 """
 
+import builtins
 import contextlib
 import copyreg
 import functools
@@ -14,6 +15,8 @@ from typing import Any
 from workers.serialize import by_value, homes
 from workers.serialize.homes import Home, Identities
 
+_BUILT_IN: Any = getattr(builtins, "sentinel", None)
+"""From Python 3.15."""
 in_project: Identities[Home] = Identities()
 """The objects in the project's modules that may be sentinels."""
 _tokens: Identities[bytes] = Identities()
@@ -33,6 +36,8 @@ class Reducer:
     def reduce(self, value: object) -> Any:
         """NotImplemented unless `value` is a bare object, or a global whose attributes are at most some text."""
         kind = type(value)
+        if kind is _BUILT_IN and value.__module__ == "__main__":  # pickle would look for it in a worker's `__main__`
+            return find, (kind, _attributes(value), token_of(value), self._home(value))
         if not compares_by_identity(kind) or holds_more_than_text(value):
             return NotImplemented
         home, token = self._home(value), _tokens.get(value)
@@ -64,9 +69,13 @@ def find(kind: type, attributes: dict[str, str], token: bytes, home: Home | None
             if type(own := homes.find(home)) is kind and _attributes(own) == attributes:
                 _note(own, token)
                 return own
-    made: object = object.__new__(kind)
-    if attributes:
-        vars(made).update(attributes)
+    if kind is _BUILT_IN:
+        made: Any = _BUILT_IN(attributes["name"], repr=attributes["repr"])
+        made.__module__ = "__main__"
+    else:
+        made = object.__new__(kind)
+        if attributes:
+            vars(made).update(attributes)
     if known_token != token or by_value.loading.namespace is not None:  # a call changed the worker's earlier one
         _note(made, token)
     return made
@@ -86,6 +95,8 @@ def holds_more_than_text(value: Any) -> bool:
 
 
 def _attributes(value: Any) -> dict[str, str] | None:
+    if type(value) is _BUILT_IN:
+        return {"name": value.__name__, "repr": repr(value)}
     with contextlib.suppress(Exception):
         make, arguments, state, *rest = value.__reduce_ex__(2)
         plain = make is vars(copyreg)["__newobj__"] and len(arguments) == 1 and not any(rest)

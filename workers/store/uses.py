@@ -31,7 +31,7 @@ from workers.evidence.catalogue import (
     shown,
 )
 from workers.evidence.files import may_be_a_path
-from workers.serialize import annotations, generators, homes
+from workers.serialize import annotations, by_value, generators, homes
 from workers.serialize.lookups import lookups_in
 from workers.snapshot import project
 from workers.snapshot.settings import TOPICS, log_destinations
@@ -279,7 +279,7 @@ class Uses:
         self._words |= code.attributes | code.globals
         held = [name for level, name in code.imports for name in _imported(level, name, code, f.__globals__)]
         for name in sorted(code.globals.union(lookups_in(f.__code__).among(f.__globals__))):
-            if issubclass(type(value := f.__globals__.get(name, homes.Absent)), types.ModuleType):
+            if issubclass(type(value := by_value.resolved(f.__globals__.get(name, homes.Absent))), types.ModuleType):
                 self._note(own := f"{module}:{name}", value.__name__.encode())
                 leads |= {own} | self._add_module(value.__name__, None if name in code.passed else code)
             else:
