@@ -13,8 +13,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from packaging.markers import Marker
-
 from managers.launch import ManagerError
 from managers.packages import builder
 from managers.packages.stamps import local_path
@@ -70,6 +68,8 @@ def _choices_as_installed(lock: Mapping[str, Any]) -> list[str]:
 
 def _is_installed(need: Mapping[str, str]) -> bool:
     """A lock names the version only where it has several."""
+    from packaging.markers import Marker  # a worker that imports a manager may lack it
+
     if "extra" not in (marker := need.get("marker", "extra")) and not Marker(marker).evaluate():
         return True
     found = importlib.metadata.distributions(name=need["name"])

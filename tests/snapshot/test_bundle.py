@@ -75,7 +75,7 @@ def test_many_unpack_at_once_and_a_damaged_cache_is_mended(project):
         (folder / "errors.py").write_text("raise SystemExit")
         assert library(add_workers(far())) == folder
     """)
-    assert len(list(project.far_home.glob(".cache/*/code/*"))) == 3
+    assert len(list(project.far_home.glob(".cache/*/code/*"))) == 4
 
 
 @pytest.mark.slow

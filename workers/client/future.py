@@ -275,6 +275,11 @@ class Future(Once, concurrent.futures.Future[T]):
             finally:
                 del self._facts["calling back"]
 
+    def _get_snapshot(self) -> tuple[bool, bool, Any, BaseException | None]:
+        """For asyncio, from Python 3.15: whether it is done, whether cancelled, its result and its error."""
+        value, error = (None, None) if self.cancelled() else self._facts.get(OUTCOME, (None, None))
+        return self.done() or self.cancelled(), self.cancelled(), value, error
+
     @property
     def _condition(self) -> Any:  # type: ignore[override]
         return _ConditionStandIn(self)

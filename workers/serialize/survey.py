@@ -5,6 +5,7 @@ the very same one, nothing has changed. What keeps its state where Python cannot
 large but plain containers of numbers and text.
 """
 
+import builtins
 import gc
 import itertools
 import operator
@@ -21,6 +22,8 @@ from workers.serialize.pickling import ATOMS
 from workers.signal_handlers import reraise_if_from_handler
 
 _MOST_MEMBERS = 2000
+_FROZEN_DICT = getattr(builtins, "frozendict", None)
+"""From Python 3.15."""
 _LEAST_BULK = 500
 _PLAIN = frozenset({list, tuple, set, frozenset, dict})
 _LARGEST_ARRAY = 16 << 10
@@ -31,6 +34,7 @@ _UNCHANGING = frozenset({
     *("builtins.member_descriptor", "collections._tuplegetter", "_collections._tuplegetter", "datetime.date"),
     *("datetime.timedelta", "decimal.Decimal", "pathlib.PosixPath", "pathlib._local.PosixPath", "pathlib.WindowsPath"),
     *("numpy.float64", "numpy.float32", "numpy.int64", "numpy.int32", "numpy.bool", "numpy.ufunc"),
+    "builtins.sentinel",
 })  # fmt: skip
 _OWN_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__")
 _OWN_WAYS = ("__getnewargs__", "__getnewargs_ex__", "__setstate__", "__getattr__", "__del__")
@@ -147,6 +151,8 @@ class Survey:
             if len(value) > self._room:
                 raise _Unsurveyable
             self._watch(tuple if kind in (list, set) else _keys_and_values, value)
+        elif kind is _FROZEN_DICT:
+            self._take_each(_keys_and_values(value))
         elif kind in _WRAPPED:
             self._watch(_WRAPPED[kind], value)
         elif issubclass(kind, types.FunctionType | types.BuiltinFunctionType | type):

@@ -133,7 +133,7 @@ def _returns_nothing(code: types.CodeType) -> bool:
         return not _CHANGING_METHODS.isdisjoint(code.co_names)
     steps = itertools.pairwise(dis.get_instructions(code))
     values = [before if step.opname == "RETURN_VALUE" else step for before, step in steps if step.opname in _RETURNS]
-    return all(step.opname.endswith("_CONST") and step.argval is None for step in values)
+    return all(step.opname.endswith(("_CONST", "_CONSTANT")) and step.argval is None for step in values)
 
 
 class Effects:

@@ -1,5 +1,6 @@
 """With this folder on PYTHONPATH, Python on Linux says that it is on a Mac, and lacks what it would lack there."""
 
+import builtins
 import contextlib
 import ctypes  # noqa: F401
 import fcntl
@@ -34,3 +35,17 @@ for module, names in LACKING.items():
     for name in names.split():
         with contextlib.suppress(AttributeError):
             delattr(module, name)
+
+
+def _import(name, *arguments, plain=builtins.__import__, **options):
+    """What the tests themselves use must load its Linux half too."""
+    if name.partition(".")[0] not in ("psutil", "zmq", "threadpoolctl") or sys.platform == "linux":
+        return plain(name, *arguments, **options)
+    sys.platform = "linux"
+    try:
+        return plain(name, *arguments, **options)
+    finally:
+        sys.platform = "darwin"
+
+
+builtins.__import__ = _import
