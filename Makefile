@@ -4,8 +4,10 @@ JOBS ?= 4
 LEFT_OUT ?= system or slow or long
 BIN := $(VENV)/bin
 CONDA := $(abspath $(VENV)-python3.15)
+ON_CONDA = WORKERS_NO_LABS=1 WORKERS_REQUIRE_SYSTEMS= $(MAKE) --silent PYTHON=$(CONDA)/bin/python VENV=$(VENV)-conda
+BY_VERSION := tests/store tests/worker/test_newer_pythons.py tests/snapshot/test_differential.py
 
-.PHONY: demo test test-conda lint bench growth chaos bytecode
+.PHONY: demo test test-conda test-as-macos test-newest-slurm lint bench growth chaos bytecode
 
 demo: $(VENV)/.run
 	$(BIN)/python examples/percolation.py
@@ -14,9 +16,19 @@ demo: $(VENV)/.run
 test: $(VENV)/.test bytecode
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(if $(SLOW),,-m "not ($(LEFT_OUT))") $(ARGS)
 
-# The tests that need no scheduler, on conda-forge's Python 3.15, which is built without some of the usual functions.
+# The quick tests on conda-forge's Python 3.15, which is built without some of the usual functions. Then the slow ones
+# of what differs between versions of Python.
 test-conda: $(CONDA)/bin/python
-	@WORKERS_NO_LABS=1 WORKERS_REQUIRE_SYSTEMS= $(MAKE) --silent PYTHON=$< VENV=$(VENV)-conda LEFT_OUT=long test
+	@$(ON_CONDA) test
+	@$(ON_CONDA) LEFT_OUT="system or long or not slow" ARGS="$(BY_VERSION)" test
+
+# The quick tests, with what a Mac lacks taken away.
+test-as-macos: $(VENV)/.test
+	@PYTHONPATH=$(abspath tests/labs/as_macos) WORKERS_REQUIRE_SYSTEMS= $(MAKE) --silent test
+
+# Slurm's tests that need less than minutes, on that of Debian unstable. Needs root.
+test-newest-slurm: $(VENV)/.test bytecode
+	tests/labs/newest-slurm $(BIN)/python -m pytest -n $(JOBS) --dist loadfile -m "not long" tests/managers/slurm
 
 $(CONDA)/bin/python:
 	micromamba create --yes --quiet --prefix $(CONDA) --override-channels --channel conda-forge python=3.15

@@ -318,6 +318,7 @@ def test_clusters_are_separate(pair):
         remote_call(abs, group, 1)
 
 
+@pytest.mark.linux
 def test_peak_memory_is_reported(pair):
     remote_call_fetch(lambda: len(b"x" * (200 << 20)), 2)
     assert worker_info(2).peak_memory > 200 << 20 > worker_info(3).peak_memory

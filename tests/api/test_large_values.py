@@ -88,6 +88,7 @@ def test_so_it_is_for_an_argument(pair):
     assert [remote_call_fetch(lambda array: array.flags.writeable, 2, data) for _ in range(9)] == [False] * 9
 
 
+@pytest.mark.linux
 def test_an_argument_is_not_held_while_it_keeps_changing(pair):
     def is_held(array):
         return any("workers-" in one.path and one.size >= array.nbytes for one in psutil.Process().memory_maps())
@@ -112,6 +113,7 @@ def test_many_kept_copies_stay_apart_and_use_few_descriptors(pair):
     assert remote_call_fetch(lambda: psutil.Process().num_fds(), 2) < 150
 
 
+@pytest.mark.linux
 def test_the_snapshot_goes_with_the_value(pair):
     def host_copies():
         gc.collect()

@@ -151,6 +151,7 @@ def test_no_work_is_lost_at_a_time_limit(cluster, tmp_path):
     assert sorted((tmp_path / "runs").read_text().split()) == list("01234567")
 
 
+@pytest.mark.linux
 def test_top_and_the_report_show_who_holds_whom(cluster, tmp_path):
     add_workers(3)
     gate = RemoteChannel()

@@ -10,6 +10,7 @@ from jupyter_client import KernelManager
 
 from tests.support import alive, wait_until
 
+pytestmark = pytest.mark.linux  # the stand-in for macOS cannot run ipykernel
 START = "import time\nfrom workers import *\ngroup, gate = add_workers(2), RemoteChannel()"
 
 

@@ -89,7 +89,7 @@ def test_files_count_wherever_they_are_read_for_an_item(desk, place):
     cached = functools.cache(lambda x: load(x))
 
     def in_child(x):
-        with multiprocessing.Pool(1) as pool:
+        with multiprocessing.get_context("fork").Pool(1) as pool:
             return pool.apply(load, [x])
 
     def resumed(x):

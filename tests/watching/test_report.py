@@ -79,6 +79,7 @@ def test_each_function_has_its_own_count_and_peak_memory(cluster):
     assert re.search(r"uneven +3,000 +3 ", text)
 
 
+@pytest.mark.linux
 def test_a_program_that_a_call_runs_counts_towards_its_memory(cluster):
     def launch(megabytes):
         subprocess.run([sys.executable, "-S", "-c", f"b'x' * ({megabytes} << 20)"], check=True)
@@ -136,6 +137,7 @@ def test_after_a_kill_for_memory_it_suggests_more_than_it_had(slurm_cgroup, clus
     assert int(re.search(r'Next time: .*memory="(\d+)M"', report())[1]) >= 400
 
 
+@pytest.mark.linux
 def test_processes_that_run_side_by_side_count_together(cluster):
     def with_a_pool():
         code = "import time; data = b'x' * (100 << 20); time.sleep(1.5)"

@@ -51,6 +51,7 @@ def test_equal_stacks_are_merged_also_while_a_call_holds_the_gil(either_coordina
     assert repr(text) == text
 
 
+@pytest.mark.linux
 def test_an_item_is_named_within_its_batch(pair, tmp_path):
     def item(index):
         while index == 137 and not (tmp_path / "go").exists():

@@ -88,6 +88,7 @@ def own_address():
     return next(address for address in unix.listed_clusters() if address.pid == os.getpid())
 
 
+@pytest.mark.linux
 def test_an_onlooker_can_only_look(pair):
     with (
         contextlib.closing(MonitorClient("", unix.dial_cluster(own_address()))) as onlooker,
@@ -97,6 +98,7 @@ def test_an_onlooker_can_only_look(pair):
     assert list(pair) == [2, 3]
 
 
+@pytest.mark.linux
 def test_another_user_is_turned_away(pair):
     require(os.geteuid() == 0, "becoming another user needs root")
     program = (

@@ -1,6 +1,5 @@
 """With this folder on PYTHONPATH, Python on Linux says that it is on a Mac, and lacks what it would lack there."""
 
-import builtins
 import contextlib
 import ctypes  # noqa: F401
 import fcntl
@@ -15,6 +14,7 @@ import sysconfig
 import time
 import urllib.request  # noqa: F401
 import uuid  # noqa: F401
+from importlib.machinery import PathFinder
 
 # The modules above have now chosen their Linux halves, which are the only ones that can work here.
 sysconfig.get_config_vars()
@@ -37,15 +37,21 @@ for module, names in LACKING.items():
             delattr(module, name)
 
 
-def _import(name, *arguments, plain=builtins.__import__, **options):
+class _AsOnLinux:
     """What the tests themselves use must load its Linux half too."""
-    if name.partition(".")[0] not in ("psutil", "zmq", "threadpoolctl") or sys.platform == "linux":
-        return plain(name, *arguments, **options)
-    sys.platform = "linux"
-    try:
-        return plain(name, *arguments, **options)
-    finally:
-        sys.platform = "darwin"
+
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        def load(module):
+            sys.platform = "linux"
+            try:
+                type(spec.loader).exec_module(spec.loader, module)
+            finally:
+                sys.platform = "darwin"
+
+        if spec := name in ("psutil", "threadpoolctl") and PathFinder.find_spec(name):
+            spec.loader.exec_module = load
+        return spec or None
 
 
-builtins.__import__ = _import
+sys.meta_path.insert(0, _AsOnLinux)

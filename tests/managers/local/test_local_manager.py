@@ -24,6 +24,7 @@ def test_relative_paths_are_from_the_users_folder(cluster, tmp_path, monkeypatch
     assert remote_call_fetch(os.getcwd, worker) == str(tmp_path / "work")
 
 
+@pytest.mark.linux
 def test_the_default_number_fits_the_cpus():
     cpus = len(os.sched_getaffinity(0))
     assert [LocalManager().n, LocalManager(cpus=cpus).n, LocalManager(cpus=cpus + 1).n] == [cpus, 1, 1]

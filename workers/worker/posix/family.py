@@ -1,10 +1,12 @@
 """A runner's processes, wherever they went, and what the kernel says of them. Linux tells all this; others less."""
 
 import contextlib
+import operator
 import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -38,27 +40,42 @@ def adopt_orphans() -> None:
 
 def flush_c_streams() -> None:
     """What compiled code has written with `fprintf`."""
-    if _libc is not None:
-        _libc.fflush(None)
+    with contextlib.suppress(ImportError, OSError):
+        import ctypes
+
+        ctypes.CDLL(None).fflush(None)
 
 
 def kill_descendants(supervisor: int, *, since: float) -> None:
     """Kill the supervisor's descendants that started after the monotonic time `since`, other than this process."""
-    if sys.platform != "linux":
-        return
+    children, look_up = (_children, read) if sys.platform == "linux" else _as_ps_has_them()
     earliest = since - 1 / os.sysconf("SC_CLK_TCK")
     found: list[int] = []
     for _ in range(2):  # a process whose parent dies during the walk turns up under the supervisor
         parents = [supervisor]
         while parents:
-            for pid in _children(parents.pop()):
+            for pid in children(parents.pop()):
                 # An older one belongs to an earlier call, and its children with it.
-                if pid == os.getpid() or ((member := read(pid)) and time.monotonic() - member.age >= earliest):
+                if pid == os.getpid() or ((member := look_up(pid)) and time.monotonic() - member.age >= earliest):
                     parents.append(pid)
                     found.append(pid)
     for pid in set(found) - {os.getpid()}:
         with contextlib.suppress(OSError):
             os.kill(pid, signal.SIGKILL)
+
+
+def _as_ps_has_them() -> tuple[Callable[[int], list[int]], Callable[[int], Member | None]]:
+    """`_children` and `read` where there is no /proc. Ages are in whole seconds, and an orphan is nobody's child."""
+    import subprocess
+
+    members: dict[int, Member] = {}
+    with contextlib.suppress(OSError):
+        listed = subprocess.run(["/bin/ps", "-A", "-o", "pid=", "-o", "ppid=", "-o", "etime="], capture_output=True)
+        for pid, parent, elapsed in map(bytes.split, listed.stdout.splitlines()):
+            parts = map(int, reversed(elapsed.replace(b"-", b":").split(b":")))
+            age = sum(map(operator.mul, parts, (1, 60, 3600, 86400)))
+            members[int(pid)] = Member("", int(parent), age, 0, 0)
+    return lambda pid: [child for child, one in members.items() if one.parent == pid], members.get
 
 
 def with_descendants(pid: int) -> list[Member]:

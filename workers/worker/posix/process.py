@@ -89,12 +89,14 @@ class RunnerProcess:
         if self._killed:
             return
         self._killed = True
+        if sys.platform != "linux":  # only Linux hands this process the orphans, so elsewhere it must look first
+            family.kill_descendants(os.getpid(), since=self.started_at - 1)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         with contextlib.suppress(ChildProcessError):
             if sys.platform == "linux":  # raises if there are no children, and so no strays to look for
                 os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            family.kill_descendants(os.getpid(), since=self.started_at)
+                family.kill_descendants(os.getpid(), since=self.started_at)
         os.close(self._lifeline)
 
     def wait(self) -> Exit:
