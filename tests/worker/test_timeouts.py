@@ -23,7 +23,7 @@ def children_gone(folder):
 
 def test_a_timeout_stops_python_code_and_its_children_and_keeps_the_runner(pair, tmp_path):
     older = remote_call_fetch(lambda: subprocess.Popen(["sleep", "1000"]).pid, 2)
-    remote_call_fetch(time.sleep, 2, 0.05)  # start times are known only to a clock tick
+    remote_call_fetch(time.sleep, 2, 0.05 if sys.platform == "linux" else 1.1)  # start times are known only so well
 
     def stuck():
         start_children(tmp_path)
