@@ -349,7 +349,7 @@ def test_close_ends_it_for_all_and_a_block_only_detaches(desk):
 
 @pytest.mark.slow
 def test_the_command_line_lists_watches_and_stops_it(desk):
-    assert desk.command("clusters") == "You have no named clusters.\n"
+    assert desk.command("clusters").startswith("You have no named clusters here.")
     assert "There is no cluster 'scan'" in desk.command("stop", "scan", code=1)
     desk.begin("pmap(gated, range(9), name='map', batch_size=1)")
     desk.wait_for(maps=[["map", 4, 9]])
