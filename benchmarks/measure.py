@@ -7,7 +7,7 @@ import os
 import sys
 import time
 
-from benchmarks.peers import ADAPTERS, SLURM_ADAPTERS
+from benchmarks.peers import ADAPTERS, SLURM_ADAPTERS, named_cluster
 
 REPEAT_SECONDS = 0.4
 ARRAY_REPEATS = 7
@@ -176,7 +176,7 @@ def stored(peer, count, size):
     import itertools
     import tempfile
 
-    from workers import add_workers, attach, pmap
+    from workers import add_workers, pmap
 
     def seconds(f, items, options):
         """Of a map with the next of these options each time."""
@@ -189,14 +189,10 @@ def stored(peer, count, size):
         report("journal", first / plain)
         report("resume", seconds(echo, items, itertools.repeat({"journal": os.path.join(folder, "0")})) / first)
         report("evidence", seconds(spin, slow, journals) / seconds(spin, slow, itertools.repeat({})))
-        os.environ["XDG_STATE_HOME"] = folder
-        with attach("bench") as cluster:
-            try:
-                add_workers(count)
-                worker_pids(peer, count)
-                report("named", seconds(echo, items, ({"name": name} for name in fresh)) / plain)
-            finally:
-                cluster.close()
+    with named_cluster():
+        add_workers(count)
+        worker_pids(peer, count)
+        report("named", seconds(echo, items, ({"name": name} for name in fresh)) / plain)
 
 
 def idle(peer, count, size):

@@ -13,6 +13,7 @@ from statistics import median
 
 import psutil
 
+from benchmarks import peers
 from benchmarks.measure import report
 from benchmarks.processes import percent_of_a_core
 from benchmarks.simulated import ANSWER
@@ -21,7 +22,6 @@ from workers import (
     ANY,
     Cluster,
     add_workers,
-    attach,
     cluster_folder,
     pimap,
     pmap,
@@ -156,12 +156,9 @@ def many_runs(count):
 
 @contextlib.contextmanager
 def named_cluster():
-    with tempfile.TemporaryDirectory() as os.environ["XDG_STATE_HOME"], attach("growth") as cluster:
-        try:
-            add_workers(2)
-            yield cluster
-        finally:
-            cluster.close()
+    with peers.named_cluster() as cluster:
+        add_workers(2)
+        yield cluster
 
 
 def peak_megabytes(pid):
@@ -174,7 +171,7 @@ def named_map(count):
         whole = lambda: check(sum(pmap(abs, range(count), name="map")) == count * (count - 1) // 2)  # noqa: E731
         report("named-item", 1e9 * cost(whole, count)[1])
         report("named-script", peak_megabytes(os.getpid()))
-        report("named-coordinator", peak_megabytes(cluster_folder.examine("growth")["pid"]))
+        report("named-coordinator", peak_megabytes(cluster_folder.examine("bench")["pid"]))
 
 
 def many_names(count):

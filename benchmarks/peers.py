@@ -3,8 +3,24 @@
 Start-up time is measured, so each imports its library only when it is chosen.
 """
 
+import contextlib
 import os
 import sys
+
+
+@contextlib.contextmanager
+def named_cluster():
+    """In a folder of its own, which goes only once the coordinator has stopped writing there."""
+    import tempfile
+
+    from workers import attach, cluster_folder
+
+    with tempfile.TemporaryDirectory() as os.environ["XDG_STATE_HOME"], attach("bench") as cluster:
+        try:
+            yield cluster
+        finally:
+            cluster.close()
+            cluster_folder.stop("bench", True)
 
 
 class Workers:
@@ -49,21 +65,11 @@ class WorkersOverTls(Workers):
 
 class WorkersAttached(Workers):
     def __init__(self, count):
-        import tempfile
-
         import workers
 
-        self._api, self._state = workers, tempfile.TemporaryDirectory()
-        os.environ["XDG_STATE_HOME"] = self._state.name
-        self._cluster = workers.attach("bench")
-        workers.add_workers(count, name="local")
-
-    def close(self):
-        from workers.cli import main
-
-        with self._state:
-            self._cluster.close()
-            main(["stop", "bench"])
+        self._api, self._cluster = workers, contextlib.ExitStack()
+        self._cluster.enter_context(named_cluster())
+        workers.add_workers(count)
 
 
 class WorkersOverSsh(Workers):

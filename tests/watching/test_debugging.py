@@ -103,7 +103,8 @@ def test_leaving_the_debugger_ends_the_map_and_gives_the_terminal_back(tmp_path,
         try:
             pmap(stop, range(6))
         except BaseException as error:
-            print("ended with %s %s" % (type(error).__name__, pmap(abs, [-1, -2])))  # the debugger may still end its line
+            # In one piece, as the debugger may still end its line.
+            print("ended with %s %s" % (type(error).__name__, pmap(abs, [-1, -2])))
         print("read", input("well? "), [worker_info(id).restarts for id in worker_ids()])
         """
     with at_a_terminal(tmp_path, source) as terminal:
