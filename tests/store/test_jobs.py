@@ -125,6 +125,27 @@ def test_a_running_map_gets_a_longer_grid_and_then_new_code(desk, kind):
 
 
 @pytest.mark.slow
+def test_a_running_map_that_reads_an_included_file_is_joined_while_its_worker_is_busy(desk):
+    source = f"""
+    def work(x):
+        rate = open("rate.txt").read()
+        note(x)
+        x and hold({str(desk.folder / "gate")!r})
+        return rate
+
+    attach("scan")
+    add_workers(LocalManager(1, cwd="far", include="rate.txt"), name="cpu")
+    job = remote_map(work, range(2), name="map", batch_size=1)
+    while not (job.results() and os.path.exists("far/runs-1")):
+        time.sleep(0.02)
+    print(job.results())
+    """
+    write_files(desk.folder, {"rate.txt": "3", "far/other": ""})
+    assert [desk.run(source).stdout for _ in range(2)] == ["{0: '3'}\n"] * 2
+    assert [(desk.folder / "far" / f"runs-{x}").read_text() for x in (0, 1)] == [".", "."]
+
+
+@pytest.mark.slow
 def test_a_detached_job_runs_again_when_one_that_it_reads_has_new_results(desk):
     source = """
     registry = Registry("runs")

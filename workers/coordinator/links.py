@@ -344,15 +344,17 @@ class WorkerLink:
 
     def _printed(self, ticket: int, descriptor: int, data: bytes) -> None:
         pieces = list(self._splitter.feed(data)) if descriptor == 2 else [data]
+        text = b"".join(map(reports.as_text, pieces))
         if (call := self.worker.queue.sent.get(ticket)) is not None:
             self._last_caller = call.caller
-            call.printed(b"".join(map(reports.as_text, pieces)))
+            call.printed(text)
         if call is not None and call.spec.flags & messages.LABELLED:
             pieces = [self._labelled(one, descriptor, call) if isinstance(one, bytes) else one for one in pieces]
+            text = b"".join(map(reports.as_text, pieces))
         elif self._open_lines.pop(descriptor, None):
-            pieces.insert(0, b"\n")
+            pieces, text = [b"\n", *pieces], b"\n" + text
         self._driver.tell(requests.WorkerPrinted(self.worker.id, descriptor, pieces, self._last_caller))
-        self.worker.tail.append(b"".join(map(reports.as_text, pieces)))
+        self.worker.tail.append(text)
 
     def _labelled(self, data: bytes, descriptor: int, call: Call) -> bytes:
         label, open_line = b"[item %d] " % (item_of(call.spec, 0) or 0), self._open_lines.pop(descriptor, None)

@@ -340,9 +340,10 @@ def _set_main_function_state(function: types.FunctionType, setter_and_state: tup
     set_state, (attributes, slots) = setter_and_state
     if (namespace := loading.namespace) is not None:
         loading.loaded.globals.update(slots["__globals__"])
-        loading.loaded.looks_up_names |= lookups_in(function.__code__).possible
+        lookups = lookups_in(function.__code__)
+        loading.loaded.looks_up_names |= lookups.possible
         namespace.bind(slots["__globals__"])
-        for name in slots["__globals__"] if lookups_in(function.__code__).goes_through_all else ():
+        for name in slots["__globals__"] if lookups.goes_through_all else ():
             if name in namespace.values:
                 namespace.values[name] = namespace.values.pop(name)
         slots = slots | {"__globals__": {}}

@@ -59,7 +59,7 @@ class Bulk:
 
     def __init__(self, holders: list[Any]) -> None:
         self._holders, self._dicts = holders, [one for one in holders if type(one) is dict]
-        self._held = self._members()
+        self._held = held_by(holders, self._dicts)
         self._state = list(map(len, holders)), cpython.addresses_in(self._held)
 
     @classmethod
@@ -75,13 +75,16 @@ class Bulk:
         return cls([one for one in holders.values() if type(one) in (list, set, dict)])
 
     def holds(self) -> bool:
-        return self._state == (list(map(len, self._holders)), cpython.addresses_in(self._members()))
+        now = held_by(self._holders, self._dicts)
+        return self._state == (list(map(len, self._holders)), cpython.addresses_in(now))
 
-    def _members(self) -> list[Any]:
-        members = gc.get_referents(*self._holders)
-        for keys in self._dicts:  # the collector passes over keys that are strings
-            members += keys
-        return members
+
+def held_by(holders: list[Any], dicts: list[Any]) -> list[Any]:
+    """`dicts` are those among the holders, since the collector passes over keys that are strings."""
+    members = gc.get_referents(*holders)
+    for keys in dicts:
+        members += keys
+    return members
 
 
 class Survey:

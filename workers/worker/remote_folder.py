@@ -35,4 +35,4 @@ def explain(error: BaseException, folder: str) -> None:
             " the script's as a File, or name it in the manager's include= and open it by its relative path."
         )
         if note not in getattr(error, "__notes__", ()):
-            error.add_note(note)
+            vars(error).setdefault("__notes__", []).append(note)  # even if it is frozen

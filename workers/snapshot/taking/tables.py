@@ -6,7 +6,6 @@ import enum
 import functools
 import gc
 import importlib.machinery
-import itertools
 import pickle
 import sys
 import types
@@ -17,7 +16,7 @@ from workers import cpython
 from workers.serialize import by_value, caches, homes, sentinels
 from workers.serialize.failures import lack_of_memory
 from workers.serialize.homes import Absent, Home, Path
-from workers.serialize.survey import Bulk
+from workers.serialize.survey import Bulk, held_by
 from workers.signal_handlers import reraise_if_from_handler
 from workers.snapshot import contents, guesses, project, values
 from workers.snapshot.manifest import UNPICKLABLE, Entry, Kind, Part, Table, described, part_of
@@ -80,8 +79,7 @@ class Unchanged:
         return not in_depth or all(_are_same(contents.identities_in(one.value), one.evidence) for one in self._opaque)
 
     def _members(self) -> list[Any]:
-        members = gc.get_referents(*self._holders)
-        members += itertools.chain.from_iterable(self._dicts)  # the collector passes over keys that are strings
+        members = held_by(self._holders, self._dicts)
         for one in self._hiding:
             members += contents.hidden_members(one)
         return members
