@@ -105,6 +105,8 @@ class Coordinator:
 
     def _answer(self, peer: Peer, request: requests.Request) -> Any:
         match request:
+            case requests.Put() | requests.Take():  # first, as no others come as often
+                return self.services.use_channel(peer, request)
             case requests.Everywhere(spec):
                 return self.replay.everywhere(spec, peer.as_caller)
             case requests.Meet() | requests.RankRaised() if peer.worker:

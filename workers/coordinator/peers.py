@@ -139,13 +139,14 @@ class SessionPeer(Peer):
         self.close() if self.is_gone else self._send((messages.ASK, number, requests.number_of(request), request))
         return answer
 
-    def hear(self, message: Message) -> None:
+    def hear(self, message: Message, way_back: Callable[[Message], None] | None = None) -> None:
         kind, number, *rest = message
         if kind == messages.ASK:
             work = self._serve(self, requests.rebuild(*rest))
             if number:
                 self._serving[number] = work
-                work.add_done_callback(functools.partial(self._answer, number))
+                answer_now = functools.partial(self._answer, number, way_back or self._send)
+                answer_now(work) if work.done() else work.add_done_callback(answer_now)
         elif kind == messages.ABANDON:
             if number in self._serving:
                 self._serving[number].cancel()
@@ -160,10 +161,10 @@ class SessionPeer(Peer):
             if not (answer := self._asked.popitem()[1]).done():
                 answer.set_exception(WorkerLost(f"{self.worker} lost its runner, and the values kept there."))
 
-    def _answer(self, number: int, work: asyncio.Future[Any]) -> None:
+    def _answer(self, number: int, send: Callable[[Message], None], work: asyncio.Future[Any]) -> None:
         error = WorkersError("The request was abandoned.") if work.cancelled() else work.exception()
         if self._serving.pop(number, None) is not None:
-            self._send(
+            send(
                 (messages.ANSWER, number, *((True, work.result()) if error is None else (False, pickled(error))))
             )
 

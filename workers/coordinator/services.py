@@ -1,10 +1,11 @@
 """What clients may ask of the coordinator about calls, handles and channels. Runs on the loop."""
 
 import asyncio
+import contextlib
 import functools
 import pickle
 import weakref
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, cast
 
 from workers.coordinator.core.cluster import ClusterCore
@@ -81,6 +82,8 @@ class Sweeper:
 
 
 # The requests
+
+_LOST_WITH_A_COORDINATOR = "This handle or channel was lost with an earlier coordinator of the cluster."
 
 
 class Services:
@@ -280,16 +283,12 @@ class Services:
                 return self._fetch_kept(peer, kept, on_main_thread, within)
             case r.OpenChannel(capacity):
                 return Channel(self._driver.client, capacity)
-            case r.Put(Channel() as channel, item, timeout):
-                return self._use(peer, channel, functools.partial(channel.put, item, timeout), request)
-            case r.Take(Channel() as channel, remove, timeout):
-                return self._use(peer, channel, functools.partial(channel.take, timeout, remove), request)
             case r.Restore(Channel() as channel, item):
                 channel.restore(item)
             case r.CloseChannel(Channel() as channel):
                 channel.close()
             case _ if request and type(request[0]) is Ref:
-                raise WorkerLost("This handle or channel was lost with an earlier coordinator of the cluster.")
+                raise WorkerLost(_LOST_WITH_A_COORDINATOR)
         return None
 
     async def _fetch_kept(self, peer: Peer, kept: Kept, on_main_thread: bool, within: int | None) -> Any:
@@ -323,27 +322,26 @@ class Services:
         group = self._core.groups.get(peer.worker.order.group) if peer.worker else None
         return group is not None and not group.manager.loopback
 
-    async def _use(
-        self, peer: Peer, channel: Channel, operation: Callable[[], Awaitable[Any]], request: r.Put | r.Take
-    ) -> Any:
-        if request.timeout is not None:
-            return await operation()
+    def use_channel(self, peer: Peer, request: r.Put | r.Take) -> asyncio.Future[Any]:
+        if not isinstance(channel := request.ref, Channel):
+            raise WorkerLost(_LOST_WITH_A_COORDINATOR)
+        work: asyncio.Future[Any]
+        if isinstance(request, r.Put):
+            work = channel.put(request.item, request.timeout)
+        else:
+            work = channel.take(request.timeout, request.remove)
+        if work.done() or request.timeout is not None:
+            return work
         waiter = peer.id if peer.worker else self.with_driver.get(request.within or 0)
-        running, task, errors = peer.worker and peer.worker.queue.running, asyncio.current_task(), []
-
-        def fail(error: Exception) -> None:
-            errors.append(error)
-            cast(asyncio.Task[Any], task).cancel()
-
-        wait = ForChannel(channel.key, functools.partial(self._deadlocks.users_of, channel), fail)
+        running = peer.worker and peer.worker.queue.running
         blocks = request.on_main_thread and running and not running.spec.timeout
-        try:
-            with self._deadlocks.waiting(waiter if blocks else None, wait), self.progress.waiting_for(channel, waiter):
-                return await operation()
-        except asyncio.CancelledError:
-            if not errors:
-                raise
-        raise errors[0]
+        users = functools.partial(self._deadlocks.users_of, channel)
+        wait = ForChannel(channel.key, users, lambda error: None if work.done() else work.set_exception(error))
+        noted = contextlib.ExitStack()
+        noted.enter_context(self._deadlocks.waiting(waiter if blocks else None, wait))
+        noted.enter_context(self.progress.waiting_for(channel, waiter))
+        work.add_done_callback(lambda _: noted.close())
+        return work
 
     def _peer_of(self, peer_id: int) -> Peer | None:
         return self._driver if peer_id == DRIVER_ID else link.peer if (link := self._links.get(peer_id)) else None

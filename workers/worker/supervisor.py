@@ -147,7 +147,7 @@ class Supervisor:
                 self._apply_backpressure()
             if not self._watchdog.alert:
                 self._watchdog.wake()
-            if len(data) < _FEW_RESULTS and self._cells[board.OVERRUN_AT] and self._watchdog.busy:
+            if after is None and len(data) < _FEW_RESULTS and self._cells[board.OVERRUN_AT] and self._watchdog.busy:
                 time.sleep(_GATHER_SECONDS)
 
         return from_runner

@@ -43,9 +43,9 @@ def _spec_from(fields: tuple[Any, ...]) -> CallSpec:
 
 def rebuild(number: int, fields: tuple[Any, ...]) -> Request:
     kind = _KINDS[number]
-    return kind(
-        *(
-            _spec_from(field) if name == "spec" else field
-            for name, field in zip(kind.__annotations__, fields, strict=True)
-        )
-    )
+    names: tuple[str, ...] = kind.__match_args__  # type: ignore[attr-defined]
+    if len(fields) != len(names):
+        raise ValueError(f"{kind.__name__} has {len(names)} fields, not {len(fields)}")
+    if "spec" not in names:
+        return kind(*fields)
+    return kind(*(_spec_from(field) if name == "spec" else field for name, field in zip(names, fields, strict=True)))
