@@ -210,3 +210,17 @@ def test_close_ends_the_workers_of_a_coordinator_that_has_just_died(desk):
     desk.kill_coordinator()
     client.communicate("\n", timeout=60)
     wait_until(lambda: not desk.processes())
+
+
+@pytest.mark.slow
+def test_a_worker_that_has_used_channels_can_use_those_of_the_heir(desk):
+    source = """
+        channel = RemoteChannel(50)
+        remote_call_fetch(lambda: [channel.put(number) for number in range(50)], 2)
+        assert remote_call_fetch(lambda: [channel.take() for _ in range(50)], 2) == list(range(50))
+        assert worker_info(2).restarts == 0
+    """
+    desk.begin(source + "    note('used'), hold('never')")
+    desk.await_runs("used")
+    desk.kill_coordinator()
+    desk.work(source)

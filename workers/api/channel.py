@@ -2,7 +2,7 @@
 
 import operator
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Generic, TypeVar, cast
 
 from workers.client.base import Reply, current
@@ -45,14 +45,13 @@ class RemoteChannel(Holder, Generic[T]):
     def put(self, item: T, timeout: Duration | None = None) -> None:
         """Add a copy of `item`, waiting for room. Raises TimeoutError, ChannelClosed or pickle.PicklingError."""
         request = requests.Put(self._ref, pack_value(self._client, "The item", item), *self._terms(timeout))
-        self._blocked(request, self._client.ask)
+        self._blocked(request, Reply())
 
     def take(self, timeout: Duration | None = None) -> T:
         """Remove and return the oldest item, waiting for one. Raises TimeoutError or ChannelClosed."""
         request, reply = requests.Take(self._ref, True, *self._terms(timeout)), Reply()
         try:
-            self._client.send(reply, request)
-            return cast(T, unpack_value("The item", self._blocked(request, lambda _: reply.result())))
+            return cast(T, unpack_value("The item", self._blocked(request, reply)))
         except BaseException as error:
             # An item that cannot be loaded would, if put back, block the channel for good.
             if not isinstance(error, WorkersError):
@@ -60,7 +59,7 @@ class RemoteChannel(Holder, Generic[T]):
             raise
 
     def _give_up(self, reply: Reply) -> None:
-        """Withdraw a `take`, and return its item to the front if one came all the same."""
+        """Return the item of an abandoned `take` to the front, if one comes all the same."""
         restored = Once()
 
         def restore() -> None:
@@ -69,22 +68,25 @@ class RemoteChannel(Holder, Generic[T]):
             restored.settle()
 
         reply.listen(restore)
-        self._client.abandon(reply)
         restored.wait(_SETTLE_SECONDS)  # so that no item put from now on goes its way first
 
     def peek(self, timeout: Duration | None = None) -> T:
         """Return the oldest item and leave it, waiting for one. Raises TimeoutError or ChannelClosed."""
-        payload = self._blocked(requests.Take(self._ref, False, *self._terms(timeout)), self._client.ask)
+        payload = self._blocked(requests.Take(self._ref, False, *self._terms(timeout)), Reply())
         return cast(T, unpack_value("The item", private_copy(payload)))
 
     def _terms(self, timeout: Duration | None) -> tuple[float | None, bool, int | None]:
         """How long this thread will wait, and what its wait holds up."""
         return time_limit(timeout, zero=True), on_main_thread(), self._client.serving()
 
-    def _blocked(self, request: requests.Put | requests.Take, wait: Callable[[requests.Request], Any]) -> Any:
+    def _blocked(self, request: requests.Put | requests.Take, reply: Reply) -> Any:
         try:
             self._client.is_blocked |= request.on_main_thread and request.timeout is None
-            return wait(request)
+            self._client.exchange(reply, request)
+            return reply.result()
+        except BaseException:
+            self._client.abandon(reply)
+            raise
         finally:
             self._client.is_blocked &= not request.on_main_thread
 

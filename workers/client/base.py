@@ -88,6 +88,10 @@ class Client(ABC):
     def abandon(self, reply: Reply) -> None:
         """Stop a request. If it was sent it still ends: with the answer, if that was already given."""
 
+    def exchange(self, reply: Reply, request: requests.Put | requests.Take) -> None:
+        """Like `send`, for a thread that waits for the reply next. So this may do the waiting."""
+        self.send(reply, request)
+
     def key_of(self, call: Call) -> requests.CallKey:
         return id(call)
 

@@ -33,6 +33,8 @@ class ByteStream(Protocol):
 class ServiceLane:
     def __init__(self, sock: ByteStream, client: Client, why_ended: str = "This cluster is closed.") -> None:
         self.why_ended, self.has_ended = why_ended, False
+        self.has_told = False
+        """Set by each message that gets no answer. Nothing shows that it has arrived, but the answer to a later one."""
         self.ledger = Ledger(client)
         self.calls: dict[int, Call] = {}
         """Those that the coordinator has, by key."""
@@ -48,6 +50,14 @@ class ServiceLane:
             threading.Thread(target=work, name=f"{OWN_THREADS}service", daemon=True).start()
 
     def send(self, reply: Reply | None, request: requests.Request) -> None:
+        self._outbox.put(self.asking(reply, request))
+        if reply is None:
+            self.has_told = True
+        if self.has_ended:
+            self._fail_all()
+
+    def asking(self, reply: Reply | None, request: requests.Request) -> Message:
+        """The message to write. Whoever writes it elsewhere passes what comes back there to `handle`."""
         if reply is not None:
             if os.getpid() != self._pid:
                 raise WorkersError(
@@ -55,13 +65,14 @@ class ServiceLane:
                 )
             reply.token = next(self._numbers)
             self._replies[reply.token] = reply
-        self._outbox.put((messages.ASK, 0 if reply is None else reply.token, requests.number_of(request), request))
-        if self.has_ended:
-            self._fail_all()
+        return messages.ASK, 0 if reply is None else reply.token, requests.number_of(request), request
 
     def abandon(self, reply: Reply) -> None:
-        if reply.token and not reply.done():
+        if not reply.token:
+            reply.settle(error=WorkersError("The request was never sent."))
+        elif not reply.done():
             self._outbox.put((messages.ABANDON, reply.token))
+            self.has_told = True
 
     def _write(self) -> None:
         encoder = Encoder(self.ledger)
@@ -80,7 +91,7 @@ class ServiceLane:
             return False
         except Exception as error:  # a value that no message can hold
             if message[0] == messages.ASK and message[1]:
-                self._settle(message[1], None, error)
+                self.settle(message[1], None, error)
         return message[0] != messages.ASK or type(message[3]) is not requests.CaughtUp or self._ask_again(encoder)
 
     def _ask_again(self, encoder: Encoder) -> bool:
@@ -88,14 +99,14 @@ class ServiceLane:
         unanswered = list(self._unanswered.values())
         for message in unanswered:
             if type(message[3]) not in requests.REPEATABLE:
-                self._settle(message[1], None, WorkerLost(_TAKEN_OVER))
+                self.settle(message[1], None, WorkerLost(_TAKEN_OVER))
         return all(self._send(encoder, message) for message in unanswered if message[1] in self._unanswered)
 
     def _catch_up(self, generation: int) -> None:
         self._fail_calls(lambda: WorkerLost(_TAKEN_OVER), Fault.NOBODY)
         self.send(None, requests.CaughtUp(generation))
 
-    def _settle(self, number: int, value: Any, error: Exception | None = None) -> None:
+    def settle(self, number: int, value: Any, error: Exception | None = None) -> None:
         self._unanswered.pop(number, None)
         self._replies.pop(number, Reply()).settle(value, error)
 
@@ -103,7 +114,7 @@ class ServiceLane:
         decoder, buffer = Decoder(self.ledger), ReadBuffer(128 << 10)
         try:
             while data := buffer.read(self._socket.recv_into):
-                self._handle(decoder.feed(data))
+                self.handle(decoder.feed(data))
                 del data
         except OSError:
             pass
@@ -114,11 +125,11 @@ class ServiceLane:
             self._outbox.put(None)
             self._fail_all()
 
-    def _handle(self, batches: list[tuple[int, Any]]) -> None:
+    def handle(self, batches: list[tuple[int, Any]]) -> None:
         for kind, number, first, second in itertools.chain.from_iterable(batch for _, batch in batches):
             try:
                 if kind == messages.ANSWER:
-                    self._settle(number, *((second,) if first else (None, _open_error(second))))
+                    self.settle(number, *((second,) if first else (None, _open_error(second))))
                 elif type(request := requests.rebuild(first, second)) in requests.CALL_EVENTS:
                     relaying.deliver(cast(requests.CallEvent, request), self.calls, _open_error)
                 elif isinstance(request, requests.TakenOver):
@@ -138,7 +149,7 @@ class ServiceLane:
 
     def _fail_all(self) -> None:
         for number in list(self._replies):
-            self._settle(number, None, WorkersError(self.why_ended))
+            self.settle(number, None, WorkersError(self.why_ended))
         self._fail_calls(lambda: WorkersError(self.why_ended), Fault.FINAL)
 
     def _fail_calls(self, error: Callable[[], Exception], fault: Fault) -> None:

@@ -69,17 +69,17 @@ class Coordinator:
 
     def serve(self, peer: Peer, request: requests.Request) -> asyncio.Future[Any]:
         """What needs no waiting is done at once, so that it keeps its place among the client's other messages."""
-        answer: asyncio.Future[Any] = self._io.loop.create_future()
+        answer: asyncio.Future[Any]
         try:
             value = self._answer(peer, request)
         except Exception as error:
-            answer.set_exception(error)
+            (answer := self._io.loop.create_future()).set_exception(error)
             return answer
         if isinstance(value, asyncio.Future):
             return value
         if inspect.iscoroutine(value):
             return self._io.spawn(value)
-        answer.set_result(value)
+        (answer := self._io.loop.create_future()).set_result(value)
         return answer
 
     def connect(self, worker: Worker, link: ResumableLink, contact: Contact) -> WorkerLink:
@@ -100,7 +100,7 @@ class Coordinator:
         self._watch.debugging.runner_went(link.peer)
 
     def open_descriptors(self) -> list[int]:
-        direct = [number for link in list(self.links.values()) for number in link.direct.open_descriptors()]
+        direct = [number for link in list(self.links.values()) for number in link.open_descriptors()]
         return [*self.admission.open_descriptors(), *self._monitor_socket.open_descriptors(), *direct]
 
     def _answer(self, peer: Peer, request: requests.Request) -> Any:

@@ -34,7 +34,7 @@ from workers.protocol.parcel import Ref
 
 # A local runner's direct line: a socket that goes past the supervisor, for calls that need no watching.
 # It saves two process switches in a round trip, and most copies of an array. It is only ever a quicker way: a runner
-# without one gets the same calls through its supervisor.
+# without one gets the same calls through its supervisor. A runner that uses channels gets a second one for those.
 
 
 class DirectLine:
@@ -57,14 +57,15 @@ class DirectLine:
         self.close()
         return None
 
-    def accept(self, pid: int) -> None:
-        """The runner has had the offer, and has this process id."""
+    def accept(self, pid: int) -> bool:
+        """The runner has had the offer, and has this process id. Returns whether it had dialled."""
         listener, self._listener = self._listener, None
         if listener is not None:
             with listener:
                 self._connection = unix.accept(listener, pid)
             if self._connection is not None:
                 self._io.spawn(self._attach(self._connection))
+        return self._connection is not None
 
     async def _attach(self, connection: socket.socket) -> None:
         self.link = await Link.over(connection)
@@ -195,6 +196,8 @@ class WorkerLink:
     peer: SessionPeer
     """The present runner."""
     direct: DirectLine
+    channel_line: DirectLine | None = None
+    """See `workers.worker.channel_line`."""
     meter: Meter
 
     def __init__(
@@ -268,6 +271,32 @@ class WorkerLink:
         self.peer = SessionPeer(self.worker, self._send_service, self._runners.serve, self.references)
         self.direct = DirectLine(self._io, lambda data: self._act_on(self._decode(decoder, data)), self.drop)
 
+    def offer_channel_line(self) -> tuple[bytes, int] | None:
+        decoder, peer = Decoder(self.references), self.peer
+
+        def receive(data: memoryview) -> None:
+            for _, batch in self._decode(decoder, data):
+                for message in batch:
+                    peer.hear(message, answer)
+
+        def answer(message: Message) -> None:
+            if line.link is not None:
+                line.link.send(self._encoder.encode(SERVICE, [message]))
+
+        self._close_channel_line()
+        line = self.channel_line = DirectLine(self._io, receive, self.drop)
+        return line.offer()
+
+    def accept_channel_line(self) -> bool:
+        return self.channel_line is not None and self.channel_line.accept(self.worker.pid)
+
+    def _close_channel_line(self) -> None:
+        if self.channel_line is not None:
+            self.channel_line.close()
+
+    def open_descriptors(self) -> list[int]:
+        return [number for line in (self.direct, self.channel_line) if line for number in line.open_descriptors()]
+
     def drop(self, cause: str) -> None:
         self.worker.drop(cause)
 
@@ -279,6 +308,7 @@ class WorkerLink:
             self._has_runner = False
             self.peer.close()
             self.direct.close()
+            self._close_channel_line()
             self._runners.runner_went(self)
             self.references.clear()
 

@@ -164,9 +164,7 @@ class SessionPeer(Peer):
     def _answer(self, number: int, send: Callable[[Message], None], work: asyncio.Future[Any]) -> None:
         error = WorkersError("The request was abandoned.") if work.cancelled() else work.exception()
         if self._serving.pop(number, None) is not None:
-            send(
-                (messages.ANSWER, number, *((True, work.result()) if error is None else (False, pickled(error))))
-            )
+            send((messages.ANSWER, number, *((True, work.result()) if error is None else (False, pickled(error)))))
 
 
 class LinkedPeer(SessionPeer):

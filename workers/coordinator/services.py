@@ -283,6 +283,10 @@ class Services:
                 return self._fetch_kept(peer, kept, on_main_thread, within)
             case r.OpenChannel(capacity):
                 return Channel(self._driver.client, capacity)
+            case r.OfferChannelLine() if not self._is_remote(peer):
+                return self._links[peer.id].offer_channel_line()
+            case r.AcceptChannelLine():
+                return self._links[peer.id].accept_channel_line()
             case r.Restore(Channel() as channel, item):
                 channel.restore(item)
             case r.CloseChannel(Channel() as channel):

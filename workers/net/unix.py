@@ -15,7 +15,8 @@ from workers.version import VERSION
 
 _CREDENTIALS = struct.Struct("iII")
 _BUFFER = 2 << 20
-_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+_NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
+"""As a plain number, since combining members of the enum takes microseconds."""
 
 
 class _Quiet(socket.socket):

@@ -20,5 +20,7 @@ blame.
 For a stack, a thread of the runner answers. If it cannot get the GIL in 0.5 s, the supervisor signals the runner, and
 faulthandler writes the stack into the board's file. pdb runs in the runner, and each of its prompts is a request.
 
+A local runner that keeps using channels gets a socket of its own for that, the `channel_line`.
+
 `tracing` and `file_reads` note what each item of a stored map ran and read.
 """

@@ -1,6 +1,7 @@
 """A runner's current call, and the runner as a client: nested calls, handles, channels and checkpoints."""
 
 import contextlib
+import functools
 import os
 import socket
 import sys
@@ -28,6 +29,7 @@ from workers.worker.system import family
 
 if TYPE_CHECKING:
     from workers.snapshot.entering.placing import IncludedFiles
+    from workers.worker.channel_line import ChannelRoute
 
 # Running calls in their snapshots: what a runner and a job have in common.
 
@@ -211,6 +213,19 @@ class RunnerClient(Client):
 
     def send(self, reply: Reply | None, request: requests.Request) -> None:
         self.session.send(reply, request)
+
+    def exchange(self, reply: Reply, request: requests.Put | requests.Take) -> None:
+        # The write of a large item could block, and signal handlers would have to wait for it.
+        if request.on_main_thread and (isinstance(request, requests.Take) or isinstance(request.item, bytes)):
+            self._channel_route.exchange(reply, request, self._cells[board.STARTED])
+        else:
+            self.send(reply, request)
+
+    @functools.cached_property
+    def _channel_route(self) -> "ChannelRoute":
+        from workers.worker.channel_line import ChannelRoute  # most runners never use a channel
+
+        return ChannelRoute(self, self.session)
 
     def abandon(self, reply: Reply) -> None:
         self.session.abandon(reply)

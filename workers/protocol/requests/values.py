@@ -108,6 +108,14 @@ class CloseChannel(Request):
     ref: Ref
 
 
+class OfferChannelLine(Request):
+    """From a runner. Answers with what it needs to dial, or with None if it is to have no such line."""
+
+
+class AcceptChannelLine(Request):
+    """It has dialled. Answers whether the line is open."""
+
+
 class Give(Request):
     key: int
 
