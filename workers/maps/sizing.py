@@ -1,4 +1,8 @@
-"""How many items go in a batch, and how many batches are out at once. A batch aims at `calls.BATCH_SECONDS`."""
+"""How many items go in a batch, and how many batches are out at once.
+
+In a small pool a batch aims at `protocol.calls.BATCH_SECONDS`, by which the coordinator also decides how many calls to
+send ahead. In a large pool it is longer: see `_ROUNDS_PER_BATCH`.
+"""
 
 import math
 import time
@@ -12,8 +16,14 @@ _MAX_BATCH_BYTES = 1 << 20
 _GROWTH = 16
 _CAPACITY_AGE, _CAPACITY_AGE_PER_WORKER = 0.1, 0.0002
 """The coordinator looks at every worker to answer, so a large pool is asked less often."""
-_SECONDS_FOR_EACH_WORKER = 0.0005
-"""A batch costs the driver about half of this. So in a large pool batches are longer, or workers would wait for it."""
+_COST_OF_A_BATCH = 0.0003
+"""About the seconds that the driver spends on one. A *round* is the time it takes to give every worker a batch."""
+_ROUNDS_PER_BATCH = 4
+"""In a large pool a batch lasts this long, so that a worker seldom finds the driver busy with others."""
+_FIRST_BATCHES = 256
+"""So many go out at once. More follow at the driver's pace, in case the items are long."""
+_WORKERS_PER_SAMPLE = 16
+"""A large pool has many batches under way, so the time of an item is taken from several: one for so many workers."""
 _LONGEST_EVEN_SHARE = 0.1
 _STEADY = 1.5
 """Items are alike if no batch took more than this many times as long for each as another."""
@@ -42,7 +52,9 @@ class Sizer:
         self._size: int
         self._asked_at, self.workers, self._seconds = learnt.get(("pool", target), (-math.inf, 1, 0.0))
         self._size, self._per_item, self._bytes_per_item, self._was_steady = learnt.get(kind, _UNKNOWN)
-        self._even_share = 0
+        self._even_share, self._began = 0, time.monotonic()
+        self._recent_items = self._recent_seconds = 0.0
+        """Of the batches that have come back, with the earlier ones counting for less and less."""
         self._whole_share: float = MAX_BATCH
         self._quickest, self._slowest = math.inf, 0.0
 
@@ -50,12 +62,13 @@ class Sizer:
         if time.monotonic() - self._asked_at > max(_CAPACITY_AGE, _CAPACITY_AGE_PER_WORKER * self.workers):
             workers, seconds = self._capacity()
             self.workers, self._asked_at = max(workers, 1), time.monotonic()
-            self._seconds = max(seconds, self._load)
+            self._seconds = max(seconds, _ROUNDS_PER_BATCH * self._round)
             self._learnt["pool", self._target] = self._asked_at, self.workers, self._seconds
 
     def begin(self, total: int | None) -> None:
         """A short map of items that were all alike last time is dealt out evenly, in one batch for each worker."""
         self.refresh()
+        self._began = time.monotonic()
         self._whole_share = total / self.workers if total else MAX_BATCH
         if total and self._per_item < math.inf and self._fixed is None:
             share = math.ceil(total / self.workers)
@@ -65,11 +78,11 @@ class Sizer:
 
     def planned(self, items: int) -> float:
         """How long a batch may take before the rest of it is handed back. 0 for the usual time."""
-        return max(_STEADY * items * self._per_item if self._even_share else 0.0, 2 * self._load)
+        return max(_STEADY * items * self._per_item if self._even_share else 0.0, 2 * _ROUNDS_PER_BATCH * self._round)
 
     @property
-    def _load(self) -> float:
-        return self.workers * _SECONDS_FOR_EACH_WORKER
+    def _round(self) -> float:
+        return self.workers * _COST_OF_A_BATCH
 
     def end(self) -> None:
         if len(self._learnt) > _MOST_REMEMBERED:
@@ -80,8 +93,11 @@ class Sizer:
 
     @property
     def window(self) -> int:
-        """For each worker, one batch that runs and two that are on their way there or back."""
-        return 3 * self.workers
+        """How many batches may be out: for each worker, one that runs and two that are on their way there or back."""
+        if self._fixed is not None or self._per_item < math.inf:
+            return 3 * self.workers
+        # Until an item has been timed each batch has only one, and a large pool would lose whole rounds to those.
+        return min(3 * self.workers, _FIRST_BATCHES + int((time.monotonic() - self._began) / _COST_OF_A_BATCH))
 
     def size(self, remaining: int | None = None) -> int:
         if self._fixed is not None:
@@ -90,19 +106,24 @@ class Sizer:
             return self._size
         if self._even_share:
             return self._even_share
-        # Towards the end, smaller batches let all workers finish together.
-        fewest = max(SHORTEST_WORTHWHILE / self._per_item, min(self._load / 4 / self._per_item, self._whole_share / 2))
+        # Towards the end, smaller batches let all workers finish together. But with batches shorter than a round,
+        # workers would wait for the driver.
+        fewest = max(SHORTEST_WORTHWHILE / self._per_item, min(self._round / self._per_item, self._whole_share))
         return min(self._size, max(math.ceil(remaining / (2 * self.workers)), int(fewest), 1))
 
     def measured(self, items: int, seconds: float, size_in_bytes: int) -> None:
         if items:
-            self._per_item = max(seconds, 1e-7) / items
+            kept = max(0.0, 1 - _WORKERS_PER_SAMPLE / self.workers)
+            self._recent_items = kept * self._recent_items + items
+            self._recent_seconds = kept * self._recent_seconds + max(seconds, 1e-7)
+            self._per_item, own = self._recent_seconds / self._recent_items, max(seconds, 1e-7) / items
             self._bytes_per_item = size_in_bytes / items
-            self._quickest, self._slowest = min(self._quickest, self._per_item), max(self._slowest, self._per_item)
+            self._quickest, self._slowest = min(self._quickest, own), max(self._slowest, own)
             fitting = min(self._seconds / self._per_item, _MAX_BATCH_BYTES * items / (size_in_bytes + 1), MAX_BATCH)
             # A small batch is mostly overhead, so it is no reason to shrink unless it was really slow.
             fitting = max(fitting, self._size) if seconds < self._seconds / 8 and size_in_bytes < 4096 else fitting
-            self._size = max(1, int(min(fitting, max(_GROWTH * items, self._size))))
+            self._size = max(1, int(min(fitting, max(_GROWTH * self._recent_items, self._size))))
 
     def overran(self) -> None:
         self._size, self._even_share, self._slowest = 1, 0, math.inf
+        self._recent_items = self._recent_seconds = 0.0
