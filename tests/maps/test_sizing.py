@@ -23,7 +23,8 @@ def sizer_for(workers, total, fixed=None):
 def test_a_large_pool_gets_few_single_items_unless_they_turn_out_long(clock):
     quick, slow = sizer_for(10_000, 10**7), sizer_for(10_000, 10**7)
     assert quick.window < 1000 and sizer_for(10_000, 10**7, fixed=1).window >= 10_000
-    quick.measured(1, 0.1, 10)
+    for _ in range(20):
+        quick.measured(1, 0.1, 10)
     assert quick.window >= 10_000
     clock.now += 5
     assert slow.window >= 10_000

@@ -53,6 +53,7 @@ class Sizer:
         self._asked_at, self.workers, self._seconds = learnt.get(("pool", target), (-math.inf, 1, 0.0))
         self._size, self._per_item, self._bytes_per_item, self._was_steady = learnt.get(kind, _UNKNOWN)
         self._even_share, self._began = 0, time.monotonic()
+        self._is_growing = self._per_item == math.inf
         self._recent_items = self._recent_seconds = 0.0
         """Of the batches that have come back, with the earlier ones counting for less and less."""
         self._whole_share: float = MAX_BATCH
@@ -94,9 +95,9 @@ class Sizer:
     @property
     def window(self) -> int:
         """How many batches may be out: for each worker, one that runs and two that are on their way there or back."""
-        if self._fixed is not None or self._per_item < math.inf:
+        if self._fixed is not None or not self._is_growing:
             return 3 * self.workers
-        # Until an item has been timed each batch has only one, and a large pool would lose whole rounds to those.
+        # The first batches are too short, and a large pool would lose whole rounds to them.
         return min(3 * self.workers, _FIRST_BATCHES + int((time.monotonic() - self._began) / _COST_OF_A_BATCH))
 
     def size(self, remaining: int | None = None) -> int:
@@ -106,10 +107,12 @@ class Sizer:
             return self._size
         if self._even_share:
             return self._even_share
-        # Towards the end, smaller batches let all workers finish together. But with batches shorter than a round,
-        # workers would wait for the driver.
-        fewest = max(SHORTEST_WORTHWHILE / self._per_item, min(self._round / self._per_item, self._whole_share))
-        return min(self._size, max(math.ceil(remaining / (2 * self.workers)), int(fewest), 1))
+        # Towards the end, smaller batches let all workers finish together. Each step down costs a round, so a large
+        # pool takes fewer of them, and none to batches that would end before the driver has been round.
+        each, in_a_round = remaining / self.workers, self._round / self._per_item
+        for_the_driver = max(min(each, _ROUNDS_PER_BATCH * in_a_round), min(in_a_round, self._whole_share))
+        fewest = max(SHORTEST_WORTHWHILE / self._per_item, for_the_driver)
+        return min(self._size, max(math.ceil(each / 2), int(fewest), 1))
 
     def measured(self, items: int, seconds: float, size_in_bytes: int) -> None:
         if items:
@@ -123,6 +126,7 @@ class Sizer:
             # A small batch is mostly overhead, so it is no reason to shrink unless it was really slow.
             fitting = max(fitting, self._size) if seconds < self._seconds / 8 and size_in_bytes < 4096 else fitting
             self._size = max(1, int(min(fitting, max(_GROWTH * self._recent_items, self._size))))
+            self._is_growing &= self._size < int(fitting)
 
     def overran(self) -> None:
         self._size, self._even_share, self._slowest = 1, 0, math.inf
