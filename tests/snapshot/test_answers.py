@@ -136,6 +136,43 @@ PROGRAMS = {
             same(lambda: (isinstance(1, lab.Sized), isinstance(Box(), lab.Sized)))
         """,
     ),
+    "a class that is registered with a library's abstract one": (
+        "",
+        """
+        import collections.abc, numbers
+        class Box: pass
+        def kinds(_=None): return isinstance(Box(), numbers.Number), issubclass(Box, collections.abc.Sequence)
+        for abstract in (None, numbers.Real, collections.abc.Sequence):
+            abstract and abstract.register(Box)
+            assert fetch(kinds) == kinds()
+            same(kinds)
+        """,
+    ),
+    "globals that are found through the script's module": (
+        "",
+        """
+        import __main__, inspect
+        for RATE in (1, 2):
+            same(lambda: getattr(sys.modules["__main__"], "RA" + "te".upper(), 0))
+            same(lambda: getattr(sys.modules[__name__], "RA" + "te".upper(), 0))
+            same(lambda: getattr(__main__, "RA" + "te".upper(), 0))
+            same(lambda: inspect.currentframe().f_globals.get("RA" + "te".upper()))
+        """,
+    ),
+    "settings of the standard library and of Pillow": (
+        "",
+        """
+        import calendar, csv
+        from PIL import Image, ImageFile
+        def look():
+            limits = csv.field_size_limit(), sys.get_int_max_str_digits(), Image.MAX_IMAGE_PIXELS
+            return calendar.monthcalendar(2024, 2), ImageFile.LOAD_TRUNCATED_IMAGES, limits
+        same(look)
+        calendar.setfirstweekday(6), csv.field_size_limit(1 << 30), sys.set_int_max_str_digits(0)
+        Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = None, True
+        same(look)
+        """,
+    ),
     "values of a context or a thread": (
         """
         import contextvars, sqlite3, threading

@@ -1,10 +1,11 @@
 """Classes that travel by value, rebuilt as the script has them.
 
 cloudpickle makes a class anew at every load, which runs its metaclass and `__init_subclass__` again. It also sorts the
-attributes, and drops `__slots__`, whatever equals a base's attribute, and an enum's aliases and its members' data.
-Stored pickles name `make_once` and `fill_enum`: keep them.
+attributes, and drops `__slots__`, whatever equals a base's attribute, an enum's aliases and its members' data, and
+registrations with abstract classes. Stored pickles name `make_once`, `fill_enum` and `fill_and_register`: keep them.
 """
 
+import abc
 import contextlib
 import enum
 import functools
@@ -14,7 +15,8 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from workers.serialize.homes import is_installed
+from workers import cpython
+from workers.serialize import homes
 
 _by_token: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionary()
 hooks_run = 0
@@ -39,6 +41,8 @@ def faithful(cls: Any, reduced: Any) -> Any:
             arguments = (*arguments[:3], arguments[3] | {"__slots__": (*slots, *kept)}, *arguments[4:])
         attributes = {name: one for name, one in attributes.items() if _is_special(name)}
         attributes |= {name: one for name, one in own.items() if not _is_special(name) and name not in slots}
+    if abstract := registrations_of(cls):
+        set_state = functools.partial(fill_and_register, set_state, abstract)
     return make_once, (make, *arguments), (attributes, more), None, None, set_state
 
 
@@ -50,6 +54,27 @@ def fill_enum(set_state: Any, cls: Any, state: tuple[Any, dict[str, Any]]) -> No
     set_state(cls, (state[0], {}))
     for name, attributes in state[1].items():
         vars(cls[name]).update(attributes)
+
+
+def fill_and_register(set_state: Any, abstract: Iterable[abc.ABCMeta], cls: type, state: object) -> None:
+    set_state(cls, state)
+    for one in abstract:
+        one.register(cls)
+
+
+def registrations_of(cls: type) -> tuple[abc.ABCMeta, ...]:
+    """The abstract classes of libraries that it has been registered with. The user's own bring their lists along."""
+    return _registrations(abc.get_cache_token()).get(cls, ())
+
+
+@functools.lru_cache(1)
+def _registrations(version: object) -> "weakref.WeakKeyDictionary[type, tuple[abc.ABCMeta, ...]]":
+    found: weakref.WeakKeyDictionary[type, tuple[abc.ABCMeta, ...]] = weakref.WeakKeyDictionary()
+    for one in subclasses_below([object]):
+        if isinstance(one, abc.ABCMeta) and "_abc_impl" in vars(one) and _is_a_library(one.__module__):
+            for cls in cpython.registered_with(one):
+                found[cls] = *found.get(cls, ()), one
+    return found
 
 
 def make_once(make: Any, *arguments: Any) -> type:
@@ -78,10 +103,12 @@ def _make(make: Any, arguments: tuple[Any, ...]) -> Any:
 
 
 def _is_the_users(hook: object) -> bool:
-    if type(f := getattr(hook, "__func__", hook)) is not types.FunctionType:
-        return False
-    is_standard = str(f.__module__).partition(".")[0] in sys.stdlib_module_names
-    return not is_standard and not is_installed(f.__code__.co_filename)
+    return type(f := getattr(hook, "__func__", hook)) is types.FunctionType and not _is_a_library(f.__module__)
+
+
+def _is_a_library(module: object) -> bool:
+    file = homes.members(sys.modules.get(str(module))).get("__file__")
+    return str(module).partition(".")[0] in sys.stdlib_module_names or homes.is_installed(str(file))
 
 
 # `__subclasses__`

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 _EVALUATORS = frozenset({"eval", "exec", "globals"})
 _TAKE_FORMULAS = frozenset({"from_formula", "dmatrix", "dmatrices", "model_matrix", "ols", "glm", "logit", "mixedlm"})
-_MAY_LOOK_UP = _EVALUATORS | _TAKE_FORMULAS | {"query", "f_globals", "__main__", "numexpr", "ne"}
+_MAY_LOOK_UP = _EVALUATORS | _TAKE_FORMULAS | {"query", "numexpr", "ne"}
 _OF_PYTHON = re.compile(r"__(builtins|spec|loader|cached|(conditional_)?annotations|annotate|warningregistry)__")
 _OF_IPYTHON = re.compile(r"__.*__|_+|_i*\d*|_[dio]h|_exit_code|In|Out|exit|quit|get_ipython|open")
 _WORD = re.compile(r"[^\W\d]\w*")
@@ -28,7 +28,7 @@ class Lookups(NamedTuple):
     names: frozenset[str]
     """Those that its own strings spell out."""
     goes_through_all: bool
-    """Whether it uses `globals()` in a way that gives no error for one that is missing."""
+    """Whether it uses the globals in a way that gives no error for one that is missing."""
 
     def among(self, values: Mapping[str, Any]) -> list[str]:
         """The names of the globals that it may find."""
@@ -51,8 +51,17 @@ def lookups_in(code: types.CodeType) -> Lookups:
         for text in _strings(global_names(code, "LOAD_CONST")):  # which leaves the docstring out
             is_formula = _FORMULA.search(text) and not _TAKE_FORMULAS.isdisjoint(mentioned)
             names.update((_WORD if any_word or is_formula else _PANDAS_VARIABLE).findall(text))
-    is_possible = not _MAY_LOOK_UP.isdisjoint(mentioned)
-    return Lookups(is_possible, frozenset(names), "globals" in mentioned and _goes_through_globals(code))
+    holds_them = _holds_the_scripts_globals(code, mentioned)
+    goes_through_all = holds_them or ("globals" in mentioned and _goes_through_globals(code))
+    return Lookups(holds_them or not _MAY_LOOK_UP.isdisjoint(mentioned), frozenset(names), goes_through_all)
+
+
+def _holds_the_scripts_globals(code: types.CodeType, mentioned: set[str]) -> bool:
+    """As `import __main__`, `sys.modules[__name__]` and `frame.f_globals` do."""
+    if not mentioned.isdisjoint(("__main__", "f_globals", "__globals__")):
+        return True
+    words = {*strings_in(code), *global_names(code, "LOAD_GLOBAL")} if {"sys", "modules"} <= mentioned else set()
+    return not words.isdisjoint(("__main__", "__name__"))
 
 
 def _goes_through_globals(code: types.CodeType) -> bool:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from workers import cpython
-from workers.serialize import buffers
+from workers.serialize import buffers, classes
 from workers.serialize.by_value import importable
 from workers.serialize.lookups import global_names, lookups_in
 from workers.serialize.pickling import ATOMS
@@ -190,6 +190,7 @@ class Survey:
         if type(cls) is not type or cls.__flags__ & _IMMUTABLE_TYPE:
             raise _Unsurveyable
         self._watch(_CLASS_PARTS, cls)
+        self._watch(classes.registrations_of, cls)
         self._watch(_keys_and_values, vars(cls))
 
     def _take_instance(self, value: Any) -> None:

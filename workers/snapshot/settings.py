@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import operator
 import os
 import sys
 import warnings
@@ -270,14 +271,31 @@ def _write_pint(pint: Any, name: str, value: Any) -> None:
     setattr(*((registry.formatter, "default_format") if name == "format" else (registry, name)), value)
 
 
+def _one_value(module: str, read: Callable[[Any], Any], write: Callable[[Any, Any], object], default: object) -> Topic:
+    return Topic(
+        module, lambda one: {"": read(one)}, lambda one, _, value: write(one, value), lambda _: {"": default}, read
+    )
+
+
+def _attribute(module: str, name: str, default: object) -> Topic:
+    return _one_value(module, operator.attrgetter(name), lambda one, value: setattr(one, name, value), default)
+
+
+def _accessors(module: str, getter: str, setter: str, default: object) -> Topic:
+    return _one_value(module, operator.methodcaller(getter), lambda one, value: getattr(one, setter)(value), default)
+
+
 TOPICS = {
     "interpreter": Topic("sys", _read_interpreter, _write_interpreter, lambda _: {"recursion": 1000}),
     "folder": Topic(
         "os", lambda _: {"": working_folder()}, lambda os, _, folder: os.chdir(folder), changes_results=True
     ),
-    "umask": Topic(
-        "os", lambda os: {"": _read_umask(os)}, lambda os, _, mask: os.umask(mask), lambda _: {"": 0o022}, _read_umask
-    ),
+    "umask": _one_value("os", _read_umask, lambda os, mask: os.umask(mask), 0o022),
+    "digits": _accessors("sys", "get_int_max_str_digits", "set_int_max_str_digits", 4300),
+    "calendar": _accessors("calendar", "firstweekday", "setfirstweekday", 0),
+    "csv": _accessors("csv", "field_size_limit", "field_size_limit", 128 << 10),
+    "Pillow's limit": _attribute("PIL.Image", "MAX_IMAGE_PIXELS", (1 << 30) // 12),
+    "Pillow": _attribute("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES", False),
     "locale": Topic(
         "locale",
         lambda locale: {name: locale.setlocale(getattr(locale, name)) for name in _LOCALE_PARTS},
