@@ -2,11 +2,14 @@
 
 import abc
 import asyncio
+import functools
+import gc
 import logging
 import os
 import signal
 import sys
 import threading
+import types
 
 from tests.support import run_script
 from workers import cpython
@@ -90,6 +93,36 @@ def test_an_exported_buffer_counts_as_a_reference():
 def test_addresses_tell_equal_objects_apart():
     first, second = [], []
     assert cpython.addresses_in([first, 1]) == cpython.addresses_in([first, 1]) != cpython.addresses_in([second, 1])
+
+
+def test_every_change_shows_in_the_memory_that_is_compared():
+    class Record:
+        def set(self, value):
+            self.field = value
+
+    def holder(default=1):
+        return record
+
+    record, module, cell = Record(), types.ModuleType("lab"), holder.__closure__[0]
+    table, own = dict.fromkeys(range(1000)), Record()
+    exec("def set(value):\n    global field\n    field = value", vars(module))
+    changes = [
+        (vars(own), own.set),
+        (vars(module), module.set),
+        (vars(module), functools.partial(setattr, module, "field")),
+        (gc.get_referents(vars(Record))[0], functools.partial(setattr, Record, "size")),
+        (table, functools.partial(table.__setitem__, 500)),
+        (cell, functools.partial(setattr, cell, "cell_contents")),
+        (holder, functools.partial(setattr, holder, "__defaults__")),
+        (holder, functools.partial(setattr, holder, "__doc__")),
+    ]
+    values = [(n,) for n in range(200)]  # enough for the interpreter to specialise the code that assigns
+    for changed, change in [pair for pair in changes if cpython.shows_changes_in_itself(pair[0])]:
+        (view,), seen = cpython.memory_of([changed]), set()
+        for value in values:
+            change(value)
+            seen.add(bytes(view))
+        assert len(seen) == len(values), changed
 
 
 def test_seeding_and_copying_of_generators_are_seen(tmp_path):

@@ -18,7 +18,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CellType, FrameType, FunctionType
 from typing import Any
 
 get_signal_handler: Callable[[int], Any] = _signal.getsignal
@@ -27,6 +27,8 @@ set_signal_handler: Callable[[int, Any], Any] = _signal.signal
 
 _ALONE = [object()]
 _WORTH_CTYPES = 400
+_MOST_SHARED_KEYS = 64
+_HOLD_MEMBERS_INLINE = frozenset({FunctionType, CellType, property, classmethod, staticmethod})
 
 PythonUnpickler: Any = vars(pickle)["_Unpickler"]
 """Unlike the one in C, it has a `stack`, a `metastack` of what lies under each mark, and a `dispatch` by opcode."""
@@ -137,6 +139,27 @@ def _read_addresses() -> Callable[[list[Any]], object]:
 
         return read
     return lambda members: list(map(id, members))
+
+
+def shows_changes_in_itself(holder: object) -> bool:
+    """Whether it cannot be given another member without a change in the bytes of `memory_of`.
+
+    A dict has a version up to Python 3.13. There it is not kept for an object's attributes, which are never many.
+    """
+    if type(holder) is dict:
+        return sys.version_info < (3, 13) or (sys.version_info < (3, 14) and len(holder) > _MOST_SHARED_KEYS)
+    return type(holder) in _HOLD_MEMBERS_INLINE
+
+
+def memory_of(holders: list[Any]) -> list[Any]:
+    """Live views of each object's own fields, or none at all. The caller must keep the objects alive."""
+    try:
+        import ctypes
+    except ImportError:
+        return []
+    header = object.__basicsize__
+    layouts = {kind: ctypes.c_char * (kind.__basicsize__ - header) for kind in set(map(type, holders))}
+    return [layouts[type(one)].from_address(id(one) + header) for one in holders]
 
 
 def watch_seeding_of_random() -> None:

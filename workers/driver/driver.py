@@ -114,7 +114,7 @@ class Driver(Client):
         moment: Moment = work.moment
         files = self._code.files() if self._code.shipments else _NO_FILES
         return moment.snapshot(
-            work.code.values(),
+            work.code,
             files,
             waits=work.waits,
             outlives_script=work.outlives_script,

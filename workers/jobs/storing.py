@@ -58,7 +58,7 @@ def store_code(
         files[layout.EVIDENCE_FILE] = evidence.dumps()
         earlier = state_in and state.copied(store.folder, state_in, origins)
         if not earlier:
-            now = streams.moment.snapshot(streams.code.values(), ({}, []), waits=False, outlives_script=True)
+            now = streams.moment.snapshot(streams.code, ({}, []), waits=False, outlives_script=True)
         files |= earlier or state.dumps(now, watcher.launch(), origins, folders)
         if tickets := [*streams.files.values(), *travelling.outside_calls.values()]:
             transfers.deposit(store.folder, name, tickets)

@@ -370,7 +370,7 @@ class Mapping(MapEngine):
         packed.catch_up()
         if self._may_be_in_vain:
             self._may_be_in_vain = (
-                self._streams.moment.only_computes(self._streams.code.values()) and not self._streams.holds_handles
+                self._streams.moment.only_computes(self._streams.code) and not self._streams.holds_handles
             )
         spec = CallSpec(
             _RUN_BATCH,

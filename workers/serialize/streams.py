@@ -148,7 +148,7 @@ class Streams:
         """They come with the arguments."""
         if self.items is FUNCTION or not self.may_draw or (self.f is None and self.moment is None):
             return []
-        in_modules = self.moment.generators(self.code.values()) if self.moment else []
+        in_modules = self.moment.generators(self.code) if self.moment else []
         return [*generators.seeded_global_ones(), *in_modules, *self.shared.items()]
 
     def arrange(self, value: object, met: Sequence[Any], generators_in: Callable[[Any], list[Any]]) -> Arranged | None:

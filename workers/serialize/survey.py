@@ -6,6 +6,7 @@ large but plain containers of numbers and text.
 """
 
 import builtins
+import functools
 import gc
 import itertools
 import operator
@@ -14,18 +15,17 @@ import typing
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from workers import cpython
 from workers.serialize import buffers, classes
 from workers.serialize.by_value import importable
 from workers.serialize.lookups import global_names, lookups_in
 from workers.serialize.pickling import ATOMS
+from workers.serialize.places import PLAIN, Places, Reader, plain_holders
 from workers.signal_handlers import reraise_if_from_handler
 
 _MOST_MEMBERS = 2000
 _FROZEN_DICT = getattr(builtins, "frozendict", None)
 """From Python 3.15."""
 _LEAST_BULK = 500
-_PLAIN = frozenset({list, tuple, set, frozenset, dict})
 _LARGEST_ARRAY = 16 << 10
 _UNSET = object()
 _IMMUTABLE_TYPE = 1 << 8
@@ -54,50 +54,19 @@ class _Unsurveyable(Exception):
     pass
 
 
-class Bulk:
-    """Many numbers and texts in plain containers. Comparing their addresses is ten times quicker than pickling them."""
-
-    def __init__(self, holders: list[Any]) -> None:
-        self._holders, self._dicts = holders, [one for one in holders if type(one) is dict]
-        self._held = held_by(holders, self._dicts)
-        self._state = list(map(len, holders)), cpython.addresses_in(self._held)
-
-    @classmethod
-    def of(cls, value: Any) -> "Bulk | None":
-        if type(value) not in _PLAIN:
-            return None
-        holders, level = {id(value): value}, [value]
-        while level:
-            if not (kinds := set(map(type, members := gc.get_referents(*level)))) <= ATOMS | _PLAIN:
-                return None
-            inner = () if kinds <= ATOMS else itertools.compress(members, map(_PLAIN.__contains__, map(type, members)))
-            level = [holders.setdefault(id(one), one) for one in inner if id(one) not in holders]
-        return cls([one for one in holders.values() if type(one) in (list, set, dict)])
-
-    def holds(self) -> bool:
-        now = held_by(self._holders, self._dicts)
-        return self._state == (list(map(len, self._holders)), cpython.addresses_in(now))
-
-
-def held_by(holders: list[Any], dicts: list[Any]) -> list[Any]:
-    """`dicts` are those among the holders, since the collector passes over keys that are strings."""
-    members = gc.get_referents(*holders)
-    for keys in dicts:
-        members += keys
-    return members
-
-
 class Survey:
     def __init__(self, bound_anew: object, may_be_large: bool) -> None:
-        self._may_be_large, self._bulk = may_be_large, list[Bulk]()
+        self._may_be_large = may_be_large
         self.functions: list[types.FunctionType] = []
         """Those that travel by value."""
         self._bound_anew = bound_anew
         self._seen: dict[int, Any] = {}
         self._room = _MOST_MEMBERS
-        self._places: list[tuple[Callable[[Any], Iterable[Any]], Any]] = []
+        self._holders: list[Any] = []
+        self._readers: list[Reader] = []
+        self._globals: dict[int, tuple[dict[str, Any], set[str]]] = {}
+        self._places: Places
         self._arrays: list[Any] = []
-        self._held: list[Any] = []
         self._contents: list[Any] = []
 
     @classmethod
@@ -106,34 +75,24 @@ class Survey:
         survey = cls(bound_anew, may_be_large)
         try:
             survey._take_each(values)
+            named = (functools.partial(_values_of, *pair) for pair in survey._globals.values())
+            survey._places = Places(survey._holders, [*survey._readers, *named])
         except (_Unsurveyable, ValueError, NameError, AttributeError, RecursionError, RuntimeError) as error:
             reraise_if_from_handler(error)
             return None  # as for an empty cell, or a dict that another thread is filling
-        survey._held, survey._contents = survey._look(), list(map(_contents_of, survey._arrays))
+        survey._contents = list(map(_contents_of, survey._arrays))
         return survey
 
     def holds(self) -> bool:
-        try:
-            now = self._look()
-        except (ValueError, NameError, AttributeError) as error:
-            reraise_if_from_handler(error)
-            return False
-        if len(now) != len(self._held) or not all(map(operator.is_, now, self._held)):
-            return False
-        if self._bulk and not all(one.holds() for one in self._bulk):
-            return False
-        return not self._arrays or list(map(_contents_of, self._arrays)) == self._contents
+        return self._places.are_unchanged() and list(map(_contents_of, self._arrays)) == self._contents
 
-    def _look(self) -> list[Any]:
-        found: list[Any] = []
-        for read, owner in self._places:
-            found += read(owner)
-            found.append(_UNSET)
-        return found
+    def _watch(self, holder: Any, members: Collection[Any]) -> None:
+        self._holders.append(holder)
+        self._take_each(members)
 
-    def _watch(self, read: Callable[[Any], Collection[Any]], owner: Any) -> None:
-        self._places.append((read, owner))
-        self._take_each(read(owner))
+    def _watch_through(self, read: Callable[..., Collection[Any]], *arguments: Any) -> None:
+        self._readers.append(functools.partial(read, *arguments))
+        self._take_each(read(*arguments))
 
     def _take_each(self, values: Collection[Any]) -> None:
         self._room -= len(values)
@@ -146,18 +105,21 @@ class Survey:
 
     def _take(self, value: Any) -> None:
         kind = type(value)
-        if self._may_be_large and kind in _PLAIN and len(value) > _LEAST_BULK and (bulk := Bulk.of(value)):
-            self._bulk.append(bulk)
+        is_large = self._may_be_large and kind in PLAIN and len(value) > _LEAST_BULK
+        if is_large and (bulk := plain_holders(value)) is not None:
+            self._holders += bulk
         elif kind in (tuple, frozenset):
             self._take_each(value)
-        elif kind in (list, set, dict, types.MappingProxyType):
+        elif kind in (list, set, dict):
             if len(value) > self._room:
                 raise _Unsurveyable
-            self._watch(tuple if kind in (list, set) else _keys_and_values, value)
+            self._watch(value, _keys_and_values(value) if kind is dict else tuple(value))
+        elif kind is types.MappingProxyType:
+            self._take_each(gc.get_referents(value))
         elif kind is _FROZEN_DICT:
             self._take_each(_keys_and_values(value))
         elif kind in _WRAPPED:
-            self._watch(_WRAPPED[kind], value)
+            self._watch(value, _WRAPPED[kind](value))
         elif issubclass(kind, types.FunctionType | types.BuiltinFunctionType | type):
             if not importable(value) and value not in (type(None), types.FunctionType):
                 self._take_function(value) if kind is types.FunctionType else self._take_class(value)
@@ -179,19 +141,20 @@ class Survey:
         if lookups_in(f.__code__).goes_through_all:
             raise _Unsurveyable
         self.functions.append(f)
-        self._watch(_FUNCTION_PARTS, f)
+        self._watch(f, _FUNCTION_PARTS(f))
         self._take_each(f.__closure__ or ())
         if (values := f.__globals__) is not self._bound_anew:
             used = global_names(f.__code__, "LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
-            self._watch(lambda names: [values.get(name, _UNSET) for name in names], used | lookups_in(f.__code__).names)
+            self._globals.setdefault(id(values), (values, set()))[1].update(used := used | lookups_in(f.__code__).names)
+            self._take_each([values.get(name, _UNSET) for name in used])
 
     def _take_class(self, cls: Any) -> None:
         # A metaclass may keep more, as that of abstract classes does. So may a type that is written in C.
         if type(cls) is not type or cls.__flags__ & _IMMUTABLE_TYPE:
             raise _Unsurveyable
-        self._watch(_CLASS_PARTS, cls)
-        self._watch(classes.registrations_of, cls)
-        self._watch(_keys_and_values, vars(cls))
+        self._watch_through(_CLASS_PARTS, cls)
+        self._watch_through(classes.registrations_of, cls)
+        self._take(vars(cls))
 
     def _take_instance(self, value: Any) -> None:
         """Of the script's own plain classes, and what a dataclass holds. A library's may do anything when loaded."""
@@ -205,9 +168,12 @@ class Survey:
         ):
             raise _Unsurveyable
         slots = [one for base in bases for one in vars(base).values() if type(one) is types.MemberDescriptorType]
-        self._watch(lambda owner: [type(owner), *(slot.__get__(owner) for slot in slots)], value)
-        if kind.__dictoffset__:
-            self._watch(lambda owner: [vars(owner)], value)
+        attributes = [vars(value)] if kind.__dictoffset__ else []
+        self._watch(value, [kind, *(slot.__get__(value) for slot in slots), *attributes])
+
+
+def _values_of(values: dict[str, Any], names: Iterable[str]) -> Iterable[Any]:
+    return map(values.get, names, itertools.repeat(_UNSET))
 
 
 def _keys_and_values(mapping: Mapping[Any, Any]) -> tuple[Any, ...]:

@@ -42,11 +42,6 @@ class Reach(NamedTuple):
     """The user's."""
 
 
-def reach_key(code: Iterable[Any]) -> frozenset[Hashable]:
-    """Alike for all functions that one line makes."""
-    return frozenset([one.__code__ if type(one) is types.FunctionType else one for one in code])
-
-
 def reach(code: Iterable[Any], index: ReachIndex) -> Reach:
     """`code` is what pickling the call has met: functions, classes and modules."""
     names, strings, libraries, modules = set[str](), set[str](), set[str](), dict[str, Any]()
@@ -199,6 +194,8 @@ def _fingerprint(value: object, *, with_contents: bool) -> object:
 
 Files = tuple[dict[str, dict[str, tuple[int, bool]]], list[Part]]
 """`Manifest.files`, and their parts."""
+Code = Mapping[Any, Any]
+"""As `Streams.code`, whose keys are alike for all functions that one line makes."""
 _MOST_USES = 512
 _ONLY_COMPUTE = frozenset({
     "builtins", "bisect", "cmath", "collections", "copy", "dataclasses", "enum", "functools", "heapq", "itertools",
@@ -265,19 +262,19 @@ class Moment:
         """A large value has been looked into, and has shown more code."""
         self._uses, self._index = {}, None
 
-    def generators(self, code: Iterable[Any]) -> list[tuple[str, Any]]:
+    def generators(self, code: Code) -> list[tuple[str, Any]]:
         """Those in modules that this code may draw from, each with the name by which a worker knows its own."""
         if (use := self._use(code)).large:
             use = self._checked(code)[0]
         return use.generators
 
-    def only_computes(self, code: Iterable[Any]) -> bool:
+    def only_computes(self, code: Code) -> bool:
         """Whether it names no library through which it could reach the world without writing."""
         return self._use(code).reach.libraries <= _ONLY_COMPUTE
 
     def snapshot(
         self,
-        code: Iterable[Any],
+        code: Code,
         files: Files,
         *,
         waits: bool,
@@ -285,7 +282,8 @@ class Moment:
         has_handles: bool = False,
     ) -> Part:
         """For work that has this code in it. If it `outlives_script`, nothing can be asked later."""
-        use, large = self._checked(code, again=True)
+        use = self._use(code)
+        use, large = self._checked(code, again=True) if use.large or self._changing.asked_for else (use, {})
         if outlives_script:
             others = [(name, path) for name, one in self._modules.items() for path in one.large_paths]
             large |= {
@@ -293,7 +291,7 @@ class Moment:
             }
         waits &= not outlives_script
         patches = {home: pickled_or_why_not(value) for home, value in use.find_patches()} if use.reach.holders else {}
-        entries = {home: slot.entry for home, slot in large.items()}
+        entries = {home: slot.entry for home, slot in large.items()} if large else {}
         lasting = self._changing.lasting(use.reach.names, has_handles or use.reach.looks_up_names)
         asks_for_subclasses = "__subclasses__" in use.reach.names
         subclasses = pickled_or_why_not(classes.subclasses_below(use.reach.classes)) if asks_for_subclasses else ""
@@ -317,16 +315,16 @@ class Moment:
             last = use.snapshots[waits] = varying, described(manifest, needed)
         return last[1]
 
-    def _use(self, code: Iterable[Any]) -> _Use:
-        if (use := self._uses.get(key := reach_key(code))) is None:
+    def _use(self, code: Code) -> _Use:
+        if (use := self._uses.get(key := frozenset(code))) is None:
             if self._index is None:
                 self._index = self._make_index()
             if len(self._uses) >= _MOST_USES:
                 self._uses.clear()
-            use = self._uses[key] = _Use(reach(code, self._index), self._modules)
+            use = self._uses[key] = _Use(reach(code.values(), self._index), self._modules)
         return use
 
-    def _checked(self, code: Iterable[Any], *, again: bool = False) -> tuple[_Use, dict[Home, Slot]]:
+    def _checked(self, code: Code, *, again: bool = False) -> tuple[_Use, dict[Home, Slot]]:
         """With the large values that it may use. Each may hold code that names others."""
         use, large, checked = self._use(code), dict[Home, Slot](), set[Home]()
         while due := [home for home in (*use.large, *self._changing.asked_for) if home not in checked]:

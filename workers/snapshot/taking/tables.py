@@ -12,11 +12,10 @@ import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from workers import cpython
 from workers.serialize import by_value, caches, homes, sentinels
 from workers.serialize.failures import lack_of_memory
 from workers.serialize.homes import Absent, Home, Path
-from workers.serialize.survey import Bulk, held_by
+from workers.serialize.places import Places, Reader, plain_holders
 from workers.signal_handlers import reraise_if_from_handler
 from workers.snapshot import contents, guesses, project, values
 from workers.snapshot.manifest import UNPICKLABLE, Entry, Kind, Part, Table, described, part_of
@@ -40,49 +39,33 @@ class Slot(NamedTuple):
     part: Part | None = None
     evidence: Sequence[Any] = ()
     """Objects that would be others after a change that neither its identity nor a pickle shows."""
-    bulk: Bulk | None = None
+    bulk: Places | None = None
     """For a large value of plain containers: a quicker test than pickling it again."""
 
 
-class _Hiding(NamedTuple):
-    """A holder that has `contents.hidden_members`."""
-
-    value: Any
-
-
 class Unchanged:
-    """Whether some objects still hold what they held. This runs before every call, so C does the work."""
+    """Whether some modules' values are as they were."""
 
-    def __init__(self, holders: list[Any], leaves: list[Any], opaque: list[Slot], found_at: Homes) -> None:
-        """`holders` are compared by the identities of their members, and `leaves` by their pickle."""
-        self._holders, self._leaves, self._opaque, self._homes = holders, leaves, opaque, found_at
-        self._dicts = [one for one in holders if type(one) is dict]
-        self._hiding = [one.value for one in holders if type(one) is _Hiding]
+    def __init__(self, places: Places, leaves: list[Any], opaque: list[Slot], found_at: Homes) -> None:
+        """`leaves` are compared by their pickle."""
+        self._places, self._leaves, self._opaque, self._homes = places, leaves, opaque, found_at
         self._roots = set(map(id, leaves))
-        self._held = self._members()
-        self._addresses = cpython.addresses_in(self._held)
         self._pickled = (pickled := self._pickle()) and pickled.copied()
 
     @classmethod
     def joined(cls, parts: Sequence["Unchanged"], found_at: Homes) -> "Unchanged":
-        holders, leaves = (
-            [one for part in parts for one in part._holders],
-            [one for part in parts for one in part._leaves],
-        )
-        return cls(holders, leaves, [slot for part in parts for slot in part._opaque], found_at)
+        holders = [one for part in parts for one in part._places.holders]
+        readers = [one for part in parts for one in part._places.readers]
+        leaves = [one for part in parts for one in part._leaves]
+        return cls(Places(holders, readers), leaves, [slot for part in parts for slot in part._opaque], found_at)
 
     def holds(self, *, in_depth: bool = True) -> bool:
-        if self._holders and cpython.addresses_in(self._members()) != self._addresses:
+        if not self._places.are_unchanged():
             return False
         if in_depth and self._leaves and not (self._pickled and (now := self._pickle()) and self._pickled.equals(now)):
             return False
-        return not in_depth or all(_are_same(contents.identities_in(one.value), one.evidence) for one in self._opaque)
-
-    def _members(self) -> list[Any]:
-        members = held_by(self._holders, self._dicts)
-        for one in self._hiding:
-            members += contents.hidden_members(one)
-        return members
+        opaque = self._opaque if in_depth else ()
+        return not opaque or all(_are_same(contents.identities_in(one.value), one.evidence) for one in opaque)
 
     def _pickle(self) -> values.Pickled | None:
         try:
@@ -111,7 +94,7 @@ class WatchedModule:
         self._not_from_source: dict[Path, Any] = {}
         """What a fresh import would not give: code that a reload has replaced, and values that have outlived one."""
         self._imported_at = 0
-        self.unchanged = Unchanged([], [], [], found_at)
+        self.unchanged = Unchanged(Places([]), [], [], found_at)
 
     @functools.cached_property
     def part(self) -> Part:
@@ -177,6 +160,7 @@ class WatchedModule:
         """Make the table anew. `importer` is the module whose import has made the changes, if it was not the script."""
         earlier, slots = self.slots, dict[Path, Slot]()
         self._holders: list[Any] = [vars(self.module)]
+        self._readers: list[Reader] = []
         self._imported_at = self._imported_at if earlier else clock
         self._release_homes([path for path, slot in earlier.items() if not _lives_at((self.name, path), slot.value)])
         with values.quietly():
@@ -193,9 +177,8 @@ class WatchedModule:
         for name in ("part", "changed", "large_paths", "leads"):
             vars(self).pop(name, None)
         leaves = [slot.value for slot in slots.values() if slot.pickled and _may_change(slot.value)]
-        self.unchanged = Unchanged(
-            self._holders, leaves, [one for one in slots.values() if one.evidence[1:]], self._homes
-        )
+        opaque = [one for one in slots.values() if one.evidence[1:]]
+        self.unchanged = Unchanged(Places(self._holders, self._readers), leaves, opaque, self._homes)
 
     def forget(self) -> None:
         self._release_homes(self.slots)
@@ -219,9 +202,10 @@ class WatchedModule:
     def check_large(self, path: Path, clock: int, *, is_sent: bool) -> Slot:
         """A large value as it is now. Unless it `is_sent`, only its digest is taken."""
         slot, earlier = self.slots[path], self._large.get(path)
-        if earlier is not None and earlier.bulk is not None and earlier.value is slot.value and earlier.bulk.holds():
+        if earlier and earlier.bulk and earlier.value is slot.value and earlier.bulk.are_unchanged():
             return earlier
-        bulk = Bulk.of(slot.value) if is_sent else None  # first, so that a change made meanwhile shows next time
+        holders = plain_holders(slot.value) if is_sent else None
+        bulk = None if holders is None else Places(holders)  # first, so that a change made meanwhile shows next time
         with values.quietly():
             if is_sent or (earlier and earlier.pickled):
                 now = self._leaf(slot.value, earlier, only_if_small=False)
@@ -306,10 +290,10 @@ class WatchedModule:
         elif type(value) is caches.CachedFunction:
             self._holders.append(vars(caches.clearings_of(value)))
         elif homes.is_per_thread(value):
-            self._holders.append(_Hiding(value))
+            self._readers.append(functools.partial(contents.hidden_members, value))
         elif members or contents.is_data_branch(value) or isinstance(value, type):
             self._holders += gc.get_referents(inside) if type(inside) is types.MappingProxyType else [inside]
-            self._holders += [_Hiding(value)] * issubclass(type(value), abc.ABCMeta)
+            self._readers += [functools.partial(contents.hidden_members, value)] * issubclass(type(value), abc.ABCMeta)
         return members
 
     def _own(self, value: Any) -> Slot:

@@ -240,6 +240,8 @@ class Watcher:
         return self._in_turn(check, _CALLS_PATIENCE)
 
     def _check_claims(self, names: Collection[str]) -> dict[str, int]:
+        if not self._claims:
+            return {}
         for name, (earlier, digest, written_at) in list(self._claims.items()):
             value = vars(sys.modules["__main__"]).get(name, Absent)
             if not written_at and name in names and (not contents.is_same(value, earlier) or _digest(value) != digest):
@@ -248,7 +250,7 @@ class Watcher:
         return {name: written_at for name, (_, _, written_at) in self._claims.items() if written_at}
 
     def _check_lasting(self, names: Collection[str], may_reach_any: bool) -> dict[str, bytes | str]:
-        return self.lasting.changed() if may_reach_any or any(name in names for name in self._claims) else {}
+        return self.lasting.changed() if may_reach_any or not self._claims.keys().isdisjoint(names) else {}
 
     # Imports
 
