@@ -1,4 +1,4 @@
-"""A function is pickled and loaded once for many calls. No change on either side may go unseen for that."""
+"""A function or class is pickled and loaded once for many calls. No change on either side may go unseen for that."""
 
 import pytest
 
@@ -40,7 +40,7 @@ CONFIG, step = Config([1]), counter()
 def look(edit=""):
     seen = TABLE, LISTS, TAGS, ARRAY, ARRAY.dtype, CONFIG, CONFIG.twice, CONFIG.shift, Config.unit(), step()
     text = repr((seen, getattr(look, "note", None), sorted(vars(CONFIG))))
-    getattr(__import__("builtins"), "exec")(edit, look.__globals__)
+    getattr(__import__("builtins"), "exec")(edit, getattr(look, "__globals__"))
     return text
 
 EDITS = [
@@ -70,6 +70,70 @@ def test_each_kind_of_change(tmp_path, where):
     assert run_script(tmp_path, SCRIPT.replace("WHERE", repr(where))).stdout == "True\n"
 
 
+CLASSES = """
+import abc, dataclasses, enum, functools, typing
+from workers import add_workers, pmap, remote_call_fetch
+from workers.serialize import functions
+
+RATES = {"a": 1}
+
+class Unit(enum.Enum):
+    M, KM = 1, 1000
+    def scale(self): return self.value
+
+class Shape(abc.ABC):
+    sides = [3]
+
+class Size(typing.NamedTuple):
+    width: int = 1
+
+@dataclasses.dataclass
+class Plate(Shape):
+    size: Size = Size()
+    unit: Unit = Unit.M
+
+    def look(self, edit=""):
+        unit = self.unit.scale(), getattr(self.unit, "symbol", None), self.unit is Unit.M
+        text = repr((self, self.sides, RATES, unit, isinstance(1, Shape), Size()))
+        getattr(__import__("builtins"), "exec")(edit, getattr(type(self).look, "__globals__"))
+        return text
+
+def look(plate, edit=""):
+    return plate.look(edit)
+
+def answers():
+    ways = [(look, Plate()), (Plate().look,), (functools.partial(look, Plate()),), (lambda f: f(Plate()), look)]
+    return {*(remote_call_fetch(f, 2, *args) for f, *args in ways * 3), *pmap(look, [Plate(), Plate()])}
+
+add_workers(1)
+for edit in [
+    "RATES['a'] = 2", "Shape.sides.append(4)", "Shape.sides = [5]", "Unit.scale = lambda self: -1",
+    "Size.__new__.__defaults__ = (2,)", "Unit.M.symbol = 'm'", "Shape.register(int)",
+]:
+    before = look(Plate())
+    if "symbol" not in edit and "register" not in edit:  # what a call adds to a class stays, since the class does
+        remote_call_fetch(look, 2, Plate(), edit)
+    assert answers() == {before}, edit
+    look(Plate(), edit)
+    assert answers() == {look(Plate())} != {before}, edit
+assert remote_call_fetch(lambda plate: plate, 2, Plate()) == Plate()
+print([functions.known(kind) is not None for kind in (Unit, Shape, Size, Plate)])
+
+class Palette:
+    colours = []
+    def has(self, given): return given is self.colours, given is RATES
+Palette.FIRST = Palette()
+for _ in range(3):
+    for given in (Palette.colours, RATES, []):
+        assert remote_call_fetch(lambda one, given: one.has(given), 2, Palette(), given) == Palette().has(given)
+    assert remote_call_fetch(lambda one: one is one.FIRST, 2, Palette.FIRST)
+"""
+
+
+def test_each_kind_of_change_in_the_classes_of_arguments(tmp_path):
+    assert run_script(tmp_path, CLASSES).stdout == "[True, True, True, True]\n"
+
+
 LARGE = """
 from workers import add_workers, pmap, remote_call_fetch
 from workers.serialize import functions
@@ -78,7 +142,7 @@ TABLE = {f"key {n}": [n, (n, [0])] for n in range(20_000)}
 
 def look(edit=""):
     seen = len(TABLE), next(iter(TABLE)), repr((TABLE["key 1"], TABLE["key 2"]))
-    getattr(__import__("builtins"), "exec")(edit, look.__globals__)
+    getattr(__import__("builtins"), "exec")(edit, getattr(look, "__globals__"))
     return seen
 
 add_workers(1)

@@ -152,7 +152,7 @@ def _pack_arguments(
     client: Client, f: object, arguments: tuple[Any, Any], streams: Streams, inputs: Inputs | None
 ) -> Payload:
     try:
-        payload = pickling.dumps(arguments, snapshot=False, streams=streams)
+        payload = pickling.dumps(arguments, snapshot=False, streams=streams, kind=functions.pickler_for(streams))
         if inputs is None or not streams.holds_jobs or (gapped := with_gaps(arguments, inputs)) is arguments:
             return payload
     except Exception as error:

@@ -32,10 +32,10 @@ class JobWork(NamedTuple):
         """The file work.records. Raises pickle.PicklingError."""
         stored = _records("function", f"The function {self.title}, or something it uses,", self.f, streams)
         stored += _records("folders", "The function for folder=", self.folders, streams) if self.folders else []
-        streams.split = iter
         for number, start in enumerate(range(0, len(self.items), chunk_size)):
             streams.items = range(start, min(start + chunk_size, len(self.items)))
-            stored += _records(number, "An argument", self.items[start : start + chunk_size], streams)
+            streams.split = self.items[start : start + chunk_size]
+            stored += _records(number, "An argument", streams.split, streams)
         return records.file_of(stored)
 
 

@@ -24,7 +24,9 @@ from workers.protocol.calls import DRIVER_ID, CallSpec, Fault, Target
 from workers.protocol.needs import Need
 from workers.protocol.parcel import Payload
 from workers.serialize import pickling
+from workers.serialize.columns import Apart, in_columns
 from workers.serialize.failures import payload_error
+from workers.serialize.functions import pickler_for
 from workers.serialize.streams import Streams
 from workers.signal_handlers import reraise_if_from_handler
 from workers.threads import Once, on_main_thread
@@ -145,7 +147,6 @@ class PackedMap:
     def __init__(self, client: Client, spec: MapSpec, *, waits: bool = False) -> None:
         """`waits` if the caller does nothing else until the map has ended."""
         self._client, self.streams = client, Streams(spec.f, waits=waits and client.my_id == DRIVER_ID)
-        self.streams.split = lambda call: call[0][2]
         self.source = source_of(client, pack_code(client, spec.code, self.streams))
         self._code_seen = -1
         self.catch_up()
@@ -357,16 +358,22 @@ class Mapping(MapEngine):
         assert packed is not None
         watch = self.recall.watch if self.recall else None if self.details is None else b""
         try:
-            self._streams.items = span.indices
+            self._streams.items, self._streams.split = span
             # A few plain items need no cloudpickle, unless they come as a range.
             is_few = len(span.items) <= _FEW
             indices, items = map(list, span) if is_few else span
+            items = in_columns(items, Apart)
             call: Any = (packed.source, self._spec.options, items, indices, self._may_be_in_vain, watch), {}
             dumps = pickling.dumps if is_few else pickling.dumps_any
-            arguments = for_workers_of(self._client, lambda: dumps(call, snapshot=False, streams=self._streams))
+            streams = self._streams
+            arguments = for_workers_of(
+                self._client, lambda: dumps(call, snapshot=False, streams=streams, kind=pickler_for(streams))
+            )
         except Exception as error:
             self._isolate(span, payload_error("An argument", "pickled", error))
             return
+        finally:
+            self._streams.split = ()
         packed.catch_up()
         if self._may_be_in_vain:
             self._may_be_in_vain = (
@@ -475,6 +482,7 @@ class Mapping(MapEngine):
 
             with contextlib.suppress(Exception):
                 (count, values, item_errors, _, report, slow), damage = salvage.loads(payload)
+                values = values if type(values) is list else [values] * count  # their columns are lost together
                 errors = {at: error for at, error in enumerate(map(damage.error_in, values)) if error is not None}
                 return count, values, item_errors, report, slow, errors
             raise

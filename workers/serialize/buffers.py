@@ -49,7 +49,9 @@ _inodes: weakref.WeakKeyDictionary[mmap.mmap, int | None] = weakref.WeakKeyDicti
 def is_in_plain_memory(array: Any) -> bool:
     """A quick test that an array is no window on a file."""
     base = array.base
-    return base is None or (type(base) is type(array) and base.base is None)
+    while type(base) is type(array):
+        base = base.base
+    return base is None or type(base) in (bytes, bytearray, memoryview)
 
 
 def window_of(value: Any) -> Window | None:

@@ -159,6 +159,8 @@ class _Loading(threading.local):
     namespace: Namespace | None = None
     loaded = Loaded()
     """Of the payload being loaded."""
+    keep: Callable[[bytes], Loaded] | None = None
+    """Loads the pickle of stable code, or gives what it loaded before."""
 
 
 loading = _Loading()
@@ -283,6 +285,11 @@ _make_lru = load_cached
 def _register_all(dispatcher: Any, implementations: dict[type, Any]) -> None:
     for kind, implementation in implementations.items():
         dispatcher.register(kind, implementation)
+
+
+def own_class(token: str) -> type | None:
+    """One that was defined in this process, and so takes nothing from a pickle."""
+    return cls if (cls := classes.by_token.get(token)) in _defined_here else None
 
 
 def _make_main_class(make: Any, name: str, *arguments: Any) -> Any:

@@ -9,16 +9,16 @@ import abc
 import contextlib
 import enum
 import functools
-import sys
 import types
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
 from workers import cpython
-from workers.serialize import homes
+from workers.serialize.homes import is_a_library
 
-_by_token: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionary()
+by_token: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionary()
+_tokens: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
 hooks_run = 0
 """How often making a class here has run the user's own code, which may have entered it in a registry once more."""
 
@@ -26,7 +26,7 @@ hooks_run = 0
 def faithful(cls: Any, reduced: Any) -> Any:
     """What to use instead of what cloudpickle's `reducer_override` gave."""
     make, arguments, (attributes, more), _, _, set_state = reduced
-    _by_token[arguments[-2]] = cls
+    by_token[arguments[-2]], _tokens[cls] = cls, arguments[-2]
     if isinstance(cls, enum.EnumType):
         members: dict[str, Any] = dict(cls.__members__)
         arguments = (*arguments[:3], {name: one.value for name, one in members.items()}, *arguments[4:])
@@ -44,6 +44,11 @@ def faithful(cls: Any, reduced: Any) -> Any:
     if abstract := registrations_of(cls):
         set_state = functools.partial(fill_and_register, set_state, abstract)
     return make_once, (make, *arguments), (attributes, more), None, None, set_state
+
+
+def token_of(code: object) -> str:
+    """By which every process knows a class that this one has pickled. Otherwise empty."""
+    return _tokens.get(code, "")
 
 
 def _is_special(name: str) -> bool:
@@ -71,7 +76,7 @@ def registrations_of(cls: type) -> tuple[abc.ABCMeta, ...]:
 def _registrations(version: object) -> "weakref.WeakKeyDictionary[type, tuple[abc.ABCMeta, ...]]":
     found: weakref.WeakKeyDictionary[type, tuple[abc.ABCMeta, ...]] = weakref.WeakKeyDictionary()
     for one in subclasses_below([object]):
-        if isinstance(one, abc.ABCMeta) and "_abc_impl" in vars(one) and _is_a_library(one.__module__):
+        if isinstance(one, abc.ABCMeta) and "_abc_impl" in vars(one) and is_a_library(one.__module__):
             for cls in cpython.registered_with(one):
                 found[cls] = *found.get(cls, ()), one
     return found
@@ -79,8 +84,8 @@ def _registrations(version: object) -> "weakref.WeakKeyDictionary[type, tuple[ab
 
 def make_once(make: Any, *arguments: Any) -> type:
     global hooks_run
-    if (cls := _by_token.get(arguments[-2])) is None:
-        cls = _by_token[arguments[-2]] = _make(make, arguments)
+    if (cls := by_token.get(arguments[-2])) is None:
+        cls = by_token[arguments[-2]] = _make(make, arguments)
         hooks = [vars(base).get("__init_subclass__") for base in cls.__mro__[1:]]
         hooks += [vars(base).get(name) for base in type.mro(type(cls)) for name in ("__new__", "__init__")]
         hooks_run += any(map(_is_the_users, hooks))
@@ -103,12 +108,7 @@ def _make(make: Any, arguments: tuple[Any, ...]) -> Any:
 
 
 def _is_the_users(hook: object) -> bool:
-    return type(f := getattr(hook, "__func__", hook)) is types.FunctionType and not _is_a_library(f.__module__)
-
-
-def _is_a_library(module: object) -> bool:
-    file = homes.members(sys.modules.get(str(module))).get("__file__")
-    return str(module).partition(".")[0] in sys.stdlib_module_names or homes.is_installed(str(file))
+    return type(f := getattr(hook, "__func__", hook)) is types.FunctionType and not is_a_library(f.__module__)
 
 
 # `__subclasses__`

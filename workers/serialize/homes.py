@@ -117,6 +117,12 @@ def is_installed(file: str) -> bool:
     return f"{os.sep}site-packages{os.sep}" in file or f"{os.sep}dist-packages{os.sep}" in file
 
 
+def is_a_library(module: object) -> bool:
+    """Takes a module's name."""
+    file = members(sys.modules.get(str(module))).get("__file__")
+    return str(module).partition(".")[0] in sys.stdlib_module_names or is_installed(str(file))
+
+
 def describe(module: types.ModuleType, path: Path) -> str:
     """As the user would write it: `settings.OPTIONS['rate']`."""
     text = "" if module.__name__ == "__main__" else module.__name__

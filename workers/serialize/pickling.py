@@ -78,6 +78,12 @@ ATOMS = SCALARS | {str, bytes}
 
 _DEPEND_ON_THE_OBJECT = frozenset({"builtins", "functools", "loguru", "pyarrow", "torch", "typing", "memmap", "Trial"})
 """Packages and types."""
+_HOOKS = frozenset({
+    "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__", "__getattr__",
+})  # fmt: skip
+
+IMMUTABLE_TYPE = 1 << 8
+_always_ordinary: dict[type, Callable[[Any], object] | None] = {}
 
 namespace: Namespace | None = None
 """Where loaded functions of `__main__` get their globals. Set in a runner; elsewhere each gets a frozen copy."""
@@ -110,12 +116,14 @@ class Pickler(annotations.Pickler):  # type: ignore[misc]
         self.refs: list[Ref] = []
         self.code: list[Any] = []
         """The functions, classes and modules that it has met."""
+        self.noted_before: list[Streams] = []
+        """Each has those of an earlier pickle that is part of this one."""
         self.generators: list[Any] = []
         self.files: list[tuple[Any, Any]] = []
         """Each with its ticket, if it has one that this process answers for."""
         self._self_contained, self._copies_maps = self_contained, copies_maps
         self._sentinels = sentinels.Reducer()
-        self._ordinary: dict[type, Callable[[Any], object] | None] = {}
+        self._ordinary: dict[type, Callable[[Any], object] | None] = _always_ordinary.copy()
         """For types that it has met, the test of whether pickle's own way will do. None if it always will."""
 
     def reducer_override(self, obj: Any) -> Any:
@@ -123,10 +131,7 @@ class Pickler(annotations.Pickler):  # type: ignore[misc]
         if (kind := type(obj)) in self._ordinary and ((test := self._ordinary[kind]) is None or test(obj)):
             return NotImplemented
         if kind is types.FunctionType or kind is types.ModuleType or issubclass(kind, type):
-            self.code.append(obj)
-            travelling.was_met |= issubclass(kind, type) and obj.__name__ in travelling.MADE_BY
-            if kind is types.FunctionType and not str(obj.__module__).startswith("workers."):
-                travelling.note_code(obj.__code__)
+            self._note_code(obj)
         elif issubclass(kind, types.ModuleType) and sys.modules.get(name := vars(obj).get("__name__", "")) is obj:
             self.code.append(obj)  # cloudpickle knows only plain modules, and mpmath's is not one
             return importlib.import_module, (name,)
@@ -161,12 +166,24 @@ class Pickler(annotations.Pickler):  # type: ignore[misc]
             return reduced
         return by_value.mend(obj, super().reducer_override(obj))
 
+    def is_faithful(self) -> bool:
+        """After a dump. If not, another pickler of this kind will do better."""
+        return True
+
+    def _note_code(self, code: Any) -> None:
+        self.code.append(code)
+        travelling.was_met |= isinstance(code, type) and code.__name__ in travelling.MADE_BY
+        if type(code) is types.FunctionType and not str(code.__module__).startswith("workers."):
+            travelling.note_code(code.__code__)
+
     def _note_as_ordinary(self, kind: Any) -> None:
         """Nothing above has applied to one of its objects."""
         if kind.__name__ == "ndarray":
             self._ordinary[kind] = buffers.is_in_plain_memory
         elif _DEPEND_ON_THE_OBJECT.isdisjoint((str(kind.__module__).partition(".")[0], kind.__name__)):
             self._ordinary[kind] = sentinels.holds_more_than_text if sentinels.compares_by_identity(kind) else None
+        if kind in self._ordinary and kind.__flags__ & IMMUTABLE_TYPE:
+            _always_ordinary[kind] = self._ordinary[kind]
 
     def _reduce_file(self, file: Any) -> Any:
         reduced, ticket = file.for_sending()
@@ -182,6 +199,22 @@ class Pickler(annotations.Pickler):  # type: ignore[misc]
         names = {one.__name__ if issubclass(type(one), types.ModuleType) else one.__module__ for one in pickler.code}
         names.update(*(mentioned_names(f.__code__) for f in functions))
         return caches.Version(id(cached), digest.digest(), frozenset(names), caches.clearings_of(cached).count)
+
+
+def leaves_it_to_pickle(kind: Any, *but_for: str) -> bool:
+    """Whether neither this class nor this library has a say in how its objects are pickled or loaded."""
+    is_plain = all(getattr(kind, name, None) is getattr(object, name, None) for name in _HOOKS.difference(but_for))
+    return is_plain and kind not in copyreg.dispatch_table and not issubclass(kind, Ref | travelling.Travels)
+
+
+def is_named_tuple(kind: Any) -> bool:
+    """Not a subclass of one, which may have a `__new__` of its own."""
+    maker = getattr(vars(kind).get("__getnewargs__"), "__code__", None)
+    return (
+        kind.__bases__ == (tuple,)
+        and getattr(maker, "co_qualname", "").startswith("namedtuple.")
+        and leaves_it_to_pickle(kind, "__getnewargs__")
+    )
 
 
 class _ForDigest(Pickler):
@@ -225,7 +258,12 @@ def dumps_plain(value: object) -> Payload | None:
 
 
 def dumps_any(
-    value: object, *, snapshot: bool = True, streams: Streams | None = None, self_contained: bool = False
+    value: object,
+    *,
+    snapshot: bool = True,
+    streams: Streams | None = None,
+    self_contained: bool = False,
+    kind: Callable[..., Pickler] = Pickler,
 ) -> Payload:
     """Pickle anything.
 
@@ -234,9 +272,15 @@ def dumps_any(
         streams: for the function or arguments of a call or map, whose random generators must not be plain copies.
         self_contained: it will be loaded where there is no driver to ask.
     """
-    copies_maps = streams is not None and streams.copies_maps
-    pickler = Pickler(self_contained=self_contained, copies_maps=copies_maps)
-    pickler.dump(value)
+
+    def dumped(whole: object) -> Pickler:
+        while True:
+            pickler = kind(self_contained=self_contained, copies_maps=streams is not None and streams.copies_maps)
+            pickler.dump(whole)
+            if pickler.is_faithful():
+                return pickler
+
+    pickler = dumped(value)
     if pickler.files:
         sent = [pair for pair in pickler.files if pair[1] is not None]
         travelling.outside_calls.update(sent if streams is None or streams.f is None else ())
@@ -244,22 +288,20 @@ def dumps_any(
             streams.files.update((ticket.id, ticket) for _, ticket in sent)
     if streams is not None:
         streams.note(pickler.code, pickler.refs)
+        for earlier in pickler.noted_before:
+            streams.note_as(earlier)
         if (arranged := streams.arrange(value, pickler.generators, generators_in)) is not None:
-            pickler = Pickler(self_contained=self_contained, copies_maps=copies_maps)
-            pickler.dump(arranged)
+            pickler = dumped(arranged)
     data = pickler.file.getvalue()
     if len(data) <= INLINE_LIMIT and not pickler.buffers and not pickler.refs:
         return data
     return Parcel([memoryview(data), *(map(copy_of, pickler.buffers) if snapshot else pickler.buffers)], pickler.refs)
 
 
-def dumps(
-    value: object, *, snapshot: bool = True, streams: Streams | None = None, self_contained: bool = False
-) -> Payload:
+def dumps(value: object, *, streams: Streams | None = None, **options: Any) -> Payload:
+    """Takes the options of `dumps_any`."""
     plain = None if streams is not None and streams.residents() else dumps_plain(value)
-    return (
-        dumps_any(value, snapshot=snapshot, streams=streams, self_contained=self_contained) if plain is None else plain
-    )
+    return dumps_any(value, streams=streams, **options) if plain is None else plain
 
 
 def dumps_whole(value: object) -> bytes:
@@ -311,10 +353,15 @@ def loads_each(payloads: Iterable[Any], load: Callable[[Any], Any]) -> list[Any]
     return [plain(one) if type(one) is bytes and names_one not in one else load(one) for one in payloads]
 
 
-def loads_into(payload: Payload, into: Namespace | None, unpickle: Callable[..., Any] = pickle.loads) -> Loaded:
+def loads_into(
+    payload: Payload,
+    into: Namespace | None,
+    unpickle: Callable[..., Any] = pickle.loads,
+    keep: Callable[[bytes], Loaded] | None = None,
+) -> Loaded:
     loading = by_value.loading
-    outer = loading.namespace, loading.loaded, _opening.parcel
-    loading.namespace = into
+    outer = loading.namespace, loading.keep, loading.loaded, _opening.parcel
+    loading.namespace, loading.keep = into, keep
     loading.loaded = loaded = Loaded()
     hooks_run = classes.hooks_run
     try:
@@ -324,6 +371,6 @@ def loads_into(payload: Payload, into: Namespace | None, unpickle: Callable[...,
             _opening.parcel = payload
             loaded.value = unpickle(payload.parts[0], buffers=payload.parts[1:])
         # Now that its classes exist, a second load undoes what making them has done to the values that came along.
-        return loaded if into is None or classes.hooks_run == hooks_run else loads_into(payload, into, unpickle)
+        return loaded if into is None or classes.hooks_run == hooks_run else loads_into(payload, into, unpickle, keep)
     finally:
-        loading.namespace, loading.loaded, _opening.parcel = outer
+        loading.namespace, loading.keep, loading.loaded, _opening.parcel = outer

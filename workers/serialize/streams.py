@@ -91,8 +91,8 @@ class Streams:
 
     items: Sequence[int] = FUNCTION
     """The positions of the items that are being pickled."""
-    split: Callable[[Any], Iterable[Any]] | None = None
-    """Gives those items from the value that is being pickled, if there are several."""
+    split: Sequence[Any] = ()
+    """Those items, if there are several."""
     moment: Any = None
     """In the script: see `workers.snapshot.taking.moment`."""
     holds_handles = holds_jobs = False
@@ -162,8 +162,8 @@ class Streams:
             return None
         self._sender = self._sender or object()
         holders: dict[int, list[int]] = {}
-        if met and len(self.items) > 1 and self.split is not None:
-            for index, item in zip(self.items, self.split(value), strict=True):
+        if met and len(self.split) > 1:
+            for index, item in zip(self.items, self.split, strict=True):
                 for generator in generators_in(item):
                     holders.setdefault(id(generator), []).append(index)
         everyone = None if self.items is FUNCTION else self.items

@@ -5,7 +5,9 @@ the very same one, nothing has changed. What keeps its state where Python cannot
 large but plain containers of numbers and text.
 """
 
+import abc
 import builtins
+import enum
 import functools
 import gc
 import itertools
@@ -15,29 +17,30 @@ import typing
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
+from workers import cpython
 from workers.serialize import buffers, classes
 from workers.serialize.by_value import importable
 from workers.serialize.lookups import global_names, lookups_in
-from workers.serialize.pickling import ATOMS
+from workers.serialize.pickling import ATOMS, IMMUTABLE_TYPE, is_named_tuple, leaves_it_to_pickle
 from workers.serialize.places import PLAIN, Places, Reader, plain_holders
 from workers.signal_handlers import reraise_if_from_handler
 
+PLAIN_METACLASSES = (type, abc.ABCMeta, enum.EnumType)
+_OF_ENUMS = frozenset({"_member_names_", "_member_map_", "_value2member_map_", "_value_repr_", "_new_member_"})
+"""Made anew from the members when the class is loaded."""
 _MOST_MEMBERS = 2000
 _FROZEN_DICT = getattr(builtins, "frozendict", None)
 """From Python 3.15."""
 _LEAST_BULK = 500
 _LARGEST_ARRAY = 16 << 10
 _UNSET = object()
-_IMMUTABLE_TYPE = 1 << 8
 _UNCHANGING = frozenset({
     *("builtins.complex", "builtins.range", "builtins.ellipsis", "builtins.getset_descriptor", "re.Pattern"),
     *("builtins.member_descriptor", "collections._tuplegetter", "_collections._tuplegetter", "datetime.date"),
     *("datetime.timedelta", "decimal.Decimal", "pathlib.PosixPath", "pathlib._local.PosixPath", "pathlib.WindowsPath"),
     *("numpy.float64", "numpy.float32", "numpy.int64", "numpy.int32", "numpy.bool", "numpy.ufunc"),
-    "builtins.sentinel",
+    *("builtins.sentinel", "builtins.wrapper_descriptor", "builtins.method_descriptor"),
 })  # fmt: skip
-_OWN_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__")
-_OWN_WAYS = ("__getnewargs__", "__getnewargs_ex__", "__setstate__", "__getattr__", "__del__")
 _FUNCTION_PARTS = operator.attrgetter(
     *("__code__", "__defaults__", "__kwdefaults__", "__dict__", "__annotations__"),
     *("__name__", "__qualname__", "__module__", "__doc__"),
@@ -59,6 +62,8 @@ class Survey:
         self._may_be_large = may_be_large
         self.functions: list[types.FunctionType] = []
         """Those that travel by value."""
+        self.distinct: set[int] = set()
+        """The ids of the objects in it that a copy would not do for."""
         self._bound_anew = bound_anew
         self._seen: dict[int, Any] = {}
         self._room = _MOST_MEMBERS
@@ -108,20 +113,29 @@ class Survey:
         is_large = self._may_be_large and kind in PLAIN and len(value) > _LEAST_BULK
         if is_large and (bulk := plain_holders(value)) is not None:
             self._holders += bulk
+            self.distinct.update(map(id, bulk))
         elif kind in (tuple, frozenset):
             self._take_each(value)
+        elif is_named_tuple(kind):
+            self._take_each((kind, *value))
         elif kind in (list, set, dict):
             if len(value) > self._room:
                 raise _Unsurveyable
+            self.distinct.add(id(value))
             self._watch(value, _keys_and_values(value) if kind is dict else tuple(value))
         elif kind is types.MappingProxyType:
-            self._take_each(gc.get_referents(value))
+            self._watch(_behind(value), _keys_and_values(value))
         elif kind is _FROZEN_DICT:
             self._take_each(_keys_and_values(value))
         elif kind in _WRAPPED:
             self._watch(value, _WRAPPED[kind](value))
-        elif issubclass(kind, types.FunctionType | types.BuiltinFunctionType | type):
+        elif kind is types.BuiltinFunctionType:
+            self._take_each([] if importable(value) else [value.__self__])
+        elif issubclass(kind, enum.Enum):  # a member is found in its class
+            self._take_each([kind])
+        elif issubclass(kind, types.FunctionType | type):
             if not importable(value) and value not in (type(None), types.FunctionType):
+                self.distinct.add(id(value))
                 self._take_function(value) if kind is types.FunctionType else self._take_class(value)
         elif issubclass(kind, types.ModuleType):
             if value.__spec__ is None or value.__name__ == "__main__":
@@ -134,6 +148,7 @@ class Survey:
             if value.nbytes > _LARGEST_ARRAY or value.dtype.kind not in "biufc" or buffers.window_of(value):
                 raise _Unsurveyable
             self._arrays.append(value)
+            self.distinct.add(id(value))
         elif kind is not types.CodeType and name not in _UNCHANGING:
             self._take_instance(value)
 
@@ -149,12 +164,20 @@ class Survey:
             self._take_each([values.get(name, _UNSET) for name in used])
 
     def _take_class(self, cls: Any) -> None:
-        # A metaclass may keep more, as that of abstract classes does. So may a type that is written in C.
-        if type(cls) is not type or cls.__flags__ & _IMMUTABLE_TYPE:
+        # Another metaclass may keep more. So may a type that is written in C.
+        if type(cls) not in PLAIN_METACLASSES or cls.__flags__ & IMMUTABLE_TYPE:
             raise _Unsurveyable
         self._watch_through(_CLASS_PARTS, cls)
         self._watch_through(classes.registrations_of, cls)
-        self._take(vars(cls))
+        attributes = dict(vars(cls))
+        if type(cls) is abc.ABCMeta:
+            del attributes["_abc_impl"]
+            self._watch_through(cpython.registered_with, cls)
+        elif type(cls) is enum.EnumType:
+            attributes = {name: one for name, one in attributes.items() if name not in cls.__members__}
+            for member in list[Any](cls.__members__.values()):
+                self._watch(vars(member), list(vars(member).values()))
+        self._watch(_behind(vars(cls)), [one for name, one in attributes.items() if name not in _OF_ENUMS])
 
     def _take_instance(self, value: Any) -> None:
         """Of the script's own plain classes, and what a dataclass holds. A library's may do anything when loaded."""
@@ -163,13 +186,22 @@ class Survey:
         if (
             not bases
             or any(base.__module__ != "dataclasses" and importable(base) for base in bases)
-            or any(getattr(kind, name) is not getattr(object, name) for name in _OWN_PICKLING)
-            or any(hasattr(kind, name) for name in _OWN_WAYS)
+            or not leaves_it_to_pickle(kind)
+            or hasattr(kind, "__del__")
         ):
             raise _Unsurveyable
         slots = [one for base in bases for one in vars(base).values() if type(one) is types.MemberDescriptorType]
-        attributes = [vars(value)] if kind.__dictoffset__ else []
-        self._watch(value, [kind, *(slot.__get__(value) for slot in slots), *attributes])
+        self._watch(value, [kind, *(slot.__get__(value) for slot in slots)])
+        if kind.__module__ != "dataclasses":
+            self.distinct.add(id(value))
+        if kind.__dictoffset__:
+            self._watch(vars(value), _keys_and_values(vars(value)))
+
+
+def _behind(proxy: object) -> dict[Any, Any]:
+    if type(mapping := gc.get_referents(proxy)[0]) is not dict:
+        raise _Unsurveyable
+    return mapping
 
 
 def _values_of(values: dict[str, Any], names: Iterable[str]) -> Iterable[Any]:

@@ -21,7 +21,9 @@ from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
 from workers.protocol.views import SLOW_FROM
 from workers.serialize import pickling, travelling
 from workers.serialize.by_value import Loaded, closure_of
+from workers.serialize.columns import in_columns
 from workers.serialize.failures import dumps_error, payload_error
+from workers.serialize.functions import pickler_for
 from workers.worker import item_copies, running, seeds
 from workers.worker.board import ARMED, EPOCH, ITEM, WORK_DONE
 from workers.worker.running import Packed, Running, current_call
@@ -201,7 +203,7 @@ def spec_of(call: Running, source: Source, options: Options) -> MapSpec:
             load = call.kept if data is not None else functools.partial(call.load, "The function")
             known = client.values.opened[name.key] = load(private_copy(payload))
     elif (known := _recent.get(name)) is None:
-        known = _recent[name] = call.load("The function", cast(bytes, data))
+        known = _recent[name] = call.kept(cast(bytes, data))
         for old in list(_recent)[:-_RECENT_MAPS]:
             _recent.pop(old, None)
     call.forget_function = lambda: (
@@ -287,7 +289,7 @@ def _pack(
     call: Running, count: int, values: list[Any], item_errors: list[ItemError], more: tuple[Any, ...], *, folded: bool
 ) -> Payload:
     try:
-        return pickling.dumps((count, values, item_errors, *more), snapshot=False)
+        return pickling.dumps((count, in_columns(values), item_errors, *more), snapshot=False, kind=pickler_for())
     except Exception as error:
         if folded:
             raise payload_error("The result", f"pickled on {call.place}", error) from error

@@ -15,6 +15,7 @@ from typing import Any
 from workers.errors import PayloadError
 from workers.serialize import buffers, generators, homes
 from workers.serialize.clones import Frozen
+from workers.serialize.columns import Apart
 from workers.serialize.pickling import ATOMS
 from workers.signal_handlers import flush_output
 
@@ -52,7 +53,7 @@ _kinds = _Kinds()
 
 def each_with_its_own(items: Sequence[Any]) -> Iterator[Any]:
     """The items of a batch were loaded together, so several may hold one object. None sees what another did to it."""
-    if len(items) < 2 or type(items) is range or ATOMS.issuperset(map(type, items)) or not _has_repeats(items):
+    if len(items) < 2 or type(items) in (range, Apart) or ATOMS.issuperset(map(type, items)) or not _has_repeats(items):
         return iter(items)
     holders = collections.Counter(number for item in items for number in set(map(id, _changeable_in([item]))))
     shared = list({id(one): one for one in _changeable_in(items) if holders[id(one)] > 1}.values())

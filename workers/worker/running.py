@@ -18,7 +18,7 @@ from workers.protocol import messages
 from workers.protocol.bundles import unbundle
 from workers.protocol.calls import MAX_REQUEUES, Call, Fault, requeued_too_often
 from workers.protocol.parcel import Payload, private_copy
-from workers.serialize import buffers, pickling, streams, travelling
+from workers.serialize import buffers, functions, pickling, streams, travelling
 from workers.serialize.by_value import Loaded, Namespace
 from workers.serialize.failures import dumps_error, payload_error
 from workers.serialize.streams import Stream
@@ -342,11 +342,18 @@ class Running:
 
     def load(self, what: str, payload: Payload) -> Loaded:
         try:
-            return pickling.loads_into(payload, self.namespace)
+            return self._loads(payload)
         except Exception as error:
             failure = payload_error(what, f"loaded on {self.place}", error)
             failure.args = (f"{failure}{self.explain_load_failure(error)}",)
             raise failure from error
+
+    def _loads(self, payload: Payload) -> Loaded:
+        return pickling.loads_into(payload, self.namespace, keep=self._kept_inside if self is process_call else None)
+
+    def _kept_inside(self, code: bytes) -> Loaded:
+        self.adopt(loaded := self.kept(code, self._loads))
+        return loaded
 
     def _load(self, function: Payload, arguments: Payload, flags: int) -> Invocation:
         f = self.adopt(self.kept(function) if flags & messages.STABLE else self.load("The function", function))
@@ -357,7 +364,7 @@ class Running:
         args, kwargs = self.adopt(self.load("An argument", arguments))
         return f, args, kwargs
 
-    def kept(self, function: Payload) -> Loaded:
+    def kept(self, function: Payload, load: Callable[[Payload], Loaded] | None = None) -> Loaded:
         """As it was loaded for an earlier call, unless something has changed it since."""
         self.forget_function, namespace = self.functions.clear, self.namespace
         key: Hashable = function
@@ -373,8 +380,8 @@ class Running:
         if key is not function:  # it is large, and only the latest few of those are kept
             for old in [one for one in self.functions if type(one) is tuple][:-_LARGE_FUNCTIONS_KEPT]:
                 del self.functions[old]
-        loaded, survey = self.load("The function", function), None
-        if misses.bit_count() <= 1:  # ever more seldom for one that keeps changing, as when arguments bring its class
+        loaded, survey = load(function) if load else self.load("The function", function), None
+        if misses.bit_count() <= 1:  # ever more seldom for one that keeps changing
             parts = loaded.value, *loaded.globals.values(), *loaded.classes
             survey = Survey.of(*parts, bound_anew=namespace and namespace.values, may_be_large=True)
         self.functions[key] = loaded if survey else _NOT_KEPT[0], survey, misses + 1
@@ -389,7 +396,7 @@ class Running:
             if (plain := pickling.dumps_plain(value)) is not None:
                 return messages.PLAIN if isinstance(plain, bytes) else messages.VALUE, plain
             with travelling.returning():
-                return messages.VALUE, pickling.dumps_any(value, snapshot=False)
+                return messages.VALUE, pickling.dumps_any(value, snapshot=False, kind=functions.pickler_for())
         except Exception as error:
             raise payload_error("The result", f"pickled on {self.place}", error) from error
 
