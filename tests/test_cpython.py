@@ -100,6 +100,9 @@ def test_every_change_shows_in_the_memory_that_is_compared():
         def set(self, value):
             self.field = value
 
+    class Slotted:
+        __slots__ = ("field",)
+
     def holder(default=1):
         return record
 
@@ -112,6 +115,7 @@ def test_every_change_shows_in_the_memory_that_is_compared():
         (vars(module), functools.partial(setattr, module, "field")),
         (gc.get_referents(vars(Record))[0], functools.partial(setattr, Record, "size")),
         (table, functools.partial(table.__setitem__, 500)),
+        (slotted := Slotted(), functools.partial(setattr, slotted, "field")),
         (cell, functools.partial(setattr, cell, "cell_contents")),
         (holder, functools.partial(setattr, holder, "__defaults__")),
         (holder, functools.partial(setattr, holder, "__doc__")),

@@ -27,6 +27,7 @@ set_signal_handler: Callable[[int, Any], Any] = _signal.signal
 
 _ALONE = [object()]
 _WORTH_CTYPES = 400
+IMMUTABLE_TYPE, HEAP_TYPE = 1 << 8, 1 << 9
 _MOST_SHARED_KEYS = 64
 _HOLD_MEMBERS_INLINE = frozenset({FunctionType, CellType, property, classmethod, staticmethod})
 
@@ -148,7 +149,9 @@ def shows_changes_in_itself(holder: object) -> bool:
     """
     if type(holder) is dict:
         return sys.version_info < (3, 13) or (sys.version_info < (3, 14) and len(holder) > _MOST_SHARED_KEYS)
-    return type(holder) in _HOLD_MEMBERS_INLINE
+    kind = type(holder)
+    has_only_slots = kind.__flags__ & HEAP_TYPE and not kind.__dictoffset__ and kind.__base__ is object
+    return kind in _HOLD_MEMBERS_INLINE or bool(has_only_slots and "__slots__" in vars(kind))
 
 
 def memory_of(holders: list[Any]) -> list[Any]:
@@ -157,7 +160,7 @@ def memory_of(holders: list[Any]) -> list[Any]:
         import ctypes
     except ImportError:
         return []
-    header = object.__basicsize__
+    header = object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)  # up to the type, which is the last of it
     layouts = {kind: ctypes.c_char * (kind.__basicsize__ - header) for kind in set(map(type, holders))}
     return [layouts[type(one)].from_address(id(one) + header) for one in holders]
 

@@ -41,7 +41,7 @@ def faithful(cls: Any, reduced: Any) -> Any:
             arguments = (*arguments[:3], arguments[3] | {"__slots__": (*slots, *kept)}, *arguments[4:])
         attributes = {name: one for name, one in attributes.items() if _is_special(name)}
         attributes |= {name: one for name, one in own.items() if not _is_special(name) and name not in slots}
-    if abstract := registrations_of(cls):
+    if abstract := _registrations(abc.get_cache_token()).get(cls):
         set_state = functools.partial(fill_and_register, set_state, abstract)
     return make_once, (make, *arguments), (attributes, more), None, None, set_state
 
@@ -67,13 +67,9 @@ def fill_and_register(set_state: Any, abstract: Iterable[abc.ABCMeta], cls: type
         one.register(cls)
 
 
-def registrations_of(cls: type) -> tuple[abc.ABCMeta, ...]:
-    """The abstract classes of libraries that it has been registered with. The user's own bring their lists along."""
-    return _registrations(abc.get_cache_token()).get(cls, ())
-
-
 @functools.lru_cache(1)
 def _registrations(version: object) -> "weakref.WeakKeyDictionary[type, tuple[abc.ABCMeta, ...]]":
+    """For each class, the libraries' abstract ones that it is registered with. The user's own bring their lists."""
     found: weakref.WeakKeyDictionary[type, tuple[abc.ABCMeta, ...]] = weakref.WeakKeyDictionary()
     for one in subclasses_below([object]):
         if isinstance(one, abc.ABCMeta) and "_abc_impl" in vars(one) and is_a_library(one.__module__):

@@ -12,12 +12,12 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from workers.cpython import HEAP_TYPE
 from workers.serialize import buffers, pickling, sentinels
 from workers.serialize.pickling import ATOMS
 
 _FEWEST, _DEEPEST, _MOST_FIELDS = 16, 4, 64
 _LARGEST_ARRAY = 16 << 10
-_HEAP_TYPE = 1 << 9
 
 
 class Apart(list[Any]):
@@ -105,7 +105,7 @@ def _is_record(kind: Any) -> bool:
     return (
         kind.__new__ is object.__new__
         and bool(kind.__dictoffset__)
-        and all(base.__flags__ & _HEAP_TYPE and not vars(base).get("__slots__") for base in kind.__mro__[:-1])
+        and all(base.__flags__ & HEAP_TYPE and not vars(base).get("__slots__") for base in kind.__mro__[:-1])
         and pickling.leaves_it_to_pickle(kind)
     )
 

@@ -44,6 +44,7 @@ class Known(NamedTuple):
     """The code whose own pickles are set into this one, however deep."""
     own: set[int]
     """Those of `survey.distinct` that are in none of them."""
+    may_be_set_in: bool
 
 
 _cache: dict[object, Known] = {}
@@ -83,7 +84,8 @@ def dumps_function(
     (noted := Streams(None)).may_draw = False
     noted.note(streams.code.values())
     own = survey.distinct.difference(*(one.own for one in inner.values())) if inner else survey.distinct
-    _cache[function] = Known(payload, is_self_contained, survey, function.__qualname__, noted, inner, own)
+    fits = type(payload) is bytes and all(map(_may_stand_apart, survey.functions))
+    _cache[function] = Known(payload, is_self_contained, survey, function.__qualname__, noted, inner, own, fits)
     return payload, True
 
 
@@ -108,7 +110,7 @@ class _SettingIn(pickling.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
-        if kind in _CACHEABLE:
+        if kind in _CACHEABLE or issubclass(kind, type):
             if by_value.importable(obj) and not cloudpickle.list_registry_pickle_by_value():
                 if kind is not types.BuiltinFunctionType:
                     self._note_code(obj)
@@ -139,8 +141,9 @@ class _SettingIn(pickling.Pickler):
 
     def _known(self, code: Any) -> Known | None:
         # Of a lambda or an inner function there may be many, each used once.
-        is_lasting = self._takes_functions and code.__module__ == "__main__" and code.__qualname__.isidentifier()
-        if not (is_lasting or isinstance(code, type)) or by_value.importable(code):
+        is_lasting = self._takes_functions and type(code) is types.FunctionType and code.__module__ == "__main__"
+        is_lasting = is_lasting and code.__qualname__.isidentifier()
+        if not (is_lasting or type(code) in PLAIN_METACLASSES) or by_value.importable(code):
             return None
         if code in _pickled_in_place or code in self._roots or len(self._set_in) >= _MOST_SET_IN:
             return None
@@ -149,7 +152,7 @@ class _SettingIn(pickling.Pickler):
             if Survey.of(code) is not None:
                 dumps_function(code, Streams(code), may_be_large=False, within=self._roots)
             entry = _cache.get(code)
-        if entry is not None and type(entry.payload) is bytes and all(map(_may_stand_apart, entry.survey.functions)):
+        if entry is not None and entry.may_be_set_in:
             return entry
         _pickled_in_place.add(code)
         return None

@@ -14,6 +14,7 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from workers.cpython import IMMUTABLE_TYPE
 from workers.errors import PayloadError
 from workers.protocol.parcel import INLINE_LIMIT, Parcel, Payload, Ref, copy_of
 from workers.serialize import annotations, buffers, by_value, caches, classes, generators, sentinels, travelling
@@ -82,7 +83,6 @@ _HOOKS = frozenset({
     "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__", "__getattr__",
 })  # fmt: skip
 
-IMMUTABLE_TYPE = 1 << 8
 _always_ordinary: dict[type, Callable[[Any], object] | None] = {}
 
 namespace: Namespace | None = None

@@ -18,10 +18,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from workers import cpython
-from workers.serialize import buffers, classes
+from workers.serialize import buffers
 from workers.serialize.by_value import importable
 from workers.serialize.lookups import global_names, lookups_in
-from workers.serialize.pickling import ATOMS, IMMUTABLE_TYPE, is_named_tuple, leaves_it_to_pickle
+from workers.serialize.pickling import ATOMS, is_named_tuple, leaves_it_to_pickle
 from workers.serialize.places import PLAIN, Places, Reader, plain_holders
 from workers.signal_handlers import reraise_if_from_handler
 
@@ -71,6 +71,8 @@ class Survey:
         self._readers: list[Reader] = []
         self._globals: dict[int, tuple[dict[str, Any], set[str]]] = {}
         self._places: Places
+        self._registrations = abc.get_cache_token()
+        """Changes whenever a class is registered with an abstract one."""
         self._arrays: list[Any] = []
         self._contents: list[Any] = []
 
@@ -89,15 +91,13 @@ class Survey:
         return survey
 
     def holds(self) -> bool:
-        return self._places.are_unchanged() and list(map(_contents_of, self._arrays)) == self._contents
+        if self._registrations != abc.get_cache_token() or not self._places.are_unchanged():
+            return False
+        return not self._arrays or list(map(_contents_of, self._arrays)) == self._contents
 
     def _watch(self, holder: Any, members: Collection[Any]) -> None:
         self._holders.append(holder)
         self._take_each(members)
-
-    def _watch_through(self, read: Callable[..., Collection[Any]], *arguments: Any) -> None:
-        self._readers.append(functools.partial(read, *arguments))
-        self._take_each(read(*arguments))
 
     def _take_each(self, values: Collection[Any]) -> None:
         self._room -= len(values)
@@ -165,14 +165,14 @@ class Survey:
 
     def _take_class(self, cls: Any) -> None:
         # Another metaclass may keep more. So may a type that is written in C.
-        if type(cls) not in PLAIN_METACLASSES or cls.__flags__ & IMMUTABLE_TYPE:
+        if type(cls) not in PLAIN_METACLASSES or cls.__flags__ & cpython.IMMUTABLE_TYPE:
             raise _Unsurveyable
-        self._watch_through(_CLASS_PARTS, cls)
-        self._watch_through(classes.registrations_of, cls)
+        self._readers.append(functools.partial(_CLASS_PARTS, cls))
+        self._take_each(cls.__bases__)
         attributes = dict(vars(cls))
         if type(cls) is abc.ABCMeta:
             del attributes["_abc_impl"]
-            self._watch_through(cpython.registered_with, cls)
+            self._take_each(cpython.registered_with(cls))
         elif type(cls) is enum.EnumType:
             attributes = {name: one for name, one in attributes.items() if name not in cls.__members__}
             for member in list[Any](cls.__members__.values()):

@@ -69,7 +69,7 @@ Source = tuple[Ref | bytes, bytes | None, Sequence[Ref]]
 
 The name is a shared value, which goes when the map does. Code that is small and holds no handle needs none.
 """
-_SENT_ALONG = 4 << 10
+_SENT_ALONG = 16 << 10
 _RECENT_MAPS = 8
 _recent: dict[bytes, Loaded] = {}
 
