@@ -221,3 +221,23 @@ def test_a_finished_future_is_held_once_however_many_calls_get_it(desk):
         assert {call.result() for call in calls} == {5 << 20}
     """
     desk.run(source)
+
+
+@pytest.mark.slow
+def test_a_journal_keeps_the_class_of_its_items_once_and_an_odd_item_costs_no_other(desk):
+    source = """
+    @dataclasses.dataclass
+    class Case:
+        size: object
+
+    def work(case):
+        return 1
+
+    cases = list(map(Case, range(500)))
+    assert start(work, cases, batch_size=250).result() == [1] * 500
+    assert sum(one.stat().st_size for one in pathlib.Path("journal").rglob("*")) < 200_000
+    (job := start(work, [*cases, Case([0] * 9000), Case(-1)])).result()
+    *same, (large,), last = job.inputs()
+    assert same == list(zip(cases)) and large.startswith("Case(size=[0, 0") and last == (Case(-1),)
+    """
+    desk.run(HEAD.format(STARTS["journal"]) + source)

@@ -25,6 +25,7 @@ from workers.protocol.needs import Need
 from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
 from workers.serialize import pickling
 from workers.serialize.failures import payload_error
+from workers.serialize.functions import pickler_for
 from workers.serialize.streams import FUNCTION, Streams
 from workers.snapshot.taking.sources import may_pass_files
 from workers.store import inputs, keys, results
@@ -238,7 +239,9 @@ class _Handover:
     def _pickled_item(self, position: int, item: Any, streams: Streams) -> Payload:
         streams.items = (position,)
         try:
-            payload = for_workers_of(self._client, lambda: pickling.dumps(item, snapshot=False, streams=streams))
+            payload = for_workers_of(
+                self._client, lambda: pickling.dumps(item, snapshot=False, streams=streams, kind=pickler_for(streams))
+            )
         except Exception as error:
             failure = payload_error("An argument", "pickled", error)
             name_the_item(failure, name_of(self._spec.f), position, item if self._spec.star else (item,))

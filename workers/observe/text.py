@@ -98,7 +98,8 @@ def name_the_item(error: BaseException, function: str, index: int, args: Sequenc
 
 
 def _shortened(text: str, most: int) -> str:
-    text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text[: most + 1])
+    if not (text := text[: most + 1]).isprintable():
+        text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
     return text if len(text) <= most else f"{text[: most - 3]}..."
 
 

@@ -1,6 +1,7 @@
 """Items' arguments, stored beside their results so that another process can make a table of them."""
 
 import contextlib
+import itertools
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -26,33 +27,44 @@ def _dumps(items: Sequence[Any], *, star: bool) -> bytes:
     members = [one for item in items for one in item] if star else items
     if ATOMS.issuperset(map(type, members)) and len(data := pickle.dumps((star, list(items)))) <= 256 * len(items):
         return data
-    known: dict[int, Any] = {}
-    rows = [
-        tuple(known.get(id(one)) or known.setdefault(id(one), _stored(one)) for one in item)
-        for item in (items if star else zip(items))
-    ]
-    return pickle.dumps((None, rows))
+    distinct = dict(zip(map(id, members), members, strict=True))
+    small = {number: one for number, one in distinct.items() if rough_size(one) <= _MOST_BYTES}
+    # Together, they hold their classes once. Apart, one that cannot be stored does not cost the others.
+    together = _pickled(list(small.values()), len(small))
+    places: dict[int, Any]
+    places = dict(zip(small, itertools.count())) if together else {number: _pickled(small[number]) for number in small}
+    cells = {number: (places.get(number), describe_value(one)) for number, one in distinct.items()}
+    rows = [tuple(map(cells.__getitem__, map(id, item))) for item in (items if star else zip(items))]
+    return pickle.dumps((None, rows, together))
 
 
 def loads(stored: Iterable[tuple[Sequence[int], bytes]]) -> Iterator[tuple[int, tuple[Any, ...]]]:
     """Takes the `inputs` records of a run. Gives each index with its arguments."""
     for indices, data in stored:
-        star, items = pickle.loads(data)
-        arguments = (tuple(map(_loaded, item)) for item in items) if star is None else items if star else zip(items)
+        star, items, *together = pickle.loads(data)
+        if star is None:
+            members = _loaded(together[0], None) if together else None
+            items = [tuple(_argument(place, text, members) for place, text in row) for row in items]
+        consecutive = range(indices[0], indices[0] + len(items))
         yield from zip(
-            range(indices[0], indices[0] + len(items)) if len(indices) == 1 else indices, arguments, strict=True
+            consecutive if len(indices) == 1 else indices, zip(items) if star is False else items, strict=True
         )
 
 
-def _stored(value: object) -> tuple[bytes | None, str]:
-    data = None
-    if rough_size(value) <= _MOST_BYTES:
-        with contextlib.suppress(Exception):
-            data = values.dumps(value)
-    return data if data and len(data) <= 4 * _MOST_BYTES else None, describe_value(value)
+def _argument(place: int | bytes | None, text: str, members: list[Any] | None) -> Any:
+    if isinstance(place, int):
+        return text if members is None else members[place]
+    return _loaded(place, text)
 
 
-def _loaded(stored: tuple[bytes | None, str]) -> Any:
+def _pickled(value: object, count: int = 1) -> bytes | None:
     with contextlib.suppress(Exception):
-        return pickle.loads(stored[0] or b"")
-    return stored[1]
+        if len(data := values.dumps(value)) <= 4 * _MOST_BYTES * count:
+            return data
+    return None
+
+
+def _loaded(data: bytes | None, otherwise: Any) -> Any:
+    with contextlib.suppress(Exception):
+        return pickle.loads(data or b"")
+    return otherwise

@@ -289,19 +289,23 @@ def _pack(
     call: Running, count: int, values: list[Any], item_errors: list[ItemError], more: tuple[Any, ...], *, folded: bool
 ) -> Payload:
     try:
-        return pickling.dumps((count, in_columns(values), item_errors, *more), snapshot=False, kind=pickler_for())
+        return _dumps((count, in_columns(values), item_errors, *more))
     except Exception as error:
         if folded:
             raise payload_error("The result", f"pickled on {call.place}", error) from error
     for at, value in enumerate(values):  # only the items at fault fail
         try:
-            pickling.dumps(value, snapshot=False)
+            _dumps(value)
         except Exception as error:
             values[at] = None
             item_errors.append(
                 item_error(call, at, messages.RAISED, payload_error("The result", f"pickled on {call.place}", error))
             )
-    return pickling.dumps((count, values, sorted(item_errors, key=lambda one: one[0]), *more), snapshot=False)
+    return _dumps((count, values, sorted(item_errors, key=lambda one: one[0]), *more))
+
+
+def _dumps(result: object) -> Payload:
+    return pickling.dumps(result, snapshot=False, kind=pickler_for())
 
 
 # A named map's side on the worker. Items and results are pickled one by one, so that the coordinator can part them.
@@ -340,7 +344,7 @@ def run_named_batch(arguments: Payload) -> Packed:
     for at, value in enumerate(values):
         try:
             with travelling.returning():
-                results.append(error_payload(errors[at]) if at in errors else pickling.dumps(value, snapshot=False))
+                results.append(error_payload(errors[at]) if at in errors else _dumps(value))
         except Exception as error:
             failure = payload_error("The result", f"pickled on {call.place}", error)
             errors[at] = item_error(call, at, messages.RAISED, failure)
