@@ -236,8 +236,8 @@ def test_a_journal_keeps_the_class_of_its_items_once_and_an_odd_item_costs_no_ot
     cases = list(map(Case, range(500)))
     assert start(work, cases, batch_size=250).result() == [1] * 500
     assert sum(one.stat().st_size for one in pathlib.Path("journal").rglob("*")) < 200_000
-    (job := start(work, [*cases, Case([0] * 9000), Case(-1)])).result()
-    *same, (large,), last = job.inputs()
-    assert same == list(zip(cases)) and large.startswith("Case(size=[0, 0") and last == (Case(-1),)
+    start(work, [*cases, Case([0] * 9000), Case(-1)]).result()
     """
     desk.run(HEAD.format(STARTS["journal"]) + source)
+    *same, large, last = json.loads(desk.command("jobs", desk.folder / "journal", "results", "work", "--json"))
+    assert [row["size"] for row in (*same, last)] == [*range(500), -1] and "Case(size=[0, 0" in str(large)
