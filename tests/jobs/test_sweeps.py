@@ -9,6 +9,7 @@ import pickle
 import shutil
 import signal
 import threading
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -144,6 +145,16 @@ def test_a_hung_item_times_out_and_the_rest_of_its_chunk_goes_on(registry, tmp_p
     assert raised.value.partial == {1: "first", 3: "last"} and "in hang" in str(raised.value.__cause__)
     assert [(tmp_path / name).read_text() for name in items] == ["xx", "x", "xx", "x"]
     assert [message.partition(":")[0] for message in job.errors().values()] == ["workers.errors.CallTimeout"] * 2
+    assert "ignored the interrupt for 1 s, and was killed at" in job.logs(2) and "in hang" in job.logs(2)
+
+
+@pytest.mark.slow
+def test_a_retry_is_not_killed_for_the_timeout_of_the_attempt_before_it(registry):
+    def second_try_is_in_time(name):
+        time.sleep(1000 if attempts(name) == 1 else 1.5)
+        return attempts(name)
+
+    assert registry.map(ONE, second_try_is_in_time, ["tries"], timeout="3s", retries=1).result(PATIENCE) == [3]
 
 
 @pytest.mark.slow

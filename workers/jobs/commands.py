@@ -9,7 +9,7 @@ import sys
 import tempfile
 
 from workers.errors import Requeue
-from workers.jobs.items import WARNINGS
+from workers.worker.system import signals
 
 
 def execute(command: str | list[str], script: bytes | None = None) -> int:
@@ -30,7 +30,7 @@ def execute(command: str | list[str], script: bytes | None = None) -> int:
             if sys.platform != "win32":  # where the whole console hears it
                 process.send_signal(number)
 
-        for number in WARNINGS:
+        for number in signals.WARNINGS:
             stack.callback(signal.signal, number, signal.signal(number, pass_on))
         code = process.wait()
     if code and signalled:  # the scheduler stopped it, so this is no failure of its own

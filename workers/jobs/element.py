@@ -1,5 +1,8 @@
-"""One allocation of one element of a job. It runs no user code, so it can say how that code died, and can have the
-job requeued whatever that code is doing."""
+"""One allocation of one element of a job: which items remain, what becomes of one that was cut off, and requeueing.
+
+Like a worker's supervisor it runs no user code, so it can act whatever that code is doing. It starts, watches and kills
+its runners with the supervisor's parts: `RunnerProcess`, the board, `Watchdog` and `Deaths`.
+"""
 
 import contextlib
 import errno
@@ -15,21 +18,22 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Self
+from concurrent import futures
+from typing import NamedTuple, Self
 
 from workers.errors import WorkersError
 from workers.jobs import layout, outcomes, processes
-from workers.jobs.clock import Clock, timeout_error
 from workers.jobs.folder import RegistryFolder
 from workers.jobs.history import Archive, Element, Facts, read_element
-from workers.jobs.items import WARNINGS, Assignment, log_size
+from workers.jobs.items import Assignment, log_size
 from workers.jobs.layout import Outcome, Plan, Spec
 from workers.protocol.calls import Attempts, Fault, RerunVerdict, requeued_too_often
 from workers.store.records import Writer
-from workers.worker import scratch
+from workers.worker import board, scratch
 from workers.worker.deaths import Deaths, Exit
-from workers.worker.environment import Grant, python_arguments
-from workers.worker.system import family
+from workers.worker.environment import Grant
+from workers.worker.system import family, process, signals
+from workers.worker.watchdog import Watchdog
 
 # How a job on a node hears that it is about to be stopped.
 
@@ -45,7 +49,7 @@ class WarningSignals:
         self._listening = False
 
     def __enter__(self) -> Self:
-        for number in (*WARNINGS, signal.SIGINT):
+        for number in (*signals.WARNINGS, signal.SIGINT):
             signal.signal(number, self.hear)
         return self
 
@@ -104,6 +108,16 @@ _NOT_TWICE = (
 )
 
 
+class _Usage(NamedTuple):
+    """Of an item that its runner could not record."""
+
+    seconds: float
+    peak_memory: int | None
+
+
+_NO_USAGE = _Usage(0.0, None)
+
+
 class ElementRun:
     def __init__(self, folder: RegistryFolder, submission: str, plan: Plan) -> None:
         self._folder, self._submission, self._plan = folder, submission, plan
@@ -118,6 +132,7 @@ class ElementRun:
         self._log = folder.path(layout.log_file(submission, self._number))
         self._deadline = self._grant.deadline or math.inf
         self._began = time.time()
+        self._board = process.SharedBoard()
         self._children = 0
         self._earlier = self._read()
         self._run = max(self._earlier.runs, default=0) + 1
@@ -127,8 +142,8 @@ class ElementRun:
             return 0
         os.makedirs(self._folder.path(f"{self._submission}/{self._number}"), exist_ok=True)
         with contextlib.closing(self._open_states()) as self._states, WarningSignals(self._note) as self._warnings:
-            process, job = processes.this_process(), self._grant.job
-            self._note({"job": job, "process": process, "began": self._began, "item": pending[0]})
+            own, job = processes.this_process(), self._grant.job
+            self._note({"job": job, "process": own, "began": self._began, "item": pending[0]})
             if self._earlier.runs:
                 layout.log_line(f"run {self._run} begins on {self._place}")
             self._skip_what_must_not_run(pending)
@@ -161,7 +176,7 @@ class ElementRun:
             cut_off = any("called" in run for run in runs) and not any("paused" in run for run in runs)
             self._retry_or_record(first, Fault.NOBODY if cut_off and self._spec.kind == "call" else None, _NOT_TWICE)
 
-    def _retry_or_record(self, item: int, fault: Fault | None, loss: str, seconds: float = 0.0) -> bool:
+    def _retry_or_record(self, item: int, fault: Fault | None, loss: str, usage: _Usage = _NO_USAGE) -> bool:
         """Ask the policy whether an unfinished item runs again. If not, record why. No `fault` means a requeue."""
         noted = [run["attempts"] for _, run in sorted(self._read().runs.items()) if "attempts" in run]
         _, requeues, strikes, noted_at = noted[-1] if noted and noted[-1][0] == item else (item, 0, 0, 0)
@@ -173,9 +188,9 @@ class ElementRun:
         if verdict is RerunVerdict.RUN_AGAIN:  # the counts must outlast this allocation
             self._note({"attempts": [item, attempts.requeues, attempts.strikes, time.time()]})
         elif verdict is RerunVerdict.FAILED:
-            self._record_outcome(item, "lost", loss, seconds)
+            self._record_outcome(item, "lost", loss, usage)
         else:
-            self._record_outcome(item, "failed", str(requeued_too_often()), seconds)
+            self._record_outcome(item, "failed", str(requeued_too_often()), usage)
         return verdict is RerunVerdict.RUN_AGAIN
 
     def _unmet_dependency(self) -> str | None:
@@ -203,34 +218,23 @@ class ElementRun:
         if self._warnings.signal or (self._children and time.time() >= self._deadline - self._grant.warn_before):
             return False
         self._children += 1
-        clock = Clock() if self._spec.timeout else None
-        assignment = Assignment(
-            root=self._folder.root,
-            job=self._folder.path(self._home),
-            stem=self._stem(self._children),
-            log=self._log,
-            items=layout.as_ranges(pending),
-            place=self._place,
-            deadline=self._grant.deadline,
-            warn_before=self._grant.warn_before,
-            name=self._submission.split("/")[1],
-            cpus=self._grant.cpus,
-            fixed_variables=self._plan.fixed_variables,
-            fixed_folder=self._plan.fixed_folder,
-            code=self._folder.path(self._code),
-            failures=self._read().failures(pending[0]),
-            clock=clock.address if clock else None,
-        )
         self._note({"called": True})
         began = time.time()
         deaths = Deaths(family.out_of_memory_kills, lambda: self._grant.memory or family.memory_limit())
-        argv = [sys.executable, *python_arguments("workers.jobs.items", "")]
-        child = subprocess.Popen(argv, stdin=subprocess.PIPE, pass_fds=clock.descriptors if clock else ())
-        assert child.stdin
-        with contextlib.suppress(OSError), child.stdin:
-            child.stdin.write(json.dumps(assignment).encode())
-        with contextlib.closing(clock) if clock else contextlib.nullcontext():
-            out_of_time = self._watch(child, began, clock)
+        assignment, runner = self._assignment(pending), self._start_runner()
+        watchdog = Watchdog(self._board, runner)
+        with futures.ThreadPoolExecutor(2) as threads, contextlib.closing(runner):
+            ending = threads.submit(runner.wait)
+            try:
+                threads.submit(_send, assignment, runner)
+                out_of_time = self._watch(runner, watchdog, ending)
+            finally:
+                # What a runner leaves behind when it ends by itself may be meant to last, such as a job it submitted.
+                if not ending.done() or watchdog.killed_for:
+                    runner.kill()
+                    futures.wait([ending])
+                    scratch.remove_own()
+        ended = ending.result()
         element = self._read()
         # A command also notes "paused" at its time limit, but a requeue would only start it from the beginning.
         asked = "paused" in element.runs.get(self._run, {}) and self._spec.kind != "command"
@@ -239,47 +243,71 @@ class ElementRun:
             return False
         item = element.pending[0]
         seconds = time.time() - began - sum(element.outcomes[n][0].seconds for n in pending if n in element.outcomes)
-        if clock and clock.killed == item:
-            self._retry_or_time_out(item, element.failures(item) + 1)
+        usage = _Usage(max(0.0, seconds), ended.peak_memory)
+        if watchdog.killed_for and self._board.cells[board.SIGNAL_ITEM] == item:
+            layout.log_line(f"item {item}: Its process {watchdog.account_of_kill}.")
+            self._retry_or_time_out(item, element.failures(item) + 1, ended.peak_memory)
             return True
         if out_of_time:
             if not self._made_progress(element):
-                self._record_outcome(item, "lost", f"It reached its time limit on {self._place}. Raise time=.", seconds)
+                self._record_outcome(item, "lost", f"It reached its time limit on {self._place}. Raise time=.", usage)
             return False
-        if child.returncode in (layout.NO_REGISTRY, layout.DISK_FULL):
-            raise OSError(errno.ENOSPC if child.returncode == layout.DISK_FULL else errno.EIO, "results not written")
+        if ended.code in (layout.NO_REGISTRY, layout.DISK_FULL):
+            raise OSError(errno.ENOSPC if ended.code == layout.DISK_FULL else errno.EIO, "results not written")
         if item not in pending:  # it has run its `max_calls`
             return True
-        how = deaths.describe(Exit(child.returncode, processes.peak_memory(own=False) or 0))
-        loss = f"Its process on {self._place} {how}{' in the middle of the call' if child.returncode >= 0 else ''}."
-        if self._retry_or_record(item, Fault.CRASH, loss, seconds):
+        how = deaths.describe(ended)
+        loss = f"Its process on {self._place} {how}{' in the middle of the call' if ended.code >= 0 else ''}."
+        if self._retry_or_record(item, Fault.CRASH, loss, usage):
             layout.log_line(f"{loss} Trying again.")
         return True
 
-    def _retry_or_time_out(self, item: int, failures: int) -> None:
+    def _start_runner(self) -> process.RunnerProcess:
+        """In this process's group, since some schedulers warn, suspend and kill a job through that."""
+        cells = self._board.cells
+        for cell in range(len(cells)):
+            cells[cell] = 0
+        cells[board.ENDS_AT], cells[board.CPUS] = self._grant.deadline or 0, self._grant.cpus
+        return process.RunnerProcess(self._board, None, "workers.jobs.items", shares_group=True)
+
+    def _assignment(self, pending: list[int]) -> Assignment:
+        return Assignment(
+            root=self._folder.root,
+            job=self._folder.path(self._home),
+            stem=self._stem(self._children),
+            log=self._log,
+            items=layout.as_ranges(pending),
+            place=self._place,
+            warn_before=self._grant.warn_before,
+            name=self._submission.split("/")[1],
+            fixed_variables=self._plan.fixed_variables,
+            fixed_folder=self._plan.fixed_folder,
+            code=self._folder.path(self._code),
+            failures=self._read().failures(pending[0]),
+        )
+
+    def _retry_or_time_out(self, item: int, failures: int, peak_memory: int) -> None:
         """For an item that ignored its interrupt, and was killed."""
-        seconds = self._spec.timeout or 0.0
+        error = outcomes.timeout_error(seconds := self._spec.timeout or 0.0, self._place)
         if failures <= self._spec.retries:
             self._note(layout.retry_fact(item, failures))
-            layout.log_line(f"item {item}: {timeout_error(seconds, self._place)} Trying again.")
+            layout.log_line(f"item {item}: {error} Trying again.")
             return
-        message, body = outcomes.dumps_error(timeout_error(seconds, self._place), self._place)
+        message, body = outcomes.dumps_error(error, self._place)
         value = outcomes.append(self._values, item, body)
         self._values.sync()
-        self._record_outcome(item, "failed", message, seconds, value)
+        self._record_outcome(item, "failed", message, _Usage(seconds, peak_memory), value)
 
     @functools.cached_property
     def _values(self) -> Writer:
         return Writer(f"{self._stem(0)}.values", private=False)
 
-    def _watch(self, child: "subprocess.Popen[bytes]", began: float, clock: Clock | None) -> bool:
-        """Wait for it, or kill it. Returns whether that was for the time limit."""
+    def _watch(self, runner: process.RunnerProcess, watchdog: Watchdog, ending: "futures.Future[Exit]") -> bool:
+        """Until it has ended or is to be killed. Returns whether that is for the time limit."""
+        began = time.time()
         kill_at, passed_on, beat_at = math.inf, None, began + layout.BEAT
         last_moment = self._deadline - min(_LAST_MOMENT, self._grant.warn_before / 4)
-        while True:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(_TICK)
-                return False
+        while not futures.wait([ending], _TICK).done:
             now, warnings = time.time(), self._warnings
             if now > began + 1 and self._plan.warning_command and self._spec.kind != "command":
                 warnings.listen(self._plan.warning_command)
@@ -287,8 +315,7 @@ class ElementRun:
                 warnings.hear(signal.SIGTERM)
                 kill_at = min(kill_at, now + _CANCEL_GRACE)
             if warnings.signal != passed_on and (passed_on := warnings.signal):
-                if sys.platform != "win32":  # where the whole console hears it
-                    child.send_signal(passed_on)
+                runner.pass_on(passed_on)
                 kill_at = min(kill_at, now + self._grant.grace)
             if now > beat_at:
                 beat_at = now + layout.BEAT
@@ -300,12 +327,10 @@ class ElementRun:
                     self._deadline = now
                 last_moment = math.inf
                 kill_at = min(kill_at, self._deadline if self._plan.local or self._deadline == now else math.inf)
-            if now >= kill_at or (clock and clock.must_kill(child)):
-                family.kill_descendants(child.pid, since=-math.inf)
-                child.kill()
-                child.wait()
-                scratch.remove_own()
+            watchdog.check()
+            if now >= kill_at or watchdog.killed_for:
                 return now >= self._deadline
+        return False
 
     def _made_progress(self, element: Element) -> bool:
         """Whether another allocation would get the running item further than this one did."""
@@ -365,11 +390,10 @@ class ElementRun:
         return self._is_cancelled()
 
     def _record_outcome(
-        self, item: int, state: str, message: str, seconds: float = 0.0, value: list[int] | None = None
+        self, item: int, state: str, message: str, usage: _Usage = _NO_USAGE, value: list[int] | None = None
     ) -> None:
         layout.log_line(message if self._spec.kind != "map" else f"item {item}: {message}")
-        peak = processes.peak_memory(own=False) if seconds else None
-        self._states.append([(Outcome(item, state, max(0.0, seconds), peak, log_size(self._log), message, value), b"")])
+        self._states.append([(Outcome(item, state, *usage, log_size(self._log), message, value), b"")])
 
     def _note(self, facts: Facts) -> None:
         self._states.append([({"seen": time.time(), **facts}, b"")])
@@ -378,8 +402,8 @@ class ElementRun:
     def _read(self) -> Element:
         return read_element(self._folder, self._submission, self._number, self._plan.items(self._number))
 
-    def _stem(self, process: int) -> str:
-        return self._folder.path(f"{self._submission}/{self._number}/{self._run}.{process}")
+    def _stem(self, runner: int) -> str:
+        return self._folder.path(f"{self._submission}/{self._number}/{self._run}.{runner}")
 
     def _is_at_limit(self) -> bool:
         """Whether a signal that comes now is taken to be for the time limit."""
@@ -389,14 +413,18 @@ class ElementRun:
         return layout.is_cancelled(self._folder.path(self._submission))
 
 
+def _send(assignment: Assignment, runner: process.RunnerProcess) -> None:
+    """May block until the runner is closed, if that dies before it has read a long one."""
+    with contextlib.suppress(OSError), runner.calls, runner.service:
+        runner.calls.sendall(json.dumps(assignment).encode())
+
+
 def main(root: str, submission: str, name: str) -> int:
     folder = RegistryFolder(root)
     try:
         plan = layout.parse(Plan, folder.read(f"{submission}/plan.json"), folder.path(f"{submission}/plan.json"))
         if plan.name != name:  # this submission was given up, and its place has been taken since
             return 0
-        if sys.platform == "win32":
-            family.own_job()  # from now on, its descendants can be found
         code = ElementRun(folder, submission, plan).main()
         # HPC Pack starts no job that waits for one that has failed.
         return 0 if sys.platform == "win32" and not plan.local else code

@@ -1,4 +1,4 @@
-"""The process that runs a job's items: the user's code, on the main thread, as in a script.
+"""A job's runner, which runs its items: the user's code, on the main thread, as in a script.
 
 It imports the project from the copy that was stored with the job.
 """
@@ -10,15 +10,17 @@ import json
 import logging
 import os
 import signal
+import socket
 import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
+from types import FrameType
 from typing import Any, NamedTuple
 
 from workers.errors import Requeue, WorkersError
-from workers.jobs import clock, layout, outcomes, processes, snapshot
+from workers.jobs import layout, outcomes, snapshot
 from workers.jobs import state as stored_state
 from workers.jobs.layout import Outcome, Spec
 from workers.observe import reports
@@ -35,11 +37,11 @@ from workers.snapshot.project import Location
 from workers.snapshot.surroundings import LaunchSurroundings
 from workers.snapshot.taking import sources
 from workers.store.records import Damaged, Reader, Writer
-from workers.worker import board, file_reads, running, tracing
-from workers.worker.interrupts import default_signals_in_children
+from workers.worker import board, file_reads, interrupts, runner, running, tracing
 from workers.worker.output import Outputs
 from workers.worker.seeds import seed_item
 from workers.worker.service import FollowingCall
+from workers.worker.system import family, inside, signals
 
 # A job's modules run from the copy that was taken at submission, but believe that they lie where the script has them.
 # So `Path(__file__).parent` leads to the project's data files, and nothing is written into the registry.
@@ -95,8 +97,6 @@ class CopyFinder:
 
 # The process
 
-WARNINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGUSR2", "SIGBREAK") if hasattr(signal, name)]
-
 
 class Assignment(NamedTuple):
     """What `element` asks of this process. Paths are absolute."""
@@ -109,7 +109,6 @@ class Assignment(NamedTuple):
     log: str
     items: list[list[int]]
     place: str
-    deadline: float | None
     warn_before: float
     fixed_variables: list[str]
     fixed_folder: bool
@@ -117,10 +116,8 @@ class Assignment(NamedTuple):
     """The folder of the work and the script's state."""
     failures: int
     """How many retries the first item has used."""
-    clock: int | str | None
     name: str
     """The job's."""
-    cpus: int
 
 
 class ItemCall(FollowingCall):
@@ -173,7 +170,7 @@ class ItemCall(FollowingCall):
 class _Recorded(ItemCall):
     is_supervised = True
 
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, assignment: Assignment, cells: board.Cells) -> None:
         with open(f"{assignment.code}/job.json", "rb") as file:
             spec = layout.parse(Spec, file.read(), file.name)
         super().__init__(assignment.place, spec, self._open, Namespace(vars(sys.modules["__main__"])))
@@ -187,10 +184,9 @@ class _Recorded(ItemCall):
         self._outputs = Outputs(anew=False)
         self._told: set[str] = set()
         self._timer: threading.Timer | None = None
-        if assignment.clock is not None:
-            self.cells, self.timeout = clock.attach(assignment.clock), spec.timeout
+        self.cells, self.timeout = cells, spec.timeout
+        if self.timeout is not None:
             signal.signal(signal.SIGINT, self._hear_interrupt)
-        self.cells[board.ENDS_AT], self.cells[board.CPUS] = assignment.deadline or 0, assignment.cpus
 
     def run(self) -> None:
         items = (item for start, stop in self._assignment.items for item in range(start, stop))
@@ -214,15 +210,25 @@ class _Recorded(ItemCall):
         self.cells[board.WARNED] = 1
         self.on_warning()
 
+    def start_clock(self, seconds: float) -> None:
+        """Each attempt has a ticket of its own, or the watchdog would take a retry for the one that it interrupted."""
+        self.cells[board.CLAIMED] = self.cells[board.STARTED] = self.cells[board.STARTED] + 1
+        self.cells[board.ARMED] = 1
+        super().start_clock(seconds)
+
     def stop_clock(self) -> None:
+        self.cells[board.ARMED] = 0
         self.timed_out |= 0 < self.cells[board.DEADLINE] < time.monotonic()
         super().stop_clock()
 
-    def _hear_interrupt(self, *_: object) -> None:
-        """The element sends one when an item is overdue, and it may come just after that item has ended."""
-        if 0 < self.cells[board.DEADLINE] <= time.monotonic():
-            self.timed_out = True
-            raise running.TimedOut
+    def end_children(self, since: float) -> None:
+        """Its own only. The element adopts no orphans, and its other child listens for the scheduler's warnings."""
+        family.kill_descendants(os.getpid(), since=since)
+
+    def _hear_interrupt(self, number: int, frame: FrameType | None) -> None:
+        """Only the watchdog's. LSF warns every process with SIGINT, and the element passes that on as SIGTERM."""
+        if self.cells[board.SIGNAL_REASON]:
+            interrupts.on_interrupt(self, number, frame)
 
     def _run_with_retries(self, item: int, failures: int) -> bool:
         """False if it has to go on in another allocation."""
@@ -269,10 +275,10 @@ class _Recorded(ItemCall):
         except BaseException as error:
             if os.getpid() != pid:  # a child that the call forked is exiting
                 raise
-            self.cells[board.DEADLINE] = 0  # the interrupt may have hit `stop_clock`
+            self.cells[board.ARMED] = self.cells[board.DEADLINE] = 0  # the interrupt may have hit `stop_clock`
             failure = error
             if self.timed_out:  # with the frames that show where it was
-                failure = clock.timeout_error(self.timeout or 0, self.place).with_traceback(error.__traceback__)
+                failure = outcomes.timeout_error(self.timeout or 0, self.place).with_traceback(error.__traceback__)
             self.note_error(failure)
             if self._spec.kind != "command":
                 with contextlib.suppress(OSError):
@@ -355,9 +361,7 @@ class _Recorded(ItemCall):
             value = outcomes.append(self._values, item, body)
         except OSError as error:
             state, message = "failed", message or f"Its result could not be written to {self._assignment.job}: {error}"
-        outcome = Outcome(
-            item, state, self._seconds(), processes.peak_memory(), log_size(self._assignment.log), message
-        )
+        outcome = Outcome(item, state, self._seconds(), inside.peak_memory(), log_size(self._assignment.log), message)
         self._states.append([(outcome._replace(value=value, trace=self._trace), b"")])
         if state == "done" and self.checkpoint is not None:
             self._values.sync()
@@ -368,10 +372,10 @@ class _Recorded(ItemCall):
     def _arm_warning(self, f: object) -> None:
         """A callable with a `checkpoint` method does not ask `should_stop`, so it has to be interrupted."""
         resumable = hasattr(f, "checkpoint") or hasattr(f, "__submitit_checkpoint__")
-        if resumable and self._assignment.deadline and self._timer is None:
+        if resumable and self.cells[board.ENDS_AT] and self._timer is None:
             wait = max(0.1, self.time_left() - self._assignment.warn_before)
             if sys.platform == "win32":
-                self._timer = threading.Timer(wait, signal.raise_signal, [signal.SIGTERM])
+                self._timer = threading.Timer(wait, signal.raise_signal, [signal.SIGBREAK])
             else:
                 self._timer = threading.Timer(wait, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR2])
             self._timer.daemon = True
@@ -397,16 +401,19 @@ def log_size(path: str) -> int:
         return 0
 
 
-def spawned(_: str) -> None:
-    assignment = Assignment(*json.loads(sys.stdin.read()))
+def spawned(argument: str) -> None:
+    cells = runner.settle_in(descriptors := inside.inherited(argument))
+    socket.socket(fileno=descriptors.service).close()
+    with socket.socket(fileno=descriptors.calls) as calls, calls.makefile("rb") as stream:
+        assignment = Assignment(*json.load(stream))
     del sys.argv[1:]
     try:
-        call = running.process_call = _Recorded(assignment)
+        call = running.process_call = _Recorded(assignment, cells)
         pickling.namespace = call.namespace
         file_reads.start()
-        for number in WARNINGS:
+        for number in signals.WARNINGS:
             signal.signal(number, call.hear_warning)
-        default_signals_in_children(WARNINGS)
+        interrupts.default_signals_in_children(signals.WARNINGS)
         call.run()
     except OSError as error:
         layout.log_line(f"cannot write to {assignment.job}: {error}")

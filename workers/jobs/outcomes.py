@@ -6,6 +6,7 @@ from typing import Any
 
 import msgpack
 
+from workers.errors import CallTimeout
 from workers.serialize import failures
 from workers.store import values
 from workers.store.records import Writer
@@ -30,6 +31,10 @@ def loads_value(body: bytes, what: str) -> Any:
         return pickle.loads(body)
     except Exception as error:
         raise failures.payload_error(what, "loaded", error) from error
+
+
+def timeout_error(seconds: float, place: str) -> CallTimeout:
+    return CallTimeout(f"The call ran past its timeout of {seconds:g} s on {place}, and was stopped.")
 
 
 def dumps_error(error: BaseException, place: str) -> tuple[str, bytes]:

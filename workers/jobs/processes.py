@@ -18,16 +18,6 @@ def is_alive(process: Sequence[Any]) -> bool | None:
     return _birth(pid) == birth if host == socket.gethostname() else None
 
 
-def peak_memory(*, own: bool = True) -> int | None:
-    """In bytes: of this process or of any child that has ended, whichever is larger."""
-    if sys.platform == "win32":
-        return None
-    import resource
-
-    whose = [resource.RUSAGE_CHILDREN, *([resource.RUSAGE_SELF] if own else [])]
-    return max(resource.getrusage(who).ru_maxrss for who in whose) * (1 if sys.platform == "darwin" else 1024)
-
-
 def _birth(pid: int) -> str | None:
     """None if there is no such process. On Linux it differs for a later one with the same number."""
     try:

@@ -15,7 +15,7 @@ from managers.base import ClusterManager, PathLike, whole_number
 from managers.batch import BatchManager
 from workers.client.options import Duration, time_limit, with_hints
 from workers.errors import WorkersError
-from workers.jobs import advice, layout, processes, renewing, storing, submitting, work
+from workers.jobs import advice, layout, renewing, storing, submitting, work
 from workers.jobs.evidence import Evidence
 from workers.jobs.history import JobHistory
 from workers.jobs.job import Job
@@ -34,7 +34,7 @@ from workers.store.reuse import Choices, Stale
 from workers.threads import in_background
 from workers.worker.batches import MapSpec
 from workers.worker.seeds import checked_seed
-from workers.worker.system import family
+from workers.worker.system import family, inside
 
 if TYPE_CHECKING:
     from numpy.random import SeedSequence
@@ -60,11 +60,11 @@ def all_items(iterables: Sequence[Iterable[Any]]) -> list[Arguments]:
         most, memory = _MOST_FROM_ITERATORS, min(_MOST_MEMORY, (family.memory_limit() or sys.maxsize) // 3)
         why = f"from an iterator at most {most:,}, in {size(memory)} of memory. If yours ends, pass a list"
     items: list[Arguments] = []
-    before = processes.peak_memory() or 0
+    before = inside.peak_memory()
     try:
         while drawn := list(itertools.islice(rows, min(len(items) // 8 + 1, _LARGEST_DRAW))):
             items += [(args, {}) for args in drawn]
-            if len(items) > most or (processes.peak_memory() or 0) - before > memory:
+            if len(items) > most or inside.peak_memory() - before > memory:
                 raise _refusal(why)
     except MemoryError as error:
         count = len(items)
@@ -224,9 +224,9 @@ class Registry(Mapping[str, Job]):
         Iterators may also fill at most a third of a control group's memory limit. Pass a list if a larger one does
         end.
 
-        `timeout` is for each attempt. An overdue item is interrupted, and killed a second later; on Windows it is only
-        killed. The rest of its chunk goes on. A retry starts at once, from the item's checkpoint. `timeout` and
-        `retries` are fixed at the first submission.
+        `timeout` is for each attempt. An overdue item is interrupted, and killed a second later. The rest of its chunk
+        goes on. A retry starts at once, from the item's checkpoint. `timeout` and `retries` are fixed at the first
+        submission.
 
         On Slurm, a map that would exceed MaxArraySize or MaxSubmitJobs takes larger chunks, and says so. Allow for
         that in `time`. Under MaxSubmitJobs it counts its `successors`, and leaves a tenth of the room free for a job

@@ -43,7 +43,7 @@ class ItemStatus(NamedTuple):
     run_time: float | None = None
     """In seconds, over all the allocations whose work was kept."""
     peak_memory: int | None = None
-    """In bytes, of the process that ran it. Known once it has ended, except on Windows."""
+    """In bytes, of the process that ran it. Known once it has ended."""
 
 
 @dataclass(frozen=True)
@@ -212,7 +212,7 @@ class BaseJob(Future[Any]):
 
     @property
     def peak_memory(self) -> int | None:
-        """In bytes: the most that any process of a detached job had held by the end of an item."""
+        """In bytes: the most that a detached job's runner and a program that it ran held by the end of an item."""
         return self.status().peak_memory
 
     def counts(self) -> dict[JobState, int]:

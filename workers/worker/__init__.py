@@ -4,7 +4,7 @@
 spawned, as is everything on Windows. A supervisor dials all the coordinator's addresses at once (`connecting`). If none
 answers in 1.5 s it also listens, and prints where. `settings` and every `everywhere` are a runner's first calls.
 `posix` and `windows` have the same modules, and `system` chooses. `running`, `batches` and `seeds` also serve the
-driver and detached jobs.
+driver. A detached job's element supervises its runners with the same `process`, `board`, `watchdog` and `deaths`.
 
 The two share a few numbers in memory, the `board`. The runner writes which call and item it is at, and its deadline. So
 timeouts (`watchdog`), crash blame and the attribution of output cost no messages, and work while the GIL is held.

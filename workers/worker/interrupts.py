@@ -45,12 +45,12 @@ def default_signals_in_children(numbers: Collection[signal.Signals]) -> None:
 
 def install_handler(call: Running) -> Callable[[], object]:
     """Returns the function that puts the interrupt handler back, in case a call has replaced it."""
-    reinstall = functools.partial(set_signal_handler, int(signal.SIGINT), functools.partial(_on_interrupt, call))
+    reinstall = functools.partial(set_signal_handler, int(signal.SIGINT), functools.partial(on_interrupt, call))
     reinstall()
     return reinstall
 
 
-def _on_interrupt(call: Running, number: int, frame: FrameType | None) -> None:
+def on_interrupt(call: Running, number: int, frame: FrameType | None) -> None:
     cells = call.cells
     reason, cells[board.SIGNAL_REASON] = cells[board.SIGNAL_REASON], 0
     if not cells[board.ARMED]:

@@ -115,10 +115,7 @@ def spawned(descriptors: str) -> NoReturn:
 def main(descriptors: inside.Descriptors) -> NoReturn:
     code = 1
     try:
-        cells = inside.take(descriptors)
-        _empty_the_input()
-        _report_crashes()
-        gauges.allow_dumps(descriptors)
+        cells = settle_in(descriptors)
         cpython.forget_exit_handlers()  # they are the supervisor's
         runner = _Runner(descriptors, cells)
         with contextlib.suppress(_Spent):
@@ -129,6 +126,15 @@ def main(descriptors: inside.Descriptors) -> NoReturn:
         traceback.print_exc()
     finally:
         os._exit(code)
+
+
+def settle_in(descriptors: inside.Descriptors) -> Cells:
+    """The first steps of every runner, a detached job's too. Returns the board."""
+    cells = inside.take(descriptors)
+    _empty_the_input()
+    _report_crashes()
+    gauges.allow_dumps(descriptors)
+    return cells
 
 
 def _report_crashes() -> None:

@@ -66,7 +66,7 @@ def _serve(endpoints: list[Endpoint], cookie: str, grant: Grant, sibling: int) -
     # On a Mac, Metal and other frameworks fail in a child that has not been through exec.
     can_fork = threading.active_count() == 1 and "PYTHONHASHSEED" in os.environ and sys.platform != "darwin"
     os.environ.setdefault("PYTHONHASHSEED", "0")  # started by hand: only a new Python hashes as the other workers do
-    first = process.RunnerProcess(board, output, runner.main if can_fork else None)
+    first = process.RunnerProcess(board, output, runner.main if can_fork else runner.__name__)
     supervisor = Supervisor(grant, board, output, first)
 
     async def live() -> None:

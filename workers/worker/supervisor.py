@@ -23,7 +23,7 @@ from workers.worker.connecting import Rejoiner
 from workers.worker.deaths import Deaths, Exit
 from workers.worker.environment import Grant
 from workers.worker.system import capture, family, process, signals
-from workers.worker.watchdog import GRACE, Watchdog
+from workers.worker.watchdog import LiveWatchdog
 
 # What a supervisor must be able to tell a new coordinator, should its own die.
 
@@ -124,7 +124,7 @@ class Supervisor:
 
     async def _attach(self) -> None:
         runner = self.runner
-        self._watchdog = Watchdog(self._board, runner, self._report)
+        self._watchdog = LiveWatchdog(self._board, runner, self._report)
         self._exit = self._loop.run_in_executor(self._waiter, runner.wait)
         self._forwarders = {runner.calls: self._forwarder(), runner.service: self._forwarder(after=runner.calls)}
         for lane, sock in ((CALLS, runner.calls), (SERVICE, runner.service)):
@@ -316,7 +316,7 @@ class Supervisor:
             cells[cell] = 0
         cells[board.SIGNAL_REASON] = 0
         cells[board.EPOCH] += 1
-        self.runner = process.RunnerProcess(self._board, self._capture)
+        self.runner = process.RunnerProcess(self._board, self._capture, "workers.worker.runner")
         await self._attach()
         self._report(*self._notes.died(int(cells[board.EPOCH]), ticket, item, fault, cause, ended.peak_memory))
         return True
@@ -334,9 +334,7 @@ class Supervisor:
     def _explain(self, ended: Exit) -> str:
         how = self._deaths.describe(ended)
         frozen, self._killed_as_frozen, self._stopped_since = self._killed_as_frozen, None, None
-        if reason := self._watchdog.killed_for:
-            how = f"ignored the interrupt for {GRACE[reason]:g} s, and was killed{self._watchdog.killed_at}"
-        return f"its runner {frozen or how}"
+        return f"its runner {frozen or self._watchdog.account_of_kill or how}"
 
     async def _await_exit_handlers(self) -> None:
         """Returns when the runner has ended."""

@@ -1,6 +1,6 @@
-"""Watches the board while the runner is busy: stops what runs too long, and takes back what waits behind it.
+"""Watches the board while a runner is busy, and stops what runs too long. Workers and detached jobs both do that.
 
-It also takes the supervisor's samples, and the stack of a runner that does not answer.
+A live worker's watchdog also takes back what waits behind a slow call. The supervisor's samples are taken here too.
 """
 
 import asyncio
@@ -29,16 +29,73 @@ def runner_stack(shared: process.SharedBoard, runner: process.RunnerProcess) -> 
     return stacks.in_dump(gauges.dump(shared, runner.pid))
 
 
-def whereabouts(frames: list[stacks.Frame]) -> str:
+def _whereabouts(frames: list[stacks.Frame]) -> str:
     """For the end of a sentence."""
     places = [f"{file}:{line} in {function}" for file, line, function in frames[:4]]
     return f" at {', called from '.join(places)}" if places else ""
 
 
-# The watchdog
+# Stopping a call: first an interrupt, and then the kill of its runner.
 
-GRACE = {board.FOR_TIMEOUT: 1.0, board.FOR_USER: 5.0}
+_GRACE = {board.FOR_TIMEOUT: 1.0, board.FOR_USER: 5.0}
 """Seconds from the interrupt to the kill."""
+
+
+class _Stopping(NamedTuple):
+    ticket: float
+    item: float
+    reason: int
+    kill_at: float
+
+
+class Watchdog:
+    """Of one runner. It acts only in `check`, which its owner calls several times a second."""
+
+    def __init__(self, shared: process.SharedBoard, runner: process.RunnerProcess) -> None:
+        self._board, self._cells = shared, shared.cells
+        self._runner = runner
+        self._stopping: _Stopping | None = None
+        self.killed_for = 0
+        self.account_of_kill = ""
+        """Completes the sentence "The runner ...", with where the call then was."""
+
+    def check(self) -> None:
+        cells, now = self._cells, time.monotonic()
+        position = cells[STARTED], cells[ITEM]
+        if self._stopping is not None:
+            self._follow_up(self._stopping, position, now)
+        elif 0 < cells[DEADLINE] <= now and position == (cells[STARTED], cells[ITEM]):
+            self._stop(board.FOR_TIMEOUT)
+
+    def _stop(self, reason: int) -> None:
+        cells = self._cells
+        self._stopping = _Stopping(cells[CLAIMED], cells[ITEM], reason, time.monotonic() + _GRACE[reason])
+        self._before_interrupt(reason)
+        self._signal(reason)
+
+    def _before_interrupt(self, reason: int) -> None:
+        """The call has been chosen, and does not know it yet."""
+
+    def _signal(self, reason: int) -> None:
+        cells = self._cells
+        cells[board.SIGNAL_TICKET], cells[board.SIGNAL_ITEM] = cells[CLAIMED], cells[ITEM]
+        cells[board.SIGNAL_REASON] = reason
+        self._runner.interrupt()
+
+    def _follow_up(self, stopping: _Stopping, position: tuple[float, float], now: float) -> None:
+        if position != (stopping.ticket, stopping.item) or not self._cells[ARMED]:
+            self._stopping = None
+        elif now >= stopping.kill_at and not self.killed_for:
+            self.killed_for = stopping.reason
+            where = _whereabouts(runner_stack(self._board, self._runner))
+            self.account_of_kill = f"ignored the interrupt for {_GRACE[stopping.reason]:g} s, and was killed{where}"
+            self._runner.kill()
+        elif self._cells[board.SIGNAL_REASON] == board.ASK_AGAIN:
+            self._signal(stopping.reason)
+
+
+# A live worker's watchdog, which polls on the supervisor's loop.
+
 _FAST_POLL, _SLOW_POLL = 0.01, 0.25
 _STORE_DELAY = 0.001
 """Seconds from raising EPOCH to reading what the runner has claimed. The delay stands in for a memory fence.
@@ -55,23 +112,14 @@ Windows documents `FlushProcessWriteBuffers` only for the threads of its caller.
 """
 
 
-class _Stopping(NamedTuple):
-    ticket: float
-    item: float
-    reason: int
-    kill_at: float
-
-
-class Watchdog:
+class LiveWatchdog(Watchdog):
     def __init__(self, shared: process.SharedBoard, runner: process.RunnerProcess, report: Callable[..., None]) -> None:
-        self._board, self._cells = shared, shared.cells
-        self._runner = runner
+        super().__init__(shared, runner)
         self._report = report
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._last_position = (0.0, 0.0)
         self._overran = 0.0
-        self._stopping: _Stopping | None = None
         self._retired = False
         self.spent: asyncio.Future[None] = self._loop.create_future()
         """Done when the runner has begun to make way for a fresh one."""
@@ -79,9 +127,6 @@ class Watchdog:
         """Bytes of calls sent to the runner."""
         self.alert = False
         """Whether the next poll is due soon. If not, call `wake` on any sign of activity."""
-        self.killed_for = 0
-        self.killed_at = ""
-        """Where the call then was."""
         self.moved_at = 0.0
         """When the runner was first seen at its present item."""
         self.peak_memory = 0
@@ -143,19 +188,9 @@ class Watchdog:
             if then is not None:
                 then()
 
-    def _signal(self, reason: int) -> None:
-        cells = self._cells
-        cells[board.SIGNAL_TICKET], cells[board.SIGNAL_ITEM] = cells[CLAIMED], cells[ITEM]
-        cells[board.SIGNAL_REASON] = reason
-        self._runner.interrupt()
-
-    def _stop(self, reason: int) -> None:
-        cells = self._cells
-        kill_at = time.monotonic() + GRACE[reason]
-        self._stopping = _Stopping(cells[CLAIMED], cells[ITEM], reason, kill_at)
+    def _before_interrupt(self, reason: int) -> None:
         if reason == board.FOR_TIMEOUT:
             self.take_back()
-        self._signal(reason)
         self.wake()
 
     def _poll_after(self, delay: float) -> None:
@@ -171,13 +206,13 @@ class Watchdog:
         if cells[board.SPENT_AT]:
             self.retire()
             self.spent.set_result(None)
-        elif self._stopping is not None:
-            self._follow_up(self._stopping, position, now)
-        elif 0 < deadline <= now and position == (cells[STARTED], cells[ITEM]):
-            self._stop(board.FOR_TIMEOUT)
-        elif 0 < overrun_at <= now and cells[ARMED] and self._overran != position[0]:
-            self._overran = position[0]
-            self.take_back()
+        else:
+            self.check()
+            if self.killed_for:
+                self.retire()
+            elif self._stopping is None and 0 < overrun_at <= now and cells[ARMED] and self._overran != position[0]:
+                self._overran = position[0]
+                self.take_back()
 
         if now >= self._weighed_at + _SLOW_POLL / 2 and now >= cells[board.BEGAN_AT] + _FAST_POLL and self.busy:
             self._weighed_at, self.peak_memory = now, max(self.peak_memory, gauges.usage(self._runner)[1])
@@ -189,14 +224,3 @@ class Watchdog:
             self._poll_after(min([_SLOW_POLL, *(moment - now for moment in (deadline, overrun_at) if moment > now)]))
         else:
             self._timer, self.alert = None, False
-
-    def _follow_up(self, stopping: _Stopping, position: tuple[float, float], now: float) -> None:
-        if position != (stopping.ticket, stopping.item) or not self._cells[ARMED]:
-            self._stopping = None
-        elif now >= stopping.kill_at:
-            self.killed_for = stopping.reason
-            self.killed_at = whereabouts(runner_stack(self._board, self._runner))
-            self._runner.kill()
-            self.retire()
-        elif self._cells[board.SIGNAL_REASON] == board.ASK_AGAIN:
-            self._signal(stopping.reason)

@@ -33,3 +33,4 @@ def test_an_item_that_hangs_times_out(tmp_path):
     job = Registry(tmp_path / "jobs").map(LocalManager(1), time.sleep, [300, 0], chunk_size=2, timeout=1)
     job.wait(100)
     assert job.results() == {1: None} and "CallTimeout" in job.errors()[0]
+    assert "ignored the interrupt" not in job.logs()

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 _PR_SET_CHILD_SUBREAPER = 36
 _libc: Any = None
+is_adopting = False
+"""Whether `adopt_orphans` has taken effect."""
 
 
 class Member(NamedTuple):
@@ -34,8 +36,8 @@ def prepare() -> None:
 
 def adopt_orphans() -> None:
     """A process that leaves the runner's group and loses its parent becomes this one's child, and so is still found."""
-    if _libc is not None:
-        _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    global is_adopting
+    is_adopting = _libc is not None and _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
 
 
 def flush_c_streams() -> None:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from workers.worker import board
 
+_ABSENT = -1
 _largest_child = 0
 
 
@@ -23,10 +24,15 @@ class Descriptors(NamedTuple):
     service: int
     board: int
     lifeline: int
-    stdout_read: int
-    stderr_read: int
-    stdout: int
-    stderr: int
+    stdout_read: int = _ABSENT
+    stderr_read: int = _ABSENT
+    stdout: int = _ABSENT
+    stderr: int = _ABSENT
+
+    @property
+    def present(self) -> list[int]:
+        """The last four are absent if the runner's output is not captured."""
+        return [descriptor for descriptor in self if descriptor != _ABSENT]
 
 
 def inherited(argument: str) -> Descriptors:
@@ -34,10 +40,11 @@ def inherited(argument: str) -> Descriptors:
 
 
 def take(descriptors: Descriptors) -> board.Cells:
-    """Output goes to the supervisor from here on, and no child inherits the rest."""
-    os.dup2(descriptors.stdout, 1)
-    os.dup2(descriptors.stderr, 2)
-    for descriptor in descriptors:
+    """Captured output goes to the supervisor from here on, and no child inherits the rest."""
+    if descriptors.stdout != _ABSENT:
+        os.dup2(descriptors.stdout, 1)
+        os.dup2(descriptors.stderr, 2)
+    for descriptor in descriptors.present:
         os.set_inheritable(descriptor, False)
     if sys.platform != "linux":
         threading.Thread(target=_end_with, args=(descriptors.lifeline,), name="workers-lifeline", daemon=True).start()

@@ -38,12 +38,21 @@ class SharedBoard:
 
 
 class RunnerProcess:
-    """Runs in a process group of its own, which dies with the supervisor however that ends."""
+    """Its process group dies with the supervisor, however that ends."""
 
     def __init__(
-        self, shared: SharedBoard, capture: Capture, main: Callable[[Descriptors], object] | None = None
+        self,
+        shared: SharedBoard,
+        capture: Capture | None,
+        main: Callable[[Descriptors], object] | str,
+        *,
+        shares_group: bool = False,
     ) -> None:
-        """Given the runner's `main`, it is forked. Otherwise it is a new Python."""
+        """Given a function as `main`, it is forked. Given a module's name, it is a new Python that calls `spawned`.
+
+        Without `capture` it writes where this process does. With `shares_group`, a signal to this process's group
+        reaches it too. That is granted only to the group's leader, since nobody else's group may be killed.
+        """
         self.started_at = time.monotonic()
         self.calls, far_calls = socket.socketpair()
         self.service, far_service = socket.socketpair()
@@ -52,19 +61,21 @@ class RunnerProcess:
         # The runner's ends stay open here too: a write to a dead runner would otherwise fail, and its last
         # results, still unread, would be lost with the socket.
         self._far_ends = (far_calls, far_service)
-        lifeline, self._lifeline = os.pipe()
+        self._lifeline = _Lifeline()
         self._killed = False
+        self._has_own_group = not shares_group or os.getpgrp() != os.getpid()
+        pipes = [*capture.read_ends, *capture.write_ends] if capture else []
         descriptors = Descriptors(
-            far_calls.fileno(),
-            far_service.fileno(),
-            shared.descriptor,
-            lifeline,
-            *capture.read_ends,
-            *capture.write_ends,
+            far_calls.fileno(), far_service.fileno(), shared.descriptor, self._lifeline.read_end, *pipes
         )
-        self.pid = self._fork(main, descriptors) if main else _spawn(descriptors)
-        _kill_group_on_close(lifeline, self.pid)
-        os.close(lifeline)
+        self.pid = self._spawn(main, descriptors) if isinstance(main, str) else self._fork(main, descriptors)
+        self._lifeline.aim_at(self.pid if self._has_own_group else os.getpid())
+
+    def _spawn(self, module: str, descriptors: Descriptors) -> int:
+        for descriptor in descriptors.present:
+            os.set_inheritable(descriptor, True)
+        argv = [sys.executable, *python_arguments(module, ",".join(map(str, descriptors)))]
+        return os.posix_spawn(sys.executable, argv, os.environ, setpgroup=0 if self._has_own_group else os.getpid())
 
     def _fork(self, main: Callable[[Descriptors], object], descriptors: Descriptors) -> int:
         sys.stdout.flush()
@@ -75,29 +86,32 @@ class RunnerProcess:
         try:
             self.calls.close()
             self.service.close()
-            os.close(self._lifeline)
+            os.close(self._lifeline.write_end)
             main(descriptors)
         finally:
             os._exit(1)
 
     def interrupt(self) -> None:
+        self.pass_on(signal.SIGINT)
+
+    def pass_on(self, number: int) -> None:
+        """A signal that this process has received."""
         with contextlib.suppress(ProcessLookupError):
-            os.kill(self.pid, signal.SIGINT)
+            os.kill(self.pid, number)
 
     def kill(self) -> None:
         """The runner and all that it started."""
         if self._killed:
             return
         self._killed = True
-        if sys.platform != "linux":  # only Linux hands this process the orphans, so elsewhere it must look first
-            family.kill_descendants(os.getpid(), since=self.started_at - 1)
+        if not family.is_adopting:  # its children can be found only while it lives
+            family.kill_descendants(self.pid, since=self.started_at - 1)
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
+            (os.killpg if self._has_own_group else os.kill)(self.pid, signal.SIGKILL)
         with contextlib.suppress(ChildProcessError):
-            if sys.platform == "linux":  # raises if there are no children, and so no strays to look for
-                os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            if sys.platform == "linux" and family.is_adopting:
+                os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # raises if there are no strays to find
                 family.kill_descendants(os.getpid(), since=self.started_at)
-        os.close(self._lifeline)
 
     def wait(self) -> Exit:
         """Blocks. Reaps adopted orphans on the way."""
@@ -107,20 +121,29 @@ class RunnerProcess:
                 return Exit(os.waitstatus_to_exitcode(status), peak_bytes(usage.ru_maxrss))
 
     def close(self) -> None:
+        """Once it has ended."""
+        self._lifeline.close()
         for sock in self._far_ends:
             sock.close()
 
 
-def _spawn(descriptors: Descriptors) -> int:
-    for descriptor in descriptors:
-        os.set_inheritable(descriptor, True)
-    argv = [sys.executable, *python_arguments("workers.worker.runner", ",".join(map(str, descriptors)))]
-    return os.posix_spawn(sys.executable, argv, os.environ, setpgroup=0)
+class _Lifeline:
+    """A pipe that nobody writes to. When its write end closes, the kernel kills a group, whatever that is doing."""
 
+    def __init__(self) -> None:
+        self.read_end, self.write_end = os.pipe()
+        self._is_open = True
 
-def _kill_group_on_close(read_end: int, group: int) -> None:
-    """The kernel signals the group when the pipe's other end closes, even if the runner is stuck with the GIL."""
-    if sys.platform == "linux":  # elsewhere the signal can only be SIGIO, which a Mac ignores: see `inside.take`
-        fcntl.fcntl(read_end, fcntl.F_SETOWN, -group)
-        fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
+    def aim_at(self, group: int) -> None:
+        if sys.platform == "linux":  # elsewhere the signal can only be SIGIO, which a Mac ignores: see `inside.take`
+            fcntl.fcntl(self.read_end, fcntl.F_SETOWN, -group)
+            fcntl.fcntl(self.read_end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(self.read_end, fcntl.F_SETFL, os.O_ASYNC)
+
+    def close(self) -> None:
+        """Kills nothing. The group may be this process's own, and a fork of the runner may still hold the pipe."""
+        if self._is_open:
+            self._is_open = False
+            fcntl.fcntl(self.read_end, fcntl.F_SETFL, 0)
+            os.close(self.read_end)
+            os.close(self.write_end)

@@ -20,17 +20,19 @@ from workers.worker.windows import family, kernel
 class Descriptors(NamedTuple):
     board: int
     """The number in the board's name. The others are handles."""
-    interrupt: int
-    stdout_read: int
-    stderr_read: int
     calls: int
     service: int
+    interrupt: int
+    stdout_read: int = 0
+    stderr_read: int = 0
+    """These two are 0 if the runner's output is not captured."""
 
 
 def inherited(argument: str) -> Descriptors:
     """Sockets are not reliably inherited here, so the supervisor shares them, a line each on standard input."""
     sockets = [socket.fromshare(bytes.fromhex(line)).detach() for line in sys.stdin]
-    return Descriptors(*map(int, argument.split(",")), *sockets)
+    number, *handles = map(int, argument.split(","))
+    return Descriptors(number, *sockets, *handles)
 
 
 def map_board(number: int) -> board.Cells:
@@ -38,8 +40,8 @@ def map_board(number: int) -> board.Cells:
 
 
 def take(descriptors: Descriptors) -> board.Cells:
-    """No child inherits them. Output has gone to the supervisor from the start."""
-    for handle in descriptors[1:]:
+    """No child inherits them. Captured output has gone to the supervisor from the start."""
+    for handle in filter(None, descriptors[1:]):
         os.set_handle_inheritable(handle, False)
     kernel.crash_without_a_window()
     family.own_job()

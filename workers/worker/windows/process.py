@@ -31,9 +31,17 @@ class RunnerProcess:
     """Runs in a job object of its own, which dies with the supervisor however that ends."""
 
     def __init__(
-        self, shared: SharedBoard, capture: Capture, main: Callable[[Descriptors], object] | None = None
+        self,
+        shared: SharedBoard,
+        capture: Capture | None,
+        main: Callable[[Descriptors], object] | str,
+        *,
+        shares_group: bool = False,
     ) -> None:
-        """It is always a new Python: nothing could fork to call `main`."""
+        """It is always a new Python, which calls `spawned` in the module `main`: nothing could fork to call a function.
+
+        Without `capture` it writes where this process does. With `shares_group`, it hears the same console events.
+        """
         self.calls, far_calls = _socket_pair()
         self.service, far_service = _socket_pair()
         # The runner's ends stay open here too: its death would otherwise reset the connections, and its last
@@ -41,7 +49,8 @@ class RunnerProcess:
         self._far_ends = (far_calls, far_service)
         self._interrupt = kernel.new_event()
         self.job = kernel.JobObject()
-        self._child = _spawn(shared, [self._interrupt, *capture.read_ends], capture)
+        module = main if isinstance(main, str) else main.__module__
+        self._child = _spawn(module, shared, self._interrupt, capture, shares_group=shares_group)
         self.pid = self._child.pid
         assert self._child.stdin
         with contextlib.suppress(OSError), self._child.stdin as pipe:  # if it has ended already, `wait` says how
@@ -51,6 +60,9 @@ class RunnerProcess:
     def interrupt(self) -> None:
         if self._interrupt:
             kernel.set_event(self._interrupt)
+
+    def pass_on(self, number: int) -> None:
+        """The whole console has heard it already."""
 
     def kill(self) -> None:
         """The runner and all that it started."""
@@ -62,6 +74,7 @@ class RunnerProcess:
         return Exit(self._child.wait(), kernel.peak_memory_of(kernel.handle_of(self._child)))
 
     def close(self) -> None:
+        """Once it has ended."""
         for sock in self._far_ends:
             sock.close()
         if self._interrupt:
@@ -85,16 +98,19 @@ def _socket_pair() -> tuple[socket.socket, socket.socket]:
     return pair
 
 
-def _spawn(shared: SharedBoard, handles: list[int], capture: Capture) -> "subprocess.Popen[bytes]":
+def _spawn(
+    module: str, shared: SharedBoard, interrupt: int, capture: Capture | None, *, shares_group: bool
+) -> "subprocess.Popen[bytes]":
+    handles = [interrupt, *(capture.read_ends if capture else ())]
     for handle in handles:
         os.set_handle_inheritable(handle, True)
-    stdout, stderr = capture.write_descriptors
+    stdout, stderr = capture.write_descriptors if capture else (None, None)
     return start_python(
-        "workers.worker.runner",
+        module,
         ",".join(map(str, [shared.number, *handles])),
         stdin=subprocess.PIPE,
         stdout=stdout,
         stderr=stderr,
         startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles}),
-        creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,  # Ctrl-C in the console is for the supervisor
+        creationflags=0 if shares_group else subprocess.CREATE_NEW_PROCESS_GROUP,  # Ctrl-C is for the supervisor
     )
