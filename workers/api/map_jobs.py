@@ -6,14 +6,12 @@ from typing import Any
 
 from workers.api.where import Where, resolve
 from workers.client.packing import holds_futures, is_future, with_values
-from workers.maps import files
 from workers.maps.feed import Feed
 from workers.maps.job import BaseJob
 from workers.maps.live_job import LiveJob, MapCall
 from workers.maps.mapping import Keeping, Policy
+from workers.maps.spec import check_files, checked_spec
 from workers.serialize.clones import copied, holds_its_items
-from workers.worker.batches import MapSpec
-from workers.worker.seeds import checked_seed
 
 _MOST_ITEMS = 10_000_000
 
@@ -31,11 +29,7 @@ def start_job(
     waits: bool = False,
 ) -> BaseJob:
     """`waits` if the caller does nothing else until the job has ended."""
-    if not callable(f):
-        raise TypeError(f"The first argument must be the function to map, not {f!r}.")
-    if not iterables:
-        raise TypeError("A map needs at least one iterable after the function.")
-    spec = files.with_folders(MapSpec(f, len(iterables) > 1, checked_seed(seed), None, True), folder)
+    spec = checked_spec(f, iterables, seed, folder)
     call = MapCall(*resolve(pool), spec, policy, keeping)
     columns = iterables if waits else tuple(map(_as_it_is_now, iterables))
     futures = [one for column in filter(holds_futures, columns) for one in _futures_in(column)]
@@ -44,7 +38,7 @@ def start_job(
         columns = tuple(one if holds_its_items(one) or is_future(one) else _first(one, count) for one in columns)
 
     def checked_items() -> Sequence[Any]:
-        files.check(spec, items := all_items(columns), is_stored=keeping is not None)
+        check_files(spec, items := all_items(columns), is_stored=keeping is not None)
         return items
 
     if keeping is not None and keeping.name is not None:

@@ -14,11 +14,9 @@ from workers.client.options import Duration, checked_name, seconds, time_limit, 
 from workers.client.packing import name_of, with_values
 from workers.errors import WorkerLost
 from workers.maps.feed import Feed, Finished
-from workers.maps.files import with_files
 from workers.maps.mapping import Keeping, Mapping, PackedMap, Policy
+from workers.maps.spec import check_files_ahead, checked_spec
 from workers.observe.progress import progress_bar
-from workers.worker.batches import MapSpec
-from workers.worker.seeds import checked_seed
 
 if TYPE_CHECKING:
     from workers.maps.job import BaseJob
@@ -279,15 +277,6 @@ def _keeping(journal: Any, key: Any, name: str | None, stale: object, ignore: ob
     return Keeping(journal, key, None if name is None else checked_name(name), Choices.checked(stale, ignore))
 
 
-def _work(
-    f: Callable[..., Any], iterables: tuple[Iterable[Any], ...], seed: Any, *, keep_going: bool, op: Any = None
-) -> tuple[MapSpec, Feed]:
-    if not callable(f):
-        raise TypeError(f"The first argument must be the function to map, not {f!r}.")
-    feed = Feed(tuple(map(with_values, iterables)))
-    return MapSpec(f, feed.star, checked_seed(seed), op, keep_going), feed
-
-
 def _is_exception_type(value: object) -> bool:
     return isinstance(value, type) and issubclass(value, BaseException)
 
@@ -310,8 +299,9 @@ class _Run:
         waits: bool = True,
     ) -> None:
         keep_going = op is None and (policy.retries > 0 or policy.on_error is not None)
-        self._spec, feed = _work(f, iterables, seed, keep_going=keep_going, op=op)
-        self._spec = with_files(self._spec, folder, feed, is_stored=keeping is not None, is_lazy=not waits)
+        self._spec = checked_spec(f, iterables, seed, folder, reducer=op, keep_going=keep_going)
+        feed = Feed(tuple(map(with_values, iterables)))
+        check_files_ahead(self._spec, feed, is_stored=keeping is not None, is_lazy=not waits)
         client, target = resolve(pool)
         self._recall = recall = keeping and keeping.recall(client, target, self._spec)  # before pickling draws on it
         self._mapping = Mapping(client, target, self._spec, feed, policy, PackedMap(client, self._spec, waits=waits))

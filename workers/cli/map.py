@@ -38,7 +38,7 @@ from workers.files.fields import BUILT_IN, Field, Row, Template, Word
 from workers.files.file import File
 from workers.files.folders import Folders
 from workers.files.item_folders import OUTPUTS
-from workers.maps import files
+from workers.maps.spec import check_files
 from workers.observe.progress import progress_bar
 from workers.observe.text import counted, printable
 from workers.worker.batches import MapSpec
@@ -112,7 +112,7 @@ def run(arguments: argparse.Namespace) -> int:
     folders = None if arguments.folder is None else Folders(arguments.folder)
     for file in command.files:
         file.identity()
-    files.check(MapSpec(command, False, None, None, True, folders), items, is_stored=arguments.journal is not None)
+    check_files(MapSpec(command, False, None, None, True, folders), items, is_stored=arguments.journal is not None)
     if not items:
         raise ValueError("There are no values to run it on.")
     journal = arguments.journal or tempfile.mkdtemp(prefix="workers-map-")

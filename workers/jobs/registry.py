@@ -21,8 +21,8 @@ from workers.jobs.history import JobHistory
 from workers.jobs.job import Job
 from workers.jobs.store import Look, RegistryAccess
 from workers.jobs.work import Arguments, JobWork
-from workers.maps import files as map_files
 from workers.maps.job import UNFINISHED, JobStatus
+from workers.maps.spec import check_files, checked_spec
 from workers.observe.notices import flush_notices
 from workers.observe.text import listed, size
 from workers.protocol.calls import MAX_REQUEUES
@@ -32,8 +32,6 @@ from workers.store import keys
 from workers.store.former.comparing import digest_of_arguments
 from workers.store.reuse import Choices, Stale
 from workers.threads import in_background
-from workers.worker.batches import MapSpec
-from workers.worker.seeds import checked_seed
 from workers.worker.system import family, inside
 
 if TYPE_CHECKING:
@@ -232,8 +230,8 @@ class Registry(Mapping[str, Job]):
         that in `time`. Under MaxSubmitJobs it counts its `successors`, and leaves a tenth of the room free for a job
         that collects the results. With no room at all, or over another scheduler's limit, it raises LaunchError.
         """
-        if not iterables:
-            raise TypeError("A map needs at least one iterable after the function.")
+        title = _title(f)
+        spec = checked_spec(f, iterables, seed, folder)._replace(star=True)
         if needs is not None:
             raise ValueError(
                 "All items of a detached map have the resources of its manager, so it takes no needs=. Submit a map for"
@@ -241,11 +239,11 @@ class Registry(Mapping[str, Job]):
             )
         chunk_size = whole_number("chunk_size", chunk_size, least=1)
         max_running = whole_number("max_running", max_running, least=1)
-        title, seed, timeout = _title(f), checked_seed(seed), time_limit(timeout)
+        timeout = time_limit(timeout)
         retries = whole_number("retries", retries, least=0) or 0
-        spec, items = map_files.with_folders(MapSpec(f, True, seed, None, True), folder), all_items(iterables)
-        map_files.check(spec, [args for args, _ in items], is_stored=True)
-        mapped = JobWork("map", f, items, title, seed, timeout=timeout, retries=retries, folders=spec.folders)
+        items = all_items(iterables)
+        check_files(spec, [args for args, _ in items], is_stored=True)
+        mapped = JobWork("map", f, items, title, spec.seed, timeout=timeout, retries=retries, folders=spec.folders)
         return self._add(
             manager, mapped, name, after, successors, Choices.checked(stale, ignore), chunk_size, max_running
         )

@@ -43,8 +43,6 @@ def in_runs(
 
 class Feed:
     def __init__(self, iterables: tuple[Iterable[Any], ...]) -> None:
-        if not iterables:
-            raise TypeError("A map needs at least one iterable after the function.")
         self.star = len(iterables) > 1
         self.total = _shortest(iterables)
         self.drawn = 0
