@@ -15,7 +15,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Self, get_args
+from typing import Any, Literal, NamedTuple, Self, TypeVar, get_args
 
 from workers.client.future import Future, call_back
 from workers.client.options import Duration, wait_limit
@@ -169,6 +169,7 @@ class ProgressDisplay:
 # The job
 
 Code = Literal["stored", "current"]
+T = TypeVar("T")
 
 
 class JobCancelled(WorkersError, concurrent.futures.CancelledError):
@@ -392,12 +393,17 @@ class BaseJob(Future[Any]):
             self._await_news(left)
 
     def _wait_for_the_end(self, timeout: Duration | None, progress: bool | str) -> None:
-        limit = wait_limit(timeout)
-        with contextlib.closing(ProgressDisplay(progress or self._progress)) as display:
+        self._watch(wait_limit(timeout), progress or self._progress, lambda: None)
+
+    def _watch(self, limit: float | None, progress: bool | str, after_each_look: Callable[[], T]) -> T:
+        """Until it has ended. Returns what `after_each_look` gave last. Raises TimeoutError."""
+        with contextlib.closing(ProgressDisplay(progress)) as display:
             for counts in self._looks(math.inf if limit is None else limit):
                 display.show(self.name, counts)
+                last = after_each_look()
         if (state := state_of(counts)) in UNFINISHED:
             raise TimeoutError(f"The job {self.name!r} is still {state} after {limit:g} s.")
+        return last
 
     def _index(self, item: int, count: int | None = None) -> int:
         if not 0 <= operator.index(item) < (count := sum(self.counts().values()) if count is None else count):

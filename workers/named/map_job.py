@@ -1,8 +1,6 @@
 """A named map as a job: reading its store through the coordinator, and answering what that cannot decide."""
 
-import contextlib
 import functools
-import math
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -12,7 +10,7 @@ from workers.client.base import Client
 from workers.client.options import Duration, wait_limit
 from workers.client.packing import error_of, pack_value, unpack_value
 from workers.errors import PayloadError, WorkersError
-from workers.maps.job import UNFINISHED, Code, ProgressDisplay, state_of
+from workers.maps.job import Code
 from workers.maps.live_job import JobProgress, WorkersJob, message_of, state_after
 from workers.maps.mapping import Policy
 from workers.observe.notices import notify
@@ -173,13 +171,7 @@ class NamedJob(WorkersJob):
 
     def _follow_to_the_end(self, limit: float | None, progress: bool | str) -> bool:
         """False if there is more to wait for after all."""
-        with contextlib.closing(ProgressDisplay(progress)) as display:
-            for counts in self._looks(math.inf if limit is None else limit):
-                display.show(self.name, counts)
-                is_whole = self._load()
-        if (state := state_of(counts)) in UNFINISHED:
-            raise TimeoutError(f"The job {self.name!r} is still {state} after {limit:g} s.")
-        if not is_whole:
+        if not self._watch(limit, progress, self._load):
             return False
         now, obstacle = self._progress_so_far(), self._obstacle()
         if isinstance(obstacle, ItemsNeeded) and self._waits and self._hand_over is not None:
