@@ -10,7 +10,7 @@ from workers.jobs import layout
 from workers.jobs.folder import RegistryFolder
 from workers.jobs.history import JobHistory
 from workers.jobs.store import RegistryAccess
-from workers.jobs.work import JobWork, pickled_jobs
+from workers.jobs.work import JobWork, jobs_pickled
 from workers.protocol.codec import pack
 from workers.snapshot.cache import read
 from workers.snapshot.manifest import digest_of
@@ -36,15 +36,12 @@ class Evidence:
         """Raises ValueError for `include`."""
         included = {path: digest_of(read(origin) or b"") for path, origin in resolve(manager.include).data.items()}
         self.items = [(*args, dict(sorted(kwargs.items()))) if kwargs else args for args, kwargs in work.items]
-        token = pickled_jobs.set(held := set[tuple[str, str]]())
-        try:
+        with jobs_pickled(store.folder.root) as held:
             self.work = reuse.CurrentWork(
                 work.f, ItemSurroundings((), [manager.env], included), star=True, seed=work.seed, folders=work.folders
             )
             self.keys = b"".join(self.work.keys_in_parts(self.items, is_tolerant=True))
-        finally:
-            pickled_jobs.reset(token)
-        for name in sorted({*after, *(name for root, name in held if root == store.folder.root)}):
+        for name in sorted({*after, *held}):
             with contextlib.suppress(KeyError):
                 self.work.uses.depend_on(f"the job {name}", _version_of(store.archive.read(name)))
 
@@ -70,9 +67,7 @@ class StoredResults:
             self._read_code(folder, layout.code_folder(layout.job_folder(history.name), code_of), code_of, spec)
         self._code_of = {submission.number: submission.plan.code_of for submission in history.submissions}
         for submission in history.submissions:
-            runs = (run for element in submission.elements for run in element.runs.values())
-            facts = (pair for run in runs for pair in run.items() if pair[0].startswith(layout.TRACE))
-            traces = [(bytes.fromhex(name.removeprefix(layout.TRACE)), data) for name, data in facts]
+            traces = [(bytes.fromhex(id), data) for id, data in submission.facts_named(layout.TRACE)]
             outcomes = (one for element in submission.elements for one, _ in element.outcomes.values())
             done = [one for one in outcomes if one.state == "done" and self.key_of(Origin(submission.number, one.item))]
             self.origins += (origins := [Origin(submission.number, one.item) for one in done])

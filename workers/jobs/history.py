@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -90,6 +90,11 @@ class Submission:
         """Whether the files tell every item's state, so that the scheduler need not be asked."""
         return self.cancelled or all(len(element.outcomes) >= len(element.items) for element in self.elements)
 
+    def facts_named(self, prefix: str) -> Iterator[tuple[str, Any]]:
+        """Of all its runs, those whose names begin so. Each comes with the rest of its name."""
+        for run in (run for element in self.elements for run in element.runs.values()):
+            yield from ((name.removeprefix(prefix), fact) for name, fact in run.items() if name.startswith(prefix))
+
     def keeper_is_alive(self) -> bool | None:
         """None if it is on another host."""
         return processes.is_alive(self.keeper[0]["process"]) if self.keeper else False
@@ -113,6 +118,14 @@ class JobHistory:
     def home(self) -> str:
         """The folder of that generation."""
         return layout.code_folder(layout.job_folder(self.name), self.spec.generation)
+
+    @property
+    def latest_revision(self) -> int:
+        return max(spec.revision for spec in (self.first, *self.revised.values()))
+
+    def items_with_checkpoints(self, folder: RegistryFolder) -> set[int]:
+        names = (name.removesuffix(".records") for name in folder.names(f"{self.home}/checkpoints"))
+        return {int(name) for name in names if name.isdecimal()}
 
     def code(self, submission: Submission | None = None) -> CodeVersion:
         """That of a submission, by default the last."""

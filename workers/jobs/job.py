@@ -11,7 +11,7 @@ from workers.client.options import Duration, wait_limit
 from workers.jobs import advice, reading, submitting, transfers
 from workers.jobs.history import JobHistory
 from workers.jobs.store import Look, RegistryAccess
-from workers.jobs.work import pickled_jobs
+from workers.jobs.work import note_pickled
 from workers.maps.job import UNFINISHED, BaseJob, Code, JobStatus, ProgressDisplay
 from workers.observe.notices import flush_notices
 
@@ -33,7 +33,7 @@ class Job(BaseJob):
 
     def __reduce__(self) -> tuple[Any, ...]:  # type: ignore[override]
         """For another job to take its result. That one sees the folder itself, so no login goes along."""
-        pickled_jobs.get(set()).add((self._store.folder.root, self.name))
+        note_pickled(self._store.folder.root, self.name)
         return _reopen, (self._store.folder.root, self.name)
 
     def status(self) -> JobStatus:
@@ -94,7 +94,7 @@ class Job(BaseJob):
     def cancel(self) -> bool:
         """Stop what is queued or running, and return whether anything was. Results and checkpoints are kept."""
         look = self._store.look(self.name, max_age=0)
-        active = {number for (number, _), found in look.element_statuses.items() if found.state in UNFINISHED}
+        active = look.active_submissions()
         for submission in look.history.submissions:
             if submission.number in active or submission.cancelled or submission.plan.successors:
                 submitting.cancel(self._store, submission, mark=submission.number in active)

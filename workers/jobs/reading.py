@@ -82,9 +82,9 @@ def error_of_item(folder: RegistryFolder, look: Look, item: int) -> Exception:
 
 
 def _pass_notices_on(history: JobHistory) -> None:
-    runs = (run for one in history.submissions for element in one.elements for run in element.runs.values())
-    for name, text in (fact for run in runs for fact in run.items() if fact[0].startswith(layout.NOTICE)):
-        notify_once(name.removeprefix(layout.NOTICE), as_text(f"in the job {history.name!r}, {text}"))
+    for submission in history.submissions:
+        for topic, text in submission.facts_named(layout.NOTICE):
+            notify_once(topic, as_text(f"in the job {history.name!r}, {text}"))
     flush_notices()
 
 

@@ -58,7 +58,7 @@ def renew(
             f"The job {history.name!r} is still running {history.spec.title}, with another function or other bound"
             f" arguments than these. Choose another name, or first call `registry[{history.name!r}].cancel()`."
         )
-    saved = {name for name in store.folder.names(f"{history.home}/checkpoints") if not name.startswith(".")}
+    saved = history.items_with_checkpoints(store.folder)
     carries_over = reuse.carries_over(present, found, len(saved))
     taken = {n: stored.origins[row] for n, row in enumerate(reuse.settle(found)) if row != NONE}
     begun = _begun(look, stored, results.split_keys(evidence.keys), taken) if carries_over else {}
@@ -70,21 +70,18 @@ def renew(
         spec,
         generation=number,
         taken=_as_runs(taken),
-        revision=max(one.revision for one in (history.first, *history.revised.values())) + (not is_same_code),
+        revision=history.latest_revision + (not is_same_code),
         accepted=[token.hex() for token in reuse.take_accepted()],
     )
-    files |= {"job.json": layout.dumps_json(spec)} | _checkpoints(
-        store, history, saved, {n: begun[n] for n in missing if n in begun}
-    )
+    files["job.json"] = layout.dumps_json(spec)
+    files |= _checkpoints(store, history, {n: begun[n] for n in missing if begun.get(n) in saved})
     store.allow_generations()
     if not submitting.submit(store, manager, history.name, spec, missing, number=number, code_files=files):
         return None
     wanted = {origin.submission for n, origin in taken.items() if n in begun}
+    unwanted = look.active_submissions() - wanted
     for submission in history.submissions:
-        is_active = any(
-            one.state in UNFINISHED for (n, _), one in look.element_statuses.items() if n == submission.number
-        )
-        if is_active and submission.number not in wanted:
+        if submission.number in unwanted:
             submitting.cancel(store, submission, mark=True)
     return True
 
@@ -103,12 +100,9 @@ def _origin(history: JobHistory, item: int) -> Origin:
     return Origin(submission.number, submission.elements[number].own_number(item))
 
 
-def _checkpoints(
-    store: RegistryAccess, history: JobHistory, saved: set[str], moved: dict[int, int]
-) -> dict[str, bytes]:
+def _checkpoints(store: RegistryAccess, history: JobHistory, moved: dict[int, int]) -> dict[str, bytes]:
     """By their paths in the new submission."""
     paths = {n: layout.checkpoint_file(history.home, old) for n, old in moved.items()}
-    paths = {n: path for n, path in paths.items() if path.rpartition("/")[2] in saved}
     return {layout.checkpoint_file("", n)[1:]: data for n, path in paths.items() if (data := store.folder.read(path))}
 
 

@@ -75,8 +75,7 @@ def revise(
         )
     if not today.is_running:
         fields["script"] = file
-    revision = 1 + max(one.revision for one in (spec, *history.revised.values()))
-    revised = dataclasses.replace(spec, revision=revision, taken=[], accepted=[], **fields)
+    revised = dataclasses.replace(spec, revision=history.latest_revision + 1, taken=[], accepted=[], **fields)
     _tell_what_is_old(store, history, today, items)
     return revised, files | {"job.json": layout.dumps_json(revised)}
 
@@ -108,9 +107,8 @@ def _tell_what_is_old(store: RegistryAccess, history: JobHistory, today: ScriptS
             f"the job {history.name!r} keeps {listed(sorted(today.kept))} as first submitted. Arguments and"
             ' closures always do. A computed global is renewed only if the script calls `resubmit(code="current")`.'
         )
-    job = history.home
-    saved = {f"{job}/checkpoints/{name}" for name in store.folder.names(f"{job}/checkpoints")}
-    if resumed := [str(item) for item in items if layout.checkpoint_file(job, item) in saved]:
+    job, saved = history.home, history.items_with_checkpoints(store.folder)
+    if resumed := [str(item) for item in items if item in saved]:
         notify(
             f"item {listed(resumed)} of {history.name!r} will go on from a checkpoint of the earlier code, which"
             f" holds the earlier version of any of the script's classes. It is in {store.folder.path(job)}/checkpoints."

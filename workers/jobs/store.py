@@ -43,6 +43,10 @@ class Look(NamedTuple):
     listings: dict[str, Listing]
     status: JobStatus
 
+    def active_submissions(self) -> set[int]:
+        """The numbers of those that have an element queued or running."""
+        return {number for (number, _), found in self.element_statuses.items() if found.state in UNFINISHED}
+
     def live_ids(self) -> list[tuple[Submission, str]]:
         """The jobs that the scheduler has yet to finish, among those that still have items to run."""
         return [

@@ -7,7 +7,7 @@ from workers.jobs import layout, script, snapshot, state, transfers
 from workers.jobs.advice import uses_of
 from workers.jobs.evidence import Evidence
 from workers.jobs.store import RegistryAccess
-from workers.jobs.work import JobWork, pickled_jobs
+from workers.jobs.work import JobWork, jobs_pickled
 from workers.serialize import travelling
 from workers.serialize.streams import Streams
 from workers.snapshot import project
@@ -31,14 +31,10 @@ def store_code(
     The script's state is that of this process, unless the folder `state_in` holds one.
     """
     watcher.start()
-    held: set[tuple[str, str]] = set()
-    token = pickled_jobs.set(held)
-    try:
+    with jobs_pickled(store.folder.root) as held:
         streams = Streams(work.f)
         streams.moment = watcher.current()
         stored = work.dumps(chunk_size, streams)
-    finally:
-        pickled_jobs.reset(token)
     store.create()
     code, origins = snapshot.take(store.folder, manager.include, work=stored if work.uses_project else None)
     folders = project.project_folders()
@@ -51,7 +47,7 @@ def store_code(
         "parameters": parameters_of(work.f),
         "script": script.running_file(),
         "folders": folders,
-        "reads": sorted(name for root, name in held if root == store.folder.root),
+        "reads": sorted(held),
     }
     files = {layout.WORK_FILE: stored}
     if evidence is not None:

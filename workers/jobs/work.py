@@ -1,7 +1,8 @@
 """A function and its items, made ready to be stored and to be recognised again."""
 
+import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
@@ -12,8 +13,23 @@ from workers.serialize.streams import Streams
 from workers.store import records
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-pickled_jobs: ContextVar[set[tuple[str, str]]] = ContextVar("pickled_jobs")
-"""While work is being stored, each `Job` that is pickled adds its registry's folder and its name."""
+_pickled: ContextVar[tuple[str, set[str]]] = ContextVar("pickled_jobs")
+
+
+@contextlib.contextmanager
+def jobs_pickled(root: str) -> Iterator[set[str]]:
+    """Collects the names of this registry's jobs that the work holds, as an argument or a global."""
+    token = _pickled.set((root, names := set[str]()))
+    try:
+        yield names
+    finally:
+        _pickled.reset(token)
+
+
+def note_pickled(root: str, name: str) -> None:
+    wanted, names = _pickled.get(("", set()))
+    if root == wanted:
+        names.add(name)
 
 
 class JobWork(NamedTuple):
