@@ -1,4 +1,4 @@
-"""A shell command as a job's function. Stored jobs name `execute`: keep it."""
+"""A shell command as a job's work, and running it on the node. Stored jobs name `execute`: keep it."""
 
 import contextlib
 import os
@@ -7,9 +7,35 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
+from typing import Any
 
 from workers.errors import Requeue
+from workers.jobs.work import JobWork
 from workers.worker.system import signals
+
+
+def of_command(command: object) -> JobWork:
+    """Raises TypeError, ValueError, or OSError for a script that cannot be read."""
+    arguments: tuple[Any, ...]
+    if isinstance(command, os.PathLike):
+        with open(os.path.expanduser(command), "rb") as file:
+            script = file.read().removeprefix(b"\xef\xbb\xbf")
+        is_batch_file = file.name.lower().endswith((".bat", ".cmd"))
+        arguments = os.path.basename(file.name), script if is_batch_file else script.replace(b"\r\n", b"\n")
+        title = arguments[0]
+    elif isinstance(command, str):
+        arguments, title = (command.replace("\r\n", "\n"),), command
+    elif isinstance(command, Sequence) and all(isinstance(word, str | os.PathLike | int | float) for word in command):
+        arguments = ([str(word) for word in command],)
+        title = " ".join(arguments[0])
+    else:
+        raise TypeError(f"run takes a shell line, a list of words, or the Path of a script, not {command!r}")
+    if not title.strip() or "\0" in title:
+        raise ValueError("The command is empty, or holds a NUL character.")
+    return JobWork(
+        "command", execute, [(arguments, {})], title.split()[0], uses_project=isinstance(command, os.PathLike)
+    )
 
 
 def execute(command: str | list[str], script: bytes | None = None) -> int:

@@ -5,7 +5,6 @@ It imports the project from the copy that was stored with the job.
 
 import contextlib
 import functools
-import glob
 import json
 import logging
 import os
@@ -14,13 +13,12 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
 from workers.errors import Requeue, WorkersError
-from workers.jobs import layout, outcomes, snapshot
+from workers.jobs import layout, outcomes, stored_code
 from workers.jobs import state as stored_state
 from workers.jobs.layout import Outcome, Spec
 from workers.observe import reports
@@ -29,11 +27,8 @@ from workers.serialize import pickling, travelling
 from workers.serialize.by_value import Loaded, Namespace
 from workers.serialize.failures import portray
 from workers.signal_handlers import flush_output
-from workers.snapshot import cache, import_hooks, project
-from workers.snapshot.cache import read
-from workers.snapshot.entering.finder import from_text
+from workers.snapshot import cache
 from workers.snapshot.entering.follower import Follower
-from workers.snapshot.project import Location
 from workers.snapshot.surroundings import LaunchSurroundings
 from workers.snapshot.taking import sources
 from workers.store.records import Damaged, Reader, Writer
@@ -42,60 +37,6 @@ from workers.worker.output import Outputs
 from workers.worker.seeds import seed_item
 from workers.worker.service import FollowingCall
 from workers.worker.system import family, inside, signals
-
-# A job's modules run from the copy that was taken at submission, but believe that they lie where the script has them.
-# So `Path(__file__).parent` leads to the project's data files, and nothing is written into the registry.
-
-
-class CopyFinder:
-    def __init__(self, copy: str, files: Mapping[str, str], follower: Follower) -> None:
-        """`files` says, by its path within the folder `copy`, where the script has each."""
-        self._copy, self._files, self._follower = copy, files, follower
-
-    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
-        if (source := self._follower.code.get(name)) is not None and source.is_by_path and not project.searching.active:
-            location = Location(*source.location)
-            self._follower.from_project[name] = location.file
-            return import_hooks.hooked(from_text(location, location.file or "", self._follower.source_of(name) or b""))
-        return import_hooks.hooked(self._find(name))
-
-    def _find(self, name: str) -> ModuleSpec | None:
-        parent = os.path.join(self._copy, *name.split(".")[:-1])
-        if name.partition(".")[0] in project.LIBRARY or not os.path.isdir(parent):
-            return None
-        spec = PathFinder.find_spec(last := name.rpartition(".")[2], [parent])
-        if spec is None:
-            if any(file.endswith((".so", ".pyd")) for file in glob.glob(f"{last}.*", root_dir=parent)):
-                raise ImportError(f"{name} was compiled for another platform or Python than this job's.", name=name)
-            return None
-        if spec.origin is None:
-            return self._namespace(name)
-        if not spec.origin.endswith(".py"):
-            return PathFinder.find_spec(name, [parent])
-        file = self._files.get(os.path.relpath(spec.origin, self._copy).replace(os.sep, "/"), spec.origin)
-        self._follower.from_project[name] = file
-        location = Location(name, file, None if spec.submodule_search_locations is None else ())
-        return from_text(location, file, read(spec.origin) or b"")
-
-    def _namespace(self, name: str) -> ModuleSpec | None:
-        """None if a part of it is installed, which the ordinary search then joins to the copy."""
-        within = name.replace(".", "/") + "/"
-        folders = {
-            file[: len(file) - len(path) + len(within) - 1]
-            for path, file in self._files.items()
-            if path.startswith(within)
-        }
-        ordinary = PathFinder.find_spec(name) if "." not in name else None
-        if ordinary is not None and not all(
-            Location(name, None, (one,)).in_project for one in ordinary.submodule_search_locations or [""]
-        ):
-            return None
-        spec = ModuleSpec(name, None)
-        spec.submodule_search_locations = [*sorted(folders), os.path.join(self._copy, *name.split("."))]
-        return spec
-
-
-# The process
 
 
 class Assignment(NamedTuple):
@@ -251,7 +192,7 @@ class _Recorded(ItemCall):
         self._began, pid = time.monotonic(), os.getpid()
         try:
             if not self._has_code:
-                self._included = snapshot.install(
+                self._included = stored_code.install(
                     self._assignment.root, self._spec.code, for_children=self._spec.kind == "command"
                 )
                 if self._spec.kind != "command":
@@ -340,7 +281,7 @@ class _Recorded(ItemCall):
         if "project" in self._spec.code:
             copy = f"{assignment.root}/{self._spec.code['project']}"
             sources.copies.update({file: f"{copy}/{path}" for path, file in stored.files.items()})
-            sys.meta_path.insert(0, CopyFinder(copy, stored.files, follower))
+            sys.meta_path.insert(0, stored_code.CopyFinder(copy, stored.files, follower))
         sys.path += [folder for folder in stored.folders if folder not in sys.path]  # for what the copy lacks
         self.enter_state(stored.number)
 

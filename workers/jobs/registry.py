@@ -15,7 +15,7 @@ from managers.base import ClusterManager, PathLike, whole_number
 from managers.batch import BatchManager
 from workers.client.options import Duration, time_limit, with_hints
 from workers.errors import WorkersError
-from workers.jobs import advice, layout, renewing, storing, submitting, work
+from workers.jobs import advice, commands, layout, renewing, storing, submitting
 from workers.jobs.evidence import Evidence
 from workers.jobs.history import JobHistory
 from workers.jobs.job import Job
@@ -264,7 +264,7 @@ class Registry(Mapping[str, Job]):
 
         A command's name refuses any other work, and `resubmit` cannot give it new code.
         """
-        return self._add(manager, work.of_command(command), name, after, 0, Choices())
+        return self._add(manager, commands.of_command(command), name, after, 0, Choices())
 
     def status(self) -> dict[str, JobStatus]:
         """Of every job, with one query to each cluster. A job whose description is damaged counts as lost."""

@@ -1,16 +1,24 @@
-"""Storing one version of a job's code: the work, the project's modules and the script's state."""
+"""Storing one version of a job's code: the work, the library, the project's modules and the script's state."""
 
+import io
+import os
+import zipfile
+from collections.abc import Sequence
+from importlib.machinery import all_suffixes
 from typing import Any
 
 from managers.base import ClusterManager
-from workers.jobs import layout, script, snapshot, state, transfers
+from workers.coordinator.bootstrap import library_files
+from workers.jobs import layout, script, state, transfers
 from workers.jobs.advice import uses_of
 from workers.jobs.evidence import Evidence
+from workers.jobs.folder import RegistryFolder
 from workers.jobs.store import RegistryAccess
 from workers.jobs.work import JobWork, jobs_pickled
 from workers.serialize import travelling
 from workers.serialize.streams import Streams
-from workers.snapshot import project
+from workers.snapshot import cache, project
+from workers.snapshot.taking.include import project_files, resolve, sources_as_imported
 from workers.snapshot.taking.watcher import watcher
 from workers.store.uses import parameters_of
 from workers.store.values import PYTHON
@@ -36,7 +44,7 @@ def store_code(
         streams.moment = watcher.current()
         stored = work.dumps(chunk_size, streams)
     store.create()
-    code, origins = snapshot.take(store.folder, manager.include, work=stored if work.uses_project else None)
+    code, origins = _copy_code(store.folder, manager.include, work=stored if work.uses_project else None)
     folders = project.project_folders()
     fields = {
         "function_digest": "",
@@ -59,3 +67,41 @@ def store_code(
         if tickets := [*streams.files.values(), *travelling.outside_calls.values()]:
             transfers.deposit(store.folder, name, tickets)
     return fields, files
+
+
+def _copy_code(
+    folder: RegistryFolder, include: Sequence[str], *, work: bytes | None
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Store the code, unless an earlier job stored the same. Raises ValueError for `include`.
+
+    Returns `Spec.code`, and for each module's file where the script has it. `work` is the pickled work, if that may
+    import the project.
+    """
+    included = resolve(include) if work is None else project_files(include, work)
+    texts = {} if work is None else sources_as_imported()
+    present = set(folder.names("code"))
+    sources = {path: text for files in library_files(whole=True).values() for path, text in files.items()}
+    name = f"library-{cache.digest(sources)}.zip"
+    if name not in present:
+        folder.create("code")
+        folder.write(f"code/{name}", _zipped(sources))
+    code: dict[str, Any] = {"library": f"code/{name}"}
+    for kind, origins in (("project", included.packages), ("data", included.data)):
+        if files := project.read_files(origins):
+            if kind == "project":
+                files |= {path: texts[origin] for path, origin in origins.items() if origin in texts}
+            name = f"{kind}-{cache.digest(files)}.{folder.user}"  # another user's copy cannot be read
+            if name not in present:
+                folder.publish(f"code/{name}", files)
+            code[kind] = f"code/{name}"
+    code["executable"] = [path for path, origin in included.data.items() if os.access(origin, os.X_OK)]
+    # A package that is included whole has its data files beside its copy.
+    whole = {path.partition("/")[0] for path in included.packages if not path.endswith(tuple(all_suffixes()))}
+    return code, {path: origin for path, origin in included.packages.items() if path.partition("/")[0] not in whole}
+
+
+def _zipped(files: cache.Files) -> bytes:
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for path, content in files.items():
+            archive.writestr(path, content)
+    return buffer.getvalue()

@@ -20,9 +20,10 @@ from managers.batch.commands import Unconfirmed, retry_unconfirmed
 from managers.environments import ready
 from managers.launch import ManagerError, Request
 from managers.local import LocalManager
+from managers.script import OTHER_PYTHON
 from workers.coordinator import bootstrap
 from workers.errors import LaunchError, WorkersError
-from workers.jobs import keeper, layout, processes, snapshot
+from workers.jobs import keeper, layout, processes
 from workers.jobs.history import Submission
 from workers.jobs.layout import Plan, Spec
 from workers.jobs.schedulers import MANAGER_FILE, dumps_manager
@@ -31,6 +32,31 @@ from workers.observe.notices import notify, notify_once
 from workers.store.values import PYTHON
 
 _STOP_PATIENCE = 10.0
+
+# Written for any Python, as it has to turn the wrong one away.
+_START = """
+import platform
+def refuse(code, text):
+    sys.stderr.write("hpc-workers: %s %s\\n" % (platform.node(), text))
+    sys.exit(code)
+if "%d.%d" % sys.version_info[:2] != {python!r}:
+    found = "has Python %s at %s" % (platform.python_version(), sys.executable)
+    needed = ", and the job needs {python}. Name one with python= or setup=, or pass packages='same'."
+    refuse({other_python} + sys.version_info[1], found + needed)
+import zipfile
+packages, cache = {{}}, {{}}
+try:
+    with zipfile.ZipFile({root!a} + "/" + {library!a}) as archive:
+        for path in archive.namelist():
+            packages.setdefault(path.split("/")[0], {{}})[path] = archive.read(path)
+except OSError as error:
+    refuse({no_registry}, "cannot read the registry: %s" % error)
+files = packages["workers"]  # a job keeps the release that submitted it, and an earlier one had the second name
+exec(files.get("workers/snapshot/cache.py") or files["workers/shipping/cache.py"], cache)
+cache["provide"](packages)
+from workers.jobs.element import main
+sys.exit(main({root!a}, {submission!a}, sys.argv[1]))
+"""
 
 
 def checked_manager(store: RegistryAccess, manager: object) -> ClusterManager:
@@ -226,7 +252,7 @@ def _send(
     after: list[str],
 ) -> list[list[str]]:
     root = store.folder.root
-    program = bootstrap.as_input(snapshot.start_program(root, submission, spec))
+    program = bootstrap.as_input(_start_program(root, submission, spec))
     if isinstance(manager, LocalManager):
         return [keeper.start(manager, root, submission, plan, spec, [*bootstrap.ARGS, plan.name], program)]
     assert isinstance(manager, BatchManager) and scheduler
@@ -244,3 +270,9 @@ def _send(
         )
         rounds.append(scheduler.submit(job))
     return rounds
+
+
+def _start_program(root: str, submission: str, spec: Spec) -> str:
+    """What a job's Python runs first, with the plan's name as its argument."""
+    codes = {"other_python": OTHER_PYTHON, "no_registry": layout.NO_REGISTRY}
+    return _START.format(root=root, submission=submission, library=spec.code["library"], python=spec.python, **codes)

@@ -1,7 +1,6 @@
 """A function and its items, made ready to be stored and to be recognised again."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
@@ -53,31 +52,6 @@ class JobWork(NamedTuple):
             streams.split = self.items[start : start + chunk_size]
             stored += _records(number, "An argument", streams.split, streams)
         return records.file_of(stored)
-
-
-def of_command(command: object) -> JobWork:
-    """Raises TypeError, ValueError, or OSError for a script that cannot be read."""
-    from workers.jobs.commands import execute
-
-    arguments: tuple[Any, ...]
-    if isinstance(command, os.PathLike):
-        with open(os.path.expanduser(command), "rb") as file:
-            script = file.read().removeprefix(b"\xef\xbb\xbf")
-        is_batch_file = file.name.lower().endswith((".bat", ".cmd"))
-        arguments = os.path.basename(file.name), script if is_batch_file else script.replace(b"\r\n", b"\n")
-        title = arguments[0]
-    elif isinstance(command, str):
-        arguments, title = (command.replace("\r\n", "\n"),), command
-    elif isinstance(command, Sequence) and all(isinstance(word, str | os.PathLike | int | float) for word in command):
-        arguments = ([str(word) for word in command],)
-        title = " ".join(arguments[0])
-    else:
-        raise TypeError(f"run takes a shell line, a list of words, or the Path of a script, not {command!r}")
-    if not title.strip() or "\0" in title:
-        raise ValueError("The command is empty, or holds a NUL character.")
-    return JobWork(
-        "command", execute, [(arguments, {})], title.split()[0], uses_project=isinstance(command, os.PathLike)
-    )
 
 
 def _records(label: object, what: str, value: object, streams: Streams) -> list[tuple[object, Any]]:
