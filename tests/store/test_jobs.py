@@ -68,6 +68,18 @@ def test_a_job_shows_its_items_and_goes_on_after_a_cancel(desk, kind):
     assert [desk.runs(size) for size in (1, 0, 2, 4)] == [1, 2, 1, 2]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", STARTS)
+def test_the_table_of_a_map_of_commands_has_the_exit_codes(desk, kind):
+    source = """
+    from workers import Command
+    job = start(Command("eval {}"), ["exit 0", "exit 3", "sleep 100"], timeout=3)
+    job.wait()
+    assert [row["exit_code"] for row in job.table()] == [0, 3, None]
+    """
+    desk.run(HEAD.format(STARTS[kind]) + source)
+
+
 def test_a_remote_map_takes_its_items_and_values_as_they_are_and_waits_for_futures(desk):
     source = """
     RATE, items = 1, [[1], [2]]
@@ -94,6 +106,7 @@ def test_quick_items_in_one_batch_each_have_their_own_log(desk):
     """
     desk.run(HEAD.format(STARTS["journal"]) + source)
     assert desk.command("jobs", desk.folder / "journal", "logs", "<lambda>", "57") == "57\n"
+    assert "<lambda>(57)" in desk.command("jobs", desk.folder / "journal", "list", "<lambda>")
     rows = list(csv.DictReader(io.StringIO(desk.command("jobs", desk.folder / "journal", "results", "<lambda>"))))
     assert [row["x"] for row in rows] == list(map(str, range(300)))
     assert "deleting its folder" in desk.command("jobs", desk.folder / "journal", "remove", "<lambda>", code=1)
@@ -201,7 +214,8 @@ def test_the_command_line_shows_every_named_map(desk):
     desk.command("stop", "scan")
     assert "m0 1/2 (1 failed), m1 2/2, m2 2/2, m3 2/2, m4 2/2" in desk.command("clusters")
     assert json.loads(desk.command("clusters", "--json"))["clusters"][0]["maps"][0]["failed"] == 1
-    assert "m0 1: ZeroDivisionError" in desk.command("jobs", "--cluster", "scan", "errors")
+    errors = desk.command("jobs", "--cluster", "scan", "errors")
+    assert "m0 1: ZeroDivisionError" in errors and "<lambda>(0)" in errors
     rows = json.loads(desk.command("jobs", "--cluster", "scan", "results", "m4", "--json"))
     assert [(row["x"], row["result"]) for row in rows] == [(1, 1.0), (4, 0.25)] and desk.claim["state"] != "serving"
     assert desk.command("jobs", "--cluster", "scan", "logs", "m2", "1") == "on 2\n"

@@ -226,7 +226,7 @@ def _calls(job: AnyJob, items: Sequence[int]) -> list[str]:
     if not isinstance(job, Job):
         with _loading(job):
             given = job.inputs() if items else []
-        return [describe_call(job.name, given[item]) if item < len(given) else "" for item in items]
+        return [describe_call(job._function_name(), given[item]) if item < len(given) else "" for item in items]
     if not items or (history := job._history()).spec.kind != "map":
         return [""] * len(items)
     with _loading(job):

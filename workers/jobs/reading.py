@@ -14,7 +14,7 @@ from workers.jobs.folder import RegistryFolder
 from workers.jobs.history import Element, JobHistory
 from workers.jobs.store import Look
 from workers.jobs.work import Arguments
-from workers.maps.job import JobCancelled, row_of
+from workers.maps.job import JobCancelled, add_exit_codes, row_of
 from workers.observe import tail
 from workers.observe.notices import flush_notices, notify_once
 from workers.observe.text import as_text, describe_call, name_the_item
@@ -298,7 +298,17 @@ def table(folder: RegistryFolder, look: Look) -> list[dict[str, Any]]:
     for item, ((args, kwargs), status, (submission, _)) in enumerate(each):
         revision = history.code(submission).spec.revision
         rows.append(row_of(names, args, kwargs, status, found.get(item), revision))
+    if history.spec.kind == "map":
+        add_exit_codes(rows, _readable_errors(folder, history))
     return rows
+
+
+def _readable_errors(folder: RegistryFolder, history: JobHistory) -> dict[int, Exception]:
+    errors = {}
+    for place, body in _bodies(folder, _stored_values(history, "failed")):
+        with contextlib.suppress(Damaged):
+            errors[place.item] = outcomes.loads_error(_verified(folder, place, body))
+    return errors
 
 
 def _parameters(folder: RegistryFolder, history: JobHistory) -> list[str]:

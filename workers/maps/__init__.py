@@ -1,5 +1,7 @@
 """Maps in the caller: cutting the items into batches, deciding what becomes of each item, and jobs.
 
+`spec` checks the arguments of every kind of map.
+
 `mapping` runs in the caller's thread. It pickles the function once, draws items from the `feed` as needed, and keeps
 three batches per worker out. `sizing` makes a batch take about 8 ms or two round trips. A short map of items that were
 alike last time gets one batch for each worker. What is left of a batch after three times its planned duration is handed

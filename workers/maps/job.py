@@ -10,6 +10,7 @@ import functools
 import math
 import operator
 import re
+import subprocess
 import sys
 import time
 from collections import Counter
@@ -98,6 +99,16 @@ def row_of(
     row.update(zip(_COLUMNS, (status.state, value, error, status.run_time, status.peak_memory, code), strict=True))
     _spread(row, "result", value)
     return row
+
+
+def add_exit_codes(rows: list[dict[str, Any]], errors: Mapping[int, BaseException]) -> None:
+    """A column for a map of programs. It has None for an item whose program has not ended by itself."""
+    kinds = subprocess.CompletedProcess, subprocess.CalledProcessError
+    endings = (errors.get(n, row["result"]) for n, row in enumerate(rows))
+    codes = [ending.returncode if isinstance(ending, kinds) else None for ending in endings]
+    if any(code is not None for code in codes):
+        for row, code in zip(rows, codes, strict=True):
+            _spread(row, "result", {"exit_code": code})
 
 
 def apart_from(taken: Collection[str], arguments: dict[str, Any]) -> dict[str, Any]:
@@ -236,13 +247,15 @@ class BaseJob(Future[Any]):
         """A row for each item, as things stand: its arguments by name, state, result, error, time, memory and code.
 
         The fields of a dict, a dataclass or a named tuple get columns too. `code` is 1, and counts on with each new
-        version of the code. Raises as `inputs` and `results` do.
+        version of the code. A map of `Command`s also has `exit_code`. Raises as `inputs` and `results` do.
         """
         items, values, parameters, versions = self.status().items, self.results(), self._parameters(), self._versions()
-        return [
+        rows = [
             row_of(parameters, args, {}, item, values.get(n) if item.state == "done" else None, versions.get(n, 1))
             for n, (args, item) in enumerate(zip(self.inputs(), items, strict=True))
         ]
+        add_exit_codes(rows, self._exceptions())
+        return rows
 
     def logs(self, item: int | None = None) -> str:  # type: ignore[override]
         """What the job, or one item, has printed in all its runs."""
@@ -365,6 +378,13 @@ class BaseJob(Future[Any]):
             self._facts = {}
 
     # For each kind of job to provide
+
+    def _function_name(self) -> str:
+        return self.name
+
+    def _exceptions(self) -> Mapping[int, BaseException]:
+        """Of the items that failed."""
+        return {}
 
     def _parameters(self) -> list[str]:
         raise NotImplementedError

@@ -79,6 +79,9 @@ class WorkersJob(BaseJob):
     def table(self) -> list[dict[str, Any]]:
         return [] if self._now().total is None else super().table()
 
+    def _exceptions(self) -> Mapping[int, BaseException]:
+        return self._now().errors
+
     def _error(self, now: JobProgress, obstacle: BaseException | None) -> BaseException | None:
         """What `result` raises, once it has ended."""
         if now.errors:

@@ -294,6 +294,9 @@ class NamedJob(WorkersJob):
         logs = {position: index.logs[origin] for position, origin in origins if origin in index.logs}
         return logs | {position: text for (run, position), text in index.logs.items() if run == index.run.id}
 
+    def _function_name(self) -> str:
+        return self._reading.work.function if self._reading.work else ""
+
     def _parameters(self) -> list[str]:
         catalogue = self._reading.work and self._reading.index.catalogues.get(self._reading.work.catalogue)
         return list(catalogue.parameters) if catalogue else []
@@ -329,7 +332,7 @@ class NamedJob(WorkersJob):
 
     def _named(self, position: int, error: Exception) -> Exception:
         args = None if self._items is None else self._items[position] if self._star else (self._items[position],)
-        name_the_item(error, self._reading.work.function if self._reading.work else "", position, args)
+        name_the_item(error, self._function_name(), position, args)
         return error
 
 
