@@ -4,8 +4,10 @@ import abc
 import asyncio
 import functools
 import gc
+import io
 import logging
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -88,6 +90,12 @@ def test_an_exported_buffer_counts_as_a_reference():
     assert not cpython.is_only_in(holder, 0)
     del view
     assert cpython.is_only_in(holder, 0)
+
+
+def test_what_a_pickler_has_met_is_told():
+    inside, outside = [], []
+    (pickler := pickle.Pickler(io.BytesIO())).dump({"a": (inside,)})
+    assert cpython.has_pickled(pickler, [outside, inside]) == [False, True]
 
 
 def test_addresses_tell_equal_objects_apart():

@@ -10,7 +10,9 @@ import atexit
 import contextlib
 import copy
 import functools
+import itertools
 import logging
+import operator
 import os
 import pickle
 import random
@@ -50,6 +52,16 @@ def may_wake_by_itself(loop: Any) -> bool:
 def is_only_in(holder: list[Any], index: int) -> bool:
     """Whether nothing but the list refers to this member of it. A buffer that it exports is a reference too."""
     return sys.getrefcount(holder[index]) == sys.getrefcount(_ALONE[0])
+
+
+def has_pickled(pickler: pickle.Pickler, objects: list[Any]) -> list[bool]:
+    """For each. The pickler forgets all, which shows in their counts: a copy of its memo may cost more than the dump.
+
+    No bytecode runs between the two counts, so no other thread does.
+    """
+    steps = map(sys.getrefcount, objects), map(operator.call, [pickler.clear_memo]), map(sys.getrefcount, objects)
+    counts = list(itertools.chain(*steps))
+    return list(map(operator.ne, counts[: len(objects)], counts[len(objects) + 1 :]))
 
 
 def running_threads() -> set[int]:

@@ -132,6 +132,11 @@ def test_a_map_of_them(tmp_path):
         assert {(type(one["sample"]), type(one["sample"].weight)) for one in results} == {(Sample, np.float32)}
         flags = [FLAG, *map(Flag, "abcdefghijklmnopqrstuvwxyz")]
         assert pmap(lambda flag: flag is FLAG, flags, batch_size=100) == [flag is FLAG for flag in flags]
+        class Body:
+            all = []
+            def __init__(self, x): self.x = x; Body.all.append(self)
+            def nearest(self): return min(abs(one.x - self.x) for one in Body.all if one is not self)
+        assert pmap(lambda body: body.nearest(), list(map(Body, range(40))), batch_size=20) == [1] * 40
         mapped = np.memmap("table", "f8", "w+", shape=(40, 2))
         pmap(lambda row: row.fill(7) or 1, list(np.asarray(mapped)), batch_size=40)
         print(mapped.min())

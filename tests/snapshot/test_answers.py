@@ -173,6 +173,22 @@ PROGRAMS = {
         same(look)
         """,
     ),
+    "an argument that the function holds too": (
+        "",
+        """
+        import datetime
+        class Body:
+            def __init__(self, x): self.x = x
+        class System:
+            def __init__(self): self.bodies, self.began = list(map(Body, range(40))), datetime.datetime.now()
+            def nearest(self, body, by=1): return by * min(abs(one.x - body.x) for one in self.bodies if one != body)
+        ROWS, system = [{"x": x} for x in range(40)], System()
+        def nearest(row, by=1): return by * min(abs(one["x"] - row["x"]) for one in ROWS if one is not row)
+        for f, items in ((nearest, ROWS), (system.nearest, system.bodies)) * 2:
+            assert pmap(f, items, batch_size=20) == [1] * 40 and pmap(f, items, [2] * 40) == [2] * 40
+            assert fetch(f, items[3]) == 1 and remote_call(f, ANY, items[4], by=2).result() == 2
+        """,
+    ),
     "values of a context or a thread": (
         """
         import contextvars, sqlite3, threading
@@ -437,6 +453,8 @@ def test_coverage_sees_what_ran_on_local_workers(local):
         ("globals()[f'a{name[0]}']", False),
         ("print(globals(), name[0])", True),
         ("[one for one in globals()]", True),
+        ("[sys.modules.get('__main__') for _ in name]", True),
+        ("(logging.getLogger(__name__), 'torch' in sys.modules)", False),
     ],
 )
 def test_all_globals_are_sent_only_where_a_missing_one_would_not_raise(use, needs_all):

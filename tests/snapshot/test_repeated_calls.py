@@ -72,7 +72,7 @@ def test_each_kind_of_change(tmp_path, where):
 
 CLASSES = """
 import abc, dataclasses, enum, functools, typing
-from workers import add_workers, pmap, remote_call_fetch
+from workers import add_workers, pmap, remote_call_fetch, remote_keep
 from workers.serialize import functions
 
 RATES = {"a": 1}
@@ -118,6 +118,16 @@ for edit in [
     assert answers() == {look(Plate())} != {before}, edit
 assert remote_call_fetch(lambda plate: plate, 2, Plate()) == Plate()
 print([functions.known(kind) is not None for kind in (Unit, Shape, Size, Plate)])
+
+def make(): return [tally]
+def count(handle): return handle.get()[0].append(1) or len(handle.get()[0])
+tally = []
+assert [remote_call_fetch(count, 2, one) for one in [remote_keep(make, 2) for _ in range(3)]] == [1, 1, 1]
+
+class Unhashable(type):
+    def __eq__(self, other): return self is other
+class Unused(metaclass=Unhashable): pass
+Shape.register(str)
 
 class Palette:
     colours = []

@@ -279,6 +279,8 @@ def _keep(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], 
     """Gives the value's size, in a form that the coordinator can read without unpickling."""
     if (namespace := pickling.namespace) is not None:
         namespace.lasting |= namespace.of_call
+    if (call := current_call()) is not None:
+        call.functions.clear()  # the value may hold their globals, which no later call is to share
     client = cast(Client, ref.client)
     client.values.opened[ref.key] = f(*args, **kwargs)
     client.values.kept.add(ref.key)

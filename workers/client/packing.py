@@ -19,6 +19,7 @@ from workers.protocol.parcel import Parcel, Payload, private_copy
 from workers.serialize import functions, pickling
 from workers.serialize.by_value import stays_home
 from workers.serialize.failures import loads_error, payload_error
+from workers.serialize.overlaps import Overlaps
 from workers.serialize.streams import FUNCTION, ONE_CALL, Streams
 from workers.threads import Once
 
@@ -142,6 +143,8 @@ def pack_call(
     streams.items = ONE_CALL
     if scalars and not streams.residents():
         return function, marshal.dumps(args), flags | messages.SCALARS, client.state(streams), name
+    if not scalars and not hasattr(f, "checkpoint") and Overlaps(f, streams.code).among((*args, *kwargs.values())):
+        return pack_call(client, operator.call, (f, *args), kwargs, snapshot=snapshot, streams=streams, inputs=inputs)
     arguments = _for_sending(
         client, _pack_arguments(client, f, (args, kwargs), streams, inputs), streams, snapshot=snapshot
     )

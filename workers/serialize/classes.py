@@ -71,7 +71,9 @@ def fill_and_register(set_state: Any, abstract: Iterable[abc.ABCMeta], cls: type
 def _registrations(version: object) -> "weakref.WeakKeyDictionary[type, tuple[abc.ABCMeta, ...]]":
     """For each class, the libraries' abstract ones that it is registered with. The user's own bring their lists."""
     found: weakref.WeakKeyDictionary[type, tuple[abc.ABCMeta, ...]] = weakref.WeakKeyDictionary()
-    for one in subclasses_below([object]):
+    met: dict[int, type] = {}  # not every class can be hashed
+    for one in (waiting := list[type]([object])):
+        waiting += [met.setdefault(id(cls), cls) for cls in list[type](type.__subclasses__(one)) if id(cls) not in met]
         if isinstance(one, abc.ABCMeta) and "_abc_impl" in vars(one) and is_a_library(one.__module__):
             for cls in cpython.registered_with(one):
                 found[cls] = *found.get(cls, ()), one

@@ -13,8 +13,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from workers.cpython import HEAP_TYPE
-from workers.serialize import buffers, pickling, sentinels
+from workers.serialize import buffers, functions, pickling, sentinels
 from workers.serialize.pickling import ATOMS
+from workers.serialize.survey import PLAIN_METACLASSES
 
 _FEWEST, _DEEPEST, _MOST_FIELDS = 16, 4, 64
 _LARGEST_ARRAY = 16 << 10
@@ -38,53 +39,74 @@ class _Made:
         return self._reduced
 
 
+class _Met:
+    """The changeable objects among the values, and their classes."""
+
+    def __init__(self) -> None:
+        self._ids: set[int] = set()
+        self.classes: set[type] = set()
+
+    def note(self, changeable: Sequence[Any]) -> None:
+        expected = len(self._ids) + len(changeable)
+        self._ids.update(map(id, changeable))
+        _require(len(self._ids) == expected)
+
+    def are_apart_from_their_classes(self) -> bool:
+        """A class that lists its instances brings them along, and the columns would make others."""
+        return all(map(self._ids.isdisjoint, map(functions.objects_in, self.classes)))
+
+
 def in_columns(values: Sequence[Any], arrives_as: type[list[Any]] = list) -> Any:
     """What to pickle in place of a list. That is the list itself, unless there is a quicker way."""
     if type(values) is not list or len(values) < _FEWEST or pickling.dumps_plain(values[0]) is not None:
         return values
     try:
-        return _Made(arrives_as, _column(values, set(), _DEEPEST))
+        column = _column(values, met := _Met(), _DEEPEST)
     except _Unlike:
         return values
+    return _Made(arrives_as, column) if met.are_apart_from_their_classes() else values
 
 
-def _column(values: Sequence[Any], seen: set[int], depth: int) -> Any:
+def _column(values: Sequence[Any], met: _Met, depth: int) -> Any:
     if (kinds := set(map(type, values))) <= ATOMS:
         return values
     kind, numpy = _the_one(kinds), sys.modules.get("numpy")
     if numpy is not None and kind is numpy.ndarray:
-        _note(values, seen)
+        met.note(values)
         return _Made(map, kind.copy, _stacked(numpy, values))
     if numpy is not None and kind.__module__ == "numpy" and issubclass(kind, numpy.number | numpy.bool_):
         block = numpy.array(values, kind)
         _require(block.dtype.kind in "biufc" and numpy.dtype(block.dtype.str).type is kind)
         return block
     if kind is list:
-        _note(values, seen)
+        met.note(values)
         _require(ATOMS.issuperset(map(type, itertools.chain.from_iterable(values))))
         return values
+    _require(type(kind) in PLAIN_METACLASSES)
+    met.classes.add(kind)
     if kind is tuple or pickling.is_named_tuple(kind):
-        return _Made(_tuples, kind, _columns(values, _the_one(set(map(len, values))), seen, depth))
+        return _Made(_tuples, kind, _columns(values, _the_one(set(map(len, values))), met, depth))
     _require(kind is dict or _is_record(kind))
     fields: Sequence[Any] = values if kind is dict else list(map(vars, values))
-    _note(fields, seen)
+    met.note(fields)
     names = tuple(fields[0])
     _require(len(names) <= _MOST_FIELDS and set(map(len, fields)) == {len(names)})
     keys = list(itertools.chain.from_iterable(fields))
     _require(set(map(type, keys)) == {str} and keys == [*names] * len(fields))
-    columns = _columns(map(dict.values, fields), len(names), seen, depth)
+    columns = _columns(map(dict.values, fields), len(names), met, depth)
     if kind is dict:
         return _Made(_dicts, names, columns)
     _require(not any(hasattr(type(vars(base).get(name)), "__set__") for base in kind.__mro__ for name in names))
     if sentinels.compares_by_identity(kind):  # one that holds only text may be a sentinel
         _require(any(type(one) is _Made or str not in map(type, one) for one in columns))
+    met.note(values)
     return _Made(_records, kind, len(values), names, columns)
 
 
-def _columns(rows: Iterable[Iterable[Any]], width: int, seen: set[int], depth: int) -> list[Any]:
+def _columns(rows: Iterable[Iterable[Any]], width: int, met: _Met, depth: int) -> list[Any]:
     _require(0 < width <= _MOST_FIELDS and depth > 0)
     cells = list(itertools.chain.from_iterable(rows))
-    return [_column(cells[at::width], seen, depth - 1) for at in range(width)]
+    return [_column(cells[at::width], met, depth - 1) for at in range(width)]
 
 
 def _stacked(numpy: Any, arrays: Sequence[Any]) -> Any:
@@ -108,12 +130,6 @@ def _is_record(kind: Any) -> bool:
         and all(base.__flags__ & HEAP_TYPE and not vars(base).get("__slots__") for base in kind.__mro__[:-1])
         and pickling.leaves_it_to_pickle(kind)
     )
-
-
-def _note(changeable: Sequence[Any], seen: set[int]) -> None:
-    expected = len(seen) + len(changeable)
-    seen.update(map(id, changeable))
-    _require(len(seen) == expected)
 
 
 def _the_one(found: set[Any]) -> Any:

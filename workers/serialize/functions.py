@@ -6,15 +6,17 @@ function, or set into a larger one, such as that of an argument of its class. A 
 same test, since a call may change its copy. Stored results name `load_known` and `bound_method`: keep them.
 """
 
+import itertools
 import math
 import pickle
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import cloudpickle
 
+from workers import cpython
 from workers.protocol.parcel import Payload
 from workers.serialize import by_value, classes, pickling
 from workers.serialize.by_value import stays_home
@@ -42,7 +44,7 @@ class Known(NamedTuple):
     """Has the code that its payload holds."""
     inner: dict[Any, "Known"]
     """The code whose own pickles are set into this one, however deep."""
-    own: set[int]
+    own: dict[int, Any]
     """Those of `survey.distinct` that are in none of them."""
     may_be_set_in: bool
 
@@ -50,6 +52,7 @@ class Known(NamedTuple):
 _cache: dict[object, Known] = {}
 _pickled_in_place: weakref.WeakSet[Any] = weakref.WeakSet()
 """Code that is not stable, or that has shared an object with what stood around it."""
+_misses: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 def known(function: Callable[..., Any], *, if_self_contained: bool = False) -> Known | None:
@@ -57,6 +60,12 @@ def known(function: Callable[..., Any], *, if_self_contained: bool = False) -> K
     if type(function) not in _CACHEABLE or (entry := _cache.get(function)) is None:
         return None
     return entry if (entry.self_contained or not if_self_contained) and entry.survey.holds() else None
+
+
+def objects_in(value: Any) -> Collection[int]:
+    """Has the ids of the changeable objects that its pickle holds."""
+    survey = entry.survey if (entry := known(value)) else Survey.of(value, may_be_large=True)
+    return pickling.ids_in(value) if survey is None else survey.distinct
 
 
 def dumps_function(
@@ -83,7 +92,8 @@ def dumps_function(
     is_self_contained = type(payload) is bytes and function in survey.functions and _is_self_contained(survey.functions)
     (noted := Streams(None)).may_draw = False
     noted.note(streams.code.values())
-    own = survey.distinct.difference(*(one.own for one in inner.values())) if inner else survey.distinct
+    elsewhere = {number for one in inner.values() for number in one.own}
+    own = {key: one for key, one in survey.distinct.items() if key not in elsewhere} if inner else survey.distinct
     fits = type(payload) is bytes and all(map(_may_stand_apart, survey.functions))
     _cache[function] = Known(payload, is_self_contained, survey, function.__qualname__, noted, inner, own, fits)
     return payload, True
@@ -129,15 +139,18 @@ class _SettingIn(pickling.Pickler):
         if not self._set_in:
             return True
         entries = {code: one for entry in self._set_in.values() for code, one in entry.inner.items()} | self._set_in
-        taken = self.memo.copy().keys() - map(id, self._set_in)
+        named = set(map(id, self._set_in))
+        held = [one for entry in entries.values() for number, one in entry.own.items() if number not in named]
+        taken, torn = set(map(id, itertools.compress(held, cpython.has_pickled(self, held)))), []
         for code, entry in entries.items():
-            if not taken.isdisjoint(entry.own):
-                _pickled_in_place.add(code)
-                _cache.clear()
-                return False
-            taken |= entry.own
-        self._inner.update(entries)
-        return True
+            torn += [] if taken.isdisjoint(entry.own) else [code]
+            taken.update(entry.own)
+        if torn:
+            _pickled_in_place.update(torn)
+            _cache.clear()
+        else:
+            self._inner.update(entries)
+        return not torn
 
     def _known(self, code: Any) -> Known | None:
         # Of a lambda or an inner function there may be many, each used once.
@@ -149,9 +162,14 @@ class _SettingIn(pickling.Pickler):
             return None
         if (entry := known(code)) is None:
             _cache.pop(code, None)
+            _misses[code] = misses = _misses.get(code, 0) + 1
+            if misses > 2 and misses.bit_count() > 1:  # ever more seldom for one that keeps changing
+                return None
             if Survey.of(code) is not None:
                 dumps_function(code, Streams(code), may_be_large=False, within=self._roots)
             entry = _cache.get(code)
+        elif _misses:
+            _misses.pop(code, None)
         if entry is not None and entry.may_be_set_in:
             return entry
         _pickled_in_place.add(code)

@@ -60,8 +60,12 @@ def _holds_the_scripts_globals(code: types.CodeType, mentioned: set[str]) -> boo
     """As `import __main__`, `sys.modules[__name__]` and `frame.f_globals` do."""
     if not mentioned.isdisjoint(("__main__", "f_globals", "__globals__")):
         return True
-    words = {*strings_in(code), *global_names(code, "LOAD_GLOBAL")} if {"sys", "modules"} <= mentioned else set()
-    return not words.isdisjoint(("__main__", "__name__"))
+    if "modules" not in mentioned:
+        return False
+    words = [step.argval for step in dis.get_instructions(code) if type(step.argval) is str and step.argval != "get"]
+    inner = (one for one in code.co_consts if type(one) is types.CodeType)
+    is_looked_up = not {("modules", "__main__"), ("modules", "__name__")}.isdisjoint(itertools.pairwise(words))
+    return is_looked_up or any(_holds_the_scripts_globals(one, mentioned) for one in inner)
 
 
 def _goes_through_globals(code: types.CodeType) -> bool:

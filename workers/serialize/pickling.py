@@ -321,6 +321,10 @@ def code_in(value: object) -> list[Any]:
     return _looked_through(value).code
 
 
+def ids_in(value: object) -> set[int]:
+    return set(_looked_through(value).memo.copy())
+
+
 def files_in(value: object) -> list[Any]:
     return [file for file, _ in _looked_through(value).files] if travelling.is_in_use() else []
 

@@ -62,8 +62,8 @@ class Survey:
         self._may_be_large = may_be_large
         self.functions: list[types.FunctionType] = []
         """Those that travel by value."""
-        self.distinct: set[int] = set()
-        """The ids of the objects in it that a copy would not do for."""
+        self.distinct: dict[int, Any] = {}
+        """By id, the objects in it that a copy would not do for."""
         self._bound_anew = bound_anew
         self._seen: dict[int, Any] = {}
         self._room = _MOST_MEMBERS
@@ -113,7 +113,7 @@ class Survey:
         is_large = self._may_be_large and kind in PLAIN and len(value) > _LEAST_BULK
         if is_large and (bulk := plain_holders(value)) is not None:
             self._holders += bulk
-            self.distinct.update(map(id, bulk))
+            self.distinct.update(zip(map(id, bulk), bulk, strict=True))
         elif kind in (tuple, frozenset):
             self._take_each(value)
         elif is_named_tuple(kind):
@@ -121,7 +121,7 @@ class Survey:
         elif kind in (list, set, dict):
             if len(value) > self._room:
                 raise _Unsurveyable
-            self.distinct.add(id(value))
+            self.distinct[id(value)] = value
             self._watch(value, _keys_and_values(value) if kind is dict else tuple(value))
         elif kind is types.MappingProxyType:
             self._watch(_behind(value), _keys_and_values(value))
@@ -135,7 +135,7 @@ class Survey:
             self._take_each([kind])
         elif issubclass(kind, types.FunctionType | type):
             if not importable(value) and value not in (type(None), types.FunctionType):
-                self.distinct.add(id(value))
+                self.distinct[id(value)] = value
                 self._take_function(value) if kind is types.FunctionType else self._take_class(value)
         elif issubclass(kind, types.ModuleType):
             if value.__spec__ is None or value.__name__ == "__main__":
@@ -148,7 +148,7 @@ class Survey:
             if value.nbytes > _LARGEST_ARRAY or value.dtype.kind not in "biufc" or buffers.window_of(value):
                 raise _Unsurveyable
             self._arrays.append(value)
-            self.distinct.add(id(value))
+            self.distinct[id(value)] = value
         elif kind is not types.CodeType and name not in _UNCHANGING:
             self._take_instance(value)
 
@@ -193,7 +193,7 @@ class Survey:
         slots = [one for base in bases for one in vars(base).values() if type(one) is types.MemberDescriptorType]
         self._watch(value, [kind, *(slot.__get__(value) for slot in slots)])
         if kind.__module__ != "dataclasses":
-            self.distinct.add(id(value))
+            self.distinct[id(value)] = value
         if kind.__dictoffset__:
             self._watch(vars(value), _keys_and_values(vars(value)))
 

@@ -1,13 +1,12 @@
 """Items' arguments, stored beside their results so that another process can make a table of them."""
 
 import contextlib
-import itertools
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from workers.observe.text import describe_value
-from workers.serialize.pickling import ATOMS
+from workers.serialize.pickling import ATOMS, dumps_plain
 from workers.serialize.sizes import rough_size
 from workers.store import results, values
 
@@ -28,22 +27,31 @@ def _dumps(items: Sequence[Any], *, star: bool) -> bytes:
     if ATOMS.issuperset(map(type, members)) and len(data := pickle.dumps((star, list(items)))) <= 256 * len(items):
         return data
     distinct = dict(zip(map(id, members), members, strict=True))
-    small = {number: one for number, one in distinct.items() if rough_size(one) <= _MOST_BYTES}
-    # Together, they hold their classes once. Apart, one that cannot be stored does not cost the others.
-    together = _pickled(list(small.values()), len(small))
-    places: dict[int, Any]
-    places = dict(zip(small, itertools.count())) if together else {number: _pickled(small[number]) for number in small}
+    places: dict[int, Any] = {}
+    alike: dict[int, dict[int, Any]] = {}
+    for number, one in distinct.items():
+        with contextlib.suppress(RecursionError):
+            if rough_size(one) > _MOST_BYTES:
+                continue
+            if (plain := dumps_plain(one)) is None:
+                alike.setdefault(id(type(one)), {})[number] = one
+            elif len(plain) <= 4 * _MOST_BYTES:
+                places[number] = plain
+    # Together, they hold their class once. Apart, one that cannot be stored does not cost the others.
+    groups = [_pickled(list(group.values()), len(group)) for group in alike.values()]
+    for at, group in enumerate(alike.values()):
+        places |= {number: (at, n) if groups[at] else _pickled(one) for n, (number, one) in enumerate(group.items())}
     cells = {number: (places.get(number), describe_value(one)) for number, one in distinct.items()}
     rows = [tuple(map(cells.__getitem__, map(id, item))) for item in (items if star else zip(items))]
-    return pickle.dumps((None, rows, together))
+    return pickle.dumps((None, rows, *groups))
 
 
 def loads(stored: Iterable[tuple[Sequence[int], bytes]]) -> Iterator[tuple[int, tuple[Any, ...]]]:
     """Takes the `inputs` records of a run. Gives each index with its arguments."""
     for indices, data in stored:
-        star, items, *together = pickle.loads(data)
+        star, items, *groups = pickle.loads(data)
         if star is None:
-            members = _loaded(together[0], None) if together else None
+            members = [_loaded(group, None) for group in groups]
             items = [tuple(_argument(place, text, members) for place, text in row) for row in items]
         consecutive = range(indices[0], indices[0] + len(items))
         yield from zip(
@@ -51,10 +59,10 @@ def loads(stored: Iterable[tuple[Sequence[int], bytes]]) -> Iterator[tuple[int, 
         )
 
 
-def _argument(place: int | bytes | None, text: str, members: list[Any] | None) -> Any:
-    if isinstance(place, int):
-        return text if members is None else members[place]
-    return _loaded(place, text)
+def _argument(place: tuple[int, int] | bytes | None, text: str, members: list[list[Any] | None]) -> Any:
+    if not isinstance(place, tuple):
+        return _loaded(place, text)
+    return text if (group := members[place[0]]) is None else group[place[1]]
 
 
 def _pickled(value: object, count: int = 1) -> bytes | None:

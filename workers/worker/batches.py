@@ -63,6 +63,12 @@ class _Code(NamedTuple):
     folders: Any
 
 
+class WithTheItems(NamedTuple):
+    """In place of a `Source`: see `workers.serialize.overlaps`."""
+
+    code: Any
+
+
 Options = tuple[bool, int | None, bool, bool]
 Source = tuple[Ref | bytes, bytes | None, Sequence[Ref]]
 """Where a batch finds `MapSpec.code`: its map's name, then its pickle and refs if it is small enough to come along.
@@ -90,7 +96,7 @@ def source_of(client: Client, code: Payload) -> Source:
 
 
 def run_batch(
-    source: Source,
+    source: Source | WithTheItems,
     options: Options,
     items: Sequence[Any],
     indices: Sequence[int],
@@ -190,7 +196,14 @@ def _run_in_folders(
     return values, sorted(item_errors, key=lambda one: one[0])
 
 
-def spec_of(call: Running, source: Source, options: Options) -> MapSpec:
+def spec_of(call: Running, source: Source | WithTheItems, options: Options) -> MapSpec:
+    code = source.code if isinstance(source, WithTheItems) else _code_from(call, source)
+    star, seed, _, keep_going = options
+    f, reducer, folders = code if type(code) is _Code else (code, None, None)
+    return MapSpec(f, star, seed, reducer, keep_going, folders)
+
+
+def _code_from(call: Running, source: Source) -> Any:
     name, data, refs = source
     if isinstance(name, Ref):
         client = cast(Client, name.client)
@@ -211,10 +224,7 @@ def spec_of(call: Running, source: Source, options: Options) -> MapSpec:
         if isinstance(name, Ref)
         else _recent.pop(name, None)
     )
-    code = call.adopt(known)  # a call in between may have brought other values of the same globals
-    star, seed, _, keep_going = options
-    f, reducer, folders = code if type(code) is _Code else (code, None, None)
-    return MapSpec(f, star, seed, reducer, keep_going, folders)
+    return call.adopt(known)  # a call in between may have brought other values of the same globals
 
 
 def _copies_for(call: Running, f: Any, items: Sequence[Any]) -> dict[str, Any]:
