@@ -1,6 +1,8 @@
 import asyncio
 import concurrent.futures
 import os
+import signal
+import threading
 import time
 
 import pytest
@@ -23,6 +25,7 @@ from workers import (
     remote_do,
     remote_keep,
     remove_workers,
+    save_checkpoint,
     worker_ids,
     worker_info,
 )
@@ -302,6 +305,49 @@ def test_a_loss_at_either_end_is_noticed_at_the_other(pair):
     remove_workers(2)
     assert remote_call(my_id, 3).result(30) == 3
     wait_until(lambda: worker_info(2).state == "removed")
+
+
+def read_turn():
+    return os.environ["NESTING_TURN"]
+
+
+def take_step(step):
+    if step == "ask":
+        return remote_call_fetch(read_turn, 3)
+    if step == "hold up":  # its large result and the next call's request then wait side by side
+        threading.Timer(0.3, os.kill, (os.getppid(), signal.SIGCONT)).start()
+        os.kill(os.getppid(), signal.SIGSTOP)
+        return bytes(1 << 20)
+
+
+def test_a_request_that_overtakes_an_earlier_result_has_its_own_calls_state(pair, monkeypatch):
+    def call(step, turn):
+        monkeypatch.setenv("NESTING_TURN", turn)
+        return remote_call(take_step, 2, step)
+
+    release = keep_busy(2)
+    first = call("ask", "own")
+    for step in [*["be quick"] * 60, "hold up"]:  # after quick calls, the next ones are sent ahead
+        call(step, "other")
+    last = call("ask", "own")
+    release()
+    assert first.result(30) == last.result(30) == "own"
+
+
+def test_a_thread_that_outlives_its_call_can_make_calls_but_no_checkpoint(pair):
+    def linger(gate, outcomes):
+        gate.take()
+        outcomes.put(remote_call_fetch(my_id, 3))
+        try:
+            save_checkpoint("late")
+        except WorkersError as error:
+            outcomes.put(str(error))
+
+    gate, outcomes = RemoteChannel(), RemoteChannel()
+    remote_call_fetch(lambda: threading.Thread(target=linger, args=(gate, outcomes), daemon=True).start(), 2)
+    gate.put(None)
+    assert outcomes.take(30) == 3
+    assert "after its call had ended" in outcomes.take(30)
 
 
 def test_a_worker_cannot_add_or_remove_workers(pair):

@@ -12,6 +12,7 @@ from workers.protocol import messages, requests
 from workers.protocol.codec import Decoder, Encoder
 from workers.protocol.frames import CALLS, CONTROL, SERVICE, frame
 from workers.protocol.parcel import Parcel
+from workers.worker import board
 from workers.worker.service import RunnerClient
 
 
@@ -35,7 +36,7 @@ def asked():
     """A runner's open request, and the coordinator's end."""
     near, far = socket.socketpair()
     with near, far:
-        RunnerClient(near, cells=None).send(reply := Reply(), requests.Members(None))
+        RunnerClient(near, board.cells_of(bytearray(board.SIZE))).send(reply := Reply(), requests.Members(None))
         assert far.recv(100)
         yield reply, far
         far.shutdown(socket.SHUT_RDWR)

@@ -31,6 +31,9 @@ class ByteStream(Protocol):
 
 
 class ServiceLane:
+    ticket: Callable[[], int] = int
+    """A runner sets this. It gives the ticket of the call in which a request is being made."""
+
     def __init__(self, sock: ByteStream, client: Client, why_ended: str = "This cluster is closed.") -> None:
         self.why_ended, self.has_ended = why_ended, False
         self.ledger = Ledger(client)
@@ -55,7 +58,8 @@ class ServiceLane:
                 )
             reply.token = next(self._numbers)
             self._replies[reply.token] = reply
-        self._outbox.put((messages.ASK, 0 if reply is None else reply.token, requests.number_of(request), request))
+        number = 0 if reply is None else reply.token
+        self._outbox.put((messages.ASK, number, requests.number_of(request), request, self.ticket()))
         if self.has_ended:
             self._fail_all()
 

@@ -25,8 +25,8 @@ from workers.protocol import messages, requests
 # What the ranks of a gang ask of the coordinator.
 
 
-def _answer_rank(worker: Worker, request: requests.Meet | requests.RankRaised) -> asyncio.Future[Any] | None:
-    rank = worker.queue.running
+def _answer_rank(peer: Peer, request: requests.Meet | requests.RankRaised) -> asyncio.Future[Any] | None:
+    rank = peer.asking_call
     assert isinstance(rank, Rank)
     if isinstance(request, requests.RankRaised):
         rank.run.raised(rank, request.outcome, request.error, lost_a_peer=request.lost_a_peer)
@@ -108,7 +108,7 @@ class Coordinator:
             case requests.Everywhere(spec):
                 return self.replay.everywhere(spec, peer.as_caller)
             case requests.Meet() | requests.RankRaised() if peer.worker:
-                return _answer_rank(peer.worker, request)
+                return _answer_rank(peer, request)
             case requests.Shutdown():
                 return self._shut_down()
             case requests.CloseGroup() | requests.ReleaseGroup():

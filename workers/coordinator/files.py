@@ -50,7 +50,7 @@ class FileExchange:
             return HeldFiles(self._driver.client, self._reader_at(sender.id, token))
 
         request = requests.Deliver([(one, source or source_of(one[0])) for one, source in request.outputs])
-        call = sender.worker and sender.worker.queue.running
+        call = sender.asking_call
         for link in self._links.values():
             if call in link.peer.calls.values():
                 return link.peer.ask(request)

@@ -89,6 +89,19 @@ class Peer(ABC):
         self.is_gone = False
         self.background_calls = 0
         """How many calls of `remote_do` it has made that have not ended."""
+        self.ticket = 0
+        """Of the call in which a runner has made its latest request."""
+
+    @property
+    def asking_call(self) -> Call | None:
+        """The call for which a runner asks. A thread that has outlived its own call asks for the next, if any."""
+        sent = self.worker.queue.sent if self.worker else {}
+        return sent.get(self.ticket) or next((call for ticket, call in sent.items() if ticket > self.ticket), None)
+
+    @property
+    def has_outlived_its_call(self) -> bool:
+        """Whether the call in which it has made its latest request has ended."""
+        return self.worker is None or self.ticket not in self.worker.queue.sent
 
     @abstractmethod
     def tell(self, event: Request) -> None: ...
@@ -96,7 +109,7 @@ class Peer(ABC):
     def ask(self, request: Request) -> asyncio.Future[Any]: ...
 
     def ask_for(self, asker: "Peer", request: Request) -> asyncio.Future[Any]:
-        """Where this stands for several drivers, the call that `asker` runs says which is meant."""
+        """Where this stands for several drivers, `asker.asking_call` says which is meant."""
         return self.ask(request)
 
     def waiting_for_a_script(self) -> Collection[int | Call]:
@@ -142,7 +155,8 @@ class SessionPeer(Peer):
     def hear(self, message: Message) -> None:
         kind, number, *rest = message
         if kind == messages.ASK:
-            work = self._serve(self, requests.rebuild(*rest))
+            *request, self.ticket = rest
+            work = self._serve(self, requests.rebuild(*request))
             if number:
                 self._serving[number] = work
                 work.add_done_callback(functools.partial(self._answer, number))

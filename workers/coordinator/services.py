@@ -122,18 +122,18 @@ class Services:
                     del peer.calls[key]
                     self._core.placement.withdraw(call)
                 return queued
-            case r.SaveCheckpoint(ticket, item, payload) if peer.worker:
-                if (call := peer.worker.queue.sent.get(ticket)) is None:
+            case r.SaveCheckpoint(item, payload):
+                if (call := peer.asking_call) is None or peer.has_outlived_its_call:
                     raise WorkersError("save_checkpoint was called after its call had ended.")
                 if call.attempts is not None:
                     call.attempts.made_progress()
                 self._core.deadlines.note_checkpoint(call)
                 call.saved(item, payload)
-            case r.TellReads(ticket, reads) if peer.worker and (call := peer.worker.queue.sent.get(ticket)):
+            case r.TellReads(reads) if (call := peer.asking_call) and not peer.has_outlived_its_call:
                 call.has_read(reads)
             case r.CheckNeeds(target, needs):
                 return [str(self._core.packing.why_never(target, Need(*need)) or "") for need in needs]
-            case r.Holdings() if peer.worker and (call := peer.worker.queue.running):
+            case r.Holdings() if peer.worker and (call := peer.asking_call):
                 held = peer.worker.queue.holds or [peer.worker.queue]  # a successor does not know the others
                 return call.spec.needs or Need(), [(one.id, one.share) for one in held]
             case r.RunBeside(worker) if peer.worker:
@@ -165,10 +165,11 @@ class Services:
             everyone = self._core.placement.workers.values()
             queues = [one for one in everyone if isinstance(one.running, Rank) and one.running.run.call is call]
         for queue in queues:
-            if queue.id in self._links and (queue.running is call or call.sent_to is None):
-                queue.running.caller, link = owners, self._links[queue.id]
+            link = self._links.get(queue.id)
+            if link and (outer := link.peer.asking_call) and (outer is call or call.sent_to is None):
+                outer.caller = owners
                 for origin in link.references:
-                    if isinstance(origin, CallOrigin) and origin.ticket == queue.running.ticket:
+                    if isinstance(origin, CallOrigin) and origin.ticket == outer.ticket:
                         origin.caller = owners
                 for inner in link.peer.calls.values():
                     if inner.caller is not owners:
@@ -206,7 +207,7 @@ class Services:
 
     def _origin(self, peer: Peer) -> CallOrigin:
         origin = CallOrigin(self._driver.client, self._forget)
-        if peer.worker is not None and (outer := peer.worker.queue.running) is not None:
+        if (outer := peer.asking_call) is not None:
             origin.ticket, origin.state, origin.caller = outer.ticket, outer.spec.state, outer.caller
             self._driver.tell(r.HoldState(origin.key, origin.state))
         return origin
@@ -215,9 +216,10 @@ class Services:
         if peer.worker is None or not self._runs_inline(peer, peer.worker, spec):
             return self._queue(peer, key, spec, r.QUEUED)
         if spec.flags & messages.BATCH:
-            admitted = self._core.membership.nesting.admit(peer.worker.queue, key, RelayedCall(key, spec, peer.tell))
+            batch = RelayedCall(key, spec, peer.tell)
+            admitted = self._core.membership.nesting.admit(peer.worker.queue, peer.asking_call, key, batch)
             return r.RUN_INLINE if admitted else r.QUEUED
-        if (origin := _origin_of(spec)) is not None and origin.ticket not in peer.worker.queue.sent:
+        if (origin := _origin_of(spec)) is not None and (origin.ticket != peer.ticket or peer.has_outlived_its_call):
             return self._queue(peer, key, spec, r.QUEUED)  # there is no caller left to run it inside
         # Its caller may be the one who is to empty or fill that channel.
         if not spec.awaited and any(isinstance(ref, Channel) for ref in spec.refs):
@@ -329,7 +331,7 @@ class Services:
         if request.timeout is not None:
             return await operation()
         waiter = peer.id if peer.worker else self.with_driver.get(request.within or 0)
-        running, task, errors = peer.worker and peer.worker.queue.running, asyncio.current_task(), []
+        running, task, errors = peer.asking_call, asyncio.current_task(), []
 
         def fail(error: Exception) -> None:
             errors.append(error)
@@ -373,6 +375,6 @@ def _within(peer: Peer, call: Call) -> Call:
     call.caller = peer.as_caller
     if (origin := _origin_of(call.spec)) is not None:
         call.caller, call.spec = origin.caller, call.spec._replace(state=origin.state)
-    elif peer.worker is not None and (outer := peer.worker.queue.running) is not None:
+    elif (outer := peer.asking_call) is not None:
         call.caller, call.spec = outer.caller, call.spec._replace(state=outer.spec.state)
     return call

@@ -67,6 +67,8 @@ class Deadlocks:
         while self.waits.of:
             await asyncio.sleep(_CHECK_INTERVAL)
             stuck, earlier, suspects = self.waits.stuck(), suspects, []
+            if any(map(self._has_an_answer_under_way, stuck)):
+                continue
             for cycle, waits in [
                 (cycle, [self.waits.of[one] for one in behind(cycle, stuck)]) for cycle in cycles(stuck)
             ]:
@@ -74,6 +76,11 @@ class Deadlocks:
                     wait in self.waits.of.values() for wait in waits
                 ):
                     self._end(cycle, waits) if waits in earlier else suspects.append(waits)
+
+    def _has_an_answer_under_way(self, waiter: Waiter) -> bool:
+        """A worker's word that it waits may overtake its result of an earlier call, which may set another free."""
+        link = self._links.get(waiter) if isinstance(waiter, int) else None
+        return link is not None and link.peer.asking_call is not link.worker.queue.running
 
     async def _nobody_else_can_help(self, waits: list[Wait], stuck: Collection[Waiter]) -> bool:
         """Another thread may yet use a channel, in any process that holds it. So may the driver, if it can wake."""

@@ -62,5 +62,6 @@ BY_RANK: Final = 9  # only of a gang: a bundle of all results, or of one error u
 
 # SERVICE lane, either way
 ASK: Final = 0  # (request number or 0 for no answer, the number of its kind in `requests`, its fields)
+# A client adds a ticket to an ASK: that of the call which it started last, or 0 if it is no runner.
 ANSWER: Final = 1  # (request number, success, value or pickled exception)
 ABANDON: Final = 2  # (request number)

@@ -135,6 +135,7 @@ class RunnerClient(Client):
         self.direct_line: socket.socket | None = None
         """On which a coordinator on the same machine sends calls that need no watching."""
         self.session = ServiceLane(sock, self)
+        self.session.ticket = lambda: int(cells[board.STARTED])
 
     def submit(self, call: Call) -> None:
         key, outer, ticket = id(call), current_call(), self._cells[board.STARTED]
@@ -231,13 +232,10 @@ class RunnerCall(FollowingCall):
 
     def trace_reads(self, lasting: Sequence[str]) -> None:
         file_reads.remembered_whole.update(lasting)
-        ticket = int(self.cells[board.STARTED])
         self.on_leaving.append((undo := contextlib.ExitStack()).close)
         undo.enter_context(file_reads.as_an_item())
         # Asked, so that it reaches the caller before the result does.
-        undo.callback(
-            lambda: (reads := file_reads.so_far(lasting)) and self._client.ask(requests.TellReads(ticket, reads))
-        )
+        undo.callback(lambda: (reads := file_reads.so_far(lasting)) and self._client.ask(requests.TellReads(reads)))
 
     def store_checkpoint(self, item: int, payload: Payload) -> None:
-        self._client.ask(requests.SaveCheckpoint(int(self.cells[board.STARTED]), item, payload))
+        self._client.ask(requests.SaveCheckpoint(item, payload))

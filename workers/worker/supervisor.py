@@ -126,20 +126,17 @@ class Supervisor:
         runner = self.runner
         self._watchdog = LiveWatchdog(self._board, runner, self._report)
         self._exit = self._loop.run_in_executor(self._waiter, runner.wait)
-        self._forwarders = {runner.calls: self._forwarder(), runner.service: self._forwarder(after=runner.calls)}
+        self._forwarders = {runner.calls: self._forwarder(), runner.service: self._forwarder()}
         for lane, sock in ((CALLS, runner.calls), (SERVICE, runner.service)):
             self._lanes[lane] = link = await Link.over(sock)
             link.on_relief = self._apply_backpressure
             link.receive_with(self._forwarders[sock])
         self._apply_backpressure()
 
-    def _forwarder(self, after: socket.socket | None = None) -> Callable[[memoryview], None]:
+    def _forwarder(self) -> Callable[[memoryview], None]:
         frames = FrameReader()
 
         def from_runner(data: memoryview) -> None:
-            # The coordinator takes a request to be of the first unanswered call, so it must not overtake an answer.
-            if after is not None:
-                self._forward_waiting(after)
             # Forward only whole frames, so that ours can go between them, and a runner's death cuts none in half.
             if whole := frames.feed(data):
                 self._link.write(merged(whole))
@@ -151,13 +148,6 @@ class Supervisor:
                 time.sleep(_GATHER_SECONDS)
 
         return from_runner
-
-    def _forward_waiting(self, sock: socket.socket) -> None:
-        left = MOST_IN_TRANSIT
-        with contextlib.suppress(OSError):
-            while left > 0 and (data := sock.recv(1 << 16)):
-                left -= len(data)
-                self._forwarders[sock](memoryview(data))
 
     def _from_driver(self, data: memoryview) -> None:
         for tag, body in self._frames.feed(data):
@@ -289,8 +279,12 @@ class Supervisor:
 
     def _forward_remaining_output(self) -> None:
         self._capture.drain()
-        for sock in self._forwarders:
-            self._forward_waiting(sock)
+        for sock, forward in self._forwarders.items():
+            left = MOST_IN_TRANSIT
+            with contextlib.suppress(OSError):
+                while left > 0 and (data := sock.recv(1 << 16)):
+                    left -= len(data)
+                    forward(memoryview(data))
 
     def _detach(self) -> None:
         self._lanes_open = False

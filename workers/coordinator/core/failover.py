@@ -244,6 +244,6 @@ class Handover:
     def _from_runner(self, kind: int, *details: Any) -> bool:
         if self._has_caught_up:
             return True
-        if kind == messages.ASK and type(request := requests.rebuild(*details[1:])) is requests.CaughtUp:
+        if kind == messages.ASK and type(request := requests.rebuild(*details[1:3])) is requests.CaughtUp:
             self._has_caught_up = request.generation == self._generation
         return False

@@ -44,9 +44,8 @@ class Nesting:
         elsewhere = any(call.sent_to is not None and call.sent_to.serves(target) for call in its_calls)
         return not elsewhere or (caller.serves(target) and not is_batch)
 
-    def admit(self, caller: WorkerQueue, key: int, batch: Call) -> bool:
-        """Whether it is to run inline. If not, it has failed."""
-        outer = caller.running
+    def admit(self, caller: WorkerQueue, outer: Call | None, key: int, batch: Call) -> bool:
+        """Whether the batch is to run inline in `outer`. If not, it has failed."""
         if outer and outer.spec.alone and (known := self._crashes.get(_map_of(outer))) is not None:
             if batch.spec.size > 1:
                 batch.failed(WorkerLost("One of these items may have crashed."), Fault.SUSPECT, -1)

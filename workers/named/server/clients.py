@@ -256,7 +256,7 @@ class Clients(Peer):
         return self.ask_for(self, request)
 
     def ask_for(self, asker: Peer, request: r.Request) -> asyncio.Future[Any]:
-        call = asker.worker and asker.worker.queue.running
+        call = asker.asking_call
         owner = call.caller if call else asker.as_caller
         caller = owner if owner in self.attached else None
         match request:

@@ -39,7 +39,6 @@ class Interrupt(Request):
 
 
 class SaveCheckpoint(Request):
-    ticket: int
     item: int
     payload: Payload
 
@@ -47,7 +46,6 @@ class SaveCheckpoint(Request):
 class TellReads(Request):
     """The files that a traced call has read, for its caller."""
 
-    ticket: int
     reads: Any
 
 
