@@ -209,14 +209,9 @@ class ClusterManager(ABC):
         known = sorted(self.option_types.__annotations__)
         for name in options:
             if name not in known:
-                import difflib
+                from managers.synonyms import unknown_option
 
-                from managers.synonyms import advice
-
-                near = difflib.get_close_matches(name.removeprefix("slurm_"), known, n=1, cutoff=0.7)
-                hint = advice(type(self).__name__, name, known) or "".join(f"Did you mean {one!r}?" for one in near)
-                guess = f" {hint}" if hint else ""
-                raise TypeError(f"{type(self).__name__} has no option {name!r}.{guess} It takes {', '.join(known)}.")
+                raise unknown_option(type(self).__name__, name, known, f"{type(self).__name__}(8)")
 
 
 def remade(kind: type[ClusterManager], args: Any, options: Any, limits: GroupLimits) -> ClusterManager:

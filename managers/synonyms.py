@@ -1,13 +1,14 @@
-"""What submitit, Dask, multiprocessing and the schedulers themselves call our options."""
+"""Hints for an unknown option: what submitit, Dask, pysqa, multiprocessing and the schedulers call ours."""
 
+import difflib
 import re
 from collections.abc import Collection
 
 _OUR_NAMES = {
     "cpus": "cpus_per_task cores ncpus num_cpus cpu job_cpu threads threads_per_worker nthreads",
     "gpus": "gpus_per_node gpus_per_task gres ngpus num_gpus gpu",
-    "memory": "mem mem_gb mem_per_cpu mem_per_gpu job_mem memory_limit ram",
-    "time": "timeout_min walltime wall_time time_limit timelimit runtime",
+    "memory": "mem mem_gb mem_per_cpu mem_per_gpu job_mem memory_limit memory_max ram",
+    "time": "timeout_min walltime wall_time time_limit timelimit runtime run_time_max",
     "partition": "queue",
     "account": "project",
     "options": "additional_parameters job_extra_directives job_extra srun_args extra resource_spec flags",
@@ -34,8 +35,14 @@ def resource_named(word: str) -> str:
     return next((ours for ours in ("cpus", "gpus", "memory", "time") if word in _OUR_NAMES[ours].split()), "")
 
 
-def advice(manager: str, word: str, known: Collection[str]) -> str:
-    """For an option that the manager does not have. Empty if the word is not one of those libraries'."""
+def unknown_option(subject: str, word: str, known: Collection[str], with_eight: str) -> TypeError:
+    """`with_eight` is the call that asks `subject` for eight workers."""
+    sentences = [f"{subject} has no option {word!r}.", advice(word, known, with_eight), f"It takes {', '.join(known)}."]
+    return TypeError(" ".join(filter(None, sentences)))
+
+
+def advice(word: str, known: Collection[str], with_eight: str = "") -> str:
+    """Our name for another library's option, or what to do in its place, or else the nearest known one, if any."""
     word = re.sub(r"^slurm_", "", word)
     for ours, theirs in _OUR_NAMES.items():
         if word in (ours, *theirs.split()) and ours in known:
@@ -43,7 +50,12 @@ def advice(manager: str, word: str, known: Collection[str]) -> str:
             return f"Did you mean {ours!r}{example}?" + " It is for each worker." * (ours in ("cpus", "gpus", "memory"))
     if word in (*_COUNTS.split(), "nodes"):
         flag = " To fix the number of nodes too, add options='--nodes=2'." * (word == "nodes" and "qos" in known)
-        return f"Ask for workers, with their number first: {manager}(8).{flag}"
+        return f"Ask for workers, with their number first: {with_eight}.{flag}"
     if word in _FLAGS.split() and "qos" in known:
         return f"Pass it as a flag: options=['--{word.replace('_', '-')}{'=...' * (word != 'exclusive')}']."
-    return next((text for words, text in _ADVICE.items() if word in words.split()), "")
+    for words, text in _ADVICE.items():
+        if word in words.split():
+            return text
+    by_lower_case = {name.lower(): name for name in known}
+    near = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.7)
+    return f"Did you mean {by_lower_case[near[0]]!r}?" if near else ""

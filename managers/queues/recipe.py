@@ -15,7 +15,7 @@ from managers.queues.options import as_list, manager_type, option_types, overlay
 from managers.queues.values import Value, plain_key, slip_for, suggestion
 from managers.slurm import SlurmManager
 from managers.ssh import SSHManager
-from managers.synonyms import advice, resource_named
+from managers.synonyms import advice, resource_named, unknown_option
 
 if TYPE_CHECKING:
     from managers.queues.template import Template
@@ -131,7 +131,7 @@ class Recipe:
             elif key in remote.KEYS:
                 self.notes.append(value.remark(f"{value.key} is ignored, since only a REMOTE queue uses it."))
             elif (ours := resource_named(key)) in self.option_types:  # ignored, it would leave the job without
-                raise value.mistake(f"it would have no effect. {advice(self.kind.__name__, key, [ours])}")
+                raise value.mistake(f"it would have no effect. {advice(key, [ours])}")
             elif meant := slip_for(key, [*self.option_types, *_OWN_KEYS]):
                 raise value.mistake(f"unknown key. Did you mean {meant!r}?")
             else:  # pysqa allows any other key
@@ -145,14 +145,11 @@ class Recipe:
 
     def _refuse_unknown(self, overrides: Mapping[str, Any]) -> None:
         known = sorted({*self.option_types, *self.variable_names} - {"n"})
-        pysqa = {"cores": "cpus", "memory_max": "memory", "run_time_max": "time", "working_directory": "cwd"}
         # So that a program which asks for these runs on a laptop's queue too, where nothing hands them out.
         unscheduled = () if issubclass(self.kind, BatchManager) else _OF_A_SCHEDULER
         for name in sorted(overrides.keys() - {*known, "n", *unscheduled}):
-            near = suggestion(pysqa.get(name, name), known)
-            raise TypeError(
-                f"Queue {self.queue.full_name!r} has no option {name!r}.{near} It takes {', '.join(known)}."
-            )
+            queue = self.queue.full_name
+            raise unknown_option(f"Queue {queue!r}", name, known, f"from_queue({queue!r}, 8)")
 
     def _default_time(self, at_most: float | None) -> dict[str, timedelta]:
         seconds = min(filter(None, [at_most, *(limit.seconds for limit in self.limits)]), default=None)

@@ -51,7 +51,7 @@ def test_overrides_replace_add_or_remove(queue_file):
     assert (gpu.n, gpu.time, gpu.account, gpu.env) == (8, 300, None, {"VERSION": "3.10", "A": "1"})
     assert gpu.setup == ("module load python", "module load cuda", "true")
     assert gpu.options == ("--constraint=a100", "--exclusive")
-    with pytest.raises(TypeError, match=r"no option 'run_time_max'. Did you mean 'time'"):
+    with pytest.raises(TypeError, match=r"no option 'run_time_max'. Did you mean 'time', as in time='30m'"):
         from_queue("gpu", run_time_max=60)
     with pytest.raises(ValueError, match=r"^time needs a unit"):
         from_queue("gpu", time="60")
