@@ -10,7 +10,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from shlex import join, quote
+from shlex import quote
 from typing import Any, TypeVar
 
 from managers.base import ClusterManager
@@ -19,7 +19,16 @@ from managers.packages import own
 from managers.packages.builder import ARCHIVES, LEFT_OUT, NEEDS, PROBLEM, PROGRESS
 from managers.packages.stamps import ANSWER
 from managers.packages.wanted import Packages, sources_in
-from managers.script import NUMBERED_LINES, SETUP_FAILED, checked_lines, enter_folder, quote_path, script_command
+from managers.script import (
+    NUMBERED_LINES,
+    SETUP_FAILED,
+    USUAL_PYTHONS,
+    checked_lines,
+    enter_folder,
+    exec_any_python,
+    quote_path,
+    script_command,
+)
 from managers.shell import Shell, open_shell
 from managers.text import without_credentials
 
@@ -30,12 +39,8 @@ _LOOK = """\
 place="${{XDG_CACHE_HOME:-$HOME/.cache}}/hpc-workers/environments/{key}-$(uname -m)"
 echo "$place"
 [ -x "$place/bin/python" ] && {{ cat "$place/{left_out}" 2>/dev/null || :; }}"""
-_START_BUILDER = """\
-for _w_python in {pythons}; do
-    "$_w_python" -c 'import sys; sys.exit(sys.version_info < (3, 6))' </dev/null >/dev/null 2>&1 &&
-        exec "$_w_python" -Iuc 'import json, sys; exec(json.loads(sys.stdin.readline()))' {base}
-done
-echo "There is no Python 3.6 or later with which to build it."; exit 1"""
+_RUN_FIRST_LINE = "-Iuc 'import json, sys; exec(json.loads(sys.stdin.readline()))'"
+_NO_PYTHON = 'echo "There is no Python 3.6 or later with which to build it."; exit 1'
 # A site's index and proxy are often set in the profile, which a command over SSH does not get.
 _AS_AT_LOGIN = 'command -v bash >/dev/null && exec bash -lc \'PATH="$PATH:$0"; exec "$@"\' "$PATH" "$@"; exec "$@"'
 
@@ -121,10 +126,11 @@ class _FarSide:
 
     def _run(self, program: str, task: dict[str, Any]) -> tuple[int, str]:
         manager, shell = self.manager, self._shell
-        pythons = [*([] if shell.host else [sys.executable]), "python3", "python", "/usr/libexec/platform-python"]
-        base = quote_path(manager.python or "")
-        start = _START_BUILDER.format(pythons=f"{join(pythons)} {base}", base=base)
-        argv, script = script_command("\n".join([enter_folder(None), _exports(manager), self._setup, start]))
+        drivers, base = "" if shell.host else quote(sys.executable), quote_path(manager.python or "")
+        start = exec_any_python(f"{drivers} {USUAL_PYTHONS} {base}", f"{_RUN_FIRST_LINE} {base}")
+        argv, script = script_command(
+            "\n".join([enter_folder(None), _exports(manager), self._setup, start, _NO_PYTHON])
+        )
         source = (pkgutil.get_data("managers.packages", program) or b"").decode()
         process = shell.start(
             ["/bin/sh", "-c", _AS_AT_LOGIN, "sh", *argv] if shell.host else argv,

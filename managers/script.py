@@ -21,6 +21,8 @@ OTHER_PYTHON = 100
 SETUP_FAILED = 200
 """Plus the number of the line, for the first `NUMBERED_LINES` lines."""
 NUMBERED_LINES = 50
+USUAL_PYTHONS = "python3 python /usr/libexec/platform-python"
+"""Shell words for `exec_any_python`. The last is all that a bare RHEL 8 has."""
 
 _VERSION = "{}.{}".format(*sys.version_info)
 _FOLDER_FIX = "Create the folder there, or pass cwd= a folder that the workers can see."
@@ -213,6 +215,16 @@ until [ -d "$folder" ]; do folder=$(dirname -- "$folder"); done
 CDPATH= cd -- "$folder" || exit 1
 case $PWD/ in "${{HOME:-/nowhere}}"/*) exit 0 ;; esac
 stat -f -c %T . | grep -qE '^(nfs|lustre|gpfs|fhgfs|beegfs|ceph|panfs)'"""
+
+
+def exec_any_python(candidates: str, arguments: str) -> str:
+    """A line that becomes the first Python 3.6 or later among these shell words, or does nothing if there is none.
+
+    That is enough for the programs that need only the standard library. A worker needs the driver's minor version.
+    """
+    fits = quote("import sys; sys.exit(sys.version_info < (3, 6))")
+    check = f'"$_w_python" -ISc {fits} </dev/null >/dev/null 2>&1'
+    return f'for _w_python in {candidates}; do if {check}; then exec "$_w_python" {arguments}; fi; done'
 
 
 def _find_python(python: str | None, *, prefer_path: bool) -> str:

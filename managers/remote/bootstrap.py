@@ -9,7 +9,7 @@ import pkgutil
 import shlex
 from collections.abc import Sequence
 
-from managers.script import quote_path
+from managers.script import USUAL_PYTHONS, exec_any_python, quote_path
 
 COMMAND = "exec /bin/sh"
 MARKER = b"workers-relay-listens\n"
@@ -19,39 +19,28 @@ NO_PYTHON = "workers: found no Python 3.6 or later"
 _PACKAGE = "managers.remote.relay"
 _MODULES = ("resumable", "mux", "commands", "network", "channel", "door", "uplink", "bridge", "main")
 _LOADER = f"import sys;print({MARKER.decode().strip()!r},flush=True);exec(sys.stdin.buffer.readline())"
-_SUITABLE = "import sys;sys.exit(sys.version_info<(3,6))"
-_USUAL_PYTHONS = "python3 python /usr/libexec/platform-python"  # The last is all that a bare RHEL 8 has.
+_GIVE_UP = f"echo {shlex.quote(NO_PYTHON)} >&2; exit 127"
 
 
 def script(python: str | None, setup: Sequence[str]) -> bytes:
     """Starts the first Python that will do; failing that, runs `setup` and tries again, with `python` too."""
-    named = "" if python is None else quote_path(python)
+    named, load = quote_path(python) if python else "", f"-ISc {shlex.quote(_LOADER)}"
     # One compound command, so that the shell has read all of it before Python takes over the input.
     return f"""{{
-relay() {{
-  for python; do
-    if "$python" -ISc {shlex.quote(_SUITABLE)} </dev/null >/dev/null 2>&1; then
-      exec "$python" -ISc {shlex.quote(_LOADER)}
-    fi
-  done
-}}
-relay {_USUAL_PYTHONS} {named}
+{exec_any_python(f"{USUAL_PYTHONS} {named}", load)}
 eval {shlex.quote(chr(10).join(setup))} </dev/null
-relay {named} {_USUAL_PYTHONS}
-echo {shlex.quote(NO_PYTHON)} >&2
-exit 127
+{exec_any_python(f"{named} {USUAL_PYTHONS}", load)}
+{_GIVE_UP}
 }}
 """.encode()
 
 
 def any_python(python: str | None = None, program: str | None = None) -> list[str]:
     """For a login that has its relay: a command that runs `program`, or its input, in a Python like the relay's."""
-    named = "" if python is None else quote_path(python)
-    fits = f'"$python" -ISc {shlex.quote(_SUITABLE)} </dev/null >/dev/null 2>&1'
-    run = 'exec "$python" -IS -' + ("" if program is None else f"c {shlex.quote(program)}")
-    candidates = f'{_USUAL_PYTHONS} {named} "/proc/$PPID/exe"'  # the last is the relay's own
-    give_up = f"echo {shlex.quote(NO_PYTHON)} >&2; exit 127"
-    return ["/bin/sh", "-c", f"for python in {candidates}; do {fits} && {run}; done; {give_up}"]
+    named = quote_path(python) if python else ""
+    candidates = f'{USUAL_PYTHONS} {named} "/proc/$PPID/exe"'  # the last is the relay's own
+    arguments = "-IS -" if program is None else f"-ISc {shlex.quote(program)}"
+    return ["/bin/sh", "-c", f"{exec_any_python(candidates, arguments)}; {_GIVE_UP}"]
 
 
 def program(module: str, **arguments: object) -> bytes:
