@@ -15,6 +15,8 @@ from managers.units import mebibytes
 PathLike = str | os.PathLike[str]
 HASH_SEED = seed if (seed := os.environ.get("PYTHONHASHSEED", "")).isdecimal() else "0"
 """For all workers, so that they agree on the hash of a string, and on the order of a set."""
+ROUTE_OPTIONS = ("via", "ssh_config", "ssh_command")
+"""Those that say which SSH login a manager uses."""
 
 
 class Options(TypedDict, total=False):
@@ -109,6 +111,10 @@ class ClusterManager(ABC):
     """Whether workers come and go by themselves, so that none is waited for."""
     replace = False
     """Whether the driver submits successors for workers that are lost or about to be."""
+    via: str | None = None
+    """The SSH host from which it launches, if that is not this machine."""
+    ssh_config: str | None = None
+    ssh_command: str | Sequence[str] | None = None
     max_calls: int | None = None
     memory: int | None = None
     """Bytes for each worker, where they can be asked for."""

@@ -29,7 +29,7 @@ from managers.script import (
     quote_path,
     script_command,
 )
-from managers.shell import Shell, open_shell
+from managers.shell import Shell, shell_for
 from managers.text import without_credentials
 
 M = TypeVar("M", bound=ClusterManager)
@@ -51,15 +51,7 @@ def ready(manager: M, notify: Callable[[str], None], is_wanted: Callable[[], boo
     if manager.packages is None or manager.builds_on_each_host:
         yield manager
         return
-    route = {name: getattr(manager, name, None) for name in ("via", "ssh_config", "ssh_command")}
-    shell = open_shell(
-        route["via"],
-        config=route["ssh_config"],
-        ssh_command=route["ssh_command"],
-        python=manager.python,
-        setup=manager.setup,
-    )
-    with contextlib.closing(shell):
+    with contextlib.closing(shell_for(manager)) as shell:
         yield with_environment(manager, shell, notify, is_wanted)
 
 

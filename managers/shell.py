@@ -1,8 +1,9 @@
 """A machine on which commands run: this one, or one behind SSH. Managers run nothing any other way."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from managers.base import PathLike
+from managers.base import ClusterManager, PathLike
 from managers.launch import ManagerError
 from managers.local_shell import LocalShell
 from managers.shell_base import OUTPUT_LIMIT, Completed, LoginLost, Process, Shell
@@ -44,3 +45,15 @@ def open_shell(
     except ValueError as error:
         raise ManagerError(f"Cannot log in: {error}") from None
     return RemoteShell(host, route, bootstrap.script(python, setup), User(lease, notify, is_wanted))
+
+
+def shell_for(manager: ClusterManager, host: str | None = None, **holding: Any) -> Shell:
+    """With the manager's login options, to `host` or else to its `via`. `holding` is passed on to `open_shell`."""
+    return open_shell(
+        host or manager.via,
+        config=manager.ssh_config,
+        ssh_command=manager.ssh_command,
+        python=manager.python,
+        setup=manager.setup,
+        **holding,
+    )

@@ -14,7 +14,7 @@ from managers.remote.destination import Destination, Route
 from managers.remote.machines import Count, Machines, Spec, parse_specs, read_machine_file
 from managers.remote.transport import LoginFailed
 from managers.script import explain_exit, script_command, worker_script
-from managers.shell import LoginLost, Process, Shell, open_shell
+from managers.shell import LoginLost, Process, Shell, shell_for
 
 
 class SSHOptions(Options, total=False):
@@ -182,15 +182,7 @@ class _HostLaunch(Launch):
     def _start(self, request: Request, env: dict[str, str]) -> None:
         manager = self._manager
         try:
-            shell = open_shell(
-                self.job_id,
-                config=manager.ssh_config,
-                ssh_command=manager.ssh_command,
-                python=manager.python,
-                setup=manager.setup,
-                lease=request.lease,
-                notify=request.notify,
-            )
+            shell = shell_for(manager, self.job_id, lease=request.lease, notify=request.notify)
             manager._unreachable.discard(self.host)
             with self._lock:
                 if self._verdict is not None:

@@ -20,7 +20,7 @@ from managers.batch.owned import OwnedJobs
 from managers.launch import Launch, ManagerError, QueueFull, Request, Status
 from managers.private import run_from
 from managers.script import explain_exit, surely_missing, with_input, worker_script
-from managers.shell import Completed, Shell, open_shell
+from managers.shell import Completed, Shell, shell_for
 from managers.units import Duration, parse_limit, parse_size, warning_time
 
 _BODY_MARK = "WORKERS_SCRIPT_BODY"
@@ -153,23 +153,13 @@ class BatchManager(ClusterManager):
         Raises:
             ManagerError: the login failed, `prefix` failed, or the commands were not found.
         """
-        return self._connect(self._open_shell())
+        return self._connect(shell_for(self))
 
     def connect_for(self, request: Request) -> Scheduler:
         """Like `connect`, with a login that holds on for the request's lease."""
         if self.via is None:
             return self.connect()
-        return self._connect(self._open_shell(lease=request.lease, notify=request.notify, is_wanted=request.is_wanted))
-
-    def _open_shell(self, **holding: Any) -> Shell:
-        return open_shell(
-            self.via,
-            config=self.ssh_config,
-            ssh_command=self.ssh_command,
-            python=self.python,
-            setup=self.setup,
-            **holding,
-        )
+        return self._connect(shell_for(self, lease=request.lease, notify=request.notify, is_wanted=request.is_wanted))
 
     def _connect(self, shell: Shell) -> Scheduler:
         try:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from managers.base import ROUTE_OPTIONS
 from managers.batch import BatchManager
 from managers.launch import ManagerError
 from managers.queues.files import FILE_NAMES, Queue, pick, read_queues
@@ -17,7 +18,7 @@ from managers.queues.values import suggestion
 from managers.remote.destination import Destination, Route, command_words
 from managers.remote.transport import NO_INTERPRETER, LoginFailed
 from managers.script import quote_path
-from managers.shell import Shell
+from managers.shell import Shell, shell_for
 
 PROMPTED = (
     *("ssh_password", "ssh_ask_for_password", "ssh_key_passphrase"),
@@ -28,10 +29,9 @@ KEYS = (
     *("ssh_remote_config_dir", "ssh_remote_path", "ssh_local_path"),
     *("ssh_continous_connection", "ssh_delete_file_on_remote", *PROMPTED),
 )
-_ROUTE = ("via", "ssh_config", "ssh_command")
-LOGIN_OPTIONS = (*_ROUTE, "python", "setup")
+LOGIN_OPTIONS = (*ROUTE_OPTIONS, "python", "setup")
 """The manager options that have a say in the login."""
-_ACT_ON_THIS_MACHINE = (*_ROUTE, "include")
+_ACT_ON_THIS_MACHINE = (*ROUTE_OPTIONS, "include")
 
 
 class Logins(contextlib.ExitStack):
@@ -59,7 +59,7 @@ class Logins(contextlib.ExitStack):
         if route in self._failed:  # a site may lock an account after a few failures
             raise self._failed[route]
         try:
-            return manager._open_shell()
+            return shell_for(manager)
         except LoginFailed as failure:
             if failure.cause != NO_INTERPRETER:  # for that, another queue's `python` may help
                 self._failed[route] = failure

@@ -215,7 +215,7 @@ def _manager_digest(driver: Driver, manager: ClusterManager) -> bytes:
             with ready(manager, notify, lambda: True) as prepared:
                 python = prepared.python
         else:
-            python = None if getattr(manager, "via", None) else driver.site.built_python(manager)
+            python = None if manager.via else driver.site.built_python(manager)
     except (ManagerError, WorkersError) as error:
         raise LaunchError(f"Could not start the workers of {manager!r}: {error}") from None
     return of_manager(manager) + ascii(python).encode()

@@ -31,7 +31,7 @@ from managers.base import ClusterManager
 from managers.batch import BatchManager
 from managers.launch import Ending, Launch, ManagerError, Request, State
 from managers.queues.files import Queue
-from managers.shell import open_shell
+from managers.shell import shell_for
 from managers.text import without_credentials
 from workers import Cluster, LaunchError, WorkerGroup, __version__
 from workers.cli import targets
@@ -127,14 +127,10 @@ _POLL = 0.05
 def _reach_manager(manager: ClusterManager, report: DoctorReport) -> Iterator[None]:
     """Log in and find the scheduler's commands. The login stays open, so the launch makes no second one."""
     with contextlib.ExitStack() as held:
-        host, config, command = None, None, None
-        if isinstance(manager, SSHManager):
-            host, config, command = manager.hosts[0][0], manager.ssh_config, manager.ssh_command
-        elif isinstance(manager, BatchManager):
-            host, config, command = manager.via, manager.ssh_config, manager.ssh_command  # type: ignore[assignment]
+        host = manager.hosts[0][0] if isinstance(manager, SSHManager) else manager.via
         if host is not None:
             try:
-                shell = open_shell(host, config=config, ssh_command=command, python=manager.python, setup=manager.setup)
+                shell = shell_for(manager, host)
             except ManagerError as error:
                 raise Failed("login", str(error), LOGIN_FIX) from None
             held.callback(shell.close)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from managers import SlurmManager, find_manager
-from managers.base import ClusterManager
+from managers.base import ROUTE_OPTIONS, ClusterManager
 from managers.batch import BatchManager, JobInfo, Scheduler
 from managers.launch import ManagerError, State
 from managers.queues.files import Queue, all_queues
@@ -133,7 +133,7 @@ def _all_managers(config: str | None, problems: list[str], logins: Logins) -> li
 
 
 def _way(manager: BatchManager) -> str:
-    names = ("system", "via", "ssh_config", "ssh_command", "prefix", "bin_dir", "cluster", "scheduler")
+    names = ("system", *ROUTE_OPTIONS, "prefix", "bin_dir", "cluster", "scheduler")
     return repr([getattr(manager, name, None) for name in names])
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from managers.base import ClusterManager, remade
+from managers.base import ROUTE_OPTIONS, ClusterManager, remade
 from workers.client.base import WITH_THE_CLUSTER, Client, Reply, Snapshot
 from workers.client.session import ServiceLane
 from workers.coordinator import descriptors
@@ -59,7 +59,6 @@ def project_names() -> Iterator[str]:
 
 # The driver
 
-_OF_A_LOGIN = ("via", "ssh_config", "ssh_command")
 _LAST_WORDS = 5.0
 _RECENT_SNAPSHOTS = 256
 
@@ -170,5 +169,5 @@ class _Remade:
         manager = self._manager
         args, options = descriptions.arguments_of(manager)
         if options.get("via") == self._destination:  # it is there already, and the login's files are not
-            options = {name: value for name, value in options.items() if name not in _OF_A_LOGIN}
+            options = {name: value for name, value in options.items() if name not in ROUTE_OPTIONS}
         return remade, (type(manager), args, options, manager.group_limits)
