@@ -11,8 +11,7 @@ from typing import Any, Unpack
 
 from managers.batch import BatchManager, BatchOptions, Identity, Job, JobInfo, Scheduler
 from managers.launch import Ending, State, Status
-from managers.private import write_private
-from managers.shell import Completed
+from managers.shell import Completed, write_private
 from managers.units import mebibytes
 
 # Whether any slot of an HTCondor pool could ever run a job. HTCondor itself lets such a job idle for ever.

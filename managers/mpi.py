@@ -11,9 +11,8 @@ from typing import Unpack, cast
 from managers.base import ClusterManager, Options, PathLike
 from managers.launch import Ending, Launch, ManagerError, Request, State, Status
 from managers.local_shell import LocalShell
-from managers.private import cache_folder, write_private
 from managers.script import explain_exit, worker_script
-from managers.shell import Process
+from managers.shell import Process, cache_folder, write_private
 
 _job_numbers = itertools.count(1)
 

@@ -150,6 +150,13 @@ def with_input(command: str, text: str) -> str:
     return f"{command} <<'{end}'\n{lines}\n{end}"
 
 
+def run_from(path: str) -> str:
+    """Shell lines that run the file in the current shell, or end the script with the reason."""
+    missing = "workers: cannot read %s on %s. Pass Cluster(log_dir=) a folder that the nodes share.\\n"
+    file = quote(path)
+    return f'[ -r {file} ] || {{ printf {quote(missing)} {file} "$(uname -n)"; exit 1; }}\n. {file}'
+
+
 def script_command(script: str) -> tuple[list[str], dict[str, str]]:
     """The argv and the variables that run `script`, under bash where there is one, since `setup` lines often need it.
 

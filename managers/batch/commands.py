@@ -14,9 +14,8 @@ from typing import Protocol, Self, TypeVar
 
 from managers.batch.job import Job, JobInfo
 from managers.launch import Ending, ManagerError, QueueFull, State, Status
-from managers.private import write_private
 from managers.script import checked_lines, enter_folder, quote_path, script_command
-from managers.shell import Completed, Process, Shell
+from managers.shell import Completed, Process, Shell, write_private
 
 IDS_PER_COMMAND = 500
 AWAY_PATIENCE = 30.0

@@ -14,8 +14,7 @@ from shlex import quote
 from managers.batch.job import Job, JobInfo
 from managers.batch.owned import OwnedJobs, Polled
 from managers.launch import Ending, Launch, ManagerError, Request, State, Status
-from managers.private import cache_folder
-from managers.shell import Shell
+from managers.shell import Shell, cache_folder
 
 # Where jobs print, and how that is read back through a shell.
 

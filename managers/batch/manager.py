@@ -18,8 +18,7 @@ from managers.batch.job import Identity, Job, JobInfo, Room
 from managers.batch.launches import LogFolder, LogTails, ScriptLaunch, count_runs, redirect_output
 from managers.batch.owned import OwnedJobs
 from managers.launch import Launch, ManagerError, QueueFull, Request, Status
-from managers.private import run_from
-from managers.script import explain_exit, surely_missing, with_input, worker_script
+from managers.script import explain_exit, run_from, surely_missing, with_input, worker_script
 from managers.shell import Completed, Shell, shell_for
 from managers.units import Duration, parse_limit, parse_size, warning_time
 

@@ -1,6 +1,7 @@
-"""From a queue's entry to a manager."""
+"""From a queue's entry to a manager: which kind its `queue_type` means, and with which options."""
 
 import contextlib
+import inspect
 import re
 from collections.abc import Mapping
 from datetime import timedelta
@@ -8,10 +9,10 @@ from typing import TYPE_CHECKING, Any, get_type_hints
 
 from managers.base import ClusterManager, whole_number
 from managers.batch import BatchManager, BatchOptions
+from managers.lookup import find_manager
 from managers.queues import limits, remote
 from managers.queues.files import Queue
 from managers.queues.limits import Limits
-from managers.queues.options import as_list, manager_type, option_types, overlay
 from managers.queues.values import Value, plain_key, slip_for, suggestion
 from managers.slurm import SlurmManager
 from managers.ssh import SSHManager
@@ -23,6 +24,44 @@ if TYPE_CHECKING:
 _OWN_KEYS = ("script", "description", *limits.KEYS, *remote.KEYS)
 _OF_A_SCHEDULER = ("memory", "max_memory", "time", "warn_before", "replace", "partition", "account", "qos")
 TRIAL_SECONDS = 600
+_PYSQA_TYPES = {"SLURM": "slurm", "GENT": "slurm", "SGE": "gridengine", "TORQUE": "pbs", "LSF": "lsf", "FLUX": "flux"}
+_WITHOUT_MANAGER = {"MOAB": "Use TORQUE or SLURM, whichever Moab runs on."}
+_ADDITIVE = ("setup", "options", "include")
+
+
+def _manager_type(queue: Queue) -> type[ClusterManager]:
+    try:
+        return find_manager(_PYSQA_TYPES.get(queue.type, queue.type))
+    except LookupError as error:
+        if queue.type in _WITHOUT_MANAGER:
+            raise queue.kind.mistake(f"there is no manager for {queue.type}. {_WITHOUT_MANAGER[queue.type]}") from None
+        near = suggestion(queue.type, [*_PYSQA_TYPES, "REMOTE"])
+        raise queue.kind.mistake(f"unknown type {queue.type!r}.{near}" if near else str(error)) from None
+
+
+def option_types(kind: type[ClusterManager]) -> dict[str, Any]:
+    """The type of each argument that can be written in a file."""
+    hints = get_type_hints(kind.__init__)
+    parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]
+    named = {p.name: hints.get(p.name, str) for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    return {name: hint for name, hint in (get_type_hints(kind.option_types) | named).items() if name != "template"}
+
+
+def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
+    """So that asking for one more variable or flag does not drop those that the site needs."""
+    merged = {**base, **top}
+    for name in base.keys() & top.keys():
+        if base[name] is None or top[name] is None:
+            continue
+        if name == "env" and isinstance(top[name], Mapping):
+            merged[name] = {**base[name], **top[name]}
+        elif name in _ADDITIVE:
+            merged[name] = [*_as_list(base[name]), *_as_list(top[name])]
+    return merged
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 class Recipe:
@@ -85,7 +124,7 @@ class Recipe:
         return self._template.user_variables if self._template else set()
 
     def _read_queue(self, queue: Queue) -> None:
-        self.kind = manager_type(queue)
+        self.kind = _manager_type(queue)
         self.option_types = option_types(self.kind)
         if issubclass(self.kind, SSHManager):  # its count is in `hosts`, which `_arguments` rewrites
             self.option_types["n"] = int
@@ -102,7 +141,7 @@ class Recipe:
             if cluster is None or not re.fullmatch(r"[\w./+-]+", cluster.text()):
                 raise (cluster or queue.entry).mistake("a GENT queue needs `cluster`, the name of a cluster module.")
             swap = f"module --quiet swap cluster/{cluster.text()}"
-            self._options |= {"cluster": None, "prefix": [*as_list(self._options.get("prefix") or []), swap]}
+            self._options |= {"cluster": None, "prefix": [*_as_list(self._options.get("prefix") or []), swap]}
 
     def _read_remote(self, queue: Queue, overrides: Mapping[str, Any], logins: remote.Logins) -> None:
         near = remote.login_options(queue)

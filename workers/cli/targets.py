@@ -14,8 +14,7 @@ from managers.base import ClusterManager
 from managers.batch import BatchManager, BatchOptions
 from managers.queues import limits
 from managers.queues.files import NoSuchQueue, Queue, find_queue
-from managers.queues.options import option_types, overlay
-from managers.queues.recipe import Recipe
+from managers.queues.recipe import Recipe, option_types, overlay
 from managers.queues.remote import LOGIN_OPTIONS, Logins
 from managers.queues.values import Value, slip_for
 
