@@ -28,6 +28,11 @@ else:
     DETACHED = {"start_new_session": True}
 
 
+def removal_of(folder: str) -> list[str]:
+    """A command for `guard` that deletes the folder, on any system."""
+    return [sys.executable, "-I", "-S", "-c", "import shutil, sys; shutil.rmtree(sys.argv[1], True)", folder]
+
+
 class _Owner:
     """The owner's end of the pipe."""
 

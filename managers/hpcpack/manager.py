@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, Unpack, cast
 
+from managers import janitor
 from managers.base import PathLike
 from managers.batch import BatchManager, BatchOptions, Job, JobInfo, Scheduler
 from managers.batch.launches import TAIL_BYTES, JobLaunch
@@ -22,7 +23,6 @@ from managers.shell import Completed, open_shell
 
 # Workers as the tasks of one job, with a private folder that the nodes can reach.
 
-_REMOVE = "import shutil, sys; shutil.rmtree(sys.argv[1], ignore_errors=True)"
 _REMOVAL_PAUSES = (0, 0.1, 0.2, 0.4, 0.8, 1.5)
 """A log cannot be removed until its task has gone."""
 _CALL_FIX = "In setup, put `call` before each batch file, such as conda or activate, or it ends the task."
@@ -35,7 +35,7 @@ def launch_workers(manager: BatchManager, request: Request, shared_dir: str | No
     scheduler = cast(HPCPackScheduler, manager.connect())
     jobs = OwnedJobs(scheduler, request.name)
     with jobs.submitting():
-        jobs.held.callback(_remove, folder, scheduler.guard([sys.executable, "-I", "-S", "-c", _REMOVE, folder]))
+        jobs.held.callback(_remove, folder, scheduler.guard(janitor.removal_of(folder)))
         launch = files.launch_json(manager, request, request.listen(), scheduler.qualified(""))
         files.write_all(manager, folder, files.job_xml(manager, request.name, count, folder), launch)
         job = scheduler.create(os.path.join(folder, "job.xml"))

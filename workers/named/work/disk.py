@@ -6,7 +6,6 @@ import hashlib
 import itertools
 import os
 import shutil
-import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -17,13 +16,13 @@ from workers.coordinator.values import Channel, HeldValue, Shared
 from workers.net.link import nothing
 from workers.protocol.bundles import bundle
 from workers.protocol.parcel import Parcel, Ref, copy_of
+from workers.snapshot import cache
 from workers.store import records
 from workers.threads import when_collected
 
 Outline = tuple[list[int], list[int]]
 """Of a parcel: the sizes of its parts, and the keys of its refs."""
 _VALUES, _CONTENTS = "values", "contents"
-_REMOVE = "import shutil, sys; shutil.rmtree(sys.argv[1], True)"
 
 
 class BundleFiles:
@@ -34,7 +33,7 @@ class BundleFiles:
         self._call_off_removal: Callable[[], None] | None = None
         if not folder:
             folder = tempfile.mkdtemp(prefix="hpc-workers-")
-            self._call_off_removal = janitor.guard([sys.executable, "-I", "-S", "-c", _REMOVE, folder], os.environ)
+            self._call_off_removal = janitor.guard(janitor.removal_of(folder), os.environ)
         self.folder, self._revive = folder, revive
         self._unwritten: dict[str, tuple[str, object, Parcel, Callable[[], None]]] = {}
         self._values: weakref.WeakSet[Ref] = weakref.WeakSet()
@@ -51,23 +50,18 @@ class BundleFiles:
         self, key: object, entries: Mapping[str, Parcel], old_kinds: Collection[str], *, sync: bool = True
     ) -> None:
         """Put these entries, by kind, in place of the key's old ones. If one cannot be written, nothing changes."""
-        drafts = {kind: f"{self._path(kind, key)}.{os.urandom(4).hex()}.draft" for kind in entries}
-        try:
-            for kind, draft in drafts.items():
+        paths = {kind: self._path(kind, key) for kind in entries}
+        with contextlib.ExitStack() as drafts:
+            for kind, path in reversed(paths.items()):  # so that they appear in the order given
                 outline, body = self.flatten(entries[kind])
-                os.makedirs(os.path.dirname(draft), 0o700, exist_ok=True)
-                with open(draft, "xb") as file:
+                os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+                with open(drafts.enter_context(cache.drafted(path)), "xb") as file:
                     file.writelines([records.first_line(), records.encode(os.urandom(4), outline, body), body])
                     file.flush()
                     if sync:
                         os.fsync(file.fileno())
-            for kind, draft in drafts.items():
-                os.replace(draft, self._path(kind, key))
-                self._unwritten.pop(self._path(kind, key), None)
-        except OSError:
-            for draft in drafts.values():
-                _remove(draft)
-            raise
+        for path in paths.values():
+            self._unwritten.pop(path, None)
         for kind in set(old_kinds) - entries.keys():
             self.remove(kind, key)
 
@@ -105,7 +99,7 @@ class BundleFiles:
     def load(self, kind: str) -> Iterator[Parcel]:
         """Entries that cannot be read are left out, and listed in `damaged`."""
         for path in self._paths(kind):
-            if path.endswith(".draft"):
+            if ".draft" in os.path.basename(path):
                 _remove(path)
             elif (parcel := self._read(path)) is not None:
                 yield parcel
