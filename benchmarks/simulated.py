@@ -15,13 +15,13 @@ from workers.protocol import messages
 from workers.protocol.codec import Decoder, Encoder, pack
 from workers.protocol.frames import CALLS, CONTROL
 from workers.protocol.handshake import WorkerIdentity
-from workers.protocol.needs import Share
+from workers.protocol.needs import HostShare
 from workers.protocol.views import Sample
 from workers.worker.connecting import join
 
 ANSWER = 0
 _PAYLOAD = pickle.dumps(ANSWER)
-_INTRODUCTION = pack((0, Share()))
+_INTRODUCTION = pack((0, HostShare()))
 _HOSTS = 160
 _JOINING_AT_ONCE = 50
 

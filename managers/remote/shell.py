@@ -21,7 +21,7 @@ from managers.shell_base import OUTPUT_LIMIT, Completed, Overlay, Process, Shell
 
 
 @dataclass
-class _Entry:
+class _PoolSlot:
     lock: threading.Lock = field(default_factory=threading.Lock)
     login: Login | None = None
 
@@ -30,7 +30,7 @@ class LoginPool:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._connector = Connector()
-        self._entries: defaultdict[Route, _Entry] = defaultdict(_Entry)
+        self._entries: defaultdict[Route, _PoolSlot] = defaultdict(_PoolSlot)
         self._users: Counter[Login] = Counter()
 
     def acquire(self, route: Route, script: bytes) -> Login:

@@ -17,7 +17,7 @@ from workers.errors import WorkerLost
 from workers.protocol import messages
 from workers.protocol.calls import Call, CallSpec, CallState, Fault
 from workers.protocol.frames import CALLS, CONTROL
-from workers.protocol.needs import Share
+from workers.protocol.needs import HostShare
 from workers.worker.supervisor import FailoverNotes
 
 LIVENESS, LEASE = 60, 300
@@ -75,7 +75,9 @@ class _Setup(SetupCall):
 
     def finished(self, outcome, payload, seconds):
         self.model.command(messages.SET_UP, True)
-        self.model.membership.note_share(self.model.worker, Share(ends_at=self.model.ends_at - self.model.world.clock))
+        self.model.membership.note_share(
+            self.model.worker, HostShare(ends_at=self.model.ends_at - self.model.world.clock)
+        )
         self.model.membership.set_up(self.model.worker)
 
     def failed(self, error, fault, item):

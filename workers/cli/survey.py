@@ -37,7 +37,7 @@ class Found:
 
 
 @dataclass
-class Survey:
+class JobSurvey:
     jobs: list[Found] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     """Why the list may be incomplete."""
@@ -56,11 +56,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @contextlib.contextmanager
-def survey(arguments: argparse.Namespace) -> Iterator[Survey]:
+def survey(arguments: argparse.Namespace) -> Iterator[JobSurvey]:
     """The schedulers stay connected until the block ends."""
     if arguments.options and not arguments.on:
         arguments.parser.error("-o needs --on, as in `--on slurm -o via=login`.")
-    result = Survey()
+    result = JobSurvey()
     with Logins(_announce) as logins, contextlib.ExitStack() as held, ThreadPoolExecutor(8) as threads:
 
         def ask(manager: BatchManager) -> list[Found]:

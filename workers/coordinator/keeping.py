@@ -160,7 +160,7 @@ class Kept(HeldValue, Located):
         return home
 
 
-class _Copy:
+class _Retrieval:
     """One attempt to get a kept value's pickle from its worker."""
 
     def __init__(self, worker: Worker, answer: asyncio.Future[Payload]) -> None:
@@ -182,7 +182,7 @@ class Mover:
 
     def __init__(self, io: IoLoop, core: ClusterCore, peer_of: Callable[[int], Peer | None], driver: Peer) -> None:
         self._io, self._peer_of, self._driver = io, peer_of, driver
-        self._held: dict[int, weakref.WeakKeyDictionary[Kept, _Copy | None]] = {}
+        self._held: dict[int, weakref.WeakKeyDictionary[Kept, _Retrieval | None]] = {}
         """By worker: the values that its present runner has and that are still referred to, each with its last copy."""
         self._leaving: set[int] = set()
         self._explained: set[int] = set()
@@ -204,12 +204,12 @@ class Mover:
                 kept.moved = await asyncio.shield(copy.answer)
                 self._held.get(kept.home, weakref.WeakKeyDictionary()).pop(kept, None)
 
-    def _copy(self, kept: Kept, *, afresh: bool) -> _Copy:
+    def _copy(self, kept: Kept, *, afresh: bool) -> _Retrieval:
         """With `afresh`, an earlier copy counts only if it is current."""
         held, home = self._held[kept.home], self._peer_of(kept.home)
         assert home is not None and home.worker is not None
         if (copy := held[kept]) is None or (afresh and not copy.is_current):
-            held[kept] = copy = _Copy(home.worker, home.ask(requests.Give(kept.key)))
+            held[kept] = copy = _Retrieval(home.worker, home.ask(requests.Give(kept.key)))
             copy.answer.add_done_callback(asyncio.Future.exception)  # so that asyncio does not log it as overlooked
         return copy
 

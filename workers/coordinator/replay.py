@@ -22,7 +22,7 @@ from workers.observe.tail import quote
 from workers.protocol import messages, requests
 from workers.protocol.calls import Call, CallSpec, Fault
 from workers.protocol.codec import unpack
-from workers.protocol.needs import Share
+from workers.protocol.needs import HostShare
 from workers.protocol.parcel import Parcel, Payload, function_named, traceback_in
 from workers.protocol.relaying import pickled
 
@@ -236,7 +236,7 @@ class Replay:
             else:
                 if is_first and isinstance(result, bytes):
                     worker.pid, share = unpack(result)
-                    membership.note_share(worker, Share(*share))
+                    membership.note_share(worker, HostShare(*share))
                     link.direct.accept(worker.pid)
                 if not worker.queue.setup:
                     self._say_whether_set_up(link, True)

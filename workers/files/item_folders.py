@@ -15,7 +15,7 @@ from workers.errors import Requeue
 from workers.evidence.catalogue import FactKind
 from workers.files import routes, sending, trees
 from workers.files.outbox import Delivery
-from workers.files.routes import Output
+from workers.files.routes import Outgoing
 from workers.observe.notices import flush_notices
 from workers.threads import on_main_thread
 from workers.worker import board, file_reads, running, scratch
@@ -35,7 +35,7 @@ class ItemFolders:
         """`blank` has what all its deliveries have in common."""
         self._call, self._blank, self._name_of = call, blank, name_of
         self._is_seen = os.path.isdir(blank.drafts)
-        self._gathered: dict[int, Output] = {}
+        self._gathered: dict[int, Outgoing] = {}
         self._gathered_since = 0.0
         self._errors: dict[int, Exception] = {}
         if self._is_seen:
@@ -97,13 +97,13 @@ class ItemFolders:
             raise OSError(error.errno, text) from None
         return place
 
-    def _output(self, delivery: Delivery) -> Output:
+    def _output(self, delivery: Delivery) -> Outgoing:
         with file_reads.unnoticed():
             tree = trees.Tree(delivery.place, is_input=False)
             for entry in [entry for entry in tree.entries if entry.target]:  # it may name the scratch folder
                 os.unlink(link := trees.joined(tree.root, entry.path))
                 os.symlink(entry.target, link)
-        return Output(delivery._replace(size=tree.size), tree, self._is_seen)
+        return Outgoing(delivery._replace(size=tree.size), tree, self._is_seen)
 
     def _hand_over_after(self, error: BaseException, delivery: Delivery) -> None:
         """The item's own error stays the one that is raised."""

@@ -44,7 +44,7 @@ class Birth(NamedTuple):
                 status, around = os.stat(self.path), os.stat(os.path.dirname(self.path))
                 inodes = status.st_ino, status.st_mtime_ns, around.st_ino
                 delivery = Delivery(os.urandom(12).hex(), self.given, tree.size, place=self.path, inodes=inodes)
-                for failure in filter(None, routes.deliver([routes.Output(delivery, tree)])):
+                for failure in filter(None, routes.deliver([routes.Outgoing(delivery, tree)])):
                     raise failure
                 self.sent[:] = [tree.stamp]
         except FileNotFoundError:

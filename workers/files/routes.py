@@ -44,7 +44,7 @@ def host() -> str:
     return socket.gethostname()
 
 
-class Output(NamedTuple):
+class Outgoing(NamedTuple):
     delivery: Delivery
     tree: Tree
     may_be_seen: bool = False
@@ -104,7 +104,7 @@ class ThroughTheCoordinator:
         with content.pulling(client, ref):
             self._take(client, ref, content)
 
-    def deliver(self, outputs: Sequence[Output]) -> list[Exception | None]:
+    def deliver(self, outputs: Sequence[Outgoing]) -> list[Exception | None]:
         with contextlib.ExitStack() as lent:
             sent = []
             for delivery, tree, may_be_seen in outputs:
@@ -143,7 +143,7 @@ class ThroughAStore:
             )
         trees.unpack_from(trees.read_in_file(stored), ticket.size, root)
 
-    def deliver(self, outputs: Sequence[Output]) -> list[Exception | None]:
+    def deliver(self, outputs: Sequence[Outgoing]) -> list[Exception | None]:
         return [_error_of(self._store, delivery, tree) for delivery, tree, _ in outputs]
 
     def _store(self, delivery: Delivery, tree: Tree) -> None:
@@ -160,7 +160,7 @@ def route() -> ThroughTheCoordinator | ThroughAStore:
     return ThroughAStore(*store) if store else _through_the_coordinator
 
 
-def deliver(outputs: Sequence[Output]) -> list[Exception | None]:
+def deliver(outputs: Sequence[Outgoing]) -> list[Exception | None]:
     """To the caller of the running call. Returns once each is safe there, or with its error."""
     if running.current_call() is running.process_call is not None:
         return route().deliver(outputs)

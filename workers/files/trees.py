@@ -32,7 +32,7 @@ Read = Callable[[int, int], bytes]
 """Gives a stream's bytes from one position to another."""
 
 
-class Entry(NamedTuple):
+class TreeEntry(NamedTuple):
     path: str
     """With `/` between folders. Empty for the root."""
     mode: int
@@ -72,7 +72,7 @@ class Tree:
 
     def __init__(self, root: str, *, is_input: bool) -> None:
         """An input's stream has no times, so that equal contents give equal bytes."""
-        self.root, self.entries = root, list[Entry]()
+        self.root, self.entries = root, list[TreeEntry]()
         self.strays: list[str] = []
         """The links that point outside it, which are left out."""
         self._stamps: list[tuple[int, ...]] = []
@@ -139,7 +139,7 @@ class Tree:
         elif not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):  # a socket or a pipe holds nothing
             return
         is_file = stat.S_ISREG(mode)
-        self.entries.append(Entry(path, mode, status.st_size * is_file, modified, target))
+        self.entries.append(TreeEntry(path, mode, status.st_size * is_file, modified, target))
         self._stamps.append(_stamp_of(status) if is_file else ())
 
     def _verify(self, number: int, file: BinaryIO) -> None:
@@ -164,7 +164,7 @@ def has_id(path: str, id: str, size: int) -> Tree | None:
     return None
 
 
-def starts_of(head: bytes, entries: list[Entry]) -> list[int]:
+def starts_of(head: bytes, entries: list[TreeEntry]) -> list[int]:
     """Where each entry's contents begin, and where the stream ends."""
     return list(itertools.accumulate((entry.size for entry in entries), initial=len(head)))
 
@@ -172,7 +172,7 @@ def starts_of(head: bytes, entries: list[Entry]) -> list[int]:
 def read_from(
     root: str,
     head: bytes,
-    entries: list[Entry],
+    entries: list[TreeEntry],
     starts: list[int],
     start: int,
     end: int,
@@ -196,7 +196,7 @@ class Unpacker:
     def __init__(self, root: str) -> None:
         self.root, self.filled = root, 0
         self._head = b""
-        self._entries: list[Entry] | None = None
+        self._entries: list[TreeEntry] | None = None
         self._starts: list[int] = []
         self._number = 0
         self._file: BinaryIO | None = None
@@ -262,18 +262,18 @@ class Unpacker:
                 _finish(joined(self.root, entry.path), entry)
 
 
-def _finish(path: str, entry: Entry) -> None:
+def _finish(path: str, entry: TreeEntry) -> None:
     """Its owner may always enter and empty a folder."""
     os.chmod(path, entry.mode & 0o777 | (0o700 if stat.S_ISDIR(entry.mode) else 0))
     if entry.modified:
         os.utime(path, ns=(entry.modified, entry.modified))
 
 
-def _entries_in(head: bytes) -> list[Entry]:
+def _entries_in(head: bytes) -> list[TreeEntry]:
     version, listed = unpack(head[_LENGTH.size :])
     if version > VERSION:
         raise WorkersError("These files were packed by a later release. Upgrade hpc-workers.")
-    entries = [Entry(*one) for one in listed]
+    entries = [TreeEntry(*one) for one in listed]
     root = os.path.abspath("root")
     for entry in entries:
         place = os.path.normpath(joined(root, entry.path))

@@ -29,7 +29,7 @@ class Need(NamedTuple):
         return each or "a worker"
 
 
-class Share(NamedTuple):
+class HostShare(NamedTuple):
     """A worker's part of its host."""
 
     cpus: int = 1
@@ -48,7 +48,7 @@ class Share(NamedTuple):
     """The variables that name its GPUs."""
 
 
-def ranks_on(need: Need, shares: Sequence[Share]) -> int:
+def ranks_on(need: Need, shares: Sequence[HostShare]) -> int:
     """How many times over these workers of one host meet it."""
     has = sum(one.cpus for one in shares), sum(one.gpus for one in shares), sum(one.memory for one in shares)
     return min(

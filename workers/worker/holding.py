@@ -15,7 +15,7 @@ from typing import Any
 from workers.client.base import Client
 from workers.observe import reports
 from workers.protocol import requests
-from workers.protocol.needs import Need, Share, ranks_on
+from workers.protocol.needs import HostShare, Need, ranks_on
 from workers.threads import OWN_THREADS, in_background
 from workers.worker import launchers, scratch
 from workers.worker.environment import THREAD_VARIABLES, exported
@@ -29,9 +29,9 @@ _LAST_OUTPUT = 4000
 def entered(call: Running, client: Client) -> Iterator[None]:
     """Around the call."""
     fields, held = client.ask(requests.Holdings())
-    need, by_node = Need(*fields), collections.defaultdict[str, list[Share]](list)
+    need, by_node = Need(*fields), collections.defaultdict[str, list[HostShare]](list)
     for _, share in held:
-        by_node[Share(*share).node].append(Share(*share))
+        by_node[HostShare(*share).node].append(HostShare(*share))
     own = next(iter(by_node.values()))
     cpus = (need.cpus or 1) if need.ranks else sum(share.cpus for share in own)
     with contextlib.ExitStack() as undo:
@@ -46,18 +46,20 @@ def entered(call: Running, client: Client) -> Iterator[None]:
             call.is_spent = True  # it would keep them all
             undo.enter_context(exported(devices))
         if sys.platform != "win32" and (len(held) > 1 or need.ranks):
-            undo.enter_context(_with_launchers(client, need, by_node, {Share(*share).node: id for id, share in held}))
+            undo.enter_context(
+                _with_launchers(client, need, by_node, {HostShare(*share).node: id for id, share in held})
+            )
         if len(by_node) > 1:
             undo.callback(setattr, call, "spans_hosts", False)
             call.spans_hosts = True
         yield
 
 
-def _cores_of(shares: Sequence[Share]) -> list[int]:
+def _cores_of(shares: Sequence[HostShare]) -> list[int]:
     return sorted({core for share in shares for core in share.cores})
 
 
-def _devices_of(shares: Sequence[Share]) -> dict[str, str]:
+def _devices_of(shares: Sequence[HostShare]) -> dict[str, str]:
     names = {name for share in shares for name in share.devices}
     listed = {
         name: [one for share in shares for one in share.devices.get(name, "").split(",") if one] for name in names
@@ -113,7 +115,7 @@ def _pools(modules_loaded: int) -> Any:
 
 @contextlib.contextmanager
 def _with_launchers(
-    client: Client, need: Need, by_node: Mapping[str, Sequence[Share]], workers: Mapping[str, int]
+    client: Client, need: Need, by_node: Mapping[str, Sequence[HostShare]], workers: Mapping[str, int]
 ) -> Iterator[None]:
     ranks, left = {}, need.ranks
     for node, shares in by_node.items():
@@ -132,7 +134,7 @@ def _with_launchers(
 
 @contextlib.contextmanager
 def _serving_the_agent(
-    client: Client, folder: str, by_node: Mapping[str, Sequence[Share]], workers: Mapping[str, int]
+    client: Client, folder: str, by_node: Mapping[str, Sequence[HostShare]], workers: Mapping[str, int]
 ) -> Iterator[None]:
     """mpiexec starts its helper on another host through a worker there, and so needs no login between nodes."""
 

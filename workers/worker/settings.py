@@ -14,7 +14,7 @@ from workers.net import unix
 from workers.observe import reports
 from workers.protocol import requests
 from workers.protocol.codec import pack
-from workers.protocol.needs import Share
+from workers.protocol.needs import HostShare
 from workers.protocol.parcel import Payload, Ref
 from workers.serialize import buffers, pickling
 from workers.serialize.homes import Home
@@ -115,7 +115,7 @@ def apply(settings: requests.RunnerSettings) -> running.Packed:
     return running.Packed(pack((os.getpid(), _share(call))))
 
 
-def _share(call: RunnerCall) -> Share:
+def _share(call: RunnerCall) -> HostShare:
     cells, memory = call.cells, int(call.cells[board.MEMORY])
     if memory < 0:
         whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if sys.platform != "win32" else 1 << 50
@@ -123,7 +123,7 @@ def _share(call: RunnerCall) -> Share:
     job = "scheduled" * int(cells[board.IS_SCHEDULED])  # the coordinator knows which
     devices = {name: os.environ[name] for name in environment.GPU_VARIABLES if os.environ.get(name)}
     place = launchers.node_name() or socket.gethostname(), launchers.cores(), devices
-    return Share(int(cells[board.CPUS]), cells[board.GPUS], memory, job, call.time_left(), *place)
+    return HostShare(int(cells[board.CPUS]), cells[board.GPUS], memory, job, call.time_left(), *place)
 
 
 def _on_breakpoint(client: Client, call: RunnerCall, *args: Any, **options: Any) -> None:

@@ -37,7 +37,7 @@ def guard(argv: "list[str]", changes: "Changes") -> Guard:
     return Guard(_REPEAT, argv, _environment(changes))
 
 
-class Command:
+class FarCommand:
     """A process in a group of its own. Raises OSError if it cannot be started."""
 
     def __init__(self, argv: "list[str]", changes: "Changes", stderr: int) -> None:

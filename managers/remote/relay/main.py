@@ -36,7 +36,7 @@ class Relay:
         self._uncongested = threading.Event()
         self._uncongested.set()
         self._numbers = itertools.count(1)
-        self._commands: dict[int, commands.Command] = {}
+        self._commands: dict[int, commands.FarCommand] = {}
         self._undo: dict[int, Callable[[], object]] = {}
         environment = {_decode(name): _decode(value) for name, value in os.environb.items()}
         self._uplink = Uplink(self._mux, greet(environment=environment), silence)
@@ -57,7 +57,7 @@ class Relay:
 
     def run(self, argv: "list[str]", stdin: str, env: "Changes", timeout: float) -> "tuple[int | None, str, str]":
         try:
-            command = commands.Command(argv, env, subprocess.PIPE)
+            command = commands.FarCommand(argv, env, subprocess.PIPE)
         except OSError as error:
             return 127, "", f"{argv[0]}: {error.strerror}\n"
         return command.complete(stdin, timeout)
@@ -71,7 +71,7 @@ class Relay:
             if command.gone:
                 del self._commands[key]
 
-        command = self._commands[key] = commands.Command(argv, env, subprocess.STDOUT)
+        command = self._commands[key] = commands.FarCommand(argv, env, subprocess.STDOUT)
         commands.in_thread(follow)
         return command.pid
 

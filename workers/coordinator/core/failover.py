@@ -15,7 +15,7 @@ from workers.errors import WorkerLost
 from workers.protocol import messages, requests
 from workers.protocol.calls import Call, CallSpec, Fault
 from workers.protocol.frames import CALLS, CONTROL
-from workers.protocol.needs import Share
+from workers.protocol.needs import HostShare
 
 # A cluster's groups, launches and workers as plain values, from which the next coordinator takes them over.
 
@@ -143,7 +143,7 @@ def take_over(
                 worker.standing, worker.pid, worker.restarts = Standing[one.standing], one.pid, one.restarts
                 core.membership.inherit(worker, lambda worker: connect(worker, one.contact), grace)  # noqa: B023
                 core.membership.note_share(
-                    worker, (share := Share(*one.share))._replace(ends_at=share.ends_at - epoch - now)
+                    worker, (share := HostShare(*one.share))._replace(ends_at=share.ends_at - epoch - now)
                 )
         core.launching.review(group, order)
     if entry.unordered:

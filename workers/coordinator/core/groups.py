@@ -8,7 +8,7 @@ from workers.coordinator.core.queues import WorkerQueue
 from workers.coordinator.core.workers import Standing, Worker, WorkerState
 from workers.errors import LaunchError
 from workers.protocol.calls import Target
-from workers.protocol.needs import Share
+from workers.protocol.needs import HostShare
 
 MAX_FAILURES = 5
 """Replacement gives up after this many failed launches in a row."""
@@ -104,10 +104,10 @@ class Group:
         return hasattr(self.manager, "partition")
 
     @property
-    def expected_share(self) -> Share:
+    def expected_share(self) -> HostShare:
         manager, known = self.manager, (worker.queue.share for worker in self.workers.values() if worker.pid)
         gpus = (manager.gpus or 0) / manager.workers_per_gpu
-        return next(known, Share(manager.cpus or 1, gpus, manager.memory or 0))
+        return next(known, HostShare(manager.cpus or 1, gpus, manager.memory or 0))
 
     def can_renew(self, seconds: float) -> bool:
         """Whether a new worker can be had that has this long. Starting takes it a little longer on some days."""

@@ -18,7 +18,7 @@ from workers.errors import CallTimeout, WorkerLost
 from workers.observe.tail import quote
 from workers.protocol import messages, requests
 from workers.protocol.calls import DRIVER_ID, Fault, with_larger_group
-from workers.protocol.needs import Share
+from workers.protocol.needs import HostShare
 from workers.protocol.states import moved
 
 _LEAVE_SECONDS = 3.0
@@ -101,7 +101,7 @@ class Membership:
         if worker.state in (WorkerState.STARTING, WorkerState.RESTARTING):
             self._move(worker, WorkerState.READY)
 
-    def note_share(self, worker: Worker, share: Share) -> None:
+    def note_share(self, worker: Worker, share: HostShare) -> None:
         """As the worker tells it."""
         group = self._group_of(worker)
         job = share.job and worker.allocation.launch.job_id

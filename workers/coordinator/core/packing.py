@@ -20,7 +20,7 @@ from workers.errors import WorkersError
 from workers.observe.text import counted, size
 from workers.protocol import messages
 from workers.protocol.calls import CALL_MOVES, Call, CallState, Fault, Target
-from workers.protocol.needs import Need, Share, ranks_on
+from workers.protocol.needs import HostShare, Need, ranks_on
 from workers.protocol.requests import Notice
 from workers.protocol.states import moved
 
@@ -294,7 +294,7 @@ def _amounts(need: Need) -> Sequence[float]:
     return need.gpus * ranks, (need.cpus or 1) * ranks, need.memory * ranks, need.seconds
 
 
-def _workers_for(need: Need, share: Share) -> int:
+def _workers_for(need: Need, share: HostShare) -> int:
     """How many that are alike and on one host. 0 if no number will do."""
     if need.gpus and not share.gpus:
         return 0

@@ -7,7 +7,7 @@ from typing import Any
 
 from workers.protocol import messages
 from workers.protocol.calls import BATCH_SECONDS, SHORTEST_WORTHWHILE, Call, CallState, Target
-from workers.protocol.needs import Share
+from workers.protocol.needs import HostShare
 from workers.protocol.parcel import Payload
 
 _MAX_HELD = 1024
@@ -60,7 +60,7 @@ class WorkerQueue:
         self.deaths_on_arrival = 0
         self.claim: int | None = None
         """The place, among all calls, of the one that has claimed this worker. It starts no call that came later."""
-        self.host, self.share = "", Share()
+        self.host, self.share = "", HostShare()
         self.holds: list[WorkerQueue] = []
         """While it runs a call with needs: the workers that this has, itself first."""
         self.held_by: WorkerQueue | None = None

@@ -66,7 +66,7 @@ class WorkContext(NamedTuple):
     share: Callable[[Payload], Shared]
 
 
-class _Batch(Batch):
+class _NamedBatch(Batch):
     """What may send further calls is left for later, since the core is in the middle of its own work."""
 
     def __init__(self, owner: "NamedMap", spec: CallSpec, span: Span) -> None:
@@ -118,7 +118,7 @@ class _Salvage(Call):
 class NamedMap(MapEngine):
     """One run. The next one under its name gets its store."""
 
-    out: set[_Batch]  # type: ignore[assignment]
+    out: set[_NamedBatch]  # type: ignore[assignment]
 
     def __init__(
         self, around: WorkContext, name: str, log: Log, work: MapWork, policy: MapPolicy, refs: Sequence[Ref]
@@ -193,7 +193,7 @@ class NamedMap(MapEngine):
         self.checkpoints = checkpoints
         self.queue_the_rest()
 
-    def adopt(self, batch: _Batch, indices: Sequence[int]) -> None:
+    def adopt(self, batch: _NamedBatch, indices: Sequence[int]) -> None:
         """A batch of the run before this one, whose items are these here."""
         batch.owner.out.discard(batch)
         batch.owner, batch.span = self, Span(indices, indices)
@@ -380,8 +380,8 @@ class NamedMap(MapEngine):
     def _caller(self) -> Owners | None:
         return self.owners if self.around.core.generation else None  # an ordinary cluster has one script
 
-    def _batch(self, span: Span) -> _Batch:
-        self.out.add(batch := _Batch(self, self.with_history(self._spec_for(span), span), span))
+    def _batch(self, span: Span) -> _NamedBatch:
+        self.out.add(batch := _NamedBatch(self, self.with_history(self._spec_for(span), span), span))
         batch.caller = self._caller
         return batch
 
@@ -405,7 +405,7 @@ class NamedMap(MapEngine):
 
     # What comes back
 
-    def on_starting(self, batch: _Batch, worker: int) -> None:
+    def on_starting(self, batch: _NamedBatch, worker: int) -> None:
         if batch in self.out:
             ticket = self.around.core.placement.workers[worker].next_ticket
             self.tally.note_sent(Sent(worker, ticket, list(batch.span.indices)))
@@ -415,7 +415,7 @@ class NamedMap(MapEngine):
         if not self.is_removed and (traces := unpack(answer.parts[-1])):  # type: ignore[union-attr]
             self.tally.add(b"", Done((), (), (), ()), (), [(results.TRACES, traces)])
 
-    def on_answer(self, batch: _Batch, outcome: int, payload: Payload, seconds: float) -> None:
+    def on_answer(self, batch: _NamedBatch, outcome: int, payload: Payload, seconds: float) -> None:
         if outcome != messages.VALUE:  # the function cannot be loaded, or the worker was interrupted
             self.out.discard(batch)
             self.run_later(batch.span)
