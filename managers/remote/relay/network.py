@@ -66,6 +66,7 @@ def addresses() -> "list[str]":
 
 
 def _interface_addresses() -> "list[bytes]":
+    """Of the interfaces that are up. Not through the driver's ifaddr, which need not run on a Python as old as this."""
     import ctypes
 
     class Interface(ctypes.Structure):
