@@ -229,6 +229,19 @@ def remade(kind: type[ClusterManager], args: Any, options: Any, limits: GroupLim
     return manager
 
 
+def differing_options(one: ClusterManager, other: ClusterManager) -> list[str]:
+    """The names of the options that the two were given with different values, or that only one was given."""
+
+    def comparable(manager: ClusterManager, name: str) -> object:
+        value = manager.made_with[1].get(name, ...)
+        if callable(value):  # a copy from another process never equals its original
+            return getattr(value, "__qualname__", type(value))
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    names = sorted({*one.made_with[1], *other.made_with[1]})
+    return [name for name in names if comparable(one, name) != comparable(other, name)]
+
+
 def with_more_memory(manager: ClusterManager) -> ClusterManager | None:
     """A manager for the items that ran out of this one's memory. None if they may have no more."""
     if manager.memory is None or manager.max_memory is None or manager.memory >= manager.max_memory:

@@ -124,3 +124,9 @@ def test_whatever_races_the_closing_ends():
             for _ in range(20):
                 assert going.acquire(timeout=30)
         assert [one.result(30) for one in racing] == [None] * 4
+
+
+def test_a_named_group_with_other_options_is_refused_and_they_are_named(cluster, tmp_path):
+    add_workers(LocalManager(1, cpus=1, cwd=tmp_path, max_calls=5), name="own")
+    with pytest.raises(WorkersError, match=r"These differ: max_calls\. Choose another name"):
+        add_workers(LocalManager(1, cpus=1, cwd=str(tmp_path), max_calls=6), name="own")

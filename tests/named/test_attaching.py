@@ -233,7 +233,8 @@ def test_what_does_not_fit_a_named_cluster_is_refused(desk):
         assert "no journal=" in str(error_of(pmap, abs, [1], name="other", journal="folder"))
         assert "printable" in str(error_of(pmap, abs, [1], name=""))
         assert "LocalManager(2), not by LocalManager(3)" in str(error_of(add_workers, 3, name="cpu"))
-        assert "other options" in str(error_of(add_workers, LocalManager(2, cpus=1), name="cpu"))
+        refusal = str(error_of(add_workers, LocalManager(2, cpus=1, env={"TOKEN": "hidden"}), name="cpu"))
+        assert "other options. These differ: cpus, env." in refusal and "hidden" not in refusal
         assert "named cluster cannot use it" in str(error_of(add_workers, ExternalManager()))
         assert "only a script" in str(error_of(remote_call_fetch, attach, 2, "scan")).lower()
         assert worker_ids() == [2, 3] and pmap(abs, [], name="empty") == []

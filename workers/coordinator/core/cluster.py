@@ -6,7 +6,7 @@ It also opens the groups with more memory that `max_memory` asks for, and those 
 import itertools
 from collections.abc import Callable
 
-from managers.base import ClusterManager, with_more_memory, with_resources
+from managers.base import ClusterManager, differing_options, with_more_memory, with_resources
 from workers.coordinator.core.deadlines import Deadlines
 from workers.coordinator.core.gangs import Gangs
 from workers.coordinator.core.groups import Bounds, Group
@@ -145,11 +145,9 @@ class ClusterCore:
         """The group with this title, unless nothing is left of it. Raises WorkersError if it has another manager."""
         group = next((one for one in self.groups.values() if one.title == title and not one.is_over), None)
         if group is not None and group.manager_digest != manager_digest:
-            alike = repr(group.manager) == repr(manager)
             raise WorkersError(
-                f"The group {title!r} was made by {group.manager!r}"
-                + (" with other options or packages." if alike else f", not by {manager!r}.")
-                + " Choose another name, or end its workers first, with remove_workers or the group's close()."
+                f"The group {title!r} was made by {group.manager!r}{_unlike(group.manager, manager)}."
+                " Choose another name, or end its workers first, with remove_workers or the group's close()."
             )
         return group
 
@@ -285,3 +283,12 @@ class ClusterCore:
         if by_hand and self._told_how_to_start.get(group.name) != ever_joined:
             self._told_how_to_start[group.name] = ever_joined
             self._outside.announce(Notice(f"work is waiting for a worker. Start one with: {by_hand[0].launch.command}"))
+
+
+def _unlike(earlier: ClusterManager, manager: ClusterManager) -> str:
+    """Options are only named, since a value may be a secret."""
+    if repr(earlier) != repr(manager):
+        return f", not by {manager!r}"
+    if names := differing_options(earlier, manager):
+        return f" with other options. These differ: {', '.join(names)}"
+    return " with other options or packages"
