@@ -35,16 +35,10 @@ def open_shell(
     """
     if host is None:
         return LocalShell()
-    from managers.remote import bootstrap  # only now, since SSH takes a while to import
-    from managers.remote.destination import Route
-    from managers.remote.login import User
+    from managers.remote.login import User  # only now, since SSH takes a while to import
     from managers.remote.shell import RemoteShell
 
-    try:
-        route = Route.of(host, config, ssh_command)
-    except ValueError as error:
-        raise ManagerError(f"Cannot log in: {error}") from None
-    return RemoteShell(host, route, bootstrap.script(python, setup), User(lease, notify, is_wanted))
+    return RemoteShell(host, config, ssh_command, python, setup, User(lease, notify, is_wanted))
 
 
 def shell_for(manager: ClusterManager, host: str | None = None, **holding: Any) -> Shell:

@@ -183,6 +183,8 @@ class User:
     lease: float
     notify: Callable[[str], None] | None
     is_wanted: Callable[[], bool] | None
+    is_for_connections: bool = False
+    """Whether its lease is only for the connections that it dials, and need not outlast them."""
 
 
 class Login:
@@ -203,6 +205,8 @@ class Login:
         self._claiming = threading.Lock()
         self._call_off_farewell: Callable[[], None] | None = None
         self._relay_may_wait = True
+        self._terms = 0.0, True
+        """What the relay was last told to hold on for."""
         self._over = threading.Event()
         self._mux = Mux(self._dispatch)
         self.link = Downlink(connector, self._mux, connection, silence, self._notify, self._lose)
@@ -287,9 +291,10 @@ class Login:
     def _change_users(self, change: Callable[[User], None], user: User) -> None:
         change(user)
         lease = max((user.lease for user in self._users), default=0) if self.link.claim else 0
-        if lease != self.link.lease:
-            self.link.lease = lease
-            self._ask(Future(), "hold", {"lease": lease})
+        is_for_connections = all(user.is_for_connections for user in self._users if user.lease)
+        if (lease, is_for_connections) != self._terms:
+            self.link.lease, self._terms = lease, (lease, is_for_connections)
+            self._ask(Future(), "hold", {"lease": lease, "is_for_connections": is_for_connections})
 
     def _notify(self, text: str) -> None:
         told: list[Callable[[str], None]] = []

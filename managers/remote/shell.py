@@ -10,6 +10,7 @@ from concurrent.futures import wait
 from dataclasses import dataclass, field
 from typing import Any
 
+from managers.base import PathLike
 from managers.launch import ManagerError, Request
 from managers.remote import bootstrap
 from managers.remote.connector import Connector
@@ -154,10 +155,23 @@ _PATIENCE = 3
 
 
 class RemoteShell(Shell):
-    def __init__(self, host: str, route: Route, script: bytes, user: User) -> None:
+    def __init__(
+        self,
+        host: str,
+        config: PathLike | None,
+        ssh_command: str | Sequence[PathLike] | None,
+        python: str | None,
+        setup: Sequence[str],
+        user: User,
+    ) -> None:
+        """See `managers.shell.open_shell`."""
+        try:
+            route = Route.of(host, config, ssh_command)
+        except ValueError as error:
+            raise ManagerError(f"Cannot log in: {error}") from None
         self.host = host
         self._pool = current_pool()
-        self._login = self._pool.acquire(route, script)
+        self._login = self._pool.acquire(route, bootstrap.script(python, setup))
         self._listening, self._closing = threading.Lock(), threading.Lock()
         self._listeners: dict[tuple[str, bool], tuple[int, str]] = {}
         self._use = LoginUse(self._login, user)

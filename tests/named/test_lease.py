@@ -1,10 +1,12 @@
 """What keeps a cluster from ending with its lease, and what is left afterwards."""
 
+import os
 import textwrap
 
+import psutil
 import pytest
 
-from tests.support import wait_until
+from tests.support import alive, wait_until
 
 SHORT_LEASE = """
 cluster = attach("scan", lease=1)
@@ -121,3 +123,20 @@ def test_saved_channels_and_kept_values_outlive_their_workers(desk, ending):
     desk.work(source)
     desk.run("attach('scan')")
     assert not list((desk.home / "contents").iterdir())
+
+
+def test_the_relay_of_a_script_killed_with_its_janitor_ends_with_the_cluster(desk, start_sshd):
+    sshd = start_sshd(env={"XDG_STATE_HOME": desk.state})
+    client = desk.start(f"""
+        attach("scan", via={sshd.host!r}, ssh_config={str(sshd.config)!r})
+        note("attached"), hold("never")
+    """)
+    desk.await_runs("attached")
+    (relay,) = [one for one in sshd.descendants() if "-ISc" in one.cmdline()]
+    (janitor,) = [one for one in psutil.Process(client.pid).children() if one.cmdline()[-1].endswith("janitor.py")]
+    janitor.kill()
+    client.kill()
+    wait_until(lambda: os.readlink(f"/proc/{relay.pid}/fd/0") == os.devnull, what="the relay to lose its login")
+    assert alive(relay.pid)  # for all that it knows, only the login has broken
+    desk.command("stop", "scan", "--via", sshd.host, "--ssh-config", sshd.config)
+    wait_until(lambda: not alive(relay.pid), what="the relay to end")

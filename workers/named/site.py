@@ -244,9 +244,15 @@ def _like_a_worker(login: SiteLogin) -> ClusterManager:
 
 
 def _open_shell(login: SiteLogin, lease: float) -> Shell:
-    options: dict[str, Any] = {"config": login.ssh_config, "ssh_command": login.ssh_command, "setup": login.setup}
+    if login.via is None:
+        return open_shell()
+    from managers.remote.login import User  # only now, since SSH takes a while to import
+    from managers.remote.shell import RemoteShell
+
+    # Once the cluster has ended, the relay of a script that was killed has no reason to wait for it.
+    user = User(lease, notify, None, is_for_connections=True)
     try:
-        return open_shell(login.via, python=login.python, lease=lease, notify=notify, **options)
+        return RemoteShell(login.via, login.ssh_config, login.ssh_command, login.python, login.setup, user)
     except ManagerError as error:
         raise WorkersError(str(error)) from None
 

@@ -48,9 +48,9 @@ class Relay:
         """Let a later login that has this key take over. Returns where it must go."""
         return self._uplink.open_door(key)
 
-    def hold(self, lease: float) -> None:
+    def hold(self, lease: float, is_for_connections: bool) -> None:
         """From now on, wait this long for a driver that is cut off."""
-        self._uplink.hold(lease)
+        self._uplink.hold(lease, is_for_connections)
 
     def leave(self) -> None:
         self._loop.call_soon(os._exit, 0)  # After the reply.

@@ -22,12 +22,14 @@ class Uplink:
     """The end of a connection looks the same whether the driver died or the network did.
 
     So with a lease the relay always waits. A driver that dies leaves a program behind that comes to say goodbye.
+    A lease that is only for the relay's connections ends with the last of them, as there is nothing to come back to.
     """
 
     def __init__(self, mux: "Mux", channel: "DriverConnection", silence: float) -> None:
         self._loop = asyncio.get_event_loop()
         self._mux, self._channel, self._silence = mux, channel, silence
         self._lease = 0.0
+        self._is_for_connections = self._had_connections = False
         self._door: RelayPort | None = None
         self._deadline = Deadline(self._is_cut_off, silence)
         self._use(channel)
@@ -37,8 +39,8 @@ class Uplink:
         self._door = RelayPort(key, self._admit)
         return {"machine": socket.gethostname(), "hosts": self._door.hosts, "port": self._door.port}
 
-    def hold(self, lease: float) -> None:
-        self._lease = lease
+    def hold(self, lease: float, is_for_connections: bool) -> None:
+        self._lease, self._is_for_connections = lease, is_for_connections
         self._deadline.cancel()
         self._deadline = Deadline(self._is_cut_off, lease or self._silence)
 
@@ -76,9 +78,12 @@ class Uplink:
         if not self._lease:
             os._exit(0)
         self._mux.line.disconnect()
+        self._had_connections = bool(self._mux.streams)
         self._adjust_door(0)
 
     def _beat(self, missed: int) -> None:
+        if self._channel.closed and self._is_for_connections and self._had_connections and not self._mux.streams:
+            os._exit(0)
         missed = 0 if self._mux.beat() else missed + 1
         self._adjust_door(missed)
         self._loop.call_later(beat_interval(self._silence), self._beat, missed)
