@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack, cast
@@ -264,6 +265,14 @@ def with_resources(manager: ClusterManager, cpus: int, gpus: int, memory: int) -
     options = {name: value for name, value in manager.made_with[1].items() if name not in ("n", "max_memory")}
     larger.made_with = (), options | {name: value for name, value in changed.items() if value}
     return larger
+
+
+def option_words(item: str) -> list[str]:
+    """One item of `options`, split as a shell would but with nothing expanded. Raises ValueError."""
+    try:
+        return shlex.split(item)
+    except ValueError as error:
+        raise ValueError(f"options: cannot read {item!r}: {error}") from None
 
 
 def whole_number(name: str, value: int | None, *, least: int) -> int | None:

@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Unpack, cast
 
-from managers.base import ClusterManager, Options, PathLike
+from managers.base import ClusterManager, Options, PathLike, option_words
 from managers.launch import Ending, Launch, ManagerError, Request, State, Status
 from managers.local_shell import LocalShell
 from managers.script import explain_exit, worker_script
@@ -73,10 +73,7 @@ class MPIManager(ClusterManager):
         super().__init__(n, **cast(Options, options))
         self.mpiexec = str(options.get("mpiexec") or "mpiexec")
         items = options.get("options") or ()
-        try:
-            self.flags = [word for item in ([items] if isinstance(items, str) else items) for word in shlex.split(item)]
-        except ValueError as error:
-            raise ValueError(f"options: cannot read {items!r}: {error}") from None
+        self.flags = [word for item in ([items] if isinstance(items, str) else items) for word in option_words(item)]
         if {"-n", "--n", "-np", "--np"} & set(self.flags):
             raise ValueError("options cannot hold -n: give the number of workers as the first argument")
 

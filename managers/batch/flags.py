@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Unpack
 
+from managers.base import option_words
 from managers.batch.job import Job
 from managers.batch.manager import BatchManager, BatchOptions
 
@@ -83,11 +84,7 @@ def split_options(items: Sequence[str]) -> list[Flag]:
     """The words of each flag, split as a shell would but with nothing expanded."""
     flags: list[Flag] = []
     for item in items:
-        try:
-            words = shlex.split(item)
-        except ValueError as error:
-            raise ValueError(f"options: cannot read {item!r}: {error}") from None
-        for word in words:
+        for word in option_words(item):
             if re.match(r"--?[A-Za-z]", word):
                 flags.append([word])
             elif flags:

@@ -2,8 +2,9 @@
 
 import itertools
 import re
-import shlex
 from collections.abc import Mapping, Sequence
+
+from managers.base import option_words
 
 _OURS = {
     ("--job-name", "-J"): "jobs are found and cancelled by the name that they are given",
@@ -52,11 +53,7 @@ def split_flags(items: Sequence[str]) -> list[list[str]]:
     flags: list[list[str]] = []
     for item in items:
         whole = re.fullmatch(r"--[\w-]+=(?!['\"]).*", item) and not re.search(r"\s--?[A-Za-z]", item)
-        try:
-            words = [item] if whole else shlex.split(item)
-        except ValueError as error:
-            raise ValueError(f"options: cannot read {item!r}: {error}") from None
-        for word in words:
+        for word in [item] if whole else option_words(item):
             if word.startswith("-"):
                 flags.append([word])
             elif flags and len(flags[-1]) == 1 and not re.match(r"--.*=", flags[-1][0]):
