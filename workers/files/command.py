@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from workers.evidence.catalogue import FactKind
 from workers.files import fields, trees
-from workers.files.fields import Field, Template, Values
+from workers.files.fields import Field, FieldTemplate, Values
 from workers.files.file import File, as_in_the_script, given_path
 from workers.files.item_folders import OUTPUTS, own_scratch
 from workers.serialize.travelling import Travels
@@ -121,18 +121,18 @@ class Command:
 
 class _Line:
     def __init__(self, line: str | tuple[Any, ...]) -> None:
-        self._whole = Template(line) if isinstance(line, str) else None
+        self._whole = FieldTemplate(line) if isinstance(line, str) else None
         bare = self._whole.filled(lambda field: "_") if self._whole else ""
         is_plain = bool(_PLAIN_LINE.fullmatch(bare))
         self._may_quote_in_place = not _HIDES_CONTEXT.search(bare)
-        self._words: list[Template | os.PathLike[str]] = []
+        self._words: list[FieldTemplate | os.PathLike[str]] = []
         """Empty if only a shell can run it."""
         number = 0
         given = line if not isinstance(line, str) else _split(line) if is_plain or sys.platform == "win32" else ()
         for word in given:
-            self._words.append(template := Template(word, number) if isinstance(word, str) else word)
+            self._words.append(template := FieldTemplate(word, number) if isinstance(word, str) else word)
             number = getattr(template, "next_number", number)
-        templates = [self._whole] if self._whole else [one for one in self._words if isinstance(one, Template)]
+        templates = [self._whole] if self._whole else [one for one in self._words if isinstance(one, FieldTemplate)]
         self.names = {field.name for one in templates for field in one.fields}
         self.literal_words = [
             word
@@ -170,8 +170,8 @@ def _texts(field: Field, values: Values) -> list[str]:
     return [fields.text_of(one, field) for one in (value if isinstance(value, list | tuple) else [value])]
 
 
-def _filled_word(word: Template | os.PathLike[str], values: Values) -> list[str]:
-    if not isinstance(word, Template):
+def _filled_word(word: FieldTemplate | os.PathLike[str], values: Values) -> list[str]:
+    if not isinstance(word, FieldTemplate):
         return [os.fspath(word)]
     if not word.fields:
         return word.pieces  # type: ignore[return-value]
@@ -183,7 +183,7 @@ def _filled_word(word: Template | os.PathLike[str], values: Values) -> list[str]
     return [] if is_no_word else words
 
 
-def _with_variables(template: Template, values: Values) -> str:
+def _with_variables(template: FieldTemplate, values: Values) -> str:
     """Among quotes, a value goes in as a variable. A shell never runs one, even if this misreads the line."""
     line, assigned, quotes = "", list[str](), [""]
     for piece in template.pieces:

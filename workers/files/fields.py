@@ -24,7 +24,7 @@ class Field(NamedTuple):
     text: str
 
 
-class Template:
+class FieldTemplate:
     """Text and fields, by turns."""
 
     def __init__(self, text: str, first_number: int = 0) -> None:

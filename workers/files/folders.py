@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from workers.files import fields, inbox, trees
-from workers.files.fields import Field, Template, Values
+from workers.files.fields import Field, FieldTemplate, Values
 from workers.files.file import File, as_in_the_script
 from workers.files.item_folders import ItemFolders
 from workers.files.outbox import Delivery
@@ -28,7 +28,7 @@ class Folders:
                 f'folder takes a template, such as "runs/{{}}", or a function of the arguments, not {given!r}'
             )
         self.anchor, self.run = os.getcwd(), os.urandom(8).hex()
-        self._template = Template(self.given) if isinstance(self.given, str) else None
+        self._template = FieldTemplate(self.given) if isinstance(self.given, str) else None
         self.drafts = os.path.join(self._on_their_disk(), f".drafts-{self.run}")
         inbox.anchors[self.run] = self.anchor
 

@@ -60,10 +60,10 @@ def find(
         why = answer if isinstance(answer, str) else "no script that has it is attached. Name its package in include="
         raise ImportError(f"{lacks}, and {location.file} cannot be sent: {why}.", name=name)
     file = os.path.join(cache.unpack(f"compiled-{wanted[:32]}", {base: sent}), base)
-    return importlib.util.spec_from_file_location(name, file, loader=_SentLoader(name, file))
+    return importlib.util.spec_from_file_location(name, file, loader=_CompiledLoader(name, file))
 
 
-class _SentLoader(ExtensionFileLoader):
+class _CompiledLoader(ExtensionFileLoader):
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         try:
             return super().create_module(spec)

@@ -90,7 +90,7 @@ filters_version = 0
 """Of the driver's filters. Whenever that changes, Python forgets which warnings it has shown."""
 
 
-class _ByName(type):
+class _CategoryByName(type):
     """A category that stands for another of this name, which need not be loaded."""
 
     spares_imports = False
@@ -157,7 +157,7 @@ def _usable(entry: Entry) -> Any:
     (module, name), spares_imports = entry[2], entry[0] == "error"
     category = getattr(sys.modules["builtins"], name, None) if module == "builtins" and not spares_imports else None
     members = {"__module__": module, "__qualname__": name, "spares_imports": spares_imports}
-    return *entry[:2], category or _ByName(name, (Warning,), members), *entry[3:]
+    return *entry[:2], category or _CategoryByName(name, (Warning,), members), *entry[3:]
 
 
 # The topics

@@ -72,7 +72,7 @@ class _Limited(io.BytesIO):
         return super().write(data)
 
 
-class _Pickler(pickling.Pickler):
+class _WithHomes(pickling.Pickler):
     """Objects that have another home are named by that, and a random generator travels without its state."""
 
     def __init__(self, roots: Collection[int], homes_by_id: Mapping[int, Home], file: Any) -> None:
@@ -106,7 +106,7 @@ class _Pickler(pickling.Pickler):
         return _empty_function, (f.__code__, module, names), dict(homes.members(f)), None, None, _fill_function
 
 
-class _Digester(_Pickler):
+class _Digester(_WithHomes):
     """Leaves out what differs between processes that hold equal values: the order of sets, which strings are one."""
 
     def __init__(self, root: object, homes_by_id: Mapping[int, Home]) -> None:
@@ -129,7 +129,7 @@ def pickled(
 
     Raises TooLarge, or whatever pickling raises.
     """
-    pickler = _Pickler(roots or [id(value)], homes_by_id, _Limited() if only_if_small else io.BytesIO())
+    pickler = _WithHomes(roots or [id(value)], homes_by_id, _Limited() if only_if_small else io.BytesIO())
     pickler.dump(value)
     if only_if_small and pickler.buffers:
         raise TooLarge

@@ -23,7 +23,7 @@ from workers.snapshot.project import Location
 _LIBRARY_FOLDER = os.path.abspath(os.path.join(os.path.dirname(__file__), *[os.pardir] * 3))
 
 
-class Snapshot(Protocol):
+class CodeOfCall(Protocol):
     """The code of the running call. See `workers.snapshot`."""
 
     from_project: dict[str, str | None]
@@ -41,7 +41,7 @@ class DriverFinder:
         client: requests.Asker,
         prefetcher: Prefetcher,
         shadowed: Sequence[str],
-        snapshot: Snapshot,
+        snapshot: CodeOfCall,
         *,
         same_installation: bool,
     ) -> None:

@@ -47,7 +47,7 @@ class Script(Protocol):
     def variable(self, name: str) -> tuple[str | None] | None: ...
 
 
-class _Importing(threading.local):
+class _ImportsUnderWay(threading.local):
     def __init__(self) -> None:
         self.modules: list[str] = []
         self.states: list[tuple[AtImport, contextlib.ExitStack]] = []
@@ -79,7 +79,7 @@ class Follower:
         self._verdicts: dict[str, bool] = {}
         """By name, for the values in which the two imports differ: whether the worker's own is kept."""
         self._patches = FollowedPatches(self.load)
-        self._importing, self._unsettled = _Importing(), dict[str, ModuleCopy]()
+        self._importing, self._unsettled = _ImportsUnderWay(), dict[str, ModuleCopy]()
         self._begun: list[ModuleCopy] = []
         self._recorded: dict[ModuleCopy, dict[Path, tuple[Any, int]]] | None = None
         self._modules_loaded = 0
