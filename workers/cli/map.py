@@ -34,7 +34,7 @@ from workers.api.cluster import Cluster
 from workers.cli import sheets, targets
 from workers.errors import WorkersError
 from workers.files.command import Command
-from workers.files.fields import BUILT_IN, Field, Row, Template, Word
+from workers.files.fields import BUILT_IN, Field, FieldTemplate, Row, Word
 from workers.files.file import File
 from workers.files.folders import Folders
 from workers.files.item_folders import OUTPUTS
@@ -102,8 +102,8 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
 
 def run(arguments: argparse.Namespace) -> int:
     line = arguments.command[0] if len(arguments.command) == 1 else arguments.command
-    in_line = [field for text in arguments.command for field in Template(text).fields]
-    items = _items(arguments, in_line, Template(arguments.folder or "").fields)
+    in_line = [field for text in arguments.command for field in FieldTemplate(text).fields]
+    items = _items(arguments, in_line, FieldTemplate(arguments.folder or "").fields)
     if items and not in_line:
         fields = [f"{{{number}}}" for number in range(len(items[0]))]
         line = " ".join([line.rstrip(), *fields]) if isinstance(line, str) else [*line, *fields]
