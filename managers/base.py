@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack, cast
@@ -15,6 +16,8 @@ from managers.units import mebibytes
 PathLike = str | os.PathLike[str]
 HASH_SEED = seed if (seed := os.environ.get("PYTHONHASHSEED", "")).isdecimal() else "0"
 """For all workers, so that they agree on the hash of a string, and on the order of a set."""
+ROUTE_OPTIONS = ("via", "ssh_config", "ssh_command")
+"""Those that say which SSH login a manager uses."""
 
 
 class Options(TypedDict, total=False):
@@ -109,6 +112,10 @@ class ClusterManager(ABC):
     """Whether workers come and go by themselves, so that none is waited for."""
     replace = False
     """Whether the driver submits successors for workers that are lost or about to be."""
+    via: str | None = None
+    """The SSH host from which it launches, if that is not this machine."""
+    ssh_config: str | None = None
+    ssh_command: str | Sequence[str] | None = None
     max_calls: int | None = None
     memory: int | None = None
     """Bytes for each worker, where they can be asked for."""
@@ -209,14 +216,9 @@ class ClusterManager(ABC):
         known = sorted(self.option_types.__annotations__)
         for name in options:
             if name not in known:
-                import difflib
+                from managers.synonyms import unknown_option
 
-                from managers.synonyms import advice
-
-                near = difflib.get_close_matches(name.removeprefix("slurm_"), known, n=1, cutoff=0.7)
-                hint = advice(type(self).__name__, name, known) or "".join(f"Did you mean {one!r}?" for one in near)
-                guess = f" {hint}" if hint else ""
-                raise TypeError(f"{type(self).__name__} has no option {name!r}.{guess} It takes {', '.join(known)}.")
+                raise unknown_option(type(self).__name__, name, known, f"{type(self).__name__}(8)")
 
 
 def remade(kind: type[ClusterManager], args: Any, options: Any, limits: GroupLimits) -> ClusterManager:
@@ -226,6 +228,19 @@ def remade(kind: type[ClusterManager], args: Any, options: Any, limits: GroupLim
     manager = kind(*args, **options)
     manager.group_limits = limits
     return manager
+
+
+def differing_options(one: ClusterManager, other: ClusterManager) -> list[str]:
+    """The names of the options that the two were given with different values, or that only one was given."""
+
+    def comparable(manager: ClusterManager, name: str) -> object:
+        value = manager.made_with[1].get(name, ...)
+        if callable(value):  # a copy from another process never equals its original
+            return getattr(value, "__qualname__", type(value))
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    names = sorted({*one.made_with[1], *other.made_with[1]})
+    return [name for name in names if comparable(one, name) != comparable(other, name)]
 
 
 def with_more_memory(manager: ClusterManager) -> ClusterManager | None:
@@ -250,6 +265,14 @@ def with_resources(manager: ClusterManager, cpus: int, gpus: int, memory: int) -
     options = {name: value for name, value in manager.made_with[1].items() if name not in ("n", "max_memory")}
     larger.made_with = (), options | {name: value for name, value in changed.items() if value}
     return larger
+
+
+def option_words(item: str) -> list[str]:
+    """One item of `options`, split as a shell would but with nothing expanded. Raises ValueError."""
+    try:
+        return shlex.split(item)
+    except ValueError as error:
+        raise ValueError(f"options: cannot read {item!r}: {error}") from None
 
 
 def whole_number(name: str, value: int | None, *, least: int) -> int | None:

@@ -1,8 +1,9 @@
 """A machine on which commands run: this one, or one behind SSH. Managers run nothing any other way."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from managers.base import PathLike
+from managers.base import ClusterManager, PathLike
 from managers.launch import ManagerError
 from managers.local_shell import LocalShell
 from managers.shell_base import OUTPUT_LIMIT, Completed, LoginLost, Process, Shell
@@ -34,13 +35,37 @@ def open_shell(
     """
     if host is None:
         return LocalShell()
-    from managers.remote import bootstrap  # only now, since SSH takes a while to import
-    from managers.remote.destination import Route
-    from managers.remote.login import User
+    from managers.remote.login import User  # only now, since SSH takes a while to import
     from managers.remote.shell import RemoteShell
 
-    try:
-        route = Route.of(host, config, ssh_command)
-    except ValueError as error:
-        raise ManagerError(f"Cannot log in: {error}") from None
-    return RemoteShell(host, route, bootstrap.script(python, setup), User(lease, notify, is_wanted))
+    return RemoteShell(host, config, ssh_command, python, setup, User(lease, notify, is_wanted))
+
+
+def shell_for(manager: ClusterManager, host: str | None = None, **holding: Any) -> Shell:
+    """With the manager's login options, to `host` or else to its `via`. `holding` is passed on to `open_shell`."""
+    return open_shell(
+        host or manager.via,
+        config=manager.ssh_config,
+        ssh_command=manager.ssh_command,
+        python=manager.python,
+        setup=manager.setup,
+        **holding,
+    )
+
+
+# Files that only their owner can read, for a secret that cannot travel on standard input.
+
+# Written aside and renamed, so that neither the mode of an older file nor a link in its place matters.
+_WRITE = 'mkdir -p "${1%/*}" && new=$(mktemp "$1.XXXXXX") && cat >"$new" && chmod 700 "$new" && mv -f "$new" "$1"'
+
+
+def cache_folder(shell: Shell) -> str:
+    """Under home, the folder that nodes most often share."""
+    return f"{shell.environment().get('HOME') or '/tmp'}/.cache/hpc-workers"
+
+
+def write_private(shell: Shell, path: str, text: str) -> None:
+    """Raises ManagerError if it cannot be written."""
+    done = shell.run(["sh", "-c", _WRITE, "sh", path], stdin=text)
+    if done.code != 0:
+        raise ManagerError(f"Could not write {path}: {done.stderr.strip()}")

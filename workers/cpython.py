@@ -10,7 +10,9 @@ import atexit
 import contextlib
 import copy
 import functools
+import itertools
 import logging
+import operator
 import os
 import pickle
 import random
@@ -18,7 +20,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CellType, FrameType, FunctionType
 from typing import Any
 
 get_signal_handler: Callable[[int], Any] = _signal.getsignal
@@ -27,6 +29,9 @@ set_signal_handler: Callable[[int, Any], Any] = _signal.signal
 
 _ALONE = [object()]
 _WORTH_CTYPES = 400
+IMMUTABLE_TYPE, HEAP_TYPE = 1 << 8, 1 << 9
+_MOST_SHARED_KEYS = 64
+_HOLD_MEMBERS_INLINE = frozenset({FunctionType, CellType, property, classmethod, staticmethod})
 
 PythonUnpickler: Any = vars(pickle)["_Unpickler"]
 """Unlike the one in C, it has a `stack`, a `metastack` of what lies under each mark, and a `dispatch` by opcode."""
@@ -47,6 +52,16 @@ def may_wake_by_itself(loop: Any) -> bool:
 def is_only_in(holder: list[Any], index: int) -> bool:
     """Whether nothing but the list refers to this member of it. A buffer that it exports is a reference too."""
     return sys.getrefcount(holder[index]) == sys.getrefcount(_ALONE[0])
+
+
+def has_pickled(pickler: pickle.Pickler, objects: list[Any]) -> list[bool]:
+    """For each. The pickler forgets all, which shows in their counts: a copy of its memo may cost more than the dump.
+
+    No bytecode runs between the two counts, so no other thread does.
+    """
+    steps = map(sys.getrefcount, objects), map(operator.call, [pickler.clear_memo]), map(sys.getrefcount, objects)
+    counts = list(itertools.chain(*steps))
+    return list(map(operator.ne, counts[: len(objects)], counts[len(objects) + 1 :]))
 
 
 def running_threads() -> set[int]:
@@ -137,6 +152,29 @@ def _read_addresses() -> Callable[[list[Any]], object]:
 
         return read
     return lambda members: list(map(id, members))
+
+
+def shows_changes_in_itself(holder: object) -> bool:
+    """Whether it cannot be given another member without a change in the bytes of `memory_of`.
+
+    A dict has a version up to Python 3.13. There it is not kept for an object's attributes, which are never many.
+    """
+    if type(holder) is dict:
+        return sys.version_info < (3, 13) or (sys.version_info < (3, 14) and len(holder) > _MOST_SHARED_KEYS)
+    kind = type(holder)
+    has_only_slots = kind.__flags__ & HEAP_TYPE and not kind.__dictoffset__ and kind.__base__ is object
+    return kind in _HOLD_MEMBERS_INLINE or bool(has_only_slots and "__slots__" in vars(kind))
+
+
+def memory_of(holders: list[Any]) -> list[Any]:
+    """Live views of each object's own fields, or none at all. The caller must keep the objects alive."""
+    try:
+        import ctypes
+    except ImportError:
+        return []
+    header = object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)  # up to the type, which is the last of it
+    layouts = {kind: ctypes.c_char * (kind.__basicsize__ - header) for kind in set(map(type, holders))}
+    return [layouts[type(one)].from_address(id(one) + header) for one in holders]
 
 
 def watch_seeding_of_random() -> None:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from managers import SlurmManager, find_manager
-from managers.base import ClusterManager
+from managers.base import ROUTE_OPTIONS, ClusterManager
 from managers.batch import BatchManager, JobInfo, Scheduler
 from managers.launch import ManagerError, State
 from managers.queues.files import Queue, all_queues
@@ -37,7 +37,7 @@ class Found:
 
 
 @dataclass
-class Survey:
+class JobSurvey:
     jobs: list[Found] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     """Why the list may be incomplete."""
@@ -56,11 +56,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @contextlib.contextmanager
-def survey(arguments: argparse.Namespace) -> Iterator[Survey]:
+def survey(arguments: argparse.Namespace) -> Iterator[JobSurvey]:
     """The schedulers stay connected until the block ends."""
     if arguments.options and not arguments.on:
         arguments.parser.error("-o needs --on, as in `--on slurm -o via=login`.")
-    result = Survey()
+    result = JobSurvey()
     with Logins(_announce) as logins, contextlib.ExitStack() as held, ThreadPoolExecutor(8) as threads:
 
         def ask(manager: BatchManager) -> list[Found]:
@@ -133,7 +133,7 @@ def _all_managers(config: str | None, problems: list[str], logins: Logins) -> li
 
 
 def _way(manager: BatchManager) -> str:
-    names = ("system", "via", "ssh_config", "ssh_command", "prefix", "bin_dir", "cluster", "scheduler")
+    names = ("system", *ROUTE_OPTIONS, "prefix", "bin_dir", "cluster", "scheduler")
     return repr([getattr(manager, name, None) for name in names])
 
 

@@ -15,14 +15,14 @@ from managers.base import ClusterManager, PathLike, whole_number
 from managers.batch import BatchManager
 from workers.client.options import Duration, time_limit, with_hints
 from workers.errors import WorkersError
-from workers.jobs import advice, layout, processes, renewing, storing, submitting, work
+from workers.jobs import advice, commands, layout, renewing, storing, submitting
 from workers.jobs.evidence import Evidence
 from workers.jobs.history import JobHistory
 from workers.jobs.job import Job
 from workers.jobs.store import Look, RegistryAccess
 from workers.jobs.work import Arguments, JobWork
-from workers.maps import files as map_files
 from workers.maps.job import UNFINISHED, JobStatus
+from workers.maps.spec import check_files, checked_spec
 from workers.observe.notices import flush_notices
 from workers.observe.text import listed, size
 from workers.protocol.calls import MAX_REQUEUES
@@ -32,9 +32,7 @@ from workers.store import keys
 from workers.store.former.comparing import digest_of_arguments
 from workers.store.reuse import Choices, Stale
 from workers.threads import in_background
-from workers.worker.batches import MapSpec
-from workers.worker.seeds import checked_seed
-from workers.worker.system import family
+from workers.worker.system import family, inside
 
 if TYPE_CHECKING:
     from numpy.random import SeedSequence
@@ -60,11 +58,11 @@ def all_items(iterables: Sequence[Iterable[Any]]) -> list[Arguments]:
         most, memory = _MOST_FROM_ITERATORS, min(_MOST_MEMORY, (family.memory_limit() or sys.maxsize) // 3)
         why = f"from an iterator at most {most:,}, in {size(memory)} of memory. If yours ends, pass a list"
     items: list[Arguments] = []
-    before = processes.peak_memory() or 0
+    before = inside.peak_memory()
     try:
         while drawn := list(itertools.islice(rows, min(len(items) // 8 + 1, _LARGEST_DRAW))):
             items += [(args, {}) for args in drawn]
-            if len(items) > most or (processes.peak_memory() or 0) - before > memory:
+            if len(items) > most or inside.peak_memory() - before > memory:
                 raise _refusal(why)
     except MemoryError as error:
         count = len(items)
@@ -224,16 +222,16 @@ class Registry(Mapping[str, Job]):
         Iterators may also fill at most a third of a control group's memory limit. Pass a list if a larger one does
         end.
 
-        `timeout` is for each attempt. An overdue item is interrupted, and killed a second later; on Windows it is only
-        killed. The rest of its chunk goes on. A retry starts at once, from the item's checkpoint. `timeout` and
-        `retries` are fixed at the first submission.
+        `timeout` is for each attempt. An overdue item is interrupted, and killed a second later. The rest of its chunk
+        goes on. A retry starts at once, from the item's checkpoint. `timeout` and `retries` are fixed at the first
+        submission.
 
         On Slurm, a map that would exceed MaxArraySize or MaxSubmitJobs takes larger chunks, and says so. Allow for
         that in `time`. Under MaxSubmitJobs it counts its `successors`, and leaves a tenth of the room free for a job
         that collects the results. With no room at all, or over another scheduler's limit, it raises LaunchError.
         """
-        if not iterables:
-            raise TypeError("A map needs at least one iterable after the function.")
+        title = _title(f)
+        spec = checked_spec(f, iterables, seed, folder)._replace(star=True)
         if needs is not None:
             raise ValueError(
                 "All items of a detached map have the resources of its manager, so it takes no needs=. Submit a map for"
@@ -241,11 +239,11 @@ class Registry(Mapping[str, Job]):
             )
         chunk_size = whole_number("chunk_size", chunk_size, least=1)
         max_running = whole_number("max_running", max_running, least=1)
-        title, seed, timeout = _title(f), checked_seed(seed), time_limit(timeout)
+        timeout = time_limit(timeout)
         retries = whole_number("retries", retries, least=0) or 0
-        spec, items = map_files.with_folders(MapSpec(f, True, seed, None, True), folder), all_items(iterables)
-        map_files.check(spec, [args for args, _ in items], is_stored=True)
-        mapped = JobWork("map", f, items, title, seed, timeout=timeout, retries=retries, folders=spec.folders)
+        items = all_items(iterables)
+        check_files(spec, [args for args, _ in items], is_stored=True)
+        mapped = JobWork("map", f, items, title, spec.seed, timeout=timeout, retries=retries, folders=spec.folders)
         return self._add(
             manager, mapped, name, after, successors, Choices.checked(stale, ignore), chunk_size, max_running
         )
@@ -266,7 +264,7 @@ class Registry(Mapping[str, Job]):
 
         A command's name refuses any other work, and `resubmit` cannot give it new code.
         """
-        return self._add(manager, work.of_command(command), name, after, 0, Choices())
+        return self._add(manager, commands.of_command(command), name, after, 0, Choices())
 
     def status(self) -> dict[str, JobStatus]:
         """Of every job, with one query to each cluster. A job whose description is damaged counts as lost."""

@@ -1,7 +1,7 @@
 """A function and its items, made ready to be stored and to be recognised again."""
 
-import os
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple
 
@@ -12,8 +12,23 @@ from workers.serialize.streams import Streams
 from workers.store import records
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-pickled_jobs: ContextVar[set[tuple[str, str]]] = ContextVar("pickled_jobs")
-"""While work is being stored, each `Job` that is pickled adds its registry's folder and its name."""
+_pickled: ContextVar[tuple[str, set[str]]] = ContextVar("pickled_jobs")
+
+
+@contextlib.contextmanager
+def jobs_pickled(root: str) -> Iterator[set[str]]:
+    """Collects the names of this registry's jobs that the work holds, as an argument or a global."""
+    token = _pickled.set((root, names := set[str]()))
+    try:
+        yield names
+    finally:
+        _pickled.reset(token)
+
+
+def note_pickled(root: str, name: str) -> None:
+    wanted, names = _pickled.get(("", set()))
+    if root == wanted:
+        names.add(name)
 
 
 class JobWork(NamedTuple):
@@ -32,36 +47,11 @@ class JobWork(NamedTuple):
         """The file work.records. Raises pickle.PicklingError."""
         stored = _records("function", f"The function {self.title}, or something it uses,", self.f, streams)
         stored += _records("folders", "The function for folder=", self.folders, streams) if self.folders else []
-        streams.split = iter
         for number, start in enumerate(range(0, len(self.items), chunk_size)):
             streams.items = range(start, min(start + chunk_size, len(self.items)))
-            stored += _records(number, "An argument", self.items[start : start + chunk_size], streams)
+            streams.split = self.items[start : start + chunk_size]
+            stored += _records(number, "An argument", streams.split, streams)
         return records.file_of(stored)
-
-
-def of_command(command: object) -> JobWork:
-    """Raises TypeError, ValueError, or OSError for a script that cannot be read."""
-    from workers.jobs.commands import execute
-
-    arguments: tuple[Any, ...]
-    if isinstance(command, os.PathLike):
-        with open(os.path.expanduser(command), "rb") as file:
-            script = file.read().removeprefix(b"\xef\xbb\xbf")
-        is_batch_file = file.name.lower().endswith((".bat", ".cmd"))
-        arguments = os.path.basename(file.name), script if is_batch_file else script.replace(b"\r\n", b"\n")
-        title = arguments[0]
-    elif isinstance(command, str):
-        arguments, title = (command.replace("\r\n", "\n"),), command
-    elif isinstance(command, Sequence) and all(isinstance(word, str | os.PathLike | int | float) for word in command):
-        arguments = ([str(word) for word in command],)
-        title = " ".join(arguments[0])
-    else:
-        raise TypeError(f"run takes a shell line, a list of words, or the Path of a script, not {command!r}")
-    if not title.strip() or "\0" in title:
-        raise ValueError("The command is empty, or holds a NUL character.")
-    return JobWork(
-        "command", execute, [(arguments, {})], title.split()[0], uses_project=isinstance(command, os.PathLike)
-    )
 
 
 def _records(label: object, what: str, value: object, streams: Streams) -> list[tuple[object, Any]]:

@@ -10,12 +10,13 @@ import functools
 import math
 import operator
 import re
+import subprocess
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Self, get_args
+from typing import Any, Literal, NamedTuple, Self, TypeVar, get_args
 
 from workers.client.future import Future, call_back
 from workers.client.options import Duration, wait_limit
@@ -43,7 +44,7 @@ class ItemStatus(NamedTuple):
     run_time: float | None = None
     """In seconds, over all the allocations whose work was kept."""
     peak_memory: int | None = None
-    """In bytes, of the process that ran it. Known once it has ended, except on Windows."""
+    """In bytes, of the process that ran it. Known once it has ended."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,16 @@ def row_of(
     row.update(zip(_COLUMNS, (status.state, value, error, status.run_time, status.peak_memory, code), strict=True))
     _spread(row, "result", value)
     return row
+
+
+def add_exit_codes(rows: list[dict[str, Any]], errors: Mapping[int, BaseException]) -> None:
+    """A column for a map of programs. It has None for an item whose program has not ended by itself."""
+    kinds = subprocess.CompletedProcess, subprocess.CalledProcessError
+    endings = (errors.get(n, row["result"]) for n, row in enumerate(rows))
+    codes = [ending.returncode if isinstance(ending, kinds) else None for ending in endings]
+    if any(code is not None for code in codes):
+        for row, code in zip(rows, codes, strict=True):
+            _spread(row, "result", {"exit_code": code})
 
 
 def apart_from(taken: Collection[str], arguments: dict[str, Any]) -> dict[str, Any]:
@@ -169,6 +180,7 @@ class ProgressDisplay:
 # The job
 
 Code = Literal["stored", "current"]
+T = TypeVar("T")
 
 
 class JobCancelled(WorkersError, concurrent.futures.CancelledError):
@@ -212,7 +224,7 @@ class BaseJob(Future[Any]):
 
     @property
     def peak_memory(self) -> int | None:
-        """In bytes: the most that any process of a detached job had held by the end of an item."""
+        """In bytes: the most that a detached job's runner and a program that it ran held by the end of an item."""
         return self.status().peak_memory
 
     def counts(self) -> dict[JobState, int]:
@@ -235,13 +247,15 @@ class BaseJob(Future[Any]):
         """A row for each item, as things stand: its arguments by name, state, result, error, time, memory and code.
 
         The fields of a dict, a dataclass or a named tuple get columns too. `code` is 1, and counts on with each new
-        version of the code. Raises as `inputs` and `results` do.
+        version of the code. A map of `Command`s also has `exit_code`. Raises as `inputs` and `results` do.
         """
         items, values, parameters, versions = self.status().items, self.results(), self._parameters(), self._versions()
-        return [
+        rows = [
             row_of(parameters, args, {}, item, values.get(n) if item.state == "done" else None, versions.get(n, 1))
             for n, (args, item) in enumerate(zip(self.inputs(), items, strict=True))
         ]
+        add_exit_codes(rows, self._exceptions())
+        return rows
 
     def logs(self, item: int | None = None) -> str:  # type: ignore[override]
         """What the job, or one item, has printed in all its runs."""
@@ -365,6 +379,13 @@ class BaseJob(Future[Any]):
 
     # For each kind of job to provide
 
+    def _function_name(self) -> str:
+        return self.name
+
+    def _exceptions(self) -> Mapping[int, BaseException]:
+        """Of the items that failed."""
+        return {}
+
     def _parameters(self) -> list[str]:
         raise NotImplementedError
 
@@ -392,12 +413,17 @@ class BaseJob(Future[Any]):
             self._await_news(left)
 
     def _wait_for_the_end(self, timeout: Duration | None, progress: bool | str) -> None:
-        limit = wait_limit(timeout)
-        with contextlib.closing(ProgressDisplay(progress or self._progress)) as display:
+        self._watch(wait_limit(timeout), progress or self._progress, lambda: None)
+
+    def _watch(self, limit: float | None, progress: bool | str, after_each_look: Callable[[], T]) -> T:
+        """Until it has ended. Returns what `after_each_look` gave last. Raises TimeoutError."""
+        with contextlib.closing(ProgressDisplay(progress)) as display:
             for counts in self._looks(math.inf if limit is None else limit):
                 display.show(self.name, counts)
+                last = after_each_look()
         if (state := state_of(counts)) in UNFINISHED:
             raise TimeoutError(f"The job {self.name!r} is still {state} after {limit:g} s.")
+        return last
 
     def _index(self, item: int, count: int | None = None) -> int:
         if not 0 <= operator.index(item) < (count := sum(self.counts().values()) if count is None else count):

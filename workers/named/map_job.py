@@ -1,8 +1,6 @@
 """A named map as a job: reading its store through the coordinator, and answering what that cannot decide."""
 
-import contextlib
 import functools
-import math
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -12,7 +10,7 @@ from workers.client.base import Client
 from workers.client.options import Duration, wait_limit
 from workers.client.packing import error_of, pack_value, unpack_value
 from workers.errors import PayloadError, WorkersError
-from workers.maps.job import UNFINISHED, Code, ProgressDisplay, state_of
+from workers.maps.job import Code
 from workers.maps.live_job import JobProgress, WorkersJob, message_of, state_after
 from workers.maps.mapping import Policy
 from workers.observe.notices import notify
@@ -173,13 +171,7 @@ class NamedJob(WorkersJob):
 
     def _follow_to_the_end(self, limit: float | None, progress: bool | str) -> bool:
         """False if there is more to wait for after all."""
-        with contextlib.closing(ProgressDisplay(progress)) as display:
-            for counts in self._looks(math.inf if limit is None else limit):
-                display.show(self.name, counts)
-                is_whole = self._load()
-        if (state := state_of(counts)) in UNFINISHED:
-            raise TimeoutError(f"The job {self.name!r} is still {state} after {limit:g} s.")
-        if not is_whole:
+        if not self._watch(limit, progress, self._load):
             return False
         now, obstacle = self._progress_so_far(), self._obstacle()
         if isinstance(obstacle, ItemsNeeded) and self._waits and self._hand_over is not None:
@@ -302,6 +294,9 @@ class NamedJob(WorkersJob):
         logs = {position: index.logs[origin] for position, origin in origins if origin in index.logs}
         return logs | {position: text for (run, position), text in index.logs.items() if run == index.run.id}
 
+    def _function_name(self) -> str:
+        return self._reading.work.function if self._reading.work else ""
+
     def _parameters(self) -> list[str]:
         catalogue = self._reading.work and self._reading.index.catalogues.get(self._reading.work.catalogue)
         return list(catalogue.parameters) if catalogue else []
@@ -337,7 +332,7 @@ class NamedJob(WorkersJob):
 
     def _named(self, position: int, error: Exception) -> Exception:
         args = None if self._items is None else self._items[position] if self._star else (self._items[position],)
-        name_the_item(error, self._reading.work.function if self._reading.work else "", position, args)
+        name_the_item(error, self._function_name(), position, args)
         return error
 
 

@@ -1,22 +1,24 @@
 """Classes that travel by value, rebuilt as the script has them.
 
 cloudpickle makes a class anew at every load, which runs its metaclass and `__init_subclass__` again. It also sorts the
-attributes, and drops `__slots__`, whatever equals a base's attribute, and an enum's aliases and its members' data.
-Stored pickles name `make_once` and `fill_enum`: keep them.
+attributes, and drops `__slots__`, whatever equals a base's attribute, an enum's aliases and its members' data, and
+registrations with abstract classes. Stored pickles name `make_once`, `fill_enum` and `fill_and_register`: keep them.
 """
 
+import abc
 import contextlib
 import enum
 import functools
-import sys
 import types
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from workers.serialize.homes import is_installed
+from workers import cpython
+from workers.serialize.homes import is_a_library
 
-_by_token: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionary()
+by_token: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionary()
+_tokens: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
 hooks_run = 0
 """How often making a class here has run the user's own code, which may have entered it in a registry once more."""
 
@@ -24,7 +26,7 @@ hooks_run = 0
 def faithful(cls: Any, reduced: Any) -> Any:
     """What to use instead of what cloudpickle's `reducer_override` gave."""
     make, arguments, (attributes, more), _, _, set_state = reduced
-    _by_token[arguments[-2]] = cls
+    by_token[arguments[-2]], _tokens[cls] = cls, arguments[-2]
     if isinstance(cls, enum.EnumType):
         members: dict[str, Any] = dict(cls.__members__)
         arguments = (*arguments[:3], {name: one.value for name, one in members.items()}, *arguments[4:])
@@ -39,7 +41,14 @@ def faithful(cls: Any, reduced: Any) -> Any:
             arguments = (*arguments[:3], arguments[3] | {"__slots__": (*slots, *kept)}, *arguments[4:])
         attributes = {name: one for name, one in attributes.items() if _is_special(name)}
         attributes |= {name: one for name, one in own.items() if not _is_special(name) and name not in slots}
+    if abstract := _registrations(abc.get_cache_token()).get(cls):
+        set_state = functools.partial(fill_and_register, set_state, abstract)
     return make_once, (make, *arguments), (attributes, more), None, None, set_state
+
+
+def token_of(code: object) -> str:
+    """By which every process knows a class that this one has pickled. Otherwise empty."""
+    return _tokens.get(code, "")
 
 
 def _is_special(name: str) -> bool:
@@ -52,10 +61,29 @@ def fill_enum(set_state: Any, cls: Any, state: tuple[Any, dict[str, Any]]) -> No
         vars(cls[name]).update(attributes)
 
 
+def fill_and_register(set_state: Any, abstract: Iterable[abc.ABCMeta], cls: type, state: object) -> None:
+    set_state(cls, state)
+    for one in abstract:
+        one.register(cls)
+
+
+@functools.lru_cache(1)
+def _registrations(version: object) -> "weakref.WeakKeyDictionary[type, tuple[abc.ABCMeta, ...]]":
+    """For each class, the libraries' abstract ones that it is registered with. The user's own bring their lists."""
+    found: weakref.WeakKeyDictionary[type, tuple[abc.ABCMeta, ...]] = weakref.WeakKeyDictionary()
+    met: dict[int, type] = {}  # not every class can be hashed
+    for one in (waiting := list[type]([object])):
+        waiting += [met.setdefault(id(cls), cls) for cls in list[type](type.__subclasses__(one)) if id(cls) not in met]
+        if isinstance(one, abc.ABCMeta) and "_abc_impl" in vars(one) and is_a_library(one.__module__):
+            for cls in cpython.registered_with(one):
+                found[cls] = *found.get(cls, ()), one
+    return found
+
+
 def make_once(make: Any, *arguments: Any) -> type:
     global hooks_run
-    if (cls := _by_token.get(arguments[-2])) is None:
-        cls = _by_token[arguments[-2]] = _make(make, arguments)
+    if (cls := by_token.get(arguments[-2])) is None:
+        cls = by_token[arguments[-2]] = _make(make, arguments)
         hooks = [vars(base).get("__init_subclass__") for base in cls.__mro__[1:]]
         hooks += [vars(base).get(name) for base in type.mro(type(cls)) for name in ("__new__", "__init__")]
         hooks_run += any(map(_is_the_users, hooks))
@@ -78,10 +106,7 @@ def _make(make: Any, arguments: tuple[Any, ...]) -> Any:
 
 
 def _is_the_users(hook: object) -> bool:
-    if type(f := getattr(hook, "__func__", hook)) is not types.FunctionType:
-        return False
-    is_standard = str(f.__module__).partition(".")[0] in sys.stdlib_module_names
-    return not is_standard and not is_installed(f.__code__.co_filename)
+    return type(f := getattr(hook, "__func__", hook)) is types.FunctionType and not is_a_library(f.__module__)
 
 
 # `__subclasses__`

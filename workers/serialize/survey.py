@@ -5,7 +5,10 @@ the very same one, nothing has changed. What keeps its state where Python cannot
 large but plain containers of numbers and text.
 """
 
+import abc
 import builtins
+import enum
+import functools
 import gc
 import itertools
 import operator
@@ -18,26 +21,26 @@ from workers import cpython
 from workers.serialize import buffers
 from workers.serialize.by_value import importable
 from workers.serialize.lookups import global_names, lookups_in
-from workers.serialize.pickling import ATOMS
+from workers.serialize.pickling import ATOMS, is_named_tuple, leaves_it_to_pickle
+from workers.serialize.places import PLAIN, Places, Reader, plain_holders
 from workers.signal_handlers import reraise_if_from_handler
 
+PLAIN_METACLASSES = (type, abc.ABCMeta, enum.EnumType)
+_OF_ENUMS = frozenset({"_member_names_", "_member_map_", "_value2member_map_", "_value_repr_", "_new_member_"})
+"""Made anew from the members when the class is loaded."""
 _MOST_MEMBERS = 2000
 _FROZEN_DICT = getattr(builtins, "frozendict", None)
 """From Python 3.15."""
 _LEAST_BULK = 500
-_PLAIN = frozenset({list, tuple, set, frozenset, dict})
 _LARGEST_ARRAY = 16 << 10
 _UNSET = object()
-_IMMUTABLE_TYPE = 1 << 8
 _UNCHANGING = frozenset({
     *("builtins.complex", "builtins.range", "builtins.ellipsis", "builtins.getset_descriptor", "re.Pattern"),
     *("builtins.member_descriptor", "collections._tuplegetter", "_collections._tuplegetter", "datetime.date"),
     *("datetime.timedelta", "decimal.Decimal", "pathlib.PosixPath", "pathlib._local.PosixPath", "pathlib.WindowsPath"),
     *("numpy.float64", "numpy.float32", "numpy.int64", "numpy.int32", "numpy.bool", "numpy.ufunc"),
-    "builtins.sentinel",
+    *("builtins.sentinel", "builtins.wrapper_descriptor", "builtins.method_descriptor"),
 })  # fmt: skip
-_OWN_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__")
-_OWN_WAYS = ("__getnewargs__", "__getnewargs_ex__", "__setstate__", "__getattr__", "__del__")
 _FUNCTION_PARTS = operator.attrgetter(
     *("__code__", "__defaults__", "__kwdefaults__", "__dict__", "__annotations__"),
     *("__name__", "__qualname__", "__module__", "__doc__"),
@@ -54,50 +57,23 @@ class _Unsurveyable(Exception):
     pass
 
 
-class Bulk:
-    """Many numbers and texts in plain containers. Comparing their addresses is ten times quicker than pickling them."""
-
-    def __init__(self, holders: list[Any]) -> None:
-        self._holders, self._dicts = holders, [one for one in holders if type(one) is dict]
-        self._held = held_by(holders, self._dicts)
-        self._state = list(map(len, holders)), cpython.addresses_in(self._held)
-
-    @classmethod
-    def of(cls, value: Any) -> "Bulk | None":
-        if type(value) not in _PLAIN:
-            return None
-        holders, level = {id(value): value}, [value]
-        while level:
-            if not (kinds := set(map(type, members := gc.get_referents(*level)))) <= ATOMS | _PLAIN:
-                return None
-            inner = () if kinds <= ATOMS else itertools.compress(members, map(_PLAIN.__contains__, map(type, members)))
-            level = [holders.setdefault(id(one), one) for one in inner if id(one) not in holders]
-        return cls([one for one in holders.values() if type(one) in (list, set, dict)])
-
-    def holds(self) -> bool:
-        now = held_by(self._holders, self._dicts)
-        return self._state == (list(map(len, self._holders)), cpython.addresses_in(now))
-
-
-def held_by(holders: list[Any], dicts: list[Any]) -> list[Any]:
-    """`dicts` are those among the holders, since the collector passes over keys that are strings."""
-    members = gc.get_referents(*holders)
-    for keys in dicts:
-        members += keys
-    return members
-
-
 class Survey:
     def __init__(self, bound_anew: object, may_be_large: bool) -> None:
-        self._may_be_large, self._bulk = may_be_large, list[Bulk]()
+        self._may_be_large = may_be_large
         self.functions: list[types.FunctionType] = []
         """Those that travel by value."""
+        self.distinct: dict[int, Any] = {}
+        """By id, the objects in it that a copy would not do for."""
         self._bound_anew = bound_anew
         self._seen: dict[int, Any] = {}
         self._room = _MOST_MEMBERS
-        self._places: list[tuple[Callable[[Any], Iterable[Any]], Any]] = []
+        self._holders: list[Any] = []
+        self._readers: list[Reader] = []
+        self._globals: dict[int, tuple[dict[str, Any], set[str]]] = {}
+        self._places: Places
+        self._registrations = abc.get_cache_token()
+        """Changes whenever a class is registered with an abstract one."""
         self._arrays: list[Any] = []
-        self._held: list[Any] = []
         self._contents: list[Any] = []
 
     @classmethod
@@ -106,34 +82,22 @@ class Survey:
         survey = cls(bound_anew, may_be_large)
         try:
             survey._take_each(values)
+            named = (functools.partial(_values_of, *pair) for pair in survey._globals.values())
+            survey._places = Places(survey._holders, [*survey._readers, *named])
         except (_Unsurveyable, ValueError, NameError, AttributeError, RecursionError, RuntimeError) as error:
             reraise_if_from_handler(error)
             return None  # as for an empty cell, or a dict that another thread is filling
-        survey._held, survey._contents = survey._look(), list(map(_contents_of, survey._arrays))
+        survey._contents = list(map(_contents_of, survey._arrays))
         return survey
 
     def holds(self) -> bool:
-        try:
-            now = self._look()
-        except (ValueError, NameError, AttributeError) as error:
-            reraise_if_from_handler(error)
-            return False
-        if len(now) != len(self._held) or not all(map(operator.is_, now, self._held)):
-            return False
-        if self._bulk and not all(one.holds() for one in self._bulk):
+        if self._registrations != abc.get_cache_token() or not self._places.are_unchanged():
             return False
         return not self._arrays or list(map(_contents_of, self._arrays)) == self._contents
 
-    def _look(self) -> list[Any]:
-        found: list[Any] = []
-        for read, owner in self._places:
-            found += read(owner)
-            found.append(_UNSET)
-        return found
-
-    def _watch(self, read: Callable[[Any], Collection[Any]], owner: Any) -> None:
-        self._places.append((read, owner))
-        self._take_each(read(owner))
+    def _watch(self, holder: Any, members: Collection[Any]) -> None:
+        self._holders.append(holder)
+        self._take_each(members)
 
     def _take_each(self, values: Collection[Any]) -> None:
         self._room -= len(values)
@@ -146,20 +110,32 @@ class Survey:
 
     def _take(self, value: Any) -> None:
         kind = type(value)
-        if self._may_be_large and kind in _PLAIN and len(value) > _LEAST_BULK and (bulk := Bulk.of(value)):
-            self._bulk.append(bulk)
+        is_large = self._may_be_large and kind in PLAIN and len(value) > _LEAST_BULK
+        if is_large and (bulk := plain_holders(value)) is not None:
+            self._holders += bulk
+            self.distinct.update(zip(map(id, bulk), bulk, strict=True))
         elif kind in (tuple, frozenset):
             self._take_each(value)
-        elif kind in (list, set, dict, types.MappingProxyType):
+        elif is_named_tuple(kind):
+            self._take_each((kind, *value))
+        elif kind in (list, set, dict):
             if len(value) > self._room:
                 raise _Unsurveyable
-            self._watch(tuple if kind in (list, set) else _keys_and_values, value)
+            self.distinct[id(value)] = value
+            self._watch(value, _keys_and_values(value) if kind is dict else tuple(value))
+        elif kind is types.MappingProxyType:
+            self._watch(_behind(value), _keys_and_values(value))
         elif kind is _FROZEN_DICT:
             self._take_each(_keys_and_values(value))
         elif kind in _WRAPPED:
-            self._watch(_WRAPPED[kind], value)
-        elif issubclass(kind, types.FunctionType | types.BuiltinFunctionType | type):
+            self._watch(value, _WRAPPED[kind](value))
+        elif kind is types.BuiltinFunctionType:
+            self._take_each([] if importable(value) else [value.__self__])
+        elif issubclass(kind, enum.Enum):  # a member is found in its class
+            self._take_each([kind])
+        elif issubclass(kind, types.FunctionType | type):
             if not importable(value) and value not in (type(None), types.FunctionType):
+                self.distinct[id(value)] = value
                 self._take_function(value) if kind is types.FunctionType else self._take_class(value)
         elif issubclass(kind, types.ModuleType):
             if value.__spec__ is None or value.__name__ == "__main__":
@@ -172,6 +148,7 @@ class Survey:
             if value.nbytes > _LARGEST_ARRAY or value.dtype.kind not in "biufc" or buffers.window_of(value):
                 raise _Unsurveyable
             self._arrays.append(value)
+            self.distinct[id(value)] = value
         elif kind is not types.CodeType and name not in _UNCHANGING:
             self._take_instance(value)
 
@@ -179,18 +156,28 @@ class Survey:
         if lookups_in(f.__code__).goes_through_all:
             raise _Unsurveyable
         self.functions.append(f)
-        self._watch(_FUNCTION_PARTS, f)
+        self._watch(f, _FUNCTION_PARTS(f))
         self._take_each(f.__closure__ or ())
         if (values := f.__globals__) is not self._bound_anew:
             used = global_names(f.__code__, "LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
-            self._watch(lambda names: [values.get(name, _UNSET) for name in names], used | lookups_in(f.__code__).names)
+            self._globals.setdefault(id(values), (values, set()))[1].update(used := used | lookups_in(f.__code__).names)
+            self._take_each([values.get(name, _UNSET) for name in used])
 
     def _take_class(self, cls: Any) -> None:
-        # A metaclass may keep more, as that of abstract classes does. So may a type that is written in C.
-        if type(cls) is not type or cls.__flags__ & _IMMUTABLE_TYPE:
+        # Another metaclass may keep more. So may a type that is written in C.
+        if type(cls) not in PLAIN_METACLASSES or cls.__flags__ & cpython.IMMUTABLE_TYPE:
             raise _Unsurveyable
-        self._watch(_CLASS_PARTS, cls)
-        self._watch(_keys_and_values, vars(cls))
+        self._readers.append(functools.partial(_CLASS_PARTS, cls))
+        self._take_each(cls.__bases__)
+        attributes = dict(vars(cls))
+        if type(cls) is abc.ABCMeta:
+            del attributes["_abc_impl"]
+            self._take_each(cpython.registered_with(cls))
+        elif type(cls) is enum.EnumType:
+            attributes = {name: one for name, one in attributes.items() if name not in cls.__members__}
+            for member in list[Any](cls.__members__.values()):
+                self._watch(vars(member), list(vars(member).values()))
+        self._watch(_behind(vars(cls)), [one for name, one in attributes.items() if name not in _OF_ENUMS])
 
     def _take_instance(self, value: Any) -> None:
         """Of the script's own plain classes, and what a dataclass holds. A library's may do anything when loaded."""
@@ -199,14 +186,26 @@ class Survey:
         if (
             not bases
             or any(base.__module__ != "dataclasses" and importable(base) for base in bases)
-            or any(getattr(kind, name) is not getattr(object, name) for name in _OWN_PICKLING)
-            or any(hasattr(kind, name) for name in _OWN_WAYS)
+            or not leaves_it_to_pickle(kind)
+            or hasattr(kind, "__del__")
         ):
             raise _Unsurveyable
         slots = [one for base in bases for one in vars(base).values() if type(one) is types.MemberDescriptorType]
-        self._watch(lambda owner: [type(owner), *(slot.__get__(owner) for slot in slots)], value)
+        self._watch(value, [kind, *(slot.__get__(value) for slot in slots)])
+        if kind.__module__ != "dataclasses":
+            self.distinct[id(value)] = value
         if kind.__dictoffset__:
-            self._watch(lambda owner: [vars(owner)], value)
+            self._watch(vars(value), _keys_and_values(vars(value)))
+
+
+def _behind(proxy: object) -> dict[Any, Any]:
+    if type(mapping := gc.get_referents(proxy)[0]) is not dict:
+        raise _Unsurveyable
+    return mapping
+
+
+def _values_of(values: dict[str, Any], names: Iterable[str]) -> Iterable[Any]:
+    return map(values.get, names, itertools.repeat(_UNSET))
 
 
 def _keys_and_values(mapping: Mapping[Any, Any]) -> tuple[Any, ...]:

@@ -21,7 +21,9 @@ from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
 from workers.protocol.views import SLOW_FROM
 from workers.serialize import pickling, travelling
 from workers.serialize.by_value import Loaded, closure_of
+from workers.serialize.columns import in_columns
 from workers.serialize.failures import dumps_error, payload_error
+from workers.serialize.functions import pickler_for
 from workers.worker import item_copies, running, seeds
 from workers.worker.board import ARMED, EPOCH, ITEM, WORK_DONE
 from workers.worker.running import Packed, Running, current_call
@@ -61,13 +63,19 @@ class _Code(NamedTuple):
     folders: Any
 
 
+class WithTheItems(NamedTuple):
+    """In place of a `Source`: see `workers.serialize.overlaps`."""
+
+    code: Any
+
+
 Options = tuple[bool, int | None, bool, bool]
 Source = tuple[Ref | bytes, bytes | None, Sequence[Ref]]
 """Where a batch finds `MapSpec.code`: its map's name, then its pickle and refs if it is small enough to come along.
 
 The name is a shared value, which goes when the map does. Code that is small and holds no handle needs none.
 """
-_SENT_ALONG = 4 << 10
+_SENT_ALONG = 16 << 10
 _RECENT_MAPS = 8
 _recent: dict[bytes, Loaded] = {}
 
@@ -88,7 +96,7 @@ def source_of(client: Client, code: Payload) -> Source:
 
 
 def run_batch(
-    source: Source,
+    source: Source | WithTheItems,
     options: Options,
     items: Sequence[Any],
     indices: Sequence[int],
@@ -188,7 +196,14 @@ def _run_in_folders(
     return values, sorted(item_errors, key=lambda one: one[0])
 
 
-def spec_of(call: Running, source: Source, options: Options) -> MapSpec:
+def spec_of(call: Running, source: Source | WithTheItems, options: Options) -> MapSpec:
+    code = source.code if isinstance(source, WithTheItems) else _code_from(call, source)
+    star, seed, _, keep_going = options
+    f, reducer, folders = code if type(code) is _Code else (code, None, None)
+    return MapSpec(f, star, seed, reducer, keep_going, folders)
+
+
+def _code_from(call: Running, source: Source) -> Any:
     name, data, refs = source
     if isinstance(name, Ref):
         client = cast(Client, name.client)
@@ -201,7 +216,7 @@ def spec_of(call: Running, source: Source, options: Options) -> MapSpec:
             load = call.kept if data is not None else functools.partial(call.load, "The function")
             known = client.values.opened[name.key] = load(private_copy(payload))
     elif (known := _recent.get(name)) is None:
-        known = _recent[name] = call.load("The function", cast(bytes, data))
+        known = _recent[name] = call.kept(cast(bytes, data))
         for old in list(_recent)[:-_RECENT_MAPS]:
             _recent.pop(old, None)
     call.forget_function = lambda: (
@@ -209,10 +224,7 @@ def spec_of(call: Running, source: Source, options: Options) -> MapSpec:
         if isinstance(name, Ref)
         else _recent.pop(name, None)
     )
-    code = call.adopt(known)  # a call in between may have brought other values of the same globals
-    star, seed, _, keep_going = options
-    f, reducer, folders = code if type(code) is _Code else (code, None, None)
-    return MapSpec(f, star, seed, reducer, keep_going, folders)
+    return call.adopt(known)  # a call in between may have brought other values of the same globals
 
 
 def _copies_for(call: Running, f: Any, items: Sequence[Any]) -> dict[str, Any]:
@@ -287,19 +299,23 @@ def _pack(
     call: Running, count: int, values: list[Any], item_errors: list[ItemError], more: tuple[Any, ...], *, folded: bool
 ) -> Payload:
     try:
-        return pickling.dumps((count, values, item_errors, *more), snapshot=False)
+        return _dumps((count, in_columns(values), item_errors, *more))
     except Exception as error:
         if folded:
             raise payload_error("The result", f"pickled on {call.place}", error) from error
     for at, value in enumerate(values):  # only the items at fault fail
         try:
-            pickling.dumps(value, snapshot=False)
+            _dumps(value)
         except Exception as error:
             values[at] = None
             item_errors.append(
                 item_error(call, at, messages.RAISED, payload_error("The result", f"pickled on {call.place}", error))
             )
-    return pickling.dumps((count, values, sorted(item_errors, key=lambda one: one[0]), *more), snapshot=False)
+    return _dumps((count, values, sorted(item_errors, key=lambda one: one[0]), *more))
+
+
+def _dumps(result: object) -> Payload:
+    return pickling.dumps(result, snapshot=False, kind=pickler_for())
 
 
 # A named map's side on the worker. Items and results are pickled one by one, so that the coordinator can part them.
@@ -338,7 +354,7 @@ def run_named_batch(arguments: Payload) -> Packed:
     for at, value in enumerate(values):
         try:
             with travelling.returning():
-                results.append(error_payload(errors[at]) if at in errors else pickling.dumps(value, snapshot=False))
+                results.append(error_payload(errors[at]) if at in errors else _dumps(value))
         except Exception as error:
             failure = payload_error("The result", f"pickled on {call.place}", error)
             errors[at] = item_error(call, at, messages.RAISED, failure)

@@ -34,24 +34,24 @@ class ChannelRoute:
         self._client, self._lane = client, lane
         self._line: _Line | None = None
         self._until_dialling = _WORTH_A_LINE
-        self._heard_in: float | None = None
-        """The ticket of the call in which the lane has last brought an answer. Earlier calls' results came before."""
+        self._was_answered = False
+        """Whether its last request on the lane was. All that the lane was told before that has then arrived."""
 
-    def exchange(self, reply: Reply, request: requests.Request, ticket: float) -> None:
+    def exchange(self, reply: Reply, request: requests.Request) -> None:
         line, lane = self._line, self._lane
         if line is not None and line.is_free and line.has_ended():  # a successor may offer another
             line.close()
             line, self._line, self._until_dialling = None, None, _WORTH_A_LINE
-        if line is not None and line.is_free and self._heard_in == ticket and not lane.has_told:
+        if line is not None and line.is_free and self._was_answered and not lane.has_told:
             line.exchange(reply, request)
             return
         self._until_dialling -= 1
         if not self._until_dialling:
             self._dial()
-        self._heard_in, lane.has_told = None, False
+        self._was_answered = lane.has_told = False
         lane.send(reply, request)
         reply.wait()
-        self._heard_in = ticket
+        self._was_answered = True
 
     def _dial(self) -> None:
         if (offer := self._client.ask(requests.OfferChannelLine())) is None or (sock := unix.dial(*offer)) is None:

@@ -23,7 +23,7 @@ from workers.worker.connecting import Rejoiner
 from workers.worker.deaths import Deaths, Exit
 from workers.worker.environment import Grant
 from workers.worker.system import capture, family, process, signals
-from workers.worker.watchdog import GRACE, Watchdog
+from workers.worker.watchdog import LiveWatchdog
 
 # What a supervisor must be able to tell a new coordinator, should its own die.
 
@@ -124,22 +124,19 @@ class Supervisor:
 
     async def _attach(self) -> None:
         runner = self.runner
-        self._watchdog = Watchdog(self._board, runner, self._report)
+        self._watchdog = LiveWatchdog(self._board, runner, self._report)
         self._exit = self._loop.run_in_executor(self._waiter, runner.wait)
-        self._forwarders = {runner.calls: self._forwarder(), runner.service: self._forwarder(after=runner.calls)}
+        self._forwarders = {runner.calls: self._forwarder(gathers=True), runner.service: self._forwarder(gathers=False)}
         for lane, sock in ((CALLS, runner.calls), (SERVICE, runner.service)):
             self._lanes[lane] = link = await Link.over(sock)
             link.on_relief = self._apply_backpressure
             link.receive_with(self._forwarders[sock])
         self._apply_backpressure()
 
-    def _forwarder(self, after: socket.socket | None = None) -> Callable[[memoryview], None]:
+    def _forwarder(self, *, gathers: bool) -> Callable[[memoryview], None]:
         frames = FrameReader()
 
         def from_runner(data: memoryview) -> None:
-            # The coordinator takes a request to be of the first unanswered call, so it must not overtake an answer.
-            if after is not None:
-                self._forward_waiting(after)
             # Forward only whole frames, so that ours can go between them, and a runner's death cuts none in half.
             if whole := frames.feed(data):
                 self._link.write(merged(whole))
@@ -147,17 +144,10 @@ class Supervisor:
                 self._apply_backpressure()
             if not self._watchdog.alert:
                 self._watchdog.wake()
-            if after is None and len(data) < _FEW_RESULTS and self._cells[board.OVERRUN_AT] and self._watchdog.busy:
+            if gathers and len(data) < _FEW_RESULTS and self._cells[board.OVERRUN_AT] and self._watchdog.busy:
                 time.sleep(_GATHER_SECONDS)
 
         return from_runner
-
-    def _forward_waiting(self, sock: socket.socket) -> None:
-        left = MOST_IN_TRANSIT
-        with contextlib.suppress(OSError):
-            while left > 0 and (data := sock.recv(1 << 16)):
-                left -= len(data)
-                self._forwarders[sock](memoryview(data))
 
     def _from_driver(self, data: memoryview) -> None:
         for tag, body in self._frames.feed(data):
@@ -289,8 +279,12 @@ class Supervisor:
 
     def _forward_remaining_output(self) -> None:
         self._capture.drain()
-        for sock in self._forwarders:
-            self._forward_waiting(sock)
+        for sock, forward in self._forwarders.items():
+            left = MOST_IN_TRANSIT
+            with contextlib.suppress(OSError):
+                while left > 0 and (data := sock.recv(1 << 16)):
+                    left -= len(data)
+                    forward(memoryview(data))
 
     def _detach(self) -> None:
         self._lanes_open = False
@@ -316,7 +310,7 @@ class Supervisor:
             cells[cell] = 0
         cells[board.SIGNAL_REASON] = 0
         cells[board.EPOCH] += 1
-        self.runner = process.RunnerProcess(self._board, self._capture)
+        self.runner = process.RunnerProcess(self._board, self._capture, "workers.worker.runner")
         await self._attach()
         self._report(*self._notes.died(int(cells[board.EPOCH]), ticket, item, fault, cause, ended.peak_memory))
         return True
@@ -334,9 +328,7 @@ class Supervisor:
     def _explain(self, ended: Exit) -> str:
         how = self._deaths.describe(ended)
         frozen, self._killed_as_frozen, self._stopped_since = self._killed_as_frozen, None, None
-        if reason := self._watchdog.killed_for:
-            how = f"ignored the interrupt for {GRACE[reason]:g} s, and was killed{self._watchdog.killed_at}"
-        return f"its runner {frozen or how}"
+        return f"its runner {frozen or self._watchdog.account_of_kill or how}"
 
     async def _await_exit_handlers(self) -> None:
         """Returns when the runner has ended."""
