@@ -62,7 +62,6 @@ def describe(path, value):
         if hasattr(value, "option_types"):
             yield f"{path} options: {' '.join(sorted(value.option_types.__annotations__))}"
         inherited = vars(value.__base__) if value.__base__.__name__ == "BaseJob" else {}
-        inspect.getmembers(value)  # some methods are made at their first use
         for name, member in sorted({**inherited, **vars(value)}.items()):
             member = getattr(member, "__func__", member)
             if promised(value, name) and (inspect.isfunction(member) or isinstance(member, property)):

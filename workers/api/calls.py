@@ -16,6 +16,7 @@ from workers.protocol import messages, requests
 from workers.protocol.calls import DRIVER_ID
 from workers.serialize.streams import Streams
 from workers.signal_handlers import undisturbed
+from workers.worker.gang_rank import run_rank
 
 # Single calls
 
@@ -189,8 +190,6 @@ def remote_gang(
         raise WorkersError("A gang needs workers. See add_workers.")
     if isinstance(target, int):
         target = checked_members(client, [target])
-    from workers.worker.gang_rank import run_rank  # most scripts have no gang
-
     inputs: Inputs = []
     packed = pack_wrapped(client, run_rank, f, args, kwargs, streams=Streams(f), inputs=inputs)
     call = call_for(client, packed, target, time_limit(timeout), inputs)

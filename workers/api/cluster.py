@@ -6,10 +6,9 @@ import functools
 import os
 import sys
 from collections.abc import Callable, MutableMapping
-from importlib import import_module
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from workers.api import exiting, launching, roster
+from workers.api import calls, everywhere, exiting, handles, launching, maps, roster
 from workers.client.base import current
 from workers.client.options import Duration, seconds, with_hints
 from workers.coordinator.coordinator import Settings
@@ -19,9 +18,6 @@ from workers.driver.output import Output
 from workers.named.coordinator import NamedCoordinator
 from workers.net.listening import Binding, Listen
 from workers.signal_handlers import interruptible, uncaught_error
-
-if TYPE_CHECKING:
-    from workers.api import calls, everywhere, handles, maps
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -44,18 +40,6 @@ def _method(function: Callable[P, T]) -> Callable[Concatenate["Cluster", P], T]:
 
     del on_this_cluster.__wrapped__  # or `help` would drop the function's first parameter for `self`
     return on_this_cluster
-
-
-class _LateMethod:
-    """Stands for a method until its first use, so that the first launch need not wait for its module's import."""
-
-    def __init__(self, module: str, name: str) -> None:
-        self._module, self._name = module, name
-
-    def __get__(self, cluster: "Cluster | None", owner: type) -> Any:
-        method = _method(getattr(import_module(f"workers.api.{self._module}"), self._name))
-        setattr(Cluster, self._name, method)
-        return method.__get__(cluster, owner)
 
 
 class Cluster:
@@ -148,32 +132,18 @@ class Cluster:
     report = _method(roster.report)
     my_id = _method(roster.my_id)
     interrupt = _method(roster.interrupt)
-    if TYPE_CHECKING:
-        remote_call = _method(calls.remote_call)
-        remote_call_fetch = _method(calls.remote_call_fetch)
-        remote_do = _method(calls.remote_do)
-        remote_gang = _method(calls.remote_gang)
-        remote_keep = _method(handles.remote_keep)
-        share = _method(handles.share)
-        per_worker = _method(handles.per_worker)
-        everywhere = _method(everywhere.everywhere)
-        pmap = _method(maps.pmap)
-        pimap = _method(maps.pimap)
-        remote_map = _method(maps.remote_map)
-        preduce = _method(maps.preduce)
-    else:
-        remote_call = _LateMethod("calls", "remote_call")
-        remote_call_fetch = _LateMethod("calls", "remote_call_fetch")
-        remote_do = _LateMethod("calls", "remote_do")
-        remote_gang = _LateMethod("calls", "remote_gang")
-        remote_keep = _LateMethod("handles", "remote_keep")
-        share = _LateMethod("handles", "share")
-        per_worker = _LateMethod("handles", "per_worker")
-        everywhere = _LateMethod("everywhere", "everywhere")
-        pmap = _LateMethod("maps", "pmap")
-        pimap = _LateMethod("maps", "pimap")
-        remote_map = _LateMethod("maps", "remote_map")
-        preduce = _LateMethod("maps", "preduce")
+    remote_call = _method(calls.remote_call)
+    remote_call_fetch = _method(calls.remote_call_fetch)
+    remote_do = _method(calls.remote_do)
+    remote_gang = _method(calls.remote_gang)
+    remote_keep = _method(handles.remote_keep)
+    share = _method(handles.share)
+    per_worker = _method(handles.per_worker)
+    everywhere = _method(everywhere.everywhere)
+    pmap = _method(maps.pmap)
+    pimap = _method(maps.pimap)
+    remote_map = _method(maps.remote_map)
+    preduce = _method(maps.preduce)
 
 
 def default_driver() -> Driver:

@@ -16,7 +16,7 @@ from managers.launch import ManagerError
 from workers.api import exiting
 from workers.api.pool import WorkerPool
 from workers.api.roster import flatten_ids
-from workers.client.base import Client, Reply
+from workers.client.base import Client
 from workers.client.options import Duration, checked_name, seconds, time_limit, with_hints
 from workers.driver.driver import Driver
 from workers.errors import LaunchError, WorkersError
@@ -53,8 +53,6 @@ def _make_backend(**options: Any) -> object:
 
 
 # The group
-
-_LAUNCH_SECONDS = 0.02
 
 
 class WorkerGroup(WorkerPool):
@@ -178,7 +176,7 @@ def add(
     name = None if name is None else checked_name(name)
     group = WorkerGroup(driver, manager, seconds("connect_timeout", connect_timeout), name)
     try:
-        driver.ask(requests.StartGroup(group._target, min_workers and int(min_workers), limit), meanwhile=_load_calls)
+        driver.ask(requests.StartGroup(group._target, min_workers and int(min_workers), limit))
         driver.has_had_workers = True
     except BaseException as error:
         # Restarting a notebook's kernel interrupts it first, and that must not cost a named group its place.
@@ -197,13 +195,6 @@ def add(
         raise
     _offer_joblib_backend()
     return group
-
-
-def _load_calls(joined: Reply) -> None:
-    """Import what the script will need next while its workers start. The launch goes first, as it needs the GIL too."""
-    for module in ("workers.api.calls", "workers.api.maps"):
-        if module not in sys.modules and not joined.wait(_LAUNCH_SECONDS):
-            import_module(module)
 
 
 def remove(client: Client, ids: list[int]) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
+from workers.api.everywhere import run_everywhere
+from workers.api.maps import pmap
 from workers.api.roster import WorkerInfo
 from workers.api.where import ANY as ANY  # stored pickles name these two here
 from workers.api.where import Pool, checked_members
@@ -33,14 +35,10 @@ class WorkerPool(Pool, Sequence[int]):
 
         For a group, that includes the workers that it gains later.
         """
-        from workers.api.everywhere import run_everywhere  # here and below: the first launch need not wait for it
-
         return run_everywhere(self._client, self._target, f, args, kwargs)
 
     def map(self, f: Callable[..., T], /, *iterables: Iterable[Any], **options: Any) -> list[T]:
         """`pmap` on this pool, with its options. That makes it a pool for emcee, SciPy and their kind."""
-        from workers.api.maps import pmap
-
         return pmap(f, *iterables, pool=self, **options)
 
     def _ids(self) -> Sequence[int]:

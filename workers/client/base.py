@@ -153,18 +153,11 @@ class Client(ABC):
         """Stop the call if it runs, and fail it if it waits."""
         self.tell(requests.Interrupt(self.key_of(call)))
 
-    def ask(
-        self,
-        request: Request,
-        undo: Callable[[Any], None] | None = None,
-        meanwhile: Callable[[Reply], None] | None = None,
-    ) -> Any:
+    def ask(self, request: Request, undo: Callable[[Any], None] | None = None) -> Any:
         """Wait for the answer. If the wait is interrupted, an answer that comes all the same goes to `undo`."""
         reply = Reply()
         try:
             self.send(reply, request)
-            if meanwhile is not None:
-                meanwhile(reply)
             return reply.result()
         except BaseException:
             self.abandon(reply)
