@@ -3,15 +3,19 @@
 import argparse
 import asyncio
 import os
+import pickle
 import resource
 import select
 import socket
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 from statistics import median
 
 import asyncssh
+import numpy
 
 from benchmarks import page
 from benchmarks.measure import echo
@@ -120,6 +124,25 @@ def round_trip_after_a_pause():
     return median(times)
 
 
+def import_seconds():
+    """A new Python that imports the libraries which both a driver and a worker need, and ends."""
+    command = [sys.executable, "-c", "import asyncio, cloudpickle, msgpack"]
+    return median(cost(lambda: subprocess.run(command, check=True), 1)[1] for _ in range(_ROUNDS))
+
+
+def forest_seconds(samples):
+    """To pickle it, which is the only exact test of whether it has changed; to load a call's copy; and to use that."""
+    from sklearn.ensemble import RandomForestClassifier
+
+    dice = numpy.random.default_rng(1)
+    rows = dice.random((samples, 10))
+    data = pickle.dumps(
+        model := RandomForestClassifier(20, random_state=1).fit(rows, rows[:, 0] > dice.random(samples))
+    )
+    steps = (lambda: pickle.dumps(model)), (lambda: pickle.loads(data)), (lambda: model.predict(rows[:1]))
+    return sum(median(cost(step, 1)[1] for _ in range(_ROUNDS)) for step in steps)
+
+
 def main():
     restart_in_namespace()
     parser = argparse.ArgumentParser(prog="python -m benchmarks.floors", description=__doc__)
@@ -136,6 +159,8 @@ def main():
         ("a trivial item in a runner's loop (ns)", 1e9 * ours),
         ("the same in `map` (ns)", 1e9 * plain),
         ("a call that sleeps for 100 ms, less those (ms)", 1e3 * round_trip_after_a_pause()),
+        ("a new Python that imports asyncio, cloudpickle and msgpack (ms)", 1e3 * import_seconds()),
+        ("the random forest: pickling, loading and one prediction (ms)", 1e3 * forest_seconds(20 if quick else 2000)),
     ]
     print(text := page.table(["step", "cost"], [[title, page.number(value)] for title, value in rows]))
     if not quick:

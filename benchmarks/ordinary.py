@@ -44,6 +44,10 @@ def norm(vector):
     return float(vector @ vector)
 
 
+def wave(phase):
+    return {"height": numpy.sin(phase), "slope": numpy.cos(phase)}
+
+
 def total(frame):
     return float(frame["a"].sum())
 
@@ -93,9 +97,13 @@ def workloads(peer, scaled):
     yield "burst", lambda: peer.calls(convert, lengths), converted.__eq__
     some = lengths[: scaled(500)]
     yield "in-turn", lambda: [peer.call(convert, length) for length in some], converted[: len(some)].__eq__
-    yield "dataclasses", *mapped(move, [Particle(n, -n, 1.5, f"p{n}") for n in range(scaled(30_000))])
+    particles = [Particle(n, -n, 1.5, f"p{n}") for n in range(scaled(30_000))]
+    few = particles[: scaled(1000)]
+    yield "arguments", lambda: peer.calls(move, few), list(map(move, few)).__eq__
+    yield "dataclasses", *mapped(move, particles)
     yield "arrays", *mapped(norm, [dice.random(100) for _ in range(scaled(20_000))])
     yield "rows", *mapped(norm, dice.random((scaled(20_000), 100)))
+    yield "numbers", *mapped(wave, numpy.linspace(0, 1, scaled(20_000)))
     images = [dice.integers(0, 255, (1024, 1024), numpy.uint8) for _ in range(scaled(100))]
     yield "images", *mapped(brighten, images, lambda ours, theirs: all(map(numpy.array_equal, ours, theirs)))
     yield "dicts", *mapped(tidy, [{"id": n, "text": f"record {n} of many"} for n in range(scaled(50_000))])

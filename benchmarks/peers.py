@@ -173,6 +173,36 @@ class BarePipes:
             shares = threads.map(run_share, self._pipes, range(0, len(items), self._CHUNKS_EACH * size))
             return [result for share in shares for result in share]
 
+    def through_a_queue(self, count):
+        """As in a channel, a third process holds the items, and answers each `put` and each `take`."""
+        import collections
+        import multiprocessing.connection
+
+        def hold(putter, taker):
+            items, is_wanted, left = collections.deque(), False, count
+            while left:
+                for pipe in multiprocessing.connection.wait([putter, taker]):
+                    if pipe is putter:
+                        items.append(pipe.recv_bytes())
+                        pipe.send_bytes(b"")
+                    else:
+                        is_wanted = bool(pipe.recv_bytes())
+                if is_wanted and items:
+                    taker.send_bytes(items.popleft())
+                    is_wanted, left = False, left - 1
+
+        (putter, far_putter), (taker, far_taker) = multiprocessing.Pipe(), multiprocessing.Pipe()
+        others = [
+            multiprocessing.Process(target=hold, args=[far_putter, far_taker]),
+            multiprocessing.Process(target=lambda: [putter.send(n) or putter.recv_bytes() for n in range(count)]),
+        ]
+        for process in others:
+            process.start()
+        taken = [taker.send_bytes(b"?") or taker.recv() for _ in range(count)]
+        for process in others:
+            process.join()
+        return taken
+
     def close(self):
         for pipe, process in zip(self._pipes, self._processes, strict=True):
             pipe.send(None)

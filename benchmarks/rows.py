@@ -91,9 +91,11 @@ ROWS = [
         for name, title, case, limit in [
             ("burst", "3,000 calls of a function that uses a class and a dict", _ORDINARY, 0.5),
             ("in-turn", "500 of those, one at a time", _ORDINARY, 0.5),
+            ("arguments", "1,000 calls that take and return a dataclass", _ORDINARY, 0.5),
             ("dataclasses", "map over 30,000 dataclasses, which returns them", _ORDINARY, 0.8),
             ("arrays", "map over 20,000 small arrays", _ORDINARY, 0.7),
             ("rows", "map over an array's 20,000 rows", _ORDINARY, 0.7),
+            ("numbers", "map over 20,000 NumPy numbers, which returns dicts of them", _ORDINARY, 0.7),
             ("frames", "map over 500 DataFrames", _ORDINARY, 0.7),
             ("images", "map over 100 images of 1 MB, which returns them", _ORDINARY, 0.7),
             ("dicts", "map over 50,000 dicts", _ORDINARY, 0.7),

@@ -1,3 +1,3 @@
 """The library's version. Drivers and workers refuse each other when theirs differ."""
 
-VERSION = "0.3.0"
+VERSION = "0.3.1"

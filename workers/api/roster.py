@@ -8,6 +8,7 @@ from typing import NamedTuple
 from workers.client.base import current
 from workers.protocol import requests
 from workers.protocol.calls import DRIVER_ID
+from workers.protocol.views import Stack, Usage
 
 # Who is in the cluster
 
@@ -84,7 +85,6 @@ def worker_stacks(*ids: int | Iterable[int]) -> str:
         ValueError: there never was such a worker.
     """
     from workers.observe import stacks
-    from workers.protocol.views import Stack
 
     chosen = flatten_ids(ids)
     found = current().ask(requests.ShowStacks(chosen)) if chosen or not ids else []
@@ -131,7 +131,6 @@ def report(path: str | os.PathLike[str] | None = None) -> str:
           timeline. Beyond that, neighbouring bars are merged.
     """
     from workers.driver.report import as_plain_text
-    from workers.protocol.views import Usage
 
     client = current()
     usage = Usage.of(getattr(client, "last_usage", None) or client.ask(requests.ShowUsage()))

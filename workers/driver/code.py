@@ -14,7 +14,8 @@ from workers.protocol import requests
 from workers.protocol.parcel import Payload, first_few
 from workers.protocol.transfers import SharedParts
 from workers.serialize import pickling
-from workers.snapshot import project
+from workers.snapshot import cache, prefetch, project
+from workers.snapshot.cache import read
 from workers.snapshot.manifest import Part, part_numbered, part_of
 from workers.snapshot.taking.moment import Files
 from workers.snapshot.taking.sources import ModuleVersion, read_compiled, sources
@@ -49,7 +50,6 @@ class Shipment:
 
     def data_files(self) -> dict[str, tuple[Part, bool]]:
         """As they are now, each with whether it is executable. Raises WorkersError if they have become too many."""
-        from workers.snapshot.cache import read
         from workers.snapshot.entering.placing import stamp_of
         from workers.snapshot.taking.include import Allowance
 
@@ -92,7 +92,6 @@ class Shipment:
         return [(status.st_mtime_ns, status.st_size) for status in map(os.stat, origins)]
 
     def _read(self) -> Contents:
-        from workers.snapshot import cache
 
         packages, data, _ = self._files
         files = project.read_files(data)
@@ -162,7 +161,6 @@ class CodeServer:
         return None
 
     def _look_ahead(self, name: str, has: set[str]) -> Payload:
-        from workers.snapshot import prefetch
 
         held = dict.fromkeys(version.location.name for version in sources.held())
         others = [*held, *(one for one in sys.modules.copy() if "." not in one)]

@@ -14,7 +14,8 @@ from typing import Any
 from workers.snapshot import cache, import_hooks, project
 from workers.snapshot.entering.finder import from_text
 from workers.snapshot.entering.follower import Follower
-from workers.snapshot.project import Location
+from workers.snapshot.manifest import digest_of
+from workers.snapshot.project import Location, read_files, walk
 
 
 class CopyFinder:
@@ -79,8 +80,6 @@ def install(
     if "data" not in code:
         return None
     from workers.snapshot.entering.placing import IncludedFiles, place
-    from workers.snapshot.manifest import digest_of
-    from workers.snapshot.project import read_files, walk
 
     files = read_files(origins := dict(walk(f"{root}/{code['data']}", ".")))
     # The job imports its own copy of a module, so the user's may have been edited since.

@@ -29,6 +29,7 @@ from workers.protocol.parcel import Parcel
 from workers.serialize import by_value, travelling
 from workers.serialize.streams import Streams
 from workers.snapshot.manifest import Part
+from workers.snapshot.taking.include import project_files
 from workers.snapshot.taking.sources import sources
 
 # Leaving snapshots with a named cluster, for the work that goes on when the script has gone.
@@ -44,7 +45,6 @@ def deposit(client: Client, snapshot: Part) -> None:
 
 def project_names() -> Iterator[str]:
     """Of all the project's modules. A worker may import one at night that the script never has."""
-    from workers.snapshot.taking.include import project_files
 
     try:
         files = project_files().packages

@@ -15,6 +15,8 @@ from managers import certificates
 from managers.base import ClusterManager, PathLike
 from managers.launch import ManagerError
 from managers.packages.wanted import Packages, Wanted, gather, sources_in
+from managers.remote.bootstrap import any_python
+from managers.script import script_command, worker_script
 from managers.shell import Completed, Shell, open_shell
 from workers import cluster_folder
 from workers.errors import WorkersError
@@ -80,7 +82,6 @@ class Site:
                 return getattr(cluster_folder, verb)(*arguments)
             except (cluster_folder.FolderError, OSError) as error:
                 raise WorkersError(str(error)) from None
-        from managers.remote.bootstrap import any_python
 
         source = (pkgutil.get_data("workers", "cluster_folder.py") or b"").decode()
         return self._run(any_python(self.login.python), f"{source}\nanswer({verb!r}, {json.dumps(arguments)!r})\n")
@@ -205,7 +206,6 @@ class Site:
         return self.call("examine", claim["name"])
 
     def _start(self, name: str, lease: float | None) -> None:
-        from managers.script import script_command, worker_script
         from workers.coordinator import bootstrap
 
         login = self.login

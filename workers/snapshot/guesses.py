@@ -11,6 +11,7 @@ import functools
 import re
 import sys
 import types
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 
 from workers.serialize import homes
@@ -249,7 +250,6 @@ def registers_with(source: bytes) -> tuple[str, ...]:
 
 @functools.lru_cache(16)
 def _parse(source: str | bytes) -> list[ast.stmt]:
-    import warnings
 
     with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings(action="ignore"):
         return ast.parse(source).body

@@ -7,12 +7,12 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from workers.errors import PayloadError
+from workers.snapshot.entering import placing
 from workers.worker import file_reads
 
 
 def refuse_leftovers(folder: str, included: Callable[[], Collection[str]]) -> None:
     """From now on, the user's code cannot read a file that `include=` once put here, unless it is included now."""
-    from workers.snapshot.entering import placing
 
     def check(event: str, arguments: tuple[Any, ...]) -> None:
         if event != "open" or type(arguments[0]) is int or arguments[2] & (os.O_WRONLY | os.O_TRUNC):

@@ -3,6 +3,7 @@
 The supervisor removes it when it leaves. If that is killed a shell does, and if all are killed, the next worker there.
 """
 
+import atexit
 import contextlib
 import functools
 import os
@@ -62,7 +63,6 @@ def on_this_host() -> str:
 @functools.cache
 def of(owner: int) -> Guarded:
     """Of the supervisor with this process id, or of a process that has none."""
-    import atexit
 
     parent = os.path.join(on_this_host(), "scratch")
     for name in os.listdir(parent) if os.path.isdir(parent) and sys.platform != "win32" else ():

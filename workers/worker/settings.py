@@ -29,6 +29,7 @@ from workers.worker.system import family
 
 if TYPE_CHECKING:
     from workers.snapshot.installed import Differences
+from workers.snapshot import cache
 from workers.snapshot.entering.finder import DriverFinder
 from workers.snapshot.project import is_standard
 
@@ -135,7 +136,6 @@ def _on_breakpoint(client: Client, call: RunnerCall, *args: Any, **options: Any)
 
 def _receive(client: Client, *, packages: bool, data: bool) -> list[str]:
     """Returns the folders to put on the path."""
-    from workers.snapshot import cache
     from workers.snapshot.entering import placing
 
     if data and not placing.is_in_place(client.ask(requests.IncludedPart("digests", ""))):

@@ -11,7 +11,7 @@ import types
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from workers.evidence import catalogue, files
+from workers.evidence import bytecode, catalogue, files
 from workers.evidence.catalogue import Fact, FactKind, Trace, TracePlan
 from workers.observe import reports
 from workers.observe.tail import Tail
@@ -299,7 +299,6 @@ def _module_in(file: str) -> str | None:
 
 
 def _whole_module(name: str) -> Fact | None:
-    from workers.evidence import bytecode
 
     if name == "__main__" or name not in sys.modules or not project.is_users(name):
         return None
