@@ -119,7 +119,8 @@ class _SettingIn(pickling.Pickler):
         self._set_in: dict[Any, Known] = {}
 
     def reducer_override(self, obj: Any) -> Any:
-        kind = type(obj)
+        if self._ordinary.get(kind := type(obj), True) is None:
+            return NotImplemented
         if kind in _CACHEABLE or issubclass(kind, type):
             if by_value.importable(obj) and not cloudpickle.list_registry_pickle_by_value():
                 if kind is not types.BuiltinFunctionType:

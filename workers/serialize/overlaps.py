@@ -8,7 +8,7 @@ import dis
 import functools
 import itertools
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from workers.serialize import functions
@@ -16,20 +16,28 @@ from workers.serialize.homes import is_a_library
 from workers.serialize.pickling import ATOMS
 
 _LOCAL = ("LOAD_FAST", "LOAD_DEREF")
+_MOST_REMEMBERED = 512
+_by_code: dict[frozenset[Any], set[str]] = {}
 
 
 class Overlaps:
-    def __init__(self, f: object, code: Iterable[Any]) -> None:
-        """`code` has the keys of `Streams.code`."""
+    def __init__(self, f: object, code: Mapping[Any, Any]) -> None:
+        """`code` is `Streams.code`."""
         self._f = f
-        self._comparisons = _comparisons_in(frozenset(code))
+        if (comparisons := _by_code.get(key := frozenset(code))) is None:
+            if len(_by_code) >= _MOST_REMEMBERED:
+                _by_code.clear()
+            own = (one.__code__ for one in code.values() if _is_the_scripts(one))
+            comparisons = _by_code[key] = set(itertools.chain.from_iterable(map(_comparisons, own)))
+        self._comparisons = comparisons
 
     def among(self, arguments: Iterable[Any]) -> bool:
         if not self._comparisons:
             return False
         arguments = list(arguments)
         kinds = set(filter(self._could_be_told_apart, set(map(type, arguments)) - ATOMS))
-        return bool(kinds) and any(id(one) in self._held for one in arguments if type(one) in kinds)
+        candidates = itertools.compress(arguments, map(kinds.__contains__, map(type, arguments)))
+        return bool(kinds) and any(map(self._held.__contains__, map(id, candidates)))
 
     def _could_be_told_apart(self, kind: Any) -> bool:
         if kind not in (list, dict, set) and is_a_library(kind.__module__):
@@ -41,9 +49,8 @@ class Overlaps:
         return functions.objects_in(self._f)
 
 
-@functools.lru_cache(512)
-def _comparisons_in(code: frozenset[Any]) -> frozenset[str]:
-    return frozenset(found for one in code if type(one) is types.CodeType for found in _comparisons(one))
+def _is_the_scripts(code: object) -> bool:
+    return type(code) is types.FunctionType and code.__globals__.get("__name__") == "__main__"
 
 
 def _comparisons(code: types.CodeType) -> Iterable[str]:

@@ -77,13 +77,13 @@ PROTOCOL = 5
 SCALARS = frozenset({type(None), bool, int, float})
 ATOMS = SCALARS | {str, bytes}
 
-_DEPEND_ON_THE_OBJECT = frozenset({"builtins", "functools", "loguru", "pyarrow", "torch", "typing", "memmap", "Trial"})
+_DEPEND_ON_THE_OBJECT = frozenset({"builtins", "loguru", "torch", "typing", "memmap", "Trial"})
 """Packages and types."""
 _HOOKS = frozenset({
     "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__", "__getattr__",
 })  # fmt: skip
 
-_always_ordinary: dict[type, Callable[[Any], object] | None] = {}
+_always_ordinary: dict[type, Callable[[Any], object] | None] = dict.fromkeys([slice, range, complex])
 
 namespace: Namespace | None = None
 """Where loaded functions of `__main__` get their globals. Set in a runner; elsewhere each gets a frozen copy."""
@@ -180,6 +180,8 @@ class Pickler(annotations.Pickler):  # type: ignore[misc]
         """Nothing above has applied to one of its objects."""
         if kind.__name__ == "ndarray":
             self._ordinary[kind] = buffers.is_in_plain_memory
+        elif hasattr(kind, "get_total_buffer_size"):  # it may be a view: see `buffers.reduce_view`
+            return
         elif _DEPEND_ON_THE_OBJECT.isdisjoint((str(kind.__module__).partition(".")[0], kind.__name__)):
             self._ordinary[kind] = sentinels.holds_more_than_text if sentinels.compares_by_identity(kind) else None
         if kind in self._ordinary and kind.__flags__ & IMMUTABLE_TYPE:

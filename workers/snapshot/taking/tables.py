@@ -199,11 +199,16 @@ class WatchedModule:
             self._not_from_source |= held
             self.read(clock, "")
 
+    def unchanged_large(self, path: Path) -> Slot | None:
+        """What `check_large` gave last, if a quick test shows that it still holds. Any thread may ask at any time."""
+        slot, earlier = self.slots.get(path), self._large.get(path)
+        if slot is None or earlier is None or earlier.bulk is None or earlier.value is not slot.value:
+            return None
+        return earlier if slot.entry.kind is Kind.LARGE and earlier.bulk.are_unchanged() else None
+
     def check_large(self, path: Path, clock: int, *, is_sent: bool) -> Slot:
         """A large value as it is now. Unless it `is_sent`, only its digest is taken."""
         slot, earlier = self.slots[path], self._large.get(path)
-        if earlier and earlier.bulk and earlier.value is slot.value and earlier.bulk.are_unchanged():
-            return earlier
         holders = plain_holders(slot.value) if is_sent else None
         bulk = None if holders is None else Places(holders)  # first, so that a change made meanwhile shows next time
         with values.quietly():

@@ -237,7 +237,8 @@ class Watcher:
                 self._moment.forget_uses()
             return slot
 
-        return self._in_turn(check, _CALLS_PATIENCE)
+        module = self._modules.get(home[0])
+        return (module and module.unchanged_large(home[1])) or self._in_turn(check, _CALLS_PATIENCE)
 
     def _check_claims(self, names: Collection[str]) -> dict[str, int]:
         if not self._claims:
