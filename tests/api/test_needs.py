@@ -35,6 +35,7 @@ def span(cpus, seconds=0.1):
 
 
 @pytest.mark.parametrize("name", [None, "map"])
+@pytest.mark.slow
 def test_items_take_as_many_workers_as_they_need(cluster, name):
     add_workers(4)
     sizes = [1, 4, 2, 3, 1, 2, 1, 1]

@@ -320,6 +320,7 @@ def take_step(step):
         return bytes(1 << 20)
 
 
+@pytest.mark.slow
 def test_a_request_that_overtakes_an_earlier_result_has_its_own_calls_state(pair, monkeypatch):
     def call(step, turn):
         monkeypatch.setenv("NESTING_TURN", turn)

@@ -51,6 +51,7 @@ def test_a_sweep_from_a_sheet_into_folders(tmp_path):
     assert (tmp_path / "runs/a/out").read_text() == "deck table"
 
 
+@pytest.mark.slow
 def test_failures_are_summed_up_and_a_journal_runs_only_those_again(tmp_path):
     words = [
         "echo {} >> ran; test -e mended || exit {}; echo ok",

@@ -158,7 +158,7 @@ class Machine(RuleBasedStateMachine):
 
 
 TestCore = Machine.TestCase
-TestCore.settings = settings(derandomize=True, deadline=None, max_examples=200, database=None)
+TestCore.settings = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """File, folder= and Command give the same on local workers, far ones, in named maps and in detached jobs."""
 
+import pytest
+
 from tests.files.support import STORED, run_in, ways
 
 
@@ -42,6 +44,7 @@ def test_a_function_runs_in_an_empty_folder_with_all_its_output(project, way):
 
 
 @ways()
+@pytest.mark.slow
 def test_an_item_that_fails_or_times_out_leaves_its_folder(project, way):
     run_in(project, way, """
         error = raised(run, Command("echo so far > out; echo why >&2; exit {}"), [3], folder="runs/{}")
@@ -66,6 +69,7 @@ def test_a_returned_file_arrives_under_the_same_path(project, way):
 
 
 @ways(*STORED)
+@pytest.mark.slow
 def test_only_what_an_edit_affects_runs_again(project, way):
     run_in(project, way, r"""
         def build(text):
@@ -110,6 +114,7 @@ def test_an_installed_program_and_a_modules_file_are_evidence(project, way):
 
 
 @ways("local", "far", "named")
+@pytest.mark.slow
 def test_a_runner_that_dies_leaves_its_folder(project, way):
     run_in(project, way, """
         def crash(x):

@@ -142,6 +142,7 @@ SMALL_DISK = """
 """
 
 
+@pytest.mark.slow
 def test_a_full_disk_at_either_end(project):
     run_in(project, "", SMALL_DISK + """
     big = Command("head -c {} /dev/zero > out")

@@ -75,6 +75,7 @@ def notebook(tmp_path_factory):
         notebook.close()
 
 
+@pytest.mark.slow
 def test_output_shows_live_under_the_cell_that_made_the_call(notebook):
     first = notebook.run("future = remote_call(lambda: (print('early'), gate.take(), print('late')), 2)")
     notebook.read_until(lambda: "early" in notebook.printed(first))

@@ -333,6 +333,7 @@ def test_a_job_whose_processes_are_all_killed_is_lost(registry, tmp_path):
         job.result(PATIENCE)
 
 
+@pytest.mark.slow
 def test_a_moved_registry_is_read_and_its_damage_named(registry, tmp_path):
     registry.map(ONE, str.upper, ["first", "second"], name="words", chunk_size=2).result(PATIENCE)
     moved = Path(shutil.copytree(registry.folder, tmp_path / "moved"))
@@ -393,6 +394,7 @@ def test_a_relative_cwd_means_the_same_when_resubmitted_from_elsewhere(registry,
         assert job.resubmit(items=[0]).result(PATIENCE) == str(tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_max_calls_gives_an_element_a_fresh_process(registry):
     job = registry.map(LocalManager(1, max_calls=2), lambda _: os.getpid(), range(5), chunk_size=5)
     pids = job.result(PATIENCE)

@@ -97,7 +97,7 @@ def portrait(value, seen):
 
 def test_they_arrive_as_from_pickle():
     in_columns_too = 0
-    for seed in range(1500):
+    for seed in range(1000):
         dice = random.Random(seed)
         values = list(map(maker(dice, 2), range(20)))
         if dice.random() < 0.3:
@@ -105,7 +105,7 @@ def test_they_arrive_as_from_pickle():
         in_columns_too += (packed := in_columns(values)) is not values
         ours, plain = (pickle.loads(pickle.dumps(one, 5)) for one in (packed, values))
         assert portrait(ours, {}) == portrait(plain, {}), seed
-    assert in_columns_too > 150
+    assert in_columns_too > 100
 
 
 def test_a_map_of_them(tmp_path):

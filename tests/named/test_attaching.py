@@ -279,6 +279,7 @@ def test_warm_workers_follow_an_edited_module_and_running_work_keeps_its_own(des
     assert desk.work(call).stdout == "400\n"
 
 
+@pytest.mark.slow
 def test_a_reload_and_a_mended_module_reach_the_workers(desk):
     source = """
         import importlib
@@ -300,6 +301,7 @@ def test_a_reload_and_a_mended_module_reach_the_workers(desk):
     desk.work(source)
 
 
+@pytest.mark.slow
 def test_each_script_has_its_own_arguments_folder_and_variables(desk):
     (desk.folder / "config.py").write_text("import sys\nSIZE = sys.argv[1]")
     source = """
@@ -414,6 +416,7 @@ def test_work_that_waits_for_a_script_is_explained_and_does_not_hold_the_lease(d
     assert "wait for on_error" in desk.begin("cluster.saved['other'].result()").stderr.readline()
 
 
+@pytest.mark.slow
 def test_blocks_nest_and_a_script_that_runs_again_sets_new_workers_up_once(desk):
     source = """
         everywhere(os.system, "printf . >> runs-set-up")

@@ -37,6 +37,7 @@ def test_arguments_that_make_no_sense_are_refused(desk, monkeypatch, name, optio
     assert not desk.state.exists()
 
 
+@pytest.mark.slow
 def test_another_user_gets_neither_into_the_folder_nor_through_the_port(desk):
     require(os.geteuid() == 0, "becoming another user needs root")
     desk.work("")
@@ -83,6 +84,7 @@ def test_racing_attaches_meet_at_one_coordinator(desk, after_a_death):
     assert [desk.runs(x) for x in range(3)] == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_client_of_another_version_is_refused_and_can_still_list_and_stop(desk):
     desk.work("")
     source = """
@@ -271,6 +273,7 @@ def test_a_claim_that_cannot_be_read_is_not_taken_for_none(desk):
 
 
 @pytest.mark.parametrize("sample", sorted(SAMPLES.glob("format-*")), ids=lambda path: path.name)
+@pytest.mark.slow
 def test_a_folder_that_a_release_stored_opens_whole(desk, sample):
     """samples/make.py made it."""
     shutil.copytree(sample, desk.home)

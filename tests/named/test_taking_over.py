@@ -150,6 +150,7 @@ def test_stop_ends_the_workers_of_a_dead_coordinator(desk, flags):
     wait_until(lambda: not desk.processes())
 
 
+@pytest.mark.slow
 def test_a_coordinator_that_has_hung_up_but_is_not_quite_dead_is_taken_over(desk):
     import fcntl
 
@@ -176,6 +177,7 @@ def test_a_coordinator_that_is_only_suspended_keeps_its_cluster(desk):
     assert desk.finish(client).stdout == "[2, 3]\n" and desk.claim["pid"] == pid
 
 
+@pytest.mark.slow
 def test_a_coordinator_that_finds_a_later_claim_makes_way(desk):
     desk.work("")
     claim = desk.claim

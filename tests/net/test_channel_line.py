@@ -102,6 +102,7 @@ def test_two_workers_that_wait_for_each_other_are_a_deadlock(pair):
     assert "Deadlock" in remote_call(take_in_both, 2).result(30)
 
 
+@pytest.mark.slow
 def test_a_taker_that_times_out_or_dies_swallows_nothing(pair):
     channel = RemoteChannel(2)
 

@@ -44,6 +44,7 @@ def test_a_python_with_nothing_installed_works_and_sees_none_of_the_drivers_pack
     assert (project.far_home / ".cache/hpc-workers/code").stat().st_mode & 0o777 == 0o700
 
 
+@pytest.mark.slow
 def test_a_module_on_such_a_worker_can_import_every_public_name(project):
     project.write({"job.py": "from managers import *\nfrom workers import *\ndef name(): return SlurmManager.__name__"})
     project.run("""
@@ -64,6 +65,7 @@ def test_installed_copies_are_used_unless_they_differ(project):
     assert [path.name.partition("-")[0] for path in project.far_home.glob(".cache/*/code/*")] == ["workers"]
 
 
+@pytest.mark.slow
 def test_many_unpack_at_once_and_a_damaged_cache_is_mended(project):
     project.run("""
         def library(group):
@@ -119,6 +121,7 @@ def test_a_cache_that_is_not_private_is_passed_over(project, tmp_path, flaw):
     assert not list(project.far_home.glob(".cache/*/code/*"))
 
 
+@pytest.mark.slow
 def test_files_in_the_working_folder_stand_in_for_nothing(project):
     names = ["workers", "managers", "random", "asyncio", "msgpack", "cloudpickle", "hashlib", "colorsys", "platform"]
     write_files(project.far_folder, {f"{name}.py": "raise SystemExit('the wrong module')" for name in names})

@@ -50,6 +50,7 @@ def test_a_copy_that_earlier_work_left_is_not_taken_for_the_scripts_file(project
     """)
 
 
+@pytest.mark.slow
 def test_packages_come_with_their_data_and_their_version(project):
     project.write({
         "mine/__init__.py": "import pathlib\ndef read(): return (pathlib.Path(__file__).parent / 'k.txt').read_text()",

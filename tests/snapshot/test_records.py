@@ -126,6 +126,7 @@ def test_a_flood_reaches_a_slow_handler_whole_and_in_order(pair):
     assert len(future.logs) < 1.1 * 2**20 and seen == list(range(6000))
 
 
+@pytest.mark.slow
 def test_a_jobs_records_go_to_its_log_at_the_scripts_level(detached):
     detached.run_quietly("""
         import logging

@@ -48,6 +48,7 @@ def run(project, source):
     return project.run(EDIT + textwrap.dedent(source))
 
 
+@pytest.mark.slow
 def test_a_reload_reaches_every_worker_before_the_next_call(project):
     source = """
         import helper, user
@@ -65,6 +66,7 @@ def test_a_reload_reaches_every_worker_before_the_next_call(project):
     assert run(project, source).stderr == ""
 
 
+@pytest.mark.slow
 def test_an_edit_without_a_reload_reaches_no_worker(project):
     source = """
         import helper

@@ -170,6 +170,7 @@ print(functions.known(look) is not None)
 """
 
 
+@pytest.mark.slow
 def test_each_kind_of_change_in_a_large_table(tmp_path):
     assert run_script(tmp_path, LARGE).stdout == "True\n"
 

@@ -138,6 +138,7 @@ def test_after_a_kill_for_memory_it_suggests_more_than_it_had(slurm_cgroup, clus
 
 
 @pytest.mark.linux
+@pytest.mark.slow
 def test_processes_that_run_side_by_side_count_together(cluster):
     def with_a_pool():
         code = "import time; data = b'x' * (100 << 20); time.sleep(1.5)"
@@ -148,6 +149,7 @@ def test_processes_that_run_side_by_side_count_together(cluster):
     assert int(re.search(r"Peak memory of a worker (\d+)M", report())[1]) > 300
 
 
+@pytest.mark.slow
 def test_it_names_the_items_that_were_slow_or_failed_in_the_end(either_coordinator, tmp_path):
     def solve(size):
         if size == 103 and not (tmp_path / "tried").exists():
@@ -175,6 +177,7 @@ def test_it_names_the_items_that_were_slow_or_failed_in_the_end(either_coordinat
     assert "and 3 more" in page and "(lost): item 30" in page and "OSError" not in page
 
 
+@pytest.mark.slow
 def test_the_items_of_a_named_map_have_their_inputs(desk):
     source = """
         def solve(size):

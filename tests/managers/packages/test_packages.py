@@ -114,6 +114,7 @@ def test_same_gets_past_all_that_a_laptop_has(index, cluster, installed, tmp_pat
     assert "maconly==1.0: Because maconly==1.0 has no wheels" in notices
 
 
+@pytest.mark.slow
 def test_same_keeps_what_both_platforms_need_for_reasons_of_their_own(index, cluster, installed):
     index.add("app", "1.0", "alpha; sys_platform == 'linux'")
     manager = LocalManager(1, packages="same")
