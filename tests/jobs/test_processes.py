@@ -21,7 +21,7 @@ ONE = LocalManager(1)
 
 @pytest.mark.linux
 @pytest.mark.parametrize("leads_its_group", [True, False])
-def test_nothing_stays_running_when_the_element_is_killed(registry, tmp_path, leads_its_group):
+def test_the_item_dies_with_its_element_and_stays_in_its_group(registry, tmp_path, leads_its_group):
     def work():
         child = subprocess.Popen(["sleep", "1000"])
         print("begun", os.getppid(), os.getpid(), child.pid)
@@ -33,11 +33,12 @@ def test_nothing_stays_running_when_the_element_is_killed(registry, tmp_path, le
     element, *family = (psutil.Process(int(pid)) for pid in printed(job, "begun")[1:])
     try:
         assert (os.getpgid(element.pid) == element.pid) == leads_its_group
+        assert {os.getpgid(one.pid) for one in family} == {os.getpgid(element.pid)}
         keeper = psutil.Process(os.getpgid(element.pid)).parent()
         keeper.kill()  # or it would clean up, as not every scheduler can
         wait_until(lambda: not alive(keeper.pid))
         element.kill()
-        wait_until(lambda: not any(alive(one.pid) for one in family))
+        wait_until(lambda: not any(alive(one.pid) for one in (family if leads_its_group else family[:1])))
     finally:
         for one in family:
             with contextlib.suppress(psutil.Error):

@@ -176,7 +176,7 @@ PROGRAMS = {
     "an argument that the function holds too": (
         "",
         """
-        import datetime
+        import collections, datetime
         class Body:
             def __init__(self, x): self.x = x
         class System:
@@ -187,6 +187,18 @@ PROGRAMS = {
         for f, items in ((nearest, ROWS), (system.nearest, system.bodies)) * 2:
             assert pmap(f, items, batch_size=20) == [1] * 40 and pmap(f, items, [2] * 40) == [2] * 40
             assert fetch(f, items[3]) == 1 and remote_call(f, ANY, items[4], by=2).result() == 2
+        assert list(pimap(nearest, ROWS)) == [1] * 40
+        later = pimap(nearest, ROWS)
+        ROWS[0]["x"] = -5
+        assert "has changed since the map was made" in str(error_of(list, later))
+        Point = collections.namedtuple("Point", "x")
+        POINTS = list(map(Point, range(5)))
+        assert pmap(lambda point: sum(one is not point for one in POINTS), POINTS) == [4] * 5
+        twins = []
+        for _ in range(2):
+            def note(seen=[]): return seen.append(1) or len(seen)
+            twins.append(note)
+        assert fetch(lambda both: [one() for one in both], twins) == [1, 1]
         """,
     ),
     "values of a context or a thread": (

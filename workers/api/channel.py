@@ -59,7 +59,7 @@ class RemoteChannel(Holder, Generic[T]):
             raise
 
     def _give_up(self, reply: Reply) -> None:
-        """Return the item of an abandoned `take` to the front, if one comes all the same."""
+        """Withdraw a `take`, and return its item to the front if one comes all the same."""
         restored = Once()
 
         def restore() -> None:
@@ -68,6 +68,7 @@ class RemoteChannel(Holder, Generic[T]):
             restored.settle()
 
         reply.listen(restore)
+        self._client.abandon(reply)
         restored.wait(_SETTLE_SECONDS)  # so that no item put from now on goes its way first
 
     def peek(self, timeout: Duration | None = None) -> T:

@@ -1,6 +1,6 @@
 """One worker's link: messages in become events for the core, and its actions become messages out.
 
-It also has a local runner's direct line, and gets a broken link back.
+It also has a local runner's direct lines, and gets a broken link back.
 """
 
 import asyncio
@@ -290,6 +290,11 @@ class WorkerLink:
     def accept_channel_line(self) -> bool:
         return self.channel_line is not None and self.channel_line.accept(self.worker.pid)
 
+    @property
+    def has_an_answer_under_way(self) -> bool:
+        """Its word that it waits may overtake its result of an earlier call. A dead coordinator may have had that."""
+        return self._handover is None and self.peer.asking_call is not self.worker.queue.running
+
     def _close_channel_line(self) -> None:
         if self.channel_line is not None:
             self.channel_line.close()
@@ -324,6 +329,8 @@ class WorkerLink:
         batches = self._decode(self._decoder, data)
         if self.direct.ticket in self.worker.queue.sent:  # no word of the supervisor's may overtake a result
             self.direct.catch_up()
+        if self.channel_line is not None and any(lane == SERVICE for lane, _ in batches):  # nor a request another
+            self.channel_line.catch_up()
         if self._handover is None:
             self._act_on(batches)
         else:

@@ -31,7 +31,7 @@ class _Count:
     outward: int = 0
     """Mentions sent to the runner, less those it has released."""
     inward: int = 0
-    """Mentions received from the runner, less those it has declared. They travel on two lanes, in no fixed order."""
+    """Mentions received from the runner, less those it has declared. They travel by several ways, in no fixed order."""
 
 
 class References:

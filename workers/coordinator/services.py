@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, cast
 
+from workers.coordinator.channels import Channel
 from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.core.gang_run import Rank
 from workers.coordinator.core.queues import WorkerQueue
@@ -20,7 +21,7 @@ from workers.coordinator.loop import IoLoop
 from workers.coordinator.peers import Owners, Peer
 from workers.coordinator.stuck_calls import Deadlocks, ProgressCheck
 from workers.coordinator.transfers import Broker
-from workers.coordinator.values import CHANNEL, CallOrigin, Channel, HeldValue, Shared
+from workers.coordinator.values import CHANNEL, CallOrigin, HeldValue, Shared
 from workers.errors import WorkerLost, WorkersError
 from workers.protocol import messages, relaying
 from workers.protocol import requests as r

@@ -6,12 +6,12 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from workers.coordinator.channels import Channel
 from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.core.waits import ForCalls, ForChannel, Wait, Waiter, Waits, behind, cycles
 from workers.coordinator.links import WorkerLink
 from workers.coordinator.loop import IoLoop
 from workers.coordinator.peers import Peer
-from workers.coordinator.values import Channel
 from workers.coordinator.watching import looking
 from workers.errors import WorkerLost, WorkersError
 from workers.protocol import messages, requests
@@ -78,9 +78,9 @@ class Deadlocks:
                     self._end(cycle, waits) if waits in earlier else suspects.append(waits)
 
     def _has_an_answer_under_way(self, waiter: Waiter) -> bool:
-        """A worker's word that it waits may overtake its result of an earlier call, which may set another free."""
+        """That answer may set another free."""
         link = self._links.get(waiter) if isinstance(waiter, int) else None
-        return link is not None and link.peer.asking_call is not link.worker.queue.running
+        return link is not None and link.has_an_answer_under_way
 
     async def _nobody_else_can_help(self, waits: list[Wait], stuck: Collection[Waiter]) -> bool:
         """Another thread may yet use a channel, in any process that holds it. So may the driver, if it can wake."""

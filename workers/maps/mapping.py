@@ -149,7 +149,7 @@ class PackedMap:
         """`waits` if the caller does nothing else until the map has ended."""
         self._client, self.streams = client, Streams(spec.f, waits=waits and client.my_id == DRIVER_ID)
         self.source = source_of(client, pack_code(client, spec.code, self.streams))
-        self.overlaps = Overlaps(spec.code, self.streams.code)
+        self.overlaps = Overlaps(spec.code, self.streams.code, is_lazy=not waits)
         self._code_seen = -1
         self.catch_up()
 

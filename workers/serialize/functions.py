@@ -143,8 +143,9 @@ class _SettingIn(pickling.Pickler):
         named = set(map(id, self._set_in))
         held = [one for entry in entries.values() for number, one in entry.own.items() if number not in named]
         taken, torn = set(map(id, itertools.compress(held, cpython.has_pickled(self, held)))), []
+        by_pickle = {entry.payload: code for code, entry in entries.items()}  # equal ones would arrive as one
         for code, entry in entries.items():
-            torn += [] if taken.isdisjoint(entry.own) else [code]
+            torn += [] if taken.isdisjoint(entry.own) and by_pickle[entry.payload] is code else [code]
             taken.update(entry.own)
         if torn:
             _pickled_in_place.update(torn)

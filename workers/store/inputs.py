@@ -37,7 +37,7 @@ def _dumps(items: Sequence[Any], *, star: bool) -> bytes:
                 alike.setdefault(id(type(one)), {})[number] = one
             elif len(plain) <= 4 * _MOST_BYTES:
                 places[number] = plain
-    # Together, they hold their class once. Apart, one that cannot be stored does not cost the others.
+    # Those of one type are pickled together, to hold their class once. A reader gets all of them, or text for all.
     groups = [_pickled(list(group.values()), len(group)) for group in alike.values()]
     for at, group in enumerate(alike.values()):
         places |= {number: (at, n) if groups[at] else _pickled(one) for n, (number, one) in enumerate(group.items())}

@@ -11,8 +11,9 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 
 from managers import janitor
+from workers.coordinator.channels import Channel
 from workers.coordinator.keeping import Kept
-from workers.coordinator.values import Channel, HeldValue, Shared
+from workers.coordinator.values import HeldValue, Shared
 from workers.net.link import nothing
 from workers.protocol.bundles import bundle
 from workers.protocol.parcel import Parcel, Ref, copy_of

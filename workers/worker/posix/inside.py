@@ -53,8 +53,9 @@ def take(descriptors: Descriptors) -> board.Cells:
 
 def _end_with(lifeline: int) -> None:
     """Only the supervisor has the pipe's other end, and it never writes."""
+    is_our_group = os.getpgrp() in (os.getpid(), os.getppid())
     os.read(lifeline, 1)
-    os.killpg(0, signal.SIGKILL)
+    os.kill(0 if is_our_group else os.getpid(), signal.SIGKILL)
 
 
 def input_waiter(*descriptors: int) -> Callable[[], object]:

@@ -6,6 +6,7 @@ assert sys.platform != "win32"
 
 import contextlib
 import fcntl
+import math
 import mmap
 import os
 import signal
@@ -51,7 +52,7 @@ class RunnerProcess:
         """Given a function as `main`, it is forked. Given a module's name, it is a new Python that calls `spawned`.
 
         Without `capture` it writes where this process does. With `shares_group`, a signal to this process's group
-        reaches it too. That is granted only to the group's leader, since nobody else's group may be killed.
+        reaches it too. Unless this process leads that group, only the runner itself then dies with it.
         """
         self.started_at = time.monotonic()
         self.calls, far_calls = socket.socketpair()
@@ -63,19 +64,20 @@ class RunnerProcess:
         self._far_ends = (far_calls, far_service)
         self._lifeline = _Lifeline()
         self._killed = False
-        self._has_own_group = not shares_group or os.getpgrp() != os.getpid()
+        self._has_own_group = not shares_group
         pipes = [*capture.read_ends, *capture.write_ends] if capture else []
         descriptors = Descriptors(
             far_calls.fileno(), far_service.fileno(), shared.descriptor, self._lifeline.read_end, *pipes
         )
         self.pid = self._spawn(main, descriptors) if isinstance(main, str) else self._fork(main, descriptors)
-        self._lifeline.aim_at(self.pid if self._has_own_group else os.getpid())
+        group = os.getpgrp() if shares_group else self.pid
+        self._lifeline.aim_at(-group if group in (self.pid, os.getpid()) else self.pid)
 
     def _spawn(self, module: str, descriptors: Descriptors) -> int:
         for descriptor in descriptors.present:
             os.set_inheritable(descriptor, True)
         argv = [sys.executable, *python_arguments(module, ",".join(map(str, descriptors)))]
-        return os.posix_spawn(sys.executable, argv, os.environ, setpgroup=0 if self._has_own_group else os.getpid())
+        return os.posix_spawn(sys.executable, argv, os.environ, setpgroup=0 if self._has_own_group else os.getpgrp())
 
     def _fork(self, main: Callable[[Descriptors], object], descriptors: Descriptors) -> int:
         sys.stdout.flush()
@@ -105,7 +107,7 @@ class RunnerProcess:
             return
         self._killed = True
         if not family.is_adopting:  # its children can be found only while it lives
-            family.kill_descendants(self.pid, since=self.started_at - 1)
+            family.kill_descendants(self.pid, since=-math.inf)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             (os.killpg if self._has_own_group else os.kill)(self.pid, signal.SIGKILL)
         with contextlib.suppress(ChildProcessError):
@@ -134,9 +136,10 @@ class _Lifeline:
         self.read_end, self.write_end = os.pipe()
         self._is_open = True
 
-    def aim_at(self, group: int) -> None:
+    def aim_at(self, target: int) -> None:
+        """A process, or if it is negative a group."""
         if sys.platform == "linux":  # elsewhere the signal can only be SIGIO, which a Mac ignores: see `inside.take`
-            fcntl.fcntl(self.read_end, fcntl.F_SETOWN, -group)
+            fcntl.fcntl(self.read_end, fcntl.F_SETOWN, target)
             fcntl.fcntl(self.read_end, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(self.read_end, fcntl.F_SETFL, os.O_ASYNC)
 
