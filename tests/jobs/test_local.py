@@ -170,24 +170,6 @@ def test_a_name_reattaches_to_the_same_work_only(registry):
         registry.run(ONE, "true", name="fit")
 
 
-@pytest.mark.slow
-def test_a_global_that_only_everywhere_assigns_is_explained(registry, tmp_path):
-    source = f"""
-        from managers import LocalManager
-        from workers import Registry, add_workers, everywhere
-        def load():
-            global MODEL
-            MODEL = 1
-        add_workers(1)
-        everywhere(load)
-        Registry({str(registry.folder)!r}).submit(LocalManager(1), lambda: MODEL, name="fit")
-    """
-    run_script(tmp_path, source)
-    with pytest.raises(NameError, match="assigns MODEL: `everywhere` does not reach detached jobs"):
-        registry["fit"].result(PATIENCE)
-    assert "does not reach detached jobs" in registry["fit"].logs()
-
-
 def test_an_option_that_the_function_takes_too_is_refused(registry):
     with pytest.raises(TypeError, match="ignore= is the job's option"):
         registry.submit(ONE, lambda x, *, ignore=(): x, 1, ignore=["nan"])

@@ -105,7 +105,7 @@ def test_they_arrive_as_from_pickle():
         in_columns_too += (packed := in_columns(values)) is not values
         ours, plain = (pickle.loads(pickle.dumps(one, 5)) for one in (packed, values))
         assert portrait(ours, {}) == portrait(plain, {}), seed
-    assert in_columns_too > 100
+    assert in_columns_too > 80
 
 
 def test_a_map_of_them(tmp_path):

@@ -38,11 +38,6 @@ from workers.worker.seeds import seed_item
 from workers.worker.service import FollowingCall
 from workers.worker.system import family, inside, signals
 
-_NO_EVERYWHERE = (
-    "If it is `everywhere` that assigns {0}: `everywhere` does not reach detached jobs. Assign {0} in the script, or"
-    " have the job's function get it from a function with `@functools.cache`."
-)
-
 
 class Assignment(NamedTuple):
     """What `element` asks of this process. Paths are absolute."""
@@ -166,13 +161,6 @@ class _Recorded(ItemCall):
         self.cells[board.ARMED] = 0
         self.timed_out |= 0 < self.cells[board.DEADLINE] < time.monotonic()
         super().stop_clock()
-
-    def note_error(self, error: BaseException) -> None:
-        super().note_error(error)
-        if type(error) is NameError and error.name:
-            note = _NO_EVERYWHERE.format(error.name)
-            if note not in getattr(error, "__notes__", ()):
-                error.add_note(note)
 
     def end_children(self, since: float) -> None:
         """Its own only. The element adopts no orphans, and its other child listens for the scheduler's warnings."""
