@@ -12,6 +12,8 @@ from workers.serialize.pickling import ATOMS
 PLAIN = frozenset({list, tuple, set, frozenset, dict})
 _CHANGEABLE = frozenset({list, set, dict})
 _LOOKS_BEFORE_SHORTCUT = 2
+_JOINED_AT_ONCE = 128
+"""Many more would need fresh pages from the system at each look, which takes several times as long."""
 
 Reader = Callable[[], Iterable[Any]]
 
@@ -38,18 +40,19 @@ class Places:
         self._inline = _Members(list(itertools.compress(holders, shown)), ())
         self._others = _Members(list(itertools.compress(holders, map(operator.not_, shown))), readers)
         self._looks = 0
-        self._memory: tuple[list[Any], bytes | None] = [], None
+        self._memory: tuple[list[list[Any]], list[bytes] | None] = [], None
 
     def are_unchanged(self) -> bool:
         views, earlier = self._memory
-        if b"".join(views) != earlier:
+        if earlier is None or not all(map(operator.eq, map(b"".join, views), earlier)):
             self._looks += 1
             if self._looks == _LOOKS_BEFORE_SHORTCUT:
-                views = cpython.memory_of(self._inline.holders)
-            now = b"".join(views)  # first, so that a change made meanwhile shows next time
+                each = cpython.memory_of(self._inline.holders)
+                views = [each[at : at + _JOINED_AT_ONCE] for at in range(0, len(each), _JOINED_AT_ONCE)]
+            now = list(map(b"".join, views))  # first, so that a change made meanwhile shows next time
             if not self._inline.are_unchanged():
                 return False
-            if len(views) == len(self._inline.holders):
+            if sum(map(len, views)) == len(self._inline.holders):
                 self._memory = views, now
         return self._others.are_unchanged()
 
