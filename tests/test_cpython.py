@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 import types
+import weakref
 
 from tests.support import run_script
 from workers import cpython
@@ -96,6 +97,13 @@ def test_what_a_pickler_has_met_is_told():
     inside, outside = [], []
     (pickler := pickle.Pickler(io.BytesIO())).dump({"a": (inside,)})
     assert cpython.has_pickled(pickler, [outside, inside]) == [False, True]
+
+
+def test_only_a_dead_reference_is_removed():
+    table = {"live": weakref.ref(cpython), "dead": weakref.ref(set())}
+    for key in ("live", "dead", "absent"):
+        cpython.remove_if_dead(table, key)
+    assert list(table) == ["live"]
 
 
 def test_addresses_tell_equal_objects_apart():

@@ -33,6 +33,9 @@ IMMUTABLE_TYPE, HEAP_TYPE = 1 << 8, 1 << 9
 _MOST_SHARED_KEYS = 64
 _HOLD_MEMBERS_INLINE = frozenset({FunctionType, CellType, property, classmethod, staticmethod})
 
+remove_if_dead: Callable[[dict[Any, Any], Any], None] = vars(weakref)["_remove_dead_weakref"]
+"""Takes a dict of weak references, and a key. It looks and removes in one step, so no thread comes between."""
+
 PythonUnpickler: Any = vars(pickle)["_Unpickler"]
 """Unlike the one in C, it has a `stack`, a `metastack` of what lies under each mark, and a `dispatch` by opcode."""
 

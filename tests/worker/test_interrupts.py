@@ -72,6 +72,24 @@ def test_an_interrupt_at_every_bytecode(tmp_path, work, on_a_worker, number):
     run_script(tmp_path, script.replace("NUMBER", number), timeout=280)
 
 
+def test_no_python_code_runs_when_a_snapshot_goes(tmp_path):
+    """Python swallows what a signal handler raises in there."""
+    source = """
+        import os, sys
+        from workers import *
+
+        add_workers(1)
+        callbacks = []
+        sys.setprofile(lambda frame, *_: frame.f_code.co_name == "remove" and callbacks.append(frame.f_code))
+        for step in range(300):
+            os.environ["STEP"] = str(step)
+            assert remote_call_fetch(os.getenv, ANY, "STEP") == str(step)
+        sys.setprofile(None)
+        print(set(callbacks))
+    """
+    assert run_script(tmp_path, source).stdout == "set()\n"
+
+
 def test_a_scripts_own_alarm_costs_no_worker(tmp_path):
     source = """
         import random, signal

@@ -11,12 +11,15 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from workers.cpython import remove_if_dead
 from workers.protocol.parcel import Payload
 from workers.serialize.homes import Home, Path
 
 UNPICKLABLE = "it cannot be pickled"
 _INLINE_BYTES = 2048
-_alive: "weakref.WeakValueDictionary[int, Part]" = weakref.WeakValueDictionary()
+_alive: dict[int, "weakref.ref[Part]"] = {}
+"""Not a WeakValueDictionary, which runs Python code when a part goes. A Ctrl-C that came just then would be lost."""
+_prune_at = _FIRST_PRUNING = 256
 
 Reference = bytes | int
 """A small payload itself, or the digest by which a worker fetches a larger one if it needs it."""
@@ -166,8 +169,16 @@ def digest_of(data: bytes) -> int:
 
 def part_of(payload: Payload, refers_to: Iterable[Part] = (), number: int = 0) -> Part:
     """`number` is the digest, if that is not simply the payload's."""
+    global _prune_at
     number = number or digest_of(payload)  # type: ignore[arg-type]
-    return _alive.setdefault(number, Part(number, payload, refers_to))
+    made = Part(number, payload, refers_to)
+    while (part := _alive.setdefault(number, weakref.ref(made))()) is None:
+        remove_if_dead(_alive, number)
+    if len(_alive) > _prune_at:
+        for old in list(_alive):
+            remove_if_dead(_alive, old)
+        _prune_at = _FIRST_PRUNING + 2 * len(_alive)
+    return part
 
 
 def described(value: object, refers_to: Iterable[Part] = ()) -> Part:
@@ -179,4 +190,4 @@ def described(value: object, refers_to: Iterable[Part] = ()) -> Part:
 
 
 def part_numbered(number: int) -> Part | None:
-    return _alive.get(number)
+    return None if (reference := _alive.get(number)) is None else reference()
