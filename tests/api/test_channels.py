@@ -80,6 +80,7 @@ def test_each_item_goes_to_one_of_many_threads(pair):
     assert sorted(item for taker in takers for item in taker.result(30)) == list(range(300))
 
 
+@pytest.mark.slow
 def test_a_taker_that_is_stopped_swallows_nothing(pair):
     channel, started = RemoteChannel(2), RemoteChannel()
 

@@ -79,6 +79,7 @@ def test_the_binding_is_that_of_all_its_workers(cluster, tmp_path):
     assert [remote_call_fetch(os.sched_getaffinity, worker, 0) for worker in (2, 3)] == [{core} for core in cores]
 
 
+@pytest.mark.slow
 def test_gpus_are_joined_in_a_process_that_has_used_none_and_then_goes(cluster):
     look = lambda: (os.environ.get("CUDA_VISIBLE_DEVICES"), os.getpid())  # noqa: E731
     plain, group = add_workers(1), add_workers(LocalManager(2, gpus=1, env={"CUDA_VISIBLE_DEVICES": "4,5"}))

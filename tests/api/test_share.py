@@ -196,6 +196,7 @@ def test_handles_refuse_what_cannot_work(cluster):
         handle.get()
 
 
+@pytest.mark.slow
 def test_per_worker_builds_once_in_each_runner(pair):
     model = per_worker(lambda name, *, size: (threading.Lock(), name, size, my_id(), os.urandom(8)), "m", size=3)
 

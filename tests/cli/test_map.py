@@ -28,6 +28,7 @@ def run(*words, code=0, stdin=b""):
     return done.stdout.decode(errors="surrogateescape"), done.stderr.decode()
 
 
+@pytest.mark.slow
 def test_several_sources_give_their_product_in_order():
     said, _ = run("-n", "2", "sleep {1}; printf '%s %s\\377\\n' {0} {1}", ":::", "-n", "$(a b)", ":::", "0.2", "0")
     assert said == "-n 0.2\udcff\n-n 0\udcff\n$(a b) 0.2\udcff\n$(a b) 0\udcff\n"
@@ -38,6 +39,7 @@ def test_lines_follow_a_command_with_no_field():
     assert run("echo", "got", stdin="\ufeffa  b\r\n\né\n".encode())[0] == "got a  b\ngot é\n"
 
 
+@pytest.mark.slow
 def test_a_sweep_from_a_sheet_into_folders(tmp_path):
     (tmp_path / "cases.csv").write_bytes("\ufeffWing study;;\r\n;;\r\nDeck;Wing Span;note\r\na.in;1,5;x\r\n".encode())
     (tmp_path / "a.in").write_text("deck ")
@@ -71,6 +73,7 @@ def test_failures_are_summed_up_and_a_journal_runs_only_those_again(tmp_path):
     assert "past its timeout of 0.2 s" in run("--timeout", "0.2", "sleep", ":::", "30", code=1)[1]
 
 
+@pytest.mark.slow
 def test_it_goes_on_after_ctrl_c(tmp_path):
     words = ["-n", "1", "echo {} >> ran; test {} = a || test -e gate || sleep 60; echo {}", ":::", "a", "b"]
     with subprocess.Popen([*MAP, *words], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:

@@ -124,6 +124,7 @@ def test_index_and_cpus_on_a_worker(cluster):
     ]
 
 
+@pytest.mark.slow
 def test_a_timeout_ends_the_program_and_its_children(pair):
     with pytest.raises(CallTimeout):
         pmap(Command("sleep {} & echo $! > pid; wait"), [60], folder="run", timeout=1)

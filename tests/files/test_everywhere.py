@@ -96,6 +96,7 @@ def test_only_what_an_edit_affects_runs_again(project, way):
 
 
 @ways(*STORED)
+@pytest.mark.slow
 def test_an_installed_program_and_a_modules_file_are_evidence(project, way):
     project.write(
         {"model.py": "from workers import File\nRATES = File('rates')\ndef rate(x): return RATES.read_text()"}

@@ -66,6 +66,7 @@ def test_an_endless_map_finds_a_repeated_folder_when_it_comes(pair):
 
 
 @ways("local", "far")
+@pytest.mark.slow
 def test_a_file_of_the_users_is_never_overwritten(project, way):
     run_in(project, way, """
         write = lambda text, name="out": run(Command("echo {} > " + name), [text], folder="runs/a")
@@ -84,6 +85,7 @@ def test_a_file_of_the_users_is_never_overwritten(project, way):
     """)  # fmt: skip
 
 
+@pytest.mark.slow
 def test_returned_files_that_cannot_arrive(project):
     run_in(project, "far", """
         def make(name, text="theirs"):
@@ -106,6 +108,7 @@ def test_returned_files_that_cannot_arrive(project):
 
 
 @ways("local", "far")
+@pytest.mark.slow
 def test_an_input_that_changes(project, way):
     run_in(project, way, """
         def spoil(file):

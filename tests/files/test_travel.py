@@ -22,6 +22,7 @@ def test_a_file_that_the_worker_sees_is_not_copied(project):
     """)  # fmt: skip
 
 
+@pytest.mark.slow
 def test_a_host_gets_the_same_contents_once(project):
     run_in(project, "far", """
         for name in "ab":
@@ -61,6 +62,7 @@ def test_the_cache_of_a_host_is_bounded(project):
 
 
 @pytest.mark.parametrize("victim", ["script", "supervisor", "everything"])
+@pytest.mark.slow
 def test_no_scratch_folder_is_left_after_a_kill(tmp_path, victim):
     # The workers of a named map use their host's temporary folder, and others one beside the script.
     source = f"""

@@ -128,6 +128,7 @@ def test_shutdown_can_cancel_what_waits_and_be_called_from_a_callback(pair):
     assert called_back.wait(30)
 
 
+@pytest.mark.slow
 def test_no_stale_references(pair):
     executor, argument = Executor(), Thing()
     future = executor.submit(argument.method)

@@ -39,6 +39,7 @@ def test_a_file_sent_earlier_is_replaced_but_never_one_of_the_users(project):
     assert (project.far_folder / "data.txt").read_text() == "the user's"
 
 
+@pytest.mark.slow
 def test_a_copy_that_earlier_work_left_is_not_taken_for_the_scripts_file(project):
     project.run("""
         pathlib.Path("data.txt").write_text("old")

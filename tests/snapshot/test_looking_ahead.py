@@ -41,6 +41,7 @@ def test_a_hundred_modules_cost_a_few_round_trips(project, files, in_the_script,
     """)
 
 
+@pytest.mark.slow
 def test_so_do_the_parts_of_the_library_that_a_worker_was_not_launched_with(project):
     project.write({"job.py": "from workers import pmap, add_workers\ndef run(): return pmap(abs, [-1])"})
     project.run(f"""
@@ -49,6 +50,7 @@ def test_so_do_the_parts_of_the_library_that_a_worker_was_not_launched_with(proj
     """)
 
 
+@pytest.mark.slow
 def test_a_module_that_was_sent_ahead_but_not_imported_can_still_be_edited(project):
     project.write(
         {"a.py": "import b", "b.py": "import c\ndef never():\n    import d", "c.py": "K = 1", "d.py": "K = 1"}

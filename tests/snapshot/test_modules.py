@@ -94,6 +94,7 @@ def test_a_job_gets_the_data_of_its_submission(detached):
     """)
 
 
+@pytest.mark.slow
 def test_changes_before_the_library_was_imported_follow(both):
     both.write(
         {"settings.py": SETTINGS, "host.py": "import os\nLEVEL = os.getenv('LEVEL', 1)\ndef level(): return LEVEL"}
@@ -161,6 +162,7 @@ def test_size_is_no_reason_not_to_send(local):
     """)
 
 
+@pytest.mark.slow
 def test_a_value_that_a_worker_cannot_load_raises_when_it_is_used(project):
     project.write({"store.py": "RATE, DATA = 1, None"})
     project.run("""
@@ -231,6 +233,7 @@ def test_a_librarys_own_objects_and_handles_in_a_module(local):
     """)
 
 
+@pytest.mark.slow
 def test_each_call_of_a_burst_sees_a_large_value_as_it_was(local):
     local.write({"big.py": "TABLE = [[n] for n in range(30_000)]\ndef first(): return TABLE[0][0]"})
     local.run_quietly("""

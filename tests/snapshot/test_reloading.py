@@ -152,6 +152,7 @@ def test_ipythons_autoreload_is_followed(project, tmp_path):
     run(project, source)
 
 
+@pytest.mark.slow
 def test_a_function_from_before_a_new_import_stays_as_it_is_in_the_script(project):
     source = """
         import helper, user
@@ -167,6 +168,7 @@ def test_a_function_from_before_a_new_import_stays_as_it_is_in_the_script(projec
     run(project, source)
 
 
+@pytest.mark.slow
 def test_a_reload_gives_no_function_the_code_of_another(project):
     project.write({
         "ways.py": "K = 1\ndef slow(): return 'slow'\ndef fast(): return 'fast'\ndef moved(): return K\nbest = slow\n",

@@ -377,6 +377,7 @@ def test_a_file_counts_if_an_item_looks_for_it_but_not_if_it_is_scratch(desk):
     desk.run(ATTEMPT + source)
 
 
+@pytest.mark.slow
 def test_what_the_code_only_looks_for_counts(desk):
     source = """
     import inspect, numpy as np

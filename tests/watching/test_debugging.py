@@ -56,6 +56,7 @@ def test_breakpoints_take_turns_and_pause_the_timeout(tmp_path, coordinator):
         terminal.expect_exact(str([[8, 40], [20, 8]][item]))
 
 
+@pytest.mark.slow
 def test_the_timeout_goes_on_after_the_debugger(tmp_path):
     source = """
         import time
@@ -116,6 +117,7 @@ def test_leaving_the_debugger_ends_the_map_and_gives_the_terminal_back(tmp_path,
         terminal.expect_exact("read mine [0, 0]")
 
 
+@pytest.mark.slow
 def test_a_runner_that_dies_in_the_debugger_passes_its_turn_on(tmp_path):
     source = """
         def stop():

@@ -80,6 +80,7 @@ def test_each_function_has_its_own_count_and_peak_memory(cluster):
 
 
 @pytest.mark.linux
+@pytest.mark.slow
 def test_a_program_that_a_call_runs_counts_towards_its_memory(cluster):
     def launch(megabytes):
         subprocess.run([sys.executable, "-S", "-c", f"b'x' * ({megabytes} << 20)"], check=True)

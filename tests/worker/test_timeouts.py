@@ -21,6 +21,7 @@ def children_gone(folder):
     return not any(alive(int(pid)) for pid in (folder / "pids").read_text().split())
 
 
+@pytest.mark.slow
 def test_a_timeout_stops_python_code_and_its_children_and_keeps_the_runner(pair, tmp_path):
     older = remote_call_fetch(lambda: subprocess.Popen(["sleep", "1000"]).pid, 2)
     remote_call_fetch(time.sleep, 2, 0.05 if sys.platform == "linux" else 1.1)  # start times are known only so well
@@ -84,6 +85,7 @@ def test_waiting_does_not_count(pair):
     assert remote_call(abs, 2, -1, timeout=1).result() == 1 and blocker.done()
 
 
+@pytest.mark.slow
 def test_timeouts_at_the_edge_never_hit_another_call(pair):
     edgy = [(remote_call(time.sleep, 2, 0.02, timeout=0.02), remote_call(abs, 2, -n)) for n in range(30)]
     for n, (racing, innocent) in enumerate(edgy):

@@ -124,6 +124,7 @@ def test_same_keeps_what_both_platforms_need_for_reasons_of_their_own(index, clu
     assert list(index.environments.glob("*/environment/lib/*/site-packages/__pycache__/app.*.pyc"))
 
 
+@pytest.mark.slow
 def test_pips_settings_are_found_under_xdg_config_home(index, cluster, installed, tmp_path, monkeypatch):
     (tmp_path / "settings" / "pip").mkdir(parents=True)
     (tmp_path / "pip.conf").rename(tmp_path / "settings" / "pip" / "pip.conf")
@@ -132,6 +133,7 @@ def test_pips_settings_are_found_under_xdg_config_home(index, cluster, installed
     assert remote_call_fetch(installed, add_workers(LocalManager(1, packages=["alpha<2"]))) == {"alpha": "1.0"}
 
 
+@pytest.mark.slow
 def test_an_index_that_is_away_leaves_no_environment_with_gaps(index, cluster):
     env = {"UV_DEFAULT_INDEX": "http://127.0.0.1:1/simple", "UV_HTTP_RETRIES": 0}
     with pytest.raises(LaunchError, match=r"127\.0\.0\.1:1"):
@@ -145,6 +147,7 @@ def test_a_package_that_cannot_be_had_is_named_before_anything_is_submitted(inde
     assert not slurm.queue()
 
 
+@pytest.mark.slow
 def test_two_builders_make_one_environment(index, cluster, capfd):
     with ThreadPoolExecutor() as threads:
         list(threads.map(cluster.add_workers, [LocalManager(1, packages=["beta"]) for _ in range(2)]))
@@ -237,6 +240,7 @@ def test_workers_started_by_hand_cannot_have_it():
         ExternalManager(packages=[])
 
 
+@pytest.mark.slow
 def test_a_comment_ends_with_its_line(index, cluster, installed, tmp_path):
     index.add("gamma", "1.0")
     (file := tmp_path / "requirements.txt").write_text("# from C:\\lab\\\nbeta  # or D:\\\ngamma\n")
