@@ -188,9 +188,6 @@ PROGRAMS = {
             assert pmap(f, items, batch_size=20) == [1] * 40 and pmap(f, items, [2] * 40) == [2] * 40
             assert fetch(f, items[3]) == 1 and remote_call(f, ANY, items[4], by=2).result() == 2
         assert list(pimap(nearest, ROWS)) == [1] * 40
-        later = pimap(nearest, ROWS)
-        ROWS[0]["x"] = -5
-        assert "has changed since the map was made" in str(error_of(list, later))
         Point = collections.namedtuple("Point", "x")
         POINTS = list(map(Point, range(5)))
         assert pmap(lambda point: sum(one is not point for one in POINTS), POINTS) == [4] * 5

@@ -1,6 +1,7 @@
 """Starting a map that has a job: a `remote_map`, or a named one."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,8 +11,8 @@ from workers.maps.feed import Feed
 from workers.maps.job import BaseJob
 from workers.maps.live_job import LiveJob, MapCall
 from workers.maps.mapping import Keeping, Policy
-from workers.maps.spec import check_files, checked_spec
-from workers.serialize.clones import copied, holds_its_items
+from workers.maps.spec import check_files, checked_spec, with_overlaps
+from workers.serialize.clones import holds_its_items, with_items_as_they_are
 
 _MOST_ITEMS = 10_000_000
 
@@ -30,11 +31,13 @@ def start_job(
 ) -> BaseJob:
     """`waits` if the caller does nothing else until the job has ended."""
     spec = checked_spec(f, iterables, seed, folder)
-    call = MapCall(*resolve(pool), spec, policy, keeping)
-    columns = iterables if waits else tuple(map(_as_it_is_now, iterables))
+    client, target = resolve(pool)
+    spec, iterables = with_overlaps(client, spec, iterables, is_lasting=not waits)
+    call = MapCall(client, target, spec, policy, keeping)
+    columns = iterables if waits else tuple(map(with_items_as_they_are, iterables))
     futures = [one for column in filter(holds_futures, columns) for one in _futures_in(column)]
     if is_staged := not all(future.done() for future in futures):
-        count = min((len(one) for one in columns if hasattr(one, "__len__")), default=_MOST_ITEMS + 1)
+        count = min(operator.length_hint(one if hasattr(one, "__len__") else None, _MOST_ITEMS + 1) for one in columns)
         columns = tuple(one if holds_its_items(one) or is_future(one) else _first(one, count) for one in columns)
 
     def checked_items() -> Sequence[Any]:
@@ -55,12 +58,6 @@ def start_job(
 def all_items(columns: Sequence[Any]) -> Sequence[Any]:
     """Waits for the futures among them."""
     return Feed(tuple(map(with_values, columns))).everything(_MOST_ITEMS, "A named map or a remote_map")
-
-
-def _as_it_is_now(iterable: Any) -> Any:
-    """A `Feed` copies the items of any other iterable as it draws them."""
-    is_mutable = holds_its_items(iterable) and hasattr(iterable, "__len__") and type(iterable) is not range
-    return list(copied(iterable)) if is_mutable else iterable
 
 
 def _futures_in(column: Any) -> Iterable[Any]:

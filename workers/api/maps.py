@@ -15,8 +15,9 @@ from workers.client.packing import name_of, with_values
 from workers.errors import WorkerLost
 from workers.maps.feed import Feed, Finished
 from workers.maps.mapping import Keeping, Mapping, PackedMap, Policy
-from workers.maps.spec import check_files_ahead, checked_spec
+from workers.maps.spec import check_files_ahead, checked_spec, with_overlaps
 from workers.observe.progress import progress_bar
+from workers.serialize.clones import with_items_as_they_are
 
 if TYPE_CHECKING:
     from workers.maps.job import BaseJob
@@ -299,10 +300,12 @@ class _Run:
         waits: bool = True,
     ) -> None:
         keep_going = op is None and (policy.retries > 0 or policy.on_error is not None)
-        self._spec = checked_spec(f, iterables, seed, folder, reducer=op, keep_going=keep_going)
-        feed = Feed(tuple(map(with_values, iterables)))
-        check_files_ahead(self._spec, feed, is_stored=keeping is not None, is_lazy=not waits)
+        spec = checked_spec(f, iterables, seed, folder, reducer=op, keep_going=keep_going)
         client, target = resolve(pool)
+        self._spec, iterables = with_overlaps(client, spec, tuple(map(with_values, iterables)))
+        # The function's own objects are taken now, so the items that they stand for must be too.
+        feed = Feed(tuple(map(with_items_as_they_are, iterables)) if self._spec.overlaps and not waits else iterables)
+        check_files_ahead(self._spec, feed, is_stored=keeping is not None, is_lazy=not waits)
         self._recall = recall = keeping and keeping.recall(client, target, self._spec)  # before pickling draws on it
         self._mapping = Mapping(client, target, self._spec, feed, policy, PackedMap(client, self._spec, waits=waits))
         self._progress, self._waits, self._mapping.recall = progress, waits, recall

@@ -129,7 +129,9 @@ def pack_call(
     client.look(streams)  # first, as it may find that a known function has lost its name
     name = shown_name(f if streams.f is None else streams.f)
     function: Payload
-    if (known := functions.known(f)) is not None:
+    if not scalars and streams.f is f and (overlaps := Overlaps.of_call(f, args, kwargs, streams.moment)):
+        function, flags = pack_code(client, overlaps.bringing(f), streams), 0
+    elif (known := functions.known(f)) is not None:
         function, flags = _for_sending(client, known.payload, streams, function=f), messages.STABLE
         streams.note_as(known.noted)
     else:
@@ -143,8 +145,6 @@ def pack_call(
     streams.items = ONE_CALL
     if scalars and not streams.residents():
         return function, marshal.dumps(args), flags | messages.SCALARS, client.state(streams), name
-    if not scalars and not hasattr(f, "checkpoint") and Overlaps(f, streams.code).among((*args, *kwargs.values())):
-        return pack_call(client, operator.call, (f, *args), kwargs, snapshot=snapshot, streams=streams, inputs=inputs)
     arguments = _for_sending(
         client, _pack_arguments(client, f, (args, kwargs), streams, inputs), streams, snapshot=snapshot
     )
@@ -202,8 +202,19 @@ def pack_wrapped(
 ) -> PackedCall:
     """Like `pack_call` for `wrapper(f, args, kwargs, *extra)`, with errors that speak of `f`."""
     if callable(f):
+        client.look(streams)
+        # They are in one pickle here, so only the modules' values are needed.
+        if (overlaps := streams.f and Overlaps.of_call(f, args, kwargs, streams.moment)) is not None:
+            overlaps.ties.clear()
         with contextlib.suppress(PayloadError):
-            return pack_call(client, wrapper, (f, args, kwargs, *extra), {}, streams=streams, inputs=inputs)
+            return pack_call(
+                client,
+                wrapper,
+                (overlaps.bringing(f) if overlaps else f, args, kwargs, *extra),
+                {},
+                streams=streams,
+                inputs=inputs,
+            )
     pack_call(client, f, args, kwargs, snapshot=False, streams=Streams(None), inputs=inputs)
     return pack_call(client, wrapper, (f, args, kwargs, *extra), {}, streams=streams, inputs=inputs)
 

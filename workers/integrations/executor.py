@@ -23,6 +23,7 @@ from workers.client.submitting import call_for
 from workers.errors import PayloadError
 from workers.maps.feed import Feed, Finished
 from workers.maps.mapping import Mapping, Policy
+from workers.maps.spec import with_overlaps
 from workers.protocol import requests
 from workers.protocol.calls import DRIVER_ID, Target
 from workers.serialize.clones import copied
@@ -39,11 +40,11 @@ class _Failure(NamedTuple):
 
 
 class EagerMap:
-    def __init__(self, client: Client, target: Target, f: Callable[..., Any], columns: Sequence[list[Any]]) -> None:
-        """Raises PayloadError if `f` cannot be pickled."""
+    def __init__(self, client: Client, target: Target, spec: MapSpec, columns: Sequence[list[Any]]) -> None:
+        """Raises PayloadError if the function cannot be pickled."""
         feed = Feed(tuple(columns))
         policy = Policy(on_error=_Failure, at_most_once=True)
-        self._mapping = Mapping(client, target, MapSpec(f, feed.star, None, None, True), feed, policy)
+        self._mapping = Mapping(client, target, spec, feed, policy)
         self._count = feed.total or 0
         self._finished: queue.SimpleQueue[Finished | BaseException] = queue.SimpleQueue()
         self.unsent: Future[None] = Future()
@@ -186,10 +187,11 @@ class Executor(concurrent.futures.Executor):
         self._check_open()
         timeout = wait_limit(timeout)
         if chunksize is None and iterables and not options and self._can_batch():
+            spec, iterables = with_overlaps(self._client, MapSpec(fn, len(iterables) > 1, None, None, True), iterables)
             rows = list(zip(*map(copied, iterables), strict=False))
             iterables = columns = [[row[number] for row in rows] for number in range(len(iterables))]  # type: ignore[assignment]
             with contextlib.suppress(PayloadError):  # below, it goes into the first result
-                return self._start(EagerMap(self._client, self._target, fn, columns), timeout)
+                return self._start(EagerMap(self._client, self._target, spec, columns), timeout)
         if chunksize in (None, 1):
             return super().map(fn, *iterables, timeout=timeout, **options)
         items = zip(*iterables, strict=False)

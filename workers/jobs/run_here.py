@@ -38,9 +38,12 @@ def run(folder: RegistryFolder, history: JobHistory, item: int, *, debug: bool) 
     try:
         with contextlib.nullcontext() if spec.seed is None else seeds.restoring():
             f, args, kwargs = call.prepare(item)
+            if call.holding is not None:
+                f, args, kwargs = call.holding.held.call, (item, f, args, kwargs), {}
             f, args, kwargs = call.load_checkpoint().call or (f, args, kwargs)
             return _debugged(functools.partial(f, *args, **kwargs)) if debug else f(*args, **kwargs)
     finally:
+        call.leave()
         running.process_call = outer
         for path in fallback:
             sys.path.remove(path)

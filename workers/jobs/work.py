@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from workers.jobs import layout
 from workers.serialize import pickling
 from workers.serialize.failures import payload_error
+from workers.serialize.overlaps import Overlaps
 from workers.serialize.streams import Streams
 from workers.store import records
 
@@ -42,10 +43,12 @@ class JobWork(NamedTuple):
     timeout: float | None = None
     retries: int = 0
     folders: Any = None
+    overlaps: Overlaps | None = None
 
     def dumps(self, chunk_size: int, streams: Streams) -> bytes:
         """The file work.records. Raises pickle.PicklingError."""
-        stored = _records("function", f"The function {self.title}, or something it uses,", self.f, streams)
+        f = self.f if self.overlaps is None else self.overlaps.bringing(self.f)
+        stored = _records("function", f"The function {self.title}, or something it uses,", f, streams)
         stored += _records("folders", "The function for folder=", self.folders, streams) if self.folders else []
         for number, start in enumerate(range(0, len(self.items), chunk_size)):
             streams.items = range(start, min(start + chunk_size, len(self.items)))

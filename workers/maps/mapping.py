@@ -27,11 +27,10 @@ from workers.serialize import pickling
 from workers.serialize.columns import Apart, in_columns
 from workers.serialize.failures import payload_error
 from workers.serialize.functions import pickler_for
-from workers.serialize.overlaps import Overlaps
 from workers.serialize.streams import Streams
 from workers.signal_handlers import reraise_if_from_handler
 from workers.threads import Once, on_main_thread
-from workers.worker.batches import MapSpec, WithTheItems, error_payload, run_batch, source_of
+from workers.worker.batches import MapSpec, error_payload, run_batch, source_of
 from workers.worker.item_copies import WROTE, returns_nothing
 from workers.worker.running import current_call
 
@@ -148,8 +147,7 @@ class PackedMap:
     def __init__(self, client: Client, spec: MapSpec, *, waits: bool = False) -> None:
         """`waits` if the caller does nothing else until the map has ended."""
         self._client, self.streams = client, Streams(spec.f, waits=waits and client.my_id == DRIVER_ID)
-        self.source = source_of(client, pack_code(client, spec.code, self.streams))
-        self.overlaps = Overlaps(spec.code, self.streams.code, is_lazy=not waits)
+        self.source = source_of(client, pack_code(client, spec.code(), self.streams))
         self._code_seen = -1
         self.catch_up()
 
@@ -364,10 +362,9 @@ class Mapping(MapEngine):
             # A few plain items need no cloudpickle, unless they come as a range.
             is_few = len(span.items) <= _FEW
             indices, items = map(list, span) if is_few else span
-            is_together = packed.overlaps.among(itertools.chain.from_iterable(items) if self._spec.star else items)
-            source = WithTheItems(self._spec.code) if is_together else packed.source
-            items = items if is_together else in_columns(items, Apart)
-            call: Any = (source, self._spec.options, items, indices, self._may_be_in_vain, watch), {}
+            items, overlaps = in_columns(items, Apart), self._spec.overlaps
+            ties = overlaps and {index: overlaps.ties.get(index) for index in indices}
+            call: Any = (packed.source, self._spec.options, items, indices, self._may_be_in_vain, watch, ties), {}
             dumps = pickling.dumps if is_few else pickling.dumps_any
             streams = self._streams
             arguments = for_workers_of(
@@ -451,6 +448,8 @@ class Mapping(MapEngine):
                 if self.recall is not None:
                     self.recall.record(good, own, report[0][start:at], report[1][start:at])
                 self.succeeded(good.indices)
+                for index in good.indices if self._spec.overlaps and self.details is None else ():
+                    self._spec.overlaps.ties.pop(index, None)  # type: ignore[union-attr]
                 self.done += len(good.indices)
                 self._finished.extend(in_runs(good.indices, own, len(payload) // count))
             start = at + 1

@@ -3,8 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from workers.client.base import Client
 from workers.maps.feed import Feed
 from workers.serialize import pickling, travelling
+from workers.serialize.overlaps import Overlaps
+from workers.serialize.streams import Streams
 from workers.worker.batches import MapSpec
 from workers.worker.seeds import checked_seed
 
@@ -29,6 +32,16 @@ def checked_spec(
     from workers.files.folders import Folders  # few maps have any
 
     return spec._replace(folders=Folders(folder))
+
+
+def with_overlaps(
+    client: Client, spec: MapSpec, iterables: Sequence[Any], *, is_lasting: bool = False
+) -> tuple[MapSpec, tuple[Any, ...]]:
+    """Before any item is drawn or copied. It gives the iterables to draw from."""
+    client.look(work := Streams(spec.f))
+    if (overlaps := Overlaps.of(spec.f, dict(enumerate(iterables)), work.moment, is_lasting=is_lasting)) is None:
+        return spec, tuple(iterables)
+    return spec._replace(overlaps=overlaps), overlaps.watching(iterables)
 
 
 def check_files_ahead(spec: MapSpec, feed: Feed, *, is_stored: bool, is_lazy: bool) -> None:

@@ -205,7 +205,7 @@ class _Handover:
         if not self._client.has_had_workers:
             raise WorkersError(f"The map {self._name!r} would run on workers, and none was added. See add_workers.")
         streams.items = FUNCTION
-        ref: Ref = self._client.ask(requests.Share(private_copy(pack_code(self._client, self._spec.code, streams))))
+        ref: Ref = self._client.ask(requests.Share(private_copy(pack_code(self._client, self._spec.code(), streams))))
         return ref
 
     def _described(self, run: bytes, grid: bytes, total: int, streams: Streams | None) -> MapWork:

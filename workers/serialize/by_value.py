@@ -38,6 +38,8 @@ class Loaded:
     value: Any = None
     looks_up_names = False
     """Whether a function in it may look for a global by a name in a string."""
+    held: Any = None
+    """See `workers.serialize.held`."""
 
     def __init__(self) -> None:
         self.globals: dict[str, Any] = {}

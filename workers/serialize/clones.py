@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from workers.serialize import buffers, generators, sentinels, streams, travelling
 from workers.serialize.caches import CachedFunction
+from workers.serialize.homes import cached_by_type, is_the_users
 from workers.serialize.pickling import ATOMS, PROTOCOL
 from workers.signal_handlers import reraise_if_from_handler
 
@@ -23,6 +24,20 @@ _SHARED = (type, types.FunctionType, types.ModuleType, types.CodeType, CachedFun
 def holds_its_items(iterable: object) -> bool:
     array = getattr(sys.modules.get("numpy"), "ndarray", None)
     return isinstance(iterable, _HOLD_THEIR_ITEMS) or type(iterable) is array
+
+
+def is_at_hand(iterable: object) -> bool:
+    return holds_its_items(iterable) and hasattr(iterable, "__len__")
+
+
+def with_items_as_they_are(iterable: Any) -> Any:
+    """Those of an iterable that is not at hand are copied as they are drawn."""
+    return list(copied(iterable)) if is_at_hand(iterable) and type(iterable) is not range else iterable
+
+
+@cached_by_type
+def is_users_class(kind: type) -> bool:
+    return is_the_users(kind.__module__)
 
 
 def as_drawn(iterable: Iterable[Any]) -> Iterator[Any]:
@@ -60,15 +75,17 @@ class _Copier:
 class Frozen:
     """A value as it is now, to make copies from and to compare with later."""
 
-    def __init__(self, value: Any, *, keeps_generators: bool = False) -> None:
-        self._cloner, self._keeps_generators = _Cloner(file := io.BytesIO(), keeps_generators), keeps_generators
+    def __init__(self, value: Any, *, keeps_generators: bool = False, is_shallow: bool = False) -> None:
+        """If it `is_shallow`, the other objects of the user's classes are shared."""
+        self._options = keeps_generators, id(value) if is_shallow else None
+        self._cloner = _Cloner(file := io.BytesIO(), *self._options)
         self._cloner.dump((value, self._cloner.generators))
         self._data, self._buffers = file.getvalue(), list(map(bytes, self._cloner.buffers))
         self._cloner.buffers.clear()  # they would keep an array from being resized
         self.size = len(self._data) + sum(map(len, self._buffers))
 
     def is_still(self, value: Any) -> bool:
-        now = _Cloner(file := io.BytesIO(), self._keeps_generators)
+        now = _Cloner(file := io.BytesIO(), *self._options)
         now.dump((value, now.generators))
         sizes, others = list(map(len, now.buffers)), list(map(id, now.shared))
         alike = (file.getvalue(), sizes, others) == (
@@ -77,6 +94,10 @@ class Frozen:
             list(map(id, self._cloner.shared)),
         )
         return alike and all(map(bytes.startswith, self._buffers, now.buffers))  # as fast as memory allows
+
+    def fingerprint(self) -> tuple[object, list[Any]]:
+        """Something small to compare, and what it shares."""
+        return hash((self._data, *self._buffers, *map(id, self._cloner.shared))), self._cloner.shared
 
     @property
     def has_files(self) -> bool:
@@ -107,8 +128,8 @@ def _clone(value: Any, last: _Copy | None) -> _Copy:
 
 
 class _Cloner(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, keeps_generators: bool) -> None:
-        self._keeps_generators = keeps_generators
+    def __init__(self, file: io.BytesIO, keeps_generators: bool, only: int | None) -> None:
+        self._keeps_generators, self._only = keeps_generators, only
         self.buffers: list[memoryview] = []
         self.shared: list[Any] = []
         self.generators: list[Any] = []
@@ -128,6 +149,7 @@ class _Cloner(pickle.Pickler):
                 issubclass(kind, _SHARED)
                 or kind.__module__.partition(".")[0] == "workers"
                 or buffers.window_of(obj) is not None
+                or (self._only not in (None, id(obj)) and is_users_class(kind))
             )
             is_shared = is_shared or self._sentinels.reduce(obj) is not NotImplemented
         if not is_shared:

@@ -53,7 +53,7 @@ class _Met:
 
     def are_apart_from_their_classes(self) -> bool:
         """A class that lists its instances brings them along, and the columns would make others."""
-        return all(map(self._ids.isdisjoint, map(functions.objects_in, self.classes)))
+        return all(map(self._ids.isdisjoint, map(functions.ids_in, self.classes)))
 
 
 def in_columns(values: Sequence[Any], arrives_as: type[list[Any]] = list) -> Any:

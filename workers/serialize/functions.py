@@ -62,10 +62,10 @@ def known(function: Callable[..., Any], *, if_self_contained: bool = False) -> K
     return entry if (entry.self_contained or not if_self_contained) and entry.survey.holds() else None
 
 
-def objects_in(value: Any) -> Collection[int]:
+def ids_in(value: Any) -> Collection[int]:
     """Has the ids of the changeable objects that its pickle holds."""
     survey = entry.survey if (entry := known(value)) else Survey.of(value, may_be_large=True)
-    return pickling.ids_in(value) if survey is None else survey.distinct
+    return set(map(id, pickling.objects_in(value))) if survey is None else survey.distinct
 
 
 def dumps_function(

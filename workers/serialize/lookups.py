@@ -118,6 +118,21 @@ def global_names(code: types.CodeType, *operations: str) -> frozenset[str]:
     return own.union(*(global_names(inner, *operations) for inner in code.co_consts if type(inner) is types.CodeType))
 
 
+@functools.lru_cache(4096)
+def tests_identity(code: types.CodeType) -> bool:
+    """Whether it may tell an object from an equal copy. `x is None` cannot."""
+    if code.co_filename == "<string>" and code.co_name.startswith("__"):  # a dataclass's own
+        return False
+    inner = (one for one in code.co_consts if type(one) is types.CodeType)
+    if any(map(tests_identity, inner)) or not {"is_", "is_not"}.isdisjoint(code.co_names):
+        return True
+    return any(
+        (step.opname, step.argval) == ("LOAD_GLOBAL", "id")
+        or (step.opname == "IS_OP" and not before.opname.startswith(("LOAD_CONST", "LOAD_COMMON")))
+        for before, step in itertools.pairwise(dis.get_instructions(code))
+    )
+
+
 def strings_in(code: types.CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         yield from strings_in(constant) if type(constant) is types.CodeType else _strings(constant)

@@ -1,82 +1,296 @@
-"""Arguments that the function holds too, as in `pmap(force, BODIES)` where `force` skips `other is body`.
+"""Finding the arguments that a function holds too, as in `pmap(force, BODIES)` where `force` skips `other is body`.
 
-A function and its arguments are pickled apart, so such an argument would arrive as another object. Where the code
-could tell, they must be pickled together. That costs a pickle of the function for each call or batch.
+A function and its arguments are pickled apart, so such an argument would arrive as another object. An object that
+equals only itself is always tied to the function's own (see `held`). Any other is if the user's code can tell.
 """
 
-import dis
+import enum
 import functools
+import gc
 import itertools
 import types
-from collections.abc import Iterable, Mapping
-from typing import Any
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from workers.errors import PayloadError
-from workers.serialize import functions
-from workers.serialize.homes import is_a_library
-from workers.serialize.pickling import ATOMS, ids_in
+from workers.serialize import functions, generators, pickling
+from workers.serialize.clones import Frozen, is_at_hand, is_users_class
+from workers.serialize.held import Bringing, Held, Tie, members_of
+from workers.serialize.homes import Home, cached_by_type, is_the_users
+from workers.serialize.lookups import tests_identity
+from workers.serialize.pickling import ATOMS
 from workers.serialize.survey import Survey
+from workers.signal_handlers import reraise_if_from_handler
 
-_LOCAL = ("LOAD_FAST", "LOAD_DEREF")
-_CHANGED = "the function holds it too, and has changed since the map was made. Use pmap, or pass indices"
-_MOST_REMEMBERED = 512
-_by_code: dict[frozenset[Any], set[str]] = {}
+Objects = dict[int, Any]
+"""By id."""
+_CODE = types.FunctionType | types.BuiltinFunctionType | types.ModuleType | type
+_NO_DATA = _CODE | types.CodeType | types.FrameType | enum.Enum
+_FEW = 16
+_by_proof: "weakref.WeakKeyDictionary[Any, _Contents]" = weakref.WeakKeyDictionary()
+"""By the survey or the places which show that a value is unchanged."""
+
+
+class ModuleValue(NamedTuple):
+    home: Home
+    value: Any
+    is_branch: bool
+    """Its members are values of their own."""
+    bulk: Callable[[], object]
+    """For a large value of plain containers, gives the same object for as long as that is unchanged. Else None."""
 
 
 class Overlaps:
-    def __init__(self, f: object, code: Mapping[Any, Any], *, is_lazy: bool = False) -> None:
-        """`code` is `Streams.code`. If the work `is_lazy`, the script may change `f` before its arguments come."""
-        self._f = f
-        if (comparisons := _by_code.get(key := frozenset(code))) is None:
-            if len(_by_code) >= _MOST_REMEMBERED:
-                _by_code.clear()
-            own = (one.__code__ for one in code.values() if _is_the_scripts(one))
-            comparisons = _by_code[key] = set(itertools.chain.from_iterable(map(_comparisons, own)))
-        self._survey = Survey.of(f, may_be_large=True) if is_lazy and comparisons else None
-        self._comparisons = set() if is_lazy and self._survey is None else comparisons
+    """Of one call or map. Its `columns` are the iterables, by the position or keyword of their argument."""
 
-    def among(self, arguments: Iterable[Any]) -> bool:
-        if not self._comparisons:
-            return False
-        arguments = list(arguments)
-        kinds = set(filter(self._could_be_told_apart, set(map(type, arguments)) - ATOMS))
-        candidates = itertools.compress(arguments, map(kinds.__contains__, map(type, arguments)))
-        if not kinds:
-            return False
-        # A survey takes a tuple's copy to be as good as the tuple.
-        held = self._all_held if any(issubclass(kind, tuple) for kind in kinds) else self._held
-        found = any(map(held.__contains__, map(id, candidates)))
-        if found and self._survey is not None and not self._survey.holds():
-            raise PayloadError(_CHANGED)
-        return found
+    def __init__(self, found: Objects, in_modules: dict[Home, Any]) -> None:
+        self._found, self._in_modules = found, in_modules
+        self._numbers = dict(zip(found, itertools.count()))
+        self._states: dict[int, Any] = {}
+        """If the objects may change before the last is drawn or sent: as they were at first."""
+        self.ties: dict[int, dict[Any, Tie]] = {}
+        """By the index of each item that has any."""
 
-    def _could_be_told_apart(self, kind: Any) -> bool:
-        if kind not in (list, dict, set) and is_a_library(kind.__module__):
-            return False
-        return "is" in self._comparisons or kind.__eq__ is object.__eq__
+    @classmethod
+    def of(
+        cls, f: Any, columns: Mapping[Any, Iterable[Any]], moment: Any, *, is_lasting: bool = False
+    ) -> "Overlaps | None":
+        """None if there are none. If it `is_lasting`, the work may be pickled again after the script has gone on."""
+        others = [one for one in columns.values() if not is_at_hand(one) and _is_data(type(one))]
+        listed: list[Any] = [one for one in columns.values() if is_at_hand(one) and _may_hold_objects(one)]
+        if not (kinds := _kinds_among(listed)) and not others:
+            return None
+        holders = _Holders(f, filter(is_users_class, kinds), moment)
+        if not (holders.is_exact or others or any(map(_may_lead_to_identity, kinds))) or not holders.may_hold_any:
+            return None
+        if sum(map(len, listed)) > _FEW and not holders.objects:  # this is the quicker side to look at
+            return None
+        given = _within(itertools.chain(*listed), _is_open) | _within(_sources_of(others), _is_data)
+        if not (found := holders.those_held(given)):
+            return None
+        overlaps = cls(found, holders.in_modules(found))
+        if others or is_lasting:
+            overlaps._note_states()
+        for step, column in columns.items():
+            for index, item in enumerate(column) if any(column is one for one in listed) else ():
+                overlaps._note(index, step, item)
+        return overlaps
+
+    @classmethod
+    def of_call(cls, f: Any, args: Sequence[Any], kwargs: Mapping[str, Any], moment: Any) -> "Overlaps | None":
+        return cls.of(f, {step: [one] for step, one in (*enumerate(args), *kwargs.items())}, moment)
+
+    def watching(self, iterables: Sequence[Any]) -> tuple[Any, ...]:
+        """The iterables to draw from. Those that were not at hand are looked at as they go by, before any copy."""
+        return tuple(
+            _Watched(one, functools.partial(self._note_if_unchanged, step))
+            if not is_at_hand(one) and _is_data(type(one))
+            else one
+            for step, one in enumerate(iterables)
+        )
+
+    def bringing(self, code: Any) -> Any:
+        """What to pickle for the function. An object that has changed is no longer the argument that it was."""
+        if self._states and not self._are_unchanged(self._found.values()):
+            return code
+        return Bringing(code, Held(list(self._found.values()), self._in_modules, self.ties))
+
+    def _note(self, index: int, step: Any, item: Any) -> list[Any]:
+        met: Objects = {}
+        if (tie := self._tie(item, met)) is not None:
+            self.ties.setdefault(index, {})[step] = tie
+        return [one for number, one in met.items() if number in self._found]
+
+    def _note_if_unchanged(self, step: int, index: int, item: Any) -> None:
+        """An iterator may yield one object again and again, refilled."""
+        if not self._are_unchanged(self._note(index, step, item)):
+            del self.ties[index][step]
+
+    def _tie(self, value: Any, met: Objects) -> Tie | None:
+        if id(value) in self._found:
+            met[id(value)] = value
+            return self._numbers[id(value)]
+        if not _arrives_alike(type(value)) or (id(value) in met and not isinstance(value, tuple)):
+            return None
+        met[id(value)] = value
+        if isinstance(value, list | tuple) and ATOMS.issuperset(map(type, value)):
+            return None
+        ties = {step: self._tie(one, met) for step, one in members_of(value).items() if type(one) not in ATOMS}
+        return {step: tie for step, tie in ties.items() if tie is not None} or None
+
+    def _note_states(self) -> None:
+        for one in (waiting := list(self._found.values())):
+            if id(one) not in self._states:
+                state = self._states[id(one)] = _state_of(one)
+                waiting += filter(lambda inner: is_users_class(type(inner)), state[1])
+
+    def _are_unchanged(self, objects: Iterable[Any]) -> bool:
+        seen = set[int]()
+        for one in (waiting := list(objects)):
+            if id(one) not in seen and id(one) in self._states:
+                seen.add(id(one))
+                if (earlier := self._states[id(one)])[0] != _state_of(one)[0]:
+                    return False
+                waiting += earlier[1]
+        return True
+
+
+class _Watched:
+    def __init__(self, iterable: Any, see: Callable[[int, Any], None]) -> None:
+        self._iterable, self._see = iterable, see
+
+    def __len__(self) -> int:
+        return len(self._iterable)
+
+    def __iter__(self) -> Iterator[Any]:
+        for index, item in enumerate(self._iterable):
+            self._see(index, item)
+            yield item
+
+
+class _Contents:
+    def __init__(self, met: Collection[Any]) -> None:
+        """`met` may leave out what is in plain containers of numbers and text."""
+        self._met = met
+        code = _those(met, lambda kind: issubclass(kind, _CODE) and kind is not types.BuiltinFunctionType)
+        self.code = {one.__code__ if type(one) is types.FunctionType else one: one for one in code}
+        own = (one for one in self.code.values() if type(one) is types.FunctionType and is_the_users(one.__module__))
+        self.tests_identity = any(tests_identity(one.__code__) for one in own)
+        self.by_identity = _by_id(_those(met, _equals_only_itself))
 
     @functools.cached_property
-    def _held(self) -> Any:
-        return functions.objects_in(self._f)
+    def everything(self) -> Objects:
+        return _within(self._met, _is_data)
+
+    @classmethod
+    def of(cls, code: Any) -> "_Contents":
+        if (entry := functions.known(code)) is not None:
+            return _by_proof.get(entry.survey) or _by_proof.setdefault(entry.survey, cls(entry.survey.met))
+        survey = Survey.of(code, may_be_large=True)
+        return cls(pickling.objects_in(code) if survey is None else survey.met)
+
+
+class _Holders:
+    """The function's own pickle, and the values in modules that its code or that of these classes may use."""
+
+    def __init__(self, f: Any, classes: Iterable[type], moment: Any) -> None:
+        self._own = _Contents.of(f)
+        contents = [self._own, *map(_Contents.of, classes)]
+        code = {key: one for part in contents for key, one in part.code.items()}
+        in_modules, values = moment.reached(code) if moment else (False, ())
+        self._values: Sequence[ModuleValue] = values
+        self.is_exact = in_modules or any(part.tests_identity for part in contents)
+        """Whether every kind of object counts."""
+        self.may_hold_any = bool(values or (self._own.everything if self.is_exact else self._own.by_identity))
 
     @functools.cached_property
-    def _all_held(self) -> set[int]:
-        return ids_in(self._f)
+    def objects(self) -> list[Objects]:
+        own = self._own.everything if self.is_exact else self._own.by_identity
+        return [part for part in (own, *self._in_each.values()) if part]
+
+    def those_held(self, given: Objects) -> Objects:
+        given = given if self.is_exact else _by_id(_those(given.values(), _equals_only_itself))
+        held = set[int]().union(*(given.keys() & part.keys() for part in self.objects)) if given else ()
+        return {number: one for number, one in given.items() if number in held} if held else {}
+
+    def in_modules(self, found: Objects) -> dict[Home, Any]:
+        """Those that hold any of these, and those that share an object with them."""
+        values, sent, wanted = {one.home: one.value for one in self._values}, dict[Home, Any](), found
+        while due := [home for home, own in self._in_each.items() if home not in sent and own.keys() & wanted.keys()]:
+            sent |= {home: values[home] for home in due}
+            wanted = _within(map(values.__getitem__, due), _is_open)
+        return sent
+
+    @functools.cached_property
+    def _in_each(self) -> dict[Home, Objects]:
+        return {one.home: self._in_value(one) for one in self._values}
+
+    def _in_value(self, one: ModuleValue) -> Objects:
+        value = one.value
+        if (bulk := one.bulk()) is not None:
+            contents = _by_proof.get(bulk) or _by_proof.setdefault(bulk, _Contents([value]))
+            return contents.everything if self.is_exact else {}
+        inside = {id(value): value} if one.is_branch else _within([value], _is_data)
+        return inside if self.is_exact else _by_id(_those(inside.values(), _equals_only_itself))
 
 
-def _is_the_scripts(code: object) -> bool:
-    return type(code) is types.FunctionType and code.__globals__.get("__name__") == "__main__"
+def _within(values: Iterable[Any], opens: Callable[[type], bool]) -> Objects:
+    """It goes level by level, so that C does the work."""
+    found: Objects = {}
+    level = list(values)
+    while new := _by_id(_those(level, _is_data)):
+        level = [new[number] for number in new.keys() - found.keys()] if found else list(new.values())
+        found |= new
+        level = gc.get_referents(*_those(level, opens))
+    found.pop(id(()), None)
+    return found
 
 
-def _comparisons(code: types.CodeType) -> Iterable[str]:
-    """`x is None` and `n == 0` cannot tell an object from its copy."""
-    if code.co_filename == "<string>" and code.co_name.startswith("__"):  # a dataclass's own
-        return
-    yield from (kind for name, kind in (("id", "is"), ("index", "==")) if name in code.co_names)
-    for before, step in itertools.pairwise(dis.get_instructions(code)):
-        if step.opname == "CONTAINS_OP" or (before.opname.startswith(_LOCAL) and step.argval in ("==", "!=")):
-            yield "=="
-        elif step.opname == "IS_OP" and not before.opname.startswith(("LOAD_CONST", "LOAD_COMMON")):
-            yield "is"
-    for inner in code.co_consts:
-        yield from _comparisons(inner) if type(inner) is types.CodeType else ()
+def _those(values: Collection[Any], is_wanted: Callable[[Any], bool]) -> Iterable[Any]:
+    wanted = set(filter(is_wanted, set(map(type, values))))
+    return itertools.compress(values, map(wanted.__contains__, map(type, values))) if wanted else ()
+
+
+def _by_id(values: Iterable[Any]) -> Objects:
+    values = list(values)
+    return dict(zip(map(id, values), values, strict=True))
+
+
+def _may_hold_objects(column: Any) -> bool:
+    return not isinstance(column, range | str | bytes) and getattr(column, "dtype", "O") == "O"
+
+
+def _kinds_among(columns: list[Any]) -> set[type]:
+    """Of the items, and of the members of the first if that is a tuple."""
+    firsts = [one for column in columns for one in itertools.islice(column, 1) if isinstance(one, tuple)]
+    return set(filter(_is_data, set(map(type, itertools.chain(*columns, *firsts)))))
+
+
+def _sources_of(iterators: list[Any]) -> list[Any]:
+    """With the globals that a generator names, which the garbage collector sees only through its function."""
+    frames = [one.gi_frame for one in _those(_within(iterators, _is_data).values(), _is_generator)]
+    return [*iterators, *(frame.f_globals.get(name) for frame in frames if frame for name in frame.f_code.co_names)]
+
+
+def _state_of(value: Any) -> tuple[object, list[Any]]:
+    try:
+        return Frozen(value, keeps_generators=True, is_shallow=True).fingerprint()
+    except Exception as error:  # sending it will say what is wrong
+        reraise_if_from_handler(error)
+        return None, []
+
+
+def _is_generator(kind: type) -> bool:
+    return kind is types.GeneratorType
+
+
+@cached_by_type
+def _is_data(kind: Any) -> bool:
+    """Whether its copy could be told from it. The others are constants, or stay themselves in their own ways."""
+    if kind in ATOMS or kind is object or issubclass(kind, _NO_DATA) or generators.kind_of(kind) is not None:
+        return False
+    package = str(kind.__module__).partition(".")[0]
+    is_constant = kind.__hash__ not in (None, object.__hash__) and package != "torch" and not _is_open(kind)
+    return package not in ("workers", "logging") and (not is_constant or kind is types.MethodType)
+
+
+@cached_by_type
+def _is_open(kind: Any) -> bool:
+    """A library's objects share parts among themselves, which means nothing."""
+    return issubclass(kind, list | tuple | dict | set | frozenset) or is_users_class(kind)
+
+
+def _may_lead_to_identity(kind: Any) -> bool:
+    return _is_open(kind) or _equals_only_itself(kind)
+
+
+@cached_by_type
+def _equals_only_itself(kind: Any) -> bool:
+    return kind.__eq__ is object.__eq__ and _is_data(kind) and kind.__module__ not in ("builtins", "dataclasses")
+
+
+@cached_by_type
+def _arrives_alike(kind: Any) -> bool:
+    """Whether a copy has the same `members_of`."""
+    is_record = is_users_class(kind) and _is_data(kind) and pickling.leaves_it_to_pickle(kind)
+    return kind in (list, tuple, dict) or pickling.is_named_tuple(kind) or is_record

@@ -90,6 +90,11 @@ class Survey:
         survey._contents = list(map(_contents_of, survey._arrays))
         return survey
 
+    @property
+    def met(self) -> Collection[Any]:
+        """All objects but constants, and the members of large plain containers."""
+        return self._seen.values()
+
     def holds(self) -> bool:
         if self._registrations != abc.get_cache_token() or not self._places.are_unchanged():
             return False

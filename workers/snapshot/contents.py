@@ -2,6 +2,7 @@
 
 import abc
 import collections
+import contextlib
 import enum
 import functools
 import gc
@@ -198,6 +199,17 @@ def store(parent: Any, key: Any, value: Any) -> None:
             inside[key] = value
         elif key in inside:
             del inside[key]
+
+
+def lend(holder: Any, key: object, lent: object, afterwards: contextlib.ExitStack) -> None:
+    """Until `afterwards`, unless it has been replaced by then."""
+
+    def take_back(earlier: object) -> None:
+        if member(holder, key) is lent:
+            store(holder, key, earlier)
+
+    afterwards.callback(take_back, member(holder, key))
+    store(holder, key, lent)
 
 
 def refill(target: Any, contents: Any) -> bool:

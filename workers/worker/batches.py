@@ -29,6 +29,7 @@ from workers.worker.board import ARMED, EPOCH, ITEM, WORK_DONE
 from workers.worker.running import Packed, Running, current_call
 
 if TYPE_CHECKING:
+    from workers.serialize.overlaps import Overlaps
     from workers.worker.tracing import BatchReport, Tracer
 
 # A batch
@@ -46,11 +47,12 @@ class MapSpec(NamedTuple):
     """Whether the items after a failed one are still wanted."""
     folders: Any = None
     """For `folder=`. See `workers.files.folders`."""
+    overlaps: "Overlaps | None" = None
 
-    @property
     def code(self) -> Any:
         """The part that a worker loads once. Most often it is the function alone, whose pickle may be at hand."""
-        return self.f if self.reducer is self.folders is None else _Code(self.f, self.reducer, self.folders)
+        code = self.f if self.reducer is self.folders is None else _Code(self.f, self.reducer, self.folders)
+        return code if self.overlaps is None else self.overlaps.bringing(code)
 
     @property
     def options(self) -> "Options":
@@ -61,12 +63,6 @@ class _Code(NamedTuple):
     f: Callable[..., Any]
     reducer: Callable[[Any, Any], Any] | None
     folders: Any
-
-
-class WithTheItems(NamedTuple):
-    """In place of a `Source`: see `workers.serialize.overlaps`."""
-
-    code: Any
 
 
 Options = tuple[bool, int | None, bool, bool]
@@ -96,12 +92,13 @@ def source_of(client: Client, code: Payload) -> Source:
 
 
 def run_batch(
-    source: Source | WithTheItems,
+    source: Source,
     options: Options,
     items: Sequence[Any],
     indices: Sequence[int],
     may_be_in_vain: bool,
     watch: bytes | None,
+    ties: dict[int, Any] | None,
 ) -> Packed:
     """Gives (how many items ran, their values, their errors, their effect, a report, those that were slow).
 
@@ -112,6 +109,8 @@ def run_batch(
     assert call is not None
     tracer = None if watch is None else tracer_for(call, watch)  # first, as it may reset modules
     spec = spec_of(call, source, options)
+    if call.holding is not None:
+        call.holding.held.ties = ties
     effects = (
         item_copies.Effects(_copies_for(call, spec.f, items))
         if may_be_in_vain and call is running.process_call
@@ -160,7 +159,7 @@ def _run_all(
     bare = call.timeout is None and spec.seed is None and call.checkpoint is None and not _has_checkpoint(spec.f)
     run = (
         _bare_loop
-        if bare and not call.streams and spec.folders is None
+        if bare and not call.streams and call.holding is None and spec.folders is None
         else _careful_loop
         if spec.seed is None
         else seeds.restoring()(_careful_loop)
@@ -196,8 +195,8 @@ def _run_in_folders(
     return values, sorted(item_errors, key=lambda one: one[0])
 
 
-def spec_of(call: Running, source: Source | WithTheItems, options: Options) -> MapSpec:
-    code = source.code if isinstance(source, WithTheItems) else _code_from(call, source)
+def spec_of(call: Running, source: Source, options: Options) -> MapSpec:
+    code = _code_from(call, source)
     star, seed, _, keep_going = options
     f, reducer, folders = code if type(code) is _Code else (code, None, None)
     return MapSpec(f, star, seed, reducer, keep_going, folders)

@@ -21,8 +21,11 @@ from workers.protocol.parcel import Payload, private_copy
 from workers.serialize import buffers, functions, pickling, streams, travelling
 from workers.serialize.by_value import Loaded, Namespace
 from workers.serialize.failures import dumps_error, payload_error
+from workers.serialize.held import Held
+from workers.serialize.homes import Home
 from workers.serialize.streams import Stream
 from workers.serialize.survey import Survey
+from workers.snapshot import contents, values
 from workers.worker import board
 from workers.worker.board import ARMED, BEGAN_AT, DEADLINE, ITEM, Cells
 
@@ -96,6 +99,8 @@ class Running:
         self.after_seeding: Callable[[], object] = int
         """Is called when an item has been given its random streams."""
         self.looks_up_names = False
+        self.holding: Loaded | None = None
+        """The running function, if it holds some of its arguments too."""
         self.maps_begun = 0
         self.max_calls: int | None = None
         self.is_spent = False
@@ -210,6 +215,8 @@ class Running:
             self.namespace.classes_of_call.update(loaded.classes)
             for cls in loaded.classes:
                 self.namespace.offer(cls)
+        if loaded.held is not None:
+            self.holding = loaded
         self.streams += loaded.streams
         self._map_copies += loaded.map_copies
         self.looks_up_names |= loaded.looks_up_names
@@ -218,8 +225,27 @@ class Running:
     def ready(self) -> None:
         """All has been loaded for a batch, or for a call."""
         self.note_imports()
+        if self.holding is not None:
+            self._put_in_place(self.holding)
         if self.looks_up_names and self.namespace is not None and self is process_call:
             self.namespace.drop_leftovers()
+
+    def _put_in_place(self, function: Loaded) -> None:
+        """All code is to see the function's copies of the values that hold its arguments, whatever came since."""
+        held: Held = function.held
+        self.on_leaving.append((afterwards := contextlib.ExitStack()).close)
+        if self.namespace is not None:
+            self.namespace.bind(function.globals)
+        for cls, attributes in held.in_classes.items():
+            for name, value in attributes.items():
+                contents.store(cls, name, value)
+        holders = {home: values.at_home((home[0], home[1][:-1])) for home in held.in_modules}
+        for home, holder in holders.items() if not any(map(self.has_its_own, holders)) else ():
+            contents.lend(holder, home[1][-1], held.in_modules[home], afterwards)
+
+    def has_its_own(self, home: Home) -> bool:
+        """Whether this value of a module is meant to differ from the script's."""
+        return False
 
     def begin_item(self, item: int) -> None:
         if self.streams:
@@ -237,7 +263,8 @@ class Running:
         try:
             if self.timeout is not None:
                 self.start_clock(self.timeout)
-            value = f(*args, **kwargs)
+            is_tied = self.holding is not None and self.successor is None
+            value = self.holding.held.call(self.index, f, args, kwargs) if is_tied else f(*args, **kwargs)  # type: ignore[union-attr]
         finally:
             self._resumable = self.successor = None
             if self.timeout is not None:
@@ -261,6 +288,7 @@ class Running:
 
     def leave(self) -> None:
         """After a call, a batch or a job's item."""
+        self.holding = None
         if self.streams:
             self.streams, self._streams_by_item = [], None
             if tokens := streams.end_items():
@@ -382,7 +410,7 @@ class Running:
                 del self.functions[old]
         loaded, survey = load(function) if load else self.load("The function", function), None
         if misses.bit_count() <= 1:  # ever more seldom for one that keeps changing
-            parts = loaded.value, *loaded.globals.values(), *loaded.classes
+            parts = loaded.value, *loaded.globals.values(), *loaded.classes, loaded.held
             survey = Survey.of(*parts, bound_anew=namespace and namespace.values, may_be_large=True)
         self.functions[key] = loaded if survey else _NOT_KEPT[0], survey, misses + 1
         return loaded

@@ -20,6 +20,7 @@ from workers.protocol.calls import Call, CallSpec, Fault
 from workers.protocol.parcel import Payload, Ref
 from workers.serialize import buffers, caches, classes, lookups, streams
 from workers.serialize.by_value import Namespace
+from workers.serialize.homes import Home
 from workers.snapshot.entering.follower import Follower
 from workers.threads import in_background, on_main_thread
 from workers.worker import board, file_reads, stacks
@@ -93,6 +94,9 @@ class FollowingCall(Running):
         checkpoint = super().load_checkpoint()
         file_reads.read_elsewhere.extend(checkpoint.reads if file_reads.is_in_item else ())
         return checkpoint
+
+    def has_its_own(self, home: Home) -> bool:
+        return self.follower is not None and self.follower.has_its_own(home)
 
     def changed_module_data(self) -> str:
         return self.follower.changed_in_place() if self.follower else ""

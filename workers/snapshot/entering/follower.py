@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import operator
 import os
 import pickle
 import sys
@@ -27,7 +28,6 @@ from workers.snapshot.entering.versions import (
     ModuleVersions,
     Writes,
     differences,
-    lend,
     lend_values,
 )
 from workers.snapshot.manifest import AtImport, Entry, Manifest, Reference, Source, Table, digest_of
@@ -240,6 +240,12 @@ class Follower:
             return self.manifest.large[home], True
         return self._script.entry_now(home), self.manifest.script_waits
 
+    def has_its_own(self, home: Home) -> bool:
+        """Whether any part of this value is not the script's on purpose: the host's, or set by `everywhere`."""
+        table, written = self._table(home[0]), self._writes.seen_by(self.manifest.script, home[0])
+        own = [*written, *(path for path in (table.entries if table else ()) if self._verdicts.get(str(path[-1])))]
+        return any(all(map(operator.eq, path, home[1])) for path in own)
+
     def is_of_the_host(self, module: str, path: Path, made_by: str) -> bool:
         related = self._versions.imported_along_with([module, made_by])
         known = {copy.name: homes.members(copy.module) for copy in related}
@@ -382,7 +388,7 @@ class Follower:
             if source and source.at_import and threading.current_thread() is threading.main_thread():
                 for other in self._versions.imported_along_with(imports):
                     for key, original in other.code_replaced_after(source.imported_at).items():
-                        lend(other.module, key, original, afterwards)
+                        contents.lend(other.module, key, original, afterwards)
                 afterwards.enter_context(self._as_at(self.described(source.at_import)))
             yield
         self._unsettled[name] = copy = ModuleCopy(module, self)

@@ -174,13 +174,4 @@ def lend_values(state: AtImport, afterwards: contextlib.ExitStack, modules: Coll
             with contextlib.suppress(Exception):
                 lent, earlier = pickle.loads(payload), contents.member(holder, path[-1])
                 if type(earlier) not in (list, set, dict) or earlier != lent:  # the import may add to it
-                    lend(holder, path[-1], lent, afterwards)
-
-
-def lend(holder: Any, key: object, lent: object, afterwards: contextlib.ExitStack) -> None:
-    def take_back(earlier: object) -> None:
-        if contents.member(holder, key) is lent:
-            contents.store(holder, key, earlier)
-
-    afterwards.callback(take_back, contents.member(holder, key))
-    contents.store(holder, key, lent)
+                    contents.lend(holder, path[-1], lent, afterwards)

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 from workers.serialize import classes, generators, homes, pickling
 from workers.serialize.homes import Home
-from workers.serialize.lookups import global_names, lookups_in, mentioned_names, strings_in
+from workers.serialize.lookups import global_names, lookups_in, mentioned_names, strings_in, tests_identity
+from workers.serialize.overlaps import ModuleValue
 from workers.signal_handlers import reraise_if_from_handler
 from workers.snapshot import contents, project, values
-from workers.snapshot.manifest import Manifest, Part, Reference, described, part_of
+from workers.snapshot.manifest import Kind, Manifest, Part, Reference, described, part_of
 from workers.snapshot.surroundings import describes_a_machine
 from workers.snapshot.taking.tables import Slot, WatchedModule
 
@@ -40,12 +41,15 @@ class Reach(NamedTuple):
     looks_up_names: bool
     classes: list[type]
     """The user's."""
+    code: list[types.CodeType]
+    """That of the user's functions."""
 
 
 def reach(code: Iterable[Any], index: ReachIndex) -> Reach:
     """`code` is what pickling the call has met: functions, classes and modules."""
     names, strings, libraries, modules = set[str](), set[str](), set[str](), dict[str, Any]()
     waiting, seen, looks_up, kinds = list(code), set[int](), False, list[type]()
+    own_code: list[types.CodeType] = []
     for one in waiting:
         if id(one) in seen:
             continue
@@ -60,6 +64,7 @@ def reach(code: Iterable[Any], index: ReachIndex) -> Reach:
             used, texts = _names_in(one.__code__)
             found = {*used, *texts, one.__qualname__.partition(".")[0]}
             strings |= texts
+            own_code.append(one.__code__)
             looks_up |= lookups_in(one.__code__).possible
             held = [value for name in used if issubclass(type(value := one.__globals__.get(name)), types.ModuleType)]
             waiting += held
@@ -76,7 +81,7 @@ def reach(code: Iterable[Any], index: ReachIndex) -> Reach:
         names |= found
     libraries |= {name.partition(".")[0] for name in modules if not project.is_users(name)}
     holders, own = _holders(modules, kinds, names), [one for one in kinds if project.is_users(one.__module__)]
-    return Reach(frozenset(names), frozenset(strings), frozenset(libraries), holders, looks_up, own)
+    return Reach(frozenset(names), frozenset(strings), frozenset(libraries), holders, looks_up, own, own_code)
 
 
 def _holders(modules: dict[str, Any], kinds: list[type], names: set[str]) -> list[tuple[Home, Mapping[str, Any]]]:
@@ -230,10 +235,24 @@ class _Use:
             for number, generator in enumerate(held)
             if generators.behind(generator) is generator
         ]
+        self._modules = modules
         self.members: list[Any] = []
         self.patches: list[tuple[Home, Any]] = []
         self.snapshots: dict[bool, tuple[object, Part]] = {}
         """The last, by whether the script waited, with all in it that may differ from call to call."""
+
+    @functools.cached_property
+    def tests_identity(self) -> bool:
+        return any(map(tests_identity, self.reach.code))
+
+    @functools.cached_property
+    def data(self) -> list[ModuleValue]:
+        return [
+            ModuleValue((name, path), slot.value, slot.entry.kind is Kind.BRANCH, functools.partial(_bulk, one, path))
+            for name, one in self._modules.items()
+            for path, slot in one.slots.items()
+            if path[0] in self.reach.names and slot.entry.kind not in (Kind.CONSTANT, Kind.OWN)
+        ]
 
     def find_patches(self) -> list[tuple[Home, Any]]:
         named = [
@@ -246,6 +265,10 @@ class _Use:
                 key=lambda pair: pair[0],
             )
         return self.patches
+
+
+def _bulk(module: WatchedModule, path: homes.Path) -> object:
+    return (slot := module.unchanged_large(path)) and slot.bulk
 
 
 class Moment:
@@ -267,6 +290,13 @@ class Moment:
         if (use := self._use(code)).large:
             use = self._checked(code)[0]
         return use.generators
+
+    def reached(self, code: Code) -> tuple[bool, list[ModuleValue]]:
+        """Whether the modules' code that this may run tests identity, and their values that it names."""
+        if not self._modules:
+            return False, []
+        use = self._checked(code)[0] if (use := self._use(code)).large else use
+        return use.tests_identity, use.data
 
     def only_computes(self, code: Code) -> bool:
         """Whether it names no library through which it could reach the world without writing."""
