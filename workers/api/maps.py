@@ -302,12 +302,16 @@ class _Run:
         keep_going = op is None and (policy.retries > 0 or policy.on_error is not None)
         spec = checked_spec(f, iterables, seed, folder, reducer=op, keep_going=keep_going)
         client, target = resolve(pool)
-        self._spec, iterables = with_overlaps(client, spec, tuple(map(with_values, iterables)))
-        # The function's own objects are taken now, so the items that they stand for must be too.
-        feed = Feed(tuple(map(with_items_as_they_are, iterables)) if self._spec.overlaps and not waits else iterables)
-        check_files_ahead(self._spec, feed, is_stored=keeping is not None, is_lazy=not waits)
-        self._recall = recall = keeping and keeping.recall(client, target, self._spec)  # before pickling draws on it
-        self._mapping = Mapping(client, target, self._spec, feed, policy, PackedMap(client, self._spec, waits=waits))
+        iterables = tuple(map(with_values, iterables))
+        self._recall = recall = keeping and keeping.recall(client, target, spec)  # before pickling draws on it
+        packed = PackedMap(client, spec, waits=waits)
+        self._spec, iterables = with_overlaps(client, spec, iterables, packed.streams)
+        if self._spec.overlaps is not None:
+            packed.pack(self._spec)
+            # The function's own objects are taken now, so the items that they stand for must be too.
+            iterables = iterables if waits else tuple(map(with_items_as_they_are, iterables))
+        check_files_ahead(self._spec, feed := Feed(iterables), is_stored=keeping is not None, is_lazy=not waits)
+        self._mapping = Mapping(client, target, self._spec, feed, policy, packed)
         self._progress, self._waits, self._mapping.recall = progress, waits, recall
         self._resources = contextlib.ExitStack()
         self._next: int | None = None

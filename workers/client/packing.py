@@ -129,9 +129,7 @@ def pack_call(
     client.look(streams)  # first, as it may find that a known function has lost its name
     name = shown_name(f if streams.f is None else streams.f)
     function: Payload
-    if not scalars and streams.f is f and (overlaps := Overlaps.of_call(f, args, kwargs, streams.moment)):
-        function, flags = pack_code(client, overlaps.bringing(f), streams), 0
-    elif (known := functions.known(f)) is not None:
+    if (known := functions.known(f)) is not None:
         function, flags = _for_sending(client, known.payload, streams, function=f), messages.STABLE
         streams.note_as(known.noted)
     else:
@@ -148,6 +146,9 @@ def pack_call(
     arguments = _for_sending(
         client, _pack_arguments(client, f, (args, kwargs), streams, inputs), streams, snapshot=snapshot
     )
+    if streams.f is f and (overlaps := Overlaps.of_call(f, args, kwargs, streams)) is not None:
+        streams.items = FUNCTION
+        function, flags = pack_code(client, overlaps.bringing(f), streams), 0
     return function, arguments, flags, client.state(streams), name
 
 
@@ -204,7 +205,7 @@ def pack_wrapped(
     if callable(f):
         client.look(streams)
         # They are in one pickle here, so only the modules' values are needed.
-        if (overlaps := streams.f and Overlaps.of_call(f, args, kwargs, streams.moment)) is not None:
+        if (overlaps := streams.f and Overlaps.of_call(f, args, kwargs, streams)) is not None:
             overlaps.ties.clear()
         with contextlib.suppress(PayloadError):
             return pack_call(

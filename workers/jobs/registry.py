@@ -29,8 +29,6 @@ from workers.protocol.calls import MAX_REQUEUES
 from workers.serialize import annotations
 from workers.serialize.clones import as_drawn
 from workers.serialize.overlaps import Overlaps
-from workers.snapshot.taking.moment import Moment
-from workers.snapshot.taking.watcher import watcher
 from workers.store import keys
 from workers.store.former.comparing import digest_of_arguments
 from workers.store.reuse import Choices, Stale
@@ -75,11 +73,6 @@ def all_items(iterables: Sequence[Iterable[Any]]) -> list[Arguments]:
         items.clear()  # a notebook keeps the traceback, and with it this frame
         raise
     return items
-
-
-def _moment() -> Moment:
-    watcher.start()
-    return watcher.current()
 
 
 def _length(iterable: Any) -> float:
@@ -192,7 +185,9 @@ class Registry(Mapping[str, Job]):
         for keyword, is_given in (("stale", stale != "auto"), ("ignore", ignore != ())):
             if is_given and _takes(f, keyword):
                 raise TypeError(f"{keyword}= is the job's option, and {_title(f)} takes it too. Use functools.partial.")
-        call = JobWork("call", f, [(args, kwargs)], _title(f), overlaps=Overlaps.of_call(f, args, kwargs, _moment()))
+        call = JobWork(
+            "call", f, [(args, kwargs)], _title(f), overlaps=Overlaps.of_call(f, args, kwargs, storing.streams_now(f))
+        )
         return self._add(manager, call, name, after, successors, Choices.checked(stale, ignore))
 
     @with_hints
@@ -249,7 +244,7 @@ class Registry(Mapping[str, Job]):
         max_running = whole_number("max_running", max_running, least=1)
         timeout = time_limit(timeout)
         retries = whole_number("retries", retries, least=0) or 0
-        overlaps = Overlaps.of(f, dict(enumerate(iterables)), _moment())
+        overlaps = Overlaps.of(f, dict(enumerate(iterables)), storing.streams_now(f))
         items = all_items(overlaps.watching(iterables) if overlaps else iterables)
         check_files(spec, [args for args, _ in items], is_stored=True)
         mapped = JobWork(

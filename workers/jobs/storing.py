@@ -3,7 +3,7 @@
 import io
 import os
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import all_suffixes
 from typing import Any
 
@@ -24,6 +24,12 @@ from workers.store.uses import parameters_of
 from workers.store.values import PYTHON
 
 
+def streams_now(f: Callable[..., Any]) -> Streams:
+    watcher.start()
+    (streams := Streams(f)).moment = watcher.current()
+    return streams
+
+
 def store_code(
     store: RegistryAccess,
     name: str,
@@ -38,11 +44,8 @@ def store_code(
 
     The script's state is that of this process, unless the folder `state_in` holds one.
     """
-    watcher.start()
     with jobs_pickled(store.folder.root) as held:
-        streams = Streams(work.f)
-        streams.moment = watcher.current()
-        stored = work.dumps(chunk_size, streams)
+        stored = work.dumps(chunk_size, streams := streams_now(work.f))
     store.create()
     code, origins = _copy_code(store.folder, manager.include, work=stored if work.uses_project else None)
     folders = project.project_folders()

@@ -147,7 +147,10 @@ class PackedMap:
     def __init__(self, client: Client, spec: MapSpec, *, waits: bool = False) -> None:
         """`waits` if the caller does nothing else until the map has ended."""
         self._client, self.streams = client, Streams(spec.f, waits=waits and client.my_id == DRIVER_ID)
-        self.source = source_of(client, pack_code(client, spec.code(), self.streams))
+        self.pack(spec)
+
+    def pack(self, spec: MapSpec) -> None:
+        self.source = source_of(self._client, pack_code(self._client, spec.code(), self.streams))
         self._code_seen = -1
         self.catch_up()
 

@@ -35,11 +35,12 @@ def checked_spec(
 
 
 def with_overlaps(
-    client: Client, spec: MapSpec, iterables: Sequence[Any], *, is_lasting: bool = False
+    client: Client, spec: MapSpec, iterables: Sequence[Any], work: Streams | None = None, *, is_lasting: bool = False
 ) -> tuple[MapSpec, tuple[Any, ...]]:
-    """Before any item is drawn or copied. It gives the iterables to draw from."""
-    client.look(work := Streams(spec.f))
-    if (overlaps := Overlaps.of(spec.f, dict(enumerate(iterables)), work.moment, is_lasting=is_lasting)) is None:
+    """Before any item is drawn or copied. It gives the iterables to draw from. `work` has pickled the function."""
+    if work is None:
+        client.look(work := Streams(spec.f))
+    if (overlaps := Overlaps.of(spec.f, dict(enumerate(iterables)), work, is_lasting=is_lasting)) is None:
         return spec, tuple(iterables)
     return spec._replace(overlaps=overlaps), overlaps.watching(iterables)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from workers.serialize import buffers, generators, sentinels, streams, travelling
 from workers.serialize.caches import CachedFunction
-from workers.serialize.homes import cached_by_type, is_the_users
+from workers.serialize.homes import cached_by_type, is_a_library
 from workers.serialize.pickling import ATOMS, PROTOCOL
 from workers.signal_handlers import reraise_if_from_handler
 
@@ -37,7 +37,7 @@ def with_items_as_they_are(iterable: Any) -> Any:
 
 @cached_by_type
 def is_users_class(kind: type) -> bool:
-    return is_the_users(kind.__module__)
+    return str(kind.__module__).partition(".")[0] not in ("workers", "managers") and not is_a_library(kind.__module__)
 
 
 def as_drawn(iterable: Iterable[Any]) -> Iterator[Any]:

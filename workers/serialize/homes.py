@@ -123,10 +123,6 @@ def is_a_library(module: object) -> bool:
     return str(module).partition(".")[0] in sys.stdlib_module_names or is_installed(str(file))
 
 
-def is_the_users(module: object) -> bool:
-    return str(module).partition(".")[0] not in ("workers", "managers") and not is_a_library(module)
-
-
 def describe(module: types.ModuleType, path: Path) -> str:
     """As the user would write it: `settings.OPTIONS['rate']`."""
     text = "" if module.__name__ == "__main__" else module.__name__

@@ -8,17 +8,19 @@ import enum
 import functools
 import gc
 import itertools
+import os
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from workers.serialize import functions, generators, pickling
 from workers.serialize.clones import Frozen, is_at_hand, is_users_class
 from workers.serialize.held import Bringing, Held, Tie, members_of
-from workers.serialize.homes import Home, cached_by_type, is_the_users
+from workers.serialize.homes import Home, cached_by_type, is_installed
 from workers.serialize.lookups import tests_identity
 from workers.serialize.pickling import ATOMS
+from workers.serialize.streams import Streams
 from workers.serialize.survey import Survey
 from workers.signal_handlers import reraise_if_from_handler
 
@@ -26,7 +28,7 @@ Objects = dict[int, Any]
 """By id."""
 _CODE = types.FunctionType | types.BuiltinFunctionType | types.ModuleType | type
 _NO_DATA = _CODE | types.CodeType | types.FrameType | enum.Enum
-_FEW = 16
+_LIBRARY_FOLDERS = ("<frozen ", os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _by_proof: "weakref.WeakKeyDictionary[Any, _Contents]" = weakref.WeakKeyDictionary()
 """By the survey or the places which show that a value is unchanged."""
 
@@ -52,21 +54,20 @@ class Overlaps:
         """By the index of each item that has any."""
 
     @classmethod
-    def of(
-        cls, f: Any, columns: Mapping[Any, Iterable[Any]], moment: Any, *, is_lasting: bool = False
-    ) -> "Overlaps | None":
-        """None if there are none. If it `is_lasting`, the work may be pickled again after the script has gone on."""
+    def of(cls, f: Any, columns: Mapping[Any, Any], work: Streams, *, is_lasting: bool = False) -> "Overlaps | None":
+        """None if there are none. If it `is_lasting`, `f` may be pickled again after the script has gone on."""
         others = [one for one in columns.values() if not is_at_hand(one) and _is_data(type(one))]
-        listed: list[Any] = [one for one in columns.values() if is_at_hand(one) and _may_hold_objects(one)]
+        listed = [one for one in columns.values() if is_at_hand(one) and _may_hold_objects(one)]
         if not (kinds := _kinds_among(listed)) and not others:
             return None
-        holders = _Holders(f, filter(is_users_class, kinds), moment)
-        if not (holders.is_exact or others or any(map(_may_lead_to_identity, kinds))) or not holders.may_hold_any:
+        code = dict(work.code or _Contents.of(f).code)
+        for kind in filter(is_users_class, kinds - code.keys()):
+            code |= {kind: kind} | _Contents.of(kind).code
+        holders = _Holders(f, code, work.moment)
+        if not (holders.is_exact or others or any(map(_may_lead_to_identity, kinds))) or not holders.objects:
             return None
-        if sum(map(len, listed)) > _FEW and not holders.objects:  # this is the quicker side to look at
-            return None
-        given = _within(itertools.chain(*listed), _is_open) | _within(_sources_of(others), _is_data)
-        if not (found := holders.those_held(given)):
+        given = _levels(itertools.chain(*listed), _is_open), _levels(_sources_of(others), _is_data)
+        if not (found := holders.those_held(itertools.chain(*given))):
             return None
         overlaps = cls(found, holders.in_modules(found))
         if others or is_lasting:
@@ -77,8 +78,14 @@ class Overlaps:
         return overlaps
 
     @classmethod
-    def of_call(cls, f: Any, args: Sequence[Any], kwargs: Mapping[str, Any], moment: Any) -> "Overlaps | None":
-        return cls.of(f, {step: [one] for step, one in (*enumerate(args), *kwargs.items())}, moment)
+    def of_call(cls, f: Any, args: Sequence[Any], kwargs: Mapping[str, Any], work: Streams) -> "Overlaps | None":
+        """If `work` has any code, it has that of the arguments too."""
+        if work.code and not _Holders(f, work.code, work.moment).is_exact:
+            kinds = [one for one in work.code if isinstance(one, type) and _equals_only_itself(one)]
+            levels = _levels([*args, *kwargs.values()] if kinds else (), _is_open)
+            if all(set(map(type, level)).isdisjoint(kinds) for _, level in levels):
+                return None
+        return cls.of(f, {step: [one] for step, one in (*enumerate(args), *kwargs.items())}, work)
 
     def watching(self, iterables: Sequence[Any]) -> tuple[Any, ...]:
         """The iterables to draw from. Those that were not at hand are looked at as they go by, before any copy."""
@@ -154,8 +161,6 @@ class _Contents:
         self._met = met
         code = _those(met, lambda kind: issubclass(kind, _CODE) and kind is not types.BuiltinFunctionType)
         self.code = {one.__code__ if type(one) is types.FunctionType else one: one for one in code}
-        own = (one for one in self.code.values() if type(one) is types.FunctionType and is_the_users(one.__module__))
-        self.tests_identity = any(tests_identity(one.__code__) for one in own)
         self.by_identity = _by_id(_those(met, _equals_only_itself))
 
     @functools.cached_property
@@ -171,27 +176,25 @@ class _Contents:
 
 
 class _Holders:
-    """The function's own pickle, and the values in modules that its code or that of these classes may use."""
+    """The function's own pickle, and the values in modules that this code may use."""
 
-    def __init__(self, f: Any, classes: Iterable[type], moment: Any) -> None:
-        self._own = _Contents.of(f)
-        contents = [self._own, *map(_Contents.of, classes)]
-        code = {key: one for part in contents for key, one in part.code.items()}
+    def __init__(self, f: Any, code: Mapping[Any, Any], moment: Any) -> None:
         in_modules, values = moment.reached(code) if moment else (False, ())
-        self._values: Sequence[ModuleValue] = values
-        self.is_exact = in_modules or any(part.tests_identity for part in contents)
+        self._f, self._values = f, cast(Sequence[ModuleValue], values)
+        self.is_exact = in_modules or _tests_identity(frozenset(code))
         """Whether every kind of object counts."""
-        self.may_hold_any = bool(values or (self._own.everything if self.is_exact else self._own.by_identity))
 
     @functools.cached_property
     def objects(self) -> list[Objects]:
-        own = self._own.everything if self.is_exact else self._own.by_identity
-        return [part for part in (own, *self._in_each.values()) if part]
+        own = _Contents.of(self._f)
+        return list(filter(None, (own.everything if self.is_exact else own.by_identity, *self._in_each.values())))
 
-    def those_held(self, given: Objects) -> Objects:
-        given = given if self.is_exact else _by_id(_those(given.values(), _equals_only_itself))
-        held = set[int]().union(*(given.keys() & part.keys() for part in self.objects)) if given else ()
-        return {number: one for number, one in given.items() if number in held} if held else {}
+    def those_held(self, given: Iterable[tuple[set[int], list[Any]]]) -> Objects:
+        found: Objects = {}
+        for numbers, level in given:
+            if held := set[int]().union(*(part.keys() & numbers for part in self.objects)):
+                found |= {id(one): one for one in level if id(one) in held}
+        return found
 
     def in_modules(self, found: Objects) -> dict[Home, Any]:
         """Those that hold any of these, and those that share an object with them."""
@@ -214,20 +217,25 @@ class _Holders:
         return inside if self.is_exact else _by_id(_those(inside.values(), _equals_only_itself))
 
 
-def _within(values: Iterable[Any], opens: Callable[[type], bool]) -> Objects:
-    """It goes level by level, so that C does the work."""
-    found: Objects = {}
-    level = list(values)
-    while new := _by_id(_those(level, _is_data)):
-        level = [new[number] for number in new.keys() - found.keys()] if found else list(new.values())
-        found |= new
+def _levels(values: Iterable[Any], opens: Callable[[type], bool]) -> Iterator[tuple[set[int], list[Any]]]:
+    """The objects in these values, each once, with their ids. It goes level by level, so that C does the work."""
+    seen, level = {id(())}, list(values)
+    while level := list(_those(level, _is_data)):
+        if len(numbers := set(map(id, level))) < len(level) or not numbers.isdisjoint(seen):
+            numbers -= seen
+            level = [one for number, one in _by_id(level).items() if number in numbers]
+        yield numbers, level
+        seen |= numbers
         level = gc.get_referents(*_those(level, opens))
-    found.pop(id(()), None)
-    return found
+
+
+def _within(values: Iterable[Any], opens: Callable[[type], bool]) -> Objects:
+    return _by_id(itertools.chain.from_iterable(level for _, level in _levels(values, opens)))
 
 
 def _those(values: Collection[Any], is_wanted: Callable[[Any], bool]) -> Iterable[Any]:
-    wanted = set(filter(is_wanted, set(map(type, values))))
+    if (wanted := set(filter(is_wanted, kinds := set(map(type, values))))) == kinds:
+        return values
     return itertools.compress(values, map(wanted.__contains__, map(type, values))) if wanted else ()
 
 
@@ -258,6 +266,16 @@ def _state_of(value: Any) -> tuple[object, list[Any]]:
     except Exception as error:  # sending it will say what is wrong
         reraise_if_from_handler(error)
         return None, []
+
+
+@functools.lru_cache(512)
+def _tests_identity(code: frozenset[Any]) -> bool:
+    """Takes the keys of `Streams.code`."""
+    return any(tests_identity(one) for one in code if type(one) is types.CodeType and _is_users_file(one.co_filename))
+
+
+def _is_users_file(file: str) -> bool:
+    return not (is_installed(file) or file.startswith(_LIBRARY_FOLDERS))
 
 
 def _is_generator(kind: type) -> bool:
