@@ -73,6 +73,11 @@ ELSEWHERE = {
     "a nested map": "return pmap(load, [x], pool=[3])[0]",
     "a nested call with a warm cache": "return remote_call_fetch(cached, 3, x)",
     "a call that a nested call makes": "return remote_call_fetch(lambda: pmap(load, [x], pool=[4])[0], 3)",
+    "a nested call of a library's function": "return int(remote_call_fetch(Path(f'{x}.txt').read_text, 3))",
+    "a call to id 1": "return remote_call_fetch(load, 1, x)",
+    "a call to id 1 that fails": "return 1 + len(str(remote_call(fail, 1, x).exception()))",
+    "a thread of a call to id 1": "return remote_call_fetch(in_thread, 1, x)",
+    "a map that a call to id 1 makes": "return remote_call_fetch(lambda: pmap(load, [x], pool=[3])[0], 1)",
     "a forked child": "return in_child(x)",
     "the run before a checkpoint": "return load_checkpoint() or resumed(x)",
 }
@@ -81,7 +86,8 @@ ELSEWHERE = {
 @pytest.mark.parametrize("place", ELSEWHERE)
 def test_files_count_wherever_they_are_read_for_an_item(desk, place):
     source = f"""
-    import functools, multiprocessing
+    import concurrent.futures, functools, multiprocessing
+    from pathlib import Path
     add_workers(2)
 
     def load(x): return int(open(f"{{x}}.txt").read())
@@ -91,6 +97,10 @@ def test_files_count_wherever_they_are_read_for_an_item(desk, place):
     def in_child(x):
         with multiprocessing.get_context("fork").Pool(1) as pool:
             return pool.apply(load, [x])
+
+    def in_thread(x):
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            return pool.submit(load, x).result()
 
     def resumed(x):
         save_checkpoint(load(x))
@@ -108,6 +118,37 @@ def test_files_count_wherever_they_are_read_for_an_item(desk, place):
     write("1.txt", "2")
     results, ran = attempt(work, [0, 1], pool=[2])
     assert results == [1, 2] and (ran == 1 or "cache" in {place!r})
+    """
+    desk.run(ATTEMPT + source)
+
+
+def test_a_result_is_not_reused_if_a_crash_hides_what_was_read(desk):
+    source = """
+    add_workers(1)
+    def check(x): return open(f"{x}.txt").read() == "good" or os._exit(1)
+    def work(x): return note(x) and remote_call(check, 3, x).exception() is None
+
+    write("0.txt", "good"), write("1.txt", "bad")
+    assert attempt(work, [0, 1], pool=[2]) == ([True, False], 2)
+    write("1.txt", "good")
+    assert attempt(work, [0, 1], pool=[2]) == ([True, True], 1)
+    assert attempt(work, [0, 1], pool=[2]) == ([True, True], 0)
+    """
+    assert "as whatever a crashed call read changed" in desk.run(ATTEMPT + source).stderr
+
+
+def test_the_scripts_files_count_for_a_worker_in_another_folder(desk):
+    source = """
+    os.mkdir("far")
+    far, stat = add_workers(LocalManager(1, cwd="far")), os.stat
+    def load(x): return open(f"{x}.txt").read() if os.path.exists(f"{x}.txt") else ""
+    def work(x): return remote_call_fetch(load, 1, x), os.urandom(8)
+
+    write("0.txt", "a"), write("1.txt", "a")
+    before = pmap(work, range(3), pool=far, journal="journal")
+    write("1.txt", "b"), write("2.txt", "c")
+    after = pmap(work, range(3), pool=far, journal="journal")
+    assert [text for text, _ in after] == list("abc") and after[0] == before[0] and os.stat is stat
     """
     desk.run(ATTEMPT + source)
 

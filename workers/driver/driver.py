@@ -29,6 +29,7 @@ from workers.snapshot.manifest import part_numbered
 from workers.snapshot.taking.moment import Files, Moment
 from workers.snapshot.taking.watcher import watcher
 from workers.threads import Crew
+from workers.worker import file_reads
 from workers.worker.running import Inline
 
 # The driver
@@ -94,6 +95,8 @@ class Driver(Client):
         if spec.target != DRIVER_ID and (self.has_had_workers or spec.target is not None):
             if "ipykernel" in sys.modules:
                 call.caller = contextvars.copy_context()
+            if file_reads.is_traced():
+                call.spec = file_reads.traced(call)
             self._pass_on(call)
             return
         if spec.target is None and self._serving.key is None:

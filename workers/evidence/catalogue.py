@@ -76,6 +76,8 @@ class FactKind(enum.IntEnum):
     DREW = 9
     """From the script's random generator in this state. Such a result holds only for its position in the map."""
     DREW_GLOBAL = 10
+    FINISHED = -1
+    """Never stored. It carries a whole fact to the item's process, which could not make that by itself."""
 
 
 class Fact(NamedTuple):

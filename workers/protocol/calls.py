@@ -94,7 +94,7 @@ class Call:
 
     caller: Any = None
     """The `contextvars` context in which to show its output, which tells a notebook the cell."""
-    on_reads: Callable[[Sequence[Any]], None] | None = None
+    on_reads: Callable[[Sequence[Any] | None], None] | None = None
 
     # The coordinator's own notes.
     state = CallState.NEW
@@ -121,8 +121,8 @@ class Call:
     def saved(self, item: int, checkpoint: Payload) -> None:
         self.spec = self.spec._replace(checkpoint=checkpoint)
 
-    def has_read(self, reads: Sequence[Any]) -> None:
-        """The files that it has used, if it is traced."""
+    def has_read(self, reads: Sequence[Any] | None) -> None:
+        """The files that it has used, if it is traced. None if it died before it could say."""
         if self.on_reads is not None:
             self.on_reads(reads)
 

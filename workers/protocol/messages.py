@@ -43,9 +43,7 @@ FRESH: Final = 16  # flag: a runner that has done other work must leave it to it
 GANG: Final = 64  # flag: it is for all workers of its target at once, and is itself never sent
 RANK: Final = 128  # flag: it is one worker's part of a gang, and runs again only with the others
 BUNDLED: Final = 256  # flag: the arguments are a bundle, which the function is given unopened
-TRACED: Final = (
-    512  # flag: a stored map's item made it. The function is in a bundle, under the names of those that cache
-)
+TRACED: Final = 512  # flag: a stored map's item made it. The function is in a bundle, see `file_reads.traced`
 LABELLED: Final = 1 << 11  # flag: it is one item of a map, whose index begins each line of its output
 
 # CALLS lane, runner to driver: (ticket, outcome, payload, seconds, peak memory or 0)

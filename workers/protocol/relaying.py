@@ -50,7 +50,7 @@ class RelayedCall(Call):
         super().saved(item, checkpoint)
         self._tell(requests.CallSaved(self.key, item, checkpoint))
 
-    def has_read(self, reads: Sequence[Any]) -> None:
+    def has_read(self, reads: Sequence[Any] | None) -> None:
         self._tell(requests.CallRead(self.key, reads))
 
     def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
@@ -84,6 +84,8 @@ def deliver(event: requests.CallEvent, calls: dict[int, Call], open_error: Calla
         case requests.CallRead(_, reads):
             call.has_read(reads)
         case requests.CallFailed(_, error, fault, item):
+            if Fault.NOBODY < fault < Fault.FINAL:  # what it had read may have killed it
+                call.has_read(None)
             call.failed(open_error(error), Fault(fault), item)
 
 

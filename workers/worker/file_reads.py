@@ -2,11 +2,12 @@
 
 A runner watches from its start: a file that an earlier call has read into a cache matters to the items that use it.
 What is read for an item somewhere else is handed to `read_elsewhere`: by a forked child, by the runner of a nested
-call, or by the checkpoint of an earlier run.
+call, or by the checkpoint of an earlier run. The driver watches from the first call that an item makes to it.
 """
 
 import collections
 import contextlib
+import contextvars
 import functools
 import marshal
 import mmap
@@ -14,25 +15,36 @@ import os
 import re
 import shlex
 import shutil
+import socket
 import sys
+import threading
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import IO, Any
 
 from workers.evidence import files
 from workers.evidence.catalogue import FactKind
+from workers.protocol import messages
+from workers.protocol.bundles import bundle
+from workers.protocol.calls import Call, CallSpec
 from workers.serialize.homes import is_installed
 from workers.snapshot import import_hooks, project
 from workers.snapshot.settings import working_folder
+from workers.threads import on_main_thread
 
-Seen = dict[tuple[int, str], tuple[int, int, int, int] | None]
+Seen = dict[tuple[int, str], Any]
 """By kind and name. A file has the stamp that it had when it was read."""
 Read = tuple[int, str, Any, Collection[str]]
 """On its way to another process: the kind, the name, the stamp, and the user's functions that were running."""
+_Noted = dict[tuple[int, str, tuple[str, ...]], Any]
+"""The stamp of each `Read`."""
+_UNKNOWN = FactKind.READ.value, "whatever a crashed call read", b"", None, 0
+"""A fact that never holds, as it has neither contents nor a stamp."""
 
 _READ_SOURCE_CODE = ("linecache", "tokenize")
-_CALL_THE_USER = {f"workers.worker.{name}" for name in ("batches", "running", "file_reads")}
-_CALL_THE_USER |= {"workers.files.folders", "workers.files.command"}
+_CALL_THE_USER = {"workers.worker.file_reads", "workers.files.folders", "workers.files.command"}
+_RUN_A_FUNCTION = {"workers.worker.batches", "workers.worker.running"}
+"""What these call is the user's choice, even if it is a library's function."""
 _ONE_WORD = re.compile(r"[\w./=+-]+")
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 _MOST_REMEMBERED = 20_000
@@ -70,6 +82,10 @@ read_elsewhere: collections.deque[Read] = collections.deque()
 _unnoticed = 0
 _first_folder: str | None = None
 """The working folder of the running batch. Names are relative to that, even if an item goes elsewhere."""
+_inline_call: contextvars.ContextVar[_Noted | None] = contextvars.ContextVar("traced call", default=None)
+_inline_calls: dict[int, _Noted] = {}
+"""The traced calls that run inline. The driver runs several at once, beside the script's own code."""
+_inline_lock, _inline_watch = threading.Lock(), contextlib.ExitStack()
 
 
 @functools.cache
@@ -144,7 +160,7 @@ def note(kind: int, name: str) -> None:
         return
     if (functions := _users_functions(is_import=kind == FactKind.IMPORTED)) is None:
         return
-    if is_in_item and not os.path.isabs(name) and not is_in_first_folder():
+    if _first_folder is not None and not os.path.isabs(name) and not is_in_first_folder():
         name = os.path.abspath(name)
     if own_folders and name.startswith(tuple(own_folders)):
         return
@@ -154,6 +170,10 @@ def note(kind: int, name: str) -> None:
     if kind == FactKind.NAMED and stamp is None:
         return
     _record(*key, stamp, functions)
+    if (noted := _inline_call.get()) is not None:
+        noted.setdefault((*key, tuple(functions)), stamp)
+    elif _inline_calls and not on_main_thread():  # any of them may have started this thread
+        _note_for_inline_calls(*key, stamp, functions)
     _children.tell_parent((*key, stamp, functions))
 
 
@@ -167,6 +187,20 @@ def _record(kind: int, name: str, stamp: Any, functions: Collection[str]) -> Non
             seen[kind, name] = stamp
         else:
             overflowed.add(function)
+
+
+def _note_for_inline_calls(kind: int, name: str, stamp: Any, functions: Collection[str]) -> None:
+    for noted in (calls := list(_inline_calls.values())):
+        if kind != FactKind.WRITTEN or len(calls) == 1:  # one call's output may be another's input
+            noted.setdefault((kind, name, tuple(functions)), stamp)
+
+
+def is_its_own(kind: int, name: str, then: Any) -> bool:
+    """Whether the item has made, changed or removed this file unseen, as through a program in a scratch folder."""
+    if kind == FactKind.FINISHED or not (os.path.isabs(name) or is_in_first_folder()):
+        return False
+    now = state_of(kind, name)
+    return now != then and (kind != FactKind.READ or now is None)
 
 
 def state_of(kind: int, name: str) -> tuple[int, int, int, int] | None:
@@ -185,7 +219,7 @@ def watching_items() -> Iterator[None]:
 
     @functools.wraps(real)
     def stat(path: Any, **options: Any) -> os.stat_result:
-        if is_in_item and options.get("dir_fd") is None:
+        if (is_in_item or _inline_calls) and options.get("dir_fd") is None:
             with contextlib.suppress(Exception):
                 _looked_at(path)
         return real(path, **options)
@@ -200,7 +234,7 @@ def watching_items() -> Iterator[None]:
         yield
     finally:
         os.stat, _first_folder = real, outer
-        _children.listen(is_in_item)
+        _children.listen(is_in_item or bool(_inline_calls))
         for able in abilities:
             able.discard(stat)
 
@@ -217,12 +251,15 @@ def _looked_at(path: Any) -> None:
 def _users_functions(*, is_import: bool, depth: int = 2) -> list[str] | None:
     """Those on the stack. None if this is the doing of Python, of this library, or of another library's import."""
     found: list[str] = []
+    is_settled = is_import
     frame: types.FrameType | None = sys._getframe(depth)
     while frame is not None:
         module, code = frame.f_globals.get("__name__"), frame.f_code
         if is_users(module, code.co_filename):
             found.append(f"{module}:{code.co_qualname}()")
-        elif not found and not is_import:
+        elif not found and module in _RUN_A_FUNCTION:
+            is_settled = True
+        elif not found and not is_settled:
             is_ours = str(module).startswith("workers.") and module not in _CALL_THE_USER
             if is_ours or module in _READ_SOURCE_CODE or code.co_filename == "<frozen importlib._bootstrap>":
                 return None
@@ -278,19 +315,27 @@ _children = _Children()
 def gather() -> None:
     """Count for the running item what has been read elsewhere."""
     if _children.log is not None:
-        read_elsewhere.extend(_children.news())
-    while read_elsewhere:
-        _record(*read_elsewhere.popleft())
+        with _inline_lock if _inline_calls else contextlib.nullcontext():
+            for read in _children.news():
+                read_elsewhere.append(read)
+                _note_for_inline_calls(*read)
+    with contextlib.suppress(IndexError):  # another thread has taken the last
+        while read_elsewhere:
+            _record(*read_elsewhere.popleft())
 
 
 def so_far(lasting: Iterable[str] = ()) -> list[Read]:
     """What the running item has read, and what these functions have ever read here, as they may have kept it."""
     gather()
-    found: list[Read] = [
-        (int(kind), name, stamp, ()) for (kind, name), stamp in of_item.items() if kind != FactKind.LEFT
-    ]
+    found: list[Read]
+    if (noted := _inline_call.get()) is None:
+        found = [(int(kind), name, stamp, ()) for (kind, name), stamp in of_item.items() if kind != FactKind.LEFT]
+    else:
+        found = [(int(kind), name, stamp, ()) for (kind, name, _), stamp in noted.copy().items()]
+        for (kind, name, functions), stamp in noted.copy().items():
+            _record(kind, name, stamp, functions)
     for label in lasting:
-        found += [(int(kind), name, stamp, (label,)) for (kind, name), stamp in by_function.get(label, {}).items()]
+        found += [(int(kind), name, stamp, (label,)) for (kind, name), stamp in read_by(label).items()]
     return found
 
 
@@ -299,13 +344,62 @@ def is_for_the_user() -> bool:
     return not _unnoticed and bool(_users_functions(is_import=False, depth=3))
 
 
-def functions_running() -> list[str]:
-    return _users_functions(is_import=True) or []
+def read_by(label: str) -> Seen:
+    return by_function.get(label, {}).copy()
+
+
+# Nested calls
+
+
+def is_traced() -> bool:
+    """Whether the result of a stored item may depend on the code that is running."""
+    return is_in_item or _inline_call.get() is not None
+
+
+def traced(call: Call) -> CallSpec:
+    """The result of the stored item that makes this call depends on the files that it reads, wherever it runs."""
+    noted, callers, spec = _inline_call.get(), _users_functions(is_import=True) or [], call.spec
+
+    def on_reads(reads: Sequence[Read] | None) -> None:
+        for kind, name, stamp, functions in [(FactKind.FINISHED, "", _UNKNOWN, ())] if reads is None else reads:
+            if noted is None:
+                read_elsewhere.append((kind, name, stamp, (*functions, *callers)))
+            else:
+                noted.setdefault((kind, name, (*functions, *callers)), stamp)
+
+    call.on_reads = on_reads
+    function = bundle((sorted(remembered_whole), _place()), [spec.function])
+    return spec._replace(function=function, flags=spec.flags | messages.TRACED)
 
 
 @contextlib.contextmanager
-def as_an_item() -> Iterator[None]:
-    """Around a nested call that an item has made."""
+def reporting(head: Any, tell: Callable[[list[Read]], object], *, is_inline: bool) -> Iterator[None]:
+    """Around a call that was `traced`. It also tells what the functions that cache have read here before."""
+    lasting, callers_place = head
+    remembered_whole.update(lasting)
+    with _as_an_inline_call() if is_inline else _as_an_item():
+        try:
+            yield
+        finally:
+            if reads := so_far(lasting):
+                tell(reads if callers_place == _place() else [*reads, *_finished(reads)])
+
+
+def _place() -> str:
+    return f"{socket.gethostname()}:{_first_folder}"
+
+
+def _finished(reads: Sequence[Read]) -> Iterator[Read]:
+    """The facts as they are here, for a caller that may find other files under these names, or none."""
+    written, place = {name for kind, name, *_ in reads if kind == FactKind.WRITTEN}, _place()
+    for kind, name, stamp, functions in reads:
+        is_input = kind not in (FactKind.FINISHED, FactKind.IMPORTED) and name not in written
+        if is_input and not is_its_own(kind, name, stamp):
+            yield FactKind.FINISHED.value, f"{place} {kind} {name}", files.fact_of(kind, name, stamp), functions
+
+
+@contextlib.contextmanager
+def _as_an_item() -> Iterator[None]:
     global is_in_item, of_item
     outer = is_in_item, of_item
     with watching_items():
@@ -314,6 +408,25 @@ def as_an_item() -> Iterator[None]:
             yield
         finally:
             is_in_item, of_item = outer
+
+
+@contextlib.contextmanager
+def _as_an_inline_call() -> Iterator[None]:
+    noted: _Noted = {}
+    token = _inline_call.set(noted)
+    try:
+        with _inline_lock:
+            start()
+            if not _inline_calls:
+                _inline_watch.enter_context(watching_items())
+            _inline_calls[id(noted)] = noted
+        yield
+    finally:
+        _inline_call.reset(token)
+        with _inline_lock:
+            _inline_calls.pop(id(noted), None)
+            if not _inline_calls:
+                _inline_watch.close()
 
 
 # Python's audit events

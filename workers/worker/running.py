@@ -26,7 +26,7 @@ from workers.serialize.homes import Home
 from workers.serialize.streams import Stream
 from workers.serialize.survey import Survey
 from workers.snapshot import contents, values
-from workers.worker import board
+from workers.worker import board, file_reads
 from workers.worker.board import ARMED, BEGAN_AT, DEADLINE, ITEM, Cells
 
 _NOT_KEPT = Loaded(), None, 0
@@ -175,8 +175,9 @@ class Running:
                 if flags & messages.HOLDS:  # first, as an import may count the GPUs
                     self.take_holdings()
                 if flags & messages.TRACED:
-                    lasting, (function,) = unbundle(function)
-                    self.trace_reads(lasting)
+                    head, (function,) = unbundle(function)
+                    self.on_leaving.append((undo := contextlib.ExitStack()).close)
+                    undo.enter_context(file_reads.reporting(head, self.tell_reads, is_inline=self is not process_call))
                 if state:
                     self.enter_state(state)
                 f, args, kwargs = self._load(function, arguments, flags)
@@ -303,8 +304,8 @@ class Running:
     def take_holdings(self) -> None:
         """The CPUs and GPUs of all the workers that this call holds, until it ends."""
 
-    def trace_reads(self, lasting: Sequence[str]) -> None:
-        """Tell the caller which files this call uses, and which the `lasting` functions have read here before."""
+    def tell_reads(self, reads: Sequence[Any]) -> None:
+        """Tell the caller which files this call has used."""
 
     def check_inputs(self) -> None:
         """Raises WorkersError if a File has changed while it was in use."""
@@ -477,6 +478,9 @@ class Inline(Running):
     def note_error(self, error: BaseException) -> None:
         if isinstance(error, KeyboardInterrupt) and not self.timed_out:
             self.interrupt = error
+
+    def tell_reads(self, reads: Sequence[Any]) -> None:
+        self._call.has_read(reads)
 
     def store_checkpoint(self, item: int, payload: Payload) -> None:
         self._call.saved(item, payload)

@@ -15,8 +15,7 @@ from workers.client.session import ServiceLane
 from workers.errors import WorkersError
 from workers.observe import reports
 from workers.protocol import messages, requests
-from workers.protocol.bundles import bundle
-from workers.protocol.calls import Call, CallSpec, Fault
+from workers.protocol.calls import Call, Fault
 from workers.protocol.parcel import Payload, Ref
 from workers.serialize import buffers, caches, classes, lookups, streams
 from workers.serialize.by_value import Namespace
@@ -122,16 +121,6 @@ class FollowingCall(Running):
 # A runner as a client: its nested calls, handles, channels and checkpoints.
 
 
-def _traced(call: Call) -> CallSpec:
-    """The result of the stored item that makes this call depends on the files that it reads, wherever it runs."""
-    callers, spec = file_reads.functions_running(), call.spec
-    call.on_reads = lambda reads: file_reads.read_elsewhere.extend(
-        (kind, name, stamp, (*functions, *callers)) for kind, name, stamp, functions in reads
-    )
-    function = bundle(sorted(file_reads.remembered_whole), [spec.function])
-    return spec._replace(function=function, flags=spec.flags | messages.TRACED)
-
-
 class RunnerClient(Client):
     def __init__(self, sock: socket.socket, cells: board.Cells) -> None:
         super().__init__()
@@ -153,9 +142,8 @@ class RunnerClient(Client):
             if how not in (requests.QUEUED, requests.OFFERED):
                 self.session.calls.pop(key, None)
 
-        if (
-            how := self.ask(requests.Submit(key, _traced(call) if file_reads.is_in_item else call.spec), undo)
-        ) == requests.QUEUED:
+        spec = file_reads.traced(call) if file_reads.is_traced() else call.spec
+        if (how := self.ask(requests.Submit(key, spec), undo)) == requests.QUEUED:
             return
         if how == requests.OFFERED:
             self.pending.offered[call] = ticket
@@ -249,12 +237,8 @@ class RunnerCall(FollowingCall):
         self.on_leaving.append((undo := contextlib.ExitStack()).close)
         undo.enter_context(holding.entered(self, self._client))
 
-    def trace_reads(self, lasting: Sequence[str]) -> None:
-        file_reads.remembered_whole.update(lasting)
-        self.on_leaving.append((undo := contextlib.ExitStack()).close)
-        undo.enter_context(file_reads.as_an_item())
-        # Asked, so that it reaches the caller before the result does.
-        undo.callback(lambda: (reads := file_reads.so_far(lasting)) and self._client.ask(requests.TellReads(reads)))
+    def tell_reads(self, reads: Sequence[Any]) -> None:
+        self._client.ask(requests.TellReads(reads))  # asked, so that it reaches the caller before the result does
 
     def store_checkpoint(self, item: int, payload: Payload) -> None:
         self._client.ask(requests.SaveCheckpoint(item, payload))

@@ -22,7 +22,7 @@ from workers.serialize.travelling import Travels
 from workers.snapshot import project
 from workers.snapshot.guesses import text_of
 from workers.worker import file_reads
-from workers.worker.file_reads import Seen, is_users
+from workers.worker.file_reads import Seen, is_its_own, is_users, read_by
 from workers.worker.running import Running
 from workers.worker.service import FollowingCall
 
@@ -188,8 +188,8 @@ class Tracer:
                 self._note_what_stayed((), {(kind, name): stamp})
             elif kind == FactKind.LEFT:
                 facts.append(Fact(kind, name, str(stamp).encode()))
-            elif kind != FactKind.WRITTEN and name not in written and not _is_its_own(kind, name, stamp):
-                facts.append(Fact(*files.fact_of(kind, name, stamp)))
+            elif kind != FactKind.WRITTEN and name not in written and not is_its_own(kind, name, stamp):
+                facts += [fact] if (fact := _fact_of(kind, name, stamp)).name not in written else []
         if seen:
             self._note_what_stayed(())
         facts += [fact for generator, fact, state in states if _fingerprint(generator) != state]
@@ -220,7 +220,7 @@ class Tracer:
             found |= itertools.takewhile(lambda pair: self._known.get(pair[0], ...) != pair[1], reversed(read.items()))
         new = {key: stamp for key, stamp in found.items() if self._known.get(key, ...) != stamp}
         self._known |= new
-        facts = [Fact(*files.fact_of(*key, stamp)) for key, stamp in new.items() if key[0] != FactKind.IMPORTED]
+        facts = [_fact_of(*key, stamp) for key, stamp in new.items() if key[0] != FactKind.IMPORTED]
         if facts := [*facts, *filter(None, map(_whole_module, unforeseen))]:
             self._stayed = self._id_of(Trace(self._stayed, (), tuple(facts)))
 
@@ -243,7 +243,7 @@ def _reset_if_files_changed(call: Running, watch: TracePlan) -> None:
         label
         for label in (*watch.caches, *imports)
         if label in file_reads.overflowed
-        or any(kind == FactKind.READ and files.stamp_of(name) != then for (kind, name), then in _read_by(label).items())
+        or any(kind == FactKind.READ and files.stamp_of(name) != then for (kind, name), then in read_by(label).items())
     ]
     if outdated:
         call.start_afresh([label.partition(":")[0] for label in outdated if label in imports])
@@ -252,16 +252,8 @@ def _reset_if_files_changed(call: Running, watch: TracePlan) -> None:
             file_reads.overflowed.discard(label)
 
 
-def _is_its_own(kind: int, name: str, then: Any) -> bool:
-    """Whether the item has made, changed or removed this file unseen, as through a program in a scratch folder."""
-    if not (os.path.isabs(name) or file_reads.is_in_first_folder()):
-        return False
-    now = file_reads.state_of(kind, name)
-    return now != then and (kind != FactKind.READ or now is None)
-
-
-def _read_by(label: str) -> Seen:
-    return file_reads.by_function.get(label, {}).copy()
+def _fact_of(kind: int, name: str, stamp: Any) -> Fact:
+    return Fact(*stamp if kind == FactKind.FINISHED else files.fact_of(kind, name, stamp))
 
 
 def _files_named_in(item: Any) -> Iterator[tuple[tuple[int, str], Any]]:
