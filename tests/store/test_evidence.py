@@ -78,6 +78,12 @@ ELSEWHERE = {
     "a call to id 1 that fails": "return 1 + len(str(remote_call(fail, 1, x).exception()))",
     "a thread of a call to id 1": "return remote_call_fetch(in_thread, 1, x)",
     "a map that a call to id 1 makes": "return remote_call_fetch(lambda: pmap(load, [x], pool=[3])[0], 1)",
+    "the maker of a kept value": "return remote_keep(load, 3, x).get()",
+    "the maker of a kept value, inline": "return remote_keep(load, 2, x).get()",
+    "the maker of a kept value, at id 1": "return remote_keep(load, 1, x).get()",
+    "a library's maker of a kept value": "return int(remote_keep(Path(f'{x}.txt').read_text, 3).get())",
+    "the maker of a value that its worker uses": "return remote_call_fetch(lambda h: h.get(), 3, remote_keep(load, 3, x))",
+    "the maker of a handle that a call returns": "return remote_call_fetch(remote_keep, 3, load, 4, x).get()",
     "a forked child": "return in_child(x)",
     "the run before a checkpoint": "return load_checkpoint() or resumed(x)",
 }
@@ -122,11 +128,16 @@ def test_files_count_wherever_they_are_read_for_an_item(desk, place):
     desk.run(ATTEMPT + source)
 
 
-def test_a_result_is_not_reused_if_a_crash_hides_what_was_read(desk):
-    source = """
+@pytest.mark.parametrize("call", ["remote_call_fetch(check, 3, x)", "remote_keep(check, 3, x).get()"])
+def test_a_result_is_not_reused_if_a_crash_hides_what_was_read(desk, call):
+    source = f"""
     add_workers(1)
-    def check(x): return open(f"{x}.txt").read() == "good" or os._exit(1)
-    def work(x): return note(x) and remote_call(check, 3, x).exception() is None
+    def check(x): return open(f"{{x}}.txt").read() == "good" or os._exit(1)
+    def work(x):
+        try:
+            return note(x) and {call}
+        except WorkerLost:
+            return False
 
     write("0.txt", "good"), write("1.txt", "bad")
     assert attempt(work, [0, 1], pool=[2]) == ([True, False], 2)

@@ -28,6 +28,7 @@ from workers.serialize.failures import dumps_with_cause
 from workers.serialize.sizes import rough_size
 from workers.serialize.streams import Streams, add_resident, global_fingerprints, set_apart
 from workers.threads import on_main_thread
+from workers.worker import file_reads
 from workers.worker.running import Inline, Packed, current_call, successor_of
 
 T = TypeVar("T")
@@ -106,6 +107,28 @@ class _PerWorker(_Shared[T]):
 
 
 class _Kept(Handle[T]):
+    def get(self) -> T:
+        if not file_reads.is_traced():
+            return super().get()
+        try:
+            value = super().get()
+        except Exception:  # the item may catch it
+            file_reads.receiver()(self._makers_reads())
+            raise
+        if "reads" not in (known := vars(self._ref)):
+            known["reads"] = self._makers_reads()
+        if known["reads"] is None or known["reads"]:
+            file_reads.receiver()(known["reads"])
+            file_reads.gather()  # or a loop of these would pile them up
+        return value
+
+    def _makers_reads(self) -> Any:
+        """A stored item depends on the files that the value was made from."""
+        try:
+            return self._client.ask(requests.ReadsOfKept(self._ref, ()))
+        except WorkersError:  # as in a forked child, which may have the value all the same
+            return None
+
     def _obtain(self, client: Client) -> Any:
         kind, detail = self._fetch(client)
         if kind == "run":
@@ -146,6 +169,8 @@ class _Borrowed(Call):
         self._ref, self._client = ref, cast(Client, ref.client)
 
     def place(self) -> None:
+        if file_reads.is_traced():
+            self.spec = file_reads.traced(self)
         request = requests.MakeKept(self._ref, self.spec)
         if self._client.ask(request, undo=lambda lent: self.interrupted() if lent else None):
             self.run()
@@ -164,6 +189,9 @@ class _Borrowed(Call):
             f"The call of remote_keep ran inside another on worker {self._client.my_id}, which was stopped."
         )
         self.failed(error, Fault.FINAL, 0)
+
+    def has_read(self, reads: Sequence[Any] | None) -> None:
+        self._client.ask(requests.ReadsOfKept(self._ref, reads))
 
     def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
         self._client.tell(requests.SettleKept(self._ref, outcome, payload))

@@ -6,7 +6,7 @@ Before a worker is given back for want of work, the values that it keeps move to
 import asyncio
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from workers.coordinator.core.cluster import ClusterCore
@@ -34,6 +34,7 @@ class KeepCall(BorrowableCall, Making):
     def __init__(self, kept: "Kept", spec: CallSpec) -> None:
         super().__init__(spec)
         self.made = self._kept = kept
+        self.on_reads = kept.add_reads
 
     def starting(self, worker: int) -> bool:
         self._kept.note_home(worker)
@@ -44,6 +45,8 @@ class KeepCall(BorrowableCall, Making):
 
     def failed(self, error: Exception, fault: Fault, item: int) -> None:
         if self.borrower is None:
+            if fault.hides_reads and self.spec.flags & messages.TRACED:
+                self.has_read(None)
             self.finished(messages.FAILED, pickled(error), 0)
 
 
@@ -55,6 +58,7 @@ class Kept(HeldValue, Located):
     moved: Payload | None = None
     """Its pickle, once it has left its worker."""
     _failure: tuple[Any, ...] | None = None
+    _reads: Sequence[Any] | None = ()
 
     def __init__(
         self,
@@ -108,6 +112,11 @@ class Kept(HeldValue, Located):
         self.call, self._maker = KeepCall(self, spec), None
         self._changes.announce()
         return self.call
+
+    def add_reads(self, reads: Sequence[Any] | None) -> Sequence[Any] | None:
+        """They stay with the value, since any item may get its handle, long after the caller has ended."""
+        self._reads = None if reads is None or self._reads is None else (*self._reads, *reads)
+        return self._reads
 
     def note_home(self, worker_id: int) -> None:
         self.home = worker_id

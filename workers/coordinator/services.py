@@ -282,6 +282,8 @@ class Services:
                 return inline
             case r.SettleKept(Kept() as kept, outcome, payload):
                 kept.settle(outcome, payload)
+            case r.ReadsOfKept(Kept() as kept, reads):
+                return kept.add_reads(reads)
             case r.FetchKept(Kept() as kept, on_main_thread, within):
                 return self._fetch_kept(peer, kept, on_main_thread, within)
             case r.OpenChannel(capacity):

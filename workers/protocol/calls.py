@@ -36,6 +36,11 @@ class Fault(enum.IntEnum):
     OUT_OF_MEMORY = 6
     """Only a supervisor says this, of a fresh runner. To the call it is a CRASH."""
 
+    @property
+    def hides_reads(self) -> bool:
+        """Whether the call may have died of a file that it read, and could not say which."""
+        return self not in (Fault.NOBODY, Fault.FINAL)
+
 
 class CallSpec(NamedTuple):
     """What to run, and where."""
@@ -94,7 +99,7 @@ class Call:
 
     caller: Any = None
     """The `contextvars` context in which to show its output, which tells a notebook the cell."""
-    on_reads: Callable[[Sequence[Any] | None], None] | None = None
+    on_reads: Callable[[Sequence[Any] | None], object] | None = None
 
     # The coordinator's own notes.
     state = CallState.NEW

@@ -84,7 +84,7 @@ def deliver(event: requests.CallEvent, calls: dict[int, Call], open_error: Calla
         case requests.CallRead(_, reads):
             call.has_read(reads)
         case requests.CallFailed(_, error, fault, item):
-            if Fault.NOBODY < fault < Fault.FINAL:  # what it had read may have killed it
+            if Fault(fault).hides_reads:
                 call.has_read(None)
             call.failed(open_error(error), Fault(fault), item)
 

@@ -43,7 +43,7 @@ _UNKNOWN = FactKind.READ.value, "whatever a crashed call read", b"", None, 0
 
 _READ_SOURCE_CODE = ("linecache", "tokenize")
 _CALL_THE_USER = {"workers.worker.file_reads", "workers.files.folders", "workers.files.command"}
-_RUN_A_FUNCTION = {"workers.worker.batches", "workers.worker.running"}
+_RUN_A_FUNCTION = {"workers.worker.batches", "workers.worker.running", "workers.api.handles"}
 """What these call is the user's choice, even if it is a library's function."""
 _ONE_WORD = re.compile(r"[\w./=+-]+")
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
@@ -356,18 +356,23 @@ def is_traced() -> bool:
     return is_in_item or _inline_call.get() is not None
 
 
-def traced(call: Call) -> CallSpec:
-    """The result of the stored item that makes this call depends on the files that it reads, wherever it runs."""
-    noted, callers, spec = _inline_call.get(), _users_functions(is_import=True) or [], call.spec
+def receiver() -> Callable[[Sequence[Read] | None], None]:
+    """Counts what has been read elsewhere for the code that is running now. Any thread may call it later."""
+    noted, callers = _inline_call.get(), _users_functions(is_import=True) or []
 
-    def on_reads(reads: Sequence[Read] | None) -> None:
+    def receive(reads: Sequence[Read] | None) -> None:
         for kind, name, stamp, functions in [(FactKind.FINISHED, "", _UNKNOWN, ())] if reads is None else reads:
             if noted is None:
                 read_elsewhere.append((kind, name, stamp, (*functions, *callers)))
             else:
                 noted.setdefault((kind, name, (*functions, *callers)), stamp)
 
-    call.on_reads = on_reads
+    return receive
+
+
+def traced(call: Call) -> CallSpec:
+    """The result of the stored item that makes this call depends on the files that it reads, wherever it runs."""
+    call.on_reads, spec = receiver(), call.spec
     function = bundle((sorted(remembered_whole), _place()), [spec.function])
     return spec._replace(function=function, flags=spec.flags | messages.TRACED)
 

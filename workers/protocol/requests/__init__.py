@@ -38,5 +38,5 @@ ABOUT_NAMED_WORK = frozenset(
     | {SavedNames, SaveHandle, SaveOutcome, SaveCall, SaveStage, LoadSaved, AwaitSaved, Unsave}
 )
 REPEATABLE = FOR_THE_DRIVER | {Members, Capacity, Breadth, Describe, Fetch, Locate, SaveCheckpoint, RanInline}
-REPEATABLE |= {NextSource, FetchPiece, OpenFiles, TellReads, Deliver, Collect}
+REPEATABLE |= {NextSource, FetchPiece, OpenFiles, TellReads, ReadsOfKept, Deliver, Collect}
 """It does no harm to ask these twice."""

@@ -73,6 +73,13 @@ class SettleKept(Request):
     payload: Payload
 
 
+class ReadsOfKept(Request):
+    """Adds to the files that the value's traced call has read. Answers, as `Call.has_read` takes them, with all."""
+
+    ref: Ref
+    reads: Any
+
+
 class FetchKept(Request):
     ref: Ref
     on_main_thread: bool
