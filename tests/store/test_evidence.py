@@ -82,7 +82,7 @@ ELSEWHERE = {
     "the maker of a kept value, inline": "return remote_keep(load, 2, x).get()",
     "the maker of a kept value, at id 1": "return remote_keep(load, 1, x).get()",
     "a library's maker of a kept value": "return int(remote_keep(Path(f'{x}.txt').read_text, 3).get())",
-    "the maker of a value that its worker uses": "return remote_call_fetch(lambda h: h.get(), 3, remote_keep(load, 3, x))",
+    "the maker of a value used at home": "return remote_call_fetch(lambda h: h.get(), 3, remote_keep(load, 3, x))",
     "the maker of a handle that a call returns": "return remote_call_fetch(remote_keep, 3, load, 4, x).get()",
     "a forked child": "return in_child(x)",
     "the run before a checkpoint": "return load_checkpoint() or resumed(x)",
@@ -146,6 +146,37 @@ def test_a_result_is_not_reused_if_a_crash_hides_what_was_read(desk, call):
     assert attempt(work, [0, 1], pool=[2]) == ([True, True], 0)
     """
     assert "as whatever a crashed call read changed" in desk.run(ATTEMPT + source).stderr
+
+
+SPAWNED = {
+    "spawn": "with multiprocessing.get_context('spawn').Pool(1) as pool: return pool.apply(load, [x])",
+    "forkserver": "with futures.ProcessPoolExecutor(1, multiprocessing.get_context('forkserver')) as pool:"
+    " return pool.submit(load, x).result()",
+    "loky": "return joblib.Parallel(2)([joblib.delayed(load)(x)])[0]",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("child", SPAWNED)
+def test_files_count_that_a_spawned_child_reads(desk, child):
+    source = f"""
+    import multiprocessing{", joblib" * (child == "loky")}
+    from concurrent import futures
+    def load(x): return open(f"{{x}}.txt").read() if os.path.exists(f"{{x}}.txt") else ""
+    def work(x):
+        note(x)
+        {SPAWNED[child]}
+
+    if __name__ == "__main__":
+        add_workers(1)
+        write("0.txt", "a"), write("1.txt", "a")
+        pmap(work, [0])  # loky's children outlive this
+        assert attempt(work, range(3)) == (["a", "a", ""], 3)
+        write("1.txt", "b"), write("2.txt", "c")
+        assert attempt(work, range(3)) == (["a", "b", "c"], 2)
+        remote_call_fetch(lambda: [one.terminate() for one in multiprocessing.active_children()], 2)
+    """
+    desk.run(ATTEMPT.replace("add_workers(1)", "") + source)
 
 
 def test_the_scripts_files_count_for_a_worker_in_another_folder(desk):

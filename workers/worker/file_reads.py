@@ -1,8 +1,9 @@
 """Noticing which files the user's code reads in this process, through Python or through a common native reader.
 
 A runner watches from its start: a file that an earlier call has read into a cache matters to the items that use it.
-What is read for an item somewhere else is handed to `read_elsewhere`: by a forked child, by the runner of a nested
-call, or by the checkpoint of an earlier run. The driver watches from the first call that an item makes to it.
+What is read for an item somewhere else is handed to `read_elsewhere`: by a child of `fork`, `multiprocessing` or loky,
+by a nested call, or by the checkpoint of an earlier run.
+The driver watches from the first call that an item makes to it.
 """
 
 import collections
@@ -27,6 +28,7 @@ from workers.evidence.catalogue import FactKind
 from workers.protocol import messages
 from workers.protocol.bundles import bundle
 from workers.protocol.calls import Call, CallSpec
+from workers.serialize import pickling
 from workers.serialize.homes import is_installed
 from workers.snapshot import import_hooks, project
 from workers.snapshot.settings import working_folder
@@ -38,8 +40,6 @@ Read = tuple[int, str, Any, Collection[str]]
 """On its way to another process: the kind, the name, the stamp, and the user's functions that were running."""
 _Noted = dict[tuple[int, str, tuple[str, ...]], Any]
 """The stamp of each `Read`."""
-_UNKNOWN = FactKind.READ.value, "whatever a crashed call read", b"", None, 0
-"""A fact that never holds, as it has neither contents nor a stamp."""
 
 _READ_SOURCE_CODE = ("linecache", "tokenize")
 _CALL_THE_USER = {"workers.worker.file_reads", "workers.files.folders", "workers.files.command"}
@@ -61,6 +61,7 @@ _NATIVE_READERS = {
     "pyarrow.json": "read_json",
     "pyarrow.parquet": "ParquetDataset ParquetFile read_table",
 }
+_SPAWNERS = ("multiprocessing.spawn", "loky.backend.spawn", "joblib.externals.loky.backend.spawn")
 _PATH_MODULES = ("genericpath", "pathlib", "posixpath", "ntpath")
 _PROBES = dict.fromkeys(("exists", "isdir", "isfile", "is_dir", "is_file"), FactKind.PROBED)
 _PROBES |= dict.fromkeys(("getsize", "stat"), FactKind.READ)
@@ -102,9 +103,9 @@ def start() -> None:
     sys.addaudithook(hear)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=_children.prepare)
-    import_hooks.watch(_NATIVE_READERS.__contains__, _after_import)
-    for name in _NATIVE_READERS.keys() & sys.modules.keys():
-        _watch_readers(sys.modules[name])
+    import_hooks.watch((watched := {*_NATIVE_READERS, *_SPAWNERS}).__contains__, _after_import)
+    for name in watched & sys.modules.keys():
+        _watch(sys.modules[name])
 
 
 def uses_file(path: str | os.PathLike[str]) -> None:
@@ -213,30 +214,35 @@ def is_in_first_folder() -> bool:
 
 @contextlib.contextmanager
 def watching_items() -> Iterator[None]:
-    """Python has no audit event for `os.stat`, so it is replaced for this time."""
     global _first_folder
+    outer, _first_folder = _first_folder, working_folder()
+    try:
+        with contextlib.ExitStack() as undo:
+            _children.listen(True)
+            _replace_stat(undo)
+            yield
+    finally:
+        _first_folder = outer
+        _children.listen(is_in_item or bool(_inline_calls))
+
+
+def _replace_stat(undo: contextlib.ExitStack) -> None:
+    """Python has no audit event for `os.stat`."""
     real = os.stat
 
     @functools.wraps(real)
     def stat(path: Any, **options: Any) -> os.stat_result:
-        if (is_in_item or _inline_calls) and options.get("dir_fd") is None:
+        if (is_in_item or _children.is_listening) and options.get("dir_fd") is None:
             with contextlib.suppress(Exception):
                 _looked_at(path)
         return real(path, **options)
 
-    abilities = [one for one in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks) if real in one]
-    outer, _first_folder = _first_folder, working_folder()
-    _children.listen(True)
-    for able in abilities:
-        able.add(stat)
+    for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        if real in able:
+            undo.callback(able.discard, stat)
+            able.add(stat)
+    undo.callback(setattr, os, "stat", real)
     os.stat = stat
-    try:
-        yield
-    finally:
-        os.stat, _first_folder = real, outer
-        _children.listen(is_in_item or bool(_inline_calls))
-        for able in abilities:
-            able.discard(stat)
 
 
 def _looked_at(path: Any) -> None:
@@ -256,12 +262,13 @@ def _users_functions(*, is_import: bool, depth: int = 2) -> list[str] | None:
     while frame is not None:
         module, code = frame.f_globals.get("__name__"), frame.f_code
         if is_users(module, code.co_filename):
-            found.append(f"{module}:{code.co_qualname}()")
+            found.append(f"{'__main__' if module == '__mp_main__' else module}:{code.co_qualname}()")
         elif not found and module in _RUN_A_FUNCTION:
             is_settled = True
         elif not found and not is_settled:
             is_ours = str(module).startswith("workers.") and module not in _CALL_THE_USER
-            if is_ours or module in _READ_SOURCE_CODE or code.co_filename == "<frozen importlib._bootstrap>":
+            reads_source = module in _READ_SOURCE_CODE or code.co_name == "_fixup_main_from_path"  # in a spawned child
+            if is_ours or reads_source or code.co_filename == "<frozen importlib._bootstrap>":
                 return None
         frame = frame.f_back
     return found
@@ -269,37 +276,60 @@ def _users_functions(*, is_import: bool, depth: int = 2) -> list[str] | None:
 
 @functools.lru_cache(4096)
 def is_users(module: object, file: str) -> bool:
-    return not file.startswith("<frozen") and project.is_users(module)
+    return not file.startswith("<frozen") and (module == "__mp_main__" or project.is_users(module))
 
 
 # What other processes read for an item
 
 
+def _unknown(reader: str) -> Read:
+    """With a fact that never holds, as it has neither contents nor a stamp."""
+    return FactKind.FINISHED.value, reader, (FactKind.READ.value, f"whatever {reader} read", b"", None, 0), ()
+
+
 class _Children:
-    """Forked children append what they read to a file without a name, while this process runs a stored map."""
+    """Children append what they read to a file without a name, while this process runs a stored map."""
 
     def __init__(self) -> None:
         self.log: IO[bytes] | None = None
-        self._is_listening = mmap.mmap(-1, 1)
-        self._parent = self._offset = 0
+        self._flag: bytearray | mmap.mmap = bytearray(1)
+        """Whether the parent listens. Once there is a log, it is the first byte of that."""
+        self._parent, self._offset = 0, 1
+
+    @property
+    def is_listening(self) -> bool:
+        return bool(self._flag[0])
+
+    @property
+    def is_parent(self) -> bool:
+        return self.log is not None and os.getpid() == self._parent
 
     def prepare(self) -> None:
-        if self.log is None:
-            import fcntl  # most calls never fork
+        if self.log is None and sys.platform != "win32":
+            import fcntl  # most calls have no children
             import tempfile
 
             with contextlib.suppress(OSError), unnoticed():
-                self.log, self._parent = tempfile.TemporaryFile(buffering=0), os.getpid()  # noqa: SIM115
-                fcntl.fcntl(self.log, fcntl.F_SETFL, os.O_APPEND)
+                (log := tempfile.TemporaryFile(buffering=0)).write(self._flag)  # noqa: SIM115
+                fcntl.fcntl(log, fcntl.F_SETFL, os.O_APPEND)
+                self.use(log)
+                self._parent = os.getpid()
+
+    def use(self, log: IO[bytes]) -> None:
+        self._flag, self.log = mmap.mmap(log.fileno(), 1), log
 
     def listen(self, is_listening: bool) -> None:
-        if self.log is not None and not self._is_listening[0]:
-            self._offset = self.log.truncate(0)
-        self._is_listening[0] = is_listening
+        if self.log is not None and not self.is_parent:  # a child that runs a stored map of its own
+            if self.is_listening:
+                return
+            self.log, self._flag, self._offset = None, bytearray(1), 1
+        if self.log is not None and not self.is_listening:
+            self._offset = self.log.truncate(1)
+        self._flag[0] = is_listening
 
     def tell_parent(self, read: Read) -> None:
-        if self.log is not None and self._is_listening[0] and os.getpid() != self._parent:
-            self.log.write(marshal.dumps((int(read[0]), read[1], read[2], list(read[3]))).hex().encode() + b"\n")
+        if self.log is not None and self.is_listening and not self.is_parent:
+            self.log.write(_line(read))
 
     def news(self) -> list[Read]:
         assert self.log is not None
@@ -312,9 +342,67 @@ class _Children:
 _children = _Children()
 
 
+def _line(read: Read) -> bytes:
+    return marshal.dumps((int(read[0]), read[1], read[2], list(read[3]))).hex().encode() + b"\n"
+
+
+def _with_invitation(prepare: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
+    """A spawned child unpickles this dict before all else, and ignores the keys that it does not know.
+
+    Unlike a variable or a start-up file, that reaches no other program.
+    """
+
+    @functools.wraps(prepare)
+    def prepared(*args: Any, **options: Any) -> dict[str, Any]:
+        data = prepare(*args, **options)
+        # On a worker, a pool that any call starts may serve a stored map later.
+        if pickling.namespace is not None or _children.is_listening:
+            _children.prepare()
+            if _children.log is not None:
+                data["hpc-workers"] = _Invitation(_children.log)
+            elif is_traced():
+                receiver()([_unknown("a child process")])
+        return data
+
+    return prepared
+
+
+class _Invitation:
+    _ACCEPT = """
+import os, sys
+own, sys.path, descriptor = sys.path, path, log.detach()
+try:
+    from workers.worker.file_reads import watch_for_parent
+    watch_for_parent(descriptor, folder)
+except Exception:
+    os.write(descriptor, unknown)
+finally:
+    sys.path = own
+"""
+    """The child has yet to get its parent's `sys.path`. It must run even if it cannot import this library."""
+
+    def __init__(self, log: IO[bytes]) -> None:
+        self._log = log
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        log = sys.modules["multiprocessing.reduction"].DupFd(self._log.fileno())
+        folder, unknown = _first_folder or working_folder(), _line(_unknown("a child process"))
+        return exec, (self._ACCEPT, {"path": sys.path, "log": log, "folder": folder, "unknown": unknown})
+
+
+def watch_for_parent(descriptor: int, folder: str | None) -> None:
+    """In a spawned child, for the rest of its life."""
+    global _first_folder
+    os.set_inheritable(descriptor, False)
+    _children.use(open(descriptor, "ab", buffering=0, closefd=False))  # noqa: SIM115
+    start()
+    _replace_stat(contextlib.ExitStack())
+    _first_folder = folder
+
+
 def gather() -> None:
     """Count for the running item what has been read elsewhere."""
-    if _children.log is not None:
+    if _children.is_parent:
         with _inline_lock if _inline_calls else contextlib.nullcontext():
             for read in _children.news():
                 read_elsewhere.append(read)
@@ -361,7 +449,7 @@ def receiver() -> Callable[[Sequence[Read] | None], None]:
     noted, callers = _inline_call.get(), _users_functions(is_import=True) or []
 
     def receive(reads: Sequence[Read] | None) -> None:
-        for kind, name, stamp, functions in [(FactKind.FINISHED, "", _UNKNOWN, ())] if reads is None else reads:
+        for kind, name, stamp, functions in [_unknown("a crashed call")] if reads is None else reads:
             if noted is None:
                 read_elsewhere.append((kind, name, stamp, (*functions, *callers)))
             else:
@@ -495,11 +583,13 @@ _EVENTS: dict[str, Callable[..., object]] = {
 @contextlib.contextmanager
 def _after_import(module: types.ModuleType) -> Iterator[None]:
     yield
-    _watch_readers(module)
+    _watch(module)
 
 
-def _watch_readers(module: types.ModuleType) -> None:
-    for name in _NATIVE_READERS[module.__name__].split():
+def _watch(module: types.ModuleType) -> None:
+    if module.__name__ in _SPAWNERS and (prepare := vars(module).get("get_preparation_data")):
+        vars(module)["get_preparation_data"] = _with_invitation(prepare)
+    for name in _NATIVE_READERS.get(module.__name__, "").split():
         if (reader := vars(module).get(name)) is None:
             continue
         if not isinstance(reader, type):
