@@ -52,6 +52,33 @@ def test_a_copy_that_earlier_work_left_is_not_taken_for_the_scripts_file(project
 
 
 @pytest.mark.slow
+def test_a_copy_that_earlier_work_left_is_refused_to_compiled_readers_programs_and_jobs(project):
+    project.write({"tool/__init__.py": "", "tool/main.py": "print(1)"})
+    project.run("""
+        import sqlite3, subprocess, tool.main
+        from managers import LocalManager
+        from workers import Registry
+        def compiled(): return sqlite3.connect("data.csv").close()
+        def program(): return subprocess.check_output(["cat", "data.csv"], text=True)
+        def plain(): return open("data.csv").read()
+        def job(f=plain, **options):
+            manager = LocalManager(1, cwd=far().cwd, env=far().env, **options)
+            return Registry("runs").submit(manager, f).result()
+
+        pathlib.Path("data.csv").write_text("old")
+        assert fetch(plain, add_workers(far(include="data.csv"))) == "old"
+        pathlib.Path("data.csv").write_text("new")
+        group = add_workers(far())
+        for error in error_of(fetch, compiled, group), error_of(fetch, program, group), error_of(job):
+            assert "Add include=['data.csv']" in str(error), error
+        assert job(include="data.csv") == "new"
+
+        def module(): return tool.main and subprocess.check_output([sys.executable, "tool/main.py"])
+        assert fetch(module, add_workers(far(include="tool"))) == job(module, include="tool") == b"1\\n"
+    """)
+
+
+@pytest.mark.slow
 def test_packages_come_with_their_data_and_their_version(project):
     project.write({
         "mine/__init__.py": "import pathlib\ndef read(): return (pathlib.Path(__file__).parent / 'k.txt').read_text()",

@@ -32,7 +32,7 @@ from workers.snapshot.entering.follower import Follower
 from workers.snapshot.surroundings import LaunchSurroundings
 from workers.snapshot.taking import sources
 from workers.store.records import Damaged, Reader, Writer
-from workers.worker import board, file_reads, interrupts, runner, running, tracing
+from workers.worker import board, file_reads, interrupts, remote_folder, runner, running, tracing
 from workers.worker.output import Outputs
 from workers.worker.seeds import seed_item
 from workers.worker.service import FollowingCall
@@ -278,6 +278,8 @@ class _Recorded(ItemCall):
         assert self.namespace is not None
         self.follow_with(follower := Follower(stored_state.StoredScript(fetch), launch, self.namespace))
         follower.has_other_code = stored.has_other_code
+        if (folder := os.getcwd()) != stored.folder:
+            remote_folder.refuse_leftovers(folder, lambda name: name in (self._included[1] if self._included else ()))
         if "project" in self._spec.code:
             copy = f"{assignment.root}/{self._spec.code['project']}"
             sources.copies.update({file: f"{copy}/{path}" for path, file in stored.files.items()})

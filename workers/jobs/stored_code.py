@@ -79,7 +79,7 @@ def install(
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [copy, os.environ.get("PYTHONPATH")]))
     if "data" not in code:
         return None
-    from workers.snapshot.entering.placing import IncludedFiles, place
+    from workers.snapshot.entering.placing import IncludedFiles, place, was_placed
 
     files = read_files(origins := dict(walk(f"{root}/{code['data']}", ".")))
     # The job imports its own copy of a module, so the user's may have been edited since.
@@ -88,6 +88,6 @@ def install(
     wanted = {
         path: (digest_of(content), path in code["executable"])
         for path, content in files.items()
-        if not (path.endswith(".py") and path in copies)
+        if not (path.endswith(".py") and path in copies) or was_placed(path)
     }
     return IncludedFiles(os.getcwd(), lambda path, _: cache.read(origins[path]) or b"", digest_of), wanted

@@ -23,6 +23,7 @@ import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import IO, Any
 
+from workers.errors import PayloadError
 from workers.evidence import files
 from workers.evidence.catalogue import FactKind
 from workers.protocol import messages
@@ -80,6 +81,8 @@ own_folders: set[str] = set()
 """The library's scratch folders and copies. What is in those is no input, or counts in another way."""
 read_elsewhere: collections.deque[Read] = collections.deque()
 """Any thread may add to it."""
+check_input: Callable[[str], None] | None = None
+"""Raises PayloadError for a file that the user's code must not read."""
 _unnoticed = 0
 _first_folder: str | None = None
 """The working folder of the running batch. Names are relative to that, even if an item goes elsewhere."""
@@ -93,12 +96,16 @@ _inline_lock, _inline_watch = threading.Lock(), contextlib.ExitStack()
 def start() -> None:
     """It cannot be undone."""
 
-    events, suppress = _EVENTS, contextlib.suppress  # the hook outlives the module's globals
+    events, refusal = _EVENTS, PayloadError  # the hook outlives the module's globals
 
     def hear(event: str, arguments: tuple[Any, ...]) -> None:
         if event in events:
-            with suppress(Exception):  # whatever is wrong with a path is for its reader to say
+            try:
                 events[event](*arguments)
+            except refusal:
+                raise
+            except Exception:  # whatever is wrong with a path is for its reader to say
+                pass
 
     sys.addaudithook(hear)
     if hasattr(os, "register_at_fork"):
@@ -161,6 +168,8 @@ def note(kind: int, name: str) -> None:
         return
     if (functions := _users_functions(is_import=kind == FactKind.IMPORTED)) is None:
         return
+    if check_input is not None and kind in (FactKind.READ, FactKind.NAMED):
+        check_input(name)
     if _first_folder is not None and not os.path.isabs(name) and not is_in_first_folder():
         name = os.path.abspath(name)
     if own_folders and name.startswith(tuple(own_folders)):
@@ -254,11 +263,11 @@ def _looked_at(path: Any) -> None:
         note(_PROBES[asked], os.fsdecode(path))
 
 
-def _users_functions(*, is_import: bool, depth: int = 2) -> list[str] | None:
+def _users_functions(*, is_import: bool) -> list[str] | None:
     """Those on the stack. None if this is the doing of Python, of this library, or of another library's import."""
     found: list[str] = []
     is_settled = is_import
-    frame: types.FrameType | None = sys._getframe(depth)
+    frame: types.FrameType | None = sys._getframe(2)
     while frame is not None:
         module, code = frame.f_globals.get("__name__"), frame.f_code
         if is_users(module, code.co_filename):
@@ -425,11 +434,6 @@ def so_far(lasting: Iterable[str] = ()) -> list[Read]:
     for label in lasting:
         found += [(int(kind), name, stamp, (label,)) for (kind, name), stamp in read_by(label).items()]
     return found
-
-
-def is_for_the_user() -> bool:
-    """In an audit hook: whether the user's code has asked for this, and not Python or this library."""
-    return not _unnoticed and bool(_users_functions(is_import=False, depth=3))
 
 
 def read_by(label: str) -> Seen:

@@ -2,30 +2,26 @@
 
 import os
 import socket
-import sys
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable
 
 from workers.errors import PayloadError
 from workers.snapshot.entering import placing
 from workers.worker import file_reads
 
 
-def refuse_leftovers(folder: str, included: Callable[[], Collection[str]]) -> None:
+def refuse_leftovers(folder: str, is_included: Callable[[str], bool]) -> None:
     """From now on, the user's code cannot read a file that `include=` once put here, unless it is included now."""
 
-    def check(event: str, arguments: tuple[Any, ...]) -> None:
-        if event != "open" or type(arguments[0]) is int or arguments[2] & (os.O_WRONLY | os.O_TRUNC):
+    def check(path: str) -> None:
+        if os.path.isabs(path):
             return
-        if os.path.isabs(path := os.fsdecode(arguments[0])) or not file_reads.is_for_the_user():
-            return
-        if placing.was_placed(path) and (name := os.path.relpath(path, folder).replace(os.sep, "/")) not in included():
+        if placing.was_placed(path) and not is_included(name := os.path.relpath(path, folder).replace(os.sep, "/")):
             raise PayloadError(
                 f"{os.path.abspath(path)} is a copy that include= left for earlier work, and may differ from the"
                 f" script's file. Add include=[{name!r}] to the manager."
             )
 
-    sys.addaudithook(check)
+    file_reads.check_input = check
 
 
 def explain(error: BaseException, folder: str) -> None:

@@ -86,7 +86,13 @@ def apply(settings: requests.RunnerSettings) -> running.Packed:
     if is_elsewhere := (folder := os.getcwd()) != launch.folder:
         from workers.worker import remote_folder
 
-        remote_folder.refuse_leftovers(folder, lambda: follower.manifest.files.get(settings.group, {}))
+        remote_folder.refuse_leftovers(
+            folder,
+            lambda name: (
+                name in follower.manifest.files.get(settings.group, {})
+                or (settings.has_includes and _is_current_module(client, name))
+            ),
+        )
     if os.environ.get("PYTHONHASHSEED") != settings.hash_seed:
         reports.notice(
             "hashes",
@@ -144,6 +150,14 @@ def _receive(client: Client, *, packages: bool, data: bool) -> list[str]:
     if packages and (files := _included(client, "packages")):
         return [cache.unpack(f"included-{cache.digest(files)}", files)]
     return []
+
+
+def _is_current_module(client: Client, name: str) -> bool:
+    """A snapshot's files lack the modules of included packages, which a call may also run as programs."""
+    from workers.snapshot.entering import placing
+
+    digests = client.ask(requests.IncludedPart("digests", "")) if name.endswith(".py") else {}
+    return name in digests and placing.is_in_place({name: digests[name]})
 
 
 def _included(client: Client, part: str) -> Any:
