@@ -87,9 +87,12 @@ ELSEWHERE = {
     "a forked child": "return in_child(x)",
     "the run before a checkpoint": "return load_checkpoint() or resumed(x)",
 }
+SELDOM = ("library", "id 1 that", "a thread", "a map that", "inline", "at id 1", "at home", "a call returns")
 
 
-@pytest.mark.parametrize("place", ELSEWHERE)
+@pytest.mark.parametrize(
+    "place", [pytest.param(one, marks=[pytest.mark.slow] * any(word in one for word in SELDOM)) for one in ELSEWHERE]
+)
 def test_files_count_wherever_they_are_read_for_an_item(desk, place):
     source = f"""
     import concurrent.futures, functools, multiprocessing
@@ -128,6 +131,7 @@ def test_files_count_wherever_they_are_read_for_an_item(desk, place):
     desk.run(ATTEMPT + source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["remote_call_fetch(check, 3, x)", "remote_keep(check, 3, x).get()"])
 def test_a_result_is_not_reused_if_a_crash_hides_what_was_read(desk, call):
     source = f"""
