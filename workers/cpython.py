@@ -92,7 +92,12 @@ def forget_exit_handlers() -> None:
 
 
 def run_exit_handlers() -> None:
-    """For a process that leaves by `os._exit`."""
+    """For a process that leaves by `os._exit`. It waits for no thread, not even those of a thread pool."""
+    getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", {}).clear()
+    # These come first. They end the process pools, whose children `multiprocessing` would wait for.
+    for handler in reversed(vars(threading)["_threading_atexits"]):
+        with contextlib.suppress(Exception):
+            handler()
     atexit._run_exitfuncs()
 
 

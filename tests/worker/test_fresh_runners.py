@@ -2,6 +2,7 @@
 
 import atexit
 import collections
+import concurrent.futures
 import operator
 import os
 import sys
@@ -86,6 +87,20 @@ def test_slow_exit_handlers_finish_before_the_next_runner_starts(cluster, tmp_pa
     remote_call_fetch(register, 2)
     assert remote_call_fetch(abs, 2, -1) == 1
     assert (tmp_path / "ran").exists() and "waiting for the exit handlers of worker 2" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pool", ["ProcessPoolExecutor", "ThreadPoolExecutor"])
+def test_a_pool_that_a_call_leaves_open_does_not_hold_up_its_runners_exit(cluster, capsys, pool):
+    def leave_open():
+        sys.left_open = executor = getattr(concurrent.futures, pool)(1)
+        executor.submit(abs, 1).result()
+        if pool == "ThreadPoolExecutor":
+            executor.submit(threading.Event().wait)
+
+    add_workers(LocalManager(1, max_calls=1))
+    remote_call_fetch(leave_open, 2)
+    assert remote_call_fetch(abs, 2, -1) == 1 and "exit handlers" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("manager", [LocalManager, ExternalManager])

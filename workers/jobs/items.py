@@ -32,7 +32,7 @@ from workers.snapshot.entering.follower import Follower
 from workers.snapshot.surroundings import LaunchSurroundings
 from workers.snapshot.taking import sources
 from workers.store.records import Damaged, Reader, Writer
-from workers.worker import board, file_reads, interrupts, remote_folder, runner, running, tracing
+from workers.worker import board, interrupts, read_hooks, remote_folder, runner, running, tracing
 from workers.worker.output import Outputs
 from workers.worker.seeds import seed_item
 from workers.worker.service import FollowingCall
@@ -353,7 +353,7 @@ def spawned(argument: str) -> None:
     try:
         call = running.process_call = _Recorded(assignment, cells)
         pickling.namespace = call.namespace
-        file_reads.start()
+        read_hooks.start()
         for number in signals.WARNINGS:
             signal.signal(number, call.hear_warning)
         interrupts.default_signals_in_children(signals.WARNINGS)

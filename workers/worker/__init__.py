@@ -22,5 +22,5 @@ faulthandler writes the stack into the board's file. pdb runs in the runner, and
 
 A local runner that keeps using channels gets a socket of its own for that, the `channel_line`.
 
-`tracing` and `file_reads` note what each item of a stored map ran and read.
+`tracing` and `file_reads` note what each item of a stored map ran and read. `read_hooks` sees the files being opened.
 """

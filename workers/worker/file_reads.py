@@ -1,4 +1,4 @@
-"""Noticing which files the user's code reads in this process, through Python or through a common native reader.
+"""The record of which files the user's code has read, for the running item and for each function.
 
 A runner watches from its start: a file that an earlier call has read into a cache matters to the items that use it.
 What is read for an item somewhere else is handed to `read_elsewhere`: by a child of `fork`, `multiprocessing` or loky,
@@ -10,63 +10,43 @@ import collections
 import contextlib
 import contextvars
 import functools
-import marshal
-import mmap
 import os
-import re
-import shlex
-import shutil
 import socket
 import sys
 import threading
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import IO, Any
+from typing import Any
 
-from workers.errors import PayloadError
 from workers.evidence import files
 from workers.evidence.catalogue import FactKind
 from workers.protocol import messages
 from workers.protocol.bundles import bundle
 from workers.protocol.calls import Call, CallSpec
-from workers.serialize import pickling
 from workers.serialize.homes import is_installed
-from workers.snapshot import import_hooks, project
+from workers.snapshot import project
 from workers.snapshot.settings import working_folder
 from workers.threads import on_main_thread
+from workers.worker.child_log import ChildLog, Read, unknown
 
 Seen = dict[tuple[int, str], Any]
 """By kind and name. A file has the stamp that it had when it was read."""
-Read = tuple[int, str, Any, Collection[str]]
-"""On its way to another process: the kind, the name, the stamp, and the user's functions that were running."""
 _Noted = dict[tuple[int, str, tuple[str, ...]], Any]
 """The stamp of each `Read`."""
 
 _READ_SOURCE_CODE = ("linecache", "tokenize")
-_CALL_THE_USER = {"workers.worker.file_reads", "workers.files.folders", "workers.files.command"}
+_CALL_THE_USER = {
+    "workers.worker.file_reads",
+    "workers.worker.read_hooks",
+    "workers.files.folders",
+    "workers.files.command",
+}
 _RUN_A_FUNCTION = {"workers.worker.batches", "workers.worker.running", "workers.api.handles"}
 """What these call is the user's choice, even if it is a library's function."""
-_ONE_WORD = re.compile(r"[\w./=+-]+")
-_WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 _MOST_REMEMBERED = 20_000
-_NATIVE_READERS = {
-    "h5py": "File",
-    "netCDF4": "Dataset",
-    "polars": "read_avro read_csv read_ipc read_json read_ndjson read_parquet"
-    " scan_csv scan_ipc scan_ndjson scan_parquet",
-    "pyarrow": "OSFile input_stream memory_map",
-    "pyarrow.csv": "open_csv read_csv",
-    "pyarrow.dataset": "dataset",
-    "pyarrow.feather": "read_feather read_table",
-    "pyarrow.ipc": "open_file open_stream",
-    "pyarrow.json": "read_json",
-    "pyarrow.parquet": "ParquetDataset ParquetFile read_table",
-}
-_SPAWNERS = ("multiprocessing.spawn", "loky.backend.spawn", "joblib.externals.loky.backend.spawn")
 _PATH_MODULES = ("genericpath", "pathlib", "posixpath", "ntpath")
 _PROBES = dict.fromkeys(("exists", "isdir", "isfile", "is_dir", "is_file"), FactKind.PROBED)
 _PROBES |= dict.fromkeys(("getsize", "stat"), FactKind.READ)
-_NAMES_OF_THE_PATH = ("source", "name", "filename", "path", "input_file")
 
 by_function: dict[str, Seen] = {}
 """What has been read while each of the user's functions ran."""
@@ -90,29 +70,6 @@ _inline_call: contextvars.ContextVar[_Noted | None] = contextvars.ContextVar("tr
 _inline_calls: dict[int, _Noted] = {}
 """The traced calls that run inline. The driver runs several at once, beside the script's own code."""
 _inline_lock, _inline_watch = threading.Lock(), contextlib.ExitStack()
-
-
-@functools.cache
-def start() -> None:
-    """It cannot be undone."""
-
-    events, refusal = _EVENTS, PayloadError  # the hook outlives the module's globals
-
-    def hear(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in events:
-            try:
-                events[event](*arguments)
-            except refusal:
-                raise
-            except Exception:  # whatever is wrong with a path is for its reader to say
-                pass
-
-    sys.addaudithook(hear)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=_children.prepare)
-    import_hooks.watch((watched := {*_NATIVE_READERS, *_SPAWNERS}).__contains__, _after_import)
-    for name in watched & sys.modules.keys():
-        _watch(sys.modules[name])
 
 
 def uses_file(path: str | os.PathLike[str]) -> None:
@@ -161,6 +118,9 @@ def unnoticed() -> Iterator[None]:
         _unnoticed -= 1
 
 
+children = ChildLog(unnoticed)
+
+
 def note(kind: int, name: str) -> None:
     if _unnoticed:
         return
@@ -184,7 +144,7 @@ def note(kind: int, name: str) -> None:
         noted.setdefault((*key, tuple(functions)), stamp)
     elif _inline_calls and not on_main_thread():  # any of them may have started this thread
         _note_for_inline_calls(*key, stamp, functions)
-    _children.tell_parent((*key, stamp, functions))
+    children.tell_parent((*key, stamp, functions))
 
 
 def _record(kind: int, name: str, stamp: Any, functions: Collection[str]) -> None:
@@ -221,18 +181,29 @@ def is_in_first_folder() -> bool:
     return working_folder() == _first_folder
 
 
+def first_folder() -> str | None:
+    return _first_folder or working_folder()
+
+
+def watch_for_good(folder: str | None) -> None:
+    """In a spawned child. `folder` is its parent's first."""
+    global _first_folder
+    _replace_stat(contextlib.ExitStack())
+    _first_folder = folder
+
+
 @contextlib.contextmanager
 def watching_items() -> Iterator[None]:
     global _first_folder
     outer, _first_folder = _first_folder, working_folder()
     try:
         with contextlib.ExitStack() as undo:
-            _children.listen(True)
+            children.listen(True)
             _replace_stat(undo)
             yield
     finally:
         _first_folder = outer
-        _children.listen(is_in_item or bool(_inline_calls))
+        children.listen(is_in_item or bool(_inline_calls))
 
 
 def _replace_stat(undo: contextlib.ExitStack) -> None:
@@ -241,7 +212,7 @@ def _replace_stat(undo: contextlib.ExitStack) -> None:
 
     @functools.wraps(real)
     def stat(path: Any, **options: Any) -> os.stat_result:
-        if (is_in_item or _children.is_listening) and options.get("dir_fd") is None:
+        if (is_in_item or children.is_listening) and options.get("dir_fd") is None:
             with contextlib.suppress(Exception):
                 _looked_at(path)
         return real(path, **options)
@@ -288,132 +259,14 @@ def is_users(module: object, file: str) -> bool:
     return not file.startswith("<frozen") and (module == "__mp_main__" or project.is_users(module))
 
 
-# What other processes read for an item
-
-
-def _unknown(reader: str) -> Read:
-    """With a fact that never holds, as it has neither contents nor a stamp."""
-    return FactKind.FINISHED.value, reader, (FactKind.READ.value, f"whatever {reader} read", b"", None, 0), ()
-
-
-class _Children:
-    """Children append what they read to a file without a name, while this process runs a stored map."""
-
-    def __init__(self) -> None:
-        self.log: IO[bytes] | None = None
-        self._flag: bytearray | mmap.mmap = bytearray(1)
-        """Whether the parent listens. Once there is a log, it is the first byte of that."""
-        self._parent, self._offset = 0, 1
-
-    @property
-    def is_listening(self) -> bool:
-        return bool(self._flag[0])
-
-    @property
-    def is_parent(self) -> bool:
-        return self.log is not None and os.getpid() == self._parent
-
-    def prepare(self) -> None:
-        if self.log is None and sys.platform != "win32":
-            import fcntl  # most calls have no children
-            import tempfile
-
-            with contextlib.suppress(OSError), unnoticed():
-                (log := tempfile.TemporaryFile(buffering=0)).write(self._flag)  # noqa: SIM115
-                fcntl.fcntl(log, fcntl.F_SETFL, os.O_APPEND)
-                self.use(log)
-                self._parent = os.getpid()
-
-    def use(self, log: IO[bytes]) -> None:
-        self._flag, self.log = mmap.mmap(log.fileno(), 1), log
-
-    def listen(self, is_listening: bool) -> None:
-        if self.log is not None and not self.is_parent:  # a child that runs a stored map of its own
-            if self.is_listening:
-                return
-            self.log, self._flag, self._offset = None, bytearray(1), 1
-        if self.log is not None and not self.is_listening:
-            self._offset = self.log.truncate(1)
-        self._flag[0] = is_listening
-
-    def tell_parent(self, read: Read) -> None:
-        if self.log is not None and self.is_listening and not self.is_parent:
-            self.log.write(_line(read))
-
-    def news(self) -> list[Read]:
-        assert self.log is not None
-        written = os.pread(self.log.fileno(), os.fstat(self.log.fileno()).st_size - self._offset, self._offset)
-        *lines, unfinished = written.split(b"\n")
-        self._offset += len(written) - len(unfinished)
-        return [marshal.loads(bytes.fromhex(line.decode())) for line in lines]
-
-
-_children = _Children()
-
-
-def _line(read: Read) -> bytes:
-    return marshal.dumps((int(read[0]), read[1], read[2], list(read[3]))).hex().encode() + b"\n"
-
-
-def _with_invitation(prepare: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
-    """A spawned child unpickles this dict before all else, and ignores the keys that it does not know.
-
-    Unlike a variable or a start-up file, that reaches no other program.
-    """
-
-    @functools.wraps(prepare)
-    def prepared(*args: Any, **options: Any) -> dict[str, Any]:
-        data = prepare(*args, **options)
-        # On a worker, a pool that any call starts may serve a stored map later.
-        if pickling.namespace is not None or _children.is_listening:
-            _children.prepare()
-            if _children.log is not None:
-                data["hpc-workers"] = _Invitation(_children.log)
-            elif is_traced():
-                receiver()([_unknown("a child process")])
-        return data
-
-    return prepared
-
-
-class _Invitation:
-    _ACCEPT = """
-import os, sys
-own, sys.path, descriptor = sys.path, path, log.detach()
-try:
-    from workers.worker.file_reads import watch_for_parent
-    watch_for_parent(descriptor, folder)
-except Exception:
-    os.write(descriptor, unknown)
-finally:
-    sys.path = own
-"""
-    """The child has yet to get its parent's `sys.path`. It must run even if it cannot import this library."""
-
-    def __init__(self, log: IO[bytes]) -> None:
-        self._log = log
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        log = sys.modules["multiprocessing.reduction"].DupFd(self._log.fileno())
-        folder, unknown = _first_folder or working_folder(), _line(_unknown("a child process"))
-        return exec, (self._ACCEPT, {"path": sys.path, "log": log, "folder": folder, "unknown": unknown})
-
-
-def watch_for_parent(descriptor: int, folder: str | None) -> None:
-    """In a spawned child, for the rest of its life."""
-    global _first_folder
-    os.set_inheritable(descriptor, False)
-    _children.use(open(descriptor, "ab", buffering=0, closefd=False))  # noqa: SIM115
-    start()
-    _replace_stat(contextlib.ExitStack())
-    _first_folder = folder
+# What has been read elsewhere for an item
 
 
 def gather() -> None:
     """Count for the running item what has been read elsewhere."""
-    if _children.is_parent:
+    if children.is_parent:
         with _inline_lock if _inline_calls else contextlib.nullcontext():
-            for read in _children.news():
+            for read in children.news():
                 read_elsewhere.append(read)
                 _note_for_inline_calls(*read)
     with contextlib.suppress(IndexError):  # another thread has taken the last
@@ -453,7 +306,7 @@ def receiver() -> Callable[[Sequence[Read] | None], None]:
     noted, callers = _inline_call.get(), _users_functions(is_import=True) or []
 
     def receive(reads: Sequence[Read] | None) -> None:
-        for kind, name, stamp, functions in [_unknown("a crashed call")] if reads is None else reads:
+        for kind, name, stamp, functions in [unknown("a crashed call")] if reads is None else reads:
             if noted is None:
                 read_elsewhere.append((kind, name, stamp, (*functions, *callers)))
             else:
@@ -513,7 +366,6 @@ def _as_an_inline_call() -> Iterator[None]:
     token = _inline_call.set(noted)
     try:
         with _inline_lock:
-            start()
             if not _inline_calls:
                 _inline_watch.enter_context(watching_items())
             _inline_calls[id(noted)] = noted
@@ -524,118 +376,3 @@ def _as_an_inline_call() -> Iterator[None]:
             _inline_calls.pop(id(noted), None)
             if not _inline_calls:
                 _inline_watch.close()
-
-
-# Python's audit events
-
-
-def _opened(path: Any, _: object, flags: int) -> None:
-    if type(path) is not int:
-        note(FactKind.WRITTEN if flags & _WRITING else FactKind.READ, os.fsdecode(path))
-
-
-def _listed(path: Any) -> None:
-    # A pattern has an event of its own, and does not depend on the other names in the folder.
-    if type(path) is not int and sys._getframe(2).f_globals["__name__"] not in ("glob", "shutil"):
-        caller: Any = sys._getframe(2)
-        if "_scandir" not in caller.f_code.co_name:
-            note(FactKind.LISTED, os.fsdecode(path or os.curdir))
-
-
-def _started(command: Any, folder: Any = None) -> None:
-    """A program reads its files unseen, but its command is likely to name them."""
-    words = _words(command)
-    for word in [*words, *filter(None, map(shutil.which, words[:1]))]:
-        note(FactKind.NAMED, os.path.join(os.fsdecode(folder or ""), word.rpartition("=")[2]))
-
-
-def _words(command: Any) -> list[str]:
-    if isinstance(command, list | tuple):
-        return [word for part in command for word in _words(part)]
-    if _ONE_WORD.fullmatch(text := os.fsdecode(command or "")):
-        return [text]
-    with contextlib.suppress(ValueError):  # a quote that never ends
-        return [text, *shlex.split(text.replace("<", " "))] if text else []
-    return []
-
-
-def _executed(code: Any) -> None:
-    if code.co_name == "<module>" and sys._getframe(2).f_code.co_filename == "<frozen importlib._bootstrap>":
-        note(FactKind.IMPORTED, code.co_filename)
-
-
-_EVENTS: dict[str, Callable[..., object]] = {
-    "open": _opened,
-    "os.listdir": _listed,
-    "os.scandir": _listed,
-    "glob.glob/2": lambda pattern, _, root, __: note(FactKind.MATCHED, os.path.join(root or "", os.fsdecode(pattern))),
-    "pathlib.Path.glob": lambda folder, pattern: note(FactKind.MATCHED, os.path.join(folder, pattern)),
-    "pathlib.Path.rglob": lambda folder, pattern: note(FactKind.MATCHED, os.path.join(folder, "**", pattern)),
-    "os.rename": lambda _, target, *__: note(FactKind.WRITTEN, os.fsdecode(target)),
-    "os.mkdir": lambda path, *_: note(FactKind.WRITTEN, os.fsdecode(path)),
-    "sqlite3.connect": lambda database: note(FactKind.NAMED, os.fsdecode(database)),
-    "ctypes.dlopen": lambda library: note(FactKind.NAMED, os.fsdecode(library)),
-    "subprocess.Popen": lambda _, words, folder, *__: _started(words, folder),
-    "os.system": _started,
-    "exec": _executed,
-}
-
-
-# Native readers, whose files Python does not open
-
-
-@contextlib.contextmanager
-def _after_import(module: types.ModuleType) -> Iterator[None]:
-    yield
-    _watch(module)
-
-
-def _watch(module: types.ModuleType) -> None:
-    if module.__name__ in _SPAWNERS and (prepare := vars(module).get("get_preparation_data")):
-        vars(module)["get_preparation_data"] = _with_invitation(prepare)
-    for name in _NATIVE_READERS.get(module.__name__, "").split():
-        if (reader := vars(module).get(name)) is None:
-            continue
-        if not isinstance(reader, type):
-            setattr(module, name, watched := _watching(reader, 0))
-            watched.__module__ = module.__name__  # where pickle will find it
-            continue
-        try:
-            reader.__init__ = _watching(reader.__init__, 1)  # type: ignore[misc]
-        except TypeError:  # a compiled class cannot be changed
-            setattr(module, name, _watching_class(reader, module.__name__))
-
-
-def _watching(reader: Any, place: int) -> Any:
-    """`place` is that of the path among its arguments. The mode may follow it."""
-
-    @functools.wraps(reader)
-    def watched(*args: Any, **options: Any) -> Any:
-        _note_source(args[place:], options)
-        return reader(*args, **options)
-
-    return watched
-
-
-def _watching_class(reader: type, module: str) -> type:
-    """It makes objects of the real class, and stands for that in `isinstance`."""
-
-    class Watching(type):
-        def __call__(cls, *args: Any, **options: Any) -> Any:
-            _note_source(args, options)
-            return reader(*args, **options) if cls is watched else super().__call__(*args, **options)
-
-        def __instancecheck__(cls, value: object) -> bool:
-            return isinstance(value, reader) if cls is watched else super().__instancecheck__(value)
-
-    watched = Watching(reader.__name__, (reader,), {"__module__": module, "__slots__": ()})
-    return watched
-
-
-def _note_source(args: tuple[Any, ...], options: dict[str, Any]) -> None:
-    source: Any = args[0] if args else next((options[name] for name in _NAMES_OF_THE_PATH if name in options), None)
-    mode = options.get("mode", args[1] if args[1:] else None)
-    for path in source if type(source) in (list, tuple) else [source]:
-        if isinstance(path, str | os.PathLike):
-            is_written = type(mode) is str and mode in ("w", "wb", "w-", "x", "a", "ab")
-            note(FactKind.WRITTEN, os.fsdecode(path)) if is_written else note_path(path)

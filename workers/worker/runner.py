@@ -26,7 +26,7 @@ from workers.protocol.parcel import ReadBuffer
 from workers.serialize import caches, pickling
 from workers.serialize.by_value import Namespace
 from workers.serialize.homes import cached_by_type
-from workers.worker import file_reads, output, running
+from workers.worker import output, read_hooks, running
 from workers.worker.board import (
     BEGAN_AT,
     CLAIMED,
@@ -158,7 +158,7 @@ class _Runner:
         self._outputs = Outputs(anew=True)
         reports.send = functools.partial(reports.write, self._outputs.spare["stderr"])
         output.forward_records()
-        file_reads.start()
+        read_hooks.start()
         self._original_main = sys.modules["__main__"]  # a forked runner's stack still runs in it
         sys.modules["__main__"] = main_module = types.ModuleType("__main__")
         pickling.namespace = Namespace(vars(main_module))

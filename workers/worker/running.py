@@ -26,7 +26,7 @@ from workers.serialize.homes import Home
 from workers.serialize.streams import Stream
 from workers.serialize.survey import Survey
 from workers.snapshot import contents, values
-from workers.worker import board, file_reads
+from workers.worker import board, file_reads, read_hooks
 from workers.worker.board import ARMED, BEGAN_AT, DEADLINE, ITEM, Cells
 
 _NOT_KEPT = Loaded(), None, 0
@@ -175,6 +175,7 @@ class Running:
                 if flags & messages.HOLDS:  # first, as an import may count the GPUs
                     self.take_holdings()
                 if flags & messages.TRACED:
+                    read_hooks.start()
                     head, (function,) = unbundle(function)
                     self.on_leaving.append((undo := contextlib.ExitStack()).close)
                     undo.enter_context(file_reads.reporting(head, self.tell_reads, is_inline=self is not process_call))

@@ -21,7 +21,7 @@ from workers.serialize.pickling import SCALARS
 from workers.serialize.travelling import Travels
 from workers.snapshot import project
 from workers.snapshot.guesses import text_of
-from workers.worker import file_reads
+from workers.worker import file_reads, read_hooks
 from workers.worker.file_reads import Seen, is_its_own, is_users, read_by
 from workers.worker.running import Running
 from workers.worker.service import FollowingCall
@@ -117,7 +117,7 @@ class Tracer:
         self._written: set[str] = set()
         self._new: list[tuple[bytes, bytes]] = []
         if watch is not None:
-            file_reads.start()
+            read_hooks.start()
             self._sees_functions = _start_monitoring()
             self._functions, self._modules = frozenset(watch.functions), frozenset(watch.modules)
             self._lasting = {*watch.caches, *watch.set_up}
