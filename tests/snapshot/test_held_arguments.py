@@ -22,6 +22,7 @@ KINDS = {
     "points": list(map(Point, range(20))), "arrays": list(np.zeros((20, 2))),
 }
 
+def weight(body): return MASSES.get(body, 0)
 def others(body, by=1): return by * sum(one != body for one in BODIES)
 def mass(body): return MASSES.get(body, 0) + sum(one is SUN for one in BODIES) + (body is SUN)
 def place(item): return [at for kind in KINDS.values() for at, one in enumerate(kind) if one is item]
@@ -56,6 +57,7 @@ def test_in_a_map(both, with_bodies):
     source = """
     start()
     same(mass, lambda: lab.BODIES)
+    same(lab.weight, lambda: lab.BODIES)
     same(place, lambda: [one for kind in lab.KINDS.values() for one in kind[:3]])
     same(ends, lambda: (lab.Spring([one, lab.SUN]) for one in lab.BODIES))
     assert fetch(others, lab.BODIES[3]) == 19
@@ -102,6 +104,29 @@ def test_changes_while_a_map_is_under_way(local, with_bodies):
     lab.BODIES[0].x = -5
     assert list(later) == job.result() == [(x, 19) for x in range(20)]
     assert [x for x, _ in pmap(look, moving(lab.BODIES[1]))] == [50, 60]
+    """
+    with_bodies(local, source)
+
+
+def test_an_item_that_holds_one_in_a_set_too_agrees_with_itself(local, with_bodies):
+    source = """
+    def among(body, group): return body in group, len(lab.BODIES)
+    start()
+    same(among, lambda: lab.BODIES[:4], lambda: [set(lab.BODIES[:2])] * 4)
+    """
+    with_bodies(local, source)
+
+
+def test_a_retry_and_a_nested_call_find_it_as_it_was(local, with_bodies):
+    source = """
+    def twice(body):
+        body.trail.append(others(body))
+        if not os.path.exists("tried"):
+            raise ValueError(open("tried", "w").close())
+        fetch(others, body)
+        return body.trail, others(body)
+    start(1)
+    assert pmap(twice, [lab.BODIES[2]] * 3, retries=1) == [([19], 19)] * 3
     """
     with_bodies(local, source)
 

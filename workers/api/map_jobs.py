@@ -12,7 +12,7 @@ from workers.maps.job import BaseJob
 from workers.maps.live_job import LiveJob, MapCall
 from workers.maps.mapping import Keeping, Policy
 from workers.maps.spec import check_files, checked_spec, with_overlaps
-from workers.serialize.clones import holds_its_items, with_items_as_they_are
+from workers.serialize.clones import copied_whole, holds_its_items, with_items_as_they_are
 
 _MOST_ITEMS = 10_000_000
 
@@ -34,7 +34,7 @@ def start_job(
     client, target = resolve(pool)
     spec, iterables = with_overlaps(client, spec, iterables, is_lasting=not waits)
     call = MapCall(client, target, spec, policy, keeping)
-    columns = iterables if waits else tuple(map(with_items_as_they_are, iterables))
+    columns = iterables if waits else tuple(map(copied_whole if spec.overlaps else with_items_as_they_are, iterables))
     futures = [one for column in filter(holds_futures, columns) for one in _futures_in(column)]
     if is_staged := not all(future.done() for future in futures):
         count = min(operator.length_hint(one if hasattr(one, "__len__") else None, _MOST_ITEMS + 1) for one in columns)

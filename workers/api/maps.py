@@ -17,7 +17,7 @@ from workers.maps.feed import Feed, Finished
 from workers.maps.mapping import Keeping, Mapping, PackedMap, Policy
 from workers.maps.spec import check_files_ahead, checked_spec, with_overlaps
 from workers.observe.progress import progress_bar
-from workers.serialize.clones import with_items_as_they_are
+from workers.serialize.clones import copied_whole
 
 if TYPE_CHECKING:
     from workers.maps.job import BaseJob
@@ -309,7 +309,7 @@ class _Run:
         if self._spec.overlaps is not None:
             packed.pack(self._spec)
             # The function's own objects are taken now, so the items that they stand for must be too.
-            iterables = iterables if waits else tuple(map(with_items_as_they_are, iterables))
+            iterables = iterables if waits else tuple(map(copied_whole, iterables))
         check_files_ahead(self._spec, feed := Feed(iterables), is_stored=keeping is not None, is_lazy=not waits)
         self._mapping = Mapping(client, target, self._spec, feed, policy, packed)
         self._progress, self._waits, self._mapping.recall = progress, waits, recall

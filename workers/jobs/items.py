@@ -79,7 +79,7 @@ class ItemCall(FollowingCall):
         self.cells[board.ITEM] = item
         self.checkpoint, self.earlier_seconds = None, 0.0
         chunk, position = divmod(item, self._spec.chunk_size)
-        if self._function is None:
+        if self._function is None or self._function.held is not None:  # an item may have changed what it holds
             self._function = self._stored("The function", "function")
         if self._chunk[0] != chunk:
             self._chunk = chunk, self._stored("An argument", chunk)

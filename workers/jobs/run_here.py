@@ -39,7 +39,7 @@ def run(folder: RegistryFolder, history: JobHistory, item: int, *, debug: bool) 
         with contextlib.nullcontext() if spec.seed is None else seeds.restoring():
             f, args, kwargs = call.prepare(item)
             if call.holding is not None:
-                f, args, kwargs = call.holding.held.call, (item, f, args, kwargs), {}
+                args, kwargs = call.holding.held.tied(item, args, kwargs)
             f, args, kwargs = call.load_checkpoint().call or (f, args, kwargs)
             return _debugged(functools.partial(f, *args, **kwargs)) if debug else f(*args, **kwargs)
     finally:

@@ -35,6 +35,11 @@ def with_items_as_they_are(iterable: Any) -> Any:
     return list(copied(iterable)) if is_at_hand(iterable) and type(iterable) is not range else iterable
 
 
+def copied_whole(iterable: Any) -> Any:
+    """Its items go on sharing what they share, which may be large."""
+    return _clone(list(iterable), None).value if is_at_hand(iterable) and type(iterable) is not range else iterable
+
+
 @cached_by_type
 def is_users_class(kind: type) -> bool:
     return str(kind.__module__).partition(".")[0] not in ("workers", "managers") and not is_a_library(kind.__module__)

@@ -3,52 +3,53 @@
 `overlaps` finds them in the script. Stored jobs name `brought` and `Held`: keep them.
 """
 
-import contextlib
+import gc
+import itertools
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from workers.serialize import by_value, homes
-from workers.serialize.clones import Frozen
 from workers.serialize.homes import Home
+from workers.serialize.pickling import ATOMS
+from workers.serialize.places import Places
 
 Tie = int | dict[Any, "Tie"]
 """For a value: the number of the held object that it is, or the ties of its `members_of`."""
-_LARGEST_RESTORED = 256 << 10
+_MOST_WATCHED, _LARGEST_WATCHED = 256, 1 << 20
+_CODE = types.FunctionType | types.ModuleType | type
 
 
 class Held:
     """It is in the same pickle as the function, so these are the very objects that the function has."""
 
-    def __init__(self, objects: list[Any], in_modules: dict[Home, Any], ties: Mapping[int, Tie]) -> None:
+    def __init__(self, objects: list[Any], in_modules: dict[Home, Any], ties: Mapping[int, Tie | None]) -> None:
         self.objects, self.ties = objects, ties
         self.in_modules = in_modules
         """The modules' values that hold any of them. They stand in for a worker's own while the function runs."""
         self.in_classes: dict[type, dict[str, Any]] = {}
-        self._too_large: set[int] = set()
+        self._are_unchanged: Callable[[], bool] | None = None
 
-    def call(self, index: int, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """An item may change its argument, as it may any copy. Later ones must not see that in the function's."""
-        ties, given = self.ties.get(index), dict[int, Any]()
-        if not isinstance(ties, dict):
-            return f(*args, **kwargs)
-        args = tuple(self._tied(one, ties.get(at), given) for at, one in enumerate(args))
-        kwargs = {name: self._tied(one, ties.get(name), given) for name, one in kwargs.items()}
-        before = list(self._frozen(given))
-        try:
-            value = f(*args, **kwargs)
-            is_changed = not all(frozen.is_still(one) for one, frozen in before)
-            return Frozen(value, keeps_generators=True).copy() if is_changed else value
-        finally:
-            for one, frozen in before:
-                if not frozen.is_still(one):
-                    _refill(one, frozen.copy())
+    def tied(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments of that item."""
+        ties, given = self.ties.get(index), list[Any]()
+        if isinstance(ties, dict):
+            args = tuple(self._tied(one, ties.get(at), given) for at, one in enumerate(args))
+            kwargs = {name: self._tied(one, ties.get(name), given) for name, one in kwargs.items()}
+        self._are_unchanged = _watched(given) if given else None
+        return args, kwargs
 
-    def _tied(self, value: Any, tie: Tie | None, given: dict[int, Any]) -> Any:
+    @property
+    def is_spoilt(self) -> bool:
+        """Whether the last item has changed its arguments, which the next must not see in the function's objects."""
+        return self._are_unchanged is not None and not self._are_unchanged()
+
+    def _tied(self, value: Any, tie: Tie | None, given: list[Any]) -> Any:
         if tie is None:
             return value
         if isinstance(tie, int):
-            return given.setdefault(tie, self.objects[tie])
+            given.append(self.objects[tie])
+            return given[-1]
         members = members_of(value)
         own = {step: self._tied(members[step], inner, given) for step, inner in tie.items()}
         if isinstance(value, tuple):
@@ -57,15 +58,6 @@ class Held:
         for step, one in own.items():
             object.__setattr__(value, step, one) if type(step) is str else value.__setitem__(keys[step], one)
         return value
-
-    def _frozen(self, given: dict[int, Any]) -> Iterator[tuple[Any, Frozen]]:
-        for number in given.keys() - self._too_large:
-            with contextlib.suppress(Exception):  # an earlier item may have left anything in it
-                frozen = Frozen(given[number], keeps_generators=True, is_shallow=True)
-                if frozen.size > _LARGEST_RESTORED:
-                    self._too_large.add(number)
-                else:
-                    yield given[number], frozen
 
 
 class Bringing(NamedTuple):
@@ -90,24 +82,28 @@ def brought(code: Any, held: Held) -> Any:
 
 def members_of(value: Any) -> dict[Any, Any]:
     """By position, and attributes by name. A copy has them under the same."""
-    inside: Iterable[Any] = (
-        value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    )
     if isinstance(value, dict | list | tuple):
-        return dict(enumerate(inside))
-    slots = (
-        one for base in type(value).__mro__ for one in vars(base).values() if type(one) is types.MemberDescriptorType
-    )
-    return {one.__name__: getattr(value, one.__name__, None) for one in slots} | dict(homes.members(value))
+        return dict(enumerate(value.values() if isinstance(value, dict) else value))
+    in_class = (one for base in type(value).__mro__ for one in vars(base).values())
+    slots = (one.__name__ for one in in_class if type(one) is types.MemberDescriptorType)
+    return {name: getattr(value, name, None) for name in slots} | dict(homes.members(value))
 
 
-def _refill(target: Any, earlier: Any) -> None:
-    if type(target) in (dict, set):
-        target.clear()
-        target.update(earlier)
-    elif type(target) is list or type(target).__name__ == "ndarray":
-        target[... if type(target) is not list else slice(None)] = earlier
-    elif not isinstance(target, dict | list | tuple):
-        getattr(target, "__dict__", {}).clear()
-        for name, one in members_of(earlier).items():
-            object.__setattr__(target, name, one)
+def _watched(given: list[Any]) -> Callable[[], bool]:
+    """Only their nearest parts, as each may lead to all the function's data."""
+    parts = {id(one): one for one in given}
+    for one in (holders := list(parts.values())):
+        if (room := _MOST_WATCHED - len(parts)) > 0:
+            homes.members(one)  # an object shows other members once something has asked for its `__dict__`
+            inner = itertools.islice(gc.get_referents(one), room)
+            new = (part for part in inner if type(part) not in ATOMS and not issubclass(type(part), _CODE))
+            holders += [parts.setdefault(id(part), part) for part in new if id(part) not in parts]
+    arrays = [one for one in holders if type(one).__name__ in ("ndarray", "Tensor", "bytearray", "array")]
+    places, contents = Places(holders), list(map(_contents_of, arrays))
+    return lambda: places.are_unchanged() and list(map(_contents_of, arrays)) == contents
+
+
+def _contents_of(array: Any) -> object:
+    if hasattr(array, "_version"):  # PyTorch counts its changes
+        return array._version
+    return array.flat[: _LARGEST_WATCHED // 8].tobytes() if hasattr(array, "flat") else bytes(array[:_LARGEST_WATCHED])

@@ -1,6 +1,7 @@
 """Functions that may look a global up by a name in a string, as `eval("LIMIT")` and `frame.query("x > @LIMIT")` do."""
 
 import dis
+import enum
 import functools
 import itertools
 import re
@@ -118,19 +119,32 @@ def global_names(code: types.CodeType, *operations: str) -> frozenset[str]:
     return own.union(*(global_names(inner, *operations) for inner in code.co_consts if type(inner) is types.CodeType))
 
 
+class Comparing(enum.IntEnum):
+    """How some code may tell an object from its copy. `x is None` and `n == 0` cannot."""
+
+    NOT_AT_ALL = 0
+    BY_EQUALITY = 1
+    BY_IDENTITY = 2
+
+
 @functools.lru_cache(4096)
-def tests_identity(code: types.CodeType) -> bool:
-    """Whether it may tell an object from an equal copy. `x is None` cannot."""
+def comparing_in(code: types.CodeType) -> Comparing:
     if code.co_filename == "<string>" and code.co_name.startswith("__"):  # a dataclass's own
-        return False
-    inner = (one for one in code.co_consts if type(one) is types.CodeType)
-    if any(map(tests_identity, inner)) or not {"is_", "is_not"}.isdisjoint(code.co_names):
-        return True
-    return any(
-        (step.opname, step.argval) == ("LOAD_GLOBAL", "id")
-        or (step.opname == "IS_OP" and not before.opname.startswith(("LOAD_CONST", "LOAD_COMMON")))
-        for before, step in itertools.pairwise(dis.get_instructions(code))
-    )
+        return Comparing.NOT_AT_ALL
+    found = {comparing_in(inner) for inner in code.co_consts if type(inner) is types.CodeType}
+    found.update(_COMPARERS[name] for name in _COMPARERS.keys() & code.co_names)
+    for before, step in itertools.pairwise(dis.get_instructions(code)):
+        is_of_two_values = not before.opname.startswith(("LOAD_CONST", "LOAD_COMMON", "LOAD_SMALL"))
+        if (step.opname == "IS_OP" and is_of_two_values) or (step.opname, step.argval) == ("LOAD_GLOBAL", "id"):
+            return Comparing.BY_IDENTITY
+        if is_of_two_values and (step.opname == "CONTAINS_OP" or (step.opname[:4], step.argval) in _EQUALITIES):
+            found.add(Comparing.BY_EQUALITY)
+    return max(found, default=Comparing.NOT_AT_ALL)
+
+
+_EQUALITIES = ("COMP", "=="), ("COMP", "!=")
+_COMPARERS = dict.fromkeys(("is_", "is_not"), Comparing.BY_IDENTITY)
+_COMPARERS |= dict.fromkeys(("index", "remove", "discard", "set", "frozenset", "eq", "ne"), Comparing.BY_EQUALITY)
 
 
 def strings_in(code: types.CodeType) -> Iterator[str]:

@@ -1,9 +1,10 @@
 """Finding the arguments that a function holds too, as in `pmap(force, BODIES)` where `force` skips `other is body`.
 
-A function and its arguments are pickled apart, so such an argument would arrive as another object. An object that
-equals only itself is always tied to the function's own (see `held`). Any other is if the user's code can tell.
+A function and its arguments are pickled apart, so such an argument would arrive as another object. It is tied to
+the function's own (see `held`) if the user's code may compare it in a way that could tell, or has it as a key.
 """
 
+import collections
 import enum
 import functools
 import gc
@@ -18,7 +19,7 @@ from workers.serialize import functions, generators, pickling
 from workers.serialize.clones import Frozen, is_at_hand, is_users_class
 from workers.serialize.held import Bringing, Held, Tie, members_of
 from workers.serialize.homes import Home, cached_by_type, is_installed
-from workers.serialize.lookups import tests_identity
+from workers.serialize.lookups import Comparing, comparing_in
 from workers.serialize.pickling import ATOMS
 from workers.serialize.streams import Streams
 from workers.serialize.survey import Survey
@@ -42,6 +43,10 @@ class ModuleValue(NamedTuple):
     """For a large value of plain containers, gives the same object for as long as that is unchanged. Else None."""
 
 
+class _CannotBeTied(Exception):
+    pass
+
+
 class Overlaps:
     """Of one call or map. Its `columns` are the iterables, by the position or keyword of their argument."""
 
@@ -50,7 +55,7 @@ class Overlaps:
         self._numbers = dict(zip(found, itertools.count()))
         self._states: dict[int, Any] = {}
         """If the objects may change before the last is drawn or sent: as they were at first."""
-        self.ties: dict[int, dict[Any, Tie]] = {}
+        self.ties: dict[int, dict[Any, Tie] | None] = {}
         """By the index of each item that has any."""
 
     @classmethod
@@ -90,7 +95,7 @@ class Overlaps:
     def watching(self, iterables: Sequence[Any]) -> tuple[Any, ...]:
         """The iterables to draw from. Those that were not at hand are looked at as they go by, before any copy."""
         return tuple(
-            _Watched(one, functools.partial(self._note_if_unchanged, step))
+            _Watched(one, step, functools.partial(self._note, may_have_changed=True))
             if not is_at_hand(one) and _is_data(type(one))
             else one
             for step, one in enumerate(iterables)
@@ -102,27 +107,34 @@ class Overlaps:
             return code
         return Bringing(code, Held(list(self._found.values()), self._in_modules, self.ties))
 
-    def _note(self, index: int, step: Any, item: Any) -> list[Any]:
+    def _note(self, index: int, step: Any, item: Any, *, may_have_changed: bool = False) -> None:
+        """An item is tied wholly or not at all, so that no object is in it as itself and as a copy."""
         met: Objects = {}
-        if (tie := self._tie(item, met)) is not None:
-            self.ties.setdefault(index, {})[step] = tie
-        return [one for number, one in met.items() if number in self._found]
-
-    def _note_if_unchanged(self, step: int, index: int, item: Any) -> None:
-        """An iterator may yield one object again and again, refilled."""
-        if not self._are_unchanged(self._note(index, step, item)):
-            del self.ties[index][step]
+        try:
+            if (tie := self._tie(item, met)) is None:
+                return
+            # An iterator may yield one object again and again, refilled.
+            if may_have_changed and not self._are_unchanged(met[one] for one in met.keys() & self._found.keys()):
+                raise _CannotBeTied
+            if (ties := self.ties.setdefault(index, {})) is not None:
+                ties[step] = tie
+        except (_CannotBeTied, RecursionError):
+            self.ties[index] = None
 
     def _tie(self, value: Any, met: Objects) -> Tie | None:
         if id(value) in self._found:
             met[id(value)] = value
             return self._numbers[id(value)]
-        if not _arrives_alike(type(value)) or (id(value) in met and not isinstance(value, tuple)):
+        if not _is_data(kind := type(value)) or (id(value) in met and not isinstance(value, tuple)):
             return None
         met[id(value)] = value
-        if isinstance(value, list | tuple) and ATOMS.issuperset(map(type, value)):
+        if kind in (list, tuple) and ATOMS.issuperset(map(type, value)):
             return None
-        ties = {step: self._tie(one, met) for step, one in members_of(value).items() if type(one) not in ATOMS}
+        out_of_reach = value if kind is dict else () if _arrives_alike(kind) else [value]
+        if any(self._found.keys() & numbers for numbers, _ in _levels(out_of_reach, _is_data)):
+            raise _CannotBeTied
+        members = members_of(value) if _arrives_alike(kind) else {}
+        ties = {step: self._tie(one, met) for step, one in members.items() if type(one) not in ATOMS}
         return {step: tie for step, tie in ties.items() if tie is not None} or None
 
     def _note_states(self) -> None:
@@ -143,51 +155,62 @@ class Overlaps:
 
 
 class _Watched:
-    def __init__(self, iterable: Any, see: Callable[[int, Any], None]) -> None:
-        self._iterable, self._see = iterable, see
+    def __init__(self, iterable: Any, step: int, see: Callable[[int, int, Any], None]) -> None:
+        self._iterable, self._step, self._see = iterable, step, see
 
     def __len__(self) -> int:
         return len(self._iterable)
 
     def __iter__(self) -> Iterator[Any]:
         for index, item in enumerate(self._iterable):
-            self._see(index, item)
+            self._see(index, self._step, item)
             yield item
 
 
 class _Contents:
-    def __init__(self, met: Collection[Any]) -> None:
-        """`met` may leave out what is in plain containers of numbers and text."""
-        self._met = met
+    def __init__(self, met: Collection[Any], *, lacks_bulk: bool = False) -> None:
+        """If it `lacks_bulk`, `met` leaves out what is in large containers of numbers and text."""
+        self._met, self._lacks_bulk = met, lacks_bulk
         code = _those(met, lambda kind: issubclass(kind, _CODE) and kind is not types.BuiltinFunctionType)
         self.code = {one.__code__ if type(one) is types.FunctionType else one: one for one in code}
-        self.by_identity = _by_id(_those(met, _equals_only_itself))
+        self._told_apart: dict[Comparing, Objects] = {}
 
-    @functools.cached_property
-    def everything(self) -> Objects:
-        return _within(self._met, _is_data)
+    def told_apart(self, comparing: Comparing) -> Objects:
+        """Those whose copies would not do for code that compares so."""
+        if comparing not in self._told_apart:
+            met: Collection[Any] = self._met
+            if comparing is Comparing.BY_IDENTITY:
+                met = _within(met, _is_data).values() if self._lacks_bulk else list(_those(met, _is_data))
+            elif (met := list(_those(met, _equals_only_itself))) and comparing is Comparing.NOT_AT_ALL:
+                tables = _those(self._met, lambda kind: issubclass(kind, dict | set | frozenset))
+                met = list(_those(_within(itertools.chain(*tables), _is_tuple).values(), _equals_only_itself))
+            self._told_apart[comparing] = _by_id(met)
+        return self._told_apart[comparing]
 
     @classmethod
     def of(cls, code: Any) -> "_Contents":
         if (entry := functions.known(code)) is not None:
-            return _by_proof.get(entry.survey) or _by_proof.setdefault(entry.survey, cls(entry.survey.met))
+            return _by_proof.get(entry.survey) or _by_proof.setdefault(
+                entry.survey, cls(entry.survey.met, lacks_bulk=True)
+            )
         survey = Survey.of(code, may_be_large=True)
-        return cls(pickling.objects_in(code) if survey is None else survey.met)
+        return cls(pickling.objects_in(code)) if survey is None else cls(survey.met, lacks_bulk=True)
 
 
 class _Holders:
     """The function's own pickle, and the values in modules that this code may use."""
 
     def __init__(self, f: Any, code: Mapping[Any, Any], moment: Any) -> None:
-        in_modules, values = moment.reached(code) if moment else (False, ())
+        in_modules, values = moment.reached(code) if moment else (Comparing.NOT_AT_ALL, ())
         self._f, self._values = f, cast(Sequence[ModuleValue], values)
-        self.is_exact = in_modules or _tests_identity(frozenset(code))
+        self._comparing = max(in_modules, _comparing_in(frozenset(code)))
+        self.is_exact = self._comparing is Comparing.BY_IDENTITY
         """Whether every kind of object counts."""
 
     @functools.cached_property
     def objects(self) -> list[Objects]:
-        own = _Contents.of(self._f)
-        return list(filter(None, (own.everything if self.is_exact else own.by_identity, *self._in_each.values())))
+        parts = _Contents.of(self._f), *self._in_each.values()
+        return list(filter(None, (one.told_apart(self._comparing) for one in parts)))
 
     def those_held(self, given: Iterable[tuple[set[int], list[Any]]]) -> Objects:
         found: Objects = {}
@@ -199,22 +222,22 @@ class _Holders:
     def in_modules(self, found: Objects) -> dict[Home, Any]:
         """Those that hold any of these, and those that share an object with them."""
         values, sent, wanted = {one.home: one.value for one in self._values}, dict[Home, Any](), found
-        while due := [home for home, own in self._in_each.items() if home not in sent and own.keys() & wanted.keys()]:
+        comparing = max(self._comparing, Comparing.BY_EQUALITY)
+        inside = {home: one.told_apart(comparing).keys() for home, one in self._in_each.items()}
+        while due := [home for home, own in inside.items() if home not in sent and own & wanted.keys()]:
             sent |= {home: values[home] for home in due}
             wanted = _within(map(values.__getitem__, due), _is_open)
         return sent
 
     @functools.cached_property
-    def _in_each(self) -> dict[Home, Objects]:
-        return {one.home: self._in_value(one) for one in self._values}
+    def _in_each(self) -> dict[Home, _Contents]:
+        return {one.home: _contents_of(one) for one in self._values}
 
-    def _in_value(self, one: ModuleValue) -> Objects:
-        value = one.value
-        if (bulk := one.bulk()) is not None:
-            contents = _by_proof.get(bulk) or _by_proof.setdefault(bulk, _Contents([value]))
-            return contents.everything if self.is_exact else {}
-        inside = {id(value): value} if one.is_branch else _within([value], _is_data)
-        return inside if self.is_exact else _by_id(_those(inside.values(), _equals_only_itself))
+
+def _contents_of(one: ModuleValue) -> _Contents:
+    if (bulk := one.bulk()) is not None:
+        return _by_proof.get(bulk) or _by_proof.setdefault(bulk, _Contents([one.value], lacks_bulk=True))
+    return _Contents([one.value] if one.is_branch else _within([one.value], _is_data).values())
 
 
 def _levels(values: Iterable[Any], opens: Callable[[type], bool]) -> Iterator[tuple[set[int], list[Any]]]:
@@ -262,20 +285,25 @@ def _sources_of(iterators: list[Any]) -> list[Any]:
 
 def _state_of(value: Any) -> tuple[object, list[Any]]:
     try:
-        return Frozen(value, keeps_generators=True, is_shallow=True).fingerprint()
+        return Frozen(value, is_shallow=True).fingerprint()
     except Exception as error:  # sending it will say what is wrong
         reraise_if_from_handler(error)
-        return None, []
+        return object(), []
 
 
 @functools.lru_cache(512)
-def _tests_identity(code: frozenset[Any]) -> bool:
+def _comparing_in(code: frozenset[Any]) -> Comparing:
     """Takes the keys of `Streams.code`."""
-    return any(tests_identity(one) for one in code if type(one) is types.CodeType and _is_users_file(one.co_filename))
+    own = (one for one in code if type(one) is types.CodeType and _is_users_file(one.co_filename))
+    return max(map(comparing_in, own), default=Comparing.NOT_AT_ALL)
 
 
 def _is_users_file(file: str) -> bool:
     return not (is_installed(file) or file.startswith(_LIBRARY_FOLDERS))
+
+
+def _is_tuple(kind: type) -> bool:
+    return issubclass(kind, tuple)
 
 
 def _is_generator(kind: type) -> bool:
@@ -295,7 +323,7 @@ def _is_data(kind: Any) -> bool:
 @cached_by_type
 def _is_open(kind: Any) -> bool:
     """A library's objects share parts among themselves, which means nothing."""
-    return issubclass(kind, list | tuple | dict | set | frozenset) or is_users_class(kind)
+    return issubclass(kind, list | tuple | dict | set | frozenset | collections.deque) or is_users_class(kind)
 
 
 def _may_lead_to_identity(kind: Any) -> bool:

@@ -48,6 +48,9 @@ class MapSpec(NamedTuple):
     folders: Any = None
     """For `folder=`. See `workers.files.folders`."""
     overlaps: "Overlaps | None" = None
+    """In the script."""
+    load_again: Callable[[], object] = int
+    """On the worker."""
 
     def code(self) -> Any:
         """The part that a worker loads once. Most often it is the function alone, whose pickle may be at hand."""
@@ -108,9 +111,7 @@ def run_batch(
     call = current_call()
     assert call is not None
     tracer = None if watch is None else tracer_for(call, watch)  # first, as it may reset modules
-    spec = spec_of(call, source, options)
-    if call.holding is not None:
-        call.holding.held.ties = ties
+    spec = spec_of(call, source, options, ties)
     effects = (
         item_copies.Effects(_copies_for(call, spec.f, items))
         if may_be_in_vain and call is running.process_call
@@ -195,11 +196,14 @@ def _run_in_folders(
     return values, sorted(item_errors, key=lambda one: one[0])
 
 
-def spec_of(call: Running, source: Source, options: Options) -> MapSpec:
+def spec_of(call: Running, source: Source, options: Options, ties: dict[int, Any] | None = None) -> MapSpec:
+    """`ties` are those of a batch, if the function's pickle may lack some."""
     code = _code_from(call, source)
+    if call.holding is not None and ties is not None:
+        call.holding.held.ties = ties
     star, seed, _, keep_going = options
     f, reducer, folders = code if type(code) is _Code else (code, None, None)
-    return MapSpec(f, star, seed, reducer, keep_going, folders)
+    return MapSpec(f, star, seed, reducer, keep_going, folders, load_again=lambda: spec_of(call, source, options, ties))
 
 
 def _code_from(call: Running, source: Source) -> Any:
@@ -269,6 +273,8 @@ def _careful_loop(
             call.checkpoint = None
             if call.cells[EPOCH] != call.epoch:
                 return
+        if call.holding is not None:
+            spec = spec._replace(f=_unspoilt(call, spec))
         call.begin_item(indices[at])
         if spec.seed is not None:
             call.seed = seeds.seed_item(spec.seed, indices[at])
@@ -276,6 +282,16 @@ def _careful_loop(
         values.append(spec.folders.run(indices[at], spec.f, args) if spec.folders else call.call(spec.f, args, {}))
         if (seconds := time.perf_counter() - began) > SLOW_FROM:
             call.slow_items.append((seconds, at))
+
+
+def _unspoilt(call: Running, spec: MapSpec) -> Any:
+    """The function, loaded again if the last item has changed an argument that it holds too."""
+    assert call.holding is not None
+    if call.holding.held.is_spoilt:
+        call.forget_function()
+        spec.load_again()
+        call.show_held()
+    return code.f if type(code := call.holding.value) is _Code else code
 
 
 def _is_held_elsewhere(values: list[Any]) -> bool:

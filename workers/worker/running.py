@@ -101,6 +101,7 @@ class Running:
         self.looks_up_names = False
         self.holding: Loaded | None = None
         """The running function, if it holds some of its arguments too."""
+        self._lent = contextlib.ExitStack()
         self.maps_begun = 0
         self.max_calls: int | None = None
         self.is_spent = False
@@ -219,7 +220,9 @@ class Running:
                 self.namespace.offer(cls)
         if loaded.held is not None:
             self.holding = loaded
-        self.streams += loaded.streams
+        if loaded.streams:
+            self.streams += loaded.streams
+            self._streams_by_item = None
         self._map_copies += loaded.map_copies
         self.looks_up_names |= loaded.looks_up_names
         return loaded.value
@@ -227,27 +230,28 @@ class Running:
     def ready(self) -> None:
         """All has been loaded for a batch, or for a call."""
         self.note_imports()
-        if self.holding is not None:
-            self._put_in_place(self.holding)
+        self.show_held()
         if self.looks_up_names and self.namespace is not None and self is process_call:
             self.namespace.drop_leftovers()
 
-    def _put_in_place(self, function: Loaded) -> None:
-        """All code is to see the function's copies of the values that hold its arguments, whatever came since."""
-        held: Held = function.held
-        self.on_leaving.append((afterwards := contextlib.ExitStack()).close)
+    def show_held(self) -> None:
+        """All code is to see the function's copies of the values that hold its arguments, whatever has come since."""
+        if self.holding is None:
+            return
+        held: Held = self.holding.held
+        self._lent.close()
         if self.namespace is not None:
-            self.namespace.bind(function.globals)
+            self.namespace.bind(self.holding.globals)
         for cls, attributes in held.in_classes.items():
             for name, value in attributes.items():
                 contents.store(cls, name, value)
         holders = {home: values.at_home((home[0], home[1][:-1])) for home in held.in_modules}
-        for home, holder in holders.items() if not any(map(self.has_its_own, holders)) else ():
-            contents.lend(holder, home[1][-1], held.in_modules[home], afterwards)
+        for home, holder in holders.items() if all(map(self.may_replace, holders)) else ():
+            contents.lend(holder, home[1][-1], held.in_modules[home], self._lent)
 
-    def has_its_own(self, home: Home) -> bool:
-        """Whether this value of a module is meant to differ from the script's."""
-        return False
+    def may_replace(self, home: Home) -> bool:
+        """Whether the script's copy may stand in for this value of a module. Never in the script itself."""
+        return process_call is not None and process_call is not self and process_call.may_replace(home)
 
     def begin_item(self, item: int) -> None:
         if self.streams:
@@ -257,7 +261,9 @@ class Running:
             self.after_seeding()
 
     def call(self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Invocation `f` under the timeout, or whatever its checkpoint put in its place."""
+        """Call `f` under the timeout, or whatever its checkpoint put in its place."""
+        if self.holding is not None:
+            args, kwargs = self.holding.held.tied(self.index, args, kwargs)
         if self.checkpoint is not None:
             self.successor = self.load_checkpoint().call
             f, args, kwargs = self.successor or (f, args, kwargs)
@@ -265,8 +271,7 @@ class Running:
         try:
             if self.timeout is not None:
                 self.start_clock(self.timeout)
-            is_tied = self.holding is not None and self.successor is None
-            value = self.holding.held.call(self.index, f, args, kwargs) if is_tied else f(*args, **kwargs)  # type: ignore[union-attr]
+            value = f(*args, **kwargs)
         finally:
             self._resumable = self.successor = None
             if self.timeout is not None:
@@ -290,7 +295,10 @@ class Running:
 
     def leave(self) -> None:
         """After a call, a batch or a job's item."""
-        self.holding = None
+        if self.holding is not None:  # its items may have changed it
+            self.holding = None
+            self._lent.close()
+            self.forget_function()
         if self.streams:
             self.streams, self._streams_by_item = [], None
             if tokens := streams.end_items():
@@ -466,6 +474,8 @@ class Inline(Running):
                     break
         finally:
             _calls.inline = inner
+            if self._outer is not None:
+                self._outer.show_held()
         if self.interrupt is not None:  # meant for the caller, whose thread this is
             call.failed(WorkersError("The call was interrupted."), Fault.FINAL, 0)
             raise self.interrupt

@@ -94,8 +94,8 @@ class FollowingCall(Running):
         file_reads.read_elsewhere.extend(checkpoint.reads if file_reads.is_in_item else ())
         return checkpoint
 
-    def has_its_own(self, home: Home) -> bool:
-        return self.follower is not None and self.follower.has_its_own(home)
+    def may_replace(self, home: Home) -> bool:
+        return self.follower is None or not self.follower.has_its_own(home)
 
     def changed_module_data(self) -> str:
         return self.follower.changed_in_place() if self.follower else ""

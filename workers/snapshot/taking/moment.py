@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from workers.serialize import classes, generators, homes, pickling
 from workers.serialize.homes import Home
-from workers.serialize.lookups import global_names, lookups_in, mentioned_names, strings_in, tests_identity
+from workers.serialize.lookups import Comparing, comparing_in, global_names, lookups_in, mentioned_names, strings_in
 from workers.serialize.overlaps import ModuleValue
 from workers.signal_handlers import reraise_if_from_handler
 from workers.snapshot import contents, project, values
@@ -242,8 +242,8 @@ class _Use:
         """The last, by whether the script waited, with all in it that may differ from call to call."""
 
     @functools.cached_property
-    def tests_identity(self) -> bool:
-        return any(map(tests_identity, self.reach.code))
+    def comparing(self) -> Comparing:
+        return max(map(comparing_in, self.reach.code), default=Comparing.NOT_AT_ALL)
 
     @functools.cached_property
     def data(self) -> list[ModuleValue]:
@@ -291,12 +291,12 @@ class Moment:
             use = self._checked(code)[0]
         return use.generators
 
-    def reached(self, code: Code) -> tuple[bool, list[ModuleValue]]:
-        """Whether the modules' code that this may run tests identity, and their values that it names."""
+    def reached(self, code: Code) -> tuple[Comparing, list[ModuleValue]]:
+        """How the modules' code that this may run compares objects, and their values that it names."""
         if not self._modules:
-            return False, []
+            return Comparing.NOT_AT_ALL, []
         use = self._checked(code)[0] if (use := self._use(code)).large else use
-        return use.tests_identity, use.data
+        return use.comparing, use.data
 
     def only_computes(self, code: Code) -> bool:
         """Whether it names no library through which it could reach the world without writing."""
