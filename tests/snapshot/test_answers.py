@@ -249,6 +249,63 @@ PROGRAMS = {
         same(lab.near)
         """,
     ),
+    "patched constants of libraries": (
+        "import colorsys\ndef tune(module, **values): [setattr(module, *pair) for pair in values.items()]",
+        """
+        import colorsys, csv, math, string
+        from unittest import mock
+        def look(): return math.pi, string.digits, colorsys.ONE_THIRD, csv.excel.delimiter
+        same(look)
+        math.pi, csv.excel.delimiter = 3, ";"
+        lab.tune(colorsys, ONE_THIRD=0.3)
+        with mock.patch("string.digits", "01"):
+            same(look)
+            same(lambda: colorsys.hls_to_rgb(0.3, 0.5, 1))
+        same(look)
+        """,
+    ),
+    "a patch of math, for a call that only computes": (
+        "",
+        """
+        import math
+        from unittest import mock
+        def area(r): return math.pi * r * r
+        assert [remote_call_fetch(area, n, 1) for n in (2, 3, 2)] == [math.pi] * 3
+        with mock.patch("math.pi", 3):
+            assert [remote_call_fetch(area, n, 1) for n in (2, 3, 2)] == [3] * 3
+        assert [remote_call_fetch(area, n, 1) for n in (2, 3, 2)] == [math.pi] * 3
+        """,
+    ),
+    "patched special methods of a library's class": (
+        "",
+        """
+        from fractions import Fraction
+        from unittest import mock
+        def look(): return str(Fraction(1, 2)), repr(Fraction(1, 2)), hasattr(Fraction(1), "__l" + "en__".lower())
+        same(look)
+        with mock.patch.object(Fraction, "__str__", lambda self: "half"):
+            same(look)
+            assert fetch(str, Fraction(1, 2)) == "half"
+        same(look)
+        Fraction.__repr__, Fraction.__len__ = Fraction.__str__, lambda self: 2
+        same(look)
+        """,
+    ),
+    "what a library or everywhere sets in each process": (
+        "import colorsys, os\ncolorsys.ONE_SIXTH = os.getpid()",
+        """
+        import colorsys, tempfile
+        class Run:
+            def __init__(self): self.tempdir = tempfile.gettempdir()
+        Run()
+        os.mkdir(scratch := os.path.abspath("scratch"))
+        group = add_workers(LocalManager(1, env={"TMPDIR": scratch}))
+        assert remote_call_fetch(lambda: Run().tempdir, group) == scratch
+        def prepare(): colorsys.ONE_THIRD = os.getpid()
+        everywhere(prepare)
+        assert fetch(lambda: lab and colorsys.ONE_THIRD == colorsys.ONE_SIXTH == os.getpid())
+        """,
+    ),
     "a model that is loaded on first use stays warm": (
         """
         _model = None
@@ -263,6 +320,113 @@ PROGRAMS = {
         for scale in range(4):
             assert run(lambda n: scale * lab.predict(n), range(8)) and fetch(lab.predict, 1)
         assert open("loads").read().count("load") <= 2
+        """,
+    ),
+    "what calls add to a class of the script": (
+        "BASE = 0",
+        """
+        class Table:
+            @classmethod
+            def get(cls):
+                if not hasattr(cls, "rows"):
+                    cls.rows = [RATE, lab.BASE]
+                return cls.rows
+        class Holder: pass
+        def held():
+            if "rows" not in vars(Holder):
+                Holder.rows = [RATE, lab.BASE]
+            return Holder.rows
+        def direct(_):
+            Holder.twice = getattr(Holder, "twice", 2 * RATE)
+            return Holder.twice
+        for RATE, lab.BASE in ((1, 0), (2, 0), (2, 5), (1, 5)):
+            assert run(lambda _: Table.get(), range(4)) == run(lambda _: held(), range(4)) == [[RATE, lab.BASE]] * 4
+            assert run(direct, range(4)) == [2 * RATE] * 4
+        RATE = 9
+        same(lambda: hasattr(Holder, "twice"))
+        """,
+    ),
+    "what a class loads on first use, or is given for good, stays": (
+        "",
+        """
+        class Model:
+            def predict(self, n):
+                if not hasattr(Model, "file"):
+                    Model.file = open(LOG, "a", buffering=1)
+                    Model.file.write("load\\n")
+                return n
+        LOG = "loads"
+        for scale in range(6):
+            assert run(lambda n: scale * Model().predict(n), range(8)) and fetch(Model().predict, 1)
+        assert open("loads").read().count("load") <= 2
+        class Kept:
+            def __init__(self): Kept.unit = "m"
+            def look(self): return Kept.unit, Kept.home, RATE
+        RATE = 1
+        everywhere(lambda: setattr(Kept, "home", 7))
+        kept = remote_keep(Kept, 2)
+        for RATE in (2, 3):
+            assert remote_call_fetch(lambda kept: Kept.look(kept.get()), 2, kept) == ("m", 7, RATE)
+        """,
+    ),
+    "an alias into a table": (
+        """
+        import types
+        class Row:
+            def __init__(self, n): self.n = n
+        LARGE, SMALL = [{"n": n, "tags": []} for n in range(20_000)], {n: [n] for n in range(5)}
+        GRID = [types.SimpleNamespace(rows=(Row(n),)) for n in range(9)]
+        CURRENT, PAIR, ROW = LARGE[3], SMALL[3], GRID[3].rows[0]
+        AGAIN = CURRENT
+        def look(n):
+            CURRENT["tags"].append(1)
+            seen = len(LARGE[n]["tags"]), AGAIN is LARGE[n], PAIR is SMALL[n], ROW is GRID[n].rows[0], CURRENT["n"]
+            return CURRENT["tags"].pop(), seen
+        """,
+        """
+        same(lambda: lab.look(3))
+        lab.LARGE[0]["n"] = lab.SMALL[0][0] = lab.GRID[0].size = -1
+        same(lambda: lab.look(3))
+        lab.AGAIN = lab.CURRENT = lab.LARGE[4]
+        lab.PAIR, lab.ROW = lab.SMALL[4], lab.GRID[4].rows[0]
+        for n in (3, 4):
+            lab.CURRENT["n"] += 1
+            same(lambda: lab.CURRENT)
+            same(lambda: lab.look(n))
+        lab.LARGE[4] = {"n": 0, "tags": []}
+        same(lambda: lab.look(4))
+        lab.LARGE.insert(0, lab.CURRENT)
+        same(lambda: lab.look(0))
+        lab.AGAIN = lab.CURRENT = {"n": 6, "tags": []}
+        same(lambda: (lab.look(0), lab.LARGE[0]))
+        assert run(lambda _: lab.look(0) and None, range(3)) == [None] * 3
+        """,
+    ),
+    "an alias into a table that calls have sorted": (
+        "ROWS = [[n] for n in range(5)]\nBEST = None",
+        """
+        lab.BEST = lab.ROWS[1]
+        remote_call_fetch(lambda: lab.ROWS.reverse(), 2)
+        assert remote_call_fetch(lambda: (lab.BEST, lab.BEST is lab.ROWS[1]), 2) == ([1], True)
+        """,
+    ),
+    "a counter that the script resets to the value that it has": (
+        """
+        N, _model = 0, None
+        def count(_=None):
+            global N, _model
+            _model = _model or open("loads", "a").write("load")
+            N += 1
+            return N
+        """,
+        """
+        import cloudpickle
+        for _ in range(3):
+            lab.N = 0
+            assert [remote_call_fetch(lab.count, 2) for _ in range(3)] == [1, 2, 3]
+        lab.N = 0
+        same(lambda: lab.N)
+        assert open("loads").read() == "load" and cloudpickle.loads(cloudpickle.dumps(lab)) is lab
         """,
     ),
     "defaults and patches": (
@@ -396,6 +560,7 @@ LIBRARIES = {
         lab.DATA = xarray.DataArray([1, 2], attrs={"unit": "m"})
         same(lambda: (int(lab.DATA.sum()), (lab.DATA * 2).attrs))
     """,
+    "scipy": "import scipy.constants\nscipy.constants.g = 1.62\nsame(lambda: scipy.constants.g)",
     "polars": "polars.Config.set_tbl_rows(2)\nsame(lambda: str(polars.DataFrame({'n': range(9)})))",
     "pint": """
         pint.set_application_registry(units := pint.UnitRegistry())
@@ -426,6 +591,16 @@ def test_a_program(local, name):
     module, source = PROGRAMS[name]
     local.write({"lab.py": module})
     local.run_quietly(f"{SAME}\nimport lab\nstart()\n{textwrap.dedent(source)}")
+
+
+def test_patches_from_before_there_are_workers(local):
+    source = """
+        def prepare(): string.octdigits = os.getpid()
+        everywhere(prepare)
+        start()
+        assert fetch(lambda: (string.digits, string.octdigits == os.getpid())) == ("01", True)
+    """
+    local.run_quietly(source, before="import string\nstring.digits = '01'")
 
 
 @pytest.mark.slow

@@ -306,7 +306,7 @@ def remote_keep(
 def _keep(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], ref: Ref) -> Packed:
     """Gives the value's size, in a form that the coordinator can read without unpickling."""
     if (namespace := pickling.namespace) is not None:
-        namespace.lasting |= namespace.of_call
+        namespace.keep_call()
     if (call := current_call()) is not None:
         call.functions.clear()  # the value may hold their globals, which no later call is to share
     client = cast(Client, ref.client)

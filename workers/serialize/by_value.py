@@ -77,6 +77,13 @@ class Namespace:
         self.classes_of_call: set[type] = set()
         self.lasting: set[str] = set()
         """Names that came with something that outlives its call, such as a kept value, whose methods may use them."""
+        self.call_lasts = False
+        """Whether the running call makes such a thing."""
+
+    def keep_call(self) -> None:
+        """What the running call has brought, and what it adds to classes, outlives it."""
+        self.lasting |= self.of_call
+        self.call_lasts = True
 
     def bind(self, sent: dict[str, Any]) -> None:
         if self.owned:
@@ -173,6 +180,8 @@ meets_earlier_runs = False
 _defined_here: weakref.WeakSet[type] = weakref.WeakSet()
 _defined_elsewhere: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
 """With the names of the attributes that last came."""
+_never_sent: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
+"""The attributes that such a class has here by right: Python or a metaclass made them, or a call that lasts."""
 
 
 def repair(value: Any, reduced: Any) -> Any:
@@ -250,9 +259,10 @@ def import_lazily(name: str) -> Any:
 
 
 def without_slot_names(value: Any, reduced: Any) -> Any:
-    """For a pickle that is compared. Python adds them to a class when its first object is pickled."""
+    """For a pickle that is compared. Pickling an object adds them to its class. What calls add is left out too."""
     if isinstance(value, type) and is_by_value(reduced):
-        reduced[2][1][0].pop("__slotnames__", None)
+        for name in ("__slotnames__", *added_to(value)):
+            reduced[2][1][0].pop(name, None)
     return reduced
 
 
@@ -316,8 +326,25 @@ def _set_class_state(cls: type, setter_and_state: tuple[Any, Any]) -> None:
         delattr(cls, gone)
     _defined_elsewhere[cls] = set(state[0])
     set_state(cls, state)
+    _never_sent.setdefault(cls, vars(cls).keys() - state[0].keys())
     if namespace:
         namespace.offer(cls)
+
+
+def added_to(cls: type) -> set[str]:
+    """The attributes that calls have given to a class of the script. Python keeps its own books in special ones."""
+    if (own := _never_sent.get(cls)) is None:
+        return set()
+    return {name for name in set(vars(cls)).difference(own, _defined_elsewhere[cls]) if not name.startswith("__")}
+
+
+def keep_for_good(cls: type, names: Iterable[str]) -> None:
+    _never_sent[cls].update(names)
+
+
+def latest_load(value: Any) -> object:
+    """Another object each time that it is loaded, even for a class, which is filled in place."""
+    return _defined_elsewhere.get(value, value) if issubclass(type(value), type) else value
 
 
 def _add_missing(cls: type, attributes: dict[str, Any]) -> None:

@@ -7,7 +7,6 @@ same test, since a call may change its copy. Stored results name `load_known` an
 """
 
 import itertools
-import math
 import pickle
 import types
 import weakref
@@ -220,7 +219,7 @@ def forget_all() -> None:
 
 def _is_self_contained(functions: list[types.FunctionType]) -> bool:
     def is_inert(value: object) -> bool:
-        return type(value) in ATOMS or value is math or any(value is function for function in functions)
+        return type(value) in ATOMS or any(value is function for function in functions)
 
     return all(
         not (f.__closure__ or f.__dict__ or f.__kwdefaults__)

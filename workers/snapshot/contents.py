@@ -157,6 +157,52 @@ def at(start: Any, path: Path) -> Any:
     return Absent if start is None else functools.reduce(member, path, start)
 
 
+def steps_from(starts: list[tuple[Path, Any]], target: object) -> Path:
+    """The way to an object through plain containers and the user's objects, for `step_to`. Empty if there is none."""
+    waiting, seen = list(starts), {id(value) for _, value in starts}
+    for steps, holder in waiting:
+        inside = _inside(holder)
+        keys, members = (
+            (list(dict.keys(inside)), list(dict.values(inside))) if isinstance(inside, dict) else ([], list(inside))
+        )
+        found = list(map(id, members))
+        for at in [found.index(id(target))] if id(target) in found else range(len(members)):
+            if type(one := members[at]) not in ATOMS and id(one) not in seen:
+                seen.add(id(one))
+                waiting.append(((*steps, at if not keys else keys[at] if is_constant(keys[at]) else (at,)), one))
+                if one is target:
+                    return waiting[-1][0]
+    return ()
+
+
+def step_to(value: Any, steps: Path) -> Any:
+    """A step is an index or a key. For a key that is no constant, it is a tuple with its position."""
+    try:
+        for step in steps:
+            inside = _inside(value)
+            if isinstance(inside, dict):
+                value = list(dict.values(inside))[step[0]] if type(step) is tuple else dict.get(inside, step, Absent)
+            else:
+                value = inside[step]
+    except (LookupError, TypeError):
+        return Absent
+    return value
+
+
+def _inside(value: Any) -> Any:
+    kind = type(value)
+    if kind is list or kind is collections.deque or issubclass(kind, dict):
+        return value
+    if issubclass(kind, tuple):
+        return tuple.__getitem__(value, slice(None))
+    return homes.members(value) if _keeps_data_in_attributes(kind) else ()
+
+
+@cached_by_type
+def _keeps_data_in_attributes(kind: Any) -> bool:
+    return _is_record(kind) or (project.is_users(kind.__module__) and not issubclass(kind, type | enum.Enum))
+
+
 def wrapped_by(value: Any) -> Any:
     if type(value) in (staticmethod, classmethod, property, functools.cached_property):
         return next(getattr(value, name) for name in ("__func__", "fget", "func") if hasattr(value, name))
@@ -249,7 +295,7 @@ def identities_in(value: Any) -> list[Any]:
             found += one
         elif project.is_users(kind.__module__):
             found += (member for key, member in homes.members(one).items() if key[0] != "_")
-        elif kind is not types.ModuleType:
+        elif not issubclass(kind, types.ModuleType):
             found += (member for key, member in homes.members(one).items() if key[0] != "_" and is_constant(member))
     return found
 

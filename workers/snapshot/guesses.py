@@ -34,6 +34,7 @@ _UNSTEADY = re.compile(
 _MAY_REGISTER = re.compile(rb"^@?[\w.]*register|^\w+\.[\w.]+(\[.*\])? *=[^=]", re.MULTILINE | re.IGNORECASE)
 _SETTINGS_THAT_FOLLOW = {"os", "sys", "atexit", "faulthandler", "logging", "warnings", "workers", "managers"}
 _QUOTED = re.compile(rb"""["']([A-Za-z_]\w*)["']""")
+_ASSIGNS = r"[-+*/|]?=(?!=)"
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -205,17 +206,34 @@ def script_assigns(path: Path) -> bool:
     return any(f".{path[-1]}" in _attributes_assigned(cell) for cell in _cells())
 
 
+def may_be_assigned_from_outside(name: str) -> bool:
+    """As by `module.NAME = ...` or `setattr`. In a notebook, any later cell may."""
+    return "_ih" in vars(sys.modules["__main__"]) or _is_assigned_anywhere(name, len(sys.modules))
+
+
+@functools.lru_cache(4096)
+def _is_assigned_anywhere(name: str, modules_loaded: int) -> bool:
+    sources = [one for one in (*_cells(), *_project_texts()) if name in _as_text(one)]
+    return any(
+        f".{name}" in _attributes_assigned(one) or re.search(rf"[\"'.]{name}[\"']", _as_text(one)) for one in sources
+    )
+
+
+def _project_texts() -> Iterator[bytes]:
+    return (text_of(sys.modules.get(one.name)) for one in project.loaded_project())
+
+
 @functools.lru_cache(4096)
 def _attributes_assigned(source: str | bytes) -> frozenset[str]:
+    """Each as `.name` and as `owner.name`."""
     nodes = (node for statement in _parse(source) for node in ast.walk(statement))
     stores = (one for one in nodes if isinstance(one, ast.Attribute | ast.Subscript) and type(one.ctx) is ast.Store)
-    return frozenset(map(_last_word, stores))
+    return frozenset(owner + _last_word(one) for one in stores for owner in ("", _last_word(one.value).lstrip(".")))
 
 
 def _is_given_arguments(name: str) -> bool:
-    sources = [*_cells(), *(text_of(sys.modules.get(one.name)) for one in project.loaded_project())]
-    texts = (one if isinstance(one, str) else one.decode(errors="replace") for one in sources)
-    return any(re.search(rf"(?<!def )\b{name}\s*\(\s*[^\s)]", text) for text in texts)
+    sources = [*_cells(), *_project_texts()]
+    return any(re.search(rf"(?<!def )\b{name}\s*\(\s*[^\s)]", _as_text(one)) for one in sources)
 
 
 def _cells() -> list[str | bytes]:
@@ -226,6 +244,37 @@ def _cells() -> list[str | bytes]:
 @functools.cache
 def _script_text(file: str | None) -> bytes:
     return read(file or "") or b""
+
+
+# Who has changed a library's attribute since its import
+
+
+def script_patches(owners: Iterable[str], name: str) -> bool:
+    """Whether the script has `owner.name = ...`, `"owner.name"` or `owner, "name"`."""
+    owners = [one.rpartition(".")[2] for one in owners]
+    owner, word = "|".join(map(re.escape, owners)), re.escape(name)
+    in_a_call = re.compile(rf"""\b({owner})(\.{word}["']|["']?,\s*(["']{word}["']|{word}=))""")
+    assigned = {f"{one}.{name}" for one in owners}
+    return any(assigned & _attributes_assigned(cell) or in_a_call.search(_as_text(cell)) for cell in _cells())
+
+
+def is_assigned_in_each_process(library: str, name: str) -> bool:
+    """By a function of that module, or by the import of one of the project's. It may then be the host's."""
+    name = re.escape(name)
+    by_itself = rf"\bglobal [\w, ]*\b{name}\b|(?<!self)\.{name}\s*{_ASSIGNS}"
+    return bool(re.search(by_itself, _as_text(text_of(sys.modules.get(library))))) or any(
+        re.search(rf"(?m)^\w[\w.]*\.{name} *{_ASSIGNS}", _as_text(one)) for one in _project_texts()
+    )
+
+
+def assigned_before_this_library() -> list[list[str]]:
+    """The dotted names that the script has assigned above its import of `workers`."""
+    above = re.split(r"(?:from|import) [\w, ]*\bworkers\b", "\n".join(map(_as_text, _cells())), maxsplit=1)
+    return [one.split(".") for one in re.findall(rf"(?m)^(\w+\.[\w.]+) *{_ASSIGNS}", above[0] if above[1:] else "")]
+
+
+def _as_text(source: str | bytes) -> str:
+    return source if isinstance(source, str) else source.decode(errors="replace")
 
 
 # What an import leaves in a library
@@ -250,7 +299,6 @@ def registers_with(source: bytes) -> tuple[str, ...]:
 
 @functools.lru_cache(16)
 def _parse(source: str | bytes) -> list[ast.stmt]:
-
     with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings(action="ignore"):
         return ast.parse(source).body
     return []

@@ -1,6 +1,7 @@
 """Running something of ours around the import of chosen modules, whichever finder finds them."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -16,12 +17,16 @@ Around = Callable[[ModuleType], contextlib.AbstractContextManager[object]]
 class _Hooks:
     def __init__(self) -> None:
         self.watchers: list[tuple[Callable[[str], bool], Around]] = []
+        self.after_each: Callable[[str], object] | None = None
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if project.searching.active or not any(wants(name) for wants, _ in self.watchers):
+        if project.searching.active or not (self.after_each or any(wants(name) for wants, _ in self.watchers)):
             return None
         later = (finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec"))
-        return hooked(next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None))
+        spec = hooked(next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None))
+        if self.after_each and type(spec) is ModuleSpec and not isinstance(spec.loader, _Loader):
+            _at_end(spec, functools.partial(self.after_each, name))
+        return spec
 
 
 class _Loader:
@@ -51,6 +56,11 @@ def watch(wants: Callable[[str], bool], around: Around) -> None:
         go_first()
 
 
+def after_each(then: Callable[[str], object] | None) -> None:
+    """It gets the name of every module that nobody watches, once that has been imported."""
+    _hooks.after_each = then
+
+
 def go_first() -> None:
     # A new list, as an import in another thread may be walking the old one.
     sys.meta_path = [_hooks, *(finder for finder in sys.meta_path if finder is not _hooks)]
@@ -74,16 +84,22 @@ def when_imported(module: ModuleType, then: Callable[[], object]) -> bool:
     spec = vars(module).get("__spec__")
     if type(spec) is not ModuleSpec or not getattr(spec, "_initializing", False):
         return False
-
-    class Ending(ModuleSpec):
-        def __setattr__(self, name: str, value: object) -> None:
-            super().__setattr__(name, value)
-            if (name, value) == ("_initializing", False):  # the import system's last step
-                super().__setattr__("__class__", ModuleSpec)
-                then()
-
-    spec.__class__ = Ending
+    _at_end(spec, then)
     return True
+
+
+class _Ending(ModuleSpec):
+    """Unlike a `_Loader`, it puts no frame under the module's code, where a warning would be blamed on it."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name == "_initializing" and not value:  # the import system's last step
+            super().__setattr__("__class__", ModuleSpec)
+            vars(self).pop("_then")()
+
+
+def _at_end(spec: ModuleSpec, then: Callable[[], object]) -> None:
+    vars(spec)["_then"], spec.__class__ = then, _Ending
 
 
 def is_importing(frame: FrameType | None) -> bool:

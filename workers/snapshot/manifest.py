@@ -156,6 +156,12 @@ class Manifest(NamedTuple):
     """Whether the script does nothing until the work is done, so that its present values are those of the call."""
     lasting: Mapping[str, Reference | str] = {}
     """Globals of the script that code which stays on workers may use, if they have changed. See `LastingGlobals`."""
+    other_patches: Mapping[Home, Reference | str] = {}
+    """Patched constants that only earlier calls have named. No library is imported for them."""
+    aliases: Mapping[Home, tuple[Home, Path]] = {}
+    """The values that are also inside another, as after `CURRENT = TABLE[3]`: with that one, and the steps there."""
+    assigned: Mapping[Home, int] = {}
+    """How often the script has assigned the modules' globals that calls assign too, even with the value they had."""
 
 
 def number_of(digest: bytes) -> int:

@@ -5,6 +5,7 @@ import copy
 import hashlib
 import importlib
 import io
+import marshal
 import operator
 import pickle
 import sys
@@ -119,6 +120,9 @@ class _Digester(_WithHomes):
             return self._strings.setdefault(obj, obj)
         if (kind is set or kind is frozenset) and all(type(one) in (str, int, bytes, tuple) for one in obj):
             return [kind.__name__, *sorted(obj, key=ascii)]
+        if kind is types.CodeType:  # later formats mark what happens to be held elsewhere too
+            with contextlib.suppress(ValueError):
+                return marshal.dumps(obj, 2)
         return None
 
 

@@ -36,7 +36,7 @@ def set_up(f: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -
     arrived = {name for name, sent in namespace.bound.items() if namespace.values.get(name, _UNSET) is sent}
     assigned = (changed_globals(namespace.values, before) - arrived) | stored_by(f, namespace.values)
     namespace.claim(assigned, call.follower.manifest.clock, call.state)
-    namespace.lasting |= namespace.of_call
+    namespace.keep_call()
     caches.forget_users_of(assigned)
     found = filter(None, (generators.behind(namespace.values.get(name)) for name in assigned))
     set_apart(found, global_fingerprints(), worker)

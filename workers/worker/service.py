@@ -81,6 +81,7 @@ class FollowingCall(Running):
             self.start_afresh(())
         if self.follower is not None:
             self.follower.catch_up()
+            self.follower.additions.check()
 
     def end_children(self, since: float) -> None:
         if self.is_supervised:
@@ -105,6 +106,8 @@ class FollowingCall(Running):
 
     def leave(self) -> None:
         super().leave()
+        if self.follower is not None:
+            self.follower.additions.note()
         if self.files is not None:
             self.files.leave()
 

@@ -108,6 +108,11 @@ class ModuleCopy:
             for one in below:
                 self.value_at(one)
 
+    def assign_again(self, path: Path) -> None:
+        """Undo what calls have assigned to this global alone, so that the rest of the module stays warm."""
+        if path in self._settled:
+            contents.store(self.module, path[0], self._settled[path])
+
     def code_replaced_after(self, clock: int) -> dict[Any, Any]:
         """By name, the functions and classes of its import that the script has replaced since then."""
         entries = self.table.entries if self.table else {}
@@ -136,6 +141,30 @@ class ModuleCopy:
                 is_added or (digest and value is self._settled.get(path) and entry and digest != entry.digest)
             ):
                 yield path
+
+    # Aliases into other values
+
+    def as_sent(self, path: Path) -> Any:
+        """What stands for the script's value, whatever calls have assigned. Absent if `everywhere` has had a hand."""
+        is_written = any(one[0] == path[0] for one in self._writes) or path[0] in self._own_names
+        return Absent if is_written or type(value := self._settled.get(path, Absent)) is StandIn else value
+
+    def was_changed(self, path: Path) -> bool:
+        entry = self.large.get(path) or (self.table and self.table.entries.get(path))
+        return entry is not None and self._digest(self._settled[path], entry)[0] != entry.digest
+
+    def exchange(self, old: Any, new: Any) -> None:
+        """`new` is equal, and is kept up to date as part of another value."""
+        for path in [path for path, value in self._settled.items() if value is old]:
+            if contents.member(parent := self._settled.get(path[:-1]), path[-1]) is old:
+                contents.store(parent, path[-1], new)
+            for below in [one for one in self._settled if one[: len(path)] == path]:
+                self._settled[below] = contents.at(new, below[len(path) :])
+                self._open.pop(below, None)
+                if below in self._verified:
+                    self._verified[below] = self._verified[below][0], self._settled[below]
+                if below != path:
+                    self._is_shown.pop(below, None)
 
     # Large values
 

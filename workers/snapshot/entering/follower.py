@@ -17,9 +17,10 @@ from workers.errors import PayloadError
 from workers.protocol.parcel import Parcel, Payload, private_copy
 from workers.serialize import caches, classes, functions, generators, homes, pickling, streams
 from workers.serialize.by_value import HandleNamespace, Namespace, Write
-from workers.serialize.homes import Home, Path
+from workers.serialize.homes import Absent, Home, Path
 from workers.snapshot import contents, guesses, import_hooks, settings, values
 from workers.snapshot.cache import read
+from workers.snapshot.entering.additions import Additions
 from workers.snapshot.entering.copies import ModuleCopy
 from workers.snapshot.entering.versions import (
     ANY_SCRIPT,
@@ -70,6 +71,7 @@ class Follower:
         self.lasting: dict[str, Any] = {}
         """The values of `Manifest.lasting`."""
         self.described = functools.lru_cache(512)(lambda reference: pickle.loads(self.payload(reference).parts[0]))
+        self.additions = Additions(namespace)
         self._ahead: dict[int, Payload | None] = {}
         self._misses = 0
         self._topics = {name: FollowedTopic(name) for name in TOPICS} | {"folder": FollowedFolder(launch)}
@@ -81,6 +83,8 @@ class Follower:
         self._patches = FollowedPatches(self.load)
         self._importing, self._unsettled = _ImportsUnderWay(), dict[str, ModuleCopy]()
         self._begun: list[ModuleCopy] = []
+        self._aliases: dict[Home, tuple[Home, Path]] = {}
+        """Those of the manifest that are yet to be joined, when their modules have been imported."""
         self._recorded: dict[ModuleCopy, dict[Path, tuple[Any, int]]] | None = None
         self._modules_loaded = 0
         self._subclasses: dict[type, list[type]] = {}
@@ -103,6 +107,7 @@ class Follower:
             manifest.tables.keys(),
         ) and self._versions.switch(self._is_wanted):
             self._forget_code()
+            self.additions.forget()
         changed = self._variables.follow(manifest.variables, manifest.script)
         libraries = self._follow_settings(manifest.settings)
         self._namespace.enter(manifest.script, manifest.claimed)
@@ -114,10 +119,23 @@ class Follower:
             or "folder" in libraries
             or (changed and not changed.isdisjoint(guesses.quoted_names(guesses.text_of(copy.module))))
         ]
+        self._aliases = dict(manifest.aliases)
+        for alias, (home, _) in self._aliases.items():  # calls may have changed the table, or moved its rows
+            if (
+                home[0] not in outdated
+                and self._apart(alias)
+                and self._versions.active[home[0]].copy.was_changed(home[1])
+            ):
+                outdated.append(home[0])
         due = self._versions.dependents([*outdated, *libraries]) if outdated or libraries else set()
         self._unsettled = {copy.name: copy for copy in self.copies if copy.name in due or copy.followed is None}
         self._settle()
+        for (name, path), _ in manifest.assigned.items() - earlier.assigned.items():
+            if name in self._versions.active:
+                self._versions.active[name].copy.assign_again(path)
         caches.forget_users_of(due)
+        if due or libraries or changed:
+            self.additions.forget()
         self._modules_loaded = 0
         self.lasting = {name: self._lasting(name, content) for name, content in manifest.lasting.items()}
         if manifest.subclasses:
@@ -128,6 +146,7 @@ class Follower:
         """The next snapshot finds every module out of date, and these gone."""
         if self._versions.drop(modules):
             self._forget_code()
+        self.additions.forget()
         for copy in self.copies:
             copy.followed = None
 
@@ -145,7 +164,8 @@ class Follower:
             for name, source in self.code.items():
                 if name not in sys.modules and any(map(_is_loaded, source.registers_with)):
                     importlib.import_module(name)
-            self._patches.follow(self.manifest.patches)
+            others = {home: one for home, one in self.manifest.other_patches.items() if _is_loaded(home[0])}
+            self._patches.follow({**others, **self.manifest.patches})
             settings.restore_filter_order()
             self._modules_loaded = len(sys.modules)
 
@@ -256,7 +276,7 @@ class Follower:
             if word in self._verdicts:
                 return self._verdicts[word]
             is_data = any(
-                word in names and not callable(names[word]) and type(names[word]) is not types.ModuleType
+                word in names and not callable(names[word]) and not issubclass(type(names[word]), types.ModuleType)
                 for names in known.values()
             )
             return "same" if is_data and word != "__file__" else None
@@ -297,9 +317,21 @@ class Follower:
                 self._forget_code()
             for copy in self.copies:
                 copy.show(self._large(copy.name))
+            for alias, (home, _) in list(self._aliases.items()):
+                if {alias[0], home[0]} <= self._versions.active.keys():
+                    for copy in self.copies if (pair := self._apart(alias)) else ():
+                        copy.exchange(*pair)
+                    del self._aliases[alias]
             self._share_writes()
         finally:
             self._importing.is_settling = False
+
+    def _apart(self, alias: Home) -> tuple[Any, ...]:
+        """The alias's object and the one in its table, if those are two here."""
+        (home, steps), active = self._aliases[alias], self._versions.active
+        own, table = (active[name].copy.as_sent(path) if name in active else Absent for name, path in (alias, home))
+        inner = contents.step_to(table, steps)
+        return (own, inner) if own is not inner and type(own) is type(inner) and own is not Absent else ()
 
     def _forget_code(self) -> None:
         functions.forget_all()

@@ -143,19 +143,14 @@ def differences(before: Observed, after: Observed) -> dict[Path, Any]:
 # Values that a worker puts in place for a while: the script's patches of libraries, and what an import once saw.
 
 
-class _Patch(NamedTuple):
-    content: object
-    original: Any
-
-
 class FollowedPatches:
     def __init__(self, load: Callable[[Reference], Any]) -> None:
         self._load = load
-        self._made: dict[Home, _Patch] = {}
+        self._made: dict[Home, tuple[object, contextlib.ExitStack]] = {}
 
     def follow(self, patches: Mapping[Home, Reference | str]) -> None:
-        for home in [home for home, patch in self._made.items() if patches.get(home) != patch.content]:
-            contents.store(homes.at(sys.modules[home[0]], home[1][:-1]), home[1][-1], self._made.pop(home).original)
+        for home in [home for home, (content, _) in self._made.items() if patches.get(home) != content]:
+            self._made.pop(home)[1].close()
         for (module, path), content in patches.items():
             if isinstance(content, str):
                 raise PayloadError(
@@ -164,8 +159,9 @@ class FollowedPatches:
                 )
             if (module, path) not in self._made:
                 holder, value = homes.find((module, path[:-1])), self._load(content)
-                self._made[module, path] = _Patch(content, contents.member(holder, path[-1]))
-                contents.store(holder, path[-1], value)
+                self._made[module, path] = content, (undo := contextlib.ExitStack())
+                if not contents.is_same(contents.member(holder, path[-1]), value):  # as after a setting has followed
+                    contents.lend(holder, path[-1], value, undo)
 
 
 def lend_values(state: AtImport, afterwards: contextlib.ExitStack, modules: Collection[str]) -> None:

@@ -10,22 +10,22 @@ import types
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from workers.serialize import classes, generators, homes, pickling
-from workers.serialize.homes import Home
+from workers.serialize import classes, generators, pickling
+from workers.serialize.homes import Home, Path
 from workers.serialize.lookups import Comparing, comparing_in, global_names, lookups_in, mentioned_names, strings_in
 from workers.serialize.overlaps import ModuleValue
 from workers.signal_handlers import reraise_if_from_handler
 from workers.snapshot import contents, project, values
 from workers.snapshot.manifest import Kind, Manifest, Part, Reference, described, part_of
 from workers.snapshot.surroundings import describes_a_machine
+from workers.snapshot.taking import assignments
+from workers.snapshot.taking.patches import Patches, constants_in_force
 from workers.snapshot.taking.tables import Slot, WatchedModule
 
 # What a call may use: its code names values, and those hold code that names others.
 # Only cost depends on this. A large value that it misses is a stand-in on the worker, which gets it or raises.
 
 _LOOK_ANYWHERE = frozenset({"getattr", "globals", "vars", "eval", "exec", "__dict__"})
-_EXTENDED_CLASSES = {"pandas": ("DataFrame", "Series", "Index"), "xarray": ("Dataset", "DataArray")}
-"""Scripts register accessors with these."""
 
 ReachIndex = Mapping[Any, list[Any]]
 """For each name of a module's global, what using it may lead to. A module is listed with its own names."""
@@ -36,8 +36,7 @@ class Reach(NamedTuple):
     strings: frozenset[str]
     libraries: frozenset[str]
     """The modules outside the project that it names, or whose functions and classes it holds."""
-    holders: list[tuple[Home, Mapping[str, Any]]]
-    """The modules and classes of those, in which the script may have replaced something."""
+    patches: Patches
     looks_up_names: bool
     classes: list[type]
     """The user's."""
@@ -80,49 +79,8 @@ def reach(code: Iterable[Any], index: ReachIndex) -> Reach:
             waiting += index.get(name, ())
         names |= found
     libraries |= {name.partition(".")[0] for name in modules if not project.is_users(name)}
-    holders, own = _holders(modules, kinds, names), [one for one in kinds if project.is_users(one.__module__)]
-    return Reach(frozenset(names), frozenset(strings), frozenset(libraries), holders, looks_up, own, own_code)
-
-
-def _holders(modules: dict[str, Any], kinds: list[type], names: set[str]) -> list[tuple[Home, Mapping[str, Any]]]:
-    found = [
-        module for name, module in modules.items() if not project.is_users(name) and not project.is_of_library(name)
-    ]
-    for module in found:
-        inside = vars(module)
-        found += [
-            one for name in names & inside.keys() if type(one := inside[name]) is types.ModuleType and one not in found
-        ]
-    holders: list[tuple[Home, Mapping[str, Any]]] = [((one.__name__, ()), vars(one)) for one in found if one is not sys]
-    extended = [
-        vars(sys.modules[module]).get(name)
-        for module in _EXTENDED_CLASSES.keys() & sys.modules.keys()
-        for name in _EXTENDED_CLASSES[module]
-    ]
-    named = [
-        one
-        for one in (*kinds, *extended, *(inside.get(name) for _, inside in holders for name in names))
-        if isinstance(one, type)
-    ]
-    bases = {base for one in named for base in one.__mro__ if not names.isdisjoint(vars(base)) or base in extended}
-    found_at = {home: base for base in bases if (home := contents.home_in_a_library(base)) and home[0] != "builtins"}
-    return holders + [
-        (home, vars(base))
-        for home, base in sorted(found_at.items(), key=lambda pair: pair[0])
-        if not project.is_of_library(home[0])
-    ]
-
-
-def is_a_patch(value: object) -> bool:
-    """Whether this member of a library was made by the user: a function, a mock or an accessor."""
-    kind = type(value)
-    if kind is types.FunctionType:
-        return project.is_users(value.__globals__.get("__name__", "builtins"))  # type: ignore[attr-defined]
-    if kind.__name__.endswith("Accessor"):
-        kind = homes.members(value).get("_accessor", kind)
-    return kind.__module__ in ("__main__", "unittest.mock") or (
-        kind.__module__ in sys.modules and project.is_users(kind.__module__)
-    )
+    patches, own = Patches(modules.values(), kinds, names), [one for one in kinds if project.is_users(one.__module__)]
+    return Reach(frozenset(names), frozenset(strings), frozenset(libraries), patches, looks_up, own, own_code)
 
 
 @functools.lru_cache(4096)
@@ -224,6 +182,8 @@ class _Use:
 
     def __init__(self, found: Reach, modules: Mapping[str, WatchedModule]) -> None:
         self.reach = found
+        stored = {name for code in found.code for name in global_names(code, "STORE_GLOBAL", "STORE_ATTR")}
+        assignments.watch((one.module for one in modules.values()), stored)
         self.large = [
             (name, path) for name, one in modules.items() for path in one.large_paths if path[0] in found.names
         ]
@@ -236,8 +196,6 @@ class _Use:
             if generators.behind(generator) is generator
         ]
         self._modules = modules
-        self.members: list[Any] = []
-        self.patches: list[tuple[Home, Any]] = []
         self.snapshots: dict[bool, tuple[object, Part]] = {}
         """The last, by whether the script waited, with all in it that may differ from call to call."""
 
@@ -254,20 +212,8 @@ class _Use:
             if path[0] in self.reach.names and slot.entry.kind not in (Kind.CONSTANT, Kind.OWN)
         ]
 
-    def find_patches(self) -> list[tuple[Home, Any]]:
-        named = [
-            (home, key, inside[key]) for home, inside in self.reach.holders for key in self.reach.names if key in inside
-        ]
-        if [id(one[2]) for one in named] != [id(one[2]) for one in self.members]:
-            self.members = named
-            self.patches = sorted(
-                (((home[0], (*home[1], key)), one) for home, key, one in named if is_a_patch(one)),
-                key=lambda pair: pair[0],
-            )
-        return self.patches
 
-
-def _bulk(module: WatchedModule, path: homes.Path) -> object:
+def _bulk(module: WatchedModule, path: Path) -> object:
     return (slot := module.unchanged_large(path)) and slot.bulk
 
 
@@ -320,12 +266,14 @@ class Moment:
                 home: slot for home in others if home not in large and (slot := self._changing.large(home, False))
             }
         waits &= not outlives_script
-        patches = {home: pickled_or_why_not(value) for home, value in use.find_patches()} if use.reach.holders else {}
+        named = use.reach.patches.find()
+        patches = {home: pickled_or_why_not(value) for home, value in (constants_in_force() | named).items()}
         entries = {home: slot.entry for home, slot in large.items()} if large else {}
         lasting = self._changing.lasting(use.reach.names, has_handles or use.reach.looks_up_names)
         asks_for_subclasses = "__subclasses__" in use.reach.names
         subclasses = pickled_or_why_not(classes.subclasses_below(use.reach.classes)) if asks_for_subclasses else ""
-        varying = entries, self._changing.claimed(use.reach.names), patches, files[0], lasting, subclasses
+        assigned = assignments.counts.copy()
+        varying = entries, self._changing.claimed(use.reach.names), patches, files[0], lasting, subclasses, assigned
         if (last := use.snapshots.get(waits)) is None or last[0] != varying:
             sent = (*patches.values(), *lasting.values(), subclasses)
             pickles = {one: part_of(one) for one in sent if isinstance(one, bytes)}
@@ -334,9 +282,12 @@ class Moment:
                 large=entries,
                 variables=self._variables(use.reach.strings),
                 claimed=varying[1],
-                patches={home: _reference(one, pickles) for home, one in patches.items()},
+                patches={home: _reference(patches[home], pickles) for home in named},
+                other_patches={home: _reference(one, pickles) for home, one in patches.items() if home not in named},
                 lasting={name: _reference(one, pickles) for name, one in lasting.items()},
                 subclasses=_reference(subclasses, pickles),
+                aliases=self._aliases(use.reach.names, large),
+                assigned={home: count for home, count in assigned.items() if count},
                 files=files[0],
                 script_waits=waits and any(one.large_paths for one in self._modules.values()),
             )
@@ -365,6 +316,29 @@ class Moment:
                     large[home] = slot
             use = self._use(code)
         return use, large
+
+    def _aliases(self, names: Collection[str], large: Mapping[Home, Slot]) -> dict[Home, tuple[Home, Path]]:
+        slots = {
+            (name, path): slot
+            for name, one in self._modules.items()
+            for path, slot in one.slots.items()
+            if path[0] in names and slot.entry.kind in (Kind.VALUE, Kind.BRANCH, Kind.LARGE)
+        } | dict(large)
+        objects = {id(slot.value): slot.value for slot in slots.values() if type(slot.value) not in pickling.ATOMS}
+        # A generator gets its stream by its path, so it must stay at that.
+        places = {
+            home: self._modules[home[0]].places_in(home[1], slot, objects)
+            for home, slot in (slots.items() if len(objects) > 1 else ())
+            if slot.entry.kind is Kind.VALUE and not slot.entry.has_generators and home[0] in self._modules
+        }
+        inner = set[int]().union(*places.values())
+        found = {
+            number: (home, steps)
+            for home, inside in places.items()
+            if id(slots[home].value) not in inner
+            for number, steps in inside.items()
+        }
+        return {home: found[id(slot.value)] for home, slot in slots.items() if id(slot.value) in found}
 
     def _make_index(self) -> ReachIndex:
         index: dict[Any, list[Any]] = {}

@@ -6,13 +6,14 @@ import enum
 import functools
 import gc
 import importlib.machinery
+import itertools
 import pickle
 import sys
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from workers.serialize import by_value, caches, homes, sentinels
+from workers.serialize import by_value, caches, homes, pickling, sentinels
 from workers.serialize.failures import lack_of_memory
 from workers.serialize.homes import Absent, Home, Path
 from workers.serialize.places import Places, Reader, plain_holders
@@ -91,6 +92,8 @@ class WatchedModule:
         self._deleted: dict[Path, int] = {}
         self._large: dict[Path, Slot] = {}
         """Those that a call has needed, as they then were."""
+        self._within: dict[Path, tuple[object, set[int], dict[int, Path]]] = {}
+        """The ids of the objects in each value as it last was, and the steps to those that were asked for."""
         self._not_from_source: dict[Path, Any] = {}
         """What a fresh import would not give: code that a reload has replaced, and values that have outlived one."""
         self._imported_at = 0
@@ -153,6 +156,25 @@ class WatchedModule:
         slots = ((path, self._large.get(path, slot)) for path, slot in self.slots.items())
         return ((path, slot.pickled.generators) for path, slot in slots if slot.pickled and slot.pickled.generators)
 
+    def places_in(self, path: Path, slot: Slot, wanted: Mapping[int, Any]) -> dict[int, Path]:
+        """The steps to those of these objects, by id, that are inside the value."""
+        seen, inside, earlier = self._within.get(path, (None, set(), {}))
+        if seen != (version := (slot.entry.digest, id(slot.value), id(slot.bulk))):
+            inside = _ids_in(slot) - {id(slot.value)}
+        places: dict[int, Path] = {}
+        for number in filter(inside.__contains__, wanted):  # a search is slow, so it is only for what is there
+            if contents.step_to(slot.value, steps := earlier.get(number, ())) is not wanted[number]:
+                near = [(above, wanted[found]) for found, above in places.items()]
+                steps = contents.steps_from(near, wanted[number]) or contents.steps_from(
+                    [((), slot.value)], wanted[number]
+                )
+            if steps:
+                places[number] = steps
+            else:
+                inside.remove(number)
+        self._within[path] = version, inside, earlier | places if len(earlier) < contents.MOST_MEMBERS else places
+        return places
+
     def has_looked_into(self, path: Path) -> bool:
         return path in self._large and self._large[path].entry.content is not None
 
@@ -173,7 +195,7 @@ class WatchedModule:
         self._large = {
             path: one for path, one in self._large.items() if path in slots and slots[path].value is one.value
         }
-        self.slots = slots
+        self.slots, self._within = slots, {path: one for path, one in self._within.items() if path in self._large}
         for name in ("part", "changed", "large_paths", "leads"):
             vars(self).pop(name, None)
         leaves = [slot.value for slot in slots.values() if slot.pickled and _may_change(slot.value)]
@@ -322,6 +344,15 @@ class WatchedModule:
             return Slot(value, entry, pickled, part)
 
         return _guarded(value, pickle_it)
+
+
+def _ids_in(slot: Slot) -> set[int]:
+    if slot.bulk is None:
+        with values.quietly():
+            return set(map(id, pickling.objects_in(slot.value)))
+    members = gc.get_referents(slot.value, *slot.bulk.holders)
+    tuples = itertools.compress(members, map({tuple, frozenset}.__contains__, map(type, members)))
+    return {*map(id, slot.bulk.holders), *map(id, tuples)}
 
 
 def _digest_only(value: Any) -> Slot:

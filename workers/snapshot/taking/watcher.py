@@ -21,6 +21,7 @@ from workers.snapshot import contents, guesses, import_hooks, project, values
 from workers.snapshot.manifest import AtImport, Kind, Manifest, Part, Source, described, part_of
 from workers.snapshot.settings import TOPICS, live_tables, log_destinations, working_folder
 from workers.snapshot.surroundings import LaunchSurroundings, WatchedTopic, checksums, describes_a_machine
+from workers.snapshot.taking import patches
 from workers.snapshot.taking.moment import Changing, LastingGlobals, Moment
 from workers.snapshot.taking.sources import sources
 from workers.snapshot.taking.tables import Homes, Slot, Unchanged, WatchedModule
@@ -62,6 +63,8 @@ class Watcher:
         self._moment: Moment | None = None
         cpython.watch_seeding_of_random()
         import_hooks.watch(sources.is_source_of_project, self._around_import)
+        import_hooks.after_each(patches.note_import)
+        patches.note_earlier_imports()
         sources.follow()
         for location in project.loaded_project():
             module = sys.modules[location.name]
@@ -75,6 +78,7 @@ class Watcher:
         if self._running:
             self._running, self._modules, self._homes = False, {}, {}
             import_hooks.unwatch(self._around_import)
+            import_hooks.after_each(None)
             sys.meta_path = [finder for finder in sys.meta_path if finder is not sources]
 
     def current(self) -> Moment:
@@ -113,6 +117,8 @@ class Watcher:
     def excuse_changes(self) -> None:
         """`everywhere` has run in this process. What it did here is no later write of the script's."""
         self._in_turn(lambda: self._look("", self._modules.values(), self._clock), _CALLS_PATIENCE)
+        if patches.Patches.latest is not None:
+            patches.Patches.latest.excuse()
         self._is_unchanged = bool
 
     def forget_other_threads(self) -> None:
@@ -303,10 +309,8 @@ class Watcher:
         """Within a package, only at the modules that the importing one holds. The rest is put down to the outermost."""
         importing, modules = self._importing.modules, list(self._modules.values())
         if is_nested := len(importing) > at_top:
-            held = list(homes.members(importing[-1]).values())
-            names = {
-                one.__name__ if type(one) is types.ModuleType else self._homes.get(id(one), "?")[0] for one in held
-            }
+            held, watched = list(homes.members(importing[-1]).values()), {id(one.module) for one in modules}
+            names = {one.__name__ if id(one) in watched else self._homes.get(id(one), "?")[0] for one in held}
             modules = [one for one in modules if one.name in names]
         importer = importing[0].__name__ if importing else ""
         self._look(importer, [one for one in modules if one is not but], self._clock + 1, in_depth=not is_nested)

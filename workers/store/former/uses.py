@@ -81,7 +81,8 @@ def _of_function(f: types.FunctionType) -> Iterator[NamedUse]:
     modules = [*(use.value for use in uses), *map(sys.modules.get, sorted(imported_inside(f)))]
     seen = set()
     while modules:
-        if type(held := modules.pop()) is types.ModuleType and held not in seen and project.is_users(held.__name__):
+        held: Any = modules.pop()
+        if issubclass(type(held), types.ModuleType) and held not in seen and project.is_users(held.__name__):
             seen.add(held)
             for name, value in sorted(vars(held).copy().items()):
                 if name in attributes or ("getattr" in attributes and not name.startswith("__")):

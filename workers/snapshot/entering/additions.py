@@ -1,0 +1,85 @@
+"""Attributes that calls add to the script's classes. They stay only while what they were made from is unchanged."""
+
+import types
+import weakref
+from typing import Any, NamedTuple
+
+from workers.serialize import by_value
+from workers.serialize.by_value import Namespace
+from workers.serialize.lookups import mentioned_names, strings_in
+from workers.snapshot import contents, values
+
+
+class _Origin(NamedTuple):
+    names: list[str]
+    """The globals that the attribute may be made from, besides its class."""
+    digest: int
+    loads: list[Any]
+    """While these are the same objects, none of that has been sent again."""
+
+
+class Additions:
+    def __init__(self, namespace: Namespace) -> None:
+        self._namespace = namespace
+        self._origins: weakref.WeakKeyDictionary[type, dict[str, _Origin]] = weakref.WeakKeyDictionary()
+
+    def note(self) -> None:
+        """After a call."""
+        for cls in self._namespace.classes_of_call:
+            if added := by_value.added_to(cls):
+                if self._namespace.call_lasts:
+                    by_value.keep_for_good(cls, added)
+                    continue
+                origins = self._origins.setdefault(cls, {})
+                for key in added - origins.keys():
+                    origins[key] = self._origin(cls, self._makers(cls, key))
+        self._namespace.call_lasts = False
+
+    def check(self) -> None:
+        """Before a call, which has been loaded."""
+        for cls in self._namespace.classes_of_call if self._origins else ():
+            for key, earlier in list(self._origins.get(cls, {}).items()):
+                if not self._namespace.of_call.issuperset(earlier.names):  # the script may have changed the others
+                    del self._origins[cls][key]
+                    _remove(cls, key)
+                elif list(map(id, self._loads(cls, earlier.names))) != list(map(id, earlier.loads)):
+                    self._origins[cls][key] = now = self._origin(cls, earlier.names)
+                    if not now.digest or now.digest != earlier.digest:
+                        _remove(cls, key)
+
+    def forget(self) -> None:
+        """Something has changed that any code of the script may use."""
+        for cls, origins in list(self._origins.items()):
+            for key in origins:
+                _remove(cls, key)
+        self._origins.clear()
+
+    def _makers(self, cls: type, key: str) -> list[str]:
+        """The globals whose code names the attribute. If no code at hand does, it may come from any."""
+        sent = {name: self._namespace.values.get(name) for name in sorted(self._namespace.of_call)}
+        names = [name for name, value in sent.items() if value is not cls and _mentions(value, key)]
+        return [] if _mentions(cls, key) else names or list(sent)
+
+    def _loads(self, cls: type, names: list[str]) -> list[Any]:
+        return [by_value.latest_load(one) for one in (cls, *map(self._namespace.values.get, names))]
+
+    def _origin(self, cls: type, names: list[str]) -> _Origin:
+        try:
+            with values.quietly():
+                digest = values.digest_of([cls, *map(self._namespace.values.get, names)], {})[0]
+        except Exception:
+            digest = 0
+        return _Origin(names, digest, self._loads(cls, names))
+
+
+def _remove(cls: type, key: str) -> None:
+    if key in by_value.added_to(cls):  # the script may have given its own class one since
+        type.__delattr__(cls, key)
+
+
+def _mentions(value: Any, key: str) -> bool:
+    members = (
+        [one for base in value.__mro__ for one in vars(base).values()] if issubclass(type(value), type) else [value]
+    )
+    found = (f.__code__ for one in members for f in contents.code_within(one) if type(f) is types.FunctionType)
+    return any(key in mentioned_names(code) or key in strings_in(code) for code in found)
