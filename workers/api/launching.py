@@ -1,11 +1,13 @@
 """add_workers and remove_workers. Importing them loads no driver, as a worker may import them along with user code."""
 
+import contextlib
+import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from workers.api.roster import flatten_ids
 from workers.client.base import current
-from workers.client.options import Duration, with_hints
+from workers.client.options import Duration, seconds, with_hints
 
 if TYPE_CHECKING:
     from managers import ClusterManager
@@ -36,10 +38,18 @@ def add_workers(
         TypeError, ValueError: an argument makes no sense. Nothing has been started.
         WorkersError: called on a worker, or the group of that name has another manager.
     """
-    client = current()
-    from workers.api import group
+    with contextlib.ExitStack() as stack:
+        # Checking any other argument takes the driver, and nothing may be started before it has been checked.
+        is_plain = (workers is None or type(workers) is int) and min_workers is timeout is name is None
+        if is_plain and not current.stack and "workers.api.cluster" not in sys.modules:
+            from workers.coordinator.head_start import launched
 
-    return group.add(client, workers, min_workers, timeout, connect_timeout, name)
+            limit = seconds("connect_timeout", connect_timeout)
+            workers = stack.enter_context(launched(cast(int | None, workers), limit))
+        client = current()
+        from workers.api import group
+
+        return group.add(client, workers, min_workers, timeout, connect_timeout, name)
 
 
 def remove_workers(*ids: int | Iterable[int]) -> None:

@@ -9,7 +9,7 @@ calls, handles and channels. For a launch, the core makes an order, and `manager
 fresh cookie. The manager runs a one-line command, and feeds it what `bootstrap` made: the cookie, and the library
 unless the worker is local. The order polls the manager only while workers are awaited. `admission` runs the handshake,
 or dials a worker that has printed where it listens. The core gives the worker its id, and `replay` sends its first
-calls.
+calls. A script's first local workers are launched before any of this is imported: see `head_start`.
 
 On Linux a local runner also has a *direct line*, a Unix socket (`links`). A call takes it if the supervisor would have
 nothing to watch: it has no timeout, and nothing waits behind it. The result comes back that way unless the supervisor

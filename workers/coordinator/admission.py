@@ -16,9 +16,9 @@ from managers import certificates
 from workers.coordinator import descriptors
 from workers.coordinator.loop import IoLoop
 from workers.net import tls
-from workers.net.addresses import LOCAL, Endpoint, format_address
+from workers.net.addresses import Endpoint
 from workers.net.link import Link
-from workers.net.listening import Binding, listen_on
+from workers.net.listening import Binding, Port, loopback_port
 from workers.protocol import handshake
 from workers.protocol.frames import ProtocolError
 from workers.protocol.handshake import DriverSide, Refused, WorkerIdentity
@@ -63,11 +63,6 @@ class Pass(NamedTuple):
     refused: Callable[[str], None]
 
 
-class _Port(NamedTuple):
-    listener: socket.socket
-    address: str
-
-
 class Admission:
     def __init__(self, io: IoLoop, binding: Binding, notify: Callable[[str], None]) -> None:
         self._io, self._notify = io, notify
@@ -75,7 +70,9 @@ class Admission:
         self.credentials: tls.Credentials | None = None
         self._passes: dict[bytes, Pass] = {}
         self._revoked: deque[bytes] = deque(maxlen=_REVOKED_KEPT)
-        self._ports: dict[bool, _Port] = {}
+        self._ports: dict[bool, Port] = {}
+        """Those that launches are given, by whether it is the loopback."""
+        self._listeners: list[socket.socket] = []
         self._accepting: list[asyncio.Task[None]] = []
         self._handshakes: dict[asyncio.Task[str | None], float] = {}
         self.routes: weakref.WeakKeyDictionary[Link, HowConnected] = weakref.WeakKeyDictionary()
@@ -97,14 +94,15 @@ class Admission:
         """Opens the port at first use, one of `ports` if given. From any thread. Blocks, and raises OSError."""
         with self._lock:
             if loopback not in self._ports:
-                if loopback:
-                    listener, hosts = listen_on("127.0.0.1", ports or range(1)), [LOCAL]
-                else:
-                    listener, hosts = self._binding._replace(ports=ports or self._binding.ports).open()
-                port = listener.getsockname()[1]
-                self._ports[loopback] = _Port(listener, format_address(Endpoint(host, port) for host in hosts))
-                self._io.soon(lambda: self._accepting.append(self._io.spawn(self._accept(listener, not loopback))))
+                binding = self._binding._replace(ports=ports or self._binding.ports)
+                self._ports[loopback] = loopback_port(ports) if loopback else Port.of(*binding.open())
+                self.serve(self._ports[loopback], secure=not loopback)
             return self._ports[loopback].address
+
+    def serve(self, port: Port, *, secure: bool) -> None:
+        """From any thread. The port is closed with the cluster."""
+        self._listeners.append(port.listener)
+        self._io.soon(lambda: self._accepting.append(self._io.spawn(self._accept(port.listener, secure))))
 
     def prepare_tls(self) -> asyncio.Future[tls.Server]:
         """Making the certificate is slow, so it is done once, on a helper thread."""
@@ -123,7 +121,7 @@ class Admission:
         return bool(self._handshakes)
 
     def open_descriptors(self) -> list[int]:
-        sockets = [port.listener for port in self._ports.values()] + [link.socket for link in list(self.routes)]
+        sockets = self._listeners + [link.socket for link in list(self.routes)]
         return [sock.fileno() for sock in sockets if sock.fileno() >= 0]
 
     async def close(self) -> None:
@@ -131,8 +129,8 @@ class Admission:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
-        for port in self._ports.values():
-            port.listener.close()
+        for listener in self._listeners:
+            listener.close()
         if self._tls is not None:  # a thread that is inside cryptography's Rust code at exit aborts the process
             await asyncio.wait([self._tls])
 
@@ -155,7 +153,7 @@ class Admission:
             await asyncio.sleep(0)  # sock_accept does not yield while connections wait
 
     async def _limited(self, sock: socket.socket, route: HowConnected) -> str | None:
-        if sys.platform == "win32" and len(self.open_descriptors()) - len(self._ports) >= descriptors.WINDOWS_LINKS:
+        if sys.platform == "win32" and len(self.open_descriptors()) - len(self._listeners) >= descriptors.WINDOWS_LINKS:
             sock.close()
             self._notice(descriptors.TOO_MANY_FOR_WINDOWS)
             return descriptors.TOO_MANY_FOR_WINDOWS

@@ -104,7 +104,13 @@ _WRONG_PYTHON_CODE = 100
 """Plus the worker's minor version, which tells the cause even when the log is out of reach."""
 
 
-def secret(manager: ClusterManager, cookie: str, patience: float) -> str:
+def new_cookie() -> str:
+    return os.urandom(32).hex()
+
+
+def secret(manager: ClusterManager, cookie: str, connect_timeout: float) -> str:
+    # Longer than the coordinator waits, so that it is the coordinator that reports, knowing both directions.
+    patience = connect_timeout + 30
     is_this_python = manager.loopback and manager.python == sys.executable and not manager.python_arguments
     return with_library(_PROGRAM, is_this_python=is_this_python, cookie=cookie, patience=str(patience))
 

@@ -16,6 +16,7 @@ from workers.coordinator.admission import Admission, Arrival, HowConnected, Pass
 from workers.coordinator.core.allocations import Allocation, Order
 from workers.coordinator.core.groups import Group
 from workers.coordinator.core.outside import Timer
+from workers.coordinator.head_start import head_starts
 from workers.coordinator.loop import Changes, IoLoop
 from workers.coordinator.peers import Peer
 from workers.net.addresses import Endpoint, describe_failure, find_announcements, parse_address
@@ -75,7 +76,8 @@ class ManagerCalls:
             else:
                 then(launches, None)
 
-        order.name, order.cookie = f"workers-{os.urandom(6).hex()}", os.urandom(32).hex()
+        ahead = head_starts.get(id(group.manager))
+        order.name, order.cookie = f"workers-{os.urandom(6).hex()}", ahead.cookie if ahead else bootstrap.new_cookie()
         self.admit(group, order, welcome)
         submitting = self._io.spawn(submit())
 
@@ -154,11 +156,13 @@ class ManagerCalls:
     def _launch_with(self, manager: ClusterManager, group: Group, order: Order, cookie: str) -> Sequence[Launch]:
         if shortage := descriptors.make_room(order.assumed):
             raise ManagerError(shortage)
+        if ahead := head_starts.pop(id(manager), None):
+            self._admission.serve(ahead.port, secure=False)
+            return ahead.launches
         request = Request(
             name=order.name,
             args=bootstrap.ARGS,
-            # Longer than the coordinator waits, so that it is the coordinator that reports, knowing both directions.
-            secret=cookie if manager.open_ended else bootstrap.secret(manager, cookie, group.connect_timeout + 30),
+            secret=cookie if manager.open_ended else bootstrap.secret(manager, cookie, group.connect_timeout),
             listen=lambda: self._admission.address(loopback=manager.loopback),
             accept=self._accept,
             count=order.count,

@@ -9,6 +9,8 @@ import struct
 import sys
 from typing import NamedTuple
 
+from workers.net.addresses import LOCAL, Endpoint, format_address
+
 # Listening sockets, and the addresses under which others can reach them. No outside host is asked.
 
 Listen = str | int | range | tuple[str, int | range] | None
@@ -57,6 +59,20 @@ class Binding(NamedTuple):
         except OSError as error:
             known = "; ".join(f"{name} ({', '.join(hosts)})" for name, hosts in known_hosts.items() if hosts)
             raise OSError(f"cannot listen on {self.place}: {error}. This machine has: {known}") from error
+
+
+class Port(NamedTuple):
+    listener: socket.socket
+    address: str
+    """As workers are given it."""
+
+    @classmethod
+    def of(cls, listener: socket.socket, hosts: list[str]) -> "Port":
+        return cls(listener, format_address(Endpoint(host, listener.getsockname()[1]) for host in hosts))
+
+
+def loopback_port(ports: range | None = None) -> Port:
+    return Port.of(listen_on("127.0.0.1", ports or range(1)), [LOCAL])
 
 
 def listen_on(host: str, ports: range = range(1)) -> socket.socket:

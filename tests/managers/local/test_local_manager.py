@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from managers import LocalManager
+from tests.support import run_script
 from workers import LaunchError, add_workers, remote_call_fetch
 
 
@@ -40,3 +41,50 @@ def test_a_new_worker_gets_the_gpu_that_was_given_back(cluster):
     group.scale(2)
     group.wait(2, timeout=20)
     assert set(devices()) == {"4", "5"}
+
+
+WHILE_THE_DRIVER_LOADS = """
+    import sys, psutil
+    from workers import add_workers, pmap, worker_ids
+
+    children = psutil.Process().children
+    assert not children()
+
+    def watch(event, details):
+        if event == "import" and details[0] == "workers.coordinator.coordinator" and not launched:
+            launched.extend(children())
+            meanwhile()
+
+    launched = []
+    sys.addaudithook(watch)
+"""
+
+
+def test_the_first_workers_start_while_the_driver_loads(tmp_path):
+    source = """
+    def meanwhile(): pass
+    assert list(add_workers(2)) == [2, 3] and len(launched) == 1 and children() == launched
+    assert list(add_workers(1)) == [4] and pmap(abs, [-1, -2]) == [1, 2]
+    """
+    assert not run_script(tmp_path, WHILE_THE_DRIVER_LOADS + source).stderr
+
+
+def test_ctrl_c_while_the_driver_loads_ends_those_workers(tmp_path):
+    source = """
+    def meanwhile(): raise KeyboardInterrupt
+    try:
+        add_workers(2)
+    except KeyboardInterrupt:
+        assert launched and not children() and not worker_ids()
+    assert list(add_workers(1)) == [2]
+    """
+    assert not run_script(tmp_path, WHILE_THE_DRIVER_LOADS + source).stderr
+
+
+def test_workers_that_die_while_the_driver_loads_are_reported(tmp_path):
+    source = """
+    def meanwhile(): launched[0].kill()
+    add_workers(1)
+    """
+    failure = run_script(tmp_path, WHILE_THE_DRIVER_LOADS + source, check=False).stderr
+    assert "LaunchError: Could not start 1 worker of LocalManager(1)" in failure
