@@ -4,10 +4,12 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from managers.text import decode, without_credentials
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 
 class Packages(NamedTuple):
@@ -48,6 +50,8 @@ def gather(wanted: Wanted) -> Packages:
 
         return Packages("same", python, as_files())
     if isinstance(wanted, str | os.PathLike):
+        from pathlib import Path  # it would slow the start of every script
+
         return _from_file(Path(wanted).expanduser().absolute(), python)
     if not isinstance(wanted, list | tuple | set | frozenset) or not all(isinstance(one, str) for one in wanted):
         raise TypeError(f"{_FORMS}, not {wanted!r}")
@@ -83,7 +87,7 @@ def _checked(requirement: str) -> str:
         ) from None
 
 
-def _from_file(path: Path, python: str) -> Packages:
+def _from_file(path: "Path", python: str) -> Packages:
     if not path.is_file():
         raise ValueError(f"{_FORMS}. There is no file {path}. For one package, write a list: ['numpy'].")
     if path.name == "uv.lock":
@@ -103,7 +107,7 @@ def _from_file(path: Path, python: str) -> Packages:
     return _of_requirements(python, files, str(path.parent) * bool(_RELATIVE_PATH.search(files["requirements.txt"])))
 
 
-def _lines(path: Path, kind: str, within: tuple[Path, ...]) -> Iterator[tuple[str, str]]:
+def _lines(path: "Path", kind: str, within: tuple["Path", ...]) -> Iterator[tuple[str, str]]:
     """Each with the file that it belongs in. The far side cannot follow `-r` and `-c`, so that is done here."""
     if path.resolve() in within:
         raise ValueError(f"packages: {path} includes itself")
@@ -122,7 +126,7 @@ def _lines(path: Path, kind: str, within: tuple[Path, ...]) -> Iterator[tuple[st
             yield kind, line
 
 
-def _read(path: Path) -> str:
+def _read(path: "Path") -> str:
     try:
         return re.sub(r"\r\n?", "\n", decode(path.read_bytes()))
     except OSError as error:

@@ -8,7 +8,16 @@ import sys
 from collections.abc import Callable, MutableMapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from workers.api import calls, everywhere, exiting, handles, launching, maps, roster
+from workers.api import (
+    calls,
+    everywhere,
+    exiting,
+    handles,
+    launching,
+    map_run,  # noqa: F401 - now, while the first workers start, and not in the first map
+    maps,
+    roster,
+)
 from workers.client.base import current
 from workers.client.options import Duration, seconds, with_hints
 from workers.coordinator.coordinator import Settings

@@ -6,7 +6,7 @@ The first group also offers joblib its backend.
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -197,8 +197,8 @@ def add(
     return group
 
 
-def remove(client: Client, ids: list[int]) -> None:
-    _driver(client, "remove").ask(requests.RemoveWorkers(ids))
+def remove(client: Client, ids: Iterable[int | Iterable[int]]) -> None:
+    _driver(client, "remove").ask(requests.RemoveWorkers(flatten_ids(ids)))
 
 
 def _manager_digest(driver: Driver, manager: ClusterManager) -> bytes:

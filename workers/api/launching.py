@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, cast
 
-from workers.api.roster import flatten_ids
 from workers.client.base import current
 from workers.client.options import Duration, seconds, with_hints
 
@@ -61,4 +60,4 @@ def remove_workers(*ids: int | Iterable[int]) -> None:
     """
     from workers.api import group
 
-    group.remove(current(), flatten_ids(ids))
+    group.remove(current(), ids)

@@ -16,6 +16,8 @@ from workers.observe.tail import Tail
 from workers.protocol import messages
 from workers.protocol.calls import (
     LARGER_GROUP,
+    SLOW_FROM,
+    SLOWEST_KEPT,
     Attempts,
     Call,
     CallSpec,
@@ -24,7 +26,6 @@ from workers.protocol.calls import (
     requeued_too_often,
 )
 from workers.protocol.parcel import Payload
-from workers.protocol.views import SLOW_FROM, SLOWEST_KEPT
 
 # Some items of a map, the call that runs them, and what is known of an item that has had trouble.
 

@@ -15,6 +15,8 @@ BATCH_SECONDS = 0.008
 """How long a batch should run, unless a round trip to its worker takes longer."""
 SHORTEST_WORTHWHILE = 0.001
 """Fewer seconds of work than this cost more to spread over workers than to leave with one."""
+SLOW_FROM, SLOWEST_KEPT = 0.005, 10
+"""Seconds from which a call or item may be listed as slow, and how many are."""
 
 Target = int | frozenset[int] | str | None
 """Where a call may run: on one worker, one of several, one of the group with this name, or any."""

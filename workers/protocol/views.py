@@ -115,8 +115,6 @@ class Overview(NamedTuple):
 
 # What the run has used. Moments count from the cluster's start.
 
-SLOW_FROM, SLOWEST_KEPT = 0.005, 10
-"""Seconds from which a call or item may be listed as slow, and how many are."""
 START_UP, LOST = "(start-up)", "(lost)"
 """In a timeline, in place of a function's name."""
 

@@ -16,9 +16,9 @@ from workers.errors import PayloadError, Requeue
 from workers.observe.text import describe_call
 from workers.protocol import messages, requests
 from workers.protocol.bundles import bundle, refs_of, unbundle
+from workers.protocol.calls import SLOW_FROM
 from workers.protocol.codec import pack
 from workers.protocol.parcel import Parcel, Payload, Ref, private_copy
-from workers.protocol.views import SLOW_FROM
 from workers.serialize import pickling, travelling
 from workers.serialize.by_value import Loaded, closure_of
 from workers.serialize.columns import in_columns

@@ -8,18 +8,9 @@ from collections import deque
 from collections.abc import Callable
 
 from managers.base import ClusterManager
+from workers.protocol.calls import SLOWEST_KEPT
 from workers.protocol.parcel import Parcel
-from workers.protocol.views import (
-    SLOWEST_KEPT,
-    Asked,
-    Bar,
-    ErrorView,
-    Example,
-    Failures,
-    FunctionUsage,
-    Lane,
-    ManagerUsage,
-)
+from workers.protocol.views import Asked, Bar, ErrorView, Example, Failures, FunctionUsage, Lane, ManagerUsage
 
 # What each worker did when, in bounded memory: the longer the run, the coarser the bars.
 

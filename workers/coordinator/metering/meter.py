@@ -10,9 +10,9 @@ from typing import Any
 from workers.coordinator.core.workers import Worker, WorkerState
 from workers.coordinator.metering.accounts import Accounts, Work, WorkerSource
 from workers.protocol import messages
-from workers.protocol.calls import CallSpec, CallState, Fault
+from workers.protocol.calls import SLOW_FROM, CallSpec, CallState, Fault
 from workers.protocol.parcel import Parcel, headline_of
-from workers.protocol.views import LOST, SLOW_FROM, START_UP, Bar, Example, Frame, Lane, ManagerUsage, Sample, Shares
+from workers.protocol.views import LOST, START_UP, Bar, Example, Frame, Lane, ManagerUsage, Sample, Shares
 
 # What one worker's supervisor has last said of it, and asking it again.
 

@@ -19,13 +19,12 @@ from workers.named.work.disk import BundleFiles
 from workers.named.work.map_log import Log, Sent, Tally
 from workers.protocol import messages, requests
 from workers.protocol.bundles import bundle, holding, plain_target, unbundle
-from workers.protocol.calls import Call, CallSpec, CallState, Fault
+from workers.protocol.calls import SLOW_FROM, Call, CallSpec, CallState, Fault
 from workers.protocol.codec import pack, unpack
 from workers.protocol.named import GIVE_UP, RETRY, ItemsNeeded, MapPolicy, MapWork
 from workers.protocol.needs import Need
 from workers.protocol.parcel import Payload, Ref, function_named, headline_of
 from workers.protocol.relaying import pickled
-from workers.protocol.views import SLOW_FROM
 from workers.store import results
 from workers.store.results import KEY_SIZE, Done, Entry
 

@@ -114,17 +114,16 @@ def out_of_memory_kills() -> int:
 
 def memory_limit() -> int | None:
     """The tightest limit of this process's control groups."""
-    from pathlib import Path
-
     limits = []
     with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
+        for line in os.fsdecode(_contents("/proc/self/cgroup")).splitlines():
             _, controllers, group = line.split(":", 2)
             name = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controllers)
-            folder = Path("/sys/fs/cgroup", controllers, group.lstrip("/"))
-            for parent in (folder, *folder.parents) if name else ():
+            folder = f"/sys/fs/cgroup/{controllers}{group}"
+            while name and folder != "/sys/fs":
                 with contextlib.suppress(OSError, ValueError):
-                    limits.append(int((parent / str(name)).read_text()))
+                    limits.append(int(_contents(f"{folder}/{name}")))
+                folder = os.path.dirname(folder)
     return min((limit for limit in limits if limit < 1 << 60), default=None)
 
 
