@@ -58,6 +58,33 @@ def test_what_ends_while_there_is_no_coordinator_is_delivered_and_unsaved_calls_
     assert desk.runs("large") == 1
 
 
+@pytest.mark.linux
+@pytest.mark.slow
+def test_only_a_call_that_cannot_be_saved_goes_past_the_supervisor(desk):
+    source = """
+        import concurrent.futures, signal
+        def square(x): return x * x
+        def large(): return note("large"), hold("gate"), note("returning"), bytes(20 << 20)
+
+        supervisor = remote_call_fetch(os.getppid, 2)
+        remote_call_fetch(square, 2, 2)  # the snapshot comes by way of the supervisor
+        os.kill(supervisor, signal.SIGSTOP)
+        try:
+            assert remote_call_fetch(square, 2, 3) == 9
+            assert not concurrent.futures.wait([future := remote_call(square, 2, 4)], timeout=0.2).done
+        finally:
+            os.kill(supervisor, signal.SIGCONT)
+        assert future.result() == 16
+        remote_call_fetch(large, 2)
+    """
+    desk.begin(source)
+    desk.await_runs("large")
+    desk.kill_coordinator()
+    desk.open()
+    desk.await_runs("returning")
+    desk.work("assert remote_call_fetch(abs, 2, -1) == 1 and not worker_info(2).restarts")
+
+
 @pytest.mark.slow
 def test_an_item_that_needs_the_coordinator_waits_for_the_heir(desk):
     (desk.folder / "late.py").write_text("VALUE = 5")

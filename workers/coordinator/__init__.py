@@ -12,10 +12,11 @@ or dials a worker that has printed where it listens. The core gives the worker i
 calls. A script's first local workers are launched before any of this is imported: see `head_start`.
 
 On Linux a local runner also has a *direct line*, a Unix socket (`links`). A call takes it if the supervisor would have
-nothing to watch: it has no timeout, and nothing waits behind it. The result comes back that way unless the supervisor
-has had something to say meanwhile, such as the call's output. The coordinator empties the line before it acts on any
-word from the supervisor, so neither way overtakes the other. Interrupts and deaths remain the supervisor's. A runner
-that uses `channels` gets a second line for those, which is emptied before its other requests are served.
+nothing to watch: it has no timeout, and nothing waits behind it. In a named cluster the supervisor also keeps answers
+for a successor, so there it must be a call that cannot outlive its script. The result comes back that way unless the
+supervisor has had something to say meanwhile, such as the call's output. The coordinator empties the line before it
+acts on any word from the supervisor, so neither way overtakes the other. Interrupts and deaths remain the supervisor's.
+A runner that uses `channels` gets a second line for those, which is emptied before its other requests are served.
 
 `keeping` moves kept values off a worker that is to go. `stuck_calls` ends deadlocks, and tells work that only waits
 from work that gets on, for the lease and for a script's end.

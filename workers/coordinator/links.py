@@ -215,7 +215,7 @@ class WorkerLink:
         self.session_secret, self.route, self.executable = contact
         self._relinker = Relinker(worker, link, contact, io, admission, core.membership.absences)
         self._io, self._placement, self._membership = io, core.placement, core.membership
-        self._driver, self._runners = driver, runners
+        self._driver, self._runners, self._may_have_successor = driver, runners, bool(core.generation)
         self.references = References()
         self._encoder, self._decoder = Encoder(self.references), Decoder(self.references)
         self._splitter = reports.Splitter()
@@ -232,13 +232,21 @@ class WorkerLink:
     def send_calls(self, calls: list[Any]) -> None:
         queue, direct = self.worker.queue, self.direct.link
         ticket = queue.last_ticket
-        if direct is not None and ticket == queue.solo_ticket and queue.sent[ticket].spec.timeout is None:
+        if direct is not None and ticket == queue.solo_ticket and self._may_go_directly(queue.sent[ticket]):
             self.direct.ticket = ticket
             direct.send(self._encoder.encode(CALLS, calls))
         else:
             self.link.send(self._encoder.encode(CALLS, calls))
         if not self.meter.is_busy:
             self.meter.wake()
+
+    def _may_go_directly(self, call: Call) -> bool:
+        """Only the supervisor enforces a timeout, or keeps an answer for a successor.
+
+        No successor wants the answer to a call that its script only waits for, as such a call cannot be saved.
+        """
+        ends_with_us = not self._may_have_successor or (call.spec.awaited and isinstance(call.caller, Peer))
+        return ends_with_us and call.spec.timeout is None
 
     def command(self, *message: Any) -> None:
         self.link.send(self._encoder.encode(CONTROL, [message]), urgent=message[0] in _URGENT)

@@ -214,7 +214,7 @@ class Replay:
             search_path=search_path if manager.loopback and link.executable == sys.executable else None,
             shadowed=shadowed,
             has_includes=bool(manager.include),
-            direct_line=link.direct.offer() if manager.loopback and not self._core.generation else None,
+            direct_line=link.direct.offer() if manager.loopback else None,
             group=group.origin,
             launched_in=tuple(launched_in),
             fixed_variables=list(manager.env),
