@@ -181,12 +181,34 @@ class SessionPeer(Peer):
             send((messages.ANSWER, number, *((True, work.result()) if error is None else (False, pickled(error)))))
 
 
+_HELD_SECONDS = 0.005
+
+
 class LinkedPeer(SessionPeer):
     """A client that is no runner, on a link of its own."""
 
     def __init__(self, link: Link, serve: Serve) -> None:
-        super().__init__(None, lambda message: self.send_pieces(encoder.encode(SERVICE, [message])), serve)
-        self.link, encoder = link, Encoder(self.references)
+        super().__init__(None, self._write, serve)
+        self.link, self._encoder = link, Encoder(self.references)
+        self._held: list[Message] = []
+        self._timer: asyncio.TimerHandle | None = None
+
+    def _write(self, message: Message) -> None:
+        """A caller that only waits is not woken to hear that its call has started, if the result soon follows."""
+        if type(event := message[-1]) is requests.CallStarted and self.calls[event.key].spec.awaited:
+            self._held.append(message)
+            self._timer = self._timer or asyncio.get_running_loop().call_later(_HELD_SECONDS, self._write_held)
+        else:
+            self._write_with_held(message)
+
+    def _write_held(self) -> None:
+        self._timer = None
+        if self._held:
+            self._write_with_held()
+
+    def _write_with_held(self, *more: Message) -> None:
+        self.send_pieces(self._encoder.encode(SERVICE, [*self._held, *more]))
+        self._held.clear()
 
     def send_pieces(self, pieces: Iterable[bytes | memoryview]) -> None:
         self.link.send(pieces)
