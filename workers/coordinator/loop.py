@@ -4,24 +4,24 @@ import asyncio
 import contextlib
 import os
 import select
-import selectors
 import sys
 import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from workers.errors import WorkersError
+from workers.net.spinning import SpinningSelector
 from workers.signal_handlers import undisturbed
 from workers.threads import in_background
 
 T = TypeVar("T")
 
 
-class _Selector(selectors.DefaultSelector):  # type: ignore[misc, valid-type, unused-ignore]
+class _Selector(SpinningSelector):
     """Gives up the loop's turn for as long as the loop sleeps."""
 
-    def __init__(self, turn: Any) -> None:
-        super().__init__()
+    def __init__(self, turn: Any, spins: bool) -> None:
+        super().__init__(spins)
         self._turn = turn
 
     def select(self, timeout: float | None = None) -> Any:
@@ -48,10 +48,11 @@ class _Loop(asyncio.SelectorEventLoop):
 
 
 class IoLoop:
-    def __init__(self) -> None:
+    def __init__(self, *, spins: bool = False) -> None:
+        """Only a loop that has its process to itself `spins`: in a script, that would take the GIL from the user."""
         self.turn: Any = threading.RLock()
         """Whoever holds it may touch what lives on the loop."""
-        selector = _Selector(self.turn)
+        selector = _Selector(self.turn, spins)
         self.loop = _Loop(selector)
         self.loop.set_debug(False)  # as set by `python -X dev`, it refuses a thread that has borrowed the turn
         if sys.platform == "linux":

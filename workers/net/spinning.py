@@ -34,13 +34,14 @@ class Spinner:
 class SpinningSelector(selectors.DefaultSelector):  # type: ignore[misc, valid-type, unused-ignore]
     """Spins only after a wait that a spin would have covered: so while quick calls follow one another."""
 
-    def __init__(self) -> None:
+    def __init__(self, spins: bool = True) -> None:
         super().__init__()
+        self._spins = spins
         self._spinner, self._poll, self._was_short = Spinner(), super().select, False
 
     def select(self, timeout: float | None = None) -> Any:
-        if timeout == 0:
-            return self._poll(0)
+        if timeout == 0 or not self._spins:
+            return self._poll(timeout)
         began = monotonic()
         ready = (self._was_short and self._spinner.spin(self._poll)) or self._poll(timeout)
         self._was_short = monotonic() - began < _SPIN

@@ -41,7 +41,7 @@ def run(
     claim: Claim, dead: dict[str, Any] | None, credentials: tuple[bytes, bytes, bytes], say_served: Callable[[], None]
 ) -> None:
     """Returns when the cluster has ended. `dead` is the claim of the last coordinator, unless that ended it."""
-    io, ended, is_to_stop = IoLoop(), Once(), threading.Event()
+    io, ended, is_to_stop = IoLoop(spins=True), Once(), threading.Event()
     # A login node that shuts down sends SIGTERM, and that ends this process as a kill does: a successor may follow.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
