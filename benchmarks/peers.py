@@ -27,8 +27,9 @@ class Workers:
     def __init__(self, count):
         import workers
 
-        self._api = workers
-        self._cluster = workers.Cluster(listen="127.0.0.1").__enter__()
+        self._api, self._cluster = workers, contextlib.ExitStack()
+        if type(self) is not Workers:  # local workers have the default cluster, as in a user's script
+            self._cluster.enter_context(workers.Cluster(listen="127.0.0.1"))
         workers.add_workers(self.manager(count))
 
     def manager(self, count):
