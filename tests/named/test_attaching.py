@@ -428,3 +428,12 @@ def test_blocks_nest_and_a_script_that_runs_again_sets_new_workers_up_once(desk)
     desk.work(source)
     desk.work(source + "    group.scale(3).wait(3)")
     assert desk.runs("set-up") == 5
+
+
+@pytest.mark.slow
+def test_a_small_call_that_is_waited_for_overtakes_no_earlier_one(desk):
+    desk.work("""
+        for number, size in enumerate([0, 8 << 20] * 10):
+            remote_do(lambda _: note("earlier"), 2, bytes(size))
+            assert remote_call_fetch(os.path.getsize, 2, "runs-earlier") == number + 1
+    """)

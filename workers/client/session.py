@@ -1,6 +1,7 @@
 """A client's end of a service lane: requests and events in both directions, over a socket.
 
-Two threads serve it. The caller's thread never touches the socket, so an interrupt cannot tear a frame.
+Two threads serve it. The caller's thread never touches the socket, so an interrupt cannot tear a frame. An attached
+script makes one exception, in `workers.named.driver`.
 """
 
 import itertools
@@ -53,7 +54,7 @@ class ServiceLane:
             threading.Thread(target=work, name=f"{OWN_THREADS}service", daemon=True).start()
 
     def send(self, reply: Reply | None, request: requests.Request) -> None:
-        self._outbox.put(self.asking(reply, request))
+        self._post(self.asking(reply, request))
         if reply is None:
             self.has_told = True
         if self.has_ended:
@@ -75,8 +76,11 @@ class ServiceLane:
         if not reply.token:
             reply.settle(error=WorkersError("The request was never sent."))
         elif not reply.done():
-            self._outbox.put((messages.ABANDON, reply.token))
+            self._post((messages.ABANDON, reply.token))
             self.has_told = True
+
+    def _post(self, message: Message | None) -> None:
+        self._outbox.put(message)
 
     def _write(self) -> None:
         encoder = Encoder(self.ledger)
@@ -126,7 +130,7 @@ class ServiceLane:
             traceback.print_exc()
         finally:  # whatever the reason, nobody may be left waiting
             self.has_ended = True
-            self._outbox.put(None)
+            self._post(None)
             self._fail_all()
 
     def handle(self, batches: list[tuple[int, Any]]) -> None:
@@ -147,9 +151,9 @@ class ServiceLane:
 
     def _answer(self, number: int, request: requests.Request) -> None:
         try:
-            self._outbox.put((messages.ANSWER, number, True, self._client.answer(request)))
+            self._post((messages.ANSWER, number, True, self._client.answer(request)))
         except Exception as error:
-            self._outbox.put((messages.ANSWER, number, False, relaying.pickled(error)))
+            self._post((messages.ANSWER, number, False, relaying.pickled(error)))
 
     def _fail_all(self) -> None:
         for number in list(self._replies):

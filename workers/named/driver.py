@@ -4,8 +4,10 @@ import contextlib
 import copy
 import os
 import pickle
+import select
 import socket
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +17,7 @@ from managers.base import ROUTE_OPTIONS, ClusterManager, remade
 from workers.client.base import WITH_THE_CLUSTER, Client, Reply, Snapshot
 from workers.client.session import ServiceLane
 from workers.coordinator import descriptors
+from workers.cpython import is_held_by_this_thread
 from workers.driver import descriptions
 from workers.driver.code import Shipment
 from workers.driver.driver import SessionDriver
@@ -22,12 +25,14 @@ from workers.driver.output import Output
 from workers.errors import LaunchError, WorkersError
 from workers.named.site import Site
 from workers.net.blocking import BlockingStream
-from workers.protocol import requests
+from workers.protocol import messages, requests
 from workers.protocol.bundles import bundle
+from workers.protocol.codec import Encoder, Message
 from workers.protocol.named import Greeting, LaunchConfig
 from workers.protocol.parcel import Parcel
 from workers.serialize import by_value, travelling
 from workers.serialize.streams import Streams
+from workers.signal_handlers import undisturbed
 from workers.snapshot.manifest import Part
 from workers.snapshot.taking.include import project_files
 from workers.snapshot.taking.sources import sources
@@ -57,6 +62,52 @@ def project_names() -> Iterator[str]:
         yield from (".".join(steps[: count + 1]) for count in range(len(steps)))
 
 
+# A caller that is about to wait writes its own call, which spares it two switches between threads.
+
+_WRITTEN_BY_THE_CALLER = 16 << 10
+"""Bytes. A socket that has any room takes this many at once, so Ctrl-C does not wait for the coordinator."""
+
+
+class _LocalLane(ServiceLane):
+    """Without TLS, under which an exception between sealing and sending would ruin the stream."""
+
+    def __init__(self, stream: BlockingStream, client: Client, why_ended: str) -> None:
+        self._writing = threading.RLock()
+        self._unwritten: list[None] = []
+        """One for each message that the writing thread has yet to write. No call may overtake those."""
+        self._writable = select.poll()
+        self._writable.register(stream.socket, select.POLLOUT)
+        super().__init__(stream, client, why_ended)
+        self._callers_encoder = Encoder(self.ledger)
+
+    def _post(self, message: Message | None) -> None:
+        if message and message[0] == messages.ASK and type(message[3]) is requests.Submit:
+            spec = message[3].spec
+            size = len(spec.function) + len(spec.arguments) + len(spec.checkpoint or b"")
+            is_lone = spec.awaited and not spec.items
+            if is_lone and size < _WRITTEN_BY_THE_CALLER and undisturbed(self._write_here, message):
+                return
+        self._unwritten.append(None)
+        super()._post(message)
+
+    def _write_here(self, message: Message) -> bool:
+        try:
+            is_free = self._writing.acquire(blocking=False) and not self._unwritten and self._writable.poll(0)
+            return bool(is_free) and self._send(self._callers_encoder, message)
+        finally:
+            if is_held_by_this_thread(self._writing):
+                self._writing.release()
+
+    def _write(self) -> None:
+        encoder, is_open = Encoder(self.ledger), True
+        while is_open:
+            message = self._outbox.get()
+            with self._writing:
+                self._unwritten.pop()
+                is_open = self._send(encoder, message)
+            del message  # its arguments must not live until the next one
+
+
 # The driver
 
 _LAST_WORDS = 5.0
@@ -75,7 +126,8 @@ class AttachedDriver(SessionDriver):
             f"The connection to the cluster {name!r}{site.place} is lost: it was ended, its coordinator died, or it was"
             " out of reach for its lease. Named work is kept: attach again to go on with it."
         )
-        self._session = ServiceLane(stream, self, lost)
+        lane = _LocalLane if sys.platform == "linux" and not stream.is_secure else ServiceLane
+        self._session = lane(stream, self, lost)
         by_value.meets_earlier_runs = True
         self._files: dict[tuple[int, bool], dict[str, Any]] = {}
         """The tickets of the inputs that were sent with a snapshot, for work that outlives the script or for other."""

@@ -25,6 +25,10 @@ class BlockingStream:
         self._tls: ssl.SSLObject | None = None
         self._incoming, self._outgoing, self._lock = ssl.MemoryBIO(), ssl.MemoryBIO(), threading.Lock()
 
+    @property
+    def is_secure(self) -> bool:
+        return self._tls is not None
+
     def greet(self, cookie: str, *, secure: bool) -> None:
         """Raises OSError, ProtocolError or Refused."""
         side, certificate = WorkerSide(cookie, WorkerIdentity(socket.gethostname(), sys.executable, None, None, 1)), b""
