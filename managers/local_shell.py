@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -69,8 +70,6 @@ class LocalShell(Shell):
         env = {name: value for name, value in {**self.environment(), **(overlay or {})}.items() if value is not None}
         program = argv[0]
         if sys.platform == "win32":
-            import shutil
-
             # Windows itself would search our PATH rather than the child's, and only for .exe files.
             program = shutil.which(program, path=env.get("PATH")) or program
         return [program, *argv[1:]], env

@@ -11,6 +11,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+import managers
 from managers.base import ClusterManager, whole_number
 from managers.launch import ManagerError
 from workers.api import exiting
@@ -228,8 +229,6 @@ def _driver(client: Client, verb: str) -> Driver:
 
 
 def _as_manager(workers: Any) -> ClusterManager:
-    import managers
-
     if isinstance(workers, ClusterManager):
         return workers
     if isinstance(workers, type) and issubclass(workers, ClusterManager):

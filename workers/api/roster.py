@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from workers.client.base import current
+from workers.observe import stacks
 from workers.protocol import requests
 from workers.protocol.calls import DRIVER_ID
 from workers.protocol.views import Stack, Usage
@@ -84,8 +85,6 @@ def worker_stacks(*ids: int | Iterable[int]) -> str:
     Raises:
         ValueError: there never was such a worker.
     """
-    from workers.observe import stacks
-
     chosen = flatten_ids(ids)
     found = current().ask(requests.ShowStacks(chosen)) if chosen or not ids else []
     return Text(stacks.full_stacks([Stack.of(stack) for stack in found]))

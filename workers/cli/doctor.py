@@ -24,6 +24,7 @@ import textwrap
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from importlib.metadata import distributions
 from typing import Any, TextIO, TypeVar
 
 from managers import SSHManager
@@ -230,13 +231,9 @@ def examine(cluster: Cluster, worker: int, report: DoctorReport) -> None:
         return platform.node(), platform.platform(terse=True), cpus
 
     def interpreter() -> tuple[str, str]:
-        import sys
-
         return platform.python_version(), sys.executable
 
     def packages() -> dict[str, str]:
-        from importlib.metadata import distributions
-
         found = [(package.metadata["Name"], package.version) for package in distributions()]
         return {name.lower().replace("_", "-"): version for name, version in reversed(found) if name}
 

@@ -6,6 +6,7 @@ stand in for the base class's.
 A thread that waits for futures tells the coordinator, which looks for deadlocks.
 """
 
+import asyncio
 import concurrent.futures
 import contextlib
 import functools
@@ -227,8 +228,6 @@ class Future(Once, concurrent.futures.Future[T]):
         )
 
     def __await__(self) -> Generator[Any, None, T]:
-        import asyncio
-
         wrapped = asyncio.wrap_future(self)
         awaited = _awaited.setdefault(loop := wrapped.get_loop(), [])
         awaited.append(self)

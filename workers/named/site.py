@@ -19,6 +19,7 @@ from managers.remote.bootstrap import any_python
 from managers.script import script_command, worker_script
 from managers.shell import Completed, Shell, open_shell
 from workers import cluster_folder
+from workers.coordinator import bootstrap
 from workers.errors import WorkersError
 from workers.named.server import start
 from workers.net.addresses import Endpoint, describe_failure, parse_address
@@ -206,8 +207,6 @@ class Site:
         return self.call("examine", claim["name"])
 
     def _start(self, name: str, lease: float | None) -> None:
-        from workers.coordinator import bootstrap
-
         login = self.login
         if login.via is None:
             start.require_threads(start.FOR_A_SCRIPT + start.FOR_A_COORDINATOR, "Starting a named cluster")

@@ -4,6 +4,7 @@ import errno
 import io
 import marshal
 import os
+import shutil
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -90,7 +91,6 @@ class Overflow:
                     yield marshal.load(file)
 
     def _store(self, data: bytes) -> None:
-        import shutil
         import tempfile  # most scripts never come here
 
         if self._file_size >= self._checked_up_to:  # a call that prints without end must not fill the disk

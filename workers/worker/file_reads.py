@@ -10,6 +10,7 @@ import collections
 import contextlib
 import contextvars
 import functools
+import glob
 import os
 import socket
 import sys
@@ -93,8 +94,6 @@ def note_path(path: Any, kind: int = FactKind.READ) -> None:
             for one in names:
                 note(kind, os.path.join(folder, one))
     elif "*" in name and not os.path.exists(name):
-        import glob
-
         note(FactKind.MATCHED, name)
         for one in glob.glob(name, recursive=True):
             note_path(one, kind)

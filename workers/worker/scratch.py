@@ -7,9 +7,11 @@ import atexit
 import contextlib
 import functools
 import os
+import shutil
 import socket
 import stat
 import sys
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
 from workers.snapshot import cache
@@ -32,8 +34,6 @@ class Guarded:
     def ready(self) -> str:
         """Raises OSError. The shell may have been killed with the children of a call that timed out."""
         if sys.platform != "win32" and (self._shell is None or self._shell.poll() is not None):
-            from subprocess import DEVNULL, PIPE, Popen  # a supervisor needs none
-
             self._dismiss()
             other = "" if self._owner == self._maker else str(self._owner)
             words = ["/bin/sh", "-c", _WHEN_BOTH_HAVE_GONE, "hpc-workers", self.path, other]
@@ -88,8 +88,6 @@ def remove(path: str) -> None:
         if not stat.S_ISDIR(os.lstat(path).st_mode):
             os.unlink(path)
             return
-        import shutil
-
         shutil.rmtree(path, ignore_errors=True)
         os.chmod(path, 0o700)  # raises if it has gone
         for folder, inner, _ in os.walk(path):

@@ -6,6 +6,7 @@ import os
 import pathlib
 import shutil
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Collection, Mapping
 
@@ -127,8 +128,6 @@ class IncludedFiles:
         _lock(self._lock, "LOCK_UN")
 
     def _enter_mirror(self, contents: Files, executable: Collection[str]) -> None:
-        import tempfile
-
         places = os.path.dirname(self._folder), self._folder  # beside it, `..` keeps its meaning
         mirror = tempfile.mkdtemp(
             prefix=".hpc-workers-", dir=next((one for one in places if os.access(one, os.W_OK)), None)

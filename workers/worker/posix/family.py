@@ -4,6 +4,7 @@ import contextlib
 import operator
 import os
 import signal
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -68,8 +69,6 @@ def kill_descendants(supervisor: int, *, since: float) -> None:
 
 def _as_ps_has_them() -> tuple[Callable[[int], list[int]], Callable[[int], Member | None]]:
     """`_children` and `read` where there is no /proc. Ages are in whole seconds, and an orphan is nobody's child."""
-    import subprocess
-
     members: dict[int, Member] = {}
     with contextlib.suppress(OSError):
         listed = subprocess.run(["/bin/ps", "-A", "-o", "pid=", "-o", "ppid=", "-o", "etime="], capture_output=True)
