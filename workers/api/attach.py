@@ -140,7 +140,7 @@ class _Attached(cluster.Cluster):
 
     def close(self) -> None:
         """End the cluster, for all its clients. The results of named work stay on disk."""
-        has_ended = bool(self._driver.disowned)
+        has_ended = self._driver.is_disowned
         if sys.exception() is None:
             exiting._wait_for_remote_do(self._driver, None)
         with contextlib.suppress(WorkersError):

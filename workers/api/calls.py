@@ -10,6 +10,7 @@ from workers.api.where import Where, checked_members, resolve, resolve_call
 from workers.client.future import Future
 from workers.client.options import Duration, time_limit, with_hints
 from workers.client.packing import Inputs, name_of, pack_call, pack_wrapped
+from workers.client.state import pending_of
 from workers.client.submitting import call_for, submit
 from workers.errors import WorkersError
 from workers.protocol import messages, requests
@@ -117,7 +118,7 @@ def remote_do(
             print(f"hpc-workers: remote_do({name}) failed:\n{trace}", end="", file=sys.stderr, flush=True)
 
     def count(change: int) -> None:
-        (client.pending.background.add if change > 0 else client.pending.background.discard)(call)
+        pending_of(client).note_background(call, change > 0)
         if client.my_id != DRIVER_ID:
             client.tell(requests.CountBackground(change))
 

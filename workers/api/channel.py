@@ -1,7 +1,6 @@
 """Channels: queues that any process can use. Their items wait in the coordinator."""
 
 import operator
-import weakref
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar, cast
 
@@ -9,10 +8,11 @@ from workers.client.base import Reply, current
 from workers.client.holders import Holder
 from workers.client.options import Duration, time_limit
 from workers.client.packing import pack_value, unpack_value
+from workers.client.state import waits_of
 from workers.errors import ChannelClosed, WorkersError
 from workers.protocol import requests
 from workers.protocol.parcel import private_copy
-from workers.threads import Once, on_main_thread, when_collected
+from workers.threads import Once, on_main_thread
 
 T = TypeVar("T")
 _SETTLE_SECONDS = 1.0
@@ -38,9 +38,7 @@ class RemoteChannel(Holder, Generic[T]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        channels, alive = self._client.channels, weakref.ref(self)
-        channels[id(alive)] = alive
-        when_collected(self, channels.pop, id(alive), None)
+        waits_of(self._client).note_channel(self)
 
     def put(self, item: T, timeout: Duration | None = None) -> None:
         """Add a copy of `item`, waiting for room. Raises TimeoutError, ChannelClosed or pickle.PicklingError."""
@@ -81,15 +79,16 @@ class RemoteChannel(Holder, Generic[T]):
         return time_limit(timeout, zero=True), on_main_thread(), self._client.serving()
 
     def _blocked(self, request: requests.Put | requests.Take, reply: Reply) -> Any:
+        waits = waits_of(self._client)
         try:
-            self._client.is_blocked |= request.on_main_thread and request.timeout is None
+            waits.note_blocked(request.timeout is None)
             self._client.exchange(reply, request)
             return reply.result()
         except BaseException:
             self._client.abandon(reply)
             raise
         finally:
-            self._client.is_blocked &= not request.on_main_thread
+            waits.note_blocked(False)
 
     def close(self) -> None:
         """Refuse further items. Those it holds can still be taken."""

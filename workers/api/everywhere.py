@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from workers.client.base import WITH_THE_CLUSTER, Client, SetUpCall, current
-from workers.client.packing import pack_value, pack_wrapped, shown_name, unpack_outcome, unpack_value
+from workers.client.packing import leave_out, pack_value, pack_wrapped, shown_name, unpack_outcome, unpack_value
 from workers.errors import WorkersError
 from workers.protocol import requests
 from workers.protocol.calls import DRIVER_ID, CallSpec, Target
@@ -57,7 +57,7 @@ def run_everywhere(
         before = dict(main)
         results[DRIVER_ID] = f(*args, **kwargs)
         assigned |= changed_globals(main, before)
-        client.assigned_here.update({name: main[name] for name in assigned if name in main})
+        leave_out(client, {name: main[name] for name in assigned if name in main})
     errors: dict[int, Exception] = {}
     client.keep_state(WITH_THE_CLUSTER, state)
     client.leave_on_workers(streams)

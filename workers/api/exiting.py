@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from workers import cpython
 from workers.api.channel import RemoteChannel
+from workers.client.state import pending_of
 from workers.driver.driver import Driver
 from workers.errors import WorkersError
 from workers.observe.notices import notify
@@ -43,7 +44,7 @@ def _wait_for_remote_do(driver: Driver, group: str | None) -> None:
         others = [one for one in threading.enumerate() if not one.daemon and one is not threading.main_thread()]
         only_waits = all(map(_only_waits, {*here.values(), *others} - {threading.current_thread()}))
         own = driver.list_background()
-        is_busy_here = not only_waits and not driver.pending.background.isdisjoint(here)
+        is_busy_here = not only_waits and not pending_of(driver).background().isdisjoint(here)
         try:
             can_progress = driver.ask(requests.CanProgress(own, group, only_waits))
         except WorkersError:  # the cluster is gone

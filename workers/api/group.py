@@ -177,8 +177,7 @@ def add(
     name = None if name is None else checked_name(name)
     group = WorkerGroup(driver, manager, seconds("connect_timeout", connect_timeout), name)
     try:
-        driver.ask(requests.StartGroup(group._target, min_workers and int(min_workers), limit))
-        driver.has_had_workers = True
+        driver.start_group(requests.StartGroup(group._target, min_workers and int(min_workers), limit))
     except BaseException as error:
         # Restarting a notebook's kernel interrupts it first, and that must not cost a named group its place.
         stays = not group._is_new or (

@@ -16,8 +16,9 @@ from workers.client.base import Client, current
 from workers.client.holders import Holder
 from workers.client.options import Duration, time_limit, with_hints
 from workers.client.packing import Inputs, error_of, pack_call, pack_value, pack_wrapped, unpack_value
+from workers.client.state import pending_of, values_of
 from workers.client.submitting import Dependent
-from workers.errors import WorkerLost, WorkersError
+from workers.errors import WorkersError
 from workers.observe import reports
 from workers.protocol import messages, requests
 from workers.protocol.calls import DRIVER_ID, Call, CallSpec, Fault
@@ -56,7 +57,7 @@ class Handle(Holder, Generic[T]):
             Exception: whatever the factory, or the call that was to make it, raised.
         """
         client = self._client
-        value = client.values.opened.get(self._ref.key, _MISSING)
+        value = values_of(client).find(self._ref.key, _MISSING)
         return cast(T, self._obtain(client) if value is _MISSING else value)
 
     def _obtain(self, client: Client) -> Any:
@@ -68,11 +69,8 @@ class Handle(Holder, Generic[T]):
 
 class _Shared(Handle[T]):
     def _obtain(self, client: Client) -> Any:
-        key = self._ref.key
         with vars(self._ref).setdefault("opening", threading.RLock()):  # once, even if threads race for it
-            if key not in client.values.opened:
-                client.values.opened[key] = self._open(client)
-            return client.values.opened[key]
+            return values_of(client).get(self._ref.key, lambda: self._open(client))
 
     def _stands_for(self) -> Any:
         """For a store, which must tell one value from another."""
@@ -142,9 +140,7 @@ class _Kept(Handle[T]):
             kind, detail = "value", private_copy(detail)
         if kind == "value":
             return unpack_value("The kept value", detail)
-        if self._ref.key not in client.values.opened:
-            raise WorkerLost(f"The value kept on worker {client.my_id} was lost when its runner was replaced.")
-        return client.values.opened[self._ref.key]
+        return values_of(client).kept(self._ref.key, client.my_id)
 
     def _stands_for(self) -> Any:
         return self.get()
@@ -156,7 +152,7 @@ class _Kept(Handle[T]):
             elif answer[0] == "offered":
                 transfers.decline(client, answer[1][0])
 
-        if (maker := client.pending.makers.get(self._ref.key)) is not None:
+        if (maker := pending_of(client).maker_of(self._ref.key)) is not None:
             maker.wait_for_inputs()  # this thread may have to run one of them
         return client.ask(requests.FetchKept(self._ref, on_main_thread(), client.serving()), undo)
 
@@ -205,7 +201,7 @@ class _KeptLater(Dependent):
 
     def make(self, ref: Ref) -> None:
         self._ref = ref
-        self._client.pending.makers[ref.key] = self
+        pending_of(self._client).note_maker(ref.key, self)
         self.future.listen(self._ended)  # first, so that the coordinator is told before anyone here goes on
         self.submit()
 
@@ -218,7 +214,7 @@ class _KeptLater(Dependent):
         """Only a helper thread ends this call, so it may pickle."""
         if (error := self.future.outcome()[1]) is not None:
             self._client.tell(requests.SettleKept(self._ref, messages.FAILED, dumps_with_cause(error)))
-        del self._client.pending.makers[self._ref.key]
+        pending_of(self._client).note_maker(self._ref.key, None)
 
 
 def share(value: T) -> Handle[T]:
@@ -309,10 +305,8 @@ def _keep(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], 
         namespace.keep_call()
     if (call := current_call()) is not None:
         call.functions.clear()  # the value may hold their globals, which no later call is to share
-    client = cast(Client, ref.client)
-    client.values.opened[ref.key] = f(*args, **kwargs)
-    client.values.kept.add(ref.key)
-    return Packed(pack(min(rough_size(client.values.opened[ref.key]), sys.maxsize)))
+    values_of(ref.client).keep(ref.key, value := f(*args, **kwargs))
+    return Packed(pack(min(rough_size(value), sys.maxsize)))
 
 
 def _checkpoint_keep(f: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ref: Ref) -> object:

@@ -1,6 +1,7 @@
 """What any process has in order to use a cluster, be it the script or a runner: futures, packing, and handles' values.
 
-`base` is the interface. A runner and an attached script send their requests over a socket (`session`).
+`base` is the interface, and `state` what features keep for each client. A runner and an attached script send their
+requests over a socket (`session`).
 
 A call is pickled in the caller's thread (`packing`), into a `FutureCall` (`future`). Futures among its arguments are
 pickled as gaps, and `submitting` holds the call back until their results can be appended, still pickled. A nested call

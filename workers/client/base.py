@@ -2,13 +2,12 @@
 
 import contextvars
 import threading
-import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from importlib import import_module
 from typing import Any, Protocol, cast
 
-from workers.client.state import HandleValues, PendingCalls
+from workers.client.state import pending_of, values_of, waits_of
 from workers.protocol import requests
 from workers.protocol.calls import Call, Target
 from workers.protocol.parcel import Payload, Ref
@@ -61,21 +60,6 @@ class Client(ABC):
     always_needs_state = False
     """Even a function that only computes may find another value than its own in a global on the worker."""
 
-    def __init__(self) -> None:
-        self.values, self.pending = HandleValues(), PendingCalls()
-        self.channels: dict[int, weakref.ref[Any]] = {}
-        """By the id of each object: the channels that this process has."""
-        self.assigned_here: dict[str, Any] = {}
-        """Globals that `everywhere` assigned in the driver itself. Workers build their own, so these are not sent."""
-        self.buffer_cache: dict[Hashable, Any] = {}
-        """See `workers.client.buffer_cache`."""
-        self.sizing: dict[Hashable, Any] = {}
-        """What earlier maps have learnt: see `workers.maps.sizing`."""
-        self.is_blocked = False
-        """Whether the main thread waits, with no time limit, for something of this cluster."""
-        self.disowned: str | None = None
-        """In a forked child: why no answer will ever come."""
-
     @abstractmethod
     def submit(self, call: Call) -> None:
         """Raises WorkersError if the cluster is closed. Any other trouble reaches `call.failed`."""
@@ -91,6 +75,9 @@ class Client(ABC):
     def exchange(self, reply: Reply, request: requests.Put | requests.Take) -> None:
         """Like `send`, for a thread that waits for the reply next. So this may do the waiting."""
         self.send(reply, request)
+
+    def check_can_wait(self) -> None:  # noqa: B027
+        """Raises WorkersError in a forked child, where no answer will ever come."""
 
     def key_of(self, call: Call) -> requests.CallKey:
         return id(call)
@@ -143,7 +130,7 @@ class Client(ABC):
         """The answer to `ListBackground`. The coordinator does not know a call that waits for futures."""
         return [
             (self.key_of(one.first_blocker() or cast(Call, one)), one.spec.target)
-            for one in self.pending.background.copy()
+            for one in pending_of(self).background()
         ]
 
     def tell(self, request: Request) -> None:
@@ -170,25 +157,24 @@ class Client(ABC):
     def hear(self, event: Request) -> None:
         """On an I/O thread, so it must not block."""
         if isinstance(event, requests.Forget):
-            self.values.forget(event.key)
+            values_of(self).forget(event.key)
 
     def answer(self, request: Request) -> Any:
         """On a helper thread."""
         if isinstance(request, requests.MayUse):
-            if self.pending.hold_any(request.keys):
+            if pending_of(self).refer_to_any(request.keys):
                 return True, False, False
-            held = (channel() for channel in list(self.channels.values()))
-            holds = any(hash(one) in request.keys for one in held if one is not None)
-            return holds, no_other_thread_runs_user_code(), self.is_blocked
+            waits = waits_of(self)
+            return waits.has_channel(request.keys), no_other_thread_runs_user_code(), waits.is_blocked
         if isinstance(request, requests.ListBackground):
             return self.list_background()
         if isinstance(request, requests.BlockerOf):
-            blocker = self.pending.blocker_of(request.key)
+            blocker = (maker := pending_of(self).maker_of(request.key)) and maker.first_blocker()
             return blocker and self.key_of(blocker)
         if isinstance(request, requests.ReadFiles | requests.Deliver):
             return import_module("workers.files.routes").answer(self, request)  # most programs move no file
         assert isinstance(request, requests.Give)
-        return self.values.give(request.key, self.my_id)
+        return values_of(self).give(request.key, self.my_id)
 
 
 class Current:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, cast
 from workers.client import host_copy
 from workers.client.base import Client
 from workers.client.memory_files import PrivateMaps
+from workers.client.state import PerClient, values_of
 from workers.protocol import requests
 from workers.protocol.calls import DRIVER_ID
 from workers.protocol.parcel import Parcel, Payload, Ref, copy_of
@@ -39,6 +40,13 @@ class _Entry:
     sample = b""
     """Some bytes of an argument as it last travelled. If even these differ, a snapshot is not worth trying."""
     used_at = 0.0
+
+
+_entries_of = PerClient(dict[Hashable, _Entry])
+
+
+def clear(client: Client) -> None:
+    _entries_of(client).clear()
 
 
 def thinned(client: Client, payload: Payload, *, function: object = None, snapshot: bool = True) -> Payload:
@@ -100,9 +108,8 @@ def _stashed(client: Client, part: memoryview, position: int, function: object) 
         if owner is None
         else (id(owner), cast(Any, part.obj).__array_interface__["data"][0], len(part))
     )
-    entry: _Entry | None = client.buffer_cache.get(key)
-    if entry is None:
-        entry = client.buffer_cache[key] = _Entry()
+    if (entry := _entries_of(client).get(key)) is None:
+        entry = _entries_of(client)[key] = _Entry()
         if owner is not None:
             when_collected(owner, _forget, weakref.ref(client), key, weakref.ref(entry))
         _watch(client)
@@ -140,27 +147,32 @@ def _is_equal(held: bytes, part: memoryview) -> bool:
 
 
 def _forget(client: Callable[[], Client | None], key: Hashable, entry: Callable[[], _Entry | None]) -> None:
-    if (alive := client()) is not None and alive.buffer_cache.get(key) is entry():
-        alive.buffer_cache.pop(key, None)
+    if (alive := client()) is not None and _entries_of(alive).get(key) is entry():
+        _entries_of(alive).pop(key, None)
 
 
 _watched: weakref.WeakSet[Client] = weakref.WeakSet()
 
 
+def _drop_idle(client: Client | None) -> bool:
+    """Returns whether the client is still there."""
+    entries = {} if client is None else _entries_of(client)
+    for key, entry in entries.copy().items():
+        if entry.used_at < time.monotonic() - _IDLE_SECONDS:
+            entries.pop(key, None)
+    return client is not None
+
+
 def _watch(client: Client) -> None:
-    def drop_idle(alive: Callable[[], Client | None]) -> None:
-        while (buffer_cache := getattr(alive(), "buffer_cache", None)) is not None:
-            for key in [
-                key for key, entry in buffer_cache.copy().items() if entry.used_at < time.monotonic() - _IDLE_SECONDS
-            ]:
-                buffer_cache.pop(key, None)
+    def keep_dropping(alive: Callable[[], Client | None]) -> None:
+        while _drop_idle(alive()):
             time.sleep(_IDLE_SECONDS / 10)
             functions.forget_large()
 
     if client not in _watched:
         _watched.add(client)
         thread = threading.Thread(
-            target=drop_idle, args=[weakref.ref(client)], name=f"{OWN_THREADS}buffer_cache", daemon=True
+            target=keep_dropping, args=[weakref.ref(client)], name=f"{OWN_THREADS}buffer_cache", daemon=True
         )
         in_background(thread.start)
 
@@ -187,11 +199,11 @@ def _load(plan: list[int], own: list[Any]) -> Any:
 
 
 def _contents(ref: Ref, *, writable: bool) -> memoryview:
-    client = cast(Client, ref.client)
-    if (known := client.values.opened.get(ref.key)) is None:
-        parcel, location = host_copy.fetch(client, ref)
-        known = client.values.opened[ref.key] = parcel, location, location and PrivateMaps(location.descriptor)
-    parcel, location, maps = known
+    def fetched() -> tuple[Any, ...]:
+        parcel, location = host_copy.fetch(cast(Client, ref.client), ref)
+        return parcel, location, location and PrivateMaps(location.descriptor)
+
+    parcel, location, maps = values_of(ref.client).get(ref.key, fetched)
     assert isinstance(parcel, Parcel)
     if writable and location is not None and maps is not None:
         with contextlib.suppress(OSError):

@@ -24,6 +24,7 @@ from workers import cpython
 from workers.client.base import Client
 from workers.client.options import Duration, wait_limit
 from workers.client.packing import PackedCall, pack_value, unpack_outcome
+from workers.client.state import pending_of, waits_of
 from workers.errors import WorkersError
 from workers.observe.tail import Tail
 from workers.protocol import messages
@@ -37,7 +38,6 @@ from workers.threads import OUTCOME, Once, in_background, no_other_thread_runs_u
 _FIRST_LOOK, _LATER_LOOKS = 0.1, 0.5
 """A look costs time in proportion to the number of futures, so a short wait gets none."""
 _OFFER_LOOKS = 0.02
-_MAIN = threading.main_thread()
 
 
 class PendingCall(Protocol):
@@ -54,13 +54,13 @@ class Pending(Protocol):
 
 
 def block_on(client: Client, calls: Sequence[Call], wait: Callable[[], bool], *, needs_all: bool) -> bool:
-    on_main_thread = threading.current_thread() is _MAIN
+    waits = waits_of(client)
     try:
-        client.is_blocked |= on_main_thread
+        waits.note_blocked(True)
         client.waiting_for(calls, needs_all=needs_all)
         return wait()
     finally:
-        client.is_blocked &= not on_main_thread
+        waits.note_blocked(False)
         client.waiting_for(())
 
 
@@ -70,9 +70,8 @@ def wait_and_help(futures: Collection[Pending], wait: Callable[[Any], bool], tim
     if client is None or client.my_id == DRIVER_ID:
         return wait(timeout)
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-    while (
-        client.pending.held_back or client.pending.offered
-    ):  # in this order, as a call joins the second before it leaves the first
+    pending = pending_of(client)
+    while pending.holds_any_back or pending.has_offers:  # in this order, as a call is offered while still held back
         _run_offered(client, futures)
         left = max(0.0, deadline - time.monotonic())
         if (ended := wait(min(left, _OFFER_LOOKS))) or not left:
@@ -104,7 +103,7 @@ def report_awaits(loop: Any, client: Client, awaited: list[Any]) -> None:
 
 
 def _run_offered(client: Client, futures: Iterable[Pending]) -> None:
-    if client.pending.offered:
+    if pending_of(client).has_offers:
         for call in [future._call for future in futures]:
             if call is not None:
                 call.run_offered()
@@ -244,8 +243,8 @@ class Future(Once, concurrent.futures.Future[T]):
 
     def _await_outcome(self, timeout: Duration | None) -> tuple[Any, BaseException | None]:
         call = self._call
-        if call is not None and self._client.disowned:
-            raise WorkersError(self._client.disowned)
+        if call is not None:
+            self._client.check_can_wait()
         if call is not None and timeout is None:
             call.wait_for_inputs()
             block_on(self._client, [call], self._wait, needs_all=True)

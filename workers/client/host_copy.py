@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from workers.client import memory_files
 from workers.client.base import Client
+from workers.client.state import values_of
 from workers.protocol import requests
 from workers.protocol.calls import DRIVER_ID
 from workers.protocol.parcel import Parcel, Payload, Ref
@@ -61,7 +62,7 @@ def fetch(
             client.tell(requests.NoteCopy(ref, location and tuple(location), is_whole))
 
     with vars(ref).setdefault("opening", threading.RLock()):
-        copy: HostCopy | None = client.values.host_copies.get(ref.key)
+        copy: HostCopy | None = values_of(client).host_copy(ref.key)
         if copy is not None and copy.content.is_whole:
             return copy.opened
         location, sizes, payload = client.ask(requests.Locate(ref), undo=lambda _: note(None, False))
@@ -72,7 +73,7 @@ def fetch(
         copy = None
         try:
             content, own = _make_room(location, sizes, refused if sum(sizes[1:]) >= LARGE else lambda error: None)
-            copy = client.values.host_copies[ref.key] = HostCopy(content, own, payload)
+            values_of(client).note_host_copy(ref.key, copy := HostCopy(content, own, payload))
             transfers.take_shared(client, ref, content)
             return copy.opened
         finally:
@@ -80,7 +81,7 @@ def fetch(
                 copy.content.abandon()
             # A copy of its own is not kept for other hosts: that would be one more for each worker.
             if copy is None or copy.content.is_abandoned or copy.location is None:
-                client.values.host_copies.pop(ref.key, None)
+                values_of(client).note_host_copy(ref.key, None)
                 note(None, False)
             else:
                 note(copy.location, True)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from workers.client import buffer_cache
 from workers.client.base import NO_STATE, Client, Snapshot
+from workers.client.state import PerClient
 from workers.errors import CallTimeout, PayloadError
 from workers.protocol import messages
 from workers.protocol.bundles import unbundle, with_gaps_filled
@@ -104,6 +105,7 @@ def _value_of(number: int) -> Any:
 T = TypeVar("T")
 PackedCall = tuple[Payload, Payload, int, Snapshot, str]
 """The function, the arguments, the flags, the driver's state, and the name of the user's function."""
+_assigned_by_workers = PerClient(dict[str, Any])
 
 
 def pack_call(
@@ -120,7 +122,7 @@ def pack_call(
     scalars = not kwargs and pickling.SCALARS.issuperset(map(type, args))
     if scalars and (known := functions.known(f, if_self_contained=True)) and not client.always_needs_state:
         return known.payload, marshal.dumps(args), messages.STABLE | messages.SCALARS, NO_STATE, known.name
-    if client.assigned_here and stays_home.get() is None:
+    if _assigned_by_workers(client) and stays_home.get() is None:
         return for_workers_of(
             client, lambda: pack_call(client, f, args, kwargs, snapshot=snapshot, streams=streams, inputs=inputs)
         )
@@ -239,12 +241,17 @@ def pack_code(client: Client, code: Any, streams: Streams) -> Payload:
     return buffer_cache.thinned(client, known.payload, function=streams.f)
 
 
+def leave_out(client: Client, assigned: dict[str, Any]) -> None:
+    """Stop sending these globals, which `everywhere` has assigned in the driver itself. Workers build their own."""
+    _assigned_by_workers(client).update(assigned)
+
+
 def for_workers_of(client: Client, pack: Callable[[], T]) -> T:
     """Leaves out the globals that these workers assign for themselves."""
-    if not client.assigned_here:
+    if not _assigned_by_workers(client):
         return pack()
     context = contextvars.copy_context()
-    context.run(stays_home.set, client.assigned_here)
+    context.run(stays_home.set, _assigned_by_workers(client))
     return context.run(pack)
 
 

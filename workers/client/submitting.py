@@ -11,6 +11,7 @@ from workers.client.base import Client
 from workers.client.future import Future, FutureCall, block_on, wait_and_help
 from workers.client.options import Duration, time_limit
 from workers.client.packing import Inputs, PackedCall, pack_call, pack_result
+from workers.client.state import pending_of
 from workers.protocol.bundles import with_gaps_filled
 from workers.protocol.calls import DRIVER_ID, Call, Fault, Target
 from workers.protocol.needs import Need
@@ -40,7 +41,7 @@ class Dependent(FutureCall):
         """It has been passed on, or has ended."""
 
     def submit(self) -> None:
-        self._client.pending.held_back.add(self)
+        pending_of(self._client).note_held_back(self, True)
         self.future.listen(self._let_go)
         for number, future in enumerate(self.inputs):
             future.listen(functools.partial(self._arrived, number, future))
@@ -68,7 +69,7 @@ class Dependent(FutureCall):
             if self._left.done():
                 break
         self._left.wait()
-        if self in client.pending.offered:
+        if pending_of(client).offered_within(self) is not None:
             self._block_on(self, self.future)
 
     def run_offered(self) -> None:
@@ -108,8 +109,8 @@ class Dependent(FutureCall):
 
     def pass_on(self) -> None:
         self._client.submit(self)
-        if self in self._client.pending.offered:
-            self.future.listen(functools.partial(self._client.pending.offered.pop, self, None))
+        if (pending := pending_of(self._client)).offered_within(self) is not None:
+            self.future.listen(functools.partial(pending.end_offer, self))
 
     def _block_on(self, call: FutureCall, ended: Once) -> None:
         block_on(self._client, [call], lambda: wait_and_help([call.future], ended.wait), needs_all=True)
@@ -158,7 +159,7 @@ class Dependent(FutureCall):
     def _let_go(self) -> None:
         self._claim.settle(False)
         self.inputs, self._payloads = [], []  # or the last of a chain would hold every value before it
-        self._client.pending.held_back.discard(self)
+        pending_of(self._client).note_held_back(self, False)
         self._left.settle()
 
 

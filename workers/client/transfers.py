@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from workers.client.base import Client, Reply
+from workers.client.state import values_of
 from workers.net import tls, unix
 from workers.net.blocking import BlockingStream
 from workers.net.link import tune
@@ -125,7 +126,7 @@ class Port:
     def answer(self, client: Client, request: requests.Request) -> Any:
         match request:
             case requests.OfferShared(key, terms):
-                content = client.values.host_copies[key].content if key in client.values.host_copies else None
+                content = (copy := values_of(client).host_copy(key)) and copy.content
                 return (content and self._offer(content, *terms),)
             case requests.OfferKept(key, terms):
                 payload = client.answer(requests.Give(key))

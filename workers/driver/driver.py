@@ -10,8 +10,10 @@ from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from workers.client import buffer_cache
 from workers.client.base import Client, Reply, SetUpCall, Snapshot, current
 from workers.client.session import ServiceLane
+from workers.client.state import values_of
 from workers.driver.code import CodeServer
 from workers.driver.output import Output
 from workers.driver.terminal import Terminal
@@ -39,6 +41,9 @@ _CALLS_AT_ONCE = 32
 """In the driver itself, each on a thread."""
 
 
+_DISOWNED = "This cluster belongs to the process that this one was forked from."
+
+
 class _Serving(threading.local):
     key: int | None = None
 
@@ -47,7 +52,6 @@ class Driver(Client):
     my_id = DRIVER_ID
 
     def __init__(self, output: Output) -> None:
-        super().__init__()
         watcher.start()
         self._output, self._code = output, CodeServer(self)
         self.groups: dict[str, tuple[int, ...]] = {}
@@ -77,6 +81,19 @@ class Driver(Client):
     @property
     def is_connected(self) -> bool:
         return not self.closed
+
+    @property
+    def is_disowned(self) -> bool:
+        return self.closed == _DISOWNED
+
+    def check_can_wait(self) -> None:
+        if self.closed == _DISOWNED:
+            raise WorkersError(_DISOWNED)
+
+    def start_group(self, request: r.StartGroup) -> None:
+        """Wait for a group's first workers. From then on calls go to workers, even if none has joined yet."""
+        self.ask(request)
+        self.has_had_workers = True
 
     def manager_to_send(self, manager: Any) -> Any:
         return manager
@@ -159,8 +176,8 @@ class Driver(Client):
         with self._closing:
             if not self.closed:
                 self._end_coordinator()
-                self.values.opened.clear()
-                self.buffer_cache.clear()
+                values_of(self).to_be_emptied().clear()
+                buffer_cache.clear(self)
                 functions.forget_large()
                 self._states.clear()
                 self._set_up.clear()
@@ -169,7 +186,7 @@ class Driver(Client):
     def disown(self) -> None:
         """In a forked child, which must neither keep the parent's links open nor end its workers."""
         if not self.closed:
-            self.closed = self.disowned = "This cluster belongs to the process that this one was forked from."
+            self.closed = _DISOWNED
             self._let_go_of_sockets()
         self._closing = threading.RLock()
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from workers import cpython
 from workers.client.base import Client
+from workers.client.state import waits_of
 from workers.observe.notices import notify_once
 from workers.protocol import requests
 from workers.threads import OWN_THREADS, Once, in_background
@@ -56,7 +57,7 @@ class Terminal:
         """At Python's own prompt, or between two cells, what the user types is not for us."""
         if _kernel() is not None:
             return getattr(builtins.input, "__self__", None) is _kernel()
-        return self._client.is_blocked or not hasattr(sys, "ps1")
+        return waits_of(self._client).is_blocked or not hasattr(sys, "ps1")
 
     def _prompt(self, text: str, closed: Once) -> str | None:
         output, newline, prompt = text.rpartition("\n")

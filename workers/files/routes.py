@@ -12,6 +12,7 @@ from typing import NamedTuple
 from workers.client import transfers
 from workers.client.base import Client, current
 from workers.client.host_copy import HostCopy
+from workers.client.state import values_of
 from workers.errors import WorkersError
 from workers.files import inbox, outbox, sending, trees
 from workers.files.outbox import Delivery
@@ -120,9 +121,10 @@ class ThroughTheCoordinator:
         if content.size < LARGE:
             transfers.from_coordinator(client, ref, content)
             return
-        self._served[ref.key], client.values.host_copies[ref.key] = ref, HostCopy(content, None, Parcel(()))
+        self._served[ref.key] = ref
+        values_of(client).note_host_copy(ref.key, HostCopy(content, None, Parcel(())))
         if len(self._served) > _MOST_SERVED:
-            client.values.host_copies.pop(self._served.popitem(last=False)[0], None)
+            values_of(client).note_host_copy(self._served.popitem(last=False)[0], None)
         try:
             transfers.take_shared(client, ref, content)
         finally:

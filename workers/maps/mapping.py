@@ -6,12 +6,13 @@ import os
 import queue
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from workers.client import buffer_cache
 from workers.client.base import Client, Snapshot
 from workers.client.packing import error_of, for_workers_of, name_of, pack_code, shown_name, unpack_outcome
+from workers.client.state import PerClient, waits_of
 from workers.client.submitting import submit
 from workers.errors import PayloadError, WorkerLost, WorkersError
 from workers.maps import needs
@@ -29,7 +30,7 @@ from workers.serialize.failures import payload_error
 from workers.serialize.functions import pickler_for
 from workers.serialize.streams import Streams
 from workers.signal_handlers import reraise_if_from_handler
-from workers.threads import Once, on_main_thread
+from workers.threads import Once
 from workers.worker.batches import MapSpec, error_payload, run_batch, source_of
 from workers.worker.item_copies import WROTE, returns_nothing
 from workers.worker.running import current_call
@@ -125,6 +126,8 @@ _TICK = 0.1
 """How often a waiting map looks for workers that have joined."""
 _FEW = 256
 _RUNNER_STARTS_WITHIN = 10.0
+_sizes_learnt = PerClient(dict[Hashable, Any])
+"""What earlier maps have learnt: see `workers.maps.sizing`."""
 _RUN_BATCH = pickling.dumps_any(run_batch)
 
 
@@ -206,7 +209,7 @@ class Mapping(MapEngine):
         self.events: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
         self.sizer = Sizer(
             lambda: client.ask(requests.Capacity(target)),
-            client.sizing,
+            _sizes_learnt(client),
             target,
             policy.batch_size,
             buffer_cache.kind_of(spec.f),
@@ -214,7 +217,7 @@ class Mapping(MapEngine):
         self.feed = feed
         self.recall: Recall | None = None
         self.details: Details | None = None
-        self._client, self._spec, self._policy = client, spec, policy
+        self._client, self._waits, self._spec, self._policy = client, waits_of(client), spec, policy
         self._may_be_in_vain = self._streams.waits and returns_nothing(spec.f) and spec.folders is None
         self._changed_copy = ""
         """Names one that its items have changed."""
@@ -263,11 +266,11 @@ class Mapping(MapEngine):
                 handler, *details = self.events.get(timeout=wait if self.out or self.delayed else 0)
             except queue.Empty:
                 self._has_told_of_waiting = True
-                self._client.is_blocked |= on_main_thread() and not self.delayed
+                self._waits.note_blocked(not self.delayed)
                 self._client.waiting_for(() if self.delayed else list(self.out))
                 yield None
             else:
-                self._client.is_blocked &= not on_main_thread()
+                self._waits.note_blocked(False)
                 handler(self, *details)
                 del details
         if self._may_be_in_vain and self._changed_copy and not self._failed and self.feed.error is None:
@@ -299,7 +302,7 @@ class Mapping(MapEngine):
 
     def stop(self) -> list[Finished]:
         """Stop all that still runs. Returns what has finished, but was not yet handed out."""
-        self._client.is_blocked &= not on_main_thread()
+        self._waits.note_blocked(False)
         if self._has_told_of_waiting:
             self._client.waiting_for(())
         self._is_stopping = True

@@ -10,6 +10,7 @@ from workers.client.future import Future
 from workers.client.holders import Holder
 from workers.client.options import checked_name
 from workers.client.packing import Inputs, pack_call, pack_value, unpack_outcome, unpack_value
+from workers.client.state import pending_of
 from workers.client.submitting import Dependent
 from workers.driver.driver import Driver
 from workers.errors import WorkersError
@@ -159,7 +160,7 @@ class Saved(MutableMapping[str, Any]):
                 raise name_of_a_map(name)
             self._here[name] = value
         elif isinstance(value, Holder):
-            if (maker := driver.pending.makers.get(value._ref.key)) is not None:
+            if (maker := pending_of(driver).maker_of(value._ref.key)) is not None:
                 maker.wait_until_passed_on()  # until then it would be lost with this process
             driver.ask(requests.SaveHandle(name, pack_value(driver, "The handle", value)))
         else:

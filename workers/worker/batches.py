@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from workers.client import host_copy
 from workers.client.base import Client
+from workers.client.state import values_of
 from workers.cpython import is_only_in
 from workers.errors import PayloadError, Requeue
 from workers.observe.text import describe_call
@@ -208,26 +209,26 @@ def spec_of(call: Running, source: Source, options: Options, ties: dict[int, Any
 
 def _code_from(call: Running, source: Source) -> Any:
     name, data, refs = source
+    known: Loaded | None
     if isinstance(name, Ref):
-        client = cast(Client, name.client)
-        if (known := client.values.opened.get(name.key)) is None:
-            if data is None:
-                payload = host_copy.fetch(client, name)[0]
-            else:  # only those who fetch a value are told when to forget it
-                client.tell(requests.Fetch(name))
-                payload = Parcel([memoryview(data)], refs)
-            load = call.kept if data is not None else functools.partial(call.load, "The function")
-            known = client.values.opened[name.key] = load(private_copy(payload))
-    elif (known := _recent.get(name)) is None:
+        values = values_of(name.client)
+        known = values.get(name.key, lambda: _loaded(call, name, data, refs))
+        call.forget_function = functools.partial(values.drop, name.key)
+        return call.adopt(known)
+    if (known := _recent.get(name)) is None:
         known = _recent[name] = call.kept(cast(bytes, data))
         for old in list(_recent)[:-_RECENT_MAPS]:
             _recent.pop(old, None)
-    call.forget_function = lambda: (
-        cast(Client, name.client).values.opened.pop(name.key, None)
-        if isinstance(name, Ref)
-        else _recent.pop(name, None)
-    )
+    call.forget_function = lambda: _recent.pop(name, None)
     return call.adopt(known)  # a call in between may have brought other values of the same globals
+
+
+def _loaded(call: Running, name: Ref, data: bytes | None, refs: Sequence[Ref]) -> Loaded:
+    client = cast(Client, name.client)
+    if data is None:
+        return call.load("The function", private_copy(host_copy.fetch(client, name)[0]))
+    client.tell(requests.Fetch(name))  # only those who fetch a value are told when to forget it
+    return call.kept(private_copy(Parcel([memoryview(data)], refs)))
 
 
 def _copies_for(call: Running, f: Any, items: Sequence[Any]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 
 from workers import cpython
 from workers.client.base import current
+from workers.client.state import pending_of, values_of
 from workers.observe import reports
 from workers.protocol import messages
 from workers.protocol.codec import Decoder, Encoder, Message
@@ -220,7 +221,7 @@ class _Runner:
 
     def _may_make_way(self) -> bool:
         """Kept values and held-back calls would be lost with it, and a warned worker has no use for another runner."""
-        return not self._client.pending.held_back and not self._client.values.kept and not self._cells[WARNED]
+        return not (pending_of(self._client).holds_any_back or values_of(self._client).keeps_any or self._cells[WARNED])
 
     def _make_way(self, last_answer: Iterable[bytes | memoryview] = ()) -> NoReturn:
         """The notice goes before the answer, on hearing which the coordinator would send more."""
@@ -268,7 +269,7 @@ class _Runner:
         if (follower := self._call.follower) is not None:
             modules += [copy.module for copy in reversed(follower.copies)]
             follower.let_go()
-        tidy_up([self._client.values.opened, self._call.functions, caches.kept, *map(vars, modules)])
+        tidy_up([values_of(self._client).to_be_emptied(), self._call.functions, caches.kept, *map(vars, modules)])
         family.flush_c_streams()
 
     def _disown(self) -> None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from workers import cpython
 from workers.client.base import Client, Reply
 from workers.client.session import ServiceLane
+from workers.client.state import pending_of, waits_of
 from workers.errors import WorkersError
 from workers.observe import reports
 from workers.protocol import messages, requests
@@ -21,7 +22,7 @@ from workers.serialize import buffers, caches, classes, lookups, streams
 from workers.serialize.by_value import Namespace
 from workers.serialize.homes import Home
 from workers.snapshot.entering.follower import Follower
-from workers.threads import in_background, on_main_thread
+from workers.threads import in_background
 from workers.worker import board, file_reads, stacks
 from workers.worker.board import Cells
 from workers.worker.running import Checkpoint, Inline, Running, current_call
@@ -126,7 +127,6 @@ class FollowingCall(Running):
 
 class RunnerClient(Client):
     def __init__(self, sock: socket.socket, cells: board.Cells) -> None:
-        super().__init__()
         self.my_id, self._cells = 0, cells
         self._origin: tuple[float, weakref.ref[Ref]] | None = None
         """The latest, after the ticket of the call that it stands for."""
@@ -149,7 +149,7 @@ class RunnerClient(Client):
         if (how := self.ask(requests.Submit(key, spec), undo)) == requests.QUEUED:
             return
         if how == requests.OFFERED:
-            self.pending.offered[call] = ticket
+            pending_of(self).offer(call, ticket)
             return
         assert outer is not None
         self.session.calls.pop(key, None)
@@ -177,13 +177,12 @@ class RunnerClient(Client):
                 call.failed(WorkersError("The call was interrupted."), Fault.FINAL, 0)
 
         # Inside a later call, this process may be in another of the driver's states.
-        if self.pending.offered.get(call) != self._cells[board.STARTED] or not self.ask(
-            requests.Withdraw(id(call)), undo
-        ):
+        is_offered = pending_of(self).offered_within(call) == self._cells[board.STARTED]
+        if not (is_offered and self.ask(requests.Withdraw(id(call)), undo)):
             return False
         self.session.calls.pop(id(call), None)
-        self.pending.offered.pop(call, None)
-        self.is_blocked &= not on_main_thread()
+        pending_of(self).end_offer(call)
+        waits_of(self).note_blocked(False)
         self.waiting_for(())
         outer = current_call()
         assert outer is not None
