@@ -1,4 +1,4 @@
-"""What the user of a job is told unasked: where it does less, or other, than they may think."""
+"""Notices that tell a job's user where the job does less than they may expect, or something else."""
 
 import ast
 import contextlib
@@ -35,7 +35,7 @@ def project_folders(history: JobHistory) -> list[str]:
 
 
 def script_file(history: JobHistory, file: str | None) -> str | None:
-    """Where the script that was `file` is today, by the same rule."""
+    """Where the script that was `file` is today. The working folder comes first, as in `project_folders`."""
     if file is None or not history.submissions:
         return file
     here = os.path.join(os.getcwd(), file.removeprefix(os.path.join(history.submissions[0].plan.cwd, "")))
@@ -43,7 +43,7 @@ def script_file(history: JobHistory, file: str | None) -> str | None:
 
 
 def uses_of(uses: Uses) -> dict[str, str]:
-    """For `Spec.uses`: the user's functions, classes and values, by the names that the user knows them by."""
+    """`Spec.uses`: a digest of each of the user's functions, classes and values, by the name that the user knows."""
     found: dict[str, list[bytes]] = {}
     for label, digest in sorted(uses.digests.items()):
         if ":" in label and " " not in label and not label.endswith(":{}"):
@@ -60,7 +60,7 @@ def stored_script(folder: RegistryFolder, history: JobHistory) -> bytes | None:
 
 
 def edited_names(folder: RegistryFolder, history: JobHistory) -> list[str]:
-    """Names such as `model.fit`."""
+    """The names, such as `model.fit`, of the code that the job uses and that was edited since it was stored."""
     spec = history.code().spec
     found: set[str] = set()
     running = script.running_names().get(spec.title)
@@ -101,7 +101,7 @@ def _definitions(source: bytes) -> dict[str, list[str]]:
 # The advice
 
 _TINY, _WORTH_A_JOB = 2.0, 60.0
-"""Seconds of work in one element. Starting one takes about as long as the first."""
+"""Seconds of work in one element: too few, and enough. Starting an element takes about as long as the first."""
 _MANY_ELEMENTS, _MANY_ROUNDS = 10, 4
 
 
@@ -118,7 +118,7 @@ def on_submission(manager: ClusterManager, spec: Spec) -> None:
 
 
 def on_submitting_again(store: RegistryAccess, look: Look, manager: ClusterManager, work: JobWork) -> None:
-    """The script has got its existing job back, though it asked for something else this time."""
+    """Tell the user if the script got its existing job back, though it asked for something else this time."""
     name, spec, state = look.history.name, look.history.spec, look.status.state
     if state in UNSUCCESSFUL and not store.schedulers.was_given(look.history.submissions[-1], manager):
         notify(
@@ -143,7 +143,7 @@ def on_resubmitting_stored_code(store: RegistryAccess, history: JobHistory) -> N
 
 
 def on_tiny_items(store: RegistryAccess, look: Look) -> None:
-    """For a map that has ended."""
+    """Suggest a larger `chunk_size` if the jobs of a map that has ended spent most of their time starting."""
     history = look.history
     if not history.submissions or len(elements := history.submissions[0].elements) < _MANY_ELEMENTS:
         return

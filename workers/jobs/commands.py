@@ -16,7 +16,7 @@ from workers.worker.system import signals
 
 
 def of_command(command: object) -> JobWork:
-    """Raises TypeError, ValueError, or OSError for a script that cannot be read."""
+    """The work that runs a command. Raises TypeError, ValueError, or OSError for a script that cannot be read."""
     arguments: tuple[Any, ...]
     if isinstance(command, os.PathLike):
         with open(os.path.expanduser(command), "rb") as file:
@@ -71,7 +71,10 @@ def _shell() -> str:
 
 
 def _interpreter(script: bytes, path: str) -> list[str]:
-    """The `#!` line is read here, because a node's temporary folder may forbid running files."""
+    """The command that runs a script.
+
+    Its `#!` line is read here, because a node's temporary folder may forbid running files.
+    """
     if script.startswith(b"#!") and sys.platform != "win32":
         return os.fsdecode(script[2:].partition(b"\n")[0]).strip().split(maxsplit=1)
     if path.endswith(".py"):

@@ -75,7 +75,10 @@ class WarningSignals:
 
     @property
     def may_be_cancellation(self) -> bool:
-        """SIGUSR1 only ever warns of a limit. Grid Engine announces a deletion with SIGUSR2."""
+        """Whether a signal that came may mean that the job was cancelled.
+
+        SIGUSR1 only ever warns of a limit. Grid Engine announces a deletion with SIGUSR2.
+        """
         return any(signal.Signals(number).name != "SIGUSR1" for number in self._heard)
 
     def listen(self, command: list[str]) -> None:
@@ -109,7 +112,7 @@ _NOT_TWICE = (
 
 
 class _Usage(NamedTuple):
-    """Of an item that its runner could not record."""
+    """The time and memory used by an item that its runner could not record."""
 
     seconds: float
     peak_memory: int | None
@@ -194,7 +197,7 @@ class ElementRun:
         return verdict is RerunVerdict.RUN_AGAIN
 
     def _unmet_dependency(self) -> str | None:
-        """The scheduler only waits for the others to end. Whether they succeeded is in their files."""
+        """The name of a job in `after` that did not succeed, by its files. The scheduler only waits for it to end."""
         archive, give_up = Archive(self._folder), time.monotonic() + (0 if self._plan.local else layout.FILE_DELAY)
         for name in self._spec.after:
             while True:
@@ -263,7 +266,7 @@ class ElementRun:
         return True
 
     def _start_runner(self) -> process.RunnerProcess:
-        """In this process's group, since some schedulers warn, suspend and kill a job through that."""
+        """Start a runner in this process's group: some schedulers warn, suspend and kill a job through the group."""
         cells = self._board.cells
         for cell in range(len(cells)):
             cells[cell] = 0
@@ -287,7 +290,7 @@ class ElementRun:
         )
 
     def _retry_or_time_out(self, item: int, failures: int, peak_memory: int) -> None:
-        """For an item that ignored its interrupt, and was killed."""
+        """Retry an item that ignored its interrupt and was killed, or record its timeout if no retry is left."""
         error = outcomes.timeout_error(seconds := self._spec.timeout or 0.0, self._place)
         if failures <= self._spec.retries:
             self._note(layout.retry_fact(item, failures))
@@ -303,7 +306,7 @@ class ElementRun:
         return Writer(f"{self._stem(0)}.values", private=False)
 
     def _watch(self, runner: process.RunnerProcess, watchdog: Watchdog, ending: "futures.Future[Exit]") -> bool:
-        """Until it has ended or is to be killed. Returns whether that is for the time limit."""
+        """Watch the runner until it has ended or is to be killed. Returns whether that is for the time limit."""
         began = time.time()
         kill_at, passed_on, beat_at = math.inf, None, began + layout.BEAT
         last_moment = self._deadline - min(_LAST_MOMENT, self._grant.warn_before / 4)
@@ -366,7 +369,7 @@ class ElementRun:
         return layout.RUN_AGAIN
 
     def _requeue(self) -> str | None:
-        """Returns why it could not be done."""
+        """Ask the scheduler to requeue this job. Returns why that failed, or None."""
         if not self._plan.requeue_command:
             return f"{self._plan.system} has no command for it"
         program, *words = self._plan.requeue_command
@@ -383,7 +386,7 @@ class ElementRun:
         return f"`{shlex.join(argv)}` failed: {(done.stderr + done.stdout).strip()}"
 
     def _wait_to_be_killed(self, seconds: float) -> bool:
-        """Returns whether the job was cancelled meanwhile."""
+        """Wait up to `seconds` for the scheduler to kill this job. Returns whether it was cancelled meanwhile."""
         until = time.monotonic() + seconds
         while time.monotonic() < until and not self._is_cancelled():
             time.sleep(1)
@@ -414,7 +417,7 @@ class ElementRun:
 
 
 def _send(assignment: Assignment, runner: process.RunnerProcess) -> None:
-    """May block until the runner is closed, if that dies before it has read a long one."""
+    """Send a runner its assignment. If it dies before reading a long one, this may block until it is closed."""
     with contextlib.suppress(OSError), runner.calls, runner.service:
         runner.calls.sendall(json.dumps(assignment).encode())
 

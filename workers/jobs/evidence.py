@@ -23,17 +23,17 @@ from workers.store.uses import ItemSurroundings
 
 
 class Origin(NamedTuple):
-    """Of an item: a submission, and the item's number in that."""
+    """Where an item comes from: a submission, and the item's number in that."""
 
     submission: int
     item: int
 
 
 class Evidence:
-    """Of some work that is about to be stored."""
+    """The catalogue and the item keys of work that is about to be stored."""
 
     def __init__(self, store: RegistryAccess, manager: ClusterManager, work: JobWork, after: Iterable[str]) -> None:
-        """Raises ValueError for `include`."""
+        """Raises ValueError if the manager's `include` cannot be resolved."""
         included = {path: digest_of(read(origin) or b"") for path, origin in resolve(manager.include).data.items()}
         self.items = [(*args, dict(sorted(kwargs.items()))) if kwargs else args for args, kwargs in work.items]
         with jobs_pickled(store.folder.root) as held:
@@ -60,7 +60,7 @@ class StoredResults:
 
     def __init__(self, folder: RegistryFolder, history: JobHistory) -> None:
         self.index, self.origins = Index(), list[Origin]()
-        """With the origin of each row."""
+        """The index of the results, and the origin of each of its rows."""
         self._catalogues: dict[int, bytes] = {}
         self._keys: dict[int, bytes | None] = {}
         for code_of, spec in ({0: history.first} | history.revised).items():
@@ -86,7 +86,7 @@ class StoredResults:
         return self._catalogues.get(self._code_of.get(submission, 0), b"")
 
     def key_of(self, origin: Origin) -> bytes:
-        """Empty if the keys are damaged."""
+        """The key of an item. Empty if the stored keys are damaged."""
         if (known := self._keys.get(self._code_of[origin.submission], b"")) is None:
             return layouts.key_of_position(origin.item)
         return known[origin.item * results.KEY_SIZE : (origin.item + 1) * results.KEY_SIZE]
@@ -109,6 +109,6 @@ class StoredResults:
 
 
 def _version_of(history: JobHistory) -> bytes:
-    """Changes whenever a job's results may have."""
+    """A digest that changes whenever a job's results may have changed."""
     anew = [submission.number for submission in history.submissions if submission.plan.anew]
     return keys.digest_of((history.first.created, history.spec.generation, history.code().spec.revision, anew))

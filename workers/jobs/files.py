@@ -43,7 +43,7 @@ def user() -> int:
 
 
 def read(pieces: "list[tuple[str, int, int]]") -> "list[bytes | None]":
-    """Each is a path, an offset and a size, which may be -1. A negative offset counts from the end."""
+    """Read pieces of files. Each is a path, an offset (from the end if negative) and a size, which may be -1."""
     found: list[bytes | None] = []
     for path, offset, size in pieces:
         try:
@@ -82,12 +82,12 @@ _STAMPED = 64
 
 
 def stamp(begins: bytes, size: int) -> bytes:
-    """Tells whether a record file has grown, or been replaced: its first bytes hold its random tag."""
+    """A stamp that shows whether a record file has grown or been replaced: its first bytes hold its random tag."""
     return b"%d %s" % (size, begins[:_STAMPED])
 
 
 def write(path: str, data: bytes) -> None:
-    """All or nothing."""
+    """Write a file atomically."""
     draft = draft_path(path)
     try:
         _write(draft, data)
@@ -117,7 +117,7 @@ def publish(folder: str, contents: "dict[str, bytes]", private: bool) -> bool:
 
 
 def extend(pieces: "list[tuple[str, int, bytes, str]]") -> None:
-    """Each is a path, an offset, the bytes from there on, and the file's final name if it is whole then."""
+    """Write pieces of files. Each is a path, an offset, the bytes, and the final name if the file is then whole."""
     for path, offset, data, final in pieces:
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
         draft = draft_path(path) if path == final else path

@@ -34,7 +34,7 @@ def _module_of(operation: str) -> ModuleType:
 
 
 class RegistryFolder:
-    """The operations of `files`. They raise WorkersError."""
+    """A registry's folder on this machine, with the operations of `files`. They raise WorkersError."""
 
     def __init__(self, path: str) -> None:
         self._given = files.resolve(path)
@@ -57,14 +57,14 @@ class RegistryFolder:
 
     @cached_property
     def user(self) -> int:
-        """Who owns what is written."""
+        """The id of the user who owns what is written."""
         return int(self._do("user"))
 
     def read(self, path: str, offset: int = 0, size: int = -1) -> bytes | None:
         return self.read_all([(path, offset, size)])[0]
 
     def open(self, path: str) -> IO[bytes]:
-        """For a large file of which little is wanted."""
+        """Open a file, so that a little of a large one can be read without the rest."""
         try:
             return open(self.path(path), "rb")
         except OSError as error:
@@ -77,7 +77,7 @@ class RegistryFolder:
         return dict(self._do("gather", self.root, folders, endings, known))
 
     def changes(self, facts: Sequence[Sequence[Any]], working_folder: str) -> list[bytes | None]:
-        """As `workers.evidence.files.changes`, on the machine that has the registry."""
+        """Run `workers.evidence.files.changes` on the machine that has the registry."""
         return list(self._do("changes", [(int(kind), *rest) for kind, *rest in facts], working_folder))
 
     def write(self, path: str, data: bytes) -> None:
@@ -103,7 +103,7 @@ class RegistryFolder:
         self._do("remove", self.path(folder))
 
     def close(self) -> None:
-        """There is no login to end."""
+        """Does nothing: a local folder has no SSH connection to close."""
 
     def _do(self, operation: str, *arguments: object) -> Any:
         try:

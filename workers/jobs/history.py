@@ -38,10 +38,13 @@ class Element:
     items: list[int]
     runs: dict[int, Facts] = field(default_factory=dict)
     outcomes: dict[int, tuple[Outcome, str]] = field(default_factory=dict)
-    """By item, each with the file that holds it."""
+    """Each item's outcome, with the file that holds it."""
     damaged: str | None = None
     own_numbers: dict[int, int] | None = None
-    """If it is of an earlier generation: what it calls each item. Those that the job no longer has are negative."""
+    """The element's own number for each item, if it is of an earlier generation.
+
+    Items that the job no longer has are negative.
+    """
 
     def own_number(self, item: int) -> int:
         return item if self.own_numbers is None else self.own_numbers[item]
@@ -79,7 +82,7 @@ class Submission:
     plan: Plan
     elements: list[Element]
     ids: list[list[str]] | None = None
-    """For it and for each successor, the id of each element. None while the files do not tell."""
+    """Each element's id, for the submission and for each successor. None while the files do not tell."""
     cancelled: bool = False
     endings: dict[str, Facts] = field(default_factory=dict)
     """What earlier readers heard from the scheduler, by id."""
@@ -91,12 +94,12 @@ class Submission:
         return self.cancelled or all(len(element.outcomes) >= len(element.items) for element in self.elements)
 
     def facts_named(self, prefix: str) -> Iterator[tuple[str, Any]]:
-        """Of all its runs, those whose names begin so. Each comes with the rest of its name."""
+        """The facts of all its runs whose names begin with `prefix`, each with the rest of its name."""
         for run in (run for element in self.elements for run in element.runs.values()):
             yield from ((name.removeprefix(prefix), fact) for name, fact in run.items() if name.startswith(prefix))
 
     def keeper_is_alive(self) -> bool | None:
-        """None if it is on another host."""
+        """Whether the keeper process still runs. None if it is on another host."""
         return processes.is_alive(self.keeper[0]["process"]) if self.keeper else False
 
 
@@ -106,17 +109,17 @@ class JobHistory:
     first: Spec
     submissions: list[Submission]
     revised: dict[int, Spec] = field(default_factory=dict)
-    """By the number of each submission that brought new code."""
+    """The spec of each submission that brought new code, by the submission's number."""
 
     @functools.cached_property
     def spec(self) -> Spec:
-        """Of its present generation."""
+        """The spec of the job's present generation."""
         generation = max((spec.generation for spec in self.revised.values()), default=0)
         return self.revised[generation] if generation else self.first
 
     @property
     def home(self) -> str:
-        """The folder of that generation."""
+        """The folder of the job's present generation."""
         return layout.code_folder(layout.job_folder(self.name), self.spec.generation)
 
     @property
@@ -128,7 +131,7 @@ class JobHistory:
         return {int(name) for name in names if name.isdecimal()}
 
     def code(self, submission: Submission | None = None) -> CodeVersion:
-        """That of a submission, by default the last."""
+        """The code that a submission runs, by default the last submission."""
         code_of = (submission or self.submissions[-1]).plan.code_of if self.submissions else 0
         folder = layout.code_folder(layout.job_folder(self.name), code_of)
         return CodeVersion(folder, self.revised[code_of] if code_of else self.first)
@@ -158,7 +161,7 @@ class Archive:
         self._parsed: defaultdict[str, dict[str, tuple[bytes, States]]] = defaultdict(dict)
 
     def read(self, name: str) -> JobHistory:
-        """Raises KeyError for a job that is not there, and WorkersError."""
+        """Read a job's history. Raises KeyError for a job that is not there, and WorkersError."""
         return self.assemble(name, self.fetch([name])[name])
 
     def fetch(self, names: Sequence[str]) -> dict[str, dict[str, Any]]:
@@ -232,7 +235,7 @@ def parse_states(data: bytes, path: str) -> States:
 
 
 def read_element(folder: RegistryFolder, submission: str, number: int, items: list[int]) -> Element:
-    """One element alone, for the job that is that element."""
+    """Read the records of one element only, for the process that runs that element."""
     element = Element(items)
     for path, data in sorted(folder.gather([f"{submission}/{number}"], (".states",), {}).items()):
         if run_file := _RUN_FILE.search(path):

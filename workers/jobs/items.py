@@ -46,7 +46,7 @@ class Assignment(NamedTuple):
     job: str
     """The folder of its present generation, which has the checkpoints."""
     stem: str
-    """Of the two files that it writes."""
+    """The path, without its suffix, of the .values and .states files that the runner writes."""
     log: str
     items: list[list[int]]
     place: str
@@ -58,7 +58,7 @@ class Assignment(NamedTuple):
     failures: int
     """How many retries the first item has used."""
     name: str
-    """The job's."""
+    """The job's name."""
 
 
 class ItemCall(FollowingCall):
@@ -72,7 +72,7 @@ class ItemCall(FollowingCall):
         self._function: Loaded | None = None
         self._chunk: tuple[int, Loaded] = (-1, Loaded())
         self.earlier_seconds = 0.0
-        """What the current item had run when it saved the checkpoint that it goes on from."""
+        """How long the current item had run when it saved the checkpoint that it goes on from."""
 
     def prepare(self, item: int) -> running.Invocation:
         """Load the item, its checkpoint and its seed."""
@@ -93,7 +93,7 @@ class ItemCall(FollowingCall):
         return f, args, kwargs
 
     def store_checkpoint(self, item: int, payload: Payload) -> None:
-        """Kept in memory only, when an item is run by hand."""
+        """Does nothing: an item that is run by hand keeps its checkpoint in memory only."""
 
     def _resume(self, reader: Reader) -> None:
         try:
@@ -152,7 +152,7 @@ class _Recorded(ItemCall):
         self.on_warning()
 
     def start_clock(self, seconds: float) -> None:
-        """Each attempt has a ticket of its own, or the watchdog would take a retry for the one that it interrupted."""
+        """Start an attempt's clock under a new ticket, or the watchdog would take a retry for the interrupted one."""
         self.cells[board.CLAIMED] = self.cells[board.STARTED] = self.cells[board.STARTED] + 1
         self.cells[board.ARMED] = 1
         super().start_clock(seconds)
@@ -163,16 +163,22 @@ class _Recorded(ItemCall):
         super().stop_clock()
 
     def end_children(self, since: float) -> None:
-        """Its own only. The element adopts no orphans, and its other child listens for the scheduler's warnings."""
+        """Kill this runner's descendants only.
+
+        The element adopts no orphans, and its other child listens for the scheduler's warnings.
+        """
         family.kill_descendants(os.getpid(), since=since)
 
     def _hear_interrupt(self, number: int, frame: FrameType | None) -> None:
-        """Only the watchdog's. LSF warns every process with SIGINT, and the element passes that on as SIGTERM."""
+        """Handle SIGINT only if the watchdog sent it.
+
+        LSF warns every process with SIGINT, and the element passes that on as SIGTERM.
+        """
         if self.cells[board.SIGNAL_REASON]:
             interrupts.on_interrupt(self, number, frame)
 
     def _run_with_retries(self, item: int, failures: int) -> bool:
-        """False if it has to go on in another allocation."""
+        """Run an item with its retries, and record it. False if it has to go on in another allocation."""
         while (ending := self._run_once(item)) is not None:
             state, message, body = ending
             if state == "done" or failures >= self._spec.retries:
@@ -187,7 +193,7 @@ class _Recorded(ItemCall):
         return False
 
     def _run_once(self, item: int) -> tuple[str, str, bytes] | None:
-        """Its state, its message, and its value or exception. None if it asked to be requeued."""
+        """Run an item. Returns its state, message, and pickled value or exception. None if it asks to be requeued."""
         self.timed_out = False
         self._began, pid = time.monotonic(), os.getpid()
         try:
@@ -258,7 +264,7 @@ class _Recorded(ItemCall):
 
     @functools.cached_property
     def _tracer(self) -> tracing.Tracer | None:
-        """Without one, its results count as out of date."""
+        """The tracer for the job's items. Without one, their results count as out of date."""
         with contextlib.suppress(Damaged), self._opened:
             if (reader := self._open(layout.EVIDENCE_FILE)) is not None:
                 watch = next((reader.body(record) for record in reader if record.label == layout.WATCH), None)
@@ -288,7 +294,7 @@ class _Recorded(ItemCall):
         self.enter_state(stored.number)
 
     def _tell(self, report: reports.Report) -> None:
-        """A notice goes to the log, and to whoever takes the results."""
+        """Write a notice to the log, and record it for whoever takes the results."""
         notices = [(report["topic"], report["text"])] if report["kind"] == "notice" else []
         if report["kind"] == "loguru":
             print(report["text"], end="", file=sys.stderr)
@@ -313,7 +319,7 @@ class _Recorded(ItemCall):
                 os.unlink(layout.checkpoint_file(self._assignment.job, item))
 
     def _arm_warning(self, f: object) -> None:
-        """A callable with a `checkpoint` method does not ask `should_stop`, so it has to be interrupted."""
+        """Set a timer that interrupts a callable with a `checkpoint` method, since it does not ask `should_stop`."""
         resumable = hasattr(f, "checkpoint") or hasattr(f, "__submitit_checkpoint__")
         if resumable and self.cells[board.ENDS_AT] and self._timer is None:
             wait = max(0.1, self.time_left() - self._assignment.warn_before)

@@ -32,7 +32,7 @@ class Job(BaseJob):
         return f"<Job {self.name!r} in {self._store.folder}>"
 
     def __reduce__(self) -> tuple[Any, ...]:  # type: ignore[override]
-        """For another job to take its result. That one sees the folder itself, so no login goes along."""
+        """Pickle the job so that another can take its result. That one sees the folder, so no login goes along."""
         note_pickled(self._store.folder.root, self.name)
         return _reopen, (self._store.folder.root, self.name)
 

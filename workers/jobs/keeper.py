@@ -25,14 +25,14 @@ from workers.worker.environment import python_arguments
 
 _TICK = 0.03
 _CANCEL_PATIENCE = 5.0
-"""An element sees a cancellation and ends by itself, but not while it is still in its `setup` lines."""
+"""How long a cancelled element has before it is killed. It ends by itself, but not while in its `setup` lines."""
 _READY = b"ready\n"
 
 
 def start(
     manager: LocalManager, root: str, submission: str, plan: Plan, spec: Spec, args: list[str], program: str
 ) -> list[str]:
-    """Returns the ids once the keeper is on record. Raises ManagerError."""
+    """Start a submission's keeper, and return the elements' ids once it is on record. Raises ManagerError."""
     if sys.platform == "win32":
         argv = [manager.python, *manager.python_arguments, *args]
         env, cwd = manager.worker_environment(), manager.cwd or os.getcwd()
@@ -72,7 +72,7 @@ class _Keeper:
         self._states = Writer(f"{self._folder}/keeper.states", private=False)
         self._note(process=processes.this_process())
         self._running: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
-        """By rank, which says whose GPUs are whose."""
+        """The number and process of each running element, by rank. The rank decides which GPUs it gets."""
 
     def run(self) -> None:
         self._await_dependencies()
@@ -98,7 +98,7 @@ class _Keeper:
                         self._note(element=number, code=code)
 
     def _await_dependencies(self) -> None:
-        """Until they have ended. Each element then sees for itself whether they succeeded."""
+        """Wait until the jobs in `after` have ended. Each element then sees for itself whether they succeeded."""
         if self._settings["after"]:
             from workers.jobs.store import RegistryAccess  # only now, so that other jobs start sooner
 

@@ -17,7 +17,7 @@ from workers.protocol.parcel import Parcel, Payload
 from workers.store.records import Damaged, Reader
 
 VERSION = 2
-"""A registry is of version 1 until one of its jobs gets a second generation."""
+"""The latest version of the layout. A registry is of version 1 until one of its jobs gets a second generation."""
 FILE_DELAY = 65.0
 """How long a file may take to show on another host. NFS caches a folder's listing for a minute."""
 BEAT = 30.0
@@ -25,16 +25,16 @@ BEAT = 30.0
 
 WORK_FILE, EVIDENCE_FILE = "work.records", "evidence.records"
 WATCH = "watch"
-"""The record in the second of those that a node needs."""
+"""The label of the record in EVIDENCE_FILE that a node needs to trace items."""
 
 TRACE = "trace "
-"""Begins the name of a fact that holds a trace, before its id."""
+"""The prefix of the name of a fact that holds a trace. The trace's id follows it."""
 
 NOTICE = "notice "
-"""Begins the name of a fact that is for the user."""
+"""The prefix of the name of a fact that is a notice for the user."""
 
 RETRY = "retry "
-"""Begins the name of a fact that says that an item failed and was given another try."""
+"""The prefix of the name of a fact that says that an item failed and was retried."""
 
 # Exit codes of a job. managers/script.py has more.
 ITEMS_FAILED = 3
@@ -55,7 +55,7 @@ class Spec:
     chunk_size: int
     """How many items are pickled together, and at first run together."""
     function_digest: str
-    """Only from a release that kept no evidence."""
+    """The function's digest. Only a release that kept no evidence wrote one."""
     arguments_digest: str
     python: str
     code: dict[str, Any]
@@ -77,7 +77,7 @@ class Spec:
     folders: list[str] = dataclasses.field(default_factory=list)
     """Where the script found the project's modules."""
     revision: int = 1
-    """Counts the versions of the job's code."""
+    """Which version of the job's code this is, from 1."""
     reads: list[str] = dataclasses.field(default_factory=list)
     """The jobs of this registry that the work holds, as an argument or a global, to take their results."""
     generation: int = 0
@@ -85,7 +85,7 @@ class Spec:
     taken: list[list[int]] = dataclasses.field(default_factory=list)
     """Runs of items that an earlier submission has: the first here, that submission, the first there, and how many."""
     accepted: list[str] = dataclasses.field(default_factory=list)
-    """What `stale="keep"` has accepted."""
+    """The tokens of the out-of-date results that `stale="keep"` has accepted."""
     has_folders: bool = False
 
 
@@ -102,7 +102,7 @@ class Plan:
     """Whether it replaces even the results that exist."""
     system: str
     cluster: str
-    """Equal for jobs that one query covers."""
+    """The cluster's identity, which is equal for jobs that one query covers."""
     requeue_command: list[str] | None
     warning_command: list[str] | None
     cwd: str
@@ -122,7 +122,7 @@ class Plan:
 
     @property
     def names(self) -> list[str]:
-        """Its own, then those of its successors."""
+        """The scheduler's names for the submission and then for its successors."""
         return [self.name, *(f"{self.name}-{number + 1}" for number in range(self.successors))]
 
     def local_ids(self) -> list[str]:
@@ -145,23 +145,26 @@ class Outcome(NamedTuple):
     value: Sequence[int] | None = None
     """The offset, size and checksum of its value or exception, in the .values file of the same name."""
     trace: bytes = b""
-    """Its id."""
+    """The id of the item's trace."""
 
 
 def exit_code_for(error: BaseException) -> int:
-    """For an error in using the registry. The log may be unwritable too, so the code has to tell the cause."""
+    """The exit code for an error in using the registry. It has to tell the cause, as the log may be unwritable too."""
     codes = {getattr(one, "errno", None) for one in (error, error.__cause__, error.__context__)}
     return DISK_FULL if codes & {errno.ENOSPC, errno.EDQUOT} else NO_REGISTRY
 
 
 def log_line(text: str) -> None:
-    """Unbuffered: what stayed in a buffer on a full disk would change Python's exit code."""
+    """Write a line to the log, unbuffered: a buffer left over on a full disk would change Python's exit code."""
     with contextlib.suppress(OSError):
         os.write(2, f"hpc-workers: {text}\n".encode(errors="backslashreplace"))
 
 
 def scheduler_name(name: str) -> str:
-    """The job's own name first, since listings show only a name's start. The end makes it unique, and marks it ours."""
+    """The name under which the scheduler lists a job.
+
+    The job's own name comes first, since listings show only a name's start. The end makes it unique, and marks it ours.
+    """
     own = re.sub(r"[^A-Za-z0-9_.-]", "_", name)[:50]
     return f"{'' if own[0].isalpha() else 'job_'}{own}.workers-job-{os.urandom(6).hex()}"
 
@@ -204,7 +207,7 @@ def checkpoint_file(job: str, item: int) -> str:
 
 
 def is_cancelled(submission: str) -> bool:
-    """Given the absolute path of a submission. One that was deleted counts too."""
+    """Whether the submission at this absolute path was cancelled or deleted."""
     return os.path.exists(f"{submission}/cancelled.json") or not os.path.exists(submission)
 
 
@@ -225,7 +228,7 @@ def loads_json(data: bytes | None, path: str) -> dict[str, Any]:
 
 
 def parse(kind: type[T], data: bytes | None, path: str) -> T:
-    """Fields that a later release added are passed over, and those that an earlier one lacked have their defaults."""
+    """Parse a JSON file into a dataclass. Fields of a later release are ignored, and missing ones have defaults."""
     given = loads_json(data, path)
     fields = dataclasses.fields(kind)  # type: ignore[arg-type]
     for field in fields:
@@ -235,7 +238,7 @@ def parse(kind: type[T], data: bytes | None, path: str) -> T:
 
 
 def payload_records(label: object, payload: Payload) -> list[tuple[object, Any]]:
-    """One record for the pickle, and one for each of its large buffers."""
+    """The records that store a payload: one for the pickle, and one for each of its large buffers."""
     if isinstance(payload, Parcel) and payload.refs:
         raise WorkersError("A handle or channel lives only as long as its cluster, so a detached job cannot use it.")
     return [(label, part) for part in ([payload] if isinstance(payload, bytes) else payload.parts)]

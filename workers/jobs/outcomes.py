@@ -15,7 +15,7 @@ _LONGEST_MESSAGE = 1000
 
 
 def append(file: Writer, item: int, body: bytes) -> list[int]:
-    """Returns the `value` of its outcome."""
+    """Append an item's body to a .values file. Returns the `value` of its `Outcome`."""
     return [file.append([(item, body)]) - len(body), len(body), zlib.crc32(body)]
 
 
@@ -38,7 +38,10 @@ def timeout_error(seconds: float, place: str) -> CallTimeout:
 
 
 def dumps_error(error: BaseException, place: str) -> tuple[str, bytes]:
-    """A short message, and the body. Name, text and traceback stand beside the pickle, which may not load."""
+    """A short message for an error, and its record's body.
+
+    Name, text and traceback stand beside the pickle, which may not load.
+    """
     name, text, trace = failures.portray(error, place)
     pickled = bytes(failures.dumps_faithfully(error, values.dumps).parts[0])
     body = msgpack.packb([name, text, trace, pickled], unicode_errors="backslashreplace")

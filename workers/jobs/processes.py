@@ -13,13 +13,13 @@ def this_process() -> list[Any]:
 
 
 def is_alive(process: Sequence[Any]) -> bool | None:
-    """None if it is on another host."""
+    """Whether the process still runs. None if it is on another host."""
     host, pid, birth = process
     return _birth(pid) == birth if host == socket.gethostname() else None
 
 
 def _birth(pid: int) -> str | None:
-    """None if there is no such process. On Linux it differs for a later one with the same number."""
+    """A process's start time on Linux, to tell it from a later one with its pid. Empty elsewhere, None if gone."""
     try:
         if sys.platform == "linux":
             fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()

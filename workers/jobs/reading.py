@@ -38,11 +38,11 @@ class _StoredValue(NamedTuple):
     size: int
     checksum: int
     due: float
-    """By when it is visible on every host."""
+    """The time by which the value is visible on every host."""
 
 
 def values(folder: RegistryFolder, history: JobHistory, *, leave_out_unreadable: bool = False) -> dict[int, Any]:
-    """Of the items that are done."""
+    """The values of the items that are done."""
     _pass_notices_on(history)
     found = {}
     for place, body in _bodies(folder, _stored_values(history, "done")):
@@ -57,7 +57,7 @@ def values(folder: RegistryFolder, history: JobHistory, *, leave_out_unreadable:
 
 
 def note_modules(error: WorkersError, folder: RegistryFolder, spec: layout.Spec) -> None:
-    """For something stored that could not be loaded."""
+    """Add a note of where the job's modules are, to an error in loading something stored."""
     if isinstance(error.__cause__, ImportError | AttributeError) and "project" in spec.code:
         error.add_note(f"The job's own modules are in {folder.path(spec.code['project'])}.")
 
@@ -123,7 +123,7 @@ def _bodies(folder: RegistryFolder, places: Sequence[_StoredValue]) -> Iterator[
 
 
 def _verified(folder: RegistryFolder, place: _StoredValue, body: bytes | None) -> bytes:
-    """On NFS an outcome may show before its value does, which is then missing, short or zeros."""
+    """A value's bytes, once they match its checksum. On NFS they may at first be missing, short or zeros."""
     while body is None or len(body) != place.size or zlib.crc32(body) != place.checksum:
         if time.time() > place.due or (body and len(body) == place.size and body[-1]):
             raise Damaged(
@@ -169,7 +169,7 @@ class LogFollower:
         self._offsets: dict[str, int] = {}
 
     def new_lines(self, history: JobHistory, *, last: bool) -> Iterator[str]:
-        """A line that is not yet complete waits, unless this is the `last` time."""
+        """The lines logged since the last call. An incomplete line waits, unless this is the `last` time."""
         paths = [path for path, _ in _files(history)]
         news = self._folder.read_all([(path, self._offsets.get(path, 0), -1) for path in paths])
         for path, data in zip(paths, news, strict=True):
@@ -210,7 +210,7 @@ def _text(data: bytes) -> str:
 # Reading a job's inputs back, and setting them beside its results.
 
 _CODE_LOADERS = (b"\x8c\x07marshal", b"\x8c\x08CodeType")
-"""A pickle that holds compiled code has one of these strings."""
+"""Strings of which a pickle has at least one if it holds compiled code."""
 
 
 class StoredWork:
@@ -244,7 +244,7 @@ class StoredWork:
         return args, kwargs
 
     def shown(self, item: int) -> Arguments:
-        """Without the text of a command's script."""
+        """An item's arguments as the user is shown them, without the text of a command's script."""
         args, kwargs = self.item(item)
         return args[:1] if self._spec.kind == "command" else args, kwargs
 

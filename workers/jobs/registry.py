@@ -47,7 +47,7 @@ _LARGEST_DRAW = 256
 
 
 def all_items(iterables: Sequence[Iterable[Any]]) -> list[Arguments]:
-    """Raises ValueError if there are too many."""
+    """Draw all of a map's items from its iterables. Raises ValueError if there are too many."""
     lengths = list(map(_length, iterables))
     rows = zip(*map(as_drawn, iterables), strict=False)
     if min(lengths) <= _MOST_ITEMS:
@@ -76,7 +76,7 @@ def all_items(iterables: Sequence[Iterable[Any]]) -> list[Arguments]:
 
 
 def _length(iterable: Any) -> float:
-    """Infinite if it is not known."""
+    """An iterable's length, or infinity if it is not known."""
     try:
         return len(iterable)
     except OverflowError:
@@ -94,7 +94,7 @@ def _refusal(limit: str) -> ValueError:
 After = Job | str | Iterable[Job | str]
 _NAME = re.compile(r"\w(?:[\w .,=+@-]{0,98}[\w,=+@-])?")
 _LARGEST_ARRAY = 1000
-"""What Slurm and LSF allow unless a site says otherwise."""
+"""The largest array job that Slurm and LSF allow, unless a site says otherwise."""
 _LOCAL_CHUNKS_PER_WORKER = 4
 
 
@@ -273,7 +273,7 @@ class Registry(Mapping[str, Job]):
         return self._add(manager, commands.of_command(command), name, after, 0, Choices())
 
     def status(self) -> dict[str, JobStatus]:
-        """Of every job, with one query to each cluster. A job whose description is damaged counts as lost."""
+        """The status of every job, with one query to each cluster. A job with a damaged description counts as lost."""
         return {
             name: look.status if isinstance(look, Look) else JobStatus(name, "", "lost", str(look), {}, None, None, [])
             for name, look in self._store.look_at(self._store.names()).items()
@@ -411,7 +411,7 @@ class Registry(Mapping[str, Job]):
 
 
 def _refuse_other_work(store: RegistryAccess, history: JobHistory, work: JobWork) -> None:
-    """A command has no evidence, and a call is no map."""
+    """Raise WorkersError if the job is of another kind, or is another command: a command has no evidence to compare."""
     spec, name = history.spec, history.name
     if spec.kind != work.kind:
         difference = f"which is a {spec.kind} and no {work.kind}"

@@ -34,7 +34,9 @@ def renew(
     choices: Choices,
     describe: Callable[[int], Described],
 ) -> bool | None:
-    """Returns whether the job has been given new work. None if another process has just done so. Raises StaleResults.
+    """Submit what an existing job lacks of this work, and return whether it was given new work.
+
+    None if another process has just done so. Raises StaleResults.
 
     `describe` stores the code, for so many items to run.
     """
@@ -101,7 +103,7 @@ def _origin(history: JobHistory, item: int) -> Origin:
 
 
 def _checkpoints(store: RegistryAccess, history: JobHistory, moved: dict[int, int]) -> dict[str, bytes]:
-    """By their paths in the new submission."""
+    """The checkpoints of the `moved` items, by their paths in the new submission."""
     paths = {n: layout.checkpoint_file(history.home, old) for n, old in moved.items()}
     return {layout.checkpoint_file("", n)[1:]: data for n, path in paths.items() if (data := store.folder.read(path))}
 

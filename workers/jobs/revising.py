@@ -94,7 +94,7 @@ def project_on_path(history: JobHistory) -> Iterator[None]:
 
 
 def _refuse_rebuilt_data(stored: Uses, rebuilt: Uses, file: str | None) -> None:
-    """A `class` statement alone does not show what the script goes on to assign to that class."""
+    """Raise if a class rebuilt from the script has other data. Its `class` statement omits later assignments."""
     for label, digest in stored.digests.items():
         is_data = label.startswith("__main__:") and not label.endswith(("()", "{}"))
         if is_data and label.rpartition(".")[0] + "{}" in rebuilt.digests and rebuilt.digests.get(label) != digest:
@@ -116,7 +116,7 @@ def _tell_what_is_old(store: RegistryAccess, history: JobHistory, today: ScriptS
 
 
 def _came_by_value(code: Any) -> bool:
-    """Whether it is the user's, and no import has brought today's version."""
+    """Whether a function or class is the user's, and no import has brought today's version."""
     return project.is_users(getattr(code, "__module__", None)) and not importable(code)
 
 
@@ -137,7 +137,7 @@ class _Renewal:
     def __init__(self, today: ScriptSource) -> None:
         self._today = today
         self._replacements: dict[int, tuple[object, Any]] = {}
-        """By id. Each old object is held, so that its id stays its own."""
+        """Each old object and its replacement, by the old one's id. Holding it keeps that id from being reused."""
 
     def of(self, value: object) -> Any:
         file = io.BytesIO()

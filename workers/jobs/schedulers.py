@@ -28,7 +28,10 @@ _ONLY_TO_SUBMIT = ("template", "env", "include")
 
 
 def dumps_manager(manager: ClusterManager) -> bytes:
-    """Its class and arguments, twice: to ask about jobs, and to submit again. The second may not pickle, or load."""
+    """Pickle a manager's class and arguments twice: to ask about jobs, and to submit again.
+
+    The second may not pickle, or load.
+    """
     args, options = descriptions.arguments_of(manager)
     forms = {"ask": {name: value for name, value in options.items() if name not in _ONLY_TO_SUBMIT}, "submit": options}
     stored: list[tuple[object, bytes]] = []
@@ -58,7 +61,7 @@ class Schedulers:
         return manager
 
     def manager(self, submission: Submission) -> ClusterManager:
-        """Good for asking and cancelling. Raises WorkersError."""
+        """A submission's manager, good only for asking and cancelling. Raises WorkersError."""
         if submission.plan.name not in self._managers:
             self._managers[submission.plan.name] = self.load_manager(submission, "ask")
         return self._managers[submission.plan.name]
@@ -88,7 +91,7 @@ class Schedulers:
         return descriptions.of_manager(stored) == descriptions.of_manager(manager)
 
     def scheduler(self, submission: Submission) -> Scheduler:
-        """Raises ManagerError or WorkersError."""
+        """The connection to a submission's scheduler. Raises ManagerError or WorkersError."""
         if submission.plan.cluster not in self._connections:
             manager = self.manager(submission)
             assert isinstance(manager, BatchManager)
@@ -100,7 +103,7 @@ class Schedulers:
         self._answers.clear()
 
     def listings(self, submissions: Sequence[Submission], max_age: float) -> dict[str, Listing]:
-        """By the submission's folder. One that no scheduler has heard of has no entry."""
+        """Each submission's listing, by its folder. One that no scheduler has heard of has no entry."""
         listings: dict[str, Listing] = {}
         by_cluster: defaultdict[str, list[Submission]] = defaultdict(list)
         for submission in submissions:
@@ -162,14 +165,17 @@ def _local_listing(submission: Submission, *, remote: bool) -> list[JobInfo]:
 
 
 def _if_ours(submission: Submission, id: str, info: JobInfo | None) -> JobInfo:
-    """The id may now be another job's, so its name must match too. Some schedulers list only a name's start."""
+    """`info` if it is of this submission, and else that of a job that is no longer listed.
+
+    The id may now be another job's, so its name must match too. Some schedulers list only a name's start.
+    """
     if info is not None and submission.plan.name.startswith(info.name[: len(submission.plan.name)]):
         return info
     return JobInfo(id, Status(State.ENDED, f"{submission.plan.system} no longer lists it", Ending.EXITED), listed=False)
 
 
 def _recovered_ids(submission: Submission, everything: Sequence[JobInfo]) -> list[list[str]] | None:
-    """For a submitter that was killed before it could note them. An id that nobody knows is empty."""
+    """Find the ids that a killed submitter could not note. An id that nobody knows is empty."""
     rounds: list[list[str]] = []
     for name in submission.plan.names:
         listed = {info.id for info in everything if info.name == name}

@@ -79,12 +79,12 @@ class ScriptSource:
         self._tried: set[object] = set()
         self._names: dict[str, Any] = {"__name__": "__main__", "__file__": file, "__package__": None}
         self.kept: set[str] = set()
-        """Names for which the stored value had to do."""
+        """The names that keep their stored value, for want of today's."""
         self.is_running = False
         """Whether anything was found in this process."""
 
     def find(self, qualified: str) -> Any:
-        """A function or class. Raises WorkersError."""
+        """Today's version of a function or class. Raises WorkersError."""
         name, *within = qualified.split(".")
         if callable(found := running_names().get(name)):
             self.is_running = True
@@ -185,7 +185,7 @@ class ScriptSource:
         self.globals_with(needed)
 
     def _context(self) -> list[ast.stmt]:
-        """What makes a statement compile as it does in the script: `math.pow(x)` differs if `math` is an import."""
+        """The imports that make a statement compile as in the script: `math.pow(x)` differs if `math` is an import."""
         statements = {one for ones in self._top_level().values() for one in ones}
         imports: list[ast.stmt] = [one for one in statements if isinstance(one, _IMPORTS)]
         futures = list(filter(_is_future_import, imports))
@@ -212,7 +212,7 @@ class ScriptSource:
 
 
 def _statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """Those of the module, and those under its `if __name__ == "__main__"`."""
+    """The module's top-level statements, and those under its `if __name__ == "__main__"`."""
     for statement in body:
         if isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'":
             yield from _statements(statement.body)
@@ -234,7 +234,7 @@ def _bound_by(node: ast.AST) -> Iterator[str]:
 
 
 def _defines(statement: ast.stmt, name: str) -> bool:
-    """By `def`, `class` or `import`, the last perhaps under `try`."""
+    """Whether a statement binds `name` by `def`, `class` or `import`, the last perhaps under `try`."""
     if isinstance(statement, _DEFINITIONS):
         return statement.name == name
     return all(isinstance(one, _IMPORTS) for one in (statement.body if isinstance(statement, ast.Try) else [statement]))

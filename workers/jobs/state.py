@@ -26,7 +26,7 @@ _UNSURE = "as it was when its module was first seen"
 
 
 class _Unpickler(pickle.Unpickler):
-    """Gives the classes of that version as tuples of their fields."""
+    """Loads the classes of version 1 as tuples of their fields."""
 
     def find_class(self, module: str, name: str) -> Any:
         return _Fields if module == "workers.state.description" else super().find_class(module, name)
@@ -51,7 +51,7 @@ def _from_version_1(number: int, readers: Sequence[Reader]) -> tuple[Part, Launc
         return _Unpickler(io.BytesIO(data if isinstance(data, bytes) else data.parts[0])).load()
 
     def changes(scope: tuple[int, bytes | int]) -> dict[homes.Path, Any]:
-        """Without those that imports made, which they will make again."""
+        """A scope's changes, without those that imports made and will make again."""
         return {
             path: one for path, one in opened(scope[1])[0].items() if not one[1][0].startswith(_UNSURE) and not one[4]
         }
@@ -87,25 +87,25 @@ def _from_version_1(number: int, readers: Sequence[Reader]) -> tuple[Part, Launc
 
 _FILE, _FORMER_VARIABLES = "state.records", "environment.private"
 _VERSION = 2
-"""Version 1, which had no number, held only what the script had changed."""
+"""The version of the stored state. Version 1, which had no number, held only what the script had changed."""
 
 
 class StoredSnapshot(NamedTuple):
     number: int
-    """Of the snapshot itself."""
+    """The number of the snapshot's own part."""
     files: dict[str, str]
     """For each file of the copied project, where the script has it."""
     folders: list[str]
     """The script's own entries of sys.path."""
     folder: str | None
     inherited: list[int]
-    """These two as in `LaunchSurroundings`."""
+    """The checksums of the inherited variables. This and `folder` are as in `LaunchSurroundings`."""
     has_other_code: bool
     """Whether the project was copied again later."""
 
 
 class StoredScript(NamedTuple):
-    """For a follower. Nobody is there to be asked."""
+    """A follower's stand-in for the script: it reads stored parts, since no script is there to ask."""
 
     fetch: Callable[[int], Payload | None]
 
@@ -127,7 +127,7 @@ def dumps(
     *,
     has_other_code: bool = False,
 ) -> dict[str, bytes]:
-    """The job's files, by name."""
+    """The job's files that store a snapshot, by name."""
     about = {
         "version": _VERSION,
         "number": snapshot.number,
@@ -171,7 +171,7 @@ def _encoded(files: dict[str, str]) -> list[list[bytes]]:
 
 
 def load(job: str) -> tuple[StoredSnapshot, Callable[[int], Payload | None]]:
-    """Also returns the function that reads a part."""
+    """Read a job's stored snapshot. Also returns the function that reads a part."""
 
     def fetch(number: int) -> Payload | None:
         with contextlib.suppress(OSError, records.Damaged), open(f"{job}/{_FILE}", "rb") as file:

@@ -24,9 +24,9 @@ class ElementStatus(NamedTuple):
     state: JobState
     reason: str
     never_starts: bool = False
-    """Queued, and can never start."""
+    """Whether the element is queued and can never start."""
     interrupted: bool = False
-    """Its submitter was killed before the scheduler had it."""
+    """Whether its submitter was killed before the scheduler had it."""
 
 
 class ElementFacts(NamedTuple):
@@ -36,7 +36,7 @@ class ElementFacts(NamedTuple):
     ending: Facts | None
     """The scheduler's last word, once all of `infos` have ended."""
     log_tail: str
-    """Only if it ended without leaving a record."""
+    """The end of the element's log, only if it ended without leaving a record."""
     root: str
     explain_exit: Callable[[int], tuple[str, str]]
 
@@ -70,7 +70,7 @@ def _time_so_far(element: Element, *, running: bool) -> float | None:
 
 
 def judge_unconfirmed(submission: Submission) -> ElementStatus:
-    """No scheduler has heard of it."""
+    """The status of a submission that no scheduler has heard of."""
     plan = submission.plan
     patience = ORPHAN_TIME if processes.is_alive(plan.submitter) is False else SUBMISSION_TIME * len(plan.names)
     if time.time() < plan.created + patience:

@@ -31,7 +31,7 @@ _LONGEST_PAUSE = 2.0
 _MARKER = "registry.json"
 _TAIL_BYTES = 4000
 _LISTING_DELAY = 15.0
-"""A scheduler that does not list a job this soon after its submission may only be behind."""
+"""How long after a submission a scheduler that does not list the job may only be behind."""
 
 
 class Look(NamedTuple):
@@ -39,12 +39,12 @@ class Look(NamedTuple):
 
     history: JobHistory
     element_statuses: dict[tuple[int, int], ElementStatus]
-    """By the numbers of the submission and the element."""
+    """The status of each unfinished element, by the numbers of its submission and of itself."""
     listings: dict[str, Listing]
     status: JobStatus
 
     def active_submissions(self) -> set[int]:
-        """The numbers of those that have an element queued or running."""
+        """The numbers of the submissions that have an element queued or running."""
         return {number for (number, _), found in self.element_statuses.items() if found.state in UNFINISHED}
 
     def live_ids(self) -> list[tuple[Submission, str]]:
@@ -60,7 +60,10 @@ class Look(NamedTuple):
 
 @contextlib.contextmanager
 def _without_collector() -> Iterator[None]:
-    """A large map becomes half a million small tuples, none of them garbage. Searching them doubles the time."""
+    """Pause the garbage collector.
+
+    A large map becomes half a million small tuples, none of them garbage. Searching them doubles the time.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -79,7 +82,7 @@ class RegistryAccess:
         self.lock = threading.RLock()
         self._checked = False
         self._heard: dict[tuple[str, str], Facts] = {}
-        """Endings, for a registry in which they cannot be noted."""
+        """How elements ended, kept in memory for a registry in which that cannot be written."""
 
     def close(self) -> None:
         with self.lock:
@@ -87,7 +90,7 @@ class RegistryAccess:
             self.folder.close()
 
     def exists(self) -> bool:
-        """Raises WorkersError if it is of a later version."""
+        """Whether the registry exists. Raises WorkersError if it is of a later version."""
         if not self._checked and (data := self.folder.read(_MARKER)) is not None:
             version = layout.loads_json(data, self.folder.path(_MARKER)).get("version")
             if not isinstance(version, int):
@@ -109,14 +112,14 @@ class RegistryAccess:
         self.folder.write(_MARKER, layout.dumps_json({"version": layout.VERSION}))
 
     def names(self, kind: str = "job", *, only: str | None = None) -> list[str]:
-        """Of the entries of jobs/ that are of a kind in `files.jobs`."""
+        """The names of the entries of jobs/ that are of this kind. `files.jobs` has the kinds."""
         return [name for name, found in self.folder.jobs(only).items() if found == kind] if self.exists() else []
 
     def has(self, name: object) -> bool:
         return isinstance(name, str) and bool(self.names(only=name))
 
     def closed_note(self) -> str:
-        """For a message that says that a job is not there."""
+        """A note of the jobs that this user may not read, to add to a message that a job is not there."""
         closed = self.names("closed")
         return f" You may not read jobs/{listed(closed)}. A job's owner can share it with `chmod g+rx`." * bool(closed)
 
@@ -131,7 +134,7 @@ class RegistryAccess:
         return [other for other, look in looks if isinstance(look, Look) and look.status.state in UNFINISHED]
 
     def look(self, name: str, max_age: float = FRESH) -> Look:
-        """Raises WorkersError."""
+        """Look at one job's files and scheduler. Raises WorkersError."""
         found = self.look_at([name], max_age).get(name)
         if not isinstance(found, Look):
             raise found or self.missing(name)
@@ -141,7 +144,7 @@ class RegistryAccess:
         return WorkersError(f"The job {name!r} is no longer in the registry {self.folder}.")
 
     def looks(self, name: str, timeout: float = math.inf) -> Iterator[Look]:
-        """Ever less often, until the job has ended or the time is up."""
+        """Look at a job again and again, ever less often, until it has ended or the time is up."""
         began = time.monotonic()
         while True:
             asked = time.monotonic()
@@ -248,7 +251,7 @@ def _ended(submission: Submission, listings: dict[str, Listing]) -> bool:
 
 
 def _job_id(history: JobHistory) -> str:
-    """Of the latest submission. For an array it is an element's id without the index, as in 12_0, 12.0 or 12[0]."""
+    """The latest submission's id. For an array it is an element's id without the index, as in 12_0, 12.0 or 12[0]."""
     ids = next((one.ids for one in reversed(history.submissions) if one.elements), None)
     if not ids or len(ids[0]) == 1:
         return ids[0][0] if ids else ""

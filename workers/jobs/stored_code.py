@@ -20,7 +20,7 @@ from workers.snapshot.project import Location, read_files, walk
 
 class CopyFinder:
     def __init__(self, copy: str, files: Mapping[str, str], follower: Follower) -> None:
-        """`files` says, by its path within the folder `copy`, where the script has each."""
+        """`files` says where the script has each file, by the file's path within the folder `copy`."""
         self._copy, self._files, self._follower = copy, files, follower
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
@@ -49,7 +49,7 @@ class CopyFinder:
         return from_text(location, file, cache.read(spec.origin) or b"")
 
     def _namespace(self, name: str) -> ModuleSpec | None:
-        """None if a part of it is installed, which the ordinary search then joins to the copy."""
+        """A namespace package's spec. None if a part is installed: the ordinary search then joins it to the copy."""
         within = name.replace(".", "/") + "/"
         folders = {
             file[: len(file) - len(path) + len(within) - 1]
@@ -69,7 +69,9 @@ class CopyFinder:
 def install(
     root: str, code: Mapping[str, Any], *, for_children: bool
 ) -> tuple[Any, dict[str, tuple[int, bool]]] | None:
-    """The copy goes first, since PYTHONPATH or an editable install may lead to today's files.
+    """Put the project's copy on sys.path, and its data files in place.
+
+    The copy goes first, since PYTHONPATH or an editable install may lead to today's files.
 
     Returns the `IncludedFiles`, and what they are to be for each item.
     """

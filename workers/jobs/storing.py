@@ -40,7 +40,7 @@ def store_code(
     *,
     state_in: str | None = None,
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """Returns the fields of `Spec` that describe the code, and the files that go beside its job.json.
+    """Store a job's code. Returns the fields of `Spec` that describe it, and the files that go beside its job.json.
 
     The script's state is that of this process, unless the folder `state_in` holds one.
     """

@@ -87,7 +87,7 @@ def submit(
     code_of: int = 0,
     code_files: Mapping[str, bytes] | None = None,
 ) -> bool:
-    """False if another process got there first. Raises LaunchError.
+    """Publish a plan, and give it to the scheduler. False if another process got there first. Raises LaunchError.
 
     `job_files` are those of a new job, and `code_files` those of new code for an existing one.
     """
@@ -181,7 +181,10 @@ def check_python(manager: ClusterManager, spec: Spec) -> None:
 
 
 def cancel(store: RegistryAccess, submission: Submission, *, mark: bool) -> None:
-    """`mark` writes cancelled.json, which stops the jobs even if the scheduler is away. Raises WorkersError."""
+    """Cancel a submission.
+
+    `mark` writes cancelled.json, which stops the jobs even if the scheduler is away. Raises WorkersError.
+    """
     if mark:
         store.folder.write(f"{submission.folder}/cancelled.json", layout.dumps_json({"at": time.time()}))
     if submission.plan.local:

@@ -12,12 +12,12 @@ from workers.jobs.folder import RegistryFolder, RemoteRegistryFolder
 from workers.worker import running
 
 _PIECE = 8 << 20
-"""Behind SSH each takes a command of its own."""
+"""How many bytes are copied at once. Behind SSH each piece takes a command of its own."""
 _AT_ONCE, _READ_AHEAD = 64, 128 << 10
 
 
 def deposit(folder: RegistryFolder, name: str, tickets: Iterable[Any]) -> None:
-    """A huge input on the registry's own disk is left where it is."""
+    """Copy a job's input files into the registry. A huge one on the registry's own disk is left where it is."""
     from workers.files import sending, trees
 
     present = set(folder.names(place := layout.inputs_folder(name)))

@@ -46,7 +46,7 @@ class JobWork(NamedTuple):
     overlaps: Overlaps | None = None
 
     def dumps(self, chunk_size: int, streams: Streams) -> bytes:
-        """The file work.records. Raises pickle.PicklingError."""
+        """The contents of work.records. Raises pickle.PicklingError."""
         f = self.f if self.overlaps is None else self.overlaps.bringing(self.f)
         stored = _records("function", f"The function {self.title}, or something it uses,", f, streams)
         stored += _records("folders", "The function for folder=", self.folders, streams) if self.folders else []
