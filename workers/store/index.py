@@ -13,7 +13,7 @@ from workers.store import results
 from workers.store.results import KEY_SIZE, Block, Done, Entry, Place
 
 NONE = -1
-"""In place of a row's number."""
+"""The row number that stands for no row."""
 _AT_ONCE = 1 << 15
 _PLACE = ("files", "offsets", "sizes", "checksums")
 
@@ -26,7 +26,7 @@ class Failure(NamedTuple):
     times: int
     """How often the item has failed."""
     place: Sequence[int]
-    """Of its error."""
+    """Where the item's error is stored."""
 
 
 class RunOutcomes:
@@ -42,26 +42,26 @@ class RunOutcomes:
 
 
 class Index:
-    """Each result is a row, with a number. A *version* is the evidence that some rows have in common."""
+    """The results of a store, as numbered rows. A *version* is the evidence that some rows have in common."""
 
     def __init__(self) -> None:
         self.catalogues: dict[bytes, Catalogue] = {}
         self.traces: dict[bytes, Trace] = {}
         self.versions: list[tuple[bytes, bytes]] = []
-        """The ids of a catalogue and a trace."""
+        """For each version, the ids of its catalogue and its trace."""
         self.version_of = array.array("I")
         self.columns = {name: array.array(code) for name, code in results.COLUMNS.items() if name != "trace_numbers"}
         self.accepted: set[bytes] = set()
         self.written: set[str] = set()
         """The files that are named in the code and that items write."""
         self.inputs: dict[bytes, list[tuple[Sequence[int], bytes]]] = collections.defaultdict(list)
-        """By run: some indices, and the pickle of their arguments."""
+        """The stored arguments, by run: some indices, and the pickle of their arguments."""
         self.logs: dict[tuple[bytes, int], str] = collections.defaultdict(str)
-        """By run and index."""
+        """What each item printed, by run and index."""
         self._runs: list[tuple[int, bytes]] = []
         """The first row of each block, and its run."""
         self.run = RunOutcomes()
-        """The one that is being followed."""
+        """The outcomes of the run that is being followed."""
         self._numbers: dict[tuple[bytes, bytes], int] = {}
         self._keys = bytearray()
         self._void: set[tuple[int, int]] = set()
@@ -73,7 +73,7 @@ class Index:
         return len(self.version_of)
 
     def add(self, entries: Iterable[Entry]) -> None:
-        """Kinds that it does not know are passed over."""
+        """Add entries to the index. Kinds that it does not know are ignored."""
         for kind, body in entries:
             if kind == results.BLOCK:
                 self._add_block(Block(*body))
@@ -100,13 +100,13 @@ class Index:
         return Place(*(self.columns[name][row] for name in _PLACE))
 
     def places(self, rows: Sequence[int]) -> list[list[int]]:
-        """As columns."""
+        """Where the values of these rows are, as a column for each field of `Place`."""
         if (part := results.as_slice(rows)) is not None:
             return [self.columns[name][part].tolist() for name in _PLACE]
         return [list(map(self.columns[name].__getitem__, rows)) for name in _PLACE]
 
     def origins(self, rows: Iterable[int]) -> list[tuple[bytes, int]]:
-        """The run that computed each, and its index in that. A row may be a copy of an earlier one."""
+        """The run that computed each row, and its index in that. A row may be a copy of an earlier one."""
         return [
             (self._runs[bisect.bisect(self._runs, row, key=lambda one: one[0]) - 1][1], self.columns["indices"][row])
             for row in self._originals(rows)
@@ -116,7 +116,7 @@ class Index:
         return bool(self._void) and self.place(row)[:2] in self._void
 
     def copies(self, run: bytes, rows: Sequence[int]) -> list[Entry]:
-        """Makes these rows, but for NONE, the results of a run's items."""
+        """The entries that make these rows, except NONE, the results of a run's items."""
         entries: list[Entry] = []
         for start in range(0, len(rows), _AT_ONCE):
             indices = [at for at in range(start, min(len(rows), start + _AT_ONCE)) if rows[at] != NONE]
@@ -134,7 +134,7 @@ class Index:
         return {index: numbers.get(self.versions[self.version_of[row]][0], len(numbers)) for index, row in originals}
 
     def as_entries(self) -> Iterator[Entry]:
-        """As few as give the same rows and evidence. They do not tell which run a row came from."""
+        """The fewest entries that give the same rows and evidence. They do not tell which run a row came from."""
         yield from ((results.CATALOGUE, (id, pack(one))) for id, one in self.catalogues.items())
         yield results.TRACES, [(id, pack(trace)) for id, trace in self.traces.items()]
         yield results.ACCEPTED, list(self.accepted)
@@ -162,7 +162,7 @@ class Index:
         return list(self._by_key)
 
     def forget_keys(self) -> None:
-        """They take more memory than all the rest."""
+        """Drop the lookup of rows by key, which takes more memory than all the rest."""
         self._by_key, self._more_by_key, self._keyed = {}, {}, 0
 
     def _add_keys(self, rows: range) -> None:
@@ -210,7 +210,7 @@ class Index:
             self.written.update(fact.name for fact in trace.facts if fact.kind == FactKind.WRITTEN)
 
     def _add_void(self, run: bytes, indices: Sequence[int], places: Sequence[Sequence[int]]) -> None:
-        """Those items of the run are to run again, and those values are not to be used."""
+        """Mark these items of the run to run again, and the values at `places` as not to be used."""
         self._void.update((file, offset) for file, offset, *_ in places)
         for index in indices if run == self.run.id and self.run.rows else ():
             self.run.failures.pop(index, None)
@@ -219,19 +219,19 @@ class Index:
 
 
 class Judgement(NamedTuple):
-    """On one version."""
+    """Whether the results of one version still hold."""
 
     changed: Collection[str] | None = ()
     """What has changed since. None if it is of other work."""
     is_for_its_position: bool = False
-    """Its item drew random numbers, which another position would repeat."""
+    """Whether its item drew random numbers, which another position would repeat."""
 
 
 class Match(NamedTuple):
     rows: list[int]
     """For each item, a result that is good or NONE."""
     stale: dict[int, int]
-    """By their place among the items: the newest result of those that have only results that are out of date."""
+    """The newest result of each item whose results are all out of date, by the item's place among the items."""
 
 
 class Matcher:
@@ -242,7 +242,7 @@ class Matcher:
         self._index, self._judge = index, judge
         self._taken = bytearray()
         self._left: dict[bytes, _Candidates] = {}
-        """For the keys that have several rows."""
+        """The candidates that remain, for each key that has several rows."""
 
     def match(self, indices: Sequence[int], keys: Sequence[bytes]) -> Match:
         index, taken = self._index, self._taken
@@ -281,7 +281,7 @@ class _Candidates:
     def __init__(self, index: Index, rows: list[int], verdicts: Mapping[int, Judgement], taken: bytearray) -> None:
         self._taken = taken
         self._lists: dict[tuple[bool, int | None], list[int]] = {}
-        """By whether they are out of date, and by their position or None for any. The last goes first."""
+        """The rows, by whether they are out of date and by their position or None for any. The last goes first."""
         files, positions = index.columns["files"], index.columns["indices"]
         for row in sorted(rows, key=lambda row: (-files[row], -positions[row])):
             changed, is_for_its_position = verdicts[index.version_of[row]]

@@ -11,11 +11,11 @@ from workers.serialize.sizes import rough_size
 from workers.store import results, values
 
 _MOST_BYTES = 4096
-"""Of one argument. A larger one is stored as a line of text: a store is for results."""
+"""The most bytes that one argument may take. A larger one is stored as a line of text: a store is for results."""
 
 
 def entry(run: bytes, indices: Sequence[int], items: Sequence[Any], *, star: bool) -> results.Entry:
-    """Of consecutive indices only the first is stored."""
+    """The entry that stores some items' arguments. Of consecutive indices only the first is stored."""
     listed = list(indices[:1] if type(indices) is range else indices)
     return results.INPUTS, (run, listed, _dumps(items, star=star))
 
@@ -47,7 +47,7 @@ def _dumps(items: Sequence[Any], *, star: bool) -> bytes:
 
 
 def loads(stored: Iterable[tuple[Sequence[int], bytes]]) -> Iterator[tuple[int, tuple[Any, ...]]]:
-    """Takes the `inputs` records of a run. Gives each index with its arguments."""
+    """Each index with its arguments, from the `inputs` records of a run."""
     for indices, data in stored:
         star, items, *groups = pickle.loads(data)
         if star is None:

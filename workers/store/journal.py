@@ -33,17 +33,23 @@ from workers.store.results import Done, Entry, ResultWriter, Scan
 # A lock on a file that ends with its process, however that ends.
 
 _files: weakref.WeakValueDictionary[tuple[int, str], io.FileIO] = weakref.WeakValueDictionary()
-"""The system's lock belongs to the process, and closing any descriptor of the file frees it: so threads ask here."""
+"""The lock files that this process has open, by pid and path.
+
+The system's lock belongs to the process, and closing any descriptor of the file frees it: so threads ask here.
+"""
 _guard = threading.Lock()
 _NOTE_SIZE = 512
 
 
 class Busy(Exception):
-    """The text names the holder."""
+    """The lock is taken. The exception's text names the holder."""
 
 
 class Lock:
-    """Taken at once, or Busy or OSError is raised. On a file system without locks it holds within this process only."""
+    """A lock on a file, taken at once or else Busy or OSError is raised.
+
+    On a file system without locks it holds within this process only.
+    """
 
     def __init__(self, path: str) -> None:
         key = os.getpid(), os.path.realpath(path)
@@ -88,7 +94,7 @@ _SUMMARY = "summary"
 
 
 def _read_summary(folder: str, files: Mapping[int, str], index: Index) -> int:
-    """Adds it to an empty index. Returns how many of the journal's files, from the first, it stands for."""
+    """Read the summary into an empty index. Returns how many of the journal's files, from the first, it covers."""
     path = os.path.join(folder, _SUMMARY)
     with contextlib.suppress(OSError, WorkersError), open(path, "rb") as file:
         for record in (reader := Reader(file, path)):
@@ -111,11 +117,11 @@ def _write_summary(folder: str, files: Mapping[int, str], index: Index) -> None:
 _FILE_NAMES = re.compile(r"^((\d+)(?:\.v(\d+))?\.records)$", re.MULTILINE)
 _WORTH_A_SUMMARY = 8
 UNREADABLE: Any = object()
-"""In place of a value."""
+"""The placeholder for a value that is damaged or cannot be loaded."""
 
 
 class Journal:
-    """Its methods raise WorkersError."""
+    """A journal's folder, and the index of its results. Its methods raise WorkersError."""
 
     def __init__(self, folder: object, *, with_details: bool = False) -> None:
         self._skipped = () if with_details else results.DETAILS
@@ -135,7 +141,7 @@ class Journal:
         return os.path.isdir(folder) and any(map(_FILE_NAMES.fullmatch, os.listdir(folder)))
 
     def open(self) -> None:
-        """For a run. The caller must `close` it, also if this raises."""
+        """Lock and read the journal for a run. The caller must `close` it, also if this raises."""
         with self._explained("opened"):
             os.makedirs(self.folder, exist_ok=True)
             undisturbed(lambda: self._resources.callback(Lock(os.path.join(self.folder, "lock")).close))
@@ -143,7 +149,7 @@ class Journal:
             _write_summary(self.folder, self._names, self.index)
 
     def read(self) -> int:
-        """Once. Returns how many files it had to read one by one."""
+        """Fill the index. Call it only once. Returns how many files it had to read one by one."""
         with self._explained("opened"):
             names = _FILE_NAMES.findall("\n".join(sorted(os.listdir(self.folder))))
             self._names = files = {int(number): name for name, number, _ in names}
@@ -158,7 +164,7 @@ class Journal:
         return len(unread)
 
     def values(self, rows: Sequence[int]) -> list[Any]:
-        """With UNREADABLE for each that is damaged or cannot be loaded."""
+        """The values of these rows, with UNREADABLE for each that is damaged or cannot be loaded."""
         found = [UNREADABLE] * len(rows)
         for number, (places, columns) in results.by_file(self.index.places(rows)).items():
             with self._explained("read"), open(path := os.path.join(self.folder, self._names[number]), "rb") as file:

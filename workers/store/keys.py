@@ -34,7 +34,7 @@ from workers.store import values
 
 
 def _parts_of_frame(value: Any) -> tuple[Any, ...] | None:
-    """As arrays and plain values. None for any other type."""
+    """The contents of a tensor or data frame, as arrays and plain values. None for any other type."""
     kind = type(value)
     take_apart = _LIBRARIES.get(str(kind.__module__).partition(".")[0])
     return take_apart(value, {base.__name__ for base in kind.__mro__}) if take_apart else None
@@ -105,7 +105,7 @@ _LIBRARIES = {"torch": _torch, "pandas": _pandas, "pyarrow": _pyarrow, "polars":
 
 SIZE = 16
 _STABLE_MARSHAL = 2
-"""Later versions note which objects are identical."""
+"""The version of marshal to use. Later versions note which objects are identical."""
 _OPTIONS = (*ATOMS, tuple, types.FunctionType)
 _MOST_STRINGS = 200
 
@@ -131,12 +131,12 @@ def tagged(tag: bytes, data: bytes) -> bytes:
 
 
 def digest_of(value: object) -> bytes:
-    """Never raises. Named functions and classes count by their names."""
+    """The digest of any value. It never raises. Named functions and classes count by their names."""
     return Digester(is_tolerant=True).digest(value)
 
 
 def of_plain_tuples(tuples: Iterable[tuple[Any, ...]]) -> list[bytes]:
-    """`digest_of` each, a few times quicker. They must hold nothing but None, numbers, text and bytes."""
+    """`digest_of` each tuple, a few times quicker. They must hold nothing but None, numbers, text and bytes."""
     encoded = map(marshal.dumps, tuples, itertools.repeat(_STABLE_MARSHAL))
     return [data.ljust(SIZE) if len(data) <= SIZE else hashed(data) for data in encoded]
 
@@ -148,7 +148,7 @@ def function_name(f: Any) -> str:
 
 
 def is_named(f: types.FunctionType) -> bool:
-    """Whether its module and name tell it from all others. A lambda's and an inner function's do not."""
+    """Whether a function's module and name tell it from all others. A lambda's and an inner function's do not."""
     return "<" not in f.__code__.co_qualname
 
 
@@ -157,7 +157,10 @@ def is_users(f: types.FunctionType) -> bool:
 
 
 def state_of(generator: Any) -> str:
-    """A random generator's. Sending a freshly seeded one changes how it is written down, but no number to come."""
+    """A digest of a random generator's state.
+
+    Sending a freshly seeded one changes how it is written down, but no number to come.
+    """
     if type(generator).__name__ in ("Random", "RandomState"):
         generators.was_just_seeded(generator := copy.deepcopy(generator))
     return generators.fingerprint(generators.state_of(generator))
@@ -175,7 +178,7 @@ def contents_of_array(numpy: Any, array: Any, hash_bytes: Callable[[Any], bytes]
 
 
 def attributes_of(value: object) -> dict[str, Any]:
-    """Without those that appear only once they have been asked for."""
+    """An object's attributes, without cached properties, which appear only once they have been asked for."""
     return {
         name: attribute
         for name, attribute in getattr(value, "__dict__", {}).items()
@@ -191,7 +194,7 @@ class Naming(NamedTuple):
     seed: int | None = None
     key: Callable[..., Any] | None = None
     folder: Callable[[int, Sequence[Any]], str] | None = None
-    """Names an item's folder."""
+    """The function that names an item's folder."""
     counts_position: bool = False
 
     def names_of(self, indices: Sequence[int], items: Sequence[Any]) -> Iterable[Any]:
@@ -207,7 +210,7 @@ class Naming(NamedTuple):
         return name if more == (None, None, None) else (name, more)
 
     def keys_of(self, indices: Sequence[int], items: Sequence[Any], digester: "Digester") -> list[bytes]:
-        """Raises WorkersError."""
+        """The keys of these items. Raises WorkersError for an item that cannot be named."""
         kinds, found = set(map(type, itertools.chain.from_iterable(items) if self.star else items)), []
         if self.key is None and self.seed is None and kinds <= ATOMS and not (self.folder or self.counts_position):
             return of_plain_tuples(self.names_of(indices, items))
@@ -231,13 +234,13 @@ class Digester:
     """Digests values, and notes the code, text and random generators that it meets in them."""
 
     def __init__(self, *, is_tolerant: bool = False) -> None:
-        """Unless it `is_tolerant`, it raises whatever pickling would."""
+        """Unless it `is_tolerant`, the digester raises whatever pickling would."""
         self._is_tolerant = is_tolerant
         self._within: dict[int, int] = {}
         self._known: dict[int, tuple[object, bytes]] = {}
         self._has_cycle = self._is_cached = False
         self.code: dict[int, Any] = {}
-        """Functions, classes and modules, by id."""
+        """The functions, classes and modules that were met, by id."""
         self.cached: set[int] = set()
         """The ids of the functions whose results something may keep, so that they do not run each time."""
         self.instances: set[type] = set()
@@ -331,7 +334,7 @@ class Digester:
             self._is_cached = outer
 
     def _or_unique(self, encode: Callable[[], bytes]) -> bytes:
-        """What cannot be looked into may have changed."""
+        """`encode()`, or if that fails and this is tolerant, random bytes: what cannot be read may have changed."""
         try:
             return encode()
         except Exception as error:
@@ -382,7 +385,7 @@ class Digester:
         return self._in_order(b"a", (isinstance(value, numpy.generic), array.shape, contents))
 
     def _object(self, value: Any) -> bytes:
-        """By the parts from which pickle would rebuild it."""
+        """Encode an object by the parts from which pickle would rebuild it."""
         kind = type(value)
         wrapped = homes.members(value).get("__wrapped__") if callable(value) else None
         if kind is CachedFunction or (wrapped is not None and not _is_users_class(kind)):
@@ -415,7 +418,7 @@ def _is_users_class(kind: type) -> bool:
 
 
 def members_of(cls: type) -> dict[str, Any]:
-    """Without what Python and its libraries keep there for themselves."""
+    """A class's members, without what Python and its libraries keep there for themselves."""
 
     def counts(name: str, value: object) -> bool:
         if name[:1] != "_" or (name[-1] != "_" and name != "_abc_impl"):

@@ -25,9 +25,9 @@ _SYNC_EVERY = 1.0
 
 class Record(NamedTuple):
     label: Any
-    """Small and plain, so that it can be read without unpickling anything."""
+    """A small, plain value that describes the record, and can be read without unpickling anything."""
     offset: int
-    """Of the body, as are the size and the checksum."""
+    """Where the body begins. The size and the checksum are the body's too."""
     size: int
     checksum: int
 
@@ -49,7 +49,7 @@ def encode(tag: bytes, label: object, body: bytes = b"") -> bytes:
 
 
 def file_of(records: Iterable[tuple[object, bytes]]) -> bytes:
-    """A whole file, for those that are written at once."""
+    """The bytes of a whole record file, for files that are written at once."""
     tag = os.urandom(4)
     return first_line() + b"".join(part for label, body in records for part in (encode(tag, label, body), body))
 
@@ -71,7 +71,7 @@ class Writer:
         return self._end
 
     def append(self, records: Iterable[tuple[object, bytes]]) -> int:
-        """Returns the file's size. The records then outlive the process; if it raises, the file is as it was."""
+        """Append records, and return the file's size. They outlive the process. If it raises, the file is as it was."""
         parts = [*self._unwritten]
         for label, body in records:
             parts += encode(self._tag, label, body), body
@@ -93,7 +93,7 @@ class Writer:
         return self._end
 
     def sync(self) -> None:
-        """Make it outlive the host too. On NFS this is when other hosts see it, and when a full disk shows."""
+        """Flush the file to disk, to outlive the host. On NFS only now do other hosts see it, or a full disk show."""
         os.fsync(self._file.fileno())
         self._synced_at = time.monotonic()
 
@@ -106,7 +106,7 @@ class Reader:
     """Iterates over the sound records. Bodies are skipped, and checked only when `body` reads them."""
 
     def __init__(self, file: IO[bytes], name: str, start: int = 0) -> None:
-        """`start` is where a record begins, unless it is to read them all."""
+        """`start` is the offset of the first record to read, or 0 to read them all."""
         self.name, self._from = name, start
         self.damage: list[int] = []
         """Where each unreadable stretch begins. An unfinished last record is not damage."""
@@ -114,7 +114,7 @@ class Reader:
         self._tag: bytes | None = None
 
     def __iter__(self) -> Iterator[Record]:
-        """Raises WorkersError if the file is of a later version."""
+        """Yield the sound records. Raises WorkersError if the file is of a later version."""
         file = self._file
         end = file.seek(0, os.SEEK_END)
         at = self._from or self._start()
@@ -135,7 +135,7 @@ class Reader:
                 at = self._resume_after(at, end)
 
     def body(self, record: Record) -> bytes:
-        """Raises Damaged."""
+        """Read a record's body. Raises Damaged if it fails its checksum."""
         self._file.seek(record.offset)
         data = self._file.read(record.size)
         if len(data) != record.size or zlib.crc32(data) != record.checksum:

@@ -19,7 +19,7 @@ VALUES, CATALOGUE, TRACES, BLOCK, ACCEPTED = "values", "catalogue", "traces", "b
 INPUTS, LOGS, FAILED, VOID, SENT = "inputs", "logs", "failed", "void", "sent"
 """The kinds of record. Those on the second line are about one run, whose id comes first in them."""
 DETAILS = INPUTS, LOGS
-"""These can be large, and only a user who asks for them needs them."""
+"""The kinds of record that can be large, and that are needed only when a user asks for them."""
 KEY_SIZE = 16
 NO_TRACE = b""
 _ONE_KEY = re.compile(b".{%d}" % KEY_SIZE, re.DOTALL)
@@ -38,13 +38,16 @@ class Place(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Some results. From `keys` on, each field has a member for each; those of numbers are packed arrays."""
+    """A batch of stored results. From `keys` on, each field has a member per result; numbers are in packed arrays."""
 
     run: bytes
     catalogue: bytes
-    """Its id. Empty if no other run may use these: they are copies of earlier rows, or were given by `on_error`."""
+    """The catalogue's id.
+
+    Empty if no other run may use these results: they are copies of earlier rows, or were given by `on_error`.
+    """
     traces: Sequence[bytes]
-    """The ids of those that its results have."""
+    """The ids of the traces that its results have."""
     refs: Sequence[int]
     """The keys of the handles in its values."""
     keys: bytes
@@ -65,7 +68,7 @@ class Done(NamedTuple):
     """Some results, apart from their values."""
 
     keys: Sequence[bytes]
-    """One by one, or already joined."""
+    """The results' keys, one by one or already joined."""
     indices: Sequence[int]
     seconds: Sequence[float]
     traces: Sequence[bytes]
@@ -74,7 +77,7 @@ class Done(NamedTuple):
 def block_of(
     run: bytes, catalogue: bytes, done: Done, places: Sequence[Iterable[int]], refs: Sequence[int] = ()
 ) -> Block:
-    """`places` has a column for each field of `Place`."""
+    """Pack results into a block. `places` has a column for each field of `Place`."""
     traces = {trace: number for number, trace in enumerate(dict.fromkeys(done.traces))}
     columns = map(traces.__getitem__, done.traces), done.indices, done.seconds, *places
     packed = (array.array(code, column).tobytes() for code, column in zip(COLUMNS.values(), columns, strict=True))
@@ -96,7 +99,7 @@ class ResultWriter:
         self.file.append(one for one in records for _ in range(1 if one[0][0] in (*DETAILS, SENT) else 2))
 
     def add_values(self, values: Sequence[bytes]) -> list[Sequence[int]]:
-        """Returns their places, as columns."""
+        """Write pickled values, and return their places as columns."""
         sizes = list(map(len, values))
         start = self.file.append([((VALUES,), b"".join(values))]) - sum(sizes)
         offsets = list(itertools.accumulate(sizes[:-1], initial=start))
@@ -111,7 +114,7 @@ class Scan:
     ) -> None:
         self.reader, self._skipped = Reader(file, path, start), {VALUES, *skipped}
         self.end = start
-        """Of the last record that has been looked at."""
+        """Where the last record that has been looked at ends."""
 
     def __iter__(self) -> Iterator[Entry]:
         last = None
@@ -133,7 +136,7 @@ def split_keys(joined: bytes) -> list[bytes]:
 
 
 def as_slice(indices: Sequence[int]) -> slice | None:
-    """If they are consecutive, as those of a batch mostly are."""
+    """The indices as a slice if they are consecutive, as those of a batch mostly are. Otherwise None."""
     whole = range(indices[0], indices[0] + len(indices)) if indices else range(0)
     return slice(whole.start, whole.stop) if indices == whole or list(indices) == list(whole) else None
 
@@ -145,7 +148,7 @@ def keys_at(joined: bytes | bytearray, indices: Sequence[int]) -> bytes:
 
 
 def by_file(places: Sequence[Sequence[int]]) -> dict[int, tuple[Sequence[int], list[Sequence[int]]]]:
-    """Takes a column for each field of `Place`. Gives for each file which are in it, and their other columns."""
+    """Group the columns of `Place` by file: for each file, which places are in it, and their other columns."""
     files, *columns = places
     if len(set(files)) == 1:
         return {files[0]: (range(len(files)), columns)}
@@ -156,7 +159,7 @@ def by_file(places: Sequence[Sequence[int]]) -> dict[int, tuple[Sequence[int], l
 
 
 def read_values(file: IO[bytes], places: Sequence[Sequence[int]]) -> list[bytes | None]:
-    """`places` has the columns of offsets, sizes and checksums. None stands for a value that is damaged."""
+    """Read values by the columns of their offsets, sizes and checksums. None stands for a damaged value."""
     offsets, sizes, checksums = places
     start, ends = min(offsets), list(map(operator.add, offsets, sizes))
     found: list[Any]

@@ -20,7 +20,7 @@ from workers.store.uses import ItemSurroundings, Uses, digest_of_module, script_
 
 Stale = Literal["auto", "recompute", "raise", "keep"]
 CheckFiles = Callable[[list[Fact]], list[bytes | None]]
-"""As `workers.evidence.files.changes`, where the items would see the files."""
+"""A function like `workers.evidence.files.changes`, run where the items would see the files."""
 _WORTH_ASKING = 3600.0
 """Seconds of work, from which results are not computed again unasked."""
 _WORTH_ORDERING = 0.05
@@ -63,23 +63,26 @@ class CurrentWork:
         self.generators = script_generators(self.uses)
 
     def keys_of(self, indices: Sequence[int], items: Sequence[Any], *, is_tolerant: bool = False) -> list[bytes]:
-        """Also adds the items' classes and functions to `uses`. Raises WorkersError."""
+        """The keys of these items. Also adds their classes and functions to `uses`. Raises WorkersError."""
         found = self.naming.keys_of(indices, items, digester := Digester(is_tolerant=is_tolerant))
         self.uses.add_items(digester)
         return found
 
     def keys_in_parts(self, items: Sequence[Any], *, is_tolerant: bool = False) -> Iterator[bytes]:
-        """Those of all items, joined. If it `is_tolerant`, it is left to pickling to name what cannot be pickled."""
+        """The keys of all items, joined in parts.
+
+        If `is_tolerant`, what cannot be pickled is left for pickling to report.
+        """
         for part in _parts(items):
             yield b"".join(self.keys_of(part, items[part.start : part.stop], is_tolerant=is_tolerant))
 
     def add_code(self, code: Iterable[Any]) -> None:
-        """Classes and functions that may be among items that are not known yet."""
+        """Add to `uses` the classes and functions that may be among items that are not known yet."""
         (digester := Digester(is_tolerant=True)).digest(list(code))
         self.uses.add_items(digester)
 
     def move_generators_on(self, traces: Iterable[Trace]) -> None:
-        """Those of the script that these items have drawn from."""
+        """Advance the script's random generators that the items with these traces have drawn from."""
         states = {fact.name for trace in traces for fact in trace.facts if fact.kind >= FactKind.DREW}
         for state in states & self.generators.keys():
             streams.move_on(self.generators[state], state)
@@ -101,7 +104,7 @@ class Reuse:
         self.former: Former | None = None
 
     def survey(self, items: Sequence[Any], known_keys: bytes | None = None) -> tuple[bytes, Match]:
-        """For all the items at once: their keys in one string, and what the store has for them. Then call `settle`."""
+        """Look up all items at once. Returns their joined keys, and what the store has for them. Then call `settle`."""
         named = b"".join(self._work.keys_in_parts(items)) if known_keys is None else known_keys
         whole = Match(array.array("q"), {})  # type: ignore[arg-type]
         for part in _parts(items):
@@ -113,7 +116,7 @@ class Reuse:
         return named, whole
 
     def seconds_of(self, found: Match) -> dict[int, float]:
-        """By position, of those that are out of date. Nothing if they are so quick that their order cannot matter."""
+        """How long each out-of-date result took, by position. Empty if all are too quick for their order to matter."""
         seconds = {at: float(self._index.columns["seconds"][row]) for at, row in found.stale.items()}
         return seconds if max(seconds.values(), default=0) > _WORTH_ORDERING else {}
 
@@ -135,7 +138,7 @@ class Reuse:
         return found is not None and stale == "keep" and self.is_of_this_work(present)
 
     def good_versions(self) -> list[tuple[bytes, bytes, bool]]:
-        """For a map whose items will be known only when this process has gone. See `MapWork.good`."""
+        """The versions that hold, for a map whose items are known only after this process ends. See `MapWork.good`."""
         self.decide_blindly()
         verdicts = self.judge(range(len(self._index.versions)))
         keeps = self._choices.stale == "keep"
@@ -144,14 +147,14 @@ class Reuse:
         return [(*self._index.versions[number], one.is_for_its_position) for number, one in good.items()]
 
     def find(self, indices: Sequence[int], items: Sequence[Any]) -> tuple[list[bytes], list[int]]:
-        """For the next few items of a map that does not know them all."""
+        """The keys and the rows to use for the next few items of a map that does not know them all."""
         found = self._match(indices, items, names := self._work.keys_of(indices, items))
         if found.stale:
             self.decide_blindly()
         return names, self._with_kept(found)
 
     def decide_blindly(self) -> None:
-        """For all the results that may turn out to be wanted."""
+        """Report what is out of date, or raise, among all the results that may turn out to be wanted."""
         if not self._has_decided:
             every = self._index.all_keys()
             stale = Matcher(self._index, self._judge_for_any_position).match(range(len(every)), every).stale.values()
@@ -166,7 +169,7 @@ class Reuse:
         return not self._changed_labels(then, None, [label for label in then.digests if label.startswith(INCLUDED)])
 
     def begin_again(self) -> None:
-        """Every result can be given once more."""
+        """Forget which results have been given out, so that each can be given once more."""
         self._matcher = Matcher(self._index, self.judge)
 
     def take_accepted(self) -> list[bytes]:
@@ -275,7 +278,7 @@ class Reuse:
     def _changed_labels(
         self, catalogue: Catalogue, ran: Sequence[str] | None, also: Sequence[str] = ()
     ) -> dict[str, bytes | None]:
-        """By their shown names, with today's digests."""
+        """The labels whose digests have changed, by their shown names, with today's digests."""
         labels = sorted(self._labels(catalogue, ran, also) & catalogue.digests.keys())
         changed = {
             label: now for label in labels if (now := self._work.uses.digest_now(label)) != catalogue.digests[label]
@@ -310,7 +313,7 @@ class Reuse:
                 self._file_changes[fact] = None if is_there else b"gone"
 
     def _changed_facts(self, catalogue: bytes, id: bytes) -> dict[str, bytes | None]:
-        """By label. That of a file which was only mentioned begins with FILE."""
+        """The facts of a trace that have changed, by label. That of a file only mentioned begins with FILE."""
         for one, trace in reversed(list(self._chain(id, lambda one: (catalogue, one) in self._of_traces))):
             lost: dict[str, bytes | None] = {_UNKNOWN: None}
             earlier = self._of_traces.get((catalogue, trace.earlier), {}) if trace else lost

@@ -47,7 +47,7 @@ _RUN_CODE_UNSEEN = frozenset({
     "remote_do", "remote_gang", "remote_keep", "remote_map",
     "__code__", "__defaults__", "getfullargspec", "getsource", "signature",
 })  # fmt: skip
-"""These run a function in another process, compile it or read it. With one about, all that can be reached counts."""
+"""Names that run a function in another process, compile it or read it. If one is used, all that is reached counts."""
 _IMPORT_BY_NAME = frozenset({"__import__", "import_module", "instantiate", "modules", "resolve_name"})
 _READ_ANY_GLOBAL = frozenset({"eval", "exec", "globals"})
 _READ_VARIABLES = frozenset({"environ", "expandvars", "getenv"})
@@ -57,7 +57,7 @@ _LOOK_FOR_MEMBERS = frozenset(
 _LOOK_FOR_MEMBERS |= {"get_type_hints", "vars"}
 _SETTINGS_OF_NO_RESULT = ("logging", "os", "sys", "warnings")
 _IN_A_TEXT = re.compile(r"(?<=\$)\w+|(?<=\$\{)\w+|^\w+_(?=[%{])")
-"""A variable in `"$DATA/a"`, or how some begin in `"RUN_%s"`."""
+"""Matches the variable in `"$DATA/a"`, or the prefix of variables in `"RUN_%s"`."""
 _CONTAINERS = (dict, list, set, collections.deque)
 _BUILD_AN_OBJECT = ("__init__", "__new__", "__post_init__", "__setstate__")
 
@@ -78,14 +78,14 @@ class Uses:
         self.f, self._around = f, around
         self.digests: dict[str, bytes] = {}
         self.generators: list[Any] = []
-        """The random generators in its values."""
+        """The random generators in the values that the function reaches."""
         self.of_items: set[str] = set()
         """The labels of the classes and functions that are among the items."""
         self._leads: dict[str, set[str]] = collections.defaultdict(set)
         self._seen: dict[tuple[str, int], object] = {}
         self._waiting: collections.deque[Callable[[], None]] = collections.deque()
         self._functions: dict[str, list[types.FunctionType]] = collections.defaultdict(list)
-        """Under the label of a named function or of the value that holds it."""
+        """The user's functions, by the label of a named function or of the value that holds one."""
         self._cached: set[str] = set()
         self._lasting: set[type] = set()
         """The classes whose objects outlast an item."""
@@ -103,32 +103,32 @@ class Uses:
         self._finish()
 
     def add_items(self, digester: Digester) -> None:
-        """The code that `digester` has met in some items."""
+        """Add the code that `digester` has met in some items."""
         before = len(self._seen)
         self.of_items |= self._labels_of(digester, "items")
         if len(self._seen) != before:
             self._finish()
 
     def depend_on(self, name: str, digest: bytes) -> None:
-        """Every item does."""
+        """Make every item depend on `name`, with this digest."""
         self.digests[label := PACKAGE + name] = digest
         self._roots.append(label)
         self._described = None
 
     def digest_now(self, label: str) -> bytes | None:
-        """None if the function no longer uses it."""
+        """Today's digest for a label. None if the function no longer uses it."""
         if label not in self.digests and label.endswith(":*"):
             return digest_of_module(label.removesuffix(":*"))
         return self.digests.get(label)
 
     @property
     def functions(self) -> list[types.FunctionType]:
-        """The user's."""
+        """The user's functions that were reached."""
         return [f for functions in self._functions.values() for f in functions]
 
     @property
     def classes(self) -> list[type]:
-        """The user's."""
+        """The user's classes that were reached."""
         return [value for (label, _), value in self._seen.items() if label.endswith("{}") and isinstance(value, type)]
 
     @property
@@ -180,7 +180,7 @@ class Uses:
     # Following names
 
     def _add_function(self, f: Any) -> list[str]:
-        """The mapped function, taken apart so that a change can be named. Returns the labels of the parts."""
+        """Add the mapped function, taken apart so that a change can be named. Returns the labels of the parts."""
         f, parts = unbound(f)
         parts = {BOUND + name: value for name, value in parts.items()}
         if type(f) is types.FunctionType and keys.is_users(f) and not keys.is_named(f):
@@ -216,13 +216,13 @@ class Uses:
         self._described = None
 
     def _is_new(self, label: str, value: object) -> bool:
-        """Each value is held, so that its id stays its own."""
+        """Whether a value is seen under this label for the first time. It is held, so that its id is not reused."""
         is_new = (label, id(value)) not in self._seen
         self._seen[label, id(value)] = value
         return is_new
 
     def _note(self, label: str, digest: bytes) -> None:
-        """Two objects can have one name, as after a cell of a notebook has run again."""
+        """Record a label's digest, merged with any other: a rerun notebook cell gives two objects one name."""
         known = self.digests.setdefault(label, digest)
         if known != digest:
             self.digests[label] = keys.hashed(b"".join(sorted((known, digest))))
@@ -304,7 +304,7 @@ class Uses:
                 self._leads[label].add(self._add_value(own, member))
 
     def _add_module(self, name: str, user: bytecode.Bytecode | None) -> set[str]:
-        """The members that the code `user` names. With none, as for a module that is passed around, all of them."""
+        """Add the members that the code `user` names. With none, as for a module that is passed around, add all."""
         if (location := project.locate(name)) is None and name not in sys.modules:
             if "." in name:
                 return set()
@@ -338,7 +338,7 @@ class Uses:
         return found
 
     def _add_source(self, name: str) -> str:
-        """A module that only workers import, or a compiled one, counts whole."""
+        """Add a module as a whole, because only workers import it or it is compiled. Returns its label."""
         if (label := f"{name}:*") not in self.digests:
             self.digests[label] = digest_of_module(name) or b""
             if (code := _code_of_module(name)) is not None:
@@ -365,7 +365,10 @@ class Uses:
         return set(found)
 
     def _variable(self, name: str) -> str | None:
-        """Its label, if it may be one. `RUN_` stands for all that begin so, as in `f"RUN_{number}"`."""
+        """Add an environment variable, if `name` may be one, and return its label.
+
+        `RUN_` stands for all that begin so, as in `f"RUN_{number}"`.
+        """
         if not name.isidentifier() or is_left_to_workers(name) or not (name.isupper() or name in os.environ):
             return None
         seen = [{**os.environ, **own} for own in self._around.variables or [{}]]
@@ -377,7 +380,7 @@ class Uses:
     # What may stay from one item to the next
 
     def _find_caches(self) -> None:
-        """A function that keeps something need not run again for an item to depend on all that it ran."""
+        """Find the functions that keep something. An item depends on all that they ran, even if they do not rerun."""
         size = -1
         while size != (size := len(self._cached) + len(self._lasting)):
             reached = Catalogue("", {}, self._leads, list(self._cached)).counted(None)  # type: ignore[arg-type]
@@ -391,7 +394,7 @@ class Uses:
                     self._cached |= self._callers_of(f) if self._only_stores(label, f) else set()
 
     def _only_stores(self, label: str, f: types.FunctionType) -> bool:
-        """Whether what it keeps can only have come from its caller."""
+        """Whether what `f` keeps can only have come from its caller."""
         callees = {one for lead in self._leads[label] for one in (lead, *self._leads.get(lead, ()))}
         is_given_a_value = f.__code__.co_argcount > 1 + ("." in f.__qualname__) or _assigns_a_parameter(f)
         return is_given_a_value and callees.isdisjoint(self._functions.keys() - {label})
@@ -445,7 +448,7 @@ def unbound(f: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def parameters_of(f: Callable[..., Any]) -> list[str]:
-    """The names of those that can be given by position."""
+    """The names of the parameters of `f` that can be given by position."""
     try:
         return [
             one.name for one in annotations.signature(f).parameters.values() if one.kind <= one.POSITIONAL_OR_KEYWORD
@@ -491,6 +494,6 @@ def _version_of(package: str) -> str:
 
 
 def script_generators(uses: Uses) -> dict[str, Any]:
-    """All that its items may draw from, by their present state."""
+    """The script's random generators that the items may draw from, by their present state."""
     found = [*generators.outermost(uses.generators), *(one for _, one in generators.seeded_global_ones())]
     return {keys.state_of(one): one for one in found}

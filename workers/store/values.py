@@ -21,7 +21,7 @@ _complete: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def dumps(value: object) -> bytes:
-    """For `pickle.loads`. A class of `__main__` is stored whole, but the reader's own of that name is preferred."""
+    """Pickle for `pickle.loads`. A class of `__main__` is stored whole, but the reader's own of that name wins."""
     if type(value) in ATOMS:
         return pickle.dumps(value, PROTOCOL)
     file = io.BytesIO()
@@ -30,7 +30,7 @@ def dumps(value: object) -> bytes:
 
 
 def dumps_by_name(value: object) -> bytes:
-    """As `pickle.dumps`, and raises as that does."""
+    """Pickle with classes and functions by name, as `pickle.dumps` does. It raises as that does."""
     if type(value) in ATOMS:
         return pickle.dumps(value, PROTOCOL)
     file = io.BytesIO()

@@ -14,7 +14,10 @@ from workers.store.reuse import CurrentWork, Former
 
 
 class FormerJournal(Former):
-    """Its items are known by keys, and each file begins with the digests of its function."""
+    """Compares today's work with a former journal.
+
+    Its items are known by keys, and each file begins with the digests of its function.
+    """
 
     def __init__(self, work: CurrentWork) -> None:
         self._work, self._f = work, work.uses.f
@@ -31,12 +34,15 @@ class FormerJournal(Former):
 
 
 class FormerGrid(Former):
-    """A named map or a job, whose items are known only all together. A longer grid that begins with them fits too."""
+    """Compares today's work with a former named map or job.
+
+    Its items are known only all together. A longer grid that begins with them fits too.
+    """
 
     def __init__(
         self, f: Callable[..., Any], kind: str, seed: int | None, arguments: Callable[[int], list[Any]]
     ) -> None:
-        """`arguments` gives those of the first so many items, each with its keywords."""
+        """`arguments(n)` gives the arguments of the first n items, each with its keywords."""
         self._f, self._kind, self._seed, self._arguments = f, kind, seed, functools.lru_cache(1)(arguments)
 
     def keys_of(self, indices: Sequence[int], items: Sequence[Any]) -> list[bytes]:

@@ -30,12 +30,12 @@ _FIXED_KINDS = (
 
 
 def key_of(value: object) -> bytes:
-    """Equal for equal values of the same types. Raises whatever pickling `value` would."""
+    """A digest that is equal for equal values of the same types. Raises whatever pickling `value` would."""
     return hashed(_Encoder().encode(value))
 
 
 def fingerprint(f: Callable[..., Any], *, with_data: bool = False) -> bytes:
-    """Changes with the code of `f`, the helpers in its module, and the constants and bound arguments that they use.
+    """A digest of the code of `f`, its module's helpers, and the constants and bound arguments that they use.
 
     Comments and line numbers do not count. It is comparable only within one minor version of Python.
     `with_data` adds the lists, arrays and other objects that would be pickled along with it.
@@ -44,12 +44,15 @@ def fingerprint(f: Callable[..., Any], *, with_data: bool = False) -> bytes:
 
 
 def of_own_code(f: types.FunctionType) -> bytes:
-    """Without the functions that it calls. Comparable only within one minor version of Python."""
+    """A digest of `f` without the functions that it calls. Comparable only within one minor version of Python."""
     return of_data((f.__code__, f.__defaults__, f.__kwdefaults__))
 
 
 def of_data(value: object, *, with_code: bool = False) -> bytes:
-    """Never raises: of what cannot be pickled only the type counts. Functions count by name, unless `with_code`."""
+    """A digest of a value, which never raises.
+
+    Of what cannot be pickled only the type counts. Functions count by name, unless `with_code`.
+    """
     return hashed(_DataEncoder(with_code).encode(value))
 
 
@@ -69,7 +72,7 @@ class _Encoder:
     def __init__(self) -> None:
         self._within: dict[int, int] = {}
         self.met: dict[int, Any] = {}
-        """Functions and classes, by their id."""
+        """The functions and classes that were met, by id."""
 
     def encode(self, value: Any) -> bytes:
         if (scalar := SCALARS.get(type(value))) is not None:
@@ -129,7 +132,7 @@ class _Encoder:
         return self._in_order(b"a", (array.shape, contents_of_array(numpy, array, hashed)))
 
     def _object(self, value: Any) -> bytes:
-        """By the parts from which pickle would rebuild it."""
+        """Encode an object by the parts from which pickle would rebuild it."""
         reducer = copyreg.dispatch_table.get(type(value))
         reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
         if isinstance(reduced, str):
@@ -228,12 +231,15 @@ class _CodeEncoder(_TolerantEncoder):
         return self._in_order(b"C", (cls.__qualname__, own, *(base for base in cls.__bases__ if base is not object)))
 
     def _counts(self, value: object) -> bool:
-        """Settings may be a cache in truth. That is worth a needless warning, but not a refused job."""
+        """Whether a value counts by its contents.
+
+        Settings may be a cache in truth. That is worth a needless warning, but not a refused job.
+        """
         return _is_fixed(value) or (not self._with_data and type(value) is not list and _is_settings(value))
 
 
 def _members(cls: type) -> Iterator[tuple[str, Any]]:
-    """With the function in place of each kind of method."""
+    """A class's members, with the plain function in place of each kind of method."""
     for name, value in vars(cls).items():
         if isinstance(value, staticmethod | classmethod):
             yield name, value.__func__

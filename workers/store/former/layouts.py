@@ -23,7 +23,7 @@ def catalogue_of(digests: Mapping[str, Any]) -> tuple[bytes, bytes]:
 def catalogue_of_grid(
     function: str, fingerprint: str, items: str, python: str, total: int, uses: Mapping[str, str]
 ) -> tuple[bytes, bytes]:
-    """For a named map or a job."""
+    """The catalogue of a former named map or job."""
     digests = {"fingerprint": fingerprint, "items": items, "python": python, "total": total, "uses": uses}
     return catalogue_of({"function": function, **digests})
 
@@ -33,7 +33,10 @@ def done_by_position(indices: Sequence[int]) -> Done:
 
 
 def of_journal(reader: Reader, number: int) -> Iterator[Entry]:
-    """A file whose first label has the function's digests, and each other one a key and an index."""
+    """The entries of a former journal's file.
+
+    Its first label has the function's digests, and each other one a key and an index.
+    """
     catalogue, rows = None, list[tuple[Any, ...]]()
 
     def block() -> Entry:

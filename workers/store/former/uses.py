@@ -25,15 +25,15 @@ from workers.store.uses import unbound
 # It reads names and runs nothing, so it misses what is looked up by a string or arrives as an argument.
 
 _MOST_MEMBERS = 200
-"""Of a container or an object, in which functions are looked for."""
+"""How many members of a container or an object are searched for functions."""
 _MOST_OBJECTS = 3000
-"""The nearest come first. From one function of a large package, all of it can be reached."""
+"""How many objects are followed, nearest first. From one function of a large package, all of it can be reached."""
 
 
 class NamedUse(NamedTuple):
     module: str
     name: str
-    """Within the module: `RATE`, `Model.step`, or the variable of an outer function."""
+    """The name within the module: `RATE`, `Model.step`, or the variable of an outer function."""
     value: Any
 
     @property
@@ -62,7 +62,7 @@ def reach(roots: Iterable[Any]) -> Iterator[NamedUse]:
 
 
 def imported_inside(f: types.FunctionType) -> set[str]:
-    """The modules that its import statements may name."""
+    """The modules that the import statements of `f` may name."""
     package, found = f.__globals__.get("__package__") or "", set()
     for name in global_names(f.__code__, "IMPORT_NAME"):
         for full in {name, f"{package}.{name}".strip(".")} - {""}:  # the level of a relative import is not read
@@ -92,7 +92,7 @@ def _of_function(f: types.FunctionType) -> Iterator[NamedUse]:
 
 @functools.lru_cache(4096)
 def _globals_read(code: types.CodeType) -> frozenset[str]:
-    """A list that is only appended to, as a log is, has no bearing on the result."""
+    """The globals that the code reads. A list that is only appended to, as a log is, has no bearing on the result."""
     steps = itertools.pairwise(step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
     loads = ((step.argval, after) for step, after in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
     own = frozenset(name for name, after in loads if after.opcode not in dis.hasname or after.argval != "append")
@@ -147,7 +147,7 @@ def bound_arguments(f: Any) -> Digests:
 
 
 def changed(earlier: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """A name that only one of them has shows as a change in the function that uses it."""
+    """The names whose digests differ. One that only one side has shows as a change in the function that uses it."""
     return sorted(name for name in earlier.keys() & now.keys() if earlier[name] != now[name])
 
 
