@@ -23,19 +23,19 @@ class Bytecode(NamedTuple):
     """A function's code, with all that is nested in it."""
 
     digest: bytes
-    """Comparable only within one minor version of Python."""
+    """A digest of the code, comparable only within one minor version of Python."""
     globals: set[str]
-    """Those that it reads. A list that it only appends to, as to a log, has no bearing on its result."""
+    """The globals that it reads. A list that it only appends to, as to a log, has no bearing on its result."""
     cells: set[str]
-    """The same for the variables of outer functions."""
+    """The variables of outer functions that it reads, by the same rule as `globals`."""
     attributes: set[str]
     passed: set[str]
     """Names and attributes whose value it uses whole, and not just for an attribute of it."""
     strings: set[str]
     imports: set[tuple[int, str]]
-    """Each with its number of leading dots."""
+    """The modules that it imports, each after its number of leading dots."""
     assigned: set[str]
-    """Globals and variables of outer functions."""
+    """The globals and variables of outer functions that it assigns."""
     filled: set[str]
     """The names through which it stores something, as `cache` in `cache[key] = value`."""
 
@@ -81,7 +81,7 @@ def read(code: types.CodeType) -> Bytecode:
 
 @functools.lru_cache(256)
 def of_module(source: bytes) -> Bytecode:
-    """Raises SyntaxError or ValueError."""
+    """Compile a module's source, and read its code. Raises SyntaxError or ValueError."""
     return read(compile(source, "<module>", "exec", dont_inherit=True))
 
 
@@ -99,7 +99,10 @@ def _add_constant(found: Bytecode, constant: Any, outer: types.CodeType) -> None
 
 
 def _digest(code: types.CodeType, steps: list[dis.Instruction]) -> bytes:
-    """Constants are taken where they are loaded, and jumps by their place among the steps that do something."""
+    """A digest of the code.
+
+    Constants are taken where they are loaded, and jumps by their place among the steps that do something.
+    """
     places: dict[int, int] = {}
     kept: list[dis.Instruction] = []
     for step in steps:

@@ -21,9 +21,9 @@ BOUND, CLOSURE, FILE, INCLUDED, PACKAGE, SETTINGS = "bound ", "closure ", "file 
 
 class Catalogue(NamedTuple):
     function: str
-    """Its name. Results of another function, or for other bound arguments, are other work and not out of date."""
+    """The function's name. Results of another function, or other bound arguments, are other work, not out of date."""
     digests: Mapping[str, bytes] = {}
-    """By label."""
+    """The digest of each thing that the function can reach, by label."""
     leads_to: Mapping[str, Sequence[str]] = {}
     roots: Sequence[str] = ()
     """The labels that every item depends on."""
@@ -32,9 +32,9 @@ class Catalogue(NamedTuple):
     cached: Sequence[str] = ()
     """The functions that may keep what they have computed. All that they reach counts, whether or not it ran."""
     parameters: Sequence[str] = ()
-    """The names of the function's, for a table."""
+    """The names of the function's parameters, for a table."""
     former: Mapping[str, Any] | None = None
-    """In place of all that, for results of an earlier release: its own digests."""
+    """The digests that an earlier release stored. For its results they take the place of the fields above."""
 
     def counted(self, ran: Collection[str] | None, also: Iterable[str] = (), ignored: Collection[str] = ()) -> set[str]:
         """The labels that an item depended on. If it is not known which functions it `ran`, any may have."""
@@ -55,15 +55,13 @@ class Catalogue(NamedTuple):
 
 
 class FactKind(enum.IntEnum):
-    """Of a fact."""
-
     READ = 0
     NAMED = 1
     """A file that the item's arguments or its command name."""
     MENTIONED = 2
     """A file that the code or a value names. It counts if that does."""
     WRITTEN = 3
-    """One of those that some item has written, so that it is no input."""
+    """A mentioned file that some item has written, so that it is no input."""
     LISTED = files.LISTED
     MATCHED = files.MATCHED
     """A glob pattern."""
@@ -72,19 +70,19 @@ class FactKind(enum.IntEnum):
     IMPORTED = 7
     """One of the project's modules that the catalogue did not foresee."""
     LEFT = 8
-    """The item's own folder, at the script's."""
+    """The folder that the item left, on the script's machine."""
     DREW = 9
-    """From the script's random generator in this state. Such a result holds only for its position in the map."""
+    """The item drew from the script's generator in this state. Its result holds only for its position in the map."""
     DREW_GLOBAL = 10
     FINISHED = -1
-    """Never stored. It carries a whole fact to the item's process, which could not make that by itself."""
+    """A wrapper, never stored, that carries a whole fact to the item's process, which could not make it by itself."""
 
 
 class Fact(NamedTuple):
     kind: int
     name: str
     digest: bytes | None = None
-    """Of the contents. None for a file that was not there, and empty if they are not known."""
+    """The digest of the contents. None for a file that was not there, and empty if they are not known."""
     stamp: Sequence[int] | None = None
     """A file's size, times and inode. While these are the same, so is the file."""
     folder: int = 0
@@ -100,13 +98,13 @@ class Trace(NamedTuple):
 
 
 def packed(value: Catalogue | Trace) -> tuple[bytes, bytes]:
-    """Its id, and its bytes."""
+    """The id and the bytes of a catalogue or trace."""
     data = pack(value)
     return hashlib.blake2b(data, digest_size=12).digest(), data
 
 
 def shown(label: str) -> str:
-    """As the user would write it."""
+    """A label as the user would write it."""
     module, has_module, name = label.partition(":")
     if " " in module or not has_module:
         return label.split(" ", 1)[-1].removeprefix("$").rstrip()
@@ -115,7 +113,7 @@ def shown(label: str) -> str:
 
 
 def is_among(label: str, names: Collection[str]) -> bool:
-    """Whether one of these names it: `RATE` and `model` both name `model.RATE`."""
+    """Whether one of `names` names the label: `RATE` and `model` both name `model.RATE`."""
     text = shown(label)
     if " " in label.partition(":")[0]:
         return text in names
@@ -126,12 +124,12 @@ class TracePlan(NamedTuple):
     """What a worker is told of a catalogue."""
 
     token: bytes
-    """Differs for each run, so that a worker knows which traces that has had."""
+    """A token that differs for each run, so that a worker knows which traces that run has had."""
     functions: Sequence[str]
     caches: Sequence[str]
     """The functions that may keep what they have read, and would read it again if they were reset."""
     set_up: Sequence[str]
-    """Those that have run once and for all."""
+    """The functions that have run once and for all."""
     modules: Sequence[str]
     strings: Sequence[str]
-    """In its code and values. Any may name a file."""
+    """The strings in the function's code and values. Any may name a file."""

@@ -21,9 +21,12 @@ if TYPE_CHECKING:
 LISTED, MATCHED, PROBED = 4, 5, 6
 """The kinds of fact that are about names, and not about contents."""
 _MOST_HASHED = 64 << 20
-"""Each worker would read all of a larger file, however little of it the items need. So there only the stamp counts."""
+"""The size of the largest file that is hashed.
+
+Each worker would read all of a larger file, however little of it the items need. So there only the stamp counts.
+"""
 _COARSEST_CLOCK = 2.0
-"""Seconds, of any file system. Within that time a second write may leave a file's times as they are."""
+"""The coarsest timestamps of any file system, in seconds. A second write within that may leave them unchanged."""
 _LONGEST_PATH = 1024
 OF_THE_SYSTEM = ("/bin/", "/dev/", "/etc/", "/lib", "/proc/", "/run/", "/sbin/", "/sys/", "/usr/")
 
@@ -33,7 +36,7 @@ def may_be_a_path(text: str) -> bool:
 
 
 def stamp_of(path: str) -> "Stamp | None":
-    """None unless it is a regular file."""
+    """A file's size, times and inode. None unless it is a regular file."""
     try:
         status = os.stat(path)
     except Exception:  # also from a worker that refuses relative paths
@@ -43,7 +46,7 @@ def stamp_of(path: str) -> "Stamp | None":
 
 
 def type_of(path: str) -> int:
-    """0 if nothing is there."""
+    """The file type bits of what is at `path`, or 0 if nothing is there."""
     try:
         return stat.S_IFMT(os.stat(path).st_mode) >> 12
     except Exception:
@@ -51,7 +54,7 @@ def type_of(path: str) -> int:
 
 
 def fact_of(kind: int, name: str, then: "Stamp | None") -> "tuple[Any, ...]":
-    """Of a file that had the stamp `then` when it was read, or of a listing as it is now."""
+    """The fact for a file that had the stamp `then` when it was read, or of a listing as it is now."""
     if kind == PROBED:
         return kind, name, bytes([type_of(name)]), None, folder_of(name)
     if kind in (LISTED, MATCHED):
@@ -80,12 +83,12 @@ def changes(facts: "Iterable[Sequence[Any]]", folder: str = "") -> "list[bytes |
 
 
 def changes_where_seen(facts: "Sequence[Sequence[Any]]") -> "list[bytes | bool | None]":
-    """As `changes`, with False for a fact whose folder is another one here."""
+    """Check facts as `changes` does, but give False for a fact whose folder is another one here."""
     return [changes([fact])[0] if fact[4] == folder_of(fact[1]) != 0 else False for fact in facts]
 
 
 def folder_of(name: str) -> int:
-    """The inode of the folder around it. For a pattern or a missing file, of the nearest that is there."""
+    """The inode of the folder around `name`. For a pattern or a missing file, of the nearest that is there."""
     while name:
         name, rest = os.path.split(name)
         with contextlib.suppress(Exception):
