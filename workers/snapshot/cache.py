@@ -17,7 +17,7 @@ Files = Mapping[str, bytes]
 
 _OLDEST_MSGPACK = (1, 0, 5)
 _STAMP = ".in-use"
-"""In each entry. Whoever takes the entry into use renews this file's date, and holds a shared lock on it for life."""
+"""A file in each entry. Whoever starts to use the entry renews its date, and holds a shared lock on it for life."""
 _KEPT_SECONDS = 30 * 24 * 3600
 
 
@@ -106,7 +106,7 @@ def private_folders() -> Iterator[str]:
 
 
 def temporary_folders(parent: str | None) -> Iterator[str]:
-    """Those of them that are on this host alone."""
+    """The trusted caches that are on this host alone."""
     import tempfile
 
     if _claim(folder := temporary_name(parent or tempfile.gettempdir())):
@@ -133,7 +133,7 @@ def _claim(folder: str) -> bool:
 
 
 def _create(folder: str, files: Files) -> None:
-    """The first to finish wins, so no file is replaced under a reader, which NFS would not forgive."""
+    """Create an entry. The first to finish wins, so no file is replaced under a reader, which NFS would not forgive."""
     import shutil
     import tempfile
 
@@ -171,7 +171,7 @@ def _hold(folder: str) -> bool:
 
 
 def lock(descriptor: int, *, alone: bool) -> bool:
-    """False if another process is in the way. Raises OSError where the file system has no locks."""
+    """Try to lock a file. False if another process is in the way. Raises OSError where the file system has no locks."""
     if sys.platform == "win32":  # a folder with an open file in it cannot be renamed, which serves as well
         return True
     import fcntl

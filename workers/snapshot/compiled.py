@@ -21,7 +21,7 @@ _loaded: dict[str, str] = {}
 
 
 def digest(file: str) -> str:
-    """Empty unless it is a compiled module that can be read."""
+    """The digest of a compiled module's file. Empty for any other file, or one that cannot be read."""
     try:
         status = os.stat(file) if file.endswith((".so", ".pyd")) else None
         return _digest(file, status.st_size, status.st_mtime_ns, status.st_ctime_ns) if status else ""
@@ -36,7 +36,7 @@ def _digest(file: str, *stamp: int) -> str:
 
 
 def content(file: str, wanted: str) -> Parcel | str:
-    """The driver's side: the file, or why it cannot be sent."""
+    """On the driver: a compiled module's contents, or why it cannot be sent."""
     if digest(file) != wanted:
         return "it has been rebuilt since the script imported it. Start the script again"
     if os.path.getsize(file) > _MAX_BYTES:
@@ -47,7 +47,7 @@ def content(file: str, wanted: str) -> Parcel | str:
 def find(
     location: Location, wanted: str, own: Iterable[str], fetch: Callable[[], Parcel | str | None]
 ) -> ModuleSpec | None:
-    """The worker's side: one of its `own` files if that is identical, or else a copy of the driver's."""
+    """On a worker: the spec for one of its `own` files if that is identical, or else for a copy of the driver's."""
     name, base = location.name, (location.file or "").replace("\\", "/").rpartition("/")[2]
     for file in (*own, location.file or ""):
         if digest(file) == wanted == _loaded.setdefault(file, wanted):

@@ -20,7 +20,7 @@ from workers.snapshot import project
 from workers.snapshot.manifest import digest_of
 
 MOST_MEMBERS = 256
-"""Of the dicts and objects under one name. What has more is one value."""
+"""The most members that the dicts and objects under one name may have. What has more is one value."""
 _LONGEST_CONSTANT = 2048
 _PLAIN_BASES = ("builtins", "abc", "typing")
 _PICKLING_METHODS = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__", "__slots__", "__getnewargs__")
@@ -32,12 +32,15 @@ def is_constant(value: Any) -> bool:
 
 
 def is_same(first: object, second: object) -> bool:
-    """Runs no `==` of the user's, and tells 1 from 1.0 and 0.0 from -0.0."""
+    """Whether two values are one object, or equal constants.
+
+    Runs no `==` of the user's, and tells 1 from 1.0 and 0.0 from -0.0.
+    """
     return first is second or (is_constant(first) and type(first) is type(second) and repr(first) == repr(second))
 
 
 def is_code(value: object, name: object) -> bool:
-    """A function, class or descriptor, or what a decorator has made of a function with this name."""
+    """Whether `value` is a function, class or descriptor, or what a decorator made of a function with this name."""
     kind = type(value)
     if issubclass(kind, type) or (hasattr(kind, "__get__") and kind not in (functools.partial, types.MethodType)):
         return True
@@ -46,12 +49,12 @@ def is_code(value: object, name: object) -> bool:
 
 
 def is_made_by_each_import(value: object, name: object) -> bool:
-    """A worker has its own of these, and only their members follow."""
+    """Whether a worker has its own `value` from its import, so that only its members follow the script."""
     return is_code(value, name) or homes.is_per_thread(value)
 
 
 def is_data_branch(value: Any) -> bool:
-    """A dict with names for keys, or an object that is no more than its attributes."""
+    """Whether `value` is a dict with names for keys, or an object that is no more than its attributes."""
     return all(type(key) is str for key in value) if type(value) is dict else _is_record(type(value))
 
 
@@ -67,7 +70,7 @@ def _is_record(kind: Any) -> bool:
 
 
 def home_in_a_library(value: Any) -> Home | None:
-    """For a module, a library's function or class, or one of its own objects, such as `os.environ` or `sys.path`."""
+    """The home of a module, or of a library's function, class or own object, such as `os.environ` or `sys.path`."""
     kind = type(value)
     if issubclass(kind, types.ModuleType):
         name = homes.members(value).get("__name__", "")
@@ -86,7 +89,7 @@ def home_in_a_library(value: Any) -> Home | None:
 
 
 def members_of(value: Any) -> dict[Any, Any]:
-    """Those of a module, a branch or some code that have a path, in a new dict."""
+    """The members of a module, a branch or some code that have a path, in a new dict."""
     kind, found = type(value), dict(homes.members(value))
     if issubclass(kind, types.ModuleType):  # its submodules are put there by their import
         name = found.get("__name__")
@@ -122,14 +125,14 @@ def _virtual_subclasses(value: Any) -> dict[str, type]:
 
 
 def hidden_members(value: Any) -> list[Any]:
-    """Those that it keeps where the garbage collector does not show them."""
+    """The members that `value` keeps where the garbage collector does not show them."""
     if homes.is_per_thread(value):
         return [part for pair in homes.members(value).items() for part in pair]
     return cpython.registered_with(value)
 
 
 def has_outdated_bases(value: Any) -> bool:
-    """Whether it is a class whose base has been replaced by a reload of another module."""
+    """Whether `value` is a class whose base has been replaced by a reload of another module."""
     return issubclass(type(value), type) and _present_bases(value) != value.__bases__
 
 
@@ -176,7 +179,7 @@ def steps_from(starts: list[tuple[Path, Any]], target: object) -> Path:
 
 
 def step_to(value: Any, steps: Path) -> Any:
-    """A step is an index or a key. For a key that is no constant, it is a tuple with its position."""
+    """Follow `steps` into a value. Each is an index or a key, or for a key that is no constant, `(position,)`."""
     try:
         for step in steps:
             inside = _inside(value)
@@ -221,7 +224,7 @@ def code_within(value: Any) -> Iterator[Any]:
 
 
 def store(parent: Any, key: Any, value: Any) -> None:
-    """Runs none of the user's own checks: the script has already made this change."""
+    """Set or delete a member. It runs none of the user's own checks: the script has already made this change."""
     if key != _CASES and member(parent, key) is value:
         return
     if key == _BASES:
@@ -248,7 +251,7 @@ def store(parent: Any, key: Any, value: Any) -> None:
 
 
 def lend(holder: Any, key: object, lent: object, afterwards: contextlib.ExitStack) -> None:
-    """Until `afterwards`, unless it has been replaced by then."""
+    """Set a member until `afterwards` closes. The earlier value then returns, unless `lent` has been replaced."""
 
     def take_back(earlier: object) -> None:
         if member(holder, key) is lent:
@@ -301,7 +304,7 @@ def identities_in(value: Any) -> list[Any]:
 
 
 def _label(value: Any, *, with_bytecode: bool) -> tuple[Any, ...]:
-    """Equal in two processes for what the same line of a module makes."""
+    """A label that is equal in two processes for what the same line of a module makes."""
     kind = type(value)
     if kind is types.FunctionType:
         code = value.__code__
@@ -322,7 +325,7 @@ def has_label(value: Any, digest: int) -> bool:
 
 
 def move_to_device_of(own: Any, value: Any) -> None:
-    """The script's weights, on the device that the worker's import chose for that model."""
+    """Move the script's weights to the device that the worker's import chose for that model."""
     module = getattr(sys.modules.get("torch.nn"), "Module", ())
     if (
         issubclass(type(own), module)
@@ -341,7 +344,7 @@ def _bytecode(code: Any) -> object:
 
 
 def _is_bookkeeping(name: object, value: object) -> bool:
-    """What Python itself, or pytest, keeps in modules, classes and functions."""
+    """Whether a member is what Python itself, or pytest, keeps in modules, classes and functions."""
     special = not isinstance(name, str) or name.startswith("@") or name[:2] == name[-2:] == "__"
     special |= name in ("_abc_impl", "pytestmark")
     return special and (type(value) is not types.FunctionType or name in (annotations.EVALUATOR, "__wrapped__"))

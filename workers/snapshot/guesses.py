@@ -30,7 +30,7 @@ _OF_THE_HOST = re.compile(
 _UNSTEADY = re.compile(
     r"random|default_rng|urandom|uuid\d|time|now|set|frozenset|hash|open|read\w*|load\w*|listdir|glob"
 )
-"""These explain a difference without the host."""
+"""Names that explain a difference between two imports without the host."""
 _MAY_REGISTER = re.compile(rb"^@?[\w.]*register|^\w+\.[\w.]+(\[.*\])? *=[^=]", re.MULTILINE | re.IGNORECASE)
 _SETTINGS_THAT_FOLLOW = {"os", "sys", "atexit", "faulthandler", "logging", "warnings", "workers", "managers"}
 _QUOTED = re.compile(rb"""["']([A-Za-z_]\w*)["']""")
@@ -39,7 +39,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 def text_of(module: object) -> bytes:
-    """As its loader has it, which on a worker may be the only copy."""
+    """A module's source as its loader has it, which on a worker may be the only copy."""
     names = homes.members(module)
     with contextlib.suppress(Exception):
         return bytes(names["__loader__"].get_data(names["__file__"]))
@@ -55,7 +55,7 @@ def quoted_names(source: bytes) -> frozenset[str]:
 
 
 def is_of_the_host(path: Path, sources: Iterable[bytes], verdict: Callable[[str], bool | str | None]) -> bool:
-    """For a value that two imports have made differently: whether only the host explains that.
+    """Whether only the host explains why two imports have made a value differently.
 
     `verdict` says of another name, or of a variable in quotes: True if it is the host's, False if the imports differ
     in it otherwise, "same" if they agree, and None if that is not known.
@@ -207,7 +207,7 @@ def script_assigns(path: Path) -> bool:
 
 
 def may_be_assigned_from_outside(name: str) -> bool:
-    """As by `module.NAME = ...` or `setattr`. In a notebook, any later cell may."""
+    """Whether other code may assign this global, by `module.NAME = ...` or `setattr`. A notebook's later cell may."""
     return "_ih" in vars(sys.modules["__main__"]) or _is_assigned_anywhere(name, len(sys.modules))
 
 
@@ -225,7 +225,7 @@ def _project_texts() -> Iterator[bytes]:
 
 @functools.lru_cache(4096)
 def _attributes_assigned(source: str | bytes) -> frozenset[str]:
-    """Each as `.name` and as `owner.name`."""
+    """The attributes that the source assigns, each as `.name` and as `owner.name`."""
     nodes = (node for statement in _parse(source) for node in ast.walk(statement))
     stores = (one for one in nodes if isinstance(one, ast.Attribute | ast.Subscript) and type(one.ctx) is ast.Store)
     return frozenset(owner + _last_word(one) for one in stores for owner in ("", _last_word(one.value).lstrip(".")))
@@ -259,7 +259,7 @@ def script_patches(owners: Iterable[str], name: str) -> bool:
 
 
 def is_assigned_in_each_process(library: str, name: str) -> bool:
-    """By a function of that module, or by the import of one of the project's. It may then be the host's."""
+    """Whether the library itself, or a project module's import, assigns this attribute. It may then be the host's."""
     name = re.escape(name)
     by_itself = rf"\bglobal [\w, ]*\b{name}\b|(?<!self)\.{name}\s*{_ASSIGNS}"
     return bool(re.search(by_itself, _as_text(text_of(sys.modules.get(library))))) or any(

@@ -11,7 +11,7 @@ from typing import Any
 from workers.snapshot import project
 
 Around = Callable[[ModuleType], contextlib.AbstractContextManager[object]]
-"""Is entered before the module's code runs, and left after."""
+"""A function that gives a context to enter before a module's code runs, and to leave after."""
 
 
 class _Hooks:
@@ -50,14 +50,17 @@ _hooks = _Hooks()
 
 
 def watch(wants: Callable[[str], bool], around: Around) -> None:
-    """`wants` takes a module's name. A finder that stands before these hooks must pass its specs through `hooked`."""
+    """Run `around` around the import of each module whose name `wants` accepts.
+
+    A finder that stands before these hooks must pass its specs through `hooked`.
+    """
     _hooks.watchers.append((wants, around))
     if _hooks not in sys.meta_path:
         go_first()
 
 
 def after_each(then: Callable[[str], object] | None) -> None:
-    """It gets the name of every module that nobody watches, once that has been imported."""
+    """Call `then` with the name of every module that nobody watches, once that has been imported."""
     _hooks.after_each = then
 
 
@@ -80,7 +83,7 @@ def hooked(spec: ModuleSpec | None) -> ModuleSpec | None:
 
 
 def when_imported(module: ModuleType, then: Callable[[], object]) -> bool:
-    """For a module whose import began before there were hooks. False if it has ended too."""
+    """Call `then` at the end of an import that began before there were hooks. False if it has already ended."""
     spec = vars(module).get("__spec__")
     if type(spec) is not ModuleSpec or not getattr(spec, "_initializing", False):
         return False
@@ -89,7 +92,10 @@ def when_imported(module: ModuleType, then: Callable[[], object]) -> bool:
 
 
 class _Ending(ModuleSpec):
-    """Unlike a `_Loader`, it puts no frame under the module's code, where a warning would be blamed on it."""
+    """A spec that calls back when its import ends.
+
+    Unlike a `_Loader`, it puts no frame under the module's code, where a warning would be blamed on it.
+    """
 
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)

@@ -15,7 +15,7 @@ from workers.protocol import requests
 
 
 def versions_unlike(theirs: Mapping[str, str]) -> dict[str, tuple[str, str]]:
-    """The driver's side."""
+    """On the driver: for each module whose package has another version in `theirs`, the package and our version."""
     own = {name: version for name, version in _versions().items() if theirs.get(name, version) != version}
     if not own:
         return {}
@@ -26,7 +26,7 @@ def versions_unlike(theirs: Mapping[str, str]) -> dict[str, tuple[str, str]]:
 
 
 class OtherInstallation:
-    """The worker's side. `ask` gives None where the driver cannot be asked."""
+    """Compares a worker's packages with the driver's. `ask` gives None where the driver cannot be asked."""
 
     def __init__(self, ask: Callable[[requests.Request], Any]) -> None:
         self._ask = ask
@@ -57,7 +57,7 @@ class OtherInstallation:
 
 
 def _versions() -> dict[str, str]:
-    """Without labels such as `+cpu`, which name a build."""
+    """The version of each installed package, without labels such as `+cpu`, which name a build."""
     found: dict[str, str] = {}
     for folder in sys.path:
         with contextlib.suppress(OSError):

@@ -21,13 +21,13 @@ def distributions_of(name: str) -> list[importlib.metadata.Distribution]:
 
 
 def installed_versions(names: Iterable[str]) -> dict[str, tuple[str, str]]:
-    """The driver's side: for those top-level modules that are installed, the name to install and the version."""
+    """On the driver: the name to install and the version of each of these top-level modules that is installed."""
     found = {name: project.locate(name) for name in names}
     return {name: _version(name) for name, module in found.items() if module is not None and not module.in_project}
 
 
 def editable_projects() -> dict[str, dict[str, str]]:
-    """The driver's side of `SentDistribution`."""
+    """On the driver: the metadata files of each editable project, for `SentDistribution`."""
     found = {}
     for one in importlib.metadata.distributions():
         origin = json.loads(one.read_text("direct_url.json") or "{}")
@@ -37,7 +37,7 @@ def editable_projects() -> dict[str, dict[str, str]]:
 
 
 class SentDistribution(importlib.metadata.Distribution):
-    """An editable project's, whose modules a worker gets from the driver too."""
+    """The metadata of an editable project, whose modules a worker gets from the driver too."""
 
     def __init__(self, files: Mapping[str, str]) -> None:
         self._files = files
@@ -50,14 +50,17 @@ class SentDistribution(importlib.metadata.Distribution):
 
 
 class Differences:
-    """The worker's side. It remembers, since every item of a map may fail in the same way."""
+    """Explains, on a worker, which packages differ from the driver's.
+
+    It remembers, since every item of a map may fail in the same way.
+    """
 
     def __init__(self, client: requests.Asker) -> None:
         self._client = client
         self._notes: dict[str, str] = {}
 
     def explain_load_failure(self, error: BaseException) -> str:
-        """A pickle can fail anywhere inside a package of another version, so all that are loaded are suspects."""
+        """A note of the loaded packages that differ: a pickle can fail anywhere inside one of another version."""
         suspects = {name.partition(".")[0] for name in list(sys.modules)} | {_missing(error)}
         return self._explain(sorted(suspects, key=lambda name: (name not in str(error), name)))
 

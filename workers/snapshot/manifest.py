@@ -18,13 +18,16 @@ from workers.serialize.homes import Home, Path
 UNPICKLABLE = "it cannot be pickled"
 _INLINE_BYTES = 2048
 _alive: dict[int, "weakref.ref[Part]"] = {}
-"""Not a WeakValueDictionary, which runs Python code when a part goes. A Ctrl-C that came just then would be lost."""
+"""Weak references to the parts that exist, by digest.
+
+Not a WeakValueDictionary, which runs Python code when a part goes. A Ctrl-C that came just then would be lost.
+"""
 _prune_at = _FIRST_PRUNING = 256
 
 Reference = bytes | int
 """A small payload itself, or the digest by which a worker fetches a larger one if it needs it."""
 Settings = dict[Any, tuple[int, bytes | str]]
-"""By key: how often the script has set it, and its pickled value or why there is none."""
+"""A topic's settings. By key: how often the script has set it, and its pickled value or why there is none."""
 
 
 class Part:
@@ -60,9 +63,9 @@ class Entry(NamedTuple):
 
     kind: Kind
     content: Any
-    """As `Kind` says."""
+    """What the entry holds, as its `Kind` says."""
     digest: int = 0
-    """Of a value's pickle. For OWN, of what tells it from another of its type."""
+    """The digest of the value's pickle. For OWN, of what tells it from another of its type."""
     made_by: str = ""
     """The module whose import left it as it is. Empty if the script has changed it since."""
     written_at: int = 0
@@ -76,9 +79,9 @@ class Entry(NamedTuple):
 
 class Table(NamedTuple):
     entries: dict[Path, Entry]
-    """A branch comes before its members."""
+    """The module's values, by path. A branch comes before its members."""
     deleted: dict[Path, int]
-    """With the time."""
+    """The paths that the script has deleted, each with the time."""
     set_up_by: dict[str, str]
     """The globals that only a function of the module assigns, on first use, each with that function."""
     uses: tuple[str, ...]
@@ -97,7 +100,7 @@ class Table(NamedTuple):
 
     @property
     def has_own_objects(self) -> bool:
-        """Such as connections, which may depend on what the import saw."""
+        """Whether it has unpicklable objects, such as connections, which may depend on what the import saw."""
         return any(
             one.kind is Kind.OWN and type(one.content) is str and one.content.startswith(UNPICKLABLE)
             for one in self.entries.values()
@@ -114,11 +117,11 @@ class Source(NamedTuple):
     at_import: Reference | None
     """Its pickled `AtImport`, if the script has imported it."""
     is_by_path: bool = False
-    """No import statement would find it."""
+    """Whether it was loaded by its path, so that no import statement would find it."""
     registers_with: tuple[str, ...] = ()
     """The libraries in which its import leaves something."""
     imported_at: int = 0
-    """By the script's count of its changes."""
+    """When the script imported it, by the script's count of its changes."""
 
 
 class AtImport(NamedTuple):
@@ -132,14 +135,14 @@ class AtImport(NamedTuple):
 
 class Manifest(NamedTuple):
     script: int
-    """Tells the scripts of a named cluster apart."""
+    """The script's id, which tells the scripts of a named cluster apart."""
     code: Reference
     """The pickled `Source` of each module, by name."""
     tables: Mapping[str, Reference] = {}
     settings: Mapping[str, Reference] = {}
     """By topic, its pickled `Settings`."""
     variables: Mapping[str, str | None] = {}
-    """Those that the code reads, or that the script has changed."""
+    """The environment variables that the code reads, or that the script has changed."""
     destinations: tuple[tuple[str, str], ...] = ()
     """Where the script's log handlers write, each with its logger."""
     clock: int = 0
@@ -149,7 +152,7 @@ class Manifest(NamedTuple):
     patches: Mapping[Home, Reference | str] = {}
     """What the script has put in place of a library's attributes that the call names, or why it cannot be sent."""
     subclasses: Reference | str = ""
-    """If the call asks for `__subclasses__`: those of each class that it may reach, or why that cannot be sent."""
+    """The subclasses of each class that the call may reach, or why they cannot be sent, if it uses `__subclasses__`."""
     files: Mapping[str, Mapping[str, tuple[int, bool]]] = {}
     """By group, what `include=` names: each file's digest, and whether it is executable."""
     script_waits: bool = False
@@ -165,7 +168,7 @@ class Manifest(NamedTuple):
 
 
 def number_of(digest: bytes) -> int:
-    """Small enough for a message, and never 0."""
+    """A digest as a number that is small enough for a message, and never 0."""
     return int.from_bytes(digest[:8]) >> 1 or 1
 
 
@@ -174,7 +177,7 @@ def digest_of(data: bytes) -> int:
 
 
 def part_of(payload: Payload, refers_to: Iterable[Part] = (), number: int = 0) -> Part:
-    """`number` is the digest, if that is not simply the payload's."""
+    """The part for a payload, shared with any equal one. `number` is the digest, if not simply the payload's."""
     global _prune_at
     number = number or digest_of(payload)  # type: ignore[arg-type]
     made = Part(number, payload, refers_to)
@@ -188,7 +191,7 @@ def part_of(payload: Payload, refers_to: Iterable[Part] = (), number: int = 0) -
 
 
 def described(value: object, refers_to: Iterable[Part] = ()) -> Part:
-    """For the classes above. Equal ones give equal bytes, whichever of their strings are one object."""
+    """A part that holds one of the classes above. Equal values give equal bytes, whichever strings are one object."""
     pickler = pickle.Pickler(file := io.BytesIO(), 5)
     pickler.fast = True
     pickler.dump(value)

@@ -21,7 +21,7 @@ from workers.snapshot.project import Location, is_of_library
 # It is a guess, from import statements and from what the script has imported. A wrong one costs only bytes.
 
 Answer = tuple[Any, bool, bytes | None, str] | None
-"""To `FindModule`: a location, whether it is the project's, its source, and its digest if it is compiled."""
+"""The answer to `FindModule`: a location, whether it is the project's, its source, and its digest if compiled."""
 _MOST_BYTES = 4 << 20
 _MOST_NAMES = 5000
 _STATEMENT = re.compile(r"(?:^|[;:])[ \t]*(?:from[ \t]+([.\w]+)[ \t]+)?import[ \t]*(\([^)]*\)|[^\n#;]*)", re.MULTILINE)
@@ -72,14 +72,17 @@ def _is_package(answer: Answer) -> bool:
 
 
 def _neighbours(name: str, look_up: Callable[[str], Answer]) -> Iterator[str]:
-    """A package that imports its plug-ins by their names has no statement for them."""
+    """The modules beside `name` in its package, which may import its plug-ins by name, with no import statement."""
     if (parent := name.rpartition(".")[0]) and (answer := look_up(parent)) is not None:
         yield from (f"{parent}.{module.name}" for module in pkgutil.iter_modules(answer[0][2] or ()))
 
 
 @functools.lru_cache(_MOST_NAMES)
 def imported_by(source: bytes, package: str) -> tuple[str, ...]:
-    """With the packages above them. Parsing the source properly would hold the script up for seconds."""
+    """The modules that the source may import, with the packages above them.
+
+    Parsing the source properly would hold the script up for seconds.
+    """
     found: list[str] = []
     for origin, listed in _STATEMENT.findall(source.decode(errors="replace").replace("\\\n", " ")):
         if dots := len(origin) - len(origin.lstrip(".")):
@@ -95,7 +98,7 @@ def imported_by(source: bytes, package: str) -> tuple[str, ...]:
 # A worker's questions about modules. Once a call imports several of the project's, it asks for many at once.
 
 _FIRST_LOOK = 2
-"""At this one of the project's modules, counted in each call. Many calls need only one."""
+"""At which of a call's imports of project modules prefetching begins. Many calls need only one module."""
 
 
 class Prefetcher:
@@ -125,7 +128,7 @@ class Prefetcher:
         return answer
 
     def note_import(self, name: str, *, is_known: bool = False) -> bool:
-        """Of a module that has a source. Returns whether it has asked what may follow."""
+        """Count the import of a module that has a source. Returns whether it has asked which modules may follow."""
         self._note_call()
         self._asked += 1
         if is_due := self._asked == _FIRST_LOOK or (self._asked > _FIRST_LOOK and not is_known):

@@ -19,7 +19,7 @@ _SITE_FOLDERS = {"site-packages", "dist-packages"}
 class Location(NamedTuple):
     name: str
     file: str | None
-    """None for a namespace package."""
+    """The module's file. None for a namespace package."""
     folders: tuple[str, ...] | None
     """Where its submodules are. None unless it is a package."""
 
@@ -42,7 +42,7 @@ class _Searching(threading.local):
 
 
 searching = _Searching()
-"""Tells a finder that it is being called for `search`, and not for an import."""
+"""A flag that tells a finder that it is being called for `search`, and not for an import."""
 
 
 def is_of_library(name: str) -> bool:
@@ -73,7 +73,7 @@ def is_users(name: object) -> bool:
 
 
 def search(name: str) -> Location | None:
-    """Where an import or a reload would find it now."""
+    """Where an import or a reload would find the module now."""
     parent_name, _, last = name.rpartition(".")
     path = None
     if parent_name:

@@ -40,7 +40,7 @@ def destination_of(handler: logging.Handler) -> str:
 
 
 def log_destinations() -> tuple[Destination, ...]:
-    """Of all this process's handlers."""
+    """Where all of this process's log handlers write."""
     loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
     found = {
         (logger.name, destination_of(handler))
@@ -53,7 +53,7 @@ def log_destinations() -> tuple[Destination, ...]:
 
 
 def forward_loguru(loguru: Any, _: object, level: object) -> None:
-    """A worker's records go to the script's sinks, in place of its own."""
+    """Send a worker's loguru records to the script's sinks, in place of its own."""
 
     def send(message: Any) -> None:
         record = message.record
@@ -80,14 +80,14 @@ def forward_loguru(loguru: Any, _: object, level: object) -> None:
 # The driver's warning filters on a worker. They name their categories, so that no library is imported for them.
 
 Entry = tuple[str, Any, tuple[str, str], Any, int]
-"""As in `warnings.filters`, with the module and name of the category."""
+"""A filter as in `warnings.filters`, but with the module and name of its category."""
 
 _installed: list[Entry] | None = None
 _arranged: list[Any] = []
-"""With those of the worker's own code."""
+"""The filters as they were last arranged, with those of the worker's own code."""
 _seen: tuple[int, object] = (0, None)
 filters_version = 0
-"""Of the driver's filters. Whenever that changes, Python forgets which warnings it has shown."""
+"""The version of the driver's filters. Whenever it changes, Python forgets which warnings it has shown."""
 
 
 class _CategoryByName(type):
@@ -113,7 +113,7 @@ def read_filters(_: Any = None) -> dict[str, Any]:
 
 
 def write_filters(_: Any, key: str, value: tuple[int, list[Entry]]) -> None:
-    """Filters that the worker's own code added stay, behind those that the driver has added since."""
+    """Install the driver's filters. Those of the worker's own code stay, behind any that the driver has added since."""
     global _installed, filters_version
     if _installed is None:
         _installed = (
@@ -127,7 +127,7 @@ def write_filters(_: Any, key: str, value: tuple[int, list[Entry]]) -> None:
 
 
 def restore_filter_order() -> None:
-    """An import puts its filters first. In the driver that happened before the script added its own."""
+    """Move the filters that an import has put first behind the script's: in the driver, that import came earlier."""
     if _installed is not None and warnings.filters != _arranged:
         known = list(map(_portable, _arranged))
         _arrange([*(entry for entry in warnings.filters if _portable(entry) not in known), *_arranged])
@@ -153,7 +153,11 @@ def _portable(entry: Any) -> Entry:
 
 
 def _usable(entry: Entry) -> Any:
-    """The driver had imported its libraries before it turned warnings into errors, and the worker may not have."""
+    """An entry as a filter for `warnings.filters`.
+
+    An "error" filter spares imports. The driver had imported its libraries before it turned warnings into errors, and
+    the worker may not have.
+    """
     (module, name), spares_imports = entry[2], entry[0] == "error"
     category = getattr(sys.modules["builtins"], name, None) if module == "builtins" and not spares_imports else None
     members = {"__module__": module, "__qualname__": name, "spares_imports": spares_imports}
@@ -164,7 +168,7 @@ def _usable(entry: Entry) -> Any:
 
 Values = dict[Any, Any]
 _LEAST_RECURSION_LIMIT = 200
-"""A worker's own frames need some room."""
+"""The lowest recursion limit that a worker takes, since its own frames need some room."""
 _DECIMAL_FIELDS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
 _ERRORS_BY_DEFAULT = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
 _LOCALE_PARTS = ("LC_COLLATE", "LC_MONETARY", "LC_NUMERIC", "LC_TIME")
@@ -182,13 +186,13 @@ _NOT_PLOT_STYLE = ("backend", "backend_fallback", "interactive")
 
 
 class Topic(NamedTuple):
-    """Each function takes the module first."""
+    """One group of a module's settings, and how to read and write them. Each function takes the module first."""
 
     module: str
     read: Callable[[Any], Values]
     write: Callable[[Any, Any, Any], object]
     defaults: Callable[[Any], Values] = lambda module: {}
-    """A setting follows from the time at which it first differs from its default. One that has none always follows."""
+    """The default values. A setting follows once it first differs from its default. One with none always follows."""
     glance: Callable[[Any], object] | None = None
     """A quicker `read`, for comparing at every call. None if the watcher has its own way."""
     per_thread: bool = False
@@ -259,7 +263,7 @@ def _read_jax(jax: Any) -> Values:
 
 
 def _read_pint(pint: Any) -> Values:
-    """Of the registry that quantities are unpickled into. Until it is first used, it is not built and has none."""
+    """The options of the registry that quantities are unpickled into. It is built on first use, and has none before."""
     registry = pint.get_application_registry().get()
     if type(registry).__name__ == "LazyRegistry":
         return {}

@@ -45,7 +45,10 @@ class WatchedTopic:
 
 
 class FollowedTopic:
-    """Writes a setting only when the script's has changed, so that what `everywhere` set stays until then."""
+    """One group of settings on a worker.
+
+    Writes a setting only when the script's has changed, so that what `everywhere` set stays until then.
+    """
 
     def __init__(self, name: str) -> None:
         self.name, self.topic = name, TOPICS[name]
@@ -54,7 +57,7 @@ class FollowedTopic:
         self._originals: Values = {}
 
     def follow(self, settings: Settings) -> list[Any]:
-        """Returns the keys that it has written. Raises PayloadError."""
+        """Apply the script's settings, and return the keys that were written. Raises PayloadError."""
         module = sys.modules[self.topic.module]
         due = {key: change for key, change in settings.items() if self._applied.get(key) != change}
         undone = [key for key in self._applied if key not in settings]
@@ -82,7 +85,7 @@ class FollowedTopic:
 
     @contextlib.contextmanager
     def kept(self) -> Iterator[None]:
-        """An import may set what the script set again afterwards."""
+        """Keep the script's settings across an import, which may set what the script set again afterwards."""
         module = sys.modules[self.topic.module]
         before = {key: value for key, value in self.topic.read(module).items() if key in self._applied}
         try:
@@ -129,9 +132,9 @@ class LaunchSurroundings(NamedTuple):
     """What a worker needs to tell the surroundings that it inherited from those that are its own."""
 
     folder: str | None
-    """The script's. The folder in which the worker starts stands for it."""
+    """The script's working folder. The folder in which the worker starts stands for it."""
     inherited: Collection[int]
-    """From `checksums`, so that the variables themselves are not sent."""
+    """The `checksums` of the script's variables, so that the variables themselves are not sent."""
     fixed_variables: Collection[str] = ()
     fixed_folder: bool = False
 
@@ -145,7 +148,7 @@ def _checksum(name: str, value: str) -> int:
 
 
 def describes_a_machine(name: str) -> bool:
-    """Such a variable follows only if the script has changed it."""
+    """Whether a variable describes a login or an installation. It then follows only if the script has changed it."""
     return name in _OF_A_LOGIN or name.startswith(_OF_AN_INSTALLATION)
 
 
@@ -155,7 +158,10 @@ def is_left_to_workers(name: str) -> bool:
 
 
 class FollowedVariables:
-    """Writes one only when the script's has changed, so that what `everywhere` set stays until then."""
+    """The script's environment variables on a worker.
+
+    It writes one only when the script's has changed, so that what `everywhere` set stays until then.
+    """
 
     def __init__(self, launch: LaunchSurroundings, ask: Callable[[str], tuple[str | None] | None]) -> None:
         self._at_start, self._ask, inherited = dict(os.environ), ask, set(launch.inherited)
@@ -171,7 +177,7 @@ class FollowedVariables:
         return reserved or name in self._fixed or (describes_a_machine(name) and name not in self._applied)
 
     def follow(self, variables: Mapping[str, str | None], script: int) -> set[str]:
-        """Returns those that the script has changed."""
+        """Apply the script's variables. Returns the names of those that the script has changed."""
         if script != self._script:
             self._script, self._asked = script, {}
         earlier, self._applied = self._applied, {**self._asked, **variables}
@@ -187,7 +193,7 @@ class FollowedVariables:
 
     @contextlib.contextmanager
     def as_at(self, variables: Mapping[str, str | None]) -> Iterator[None]:
-        """For an import. What it sets itself stays, unless the script has set that since."""
+        """Set these variables during an import. What that sets itself stays, unless the script has set it since."""
         for name, value in variables.items():
             self._write(name, value)
         try:
@@ -204,7 +210,7 @@ class FollowedVariables:
             time.tzset()
 
     def _watch_for_other_names(self) -> None:
-        """A snapshot has the variables that the code spells out. The script is asked for one whose name is computed."""
+        """Ask the script for a variable whose name is computed. A snapshot has only those that the code spells out."""
         base: Any = type(os.environ)
 
         def read(environment: Any, name: str) -> str:
@@ -232,7 +238,7 @@ def _is_read_by_the_user() -> bool:
 
 
 class FollowedFolder(FollowedTopic):
-    """If the worker lacks the script's folder, any use of a relative path raises."""
+    """The script's working folder on a worker. If the worker lacks that folder, any use of a relative path raises."""
 
     def __init__(self, launch: LaunchSurroundings) -> None:
         super().__init__("folder")
@@ -254,7 +260,7 @@ class FollowedFolder(FollowedTopic):
             )
 
     def _go_nowhere(self) -> None:
-        """Into a folder that is then removed, so that compiled code finds no other file by a relative path either."""
+        """Enter a folder and remove it, so that compiled code finds no other file by a relative path either."""
         import tempfile
 
         os.chdir(nowhere := tempfile.mkdtemp())

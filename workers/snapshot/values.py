@@ -22,7 +22,7 @@ from workers.snapshot.manifest import number_of
 # Pickling one value of a module: to send it, to notice that it has changed, and to name it by a digest.
 
 _COMPARED_AT_ONCE = 4 << 20
-"""Other threads get the GIL in between."""
+"""How many bytes are compared in one step. Other threads get the GIL in between."""
 _blank_generators: Identities[bytes] = Identities()
 
 
@@ -33,7 +33,7 @@ class TooLarge(Exception):
 class Pickled(NamedTuple):
     data: bytes
     buffers: list[Any]
-    """They point into the value itself, unless this is from `copied`."""
+    """The large buffers. They point into the value itself, unless this is from `copied`."""
     refs: list[Any]
     code: list[Any]
     generators: list[Any]
@@ -43,7 +43,10 @@ class Pickled(NamedTuple):
         return self._replace(buffers=list(map(bytes, self.buffers)))
 
     def equals(self, later: "Pickled") -> bool:
-        """For a copy. `startswith` compares as fast as memory allows, and `==` on a memoryview byte by byte."""
+        """Whether this copy equals a later pickle.
+
+        `startswith` compares as fast as memory allows, and `==` on a memoryview byte by byte.
+        """
         return (
             (self.data, self.refs, list(map(len, self.buffers)))
             == (later.data, later.refs, list(map(len, later.buffers)))
@@ -74,7 +77,7 @@ class _Limited(io.BytesIO):
 
 
 class _WithHomes(pickling.Pickler):
-    """Objects that have another home are named by that, and a random generator travels without its state."""
+    """A pickler that names objects by their home if they have another, and sends a generator without its state."""
 
     def __init__(self, roots: Collection[int], homes_by_id: Mapping[int, Home], file: Any) -> None:
         super().__init__(file=file)
@@ -98,7 +101,7 @@ class _WithHomes(pickling.Pickler):
         return by_value.without_slot_names(obj, super().reducer_override(obj))
 
     def _reduce_function(self, f: types.FunctionType) -> Any:
-        """One that a module has made keeps that module's globals, where a call's function would bring copies."""
+        """Reduce a function. One that a module made keeps that module's globals, where a call's would bring copies."""
         self.code.append(f)
         module = f.__globals__.get("__name__")
         if module == "__main__" or homes.members(sys.modules.get(module or "")) is not f.__globals__:
@@ -108,7 +111,10 @@ class _WithHomes(pickling.Pickler):
 
 
 class _Digester(_WithHomes):
-    """Leaves out what differs between processes that hold equal values: the order of sets, which strings are one."""
+    """A pickler that makes a digest.
+
+    It leaves out what differs between processes that hold equal values: the order of sets, which strings are one.
+    """
 
     def __init__(self, root: object, homes_by_id: Mapping[int, Home]) -> None:
         self.hash = hashlib.sha256()
@@ -129,7 +135,9 @@ class _Digester(_WithHomes):
 def pickled(
     value: object, homes_by_id: Mapping[int, Home], *, only_if_small: bool = False, roots: Collection[int] = ()
 ) -> Pickled:
-    """`roots` are the ids of several values in it that are not to be named by their homes.
+    """Pickle a module's value.
+
+    `roots` are the ids of several values in it that are not to be named by their homes.
 
     Raises TooLarge, or whatever pickling raises.
     """
@@ -143,7 +151,7 @@ def pickled(
 
 
 def digest_of(value: object, homes_by_id: Mapping[int, Home]) -> tuple[int, list[Any]]:
-    """The same in every process for equal values. Also gives the random generators in it."""
+    """A digest that is the same in every process for equal values, and the random generators in the value."""
     digester = _Digester(value, homes_by_id)
     digester.dump(value)
     for buffer in digester.buffers:
@@ -154,7 +162,7 @@ def digest_of(value: object, homes_by_id: Mapping[int, Home]) -> tuple[int, list
 
 @contextlib.contextmanager
 def quietly() -> Any:
-    """Python warns of pickling some things that the user never asked to have pickled. This leaves no trace."""
+    """Hide Python's warnings about pickling things that the user never asked to have pickled. It leaves no trace."""
     outer, warnings.filters = warnings.filters, [("ignore", None, DeprecationWarning, None, 0), *warnings.filters]
     try:
         yield
@@ -163,7 +171,7 @@ def quietly() -> Any:
 
 
 find_home: Callable[[Home], Any] = homes.find
-"""A worker's follower replaces this, so that what is found is up to date."""
+"""The function that finds the object at a home. A worker's follower replaces it, so that this is up to date."""
 
 
 def at_home(home: Home) -> Any:

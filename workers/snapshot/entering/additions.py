@@ -15,7 +15,7 @@ class _Origin(NamedTuple):
     """The globals that the attribute may be made from, besides its class."""
     digest: int
     loads: list[Any]
-    """While these are the same objects, none of that has been sent again."""
+    """The latest loads of the class and those globals. While these are the same objects, none was sent again."""
 
 
 class Additions:
@@ -24,7 +24,7 @@ class Additions:
         self._origins: weakref.WeakKeyDictionary[type, dict[str, _Origin]] = weakref.WeakKeyDictionary()
 
     def note(self) -> None:
-        """After a call."""
+        """After a call, record the attributes that it added to classes, and what they may be made from."""
         for cls in self._namespace.classes_of_call:
             if added := by_value.added_to(cls):
                 if self._namespace.call_lasts:
@@ -36,7 +36,7 @@ class Additions:
         self._namespace.call_lasts = False
 
     def check(self) -> None:
-        """Before a call, which has been loaded."""
+        """Once a call has been loaded, remove the added attributes that may be out of date."""
         for cls in self._namespace.classes_of_call if self._origins else ():
             for key, earlier in list(self._origins.get(cls, {}).items()):
                 if not self._namespace.of_call.issuperset(earlier.names):  # the script may have changed the others
@@ -48,7 +48,7 @@ class Additions:
                         _remove(cls, key)
 
     def forget(self) -> None:
-        """Something has changed that any code of the script may use."""
+        """Remove all added attributes, because something has changed that any code of the script may use."""
         for cls, origins in list(self._origins.items()):
             for key in origins:
                 _remove(cls, key)

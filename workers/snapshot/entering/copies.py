@@ -34,7 +34,7 @@ class ModuleCopy:
     def __init__(self, module: types.ModuleType, around: FollowerView) -> None:
         self.module, self.name, self._around = module, module.__name__, around
         self.followed: object = None
-        """Names the table and the writes that it was last made equal to."""
+        """An identifier of the table and the writes that the copy was last made equal to."""
         self.table: Table | None = None
         self.large: dict[Path, Entry] = {}
         self._writes: dict[Path, Write] = {}
@@ -43,7 +43,7 @@ class ModuleCopy:
         self._made: dict[Path, Any] = {}
         """The objects that stand for those which the script has assigned."""
         self._kept: dict[Path, Any] = {}
-        """Those of its own import that stand for the script's."""
+        """The objects of its own import that stand for the script's."""
         self._settled: dict[Path, Any] = {(): module}
         self._open: dict[Path, int] = {(): _ALL}
         """The branches whose members follow, if the script wrote them after this time."""
@@ -51,7 +51,7 @@ class ModuleCopy:
         self._verified: dict[Path, tuple[int, Any]] = {}
         """The digest and the object of each large value that is up to date."""
         self._is_shown: dict[Path, bool | None] = {}
-        """For each large value: False while it has a stand-in, and None while that is merely taken away."""
+        """Whether each large value is in place: False while it has a stand-in, None while that is merely taken away."""
         self._holders: dict[Path, list[tuple[Any, Any]]] = {}
         """Where each large value is: its home, and its aliases."""
 
@@ -78,7 +78,7 @@ class ModuleCopy:
             self._tidy(path, self._settled[path], wanted)
 
     def value_at(self, path: Path) -> Any:
-        """Brings it up to date first, and whatever it needs."""
+        """The value at a path, after bringing it and whatever it needs up to date."""
         if path in self._settled:
             return self._settled[path]
         parent = self.value_at(path[:-1])
@@ -99,7 +99,7 @@ class ModuleCopy:
         return value
 
     def settle_again(self, path: Path) -> None:
-        """An import has changed it, as that import did in the script before the snapshot was taken."""
+        """Update a path again after an import changed it, as that import did in the script before the snapshot."""
         if (parent := self._settled.get(path[:-1], Absent)) is not Absent:
             self._members_at_import(parent)[path[-1]] = contents.member(parent, path[-1])
             below = [one for one in (self.table.entries if self.table else ()) if one[: len(path)] == path]
@@ -154,7 +154,7 @@ class ModuleCopy:
         return entry is not None and self._digest(self._settled[path], entry)[0] != entry.digest
 
     def exchange(self, old: Any, new: Any) -> None:
-        """`new` is equal, and is kept up to date as part of another value."""
+        """Replace `old` with `new`, which is equal and is kept up to date as part of another value."""
         for path in [path for path, value in self._settled.items() if value is old]:
             if contents.member(parent := self._settled.get(path[:-1]), path[-1]) is old:
                 contents.store(parent, path[-1], new)
@@ -175,7 +175,7 @@ class ModuleCopy:
         return any(path in large and large[path].digest != digest for path, (digest, _) in self._verified.items())
 
     def show(self, large: dict[Path, Entry]) -> None:
-        """Those that the next call may use. Any other may be out of date, and gets a stand-in."""
+        """Put in place the large values that the next call may use. Others may be out of date, and get stand-ins."""
         self.large = large
         for path in list(self._is_shown):
             if self._is_shown[path] is not _is_sent(large.get(path)):
@@ -208,7 +208,7 @@ class ModuleCopy:
         return self._verified[path][1]
 
     def _obtain(self, path: Path) -> Any:
-        """The call's code does not name this value, and has reached it all the same, perhaps by a name in a string."""
+        """Get a large value that the call reached though its code does not name it, perhaps by a name in a string."""
         if type(self._settled.get(path)) is StandIn and not _is_sent(self.large.get(path)):
             entry, is_of_the_call = self._around.entry_now((self.name, path))
             is_sure = entry is not None and (is_of_the_call and _is_sent(entry))
@@ -309,7 +309,7 @@ class ModuleCopy:
         return self._made.get(path, Absent)
 
     def _take(self, path: Path, value: Any, into: dict[Path, Any]) -> bool:
-        """False if it already stands for another path."""
+        """Make `value` stand for this path. False if it already stands for another path."""
         if (taken := _taken.get(id(value))) is not None and (other := taken[0]()) is not None:
             is_held = other._made.get(taken[1]) is value or other._kept.get(taken[1]) is value
             if is_held and (other.name, taken[1]) != (self.name, path) and into is self._kept:
@@ -337,7 +337,7 @@ class ModuleCopy:
         return value
 
     def _tidy(self, path: Path, branch: Any, wanted: list[Any]) -> None:
-        """Remove the members that the script's has not, and put the rest in its order."""
+        """Remove the members that the script's branch lacks, and put the rest in the script's order."""
         assert self.table is not None
         at_import, inside = self._members_at_import(branch), contents.members_of(branch)
         for key in inside.keys() - set(wanted):
@@ -354,7 +354,7 @@ class ModuleCopy:
             members.update({key: members.pop(key) for key in wanted if key in members})
 
     def _is_kept(self, path: Path, value: object) -> bool:
-        """For something that only this process's import has made."""
+        """Whether to keep a member that only this process's import has made."""
         is_of_a_class = (
             len(path) > 1 and isinstance(self._settled[path[:-1]], type) and contents.is_code(value, path[-1])
         )
@@ -366,7 +366,7 @@ class ModuleCopy:
         return self._at_import[id(branch)][1]
 
     def _written_at(self, path: Path) -> int:
-        """When the script last wrote it, or something that holds it."""
+        """When the script last wrote this path, or something that holds it."""
         if self.table is None:
             return 0
         above = [path[: depth + 1] for depth in range(len(path))]

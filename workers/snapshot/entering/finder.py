@@ -56,7 +56,7 @@ class DriverFinder:
         return import_hooks.hooked(self._find(name, path, target))
 
     def find_distributions(self, context: Any = None) -> Iterable[Any]:
-        """For `importlib.metadata`. One that names its own folders is asking about those alone."""
+        """The driver's editable projects, for `importlib.metadata`. Empty for a query that names its own folders."""
         if self._other is None or getattr(context, "path", sys.path) is not sys.path:
             return ()
         return self._other.distributions(getattr(context, "name", None))
@@ -155,7 +155,7 @@ class _SentLoader(SourceFileLoader):
 
 
 def _from_source(location: Location, source: bytes, own: ModuleSpec | None, *, reloading: bool) -> ModuleSpec | None:
-    """It is placed where its neighbours, such as data files and compiled modules, are most likely to be."""
+    """A module's spec, placed where its neighbours, such as data files and compiled modules, are most likely to be."""
     files = [location.file or ""]
     if own is not None and own.origin and os.path.basename(own.origin) == os.path.basename(files[0]):
         files.insert(0, own.origin)
@@ -181,7 +181,10 @@ def _namespace(location: Location) -> ModuleSpec:
 
 
 def _bytecode_may_be_stale(file: str) -> bool:
-    """Python compares whole seconds and sizes, and so misses a quick, small edit."""
+    """Whether a file's cached bytecode may be stale.
+
+    Python compares whole seconds and sizes, and so misses a quick, small edit.
+    """
     try:
         return os.stat(importlib.util.cache_from_source(file)).st_mtime_ns <= os.stat(file).st_mtime_ns
     except OSError:

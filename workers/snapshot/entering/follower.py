@@ -61,13 +61,13 @@ class Follower:
         self.manifest = Manifest(0, 0)
         self.code: dict[str, Source] = {}
         self.from_project: dict[str, str | None] = {}
-        """Filled by the finder: the project's modules, each with its file in the script."""
+        """The project's modules, each with its file in the script. The finder fills this."""
         self.has_other_code = False
         """Whether the modules were edited after the snapshot, on purpose. Only what the script changed follows then."""
         self.on_change: Any = lambda: None
-        """Called when a name may have come to mean other code."""
+        """A callback for when a name may have come to mean other code."""
         self.main_globals: dict[str, Any] = {}
-        """Those of the script's functions that it has put into modules."""
+        """The globals of the functions that the script has defined and put into modules."""
         self.lasting: dict[str, Any] = {}
         """The values of `Manifest.lasting`."""
         self.described = functools.lru_cache(512)(lambda reference: pickle.loads(self.payload(reference).parts[0]))
@@ -79,16 +79,16 @@ class Follower:
         self._versions = ModuleVersions()
         self._writes = Writes()
         self._verdicts: dict[str, bool] = {}
-        """By name, for the values in which the two imports differ: whether the worker's own is kept."""
+        """Whether the worker's own value is kept, by the name of each value in which the two imports differ."""
         self._patches = FollowedPatches(self.load)
         self._importing, self._unsettled = _ImportsUnderWay(), dict[str, ModuleCopy]()
         self._begun: list[ModuleCopy] = []
         self._aliases: dict[Home, tuple[Home, Path]] = {}
-        """Those of the manifest that are yet to be joined, when their modules have been imported."""
+        """The manifest's aliases that are yet to be joined, when their modules have been imported."""
         self._recorded: dict[ModuleCopy, dict[Path, tuple[Any, int]]] | None = None
         self._modules_loaded = 0
         self._subclasses: dict[type, list[type]] = {}
-        """Their bases hold them only weakly."""
+        """The script's subclasses, held here because their bases hold them only weakly."""
         values.find_home = self.find
         import_hooks.watch(self._matters, self._around_import)
 
@@ -143,7 +143,7 @@ class Follower:
             classes.list_as(self._subclasses)
 
     def reset(self, modules: Collection[str]) -> None:
-        """The next snapshot finds every module out of date, and these gone."""
+        """Drop these modules, and make the next snapshot find every other one out of date."""
         if self._versions.drop(modules):
             self._forget_code()
         self.additions.forget()
@@ -159,7 +159,7 @@ class Follower:
         return self.load(content)
 
     def catch_up(self) -> None:
-        """After a call has been loaded, which may have imported."""
+        """Apply the script's patches and registrations after loading a call, which may have imported modules."""
         if self._modules_loaded != len(sys.modules):
             for name, source in self.code.items():
                 if name not in sys.modules and any(map(_is_loaded, source.registers_with)):
@@ -176,7 +176,7 @@ class Follower:
         )
 
     def let_go(self) -> None:
-        """At the worker's end, when only the modules themselves are to hold their values."""
+        """Drop all references at the worker's end, so that only the modules themselves hold their values."""
         self._reveal()
         self._versions, self._writes, self.main_globals = ModuleVersions(), Writes(), {}
         self._namespace.forget(None)
@@ -189,7 +189,7 @@ class Follower:
 
     @contextlib.contextmanager
     def recording(self, state: int, worker: int) -> Iterator[None]:
-        """What is written to modules meanwhile stays for this script's calls, until the script writes it too."""
+        """Record what is written to modules meanwhile. It stays for this script's calls until the script writes it."""
         self._recorded = recorded = {copy: copy.observed() for copy in self.copies}
         drawn, written = streams.global_fingerprints(), []
         try:
@@ -212,12 +212,15 @@ class Follower:
         self._share_writes()
 
     def forget(self, states: Collection[int]) -> None:
-        """The `everywhere` calls with these states are no longer needed."""
+        """Forget the writes of the `everywhere` calls with these states, which are no longer needed."""
         self._writes.forget(states)
         self._namespace.forget(states)
 
     def _share_writes(self) -> None:
-        """A module's lambda travels with copies of its globals, which must not hide what `everywhere` has assigned."""
+        """Tell the namespace what `everywhere` has assigned in modules.
+
+        A module's lambda travels with copies of its globals, which must not hide those values.
+        """
         self._namespace.owned_elsewhere = self._writes.globals_in_force(self.manifest.script, self._table)
 
     # For the copies, and the finder
@@ -255,7 +258,7 @@ class Follower:
         return value
 
     def entry_now(self, home: Home) -> tuple[Entry | None, bool]:
-        """Of a large value that the snapshot lacks, and whether that is as it was when the call was made."""
+        """The entry of a large value that the snapshot lacks, and whether it is as it was when the call was made."""
         if home in self.manifest.large:
             return self.manifest.large[home], True
         return self._script.entry_now(home), self.manifest.script_waits
@@ -351,7 +354,7 @@ class Follower:
         )
 
     def _needed_soon(self, wanted: Reference) -> list[int]:
-        """A call that has needed two parts is likely to need the other modules too."""
+        """The other parts to fetch with `wanted`. A call that has needed two is likely to need the other modules."""
         self._misses += 1
         if self._misses < 3:
             return []
@@ -367,7 +370,7 @@ class Follower:
     # Settings
 
     def _follow_settings(self, recorded: Mapping[str, Reference]) -> list[str]:
-        """Returns the libraries whose results may now differ."""
+        """Apply the script's settings. Returns the libraries whose results may now differ."""
         changed = []
         for name, topic in self._topics.items():
             if topic.followed != (reference := recorded.get(name)) and _is_loaded(topic.topic.module):
@@ -440,7 +443,7 @@ class Follower:
 
     @contextlib.contextmanager
     def _as_at(self, state: AtImport) -> Iterator[None]:
-        """The settings and the other modules' values are as they were when the script made this import."""
+        """Temporarily make the settings and other modules' values as they were when the script made this import."""
         states = self._importing.states
         with contextlib.ExitStack() as afterwards:
             for topic in self._topics.values():
@@ -463,7 +466,10 @@ _finishing: set[str] = set()
 
 
 def _is_inside_another_import() -> bool:
-    """A library that is half imported cannot be patched, or imported by one of the project's modules."""
+    """Whether an outer import is under way.
+
+    A library that is half imported cannot be patched, or imported by one of the project's modules.
+    """
     return sum(frame.f_code.co_name == "_load_unlocked" for frame, _ in traceback.walk_stack(None)) > 1
 
 

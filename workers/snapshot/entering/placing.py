@@ -14,9 +14,9 @@ from workers.snapshot import cache, project
 from workers.snapshot.cache import Files
 
 _COARSEST_CLOCK = 2.0
-"""Seconds, of any file system."""
+"""The coarsest timestamps of any file system, in seconds."""
 _ANY_CONTENT = b"\0any content"
-"""For a receipt that tells, without reading a file, whether any was ever placed under its name."""
+"""The content named in a receipt that tells, without reading a file, whether any was ever placed under its name."""
 
 
 def is_in_place(digests: Mapping[str, str]) -> bool:
@@ -152,7 +152,7 @@ class IncludedFiles:
 
 
 def stamp_of(path: str) -> object:
-    """Differs after the file has changed. None if that cannot be relied on: a quick second write may leave no trace."""
+    """A stamp that differs after the file has changed. None if it is unreliable: a quick second write may not show."""
     with contextlib.suppress(OSError):
         status = os.stat(path)
         if abs(time.time() - status.st_mtime) > _COARSEST_CLOCK:
@@ -174,7 +174,7 @@ def _lock_of(folder: str) -> int | None:
 
 
 def _lock(descriptor: int | None, how: str, *, at_once: bool = False) -> bool:
-    """False if others hold it. Where there are no locks, nobody does."""
+    """Take or release a lock. False if others hold it. Where there are no locks, nobody does."""
     if descriptor is not None and sys.platform != "win32":
         import fcntl
 

@@ -31,15 +31,18 @@ class LoadedModule(NamedTuple):
 
 
 class ModuleVersions:
-    """A package is exchanged whole, with all that import it, since their classes and functions refer to each other."""
+    """The project's modules on a worker: those in use, and those set aside.
+
+    A package is exchanged whole, with all that import it, since their classes and functions refer to each other.
+    """
 
     def __init__(self) -> None:
         self.active: dict[str, LoadedModule] = {}
         self._aside: list[tuple[dict[str, LoadedModule], dict[str, Any], dict[str, LoadedModule]]] = []
-        """Each has what left together, its entries of `sys.modules`, and what stayed that it may refer to."""
+        """The groups set aside: what left together, its entries of `sys.modules`, and what stayed that it may use."""
 
     def dependents(self, changed: Iterable[str], unit: Callable[[str], str] = str) -> set[str]:
-        """These, and the modules that may have taken something from them."""
+        """The `changed` modules, and those that may have taken something from them."""
         found, size = set(map(unit, changed)), 0
         while size != (size := len(found)):
             found |= {unit(name) for name, one in self.active.items() if not found.isdisjoint(map(unit, _needs(one)))}
@@ -51,13 +54,13 @@ class ModuleVersions:
         return [self.active[name].copy for name in names]
 
     def drop(self, names: Collection[str]) -> bool:
-        """With all that import them. Returns whether there were any."""
+        """Drop these modules and all that import them. Returns whether there were any."""
         self._aside = []  # or one of those could take the place of a module that is yet to be imported
         has_changed, self._aside = self.switch(lambda name, _: name not in names), []
         return has_changed
 
     def switch(self, is_wanted: Callable[[str, LoadedModule], bool]) -> bool:
-        """Returns whether a name has come to mean another module."""
+        """Set unwanted modules aside, and bring wanted ones back. Returns whether a name now means another module."""
         leaving = self.dependents((name for name, one in self.active.items() if not is_wanted(name, one)), _package)
         if leaving:
             packages = set(map(_package, leaving))
@@ -87,14 +90,14 @@ def _package(name: str) -> str:
 
 
 def _needs(loaded: LoadedModule) -> frozenset[str]:
-    """With the modules whose objects the script has put into it."""
+    """The modules that it imports, and those whose objects the script has put into it."""
     return loaded.imports.union(loaded.copy.table.uses) if loaded.copy.table else loaded.imports
 
 
 # What `everywhere` has written into a worker's modules. It stays for its script, until that writes it too.
 
 ANY_SCRIPT = 0
-"""Its writes are those of imports that only workers have made."""
+"""The script id for the writes of imports that only workers have made."""
 Observed = dict[Path, tuple[Any, int]]
 
 
@@ -120,11 +123,11 @@ class Writes:
         return self.own(ANY_SCRIPT, module) | self.own(script, module)
 
     def ids_held(self, module: str) -> set[int]:
-        """Of the objects that any script's writes hold."""
+        """The ids of the objects that any script's writes hold."""
         return {id(write.value) for script in self._by_script for write in self.own(script, module).values()}
 
     def globals_in_force(self, script: int, table_of: Callable[[str], Table | None]) -> dict[str, dict[str, Any]]:
-        """By module and name, those that the script has not written since."""
+        """The globals that `everywhere` has written and the script has not written since, by module and name."""
         found: dict[str, dict[str, Any]] = {}
         for module in self._by_script.get(script, ()):
             entries = table.entries if (table := table_of(module)) else {}

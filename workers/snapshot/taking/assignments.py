@@ -28,7 +28,7 @@ class _Module(types.ModuleType):
 
 
 def watch(modules: Iterable[types.ModuleType], stored: Collection[str]) -> None:
-    """`stored` are the globals and attributes that a call may assign."""
+    """Count assignments to the modules' globals in `stored`, the globals and attributes that a call may assign."""
     for module in modules if stored else ():
         for name in stored if type(module) in (types.ModuleType, _Module) else ():
             if name in vars(module) and guesses.may_be_assigned_from_outside(name):

@@ -19,14 +19,14 @@ MAX_FILES = 10_000
 
 
 class Included(NamedTuple):
-    """Each maps a relative path, with `/` between folders, to the file on the driver."""
+    """The files that `include=` names. Each dict maps a relative path, with `/`, to the file on the driver."""
 
     packages: dict[str, str]
-    """For a folder on sys.path."""
+    """The files that go in a folder on sys.path."""
     data: dict[str, str]
-    """For the working folder."""
+    """The files that go in the working folder."""
     roots: tuple[tuple[str, str], ...] = ()
-    """The files and folders that those were found in, each after its relative path."""
+    """The files and folders that the data files were found in, each after its relative path."""
 
 
 class Allowance:
@@ -53,7 +53,10 @@ class Allowance:
 
 
 def resolve(entries: Sequence[str]) -> Included:
-    """Raises ValueError for an entry that names nothing or cannot be sent, and for too much."""
+    """Find the files that `include=` names.
+
+    Raises ValueError for an entry that names nothing or cannot be sent, and for too much.
+    """
     try:
         return _resolve(entries)
     except OSError as error:
@@ -114,7 +117,7 @@ def _package_files(module: Location, allowance: Allowance) -> dict[str, str]:
 
 
 def _metadata(name: str) -> dict[str, str]:
-    """Many packages look up their own version as they are imported."""
+    """A package's metadata files, since many packages look up their own version as they are imported."""
     from workers.snapshot.installed import distributions_of
 
     return {
@@ -167,7 +170,7 @@ def project_files(include: Sequence[str] = (), work: bytes = b"") -> Included:
 
 
 def sources_as_imported() -> dict[str, bytes]:
-    """By file. A job, like a worker, runs the version that the driver has."""
+    """Each project module's source, by file. A job, like a worker, runs the version that the driver has."""
     return {version.location.file or "": version.source or b"" for version in sources.held()}
 
 
@@ -181,6 +184,6 @@ def _is_named_in(texts: Sequence[bytes], folder: str, entry: str) -> bool:
 
 
 def _imported_by(file: str) -> set[str]:
-    """Top-level names. A few too many do no harm, so this does not parse."""
+    """The top-level names that a file imports. A few too many do no harm, so this does not parse."""
     statements = _IMPORT.findall(read(file) or b"")
     return {name.decode() for one, several in statements for name in re.findall(rb"(?:^|,)\s*(\w+)", one or several)}

@@ -39,13 +39,13 @@ class Reach(NamedTuple):
     patches: Patches
     looks_up_names: bool
     classes: list[type]
-    """The user's."""
+    """The user's classes that the call may use."""
     code: list[types.CodeType]
-    """That of the user's functions."""
+    """The code of the user's functions that the call may use."""
 
 
 def reach(code: Iterable[Any], index: ReachIndex) -> Reach:
-    """`code` is what pickling the call has met: functions, classes and modules."""
+    """What a call may use. `code` is what pickling the call has met: functions, classes and modules."""
     names, strings, libraries, modules = set[str](), set[str](), set[str](), dict[str, Any]()
     waiting, seen, looks_up, kinds = list(code), set[int](), False, list[type]()
     own_code: list[types.CodeType] = []
@@ -99,7 +99,10 @@ class LastingGlobals:
     def __init__(self) -> None:
         self._sent: dict[str, object] = {}
         self._used_later: set[str] = set()
-        """Not those that only a maker itself names, as in `remote_keep(lambda: Model(DATA))`: it runs once."""
+        """The globals that lasting code may use later.
+
+        Not those that only a maker itself names, as in `remote_keep(lambda: Model(DATA))`: it runs once.
+        """
 
     def note(self, code: Iterable[Any], maker: object) -> None:
         main = vars(sys.modules["__main__"])
@@ -118,7 +121,7 @@ class LastingGlobals:
         return _fingerprint(vars(sys.modules["__main__"])[name], with_contents=is_compared)
 
     def changed(self) -> dict[str, bytes | str]:
-        """Each with its pickle, or why there is none."""
+        """The globals that have changed since they were sent, each with its pickle or why there is none."""
         main, found = vars(sys.modules["__main__"]), dict[str, bytes | str]()
         for name, sent in list(self._sent.items()):
             if name in main and (now := self._fingerprint(name)) != sent:
@@ -136,7 +139,10 @@ def pickled_or_why_not(value: object) -> bytes | str:
 
 
 def _fingerprint(value: object, *, with_contents: bool) -> object:
-    """An int for what is too large to send unasked: its digest if `with_contents`, and else its id."""
+    """Something to compare a value by later.
+
+    It is an int for what is too large to send unasked: its digest if `with_contents`, and else its id.
+    """
     if contents.is_constant(value):
         return type(value), repr(value)
     if isinstance(value, type | types.FunctionType | types.ModuleType):  # the globals of those have their own
@@ -158,7 +164,7 @@ def _fingerprint(value: object, *, with_contents: bool) -> object:
 Files = tuple[dict[str, dict[str, tuple[int, bool]]], list[Part]]
 """`Manifest.files`, and their parts."""
 Code = Mapping[Any, Any]
-"""As `Streams.code`, whose keys are alike for all functions that one line makes."""
+"""A call's code, as in `Streams.code`, whose keys are alike for all functions that one line makes."""
 _MOST_USES = 512
 _ONLY_COMPUTE = frozenset({
     "builtins", "bisect", "cmath", "collections", "copy", "dataclasses", "enum", "functools", "heapq", "itertools",
@@ -197,7 +203,7 @@ class _Use:
         ]
         self._modules = modules
         self.snapshots: dict[bool, tuple[object, Part]] = {}
-        """The last, by whether the script waited, with all in it that may differ from call to call."""
+        """The last snapshot, by whether the script waited, with all in it that may differ from call to call."""
 
     @functools.cached_property
     def comparing(self) -> Comparing:
@@ -228,11 +234,11 @@ class Moment:
         self._index: ReachIndex | None = None
 
     def forget_uses(self) -> None:
-        """A large value has been looked into, and has shown more code."""
+        """Forget what each code may use, because a large value has been looked into and has shown more code."""
         self._uses, self._index = {}, None
 
     def generators(self, code: Code) -> list[tuple[str, Any]]:
-        """Those in modules that this code may draw from, each with the name by which a worker knows its own."""
+        """The modules' generators that this code may draw from, each with the name by which a worker knows its own."""
         if (use := self._use(code)).large:
             use = self._checked(code)[0]
         return use.generators
@@ -245,7 +251,7 @@ class Moment:
         return use.comparing, use.data
 
     def only_computes(self, code: Code) -> bool:
-        """Whether it names no library through which it could reach the world without writing."""
+        """Whether the code names no library through which it could reach the world without writing."""
         return self._use(code).reach.libraries <= _ONLY_COMPUTE
 
     def snapshot(
@@ -257,7 +263,7 @@ class Moment:
         outlives_script: bool = False,
         has_handles: bool = False,
     ) -> Part:
-        """For work that has this code in it. If it `outlives_script`, nothing can be asked later."""
+        """The snapshot for work that has this code in it. If that `outlives_script`, nothing can be asked later."""
         use = self._use(code)
         use, large = self._checked(code, again=True) if use.large or self._changing.asked_for else (use, {})
         if outlives_script:
@@ -306,7 +312,7 @@ class Moment:
         return use
 
     def _checked(self, code: Code, *, again: bool = False) -> tuple[_Use, dict[Home, Slot]]:
-        """With the large values that it may use. Each may hold code that names others."""
+        """What the code may use, with the large values among that. Each may hold code that names others."""
         use, large, checked = self._use(code), dict[Home, Slot](), set[Home]()
         while due := [home for home in (*use.large, *self._changing.asked_for) if home not in checked]:
             checked.update(due)

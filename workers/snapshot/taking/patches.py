@@ -14,9 +14,9 @@ from workers.serialize.places import plain_holders
 from workers.snapshot import contents, guesses, project
 
 _EXTENDED_CLASSES = {"pandas": ("DataFrame", "Series", "Index"), "xarray": ("Dataset", "DataArray")}
-"""Scripts register accessors with these."""
+"""The libraries' classes with which scripts register accessors."""
 _as_imported: Identities[dict[str, Any]] = Identities()
-"""The members of each module and class."""
+"""The members of each module and class, as its import left them."""
 _constants: dict[Home, Any] = {}
 """The plain values that calls have found patched."""
 
@@ -37,12 +37,12 @@ def note_earlier_imports() -> None:
 
 
 def constants_in_force() -> dict[Home, Any]:
-    """A library's own code may read one that a call does not name."""
+    """The patched constants that are still in force. A library's own code may read one that a call does not name."""
     return {home: value for home, value in _constants.copy().items() if homes.holds(home, value)}
 
 
 class Patches:
-    """Of the attributes that some code may use: those that it names, and the special methods of its classes."""
+    """The patches of attributes that some code may use: those that it names, and its classes' special methods."""
 
     latest: "Patches | None" = None
 
@@ -77,7 +77,7 @@ class Patches:
         return self._found
 
     def excuse(self) -> None:
-        """This code has run in the script for `everywhere`, so each worker makes its own such changes."""
+        """Do not count as patches the changes that `everywhere` made in the script: each worker makes its own."""
         for (_, holder, key), value, before in zip(*self._read(), self._seen, strict=False) if self._seen else ():
             if value is not before and (members := _as_imported.get(holder)) is not None:
                 members[key] = value

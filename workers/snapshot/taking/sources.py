@@ -19,13 +19,13 @@ from workers.snapshot.project import Location
 class ModuleVersion(NamedTuple):
     location: Location
     source: bytes | None
-    """None for a namespace package or a compiled module."""
+    """The module's source. None for a namespace package or a compiled module."""
     imported: bool
-    """False if only workers have asked for it."""
+    """Whether this process has imported it. False if only workers have asked for it."""
     is_by_path: bool = False
-    """No import statement would find it."""
+    """Whether it was loaded by its path, so that no import statement would find it."""
     digest: str = ""
-    """Of a compiled module's file."""
+    """The digest of a compiled module's file."""
 
 
 copies: dict[str, str] = {}
@@ -33,11 +33,14 @@ copies: dict[str, str] = {}
 
 
 class Sources:
-    """One for the process. It sits on sys.meta_path to see imports and reloads, and never finds anything."""
+    """The version of each project module, kept once for the process.
+
+    It sits on sys.meta_path to see imports and reloads, and never finds anything.
+    """
 
     def __init__(self) -> None:
         self.changes = 0
-        """Counts those of any version."""
+        """How often any module's version has changed."""
         self._versions: dict[str, ModuleVersion] = {}
         self._watches_cells = False
 
@@ -61,11 +64,11 @@ class Sources:
             self._put(location.name, _version(location, imported=True)._replace(is_by_path=is_by_path))
 
     def of_project(self) -> dict[str, ModuleVersion]:
-        """All that this process or a worker has imported, and those of `hold`."""
+        """The project's modules that this process or a worker has imported, and those of `hold`."""
         return self._versions.copy()
 
     def hold(self, names: Iterable[str]) -> None:
-        """Take these as they are now, unless this process has imported them."""
+        """Take these modules as they are now, unless this process has imported them."""
         self._renew_unloaded()
         for name in names:
             self.version(name)
@@ -86,7 +89,7 @@ class Sources:
         return [one for name, one in versions if one.source is not None and project.loaded(name) == one.location]
 
     def version(self, name: str) -> ModuleVersion | None:
-        """Has a source only for the project's modules and the library's."""
+        """A module's version, held from now on if it is the project's. Only those and the library's have a source."""
         version = self.peek(name)
         is_ours = version is not None and version.location.in_project and name.partition(".")[0] not in project.LIBRARY
         if is_ours and name not in self._versions:
@@ -106,7 +109,7 @@ class Sources:
         return _version(location, imported=name in sys.modules)
 
     def note_failures(self, names: list[str]) -> None:
-        """A worker could not import these. The user may mend one and try again, with nothing to reload."""
+        """Forget modules that a worker could not import. The user may fix one and try again, with nothing to reload."""
         for name in set(names) - sys.modules.keys():
             self._put(name, None)
 
@@ -133,7 +136,7 @@ class Sources:
             self._put(name, version)
 
     def _renew_unloaded(self) -> None:
-        """Modules that the driver does not hold, because only workers use them or it dropped them, follow the disk."""
+        """Reread the modules that the driver does not hold, because only workers use them or it dropped them."""
         for name, old in self._versions.copy().items():
             if name not in sys.modules:
                 location = project.search(name)
@@ -145,7 +148,7 @@ class Sources:
             self.changes += 1
 
     def _before_cell(self, *_: object) -> None:
-        """IPython's autoreload patches functions without importing anything, so edits have to be looked for."""
+        """Look for edits before a cell runs: IPython's autoreload patches functions without importing anything."""
         if "IPython.extensions.autoreload" not in sys.modules:
             return
         self._renew_unloaded()

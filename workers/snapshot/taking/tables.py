@@ -45,7 +45,7 @@ class Slot(NamedTuple):
 
 
 class Unchanged:
-    """Whether some modules' values are as they were."""
+    """A test of whether some modules' values are as they were."""
 
     def __init__(self, places: Places, leaves: list[Any], opaque: list[Slot], found_at: Homes) -> None:
         """`leaves` are compared by their pickle."""
@@ -91,7 +91,7 @@ class WatchedModule:
         """What imports have left at each path: its identity, and its slot without any copy."""
         self._deleted: dict[Path, int] = {}
         self._large: dict[Path, Slot] = {}
-        """Those that a call has needed, as they then were."""
+        """The large values that a call has needed, as they then were."""
         self._within: dict[Path, tuple[object, set[int], dict[int, Path]]] = {}
         """The ids of the objects in each value as it last was, and the steps to those that were asked for."""
         self._not_from_source: dict[Path, Any] = {}
@@ -157,7 +157,7 @@ class WatchedModule:
         return ((path, slot.pickled.generators) for path, slot in slots if slot.pickled and slot.pickled.generators)
 
     def places_in(self, path: Path, slot: Slot, wanted: Mapping[int, Any]) -> dict[int, Path]:
-        """The steps to those of these objects, by id, that are inside the value."""
+        """The steps to each of the `wanted` objects that is inside the value, by id."""
         seen, inside, earlier = self._within.get(path, (None, set(), {}))
         if seen != (version := (slot.entry.digest, id(slot.value), id(slot.bulk))):
             inside = _ids_in(slot) - {id(slot.value)}
@@ -206,7 +206,7 @@ class WatchedModule:
         self._release_homes(self.slots)
 
     def inherit(self, earlier: "WatchedModule") -> None:
-        """From before a reload."""
+        """Note which values from before a reload a fresh import would not give."""
         own = earlier.slots.items()
         self._not_from_source = {
             path: slot.value
@@ -215,7 +215,7 @@ class WatchedModule:
         }
 
     def supersede(self, replaced: Collection[int], clock: int) -> None:
-        """It may hold code that a reload of another module has replaced, by these ids."""
+        """Read the module again if it holds code that a reload of another has replaced. `replaced` has the ids."""
         held = {path: slot.value for path, slot in self.slots.items() if id(slot.value) in replaced}
         if held or self.has_lost_a_home or any(contents.has_outdated_bases(slot.value) for slot in self.slots.values()):
             self._not_from_source |= held
@@ -310,7 +310,7 @@ class WatchedModule:
             return Slot(value, Entry(Kind.LARGE, None)), {}
 
     def _open(self, value: Any) -> dict[Any, Any]:
-        """Its members, which are watched from now on."""
+        """A value's members, which are watched from now on."""
         members, inside = contents.members_of(value), homes.members(value)
         if type(value) is types.FunctionType:
             self._holders += [value, vars(value), *(value.__closure__ or ())]

@@ -29,7 +29,10 @@ from workers.threads import on_helper_thread
 
 T = TypeVar("T")
 _IMPORTS_PATIENCE, _CALLS_PATIENCE = 1.0, 60.0
-"""An import must not wait long for its turn to look: the thread that is looking may be waiting for that import."""
+"""How many seconds an import and a call wait for their turn to look.
+
+An import must not wait long for its turn to look: the thread that is looking may be waiting for that import.
+"""
 
 
 class _Importing(threading.local):
@@ -38,7 +41,10 @@ class _Importing(threading.local):
 
 
 class Watcher:
-    """One for the process, from the import of `workers`, since only then can it see modules being imported."""
+    """Watches the script's modules and settings, one for the process.
+
+    It runs from the import of `workers`, since only then can it see modules being imported.
+    """
 
     def __init__(self) -> None:
         self._running = False
@@ -56,7 +62,7 @@ class Watcher:
         self._at_import: dict[str, Part] = {}
         self._imported_at: dict[str, int] = {}
         self._claims: dict[str, tuple[Any, int, int]] = {}
-        """For the script's globals that `everywhere` has assigned: value, digest, and when the script last wrote it."""
+        """The value, digest and time of the script's last write, for each of its globals that `everywhere` assigned."""
         self.lasting = LastingGlobals()
         self._importing, self._asked_for = _Importing(), set[Home]()
         self._is_unchanged: Callable[[], bool] = bool
@@ -74,7 +80,7 @@ class Watcher:
                 self._watch(module, is_late=True)
 
     def stop(self) -> None:
-        """This process runs calls, and is no driver so far."""
+        """Stop watching, because this process runs calls and is no driver so far."""
         if self._running:
             self._running, self._modules, self._homes = False, {}, {}
             import_hooks.unwatch(self._around_import)
@@ -82,7 +88,7 @@ class Watcher:
             sys.meta_path = [finder for finder in sys.meta_path if finder is not sources]
 
     def current(self) -> Moment:
-        """While nothing changes, it is the same object."""
+        """The script's present moment. While nothing changes, it is the same object."""
         moment = self._moment
         if moment is None or not self._holds() or moment is not self._moment:
             self._in_turn(lambda: self._refresh_after(moment), _CALLS_PATIENCE)
@@ -104,18 +110,18 @@ class Watcher:
         return self._first_variables.get(variable)
 
     def large_value_now(self, home: Home) -> Slot | None:
-        """For a call that uses it without naming it. Later ones get it in their snapshots."""
+        """A large value as it is now, for a call that uses it without naming it. Later calls' snapshots have it."""
         self._asked_for.add(home)
         return self._check_large(home, True)
 
     def claim(self, names: Iterable[str]) -> None:
-        """`everywhere` has assigned these globals of the script. From now on the script's own writes count."""
+        """Note that `everywhere` has assigned these globals of the script. From now on its own writes count."""
         for name in names:
             value = vars(sys.modules["__main__"]).get(name, Absent)
             self._claims[name] = value, _digest(value), 0
 
     def excuse_changes(self) -> None:
-        """`everywhere` has run in this process. What it did here is no later write of the script's."""
+        """Take in what `everywhere` has changed in this process, but not as a later write of the script's."""
         self._in_turn(lambda: self._look("", self._modules.values(), self._clock), _CALLS_PATIENCE)
         if patches.Patches.latest is not None:
             patches.Patches.latest.excuse()
@@ -125,7 +131,7 @@ class Watcher:
         self._lock = threading.RLock()
 
     def _in_turn(self, look: Callable[[], T], patience: float) -> T | None:
-        """One thread looks at a time. Pickling can import, so this one may be looking already, and then does not."""
+        """Run `look`, one thread at a time. It is skipped if this thread is already looking, as pickling can import."""
         own, frame = sys._getframe().f_code, sys._getframe().f_back
         while frame is not None and frame.f_code is not own:
             frame = frame.f_back
@@ -165,7 +171,7 @@ class Watcher:
         self._is_unchanged = lambda: settings_hold() and data.holds()
 
     def _glance_at_settings(self) -> Callable[[], bool]:
-        """These are compared with `==`, which runs none of the user's code."""
+        """A quick test that the settings are unchanged. It compares with `==`, which runs none of the user's code."""
         modules, readers = operator.itemgetter("sys", *self._modules), [os.getcwd, sys.getrecursionlimit]
         readers += [
             lambda: (len(sys.modules), modules(sys.modules), sources.changes, id(warnings.filters), id(sys.argv))
@@ -212,7 +218,10 @@ class Watcher:
         return described(code, parts)
 
     def _look(self, importer: str, modules: Iterable[WatchedModule], clock: int, *, in_depth: bool = True) -> None:
-        """`importer` is the module whose top level has run since the last look, if it was not the script."""
+        """Read the modules that have changed.
+
+        `importer` is the module whose top level has run since the last look, if it was not the script.
+        """
         due = [one for one in modules if not one.unchanged.holds(in_depth=in_depth)]
         for _ in range(3 * bool(due)):  # an object may move to another home, and its aliases with it
             self._clock = clock
@@ -306,7 +315,11 @@ class Watcher:
             self._in_turn(look, _IMPORTS_PATIENCE)
 
     def _look_between_imports(self, at_top: int, but: WatchedModule | None = None) -> None:
-        """Within a package, only at the modules that the importing one holds. The rest is put down to the outermost."""
+        """Look for changes before or after an import.
+
+        Within a package, it looks only at the modules that the importing one holds. The rest is put down to the
+        outermost.
+        """
         importing, modules = self._importing.modules, list(self._modules.values())
         if is_nested := len(importing) > at_top:
             held, watched = list(homes.members(importing[-1]).values()), {id(one.module) for one in modules}
