@@ -68,7 +68,7 @@ def _evaluated(owner: Any) -> dict[str, Any]:
 
 
 def _with_annotations(f: types.FunctionType) -> types.FunctionType:
-    """A copy, since the user's own function should find a name that is defined later."""
+    """A copy of `f` with its annotations evaluated. The user's own should still find a name that is defined later."""
     copy = types.FunctionType(f.__code__, f.__globals__, f.__name__, f.__defaults__, f.__closure__)
     for name in ("__module__", "__qualname__", "__doc__", "__kwdefaults__", "__dict__"):
         setattr(copy, name, getattr(f, name))
@@ -102,7 +102,10 @@ def _reduce_alias(alias: Any) -> Any:
 
 
 def _make_alias(module: str, name: str, parameters: list[str], box: list[Any]) -> Any:
-    """Only the `type` statement makes an alias whose value comes later. Stored pickles name this and `fill_alias`."""
+    """Make an alias by the `type` statement, as only there can its value come later.
+
+    Stored pickles name this and `fill_alias`.
+    """
     scope = {"__name__": module, "__box__": box}
     brackets = f"[{', '.join(parameters)}]" if parameters else ""
     exec(f"type {name}{brackets} = __box__[0]", scope)
@@ -115,7 +118,7 @@ def fill_alias(alias: Any, box_and_value: tuple[list[Any], Any]) -> None:
 
 
 def names_in(cls: type) -> Iterable[str]:
-    """Of the class's own annotations, if they can be evaluated."""
+    """The names in the class's own annotations, if they can be evaluated."""
     try:
         return inspect.get_annotations(cls).keys()
     except Exception:

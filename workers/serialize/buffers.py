@@ -27,7 +27,10 @@ class Window(NamedTuple):
     path: str
     inode: int
     kernel: str
-    """Processes under one kernel see each other's writes at once. Others do only through the file system."""
+    """The id of the running kernel.
+
+    Processes under one kernel see each other's writes at once. Others do only through the file system.
+    """
     start: int
     size: int
     first: int
@@ -39,7 +42,7 @@ class Window(NamedTuple):
 
 
 ask_driver: Callable[[str, int, int, int], Any] | None = None
-"""Set in a runner: has the driver run `read_for_worker`."""
+"""A function that has the driver run `read_for_worker`. It is set in a runner."""
 copied: set[str] = set()
 """The files whose maps this process cannot write to."""
 _maps: weakref.WeakValueDictionary[tuple[str, int, int, bool], Any] = weakref.WeakValueDictionary()
@@ -55,7 +58,7 @@ def is_in_plain_memory(array: Any) -> bool:
 
 
 def window_of(value: Any) -> Window | None:
-    """None unless `value` is an array on a file that is still there, and to which writes would go."""
+    """The window that an array is on. None unless its file is still there, and writes would go to that."""
     numpy = sys.modules.get("numpy")
     if numpy is None or type(value) not in (numpy.ndarray, numpy.memmap) or not value.size:
         return None
@@ -75,9 +78,10 @@ def window_of(value: Any) -> Window | None:
 
 
 def reduce_map(value: Any, window: Window, *, with_copy: bool, as_it_is_now: bool = False) -> Any:
-    """`with_copy` is for a reader that has no driver to ask for the contents.
+    """Reduce a memory map.
 
-    `as_it_is_now` if the script goes on, and may write to it before the call reads it.
+    `with_copy` is for a reader that has no driver to ask for the contents. `as_it_is_now` is for a script that goes on,
+    and may write to the map before the call reads it.
     """
     numpy = sys.modules["numpy"]
     if as_it_is_now and window.writable and value.nbytes <= MOST_COPIED:
@@ -112,7 +116,7 @@ def open_map(window: Window, kind: type, contents: Any) -> Any:
 
 
 def open_copy(window: Window, kind: type, contents: Any) -> Any:
-    """What the call changes in it goes to the file when the call ends."""
+    """Load a memory map as a private copy. What the call changes in it goes to the file when the call ends."""
     if not (in_file := open_map(window, kind, contents)).flags.writeable:
         return _read_only(window, kind, contents)
     by_value.loading.loaded.map_copies.append(copy := (contents.copy().view(kind), contents, in_file))
@@ -136,7 +140,7 @@ def _read_only(window: Window, kind: type, contents: Any) -> Any:
 
 
 def _mapped(window: Window, *, flush: bool) -> Any:
-    """The whole file, once for all windows on it: each map takes a descriptor. None if it is out of reach."""
+    """A map of the whole file, one for all windows on it: each map takes a descriptor. None if it is out of reach."""
     import numpy
 
     if window.kernel != _kernel() and window.writable:  # a network file system may lose the writes of several hosts
@@ -158,7 +162,10 @@ def _mapped(window: Window, *, flush: bool) -> Any:
 
 
 def read_for_worker(path: str, inode: int, start: int, size: int) -> memoryview:
-    """In the driver. With no size, it writes out what the script has changed, so that another host can see it."""
+    """Read part of a mapped file, in the driver.
+
+    With no size, it writes out what the script has changed, so that another host can see it.
+    """
     with open(path, "rb") as file:
         if os.fstat(file.fileno()).st_ino != inode:
             raise FileNotFoundError(f"{path} has been replaced since its memory map was passed to a call")
@@ -170,7 +177,10 @@ def read_for_worker(path: str, inode: int, start: int, size: int) -> memoryview:
 
 
 def reduce_view(value: Any) -> Any:
-    """PyTorch and Arrow pickle all the storage behind a view. NotImplemented unless `value` is a small part of one."""
+    """Reduce a view without all the storage behind it, which PyTorch and Arrow would pickle.
+
+    NotImplemented unless `value` is a small part of its storage.
+    """
     arrow, torch = sys.modules.get("pyarrow"), sys.modules.get("torch")
     if arrow is not None and issubclass(type(value), getattr(arrow, "Array", ())):  # tables are pickled as these
         with contextlib.suppress(arrow.ArrowException):  # not every type can be measured or copied
@@ -186,7 +196,10 @@ def reduce_view(value: Any) -> Any:
 
 
 def reduce_tensor_as_array(value: Any) -> Any:
-    """PyTorch's own pickle copies the data twice and holds its address, so it is slow to compare and never equal."""
+    """Reduce a tensor to a NumPy array.
+
+    PyTorch's own pickle copies the data twice and holds its address, so it is slow to compare and never equal.
+    """
     torch = sys.modules.get("torch")
     if torch is None or not hasattr(torch, "nn") or type(value) not in (torch.Tensor, torch.nn.Parameter):
         return NotImplemented
@@ -216,7 +229,7 @@ def _address(array: Any) -> int:
 
 
 def _inode(whole: Any) -> int | None:
-    """None if the name no longer leads to the file that was mapped."""
+    """The inode of a memory map's file. None if the name no longer leads to the file that was mapped."""
     try:
         inode = os.stat(whole.filename).st_ino
     except OSError:
@@ -227,7 +240,7 @@ def _inode(whole: Any) -> int | None:
 
 
 def _is_deleted(address: int) -> bool:
-    """Only Linux tells."""
+    """Whether the file that is mapped at this address has been deleted. Only Linux tells."""
     with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
         deleted = (line.split()[0].split(b"-") for line in maps if line.endswith(b" (deleted)\n"))
         return any(int(low, 16) <= address < int(high, 16) for low, high in deleted)

@@ -28,7 +28,7 @@ from workers.serialize.lookups import lookups_in
 
 _DISPATCHING_CODE = getattr(functools.singledispatch(len), "__code__")  # noqa: B009
 LAZY_IMPORT: Any = getattr(types, "LazyImportType", None)
-"""From Python 3.15."""
+"""The type of a lazy import, from Python 3.15."""
 _MODULE_NAMES = ("__package__", "__name__", "__path__", "__file__")
 
 
@@ -39,7 +39,7 @@ class Loaded:
     looks_up_names = False
     """Whether a function in it may look for a global by a name in a string."""
     held: Any = None
-    """See `workers.serialize.held`."""
+    """The function's objects that are among its arguments too. See `workers.serialize.held`."""
 
     def __init__(self) -> None:
         self.globals: dict[str, Any] = {}
@@ -66,9 +66,9 @@ class Namespace:
         self.owned: set[str] = set()
         """Names that this script's `everywhere` has assigned, and the script has not since. Calls keep them."""
         self.owned_elsewhere: dict[str, dict[str, Any]] = {}
-        """The same for other modules, with the values."""
+        """What `everywhere` has likewise assigned in other modules: the values, by module and name."""
         self._writes: dict[int, dict[str, Write]] = {}
-        """By script."""
+        """What `everywhere` has assigned, by script and name."""
         self._script = 0
         self.bound: dict[str, Any] = {}
         """The values last sent by the driver."""
@@ -81,7 +81,7 @@ class Namespace:
         """Whether the running call makes such a thing."""
 
     def keep_call(self) -> None:
-        """What the running call has brought, and what it adds to classes, outlives it."""
+        """Make what the running call has brought, and what it adds to classes, outlive it."""
         self.lasting |= self.of_call
         self.call_lasts = True
 
@@ -93,13 +93,16 @@ class Namespace:
         self.of_call.update(sent)
 
     def refresh(self, sent: dict[str, Any]) -> None:
-        """For code that earlier calls have left here. What the call itself brings or opens replaces these."""
+        """Update globals for code that earlier calls left here. What the call itself brings or opens replaces them."""
         sent = {name: value for name, value in sent.items() if name not in self.owned}
         self.values.update(sent)
         self.bound.update(sent)
 
     def enter(self, script: int, written: dict[str, int]) -> None:
-        """`written` says when that script last wrote its own. Other scripts' values remain where it has none."""
+        """Switch to a script's `everywhere` globals.
+
+        `written` says when that script last wrote its own. Other scripts' values remain where it has none.
+        """
         for name in self.owned & self.values.keys():  # calls may have assigned it since
             self._writes[self._script][name] = self._writes[self._script][name]._replace(value=self.values[name])
         own = {name: one for name, one in self._writes.get(script, {}).items() if one.clock >= written.get(name, 0)}
@@ -111,13 +114,13 @@ class Namespace:
         self.owned.update(own)
 
     def claim(self, names: Iterable[str], clock: int, state: int) -> None:
-        """`everywhere` has assigned these."""
+        """Record that `everywhere` has assigned these names."""
         writes = {name: Write(self.values[name], clock, state) for name in names if name in self.values}
         self._writes.setdefault(self._script, {}).update(writes)
         self.owned.update(writes)
 
     def forget(self, states: Collection[int] | None) -> None:
-        """What the `everywhere` calls with these snapshots, or all, have assigned."""
+        """Forget what the `everywhere` calls with these snapshots, or all, have assigned."""
         for script, writes in self._writes.items():
             for name in [name for name, write in writes.items() if states is None or write.state in states]:
                 del writes[name]
@@ -130,7 +133,7 @@ class Namespace:
         return True
 
     def offer(self, cls: type) -> None:
-        """Plain pickle, as in `torch.save`, looks a class up by name, even if no function has mentioned it."""
+        """Bind a class by name even if no function mentions it: plain pickle, as in `torch.save`, looks it up."""
         if (name := cls.__qualname__) not in self.values and cls.__module__ == "__main__" and name.isidentifier():
             self.bind({name: cls})
 
@@ -143,7 +146,10 @@ class Namespace:
 
 
 class HandleNamespace(Namespace):
-    """For a value that a call opens, such as a shared one. It may be older, so it spares what the call brought."""
+    """The namespace for a value that a call opens, such as a shared one.
+
+    That may be older than the call, so it spares what the call brought.
+    """
 
     def __init__(self, namespace: Namespace) -> None:
         vars(self).update(vars(namespace), of_call=namespace.lasting)
@@ -167,25 +173,25 @@ class ScriptNamespace(Namespace):
 class _Loading(threading.local):
     namespace: Namespace | None = None
     loaded = Loaded()
-    """Of the payload being loaded."""
+    """The `Loaded` of the payload that is being loaded."""
     keep: Callable[[bytes], Loaded] | None = None
-    """Loads the pickle of stable code, or gives what it loaded before."""
+    """A function that loads the pickle of stable code, or gives what it loaded before."""
 
 
 loading = _Loading()
 stays_home: contextvars.ContextVar[dict[str, Any] | None] = contextvars.ContextVar("stays_home", default=None)
 """Globals to leave out of what is being pickled, for as long as they have these values."""
 meets_earlier_runs = False
-"""Set in a script that has attached. What an earlier run of it left there is then made of this run's own classes."""
+"""Whether this script has attached. What an earlier run of it left there is then made of this run's own classes."""
 _defined_here: weakref.WeakSet[type] = weakref.WeakSet()
 _defined_elsewhere: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
-"""With the names of the attributes that last came."""
+"""The classes that came from another process, each with the names of the attributes that last came."""
 _never_sent: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
 """The attributes that such a class has here by right: Python or a metaclass made them, or a call that lasts."""
 
 
 def repair(value: Any, reduced: Any) -> Any:
-    """For what cloudpickle cannot pickle, live or stored. None if what its `reducer_override` gave will do."""
+    """Reduce what cloudpickle cannot pickle, live or stored. None if what its `reducer_override` gave will do."""
     if type(value) is functools.cached_property:
         return functools.cached_property, (value.func,), {"attrname": value.attrname}
     if is_by_value(reduced) and getattr(value, "__code__", None) is _DISPATCHING_CODE:
@@ -245,7 +251,7 @@ class _LazyImport(NamedTuple):
 
 
 def resolved(value: Any) -> Any:
-    """For a lazy import, what it names, if that can be imported here."""
+    """What a lazy import names, if that can be imported here. Otherwise `value` itself."""
     with contextlib.suppress(ImportError):
         if type(value) is LAZY_IMPORT:
             return value.resolve()
@@ -259,7 +265,10 @@ def import_lazily(name: str) -> Any:
 
 
 def without_slot_names(value: Any, reduced: Any) -> Any:
-    """For a pickle that is compared. Pickling an object adds them to its class. What calls add is left out too."""
+    """Drop `__slotnames__` and what calls have added from a reduced class, for a pickle that is compared.
+
+    Pickling an object adds `__slotnames__` to its class.
+    """
     if isinstance(value, type) and is_by_value(reduced):
         for name in ("__slotnames__", *added_to(value)):
             reduced[2][1][0].pop(name, None)
@@ -276,7 +285,7 @@ def importable(value: Any) -> bool:
 
 
 def closure_of(f: types.FunctionType) -> list[Any]:
-    """None for a variable that has no value yet."""
+    """The values in a function's closure, with None for a variable that has no value yet."""
     values = []
     for cell in f.__closure__ or ():
         try:
@@ -291,7 +300,7 @@ def load_cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any
 
 
 _make_lru = load_cached
-"""Stored pickles name this, and the other functions that load."""
+"""Another name for `load_cached`. Stored pickles name this, and the other functions that load."""
 
 
 def _register_all(dispatcher: Any, implementations: dict[type, Any]) -> None:
@@ -300,7 +309,7 @@ def _register_all(dispatcher: Any, implementations: dict[type, Any]) -> None:
 
 
 def own_class(token: str) -> type | None:
-    """One that was defined in this process, and so takes nothing from a pickle."""
+    """The class with this token, if it was defined in this process and so takes nothing from a pickle."""
     return cls if (cls := classes.by_token.get(token)) in _defined_here else None
 
 
@@ -343,12 +352,12 @@ def keep_for_good(cls: type, names: Iterable[str]) -> None:
 
 
 def latest_load(value: Any) -> object:
-    """Another object each time that it is loaded, even for a class, which is filled in place."""
+    """A marker that is another object each time `value` is loaded, even for a class, which is filled in place."""
     return _defined_elsewhere.get(value, value) if issubclass(type(value), type) else value
 
 
 def _add_missing(cls: type, attributes: dict[str, Any]) -> None:
-    """The call that made a value may have put something on its class that the value needs."""
+    """Add the attributes that a class lacks. The call that made a value may have put there what the value needs."""
     for name, value in attributes.items():
         if not name.startswith("__") and not any(name in vars(base) for base in cls.__mro__):
             setattr(cls, name, value)

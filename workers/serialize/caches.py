@@ -11,16 +11,16 @@ CachedFunction: Any = type(functools.cache(len))
 
 class Version(NamedTuple):
     identity: int
-    """Of the sender's object: two of the same code have a cache each."""
+    """The id of the sender's object: two of the same code have a cache each."""
     digest: bytes
-    """Of its pickle, which holds all that it uses."""
+    """The digest of the function's pickle, which holds all that it uses."""
     names: frozenset[str]
     """The names that its code and that of its helpers mention, and the modules that it uses."""
     clearings: int
 
 
 kept: dict[str, tuple[Version, Any]] = {}
-"""By qualified name, so that a new definition frees the old one's values."""
+"""The cached functions on this worker, by qualified name, so that a new definition frees the old one's values."""
 
 
 class _CountedClear:
@@ -43,7 +43,7 @@ def clearings_of(function: Any) -> _CountedClear:
 
 
 def cached(function: Callable[..., Any], parameters: dict[str, Any], name: str, version: Version | None) -> Any:
-    """Stored jobs name this: keep it."""
+    """Load a cached function, reusing a worker's own while the version is the same. Stored jobs name this: keep it."""
     if version is None or by_value.loading.namespace is None:
         return functools.lru_cache(**parameters)(function)
     if name not in kept or kept[name][0] != version:
@@ -52,7 +52,7 @@ def cached(function: Callable[..., Any], parameters: dict[str, Any], name: str, 
 
 
 def forget_users_of(names: Collection[str]) -> None:
-    """These globals or modules have changed on the worker."""
+    """Clear the caches of the functions that use these globals or modules, which have changed on the worker."""
     for version, function in list(kept.values()):
         if not version.names.isdisjoint(names):
             function.cache_clear()

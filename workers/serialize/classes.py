@@ -47,7 +47,7 @@ def faithful(cls: Any, reduced: Any) -> Any:
 
 
 def token_of(code: object) -> str:
-    """By which every process knows a class that this one has pickled. Otherwise empty."""
+    """The token by which every process knows a class that this one has pickled. Otherwise empty."""
     return _tokens.get(code, "")
 
 
@@ -91,7 +91,10 @@ def make_once(make: Any, *arguments: Any) -> type:
 
 
 def _make(make: Any, arguments: tuple[Any, ...]) -> Any:
-    """A hook may require keywords of the class statement, which nothing keeps. What it did in the script follows."""
+    """Make a class, if need be without the user's `__init_subclass__` hooks.
+
+    A hook may require keywords of the class statement, which nothing keeps. What it did in the script follows.
+    """
     try:
         return make(*arguments)
     except TypeError:

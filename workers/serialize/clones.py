@@ -31,12 +31,12 @@ def is_at_hand(iterable: object) -> bool:
 
 
 def with_items_as_they_are(iterable: Any) -> Any:
-    """Those of an iterable that is not at hand are copied as they are drawn."""
+    """An iterable with its items copied now, if it is at hand. Those of any other are copied as they are drawn."""
     return list(copied(iterable)) if is_at_hand(iterable) and type(iterable) is not range else iterable
 
 
 def copied_whole(iterable: Any) -> Any:
-    """Its items go on sharing what they share, which may be large."""
+    """An iterable at hand, copied in one piece so that its items go on sharing what they share, which may be large."""
     return _clone(list(iterable), None).value if is_at_hand(iterable) and type(iterable) is not range else iterable
 
 
@@ -61,7 +61,10 @@ class _Copy(NamedTuple):
 
 
 class _Copier:
-    """Remembers the last item: in `((mesh, n) for n in ...)`, one copy of the mesh serves all while it is unchanged."""
+    """Copies items, and remembers the last one.
+
+    In `((mesh, n) for n in ...)`, one copy of the mesh serves all while it is unchanged.
+    """
 
     def __init__(self) -> None:
         self._last: dict[int, _Copy] = {}
@@ -121,7 +124,7 @@ class Frozen:
 
 
 def _clone(value: Any, last: _Copy | None) -> _Copy:
-    """The value itself if it cannot be copied."""
+    """A copy of a value: `last` if the value is unchanged, and the value itself if it cannot be copied."""
     try:
         if last is not None and last.frozen is not None and last.frozen.is_still(value):
             return last
@@ -164,7 +167,7 @@ class _Cloner(pickle.Pickler):
 
 
 def _shared(index: int) -> None:
-    """Only its name is used: the reader puts a lookup in its place."""
+    """A placeholder for a shared object. Only its name is used: the reader puts a lookup in its place."""
 
 
 class _Reader(pickle.Unpickler):

@@ -30,7 +30,7 @@ class _Unlike(Exception):
 
 
 class _Made:
-    """Arrives as what this function makes of the arguments."""
+    """A value that is unpickled as what `make` makes of the arguments."""
 
     def __init__(self, make: Callable[..., Iterable[Any]], *arguments: Any) -> None:
         self._reduced = make, arguments
@@ -52,7 +52,7 @@ class _Met:
         _require(len(self._ids) == expected)
 
     def are_apart_from_their_classes(self) -> bool:
-        """A class that lists its instances brings them along, and the columns would make others."""
+        """Whether no class holds one of the objects. It would bring them along, and the columns would make others."""
         return all(map(self._ids.isdisjoint, map(functions.ids_in, self.classes)))
 
 

@@ -28,7 +28,7 @@ _LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def dumps_error(error: BaseException, where: str) -> Parcel:
-    """Never raises. `where` names this process in the traceback's heading."""
+    """Pickle an exception with its traceback. Never raises. `where` names this process in the traceback's heading."""
     name, text, trace = portray(error, where)
     if tells_of_process_limit(trace):
         vars(error).setdefault("__notes__", []).append(PROCESS_LIMIT_ADVICE)  # even if it is frozen
@@ -38,7 +38,7 @@ def dumps_error(error: BaseException, where: str) -> Parcel:
 
 
 def portray(error: BaseException, where: str) -> tuple[str, str, str]:
-    """Its type's name, its text and its traceback."""
+    """An exception's type name, text and traceback."""
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_LIBRARY):
         frames = frames.tb_next
@@ -112,7 +112,10 @@ def _text(error: BaseException) -> str:
 
 
 class _WithoutInit:
-    """Pickle calls `cls(*args)`, which is wrong for the many exceptions whose `__init__` takes other arguments."""
+    """Pickles an exception so that loading skips its `__init__`.
+
+    Pickle calls `cls(*args)`, which is wrong for the many exceptions whose `__init__` takes other arguments.
+    """
 
     def __init__(self, error: BaseException) -> None:
         self._error = error
@@ -129,7 +132,7 @@ def _new_error(cls: type[BaseException], args: tuple[Any, ...], attributes: dict
 
 
 class _WithCause:
-    """Pickle drops an exception's cause."""
+    """Pickles an exception with the remote traceback that is its cause, which pickle would drop."""
 
     def __init__(self, error: BaseException) -> None:
         self._error = error
@@ -148,7 +151,7 @@ def _with_cause(parts: list[bytearray], refs: list[Any], text: str, trace: str |
 
 
 def dumps_with_cause(error: BaseException) -> Payload:
-    """For an error that came from elsewhere and is passed on: it keeps its remote traceback."""
+    """Pickle an error that came from elsewhere and is passed on, keeping its remote traceback."""
     return dumps(_WithCause(error))
 
 

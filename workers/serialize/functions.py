@@ -36,15 +36,15 @@ _CACHEABLE = frozenset({types.FunctionType, types.BuiltinFunctionType, *PLAIN_ME
 class Known(NamedTuple):
     payload: Payload
     self_contained: bool
-    """It only computes with its arguments and with constants, so no setting or module's data can change its answer."""
+    """Whether it computes only with arguments and constants, so no setting or module's data can change its answer."""
     survey: Survey
     name: str
     noted: Streams
-    """Has the code that its payload holds."""
+    """A `Streams` that has noted the code that the payload holds."""
     inner: dict[Any, "Known"]
     """The code whose own pickles are set into this one, however deep."""
     own: dict[int, Any]
-    """Those of `survey.distinct` that are in none of them."""
+    """The objects of `survey.distinct` that are in none of the inner pickles."""
     may_be_set_in: bool
 
 
@@ -55,14 +55,14 @@ _misses: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 def known(function: Callable[..., Any], *, if_self_contained: bool = False) -> Known | None:
-    """For a stable function that has been pickled before."""
+    """The cached pickle of a stable function that has been pickled before and is unchanged. Otherwise None."""
     if type(function) not in _CACHEABLE or (entry := _cache.get(function)) is None:
         return None
     return entry if (entry.self_contained or not if_self_contained) and entry.survey.holds() else None
 
 
 def ids_in(value: Any) -> Collection[int]:
-    """Has the ids of the changeable objects that its pickle holds."""
+    """A collection with the ids of the changeable objects that a value's pickle holds."""
     survey = entry.survey if (entry := known(value)) else Survey.of(value, may_be_large=True)
     return set(map(id, pickling.objects_in(value))) if survey is None else survey.distinct
 
@@ -101,7 +101,7 @@ def dumps_function(
 def pickler_for(
     streams: Streams | None = None, roots: tuple[Any, ...] = (), inner: dict[Any, Known] | None = None
 ) -> Callable[..., pickling.Pickler]:
-    """For the payloads of a call or a map with these `streams`, or with none for a result."""
+    """The pickler for the payloads of a call or a map with these `streams`, or with none for a result."""
     if stays_home.get() or (streams is not None and streams.f is None):
         return pickling.Pickler
     # A function's helpers are part of its own pickle. A result's functions share their globals only within one.
@@ -134,7 +134,7 @@ class _SettingIn(pickling.Pickler):
         return super().reducer_override(obj)
 
     def is_faithful(self) -> bool:
-        """An object that is in two of the pickles would arrive as two."""
+        """Whether no object is in two of the pickles, from which it would arrive as two."""
         self._inner.clear()
         if not self._set_in:
             return True
@@ -178,7 +178,10 @@ class _SettingIn(pickling.Pickler):
 
 
 def _may_stand_apart(f: types.FunctionType) -> bool:
-    """Functions of the user's other modules get a copy of their globals with each pickle, and must share it."""
+    """Whether a function may have a pickle of its own.
+
+    Functions of the user's other modules get a copy of their globals with each pickle, and must share it.
+    """
     module = str(f.__globals__.get("__name__"))
     return module == "__main__" or module.startswith("namedtuple_") or is_a_library(module)
 
@@ -206,14 +209,14 @@ def load_known(data: bytes, token: str) -> Any:
 
 
 def forget_large() -> None:
-    """Their surveys keep alive what the script may have let go of."""
+    """Drop the large pickles from the cache. Their surveys keep alive what the script may have let go of."""
     for function, entry in _cache.copy().items():
         if type(entry.payload) is not bytes:
             _cache.pop(function, None)
 
 
 def forget_all() -> None:
-    """After a reload, a name may no longer lead to the function that was cached under it."""
+    """Empty the cache. After a reload, a name may no longer lead to the function that was cached under it."""
     _cache.clear()
 
 

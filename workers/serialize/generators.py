@@ -18,7 +18,7 @@ class GeneratorKind(NamedTuple):
     state: Callable[[Any], Any]
     restore: Callable[[Any, Any], object]
     seed: Callable[[Any, int], object]
-    """In place, with 128 bits."""
+    """The function that seeds a generator in place, with 128 bits."""
     parts: Callable[[Any], tuple[Any, ...]] = lambda _: ()
     """Generators inside it, which are pickled along with it and are not counted again."""
 
@@ -28,7 +28,7 @@ def _sequence_of(core: Any) -> Any:
 
 
 def _core_state(core: Any) -> Any:
-    """With what `spawn` draws on."""
+    """A bit generator's state, with that of the seed sequence that `spawn` draws on."""
     return core.state, getattr(_sequence_of(core), "state", None)
 
 
@@ -39,7 +39,10 @@ def _restore_core(core: Any, state: Any) -> None:
 
 
 def _legacy_state(generator: Any) -> Any:
-    """A twister's has no array in it, as the seeded global one goes with every call, also to a worker without NumPy."""
+    """The state of a `RandomState`.
+
+    A twister's has no array in it, as the seeded global one goes with every call, also to a worker without NumPy.
+    """
     state = generator.get_state(legacy=False)
     if state["bit_generator"] == "MT19937":
         state["state"]["key"] = state["state"]["key"].astype("<u4").tobytes()
@@ -102,13 +105,13 @@ def kind_of(cls: type) -> GeneratorKind | None:
 
 
 def global_ones() -> dict[str, Any]:
-    """By module, of those that are loaded."""
+    """The global generators of the libraries that are loaded, by module."""
     found = {module: getattr(sys.modules.get(module), name, None) for module, name in GLOBAL_ONES}
     return {module: generator for module, generator in found.items() if generator is not None}
 
 
 def seeded_global_ones() -> list[tuple[str, Any]]:
-    """One that nobody has seeded needs no streams: each worker's own will do."""
+    """The global generators that have been seeded. Any other needs no streams: each worker's own will do."""
     found = [("random", sys.modules["random"]._inst)] if cpython.is_random_seeded() else []
     if (numpy := getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)) and not _sequence_of(
         numpy._bit_generator
@@ -120,7 +123,7 @@ def seeded_global_ones() -> list[tuple[str, Any]]:
 
 
 def outermost(met: Sequence[Any]) -> list[Any]:
-    """Without those inside others."""
+    """The generators in `met`, without those that are inside others."""
     inner = {id(part) for generator in met for part in _kind(generator).parts(generator)}
     return list({id(generator): generator for generator in met if id(generator) not in inner}.values())
 
@@ -156,7 +159,7 @@ def seed(generator: Any, number: int) -> None:
 
 
 def fingerprint(state: Any) -> str:
-    """Equal for equal states, in every process."""
+    """A text that is equal for equal states, in every process."""
     if isinstance(state, str):
         return state
     if isinstance(state, dict):

@@ -15,13 +15,16 @@ from workers.serialize.pickling import ATOMS
 from workers.serialize.places import Places
 
 Tie = int | dict[Any, "Tie"]
-"""For a value: the number of the held object that it is, or the ties of its `members_of`."""
+"""How a value is tied: the number of the held object that it is, or the ties of its `members_of`."""
 _MOST_WATCHED, _LARGEST_WATCHED = 256, 1 << 20
 _CODE = types.FunctionType | types.ModuleType | type
 
 
 class Held:
-    """It is in the same pickle as the function, so these are the very objects that the function has."""
+    """The arguments that a function holds too.
+
+    This is in the same pickle as the function, so these are the very objects that the function has.
+    """
 
     def __init__(self, objects: list[Any], in_modules: dict[Home, Any], ties: Mapping[int, Tie | None]) -> None:
         self.objects, self.ties = objects, ties
@@ -31,7 +34,7 @@ class Held:
         self._are_unchanged: Callable[[], bool] | None = None
 
     def tied(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments of that item."""
+        """An item's arguments, with the function's own objects in place of their copies."""
         ties, given = self.ties.get(index), list[Any]()
         if isinstance(ties, dict):
             args = tuple(self._tied(one, ties.get(at), given) for at, one in enumerate(args))
@@ -61,7 +64,7 @@ class Held:
 
 
 class Bringing(NamedTuple):
-    """Pickled in place of a function, and arrives as that."""
+    """A wrapper that is pickled in place of a function to bring its `Held`, and arrives as that function."""
 
     code: Any
     held: Held
@@ -81,7 +84,7 @@ def brought(code: Any, held: Held) -> Any:
 
 
 def members_of(value: Any) -> dict[Any, Any]:
-    """By position, and attributes by name. A copy has them under the same."""
+    """A value's members by position, or its attributes by name. A copy has them under the same keys."""
     if isinstance(value, dict | list | tuple):
         return dict(enumerate(value.values() if isinstance(value, dict) else value))
     in_class = (one for base in type(value).__mro__ for one in vars(base).values())
@@ -90,7 +93,10 @@ def members_of(value: Any) -> dict[Any, Any]:
 
 
 def _watched(given: list[Any]) -> Callable[[], bool]:
-    """Only their nearest parts, as each may lead to all the function's data."""
+    """A test that these objects are unchanged.
+
+    It watches only their nearest parts, as each may lead to all the function's data.
+    """
     parts = {id(one): one for one in given}
     for one in (holders := list(parts.values())):
         if (room := _MOST_WATCHED - len(parts)) > 0:

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 # Naming an object by where a module keeps it, so that another process can use its own in its place.
 
 Path = tuple[Hashable, ...]
-"""From a module to a value in it: a name, and then attributes or keys."""
+"""The way from a module to a value in it: a name, and then attributes or keys."""
 Home = tuple[str, Path]
 
 
@@ -118,13 +118,13 @@ def is_installed(file: str) -> bool:
 
 
 def is_a_library(module: object) -> bool:
-    """Takes a module's name."""
+    """Whether the module of this name is in the standard library or is installed."""
     file = members(sys.modules.get(str(module))).get("__file__")
     return str(module).partition(".")[0] in sys.stdlib_module_names or is_installed(str(file))
 
 
 def describe(module: types.ModuleType, path: Path) -> str:
-    """As the user would write it: `settings.OPTIONS['rate']`."""
+    """A path as the user would write it: `settings.OPTIONS['rate']`."""
     text = "" if module.__name__ == "__main__" else module.__name__
     for depth, step in enumerate(path):
         text += f"[{step!r}]" if issubclass(type(at(module, path[:depth])), dict) else f".{step}"
@@ -144,7 +144,10 @@ def cached_by_type(function: Callable[[type], T]) -> Callable[[type], T]:
 
 
 class Identities(Generic[T]):
-    """Holds each object, so that its id is not reused, and lets go some time after everything else has."""
+    """A table keyed by objects' identity.
+
+    It holds each object, so that its id is not reused, and lets go some time after everything else has.
+    """
 
     def __init__(self) -> None:
         self.entries: dict[int, tuple[Any, T]] = {}

@@ -27,7 +27,7 @@ ADVICE = (
 class Lookups(NamedTuple):
     possible: bool
     names: frozenset[str]
-    """Those that its own strings spell out."""
+    """The names that the code's own strings spell out."""
     goes_through_all: bool
     """Whether it uses the globals in a way that gives no error for one that is missing."""
 
@@ -58,7 +58,7 @@ def lookups_in(code: types.CodeType) -> Lookups:
 
 
 def _holds_the_scripts_globals(code: types.CodeType, mentioned: set[str]) -> bool:
-    """As `import __main__`, `sys.modules[__name__]` and `frame.f_globals` do."""
+    """Whether the code gets at the script's globals, as by `__main__`, `sys.modules[__name__]` or `frame.f_globals`."""
     if not mentioned.isdisjoint(("__main__", "f_globals", "__globals__")):
         return True
     if "modules" not in mentioned:
@@ -107,7 +107,7 @@ def may_have_failed(error: BaseException, by_call: bool) -> bool:
 
 
 def mentioned_names(code: types.CodeType) -> set[str]:
-    """Attribute names too: that errs on the safe side, and is far quicker than reading the bytecode."""
+    """All names in the code, attributes too: that errs on the safe side, and is far quicker than reading bytecode."""
     nested = (mentioned_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
     return set(code.co_names).union(*nested)
 

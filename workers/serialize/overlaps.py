@@ -26,21 +26,21 @@ from workers.serialize.survey import Survey
 from workers.signal_handlers import reraise_if_from_handler
 
 Objects = dict[int, Any]
-"""By id."""
+"""Objects by their ids."""
 _CODE = types.FunctionType | types.BuiltinFunctionType | types.ModuleType | type
 _NO_DATA = _CODE | types.CodeType | types.FrameType | enum.Enum
 _LIBRARY_FOLDERS = ("<frozen ", os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _by_proof: "weakref.WeakKeyDictionary[Any, _Contents]" = weakref.WeakKeyDictionary()
-"""By the survey or the places which show that a value is unchanged."""
+"""The contents of each value, by the survey or the places which show that it is unchanged."""
 
 
 class ModuleValue(NamedTuple):
     home: Home
     value: Any
     is_branch: bool
-    """Its members are values of their own."""
+    """Whether its members are values of their own."""
     bulk: Callable[[], object]
-    """For a large value of plain containers, gives the same object for as long as that is unchanged. Else None."""
+    """A function that gives one object while a large value of plain containers is unchanged, and otherwise None."""
 
 
 class _CannotBeTied(Exception):
@@ -48,19 +48,22 @@ class _CannotBeTied(Exception):
 
 
 class Overlaps:
-    """Of one call or map. Its `columns` are the iterables, by the position or keyword of their argument."""
+    """The arguments of one call or map that its function holds too.
+
+    Its `columns` are the iterables, by the position or keyword of their argument.
+    """
 
     def __init__(self, found: Objects, in_modules: dict[Home, Any]) -> None:
         self._found, self._in_modules = found, in_modules
         self._numbers = dict(zip(found, itertools.count()))
         self._states: dict[int, Any] = {}
-        """If the objects may change before the last is drawn or sent: as they were at first."""
+        """The objects as they were at first, if they may change before the last is drawn or sent."""
         self.ties: dict[int, dict[Any, Tie] | None] = {}
-        """By the index of each item that has any."""
+        """The ties of each item that has any, by its index."""
 
     @classmethod
     def of(cls, f: Any, columns: Mapping[Any, Any], work: Streams, *, is_lasting: bool = False) -> "Overlaps | None":
-        """None if there are none. If it `is_lasting`, `f` may be pickled again after the script has gone on."""
+        """Find the overlaps, or None. If it `is_lasting`, `f` may be pickled again after the script has gone on."""
         others = [one for one in columns.values() if not is_at_hand(one) and _is_data(type(one))]
         listed = [one for one in columns.values() if is_at_hand(one) and _may_hold_objects(one)]
         if not (kinds := _kinds_among(listed)) and not others:
@@ -84,7 +87,7 @@ class Overlaps:
 
     @classmethod
     def of_call(cls, f: Any, args: Sequence[Any], kwargs: Mapping[str, Any], work: Streams) -> "Overlaps | None":
-        """If `work` has any code, it has that of the arguments too."""
+        """Find the overlaps of one call. If `work` has any code, it has that of the arguments too."""
         if work.code and not _Holders(f, work.code, work.moment).is_exact:
             kinds = [one for one in work.code if isinstance(one, type) and _equals_only_itself(one)]
             levels = _levels([*args, *kwargs.values()] if kinds else (), _is_open)
@@ -108,7 +111,7 @@ class Overlaps:
         return Bringing(code, Held(list(self._found.values()), self._in_modules, self.ties))
 
     def _note(self, index: int, step: Any, item: Any, *, may_have_changed: bool = False) -> None:
-        """An item is tied wholly or not at all, so that no object is in it as itself and as a copy."""
+        """Record an item's ties. It is tied wholly or not at all, so no object is in it as itself and as a copy."""
         met: Objects = {}
         try:
             if (tie := self._tie(item, met)) is None:
@@ -176,7 +179,7 @@ class _Contents:
         self._told_apart: dict[Comparing, Objects] = {}
 
     def told_apart(self, comparing: Comparing) -> Objects:
-        """Those whose copies would not do for code that compares so."""
+        """The objects whose copies would not do for code that compares so."""
         if comparing not in self._told_apart:
             met: Collection[Any] = self._met
             if comparing is Comparing.BY_IDENTITY:
@@ -220,7 +223,7 @@ class _Holders:
         return found
 
     def in_modules(self, found: Objects) -> dict[Home, Any]:
-        """Those that hold any of these, and those that share an object with them."""
+        """The modules' values that hold any of the `found` objects, and the values that share an object with those."""
         values, sent, wanted = {one.home: one.value for one in self._values}, dict[Home, Any](), found
         comparing = max(self._comparing, Comparing.BY_EQUALITY)
         inside = {home: one.told_apart(comparing).keys() for home, one in self._in_each.items()}
@@ -272,13 +275,13 @@ def _may_hold_objects(column: Any) -> bool:
 
 
 def _kinds_among(columns: list[Any]) -> set[type]:
-    """Of the items, and of the members of the first if that is a tuple."""
+    """The types of the items, and of the members of the first if that is a tuple."""
     firsts = [one for column in columns for one in itertools.islice(column, 1) if isinstance(one, tuple)]
     return set(filter(_is_data, set(map(type, itertools.chain(*columns, *firsts)))))
 
 
 def _sources_of(iterators: list[Any]) -> list[Any]:
-    """With the globals that a generator names, which the garbage collector sees only through its function."""
+    """The iterators, and the globals that a generator names, which the collector sees only through its function."""
     frames = [one.gi_frame for one in _those(_within(iterators, _is_data).values(), _is_generator)]
     return [*iterators, *(frame.f_globals.get(name) for frame in frames if frame for name in frame.f_code.co_names)]
 
@@ -293,7 +296,7 @@ def _state_of(value: Any) -> tuple[object, list[Any]]:
 
 @functools.lru_cache(512)
 def _comparing_in(code: frozenset[Any]) -> Comparing:
-    """Takes the keys of `Streams.code`."""
+    """How the user's code compares objects. `code` has the keys of `Streams.code`."""
     own = (one for one in code if type(one) is types.CodeType and _is_users_file(one.co_filename))
     return max(map(comparing_in, own), default=Comparing.NOT_AT_ALL)
 
@@ -312,7 +315,10 @@ def _is_generator(kind: type) -> bool:
 
 @cached_by_type
 def _is_data(kind: Any) -> bool:
-    """Whether its copy could be told from it. The others are constants, or stay themselves in their own ways."""
+    """Whether a copy could be told from an object of this type.
+
+    The others are constants, or stay themselves in their own ways.
+    """
     if kind in ATOMS or kind is object or issubclass(kind, _NO_DATA) or generators.kind_of(kind) is not None:
         return False
     package = str(kind.__module__).partition(".")[0]
@@ -322,7 +328,7 @@ def _is_data(kind: Any) -> bool:
 
 @cached_by_type
 def _is_open(kind: Any) -> bool:
-    """A library's objects share parts among themselves, which means nothing."""
+    """Whether to look inside objects of this type. A library's share parts among themselves, which means nothing."""
     return issubclass(kind, list | tuple | dict | set | frozenset | collections.deque) or is_users_class(kind)
 
 

@@ -43,7 +43,7 @@ def _reduce_for_library(value: Any) -> Any:
 
 
 def _fill_weakly(container: Any, members: list[Any]) -> None:
-    """What keeps them alive in the script is not here."""
+    """Fill a weak container and keep its members alive, since what does so in the script is not here."""
     container.update(members)
     container._kept_alive = members
 
@@ -65,7 +65,7 @@ class _ReadOnly:
 
 
 def _own_sinks() -> Any:
-    """A worker's loguru passes its records on to the script's."""
+    """The core of the worker's own loguru, which passes its records on to the script's."""
     import loguru  # type: ignore[import-not-found, unused-ignore]
 
     return vars(loguru.logger)["_core"]
@@ -78,7 +78,7 @@ SCALARS = frozenset({type(None), bool, int, float})
 ATOMS = SCALARS | {str, bytes}
 
 _DEPEND_ON_THE_OBJECT = frozenset({"builtins", "loguru", "torch", "typing", "memmap", "Trial"})
-"""Packages and types."""
+"""The packages and types for which it depends on the object whether pickle's own way will do."""
 _HOOKS = frozenset({
     "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__", "__getattr__",
 })  # fmt: skip
@@ -117,10 +117,10 @@ class Pickler(annotations.Pickler):  # type: ignore[misc]
         self.code: list[Any] = []
         """The functions, classes and modules that it has met."""
         self.noted_before: list[Streams] = []
-        """Each has those of an earlier pickle that is part of this one."""
+        """For each earlier pickle that is part of this one, the `Streams` that has its code."""
         self.generators: list[Any] = []
         self.files: list[tuple[Any, Any]] = []
-        """Each with its ticket, if it has one that this process answers for."""
+        """The files that it has met, each with its ticket if it has one that this process answers for."""
         self._self_contained, self._copies_maps = self_contained, copies_maps
         self._sentinels = sentinels.Reducer()
         self._ordinary: dict[type, Callable[[Any], object] | None] = _always_ordinary.copy()
@@ -167,7 +167,7 @@ class Pickler(annotations.Pickler):  # type: ignore[misc]
         return by_value.mend(obj, super().reducer_override(obj))
 
     def is_faithful(self) -> bool:
-        """After a dump. If not, another pickler of this kind will do better."""
+        """Whether the last dump will load as it should. If not, another pickler of this kind will do better."""
         return True
 
     def _note_code(self, code: Any) -> None:
@@ -177,7 +177,7 @@ class Pickler(annotations.Pickler):  # type: ignore[misc]
             travelling.note_code(code.__code__)
 
     def _note_as_ordinary(self, kind: Any) -> None:
-        """Nothing above has applied to one of its objects."""
+        """Remember that pickle's own way may do for this type, as no special rule applied to one of its objects."""
         if kind.__name__ == "ndarray":
             self._ordinary[kind] = buffers.is_in_plain_memory
         elif hasattr(kind, "get_total_buffer_size"):  # it may be a view: see `buffers.reduce_view`
@@ -210,7 +210,7 @@ def leaves_it_to_pickle(kind: Any, *but_for: str) -> bool:
 
 
 def is_named_tuple(kind: Any) -> bool:
-    """Not a subclass of one, which may have a `__new__` of its own."""
+    """Whether a class is a named tuple, and not a subclass of one, which may have a `__new__` of its own."""
     maker = getattr(vars(kind).get("__getnewargs__"), "__code__", None)
     return (
         kind.__bases__ == (tuple,)
@@ -246,7 +246,7 @@ def ref_at(index: int) -> Ref:
 
 
 def dumps_plain(value: object) -> Payload | None:
-    """None unless `value` is made of built-in scalars and containers alone. Several times quicker than `dumps_any`."""
+    """Pickle a value of built-in scalars and containers alone, or give None. Several times quicker than `dumps_any`."""
     if type(value) in ATOMS:
         data = pickle.dumps(value, PROTOCOL)
     else:
@@ -301,13 +301,13 @@ def dumps_any(
 
 
 def dumps(value: object, *, streams: Streams | None = None, **options: Any) -> Payload:
-    """Takes the options of `dumps_any`."""
+    """Pickle a value, by `dumps_plain` if that will do. Takes the options of `dumps_any`."""
     plain = None if streams is not None and streams.residents() else dumps_plain(value)
     return dumps_any(value, streams=streams, **options) if plain is None else plain
 
 
 def dumps_whole(value: object) -> bytes:
-    """In one piece, for something small."""
+    """Pickle something small in one piece."""
     pickler = Pickler()
     pickler.dump(value)
     if pickler.buffers or pickler.refs:
@@ -332,7 +332,7 @@ def files_in(value: object) -> list[Any]:
 
 
 def _looked_through(value: object) -> Pickler:
-    """As far as it can be pickled."""
+    """A pickler that has gone through `value`, as far as that can be pickled."""
     pickler = _Looking(file=types.SimpleNamespace(write=len))
     try:
         pickler.dump(value)
@@ -354,7 +354,7 @@ def dumps_atoms(values: Sequence[Any]) -> list[bytes] | None:
 
 
 def loads_each(payloads: Iterable[Any], load: Callable[[Any], Any]) -> list[Any]:
-    """`load` gets those that may name a class or a function. The others need nothing to be set up for them."""
+    """Load each payload. `load` gets those that may name a class or a function; the others need nothing set up."""
     plain, names_one = pickle.loads, pickle.STACK_GLOBAL[0]
     return [plain(one) if type(one) is bytes and names_one not in one else load(one) for one in payloads]
 

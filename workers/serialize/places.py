@@ -13,7 +13,10 @@ PLAIN = frozenset({list, tuple, set, frozenset, dict})
 _CHANGEABLE = frozenset({list, set, dict})
 _LOOKS_BEFORE_SHORTCUT = 2
 _JOINED_AT_ONCE = 128
-"""Many more would need fresh pages from the system at each look, which takes several times as long."""
+"""How many holders' memory is joined at once.
+
+Many more would need fresh pages from the system at each look, which takes several times as long.
+"""
 
 Reader = Callable[[], Iterable[Any]]
 
@@ -32,7 +35,10 @@ def plain_holders(value: Any) -> list[Any] | None:
 
 
 class Places:
-    """Of `holders`, it watches all that the garbage collector sees in them. Each reader gives further members."""
+    """A test that objects still hold the same members.
+
+    It watches all that the garbage collector sees in `holders`. Each reader gives further members.
+    """
 
     def __init__(self, holders: list[Any], readers: Sequence[Reader] = ()) -> None:
         self.holders, self.readers = holders, readers

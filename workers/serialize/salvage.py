@@ -34,7 +34,7 @@ _FILLING = {
     pickle.SETITEMS: _TO_THE_MARK,
     pickle.ADDITEMS: _TO_THE_MARK,
 }
-"""Likewise, those that put what they take into the object below it."""
+"""Opcodes that put what they take into the object below it, and how many they take from the stack."""
 _TUPLES = (pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3)
 
 
@@ -63,7 +63,10 @@ class Damage:
 
 
 def loads(payload: Payload) -> tuple[Any, Damage]:
-    """Damaged lists and tuples keep their shape. Nothing else that is damaged is of any use."""
+    """Load a payload, and return its value and its `Damage`.
+
+    Damaged lists and tuples keep their shape. Nothing else that is damaged is of any use.
+    """
     damage = Damage()
 
     def unpickle(data: bytes | memoryview, buffers: Iterable[memoryview] = ()) -> Any:

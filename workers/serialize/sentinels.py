@@ -16,7 +16,7 @@ from workers.serialize import by_value, homes
 from workers.serialize.homes import Home, Identities
 
 _BUILT_IN: Any = getattr(builtins, "sentinel", None)
-"""From Python 3.15."""
+"""The built-in `sentinel` type, from Python 3.15."""
 in_project: Identities[Home] = Identities()
 """The objects in the project's modules that may be sentinels."""
 _tokens: Identities[bytes] = Identities()
@@ -28,13 +28,13 @@ def compares_by_identity(kind: Any) -> bool:
 
 
 class Reducer:
-    """For one pickle, during which no global is rebound."""
+    """Reduces the sentinels of one pickle, during which no global is rebound."""
 
     def __init__(self) -> None:
         self._names: dict[str, dict[int, str]] = {}
 
     def reduce(self, value: object) -> Any:
-        """NotImplemented unless `value` is a bare object, or a global whose attributes are at most some text."""
+        """Reduce a bare object, or a global whose attributes are at most some text. NotImplemented for any other."""
         kind = type(value)
         if kind is _BUILT_IN and value.__module__ == "__main__":  # pickle would look for it in a worker's `__main__`
             return find, (kind, _attributes(value), token_of(value), self._home(value))
@@ -46,7 +46,7 @@ class Reducer:
         return find, (kind, attributes, token_of(value), home)
 
     def _home(self, value: object) -> Home | None:
-        """Most lasting first: the script's names mean nothing to a worker."""
+        """The most lasting home of `value`. The script's names come last, since they mean nothing to a worker."""
         home = in_project.get(value) or (type(value) is object and _bare_objects(len(sys.modules)).get(id(value)))
         if home and homes.holds(home, value):
             return home
@@ -86,7 +86,7 @@ def token_of(value: object) -> bytes:
 
 
 def holds_more_than_text(value: Any) -> bool:
-    """A quick test, which spares most objects the search for their home."""
+    """Whether an object holds more than text. This quick test spares most objects the search for their home."""
     kind: Any = type(value)
     if kind.__reduce__ is not object.__reduce__ or hasattr(kind, "__setstate__"):
         return True
@@ -115,7 +115,7 @@ def _note(value: object, token: bytes) -> bytes:
 
 @functools.lru_cache(1)
 def _bare_objects(modules_loaded: int) -> dict[int, Home]:
-    """Those of libraries. A module that took one from another comes later, and must not count."""
+    """The homes of libraries' bare objects, by id. A module that took one from another comes later, and is ignored."""
     found: dict[int, Home] = {}
     for name, module in sys.modules.copy().items():
         for key, value in dict(homes.members(module)).items() if name != "__main__" else ():

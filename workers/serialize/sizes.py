@@ -8,7 +8,7 @@ _SAMPLED, _DEPTH = 4, 4
 
 
 def rough_size(value: Any, depth: int = _DEPTH) -> int:
-    """In bytes. Of a container's members and an object's attributes, only the first few are looked at."""
+    """A value's rough size in bytes. Of its members or attributes, only the first few are looked at."""
     try:
         if hasattr(type(value), "nbytes"):
             return int(value.nbytes)

@@ -18,23 +18,23 @@ from workers.serialize.homes import Identities
 from workers.serialize.lookups import mentioned_names
 
 FUNCTION, ONE_CALL = (-1,), (0,)
-"""For `Streams.items`."""
+"""The values of `Streams.items` while a function, or one call's arguments, are pickled."""
 
 
 class Stream(NamedTuple):
     """A generator, as one call or map gets it."""
 
     generator: Any
-    """Or the name of a resident one."""
+    """The generator itself, or the name of a resident one."""
     state: Any
-    """The script's. Only its fingerprint, if nothing needs more."""
+    """The generator's state in the script. Only its fingerprint, if nothing needs more."""
     use: int
     """How many calls and maps had it in that state before. With 0, `first_item` gets it as it is."""
     first_item: int
     items: Sequence[int] | None = None
-    """Those that hold it, unless all do."""
+    """The items that hold the generator, or None if all do."""
     token: str = ""
-    """If the script wants to hear whether it was drawn from."""
+    """The token to report if the generator is drawn from. Empty unless the script wants to hear of that."""
 
     def begin(self, item: int) -> None:
         if (generator := generator_of(self)) is None:
@@ -49,14 +49,14 @@ class Stream(NamedTuple):
 
 
 class Watch:
-    """Stored jobs have one for each generator that was not reseeded."""
+    """A placeholder that lets stored jobs load: they have one for each generator that was not reseeded."""
 
     def __new__(cls, *fields: object) -> "Watch":
         return super().__new__(cls)
 
 
 class _Record:
-    """Of one of the script's generators."""
+    """How one of the script's generators has been sent so far."""
 
     fingerprint = ""
     uses = 0
@@ -66,7 +66,7 @@ class _Record:
     def __init__(self) -> None:
         self.token = os.urandom(8).hex()
         self.last: dict[bool, tuple[object, str, int, int]] = {}
-        """For a function's payload and for arguments: the sender, the fingerprint, the use and the first item."""
+        """The last sender, fingerprint, use and first item, for a function's payload (True) and for arguments."""
 
 
 _sent: Identities[_Record] = Identities()
@@ -75,7 +75,7 @@ reported: set[str] = set()
 
 
 class Arranged(NamedTuple):
-    """Pickled in place of a value that has generators, and arrives as that value."""
+    """A wrapper that is pickled in place of a value that has generators, and arrives as that value."""
 
     arguments: tuple[Any, list[Stream]]
 
@@ -92,14 +92,17 @@ class Streams:
     items: Sequence[int] = FUNCTION
     """The positions of the items that are being pickled."""
     split: Sequence[Any] = ()
-    """Those items, if there are several."""
+    """The items that are being pickled, if there are several."""
     moment: Any = None
-    """In the script: see `workers.snapshot.taking.moment`."""
+    """The script's `Moment`, set only in the script. See `workers.snapshot.taking.moment`."""
     holds_handles = holds_jobs = False
     may_draw = True
-    """False while the function only computes, and no item has brought a class or function of its own."""
+    """Whether the work may draw random numbers.
+
+    False while the function only computes, and no item has brought a class or function of its own.
+    """
     met: Sequence[Any] = ()
-    """With no `f`: the generators in the last payload."""
+    """The generators in the last payload, if there is no `f`."""
     _sender: object = None
 
     def __init__(
@@ -130,7 +133,7 @@ class Streams:
         return self._sender is not None
 
     def note(self, code: Iterable[Any], refs: Iterable[Any] = ()) -> None:
-        """What pickling a payload has met."""
+        """Record the code and the handles that pickling a payload has met."""
         for one in code:
             self.code.setdefault(one.__code__ if type(one) is types.FunctionType else one, one)
             self.holds_jobs |= type(one) is types.FunctionType and "stands_for_a_future" in vars(one)
@@ -140,19 +143,19 @@ class Streams:
             self.holds_handles = True
 
     def note_as(self, earlier: "Streams") -> None:
-        """For a payload that is used again."""
+        """Record what `earlier` has noted, for a payload that is used again."""
         self.code = earlier.code | self.code
         self.holds_jobs, self.may_draw = self.holds_jobs or earlier.holds_jobs, self.may_draw or earlier.may_draw
 
     def residents(self) -> list[tuple[str, Any]]:
-        """They come with the arguments."""
+        """The resident generators that the work may draw from, by name. Their streams come with the arguments."""
         if self.items is FUNCTION or not self.may_draw or (self.f is None and self.moment is None):
             return []
         in_modules = self.moment.generators(self.code) if self.moment else []
         return [*generators.seeded_global_ones(), *in_modules, *self.shared.items()]
 
     def arrange(self, value: object, met: Sequence[Any], generators_in: Callable[[Any], list[Any]]) -> Arranged | None:
-        """Takes the generators that pickling `value` has met. None if there is none to see to."""
+        """Wrap `value` with streams for the generators that pickling it has `met`. None if there is none to see to."""
         residents = self.residents()
         if self.f is None:
             self.met = generators.outermost(met)
@@ -173,7 +176,7 @@ class Streams:
         return Arranged((value, streams))
 
     def finish(self) -> None:
-        """The script goes on. Its generators must not give the numbers that the work has drawn."""
+        """Move the script's generators on after the work, so that they do not give the numbers that it has drawn."""
         for token, generator in self._given.items():
             record = _record(generator)
             if token in reported:
@@ -211,7 +214,7 @@ class Streams:
         return Stream(sent, state, *last[2:], items, record.token if is_as_it_is and self.waits else "")
 
     def _makes_its_own_streams(self) -> bool:
-        """By `jumped`, from the root as it is."""
+        """Whether the code makes its own streams by `jumped`, from the root as it is."""
         return any(type(code) is types.CodeType and "jumped" in mentioned_names(code) for code in self.code)
 
 
@@ -219,13 +222,13 @@ _originals: Identities[Any] = Identities()
 
 
 def move_on(generator: Any, fingerprint: str) -> None:
-    """To a fresh stream, from the state in which work has drawn from it."""
+    """Move a generator to a fresh stream, derived from the state in which work has drawn from it."""
     generators.seed(generator, _number(fingerprint, "next"))
     generators.was_just_seeded(generator)  # so that it does not seem to have been
 
 
 def note_copy(original: Any, copy: Any) -> None:
-    """From now on they count as one generator."""
+    """Count a generator and its copy as one from now on."""
     _sent.put(copy, _record(original))
     _originals.put(copy, original)
 
@@ -249,7 +252,7 @@ _residents: dict[str, Any] = {}
 _drawn: set[str] = set()
 _begun: Identities[tuple[Stream, int]] = Identities()
 running: tuple[Sequence[Stream], int] = (), 0
-"""Those of the present call, and its item. A resident may turn up only while that runs."""
+"""The streams of the present call, and its item. A resident may turn up only while that runs."""
 
 
 def begin_running_calls() -> None:
@@ -272,7 +275,7 @@ def at_home(home: homes.Home) -> Any:
 
 
 def add_resident(name: str, generator: Any) -> None:
-    """Until a call brings a stream for it, it draws numbers that no other process does."""
+    """Register a resident generator. Until a call brings it a stream, it draws numbers that no other process does."""
     if _runs_calls and _residents.get(name) is not generator:
         _residents[name] = generator
         generators.seed(generator, _number(os.urandom(16)))
@@ -298,7 +301,7 @@ def global_fingerprints() -> dict[str, str]:
 
 
 def set_apart(found: Iterable[Any], earlier: dict[str, str], worker: object) -> None:
-    """Every worker may have seeded these alike, and the global generators that are no longer as `earlier`."""
+    """Reseed generators that every worker may have seeded alike: `found`, and global ones changed since `earlier`."""
     moved = [name for name, fingerprint in global_fingerprints().items() if fingerprint != earlier.get(name)]
     for generator in (*found, *map(_resident, moved)):
         generators.seed(generator, _number(generators.fingerprint(generators.state_of(generator)), worker))
@@ -306,7 +309,7 @@ def set_apart(found: Iterable[Any], earlier: dict[str, str], worker: object) -> 
 
 
 def by_item(streams: Iterable[Stream]) -> dict[int | None, list[Stream]]:
-    """Under None are those of all items."""
+    """The streams of each item. Under None are those of all items."""
     found: dict[int | None, list[Stream]] = {}
     for stream in streams:
         for item in (None,) if stream.items is None else stream.items:
@@ -323,7 +326,7 @@ def begin_item(streams: Sequence[Stream], item: int) -> None:
 
 
 def end_items() -> list[str]:
-    """Returns the tokens of the generators that were drawn from as they came."""
+    """End the running items. Returns the tokens of the generators that were drawn from as they came."""
     global running
     _note_draws()
     running, found = ((), 0), list(_drawn)
@@ -351,7 +354,10 @@ def _has_moved(generator: Any, state: Any) -> bool:
 
 
 def _copy_as_in_the_script(kind: type) -> None:
-    """Items that only copy a generator, as scikit-learn's `clone` does, all get the same numbers in the script too."""
+    """Make a deep copy of an unused generator of this type start from the script's state.
+
+    Items that only copy a generator, as scikit-learn's `clone` does, all get the same numbers in the script too.
+    """
 
     def copied(generator: Any, memo: dict[int, Any]) -> Any:
         twin = cpython.deep_copy_by_reducing(generator, memo)

@@ -27,10 +27,10 @@ from workers.signal_handlers import reraise_if_from_handler
 
 PLAIN_METACLASSES = (type, abc.ABCMeta, enum.EnumType)
 _OF_ENUMS = frozenset({"_member_names_", "_member_map_", "_value2member_map_", "_value_repr_", "_new_member_"})
-"""Made anew from the members when the class is loaded."""
+"""The attributes of an enum that are made anew from its members when the class is loaded."""
 _MOST_MEMBERS = 2000
 _FROZEN_DICT = getattr(builtins, "frozendict", None)
-"""From Python 3.15."""
+"""The built-in `frozendict` type, from Python 3.15."""
 _LEAST_BULK = 500
 _LARGEST_ARRAY = 16 << 10
 _UNSET = object()
@@ -61,7 +61,7 @@ class Survey:
     def __init__(self, bound_anew: object, may_be_large: bool) -> None:
         self._may_be_large = may_be_large
         self.functions: list[types.FunctionType] = []
-        """Those that travel by value."""
+        """The functions that travel by value."""
         self.distinct: dict[int, Any] = {}
         """By id, the objects in it that a copy would not do for."""
         self._bound_anew = bound_anew
@@ -72,13 +72,13 @@ class Survey:
         self._globals: dict[int, tuple[dict[str, Any], set[str]]] = {}
         self._places: Places
         self._registrations = abc.get_cache_token()
-        """Changes whenever a class is registered with an abstract one."""
+        """A token that changes whenever a class is registered with an abstract one."""
         self._arrays: list[Any] = []
         self._contents: list[Any] = []
 
     @classmethod
     def of(cls, *values: Any, bound_anew: object = None, may_be_large: bool = False) -> "Survey | None":
-        """None if they cannot be surveyed. `bound_anew` are globals that each call sets for itself."""
+        """Survey these values, or give None if that cannot be done. `bound_anew` are globals that each call sets."""
         survey = cls(bound_anew, may_be_large)
         try:
             survey._take_each(values)
@@ -185,7 +185,10 @@ class Survey:
         self._watch(_behind(vars(cls)), [one for name, one in attributes.items() if name not in _OF_ENUMS])
 
     def _take_instance(self, value: Any) -> None:
-        """Of the script's own plain classes, and what a dataclass holds. A library's may do anything when loaded."""
+        """Survey an object of the script's own plain classes, or what a dataclass holds.
+
+        A library's may do anything when loaded.
+        """
         kind: Any = type(value)
         bases = kind.__mro__[:-1]
         if (

@@ -12,14 +12,14 @@ from workers.serialize.lookups import mentioned_names
 
 
 class CannotTravel(PayloadError):
-    """It says all that there is to say, so it is raised as it is."""
+    """A file cannot be sent. The message says all that there is to say, so it is raised as it is."""
 
 
 class Travels:
     """The base of `File`."""
 
     def pinned(self) -> "Travels":
-        """One that keeps the contents that this has now."""
+        """A file that keeps the contents that this one has now."""
         raise NotImplementedError
 
     def for_sending(self) -> tuple[Any, Any]:
@@ -27,7 +27,7 @@ class Travels:
         raise NotImplementedError
 
     def identity(self) -> tuple[str, str]:
-        """For a store: its path, and a digest of its contents."""
+        """The file's path and a digest of its contents, by which a store knows it."""
         raise NotImplementedError
 
 
@@ -37,28 +37,28 @@ class _Now(threading.local):
 
 now = _Now()
 outside_calls: "weakref.WeakKeyDictionary[Travels, Any]" = weakref.WeakKeyDictionary()
-"""With their tickets, those that were sent as a module's value or in a handle, so that any later work may use them."""
+"""The files sent as a module's value or in a handle, with their tickets, so that any later work may use them."""
 
 
 MADE_BY = frozenset({"File", "Command"})
 was_met = False
-"""Whether one has been sent, or code that names its class. `from workers import *` alone is no sign of that."""
+"""Whether a `File`, or code that names its class, has been sent. `from workers import *` alone is no sign of that."""
 
 
 def is_in_use() -> bool:
-    """Whether this process could have one at all."""
+    """Whether this process could have a `File` at all."""
     return bool(Travels.__subclasses__())
 
 
 def note_code(code: types.CodeType) -> None:
-    """Of a function that is being sent, and that may make one on a worker."""
+    """Set `was_met` if a function that is being sent may make a `File` on a worker."""
     global was_met
     was_met = was_met or (is_in_use() and not MADE_BY.isdisjoint(mentioned_names(code)))
 
 
 @contextlib.contextmanager
 def returning() -> Iterator[None]:
-    """Around the pickling of a result. The files that the call has made then go to its caller."""
+    """Mark the pickling of a result. The files that the call has made then go to its caller."""
     outer, now.is_returning = now.is_returning, True
     try:
         yield
