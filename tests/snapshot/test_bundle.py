@@ -162,5 +162,5 @@ def test_local_workers_are_sent_no_library(cluster):
 def test_the_secret_fits_in_a_batch_script():
     secret = bootstrap.secret(LocalManager(1, python="/another/python"), "cookie", 1)
     assert secret.isascii()
-    assert len(secret) < 450_000
+    assert len(secret) < (4 << 20) / 8  # Slurm's max_script_size, unless a site has lowered it
     assert max(map(len, secret.splitlines())) <= 1000
