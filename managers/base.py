@@ -15,9 +15,9 @@ from managers.units import mebibytes
 
 PathLike = str | os.PathLike[str]
 HASH_SEED = seed if (seed := os.environ.get("PYTHONHASHSEED", "")).isdecimal() else "0"
-"""For all workers, so that they agree on the hash of a string, and on the order of a set."""
+"""The PYTHONHASHSEED of all workers, so that they agree on the hash of a string, and on the order of a set."""
 ROUTE_OPTIONS = ("via", "ssh_config", "ssh_command")
-"""Those that say which SSH login a manager uses."""
+"""The options that say which SSH login a manager uses."""
 
 
 class Options(TypedDict, total=False):
@@ -113,15 +113,15 @@ class ClusterManager(ABC):
     replace = False
     """Whether the driver submits successors for workers that are lost or about to be."""
     via: str | None = None
-    """The SSH host from which it launches, if that is not this machine."""
+    """The SSH host from which the manager launches, if that is not this machine."""
     ssh_config: str | None = None
     ssh_command: str | Sequence[str] | None = None
     max_calls: int | None = None
     memory: int | None = None
-    """Bytes for each worker, where they can be asked for."""
+    """The bytes of memory for each worker, where they can be asked for."""
     max_memory: int | None = None
     reserves_memory = True
-    """False for a scheduler that cannot be asked for memory, so that no advice suggests it."""
+    """Whether the scheduler can be asked for memory. If it cannot, no advice suggests that."""
     knows_gpu_types = False
     shares_gpus = True
     """Whether the workers on one host are told their ranks there, by which several can take the same GPU."""
@@ -129,7 +129,7 @@ class ClusterManager(ABC):
     has_ranks = False
     """Whether a launch's slots are ranks already, which a gang then keeps."""
     python_arguments: tuple[str, ...] = ()
-    """The words after the first, where `python` is a command."""
+    """The words of `python` after the first, where it is a command."""
     packages: Packages | None = None
     builds_on_each_host = False
     """Whether `launch` sees to `packages` itself. Otherwise it finds them built, and `python` set to theirs."""
@@ -194,7 +194,7 @@ class ClusterManager(ABC):
 
     @property
     def uses_own_job(self) -> bool:
-        """Whether its workers run inside the job that the driver is in."""
+        """Whether the manager's workers run inside the job that the driver is in."""
         return False
 
     def worker_environment(self) -> dict[str, str]:
@@ -231,7 +231,7 @@ def remade(kind: type[ClusterManager], args: Any, options: Any, limits: GroupLim
 
 
 def differing_options(one: ClusterManager, other: ClusterManager) -> list[str]:
-    """The names of the options that the two were given with different values, or that only one was given."""
+    """The names of the options that the two managers were given with different values, or that only one was given."""
 
     def comparable(manager: ClusterManager, name: str) -> object:
         value = manager.made_with[1].get(name, ...)
@@ -255,7 +255,7 @@ def with_more_memory(manager: ClusterManager) -> ClusterManager | None:
 
 
 def with_resources(manager: ClusterManager, cpus: int, gpus: int, memory: int) -> ClusterManager:
-    """A manager of one worker that has at least these. Unless it is named, memory grows with the CPUs."""
+    """A manager of one worker with at least these resources. Unless `memory` is given, it grows with the CPUs."""
     larger, own_cpus = copy.copy(manager), manager.cpus or 1
     larger.n, larger.replace, larger.max_memory, larger.cpus = 1, False, None, max(cpus, own_cpus)
     larger.memory = max(memory or (manager.memory or 0) * larger.cpus // own_cpus, manager.memory or 0) or None
@@ -286,7 +286,7 @@ def whole_number(name: str, value: int | None, *, least: int) -> int | None:
 
 
 def _gpus(value: int | float | str | None) -> tuple[str | None, int | None, int]:
-    """Their type, how many a worker sees, and how many workers share each."""
+    """The GPUs' type, how many a worker sees, and how many workers share each."""
     kind, number = None, value
     if isinstance(number, str):
         if not (found := re.fullmatch(r"(?:gpu:)?(?:([\w.-]+):)?(\d{1,6}|0?\.\d+)", number.strip(), re.ASCII)):

@@ -1,4 +1,7 @@
-"""A named cluster's coordinator launches for scripts with other folders and variables, and may have a successor."""
+"""The script on whose behalf a named cluster's coordinator launches.
+
+Scripts have other folders and variables than the coordinator, which may also have a successor.
+"""
 
 import contextlib
 import contextvars
@@ -11,12 +14,12 @@ from managers.launch import ManagerError
 
 
 class ClientContext(NamedTuple):
-    """What stands in for this process's own, in the thread that launches."""
+    """The folder, variables and guards that the launching thread uses in place of this process's own."""
 
     folder: str | None
     variables: Mapping[str, str] | None
     guard_stem: str
-    """Guards are files whose paths begin with this. A janitor would cancel jobs that a successor can take over."""
+    """The start of the paths of the guard files. A janitor would cancel jobs that a successor can take over."""
 
     def guard(self, argv: Sequence[str], env: Mapping[str, str]) -> Callable[[], None]:
         path = f"{self.guard_stem}.{os.urandom(4).hex()}.json"
@@ -38,6 +41,6 @@ current: contextvars.ContextVar[ClientContext | None] = contextvars.ContextVar("
 
 
 def folder() -> str:
-    """The one in which workers start by default. Raises FileNotFoundError."""
+    """The folder in which workers start by default. Raises FileNotFoundError."""
     context = current.get()
     return (context and context.folder) or os.getcwd()

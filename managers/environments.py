@@ -56,7 +56,7 @@ def ready(manager: M, notify: Callable[[str], None], is_wanted: Callable[[], boo
 
 
 def with_environment(manager: M, shell: Shell, notify: Callable[[str], None], is_wanted: Callable[[], bool]) -> M:
-    """A copy whose `python` is that of its `packages`, on the shell's machine. Raises ManagerError."""
+    """A copy of the manager whose `python` is that of its `packages`, on the shell's machine. Raises ManagerError."""
     if manager.packages is None:
         return manager
     if sys.platform == "win32" and not shell.host:
@@ -81,7 +81,10 @@ def with_environment(manager: M, shell: Shell, notify: Callable[[str], None], is
 
 _told: set[tuple[str, str]] = set()
 _stamps: weakref.WeakKeyDictionary[ClusterManager, dict[str, dict[str, str]]] = weakref.WeakKeyDictionary()
-"""Each manager looks at its sources once on each host, so that its later workers run the same code as its first."""
+"""The stamps of each manager's sources, by host.
+
+A manager looks only once on each host, so that its later workers run the same code as its first.
+"""
 
 
 def _exports(manager: ClusterManager) -> str:
@@ -105,7 +108,7 @@ class _FarSide:
             self._notify(without_credentials(f"packages{self.where}: {text}"))
 
     def run(self, program: str, task: dict[str, Any], mark: str) -> Any:
-        """The JSON that it printed after `mark`, if any. Raises ManagerError."""
+        """Run a program, and return the JSON that it printed after `mark`, if any. Raises ManagerError."""
         code, output = self._run(program, task)
         if self._setup and 0 <= code - SETUP_FAILED <= NUMBERED_LINES:  # it may be written for the compute nodes
             self.notify(f"building without `setup`, which fails here: {output.strip().splitlines()[-1]}")
@@ -143,7 +146,7 @@ class _FarSide:
 
 
 def _as_of_now(packages: Packages, far_side: _FarSide) -> Packages:
-    """With a commit for each git branch, and a stamp for each other source that the driver does not have."""
+    """The packages, with a commit for each git branch and a stamp for each other source that the driver lacks."""
     at_driver = json.loads(packages.files.get(ARCHIVES, "{}"))
     sources = [source for source in sources_in(packages.files) if source not in at_driver]
     if packages.kind != "requirements" or not sources:

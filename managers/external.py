@@ -67,4 +67,4 @@ class _OpenDoor(Launch):
         return ""
 
     def cancel(self) -> None:
-        """The workers leave when the driver closes their links."""
+        """Does nothing. The workers leave when the driver closes their links."""

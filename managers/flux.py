@@ -21,9 +21,15 @@ _PASSED_ON = re.compile(
     "-[qBNcgtoSx]|--(queue|bank|nodes|(cores|gpus)-per-task|time-limit|setopt|setattr|exclusive|env|env-file|env-remove"
     "|urgency|dependency|requires|cwd|flags|begin-time|signal)"
 )
-"""Other flags would break the job, or be lost: Flux 0.88's bulksubmit drops --add-file and --rlimit without a word."""
+"""The flags that are passed on to Flux.
+
+Others would break the job, or be lost: Flux 0.88's bulksubmit drops --add-file and --rlimit without a word.
+"""
 MOST_DEPENDENCIES = 2000
-"""Of all an array's jobs together, since each costs Flux time. Beyond that, they wait for one job that has them all."""
+"""The most dependencies that an array's jobs may have in all, since each costs Flux time.
+
+Beyond that, they wait for one job that has them all.
+"""
 _NO_LIMIT = 2**32 - 1
 # bulksubmit reads the script anew for each job. It prints ids in any order, so each goes to a log, which it keeps open.
 _SEND = """\

@@ -8,18 +8,24 @@ from dataclasses import dataclass
 class Bound:
     workers: int
     source: str
-    """Such as "that queue 'cpu' allows (cores_max in queue.yaml, line 4)"."""
+    """Where the limit comes from, such as "that queue 'cpu' allows (cores_max in queue.yaml, line 4)"."""
 
 
 @dataclass(frozen=True)
 class GroupLimits:
-    """Plain values, since a manager is pickled and its queue file may be on another host."""
+    """The fewest and the most workers of a group.
+
+    These are plain values, since a manager is pickled and its queue file may be on another host.
+    """
 
     fewest: Bound | None = None
     most: Bound | None = None
 
     def check(self, size: int, now: int = 0) -> None:
-        """Raises ValueError. Shrinking asks nothing of the scheduler, so it may go below `fewest`."""
+        """Raises ValueError if `size` is outside the limits.
+
+        Shrinking asks nothing of the scheduler, so it may go below `fewest`.
+        """
         if self.most and size > self.most.workers:
             raise ValueError(f"{size} workers are more than the {self.most.workers} {self.most.source}.")
         if self.fewest and now < size < self.fewest.workers:

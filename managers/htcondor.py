@@ -19,7 +19,7 @@ from managers.units import mebibytes
 
 JOB_ATTRIBUTES = "JobUniverse,RequestCpus,RequestMemory,RequestGPUs,Requirements,WorkersWaitForSlots"
 _OUTSIDE_THE_POOL = (7, 9, 12)
-"""The scheduler, grid and local universes."""
+"""The universes whose jobs take no slot of the pool: scheduler, grid and local."""
 _UNITS = ("CPUs", "MB of memory", "GPUs")
 _REQUESTS = ("RequestCpus", "RequestMemory", "RequestGPUs")
 # The totals, since Cpus and the like count only what is free.
@@ -33,13 +33,13 @@ _FIX = "Ask for what a slot has: see `condor_status`. To wait for new slots, add
 @dataclass(frozen=True)
 class Demand:
     sizes: tuple[int, ...]
-    """In `_UNITS`. 0 for a request that is an expression."""
+    """The CPUs, memory and GPUs that the job asks for, in `_UNITS`. 0 for a request that is an expression."""
     conditions: tuple[str, ...]
-    """Those of the job's requirements that are about a machine's lasting properties."""
+    """The job's requirements that are about a machine's lasting properties."""
 
     @classmethod
     def of(cls, job: Mapping[str, Any]) -> "Demand | None":
-        """From `condor_q -json`. None for a job that is not to be judged."""
+        """What a job from `condor_q -json` asks of a slot. None for a job that is not to be judged."""
         if job.get("WorkersWaitForSlots") is True or job.get("JobUniverse") in _OUTSIDE_THE_POOL:
             return None
         sizes = tuple(size if isinstance(size := job.get(name), int) else 0 for name in _REQUESTS)
@@ -122,7 +122,7 @@ _SUBMITTED_ON_HOLD, _OUT_OF_RESOURCES = 15, 34
 _BY_POLICY = (3, 21, 26)
 """The hold codes of the job's, the node's and the site's own rules."""
 _POOL_PAUSE = 30.0
-"""Between looks at the pool's slots, of which there may be many thousands."""
+"""The seconds between looks at the pool's slots, of which there may be many thousands."""
 _RESERVED = (
     *("executable", "arguments", "output", "error", "queue", "max_materialize", "max_idle"),
     *("batch_name", "+jobbatchname", "my.jobbatchname"),
@@ -152,7 +152,7 @@ done
 @dataclass(frozen=True)
 class _Info(JobInfo):
     demand: Demand | None = None
-    """Of an idle job."""
+    """What the job asks of a slot, if it is idle and has never run."""
 
 
 class HTCondorManager(BatchManager):
@@ -321,7 +321,7 @@ def _is_gated(job: Job) -> bool:
 
 
 def _text(what: str, value: str) -> str:
-    """As a value in a submit description, where `$` starts a macro."""
+    """The value, escaped for a submit description, where `$` starts a macro."""
     if re.search(r"[\r\n]|\$\$\(|\\$", value):
         raise ValueError(f"HTCondor cannot take a line break, `$$(` or a final backslash in {what}: {value!r}")
     return value.replace("$", "$(DOLLAR)")

@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 PAUSES = (0, 0.5, 1.5, 3, 5)
-"""Before each run of a command. The later runs catch a job whose submission was still under way."""
+"""The seconds before each run of a command. The later runs catch a job whose submission was still under way."""
 COMMAND_TIMEOUT = 30
 
 DETACHED: dict[str, Any]
@@ -51,7 +51,7 @@ class _Owner:
         return self._register({"argv": list(argv), "env": dict(env), "line": line})
 
     def disown(self) -> None:
-        """In a forked child, whose copy of the pipe would hide the owner's death."""
+        """Close a forked child's copy of the pipe, which would hide the owner's death."""
         if self._janitor and self._janitor.stdin:
             self._janitor.stdin.close()
             self._janitor.returncode = 0
@@ -153,7 +153,7 @@ def _pass_on(orders: list[dict[str, Any]]) -> None:
 
 
 def _run(order: dict[str, Any], **options: Any) -> None:
-    """In the owner's folder, to which paths in the command and its variables may be relative."""
+    """Run a command in the owner's folder, to which paths in it and in its variables may be relative."""
     folder = order["cwd"] if os.path.isdir(order["cwd"]) else None
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):
         subprocess.run(order["argv"], env=order["env"], cwd=folder, **options, **DETACHED)

@@ -32,28 +32,34 @@ class Request:
     """
 
     name: str
-    """Unique, and safe as a job name or a file name."""
+    """The request's name. It is unique, and safe as a job name or a file name."""
     args: tuple[str, ...]
     secret: str = field(repr=False)
-    """ASCII lines, up to a few hundred KB. Never for argv, the environment, a log or a file that others can read."""
+    """The workers' input: ASCII lines, up to a few hundred KB.
+
+    It must never be in argv, the environment, a log or a file that others can read.
+    """
     listen: Callable[[], str] = field(repr=False)
     """Opens the driver's port and returns the address for workers that can reach this machine: `host:port,...`."""
     accept: Callable[[socket.socket], None] = field(repr=False)
     """Hands the driver a worker's connection that arrived some other way. Any thread may call it."""
     count: int | None = None
-    """How many workers, when not the manager's own number: for a replacement, or to grow a group."""
+    """How many workers to start, when not the manager's own number: for a replacement, or to grow a group."""
     elastic: bool = False
-    """These workers may be given back one by one, so a job for each is better than one for all."""
+    """Whether the workers may be given back one by one, so that a job for each is better than one for all."""
     log_dir: str | None = None
     """The user's folder for logs, if they gave one."""
     lease: float = 300.0
     """The seconds for which whatever is launched holds on for a driver that it cannot reach."""
     lasting: bool = False
-    """They are for a named cluster, and should outlive this process if they can."""
+    """Whether the workers are for a named cluster, and should outlive this process if they can."""
     notify: Callable[[str], None] = field(default=lambda text: None, repr=False)
     """Shows the user one line. Any thread may call it."""
     is_wanted: Callable[[], bool] = field(default=lambda: True, repr=False)
-    """False once the user is closing these workers down. From then on nothing should wait for a login to come back."""
+    """Whether the user still wants these workers.
+
+    Once they are being closed down, nothing should wait for a login to come back.
+    """
 
 
 class State(enum.Enum):
@@ -81,13 +87,17 @@ class Ending(enum.Enum):
 
 @dataclass(frozen=True)
 class Status:
-    """One look at a launch."""
+    """The status of a launch at one moment."""
 
     state: State
     reason: str = ""
-    """For the user: why it waits and until when, or its last state, exit code and node."""
+    """Text for the user: why the launch waits and until when, or its last state, exit code and node."""
     ending: Ending | None = None
-    """Set once ENDED, and earlier when known: while it is being stopped, or after the scheduler has requeued it."""
+    """Why the launch ends.
+
+    It is set once ENDED, and earlier when known: while the launch is being stopped, or after the scheduler has requeued
+    it.
+    """
     fix: str = ""
     """The likely fix, when one is known."""
     exited: frozenset[int] = frozenset()
@@ -98,19 +108,22 @@ class Launch(ABC):
     """One job, process or login, which brings `count` workers. Methods may block briefly, in any thread."""
 
     job_id: str
-    """As the user would give it to the scheduler. Equal to WORKERS_JOB in its workers, where that is set."""
+    """The id, as the user would give it to the scheduler. Equal to WORKERS_JOB in its workers, where that is set."""
     count: int | None
-    """None when only the far side knows."""
+    """How many workers the launch brings. None when only the far side knows."""
     command: str
     """What was run and where, for error messages. Holds no secret."""
     remark = ""
-    """Something about it that the user may not expect. It is said once."""
+    """Something about the launch that the user may not expect. It is said once."""
     memo: tuple[str | int | float, ...] | None = None
-    """If it outlives the process that launched it: what `ClusterManager.rejoin` needs."""
+    """What `ClusterManager.rejoin` needs, if the launch outlives the process that made it."""
 
     @abstractmethod
     def status(self) -> Status:
-        """Called several times a second while workers are awaited: cache whatever is costly. Never raises."""
+        """The launch's status now.
+
+        It is asked for several times a second while workers are awaited, so cache whatever is costly. Never raises.
+        """
 
     @abstractmethod
     def output(self) -> str:
@@ -121,7 +134,7 @@ class Launch(ABC):
         """End the launch and free all that it holds. The driver always calls it in the end, maybe more than once."""
 
     def expect_change(self) -> None:  # noqa: B027 - optional
-        """Something happened to a worker: the next `status` should not come from an old cache."""
+        """Called when something has happened to a worker: the next `status` should not come from an old cache."""
 
     def is_cut_off(self) -> bool:
         """Whether the login that carries its workers' links is down just now, and may come back. Never blocks."""

@@ -118,7 +118,10 @@ class LocalManager(ClusterManager):
 
 
 class _Inherited(Process):
-    """Its number may be another's by now, so it is never signalled. Its workers leave when they are let go."""
+    """A process that an earlier coordinator started.
+
+    Its pid may be another's by now, so it is never signalled. Its workers leave when they are let go.
+    """
 
     def __init__(self, pid: int) -> None:
         self.pid = pid

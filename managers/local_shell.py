@@ -64,7 +64,7 @@ class LocalShell(Shell):
         return (janitor.guard if self._client is None else self._client.guard)(*self._resolve(argv, env))
 
     def close(self) -> None:
-        """There is no login to end."""
+        """Does nothing, since there is no login to end."""
 
     def _resolve(self, argv: Sequence[str], overlay: Overlay) -> tuple[list[str], dict[str, str]]:
         env = {name: value for name, value in {**self.environment(), **(overlay or {})}.items() if value is not None}
@@ -150,7 +150,10 @@ def signal_group(child: "subprocess.Popen[bytes]", *, force: bool) -> None:
 
 
 def _kill_and_collect(child: "subprocess.Popen[bytes]") -> tuple[bytes, bytes]:
-    """On Windows output is handed over only at its end, and closing a pipe that is being read would block."""
+    """Kill the child, and return its output.
+
+    On Windows output is handed over only at its end, and closing a pipe that is being read would block.
+    """
     child.kill()
     with contextlib.suppress(subprocess.TimeoutExpired):
         return child.communicate(timeout=LAST_OUTPUT_WAIT)

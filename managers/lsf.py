@@ -28,7 +28,7 @@ _PENDING = {
 }
 _NOT_QUIET = ("env", "-u", "BSUB_QUIET", "-u", "BSUB_QUIET2")
 MOST_CONDITIONS = 100
-"""In one dependency. Beyond that, a job waits for whole arrays."""
+"""The most conditions in one dependency. Beyond that, a job waits for whole arrays."""
 
 
 class LSFManager(FlagManager):

@@ -34,7 +34,7 @@ echo "workers: rank $WORKERS_SLOT ended with code $code on $(uname -n)"
 
 # By default Open MPI binds a rank to one core, whatever `cpus` says, and each mpiexec starts again at the first core.
 _UNBOUND = {"OMPI_MCA_hwloc_base_binding_policy": "none", "PRTE_MCA_hwloc_default_binding_policy": "none"}
-"""For versions 4 and 5. Other launchers ignore them."""
+"""The variables that turn binding off in Open MPI 4 and 5. Other launchers ignore them."""
 _PLACING_FLAG = r"bind|map-?by|mapping|rank-?file|^-rf$|^--?cpus?-"
 _PLACING_VARIABLE = r"(OMPI|PRTE)_MCA_\w*(binding|mapping)_policy"
 
@@ -97,7 +97,10 @@ class MPIManager(ClusterManager):
             return [_Ranks(self, process, job_id, count, shlex.join(command), held.pop_all())]
 
     def _binding(self) -> dict[str, str]:
-        """Nothing if the user places the ranks, since Open MPI refuses some placements without binding."""
+        """The variables that turn binding off.
+
+        There are none if the user places the ranks, since Open MPI refuses some placements without binding.
+        """
         by_flag = any(re.search(_PLACING_FLAG, word) for word in self.flags)
         return {} if by_flag or any(re.fullmatch(_PLACING_VARIABLE, name) for name in os.environ) else _UNBOUND
 

@@ -229,7 +229,7 @@ def _resource_list(flags: Sequence[Flag]) -> dict[str, str]:
 
 
 def _chunk(theirs: str, cpus: str, ours: Mapping[str, object]) -> str:
-    """One node with what we ask for, and all else that their first asks for, such as `model=fast`."""
+    """A resource request for one node: ours, and all else that their first chunk asks for, such as `model=fast`."""
     first, *rest = theirs.partition("+")[0].split(":")
     if first.isdigit() or "=" in first:  # otherwise it names a host
         first, rest = "1", rest if first.isdigit() else [first, *rest]
@@ -238,7 +238,7 @@ def _chunk(theirs: str, cpus: str, ours: Mapping[str, object]) -> str:
 
 
 def _is_made_up(job: Mapping[str, str]) -> bool:
-    """For a subjob that it has no record of, PBS Professional lists the array's attributes, with its exit status."""
+    """Whether PBS Professional has no record of this subjob, and so lists the array's attributes and exit status."""
     ended = job.get("job_state") in ("X", "F")
     return ended and job.get("comment") in ("Subjob finished", "Subjob failed", "Subjob terminated")
 

@@ -17,9 +17,9 @@ from managers.text import without_credentials
 NO_FOLDER = 96
 NO_INTERPRETER = 97
 OTHER_PYTHON = 100
-"""Plus the minor version of a Python 3 that is not the driver's."""
+"""The exit code for a Python 3 that is not the driver's, before its minor version is added."""
 SETUP_FAILED = 200
-"""Plus the number of the line, for the first `NUMBERED_LINES` lines."""
+"""The exit code for a failed `setup` line. For the first `NUMBERED_LINES` lines, the line's number is added."""
 NUMBERED_LINES = 50
 USUAL_PYTHONS = "python3 python /usr/libexec/platform-python"
 """Shell words for `exec_any_python`. The last is all that a bare RHEL 8 has."""
@@ -111,7 +111,10 @@ def worker_script(
 
 
 def _into_container(manager: ClusterManager, variables: Mapping[str, str]) -> str:
-    """Under `--cleanenv` or `--containall`, only variables with the runtime's prefix get in."""
+    """Shell lines that pass the variables on to an Apptainer or Singularity container.
+
+    Under `--cleanenv` or `--containall`, only variables with the runtime's prefix get in.
+    """
     programs = {os.path.basename(word) for word in (manager.python or "", *manager.python_arguments)}
     if not manager.python_arguments or not programs & {"apptainer", "singularity"}:
         return ""
@@ -142,7 +145,7 @@ def checked_lines(entries: Sequence[str], label: str = "setup") -> str:
 
 
 def with_input(command: str, text: str) -> str:
-    """`command`, reading exactly the lines of `text`."""
+    """Shell text that runs `command` with exactly the lines of `text` as its input."""
     end = "END_OF_INPUT"
     while end in text:
         end += "_"
@@ -190,7 +193,7 @@ def explain_exit(manager: ClusterManager, code: int) -> tuple[str, str]:
 
 
 def quote_path(path: str) -> str:
-    """As one shell word, in which only a leading `~` has a meaning."""
+    """The path as one shell word, in which only a leading `~` has a meaning."""
     return '"$HOME"' + (quote(path[1:]) if path[1:] else "") if path.partition("/")[0] == "~" else quote(path)
 
 
@@ -214,7 +217,10 @@ def enter_folder(cwd: str | None) -> str:
 
 
 def surely_missing(folder: str) -> str:
-    """Lines that succeed if no node can have it: it is missing here, from the home or from a shared file system."""
+    """Shell lines that succeed if no node can have the folder.
+
+    That is so if it is missing here, from the home or from a shared file system.
+    """
     return f"""\
 folder={quote_path(folder)}
 [ ! -d "$folder" ] || exit 1

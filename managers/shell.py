@@ -22,7 +22,7 @@ def open_shell(
     notify: Callable[[str], None] | None = None,
     is_wanted: Callable[[], bool] | None = None,
 ) -> Shell:
-    """This machine, or `[user@]host[:port]`. All open shells to one host share one login.
+    """Open a shell to this machine, or to `[user@]host[:port]`. All open shells to one host share one login.
 
     A login needs some Python 3.6 or later there. `python` and `setup` are tried only if it has none on its PATH.
 
@@ -42,7 +42,7 @@ def open_shell(
 
 
 def shell_for(manager: ClusterManager, host: str | None = None, **holding: Any) -> Shell:
-    """With the manager's login options, to `host` or else to its `via`. `holding` is passed on to `open_shell`."""
+    """Open a shell to `host`, or else to the manager's `via`, with its login options. `open_shell` gets `holding`."""
     return open_shell(
         host or manager.via,
         config=manager.ssh_config,
@@ -60,12 +60,12 @@ _WRITE = 'mkdir -p "${1%/*}" && new=$(mktemp "$1.XXXXXX") && cat >"$new" && chmo
 
 
 def cache_folder(shell: Shell) -> str:
-    """Under home, the folder that nodes most often share."""
+    """The library's cache folder. It is under home, which nodes most often share."""
     return f"{shell.environment().get('HOME') or '/tmp'}/.cache/hpc-workers"
 
 
 def write_private(shell: Shell, path: str, text: str) -> None:
-    """Raises ManagerError if it cannot be written."""
+    """Write a file that only the user can read. Raises ManagerError if it cannot be written."""
     done = shell.run(["sh", "-c", _WRITE, "sh", path], stdin=text)
     if done.code != 0:
         raise ManagerError(f"Could not write {path}: {done.stderr.strip()}")

@@ -22,7 +22,7 @@ class LoginLost(ManagerError):
 class Completed:
     argv: tuple[str, ...]
     code: int | None
-    """None if it was killed for taking too long; 127 if there is no such program; negative for a signal."""
+    """The exit code. None if killed for taking too long; 127 if there is no such program; negative for a signal."""
     stdout: str
     stderr: str
 
@@ -39,25 +39,25 @@ class Process(ABC):
 
     @abstractmethod
     def poll(self) -> int | None:
-        """The exit code once it has ended and its output is in. Cheap. Raises ManagerError if the login is lost."""
+        """The exit code once the process has ended and its output is in. Cheap. Raises ManagerError on a lost login."""
 
     @abstractmethod
     def output(self) -> str:
-        """Both streams so far, merged. Cheap, and never raises."""
+        """The standard output and error so far, merged. Cheap, and never raises."""
 
     @abstractmethod
     def stop(self, grace: float = 2.0) -> None:
-        """SIGTERM to its group, SIGKILL after `grace` seconds; returns when it has ended. Never raises."""
+        """Send SIGTERM to the process group, and SIGKILL after `grace` seconds. Waits for the end. Never raises."""
 
 
 class Shell(ABC):
-    """Safe to use from many threads. Methods raise ManagerError when the machine cannot be reached.
+    """Runs commands on one machine, from any thread. Methods raise ManagerError when it cannot be reached.
 
     `env` is laid over the machine's own environment, and a value of None removes a variable.
     """
 
     host: str | None
-    """As the user named it; None for this machine."""
+    """The host as the user named it; None for this machine."""
 
     @abstractmethod
     def run(self, argv: Sequence[str], *, stdin: str = "", env: Overlay = None, timeout: float = 60) -> Completed:
@@ -69,15 +69,15 @@ class Shell(ABC):
 
     @abstractmethod
     def environment(self) -> Mapping[str, str]:
-        """The variables that commands get there."""
+        """The variables that commands get on the shell's machine."""
 
     @abstractmethod
     def address(self, request: Request, *, loopback: bool = False) -> str:
-        """Where workers started from that machine reach the driver. `loopback`: they run on that very machine."""
+        """Where workers started from the shell's machine reach the driver. With `loopback` they run on that machine."""
 
     @abstractmethod
     def dial(self, host: str, port: int, timeout: float) -> socket.socket:
-        """A TCP connection made from that machine. Raises OSError."""
+        """A TCP connection made from the shell's machine. Raises OSError."""
 
     @abstractmethod
     def guard(self, argv: Sequence[str], *, env: Overlay = None) -> Callable[[], None]:

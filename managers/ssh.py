@@ -108,7 +108,7 @@ class SSHManager(ClusterManager):
         return f"SSHManager({specs if len(specs) <= 4 else [*specs[:3], '...']})"
 
     def _spread(self, total: int) -> Machines:
-        """Each further worker goes to the reachable host that is least full for its own count."""
+        """Share new workers among the hosts. Each goes to the reachable one that is least full for its own count."""
         largest = max((count for count in self._machines.values() if count != "auto"), default=1)
         room = {host: largest if count == "auto" else count for host, count in self._machines.items()}
         running: Counter[Destination] = Counter()
@@ -120,7 +120,7 @@ class SSHManager(ClusterManager):
         return dict(added)
 
     def _free_ranks(self, host: Destination, count: Count) -> range:
-        """Workers pick their GPUs by rank, so later ones must not take the ranks of those that still run."""
+        """Ranks that no running worker on the host has. Workers pick their GPUs by rank."""
         size = 1 if count == "auto" else count
         taken = {rank for launch in self._launches if launch.host == host for rank in launch.ranks}
         spans = (range(first, first + size) for first in itertools.count())
@@ -128,7 +128,7 @@ class SSHManager(ClusterManager):
 
 
 class _HostLaunch(Launch):
-    """Logs in from a thread of its own, so that a slow or broken host holds up no other."""
+    """The workers of one host. It logs in from its own thread, so that a slow or broken host holds up no other."""
 
     def __init__(self, manager: SSHManager, request: Request, host: Destination, count: Count, ranks: range) -> None:
         self.host, self.ranks = host, ranks

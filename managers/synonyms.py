@@ -36,7 +36,7 @@ def resource_named(word: str) -> str:
 
 
 def unknown_option(subject: str, word: str, known: Collection[str], with_eight: str) -> TypeError:
-    """`with_eight` is the call that asks `subject` for eight workers."""
+    """The error for an unknown option. `with_eight` is the call that asks `subject` for eight workers."""
     sentences = [f"{subject} has no option {word!r}.", advice(word, known, with_eight), f"It takes {', '.join(known)}."]
     return TypeError(" ".join(filter(None, sentences)))
 

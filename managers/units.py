@@ -74,7 +74,7 @@ def parse_limit(
 
 
 def warning_time(limit: float, warn_before: float | None) -> float:
-    """What the user asked for, or else a tenth of the time limit, at most two minutes."""
+    """The seconds of warning before the limit: `warn_before`, or else a tenth of the limit, at most two minutes."""
     return min(limit / 10, LONGEST_DEFAULT_WARNING) if warn_before is None else warn_before
 
 
@@ -83,6 +83,6 @@ def mebibytes(size: int) -> int:
 
 
 def clock(seconds: float) -> str:
-    """As `HH:MM:SS`, rounded up."""
+    """The time as `HH:MM:SS`, rounded up."""
     minutes, rest = divmod(math.ceil(seconds), 60)
     return f"{minutes // 60:02}:{minutes % 60:02}:{rest:02}"

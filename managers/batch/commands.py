@@ -19,9 +19,9 @@ from managers.shell import Completed, Process, Shell, write_private
 
 IDS_PER_COMMAND = 500
 AWAY_PATIENCE = 30.0
-"""For how long a submission is tried again while the scheduler is away."""
+"""The seconds for which a submission is tried again while the scheduler is away."""
 SUBMISSION_TRIES = 3
-"""For a submission that got no answer, and left no job."""
+"""How often a submission is tried in all, if it gets no answer and leaves no job."""
 _LOOKS_FOR_A_LATE_JOB = (0.0, 1.0, 3.0)
 _FOUND = "found: "
 _ANSWER_LOST = r"(?i)(send|receive|communication) failure|zero bytes|connection reset|end of file"
@@ -61,7 +61,10 @@ def retry_while_away(attempt: Callable[[], T]) -> T:
 
 
 def retry_unconfirmed(attempt: Callable[[int], T]) -> T:
-    """`attempt` takes the number of earlier tries. It must use a new name, and see that a late job does no harm."""
+    """Call `attempt` again when a submission gets no answer.
+
+    It takes the number of earlier tries. It must use a new name, and see that a late job does no harm.
+    """
     for number in range(SUBMISSION_TRIES - 1):
         with contextlib.suppress(Unconfirmed):
             return attempt(number)
@@ -140,14 +143,14 @@ class Scheduler:
 
     @cached_property
     def environment(self) -> Mapping[str, str]:
-        """What the scheduler's commands find in theirs."""
+        """The environment variables that the scheduler's commands get."""
         if self.manager.prefix:
             return dict(entry.partition("=")[::2] for entry in self.run(["env", "-0"]).stdout.split("\0"))
         return {name: value for name, value in {**self.shell.environment(), **self._env}.items() if value is not None}
 
     @property
     def place(self) -> str:
-        """For messages: where the commands run, when that is not simply here."""
+        """Words for messages that say where the commands run, when that is not simply here."""
         after = f" after `{'; '.join(self.manager.prefix)}`" if self.manager.prefix else ""
         return (f" on {self.shell.host}" if self.shell.host else "") + after
 
@@ -242,7 +245,7 @@ class Scheduler:
         return [info for info in jobs if name is None or info.name == name]
 
     def cancel(self, ids: Sequence[str]) -> None:
-        """Jobs that are already gone are no error. Raises ManagerError if the scheduler did not answer."""
+        """Cancel these jobs. One that is already gone is no error. Raises ManagerError if there is no answer."""
         for start in range(0, len(ids), IDS_PER_COMMAND):
             self._cancel(self.manager.cancel_command(self._bare(ids[start : start + IDS_PER_COMMAND])))
 
@@ -269,12 +272,12 @@ class Scheduler:
         return replace(self.shell.run(command, stdin=stdin, env=env, timeout=timeout), argv=tuple(argv))
 
     def start(self, argv: Sequence[str], *, stdin: str, env: dict[str, str]) -> Process:
-        """Like `run`, for a command that runs on."""
+        """Like `run`, but returns the process without waiting for its end."""
         command, overlay = self._prepared(argv, env)
         return self.shell.start(command, stdin=stdin, env=overlay)
 
     def guard(self, argv: Sequence[str]) -> Callable[[], None]:
-        """Like `run`, once this process has died. Returns the function that calls it off."""
+        """Have a scheduler's command run if this process dies. Returns the function that calls it off."""
         command, env = self._prepared(argv, {})
         return self.shell.guard(command, env=env)
 
@@ -306,7 +309,10 @@ class Scheduler:
         return command, {**self._env, **script}
 
     def _prefix(self) -> str:
-        """Always from the same folder, so that a relative path also works for the janitor, and after a chdir."""
+        """Shell lines that run `prefix`.
+
+        They always start in the same folder, so that a relative path also works for the janitor, and after a chdir.
+        """
         lines = checked_lines(self.manager.prefix, "prefix")
         return f"{{\n{self._enter}\n{lines}\n}} >&2\n" if lines else ""
 

@@ -20,7 +20,9 @@ NO_WAITING = "the submit command must return at once"
 
 
 class FlagManager(BatchManager):
-    """Every flag goes on the command line, where it is exact text and beats a template's or a site's default.
+    """A manager that puts every flag on the submit command line.
+
+    There a flag is exact text, and beats a template's or a site's default.
 
     Directives repeat ours for the reader, except those with quotes or spaces, which each scheduler reads its own way.
     """
@@ -30,7 +32,7 @@ class FlagManager(BatchManager):
     reserved: Mapping[str, str] = {}
     """Flags that `options` may not hold, and why."""
     directive_pattern = ""
-    """Matches the start of a template's directive, where `marker` is not the only spelling."""
+    """A pattern for the start of a template's directive, where `marker` is not the only spelling."""
 
     def __init__(self, n: int | None = None, **options: Unpack[BatchOptions]) -> None:
         super().__init__(n, **options)
@@ -45,7 +47,7 @@ class FlagManager(BatchManager):
 
     @abstractmethod
     def job_flags(self, job: Job) -> list[Flag]:
-        """The flags for its name, output, array, dependencies and requeueing."""
+        """The flags for the job's name, output, array, dependencies and requeueing."""
 
     def flag_name(self, word: str) -> str:
         """A flag's first word without its value, for a scheduler that lets the two be joined."""
@@ -75,7 +77,7 @@ class FlagManager(BatchManager):
 
 
 def given(flags: Mapping[str, object]) -> list[Flag]:
-    """Those that have a value. A name may end in the start of the value, as in `-l h_rt=`."""
+    """The words of each flag that has a value. A name may end in the start of the value, as in `-l h_rt=`."""
     parts = ((*name.partition(" ")[::2], value) for name, value in flags.items() if value)
     return [[flag, f"{start}{value}"] for flag, start, value in parts]
 

@@ -25,9 +25,12 @@ class Job:
     body: str = field(repr=False)
     """POSIX shell lines. They reach the scheduler on standard input, so they may hold a secret."""
     log_stem: str
-    """Each element prints to `log_path(index)`. Where that cannot be written it runs all the same, with a local log."""
+    """The start of the logs' paths.
+
+    Each element prints to `log_path(index)`. Where that cannot be written it runs all the same, with a local log.
+    """
     array: int | None = None
-    """How many elements; None for a plain job."""
+    """How many elements the array has; None for a plain job."""
     max_running: int | None = None
     """How many elements may run at once."""
     tasks: int = 1
@@ -37,7 +40,7 @@ class Job:
     after_any: tuple[str, ...] = ()
     """Ids of jobs that must end first, in whatever way."""
     requeue: bool | None = None
-    """Whether the scheduler may run it again; None leaves that to the site."""
+    """Whether the scheduler may run the job again; None leaves that to the site."""
     append: bool = True
     """Whether a later run adds to the log, or starts it afresh."""
     private: str | None = field(default=None, repr=False)
@@ -65,7 +68,10 @@ class Identity:
     id: str
     index: str = "0"
     restarts: str | None = "0"
-    """None if the scheduler does not tell. The script then counts its own runs, in a file beside an appended log."""
+    """How often the job has been requeued.
+
+    None if the scheduler does not tell. The script then counts its own runs, in a file beside an appended log.
+    """
 
 
 @dataclass(frozen=True)
@@ -76,7 +82,7 @@ class Room:
     limit: str
     """The site's name for the rule."""
     per_array: bool
-    """Whether it counts one array, or all of the user's jobs."""
+    """Whether the limit counts one array, or all of the user's jobs."""
 
 
 @dataclass(frozen=True)
@@ -85,11 +91,14 @@ class JobInfo:
 
     id: str
     status: Status
-    """A job that can never start is QUEUED with the ending NEVER_STARTS. One that is being cleaned up is RUNNING."""
+    """The job's status.
+
+    A job that can never start is QUEUED with the ending NEVER_STARTS. One that is being cleaned up is RUNNING.
+    """
     name: str = ""
     node: str = ""
     exit_code: int | None = None
-    """Once its script has ended, where the scheduler tells. Negative for a signal."""
+    """The exit code once the job's script has ended, where the scheduler tells. Negative for a signal."""
     restarts: int = 0
     listed: bool = True
-    """False when the scheduler has forgotten the job, or never knew it. It then counts as ENDED."""
+    """Whether the scheduler lists the job. One that it has forgotten, or never knew, counts as ENDED."""

@@ -19,7 +19,7 @@ from managers.shell import Shell, cache_folder
 # Where jobs print, and how that is read back through a shell.
 
 TAIL_BYTES = 1 << 17
-"""Room for several hundred workers of one job to announce themselves."""
+"""How much of a log's end is read: enough for several hundred workers of one job to announce themselves."""
 _NODE_FOLDER = "/tmp/hpc-workers-$(id -u)"
 
 
@@ -165,7 +165,7 @@ class JobLaunch(Launch):
 
     @abstractmethod
     def _stage_changed(self) -> None:
-        """The job has started, is being stopped, has ended or was requeued."""
+        """Called when the job has started, is being stopped, has ended or was requeued."""
 
 
 class LogTails:
@@ -175,7 +175,7 @@ class LogTails:
         self._logs = logs
         self._wanted_at: dict[str, float] = {}
         self.texts = Polled[dict[str, str | None]](self._read, {}, longest_pause=LONGEST_LOG_PAUSE)
-        """None for a file that is not there."""
+        """The end of each log, by path. None for a file that is not there."""
 
     def get(self, path: str, newer_than: float) -> dict[str, str | None]:
         """The latest reading, which includes `path` if `newer_than` is given and the machine answers in time."""

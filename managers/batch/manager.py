@@ -1,4 +1,4 @@
-"""What a scheduler has to say about itself."""
+"""`BatchManager`, the base class by which each scheduler is described."""
 
 import contextlib
 import copy
@@ -93,17 +93,17 @@ class BatchManager(ClusterManager):
     system: str
     """The scheduler's name, for messages."""
     program: str
-    """One of its commands. The others are taken to be in the same folder."""
+    """One of the scheduler's commands. The others are taken to be in the same folder."""
     marker: str
     """What starts a directive, such as `#SBATCH`."""
     usual_folders: Sequence[str] = ()
     """Where to look for `program` when it is not on PATH. `*` is a wildcard."""
     fixes: Mapping[str, str] = {}
-    """For a pattern in a refused submission's output, the likely fix."""
+    """The likely fix for each pattern in a refused submission's output."""
     away_pattern = ""
-    """What the commands print when they could not reach the scheduler at all."""
+    """A pattern for what the commands print when they could not reach the scheduler at all."""
     full_pattern = ""
-    """The name of a limit on a user's queued jobs, as a refusal gives it."""
+    """A pattern for the name of a limit on a user's queued jobs, as a refusal gives it."""
     pair_unit = 1
     """The seconds in the last field of a time such as `10:30`."""
     listing_delay = 0.0
@@ -138,7 +138,7 @@ class BatchManager(ClusterManager):
         self.template = options.get("template")
 
     def __copy__(self) -> Self:
-        """A queue's template reads its manager's resources, so the copy gets a template of its own."""
+        """Copy the manager and its queue's template, since that template reads its own manager's resources."""
         other = object.__new__(type(self))
         vars(other).update(vars(self))
         if getattr(self.template, "manager", None) is self:
@@ -184,7 +184,7 @@ class BatchManager(ClusterManager):
         return self._launch_in_parts(request, job.array or 1, room.most)
 
     def persistently(self, request: Request, submit: Callable[[Request], T]) -> T:
-        """If a submission gets no answer, make another. Should the first one's job appear, it is cancelled."""
+        """Submit, and submit again if there is no answer. Should the first try's job appear, it is cancelled."""
 
         def attempt(earlier: int) -> T:
             named = replace(request, name=f"{request.name}-try{earlier + 1}") if earlier else request
@@ -193,7 +193,7 @@ class BatchManager(ClusterManager):
         return retry_unconfirmed(attempt)
 
     def refuse_missing_folder(self, scheduler: Scheduler) -> None:
-        """Sooner than after hours in the queue. Raises ManagerError."""
+        """Raises ManagerError if no node can have `cwd`, so that this does not show only after hours in the queue."""
         if self.cwd and scheduler.shell.run(["sh", "-c", surely_missing(self.cwd)]).code == 0:
             raise ManagerError(
                 f"The working folder {self.cwd} does not exist{scheduler.place}. Create it, or correct cwd=."
@@ -262,18 +262,18 @@ class BatchManager(ClusterManager):
 
     @abstractmethod
     def submit_command(self, job: Job) -> list[str]:
-        """It gets the script on its standard input."""
+        """The command that submits the job. It gets the script on its standard input."""
 
     @abstractmethod
     def status_command(self, ids: Sequence[str]) -> list[str]:
-        """Lists at least these jobs; given none, all of the user's."""
+        """The command that lists at least these jobs; given none, all of the user's."""
 
     @abstractmethod
     def cancel_command(self, ids: Sequence[str]) -> list[str]: ...
 
     @abstractmethod
     def cancel_named_command(self, name: str) -> list[str]:
-        """Must work with no help from us, since it is also run after the driver's death."""
+        """The command that cancels jobs by name. It also runs after the driver's death, so it must work alone."""
 
     @abstractmethod
     def parse_submission(self, done: Completed, job: Job) -> list[str]:
@@ -289,7 +289,7 @@ class BatchManager(ClusterManager):
         """Called on each connection, to tell variants of a scheduler apart. May raise ManagerError."""
 
     def look_closer(self, scheduler: Scheduler, jobs: Sequence[JobInfo]) -> Iterable[JobInfo]:
-        """Better entries for some of these, where a second command knows why a job waits or how it ended."""
+        """Better entries for some of these jobs, where a second command knows why one waits or how it ended."""
         return ()
 
     def open_log(self, job: Job) -> str:
@@ -297,22 +297,22 @@ class BatchManager(ClusterManager):
         return redirect_output(job)
 
     def requeue_command(self) -> list[str] | None:
-        """Requeues a job, from its node, once the job's id (without `@cluster`) is added. None if nothing can."""
+        """The command that requeues a job from its node, given its id without `@cluster`. None if there is none."""
         return None
 
     def warning_command(self) -> list[str] | None:
-        """For a scheduler that warns a job's script late or never: a command that the script runs beside its work.
+        """A command that a job's script runs beside its work, where the scheduler warns the script late or never.
 
         It prints the name of each warning signal, such as SIGTERM, and ends when its input does.
         """
         return None
 
     def room(self, scheduler: Scheduler, job: Job) -> Room | None:
-        """If the site would refuse this array for its number of elements: how many it would take."""
+        """How many elements the site would take, if it would refuse this array for its size."""
         return None
 
     def in_a_form_accepted(self, submit: Callable[[], T]) -> T:
-        """Where a request can be worded in several ways, a scheduler may call `submit` again after a refusal."""
+        """Call `submit`. A scheduler whose requests can be worded in several ways may call it again after a refusal."""
         return submit()
 
     def explain_refusal(self, scheduler: Scheduler, done: Completed) -> str:
@@ -320,7 +320,7 @@ class BatchManager(ClusterManager):
         return ""
 
     def cancel_failed(self, done: Completed) -> bool:
-        """Whether to try again. Most schedulers exit with an error for a job that is merely gone."""
+        """Whether cancelling must be tried again. Most schedulers exit with an error for a job that is merely gone."""
         return done.code is None
 
     def command_environment(self, inherited: Mapping[str, str]) -> dict[str, str | None]:
@@ -352,7 +352,7 @@ class BatchManager(ClusterManager):
         return explain_exit(self, code)
 
     def worker_job(self, request: Request, address: str, log_stem: str) -> Job:
-        """An array with a worker in each element."""
+        """The job that starts the workers: an array with a worker in each element."""
         count = request.count or self.n or 1
         job = Job(request.name, "", log_stem, array=count if count > 1 else None, append=False)
         # With a slot, the worker of a requeued job gets its place back even before the requeue has been noticed.
@@ -407,7 +407,10 @@ class BatchManager(ClusterManager):
         return f"export {identity}\nexport {deadline}"
 
     def _warned_job(self, request: Request, address: str, log_stem: str) -> Job:
-        """A lone worker takes the script's place, so it gets from `warning_command` what the script would not hear."""
+        """The workers' job, with `warning_command` passing warning signals on to a lone worker.
+
+        Such a worker takes the script's place, and the script would not hear them.
+        """
         job = self.worker_job(request, address, log_stem)
         if job.tasks > 1 or (command := self.warning_command()) is None:
             return job
@@ -418,7 +421,10 @@ class BatchManager(ClusterManager):
         return replace(job, body=f"{start}\n{job.body}")
 
     def _shielded(self, body: str) -> str:
-        """Some schedulers take a line for a directive wherever it stands, even inside a quoted value."""
+        """The shell lines, in a form in which none looks like a directive.
+
+        Some schedulers take a line for a directive wherever it stands, even inside a quoted value.
+        """
         if self.marker == "#" or not re.search(rf"^\s*{re.escape(self.marker)}", body, re.MULTILINE):
             return body
         indented = "\n".join(f"|{line}" for line in body.split("\n"))

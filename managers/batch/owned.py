@@ -37,7 +37,7 @@ class Polled(Generic[T]):
         self._backoff_since = time.monotonic()
 
     def get(self, newer_than: float = -math.inf) -> T:
-        """Ask again if the pause is over, or if the last question was put before the monotonic time `newer_than`."""
+        """The latest result. Asks again if the pause is over, or if it last asked before `newer_than` (monotonic)."""
         with self._changed:
             self._await_answer()
             now = time.monotonic()
@@ -72,9 +72,9 @@ def in_background(work: Callable[[], object]) -> None:
 
 LONGEST_STATUS_PAUSE = 30.0
 RETRY_PAUSES = (1, 2, 4, 8, 15, *[30] * 20)
-"""Between attempts to cancel while the scheduler is away."""
+"""The seconds between attempts to cancel while the scheduler is away."""
 LATE_JOB_PAUSES = (1, 3, 6)
-"""Between sweeps for a job whose submission was cut short, and which may yet appear."""
+"""The seconds between sweeps for a job whose submission was cut short, and which may yet appear."""
 
 
 class _Watcher:
@@ -119,7 +119,7 @@ class OwnedJobs:
 
     @contextlib.contextmanager
     def submitting(self) -> Iterator[None]:
-        """Whatever interrupts the block, no job of this name is left."""
+        """A block in which to submit. Whatever interrupts it, no job of this name is left."""
         try:
             self.guard(self.scheduler.manager.cancel_named_command(self._name))
             yield
@@ -145,14 +145,17 @@ class OwnedJobs:
         self.expect_change(within=0)
 
     def info(self, id: str) -> JobInfo | None:
-        """None until the scheduler has been asked about it."""
+        """The scheduler's latest entry for the job. None until the scheduler has been asked about it."""
         info = self._watcher.answers.get(self._fresh_after).get(id)
         if info and info.status.state is State.ENDED and info.listed:
             self._watcher.watched.pop(id, None)
         return info
 
     def expect_change(self, within: float = 0.1) -> None:
-        """An answer from the last moment will do, so that a hundred workers lost together do not cost a query each."""
+        """Have the next `info` use an answer that is at most `within` seconds old.
+
+        That margin lets a hundred workers that are lost together share one query.
+        """
         self._fresh_after = time.monotonic() - within
         self._watcher.answers.hurry()
 
@@ -196,7 +199,10 @@ class OwnedJobs:
             in_background(keep_sweeping)
 
     def _retry(self, attempt: Callable[[], bool], pauses: Sequence[float]) -> bool:
-        """If it never works, or the process exits first, the guard is still in place."""
+        """Try again after each pause, and return whether it worked.
+
+        If it never does, or the process exits first, the guard is still in place.
+        """
         if threading.current_thread() is threading.main_thread():
             return False  # no thread could be started: the interpreter is exiting
         for pause in pauses:

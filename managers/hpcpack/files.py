@@ -44,7 +44,10 @@ def log_path(folder: str, task: int) -> str:
 
 
 def job_xml(manager: BatchManager, name: str, count: int, folder: str, max_running: int | None = None) -> str:
-    """A plain task for each worker. In a parametric one, HPC Pack would rewrite every `*` of the command line."""
+    """The job file, with a plain task for each worker.
+
+    In a parametric task, HPC Pack would rewrite every `*` of the command line.
+    """
     job = _element(
         "Job",
         xmlns=_NAMESPACE,
@@ -81,7 +84,7 @@ def job_xml(manager: BatchManager, name: str, count: int, folder: str, max_runni
 
 
 def worker_cmd(manager: BatchManager) -> str:
-    """Runs `setup`, then the starter. It fails with the same exit codes as `managers.script.worker_script`."""
+    """The batch file that runs `setup`, then the starter, with the exit codes of `managers.script.worker_script`."""
     lines = []
     for number, line in enumerate((line for entry in manager.setup for line in entry.splitlines()), start=1):
         code = SETUP_FAILED + (number if number <= NUMBERED_LINES else 0)
@@ -121,7 +124,10 @@ def launch_json(
 
 
 def _as_nodes_see(program: str) -> str:
-    """A mapped drive exists only in the user's own logon. `realpath` gives the share behind it."""
+    """The program's path as the nodes see it.
+
+    A mapped drive exists only in the user's own logon, so `realpath` finds the share behind it.
+    """
     return os.path.join(os.path.realpath(os.path.dirname(program)), os.path.basename(program))
 
 

@@ -24,7 +24,7 @@ from managers.shell import Completed, open_shell
 # Workers as the tasks of one job, with a private folder that the nodes can reach.
 
 _REMOVAL_PAUSES = (0, 0.1, 0.2, 0.4, 0.8, 1.5)
-"""A log cannot be removed until its task has gone."""
+"""The seconds before each try to remove a job's folder. A log cannot be removed until its task has gone."""
 _CALL_FIX = "In setup, put `call` before each batch file, such as conda or activate, or it ends the task."
 
 
@@ -49,7 +49,7 @@ def launch_workers(manager: BatchManager, request: Request, shared_dir: str | No
 
 
 def _remove(folder: str, call_off_guard: Callable[[], None]) -> None:
-    """If some of it stays, so does the guard, which tries again when this process ends."""
+    """Remove the folder. If some of it stays, so does the guard, which tries again when this process ends."""
     for pause in _REMOVAL_PAUSES:
         time.sleep(pause)
         shutil.rmtree(folder, ignore_errors=True)
@@ -203,7 +203,7 @@ class HPCPackManager(BatchManager):
         return map(scheduler.job_info, scheduler.records(done.stdout)) if done.code == 0 else None
 
     def cancel_command(self, ids: Sequence[str]) -> list[str]:
-        """For one job or task. Without /force, a task would keep its cores through the grace period."""
+        """The command that cancels one job or task. Without /force, a task keeps its cores for the grace period."""
         (id,) = ids
         return self.command("task" if "." in id else "job", "cancel", id, "/force")
 
@@ -221,7 +221,7 @@ class HPCPackManager(BatchManager):
         return [f"/scheduler:{self.scheduler}"] if self.scheduler else []
 
     def worker_job(self, request: Request, address: str, log_stem: str) -> Job:
-        """Its body is no script but the text of launch.json, for `HPCPackScheduler.submit`."""
+        """The job for `HPCPackScheduler.submit`. Its body is no script but the text of launch.json."""
         suffix = f"@{self.scheduler}" if self.scheduler else ""
         return Job(request.name, files.launch_json(self, request, address, suffix, log_stem), log_stem)
 

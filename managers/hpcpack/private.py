@@ -19,7 +19,7 @@ class _Attributes(ctypes.Structure):
 
 
 def make_private_folder(path: str) -> None:
-    """It inherits no rights, and what is made in it inherits its own. Raises OSError, also if it exists."""
+    """Make a folder that inherits no rights, and whose contents inherit its own. Raises OSError, also if it exists."""
     descriptor, rights = LPVOID(), f"D:P(A;OICI;FA;;;{_user_sid()})"
     parse = _advapi32.ConvertStringSecurityDescriptorToSecurityDescriptorW
     _check(parse(rights, _SDDL_REVISION, byref(descriptor), None))

@@ -14,7 +14,7 @@ from managers.shell import Completed, Shell
 # What job.exe prints: blocks of `Label : value` lines.
 
 Record = Mapping[str, str]
-"""Labels are in lower case, without spaces. `Job Id` and `Task Id` are both `id`."""
+"""One block's values by label. Labels are in lower case, without spaces. `Job Id` and `Task Id` are both `id`."""
 
 _RUNNING = {"running", "finishing", "canceling"}
 _ENDED = {"finished", "failed", "canceled"}
@@ -27,7 +27,7 @@ _CAUSES = {
 
 
 def records(printed: str) -> list[Record]:
-    """Those that have an id and a state."""
+    """The blocks of job.exe's output that have an id and a state."""
     found: list[dict[str, str]] = []
     for label, value in re.findall(r"^([A-Za-z][A-Za-z ]*?)[ \t]*:[ \t]*(.*)", printed, re.MULTILINE):
         key = re.sub(r"^(?:job|task)(?=id$|name$)", "", label.replace(" ", "").lower())
@@ -43,7 +43,7 @@ def job_info(job: Record) -> JobInfo:
 
 
 def task_info(id: str, job: Record, task: Record | None) -> JobInfo:
-    """A task that never ran keeps its state when its job ends, so the job's state counts too."""
+    """A task's entry. One that never ran keeps its state when its job ends, so the job's state counts too."""
     whole = _status("job", job)
     if task is None:
         return JobInfo(id, Status(State.QUEUED, whole.reason) if whole.state is State.RUNNING else whole)
@@ -86,7 +86,7 @@ class HPCPackScheduler(Scheduler):
         """Tasks that must go on. A job that has none is cancelled as a whole, with one command."""
 
     def submit(self, job: Job) -> list[str]:
-        """For a job from `worker_job`. Its files stay beside its logs."""
+        """Submit a job from `worker_job`. Its files stay beside its logs."""
         folder, count = os.path.realpath(f"{job.log_stem}.{job.name}"), job.array or 1
         files.check_folder(folder)
         xml = files.job_xml(self.manager, job.name, count, folder, job.max_running)
@@ -140,7 +140,10 @@ class HPCPackScheduler(Scheduler):
         return [job_info(whole[0]) if id == job else task_info(id, whole[0], by_id.get(id)) for id in ids]
 
     def _run_unattended(self, argv: Sequence[str]) -> Completed:
-        """job.exe asks on its console, not its input, so closing that is not enough. A question ends the command."""
+        """Run a command, and stop it if it asks a question.
+
+        HPC Pack's job.exe asks on its console, so closing its input is not enough.
+        """
         process, deadline = self.start(argv, stdin="", env={}), time.monotonic() + SUBMIT_TIMEOUT
         try:
             while (code := process.poll()) is None and time.monotonic() < deadline:

@@ -28,11 +28,11 @@ from urllib.parse import quote
 
 PROGRESS, PROBLEM = "workers-progress: ", "workers-problem: "
 NEEDS = "workers-needs: "
-"""Is followed by the names of what the driver must send before the build is tried again."""
+"""The mark before the names of what the driver must send before the build is tried again."""
 INSTALLED, ARCHIVES, LOCAL = "installed.json", "archives.json", "local.json"
-"""Among the task's files: what `describe` says of the driver's packages, its wheel files, and a lock's local parts."""
+"""The task's files for what `describe` says of the driver's packages, for its wheels, and for a lock's local parts."""
 LEFT_OUT = "left-out.txt"
-"""In an environment: the driver's packages that it lacks, and why."""
+"""The file in an environment that lists the driver's packages that it lacks, and why."""
 
 _SITES = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")
 _USERS = os.environ.get("XDG_CONFIG_HOME") or "~/.config"
@@ -54,11 +54,11 @@ _NETWORK_TROUBLE = re.compile(r"Failed to fetch:|error sending request|could not
 
 
 class Problem(Exception):
-    """The text is for the user."""
+    """A failure of the build. The text is for the user."""
 
 
 class OwnPackagesNeeded(Exception):
-    """Its arguments name the user's own packages that only the driver has."""
+    """The build needs the user's own packages, which only the driver has. The arguments name them."""
 
 
 class InstalledPackage:
@@ -131,7 +131,7 @@ def _digest_of(hashes: "dict[str, str]") -> str:
 
 
 def _name_in(requirement: str) -> str:
-    """Also for the path of a wheel or an sdist, as uv exports it."""
+    """The name of the package in a requirement, or in the path of a wheel or an sdist as uv exports it."""
     word = re.split(r" ;| @|==| --hash", requirement)[0].strip()
     return normalized(re.split(r"-\d", os.path.basename(word))[0] if "/" in word else word)
 
@@ -154,7 +154,10 @@ def run(argv: "list[str]", folder: str) -> None:
 
 
 def index_flags() -> "list[str]":
-    """uv reads its own settings, but most sites have only pip's."""
+    """Put pip's index settings into uv's variables, and return the flags for the rest.
+
+    Most sites have only pip's settings. Where uv has its own, nothing is done.
+    """
     if any(map(os.environ.get, _UV_INDEX_VARIABLES)) or any(map(_names_an_index, _UV_FILES)):
         return []
     pip = configparser.RawConfigParser(strict=False)
@@ -199,7 +202,7 @@ def _names_an_index(path: str) -> bool:
 
 
 def _is_there(place: str) -> bool:
-    """pip passes over a folder that is missing, and uv would stop."""
+    """Whether a find-links entry is a URL or exists. pip passes over a folder that is missing, and uv would stop."""
     return "://" in place or os.path.exists(place)
 
 
@@ -274,7 +277,10 @@ class Draft:
         run([self._uv, "pip", "install", "--python", self.environment, *self._flags, *arguments], self._start_in)
 
     def compile(self) -> None:
-        """Or every worker would compile what it imports, on the shared disk. Some packages hold files that fail."""
+        """Compile the packages to bytecode, or every worker would do so on the shared disk.
+
+        Errors are ignored, since some packages hold files that fail.
+        """
         python, library = os.path.join(self.environment, "bin", "python"), os.path.join(self.environment, "lib")
         with contextlib.suppress(Problem):
             run(
@@ -292,7 +298,7 @@ class Draft:
         self.install("--reinstall", *given)  # or uv's cache would give an earlier build of a folder or a URL
 
     def install_lock(self, files: "dict[str, str]") -> None:
-        """From the site's index if that has the very files, which the hashes tell; else from where the lock says."""
+        """Install a lock's packages: from the site's index if the hashes match there, else from where the lock says."""
         local, paths = json.loads(files.get(LOCAL, "{}")), self._archives(files)
         own, folders = local.get("files", {}), local.get("folders", ())
         export = [self._uv, "export", "--frozen", "--no-header", "--no-annotate", "--python", self.environment]
@@ -330,7 +336,10 @@ class Draft:
             raise Problem(f"{first}From the addresses in uv.lock:\n{second}") from None
 
     def install_same(self, files: "dict[str, str]") -> None:
-        """A laptop has packages that no cluster can have, and versions that contradict each other."""
+        """Install the driver's packages, and list those that are left out.
+
+        A laptop has packages that no cluster can have, and versions that contradict each other.
+        """
         pins = {_name_in(pin): pin for pin in files["requirements.txt"].splitlines()}
         at_driver = json.loads(files.get(INSTALLED, "{}"))
         failures = {name: "it came from no index" for name, one in at_driver.items() if one["is_own"]}
@@ -355,7 +364,10 @@ class Draft:
             self.write(os.path.join("environment", LEFT_OUT), "\n".join("  " + line for line in left_out))
 
     def _unlike_the_drivers(self, pins: "list[str]", at_driver: "dict[str, Any]") -> "dict[str, str]":
-        """Those that the index lacks, or has only a namesake of. Wheels are unpacked aside, so no code of one runs."""
+        """The packages that the index lacks or has only a namesake of, with the reasons.
+
+        Wheels are unpacked aside, so none of their code runs.
+        """
         aside = os.path.join(self.folder, "aside")
         pins = [pin for pin in pins if _name_in(pin) in at_driver and " @ " not in pin]
         failures = self._install_each(pins, "--only-binary=:all:", "--prefix", aside)
@@ -366,7 +378,7 @@ class Draft:
         return failures
 
     def _install_own(self, failures: "dict[str, str]", at_driver: "dict[str, Any]") -> "dict[str, str]":
-        """Installs the driver's files for these. Returns those for which that failed too, with both reasons."""
+        """Install the failed packages from the driver's files. Returns those that fail again, with both reasons."""
         left_out = {}
         for name in failures:
             if not at_driver.get(name, {}).get("digest"):
@@ -380,7 +392,7 @@ class Draft:
         return {name: f"{failures[name]}; the driver's cannot be used: {why}" for name, why in left_out.items()}
 
     def _install_each(self, pins: "list[str]", *flags: str) -> "dict[str, str]":
-        """Returns the names of those that failed, each with the reason."""
+        """Install as many of the pins as possible. Returns the names of those that failed, each with the reason."""
         try:
             if pins:
                 self.install("--no-deps", *flags, "-r", self.write("some.txt", "\n".join(pins)))
@@ -403,7 +415,7 @@ class Draft:
         return {**paths, **self._received([source for source in archives if source not in paths])}
 
     def _received(self, names: "list[str]") -> "dict[str, str]":
-        """The path of each, or "" for one that is too large to send."""
+        """The path of each file that the driver has sent, or "" for one that is too large to send."""
         if set(names) - set(self._sent):
             raise OwnPackagesNeeded(*names)
         paths = dict.fromkeys(names, "")
@@ -419,7 +431,7 @@ def _packages_in(prefix: str) -> "list[str]":
 
 
 def _reason(problem: Problem) -> str:
-    """In one line. Trouble that may pass is raised, so that no environment is kept with a gap for it."""
+    """Why a package failed, in one line. Trouble that may pass is raised, so that no environment keeps a gap for it."""
     if _NETWORK_TROUBLE.search(str(problem)) or not _THE_PACKAGES_FAULT.search(str(problem)):
         raise problem
     text = " ".join(re.sub(r"[^\x20-\x7e]", " ", str(problem)).split())
@@ -427,7 +439,7 @@ def _reason(problem: Problem) -> str:
 
 
 def take_turn(place: str) -> bool:
-    """Waits for any other builder. The lock ends with this process. False where the file system has no locks."""
+    """Wait for any other builder, and take the lock until this process ends. False if the file system has no locks."""
     assert sys.platform != "win32"
     import fcntl
 

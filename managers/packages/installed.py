@@ -15,14 +15,14 @@ from packaging.version import InvalidVersion, Version
 from managers.packages.builder import INSTALLED, describe
 
 _NEVER = "sys_platform == 'never'"
-"""As an override, this also keeps a package out that another depends on."""
+"""A marker that never holds. As an override, it also keeps a package out that another depends on."""
 _ABOUT_THE_PLATFORM = re.compile(r"sys_platform|platform_(system|machine|release)|os_name")
 _OWN_LABEL = re.compile(r"\+(?!(cpu|cu\d|cuda|rocm|xpu|mkl))")
-"""In a version. `+cpu` names a build of a public package, but `+lab1` a changed one."""
+"""The start of a version's label that marks a changed package, as `+lab1` does. `+cpu` names a public one's build."""
 
 
 def as_files() -> dict[str, str]:
-    """For `Packages.files`: the requirements, and what the builder needs to tell each package from a namesake."""
+    """The `Packages.files` for "same": the requirements, and what tells each package from a namesake."""
     found: dict[str, importlib.metadata.Distribution] = {}
     for distribution in importlib.metadata.distributions():
         if name := next(iter(distribution.metadata.get_all("Name") or ()), None):
@@ -70,7 +70,7 @@ def _pin(name: str, distribution: importlib.metadata.Distribution, origin: dict[
 
 
 def _platform_conditions(distributions: Iterable[importlib.metadata.Distribution]) -> dict[str, str]:
-    """For packages that are here only because others need them on this platform: the marker that says so."""
+    """The marker of each package that is installed only because others need it on this platform."""
     reasons: defaultdict[str, set[str]] = defaultdict(set)
     for text in (text for distribution in distributions for text in distribution.requires or ()):
         with contextlib.suppress(InvalidRequirement, ValueError):

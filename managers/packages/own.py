@@ -22,7 +22,7 @@ _OF_THE_INSTALLER = re.compile(r".*\.dist-info/(RECORD|INSTALLER|REQUESTED|direc
 
 
 def archives(sources: Iterable[str], folder: str) -> dict[str, str]:
-    """For `Packages.files`: the path and the digest of each of these that is a wheel or an sdist on this machine."""
+    """An entry of `Packages.files`: the path and digest of each source that is a wheel or an sdist on this machine."""
     paths = {source: Path(folder, local_path(source)) for source in sources}
     found = {
         source: [str(path), builder.file_digest(str(path))]
@@ -33,7 +33,7 @@ def archives(sources: Iterable[str], folder: str) -> dict[str, str]:
 
 
 def of_lock(text: str, folder: Path) -> dict[str, str]:
-    """For `Packages.files`: the lock's packages that are files on this machine, and those that are folders."""
+    """Entries of `Packages.files`: the lock's packages that are files on this machine, and those that are folders."""
     files: dict[str, list[str]] = {}
     folders = []
     for package in (lock := tomllib.loads(text)).get("package", ()):
@@ -67,7 +67,7 @@ def _choices_as_installed(lock: Mapping[str, Any]) -> list[str]:
 
 
 def _is_installed(need: Mapping[str, str]) -> bool:
-    """A lock names the version only where it has several."""
+    """Whether a lock's dependency is installed or not needed. A lock names the version only where it has several."""
     from packaging.markers import Marker  # a worker that imports a manager may lack it
 
     if "extra" not in (marker := need.get("marker", "extra")) and not Marker(marker).evaluate():

@@ -19,7 +19,7 @@ _SOURCE_FILE = re.compile(r".*\.(whl|zip|gz|bz2|xz|py|pyx|pxd|toml|cfg|c|cc|cpp|
 
 
 def commit(source: str) -> str:
-    """`git+URL@branch#more`, with the branch's commit in its place."""
+    """The source `git+URL@branch#more`, with the branch's commit in place of the branch."""
     address, mark, fragment = source[len("git+") :].partition("#")
     found = re.match(r"(\w+://[^/]*/[^@]*)(?:@(.+))?$", address)
     if not found or re.match(r"[0-9a-f]{40}$", found.group(2) or ""):

@@ -13,16 +13,16 @@ if TYPE_CHECKING:
 
 
 class Packages(NamedTuple):
-    """Registries store this under its present name."""
+    """What `packages=` asks for. Registries store this class under its present name."""
 
     kind: str
-    """`same`, `requirements` or `lock`."""
+    """The form of the request: `same`, `requirements` or `lock`."""
     python: str
     """The driver's minor version."""
     files: dict[str, str]
     """Texts by name, for the builder to give to uv."""
     folder: str = ""
-    """From where relative paths in them are meant, if there are any."""
+    """The folder to which relative paths in the files refer, if there are any."""
 
 
 Wanted = str | os.PathLike[str] | Sequence[str] | Packages
@@ -30,7 +30,7 @@ _FORMS = "packages takes 'same', a list of requirements, or the path of a requir
 _INCLUDE = re.compile(r"(?:-(?P<short>[rc])\s*|--(?P<long>requirement|constraint)[=\s]\s*)(?P<path>.+)")
 _EDITABLE = re.compile(r"(?:-e\s*|--editable[=\s]\s*)(.+)")
 _SCP_STYLE = re.compile(r"^git\+([\w.-]+@[\w.-]+):/?")
-"""As in `git+git@host:path`, which older pips wrote and uv does not read."""
+"""The start of a source such as `git+git@host:path`, which older pips wrote and uv does not read."""
 _RELATIVE_PATH = re.compile(r"(?m)^(?:(?:-f|--find-links)[=\s]*)?(?![/-]|\S*://)(?:\.|[^\s;@]*/|\S*\.whl\b)")
 _SOURCE = re.compile(
     r"""(?mx)^(?: \w[\w.\[\],\ -]*@\ *                          # after a name
@@ -41,7 +41,7 @@ _SOURCE = re.compile(
 
 
 def gather(wanted: Wanted) -> Packages:
-    """Call it in the user's process. Raises TypeError or ValueError."""
+    """Read what `packages=` asks for. Call it in the user's process. Raises TypeError or ValueError."""
     python = "{}.{}".format(*sys.version_info)
     if isinstance(wanted, Packages):
         return wanted
@@ -108,7 +108,10 @@ def _from_file(path: "Path", python: str) -> Packages:
 
 
 def _lines(path: "Path", kind: str, within: tuple["Path", ...]) -> Iterator[tuple[str, str]]:
-    """Each with the file that it belongs in. The far side cannot follow `-r` and `-c`, so that is done here."""
+    """The lines of a requirements file, each with the name of the file that it belongs in.
+
+    The far side cannot follow `-r` and `-c`, so that is done here.
+    """
     if path.resolve() in within:
         raise ValueError(f"packages: {path} includes itself")
     text = re.sub(r"(?m)(^|[^\S\n])#.*", "", _read(path))  # first, since a backslash in a comment continues nothing

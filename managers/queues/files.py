@@ -14,7 +14,7 @@ from managers.queues.values import Value, slip_for, suggestion
 # queue.yaml and clusters.yaml: which queues there are. What each one says is checked when it is used.
 
 FILE_NAMES = ("queue.yaml", "clusters.yaml")
-"""If a folder has both, the first is used, as in pysqa."""
+"""The names of queue files. If a folder has both, the first is used, as in pysqa."""
 _STRUCTURE = ("queue_type", "queue_primary", "queues")
 
 
@@ -24,14 +24,14 @@ class Queue:
     kind: Value
     """The file's `queue_type`."""
     layers: tuple[Mapping[str, Value], Mapping[str, Value]]
-    """The settings at the top of its file, and its own."""
+    """The settings at the top of the queue's file, and the queue's own."""
     entry: Value
     folder: Folder
-    """What the name of its template is relative to."""
+    """The folder to which the name of the queue's template is relative."""
     cluster: str = ""
-    """Its file's name in clusters.yaml."""
+    """The name that clusters.yaml gives to the queue's file."""
     primary: bool = False
-    """Whether it is its file's default queue."""
+    """Whether this is the default queue of its file."""
     in_primary_cluster: bool = True
 
     @property
@@ -63,7 +63,7 @@ def read_queues(folder: Folder, file_names: Iterable[str] = FILE_NAMES) -> list[
 
 
 def pick(queues: list[Queue], name: str | None) -> Queue | None:
-    """Among the queues of one folder. A bare name means the primary cluster's queue, if that has one."""
+    """The queue of this name among those of one folder. A bare name means the primary cluster's, if that has one."""
     if name is None:
         return next((queue for queue in queues if queue.primary and queue.in_primary_cluster), None)
     exact = [queue for queue in queues if name in (queue.name, queue.full_name)]
@@ -149,7 +149,7 @@ class NoSuchQueue(ValueError):
 
 
 def find_queue(name: str | None, config: PathLike | None) -> Queue:
-    """From the first place that has it. Later places are not read."""
+    """The queue of this name, from the first place that has it. Later places are not read."""
     if not isinstance(name, str | None):
         raise TypeError(f"The queue's name comes first, then the number of workers: from_queue('gpu', {name!r}).")
     seen: list[Queue] = []
@@ -168,7 +168,7 @@ def find_queue(name: str | None, config: PathLike | None) -> Queue:
 
 
 def all_queues(config: PathLike | None, *, required: bool = False) -> list[Queue]:
-    """All but those that an earlier one of the same name hides."""
+    """All queues, but for those that an earlier one of the same name hides."""
     found: dict[str, Queue] = {}
     for queues in _each_place(config):
         for queue in queues:

@@ -21,7 +21,7 @@ class Folder(Protocol):
     def names(self, subfolder: str = "") -> list[str]: ...
 
     def read(self, name: str) -> str | None:
-        """With plain line ends. None if there is no such file; ValueError if it cannot be used."""
+        """The file's text, with plain line ends. None if there is no such file; ValueError if it cannot be used."""
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ class Incomplete(ValueError):
 
 @dataclass(frozen=True)
 class Limits:
-    """Plain values, since a registry stores them with a queue's template."""
+    """A queue's limits. They are plain values, since a registry stores them with a queue's template."""
 
     queue_name: str
     places: Mapping[str, str]
@@ -30,15 +30,18 @@ class Limits:
     cores_max: int | None
     seconds: float | None
     memory: int | None
-    """Bytes; None also for a bare number whose unit nothing tells."""
+    """`memory_max` in bytes; None also for a bare number whose unit nothing tells."""
     memory_text: str
-    """As it was written."""
+    """`memory_max` as it was written."""
     per_core: bool
     """Whether `memory` is for each core, or for all workers together."""
 
     @classmethod
     def of(cls, queue: Queue, memory_unit: str | None = None, pair_unit: int = 1, per_core: bool = False) -> "Limits":
-        """`memory_unit` and `per_core` are how the queue's template uses `memory_max`; `pair_unit` is its manager's."""
+        """Read a queue's limits.
+
+        `memory_unit` and `per_core` are how the queue's template uses `memory_max`; `pair_unit` is its manager's.
+        """
         least, most, time, memory = map(queue.setting, KEYS)
         if least and most and least.whole() > most.whole():
             raise least.mistake(f"{least.whole()} is more than cores_max, {most.whole()}.")
@@ -49,7 +52,7 @@ class Limits:
         return cls(queue.full_name, places, *cores, seconds, size, memory.text() if memory else "", per_core)
 
     def check(self, workers: int, cpus: int, seconds: float | None, memory_each: int | None, *, exact: bool) -> None:
-        """If not `exact`, there may be more workers."""
+        """Raises ValueError if the request is outside the limits. If not `exact`, there may be more workers."""
         cores = f"{workers * cpus} core{'s' * (workers * cpus != 1)} ({workers} x {cpus} for each worker)"
         if self.cores_max is not None and workers * cpus > self.cores_max:
             raise self._refusal("cores_max", f"{cores} is more than the {self.cores_max}")

@@ -1,4 +1,4 @@
-"""From a queue's entry to a manager: which kind its `queue_type` means, and with which options."""
+"""Makes a manager from a queue's entry: the kind that its `queue_type` means, with its options."""
 
 import contextlib
 import inspect
@@ -48,7 +48,10 @@ def option_types(kind: type[ClusterManager]) -> dict[str, Any]:
 
 
 def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
-    """So that asking for one more variable or flag does not drop those that the site needs."""
+    """The options of `base` with those of `top` laid over them.
+
+    Variables and flags are added, so that asking for one more does not drop those that the site needs.
+    """
     merged = {**base, **top}
     for name in base.keys() & top.keys():
         if base[name] is None or top[name] is None:
@@ -81,7 +84,7 @@ class Recipe:
     ) -> None:
         self.queue = queue
         self.notes: list[str] = []
-        """What in the file has no effect. `manager` may add to them."""
+        """Notes on what in the file has no effect. `manager` may add to them."""
         self._options: dict[str, Any] = {}
         self._written: dict[str, Value] = {}
         self._variables: dict[str, object] = {}
@@ -93,7 +96,7 @@ class Recipe:
             self._read_queue(queue)
 
     def manager(self, n: int | None, overrides: Mapping[str, Any], *, trial: bool = False) -> ClusterManager:
-        """`trial` asks for as little as the queue allows, so as not to wait long."""
+        """Make the queue's manager. `trial` asks for as little as the queue allows, so as not to wait long."""
         self._refuse_unknown(overrides)
         given = overlay(self._options, overrides)
         options = {name: value for name, value in given.items() if value is not None and name in self.option_types}
@@ -204,7 +207,7 @@ class Recipe:
         return with_template(type(manager), self._arguments(options), self._template, used, self.limits)
 
     def _plain(self, options: dict[str, Any], explicit: list[str]) -> ClusterManager:
-        """With no template. `explicit` are the options that did not come from the file."""
+        """The manager with no template. `explicit` are the options that did not come from the file."""
         if error := self._error_with(options):
             # The option to blame is the one without which the manager no longer says that.
             for key, value in self._written.items():
@@ -222,7 +225,7 @@ class Recipe:
         return None
 
     def _arguments(self, options: dict[str, Any]) -> dict[str, Any]:
-        """As the manager's constructor takes them."""
+        """The options as the manager's constructor takes them."""
         if self.queue.type == "REMOTE" and (command := remote.ssh_command(self.queue, options)):
             return options | {"ssh_command": command}
         if issubclass(self.kind, SSHManager) and "n" in options:
@@ -233,7 +236,7 @@ class Recipe:
 
 
 def _for_login(queue: Queue, near: dict[str, Any], overrides: Mapping[str, Any]) -> BatchManager:
-    """The far side's scheduler is not known yet, but the managers of all log in alike."""
+    """A manager that serves only to log in. The far side's scheduler is not known yet, but all log in alike."""
     types, options = get_type_hints(BatchOptions), near
     for layer in queue.layers:
         options = overlay(options, {key: layer[key].option(types[key]) for key in remote.LOGIN_OPTIONS if key in layer})

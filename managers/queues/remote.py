@@ -44,7 +44,7 @@ class Logins(contextlib.ExitStack):
         self._failed: dict[Route, LoginFailed] = {}
 
     def open(self, manager: BatchManager) -> Shell:
-        """To the manager's `via`. Any thread may call it. Raises ManagerError."""
+        """Open a shell to the manager's `via`. Any thread may call it. Raises ManagerError."""
         assert manager.via
         try:
             route = Route.of(manager.via, manager.ssh_config, manager.ssh_command)
@@ -76,7 +76,7 @@ def login_options(queue: Queue) -> dict[str, Any]:
 
 
 def ssh_command(queue: Queue, options: Mapping[str, Any]) -> Any:
-    """That of the options, with flags for the queue's key, known hosts and first hop."""
+    """The options' `ssh_command`, with flags for the queue's key, known hosts and first hop."""
     own, config = options.get("ssh_command"), options.get("ssh_config")
     program = ["ssh"] if own is None else list(command_words(own))
     flags = []
@@ -119,7 +119,7 @@ def far_queue(queue: Queue, shell: Shell) -> Queue:
 
 
 def far_folder(queue: Queue, shell: Shell) -> Mapping[str, str]:
-    """As the `cwd` option: the counterpart of the working folder, or else `ssh_remote_path`, if either exists."""
+    """The `cwd` option: the counterpart of the working folder, or else `ssh_remote_path`, if either exists."""
     if not (root := _text(queue, "ssh_remote_path")):
         return {}
     candidates = [root]
@@ -130,7 +130,7 @@ def far_folder(queue: Queue, shell: Shell) -> Mapping[str, str]:
 
 
 def _hops(queue: Queue) -> list[Destination]:
-    """Despite the names, pysqa logs in to ssh_host first, and goes on from there to ssh_proxy_host."""
+    """The hosts to log in to, in order. Despite the names, pysqa goes to ssh_host first, and then to ssh_proxy_host."""
     user, given = _text(queue, "ssh_username"), queue.setting("ssh_port")
     port = given and given.whole()
 

@@ -31,7 +31,7 @@ class SiteScript:
 
     manager: BatchManager
     limits: Sequence[Limits] = ()
-    """The queue's. They are here because a registry stores only a manager's options. Older ones stored none."""
+    """The queue's limits. They are here because a registry stores only a manager's options. Older ones stored none."""
 
     def __init__(self, template: Template, variables: Mapping[str, object], limits: Sequence[Limits]) -> None:
         self._template, self.limits = template, limits
@@ -101,7 +101,10 @@ class SiteScript:
         return -(-size // parse_size("memory", f"1{unit}")) if unit else f"{mebibytes(size)}M"
 
     def _working_directory(self) -> str:
-        """Our own lines enter the real one in any case, so `.` will do for one that a template might mangle."""
+        """The template's `working_directory`.
+
+        Our own lines enter the real one in any case, so `.` will do for one that a template might mangle.
+        """
         folder = self.manager.cwd or ("." if self.manager.via else os.getcwd())
         return folder if folder.startswith("/") and _PLAIN.fullmatch(folder) else "."
 
@@ -124,7 +127,7 @@ class SiteScript:
 
 
 class _TasksOfSiteSrun(SlurmManager):
-    """For a template that runs srun itself: the command is one task, where ours would be a second srun."""
+    """The manager for a template that runs srun itself. The command is one task, where ours would be a second srun."""
 
     def worker_job(self, request: Request, address: str, log_stem: str) -> Job:
         body = self.task_script(request, address, secret=request.secret)
@@ -159,7 +162,7 @@ def with_template(
 
 
 def _logical_lines(text: str) -> list[str]:
-    """With their line ends, and joined where a command goes on after a backslash."""
+    """The script's lines, with their line ends, and joined where a command goes on after a backslash."""
     return re.findall(r"[ \t]*#.*\n?|(?:.*\\\n)*.*\n?", text)
 
 

@@ -23,7 +23,7 @@ _PER_CORE_FLAG = re.compile(r"(--mem-per-cpu[= ]|\bpv?mem=|^#\$.*\w*(mem|rss|dat
 
 
 class Template:
-    """Raises ValueError, naming the file and the line, for any mistake."""
+    """A queue's script template. Raises ValueError, naming the file and the line, for any mistake."""
 
     def __init__(self, script: Value, folder: Folder) -> None:
         self.file = folder.label(script.text())
@@ -43,21 +43,21 @@ class Template:
                 raise self.mistake(line, f"unknown variable {name!r}. Did you mean {meant!r}?")
         unit = re.search(r"\{\{[^}]*\bmemory_max\b[^}]*\}\}([kmgt])", source, re.IGNORECASE)
         self.memory_unit = unit[1].upper() if unit else None
-        """The unit that it prints after `memory_max`, and so expects that number in."""
+        """The unit that the template prints after `memory_max`, and so expects that number in."""
 
     @property
     def user_variables(self) -> set[str]:
-        """Those that are the user's to set."""
+        """The template's variables that are the user's to set."""
         return self.variables - set(VARIABLES)
 
     def variables_in(self, given: Mapping[str, object]) -> dict[str, object]:
-        """The user's variables that have a value there: under their own name, or else as a file's key."""
+        """The user's variables that have a value in `given`: under their own name, or else as a file's key."""
         keys = {name: name if name in given else plain_key(name) for name in self.user_variables}
         return {name: given[key] for name, key in sorted(keys.items()) if key in given}
 
     @property
     def memory_is_per_core(self) -> bool:
-        """Whether it takes `memory_max` for the memory of one core, going by the first directive that prints it."""
+        """Whether the template takes `memory_max` to be for one core, going by the first directive that prints it."""
         found = re.search(r"^(?:\{%.*?%\})?(#\S.*?)\{\{([^}]*\bmemory_max\b[^}]*)", self.source, re.MULTILINE)
         if not found or re.search(r"/\s*cores\b", found[2]):
             return False
@@ -112,11 +112,11 @@ def _printable(value: object) -> object:
 
 _SANDBOX = _Sandbox(finalize=_printable, keep_trailing_newline=True)
 _compiled = functools.lru_cache(_SANDBOX.from_string)
-"""Kept apart from `Template`, which is pickled with the manager of a detached job."""
+"""Compiles a template, with a cache. It is apart from `Template`, which is pickled with a detached job's manager."""
 
 
 def _limited_range() -> Callable[..., range]:
-    """The sandbox limits each range, but not loops within loops."""
+    """A `range` that limits the steps of all loops together. The sandbox limits each range, but not nested loops."""
     steps = 0
 
     def limited(*bounds: int) -> range:

@@ -17,7 +17,7 @@ _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|seq|map
 _FLAGS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 _MOST_MERGES = 100
 _CURLY_OPENING = re.compile(r"(?:^|=)\s*[\u2018-\u201f\u00ab\u00bb\u2039\u203a\uff02]", re.MULTILINE)
-"""Word processors and web pages put these for quotes. To YAML and to the shell they are ordinary letters."""
+"""A curly opening quote, as word processors and web pages write. To YAML and to the shell it is an ordinary letter."""
 _CURLY_FIX = "Use straight quotes (\" or ')."
 
 
@@ -37,7 +37,7 @@ class Flag(str):
 
 
 class Number(int):
-    """A template may also compare it with text, or join it to text. Registries store it under this name."""
+    """A whole number that a template may also compare with text, or join to it. Registries store it under this name."""
 
     def __add__(self, other: Any) -> Any:
         return (str(self) if isinstance(other, str) else int(self)) + other
@@ -80,7 +80,7 @@ class Value:
 
     @classmethod
     def typed(cls, key: str, texts: Sequence[str], origin: str) -> "Value":
-        """From the command line, where a key that is given several times makes a list."""
+        """A value from the command line, where a key that is given several times makes a list."""
         scalars = [yaml.ScalarNode("tag:yaml.org,2002:str", text) for text in texts]
         return cls(
             scalars[0] if len(scalars) == 1 else yaml.SequenceNode("tag:yaml.org,2002:seq", scalars), origin, key
@@ -123,7 +123,7 @@ class Value:
         return _FLAGS[self.text().lower()]
 
     def items(self) -> list["Value"]:
-        """A single value counts as a list of one."""
+        """The members of a list. A single value counts as a list of one."""
         if isinstance(self.node, yaml.ScalarNode):
             return [self]
         self._expect(yaml.SequenceNode, "a value or a list")
@@ -132,7 +132,7 @@ class Value:
         ]
 
     def entries(self) -> dict[str, "Value"]:
-        """By the names as written, with those that `<<` brings in."""
+        """A mapping's values by their names as written, with those that `<<` brings in."""
         found: dict[str, Value] = {}
         sources = [] if self.is_null else [self]
         count = 0
@@ -155,7 +155,7 @@ class Value:
         return found
 
     def option(self, annotation: Any) -> Any:
-        """As a manager's option with that type takes it."""
+        """The value as a manager's option of that type takes it."""
         choices = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]
         kinds = {get_origin(choice) or choice for choice in choices}
         if self.is_null:
@@ -173,7 +173,7 @@ class Value:
         return self.text()
 
     def variable(self) -> object:
-        """As a template takes it. A truth value or a whole number acts as one, and still prints as it was written."""
+        """The value for a template. A truth value or a whole number acts as one, and still prints as written."""
         if self.is_null:
             return None
         if isinstance(self.node, yaml.SequenceNode):
@@ -231,7 +231,7 @@ def slip_for(name: str, known: Iterable[str]) -> str | None:
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, file: str) -> str:
-    """Without PyYAML's excerpt, which might show a password."""
+    """The message for a YAML error, without PyYAML's excerpt, which might show a password."""
     mark = error.problem_mark or error.context_mark
     line = mark.line + 1 if mark else 1
     begun = error.context_mark and error.context_mark.line + 1

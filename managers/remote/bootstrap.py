@@ -13,7 +13,7 @@ from managers.script import USUAL_PYTHONS, exec_any_python, quote_path
 
 COMMAND = "exec /bin/sh"
 MARKER = b"workers-relay-listens\n"
-"""Printed when the far Python is ready for `program()`. What comes before it is the chatter of startup files."""
+"""The line that says that the far Python is ready for `program()`. What comes before it is from startup files."""
 NO_PYTHON = "workers: found no Python 3.6 or later"
 
 _PACKAGE = "managers.remote.relay"
@@ -23,7 +23,7 @@ _GIVE_UP = f"echo {shlex.quote(NO_PYTHON)} >&2; exit 127"
 
 
 def script(python: str | None, setup: Sequence[str]) -> bytes:
-    """Starts the first Python that will do; failing that, runs `setup` and tries again, with `python` too."""
+    """A script that starts the first Python that will do; failing that, it runs `setup` and tries `python` too."""
     named, load = quote_path(python) if python else "", f"-ISc {shlex.quote(_LOADER)}"
     # One compound command, so that the shell has read all of it before Python takes over the input.
     return f"""{{
@@ -36,7 +36,7 @@ eval {shlex.quote(chr(10).join(setup))} </dev/null
 
 
 def any_python(python: str | None = None, program: str | None = None) -> list[str]:
-    """For a login that has its relay: a command that runs `program`, or its input, in a Python like the relay's."""
+    """A command that runs `program`, or its input, in a Python like the relay's. The login must have its relay."""
     named = quote_path(python) if python else ""
     candidates = f'{USUAL_PYTHONS} {named} "/proc/$PPID/exe"'  # the last is the relay's own
     arguments = "-IS -" if program is None else f"-ISc {shlex.quote(program)}"

@@ -13,7 +13,7 @@ Connect = Callable[[Route, SshSettings, Receiver], Coroutine[None, None, Transpo
 
 _CHATTER_LIMIT = 4096
 _STARTUP_TIME = 30
-"""For authentication, startup files and the relay, on top of the time allowed for connecting."""
+"""The seconds for authentication, startup files and the relay, on top of the time allowed for connecting."""
 
 
 def stray_output(junk: object) -> str:
@@ -24,7 +24,7 @@ class Connection:
     def __init__(self, route: Route, settings: SshSettings, program: bytes) -> None:
         self.route, self.settings = route, settings
         self.master = settings.master()
-        """The user's master connection through which it goes, if any."""
+        """The user's master connection through which this one goes, if any."""
         self.greeting: dict[str, Any] = {}
         """What the far program said first."""
         self.ending: str | None = None
@@ -64,7 +64,7 @@ class Connection:
             self._transport.write(data)
 
     def abort(self) -> None:
-        """Nothing more is heard of it, not even its end."""
+        """Close the connection. No callback is called any more, not even for its end."""
         self._on_end = lambda: None
         self.ended("closed")
 
@@ -73,7 +73,7 @@ class Connection:
 
     @property
     def descriptors(self) -> tuple[int, ...]:
-        """A process that holds these keeps the session open."""
+        """The file descriptors that keep the session open while any process holds them."""
         return self._transport.descriptors if self._transport is not None and self.ending is None else ()
 
     def received(self, data: bytes) -> None:

@@ -20,7 +20,7 @@ _AT_ONCE = 32
 
 
 class Connector:
-    """Its methods block, and are for any thread but the loop's."""
+    """Makes SSH connections. Its methods block, and are for any thread but the loop's."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -31,7 +31,7 @@ class Connector:
         )
 
     def connect(self, route: Route, script: bytes, program: bytes) -> Connection:
-        """Raises LoginFailed."""
+        """Log in, and start `program` there. Raises LoginFailed."""
         with self._turns:
             settings = SshSettings.read(route)
         with self._lock:

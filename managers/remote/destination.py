@@ -58,7 +58,7 @@ class Route:
 
     @classmethod
     def of(cls, host: str, config: PathLike | None, ssh_command: str | Sequence[PathLike] | None) -> "Route":
-        """Raises ValueError."""
+        """The route that these options describe. Raises ValueError if one of them is wrong."""
         command = None if ssh_command is None else command_words(ssh_command)
         path = None if config is None else os.path.abspath(os.path.expanduser(config))
         if path is not None and not os.path.exists(path):
@@ -76,7 +76,7 @@ class Route:
 
 
 def command_words(ssh_command: str | Sequence[PathLike]) -> tuple[str, ...]:
-    """Raises ValueError."""
+    """The words of `ssh_command`. Raises ValueError if it is empty or cannot be split."""
     if isinstance(ssh_command, str):
         ssh_command = shlex.split(ssh_command.replace("\\", "\\\\") if os.name == "nt" else ssh_command)
     if not ssh_command:
@@ -115,9 +115,9 @@ _PLAIN = {
 @dataclass(frozen=True)
 class SshSettings:
     values: Mapping[str, str] = field(default_factory=dict)
-    """Empty when there is no OpenSSH to ask."""
+    """The settings that `ssh -G` prints. Empty when there is no OpenSSH to ask."""
     refused: bool = False
-    """OpenSSH found fault with the configuration."""
+    """Whether OpenSSH found fault with the configuration."""
 
     @classmethod
     def read(cls, route: Route) -> "SshSettings":
@@ -160,6 +160,6 @@ class SshSettings:
 
     @property
     def first_server(self) -> str:
-        """Equal for logins whose first hop is the same sshd."""
+        """A key that is equal for logins whose first hop is the same sshd."""
         jump = self.values.get("proxyjump", "").split(",")[0]
         return jump or self.values.get("proxycommand") or f"{self.values.get('hostname')}:{self.values.get('port')}"

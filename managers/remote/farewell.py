@@ -18,7 +18,7 @@ from managers.remote.relay.resumable import GOODBYE
 from managers.remote.search import RelayClaim, RelayGone, RelaySearch
 
 _TRYING_TIME = 20
-"""After that the relay is left to its lease."""
+"""The seconds for which saying goodbye is tried. After that the relay is left to its lease."""
 _ANSWER_TIME = 10
 
 
@@ -29,7 +29,7 @@ def arrange(claim: RelayClaim) -> Callable[[], None]:
 
 
 def say_goodbye(connector: Connector, claim: RelayClaim) -> None:
-    """Blocks until it is said, or has been tried for long enough."""
+    """Tell the relay that its driver is gone. Blocks until that is done, or has been tried for long enough."""
     with contextlib.suppress(RelayGone, TimeoutError):
         if connection := RelaySearch(connector, claim, _ANSWER_TIME).run(_TRYING_TIME):
             connector.run(_say(connection))

@@ -32,7 +32,10 @@ class _Outage:
 
 
 class Downlink:
-    """`on_end` gets why the login has ended, and whether the relay may still be waiting for it."""
+    """Keeps the driver's mux connected to the relay.
+
+    `on_end` gets why the login has ended, and whether the relay may still be waiting for it.
+    """
 
     def __init__(
         self,
@@ -46,7 +49,7 @@ class Downlink:
         self.connection = connection
         self.claim: RelayClaim | None = None
         self.lease = 0.0
-        """0 until there is a claim."""
+        """The seconds for which the login may be down. 0 until there is a claim."""
         self._loop = asyncio.get_running_loop()
         self._connector, self._mux, self._silence = connector, mux, silence
         self._notify, self._on_end = notify, on_end
@@ -178,24 +181,24 @@ class RelayRefused(ManagerError):
 
 @dataclass(frozen=True, eq=False)
 class User:
-    """One of those who share a login."""
+    """One user of a shared login."""
 
     lease: float
     notify: Callable[[str], None] | None
     is_wanted: Callable[[], bool] | None
     is_for_connections: bool = False
-    """Whether its lease is only for the connections that it dials, and need not outlast them."""
+    """Whether this user's lease is only for the connections that it dials, and need not outlast them."""
 
 
 class Login:
     def __init__(self, connector: Connector, connection: Connection, script: bytes, silence: float) -> None:
-        """On the loop."""
+        """Must be called on the loop."""
         self.route, self.silence = connection.route, silence
         self.environment: Mapping[str, str] = connection.greeting["environment"]
         self.lost: str | None = None
-        """Why it ended, once it has."""
+        """Why the login ended, once it has."""
         self.handlers: dict[int, Callable[[Message], None]] = {}
-        """Who hears of the events of each process, listener or dial. They are called on the loop."""
+        """The handler for the events of each process, listener or dial. They are called on the loop."""
         self.new_key = itertools.count(1).__next__
         self._loop = asyncio.get_running_loop()
         self._connector, self._script = connector, script
@@ -206,14 +209,14 @@ class Login:
         self._call_off_farewell: Callable[[], None] | None = None
         self._relay_may_wait = True
         self._terms = 0.0, True
-        """What the relay was last told to hold on for."""
+        """The `lease` and `is_for_connections` that the relay was last told."""
         self._over = threading.Event()
         self._mux = Mux(self._dispatch)
         self.link = Downlink(connector, self._mux, connection, silence, self._notify, self._lose)
         self.link.start()
 
     def join(self, user: User, call: Callable[..., Any]) -> None:
-        """`call` is how that user waits for the relay. Raises ManagerError."""
+        """Add a user of the login. `call` is how that user waits for the relay. Raises ManagerError."""
         if user.lease:
             try:
                 self._make_claim(call)
@@ -227,7 +230,7 @@ class Login:
             self._loop.call_soon_threadsafe(self._change_users, self._users.discard, user)
 
     def ask(self, method: str, **arguments: object) -> Future[Any]:
-        """Run a method of the relay. This, or else its future, raises LoginLost or Refused."""
+        """Run a method of the relay. This, or else its future, raises LoginLost or RelayRefused."""
         self.check()
         reply: Future[Any] = Future()
         self._loop.call_soon_threadsafe(self._ask, reply, method, arguments)
@@ -238,7 +241,7 @@ class Login:
             raise LoginLost(self.lost)
 
     def attach(self, connection: Message) -> socket.socket:
-        """For handlers: the driver's end of a connection that the relay has announced."""
+        """The driver's end of a connection that the relay has announced. Handlers call this."""
         stream = MuxSocket(self._mux, connection["stream"])
         try:
             ours, theirs = socket.socketpair()
@@ -269,12 +272,15 @@ class Login:
             call_off()
 
     def disown(self) -> tuple[int, ...]:
-        """In a forked child: leave it to the parent. Returns the descriptors that would keep it open."""
+        """Leave the login to the parent, in a forked child. Returns the descriptors that would keep it open."""
         self.lost, self._call_off_farewell = self.lost or "This SSH login belongs to the parent process.", None
         return self.link.connection.descriptors
 
     def _make_claim(self, call: Callable[..., Any]) -> None:
-        """In the user's thread. The farewell is arranged before the relay is ever told to wait."""
+        """Get what a later login needs to find the relay.
+
+        It runs in the user's thread. The farewell is arranged before the relay is ever told to wait.
+        """
         with self._claiming:
             if self.link.claim is None:
                 key = certificates.make(locked=False)[0].decode()

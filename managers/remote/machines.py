@@ -16,7 +16,7 @@ Machines = dict[Destination, Count]
 FILE_LIMIT = 1 << 20
 HOST_LIMIT = 100_000
 _MOST_CPUS = 400
-"""Up to here, a number after a host in a file is likelier to be MPICH's count than a port."""
+"""The largest number after a host in a file that is likelier to be MPICH's count than a port."""
 
 
 def parse_specs(specs: str | Iterable[Spec] | Mapping[str, Count]) -> Machines:
@@ -40,7 +40,7 @@ def parse_specs(specs: str | Iterable[Spec] | Mapping[str, Count]) -> Machines:
 
 
 def read_machine_file(path: PathLike) -> Machines:
-    """One spec a line; `#` starts a comment. Raises OSError or ValueError."""
+    """Read a file with one spec on each line, where `#` starts a comment. Raises OSError or ValueError."""
     with Path(path).expanduser().open("rb") as file:
         data = file.read(FILE_LIMIT + 1)
     if len(data) > FILE_LIMIT:
@@ -86,7 +86,7 @@ def _add(machines: Machines, spec: str, given: object) -> None:
 
 
 def _expanded(host: str, room: int) -> list[str]:
-    """Slurm's `node[01-04,7]`. An IPv6 address in brackets has colons, and so is left alone."""
+    """The hosts in a range such as Slurm's `node[01-04,7]`. A bracketed IPv6 address has colons, and is left alone."""
     names = [""]
     for index, part in enumerate(re.split(r"\[([0-9]+(?:-[0-9]+)?(?:,[0-9]+(?:-[0-9]+)?)*)\]", host)):
         endings = [] if index % 2 else [part]
@@ -122,7 +122,10 @@ def _count(spec: str, given: object) -> Count:
 
 
 def _is_bind_address(text: str) -> bool:
-    """Julia's workers listen there. Ours are reached through the login, so it is checked and then unused."""
+    """Whether this is an IP address, on which Julia's workers would listen.
+
+    Ours are reached through the login, so it is checked and then unused.
+    """
     try:
         return is_ip_address(Destination.parse(text).host)
     except ValueError:

@@ -16,7 +16,10 @@ from managers.remote.transport import Receiver, Transport
 _FAST_CIPHERS = "^aes128-gcm@openssh.com,aes256-gcm@openssh.com"
 _MOST_JUMPS = 8
 _GATHERED_FROM = 16 << 10
-"""A packet of this size has more behind it. Those of one read go on together, as each would wake the coordinator."""
+"""The size from which a packet has more behind it.
+
+The packets of one read go on together, as each would wake the coordinator.
+"""
 
 
 class _Session(asyncssh.SSHClientSession[bytes]):
@@ -107,7 +110,10 @@ async def _log_in(
 
 
 def _known_hosts(options: asyncssh.SSHClientConnectionOptions) -> asyncssh.SSHKnownHosts:
-    """Left to itself, asyncssh checks nothing for `UserKnownHostsFile none` and fails on a missing file."""
+    """The known host keys.
+
+    Left to itself, asyncssh checks nothing for `UserKnownHostsFile none` and fails on a missing file.
+    """
     usual = {"UserKnownHostsFile": "~/.ssh/known_hosts", "GlobalKnownHostsFile": "/etc/ssh/ssh_known_hosts"}
     paths: list[str] = []
     for keyword, default in usual.items():

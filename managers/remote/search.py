@@ -22,14 +22,14 @@ from managers.remote.relay import bridge
 class RelayClaim:
     route: Route
     script: str
-    """What starts a Python there."""
+    """The shell script that starts a Python on the far side."""
     machine: str
     hosts: list[str]
     port: int
     key: str = field(repr=False)
 
     def bridge(self, patience: float) -> bytes:
-        """The program for that login. It gives up a driver that has been cut off for `patience` seconds."""
+        """The program for a later login. It gives up a driver that has been cut off for `patience` seconds."""
         place = {"machine": self.machine, "hosts": self.hosts, "port": self.port}
         return bootstrap.program("bridge", **place, key=self.key, patience=patience)
 
@@ -48,7 +48,7 @@ class RelayClaim:
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
 _FIRST_REFUSED_PAUSE, _LONGEST_REFUSED_PAUSE = 5.0, 120.0
-"""Sites ban an address from which many logins fail."""
+"""The seconds to wait after a refused login. Sites ban an address from which many logins fail."""
 _REFUSALS = (transport.DENIED, transport.UNKNOWN_KEY, transport.CHANGED_KEY, transport.REVOKED_KEY)
 
 
@@ -57,7 +57,7 @@ class RelayGone(ManagerError):
 
 
 class RelaySearch:
-    """`silent_master` is a master connection that has stopped carrying anything. Logins go around it."""
+    """Logs in until it reaches the relay. Logins go around `silent_master`, a master connection that is silent."""
 
     def __init__(
         self,

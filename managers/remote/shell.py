@@ -35,7 +35,7 @@ class LoginPool:
         self._users: Counter[Login] = Counter()
 
     def acquire(self, route: Route, script: bytes) -> Login:
-        """Raises LoginFailed."""
+        """The route's shared login, which is made if there is none. Raises LoginFailed."""
         with self._lock:
             entry = self._entries[route]
         with entry.lock:
@@ -58,7 +58,7 @@ class LoginPool:
         login.close()
 
     def disown(self) -> None:
-        """In a forked child: let go of the parent's logins, which would otherwise outlive it."""
+        """Let go of the parent's logins in a forked child. They would otherwise outlive the parent."""
         self._lock = threading.Lock()
         for descriptor in (descriptor for login in self._users for descriptor in login.disown()):
             # Replaced rather than closed, as the objects that own these numbers may still close them.
@@ -103,11 +103,11 @@ if hasattr(os, "register_at_fork"):
 
 _LOOK_EVERY = 0.1
 _CLEANING_PATIENCE = 2
-"""How long a silence holds up cleaning up."""
+"""The seconds for which cleaning up waits for a silent login."""
 
 
 class GivenUp(ManagerError):
-    """A call waits no longer. The login lives on, and may still carry it out."""
+    """A call has stopped waiting for the login. That lives on, and may still carry the call out."""
 
 
 class LoginUse:
@@ -116,7 +116,7 @@ class LoginUse:
         self.closed = False
 
     def call(self, method: str, **arguments: object) -> Any:
-        """Run a method of the relay. Raises LoginLost, Refused or GivenUp."""
+        """Run a method of the relay. Raises LoginLost, RelayRefused or GivenUp."""
         self._check_patience()
         reply = self.login.ask(method, **arguments)
         while not wait([reply], _LOOK_EVERY).done:
@@ -124,7 +124,7 @@ class LoginUse:
         return reply.result()
 
     def attempt(self, method: str, seconds: float, **arguments: object) -> bool:
-        """For cleaning up. Says whether it was done in time; if not, it is done once the login is back."""
+        """Run a relay's method to clean up. Says whether it was done in time; if not, it is once the login is back."""
         with contextlib.suppress(ManagerError):
             reply = self.login.ask(method, **arguments)
             for _ in range(round(seconds / _LOOK_EVERY)):
@@ -164,7 +164,7 @@ class RemoteShell(Shell):
         setup: Sequence[str],
         user: User,
     ) -> None:
-        """See `managers.shell.open_shell`."""
+        """The arguments are those of `managers.shell.open_shell`."""
         try:
             route = Route.of(host, config, ssh_command)
         except ValueError as error:

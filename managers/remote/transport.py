@@ -71,19 +71,19 @@ def diagnose(route: Route, printed: str) -> LoginFailed:
 
 class Receiver(Protocol):
     def received(self, data: bytes) -> None:
-        """The remote command's standard output."""
+        """Called with the remote command's standard output."""
 
     def complained(self, data: bytes) -> None:
-        """Its standard error, and SSH's own."""
+        """Called with the remote command's standard error, and SSH's own."""
 
     def ended(self, how: str) -> None: ...
 
 
 @dataclass(frozen=True)
 class Transport:
-    """The remote command's standard input."""
+    """The means to write to the remote command's standard input, and to end the login."""
 
     write: Callable[[bytes], None]
     abort: Callable[[], None]
     descriptors: tuple[int, ...]
-    """A process that holds these keeps the login open."""
+    """The file descriptors that keep the login open while any process holds them."""

@@ -387,7 +387,7 @@ class SlurmManager(BatchManager):
             return srun.SrunJob(jobs, job_id, job.tasks, running)
 
     def _launch_step(self, request: Request) -> Launch | None:
-        """None if the job in SLURM_JOB_ID is over."""
+        """Start the workers as a step of the driver's job. None if the job in SLURM_JOB_ID is over."""
         with contextlib.ExitStack() as held:
             scheduler = held.enter_context(self.connect_for(request))
             own_id = os.environ["SLURM_JOB_ID"]
@@ -430,7 +430,10 @@ class SlurmManager(BatchManager):
         return flags
 
     def _fitted(self, job: Job) -> list[list[str]]:
-        """The user's flags. From 26.05 a job with fewer tasks than it asks for each node is queued for ever."""
+        """The user's flags, with --ntasks-per-node cut to the job's tasks.
+
+        From 26.05 a job with fewer tasks than it asks for each node is queued for ever.
+        """
         each = self._flag("--ntasks-per-node", "--ntasks-per-node") or ""
         if each.isdecimal() and int(each) > job.tasks and not self._flag("--ntasks", "-n"):
             return [*self.user_flags, [f"--ntasks-per-node={job.tasks}"]]

@@ -71,7 +71,7 @@ MEMORY_FIX = "Raise memory=."
 @dataclass(frozen=True)
 class SlurmJobInfo(JobInfo):
     own_id: str = ""
-    """Each element of an array also has a plain number, which is the one that srun takes."""
+    """The job's plain number. Each element of an array has one too, and it is the one that srun takes."""
     batch_host: str = ""
     tasks: int = 1
     cpus_per_task: int = 1
@@ -89,7 +89,7 @@ def parse_squeue(text: str) -> list[SlurmJobInfo]:
 
 
 def seconds(text: str) -> float | None:
-    """None for UNLIMITED and its kin. A bare number is minutes, as for sbatch."""
+    """The seconds in one of Slurm's times. None for UNLIMITED and its kin. A bare number is minutes, as for sbatch."""
     try:
         return parse_duration("time", f"{text}m" if text.isdigit() else text, zero=True)
     except ValueError:
@@ -110,7 +110,7 @@ def failed_nodes(output: str) -> list[str]:
 
 
 def exited_tasks(output: str) -> frozenset[int]:
-    """From lines such as `srun: error: n1: tasks 0-2,5: Exited with exit code 3`."""
+    """The tasks that have ended, from lines such as `srun: error: n1: tasks 0-2,5: Exited with exit code 3`."""
     tasks: set[int] = set()
     for ranges in re.findall(r"^srun: error: \S+ tasks? ([\d,-]+): ", output, re.MULTILINE):
         for first, last in re.findall(r"(\d+)(?:-(\d+))?", ranges):
@@ -160,7 +160,7 @@ def _status(row: dict[str, str]) -> Status:
 
 
 def _exit_code(text: str) -> int:
-    """Given as a wait status, or as `code:signal`."""
+    """The exit code in a wait status, or in `code:signal`. Negative for a signal."""
     code, colon, signal = text.partition(":")
     status = _number(code) << 8 | _number(signal) if colon else _number(code)
     return -(status & 0x7F) or status >> 8 & 0xFF
@@ -205,14 +205,14 @@ def diagnose(info: JobInfo, before: JobInfo, output: Callable[[], str], node_sta
 
 
 def with_task_exits(status: Status, output: str, manager: ClusterManager) -> Status:
-    """While the job runs on, only srun's messages tell the exit codes by which a script says what went wrong."""
+    """The status, with what a task's exit code says went wrong. While the job runs, only srun's messages tell that."""
     codes = re.findall(r"^srun: error: .* Exited with exit code (\d+)", output, re.MULTILINE)
     meaning, fix = explain_exit(manager, int(codes[0])) if codes and not status.ending else ("", "")
     return replace(status, reason=f"{status.reason}, a task had {meaning}", fix=fix) if fix else status
 
 
 def with_messages(status: Status, output: str) -> Status:
-    """Add what srun has printed."""
+    """The status, with what srun's messages add to it."""
     if nodes := failed_nodes(output):
         status = replace(status, reason=f"{status.reason}, node failure on {','.join(nodes)}")
     if status.ending is Ending.EXITED and ran_out_of_memory(output):

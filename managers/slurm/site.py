@@ -16,11 +16,11 @@ from managers.units import clock
 # Which of a partition's limits a request is over. Slurm itself says only that there is one.
 
 NODE_FORMAT = "%R|%c|%m|%G"
-"""For sinfo."""
+"""The format in which sinfo lists each node's partition, CPUs, memory and GPUs."""
 
 
 class JobNeeds(NamedTuple):
-    """Of a job. The sizes are those of one task, and memory is in MiB. 0 where nothing is asked."""
+    """What a job asks for. The sizes are those of one task, and memory is in MiB. 0 where nothing is asked."""
 
     tasks: int
     nodes: int
@@ -47,7 +47,10 @@ class JobNeeds(NamedTuple):
 
 
 def exceeded(needs: JobNeeds, chosen: str | None, partitions: str, nodes: str) -> list[str]:
-    """A sentence for each limit, from `scontrol --oneliner show partition` and sinfo. None if a partition fits."""
+    """A sentence for each limit exceeded, from `scontrol --oneliner show partition` and sinfo.
+
+    The list is empty if a partition fits.
+    """
     rows = [dict(re.findall(r"(\w+)=(\S+)", line)) for line in partitions.splitlines() if "PartitionName=" in line]
     wanted = [row for row in rows if (row["PartitionName"] in chosen.split(",") if chosen else row["Default"] == "YES")]
     found = [list(_over(needs, row, nodes)) for row in wanted]
@@ -90,7 +93,7 @@ def _clock(seconds: float) -> str:
 
 
 def _count(text: str) -> int:
-    """The number at the start. 0 for UNLIMITED."""
+    """The number at the start of the text. 0 for UNLIMITED."""
     return int(found[0]) if (found := re.match(r"\d+", text)) else 0
 
 
@@ -99,7 +102,7 @@ def _mebibytes(text: str) -> int:
 
 
 def _gpus(gres: str) -> int:
-    """In a list such as `gpu:a100:4(S:0-1),gpu:2,mps:100`."""
+    """The number of GPUs in a list such as `gpu:a100:4(S:0-1),gpu:2,mps:100`."""
     kinds = [one.removeprefix("gres/").split(":") for one in re.sub(r"\(.*?\)", "", gres).split(",")]
     return sum(int(kind[-1]) if kind[-1].isdigit() else 1 for kind in kinds if kind[0] == "gpu")
 
@@ -111,7 +114,7 @@ _ARRAY_TOO_LARGE = "Invalid job array"
 
 
 class SlurmSite:
-    """`cluster` holds the flag that names another cluster, if there is one."""
+    """Asks a site's Slurm about itself. `cluster` holds the flag that names another cluster, if there is one."""
 
     def __init__(self, scheduler: Scheduler, cluster: Sequence[str]) -> None:
         self._scheduler, self._cluster = scheduler, cluster
@@ -121,7 +124,7 @@ class SlurmSite:
         return (int(found[1]), int(found[2])) if found else (0, 0)
 
     def default_time(self, chosen: str | None) -> float | None:
-        """What a job gets that asks for no time limit."""
+        """The seconds that a job gets if it asks for no time limit."""
         table = self._ask("sinfo", "--noheader", "--all", "--format=%P|%L|%l")
         limits = [
             reports.seconds(default) or reports.seconds(most)
@@ -139,7 +142,7 @@ class SlurmSite:
         return " ".join(exceeded(JobNeeds.of(given), chosen, *self._partitions_and_nodes))
 
     def reconsider(self, info: JobInfo, given: Sequence[Sequence[str]]) -> JobInfo:
-        """For a job whose reason for waiting looks final."""
+        """The entry of a job whose reason for waiting looks final, corrected by the site's limits and settings."""
         status = info.status
         limits = self.exceeded_limits(given) if re.search("Partition|BadConstraints|MaxMem", status.reason) else ""
         # The first is also given while nodes are down. The others are given for a while where there is no accounting.
@@ -150,7 +153,10 @@ class SlurmSite:
         return replace(info, status=replace(status, ending=None if passing else Ending.NEVER_STARTS, fix=fix))
 
     def room(self, trial: Callable[[int], tuple[list[str], str]], wanted: int) -> Room | None:
-        """Accounts and QOSs each have limits, so ask the controller. `trial` gives a command and a script."""
+        """How many elements the site would take, if fewer than `wanted`.
+
+        Accounts and QOSs each have limits, so the controller is asked. `trial` gives a command and a script.
+        """
         limits: dict[int, str] = {}
 
         def is_refused(size: int) -> bool:

@@ -18,17 +18,17 @@ from managers.shell import Completed
 from managers.slurm.reports import SlurmJobInfo, with_messages, with_task_exits
 
 STEP_FLAGS = ("--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--export=ALL")
-"""Whatever the site's defaults, the end of one task or node leaves the others alone."""
+"""The flags by which the end of one task or node leaves the others alone, whatever the site's defaults."""
 SUBMISSION_TIMEOUT = 60
 _ANSWER_WAIT = 12.0
-"""A little over Slurm's usual MessageTimeout."""
+"""The seconds in which srun should have its answer: a little over Slurm's usual MessageTimeout."""
 STOP_GRACE = 10
 AGREEMENT_WAIT = 2.0
 """How long srun and the queue may disagree on whether the job has ended."""
 
 
 def size_step(manager: BatchManager, request: Request, allocation: SlurmJobInfo) -> tuple[int, int]:
-    """How many workers, and how many CPUs for each."""
+    """How many workers a step gets, and how many CPUs for each."""
     # If the driver runs under srun, the environment describes only its own step.
     tasks, cpus_per_task = max(int(os.environ.get("SLURM_NTASKS") or 1), allocation.tasks), allocation.cpus_per_task
     each = manager.cpus or cpus_per_task
@@ -42,7 +42,7 @@ def size_step(manager: BatchManager, request: Request, allocation: SlurmJobInfo)
 
 
 def why_no_more(manager: BatchManager, count: int, cpus: int) -> str:
-    """For a manager that was left to size its step, and does not put a worker on each of the job's CPUs."""
+    """Why a manager that was left to size its step puts no worker on some of the job's CPUs. Otherwise empty."""
     if int(os.environ.get("SLURM_HET_SIZE") or 1) > 1:
         return (
             f"this job is heterogeneous, and {manager!r} uses its first part. For another, add"
@@ -62,7 +62,7 @@ def why_no_more(manager: BatchManager, count: int, cpus: int) -> str:
 
 
 def _cpus_of_nodes() -> list[int]:
-    """Slurm writes them as in `8(x2),4`."""
+    """The job's CPUs on each node. Slurm writes them as in `8(x2),4`."""
     found = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
     return [int(cpus) for cpus, times in found for _ in range(int(times or 1))]
 
@@ -149,7 +149,7 @@ class SrunJob(JobLaunch):
         super().cancel()
 
     def _stage_changed(self) -> None:
-        """srun delivers the output, so there is no log to read."""
+        """Does nothing, since srun delivers the output and there is no log to read."""
 
     def _conclude(self, status: Status, earlier: Ending | None) -> Status:
         if status.ending is Ending.EXITED:
@@ -161,7 +161,7 @@ class SrunJob(JobLaunch):
 
 
 class SrunStep(Launch):
-    """The job is the driver's own: it is neither polled nor ever cancelled."""
+    """Workers in a step of the driver's own job, which is neither polled nor ever cancelled."""
 
     def __init__(
         self, manager: BatchManager, scheduler: Scheduler, job_id: str, count: int, srun: Srun, end: Callable[[], None]

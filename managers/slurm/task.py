@@ -10,7 +10,10 @@ from managers.units import LONGEST_DEFAULT_WARNING
 
 
 def task_lines(workers: int, per_task: int) -> str:
-    """They follow those that give a task its own slot and rank. The last task takes the workers that are left."""
+    """Shell lines that give a task its share of the workers.
+
+    They follow those that give it its own slot and rank. The last task takes the workers that are left.
+    """
     return f"""\
 _w_left=$(({workers} - (WORKERS_SLOT + ${{WORKERS_ARRAY_INDEX:-0}}) * {per_task}))
 export WORKERS_COUNT=$((_w_left < {per_task} ? _w_left : {per_task}))
@@ -88,7 +91,7 @@ PRINT_WARNINGS = (
 
 
 def deadline_from_slurm(warn_before: float | None) -> str:
-    """Slurm 23.02 and later know better than our guess, which misses the limits of a QOS."""
+    """Shell lines that take the deadline from Slurm 23.02 or later. Our own guess misses the limits of a QOS."""
     tenth = f"$(((SLURM_JOB_END_TIME - $(date +%s)) / 10)); _w_most={LONGEST_DEFAULT_WARNING:g}"
     chosen = "$((_w_tenth < _w_most ? _w_tenth : _w_most))" if warn_before is None else f"{warn_before:g}"
     export = f'export WORKERS_DEADLINE="$SLURM_JOB_END_TIME" WORKERS_WARN_BEFORE="{chosen}"'

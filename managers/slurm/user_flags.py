@@ -93,12 +93,12 @@ def grouped(words: Sequence[str]) -> list[list[str]]:
 
 
 def without_login_mode(script: str) -> str:
-    """From 25.05 sbatch refuses `--get-user-env=L`, which many sites' templates have."""
+    """The script without the mode in `--get-user-env=L`. Many templates have it, and from 25.05 sbatch refuses it."""
     return re.sub(r"(?m)^(#SBATCH\s.*--get-user-env)=\S*", r"\1", script)
 
 
 def as_directive(words: Sequence[str]) -> str:
-    """sbatch splits a directive at spaces and ends it at `#`, except between double quotes."""
+    """A flag's words, quoted for a directive. Outside double quotes, sbatch splits at spaces and stops at `#`."""
     return " ".join(
         '"{}"'.format(re.sub(r'(["\\])', r"\\\1", word)) if re.search(r"""[\s#'"\\]""", word) else word
         for word in words

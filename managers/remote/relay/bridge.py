@@ -19,7 +19,10 @@ _KNOCK_TIME = 5
 
 
 def main(machine: str, hosts: "list[str]", port: int, key: str, patience: float) -> None:
-    """The relay is on `machine`, which has the addresses `hosts`. `patience` is for a driver that is cut off."""
+    """Find the relay on `machine`, which has the addresses `hosts`, and pass bytes on.
+
+    `patience` is how long to wait for a driver that is cut off.
+    """
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     own = network.addresses()

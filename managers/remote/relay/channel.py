@@ -15,12 +15,15 @@ if TYPE_CHECKING:
 _LONGEST_CHECK_PAUSE = 5.0
 _CHECKS = 9
 _SET_PIPE_SIZE, _PIPE_SIZE = 1031, 1 << 20
-"""Linux's F_SETPIPE_SZ, which Python names only from 3.10. With the usual 64 KiB, sshd and the relay take turns."""
+"""Linux's F_SETPIPE_SZ, which Python names only from 3.10, and the size to set.
+
+With the usual 64 KiB, sshd and the relay take turns.
+"""
 
 
 # Not asyncio's pipe transport: where input and output are one socket, that takes input for a hang-up.
 class DriverConnection:
-    """Reads and writes on the event loop. What waits to be written is bounded by the mux at the sender's end."""
+    """A connection to the driver, on the event loop. What waits to be written is bounded by the sender's mux."""
 
     def __init__(self, reads_from: int, writes_to: int, ports: "tuple[int, int] | None") -> None:
         self.on_data: Callable[[bytes], None] = lambda data: None
@@ -51,7 +54,7 @@ class DriverConnection:
             self._release()
 
     def is_cut_off(self) -> bool:
-        """Whether it is closed, or nothing has come since the last look and the other machine does not answer."""
+        """Whether the connection is closed, or silent since the last look while the other machine does not answer."""
         heard, self._heard = self._heard, False
         return not heard and (self.closed or (self._ports is not None and network.is_unanswered(*self._ports)))
 

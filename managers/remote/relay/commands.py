@@ -68,7 +68,7 @@ class FarCommand:
         return code, stdout.decode(errors="replace"), stderr.decode(errors="replace")
 
     def follow(self, stdin: str, on_output: "Callable[[bytes], None]") -> int:
-        """Feed it, pass on what it prints, and return its exit code."""
+        """Give the command its input, pass on what it prints, and return its exit code."""
         in_thread(self._feed, stdin)
         reader = in_thread(self._read, on_output)
         code = self._process.wait()
@@ -88,7 +88,7 @@ class FarCommand:
 
     @property
     def gone(self) -> bool:
-        """Whether its group is no longer ours to signal: the number may be in use again."""
+        """Whether the command's process group is no longer ours to signal: the number may be in use again."""
         return self._guard is None
 
     def _signal(self, number: int) -> bool:

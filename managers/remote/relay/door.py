@@ -24,7 +24,7 @@ _RECORD_SIZE = 16 << 10
 
 
 def tls_context(key: str, server: bool) -> "ssl.SSLContext":
-    """`key` is a private key and its certificate, as PEM. Raises ImportError."""
+    """A TLS context that trusts only `key`: a private key and its certificate, as PEM. Raises ImportError."""
     import ssl
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
@@ -81,7 +81,10 @@ class TlsChannel(DriverConnection):
 
 
 class RelayPort:
-    """Always open on loopback. Open to the network only on request, for a login that lands on another machine."""
+    """The port at which a later login reaches the relay.
+
+    It is always open on loopback. It is open to the network only on request, for a login that lands on another machine.
+    """
 
     def __init__(self, key: str, admit: "Callable[[DriverConnection], None]") -> None:
         self._loop = asyncio.get_event_loop()

@@ -27,7 +27,7 @@ _IN_ORDER = ("open_door", "hold", "leave")
 
 
 class Relay:
-    """Each request is a method. `key` is the driver's name for the thing that it makes."""
+    """Serves the driver's requests, with a method for each. `key` is the driver's name for what a request makes."""
 
     def __init__(self, silence: float) -> None:
         self._loop = asyncio.new_event_loop()

@@ -26,7 +26,10 @@ _DATA, _CREDIT, _CLOSE, _MESSAGE, _BEAT = range(5)
 WINDOW = 2 << 20
 """How far a stream may run ahead of its reader. A reader that stalls holds up no other stream."""
 _MOST_UNACKNOWLEDGED = 4 << 20
-"""With this much on its way or kept for a connection that is down, no more is read from sockets and commands."""
+"""The unacknowledged bytes above which no more is read from sockets and commands.
+
+They are on their way, or kept for a connection that is down.
+"""
 _ACKNOWLEDGE_EVERY = 512 << 10
 
 
@@ -155,7 +158,7 @@ class MuxSocket(_Protocol):
         self.throttle()
 
     def finish(self) -> None:
-        """The other end has closed: close this one once all that was delivered is written."""
+        """Close the socket once all that was delivered is written. It is called when the other end has closed."""
         del self._mux.streams[self._number]
         if self._transport is not None:
             self._transport.close()

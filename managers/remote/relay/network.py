@@ -22,7 +22,7 @@ def listen(loopback: bool) -> "tuple[socket.socket, str]":
 
 
 def socket_for(hosts: "list[str]") -> socket.socket:
-    """One that can listen at all of these addresses."""
+    """A socket that can listen at all of these addresses."""
     if not any(":" in host for host in hosts):
         return socket.socket()
     listener = socket.socket(socket.AF_INET6)
@@ -31,7 +31,7 @@ def socket_for(hosts: "list[str]") -> socket.socket:
 
 
 def login_ports() -> "tuple[int, int] | None":
-    """Of the SSH connection that started this process: ours, then the client's."""
+    """The ports of the SSH connection that started this process: ours, then the client's."""
     try:
         _, their_port, _, our_port = os.environ["SSH_CONNECTION"].split()
         return int(our_port), int(their_port)
@@ -66,7 +66,7 @@ def addresses() -> "list[str]":
 
 
 def _interface_addresses() -> "list[bytes]":
-    """Of the interfaces that are up. Not through the driver's ifaddr, which need not run on a Python as old as this."""
+    """The addresses of the interfaces that are up. The driver's ifaddr need not run on a Python as old as this."""
     import ctypes
 
     class Interface(ctypes.Structure):

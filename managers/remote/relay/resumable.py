@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 _COUNT = struct.Struct("!Q")
 GOODBYE = _COUNT.pack(2**64 - 1)
-"""Sent to the relay in place of the count, for a driver that will never come back."""
+"""What the relay is sent in place of the count, for a driver that will never come back."""
 
 
 class Garbled(Exception):
@@ -56,7 +56,7 @@ class Resumable:
         return data
 
     def acknowledge(self, count: int) -> None:
-        """The peer has the first `count` bytes. Raises Garbled."""
+        """Drop the first `count` bytes of the stream, which the peer has. Raises Garbled."""
         if count > self._kept_from + self.unacknowledged:
             raise Garbled(_COUNT.pack(count))
         # An acknowledgement that was itself sent again is older than the count that opened the connection.

@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from managers.remote.relay.mux import Message, Mux
 
 _QUIET_BEATS = 2
-"""After this many without a word, the driver may be looking for the relay from another machine."""
+"""The missed heartbeats after which the driver may be looking for the relay from another machine."""
 
 
 class Uplink:
-    """The end of a connection looks the same whether the driver died or the network did.
+    """The relay's link to the driver. The end of a connection looks the same whether the driver or the network died.
 
     So with a lease the relay always waits. A driver that dies leaves a program behind that comes to say goodbye.
     A lease that is only for the relay's connections ends with the last of them, as there is nothing to come back to.
@@ -48,7 +48,7 @@ class Uplink:
         return self._channel.is_cut_off()
 
     def _admit(self, channel: "DriverConnection") -> None:
-        """The old connection stays in use until the driver speaks on the new one: it may yet come back to life."""
+        """Accept a new connection. The old one may yet recover, so it stays in use until the driver speaks on this."""
         opening = bytearray()
 
         def listen(data: bytes) -> None:
