@@ -76,6 +76,6 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
 
 
 def _expected_errors() -> tuple[type[Exception], ...]:
-    """Those whose text is written for the user. Any other is a bug, and keeps its traceback."""
+    """The errors whose text is written for the user. Any other is a bug, and keeps its traceback."""
     launch = sys.modules.get("managers.launch")
     return (WorkersError, ValueError, OSError, *([launch.ManagerError] if launch else []))

@@ -64,5 +64,5 @@ def _matching(word: str, jobs: list[Found]) -> list[Found]:
 
 
 def _whole_array(id: str) -> str:
-    """Without the index, which schedulers write as `12_3`, `12.3` or `12[3]`."""
+    """The id without its array index, which schedulers write as `12_3`, `12.3` or `12[3]`."""
     return re.sub(r"^(\d+)(?:[_.]\d+(?=@|$)|\[\d+\])", r"\1", id)

@@ -44,12 +44,15 @@ from workers.protocol.requests import RouteOf
 _SECRET_NAME = r"\w*(?:TOKEN|SECRET|PASSW|PASSPHRASE|CREDENTIAL|COOKIE|JWT|_KEY|APIKEY)\w*"
 _ASSIGNMENT = re.compile(rf"""\b({_SECRET_NAME}=)("[^"\n]*"|'[^'\n]*'|\S+)""", re.IGNORECASE)
 _SHORTEST_SECRET = 4
-"""A shorter value, such as `1`, is hidden only after its name. Hiding it everywhere would garble the report."""
+"""The length from which a secret value is hidden everywhere.
+
+A shorter one, such as `1`, is hidden only after its name, or the report would be garbled.
+"""
 _DETAIL_COLUMN = 31
 
 
 class Failed(Exception):
-    """`fix` is used unless the text brings its own."""
+    """A step of the doctor has failed. `fix` is used unless the text brings its own."""
 
     def __init__(self, step: str, text: str, fix: str) -> None:
         before, found, own = text.rpartition("\nLikely fix: ")
@@ -60,7 +63,7 @@ class DoctorReport:
     def __init__(self) -> None:
         self._step_began = time.monotonic()
         self._secrets: dict[str, int] = {}
-        """For each pattern to hide, the length of the text that it matches."""
+        """The length of the text that each pattern to hide matches."""
         self.hide({name: value for name, value in os.environ.items() if re.fullmatch(_SECRET_NAME, name, re.I)})
 
     def hide(self, variables: Mapping[str, str]) -> None:
@@ -73,7 +76,7 @@ class DoctorReport:
 
     @contextlib.contextmanager
     def masking_notices(self) -> Iterator[None]:
-        """Notices go to standard error, and get copied along with the report."""
+        """Mask secrets in notices too, since they go to standard error and get copied along with the report."""
         with contextlib.redirect_stderr(_MaskedStream(sys.stderr, self._masked)):
             try:
                 yield
@@ -84,7 +87,7 @@ class DoctorReport:
         self._step("ok", step, detail)
 
     def note(self, step: str, detail: str) -> None:
-        """Workers work, but the user should know."""
+        """Report something that does not stop workers, but that the user should know."""
         self._step("note", step, detail)
 
     def failed(self, failure: Failed) -> None:
@@ -155,7 +158,7 @@ def _find_commands(manager: BatchManager, report: DoctorReport) -> None:
 
 
 def _start_worker(cluster: Cluster, manager: ClusterManager, timeout: float, report: DoctorReport) -> WorkerGroup:
-    """Through `add_workers`, as a script would, while looking over the manager's shoulder."""
+    """Start a worker through `add_workers`, as a script would, and report the steps of the manager's launch."""
     launches: list[Launch] = []
     launch = manager.launch
 
@@ -272,7 +275,7 @@ def _few(items: list[str]) -> str:
 
 
 def _check_folder(worker_sees: Callable[[str], bool], its_folder: str, report: DoctorReport) -> None:
-    """With a new file, since a folder of the same name may be another folder."""
+    """Report whether the worker sees a new file in this folder. A folder of the same name may be another folder."""
     here = os.getcwd()
     works_in = "" if its_folder == here else f"; the worker works in {its_folder}"
     with contextlib.ExitStack() as stack:
@@ -349,7 +352,7 @@ def _manager(arguments: argparse.Namespace, report: DoctorReport) -> ClusterMana
 
 
 def _target(arguments: argparse.Namespace) -> Queue | type[ClusterManager] | str:
-    """Text is an SSH host."""
+    """The queue, the kind of manager or the SSH host to check. A host is given as text."""
     name: str | None = arguments.target
     if arguments.host and name is not None:
         return name

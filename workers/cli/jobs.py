@@ -92,7 +92,7 @@ def _say(text: str) -> None:
 
 @contextlib.contextmanager
 def _jobs(arguments: argparse.Namespace) -> Iterator[tuple[Mapping[str, AnyJob], Callable[[str], object]]]:
-    """Those of a registry, a journal or a named cluster, and what removes one."""
+    """The jobs of a registry, a journal or a named cluster, and the function that removes one."""
 
     def refuse(name: str) -> None:
         raise WorkersError("A journal is removed whole, by deleting its folder.")
@@ -237,7 +237,7 @@ def _calls(job: AnyJob, items: Sequence[int]) -> list[str]:
 
 @contextlib.contextmanager
 def _loading(job: AnyJob) -> Iterator[None]:
-    """Inputs and results may be of the project's classes, and importing those may print."""
+    """A block in which to unpickle inputs and results. That may import the project's modules, which may print."""
     _show_numbers_whole()
     if not isinstance(job, Job):
         sys.path.append(os.getcwd())
@@ -316,7 +316,10 @@ def _debug(job: AnyJob, item: int) -> None:
 
 
 def _show_numbers_whole() -> None:
-    """Not at the start, since a job under the debugger should meet Python's usual limit."""
+    """Lift Python's limit on the digits of an int.
+
+    This is not done at the start, since a job under the debugger should meet the usual limit.
+    """
     sys.set_int_max_str_digits(0)
 
 

@@ -77,7 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
-    """After a `:::` every word is a value, even with a dash, but for this command's own long options."""
+    """Parse the command line. After `:::` every word is a value, even with a dash, but for this verb's long options."""
     first = words.index(_SOURCE) if _SOURCE in words else len(words)
     options, sources, rest = words[:first], list[list[str]](), iter(words[first:])
     for word in rest:
@@ -158,7 +158,7 @@ def _items(arguments: argparse.Namespace, in_line: list[Field], in_folder: list[
 
 
 def _is_own_file(text: str) -> bool:
-    """An item that runs in an empty folder would miss it."""
+    """Whether the text names a file under this folder, which an item that runs in an empty folder would miss."""
     is_inside = not os.path.isabs(text) and os.pardir not in re.split(r"[/\\]", text) and not text.startswith("~")
     return is_inside and os.path.normpath(text) not in OUTPUTS and os.path.isfile(text)
 
@@ -171,7 +171,7 @@ def _own_programs(command: Sequence[str]) -> list[str]:
 def _results(
     arguments: argparse.Namespace, command: Command, items: list[Row], journal: str
 ) -> Generator[Any, None, None]:
-    """In order: each item's CompletedProcess, or its error."""
+    """Yields None once the map has begun, and then in order each item's CompletedProcess, or its error."""
     manager = targets.manager_for(arguments.on, arguments.config, arguments.options, arguments.n)
     if type(manager) is LocalManager and arguments.n is None and len(items) < (os.cpu_count() or 1):
         manager = targets.manager_for(arguments.on, arguments.config, arguments.options, len(items))

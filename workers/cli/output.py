@@ -18,7 +18,7 @@ from workers.observe.text import printable
 
 
 def print_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Columns with nothing in them are left out. Control characters are shown escaped."""
+    """Print rows as aligned columns. Empty columns are left out, and control characters are shown escaped."""
     columns = [list(map(printable, column)) for column in zip(heading, *rows, strict=True) if any(column[1:])]
     widths = [max(map(len, column)) for column in columns]
     for row in zip(*columns, strict=True):
@@ -57,12 +57,12 @@ def _cell(value: object) -> object:
 
 
 def _escaped(text: str) -> str:
-    """In JSON's form, so that a cell that holds JSON keeps its meaning."""
+    """The text with control characters escaped as in JSON, so that a cell that holds JSON keeps its meaning."""
     return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def _plain(value: Any, depth: int = 0) -> Any:
-    """Made of what JSON has. Anything else becomes text."""
+    """The value in the types that JSON has. Anything else becomes text."""
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     if value is None or isinstance(value, str | int | float):

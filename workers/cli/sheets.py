@@ -10,7 +10,7 @@ from workers.observe.text import counted, listed
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50
-"""Rows."""
+"""How many rows at the top are searched for the header."""
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+(?:[.\s]\d{3})*,\d+(?:[eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?\d{1,3}(?:[.\s]\d{3})+")
 _TOTAL = re.compile(r"(grand )?(total|sum|average|mean)s?:?", re.IGNORECASE)
@@ -27,7 +27,7 @@ class _Row(NamedTuple):
 
 
 def plain_name(name: str) -> str:
-    """`Wing Span` is `wing_span`."""
+    """A column's name in the form in which it is compared: `Wing Span` becomes `wing_span`."""
     return re.sub(r"[\s_-]+", "_", name.strip()).casefold()
 
 
@@ -81,7 +81,7 @@ def _with_a_point(number: str) -> str:
 
 
 def _rows(path: str, text: str, separator: str, most: int | None = None) -> list[_Row]:
-    """Those that are not empty. With `most` it is only a trial of the separator, in which a bad quote is no error."""
+    """The rows that are not empty. With `most` it is only a trial of the separator, and a bad quote is no error."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=most is None)
     rows: list[_Row] = []
     line = 1
@@ -99,7 +99,7 @@ def _rows(path: str, text: str, separator: str, most: int | None = None) -> list
 
 
 def _header(top: list[_Row], wanted: set[str]) -> _Row | None:
-    """A title is narrower than the header."""
+    """The row among `top` that is the header, if any. A title is told from it by being narrower."""
     fitting = [row for row in top if wanted.issubset(map(plain_name, row.cells))]
     if len(fitting) > 1 and not wanted:  # a row of values may be the widest, if it has a stray separator
         widths = [row.filled for row in fitting]

@@ -18,7 +18,7 @@ from managers.queues.remote import Logins
 from workers.cli import targets
 
 _WORKERS = re.compile(r"workers-[0-9a-f]{12}(-\d+)?(-try\d+)?")
-"""The suffixes are for a part of an array that was split, and for a submission that was repeated."""
+"""The name of a job of workers. The suffixes are for a part of a split array, and for a repeated submission."""
 _DETACHED = re.compile(r"([\w.-]+\.)?workers-job-[0-9a-f]{12}(-\d+)?")
 
 
@@ -29,7 +29,7 @@ class Found:
     info: JobInfo
     scheduler: Scheduler
     ids: set[str] = field(default_factory=set)
-    """A cluster that is reached in two ways gives its jobs two ids: `12` and `12@east`."""
+    """The job's ids. It has two if its cluster is reached in two ways: `12` and `12@east`."""
 
     @property
     def detached(self) -> bool:
@@ -43,7 +43,7 @@ class JobSurvey:
     """Why the list may be incomplete."""
 
     def report_problems(self) -> int:
-        """Returns the exit status."""
+        """Print the problems, and return the exit status."""
         sys.stdout.flush()
         for problem in dict.fromkeys(self.problems):
             print(f"not asked: {problem}", file=sys.stderr)
@@ -57,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @contextlib.contextmanager
 def survey(arguments: argparse.Namespace) -> Iterator[JobSurvey]:
-    """The schedulers stay connected until the block ends."""
+    """Find the user's jobs. The schedulers stay connected until the block ends."""
     if arguments.options and not arguments.on:
         arguments.parser.error("-o needs --on, as in `--on slurm -o via=login`.")
     result = JobSurvey()
@@ -112,7 +112,7 @@ def _chosen(arguments: argparse.Namespace, logins: Logins) -> BatchManager:
 
 
 def _all_managers(config: str | None, problems: list[str], logins: Logins) -> list[BatchManager]:
-    """One for each way of reaching a scheduler: this machine's own, and those of the queues."""
+    """A manager for each way of reaching a scheduler: this machine's own, and those of the queues."""
     found: list[ClusterManager] = [find_manager(name)()] if (name := targets.local_scheduler()) else []
     try:
         queues = all_queues(config)
@@ -138,7 +138,7 @@ def _way(manager: BatchManager) -> str:
 
 
 def _sibling_clusters(scheduler: Scheduler) -> list[BatchManager]:
-    """Those that `cluster=` reaches, with or without a queue file."""
+    """A manager for each Slurm cluster that `cluster=` reaches, with or without a queue file."""
     manager = scheduler.manager
     if not isinstance(manager, SlurmManager) or manager.cluster or manager.prefix:
         return []

@@ -1,4 +1,4 @@
-"""From words on the command line to a manager: a queue, a kind of manager or an SSH host, with `-o KEY=VALUE`."""
+"""Makes a manager from the command line: a queue, a kind of manager or an SSH host, with `-o KEY=VALUE`."""
 
 import argparse
 import inspect
@@ -55,7 +55,7 @@ def local_scheduler() -> str | None:
 
 
 def resolve(name: str | None, config: str | None) -> Queue | type[ClusterManager]:
-    """A queue comes before a manager of the same name. With no name: the primary queue, or this machine's scheduler.
+    """The queue of this name, or else the manager. With no name: the primary queue, or this machine's scheduler.
 
     Raises:
         NoSuchQueue: it is neither.
@@ -74,7 +74,7 @@ def resolve(name: str | None, config: str | None) -> Queue | type[ClusterManager
 
 
 def resolve_or_host(name: str | None, config: str | None, hint: str) -> Queue | type[ClusterManager] | str:
-    """Any other name is an SSH host's. Raises ValueError with the `hint` if it is more likely a mistake."""
+    """Like `resolve`, but any other name is an SSH host's. Raises ValueError with `hint` if a mistake is likelier."""
     try:
         return resolve(name, config)
     except NoSuchQueue as missing:
@@ -87,7 +87,7 @@ def resolve_or_host(name: str | None, config: str | None, hint: str) -> Queue | 
 
 
 def manager_for(name: str, config: str | None, pairs: list[tuple[str, str]], n: int | None) -> ClusterManager:
-    """Raises ValueError."""
+    """The manager for a queue, a kind of manager or an SSH host. Raises ValueError for a bad name or option."""
     target = resolve_or_host(name, config, "write --on ssh -o hosts=HOST")
     if not isinstance(target, str):
         return build(target, pairs, n)
@@ -111,7 +111,7 @@ def build(
     trial: bool = False,
     logins: Logins | None = None,
 ) -> ClusterManager:
-    """Raises ValueError for an option that it does not take."""
+    """Make the target's manager, with the `-o` options. Raises ValueError for an option that it does not take."""
     try:
         if isinstance(target, Queue):
             for_login = [pair for pair in pairs if pair[0] in LOGIN_OPTIONS and target.type == "REMOTE"]
@@ -132,7 +132,7 @@ def build(
 
 
 def rebuild(manager: ClusterManager, pairs: list[tuple[str, str]]) -> ClusterManager:
-    """One like it, with these options too. Raises ValueError for an option that it does not take."""
+    """A manager like this one, with these options too. Raises ValueError for an option that it does not take."""
     from managers.queues.site_script import SiteScript  # Jinja2 takes a while to import
 
     kind, (args, options) = type(manager), manager.made_with
@@ -153,7 +153,7 @@ def rebuild(manager: ClusterManager, pairs: list[tuple[str, str]]) -> ClusterMan
 
 
 def typed(pairs: list[tuple[str, str]], types: Mapping[str, Any], variables: Collection[str] = ()) -> dict[str, Any]:
-    """`variables` are those of a queue's template."""
+    """The `-o` options, each converted to its type. `variables` are those of a queue's template."""
     options: dict[str, Any] = {}
     for key in dict(pairs):
         texts = [text for other, text in pairs if other == key]

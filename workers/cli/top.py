@@ -67,7 +67,7 @@ def _heading(name: str, overview: Overview) -> list[Text]:
 
 
 def _jobs(jobs: Sequence[JobView], most: int, width: int) -> Table:
-    """Those that are alike share a row, and those that keep the user waiting come first."""
+    """The table of jobs. Those that are alike share a row, and those that keep the user waiting come first."""
     alike: dict[tuple[str, ...], list[JobView]] = {}
     for job in sorted(jobs, key=lambda job: not job.awaited):
         alike.setdefault((job.manager, job.state, job.reason), []).append(job)
@@ -124,7 +124,7 @@ def _errors(errors: Sequence[ErrorView], width: int) -> Table:
 
 
 def _table(width: int, *headings: str) -> Table:
-    """A heading that starts with > is of numbers. The one with * takes the room that the others leave."""
+    """An empty table. A heading that starts with > is of numbers. The one with * takes the room that is left."""
     columns = (
         Column(
             heading.lstrip(">*").upper(),
@@ -138,7 +138,7 @@ def _table(width: int, *headings: str) -> Table:
 
 
 def _cell(text: str, style: str = "") -> Text:
-    """As Text, so that brackets in it are not taken for markup."""
+    """A table's cell. It is a Text, so that brackets in it are not taken for markup."""
     return Text(printable(text), style, no_wrap=True, overflow="ellipsis")
 
 
