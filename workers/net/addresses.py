@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 LOCAL = "local"
-"""As a host: the driver's loopback listener, which speaks no TLS."""
+"""The host name that stands for the driver's loopback listener, which speaks no TLS."""
 _ANNOUNCEMENT = "hpc-workers: cannot reach the driver, so listening for it: "
 
 
@@ -18,7 +18,7 @@ class Endpoint(NamedTuple):
 
 
 def parse_address(address: str) -> list[Endpoint]:
-    """`host:port,[v6]:port,...`"""
+    """The endpoints in `host:port,[v6]:port,...`. Raises ValueError for any other text."""
     endpoints = []
     for part in address.split(","):
         match = re.fullmatch(r"(?:\[([^\]\s]+)\]|([^:\[\]\s]+)):([0-9]{1,5})", part.strip())

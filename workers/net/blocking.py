@@ -18,7 +18,7 @@ _READ_SIZE = 256 << 10
 
 
 class BlockingStream:
-    """One thread may read while another writes, which an `SSLSocket` does not allow."""
+    """A blocking socket, with or without TLS. Unlike an `SSLSocket`, it lets one thread read while another writes."""
 
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
@@ -30,7 +30,7 @@ class BlockingStream:
         return self._tls is not None
 
     def greet(self, cookie: str, *, secure: bool) -> None:
-        """Raises OSError, ProtocolError or Refused."""
+        """Do the handshake, in the worker's role. Raises OSError, ProtocolError or Refused."""
         side, certificate = WorkerSide(cookie, WorkerIdentity(socket.gethostname(), sys.executable, None, None, 1)), b""
         tune(self.socket)
         self.sendall(side.preamble())

@@ -23,7 +23,7 @@ from workers.protocol.parcel import ReadBuffer
 # exception, which a quick call can feel.
 
 _SEALED_AT_ONCE = 256 << 10
-"""So that each copy on the way to the socket finds the bytes in the processor's cache."""
+"""The most bytes to encrypt at once, so that each copy on the way to the socket finds them in the CPU's cache."""
 _LONGEST_RECORD = 17 << 10
 
 
@@ -35,7 +35,7 @@ class Cipher:
 
     @property
     def certificate(self) -> bytes:
-        """The other side's."""
+        """The other side's certificate."""
         return self._tls.getpeercert(binary_form=True) or b""
 
     def write(self, data: bytes | memoryview) -> None:
@@ -47,7 +47,7 @@ class Cipher:
             self._put(self._outgoing.read())
 
     def open(self, buffer: memoryview, size: int) -> tuple[int, bool]:
-        """Replace the first `size` bytes of `buffer` with what they say. It must have room for one record more.
+        """Decrypt the first `size` bytes of `buffer` in place. It must have room for one record more.
 
         Returns how many bytes that is, and whether the other side has closed. Raises ssl.SSLError.
         """
@@ -99,7 +99,7 @@ class FrameWriter:
             self._put(data)
 
     def send(self, pieces: Iterable[bytes | memoryview], *, urgent: bool = False) -> None:
-        """A tuple is written at once. Any other iterable is drawn on only as fast as the peer reads.
+        """Write pieces: a tuple at once, and any other iterable only as fast as the peer reads.
 
         An `urgent` tuple does not wait for those: it goes between two of their frames.
         """
@@ -138,19 +138,19 @@ class FrameWriter:
 # The link
 
 HANDSHAKE_BYTES = 64 << 10
-"""A peer that sends more than this before it is trusted is dropped."""
+"""The most bytes that a peer may send before it is trusted. One that sends more is dropped."""
 _WRITE_BUFFER = 1 << 20
 _READ_UNDER_TLS = 256 << 10
 _TLS_SECONDS = 60.0
 _NOTHING = memoryview(b"")
 MOST_IN_TRANSIT = 8 << 20
-"""More than a Unix socket of ours can hold: the kernel grants at most twice the buffer that is asked for."""
+"""More bytes than a Unix socket of ours can hold: the kernel grants at most twice the buffer that is asked for."""
 _NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
 _TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 8}
 
 
 class _Scratch(threading.local):
-    """The links of one loop share a buffer, so that thousands of them need little memory."""
+    """The read buffer that the links of one loop share, so that thousands of them need little memory."""
 
     def __init__(self) -> None:
         self.buffer = ReadBuffer(512 << 10)

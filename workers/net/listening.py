@@ -20,7 +20,7 @@ _FORMS = 'an address, an interface, a port or a range of ports, as in "10.0.0.5"
 
 class Binding(NamedTuple):
     place: str | None
-    """An address, a host name or an interface. None for all interfaces."""
+    """The address, host name or interface to listen on. None for all interfaces."""
     ports: range
 
     @classmethod
@@ -64,7 +64,7 @@ class Binding(NamedTuple):
 class Port(NamedTuple):
     listener: socket.socket
     address: str
-    """As workers are given it."""
+    """The address as workers are given it."""
 
     @classmethod
     def of(cls, listener: socket.socket, hosts: list[str]) -> "Port":
@@ -76,7 +76,7 @@ def loopback_port(ports: range | None = None) -> Port:
 
 
 def listen_on(host: str, ports: range = range(1)) -> socket.socket:
-    """On the first free port. An empty host means every interface, IPv6 too where there is any."""
+    """Listen on the first free port. An empty host means every interface, IPv6 too where there is any."""
     dual = not host and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if dual or ":" in host else socket.AF_INET
     for port in ports:
@@ -106,7 +106,7 @@ def interfaces() -> dict[str, list[str]]:
 
 
 def reachable_hosts() -> list[str]:
-    """What to give to other machines."""
+    """This machine's addresses to give to other machines: all but those of loopback."""
     hosts = (host for addresses in interfaces().values() for host in addresses)
     return [*dict.fromkeys(host for host in hosts if not ipaddress.ip_address(host).is_loopback)]
 
@@ -118,7 +118,7 @@ _INTERFACE_REQUEST = struct.Struct("16sH22x")
 
 
 def has_left_network(own_host: str) -> bool:
-    """True if no interface has this address any more or, on Linux, if the one that has it is off or unplugged."""
+    """Whether no interface has this address any more or, on Linux, the one that has it is off or unplugged."""
     address = ipaddress.ip_address(own_host)
     if address.is_loopback or (address.version == 6 and address.is_link_local):
         return False

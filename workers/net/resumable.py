@@ -19,7 +19,10 @@ from workers.protocol.session import Session, SessionState
 _SHORTEST_LIMIT, _LONGEST_LIMIT = 2.0, 10.0
 _SECOND_LOOK = 1.0
 _TCP_INFO = struct.Struct("2xBB48xII80xI")
-"""Of Linux's `tcp_info`: unanswered retransmissions and probes, milliseconds since the last data and the last
+"""The fields that are read from Linux's `tcp_info`.
+
+They are the unanswered retransmissions and probes, the milliseconds since the last data and the last acknowledgement,
+and the packets received.
 acknowledgement, and the packets received."""
 
 
@@ -34,7 +37,10 @@ def silence_limit(liveness: float, lease: float) -> float:
 
 
 def abort_when_silent(link: Link, limit: float) -> None:
-    """Other systems than Linux have only the keepalives, and their own timeouts while data waits."""
+    """Have the link aborted once no packet has come for `limit` seconds.
+
+    Other systems than Linux have only the keepalives, and their own timeouts while data waits.
+    """
     if link.socket.family not in (socket.AF_INET, socket.AF_INET6):
         return
     idle = max(1, int(limit / 3))
@@ -74,7 +80,7 @@ def abort_when_silent(link: Link, limit: float) -> None:
 _JOINED_BELOW = 64 << 10
 _OVER = (SessionState.CLOSING, SessionState.ENDED)
 _HANG_UPS = ConnectionError if sys.platform == "win32" else (ConnectionResetError, BrokenPipeError)
-"""Elsewhere than on Windows, a connection that is "aborted" was ended by this machine."""
+"""The errors that mean that the other end hung up. Except on Windows, an "aborted" one was ended by this machine."""
 
 
 def was_hung_up(failure: Exception | None) -> bool:
@@ -83,7 +89,7 @@ def was_hung_up(failure: Exception | None) -> bool:
 
 
 class ResumableLink(FrameWriter):
-    """Whoever owns it finds the new links, and calls `abort` when it is time to give up."""
+    """A session over one link after another. Its owner finds the new links, and calls `abort` to give up."""
 
     def __init__(self, link: Link | None, *, successor: int = 0) -> None:
         """A successor gives its generation in place of a link."""
@@ -98,7 +104,7 @@ class ResumableLink(FrameWriter):
         self.on_heir: Callable[[int], None] = lambda generation: None
         """Called before the first bytes of a successor at the other end."""
         self.closed: asyncio.Future[Exception | None] = self._loop.create_future()
-        """Done when the session is over, not when a link breaks."""
+        """A future that is done when the session is over, not when a link breaks."""
 
     @property
     def present(self) -> Link | None:
@@ -109,7 +115,7 @@ class ResumableLink(FrameWriter):
         return self._session.state is SessionState.BROKEN
 
     def receive_with(self, receiver: Callable[[memoryview], None]) -> None:
-        """Call it once. From then on `receiver` gets all that arrives."""
+        """From now on `receiver` gets all that arrives. Call this only once."""
         self._receiver = receiver
         if self._link is not None:
             self._listen_to(self._link)
@@ -121,7 +127,10 @@ class ResumableLink(FrameWriter):
             abort_when_silent(self._link, limit)
 
     def resume_on(self, link: Link) -> None:
-        """Its other end must have proved that it owns this session. A link that still seems to work makes way."""
+        """Go on over a new link, even if the old one still seems to work.
+
+        The other end must have proved that it owns this session.
+        """
         if self._is_closing():
             link.close()
             return
@@ -141,13 +150,13 @@ class ResumableLink(FrameWriter):
         return 0 if self._link is None else self._link.read_now()
 
     def set_reading(self, reading: bool) -> None:
-        """Up to a window of bytes may still come after `set_reading(False)`."""
+        """Pause or resume the other end. Up to a window of bytes may still come after a pause."""
         self._session.withhold(not reading)
         if self._session.owes_reply:
             self._reply()
 
     def close(self) -> None:
-        """Tells the other end, after all that was written. It is closed once that end has hung up."""
+        """End the session, after all that was written. It is closed once the other end is told and has hung up."""
         if self._link is not None and self._session.state is SessionState.OPEN:
             self._reply()
             self._link.write(self._session.close())

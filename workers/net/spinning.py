@@ -11,17 +11,20 @@ T = TypeVar("T")
 
 _SPIN = 0.0004
 _LOST_THE_PROCESSOR, _SHUNNED, _LONGEST_SHUNNED = 0.001, 50, 1.0
-"""On a busy machine, giving way costs a whole time slice. After such a wait it does not poll for many times as long."""
+"""The wait that shows a busy machine, the multiple of it for which polling then stops, and the longest such stop.
+
+On a busy machine, giving way costs a whole time slice.
+"""
 
 
 class Spinner:
-    """For one thread's waits."""
+    """Polls for a moment before a sleep. Each is for one thread's waits."""
 
     def __init__(self) -> None:
         self._spin_from = 0.0
 
     def spin(self, poll: Callable[[Any], T]) -> T:
-        """Until `poll(0)` gives something true, or a moment has passed. It gives way to any other process."""
+        """Call `poll(0)` until it gives something true, or a moment has passed. It gives way to any other process."""
         began = now = monotonic()
         while not (ready := poll(0)) and began >= self._spin_from and now < began + _SPIN and sys.platform == "linux":
             os.sched_yield()
@@ -32,7 +35,7 @@ class Spinner:
 
 
 class SpinningSelector(selectors.DefaultSelector):  # type: ignore[misc, valid-type, unused-ignore]
-    """Spins only after a wait that a spin would have covered: so while quick calls follow one another."""
+    """A selector that spins only after a wait that a spin would have covered, as between quick calls."""
 
     def __init__(self, spins: bool = True) -> None:
         super().__init__()

@@ -19,11 +19,14 @@ def client_context() -> ssl.SSLContext:
 
 
 Credentials = tuple[bytes, bytes, bytes]
-"""From `managers.certificates.make`."""
+"""A key with its certificate, the key's password, and the certificate alone, from `managers.certificates.make`."""
 
 
 def make_server(credentials: Credentials) -> Server:
-    """ssl loads keys only from files, so the key touches the disk encrypted, under a password that never does."""
+    """The server's TLS context and certificate.
+
+    `ssl` loads keys only from files, so the key touches the disk encrypted, under a password that never does.
+    """
     import tempfile
 
     pem, password, certificate = credentials

@@ -16,11 +16,11 @@ from workers.version import VERSION
 _CREDENTIALS = struct.Struct("iII")
 _BUFFER = 2 << 20
 _NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
-"""As a plain number, since combining members of the enum takes microseconds."""
+"""MSG_NOSIGNAL as a plain number, since combining members of the enum takes microseconds."""
 
 
 class _Quiet(socket.socket):
-    """Writing to a dead peer is an error, also in a script that has asked to be killed by SIGPIPE."""
+    """A socket whose writes to a dead peer raise, also in a script that has asked to be killed by SIGPIPE."""
 
     def send(self, data: Any, flags: int = 0, /) -> int:
         return super().send(data, flags | _NO_SIGNAL)
@@ -30,7 +30,7 @@ class _Quiet(socket.socket):
 
 
 def listen(name: bytes = b"") -> socket.socket:
-    """Under an abstract name, by default of the kernel's choice, so there is no file to clean up. Raises OSError."""
+    """Listen under an abstract name, by default of the kernel's choice, so no file is left. Raises OSError."""
     listener = _new_socket()
     try:
         listener.bind(name)
@@ -88,7 +88,7 @@ def _leads_to(sock: socket.socket, pid: int) -> bool:
 
 
 def _peer_of(sock: socket.socket) -> tuple[int, ...]:
-    """Its process, user and group."""
+    """The ids of the peer's process, user and group."""
     assert sys.platform == "linux"
     return _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
 
@@ -104,7 +104,7 @@ class Address(NamedTuple):
     version: str
     pid: int
     number: int
-    """Among the clusters of its process."""
+    """The cluster's number among those of its process."""
     script: str
 
     @property
@@ -117,7 +117,7 @@ class Address(NamedTuple):
 
 
 def listen_for_monitors() -> socket.socket:
-    """Raises OSError, also where there are no such sockets."""
+    """Open the socket through which a cluster can be watched. Raises OSError, also where there are no such sockets."""
     if sys.platform != "linux":
         raise OSError("abstract names need Linux")
     script = "notebook" if "ipykernel" in sys.modules else os.path.basename("".join(sys.argv[:1]))
@@ -126,7 +126,7 @@ def listen_for_monitors() -> socket.socket:
 
 
 def admit_monitor(sock: socket.socket) -> socket.socket | None:
-    """Anybody can connect to an abstract name. The connection of another user is closed unread."""
+    """The connection, if it is this user's. Anybody can connect to an abstract name, so another's is closed unread."""
     if is_of_this_user(sock):
         return quiet(sock)
     sock.close()
@@ -134,7 +134,7 @@ def admit_monitor(sock: socket.socket) -> socket.socket | None:
 
 
 def listed_clusters() -> list[Address]:
-    """Anybody can take such a name too, so `dial_cluster` checks who has."""
+    """The addresses of this user's clusters here. Anybody can take such a name, so `dial_cluster` checks who has."""
     if sys.platform != "linux":
         return []
     pattern = rf" @hpc-workers/{os.geteuid()}/([\w.+-]+)/(\d+)/(\d+)/([\w.-]+)$"
@@ -145,5 +145,5 @@ def listed_clusters() -> list[Address]:
 
 
 def dial_cluster(address: Address) -> socket.socket | None:
-    """None unless the process that it names listens there, and is this user's."""
+    """A socket to the cluster. None unless the process that the address names listens there, and is this user's."""
     return dial(address.path, address.pid)
