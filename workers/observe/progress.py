@@ -9,12 +9,12 @@ LOG_INTERVAL = 30.0
 
 
 def is_watched(stream: TextIO | None) -> bool:
-    """Whether a line on it can be redrawn."""
+    """Whether a line on the stream can be redrawn."""
     return type(stream).__module__.startswith("ipykernel") or bool(getattr(stream, "isatty", bool)())
 
 
 def progress_bar(**options: Any) -> Any:
-    """The rate is the average so far. tqdm's moving average takes each redraw for the time that an item took."""
+    """A tqdm bar whose rate is the average so far. A moving average would take each redraw for an item's time."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "IProgress not found")  # text is fine, and the user never asked for tqdm
         from tqdm.auto import tqdm
@@ -30,6 +30,6 @@ def progress_bar(**options: Any) -> Any:
                 print(self, end="" if self.disable else "\n", file=sys.stderr, flush=True)
 
         def clear(self, *_: Any, **__: Any) -> None:
-            """There is nothing to wipe."""
+            """Does nothing, since a log has no line to wipe."""
 
     return Logged(smoothing=0, **options)

@@ -14,19 +14,19 @@ Report = dict[str, Any]
 
 _MARK = b"\0\x1ehpc-workers "
 _PIECE = 4000
-"""A pipe takes this much in one step, so that no other writer comes between."""
+"""The most bytes of a report in one write. A pipe takes this much in one step, so no other writer comes between."""
 _MOST_UNFINISHED = 64
 
 send: Callable[[Report], object] = lambda report: None  # noqa: E731 - set in a process that runs calls
 
 
 def notice(topic: str, text: str) -> None:
-    """The user is told once of each topic, however many workers have it."""
+    """Send the user a notice. Each topic is shown once, however many workers report it."""
     send({"kind": "notice", "topic": topic, "text": text})
 
 
 def as_text(piece: bytes | Report) -> bytes:
-    """As it stands in a worker's log."""
+    """A piece of output or a report, as it stands in a worker's log."""
     if isinstance(piece, bytes):
         return piece
     return piece["text"].encode(errors="backslashreplace") if piece["kind"] in ("log", "warning", "loguru") else b""

@@ -40,7 +40,7 @@ def full_stacks(stacks: Sequence[Stack]) -> str:
 
 
 def brief_stacks(stacks: Sequence[Stack]) -> str:
-    """For a notice: the longest-running few, each with its top frames."""
+    """The few longest-running stacks, each with its top frames, as text for a notice."""
     longest = sorted(stacks, key=lambda stack: -(stack.worker.seconds or 0))
     lines = []
     for stack in longest[:_WORKERS_NAMED]:
@@ -51,7 +51,7 @@ def brief_stacks(stacks: Sequence[Stack]) -> str:
 
 
 def _grouped(stacks: Sequence[Stack], *, by_whole_stack: bool) -> list[list[Stack]]:
-    """The largest group of busy workers comes first."""
+    """The stacks grouped by place, or by all their frames. The largest group of busy workers comes first."""
     groups: dict[object, list[Stack]] = {}
     for stack in stacks:
         groups.setdefault((_place(stack), by_whole_stack and tuple(stack.frames)), []).append(stack)
@@ -136,7 +136,7 @@ def worker_row(worker: WorkerView) -> tuple[str, ...]:
 
 
 def most_telling(workers: Sequence[WorkerView], count: int) -> Sequence[WorkerView]:
-    """All, if they fit. Otherwise those in trouble, and then those that have been at one item longest."""
+    """The workers to show: all if they fit, or else those in trouble and then those longest at one item."""
     if len(workers) <= count:
         return workers
     return sorted(workers, key=lambda one: (one.state not in ("silent", "debugging"), -(one.seconds or 0)))[:count]

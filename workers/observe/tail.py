@@ -56,7 +56,10 @@ _OVERHEAD = 50
 
 
 class Overflow:
-    """One thread adds records of built-in values, until another begins to read them. They are read once, in order."""
+    """A buffer of records of built-in values, which overflows into a temporary file.
+
+    One thread adds them, until another begins to read. They are read once, in order.
+    """
 
     def __init__(self) -> None:
         self._first: deque[bytes] = deque()
@@ -67,7 +70,10 @@ class Overflow:
         self._lock = threading.Lock()
 
     def add(self, record: Any) -> bool:
-        """False once the reading has begun. Raises OSError if the disk has no room, and then nothing is added."""
+        """Add a record, or return False once the reading has begun.
+
+        Raises OSError if the disk has no room, and then nothing is added.
+        """
         data = marshal.dumps(record)
         with self._lock:
             if self._is_being_read:

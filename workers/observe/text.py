@@ -26,7 +26,7 @@ def duration(seconds: float) -> str:
 
 
 def long_duration(seconds: float) -> str:
-    """With the unit spelt out, for a sentence."""
+    """A duration with the unit spelt out, for a sentence."""
     if seconds < 1:
         return "under a second"
     if seconds < 120:
@@ -40,7 +40,7 @@ def listed(names: list[str], most: int = 5) -> str:
 
 
 def size(count: float) -> str:
-    """In the units that schedulers use, which are powers of 1024."""
+    """A number of bytes in the units that schedulers use, which are powers of 1024."""
     return f"{count / 2**20:.0f}M" if count < 10_000 << 20 else f"{count / 2**30:.1f}G"
 
 
@@ -53,7 +53,7 @@ _OF_WRITING = "\u00a0\u200c\u200d\u202f\u3000"
 
 
 def printable(text: str) -> str:
-    """A name or an error may hold what a terminal would obey."""
+    """The text with unprintable characters escaped. A name or an error may hold what a terminal would obey."""
     return "".join(letter if letter.isprintable() or letter in _OF_WRITING else repr(letter)[1:-1] for letter in text)
 
 
@@ -73,7 +73,7 @@ _MOST_MEMBERS = 6
 
 
 def describe_call(name: str, args: Sequence[object]) -> str:
-    """One line of at most 200 characters. It never raises, and reads only the start of a large argument."""
+    """A call as one line of at most 200 characters. It never raises, and reads only the start of a large argument."""
     described = ", ".join(map(_Brief().repr, itertools.islice(args, _LONGEST_CALL // 2)))
     name = _shortened(name, _LONGEST_VALUE)
     return f"{name}({_shortened(described, _LONGEST_CALL - len(name) - 2)})"
@@ -84,7 +84,7 @@ def describe_value(value: object) -> str:
 
 
 def name_the_item(error: BaseException, function: str, index: int, args: Sequence[object] | None) -> None:
-    """Give a map's error `.item`, `.inputs` and a note. Through `vars`, since the error may be frozen.
+    """Give a map's error `.item`, `.inputs` and a note. They are set through `vars`, since the error may be frozen.
 
     `args` is None where they cannot be read.
     """
@@ -104,7 +104,10 @@ def _shortened(text: str, most: int) -> str:
 
 
 class _Brief(reprlib.Repr):
-    """reprlib sorts a whole dict or set, and takes the whole `repr` of any type that it does not know."""
+    """A short `repr` that reads only the start of a value.
+
+    By itself reprlib sorts a whole dict or set, and takes the whole `repr` of any type that it does not know.
+    """
 
     def __init__(self) -> None:
         super().__init__()
