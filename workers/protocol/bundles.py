@@ -13,7 +13,7 @@ from workers.protocol.parcel import Parcel, Payload, Ref, function_named
 
 
 def bundle(head: object, payloads: Iterable[Payload] = ()) -> Parcel:
-    """`head` is anything that msgpack can hold."""
+    """One parcel of a head and several payloads. `head` is anything that msgpack can hold."""
     if type(payloads) is list and {bytes}.issuperset(map(type, payloads)):
         return Parcel([memoryview(pack((head, payloads)))], [])
     shapes: list[bytes | tuple[int, int]] = []
@@ -46,7 +46,7 @@ def unbundle(parcel: Payload) -> tuple[Any, list[Payload]]:
 
 
 def holding(refs: Sequence[Ref]) -> Parcel:
-    """A payload that has nothing but these."""
+    """A payload that has nothing but these refs."""
     return Parcel([], refs)
 
 
@@ -81,7 +81,7 @@ _LOADERS = "workers.client.packing"
 
 
 def with_gaps_filled(arguments: Payload, values: Sequence[Payload], origin: Ref | None = None) -> Parcel:
-    """Opens as the arguments, with these values in the gaps that futures have left."""
+    """A parcel that opens as the arguments, with these values in the gaps that futures have left."""
     parcels = [Parcel([memoryview(one)]) if isinstance(one, bytes) else one for one in (arguments, *values)]
     whole = _call_of("_load", parcels)
     whole.refs = [*whole.refs, *([origin] if origin else [])]
@@ -89,12 +89,12 @@ def with_gaps_filled(arguments: Payload, values: Sequence[Payload], origin: Ref 
 
 
 def as_list(values: Sequence[Payload]) -> Parcel:
-    """Opens as a list of their values."""
+    """A parcel that opens as a list of the payloads' values."""
     return _call_of("_load_list", [bundle(None, values)])
 
 
 def _call_of(loader: str, parcels: Sequence[Parcel]) -> Parcel:
-    """The loader gets a list that has, for each parcel, its parts and the number of its refs."""
+    """A parcel that opens by calling `loader`, with a list of each parcel's parts and the number of its refs."""
     steps = [pickle.PROTO, b"\x05", function_named(_LOADERS, loader).removesuffix(pickle.STOP), pickle.MARK]
     for one in parcels:
         steps += pickle.MARK, pickle.NEXT_BUFFER * len(one.parts), pickle.LIST

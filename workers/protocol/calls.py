@@ -14,7 +14,7 @@ DRIVER_ID = 1
 BATCH_SECONDS = 0.008
 """How long a batch should run, unless a round trip to its worker takes longer."""
 SHORTEST_WORTHWHILE = 0.001
-"""Fewer seconds of work than this cost more to spread over workers than to leave with one."""
+"""The fewest seconds of work that are worth spreading over workers. Less is quicker to leave with one."""
 SLOW_FROM, SLOWEST_KEPT = 0.005, 10
 """Seconds from which a call or item may be listed as slow, and how many are."""
 
@@ -31,12 +31,12 @@ class Fault(enum.IntEnum):
     """The whole worker died, perhaps of this call."""
     CRASH = 2
     MAYBE_A_LEAK = 3
-    """Its runner ran out of memory, which the work that it had run before may have filled."""
+    """The call's runner ran out of memory, which the work that it had run before may have filled."""
     TIMEOUT = 4
     FINAL = 5
-    """It cannot or must not run anywhere."""
+    """The call cannot or must not run anywhere."""
     OUT_OF_MEMORY = 6
-    """Only a supervisor says this, of a fresh runner. To the call it is a CRASH."""
+    """A fresh runner ran out of memory. Only a supervisor says this. To the call it is a CRASH."""
 
     @property
     def hides_reads(self) -> bool:
@@ -55,22 +55,22 @@ class CallSpec(NamedTuple):
     state: int = 0
     """The number of the driver's state when the call was made. With 0 the worker stays as it is."""
     awaited: bool = False
-    """Whether its caller does nothing but wait for it, so that it may as well run in the caller's thread."""
+    """Whether the caller does nothing but wait for the call, so that it may as well run in the caller's thread."""
     checkpoint: Payload | None = None
     size: int = 1
-    """Map items in it. Those that have not started can be handed back."""
+    """The number of map items in the call. Those that have not started can be handed back."""
     behind: int = 0
-    """Further items that its map has yet to send, for groups that grow with the backlog."""
+    """How many items the call's map has yet to send, for groups that grow with the backlog."""
     alone: bool = False
-    """It may have killed a worker, so nothing is sent along with it that could be blamed instead."""
+    """Whether the call is sent alone: it may have killed a worker, and nothing else is to be blamed instead."""
     label: str = ""
-    """Names a batch's first item, alike in each run of the call that maps."""
+    """A name for a batch's first item, which is the same in each run of the call that maps."""
     planned: float = 0.0
     """The seconds that a batch is expected to take, if it may be longer than the usual."""
     name: str = ""
-    """Of the user's function. The library's own calls have none."""
+    """The name of the user's function. The library's own calls have none."""
     items: tuple[int, int | Sequence[int]] | None = None
-    """For a batch: its map's key, and its items' indices. Of consecutive ones only the first is given."""
+    """A batch's map key, and its items' indices. Of consecutive ones only the first is given."""
     needs: Need | None = None
 
     @property
@@ -83,7 +83,7 @@ class CallState(enum.IntEnum):
     QUEUED = enum.auto()
     SENT = enum.auto()
     STOPPING = enum.auto()
-    """Sent, and its worker has been told to interrupt it."""
+    """The call was sent, and its worker has been told to interrupt it."""
     ENDED = enum.auto()
 
 
@@ -113,23 +113,23 @@ class Call:
         self.spec = spec
 
     def starting(self, worker: int) -> bool:
-        """It is being sent. False drops it."""
+        """Called as the call is being sent. Returning False drops it."""
         return True
 
     def returned(self) -> None:
-        """It did not start after all, and waits again."""
+        """Called when the call did not start after all, and waits again."""
 
     def printed(self, data: bytes) -> None:
-        """More of its output."""
+        """Called with more of the call's output."""
 
     def shortened(self, keep: int) -> None:
-        """Only its first `keep` items will run."""
+        """Called when only the batch's first `keep` items will run."""
 
     def saved(self, item: int, checkpoint: Payload) -> None:
         self.spec = self.spec._replace(checkpoint=checkpoint)
 
     def has_read(self, reads: Sequence[Any] | None) -> None:
-        """The files that it has used, if it is traced. None if it died before it could say."""
+        """Called with the files that a traced call has used, or with None if it died before it could say."""
         if self.on_reads is not None:
             self.on_reads(reads)
 
@@ -137,7 +137,7 @@ class Call:
         raise NotImplementedError
 
     def failed(self, error: Exception, fault: Fault, item: int) -> None:
-        """`item` is the one that was running, or -1 if that is not known."""
+        """Called when the call ends without an answer. `item` is the one that was running, or -1 if unknown."""
         raise NotImplementedError
 
 
@@ -146,13 +146,13 @@ class Call:
 MAX_REQUEUES = 100
 """How often one call or map item may be requeued or resumed from a checkpoint."""
 MAX_STRIKES = 2
-"""Work that has killed its process this often is not run again."""
+"""How often work may kill its process before it is no longer run again."""
 
 
 class RerunVerdict(enum.Enum):
     RUN_AGAIN = enum.auto()
     FAILED = enum.auto()
-    """With the error of its last run."""
+    """The work fails with the error of its last run."""
     REQUEUED_TOO_OFTEN = enum.auto()
 
 
@@ -164,7 +164,7 @@ class Attempts:
         self.needs_fresh_runner = False
 
     def made_progress(self) -> None:
-        """It saved a checkpoint, so it is not stuck on one crash."""
+        """Note that the work saved a checkpoint, and so is not stuck on one crash."""
         self.strikes = 0
 
     def requeued(self) -> RerunVerdict:
@@ -172,7 +172,10 @@ class Attempts:
         return RerunVerdict.RUN_AGAIN if self.requeues <= MAX_REQUEUES else RerunVerdict.REQUEUED_TOO_OFTEN
 
     def cut_off(self, fault: Fault, *, repeatable: bool) -> RerunVerdict:
-        """A map's item is `repeatable`. A call runs at most once, unless it has saved a checkpoint."""
+        """Whether work that ended without an answer runs again.
+
+        A map's item is `repeatable`. A call runs at most once, unless it has saved a checkpoint.
+        """
         if fault >= Fault.TIMEOUT or not repeatable:
             self.strikes = 0
             return RerunVerdict.FAILED

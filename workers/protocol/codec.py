@@ -113,7 +113,7 @@ class Decoder:
         self._frames = FrameReader()
         self._new_gaps: list[memoryview] = []
         self._waiting: dict[int, tuple[Sequence[Message], deque[memoryview]]] = {}
-        """By lane: messages whose parcels are still arriving, and the memory yet to be filled."""
+        """Each lane's messages whose parcels are still arriving, and the memory yet to be filled."""
 
     def feed(self, data: memoryview) -> list[tuple[int, Sequence[Message]]]:
         """Returns (lane, messages) for all that `data` completes. Raises ProtocolError."""

@@ -8,7 +8,7 @@ import struct
 
 CONTROL, CALLS, SERVICE = 0, 2, 4
 CHUNK = 1
-"""Added to a lane to tag its chunks."""
+"""The bit that is added to a lane to tag its chunks."""
 LANE_MASK = ~CHUNK
 
 HEADER = struct.Struct("!BI")
@@ -31,7 +31,7 @@ class FrameReader:
         """The start of a header, or of a body of envelopes."""
         self._tag = 0
         self._missing = 0
-        """Of the current body. Zero between frames."""
+        """The bytes of the current body that are yet to come. Zero between frames."""
 
     def feed(self, data: memoryview) -> list[tuple[int, memoryview]]:
         """Returns (tag, body) pairs. Bodies may point into `data`."""

@@ -39,11 +39,11 @@ class Refused(Exception):
     ) -> None:
         super().__init__(text)
         self.reply = reply
-        """To be sent before closing, so that the other side can say why too."""
+        """The bytes to send before closing, so that the other side can say why too."""
         self.cookie_name = cookie_name
-        """Set if the worker did prove its cookie."""
+        """The name of the worker's cookie, if the worker did prove it."""
         self.unknown_name = unknown_name
-        """Of the cookie that it claimed and did not prove."""
+        """The name of the cookie that the worker claimed and did not prove."""
 
 
 class Versions(NamedTuple):
@@ -63,14 +63,14 @@ class WorkerIdentity(NamedTuple):
     job: str | None
     slot: int | None
     siblings: int
-    """How many workers its Python forked, itself included."""
+    """How many workers this worker's Python forked, itself included."""
 
 
 _IDENTITY_TYPES = (str, str, str | None, int | None, int)
 
 
 def cookie_name(cookie: str) -> bytes:
-    """Tells the driver which cookie is meant, and nobody what it is."""
+    """A digest that tells the driver which cookie is meant, and nobody what it is."""
     return hashlib.sha256(b"name" + cookie.encode()).digest()[:16]
 
 
@@ -84,7 +84,7 @@ def message_length(header: bytes) -> int:
 class _Side:
     role: str
     session_secret: str
-    """Set once the other side has proved itself."""
+    """The secret for the session's later links. It is set once the other side has proved itself."""
 
     def __init__(self) -> None:
         self._nonces = {self.role: os.urandom(32)}
@@ -111,7 +111,7 @@ class _Side:
         return hmac.digest(cookie.encode(), statement, "sha256")
 
     def _agree_on_secret(self, cookie: str, salt: bytes) -> None:
-        """TLS hides the salt, so another holder of the cookie cannot work the secret out."""
+        """Derive the session's secret. TLS hides the salt, so another holder of the cookie cannot work it out."""
         self.session_secret = self._proof(cookie, "session", salt).hex()
 
 

@@ -10,15 +10,15 @@ from workers.protocol.calls import Target
 
 
 class LaunchConfig(NamedTuple):
-    """Of a group. It is the head of a bundle, whose payloads are the manager, and the included packages and data."""
+    """What a group is launched with. It heads a bundle of the manager, and the included packages and data."""
 
     folder: str
     variables: dict[str, str] | None
-    """None if the client is on another machine."""
+    """The client's environment variables. None if it is on another machine."""
     script: tuple[Any, ...]
     """The answer to `DescribeScript`."""
     included: dict[str, str]
-    """A digest of each file."""
+    """A digest of each included file."""
 
 
 class Greeting(NamedTuple):
@@ -33,7 +33,7 @@ class Greeting(NamedTuple):
 NOT_YET_KNOWN = -1
 """The total of a map that waits for its items."""
 HIDDEN = "\0"
-"""Begins the name under which a call is saved only because another waits for it. No user's name has it."""
+"""The start of the name under which a call is saved only because another waits for it. No user's name has it."""
 
 
 class MapWork(NamedTuple):
@@ -41,25 +41,28 @@ class MapWork(NamedTuple):
 
     run: bytes
     function: str
-    """Its name."""
+    """The function's name."""
     catalogue: bytes
-    """The id of what its items can reach."""
+    """The id of all that the map's items can reach."""
     grid: bytes
-    """A digest of its items' keys."""
+    """A digest of the items' keys."""
     total: int
     options: tuple[bool, int | None, bool, bool]
     state: int = 0
     watch: bytes = b""
     is_cancelled: bool = False
     waits_for: str = ""
-    """The saved call that is to give its items."""
+    """The name of the saved call that is to give the map's items."""
     good: Sequence[tuple[bytes, bytes, bool]] = ()
-    """For then: the versions in its store that still hold, each with whether it is only for its own position."""
+    """The stored versions that still hold, for when the items come.
+
+    Each is a catalogue, a trace, and whether it holds only for its own position.
+    """
     has_folders: bool = False
 
 
 class MapPolicy(NamedTuple):
-    """How it is run. That is up to whoever joined it last."""
+    """How a map is run. That is up to whoever joined it last."""
 
     target: Target
     batch_size: int | None
@@ -78,14 +81,14 @@ class MapStatus(NamedTuple):
     cursor: tuple[int, int]
     is_at_end: bool
     entries: Any
-    """A parcel of what its store has gained."""
+    """A parcel of the entries that the map's store has gained."""
     questions: Sequence[Any]
     obstacle: Any
     running: Sequence[int]
     checkpoints: int
-    """How many of its items have one."""
+    """How many of the map's items have a checkpoint."""
     has_outputs: bool
-    """Whether files wait for a script."""
+    """Whether output files wait for a script."""
 
 
 class ItemsNeeded(WorkersError):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 
 class Need(NamedTuple):
-    """0 stands for nothing in particular. With `ranks`, the first three are for each rank."""
+    """What a call needs, where 0 stands for nothing in particular. With `ranks`, the first three are for each rank."""
 
     cpus: int = 0
     gpus: int = 0
@@ -16,7 +16,7 @@ class Need(NamedTuple):
 
     @property
     def shape(self) -> "Need":
-        """All that says which workers it takes."""
+        """The need without its time: all that says which workers it takes."""
         return self._replace(seconds=0.0)
 
     def __str__(self) -> str:
@@ -34,22 +34,22 @@ class HostShare(NamedTuple):
 
     cpus: int = 1
     gpus: float = 0.0
-    """Less than 1 if it shares one."""
+    """The worker's GPUs. Less than 1 if it shares one."""
     memory: int = 0
     job: str = ""
-    """If a scheduler confines it. Then it can lend its part only within that job."""
+    """The worker's job, if a scheduler confines it. Then it can lend its part only within that job."""
     ends_at: float = math.inf
-    """In the coordinator's own time, and from the worker how many seconds are left."""
+    """When the worker ends, on the coordinator's clock. The worker itself sends the seconds that are left."""
     node: str = ""
-    """The name of its host, for a launcher."""
+    """The name of the worker's host, for a launcher."""
     cores: Sequence[int] = ()
-    """Those that it may run on."""
+    """The cores that the worker may run on."""
     devices: Mapping[str, str] = {}
-    """The variables that name its GPUs."""
+    """The variables that name the worker's GPUs."""
 
 
 def ranks_on(need: Need, shares: Sequence[HostShare]) -> int:
-    """How many times over these workers of one host meet it."""
+    """How many times over these workers of one host meet the need."""
     has = sum(one.cpus for one in shares), sum(one.gpus for one in shares), sum(one.memory for one in shares)
     return min(
         int(amount / wanted + 1e-9) for amount, wanted in zip(has, (need.cpus or 1, *need[1:3]), strict=True) if wanted

@@ -9,7 +9,7 @@ from typing import NoReturn
 from workers.cpython import is_only_in
 
 INLINE_LIMIT = 16 << 10
-"""A payload up to this size travels inside its envelope."""
+"""The size up to which a payload travels inside its envelope."""
 _MAPPED_FROM = 1 << 20
 _COPY_STEP = 4 << 20
 
@@ -18,9 +18,9 @@ class Ref:
     """Keeps one of the driver's objects (a shared value, a channel) alive for as long as this process holds it."""
 
     code: Sequence[object] = ()
-    """In the script that made its value: the functions, classes and modules in that."""
+    """The functions, classes and modules in the value. Only the script that made the value has these."""
     generators: Sequence[tuple[str, object]] = ()
-    """And its random generators, by name."""
+    """The random generators in the value, by name. Only the script that made the value has these."""
 
     def __init__(self, key: int, client: object) -> None:
         self.key = key
@@ -91,14 +91,14 @@ def copy_of(source: memoryview) -> memoryview:
 
 
 def private_copy(payload: Payload) -> Payload:
-    """For a payload that is opened more than once: arrays would otherwise share its buffers."""
+    """A copy with its own buffers, for a payload that is opened more than once. Arrays would otherwise share them."""
     if isinstance(payload, bytes):
         return payload
     return Parcel([payload.parts[0], *map(copy_of, payload.parts[1:])], payload.refs)
 
 
 def first_few(payloads: Iterable[Payload | None]) -> list[Payload | None]:
-    """The first, and of the others those that fit into one quick message. None stands for the rest."""
+    """The first payload, and those of the others that fit into one quick message. None stands for the rest."""
     found: list[Payload | None] = []
     room = _COPY_STEP
     for payload in payloads:
@@ -113,7 +113,7 @@ def function_named(module: str, name: str) -> bytes:
 
 
 def with_traceback(payload: Payload, text: str) -> Parcel:
-    """An error's traceback goes as a last part of its own, so that it can be read without opening the rest."""
+    """An error's payload with its traceback as a last part, which can be read without opening the rest."""
     parts, refs = ([memoryview(payload)], ()) if isinstance(payload, bytes) else (payload.parts, payload.refs)
     return Parcel([*parts, memoryview(text.encode(errors="backslashreplace"))], refs)
 
@@ -124,7 +124,7 @@ def traceback_in(error: Payload) -> str:
 
 
 def headline_of(error: Payload) -> str:
-    """The first line that is not indented, in the last of the chained tracebacks."""
+    """An error's headline: the first line that is not indented, in the last of the chained tracebacks."""
     lines = traceback_in(error).rpartition("Traceback (most recent call last):")[2].splitlines()
     unframed = (line.lstrip()[2:] if line.lstrip().startswith("| ") else line for line in lines)  # as in a group
     return next((line for line in unframed if line[:1].strip()), "")

@@ -17,7 +17,7 @@ class PickledError(Exception):
 
 
 def pickled(error: BaseException) -> Payload:
-    """For the library's own errors, and those of a manager."""
+    """The payload for one of the library's own errors, or a manager's."""
     if isinstance(error, PickledError):
         return error.payload
     try:
@@ -65,7 +65,7 @@ class RelayedCall(Call):
 
 
 def deliver(event: requests.CallEvent, calls: dict[int, Call], open_error: Callable[[Payload], Exception]) -> None:
-    """To the call that it is about. One that has ended leaves `calls`."""
+    """Pass an event to the call that it is about. A call that has ended leaves `calls`."""
     if (call := calls.pop(event.key, None) if is_last(event) else calls.get(event.key)) is None:
         return
     match event:

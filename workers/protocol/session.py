@@ -18,11 +18,11 @@ from workers.protocol.states import moved
 Piece = bytes | memoryview
 RECORD = struct.Struct("!IQ")
 WINDOW = 8 << 20
-"""With this many bytes unacknowledged a session is full, and its user should wait."""
+"""The unacknowledged bytes at which a session is full, and its user should wait."""
 _END = 0xFFFFFFFF
-"""As a size: the sender ends the session on purpose."""
+"""The record size that means that the sender ends the session on purpose."""
 _HEIR = 0xFFFFFFFE
-"""As a size: the count is the generation of a successor."""
+"""The record size that means that the count is the generation of a successor."""
 _ACKS_PER_WINDOW = 8
 _RECORDS_PER_ACK = 256
 _JOINED_BELOW = 64 << 10
@@ -32,9 +32,9 @@ class SessionState(enum.Enum):
     OPEN = enum.auto()
     BROKEN = enum.auto()
     RESUMING = enum.auto()
-    """It has a new link, and waits to hear how much the other end has received."""
+    """The session has a new link, and waits to hear how much the other end has received."""
     CLOSING = enum.auto()
-    """It has sent its end, and still reads."""
+    """The session has sent its end, and still reads."""
     ENDED = enum.auto()
 
 
@@ -49,13 +49,13 @@ _OPEN = SessionState.OPEN
 
 
 class Session:
-    """Methods that return pieces return what must be written to the present link, in order."""
+    """One end of a session. The pieces that its methods return must be written to the present link, in order."""
 
     def __init__(self, window: int = WINDOW, *, successor: int = 0) -> None:
         """A successor gives its generation, and has no link at first."""
         self.state = SessionState.BROKEN if successor else _OPEN
         self.generation = successor
-        """Of the last successor at either end."""
+        """The generation of the last successor at either end."""
         self._is_unconfirmed, self._must_confirm = bool(successor), False
         self._cut_piece: Piece | None = None
         """The whole of the first piece that is kept, if a part of it has been acknowledged."""
@@ -72,10 +72,10 @@ class Session:
         self._acknowledged = self._records_since_ack = 0
         self._torn_header = b""
         self._missing = 0
-        """Of the record that is arriving."""
+        """The bytes of the current record that are yet to come."""
 
     def send(self, piece: Piece) -> tuple[Piece, ...]:
-        """`piece` must not change afterwards. It is taken even if the session is full."""
+        """Add a piece to the stream, even if the session is full. The piece must not change afterwards."""
         self._kept.append(piece)
         self.sent += len(piece)
         self.is_full = self.sent - self._kept_from >= self._window
@@ -123,7 +123,7 @@ class Session:
         return pieces
 
     def replies(self) -> list[Piece]:
-        """What the last link lost, or an acknowledgement that has found nothing to ride on."""
+        """The pieces to write: what the last link lost, or an acknowledgement that has found nothing to ride on."""
         resend, self._must_resend, self.owes_reply = self._must_resend, False, False
         if self.state is not _OPEN:
             return []
@@ -157,7 +157,7 @@ class Session:
         return self._header(_END)
 
     def end(self) -> bytes:
-        """At once, whatever is still on its way. Returns a last word for the link, if there is one."""
+        """End the session at once, whatever is still on its way. Returns a last record for the link, if any."""
         self._finish()
         return self._header(_END)
 

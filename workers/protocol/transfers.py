@@ -14,7 +14,7 @@ from workers.threads import Once
 # empty record says that it is itself still waiting for them.
 
 LARGE = 1 << 20
-"""A smaller payload is not worth a link of its own, nor a copy for the whole host."""
+"""The size from which a payload is large. A smaller one is not worth its own link, nor a copy for the whole host."""
 START, RECORD = struct.Struct("!Q"), struct.Struct("!I")
 STALL_SECONDS = 10.0
 """How long a holder may say nothing before its reader turns to another."""
@@ -50,7 +50,7 @@ class SharedParts:
 
 
 def outline(parcel: Parcel) -> tuple[tuple[int, ...], Parcel]:
-    """The sizes of its parts, and a parcel of its refs alone, which must pass the coordinator to be counted."""
+    """The sizes of a parcel's parts, and a parcel of its refs alone, which must pass the coordinator to be counted."""
     return tuple(map(len, parcel.parts)), Parcel([memoryview(b"-")], parcel.refs)
 
 
@@ -74,7 +74,7 @@ Store = Callable[[int, slice, memoryview], None]
 
 class Content:
     def __init__(self, parts: Sequence[memoryview], store: Store | None = None) -> None:
-        """With no `store` it is whole."""
+        """With no `store`, the parts hold all the content already."""
         self.parts, self._store = parts, store
         self._sizes = list(map(len, parts))
         self.size = sum(self._sizes)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 # What is going on now
 
 Frame = tuple[str, int, str]
-"""File, line and function."""
+"""A stack frame's file, line and function."""
 
 
 class Sample(NamedTuple):
@@ -18,12 +18,12 @@ class Sample(NamedTuple):
 
     ticket: int = 0
     item: int = 0
-    """Its place in the batch."""
+    """The running item's place in its batch."""
     seconds: float = 0.0
-    """Since that item or call began."""
+    """The time since the running item or call began."""
     cpu_seconds: float = 0.0
     memory: int = 0
-    """0 where the system tells neither this nor `cpu_seconds`."""
+    """The memory in use. 0 where the system tells neither this nor `cpu_seconds`."""
     supervisor_memory: int = 0
     cpus: int = 1
     age: float = 0.0
@@ -37,12 +37,12 @@ class WorkerView(NamedTuple):
     host: str
     job: str
     state: str
-    """As in `worker_info`, but a ready one is `busy`, `idle`, `held`, `debugging` or `silent`."""
+    """The state as in `worker_info`, but a ready worker is `busy`, `idle`, `held`, `debugging` or `silent`."""
     function: str | None
     item: int | None
     seconds: float | None
     cpu: float | None
-    """How many CPUs it has lately kept busy."""
+    """How many CPUs the worker has lately kept busy."""
     cpus: int
     memory: int | None
     held_by: int | None = None
@@ -52,7 +52,7 @@ class WorkerView(NamedTuple):
 class Stack(NamedTuple):
     worker: WorkerView
     frames: Sequence[Frame]
-    """Innermost first."""
+    """The frames, innermost first."""
     holds_gil: bool
 
     @classmethod
@@ -95,7 +95,7 @@ class Overview(NamedTuple):
     workers: Sequence[WorkerView]
     maps: Sequence[MapView]
     errors: Sequence[ErrorView]
-    """Newest first."""
+    """The last errors, newest first."""
     waits: tuple[str, ...] = ()
     """What the oldest call with needs of each pool waits for."""
 
@@ -116,7 +116,7 @@ class Overview(NamedTuple):
 # What the run has used. Moments count from the cluster's start.
 
 START_UP, LOST = "(start-up)", "(lost)"
-"""In a timeline, in place of a function's name."""
+"""The labels that a timeline has in place of a function's name."""
 
 
 class Shares(NamedTuple):
@@ -124,12 +124,12 @@ class Shares(NamedTuple):
 
     work: float = 0.0
     unused: float = 0.0
-    """During calls: they waited, or used fewer CPUs than their worker had."""
+    """CPU time unused during calls: they waited, or used fewer CPUs than their worker had."""
     start_up: float = 0.0
     transfer: float = 0.0
     idle: float = 0.0
     tail: float = 0.0
-    """Idle until the last call of a spell of work had ended."""
+    """CPU time that was idle until the last call of a spell of work had ended."""
     lost: float = 0.0
 
     def plus(self, other: "Shares") -> "Shares":
@@ -141,38 +141,38 @@ class Asked(NamedTuple):
 
     kind: str
     options: Sequence[tuple[str, str]]
-    """Names, and values as source text. The number of workers has no name."""
+    """The options' names, and their values as source text. The number of workers has no name."""
     is_scheduler: bool
     memory: int | None
     is_in_own_job: bool = False
-    """Whether its workers run in the script's job, whose time and memory it does not choose."""
+    """Whether the workers run in the script's job, whose time and memory the manager does not choose."""
     reserves_memory: bool = True
 
 
 class ManagerUsage(NamedTuple):
-    """Of all workers that came from equal managers."""
+    """The usage of all workers that came from equal managers."""
 
     asked: Asked
     most_workers: int = 0
     most_busy: int = 0
-    """Both at one time."""
+    """The most workers that were busy at one time. `most_workers` is also of one time."""
     cpus: int = 1
     queue_wait: float = 0.0
     lifetime: float = 0.0
     peak_memory: int = 0
-    """These three are the greatest of any one worker."""
+    """The highest peak of any one worker. `queue_wait` and `lifetime` are also the greatest of any one."""
     cpu_seconds: float = 0.0
-    """As the system counts them, so with start-up and the supervisors."""
+    """The CPU time as the system counts it, so with start-up and the supervisors."""
     shares: Shares = Shares()
     ran_out_of_memory: bool = False
     has_lent: bool = False
-    """Whether items with needs have held several of its workers."""
+    """Whether items with needs have held several of these workers."""
 
 
 class FunctionUsage(NamedTuple):
     name: str
     runs: int
-    """Calls and map items."""
+    """How many calls and map items ran the function."""
     single_calls: int
     failures: int
     seconds: float
@@ -188,12 +188,12 @@ class Bar(NamedTuple):
     start: float
     end: float
     name: str
-    """Of the function that took most of it."""
+    """The name of the function that took most of the stretch."""
     runs: int
     seconds: float
     error: str
     item: int | None = None
-    """The first that it holds, if it is of a map."""
+    """The first item in the stretch, if it is of a map."""
 
 
 class Example(NamedTuple):
@@ -202,13 +202,13 @@ class Example(NamedTuple):
     function: str
     item: int | None
     call: str
-    """With its inputs, where the coordinator was told them."""
+    """The call as text, with its inputs where the coordinator was told them."""
     seconds: float = 0.0
     error: str = ""
 
 
 class Failures(NamedTuple):
-    """Those of one function with one type of error."""
+    """The failures of one function with one type of error."""
 
     kind: str
     total: int

@@ -39,4 +39,4 @@ ABOUT_NAMED_WORK = frozenset(
 )
 REPEATABLE = FOR_THE_DRIVER | {Members, Capacity, Breadth, Describe, Fetch, Locate, SaveCheckpoint, RanInline}
 REPEATABLE |= {NextSource, FetchPiece, OpenFiles, TellReads, ReadsOfKept, Deliver, Collect}
-"""It does no harm to ask these twice."""
+"""The requests that it does no harm to ask twice."""

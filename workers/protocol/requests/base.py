@@ -14,7 +14,10 @@ _NUMBERS: dict[type["Request"], int] = {}
 
 @dataclass_transform()
 class Request(tuple[Any, ...]):
-    """Like a NamedTuple whose fields are given by position. So many real ones would slow every worker's start."""
+    """The base of all requests, like a NamedTuple whose fields are given by position.
+
+    So many real NamedTuples would slow every worker's start.
+    """
 
     def __init_subclass__(cls) -> None:
         cls.__match_args__ = tuple(cls.__annotations__)  # type: ignore[attr-defined, misc]

@@ -8,18 +8,21 @@ from workers.protocol.requests.base import CallKey, Request
 
 
 class MarkOrigin(Request):
-    """From a runner that holds a call back. Answers with a ref, which goes last among those of the call's arguments."""
+    """A runner asks for a ref for a call that it holds back. That goes last among the refs of the call's arguments."""
 
 
 class Submit(Request):
-    """Answers with one of the four below."""
+    """Submits a call. Answers with QUEUED, RUN_INLINE, RUN_ON_THREAD or OFFERED."""
 
     key: int
     spec: CallSpec
 
 
 QUEUED, RUN_INLINE, RUN_ON_THREAD, OFFERED = range(4)
-"""An offered call is queued, but a thread that waits for it may `Withdraw` it and run it inline."""
+"""The answers to `Submit`.
+
+An offered call is queued, but a thread that waits for it may `Withdraw` it and run it inline.
+"""
 
 
 class RanInline(Request):
@@ -29,7 +32,7 @@ class RanInline(Request):
 
 
 class Withdraw(Request):
-    """Answers whether it had not been sent."""
+    """Takes a queued call back. Answers whether it had not been sent."""
 
     key: CallKey
 
@@ -50,7 +53,10 @@ class TellReads(Request):
 
 
 class Waiting(Request):
-    """A worker's main thread, or the driver's thread that runs the call `within`, is blocked. With no keys: no more."""
+    """Says that a thread is blocked on these calls, or with no keys that it no longer is.
+
+    It is a worker's main thread, or the driver's thread that runs the call `within`.
+    """
 
     keys: list[CallKey]
     needs_all: bool
@@ -64,21 +70,21 @@ class CanProgress(Request):
     """
 
     own: list[tuple[CallKey, Target]]
-    """As from `ListBackground`."""
+    """The asker's own calls, as `ListBackground` gives them."""
     group: str | None
-    """Only the calls that may need this group count."""
+    """A group's name, if only the calls that may need that group count."""
     script_only_waits: bool
     """Whether the calls to id 1 are all waiting."""
 
 
 class CountBackground(Request):
-    """From a runner: a call of its `remote_do` has begun, or ended."""
+    """A runner says that a call of its `remote_do` has begun, or ended."""
 
     change: int
 
 
 class ListBackground(Request):
-    """To a runner. For each unfinished call of its `remote_do`: the key of what it needs next, and its target."""
+    """Asks a runner for each unfinished call of its `remote_do`: the key of what it needs next, and its target."""
 
 
 class Meet(Request):
@@ -88,7 +94,7 @@ class Meet(Request):
 
 
 class RankRaised(Request):
-    """Said before the rank cleans up, which may make the others fail too, or never end."""
+    """A rank has raised. It says so before it cleans up, which may make the others fail too, or never end."""
 
     outcome: int
     error: Payload
@@ -146,7 +152,7 @@ class CallFailed(Request):
 
 
 class CheckNeeds(Request):
-    """Answers, for each, why no worker of this pool can ever meet it, or nothing."""
+    """Answers, for each need, why no worker of this pool can ever meet it, or nothing."""
 
     target: Any
     needs: Any
@@ -157,7 +163,7 @@ class Holdings(Request):
 
 
 class RunBeside(Request):
-    """From a call, to a worker that it holds. Answers with the command's exit code and the end of its output."""
+    """A call has a worker that it holds run a command. Answers with the exit code and the end of the output."""
 
     worker: int
     command: str
@@ -166,4 +172,4 @@ class RunBeside(Request):
 
 
 class EndBeside(Request):
-    """The worker is no longer held."""
+    """Tells a worker that it is no longer held."""

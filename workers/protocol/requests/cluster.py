@@ -11,13 +11,13 @@ class Members(Request):
 
 
 class Capacity(Request):
-    """How many serve it, and how long a batch should run."""
+    """Answers with how many workers serve the target, and how long a batch should run."""
 
     target: Target
 
 
 class Breadth(Request):
-    """How many could, with those that are coming or that a backlog would bring."""
+    """Answers with how many workers could serve the target, counting those that are coming or a backlog would bring."""
 
     target: Target
 
@@ -35,7 +35,7 @@ class RouteOf(Request):
 
 
 class InterruptWorkers(Request):
-    """All, if there are none."""
+    """Interrupts these workers, or all if the list is empty."""
 
     workers: list[int]
 
@@ -47,13 +47,16 @@ class Hurry(Request):
 
 
 class OpenGroup(Request):
-    """Answers with its name, and whether it is new. If it has a title, the user's name for it, it may not be."""
+    """Opens a group, and answers with its name and whether it is new.
+
+    One that has a title, the user's name for it, may exist already.
+    """
 
     manager: Any
     connect_timeout: float
     title: str | None
     manager_digest: bytes
-    """Equal for managers that were made alike."""
+    """A digest that is equal for managers that were made alike."""
 
 
 class StartGroup(Request):
@@ -91,7 +94,7 @@ class CloseGroup(Request):
 
 
 class ReleaseGroup(Request):
-    """The user no longer has it."""
+    """Says that the user no longer has the group's object."""
 
     group: str
 
@@ -130,7 +133,7 @@ class WorkerLeft(Request):
 
 
 class WorkerPrinted(Request):
-    """Bytes, and reports."""
+    """A worker's output, as bytes and reports."""
 
     worker: int
     descriptor: int

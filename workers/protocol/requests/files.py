@@ -7,14 +7,14 @@ from workers.protocol.requests.base import Request
 
 
 class OpenFiles(Request):
-    """Answers with a ref of this input, to take as a shared value is taken."""
+    """Answers with a ref of the input with this id, to take as a shared value is taken."""
 
     id: str
     holder: int
 
 
 class ReadFiles(Request):
-    """To the client that has them."""
+    """Asks the client that has some files for a range of their bytes."""
 
     key: str
     start: int
@@ -22,7 +22,7 @@ class ReadFiles(Request):
 
 
 class Deliver(Request):
-    """From a worker, and on to its call's caller. Answers with None or a pickled error for each output.
+    """Passes outputs from a worker on to its call's caller. Answers with None or a pickled error for each output.
 
     Each is a `Delivery` and a source: the stream itself, or else None from the worker and a ref from the coordinator.
     """
@@ -31,7 +31,7 @@ class Deliver(Request):
 
 
 class DepositFiles(Request):
-    """For the work that has this snapshot: the id, size and path of each input."""
+    """Leaves input files with the cluster, for the work that has this snapshot. Each is an id, a size and a path."""
 
     state: int
     inputs: Sequence[tuple[str, int, str]]

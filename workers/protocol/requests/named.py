@@ -18,13 +18,13 @@ class MapNames(Request):
 
 
 class OpenMap(Request):
-    """Answers with its id and its present `MapWork`, or with None."""
+    """Answers with the map's id and its present `MapWork`, or with None."""
 
     name: str
 
 
 class JoinMap(Request):
-    """Goes on with its present run, or begins another. Answers with the map's id.
+    """Goes on with a map's present run, or begins another. Answers with the map's id.
 
     The answer is None if the run needs `refs` and there are none, or if the present one is no longer `seen`.
     """
@@ -34,7 +34,7 @@ class JoinMap(Request):
     policy: Any
     refs: list[Ref]
     entries: Payload
-    """For its store."""
+    """Entries for the map's store."""
     seen: bytes | None
     read_up_to: Any
     """The script's cursor, if what the present run is computing holds for the new one too."""
@@ -52,7 +52,7 @@ class ReadMap(Request):
 
 
 class ReadValues(Request):
-    """Answers with a bundle, in which a damaged value is empty."""
+    """Answers with a bundle of a map's stored values, in which a damaged one is empty."""
 
     name: str
     map_id: str
@@ -68,7 +68,7 @@ class RunAgain(Request):
     name: str
     map_id: str
     items: Payload
-    """With the places of any damaged values."""
+    """The indices of the items, and the places of any damaged values."""
 
 
 class Decide(Request):
@@ -96,23 +96,23 @@ class SaveOutcome(Request):
 
 
 class SaveCall(Request):
-    """Answers with the entry's token, or with None if the coordinator no longer has that call."""
+    """Saves a call under a name. Answers with the entry's token, or None if the coordinator no longer has the call."""
 
     name: str
     key: int
 
 
 class SaveStage(Request):
-    """A call whose arguments have gaps for other entries. With no function, it is another name for its one input."""
+    """Saves a call whose arguments have gaps for other entries. With no function, it is another name for its input."""
 
     name: str
     spec: CallSpec
     inputs: list[tuple[str, Any]]
-    """Each with its token."""
+    """The name and the token of each entry that fills a gap."""
 
 
 class LoadSaved(Request):
-    """Answers with its kind, and what a client needs to make it again."""
+    """Answers with a saved entry's kind, and what a client needs to make it again."""
 
     name: str
 
@@ -126,7 +126,7 @@ class Unsave(Request):
 
 
 class Attach(Request):
-    """Makes a client of a monitor. Answers with a `deposits.Greeting`."""
+    """Makes a client of a monitor. Answers with a `protocol.named.Greeting`."""
 
     lease: float | None
     process: str
@@ -134,20 +134,20 @@ class Attach(Request):
 
 
 class Deposit(Request):
-    """A snapshot, for workers to fetch when this client has gone. Answers with the parts that are still missing."""
+    """Leaves a snapshot for workers to fetch when this client has gone. Answers with the parts still missing."""
 
     needs: list[tuple[int, list[int]]]
-    """Each part with those that it refers to. The first is the snapshot itself."""
+    """The number of each part, with the numbers of those that it refers to. The first is the snapshot itself."""
     parts: list[tuple[int, Payload]]
 
 
 class TakenOver(Request):
-    """To a runner: nothing that it has asked so far will be answered."""
+    """Tells a runner that a successor has taken over, and that nothing that it has asked so far will be answered."""
 
     generation: int
 
 
 class CaughtUp(Request):
-    """The runner's reply. What it sends from here on is meant for the successor."""
+    """The runner's reply to `TakenOver`. What it sends from here on is meant for the successor."""
 
     generation: int

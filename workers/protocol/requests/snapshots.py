@@ -8,14 +8,17 @@ class FindModule(Request):
 
 
 class ModulesAhead(Request):
-    """What the asker may import after this module, but for those that it has. See `workers.snapshot.prefetch`."""
+    """Answers with the modules that the asker may import after this one, but for those that it has.
+
+    See `workers.snapshot.prefetch`.
+    """
 
     name: str
     has: list[str]
 
 
 class TookModule(Request):
-    """It imports one of those, which counts as a `FindModule`."""
+    """Says that the asker imports a module from `ModulesAhead`, which counts as a `FindModule`."""
 
     name: str
 
@@ -35,11 +38,11 @@ class VersionsUnlike(Request):
 
 
 class EditableProjects(Request):
-    """Answers with the metadata of each, as files by name."""
+    """Answers with the metadata of each editable project, as files by name."""
 
 
 class IncludedPart(Request):
-    """The coordinator fills the group in."""
+    """Asks for a part of what a group includes. The coordinator fills the group in."""
 
     part: str
     group: str
@@ -50,19 +53,19 @@ class CompiledFile(Request):
 
 
 class StateParts(Request):
-    """Answers with the first, and with those of the others that are small enough together."""
+    """Answers with the first of these snapshot parts, and with those of the others that are small enough together."""
 
     numbers: list[int]
 
 
 class LargeValue(Request):
-    """Answers with the pickled entry of one that the call's snapshot lacks, as it is now."""
+    """Answers with the pickled entry of a large value that the call's snapshot lacks, as it is now."""
 
     home: bytes
 
 
 class Variable(Request):
-    """Answers with a tuple of its value when the script began, or with None if the script has left."""
+    """Answers with a tuple of an environment variable's value when the script began, or None if the script has left."""
 
     name: str
 
@@ -75,7 +78,7 @@ class MappedFile(Request):
 
 
 class CheckIncludes(Request):
-    """Answers with what is wrong, or nothing."""
+    """Answers with what is wrong with a group's `include`, or nothing."""
 
     group: str
     entries: tuple[str, ...]

@@ -28,7 +28,10 @@ class Fetch(Request):
 
 
 class Locate(Request):
-    """Answers with None, None and the payload. For a large one: this host's copy or None, and its `outline`."""
+    """Asks where a shared value is.
+
+    Answers with None, None and the payload, or for a large one with this host's copy or None, and its `outline`.
+    """
 
     ref: Ref
 
@@ -61,7 +64,7 @@ class Keep(Request):
 
 
 class MakeKept(Request):
-    """Answers whether the asker is to run it itself."""
+    """Submits the call that makes a kept value. Answers whether the asker is to run it itself."""
 
     ref: Ref
     spec: CallSpec
@@ -116,11 +119,11 @@ class CloseChannel(Request):
 
 
 class OfferChannelLine(Request):
-    """From a runner. Answers with what it needs to dial, or with None if it is to have no such line."""
+    """A runner asks for a direct line for channels. Answers with what it needs to dial, or None if it gets none."""
 
 
 class AcceptChannelLine(Request):
-    """It has dialled. Answers whether the line is open."""
+    """Says that the runner has dialled its channel line. Answers whether the line is open."""
 
 
 class Give(Request):
@@ -128,14 +131,17 @@ class Give(Request):
 
 
 class OfferShared(Request):
-    """To a runner. The terms are a ticket, TLS credentials, and whether the reader is on the same host."""
+    """Asks a runner to offer a shared value to a reader.
+
+    The terms are a ticket, TLS credentials, and whether the reader is on the same host.
+    """
 
     key: int
     terms: tuple[str, Any, bool]
 
 
 class OfferKept(Request):
-    """Likewise. A small value comes in the answer."""
+    """Like `OfferShared`, for a kept value. A small value comes in the answer."""
 
     key: int
     terms: tuple[str, Any, bool]
@@ -146,19 +152,19 @@ class EndOffer(Request):
 
 
 class MayUse(Request):
-    """Answers: holds one of these channels, has one thread, and that is blocked."""
+    """Answers whether the client holds one of these channels, whether it has one thread, and whether that waits."""
 
     keys: list[int]
 
 
 class BlockerOf(Request):
-    """The call for this kept value waits for futures. Answers with the key of a call that it needs, or None."""
+    """Asks about a kept value whose call waits for futures. Answers with the key of a call that it needs, or None."""
 
     key: int
 
 
 class HoldState(Request):
-    """To the driver: keep the state with this number until `key` is forgotten."""
+    """Tells the driver to keep the state with this number until `key` is forgotten."""
 
     key: int
     number: int

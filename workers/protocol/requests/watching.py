@@ -7,7 +7,7 @@ from workers.protocol.requests.base import Request
 
 
 class ShowStacks(Request):
-    """Answers with a `views.Stack` for each. All, if there are none."""
+    """Answers with a `views.Stack` for each of these workers, or for all if the list is empty."""
 
     workers: list[int]
 
@@ -30,23 +30,23 @@ class MapProgress(Request):
     total: int | None
     rate: float
     unrun: int
-    """Items since the last word that were in an answered batch, but did not run."""
+    """How many items since the last report were in an answered batch, but did not run."""
     has_ended: bool
 
 
 class ItemFailed(Request):
-    """In one run of it. It may yet be retried."""
+    """One run of a map's item has failed. The item may yet be retried."""
 
     name: str
     item: int
     worker: int | None
     text: str
     lost: float = 0.0
-    """The seconds of its batch that went in vain, if it timed out."""
+    """The seconds of the item's batch that went in vain, if it timed out."""
 
 
 class NotableItem(Request):
-    """The fields of a `views.Example`, for one that was slow or has failed for good."""
+    """The fields of a `views.Example`, for an item that was slow or has failed for good."""
 
     function: str
     item: int
@@ -56,19 +56,19 @@ class NotableItem(Request):
 
 
 class OpenDebugger(Request):
-    """Answers, when it is the asker's turn, whether there is a terminal. The coordinator asks the driver the same."""
+    """Asks for a turn in the debugger, and then answers whether there is a terminal. It is passed on to the driver."""
 
     why: str
 
 
 class Prompt(Request):
-    """Answers with the user's line, or None if there will be none. Also passed on to the driver."""
+    """Asks for the user's next debugger line. Answers with it, or None if none comes. It is passed on to the driver."""
 
     text: str
 
 
 class CloseDebugger(Request):
-    """Also passed on to the driver."""
+    """Ends the asker's turn in the debugger. It is passed on to the driver."""
 
     last_text: str
     has_quit: bool
@@ -79,10 +79,10 @@ class SourceOf(Request):
 
 
 class GiveStack(Request):
-    """To a runner."""
+    """Asks a runner for the stack of its main thread."""
 
 
 class LastUsage(Request):
-    """To the driver, as the cluster closes."""
+    """Gives the driver the final usage, as the cluster closes."""
 
     usage: Any
