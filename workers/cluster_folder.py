@@ -28,7 +28,7 @@ PULSE_SECONDS = 1.0
 GUARDS, ROSTER, STOP, LOG = "guards", "roster", "stop", "log"
 MAPS_FILE = "maps.json"
 _CLAIM_SIZE = 8192
-"""A claim is padded to this and rewritten in place, which works on a full disk too."""
+"""The size of a claim's file. A claim is padded to this and rewritten in place, which works on a full disk too."""
 _PULSE_WAIT = 5.0
 _CLOCKS_DIFFER_BY = 600.0
 _CLOSING_WAIT = 5.0
@@ -38,7 +38,7 @@ _GUARD_KEPT = 24 * 3600
 
 
 class FolderError(Exception):
-    """The text is for the user."""
+    """A cluster's folder cannot be used as asked. The text is for the user."""
 
 
 def checked_name(name: object) -> str:
@@ -52,7 +52,7 @@ def checked_name(name: object) -> str:
 
 
 def path_of(name: str, make: bool = False) -> str:
-    """Raises FolderError if anyone else could read or change what is there."""
+    """The path of a cluster's folder. Raises FolderError if anyone else could read or change what is there."""
     path = os.path.join(_root(), checked_name(name))
     for folder in (_root(), path):
         try:
@@ -79,7 +79,7 @@ def peek(folder: str) -> "Fields | None":
 
 
 def look(name: str) -> "Fields":
-    """Its claim, with `is_here`, and with `is_alive`, which is None if only watching its pulse can tell."""
+    """The cluster's claim, with `is_here`, and with `is_alive`, which is None if only watching its pulse can tell."""
     folder = path_of(name)
     claim: Fields = dict(_read_claim(folder) or {}, name=name, folder=folder)
     if claim.get("format", FORMAT) > FORMAT:
@@ -127,7 +127,7 @@ def listing() -> "list[Fields]":
 
 
 def stop(name: str, remove: bool = False) -> "list[str]":
-    """End it, whether or not its coordinator lives. Returns what could not be cleaned up."""
+    """End a cluster, whether or not its coordinator lives. Returns what could not be cleaned up."""
     claim, failures = examine(name), []
     folder, deadline = claim["folder"], time.monotonic() + _STOP_WAIT
     if not os.path.isdir(folder):
@@ -160,7 +160,10 @@ def stop(name: str, remove: bool = False) -> "list[str]":
 
 
 def _remove_folder(folder: str) -> None:
-    """NFS keeps a deleted file as `.nfs...` while it is open, as the coordinator's are until it has quite gone."""
+    """Remove the folder, waiting a while for files that are still open.
+
+    NFS keeps those as `.nfs...`, and the coordinator's are open until it has quite gone.
+    """
     deadline = time.monotonic() + _CLOSING_WAIT
     while True:
         shutil.rmtree(folder, ignore_errors=True)
@@ -221,7 +224,7 @@ class Claim:
 
     @classmethod
     def take(cls, folder: str, former: int, fields: "Fields") -> "Claim | None":
-        """None if another process has followed generation `former` first. Raises OSError."""
+        """Claim the generation after `former`. None if another process has done so first. Raises OSError."""
         draft = os.path.join(folder, f".claim-{os.urandom(8).hex()}")
         descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         claim = cls(folder, former + 1, descriptor, fields)
@@ -247,7 +250,7 @@ class Claim:
         return cls(folder, generation, os.open(_claim_path(folder, generation), os.O_RDWR), fields)
 
     def update(self, **fields: "Any") -> None:
-        """Also renews its pulse. Raises OSError."""
+        """Write these fields into the claim, and renew its pulse. Raises OSError."""
         with self._writing:
             self.fields.update(fields, pulse=time.time())
             data = json.dumps(self.fields).encode().ljust(_CLAIM_SIZE - 1) + b"\n"
@@ -257,7 +260,7 @@ class Claim:
             os.fsync(self._descriptor)  # for other hosts to see
 
     def is_superseded(self) -> bool:
-        """Raises OSError, as when the folder has been removed."""
+        """Whether there is a claim of a higher generation. Raises OSError, as when the folder has been removed."""
         return _newest(self.folder) > self.generation
 
     def is_asked_to_stop(self) -> bool:
@@ -274,7 +277,7 @@ class Claim:
 
 
 def answer(verb: str, arguments: str) -> None:
-    """Behind SSH: call one of the functions above with arguments in JSON, and print a line of JSON."""
+    """Call one of the functions above with arguments in JSON, and print a line of JSON. This is run behind SSH."""
     try:
         print(json.dumps({"value": globals()[verb](*json.loads(arguments))}))
     except (FolderError, OSError) as error:
@@ -292,7 +295,7 @@ def _claim_path(folder: str, generation: int) -> str:
 
 
 def _read_claim(folder: str) -> "Fields | None":
-    """With its generation. A live coordinator must never be taken for none, so in doubt it raises."""
+    """The newest claim, with its generation. A live coordinator must never be taken for none, so in doubt it raises."""
     for attempts_left in reversed(range(5)):  # it may be in the middle of being written, or replaced
         try:
             generation = _newest(folder)
@@ -337,7 +340,7 @@ def _user() -> int:
 
 
 def _lock(descriptor: int, alone: bool) -> bool:
-    """False if another process is in the way, or the file system has no locks."""
+    """Lock the file without waiting. False if another process is in the way, or the file system has no locks."""
     assert sys.platform != "win32"
     import fcntl
 

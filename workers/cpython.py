@@ -25,7 +25,7 @@ from typing import Any
 
 get_signal_handler: Callable[[int], Any] = _signal.getsignal
 set_signal_handler: Callable[[int, Any], Any] = _signal.signal
-"""The wrappers in `signal` spend microseconds on enums, and these run around every call."""
+"""`getsignal` and `signal` without their wrappers, which spend microseconds on enums. These run around every call."""
 
 _ALONE = [object()]
 _WORTH_CTYPES = 400
@@ -34,14 +34,17 @@ _MOST_SHARED_KEYS = 64
 _HOLD_MEMBERS_INLINE = frozenset({FunctionType, CellType, property, classmethod, staticmethod})
 
 remove_if_dead: Callable[[dict[Any, Any], Any], None] = vars(weakref)["_remove_dead_weakref"]
-"""Takes a dict of weak references, and a key. It looks and removes in one step, so no thread comes between."""
+"""Removes a key from a dict of weak references if its value is dead. It is one step, so no thread comes between."""
 
 PythonUnpickler: Any = vars(pickle)["_Unpickler"]
-"""Unlike the one in C, it has a `stack`, a `metastack` of what lies under each mark, and a `dispatch` by opcode."""
+"""The unpickler that is written in Python.
+
+Unlike the one in C, it has a `stack`, a `metastack` of what lies under each mark, and a `dispatch` by opcode.
+"""
 
 
 def is_held_by_this_thread(lock: Any) -> bool:
-    """An RLock. After an interrupt nothing else tells whether `acquire` had returned."""
+    """Whether this thread holds the RLock. After an interrupt nothing else tells whether `acquire` had returned."""
     return bool(lock._is_owned())
 
 
@@ -58,8 +61,9 @@ def is_only_in(holder: list[Any], index: int) -> bool:
 
 
 def has_pickled(pickler: pickle.Pickler, objects: list[Any]) -> list[bool]:
-    """For each. The pickler forgets all, which shows in their counts: a copy of its memo may cost more than the dump.
+    """Whether the pickler has pickled each object.
 
+    Its memo is cleared, which shows in the objects' reference counts: a copy of the memo may cost more than the dump.
     No bytecode runs between the two counts, so no other thread does.
     """
     steps = map(sys.getrefcount, objects), map(operator.call, [pickler.clear_memo]), map(sys.getrefcount, objects)
@@ -68,7 +72,7 @@ def has_pickled(pickler: pickle.Pickler, objects: list[Any]) -> list[bool]:
 
 
 def running_threads() -> set[int]:
-    """The ids of all that are in Python code, also those that `threading` does not know."""
+    """The ids of all threads that are in Python code, also those that `threading` does not know."""
     return set(sys._current_frames())
 
 
@@ -77,14 +81,14 @@ def frame_of(thread: threading.Thread) -> FrameType | None:
 
 
 def interrupt_thread(thread: threading.Thread) -> None:
-    """Raise KeyboardInterrupt in it, once it runs Python code."""
+    """Raise KeyboardInterrupt in the thread, once it runs Python code."""
     import ctypes
 
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(KeyboardInterrupt))
 
 
 def forget_exit_handlers() -> None:
-    """In a forked process. Two that the standard library registers only once are wanted there too."""
+    """Drop a forked process's exit handlers. Two that the standard library registers only once are kept working."""
     atexit._clear()
     atexit.register(logging.shutdown)
     vars(weakref.finalize)["_registry"].clear()
@@ -92,7 +96,7 @@ def forget_exit_handlers() -> None:
 
 
 def run_exit_handlers() -> None:
-    """For a process that leaves by `os._exit`. It waits for no thread, not even those of a thread pool."""
+    """Run the exit handlers before an `os._exit`. It waits for no thread, not even those of a thread pool."""
     getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", {}).clear()
     # These come first. They end the process pools, whose children `multiprocessing` would wait for.
     for handler in reversed(vars(threading)["_threading_atexits"]):
@@ -110,12 +114,12 @@ def fork_by_default() -> None:
 
 
 def registered_with(abstract: type) -> list[type]:
-    """The classes that `register` has been given."""
+    """The classes that the abstract class's `register` has been given."""
     return [cls for reference in vars(abc)["_get_dump"](abstract)[0] if (cls := reference()) is not None]
 
 
 def environment_table() -> dict[Any, Any]:
-    """Comparing this with a copy is a hundred times quicker than reading `os.environ`."""
+    """The dict behind `os.environ`. Comparing it with a copy is a hundred times quicker than reading `os.environ`."""
     return vars(os.environ)["_data"]  # type: ignore[no-any-return]
 
 
@@ -127,7 +131,10 @@ def log_level_table() -> dict[int, bool]:
 
 @contextlib.contextmanager
 def imports_allowed() -> Iterator[None]:
-    """Finders run under the global import lock. One that waits for another thread must let that thread import."""
+    """Release the global import lock for the block.
+
+    Finders run under it, and one that waits for another thread must let that thread import.
+    """
     try:
         _imp.release_lock()
     except RuntimeError:  # not called for an import
@@ -140,7 +147,7 @@ def imports_allowed() -> Iterator[None]:
 
 
 def addresses_in(members: list[Any]) -> object:
-    """Equal for two lists of the very same objects. The caller must keep those alive."""
+    """A value that is equal for two lists of the very same objects. The caller must keep those alive."""
     if len(members) < _WORTH_CTYPES:
         return list(map(id, members))
     return _read_addresses()(members)
@@ -148,7 +155,7 @@ def addresses_in(members: list[Any]) -> object:
 
 @functools.cache
 def _read_addresses() -> Callable[[list[Any]], object]:
-    """A list's own array of pointers is read many times quicker than `id` can be called on each member."""
+    """A function that reads a list's own array of pointers, which is many times quicker than `id` on each member."""
     with contextlib.suppress(ImportError):
         import ctypes
 
@@ -163,7 +170,7 @@ def _read_addresses() -> Callable[[list[Any]], object]:
 
 
 def shows_changes_in_itself(holder: object) -> bool:
-    """Whether it cannot be given another member without a change in the bytes of `memory_of`.
+    """Whether the object cannot be given another member without a change in the bytes of `memory_of`.
 
     A dict has a version up to Python 3.13. There it is not kept for an object's attributes, which are never many.
     """
@@ -186,7 +193,10 @@ def memory_of(holders: list[Any]) -> list[Any]:
 
 
 def watch_seeding_of_random() -> None:
-    """`random.seed` sets this attribute on the global generator. Until then it is left to the class."""
+    """Prepare for `is_random_seeded`.
+
+    `random.seed` sets `gauss_next` on the global generator, so until then that attribute is left to the class.
+    """
     generator = vars(random)["_inst"]
     if vars(generator).get("gauss_next", 0) is None:
         type(generator).gauss_next = None
@@ -202,5 +212,5 @@ def set_deep_copier(kind: type, copier: Callable[[Any, dict[int, Any]], Any]) ->
 
 
 def deep_copy_by_reducing(value: Any, memo: dict[int, Any]) -> Any:
-    """As `deepcopy` does when the type has no copier."""
+    """Copy a value as `deepcopy` does when its type has no copier."""
     return vars(copy)["_reconstruct"](value, memo, *value.__reduce_ex__(4))

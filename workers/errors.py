@@ -6,7 +6,7 @@ import re
 _NO_THREAD = "can't start new thread|pthread_create failed"
 _NO_PROCESS = r"(\[Errno (11|35)\]|fork:( retry:)?) Resource temporarily unavailable"
 _STARTING = r"fork[(:]|in _fork|posix_spawn|_execute_child|Could not start|supervisor failed"
-"""A taken lock or an empty socket gives the same error as a fork that fails."""
+"""Signs that a process was being started. A taken lock or an empty socket gives the same error as a fork that fails."""
 PROCESS_LIMIT_ADVICE = (
     "Likely cause: the limit on processes and threads (`ulimit -u`, or a control group's pids.max) is reached there."
     " It counts all of your threads on that machine, about seven for each worker. Raise it, or run fewer workers there."
@@ -64,7 +64,7 @@ class Requeue(BaseException):
 
 
 class ChannelClosed(WorkersError):
-    """`put` on a closed channel, or `take` or `peek` on one that is closed and empty."""
+    """Raised by `put` on a closed channel, and by `take` or `peek` on one that is closed and empty."""
 
 
 class PayloadError(WorkersError, pickle.PicklingError):

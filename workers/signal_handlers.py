@@ -69,7 +69,9 @@ class _StandIn:
 
 
 def reraise_if_from_handler(error: BaseException) -> None:
-    """For code that catches any Exception. One that a signal handler raised is no fault of the code that it stopped.
+    """Raise the error again if a signal handler raised it.
+
+    This is for code that catches any Exception, since such an error is no fault of the code that it stopped.
 
     Python calls a handler with the signal's number and the frame that it interrupts, which is also its caller.
     """
@@ -83,13 +85,13 @@ def reraise_if_from_handler(error: BaseException) -> None:
 
 
 def uncaught_error() -> BaseException | None:
-    """In an exit handler. At a prompt, an earlier error is not why the program ends."""
+    """The error that ends the program, for an exit handler. None at a prompt, where an earlier error is no cause."""
     return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
-    """In an exit handler, Ctrl-C ends the block. The others run, and the program ends as any interrupted one does.
+    """A block in an exit handler that Ctrl-C ends. The other handlers run, and the program ends as any interrupted one.
 
     Python would print a traceback, and end the program with the status of a success.
     """
@@ -102,7 +104,10 @@ def interruptible() -> Iterator[None]:
 
 @functools.cache
 def _end_as_interrupted() -> None:
-    """Python lets no exit handler set the status. The C library's run later, when files have been flushed."""
+    """Have the process end by SIGINT.
+
+    Python lets no exit handler set the status. The C library's handlers run later, when files have been flushed.
+    """
     with contextlib.suppress(ImportError, OSError, AttributeError, TypeError):
         import ctypes
 

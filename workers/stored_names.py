@@ -16,7 +16,7 @@ _PACKAGES = {
     "workers.parallel": "workers.api",
     "workers.wire": "workers.serialize",
 }
-"""A module of one of these is looked for in the other."""
+"""Former packages, each with the package in which its modules are now looked for."""
 _MODULES = {
     "workers.api.attaching": "workers.api.attach",
     "workers.api.executor": "workers.integrations.executor",

@@ -25,7 +25,7 @@ from workers.errors import WorkersError
 # Not a ThreadPoolExecutor: that has a fixed size, which blocked callbacks can use up, and it refuses work at exit.
 
 OWN_THREADS = "workers-"
-"""Begins the name of each thread of this library."""
+"""The start of the name of each thread of this library."""
 _IDLE_SECONDS = 5.0
 _STARVED_SECONDS = 5.0
 """How long work may wait for a busy helper when no other can start. That helper may be waiting for the work."""
@@ -40,7 +40,7 @@ class _Finalizer(weakref.ref[Any]):
 
 
 class _Helpers:
-    """Keeps one thread spare: whichever takes the last free place starts another before it runs its work.
+    """The helper threads, of which one is kept spare: whichever takes the last free place first starts another.
 
     So no work waits behind some that blocks, and a burst of short work does not start a thread each.
     """
@@ -55,7 +55,10 @@ class _Helpers:
         """Since when no helper has been free, because the system refuses another thread."""
 
     def start(self) -> bool:
-        """`Thread.start` takes locks, so even the first helper is started by a thread of its own."""
+        """Start the first helper, and return whether that worked.
+
+        `Thread.start` takes locks, so even this helper is started by a thread of its own.
+        """
         try:
             _thread.start_new_thread(self._begin, ())
         except RuntimeError as error:
@@ -124,7 +127,7 @@ def why_no_helper() -> str | None:
 
 
 def why_starved() -> str | None:
-    """For a thread that waits: the text of its error, if work has long been waiting for a helper that cannot start."""
+    """The text of a waiting thread's error, if work has long been waiting for a helper that cannot start."""
     if (since := _helpers.short_since) is None or _helpers.waiting.empty():
         return None
     is_late = time.monotonic() > since + _STARVED_SECONDS
@@ -149,7 +152,7 @@ def on_helper_thread() -> bool:
 
 
 def no_other_thread_runs_user_code() -> bool:
-    """Apart from this one and the main thread."""
+    """Whether no thread runs user code, apart from this one and the main thread."""
     ours = {one.ident for one in threading.enumerate() if one.daemon and one.name.startswith(OWN_THREADS)}
     others = cpython.running_threads() - ours - {threading.main_thread().ident, threading.get_ident()}
     return not others and _helpers.busy <= on_helper_thread()
@@ -214,7 +217,10 @@ if hasattr(os, "register_at_fork"):
 
 OUTCOME, _LISTENERS = "outcome", "listeners"
 _SLICE = 0.1 if sys.platform == "win32" else 2.0
-"""No signal ends a wait for a lock on Windows. Elsewhere this only covers a setter that was stopped half way."""
+"""The longest that one wait for a lock lasts.
+
+No signal ends such a wait on Windows. Elsewhere this only covers a setter that was stopped half way.
+"""
 
 
 class Once:
@@ -225,7 +231,7 @@ class Once:
         return OUTCOME in self._facts
 
     def settle(self, value: Any = None, error: BaseException | None = None) -> bool:
-        """False if it had an outcome already."""
+        """Set the outcome. False if there was one already."""
         facts, outcome = self._facts, (value, error)
         first = facts.setdefault(OUTCOME, outcome) is outcome
         if _LISTENERS in facts:
@@ -257,7 +263,7 @@ class Once:
         return OUTCOME in self._facts
 
     _wait = wait
-    """A job's `wait` is its user's."""
+    """`wait` under a name that a subclass does not override. A job's own `wait` is for its user."""
 
     def outcome(self) -> tuple[Any, BaseException | None]:
         """Waits for the value and the error."""
