@@ -17,7 +17,7 @@ from workers.threads import Once, no_other_thread_runs_user_code
 
 
 class Snapshot(Protocol):
-    """Holding one keeps it available to workers. See `workers.snapshot`."""
+    """The script's code and data at one moment, available to workers while this is held. See `workers.snapshot`."""
 
     @property
     def number(self) -> int: ...
@@ -31,14 +31,14 @@ SetUpCall = Payload | tuple[bytes, list[Any]]
 """The function and arguments of an `everywhere`: their pickle, or its digest and the code in it."""
 NO_STATE: Snapshot = _NoState()
 WITH_THE_CLUSTER = 0
-"""For `keep_state`, in place of a value's key."""
+"""The key to give `keep_state` for a snapshot that must last as long as the cluster."""
 
 
 class Reply(Once):
     """An answer to come. The asker makes it before sending, so that no interrupt can lose track of it."""
 
     token: Any = None
-    """By which the client finds the request again, to abandon it."""
+    """The token by which the client finds the request again, to abandon it."""
 
     def result(self) -> Any:
         value, error = self.outcome()
@@ -56,17 +56,17 @@ class Client(ABC):
     my_id: int
     has_had_workers = True
     outlives_its_client = False
-    """Whether it is a script that has attached to a named cluster."""
+    """Whether this client is a script that has attached to a named cluster."""
     always_needs_state = False
-    """Even a function that only computes may find another value than its own in a global on the worker."""
+    """Whether every call needs a snapshot. Even one that only computes may find a global changed on the worker."""
 
     @abstractmethod
     def submit(self, call: Call) -> None:
-        """Raises WorkersError if the cluster is closed. Any other trouble reaches `call.failed`."""
+        """Queue the call. Raises WorkersError if the cluster is closed. Any other trouble reaches `call.failed`."""
 
     @abstractmethod
     def send(self, reply: Reply | None, request: Request) -> None:
-        """Never blocks. With no `reply`, never raises either."""
+        """Send a request without blocking. With no `reply`, it never raises either."""
 
     @abstractmethod
     def abandon(self, reply: Reply) -> None:
@@ -87,36 +87,39 @@ class Client(ABC):
         return True
 
     def origin(self) -> Ref | None:
-        """On a worker, for a call that is held back: stands for the running call, and so for its driver's state."""
+        """On a worker, a ref that stands for the running call.
+
+        A held-back call carries it to keep the snapshot alive.
+        """
         return None
 
     def run_offered(self, call: Call) -> bool:
-        """Run it here and now if it is among `offered` and still queued. Returns whether it has ended by that."""
+        """Run the call here and now, if it is offered and still queued. Returns whether that ended it."""
         return False
 
     def waiting_for(self, calls: Sequence[Call], *, needs_all: bool = False) -> None:
-        """This thread is about to block on these, or with none, has stopped. Lets the coordinator see cycles."""
+        """Tell the coordinator which calls this thread will block on, so it can see cycles. No calls ends the wait."""
         if threading.current_thread() is threading.main_thread():  # only its wait keeps a worker from other calls
             self.tell(requests.Waiting(list(map(self.key_of, calls)), needs_all, None))
 
     def look(self, work: Streams) -> None:  # noqa: B027 - only the driver has snapshots
-        """Before a call or a map is pickled: notice what the script has changed."""
+        """Notice what the script has changed. Called before a call or a map is pickled."""
 
     def state(self, work: Streams) -> Snapshot:
-        """Its snapshot, once it is pickled. A worker's calls take that of the call that they are in."""
+        """The snapshot for work that has been pickled. A worker's nested calls take that of the enclosing call."""
         return NO_STATE
 
     def keep_state(self, key: int, state: Snapshot) -> None:  # noqa: B027
-        """For as long as the value with this key lives. Or see `WITH_THE_CLUSTER`."""
+        """Keep the snapshot for as long as the value with this key lives. See also `WITH_THE_CLUSTER`."""
 
     def leave_on_workers(self, work: Streams) -> None:  # noqa: B027
-        """Its code outlasts the call."""
+        """Note that this work's code stays on the workers after the call has ended."""
 
     def claim(self, names: Collection[str], call: SetUpCall | None) -> None:  # noqa: B027
-        """`everywhere` has assigned these globals of the script. `call` has its function and arguments."""
+        """Note that `everywhere` has assigned these globals of the script. `call` has its function and arguments."""
 
     def surroundings(self) -> tuple[list[SetUpCall], list[Mapping[str, str]], dict[str, int]]:
-        """For a store: the calls of `everywhere`, each group's `env=`, and the digests of the included files."""
+        """The workers' set-up, for a store: `everywhere` calls, each group's `env=`, and included files' digests."""
         return [], [], {}
 
     def serving(self) -> int | None:
@@ -155,12 +158,12 @@ class Client(ABC):
     # From the coordinator
 
     def hear(self, event: Request) -> None:
-        """On an I/O thread, so it must not block."""
+        """Handle an event from the coordinator. This runs on an I/O thread, so it must not block."""
         if isinstance(event, requests.Forget):
             values_of(self).forget(event.key)
 
     def answer(self, request: Request) -> Any:
-        """On a helper thread."""
+        """Answer a request from the coordinator. This runs on a helper thread."""
         if isinstance(request, requests.MayUse):
             if pending_of(self).refer_to_any(request.keys):
                 return True, False, False
@@ -186,7 +189,7 @@ class Current:
         self.blocks: contextvars.ContextVar[tuple[Client, ...]] = contextvars.ContextVar("blocks", default=())
         """The blocks that this thread or task has opened itself, which go before those of others."""
         self.chosen: contextvars.ContextVar[Client | None] = contextvars.ContextVar("cluster", default=None)
-        """Set during a Cluster's method."""
+        """The client of the Cluster whose method is running, if any."""
         self.make_default: Callable[[], Client]
         self._making = threading.Lock()
 

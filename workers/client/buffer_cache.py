@@ -28,7 +28,7 @@ _WORTHWHILE = 128 << 10
 _SAMPLED = 256
 _IDLE_SECONDS = 300.0
 _COMPARED_AT_ONCE = 4 << 20
-"""Other threads get the GIL in between."""
+"""How many bytes are compared in one step. Other threads get the GIL between steps."""
 
 
 class _Entry:
@@ -36,7 +36,7 @@ class _Entry:
     """The snapshot and its ref, in one value because several threads may pickle."""
     changes = 0
     passes = 0
-    """How many more times it travels in the payload itself. A snapshot of what keeps changing is wasted."""
+    """How many more times the value travels in the payload itself. A snapshot of what keeps changing is wasted."""
     sample = b""
     """Some bytes of an argument as it last travelled. If even these differ, a snapshot is not worth trying."""
     used_at = 0.0
@@ -86,7 +86,7 @@ def is_used_by(client: Client) -> bool:
 
 
 def kind_of(f: Any) -> Hashable:
-    """Alike for each call of one function, however it is bound."""
+    """A key that is the same for each call of one function, however it is bound."""
     while isinstance(f, functools.partial):
         f = f.func
     kind: Any = getattr(f, "__code__", None) or (type(f), str(getattr(f, "__qualname__", "")))
@@ -141,7 +141,7 @@ def _owner_of(part: memoryview) -> Any:
 
 
 def _is_equal(held: bytes, part: memoryview) -> bool:
-    """`startswith` compares as fast as memory allows. `==` on a memoryview goes byte by byte."""
+    """Whether the bytes are equal. `startswith` is as fast as memory allows; `==` on a memoryview goes byte by byte."""
     steps = range(0, len(part), _COMPARED_AT_ONCE)
     return len(held) == len(part) and all(held.startswith(part[at : at + _COMPARED_AT_ONCE], at) for at in steps)
 
@@ -155,7 +155,7 @@ _watched: weakref.WeakSet[Client] = weakref.WeakSet()
 
 
 def _drop_idle(client: Client | None) -> bool:
-    """Returns whether the client is still there."""
+    """Drop the entries that have not been used lately. Returns whether the client is still there."""
     entries = {} if client is None else _entries_of(client)
     for key, entry in entries.copy().items():
         if entry.used_at < time.monotonic() - _IDLE_SECONDS:

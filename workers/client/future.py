@@ -36,7 +36,7 @@ from workers.threads import OUTCOME, Once, in_background, no_other_thread_runs_u
 # A wrong report fails a program that would have finished. So a wait that anything else might end is not reported.
 
 _FIRST_LOOK, _LATER_LOOKS = 0.1, 0.5
-"""A look costs time in proportion to the number of futures, so a short wait gets none."""
+"""Seconds between reports of a wait. Each costs time in proportion to the futures, so a short wait gets none."""
 _OFFER_LOOKS = 0.02
 
 
@@ -65,7 +65,7 @@ def block_on(client: Client, calls: Sequence[Call], wait: Callable[[], bool], *,
 
 
 def wait_and_help(futures: Collection[Pending], wait: Callable[[Any], bool], timeout: float | None = None) -> bool:
-    """`wait(timeout)`. On a worker, this thread meanwhile runs the held-back calls that would have run inline."""
+    """Call `wait(timeout)`. On a worker, this thread meanwhile runs the held-back calls that would have run inline."""
     client = next((future._client for future in futures if future._call is not None), None)
     if client is None or client.my_id == DRIVER_ID:
         return wait(timeout)
@@ -80,7 +80,7 @@ def wait_and_help(futures: Collection[Pending], wait: Callable[[Any], bool], tim
 
 
 def block_on_several(futures: Collection[Pending], plain_wait: Callable[[float], bool], *, needs_all: bool) -> bool:
-    """For `concurrent.futures.wait` and `as_completed`. `futures` are those of ours among theirs."""
+    """Block for `concurrent.futures.wait` or `as_completed`, and report the wait. `futures` are ours among theirs."""
     wait = functools.partial(wait_and_help, futures, plain_wait)
     ended = wait(_FIRST_LOOK)
     while not ended:
@@ -94,7 +94,7 @@ def block_on_several(futures: Collection[Pending], plain_wait: Callable[[float],
 
 
 def report_awaits(loop: Any, client: Client, awaited: list[Any]) -> None:
-    """Again and again, for as long as the loop awaits any."""
+    """Tell the coordinator which futures the event loop awaits, repeatedly, for as long as it awaits any."""
     if awaited:
         _run_offered(client, awaited)
         owner, calls = (None, []) if cpython.may_wake_by_itself(loop) else _to_report(awaited, needs_all=False)
@@ -128,7 +128,7 @@ def _to_report(futures: Iterable[Pending], *, needs_all: bool) -> tuple[Client |
 T = TypeVar("T")
 
 _CLAIM, _CALLBACKS = "claim", "callbacks"
-"""Starting and cancelling each try to set the claim, and the first wins."""
+"""Keys in a future's `_facts`. Starting and cancelling each try to set the claim, and the first wins."""
 _PAYLOAD = "payload"
 _RUNNING, _CANCELLED = "RUNNING", "CANCELLED_AND_NOTIFIED"
 _NOTHING = CallSpec(b"", b"", size=0)
@@ -253,15 +253,15 @@ class Future(Once, concurrent.futures.Future[T]):
         return self.outcome()
 
     def _payload_to_come(self) -> Once:
-        """The result as it arrives, for a call that has it as an argument: the user may change the object at once."""
+        """The result's payload as it arrives, for a call that depends on it. The user may change the object at once."""
         return self._facts.setdefault(_PAYLOAD, Once())  # type: ignore[no-any-return]
 
     def _has_callbacks_to_wait_for(self) -> bool:
-        """Not those that this thread is running."""
+        """Whether any callbacks have yet to finish, unless this thread is the one that is running them."""
         return bool(self._facts.get(_CALLBACKS)) and self._facts.get("calling back") != [threading.get_ident()]
 
     def _run_callbacks(self) -> None:
-        """In order, though several threads may come here. Each stays listed while it runs."""
+        """Run the callbacks in order, though several threads may come here. Each stays listed while it runs."""
         pending, mine = self._facts.get(_CALLBACKS), [threading.get_ident()]
         while pending and self._facts.setdefault("calling back", mine) is mine:
             try:
@@ -274,7 +274,7 @@ class Future(Once, concurrent.futures.Future[T]):
                 del self._facts["calling back"]
 
     def _get_snapshot(self) -> tuple[bool, bool, Any, BaseException | None]:
-        """For asyncio, from Python 3.15: whether it is done, whether cancelled, its result and its error."""
+        """The state for asyncio, from Python 3.15: whether it is done, whether cancelled, its result and its error."""
         value, error = (None, None) if self.cancelled() else self._facts.get(OUTCOME, (None, None))
         return self.done() or self.cancelled(), self.cancelled(), value, error
 
@@ -288,12 +288,12 @@ class Future(Once, concurrent.futures.Future[T]):
 
     @property
     def _state(self) -> str:  # type: ignore[override]
-        """As it was when this thread acquired the condition."""
+        """The future's state as it was when this thread acquired the condition."""
         return self._facts.get(threading.get_ident()) or _ConditionStandIn(self).state
 
 
 class FutureSet:
-    """Holds futures weakly. Unlike a WeakSet it runs no Python code when one goes, where a Ctrl-C would be lost."""
+    """A weak set of futures. Unlike a WeakSet it runs no Python code when one goes, where a Ctrl-C would be lost."""
 
     def __init__(self) -> None:
         self._references: set[weakref.ref[Future[Any]]] = set()
@@ -306,7 +306,7 @@ class FutureSet:
 
 
 class _ConditionStandIn:
-    """In place of holding the future still, it remembers how the future was, and tells a waiter what came since."""
+    """A future's `_condition` with no lock. It remembers the future's state, and tells a waiter what came since."""
 
     def __init__(self, future: Future[Any]) -> None:
         self._future = future
@@ -355,7 +355,7 @@ class _ConditionStandIn:
 
 
 _awaited: dict[Any, list[Future[Any]]] = {}
-"""By event loop."""
+"""The futures that each event loop is awaiting."""
 
 
 def call_back(callback: Callable[[Any], object], future: Future[Any]) -> None:
@@ -403,7 +403,7 @@ class FutureCall(Call):
         self.future._client.interrupt(self)
 
     def wait_for_inputs(self) -> None:
-        """See `workers.client.submitting`, also for the next two."""
+        """Wait for the futures among the arguments. `submitting.Dependent` implements this and the next two methods."""
 
     def run_offered(self) -> None:
         pass

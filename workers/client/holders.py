@@ -16,7 +16,10 @@ from workers.threads import when_collected
 
 
 class _Crossings:
-    """The coordinator lets go only once its own counts match these, so a mention still on its way keeps the value."""
+    """How often a ref has been received and sent.
+
+    The coordinator lets go only once its own counts match these, so a mention still on its way keeps the value.
+    """
 
     received = sent = 0
 
@@ -68,7 +71,7 @@ class Holder:
         return cls.__new__(cls)._hold_first(ref)
 
     def _hold_first(self, ref: Ref) -> Self:
-        """For the holder that the object's maker gets. All others are copies of it."""
+        """Make this the holder that the object's maker gets. All other holders are copies of it."""
         self._ref = ref
         if self._client.my_id == DRIVER_ID:
             when_collected(self, self._client.tell, requests.Dropped(ref))
@@ -89,7 +92,7 @@ class Holder:
 
 
 def drop_globals(keys: list[int]) -> None:
-    """Run on a worker: the driver has dropped these holders, so the copies of its globals that name them are stale."""
+    """On a worker, delete the globals that name these holders, which the driver has dropped."""
     namespace = pickling.namespace
     assert namespace is not None
     for name in [name for name, sent in namespace.bound.items() if isinstance(sent, Holder) and hash(sent) in keys]:

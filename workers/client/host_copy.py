@@ -24,14 +24,14 @@ from workers.protocol.transfers import LARGE, Content
 class CopyLocation(NamedTuple):
     path: str
     name: str
-    """Random, so that a path which has come to mean another file is noticed."""
+    """The file's name. It is random, so that a path which has come to mean another file is noticed."""
     sizes: tuple[int, ...]
     container: str
     """The holder's namespace of process ids, outside which the path means nothing."""
 
     @property
     def descriptor(self) -> int:
-        """In the holder."""
+        """The file's descriptor in the process that holds it."""
         return int(os.path.basename(self.path))
 
     def place_of(self, part: int) -> slice:
@@ -41,7 +41,7 @@ class CopyLocation(NamedTuple):
 class HostCopy(NamedTuple):
     content: Content
     location: CopyLocation | None
-    """None if it is this worker's own."""
+    """Where other workers find the copy. None if it is private to this worker."""
     refs: Parcel
 
     @property
@@ -90,7 +90,7 @@ def fetch(
 def _make_room(
     location: tuple[str, str, tuple[int, ...], str] | None, sizes: tuple[int, ...], refused: Callable[[OSError], object]
 ) -> tuple[Content, CopyLocation | None]:
-    """The host's copy if there is one. If not, an empty one, to be the host's if it can."""
+    """The host's copy if there is one. If not, an empty buffer, which becomes the host's copy if it can."""
     if location is not None:
         try:
             own, parts = _attach(CopyLocation(*location))
@@ -133,7 +133,10 @@ def _create(sizes: tuple[int, ...]) -> tuple[Content, CopyLocation]:
 
 
 def _attach(location: CopyLocation) -> tuple[CopyLocation, list[memoryview]]:
-    """Raises FileNotFoundError or ProcessLookupError if its holder has gone, and another OSError if it is barred."""
+    """Map the copy that another worker holds.
+
+    Raises FileNotFoundError or ProcessLookupError if its holder has gone, and another OSError if it is barred.
+    """
     if location.container != _container():
         raise OSError("they are in separate containers")
     descriptor = os.open(location.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)

@@ -15,7 +15,7 @@ _HUGE = 64 << 20
 
 
 def create_file(label: str) -> int:
-    """Returns a descriptor. Raises OSError where there are no such files.
+    """Create a file in memory, and return its descriptor. Raises OSError where there are no such files.
 
     A Python that was built for an old C library, as conda-forge's is, lacks `os.memfd_create` even on a new system.
     """
@@ -62,22 +62,22 @@ def map_file(descriptor: int, *, private: bool = False) -> mmap.mmap:
 # A writable copy of a host's read-only value that costs only the pages written to it. Linux only.
 
 _MOST_AT_ONCE = 64
-"""Each takes a descriptor, which a host's copy of another value can put to better use."""
+"""The most private maps at a time. Each takes a descriptor, which a host's copy of another value can use better."""
 _KEPT = 3
 _IN_USE, _OF_THE_FILE = 0xC0, 0x20
-"""In the top byte of a page's entry in /proc/self/pagemap."""
+"""Flags in the top byte of a page's entry in /proc/self/pagemap."""
 _alive: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 class PrivateMaps:
-    """The first read of each page of a new map costs a fault. So a map that a call has only read is used again."""
+    """Private maps of one file. One that a call has only read is reused, as each page of a new map costs a fault."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._kept: list[mmap.mmap] = []
 
     def take(self) -> memoryview:
-        """Raises OSError."""
+        """A writable view of the file that nobody else uses. Raises OSError if it cannot be mapped."""
         kept, self._kept = self._kept, []  # so that two threads never take the same
         unused = [kept.pop(at) for at in reversed(range(len(kept))) if cpython.is_only_in(kept, at)]
         unused = list(filter(_is_unwritten, unused))
@@ -91,7 +91,7 @@ class PrivateMaps:
 
 
 def _is_unwritten(memory: mmap.mmap) -> bool:
-    """A page that was written to is no longer the file's. False where the kernel does not tell."""
+    """Whether no page of the map was written to, so all are still the file's. False if the kernel does not tell."""
     try:
         import ctypes
 

@@ -14,7 +14,7 @@ Duration = float | str | timedelta
 
 
 def seconds(name: str, value: Duration, *, zero: bool = True) -> float:
-    """Raises ValueError unless it is finite, and from zero or above it."""
+    """A duration in seconds. Raises ValueError if it is infinite or negative, or is 0 and `zero` is false."""
     if isinstance(value, str | timedelta):
         from managers.units import parse_duration  # a worker fetches it from the driver, if it ever needs it
 
@@ -26,12 +26,12 @@ def seconds(name: str, value: Duration, *, zero: bool = True) -> float:
 
 
 def time_limit(value: Duration | None, *, zero: bool = False) -> float | None:
-    """For an argument called `timeout`. None if there is no limit."""
+    """A `timeout` argument in seconds, or None if there is no limit."""
     return None if value is None or value == math.inf else seconds("timeout", value, zero=zero)
 
 
 def wait_limit(value: Duration | None) -> float | None:
-    """As in the standard library, a wait may be given any number: one below zero has already run out."""
+    """A wait's timeout in seconds. As in the standard library, any number will do: a negative one has run out."""
     if isinstance(value, str | timedelta):
         return seconds("timeout", value)
     if value is not None and not hasattr(value, "__float__"):

@@ -39,7 +39,7 @@ class _Gap(NamedTuple):
 
 
 def with_gaps(arguments: Any, inputs: Inputs) -> Any:
-    """Adds the futures to `inputs`. A container that holds no future is returned as it is.
+    """The arguments with a gap for each future, which is added to `inputs`. A container with none is left as it is.
 
     It looks inside plain lists, tuples and dicts (not subclasses, which it would not know how to rebuild).
     """
@@ -73,7 +73,7 @@ def holds_futures(iterable: Any) -> bool:
 
 
 def with_values(iterable: Any) -> Any:
-    """Waits for those futures, and raises what they raise."""
+    """The iterable with values in place of its futures. Waits for them, and raises what they raise."""
     if not holds_futures(iterable):
         return iterable
     return iterable.result() if is_future(iterable) else [one.result() if is_future(one) else one for one in iterable]
@@ -118,7 +118,7 @@ def pack_call(
     streams: Streams | None = None,
     inputs: Inputs | None = None,
 ) -> PackedCall:
-    """If there are `inputs`, futures may be among the arguments. Those that the call must wait for are added to it."""
+    """Pickle a call. Given `inputs`, futures may be among the arguments, and those to wait for are added to it."""
     scalars = not kwargs and pickling.SCALARS.issuperset(map(type, args))
     if scalars and (known := functions.known(f, if_self_contained=True)) and not client.always_needs_state:
         return known.payload, marshal.dumps(args), messages.STABLE | messages.SCALARS, NO_STATE, known.name
@@ -223,7 +223,7 @@ def pack_wrapped(
 
 
 def pack_code(client: Client, code: Any, streams: Streams) -> Payload:
-    """For a map: its function, alone or with others."""
+    """Pickle a map's function, alone or with the map's other code."""
     client.look(streams)
     if (known := functions.known(code)) is None:
         try:
@@ -247,7 +247,7 @@ def leave_out(client: Client, assigned: dict[str, Any]) -> None:
 
 
 def for_workers_of(client: Client, pack: Callable[[], T]) -> T:
-    """Leaves out the globals that these workers assign for themselves."""
+    """Call `pack`, leaving out of its pickles the globals that this client's workers assign for themselves."""
     if not _assigned_by_workers(client):
         return pack()
     context = contextvars.copy_context()
@@ -306,7 +306,7 @@ def name_of(f: object) -> str:
 
 
 def shown_name(f: object) -> str:
-    """For `top` and reports."""
+    """The function's name as `top` and reports show it."""
     while type(f) is functools.partial:
         f = f.func
     return str(name_of(f))

@@ -33,21 +33,21 @@ class ByteStream(Protocol):
 
 class ServiceLane:
     ticket: Callable[[], int] = int
-    """A runner sets this. It gives the ticket of the call in which a request is being made."""
+    """Gives the ticket of the call in which a request is being made. A runner sets this."""
 
     def __init__(self, sock: ByteStream, client: Client, why_ended: str = "This cluster is closed.") -> None:
         self.why_ended, self.has_ended = why_ended, False
         self.has_told = False
-        """Set by each message that gets no answer. Nothing shows that it has arrived, but the answer to a later one."""
+        """Whether a message that gets no answer was sent. Only the answer to a later one shows that it has arrived."""
         self.ledger = Ledger(client)
         self.calls: dict[int, Call] = {}
-        """Those that the coordinator has, by key."""
+        """The calls that the coordinator has, by key."""
         self._socket, self._client, self._pid = sock, client, os.getpid()
         self._numbers = itertools.count(1)
         self._replies: dict[int, Reply] = {}
         self._outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._unanswered: dict[int, Message] = {}
-        """The requests that have been written."""
+        """The requests that have been written and not yet answered, by number."""
         if why := why_no_helper():  # later on, nobody could be told that there is none
             raise WorkersError(why)
         for work in (self._read, self._write):
@@ -103,7 +103,7 @@ class ServiceLane:
         return message[0] != messages.ASK or type(message[3]) is not requests.CaughtUp or self._ask_again(encoder)
 
     def _ask_again(self, encoder: Encoder) -> bool:
-        """A new coordinator has ignored all that was written so far."""
+        """Repeat the unanswered requests, or fail those that cannot be. A new coordinator has ignored all so far."""
         unanswered = list(self._unanswered.values())
         for message in unanswered:
             if type(message[3]) not in requests.REPEATABLE:

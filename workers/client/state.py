@@ -39,7 +39,7 @@ class HandleValues:
         self._kept: set[int] = set()
 
     def get(self, key: int, make: Callable[[], T]) -> T:
-        """The value that it has fetched, built or kept. If there is none, it remembers what `make` gives."""
+        """The value that this process has fetched, built or kept. If there is none, it remembers what `make` gives."""
         if (value := self._opened.get(key, _MISSING)) is _MISSING:
             value = self._opened[key] = make()
         return cast(T, value)
@@ -74,7 +74,10 @@ class HandleValues:
         self._opened.pop(key, None)
 
     def to_be_emptied(self) -> dict[int, Any]:
-        """The table itself, at the client's end. Exit handlers may still use it, and finalizers run as it empties."""
+        """The table of values itself, for emptying when the client ends.
+
+        Exit handlers may still use it, and finalizers run as it empties.
+        """
         return self._opened
 
     def host_copy(self, key: int) -> Any:
@@ -186,7 +189,7 @@ class ClientWaits:
 
     @property
     def is_blocked(self) -> bool:
-        """Whether the main thread waits so."""
+        """Whether the main thread waits, with no time limit, for something of the cluster."""
         return self._is_blocked
 
 

@@ -36,9 +36,9 @@ class Dependent(FutureCall):
         self._payloads = [future._payload_to_come() for future in inputs]
         self._missing = set(range(len(inputs)))
         self._claim = Once()
-        """True from whoever passes it on, False from whoever ends it before that. The first wins."""
+        """Whether the call is passed on (True) or ends before that (False). The first to settle it wins."""
         self._left = Once()
-        """It has been passed on, or has ended."""
+        """Settled once the call has been passed on, or has ended."""
 
     def submit(self) -> None:
         pending_of(self._client).note_held_back(self, True)
@@ -51,11 +51,11 @@ class Dependent(FutureCall):
         return not self._claim.outcome()[0] or (self._left.done() and super().may_cancel())
 
     def interrupt(self) -> None:
-        """It may be on its way to the coordinator, which would ignore word of a call that it does not have yet."""
+        """Interrupt the call once it is passed on. The coordinator would ignore word of a call that it lacks."""
         self._left.listen(super().interrupt)
 
     def wait_for_inputs(self) -> None:
-        """The coordinator does not know this call yet. So it is told of those that stand in the way, one by one."""
+        """Wait for the inputs. The coordinator does not know this call yet, so it is told of each blocker in turn."""
         client = self._client
         if client.my_id == DRIVER_ID and client.serving() is None:  # nobody can be waiting for this thread
             return
@@ -73,7 +73,7 @@ class Dependent(FutureCall):
             self._block_on(self, self.future)
 
     def run_offered(self) -> None:
-        """Those that it needs, and then itself."""
+        """Run inline the offered calls that this one needs, and then this one."""
         for call in itertools.chain(self.blockers(), [self]):
             if isinstance(call, Dependent) and all(future.done() for future in call.inputs):
                 call.wait_until_passed_on()
@@ -81,7 +81,7 @@ class Dependent(FutureCall):
                     call.future.wait()  # a helper thread may be unpickling its result
 
     def take_away(self) -> Inputs | None:
-        """For the coordinator to wait in its place. Returns its inputs, or None if it has stopped waiting."""
+        """Stop waiting, so that the coordinator can wait instead. Returns the inputs, or None if it had stopped."""
         inputs = self.inputs
         if not self._claim.settle(False):
             return None
@@ -89,7 +89,7 @@ class Dependent(FutureCall):
         return inputs
 
     def wait_until_passed_on(self) -> None:
-        """Or until it has ended without that."""
+        """Wait until the call has been passed on, or has ended without that."""
         self._left.wait()
 
     def blockers(self) -> Iterator[FutureCall]:
@@ -164,7 +164,7 @@ class Dependent(FutureCall):
 
 
 def _passed_on(error: Any, name: str) -> Any:
-    """A copy, so that its note and traceback do not show on the original."""
+    """A copy of an input's error, so that the added note and traceback do not show on the original."""
     with contextlib.suppress(Exception):
         if type(copy := pickling.loads(dumps_with_cause(error))) is type(error):
             if not any(str(note).startswith(_NOTE) for note in getattr(copy, "__notes__", ())):
@@ -182,7 +182,7 @@ def call_for(
     awaited: bool = False,
     needs: Need | None = None,
 ) -> FutureCall:
-    """A call that waits for futures is never `awaited`: a helper thread passes it on, and not its caller."""
+    """Make the call. One that waits for futures is never `awaited`: a helper thread passes it on, not its caller."""
     call = (
         Dependent(client, packed, target, timeout, inputs)
         if inputs

@@ -36,12 +36,15 @@ from workers.threads import OWN_THREADS, Once, in_background
 
 FAILURES = (OSError, ProtocolError, Refused)
 _RECORD_BYTES = 4 << 20
-"""A sender needs the GIL once for each, and user code may be keeping that busy."""
+"""The most bytes in one record. A sender needs the GIL once for each, and user code may be keeping that busy."""
 _PASSED_ON_AT = 256 << 10
 _SLOWEST_READER = 120.0
 _STILL_HERE = STALL_SECONDS / 10
 _MOST_EMPTY_RECORDS = 15
-"""In a row. That is longer than a stall, so the holder has first had time to replace a silent source."""
+"""How many empty records in a row a reader accepts.
+
+That outlasts a stall, so the holder has first had time to replace a silent source.
+"""
 
 
 def greet(sock: socket.socket, ticket: str) -> BlockingStream:
@@ -55,7 +58,7 @@ def greet(sock: socket.socket, ticket: str) -> BlockingStream:
 def admit(
     sock: socket.socket, server: tls.Server, tickets: Callable[[bytes], str | None]
 ) -> tuple[ssl.SSLSocket, bytes]:
-    """The holder's side. Also gives the name of the ticket that the reader has proved."""
+    """The holder's side of the handshake. Returns the link, and the name of the ticket that the reader has proved."""
     side, deadline = DriverSide(), time.monotonic() + STALL_SECONDS
     side.read_preamble(_read(sock, handshake.PREAMBLE.size, deadline))
     sock.sendall(side.preamble())
@@ -85,7 +88,10 @@ def send(link: socket.socket, content: Content) -> None:
 
 
 def receive(link: BlockingStream, content: Content) -> None:
-    """The rest of it, unless the holder waits too long for that itself: it may be cut off from the coordinator."""
+    """Receive the rest of the value.
+
+    Gives up if the holder itself waits too long, as it may be cut off from the coordinator.
+    """
     link.sendall(START.pack(content.filled))
     buffer, empty_records = ReadBuffer(_PASSED_ON_AT).unused(), 0
     while not content.is_whole and empty_records < _MOST_EMPTY_RECORDS:
@@ -99,7 +105,7 @@ def receive(link: BlockingStream, content: Content) -> None:
 
 
 def _read(sock: socket.socket, size: int, deadline: float) -> bytes:
-    """A stranger must not hold its place by sending byte after byte."""
+    """Read `size` bytes by the deadline, so that a stranger cannot hold its place by sending byte after byte."""
     data = b""
     while len(data) < size:
         sock.settimeout(max(deadline - time.monotonic(), 0.001))
@@ -112,11 +118,11 @@ def _read(sock: socket.socket, size: int, deadline: float) -> bytes:
 # The holder's end: it listens once another host first wants something, and serves whoever brings a ticket.
 
 _MAX_STRANGERS = 64
-"""Connections that have yet to prove a ticket. Further ones wait."""
+"""The most connections that may have yet to prove a ticket. Further ones wait."""
 
 
 class Port:
-    """Only helper threads use it, so it may have locks."""
+    """The listener that serves this process's values to others. Only helper threads use it, so it may have locks."""
 
     def __init__(self) -> None:
         self._offered: dict[bytes, tuple[str, Content]] = {}
@@ -182,12 +188,12 @@ port = Port()
 # The reader's end: taking a value from another runner, or piece by piece from the coordinator.
 
 _CONNECT_SECONDS = 2.5
-"""Enough for one lost packet. A firewall that drops them all costs this much, once."""
+"""The timeout for connecting, enough for one lost packet. A firewall that drops them all costs this much, once."""
 _PIECE_BYTES, _PIECES_AHEAD = 2 << 20, 4
 
 
 def take_shared(client: Client, ref: Ref, content: Content) -> None:
-    """From one source after another, each going on where the last stopped."""
+    """Fetch a shared value from one source after another, each going on where the last stopped."""
     while not content.is_whole:
         if (source := client.ask(requests.NextSource(ref), lambda late: decline(client, late))) is None:
             from_coordinator(client, ref, content)
@@ -210,7 +216,7 @@ def decline(client: Client, source: Any) -> None:
 
 
 def from_coordinator(client: Client, ref: Ref, content: Content) -> None:
-    """In pieces, so that the next host can have the first while the last are still to come."""
+    """Fetch a value from the coordinator in pieces, so that the next host can have the first before the last come."""
     asked: deque[Reply] = deque()
     starts = iter(range(content.filled, content.size, _PIECE_BYTES))
     while not content.is_whole:
@@ -241,7 +247,7 @@ def _from_runner(client: Client, source: TransferSource, content: Content) -> No
 
 
 def _dial(source: TransferSource, address: Address, first: Once, failed: list[Address]) -> None:
-    """All addresses are tried at once. `first` gets the first link that is proved, or None once all have failed."""
+    """Try one address while other threads try the rest. `first` gets the first proved link, or None if all fail."""
     try:
         with contextlib.suppress(*FAILURES), contextlib.ExitStack() as unless_chosen:
             sock = unless_chosen.enter_context(_connect(address))
