@@ -21,11 +21,14 @@ from workers.worker import running
 
 _ATTEMPTS = 3
 _drivers: dict[tuple[str, str], AttachedDriver] = {}
-"""So that a cell which runs again keeps its futures and handles, and shows nothing twice."""
+"""The drivers of earlier `attach` calls.
+
+A cell that runs again keeps its futures and handles, and shows nothing twice.
+"""
 
 
 class _Unchanged(str):
-    """As a lease: that of the cluster if it runs already, and otherwise this."""
+    """The default lease: a cluster that already runs keeps its own, and a new one gets this."""
 
 
 _AN_HOUR = _Unchanged("1h")

@@ -80,7 +80,7 @@ def run_everywhere(
 
 
 def _for_evidence(client: Client, call: Payload, f: object, data: object, streams: Streams) -> SetUpCall:
-    """A large one is not held. Its bytes count then, and the code in it."""
+    """An `everywhere` call as a store sees it. Of a large one, only a digest of its bytes and its code are held."""
     if len(call) <= _MOST_HELD:
         return call
     total, code = hashlib.sha256(), list(streams.code.values())

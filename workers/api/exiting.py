@@ -16,7 +16,7 @@ from workers.protocol import requests
 
 _SAID_AFTER, _LONGEST_PAUSE = 0.3, 0.2
 _BLOCKED_FOR = 0.5
-"""Calls must be seen to wait for this many seconds, as they may only be between two steps."""
+"""For how many seconds calls must be seen to wait, as they may only be between two steps."""
 
 
 def end(driver: Driver, close: Callable[[], object], error: BaseException | None, group: str | None = None) -> None:
@@ -60,7 +60,7 @@ def _wait_for_remote_do(driver: Driver, group: str | None) -> None:
 
 
 def _only_waits(thread: threading.Thread) -> bool:
-    """For a channel, or with no timeout for another thread, as on a queue or an event."""
+    """Whether the thread waits with no timeout for a channel or for another thread, as on a queue or an event."""
     frames = [frame for frame, _ in traceback.walk_stack(top)] if (top := cpython.frame_of(thread)) else []
     if frames and frames[0].f_code is threading.Condition.wait.__code__:
         return frames[0].f_locals["timeout"] is None

@@ -202,7 +202,10 @@ def remove(client: Client, ids: Iterable[int | Iterable[int]]) -> None:
 
 
 def _manager_digest(driver: Driver, manager: ClusterManager) -> bytes:
-    """Equal for managers that start the same workers. A git branch in `packages` counts by what it holds now."""
+    """A digest that is equal for managers that start the same workers.
+
+    A git branch in `packages` counts by what it holds now.
+    """
     from managers.environments import ready
     from workers.driver.descriptions import of_manager
     from workers.named.driver import AttachedDriver

@@ -35,7 +35,7 @@ from workers.worker.running import Inline, Packed, current_call, successor_of
 T = TypeVar("T")
 _MISSING = object()
 _MAY_HAVE_GENERATORS = re.compile(rb"random|Generator")
-"""A quick look at a pickle."""
+"""A quick test of whether a pickle may hold random generators."""
 
 
 class Handle(Holder, Generic[T]):
@@ -73,7 +73,7 @@ class _Shared(Handle[T]):
             return values_of(client).get(self._ref.key, lambda: self._open(client))
 
     def _stands_for(self) -> Any:
-        """For a store, which must tell one value from another."""
+        """The value behind the handle, for a store, which must tell one value from another."""
         return pickling.loads(self._client.ask(requests.Fetch(self._ref)))
 
     def _open(self, client: Client) -> Any:
@@ -121,7 +121,7 @@ class _Kept(Handle[T]):
         return value
 
     def _makers_reads(self) -> Any:
-        """A stored item depends on the files that the value was made from."""
+        """The files that the value was made from, on which a stored item depends too."""
         try:
             return self._client.ask(requests.ReadsOfKept(self._ref, ()))
         except WorkersError:  # as in a forked child, which may have the value all the same
@@ -211,7 +211,7 @@ class _KeptLater(Dependent):
         self.future.settle()
 
     def _ended(self) -> None:
-        """Only a helper thread ends this call, so it may pickle."""
+        """Tell the coordinator if the call has failed. Only a helper thread ends this call, so this may pickle."""
         if (error := self.future.outcome()[1]) is not None:
             self._client.tell(requests.SettleKept(self._ref, messages.FAILED, dumps_with_cause(error)))
         pending_of(self._client).note_maker(self._ref.key, None)
@@ -245,7 +245,7 @@ def share_in(client: Client, value: T) -> Handle[T]:
 
 
 def _shared(client: Client, what: str, value: object) -> tuple[Ref, Sequence[Any]]:
-    """Also gives the random generators in it."""
+    """Share the value. Returns its ref, and the random generators in it."""
     ref = client.ask(requests.Share(pack_value(client, what, value, streams := Streams(None))))
     ref.code = tuple(streams.code.values())
     return ref, streams.met
@@ -300,7 +300,10 @@ def remote_keep(
 
 
 def _keep(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], ref: Ref) -> Packed:
-    """Gives the value's size, in a form that the coordinator can read without unpickling."""
+    """Call `f` and keep its value.
+
+    Returns the value's size, in a form that the coordinator reads without unpickling.
+    """
     if (namespace := pickling.namespace) is not None:
         namespace.keep_call()
     if (call := current_call()) is not None:

@@ -29,7 +29,7 @@ def start_job(
     *,
     waits: bool = False,
 ) -> BaseJob:
-    """`waits` if the caller does nothing else until the job has ended."""
+    """Start a map and return its job. `waits` says that the caller does nothing else until the job has ended."""
     spec = checked_spec(f, iterables, seed, folder)
     client, target = resolve(pool)
     spec, iterables = with_overlaps(client, spec, iterables, is_lasting=not waits)
@@ -56,7 +56,7 @@ def start_job(
 
 
 def all_items(columns: Sequence[Any]) -> Sequence[Any]:
-    """Waits for the futures among them."""
+    """All of a map's items, after waiting for the futures among them."""
     return Feed(tuple(map(with_values, columns))).everything(_MOST_ITEMS, "A named map or a remote_map")
 
 

@@ -100,14 +100,18 @@ class MapRun:
         self._next: int | None = None
         """The index that is due next, when items are handed out in order."""
         self.held: dict[int, Finished] = {}
-        """Finished and not handed out, by first index."""
+        """The items that have finished and are not yet handed out, by first index."""
         self._held_bytes = 0
 
     def __enter__(self) -> Iterator[Finished]:
         return self._finishing()
 
     def _finishing(self) -> Iterator[Finished]:
-        """The journal is opened and closed inside the `with` block. A signal at its very edge would skip `__exit__`."""
+        """Yield the finished items.
+
+        The journal is opened and closed here, inside the `with` block. A signal at the block's very edge would skip
+        `__exit__`.
+        """
         if (recall := self._recall) is not None:
             self._resources.callback(recall.journal.close)
             recall.open()
@@ -162,7 +166,7 @@ class MapRun:
                 yield due
 
     def _may_draw(self) -> bool:
-        """While the item that is due runs long, results must not pile up behind it without bound."""
+        """Whether more items may be drawn. Results must not pile up without bound behind a slow item that is due."""
         sizer = self._mapping.sizer
         limit = max(_AHEAD_PER_WORKER * sizer.workers, 4 * sizer.window * sizer.size())
         if self._held_bytes > _BYTES_AHEAD and len(self.held) >= sizer.workers:

@@ -11,7 +11,9 @@ from workers.protocol.needs import Need
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Needs:
-    """Give it as `needs=` of a map, or as `where` of a call. If one worker is too small, the work takes several.
+    """What one call or item takes of the workers.
+
+    Give it as `needs=` of a map, or as `where` of a call. If one worker is too small, the work takes several.
 
     Args:
         cpus, gpus, memory: of one host. Memory is text, such as `"8G"`.
@@ -63,7 +65,7 @@ def plain_need(needs: Needs) -> Need:
 
 
 def for_items(needs: Any) -> Callable[[Sequence[Any]], Need] | None:
-    """From `needs=` of a map. It takes an item's arguments. Raises TypeError."""
+    """A map's `needs=` as a function from an item's arguments to its need. Raises TypeError."""
     if needs is None or isinstance(needs, Needs):
         return None if needs is None else lambda args: plain_need(needs)
     if not callable(needs) or isinstance(needs, type):

@@ -71,7 +71,7 @@ class WorkerPool(Pool, Sequence[int]):
         return f"WorkerPool({list(self)})"
 
     def _repr_html_(self) -> str:
-        """A table, in a notebook."""
+        """The pool as a table, for a notebook."""
         from html import escape
 
         infos = [WorkerInfo(*self._client.ask(requests.Describe(worker_id))) for worker_id in self[:_ROWS_SHOWN]]

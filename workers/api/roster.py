@@ -20,7 +20,7 @@ class WorkerInfo(NamedTuple):
     id: int
     host: str
     pid: int
-    """The runner's: the process in which calls run."""
+    """The process id of the runner, in which calls run."""
     job: str | None
     state: str
     """`starting`, `ready`, `restarting`, `draining`, `removed` or `lost`."""
@@ -72,7 +72,7 @@ def flatten_ids(ids: Iterable[int | Iterable[int]]) -> list[int]:
 
 
 class Text(str):
-    """Shows as itself at a prompt and in a notebook."""
+    """Text that shows without quotes or escapes at a prompt and in a notebook."""
 
     __repr__ = str.__str__
 

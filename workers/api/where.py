@@ -20,7 +20,7 @@ class _Any(enum.Enum):
 
 
 ANY = _Any.ANY
-"""As `where`: whichever worker is free first."""
+"""The `where` that stands for whichever worker is free first."""
 Where = int | Sequence[int] | _Any
 
 
