@@ -27,9 +27,9 @@ from workers.snapshot.taking.watcher import watcher
 class Contents(NamedTuple):
     packages: Payload
     data: Payload
-    """With the names of those that are executable, and of those that the worker also has as modules."""
+    """The pickled data files, with the names of the executable ones and of those the worker also has as modules."""
     digests: dict[str, str]
-    """Of each data file."""
+    """The digest of each data file."""
 
 
 class Shipment:
@@ -49,7 +49,7 @@ class Shipment:
         self._parts: dict[str, tuple[object, Part, bool]] = {}
 
     def data_files(self) -> dict[str, tuple[Part, bool]]:
-        """As they are now, each with whether it is executable. Raises WorkersError if they have become too many."""
+        """The data files as they are now, each with whether it is executable. Raises WorkersError if too many."""
         from workers.snapshot.entering.placing import stamp_of
         from workers.snapshot.taking.include import Allowance
 
@@ -70,13 +70,16 @@ class Shipment:
         return {path: (part, is_executable) for path, (_, part, is_executable) in parts.items()}
 
     def package_data(self) -> dict[str, bytes]:
-        """All of the included packages that a snapshot does not have: that is, but for the project's modules."""
+        """The files of the included packages that a snapshot does not have: all but the project's modules."""
         origins = self._files.packages.items()
         is_held = {path: one.endswith(".py") and project.Location("", one, None).in_project for path, one in origins}
         return project.read_files({path: one for path, one in origins if not is_held[path]})
 
     def contents(self) -> Contents:
-        """As they are now, or a worker that shares the driver's folder would take an edited file for a stranger's."""
+        """The files as they are now.
+
+        A worker in the driver's folder would otherwise take an edited one for a stranger's.
+        """
         with self._lock, contextlib.suppress(OSError):  # if one is gone, the last reading stands
             if (stamps := self._stamp()) != self._stamps:
                 self._stamps, self._contents = stamps, self._read()
@@ -106,15 +109,15 @@ class Shipment:
 
 
 class CodeServer:
-    """Its methods block."""
+    """Answers workers' requests for modules, included files and parts of snapshots. Its methods block."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
         self.shipments: dict[str, Shipment] = {}
-        """By group."""
+        """The included files of each group."""
 
     def files(self) -> Files:
-        """For a snapshot."""
+        """Each group's included data files and their contents, for a snapshot."""
         listed = {group: shipment.data_files() for group, shipment in self.shipments.copy().items()}
         names = {
             group: {path: (part.number, runs) for path, (part, runs) in files.items()}

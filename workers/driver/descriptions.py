@@ -15,7 +15,7 @@ def of_manager(manager: Any) -> bytes:
 
 
 def arguments_of(manager: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Those of its constructor, in a form that means the same in another process."""
+    """The arguments of the manager's constructor, in a form that means the same in another process."""
     args, given = manager.made_with
     options = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
     if options.get("ssh_config"):

@@ -38,7 +38,7 @@ from workers.worker.running import Inline
 
 _NO_FILES: Files = {}, []
 _CALLS_AT_ONCE = 32
-"""In the driver itself, each on a thread."""
+"""How many calls may run at once in the driver itself, each on a thread."""
 
 
 _DISOWNED = "This cluster belongs to the process that this one was forked from."
@@ -55,10 +55,10 @@ class Driver(Client):
         watcher.start()
         self._output, self._code = output, CodeServer(self)
         self.groups: dict[str, tuple[int, ...]] = {}
-        """The workers that take work."""
+        """The ids of each group's workers that take work."""
         self.has_had_workers = False
         self.closed: str | None = None
-        """Why it can no longer be used."""
+        """Why the driver can no longer be used. None while it is open."""
         self.last_usage: Any = None
         """What the cluster had used when it was closed."""
         self.running_here: dict[Call, threading.Thread] = {}
@@ -71,7 +71,7 @@ class Driver(Client):
 
     @abstractmethod
     def _pass_on(self, call: Call) -> None:
-        """To the coordinator."""
+        """Hand the call to the coordinator."""
 
     @abstractmethod
     def _end_coordinator(self) -> None: ...
@@ -99,7 +99,7 @@ class Driver(Client):
         return manager
 
     def group_opened(self, group: str, manager: Any) -> None:
-        """The coordinator has given it this name."""
+        """Note that the coordinator has opened a group of this name for the manager."""
         self._variables[group] = manager.env
 
     def submit(self, call: Call) -> None:
@@ -166,7 +166,10 @@ class Driver(Client):
         self._output.flush(briefly=briefly)
 
     def hurry(self, group: str | None) -> None:
-        """A group or the whole cluster is being closed on Ctrl-C, and is to wait for nothing that can be skipped."""
+        """Have the closing of a group, or of the whole cluster, wait for nothing that can be skipped.
+
+        Ctrl-C asks this.
+        """
         if group is None:
             self._output.hurry()
         if group is not None or not self.outlives_its_client:
@@ -184,7 +187,7 @@ class Driver(Client):
                 self._output.close()
 
     def disown(self) -> None:
-        """In a forked child, which must neither keep the parent's links open nor end its workers."""
+        """Let go of the cluster in a forked child, which must not keep the parent's links open or end its workers."""
         if not self.closed:
             self.closed = _DISOWNED
             self._let_go_of_sockets()

@@ -17,7 +17,7 @@ from workers.threads import OWN_THREADS
 _INTERVAL = 2.0
 _ROWS_SHOWN = 50
 _latest: dict[str, Any] = {}
-"""By group: the one display that is updated."""
+"""The one display of each group that is kept up to date."""
 
 
 def show(driver: Driver, group: str, caption: Callable[[], str], plain: str) -> None:

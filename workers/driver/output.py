@@ -41,13 +41,16 @@ class Backlog:
         self._reader, self._spool = reader, Spool()
         self._latest: Overflow | None = None
         self._sinks: dict[tuple[object, int], tuple[int, _Sink]] = {}
-        """Those that the latest overflow's records name, with their numbers."""
+        """The sinks that the latest overflow's records name, with their numbers."""
         self._accepted = self._written = 0
         self._stuck_at = -1
         self.is_hurried = self._is_abandoned = False
 
     def put(self, write: Callable[..., object], *values: Any, context: contextvars.Context | None = None) -> None:
-        """From the I/O thread. The values are of built-in types. It waits only if they fit neither memory nor disk."""
+        """Queue a write, from the I/O thread.
+
+        It waits only if the values, of built-in types, fit neither memory nor disk.
+        """
         while not self._is_abandoned:
             try:
                 if self._latest is not None and self._add(self._latest, write, values, context):
@@ -123,7 +126,7 @@ class LogFile:
         self._why = ""
 
     def append(self, data: bytes) -> None:
-        """All of it or none, so that the size of a gap is known."""
+        """Append all of `data` or none of it, so that the size of a gap is known."""
         mark, size = _gap(self._lost, self._why), None
         try:
             with open(self._path, "ab") as file:  # opened each time, so that a thousand workers hold no descriptors
@@ -158,11 +161,11 @@ class LogFile:
 # A progress bar in a call redraws its line again and again. This tells such states of a line from finished lines.
 
 _UP = "\x1b[A"
-"""After this, a bar below another goes back to that one's line."""
+"""The escape code for cursor up, with which a progress bar below another goes back to that one's line."""
 
 
 class Redraws:
-    """Of one stream of one worker."""
+    """Tells a progress bar's redraws from finished lines, in one stream of one worker."""
 
     def __init__(self) -> None:
         self._unfinished = ""
@@ -173,7 +176,7 @@ class Redraws:
         return _visible(self._unfinished)
 
     def feed(self, text: str) -> str:
-        """What is there to stay. The rest is in `bar`."""
+        """Take more text, and return the part of it that is there to stay. The rest is in `bar`."""
         if not self._unfinished and "\r" not in text:
             return text
         *lines, last = (self._unfinished + text).split("\n")
@@ -192,13 +195,13 @@ _MOST_REMEMBERED = 100_000
 
 
 class Records:
-    """One for a cluster, so that what several workers report is shown once."""
+    """Delivers workers' log records and warnings. A cluster has one, so that what several report is shown once."""
 
     def __init__(self) -> None:
         self._warned: set[str] = set()
 
     def deliver(self, report: Report, worker: int, echo: Callable[[str], None]) -> None:
-        """`echo` shows text as that worker's standard error, which is where it goes if nothing else wants it."""
+        """Give a report to the script's handlers. If none wants it, `echo` shows it as that worker's standard error."""
         if report["kind"] == "log":
             _log(report, worker, echo)
         elif report["kind"] == "warning":
@@ -264,15 +267,15 @@ class Output:
     def __init__(self, echo: bool, folder: str | None) -> None:
         self.echoes = echo
         self.shown = Backlog("this script's reader or log handlers")
-        """For the terminal and the script's log handlers, in one order."""
+        """The writes to the terminal and to the script's log handlers, in one order."""
         self.records = Records()
         self.files = Backlog("the disk of log_dir")
         self.folder = folder
         self.workers: dict[int, WorkerOutput] = {}
         self.open_lines: dict[int, int] = {}
-        """By descriptor: the worker whose last line there has no end yet."""
+        """The worker whose last line has no end yet, by descriptor."""
         self.bar_widths: dict[int, int] = {}
-        """By descriptor: of the progress bar that is on the last line. All workers share that line."""
+        """The width of the progress bar on the last line, by descriptor. All workers share that line."""
         if folder is not None:
             os.makedirs(folder, exist_ok=True)
 
@@ -284,7 +287,7 @@ class Output:
         flush_notices()
 
     def hurry(self) -> None:
-        """The script has been interrupted, so `close` is to wait for no reader."""
+        """Have `close` wait for no reader, as the script has been interrupted."""
         self.shown.is_hurried = self.files.is_hurried = True
 
     def close(self) -> None:
@@ -385,7 +388,10 @@ def _is_pipe(stream: TextIO) -> bool:
 
 
 def _as_it_has_room(pipe: TextIO, text: str) -> Iterator[str]:
-    """A write that waits would hold the stream's lock. The script needs that to end, and Ctrl-C cannot get it past."""
+    """Yield the text in pieces, each once the pipe has room for it.
+
+    A write that waits would hold the stream's lock. The script needs that lock to end, and Ctrl-C cannot get it past.
+    """
     assert sys.platform != "win32"
     room, at = select.poll(), 0
     room.register(pipe, select.POLLOUT)

@@ -13,7 +13,7 @@ from workers.protocol.views import LOST, START_UP, Bar, Example, Failures, Funct
 # What to ask for next time, and the usual mistakes.
 
 _TIME_MARGIN, _MEMORY_MARGIN = 1.4, 1.2
-"""Workers take no new work in the last tenth of their time, so that margin is the greater."""
+"""The margins on suggested limits. That for time is greater, as workers take no new work in their last tenth."""
 _ENOUGH_TO_JUDGE = 0.5
 """Seconds in calls, below which the system's count of CPU time is too coarse."""
 _TINY_CALL, _TINY_ITEM, _MANY = 0.001, 20e-6, 1000
@@ -26,7 +26,7 @@ def as_given(manager: ManagerUsage) -> str:
 
 
 def next_time(manager: ManagerUsage) -> str:
-    """Only what to change, since some of the other options are not known here."""
+    """The advice for the next run. It names only what to change, since some other options are not known here."""
     asked, cpus = manager.asked, _cpus_needed(manager)
     workers = counted(manager.most_workers if manager.has_lent else manager.most_busy or manager.most_workers, "worker")
     changed = {"time": _time_limit(manager.lifetime * _TIME_MARGIN)} if asked.is_scheduler else {}
@@ -105,7 +105,7 @@ def _cpus_used(manager: ManagerUsage) -> float:
 
 
 def _cpus_needed(manager: ManagerUsage) -> int:
-    """Fewer only if the calls used no more than about half."""
+    """How many CPUs to suggest for each worker. It is fewer only if the calls used no more than about half."""
     if manager.has_lent or manager.shares.work + manager.shares.unused < _ENOUGH_TO_JUDGE * manager.cpus:
         return manager.cpus
     needed = max(1, math.ceil(_cpus_used(manager) - 0.15))
@@ -187,7 +187,7 @@ def summary(manager: ManagerUsage) -> str:
 
 
 def share_rows(usage: Usage) -> list[tuple[str, float, float]]:
-    """Name, seconds, and part of the whole."""
+    """A row for each share of the allocation: its name, its seconds, and its part of the whole."""
     shares = usage.shares
     return [(name, seconds, seconds / (sum(shares) or 1)) for name, seconds in zip(SHARE_NAMES, shares, strict=True)]
 
@@ -212,7 +212,7 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def _wrapped(text: str, indent: str = "") -> str:
-    """Between sentences, so that a figure stays with its name."""
+    """The text, indented. A long one is broken between sentences, so that a figure stays with its name."""
     return textwrap.indent(text if len(text) <= _WIDTH else text.replace(". ", ".\n"), indent)
 
 
@@ -270,7 +270,7 @@ def _describe(bar: Bar) -> str:
 
 
 def _shade(bar: Bar) -> str:
-    """Paler where the worker was not in calls all the time."""
+    """The bar's opacity. It is paler where the worker was not in calls all the time."""
     return f"{0.3 + 0.7 * min(1.0, bar.seconds / max(bar.end - bar.start, 1e-9)):.2f}"
 
 

@@ -35,7 +35,7 @@ class Terminal:
         return linecache.getlines(request.file)
 
     def close(self, last_text: str) -> None:
-        """Never blocks."""
+        """End the debugger's turn and show its last text, without blocking."""
         self._closed.settle()
         if last_text:
             in_background(_show, last_text)
@@ -54,7 +54,10 @@ class Terminal:
         return True
 
     def _may_ask(self) -> bool:
-        """At Python's own prompt, or between two cells, what the user types is not for us."""
+        """Whether we may prompt now.
+
+        At Python's own prompt, or between two cells, what the user types is not for us.
+        """
         if _kernel() is not None:
             return getattr(builtins.input, "__self__", None) is _kernel()
         return waits_of(self._client).is_blocked or not hasattr(sys, "ps1")
@@ -79,7 +82,11 @@ class Terminal:
         return None
 
     def _ask_notebook(self, prompt: str, closed: Once) -> str | None:
-        """None if the turn or the cell has ended first. A question that was left open would take a later answer."""
+        """Ask for a line in a notebook.
+
+        None if the turn or the cell ends first. The question is then withdrawn, as one that was left open would take a
+        later answer.
+        """
         answer = Once()
 
         def ask() -> None:
@@ -116,7 +123,7 @@ def _has_user() -> bool:
 
 
 def _ask_terminal(prompt: str, closed: Once) -> str | None:
-    """Not `input`, which nothing could stop when the turn ends."""
+    """Ask for a line at the terminal. It avoids `input`, which nothing could stop when the turn ends."""
     _show(prompt)
     while not closed.done():
         if (line := _typed_line()) == "":
@@ -128,7 +135,7 @@ def _ask_terminal(prompt: str, closed: Once) -> str | None:
 
 
 def _typed_line() -> str | None:
-    """Waits a moment for one."""
+    """The line that the user has typed, or None if none comes within a moment."""
     if sys.platform == "win32":
         import msvcrt
 
@@ -140,5 +147,5 @@ def _typed_line() -> str | None:
 
 
 def _show(text: str) -> None:
-    """Standard output may be going to a file."""
+    """Show text to the user, on standard error if standard output is going to a file or a pipe."""
     print(text, end="", file=sys.stdout if _kernel() or sys.stdout.isatty() else sys.stderr, flush=True)
