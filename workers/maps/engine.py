@@ -43,12 +43,12 @@ class Span(NamedTuple):
 
 
 class ItemHistory(Attempts):
-    """Of an item that has had trouble. It runs by itself from then on."""
+    """What is known of an item that has had trouble. The item runs by itself from then on."""
 
     failures = 0
     checkpoint: Payload | None = None
     larger_group: str | None = None
-    """Where it runs since it ran out of memory."""
+    """The group in which the item runs since it ran out of memory."""
 
 
 class Batch(Call):
@@ -85,7 +85,7 @@ class Batch(Call):
 
 
 def longest_first(indices: Sequence[int], seconds: Mapping[int, float]) -> list[int]:
-    """An item whose time is not known counts as an average one."""
+    """The indices, with the longest item first. One whose time is not known counts as an average one."""
     usual = sum(seconds.values()) / len(seconds)
     return sorted(indices, key=lambda index: -seconds.get(index, usual))
 
@@ -100,29 +100,32 @@ class MapEngine(ABC):
         self.again: deque[Span] = deque()
         """Items that go before any new one."""
         self.left = 0
-        """How many those are."""
+        """How many items `again` holds."""
         self.delayed: list[tuple[float, int, Span]] = []
-        """Items that wait for a retry, each after its time and its index."""
+        """A heap of the items that wait for a retry, as (time due, index, item)."""
         self.histories: dict[int, ItemHistory] = {}
         self._has_outgrown = False
         self._longest = [SLOW_FROM] * SLOWEST_KEPT
 
     @abstractmethod
     def decide_on(self, item: Span, error: Exception, *, may_retry: bool) -> None:
-        """The item has failed. Sooner or later this leads to `retry_at`, or to its end."""
+        """Decide what becomes of an item that has failed. Sooner or later this leads to `retry_at`, or to its end."""
 
     @abstractmethod
     def cannot_run(self, batch: Batch, error: Exception) -> None:
-        """No worker can or may run the batch."""
+        """Handle a batch that no worker can or may run."""
 
     def runner_died_in(self, item: Span, worker: int) -> None:  # noqa: B027
-        """That worker may still have the item's folder."""
+        """Handle a runner's death during this item. That worker may still have the item's folder."""
 
     # Sending
 
     @property
     def has_room(self) -> bool:
-        """Batches with larger workers do not count, or the pool's own would idle while these are queued."""
+        """Whether another batch may be sent.
+
+        Batches for larger workers do not count, or the pool's own would idle while these are queued.
+        """
         elsewhere = sum(self._larger_group_of(one.span) is not None for one in self.out) if self._has_outgrown else 0
         return len(self.out) - elsewhere < self.sizer.window
 
@@ -178,17 +181,17 @@ class MapEngine(ABC):
         self.sizer.overran()
 
     def answered(self, batch: Batch, ran: int, seconds: float, size: int) -> None:
-        """Its first so many items have run. Then pass on those of them that failed to `note_errors`."""
+        """Note that the batch's first `ran` items have run. The caller then passes the failed ones to `note_errors`."""
         self.out.discard(batch)
         self.sizer.measured(ran, seconds, max(size, len(batch.spec.arguments)))
         self.run_later(batch.span.part(ran))
 
     def is_among_slowest(self, seconds: float) -> bool:
-        """So far. Ask once for each item."""
+        """Whether an item that took this long is among the slowest so far. Ask once for each item."""
         return heapq.heappushpop(self._longest, seconds) < seconds
 
     def note_errors(self, batch: Batch, errors: Iterable[tuple[int, Exception | None]]) -> None:
-        """Each after its item's place in the batch. None stands for `Requeue`."""
+        """Handle a batch's errors, given as (the item's place in the batch, error). None stands for `Requeue`."""
         for at, error in errors:
             item = self._single(batch, at)
             if error is None:
@@ -206,7 +209,7 @@ class MapEngine(ABC):
             self.histories.pop(indices[0], None)
 
     def on_loss(self, batch: Batch, error: Exception, fault: Fault, item: int) -> None:
-        """`item` is the place of the one that was running, or -1 if that is not known."""
+        """Handle a lost batch. `item` is the place of the item that was running, or -1 if that is not known."""
         self.out.discard(batch)
         span, larger_group = batch.span, vars(error).pop(LARGER_GROUP, None)
         if larger_group is not None and item >= 0:
@@ -235,7 +238,7 @@ class MapEngine(ABC):
             self.item_failed(running, error) if fault is Fault.TIMEOUT else self._follow(verdict, running, error)
 
     def _all_but(self, batch: Batch, at: int) -> Span:
-        """Has the others run again, and returns that one."""
+        """Have all of the batch's items run again but the one at this place, and return that one."""
         at = min(at, len(batch.span.items) - 1)
         self.run_later(batch.span.part(at + 1))
         self.run_later(batch.span.part(0, at))

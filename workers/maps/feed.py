@@ -20,7 +20,7 @@ class Finished(NamedTuple):
     indices: range
     values: Sequence[Any]
     error: Exception | None = None
-    """Set for one item that failed for good."""
+    """The error, if this is one item that failed for good."""
     size: int = 0
     """About how many bytes the values took to send."""
     is_recalled: bool = False
@@ -29,7 +29,7 @@ class Finished(NamedTuple):
 def in_runs(
     indices: Sequence[int], values: Sequence[Any], size: int = 0, *, is_recalled: bool = False
 ) -> list[Finished]:
-    """One for each stretch of `indices` that has no gap. `size` is that of one value."""
+    """A `Finished` for each stretch of `indices` that has no gap. `size` is that of one value."""
     if isinstance(indices, range):
         return [Finished(indices, values, None, size * len(indices), is_recalled)]
     starts = [at for at, index in enumerate(indices) if not at or index != indices[at - 1] + 1]
@@ -72,7 +72,7 @@ class Feed:
         return Span(range(self.drawn - len(items), self.drawn), items)
 
     def foresee(self, *, is_lazy: bool) -> Sequence[Any] | None:
-        """Before any is drawn: all the items, unless they are too many, too large or too slow to come."""
+        """All the items, before any is drawn. None if they are too many, too large or too slow to come."""
         most = _MOST_FORESEEN if is_lazy or self.total is None else math.inf
         if (self.total or 0) > most or (is_lazy and self._sliced is None):
             return None
@@ -89,7 +89,7 @@ class Feed:
         return self._sliced  # type: ignore[no-any-return]
 
     def everything(self, most: int, what: str) -> Sequence[Any]:
-        """Raises ValueError if there are more, and whatever the iterables raise."""
+        """All the items. Raises ValueError if there are more than `most`, and whatever the iterables raise."""
         items: Any = self._sliced if type(self._sliced) is range else []
         while not self.exhausted:
             if max(self.total or 0, len(items)) > most:

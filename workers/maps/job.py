@@ -40,11 +40,11 @@ class ItemStatus(NamedTuple):
     reason: str
     """Why it waits, where it runs, or how it failed."""
     id: str
-    """Of the scheduler's job that has it, if it is a detached job's."""
+    """The id of the scheduler's job that has the item, if it belongs to a detached job."""
     run_time: float | None = None
-    """In seconds, over all the allocations whose work was kept."""
+    """The seconds that the item has run, over all the allocations whose work was kept."""
     peak_memory: int | None = None
-    """In bytes, of the process that ran it. Known once it has ended."""
+    """The peak memory in bytes of the process that ran the item. It is known once the item has ended."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class JobStatus:
 
 
 def in_order(counts: Mapping[JobState, int]) -> dict[JobState, int]:
-    """Without the states that no item has."""
+    """The counts in the order of `JobState`, without the states that no item has."""
     return {state: counts[state] for state in get_args(JobState) if counts.get(state)}
 
 
@@ -102,7 +102,7 @@ def row_of(
 
 
 def add_exit_codes(rows: list[dict[str, Any]], errors: Mapping[int, BaseException]) -> None:
-    """A column for a map of programs. It has None for an item whose program has not ended by itself."""
+    """Add an `exit_code` column for a map of programs. It has None where a program has not ended by itself."""
     kinds = subprocess.CompletedProcess, subprocess.CalledProcessError
     endings = (errors.get(n, row["result"]) for n, row in enumerate(rows))
     codes = [ending.returncode if isinstance(ending, kinds) else None for ending in endings]
@@ -112,7 +112,7 @@ def add_exit_codes(rows: list[dict[str, Any]], errors: Mapping[int, BaseExceptio
 
 
 def apart_from(taken: Collection[str], arguments: dict[str, Any]) -> dict[str, Any]:
-    """An argument that has the name of one of our columns gets `arg_` before it."""
+    """The arguments, with `arg_` before each name that one of our columns has."""
     renamed = {}
     for name, value in arguments.items():
         free = name
@@ -123,7 +123,7 @@ def apart_from(taken: Collection[str], arguments: dict[str, Any]) -> dict[str, A
 
 
 def _spread(row: dict[str, Any], holder: str, value: Any) -> None:
-    """A column for each field. One whose name is taken gets that of its holder before it."""
+    """Add a column for each field of the value. One whose name is taken gets that of its holder before it."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     elif isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -184,7 +184,7 @@ T = TypeVar("T")
 
 
 class JobCancelled(WorkersError, concurrent.futures.CancelledError):
-    """Asked for the result of a job that was cancelled."""
+    """The error for asking for the result of a job that was cancelled."""
 
 
 class BaseJob(Future[Any]):
@@ -204,12 +204,12 @@ class BaseJob(Future[Any]):
 
     @property
     def state(self) -> JobState:
-        """One of queued, running, done, failed, lost and cancelled. A map is done only if every item is."""
+        """The job's state: queued, running, done, failed, lost or cancelled. A map is done only if every item is."""
         return state_of(self.counts())
 
     @property
     def id(self) -> str:
-        """The scheduler's, for the latest submission of a detached job."""
+        """The scheduler's id for the latest submission of a detached job."""
         return self.status().id
 
     @property
@@ -219,12 +219,12 @@ class BaseJob(Future[Any]):
 
     @property
     def run_time(self) -> float | None:
-        """In seconds, summed over its items. None until one has started."""
+        """The seconds that the job has run, summed over its items. None until one has started."""
         return self.status().run_time
 
     @property
     def peak_memory(self) -> int | None:
-        """In bytes: the most that a detached job's runner and a program that it ran held by the end of an item."""
+        """The most bytes that a detached job's runner and a program that it ran held by the end of an item."""
         return self.status().peak_memory
 
     def counts(self) -> dict[JobState, int]:
@@ -278,7 +278,7 @@ class BaseJob(Future[Any]):
     # Waiting
 
     def wait(self, timeout: Duration | None = None, *, progress: bool | str = False) -> JobStatus:  # type: ignore[override]
-        """Until no item is queued or running. `progress` shows a bar; text is its label.
+        """Wait until no item is queued or running. `progress` shows a bar; text is its label.
 
         Raises:
             TimeoutError: still waiting after `timeout`, in seconds or as "5m". The job goes on, as after Ctrl-C.
@@ -345,7 +345,7 @@ class BaseJob(Future[Any]):
         return error
 
     def listen(self, listener: Callable[[], object]) -> None:
-        """Only now does a thread begin to wait for its results."""
+        """Add a listener. The first one starts a thread that waits for the job's results."""
         if self._facts.setdefault("waiting", listener) is listener:
             in_background(self._settle)
         super().listen(listener)
@@ -357,7 +357,7 @@ class BaseJob(Future[Any]):
             self.listen(functools.partial(in_background, call_back, fn, self))
 
     def __await__(self) -> Generator[Any, None, Any]:
-        """Giving up the wait does not cancel the job."""
+        """Await the job's result. Giving up the wait does not cancel the job."""
         stand_in: Future[Any] = Future()
         stand_in.set_running_or_notify_cancel()
         self.listen(lambda: stand_in.settle(*self.outcome()))
@@ -373,7 +373,7 @@ class BaseJob(Future[Any]):
             self.settle(error=error)
 
     def _begin_anew(self) -> None:
-        """As a future. Whoever still waits for the last run gets the outcome of this one."""
+        """Make the job a pending future again. Whoever still waits for the last run gets the outcome of this one."""
         if OUTCOME in self._facts:
             self._facts = {}
 
@@ -383,7 +383,7 @@ class BaseJob(Future[Any]):
         return self.name
 
     def _exceptions(self) -> Mapping[int, BaseException]:
-        """Of the items that failed."""
+        """The exception of each item that failed."""
         return {}
 
     def _parameters(self) -> list[str]:
@@ -393,18 +393,18 @@ class BaseJob(Future[Any]):
         raise NotImplementedError
 
     def _versions(self) -> dict[int, int]:
-        """Of the code, for the items that did not run the first."""
+        """The version of the code that each item ran, for those that did not run the first."""
         return {}
 
     def _run_again(self, items: list[int], code: Code) -> None:
         raise NotImplementedError
 
     def _await_news(self, seconds: float) -> None:
-        """For at most that long."""
+        """Wait for a change in the job, for at most `seconds`."""
         raise NotImplementedError
 
     def _looks(self, timeout: float) -> Iterator[dict[JobState, int]]:
-        """Its counts, again and again until it has ended or the time is up."""
+        """Yield the job's counts again and again, until it has ended or the time is up."""
         deadline = time.monotonic() + timeout
         while True:
             yield (counts := self.counts())
@@ -416,7 +416,7 @@ class BaseJob(Future[Any]):
         self._watch(wait_limit(timeout), progress or self._progress, lambda: None)
 
     def _watch(self, limit: float | None, progress: bool | str, after_each_look: Callable[[], T]) -> T:
-        """Until it has ended. Returns what `after_each_look` gave last. Raises TimeoutError."""
+        """Wait until the job has ended. Returns what `after_each_look` gave last. Raises TimeoutError."""
         with contextlib.closing(ProgressDisplay(progress)) as display:
             for counts in self._looks(math.inf if limit is None else limit):
                 display.show(self.name, counts)

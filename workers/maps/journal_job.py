@@ -10,7 +10,7 @@ from workers.store.journal import UNREADABLE, Journal
 
 
 def jobs_in(folder: str) -> dict[str, BaseJob]:
-    """By the name of each function. The journal may be in use meanwhile."""
+    """A job for each function in the journal, by its name. The journal may be in use meanwhile."""
     (journal := Journal(folder, with_details=True)).read()
     index, rows = journal.index, dict[str, list[int]]()
     for row, number in enumerate(index.version_of):
@@ -20,7 +20,7 @@ def jobs_in(folder: str) -> dict[str, BaseJob]:
 
 
 class _JournalJob(BaseJob):
-    """Its items are all the results, of every version of the code, in the order of the runs."""
+    """One function's results as a job. Its items are those of every version of the code, in the order of the runs."""
 
     def __init__(self, journal: Journal, name: str, rows: list[int]) -> None:
         super().__init__()

@@ -45,7 +45,7 @@ class MapCall(NamedTuple):
 
 class JobProgress(NamedTuple):
     total: int | None
-    """None while it waits for its items."""
+    """How many items the job has. None while it waits for them."""
     done: int
     errors: Mapping[int, Exception]
     running: Collection[int]
@@ -94,7 +94,7 @@ class WorkersJob(BaseJob):
         raise NotImplementedError
 
     def _seconds(self) -> dict[int, float]:
-        """Of each item that is done."""
+        """How long each item that is done took."""
         raise NotImplementedError
 
 
@@ -118,14 +118,14 @@ class LiveJob(WorkersJob):
         self._pack()
 
     def start(self, items: Sequence[Any]) -> None:
-        """Raises StaleResults."""
+        """Start running the items. Raises StaleResults."""
         self._items, feed = items, Feed((items,))
         self._packed.streams.note(pickling.code_in(items))
         self._packed.catch_up()
         self._launch(feed, None)
 
     def start_after(self, inputs: Sequence[Once], items: Callable[[], Sequence[Any]]) -> None:
-        """Once those futures have ended. `items` raises what they have."""
+        """Start once the futures in `inputs` have ended. `items` raises their errors."""
 
         def start_when_due() -> None:
             try:
@@ -277,7 +277,7 @@ def message_of(error: BaseException) -> str:
 
 
 def _current(f: Any) -> Any:
-    """What its name means now, as after a cell has run again or a module was reloaded."""
+    """What the function's name means now, as after a cell has run again or a module was reloaded."""
     if type(f) is functools.partial:
         return functools.partial(_current(f.func), *f.args, **f.keywords)
     module = sys.modules.get(getattr(f, "__module__", None) or "")

@@ -42,9 +42,9 @@ if TYPE_CHECKING:
 # What a map tells the coordinator, which opens no payload: how far it is, and which items failed.
 
 _INTERVAL = 0.5
-"""A map that is shorter, and in which all goes well, says nothing."""
+"""Seconds between reports of progress. A map that is shorter, and in which all goes well, says nothing."""
 _keys = itertools.count(int.from_bytes(os.urandom(3)) << 24 | 1)
-"""Clients on many machines share one coordinator."""
+"""The source of maps' keys. It starts at random, as clients on many machines share one coordinator."""
 
 
 class MapNews:
@@ -56,7 +56,7 @@ class MapNews:
         self._began = self._told_at = time.monotonic()
 
     def items(self, indices: Sequence[int]) -> tuple[int, int | Sequence[int]]:
-        """For a batch's spec."""
+        """The `items` of a batch's spec: the map's key, and the indices, or only the first if they have no gap."""
         return self._key, indices[0] if _are_consecutive(indices) else list(indices)
 
     def answered(self, worker: int | None, ran: int, sent: int) -> None:
@@ -107,7 +107,7 @@ class Keeping(NamedTuple):
     choices: "Choices"
 
     def recall(self, client: Client, target: Target, spec: MapSpec) -> "Recall":
-        """For a journal. It takes the digests of the function as it is now."""
+        """The map's `Recall`, for its journal. It takes the digests of the function as it is now."""
         from workers.maps.recall import (
             Recall,  # most maps keep nothing, and need not load the store
             file_checker,
@@ -148,7 +148,7 @@ class PackedMap:
     """A map's function, and the script's state, as they were when the map was made."""
 
     def __init__(self, client: Client, spec: MapSpec, *, waits: bool = False) -> None:
-        """`waits` if the caller does nothing else until the map has ended."""
+        """Pickle the function. `waits` says that the caller does nothing else until the map has ended."""
         self._client, self.streams = client, Streams(spec.f, waits=waits and client.my_id == DRIVER_ID)
         self.pack(spec)
 
@@ -158,7 +158,7 @@ class PackedMap:
         self.catch_up()
 
     def catch_up(self) -> None:
-        """Items may have brought code, which may use further data."""
+        """Renew the snapshot if items have brought new code, which may use further data."""
         if self._code_seen != len(self.streams.code):
             self.state, self._code_seen = self._client.state(self.streams), len(self.streams.code)
 
@@ -220,7 +220,7 @@ class Mapping(MapEngine):
         self._client, self._waits, self._spec, self._policy = client, waits_of(client), spec, policy
         self._may_be_in_vain = self._streams.waits and returns_nothing(spec.f) and spec.folders is None
         self._changed_copy = ""
-        """Names one that its items have changed."""
+        """The name of a worker's copy of a value that the map's items have changed."""
         self._news = MapNews(client, spec.f, feed.total)
         self._needs: dict[int, Need] = {}
         self.done = 0
@@ -232,7 +232,10 @@ class Mapping(MapEngine):
         self._failed = self._cancelled = self._is_stopping = self._has_told_of_waiting = False
 
     def plan(self) -> None:
-        """For a map whose results are not wanted in order. Where their times are known, the longest items go first."""
+        """Find the items' needs, and put the longest first where times are known.
+
+        This is for a map whose results are not wanted in order.
+        """
         need_of, earlier = self._policy.need_of, {} if self.recall is None else self.recall.earlier_seconds
         if not (need_of or earlier) or self.feed.is_vast or not (items := self.feed.foresee(is_lazy=False)):
             return
@@ -288,13 +291,13 @@ class Mapping(MapEngine):
         return sorted(index for batch in self.out if batch.worker is not None for index in batch.span.indices)
 
     def cancel(self) -> None:
-        """From any thread: start nothing more, and let what workers have run on."""
+        """Start nothing more, and let what workers have run on. Any thread may call this."""
         self._cancelled = True
         for batch in self.out.copy():
             batch.is_wanted = False
 
     def wake(self) -> None:
-        """From any thread: have `run` yield soon."""
+        """Have `run` yield soon. Any thread may call this."""
         self.events.put((Mapping._on_waking,))
 
     def _on_waking(self) -> None:
@@ -412,7 +415,7 @@ class Mapping(MapEngine):
         return self._needs.get(span.indices[0]) or needs.of_item(need_of, self._spec, span.indices[0], span.items[0])
 
     def _isolate(self, span: Span, error: Exception) -> None:
-        """Something in the span cannot be pickled or loaded. Halve it until that item stands alone."""
+        """Halve a span in which something cannot be pickled or loaded, until that item stands alone."""
         if len(span.items) == 1:
             self.item_failed(span, error)
         else:

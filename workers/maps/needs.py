@@ -27,7 +27,7 @@ def of_item(need_of: NeedOf, spec: MapSpec, index: int, item: Any) -> Need:
 def of_all(
     client: Client, target: Target, need_of: NeedOf, spec: MapSpec, items: Sequence[Any], wanted: Sequence[int]
 ) -> dict[int, Need]:
-    """Of the items at these positions. Raises WorkersError, or what the user's function does."""
+    """The needs of the items at the `wanted` positions. Raises WorkersError, or what the user's function does."""
     known: dict[Need, Need] = {}
     needs = {index: known.setdefault(need := of_item(need_of, spec, index, items[index]), need) for index in wanted}
     first = {need.shape: index for index, need in reversed(needs.items())}

@@ -49,7 +49,7 @@ def file_checker(client: Client, target: Target) -> CheckFiles:
 
 
 def _check_files(client: Client, target: Target, facts: list[Fact]) -> list[bytes | None]:
-    """Here or by the coordinator where that is possible, since the workers may be busy or still in the queue."""
+    """Check the files for changes: here or in the coordinator if possible, as workers may be busy or still queued."""
 
     def on_a_worker(unseen: list[tuple[Any, ...]]) -> Any:
         *packed, _ = pack_call(client, files.changes, (unseen,), {})
@@ -74,7 +74,10 @@ _MOST_AT_ONCE = 4096
 
 
 class Recall:
-    """Batches are sized by what workers measure, and no worker sees a recorded item. So this has a size of its own."""
+    """Takes a map's results from its journal, and records new ones.
+
+    Batches are sized by what workers measure, and no worker sees a recorded item. So this has a size of its own.
+    """
 
     def __init__(self, journal: Journal, work: CurrentWork, choices: Choices, check_files: CheckFiles) -> None:
         self.journal, self.work, self.size = journal, work, 1
@@ -83,17 +86,17 @@ class Recall:
         self._planned: tuple[bytes, list[int]] | None = None
         """The keys and rows of all items, if they were known beforehand."""
         self.earlier_seconds: dict[int, float] = {}
-        """By index: how long those took whose results are out of date."""
+        """How long each item whose result is out of date took, by index."""
         self._awaited: dict[int, bytes] = {}
         self._watch = self._catalogue = b"", b""
         self._unwritten: list[Entry] = []
         self._drawn: set[int] = set()
         """The versions of the results that have been taken."""
         self._traces = Index()
-        """Of the items that have run, if there are generators that they may have drawn from."""
+        """The traces of the items that have run, if there are generators that they may have drawn from."""
 
     def open(self) -> None:
-        """The caller must close the journal, also if this raises."""
+        """Open the journal. The caller must close it, also if this raises."""
         self.journal.open()
         if self.journal.has_former:
             from workers.store.former.comparing import FormerJournal
@@ -110,7 +113,7 @@ class Recall:
             self._reuse.begin_again()
 
     def expect(self, span: Span) -> None:
-        """These are to run, whatever the journal has."""
+        """Note that these items are to run, whatever the journal has."""
         self._awaited.update(zip(span.indices, self.work.keys_of(*span), strict=True))
 
     @property
@@ -146,11 +149,11 @@ class Recall:
         return self.row_of(index) != NONE
 
     def row_of(self, index: int) -> int:
-        """Of an item of a map that was planned, if its result was recalled."""
+        """The journal's row for an item of a planned map, if its result was recalled. Otherwise `NONE`."""
         return NONE if self._planned is None else self._planned[1][index]
 
     def hear(self, new_traces: Sequence[Any], logs: Sequence[tuple[int, str]]) -> None:
-        """What a batch has to say, before any of its items is recorded."""
+        """Take a batch's new traces and logs, before any of its items is recorded."""
         if new_traces:
             self._unwritten.append((results.TRACES, new_traces))
             self._traces.add(self._unwritten[-1:] if self.work.generators else ())
@@ -171,7 +174,7 @@ class Recall:
         self._unwritten.clear()
 
     def move_generators_on(self) -> None:
-        """Once the map has ended: the script goes on alike, whether its items drew their numbers now or earlier."""
+        """Advance the generators after the map. The script goes on alike, whether items drew numbers now or earlier."""
         index = self.journal.index
         earlier = (index.traces.get(index.versions[number][1]) for number in self._drawn)
         self.work.move_generators_on(itertools.chain(filter(None, earlier), self._traces.traces.values()))

@@ -15,18 +15,21 @@ MAX_BATCH = 1 << 15
 _MAX_BATCH_BYTES = 1 << 20
 _GROWTH = 16
 _CAPACITY_AGE, _CAPACITY_AGE_PER_WORKER = 0.1, 0.0002
-"""The coordinator looks at every worker to answer, so a large pool is asked less often."""
+"""Seconds until the pool's capacity is asked for again.
+
+The coordinator looks at every worker to answer, so a large pool is asked less often.
+"""
 _COST_OF_A_BATCH = 0.0003
-"""About the seconds that the driver spends on one. A *round* is the time it takes to give every worker a batch."""
+"""About how many seconds the driver spends on a batch. A *round* is the time to give every worker one."""
 _ROUNDS_PER_BATCH = 4
-"""In a large pool a batch lasts this long, so that a worker seldom finds the driver busy with others."""
+"""How many rounds a batch lasts in a large pool, so that a worker seldom finds the driver busy with others."""
 _FIRST_BATCHES = 256
-"""So many go out at once. More follow at the driver's pace, in case the items are long."""
+"""How many batches go out at once at the start. More follow at the driver's pace, in case the items are long."""
 _WORKERS_PER_SAMPLE = 16
-"""A large pool has many batches under way, so the time of an item is taken from several: one for so many workers."""
+"""An item's time is averaged over one batch for this many workers, as a large pool has many batches under way."""
 _LONGEST_EVEN_SHARE = 0.1
 _STEADY = 1.5
-"""Items are alike if no batch took more than this many times as long for each as another."""
+"""The largest ratio between two batches' times per item at which the items count as alike."""
 _MOST_REMEMBERED = 256
 _UNKNOWN = 1, math.inf, 0.0, False
 
@@ -55,7 +58,7 @@ class Sizer:
         self._even_share, self._began = 0, time.monotonic()
         self._is_growing = self._per_item == math.inf
         self._recent_items = self._recent_seconds = 0.0
-        """Of the batches that have come back, with the earlier ones counting for less and less."""
+        """The items and seconds of the batches that have come back. Earlier ones count for less and less."""
         self._whole_share: float = MAX_BATCH
         self._quickest, self._slowest = math.inf, 0.0
 
@@ -67,7 +70,7 @@ class Sizer:
             self._learnt["pool", self._target] = self._asked_at, self.workers, self._seconds
 
     def begin(self, total: int | None) -> None:
-        """A short map of items that were all alike last time is dealt out evenly, in one batch for each worker."""
+        """Begin a map. A short one whose items were all alike last time is dealt out in one even batch per worker."""
         self.refresh()
         self._began = time.monotonic()
         self._whole_share = total / self.workers if total else MAX_BATCH

@@ -21,7 +21,7 @@ def checked_spec(
     reducer: Callable[[Any, Any], Any] | None = None,
     keep_going: bool = True,
 ) -> MapSpec:
-    """Raises TypeError or ValueError."""
+    """The map's spec, from the user's arguments. Raises TypeError or ValueError if one makes no sense."""
     if not callable(f):
         raise TypeError(f"The first argument must be the function to map, not {f!r}.")
     if not iterables:
@@ -37,7 +37,10 @@ def checked_spec(
 def with_overlaps(
     client: Client, spec: MapSpec, iterables: Sequence[Any], work: Streams | None = None, *, is_lasting: bool = False
 ) -> tuple[MapSpec, tuple[Any, ...]]:
-    """Before any item is drawn or copied. It gives the iterables to draw from. `work` has pickled the function."""
+    """The spec with its overlaps, and the iterables to draw from.
+
+    Call it before any item is drawn or copied. `work` has pickled the function.
+    """
     if work is None:
         client.look(work := Streams(spec.f))
     if (overlaps := Overlaps.of(spec.f, dict(enumerate(iterables)), work, is_lasting=is_lasting)) is None:
@@ -46,7 +49,7 @@ def with_overlaps(
 
 
 def check_files_ahead(spec: MapSpec, feed: Feed, *, is_stored: bool, is_lazy: bool) -> None:
-    """Only if the items can be known beforehand."""
+    """Check the items' files before the map runs, if the items can be known beforehand."""
     is_worth_waiting = spec.folders is not None or hasattr(spec.f, "takes_a_folder")
     if travelling.is_in_use() and (is_worth_waiting or feed.is_at_hand) and not feed.is_vast:
         check_files(spec, feed.foresee(is_lazy=is_lazy) or (), is_stored=is_stored)
