@@ -47,11 +47,11 @@ class MapSpec(NamedTuple):
     keep_going: bool
     """Whether the items after a failed one are still wanted."""
     folders: Any = None
-    """For `folder=`. See `workers.files.folders`."""
+    """The map's `Folders`, if it has `folder=`. See `workers.files.folders`."""
     overlaps: "Overlaps | None" = None
-    """In the script."""
+    """The arguments that the function holds too. Set only in the script."""
     load_again: Callable[[], object] = int
-    """On the worker."""
+    """Loads the map's function again. Set only on the worker."""
 
     def code(self) -> Any:
         """The part that a worker loads once. Most often it is the function alone, whose pickle may be at hand."""
@@ -104,7 +104,7 @@ def run_batch(
     watch: bytes | None,
     ties: dict[int, Any] | None,
 ) -> Packed:
-    """Gives (how many items ran, their values, their errors, their effect, a report, those that were slow).
+    """Run a batch. Returns (how many ran, their values, their errors, their effect, a report, the slow ones).
 
     With a reducer there is one value. Only with a `watch` is there a report: see `workers.worker.tracing`.
     It stops early when the supervisor takes the rest back, after a timeout or a requeue, and at `max_calls`.
@@ -135,7 +135,7 @@ def run_batch(
 def run_items(
     call: Running, spec: MapSpec, items: Sequence[Any], indices: Sequence[int], tracer: "Tracer | None"
 ) -> tuple[list[Any], list[ItemError], "BatchReport | None"]:
-    """Gives a value for each item that ran, which is None if it failed."""
+    """Run the items. Returns a value for each that ran (None if it failed), the errors, and the tracer's report."""
     call.ready()
     call.indices, call.slow_items = indices, []
     remaining = item_copies.each_with_its_own(items[:left] if (left := call.calls_left()) else items)
@@ -198,7 +198,7 @@ def _run_in_folders(
 
 
 def spec_of(call: Running, source: Source, options: Options, ties: dict[int, Any] | None = None) -> MapSpec:
-    """`ties` are those of a batch, if the function's pickle may lack some."""
+    """Load a map's spec on the worker. `ties` are those of a batch, if the function's pickle may lack some."""
     code = _code_from(call, source)
     if call.holding is not None and ties is not None:
         call.holding.held.ties = ties
@@ -296,7 +296,7 @@ def _unspoilt(call: Running, spec: MapSpec) -> Any:
 
 
 def _is_held_elsewhere(values: list[Any]) -> bool:
-    """Whether the last is a container that the function keeps."""
+    """Whether the last value is a container that the function keeps."""
     return type(values[-1]) not in pickling.ATOMS and not is_only_in(values, -1)
 
 
@@ -340,7 +340,7 @@ _NOT_YET = object()
 
 
 def run_named_batch(arguments: Payload) -> Packed:
-    """Gives a bundle: the outcome, time and trace of each item that ran, their logs, and their values or errors.
+    """Run a named map's batch. Returns a bundle: each item's outcome, time, trace, log, and value or error.
 
     It describes the arguments of those that were slow or failed. The new traces follow as a last part.
     """
@@ -380,7 +380,10 @@ def run_named_batch(arguments: Payload) -> Packed:
 
 
 def hand_over_leftovers(arguments: Payload) -> None:
-    """In a new runner, for the item in which the last one died. It takes what `run_named_batch` does."""
+    """In a new runner, send back the folder of the item in which the last died.
+
+    It takes what `run_named_batch` does.
+    """
     call = current_call()
     assert call is not None
     (options, (index,), _), (code, payload) = unbundle(arguments)
@@ -390,7 +393,10 @@ def hand_over_leftovers(arguments: Payload) -> None:
 
 
 def prepare_items(columns: Sequence[Any], seed: int | None, run: bytes) -> Packed:
-    """For a map that has waited for futures: what its script would have handed over, had it known the items."""
+    """The keys and pickled items of a map that has waited for futures.
+
+    They are what its script would have handed over, had it known the items.
+    """
     from workers.store import inputs, keys
 
     star = len(columns) > 1

@@ -55,7 +55,7 @@ def cells_of(memory: Any) -> Cells:
 # the call on the board is the one that wrote it. A silent call pays one look at the pipes, and wakes nobody.
 
 _ENOUGH_DRAINS = 6
-"""Both pipes have been emptied by then: what is left comes from a thread or child that prints on."""
+"""After this many drains both pipes have been emptied. What is left comes from a thread or child that prints on."""
 
 
 def await_drains(cells: Cells, unread: Callable[[], bool]) -> None:

@@ -20,11 +20,14 @@ from workers.signal_handlers import undisturbed
 from workers.threads import in_background
 
 _WORTH_A_LINE = 8
-"""After this many requests. A runner that makes fewer is spared the socket, and the two round trips that open it."""
+"""How many requests it takes to open a line. A runner that makes fewer is spared the socket and two round trips."""
 _FIRST_POLL_MS = 2
-"""Signal handlers wait through this too, since setting them aside a second time costs more than a quick answer."""
+"""How long the first wait for an answer lasts.
+
+Signal handlers wait through this too, since setting them aside a second time costs more than a quick answer.
+"""
 _LONGEST_POLL_MS = 2000
-"""Another thread settles the reply if the cluster ends."""
+"""How long each later wait lasts. Another thread settles the reply if the cluster ends."""
 
 
 class ChannelRoute:
@@ -35,7 +38,7 @@ class ChannelRoute:
         self._line: _Line | None = None
         self._until_dialling = _WORTH_A_LINE
         self._was_answered = False
-        """Whether its last request on the lane was. All that the lane was told before that has then arrived."""
+        """Whether the last request on the lane was answered. All that the lane was told before has then arrived."""
 
     def exchange(self, reply: Reply, request: requests.Request) -> None:
         line, lane = self._line, self._lane
@@ -72,14 +75,14 @@ class _Line:
         self._readable = select.poll()
         self._readable.register(sock, select.POLLIN)
         self._reply: Reply | None = None
-        """Of the request that is under way."""
+        """The reply to the request that is under way."""
 
     @property
     def is_free(self) -> bool:
         return self._reply is None
 
     def has_ended(self) -> bool:
-        """While it is free, nothing else makes it readable."""
+        """Whether the coordinator has closed the line. While the line is free, nothing else makes it readable."""
         return bool(self._readable.poll(0))
 
     def exchange(self, reply: Reply, request: requests.Request) -> None:
@@ -111,7 +114,7 @@ class _Line:
         self._reply = None
 
     def _withdraw(self, reply: Reply) -> None:
-        """The main thread has been interrupted. An item may be on its way to it all the same, and must be seen."""
+        """Abandon the main thread's request after an interrupt. An item may be on its way even so, and must be seen."""
         self._write((messages.ABANDON, reply.token))
         self._finish(reply)
 

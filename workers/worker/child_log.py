@@ -11,16 +11,16 @@ from typing import IO, Any
 from workers.evidence.catalogue import FactKind
 
 Read = tuple[int, str, Any, Collection[str]]
-"""On its way to another process: the kind, the name, the stamp, and the user's functions that were running."""
+"""A read on its way to another process: the kind, the name, the stamp, and the user's functions that were running."""
 
 
 def unknown(reader: str) -> Read:
-    """With a fact that never holds, as it has neither contents nor a stamp."""
+    """A read that stands for whatever `reader` read. Its fact never holds, as it has neither contents nor a stamp."""
     return FactKind.FINISHED.value, reader, (FactKind.READ.value, f"whatever {reader} read", b"", None, 0), ()
 
 
 class ChildLog:
-    """Children append what they read to a file without a name, while this process runs a stored map."""
+    """A file without a name, to which children append what they read while this process runs a stored map."""
 
     def __init__(self, quietly: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
         self._quietly = quietly

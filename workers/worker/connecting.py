@@ -28,7 +28,7 @@ _MAX_STRANGERS = 32
 class Joined(NamedTuple):
     link: Link
     secret: str
-    """Of the session, if this link began one."""
+    """The session's secret, if this link began a session."""
     way: Endpoint | socket.socket
     """What was dialled, or the listener on which the driver came."""
 
@@ -72,7 +72,7 @@ class LinkAttempts:
                 task.add_done_callback(strangers.discard)
 
     async def greet(self, link: Link, way: Endpoint | socket.socket) -> None:
-        """Raises OSError, ProtocolError or Refused."""
+        """Do the worker's side of the handshake on the link. Raises OSError, ProtocolError or Refused."""
         side = WorkerSide(self._cookie, self._identity)
         try:
             link.write(side.preamble())
@@ -109,7 +109,10 @@ _LOOKUP_SECONDS = 2.0
 
 
 async def join(endpoints: list[Endpoint], cookie: str, identity: WorkerIdentity, patience: float | None) -> Joined:
-    """`patience` is None for a worker started by hand: nobody reads its announcement, so it only dials."""
+    """Find the driver and join it.
+
+    `patience` is None for a worker started by hand: nobody reads its announcement, so it only dials.
+    """
     return await _Search(endpoints, cookie, identity).run(patience)
 
 
@@ -147,7 +150,10 @@ class _Search:
         raise LaunchError(f"The worker on {self._identity.host} could not reach the driver. {self._tried()}")
 
     def _is_unwanted(self) -> bool:
-        """One refusal among many is not enough: an address such as 127.0.0.1 may lead to someone else's driver."""
+        """Whether every address has refused the worker.
+
+        One is not enough: 127.0.0.1 may lead to someone else's driver.
+        """
         return self._refusals.keys() == set(self._endpoints)
 
     def _tried(self) -> str:
@@ -194,7 +200,7 @@ class _Search:
 
 
 def _family_of(host: str) -> socket.AddressFamily | None:
-    """None for a name, which may have addresses of either."""
+    """The family of an IP address. None for a name, which may have addresses of either."""
     import ipaddress
 
     try:
@@ -211,12 +217,12 @@ async def _all_done(tasks: list[asyncio.Task[None]]) -> None:
 
 _CONNECT_SECONDS, _REJOIN_HANDSHAKE_SECONDS, _PAUSE = 2.0, 10.0, 0.25
 _REFUSED_SECONDS = 2.0
-"""A port that refuses for this long has no driver behind it. A firewall that resets links may refuse for a moment."""
+"""Seconds of refusals after which a port has no driver. A firewall that resets links may refuse for a moment."""
 _DIALLED_WITHIN = 8.0
-"""After a hang-up, a driver that still lives dials again within this long."""
+"""The seconds within which a driver that still lives dials again after a hang-up."""
 _LONGEST_PAUSE = 3.0
 _FIRST_LEASE = 30.0
-"""Until the driver has said its own."""
+"""The lease in seconds, until the driver has said its own."""
 
 
 class Rejoiner:
@@ -228,14 +234,14 @@ class Rejoiner:
                 self._way = Endpoint(*joined.link.socket.getpeername()[:2])
         self._lease, self._silence = _FIRST_LEASE, 0.0
         self.folder: str | None = None
-        """Of a named cluster, whose coordinator may end and have a successor."""
+        """The folder of a named cluster, whose coordinator may end and have a successor."""
 
     def set_terms(self, liveness: float, lease: float) -> None:
         self._lease, self._silence = lease, silence_limit(liveness, lease)
         self.link.break_when_silent(self._silence)
 
     async def run(self) -> None:
-        """Until it is cancelled, or the driver is given up. Either way the session ends with it."""
+        """Keep restoring the link, until cancelled or the driver is given up. Either way the session ends with it."""
         try:
             while (joined := await self._next_link()) is not None:
                 self._way = joined.way
@@ -257,7 +263,7 @@ class Rejoiner:
         return attempts.joined.result() if attempts.joined.done() else None
 
     async def _hold_on(self, attempts: LinkAttempts, broken: asyncio.Event) -> None:
-        """Returns when there is a new link, or no more hope of one."""
+        """Wait for a break, and then for a new link. Returns when there is one, or no more hope of one."""
         if not self.link.is_broken:
             await broken.wait()
         hung_up = was_hung_up(self.link.failure)
@@ -275,7 +281,7 @@ class Rejoiner:
             self._say("the driver has given this worker up")
 
     async def _dial(self, attempts: LinkAttempts, endpoint: Endpoint) -> None:
-        """Returns once it has a link, or the driver has ended. Raises Refused."""
+        """Dial until there is a link, or the driver has ended. Raises Refused."""
         refusals = 0
         while True:
             try:
@@ -289,7 +295,9 @@ class Rejoiner:
             await asyncio.sleep(_PAUSE)
 
     async def _await_heir(self, attempts: LinkAttempts, folder: str) -> None:
-        """Returns once it has a link, or the cluster has been ended. Raises Refused.
+        """Dial a named cluster's coordinator or its successor, until there is a link or the cluster ends.
+
+        Raises Refused.
 
         A successor on the same host opens the same ports. One on another host is found only if the folder is in sight.
         """

@@ -20,12 +20,12 @@ _WINDOWS_CRASHES = {
 
 class Exit(NamedTuple):
     code: int
-    """Negative for a signal."""
+    """The exit code. It is negative for a signal."""
     peak_memory: int
 
     @property
     def killed(self) -> bool:
-        """By SIGKILL, which is also what the kernel sends when memory runs out."""
+        """Whether the process died of SIGKILL, which is also what the kernel sends when memory runs out."""
         return self.code == -_SIGKILL
 
 
@@ -36,10 +36,10 @@ class Deaths:
         self._count_memory_kills, self._memory_limit = count_memory_kills, memory_limit
         self._memory_kills = count_memory_kills()
         self.was_for_memory = False
-        """Of the death that was described last."""
+        """Whether the death that was described last was for lack of memory."""
 
     def describe(self, ended: Exit) -> str:
-        """Completes the sentence "The process ...". Call it once for each death."""
+        """How the process ended, as the rest of the sentence "The process ...". Call it once for each death."""
         earlier_kills, self._memory_kills = self._memory_kills, self._count_memory_kills()
         how = _describe_code(ended.code)
         self.was_for_memory = ended.killed and self._memory_kills != earlier_kills

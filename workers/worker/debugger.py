@@ -29,7 +29,7 @@ def stop_at(frame: FrameType, client: Client, cells: Cells, header: str | None =
 
 
 def post_mortem(error: BaseException, client: Client, cells: Cells) -> None:
-    """Only for an error of the user's own code. Never raises, so that the call still ends with `error`."""
+    """Open the debugger on an error of the user's own code. Never raises, so that the call still ends with `error`."""
     trace = error.__traceback__
     while trace is not None and is_ours(trace.tb_frame.f_code.co_filename):
         trace = trace.tb_next
@@ -80,7 +80,7 @@ class _Debugger(pdb.Pdb):
         self._is_open = self._is_leaving = self._has_quit = False
 
     def open(self, why: str) -> bool:
-        """Waits for this worker's turn. False if there is no terminal."""
+        """Wait for this worker's turn at the driver's terminal. Returns False if there is no terminal."""
         with self._clock_paused(), contextlib.suppress(WorkersError):
             self._is_open = bool(self._client.ask(requests.OpenDebugger(why)))
         self._is_leaving = False
@@ -106,7 +106,7 @@ class _Debugger(pdb.Pdb):
             raise self._terminal.interrupt
 
     def get_stack(self, f: FrameType | None, t: TracebackType | None) -> tuple[list[tuple[FrameType, int]], int]:
-        """From where the call begins."""
+        """The stack from where the call begins, and the place of the current frame in it."""
         stack, current = super().get_stack(f, t)
         first = 0
         if f is not None:
@@ -125,14 +125,14 @@ class _Debugger(pdb.Pdb):
         super().set_quit()
 
     def _users_frames(self, frame: FrameType) -> list[FrameType]:
-        """Innermost first. Those outside the library's outermost frame only started the runner."""
+        """The user's frames, innermost first. Those outside the library's outermost frame only started the runner."""
         frames = [one for one, _ in traceback.walk_stack(frame)]
         calls = [depth for depth, one in enumerate(frames) if one.f_code.co_name == "execute" and _is_ours(one)]
         is_main = threading.current_thread() is threading.main_thread()
         return [one for one in frames[: max(calls, default=0 if is_main else None)] if not _is_ours(one)]
 
     def _find_source(self, file: str) -> None:
-        """A notebook's cells, and a script on another machine, are only the driver's."""
+        """Fetch source that only the driver has, such as a notebook's cell or a script on another machine."""
         with contextlib.suppress(WorkersError):
             if not linecache.getlines(file) and (lines := self._client.ask(requests.SourceOf(file))):
                 linecache.cache[file] = sum(map(len, lines)), None, list(lines), file

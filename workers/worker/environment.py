@@ -41,7 +41,7 @@ class Grant:
 
     @classmethod
     def take_from_environment(cls) -> "Grant":
-        """Removes the variables, so that workers which a call starts are not misled by them."""
+        """Read the grant and remove its variables, so that workers which a call starts are not misled by them."""
 
         def take(name: str) -> str | None:
             return os.environ.pop(f"WORKERS_{name}", None) or None
@@ -77,12 +77,12 @@ class Grant:
 
     @property
     def on_its_host(self) -> int:
-        """About how many workers there is room for, or there are."""
+        """About how many workers this host has, or has room for."""
         tasks = len(os.environ.get("SLURM_GTIDS", "").split(","))
         return self.count * tasks if self.scheduled else max(self.count, _usable_cpus() // self.cpus)
 
     def cap_threads(self) -> None:
-        """Libraries that are not told otherwise follow OpenMP's number, which is by default that of the CPUs."""
+        """Set each library's unset thread limit to OpenMP's number, which is by default that of the worker's CPUs."""
         chosen = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
         for name in THREAD_VARIABLES:
             os.environ.setdefault(name, chosen if chosen.isdecimal() else str(self.cpus))
@@ -132,7 +132,7 @@ def _usable_cpus() -> int:
 
 
 def python_arguments(module: str, argument: str) -> list[str]:
-    """For the interpreter, to call `spawned(argument)` in `module`."""
+    """The arguments that make a new interpreter call `spawned(argument)` in `module`."""
     program = f"import sys; sys.path[:] = sys.argv[2:]; from {module} import spawned; spawned(sys.argv[1])"
     return ["-u", "-c", program, argument, *sys.path]
 
@@ -143,13 +143,16 @@ LIGHTNING = "lightning_utilities.core.rank_zero"
 
 
 def is_a_lone_task() -> bool:
-    """Whether only Slurm's task number suggests otherwise."""
+    """Whether Slurm's task number is all that makes this process look like one task of many."""
     return "SLURM_PROCID" in os.environ and not {"SLURM_NTASKS", "RANK", "LOCAL_RANK"} & os.environ.keys()
 
 
 @contextlib.contextmanager
 def as_rank_zero(module: ModuleType) -> Iterator[None]:
-    """Lightning takes SLURM_PROCID for its rank, and silently writes no logs unless that is 0."""
+    """Set Lightning's rank to 0 after its import.
+
+    It takes SLURM_PROCID, and silently writes no logs unless that is 0.
+    """
     yield
     if is_a_lone_task():
         module.rank_zero_only.rank = 0

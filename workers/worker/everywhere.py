@@ -20,7 +20,7 @@ _UNSET = object()
 
 
 def set_up(f: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[T, list[str]]:
-    """Also gives the script's globals that it has assigned."""
+    """Call `f` for `everywhere`. Returns its value, and the names of the script's globals that it has assigned."""
     namespace, call = pickling.namespace, current_call()
     assert namespace is not None and isinstance(call, FollowingCall) and call.follower is not None
     call.functions.clear()  # some hold copies of globals that are about to change
@@ -44,13 +44,13 @@ def set_up(f: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 
 def forget(states: Collection[int]) -> None:
-    """On a named cluster's worker: no work needs what the `everywhere` calls with these snapshots have assigned."""
+    """Forget what the `everywhere` calls with these snapshots assigned, once no work of a named cluster needs it."""
     if isinstance(call := current_call(), FollowingCall) and call.follower is not None:
         call.follower.forget(states)
 
 
 def stored_by(f: Any, values: dict[str, Any]) -> frozenset[str]:
-    """These count even if it assigns the value that was there."""
+    """The script's globals that `f`'s code assigns. They count even if it assigns the value that was there."""
     is_of_the_script = getattr(f := _plain(f), "__globals__", None) is values
     return global_names(f.__code__, "STORE_GLOBAL") if is_of_the_script else frozenset()
 

@@ -31,7 +31,7 @@ from workers.threads import on_main_thread
 from workers.worker.child_log import ChildLog, Read, unknown
 
 Seen = dict[tuple[int, str], Any]
-"""By kind and name. A file has the stamp that it had when it was read."""
+"""Files that were used, by kind and name. Each has the stamp that it had when it was read."""
 _Noted = dict[tuple[int, str, tuple[str, ...]], Any]
 """The stamp of each `Read`."""
 
@@ -43,7 +43,7 @@ _CALL_THE_USER = {
     "workers.files.command",
 }
 _RUN_A_FUNCTION = {"workers.worker.batches", "workers.worker.running", "workers.api.handles"}
-"""What these call is the user's choice, even if it is a library's function."""
+"""The modules that call the user's function. What they call is the user's choice, even if it is a library's."""
 _MOST_REMEMBERED = 20_000
 _PATH_MODULES = ("genericpath", "pathlib", "posixpath", "ntpath")
 _PROBES = dict.fromkeys(("exists", "isdir", "isfile", "is_dir", "is_file"), FactKind.PROBED)
@@ -56,14 +56,14 @@ overflowed: set[str] = set()
 remembered_whole: set[str] = set()
 """The functions that a stored map has said may keep what they read."""
 of_item: Seen = {}
-"""Since the running item began."""
+"""What has been read since the running item began."""
 is_in_item = False
 own_folders: set[str] = set()
 """The library's scratch folders and copies. What is in those is no input, or counts in another way."""
 read_elsewhere: collections.deque[Read] = collections.deque()
-"""Any thread may add to it."""
+"""What other processes and calls have read for the running item, until `gather`. Any thread may add to it."""
 check_input: Callable[[str], None] | None = None
-"""Raises PayloadError for a file that the user's code must not read."""
+"""A check that raises PayloadError for a file that the user's code must not read."""
 _unnoticed = 0
 _first_folder: str | None = None
 """The working folder of the running batch. Names are relative to that, even if an item goes elsewhere."""
@@ -74,7 +74,7 @@ _inline_lock, _inline_watch = threading.Lock(), contextlib.ExitStack()
 
 
 def uses_file(path: str | os.PathLike[str]) -> None:
-    """In an item of a stored map: its result depends on this file, folder or glob pattern.
+    """Declare that the result of the running item of a stored map depends on this file, folder or glob pattern.
 
     Only needed for one that compiled code or another program opens, and that no argument, value or command names.
     Elsewhere it does nothing.
@@ -86,7 +86,7 @@ def uses_file(path: str | os.PathLike[str]) -> None:
 
 
 def note_path(path: Any, kind: int = FactKind.READ) -> None:
-    """A file, or a folder with all that is in it, or a pattern."""
+    """Note the use of a file, of a folder with all that is in it, or of a pattern's matches."""
     name = os.path.expanduser(os.fsdecode(path))
     if os.path.isdir(name):
         for folder, _, names in os.walk(name):
@@ -108,7 +108,7 @@ def note_of_item(kind: int, name: str, state: Any = None) -> None:
 
 @contextlib.contextmanager
 def unnoticed() -> Iterator[None]:
-    """Around the library's own work on files."""
+    """Record no use of files inside the block. It goes around the library's own work on files."""
     global _unnoticed
     _unnoticed += 1
     try:
@@ -185,7 +185,7 @@ def first_folder() -> str | None:
 
 
 def watch_for_good(folder: str | None) -> None:
-    """In a spawned child. `folder` is its parent's first."""
+    """Watch `os.stat` for the rest of a spawned child's life. `folder` is its parent's first."""
     global _first_folder
     _replace_stat(contextlib.ExitStack())
     _first_folder = folder
@@ -206,7 +206,7 @@ def watching_items() -> Iterator[None]:
 
 
 def _replace_stat(undo: contextlib.ExitStack) -> None:
-    """Python has no audit event for `os.stat`."""
+    """Wrap `os.stat` until `undo` closes, since Python has no audit event for it."""
     real = os.stat
 
     @functools.wraps(real)
@@ -225,7 +225,10 @@ def _replace_stat(undo: contextlib.ExitStack) -> None:
 
 
 def _looked_at(path: Any) -> None:
-    """It counts only if the user's code asks. Libraries look at many files that they do not need."""
+    """Note a `stat` of this path, if the user's code asked for it.
+
+    Libraries look at many files that they do not need.
+    """
     frame, asked = sys._getframe(2), "stat"
     while str(frame.f_globals.get("__name__")).partition(".")[0] in _PATH_MODULES and frame.f_back is not None:
         frame, asked = frame.f_back, frame.f_code.co_name
@@ -234,7 +237,7 @@ def _looked_at(path: Any) -> None:
 
 
 def _users_functions(*, is_import: bool) -> list[str] | None:
-    """Those on the stack. None if this is the doing of Python, of this library, or of another library's import."""
+    """The user's functions on the stack. None if Python, this library or another library's import uses the file."""
     found: list[str] = []
     is_settled = is_import
     frame: types.FrameType | None = sys._getframe(2)
@@ -301,7 +304,7 @@ def is_traced() -> bool:
 
 
 def receiver() -> Callable[[Sequence[Read] | None], None]:
-    """Counts what has been read elsewhere for the code that is running now. Any thread may call it later."""
+    """A function that counts reads made elsewhere for the code that is running now. Any thread may call it later."""
     noted, callers = _inline_call.get(), _users_functions(is_import=True) or []
 
     def receive(reads: Sequence[Read] | None) -> None:
@@ -315,7 +318,10 @@ def receiver() -> Callable[[Sequence[Read] | None], None]:
 
 
 def traced(call: Call) -> CallSpec:
-    """The result of the stored item that makes this call depends on the files that it reads, wherever it runs."""
+    """The call's spec, changed so that it reports the files it reads.
+
+    The result of the stored item that makes this call depends on them, wherever it runs.
+    """
     call.on_reads, spec = receiver(), call.spec
     function = bundle((sorted(remembered_whole), _place()), [spec.function])
     return spec._replace(function=function, flags=spec.flags | messages.TRACED)
@@ -323,7 +329,7 @@ def traced(call: Call) -> CallSpec:
 
 @contextlib.contextmanager
 def reporting(head: Any, tell: Callable[[list[Read]], object], *, is_inline: bool) -> Iterator[None]:
-    """Around a call that was `traced`. It also tells what the functions that cache have read here before."""
+    """Tell what a `traced` call reads inside the block, and what the functions that cache have read here before."""
     lasting, callers_place = head
     remembered_whole.update(lasting)
     with _as_an_inline_call() if is_inline else _as_an_item():

@@ -23,13 +23,16 @@ from workers.worker.running import current_call
 # How the ranks of a gang learn their places, and an address of rank 0 that all of them can reach.
 
 Meet = Callable[[Any], tuple[int, Sequence[Any]]]
-"""Waits for all ranks. Gives this one's number, and what each has passed."""
+"""A function that waits for all ranks. It returns this rank's number, and what each has passed."""
 _LOOPBACK = "127.0.0.1"
 _PROBE_SECONDS, _AFTER_THE_FIRST = 10.0, 0.5
 
 
 def variables_of_rank(meet: Meet) -> dict[str, str]:
-    """As torchrun sets them. Raises WorkersError if the ranks cannot reach rank 0."""
+    """This rank's environment variables, as torchrun sets them.
+
+    Raises WorkersError if the ranks cannot reach rank 0.
+    """
     rank, hosts = meet(host := socket.gethostname())
     local_rank, is_spread = hosts[:rank].count(host), len(set(hosts)) > 1
     address = _agree_on_address(meet, rank, hosts, local_rank) if is_spread else _LOOPBACK
@@ -75,7 +78,11 @@ def _agree_on_address(meet: Meet, rank: int, hosts: Sequence[str], local_rank: i
 
 @contextlib.contextmanager
 def _answering() -> Iterator[tuple[list[str], int, bytes]]:
-    """Gives addresses, a port, and what it answers there: an address such as Docker's is another host's too."""
+    """Answer probes with a token.
+
+    Yields this host's addresses, the port and the token. The token is needed because an address such as Docker's is
+    another host's too.
+    """
     token, is_over = os.urandom(16), threading.Event()
     own = [address for addresses in interfaces().values() for address in addresses if not _is_loopback(address)]
 
@@ -112,7 +119,7 @@ async def _probe(addresses: Sequence[str], port: int, token: bytes) -> list[str]
 
 
 def _named_addresses() -> list[str]:
-    """Those of this host's name, which are on the network that the site means its hosts to use."""
+    """The addresses of this host's name, which are on the network that the site means its hosts to use."""
     try:
         found = socket.getaddrinfo(socket.gethostname(), None, socket.AF_INET, socket.SOCK_STREAM)
     except OSError:
@@ -133,7 +140,7 @@ def _is_loopback(address: str) -> bool:
 # The rank
 
 _LOST_A_PEER = re.compile(r"(?i)(closed|reset) by (remote )?peer|broken pipe|remote process exited|connection refused")
-"""Gloo and NCCL raise plain RuntimeErrors."""
+"""Matches the errors of Gloo and NCCL for a lost peer, which are plain RuntimeErrors."""
 
 
 def run_rank(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -167,7 +174,10 @@ def _has_lost_a_peer(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def _leaving_no_process_group() -> Iterator[None]:
-    """torch refuses to make its default group twice, and its programs count on their process's end to remove it."""
+    """Destroy torch's default process group after the block, if the block made it.
+
+    torch refuses to make that group twice, and its programs count on their process's end to remove it.
+    """
     was_there = _has_process_group()
     try:
         yield

@@ -27,7 +27,7 @@ _LAST_OUTPUT = 4000
 
 @contextlib.contextmanager
 def entered(call: Running, client: Client) -> Iterator[None]:
-    """Around the call."""
+    """Give the call the CPUs, threads and GPUs of the workers that it holds, for the length of the block."""
     fields, held = client.ask(requests.Holdings())
     need, by_node = Need(*fields), collections.defaultdict[str, list[HostShare]](list)
     for _, share in held:
@@ -72,7 +72,7 @@ def _devices_of(shares: Sequence[HostShare]) -> dict[str, str]:
 
 
 def _bind(cores: Sequence[int]) -> None:
-    """Every thread, since a library's own may be older than the call."""
+    """Bind every thread of this process to these cores, since a library's own threads may be older than the call."""
     if sys.platform == "linux":
         for thread in os.listdir("/proc/self/task"):
             with contextlib.suppress(OSError):
@@ -81,7 +81,7 @@ def _bind(cores: Sequence[int]) -> None:
 
 @contextlib.contextmanager
 def _with_threads(count: int) -> Iterator[None]:
-    """For the libraries that are loaded, for those that the call loads, and for its programs."""
+    """Set the thread limit in the block: for loaded libraries, for those that the call loads, and for its programs."""
     usual = os.environ.get("OMP_NUM_THREADS", "")
     _set_loaded(count)
     try:
@@ -136,7 +136,7 @@ def _with_launchers(
 def _serving_the_agent(
     client: Client, folder: str, by_node: Mapping[str, Sequence[HostShare]], workers: Mapping[str, int]
 ) -> Iterator[None]:
-    """mpiexec starts its helper on another host through a worker there, and so needs no login between nodes."""
+    """Start mpiexec's helpers on other hosts through the workers there, so that it needs no login between nodes."""
 
     def start(number: str) -> None:
         with open(f"{folder}/{number}", "rb") as file:
@@ -173,7 +173,7 @@ def _serving_the_agent(
 
 
 def _at_once(path: str, flags: int) -> int:
-    """The agent may have been killed. If not, it opens its end within moments."""
+    """Open the agent's pipe without blocking. The agent opens its end within moments, unless it has been killed."""
     for _ in range(100):
         with contextlib.suppress(OSError):
             return os.open(path, os.O_WRONLY | os.O_NONBLOCK)
@@ -186,7 +186,7 @@ _beside: list[float] = []
 
 
 def answer(request: requests.Request) -> Any:
-    """On a worker that is held. The command's own children may outlive it, until the hold ends."""
+    """Run a command on a held worker, or end the hold. The command's children may outlive it, until the hold ends."""
     if not isinstance(request, requests.RunBeside):
         while _beside:
             family.kill_descendants(os.getppid(), since=_beside.pop())

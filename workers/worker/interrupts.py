@@ -17,9 +17,10 @@ from workers.worker.running import Running, TimedOut
 
 
 def default_signals_in_children(numbers: Collection[signal.Signals]) -> None:
-    """This process catches them. They are blocked around a fork, as Python forgets one that reaches a new child.
+    """Give forked children the default action for these signals, which this process catches.
 
-    `multiprocessing.Pool` would then wait for ever for a process that it terminated before that had first run.
+    They are blocked around a fork, as Python forgets one that reaches a new child. `multiprocessing.Pool` would then
+    wait for ever for a process that it terminated before that had first run.
     """
     if sys.platform == "win32":
         return
@@ -44,7 +45,7 @@ def default_signals_in_children(numbers: Collection[signal.Signals]) -> None:
 
 
 def install_handler(call: Running) -> Callable[[], object]:
-    """Returns the function that puts the interrupt handler back, in case a call has replaced it."""
+    """Install the interrupt handler. Returns a function that puts it back, in case a call has replaced it."""
     reinstall = functools.partial(set_signal_handler, int(signal.SIGINT), functools.partial(on_interrupt, call))
     reinstall()
     return reinstall

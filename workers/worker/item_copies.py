@@ -20,7 +20,7 @@ from workers.serialize.pickling import ATOMS
 from workers.signal_handlers import flush_output
 
 WROTE = "wrote"
-"""A batch's effect: it has written something. Otherwise that names a copy which it has changed, or is empty."""
+"""The effect of a batch that has written something. Any other effect names a copy that it changed, or is empty."""
 _CHANGING_METHODS = frozenset({"append", "extend", "insert", "add", "update", "fill", "sort", "setattr", "__setitem__"})
 _RETURNS = ("RETURN_VALUE", "RETURN_CONST")
 _COMPARED_EACH_TIME = 256 << 10
@@ -28,7 +28,7 @@ _IGNORED, _UNCHANGING, _CONTAINER, _OPAQUE = range(4)
 
 
 class ChangedByAnother(PayloadError):
-    """Fails the whole batch, since any of its results may be wrong."""
+    """An item has changed a large value that others hold too. The whole batch fails, as any result may be wrong."""
 
 
 class _Kinds(dict[type, int]):
@@ -52,7 +52,10 @@ _kinds = _Kinds()
 
 
 def each_with_its_own(items: Sequence[Any]) -> Iterator[Any]:
-    """The items of a batch were loaded together, so several may hold one object. None sees what another did to it."""
+    """Iterate over a batch's items so that none sees what another did to an object that they share.
+
+    They were loaded together, so several may hold one object.
+    """
     if len(items) < 2 or type(items) in (range, Apart) or ATOMS.issuperset(map(type, items)) or not _has_repeats(items):
         return iter(items)
     holders = collections.Counter(number for item in items for number in set(map(id, _changeable_in([item]))))
@@ -84,7 +87,10 @@ def as_it_is_now(value: Any) -> Any:
 
 
 def _has_repeats(items: Sequence[Any]) -> bool:
-    """This looks at every object of every batch, so it goes level by level, and C does the work."""
+    """Whether the items hold any changeable object twice.
+
+    This looks at every object of every batch, so it goes level by level, and C does the work.
+    """
     level, seen = items, set[int]()
     while kinds := {_kinds[kind] for kind in set(map(type, level))} - {_IGNORED}:
         changeable = _those_of(kinds - {_UNCHANGING}, level)
@@ -121,7 +127,7 @@ def _changeable_in(level: Sequence[Any]) -> list[Any]:
 
 
 def returns_nothing(f: Any) -> bool:
-    """Going by its code. Only the maps of such a function pay for `Effects`."""
+    """Whether `f` returns nothing, going by its code. Only the maps of such a function pay for `Effects`."""
     while type(f) is functools.partial:
         f = f.func
     code = getattr(f, "__code__", None) or getattr(type(f).__call__, "__code__", None)
@@ -138,7 +144,7 @@ def _returns_nothing(code: types.CodeType) -> bool:
 
 
 class Effects:
-    """For items that return nothing: whether they have written anything, or have only changed their copies."""
+    """Tells whether items that return nothing have written anything, or have only changed their copies."""
 
     def __init__(self, values: dict[str, Any]) -> None:
         self._before: dict[str, Frozen] = {}
@@ -157,7 +163,7 @@ class Effects:
 
 
 def _count_writes() -> list[bytes] | None:
-    """Only Linux tells."""
+    """This process's count of write calls, as lines of /proc/self/io. None outside Linux."""
     with contextlib.suppress(OSError), open("/proc/self/io", "rb") as counts:
         return [line for line in counts if line.startswith(b"syscw")] or None
     return None

@@ -38,11 +38,11 @@ _MPI = {
     "PRTE_MCA_hwloc_default_binding_policy": "none",
     "OMPI_MCA_hwloc_base_binding_policy": "none",
 }
-"""For MPICH, and for Open MPI from 5 on and before."""
+"""The variables that keep `mpiexec` on a call's CPUs, for MPICH and for Open MPI both before and since version 5."""
 
 
 def confine() -> None:
-    """For this worker's own CPUs. What the user has set stays."""
+    """Confine `srun` and `mpiexec` to this worker's own CPUs. What the user has set stays."""
     if sys.platform == "win32":
         return
     for name, value in _MPI.items():
@@ -58,7 +58,7 @@ def confine() -> None:
 
 
 def for_srun(ranks: dict[str, int], cores: dict[str, list[int]]) -> dict[str, str]:
-    """Both are by node."""
+    """The variables that tell the `srun` wrapper where tasks go. `ranks` and `cores` are both by node."""
     nodes = [node for node, count in ranks.items() for _ in range(count)]
     where = (
         f"--distribution=arbitrary --nodelist={','.join(nodes)}"
@@ -72,7 +72,7 @@ def for_srun(ranks: dict[str, int], cores: dict[str, list[int]]) -> dict[str, st
 
 
 def for_mpi(ranks: dict[str, int], folder: str) -> dict[str, str]:
-    """Writes the lists of hosts into `folder`."""
+    """The variables that tell `mpiexec` where ranks go. Writes the lists of hosts into `folder`."""
     for name, form in (("mpich", "{}:{}\n"), ("openmpi", "{} slots={}\n")):
         with open(os.path.join(folder, name), "w") as file:
             file.writelines(
@@ -98,7 +98,7 @@ def cores() -> list[int]:
 
 @functools.cache
 def scripts() -> str:
-    """Their folder. It has the same name on every node that has the same home."""
+    """The folder of the wrapper scripts. It has the same name on every node that has the same home."""
     files = {"srun": _SRUN, "bind": _BIND, "agent": _AGENT}
     folder = cache.unpack(f"launchers-{cache.digest(files)}", files)
     for name in files:

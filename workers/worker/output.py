@@ -23,7 +23,7 @@ class Outputs:
         self._streams = {name: self._open(name) if anew else getattr(sys, name) for name in _DESCRIPTORS}
 
     def flush(self) -> None:
-        """After each call. If it has closed one, as `with sys.stdout:` does, later calls can still print."""
+        """Flush both streams after a call. One that it has closed, as `with sys.stdout:` does, is opened again."""
         try:
             if sys.stdout is self._streams["stdout"] and sys.stderr is self._streams["stderr"]:
                 sys.stdout.flush()
@@ -63,7 +63,10 @@ def forward_records() -> None:
 
 
 def _call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
-    """The worker's own handlers run too, unless the driver has the same: a module that adds one does so in both."""
+    """Send a log record to the driver.
+
+    The worker's own handlers run too, unless the driver has the same: a module that adds one does so in both.
+    """
     chain = list(_upwards(logger))
     in_driver = {where for name, where in settings.drivers_destinations if any(name == one.name for one in chain)}
     has_handlers = shown = False
@@ -103,7 +106,7 @@ def _driver_has_root_handler() -> bool:
 
 
 def _plain(value: Any, depth: int = 4) -> Any:
-    """As JSON and msgpack can hold it. The driver runs no code of the user's to read a record."""
+    """The value in a form that JSON and msgpack can hold. The driver runs no code of the user's to read a record."""
     if value is None or type(value) in (bool, float) or (type(value) is int and value.bit_length() < 64):
         return value
     if depth and type(value) in (list, tuple) and len(value) <= 1000:

@@ -40,7 +40,7 @@ _NAMES_OF_THE_PATH = ("source", "name", "filename", "path", "input_file")
 
 @functools.cache
 def start() -> None:
-    """It cannot be undone."""
+    """Install the hooks. This cannot be undone."""
 
     events, refusal = _EVENTS, PayloadError  # the hook outlives the module's globals
 
@@ -78,7 +78,7 @@ def _listed(path: Any) -> None:
 
 
 def _started(command: Any, folder: Any = None) -> None:
-    """A program reads its files unseen, but its command is likely to name them."""
+    """Note the files that a program's command names. It reads its files unseen, but is likely to name them there."""
     words = _words(command)
     for word in [*words, *filter(None, map(shutil.which, words[:1]))]:
         note(FactKind.NAMED, os.path.join(os.fsdecode(folder or ""), word.rpartition("=")[2]))
@@ -142,7 +142,7 @@ def _watch(module: types.ModuleType) -> None:
 
 
 def _watching(reader: Any, place: int) -> Any:
-    """`place` is that of the path among its arguments. The mode may follow it."""
+    """Wrap a reader so that its file is noted. `place` is that of the path in its arguments; the mode may follow it."""
 
     @functools.wraps(reader)
     def watched(*args: Any, **options: Any) -> Any:
@@ -153,7 +153,10 @@ def _watching(reader: Any, place: int) -> Any:
 
 
 def _watching_class(reader: type, module: str) -> type:
-    """It makes objects of the real class, and stands for that in `isinstance`."""
+    """A stand-in for a compiled reader class.
+
+    It makes objects of the real class, and stands for that in `isinstance`.
+    """
 
     class Watching(type):
         def __call__(cls, *args: Any, **options: Any) -> Any:
@@ -180,9 +183,10 @@ def _note_source(args: tuple[Any, ...], options: dict[str, Any]) -> None:
 
 
 def _with_invitation(prepare: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
-    """A spawned child unpickles this dict before all else, and ignores the keys that it does not know.
+    """Wrap `get_preparation_data` so that spawned children report their reads.
 
-    Unlike a variable or a start-up file, that reaches no other program.
+    A child unpickles that dict before all else, and ignores the keys that it does not know. Unlike a variable or a
+    start-up file, that reaches no other program.
     """
 
     @functools.wraps(prepare)
@@ -212,7 +216,7 @@ except Exception:
 finally:
     sys.path = own
 """
-    """The child has yet to get its parent's `sys.path`. It must run even if it cannot import this library."""
+    """The code that the child runs. It lacks its parent's `sys.path` as yet, and must go on if the import fails."""
 
     def __init__(self, log: IO[bytes]) -> None:
         self._log = log
@@ -224,7 +228,7 @@ finally:
 
 
 def watch_for_parent(descriptor: int, folder: str | None) -> None:
-    """In a spawned child, for the rest of its life."""
+    """Report a spawned child's reads to its parent, for the rest of its life."""
     os.set_inheritable(descriptor, False)
     children.use(open(descriptor, "ab", buffering=0, closefd=False))  # noqa: SIM115
     start()

@@ -71,14 +71,14 @@ def tidy_up(holders: Iterable[dict[Any, Any]]) -> None:
 
 
 def _save_coverage() -> None:
-    """coverage.py starts with the interpreter, so its exit handler was among those that a runner forgets."""
+    """Save coverage.py's data. It starts with the interpreter, so its exit handler is among those a runner forgets."""
     if (kind := getattr(sys.modules.get("coverage"), "Coverage", None)) and (measuring := kind.current()):
         measuring.stop()
         measuring.save()
 
 
 def _open_files() -> list[Any]:
-    """Those that are open for writing, apart from the standard streams. The outermost come first."""
+    """The files that are open for writing, apart from the standard streams. The outermost come first."""
     files = []
     for found in gc.get_objects():
         if _is_file(type(found)):
@@ -93,20 +93,23 @@ def _is_file(kind: type) -> bool:
 
 
 def _depth(file: object) -> int:
-    """Text goes into a compressor, that into a buffer, and that into the file itself."""
+    """The file's layer, from the outside.
+
+    Text goes into a compressor, that into a buffer, and that into the raw file.
+    """
     return max((depth for depth, layer in enumerate(_LAYERS) if depth != 1 and isinstance(file, layer)), default=1)
 
 
 # The runner
 
 _MEASURED_FROM = 0.001
-"""A call shorter than this cannot have moved the peak memory by much."""
+"""The seconds from which a call's peak memory is measured. A shorter call cannot have moved it by much."""
 _FORGOTTEN_FROM = 0.005
-"""After a call of this length, starting the peak memory afresh costs next to nothing."""
+"""The seconds of a call after which the peak memory is reset. That then costs next to nothing."""
 
 
 class _Spent(Exception):
-    """This runner is to make way for a fresh one."""
+    """Raised when this runner is to make way for a fresh one."""
 
 
 def spawned(descriptors: str) -> NoReturn:
@@ -195,7 +198,7 @@ class _Runner:
                 self._reply(self._answer(call, function), self._socket)
 
     def _serve_directly(self, line: socket.socket) -> None:
-        """Until the supervisor has something to say."""
+        """Run the calls that come on the direct line, until the supervisor has something to say."""
         wait_for_input = inside.input_waiter(self._socket.fileno(), line.fileno())
         only_the_line = [(line.fileno(), select.POLLIN)]
         with contextlib.suppress(ConnectionError):  # the driver has let go, which the supervisor hears too
@@ -220,11 +223,17 @@ class _Runner:
             way_back.sendall(piece)
 
     def _may_make_way(self) -> bool:
-        """Kept values and held-back calls would be lost with it, and a warned worker has no use for another runner."""
+        """Whether this runner may exit for a fresh one.
+
+        Kept values and held-back calls would be lost with it, and a warned worker has no use for another runner.
+        """
         return not (pending_of(self._client).holds_any_back or values_of(self._client).keeps_any or self._cells[WARNED])
 
     def _make_way(self, last_answer: Iterable[bytes | memoryview] = ()) -> NoReturn:
-        """The notice goes before the answer, on hearing which the coordinator would send more."""
+        """Say that this runner is spent, and stop.
+
+        That goes before the answer, on which the coordinator would send more.
+        """
         self._cells[IDLE_AFTER] = -1  # so that the supervisor watches it until it has gone
         for piece in itertools.chain(self._encoder.encode(CALLS, [(0, messages.SPENT, 0, 0, 0)]), last_answer):
             self._socket.sendall(piece)
@@ -273,7 +282,7 @@ class _Runner:
         family.flush_c_streams()
 
     def _disown(self) -> None:
-        """A child that a call forks is no worker."""
+        """Drop the runner's role in a child that a call has forked, which is no worker."""
         with contextlib.suppress(OSError):
             self._socket.close()
             if self._client.direct_line is not None:

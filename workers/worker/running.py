@@ -48,9 +48,9 @@ class Packed(NamedTuple):
 
 class Checkpoint(NamedTuple):
     state: tuple[Any] | None = None
-    """From `save_checkpoint`."""
+    """The state that was given to `save_checkpoint`."""
     call: Invocation | None = None
-    """From a callable's own `checkpoint` method: what to call in its place."""
+    """What to call in place of a callable, as its own `checkpoint` method has said."""
     reads: Sequence[Any] = ()
     """The files that an item of a stored map had used by then."""
 
@@ -71,15 +71,15 @@ class Running:
     spans_hosts = False
     """Whether the running call holds workers on other hosts too."""
     file_store: tuple[str, str] | None = None
-    """Of a detached job: the folders for its inputs and its outputs."""
+    """A detached job's folders for its inputs and its outputs."""
 
     def __init__(self, place: str, cells: Cells | None = None, namespace: Namespace | None = None) -> None:
         self.place = place
-        """Names this process in errors."""
+        """This process's name in errors."""
         self.cells = board.cells_of(bytearray(board.SIZE)) if cells is None else cells
         self.namespace = namespace
         self.functions: dict[Hashable, tuple[Loaded, Survey | None, int]] = {}
-        """By their pickles, each with how often in a row it had to be loaded."""
+        """The loaded functions by their pickles, each with how often in a row it had to be loaded."""
         self.explain_load_failure: Callable[[BaseException], str] = lambda error: ""
         self.epoch = 0.0
         self.timeout: float | None = None
@@ -97,7 +97,7 @@ class Running:
         self.forget_function: Callable[[], object] = int
         """Makes the running map's next batch load its function again."""
         self.after_seeding: Callable[[], object] = int
-        """Is called when an item has been given its random streams."""
+        """A hook that is called when an item has been given its random streams."""
         self.looks_up_names = False
         self.holding: Loaded | None = None
         """The running function, if it holds some of its arguments too."""
@@ -107,15 +107,15 @@ class Running:
         self.is_spent = False
         """Whether its process must make way for a fresh one after this call."""
         self.granted = 0, 1
-        """For a call with needs: the CPUs of each of its ranks, and how many those are."""
+        """The CPUs of each rank of a call with needs, and how many ranks it has."""
         self.indices: Sequence[int] | None = None
-        """Of the running batch's items."""
+        """The positions in the map of the running batch's items."""
         self.slow_items: list[tuple[float, int]] = []
-        """Of the running batch: the seconds of each, and its place."""
+        """The running batch's slow items: the seconds of each, and its place."""
         self.item_folder: tuple[str, str, bool] | None = None
-        """Of the running item: where it is, its name at the caller's, and whether the function is a `Command`."""
+        """The running item's folder: where it is, its name at the caller's, and whether the function is a `Command`."""
         self.input_paths: dict[object, str] = {}
-        """Where the files that it has used are. These three last as long as a call or a batch."""
+        """Where the files that the call has used are. This and the next two last as long as a call or a batch."""
         self.input_checks: list[Callable[[], object]] = []
         self.on_leaving: list[Callable[[], object]] = []
 
@@ -127,7 +127,7 @@ class Running:
 
     @property
     def cpus(self) -> int:
-        """0 if it has been given none of its own."""
+        """How many CPUs the call has. 0 if it has been given none of its own."""
         return self.granted[0] or int(self.cells[board.CPUS])
 
     def execute(
@@ -139,7 +139,7 @@ class Running:
         checkpoint: Payload | None,
         state: int = 0,
     ) -> tuple[int, Payload]:
-        """Returns an outcome and its payload. Never raises."""
+        """Run one call, and return its outcome and payload. Never raises."""
         if (flags & messages.SCALARS and flags & messages.STABLE and not state) or self is not process_call:
             return self._execute(function, arguments, flags, timeout, checkpoint, state)
         first_free = _first_free_descriptor()
@@ -228,14 +228,14 @@ class Running:
         return loaded.value
 
     def ready(self) -> None:
-        """All has been loaded for a batch, or for a call."""
+        """Make the last preparations, once all has been loaded for a batch or a call."""
         self.note_imports()
         self.show_held()
         if self.looks_up_names and self.namespace is not None and self is process_call:
             self.namespace.drop_leftovers()
 
     def show_held(self) -> None:
-        """All code is to see the function's copies of the values that hold its arguments, whatever has come since."""
+        """Make all code see the function's copies of the values that hold its arguments, whatever has come since."""
         if self.holding is None:
             return
         held: Held = self.holding.held
@@ -284,7 +284,7 @@ class Running:
         """Follow the driver. A call that runs in its caller's process is there already."""
 
     def note_imports(self) -> None:
-        """Loading a call may have imported modules."""
+        """Take note of the modules that loading a call may have imported."""
 
     def changed_module_data(self) -> str:
         """Names a value of the script's that calls have changed in place in a module, if there is one."""
@@ -294,7 +294,7 @@ class Running:
         streams.reported.update(tokens)
 
     def leave(self) -> None:
-        """After a call, a batch or a job's item."""
+        """Clean up after a call, a batch or a job's item."""
         if self.holding is not None:  # its items may have changed it
             self.holding = None
             self._lent.close()
@@ -311,7 +311,7 @@ class Running:
             self.on_leaving.pop()()
 
     def take_holdings(self) -> None:
-        """The CPUs and GPUs of all the workers that this call holds, until it ends."""
+        """Take the CPUs and GPUs of all the workers that this call holds, until it ends."""
 
     def tell_reads(self, reads: Sequence[Any]) -> None:
         """Tell the caller which files this call has used."""
@@ -322,11 +322,11 @@ class Running:
             check()
 
     def end_children(self, since: float) -> None:
-        """Those that it has started after this monotonic time."""
+        """Kill the child processes that were started after this monotonic time."""
 
     @contextlib.contextmanager
     def clock_stopped(self) -> Iterator[None]:
-        """An item's timeout is not for the time that its inputs take to come."""
+        """Stop the item's timeout inside the block. It is not for the time that the inputs take to come."""
         deadline, began = self.cells[DEADLINE] * self.is_supervised, time.monotonic()
         if deadline:
             self.cells[DEADLINE] = 0
@@ -366,11 +366,11 @@ class Running:
         self.checkpoint = payload
 
     def store_checkpoint(self, item: int, payload: Payload) -> None:
-        """Put it where it outlives this run."""
+        """Put the checkpoint where it outlives this run."""
         raise NotImplementedError
 
     def on_warning(self) -> None:
-        """Called on the call's own stack when the worker is warned: honours a submitit-style `checkpoint` method."""
+        """Honour a submitit-style `checkpoint` method. Called on the call's own stack when the worker is warned."""
         if self._resumable is None:
             return
         resumable, self._resumable = self._resumable, None
@@ -403,7 +403,7 @@ class Running:
         return f, args, kwargs
 
     def kept(self, function: Payload, load: Callable[[Payload], Loaded] | None = None) -> Loaded:
-        """As it was loaded for an earlier call, unless something has changed it since."""
+        """The loaded function. That of an earlier call is reused, unless something has changed it since."""
         self.forget_function, namespace = self.functions.clear, self.namespace
         key: Hashable = function
         if not isinstance(function, bytes):
@@ -534,7 +534,7 @@ class _Calls(threading.local):
 
 _calls = _Calls()
 process_call: Running | None = None
-"""The one that this process exists for. Every thread that a call starts sees it."""
+"""The call that this process exists for. Every thread that a call starts sees it."""
 
 
 def current_call() -> Running | None:

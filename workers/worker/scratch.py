@@ -17,7 +17,7 @@ from typing import Any
 from workers.snapshot import cache
 
 _TEMPORARY = os.environ.get("TMPDIR") or os.environ.get("TEMP") or "/tmp"
-"""As at the start, since a runner follows the script's variables and its supervisor does not."""
+"""The temporary folder as at the start, since a runner follows the script's variables and its supervisor does not."""
 _WHEN_BOTH_HAVE_GONE = (
     'trap "" HUP INT TERM USR1 USR2; read _; while [ "$2" ] && kill -0 "$2" && [ -d "$1" ]; do sleep 0.2; done;'
     ' chmod -R u+rwx "$1"; rm -rf "$1"'
@@ -32,7 +32,10 @@ class Guarded:
         self._shell: Any = None
 
     def ready(self) -> str:
-        """Raises OSError. The shell may have been killed with the children of a call that timed out."""
+        """Make sure of the folder and the shell that guards it, and return its path.
+
+        Raises OSError. The shell may have been killed with the children of a call that timed out.
+        """
         if sys.platform != "win32" and (self._shell is None or self._shell.poll() is not None):
             self._dismiss()
             other = "" if self._owner == self._maker else str(self._owner)
@@ -62,7 +65,7 @@ def on_this_host() -> str:
 
 @functools.cache
 def of(owner: int) -> Guarded:
-    """Of the supervisor with this process id, or of a process that has none."""
+    """The scratch folder of the supervisor with this process id, or of a process that has no supervisor."""
 
     parent = os.path.join(on_this_host(), "scratch")
     for name in os.listdir(parent) if os.path.isdir(parent) and sys.platform != "win32" else ():
@@ -78,12 +81,12 @@ def name_of(owner: int) -> str:
 
 
 def remove_own() -> None:
-    """For a supervisor."""
+    """Remove this supervisor's scratch folder."""
     remove(os.path.join(cache.temporary_name(_TEMPORARY), "scratch", name_of(os.getpid())))
 
 
 def remove(path: str) -> None:
-    """A file or a folder, even one that its program has made read-only. Never raises."""
+    """Remove a file or a folder, even one that its program has made read-only. Never raises."""
     with contextlib.suppress(OSError):
         if not stat.S_ISDIR(os.lstat(path).st_mode):
             os.unlink(path)
@@ -99,7 +102,7 @@ def remove(path: str) -> None:
 
 @functools.cache
 def _place() -> str:
-    """Within which process ids mean the same."""
+    """A name for the host and namespace within which process ids mean the same."""
     with contextlib.suppress(OSError):
         return f"{socket.gethostname()}-{os.stat('/proc/self/ns/pid').st_ino}"
     return socket.gethostname()

@@ -26,7 +26,7 @@ def checked_seed(seed: Any) -> int | None:
 
 
 def seed_item(seed: int, index: int) -> int:
-    """Returns the item's own seed."""
+    """Seed the global generators for one item, and return the item's own seed."""
     own = int.from_bytes(hashlib.blake2b(f"{seed}:{index}".encode(), digest_size=8).digest())
     random.seed(own)
     if (numpy := _numpy_random()) is not None:
@@ -38,7 +38,10 @@ def seed_item(seed: int, index: int) -> int:
 
 @contextlib.contextmanager
 def restoring() -> Iterator[None]:
-    """Whatever runs in this process after the items, their caller perhaps, must not draw from their streams."""
+    """Restore the global generators after the block.
+
+    Whatever runs in this process after the items, their caller perhaps, must not draw from their streams.
+    """
     numpy = _numpy_random()
     state, numpy_state = random.getstate(), numpy and numpy.get_state(legacy=False)
     torch = _torch()
@@ -56,7 +59,10 @@ def restoring() -> Iterator[None]:
 
 
 def _torch() -> Any:
-    """Only if it is in use, as its import takes seconds. An item that imports it is seeded then."""
+    """The torch module if it is already imported, as its import takes seconds.
+
+    An item that imports it is seeded then.
+    """
     _await_torch()
     return torch if hasattr(torch := sys.modules.get("torch"), "get_rng_state") else None
 

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 class FollowingCall(Running):
     follower: Follower | None = None
-    """None until the process has been told where it was launched from."""
+    """What takes this process into the script's snapshots. None until it has been told where it was launched from."""
     files: "IncludedFiles | None" = None
     group = ""
     _hooks_run = 0
@@ -129,9 +129,9 @@ class RunnerClient(Client):
     def __init__(self, sock: socket.socket, cells: board.Cells) -> None:
         self.my_id, self._cells = 0, cells
         self._origin: tuple[float, weakref.ref[Ref]] | None = None
-        """The latest, after the ticket of the call that it stands for."""
+        """The latest origin, as (the ticket of the call that it stands for, its ref)."""
         self.direct_line: socket.socket | None = None
-        """On which a coordinator on the same machine sends calls that need no watching."""
+        """The socket on which a coordinator on the same machine sends calls that need no watching."""
         self.session = ServiceLane(sock, self)
         self.session.ticket = lambda: int(cells[board.STARTED])
 

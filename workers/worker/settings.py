@@ -54,7 +54,7 @@ class _Script:
 
 
 def apply(settings: requests.RunnerSettings) -> running.Packed:
-    """Gives the runner's process id and the worker's share, which the coordinator can read without unpickling."""
+    """Set this runner up. Returns its pid and the worker's share, which the coordinator can read without unpickling."""
     search_path, direct_line = settings.search_path, settings.direct_line
     client, call = current(), running.process_call
     assert isinstance(call, RunnerCall) and isinstance(client, RunnerClient)
@@ -141,7 +141,7 @@ def _on_breakpoint(client: Client, call: RunnerCall, *args: Any, **options: Any)
 
 
 def _receive(client: Client, *, packages: bool, data: bool) -> list[str]:
-    """Returns the folders to put on the path."""
+    """Fetch the included files and put them in place. Returns the folders to put on the path."""
     from workers.snapshot.entering import placing
 
     if data and not placing.is_in_place(client.ask(requests.IncludedPart("digests", ""))):
@@ -153,7 +153,10 @@ def _receive(client: Client, *, packages: bool, data: bool) -> list[str]:
 
 
 def _is_current_module(client: Client, name: str) -> bool:
-    """A snapshot's files lack the modules of included packages, which a call may also run as programs."""
+    """Whether this file is an up-to-date module of an included package.
+
+    A snapshot's files lack those modules, which a call may also run as programs.
+    """
     from workers.snapshot.entering import placing
 
     digests = client.ask(requests.IncludedPart("digests", "")) if name.endswith(".py") else {}

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from workers import cpython
 
 Frame = tuple[str, int, str]
-"""File, line and function."""
+"""One frame of a stack: its file, line and function."""
 
 _LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _START_OF_A_CALL = os.path.join(_LIBRARY, "worker", "running.py")
@@ -24,7 +24,7 @@ def of_main_thread() -> list[Frame]:
 
 
 def in_dump(dump: str) -> list[Frame]:
-    """faulthandler lists the main thread last, and escapes all that is not ASCII."""
+    """The call's frames in a dump. faulthandler lists the main thread last, and escapes all that is not ASCII."""
     found = re.findall(r'^  File "(.*)", line (\d+) in (.*)$', dump.rpartition("most recent call first")[2], re.M)
     return _of_the_call((_unescaped(file), int(line), _unescaped(function)) for file, line, function in found)
 
@@ -34,7 +34,7 @@ def is_ours(file: str) -> bool:
 
 
 def _of_the_call(innermost_first: Iterable[Frame]) -> list[Frame]:
-    """Without this library's frames, and those that started the runner."""
+    """The call's own frames: without this library's, and those that started the runner."""
     frames = list(innermost_first)
     starts = [depth for depth, frame in enumerate(frames) if frame[0] == _START_OF_A_CALL]
     return [frame for frame in frames[: max(starts, default=None)] if not is_ours(frame[0])][:_MOST_FRAMES]

@@ -90,7 +90,7 @@ def _serve(endpoints: list[Endpoint], cookie: str, grant: Grant, sibling: int) -
 
 
 def _sibling(endpoints: list[Endpoint], cookie: str, grant: Grant, sibling: int) -> int:
-    """One of several workers, in a process of its own. Returns its exit code."""
+    """Run one of several workers, in a process of its own. Returns its exit code."""
     try:
         _serve(endpoints, cookie, grant, sibling)
     except LaunchError as error:

@@ -35,16 +35,19 @@ class FailoverNotes:
         """The report of a runner's death, until a coordinator has answered it."""
         self.is_set_up = False
         self.is_abandoned = False
-        """The runner was killed because its coordinator died while setting it up."""
+        """Whether the runner was killed because its coordinator died while setting it up."""
         self._last_started = 0
 
     def warned(self, *details: Any) -> tuple[Any, ...]:
-        """Gives the message to send."""
+        """Note a warning, and return the message to send."""
         self.warnings.append(message := (messages.DRAINING, *details))
         return message
 
     def died(self, epoch: int, ticket: int, *details: Any) -> tuple[Any, ...]:
-        """Gives the message to send. A successor must not take the calls of an earlier runner for unstarted."""
+        """Note a runner's death, and return the message to send.
+
+        A successor must not take the calls of an earlier runner for unstarted.
+        """
         self._last_started = max(self._last_started, ticket)
         self.is_set_up = self.is_abandoned = False
         self.death = messages.RUNNER_DIED, epoch, self._last_started, *details
@@ -56,14 +59,16 @@ class FailoverNotes:
 _TIDY_EXIT_SECONDS = 1.0
 _CUT_SHORT = b"hpc-workers: its exit handlers did not finish in %d s, and were stopped\n"
 _SECONDS_WITHOUT_A_DRIVER = 2
-"""For exit handlers, when the driver was killed or would not wait."""
+"""How long exit handlers may take when the driver was killed or would not wait."""
 _KILL_SPREAD = 2.0
 """How long after the runner a scheduler may take to kill this process too."""
 _UNWARNED_KILL_SPREAD = 0.5
-"""The same for a kill with no warning, as when Slurm marks a node down. Shorter, as most hit only the runner."""
+"""`_KILL_SPREAD` for a kill with no warning, as when Slurm marks a node down. Shorter, as most hit only the runner."""
 _GATHER_SECONDS, _FEW_RESULTS = 0.0003, 2048
-"""While the runner works through calls that were sent ahead, its results are left to gather for this long: waking
-this process and the driver for each would cost more than the calls do."""
+"""How long results are left to gather while the runner works through calls that were sent ahead.
+
+Waking this process and the driver for each would cost more than the calls do.
+"""
 
 
 class Supervisor:
@@ -81,7 +86,10 @@ class Supervisor:
         self._frames = FrameReader()
         self._lanes: dict[int, Link] = {}
         self._lanes_open = True
-        """False from a runner's death until the driver sends RESUME. Frames in between were for the dead runner."""
+        """Whether frames are passed on to the runner.
+
+        False from a runner's death until the driver sends RESUME. Frames in between were for the dead runner.
+        """
         self._stopped_since: float | None = None
         self._killed_as_frozen: str | None = None
         """What to say of a runner that was killed because it stayed stopped."""
@@ -90,7 +98,7 @@ class Supervisor:
         self._deaths = Deaths(family.out_of_memory_kills, lambda: grant.memory or family.memory_limit())
 
     async def serve(self, rejoiner: Rejoiner) -> None:
-        """Returns when the driver lets this worker go, or is gone."""
+        """Supervise the runner until the driver lets this worker go, or is gone."""
         self._rejoiner = rejoiner
         self._link = link = rejoiner.link
         self._loop = asyncio.get_running_loop()
@@ -196,7 +204,7 @@ class Supervisor:
             self._report(messages.STACK, watchdog.runner_stack(self._board, self.runner))
 
     def _meet_heir(self, generation: int) -> None:
-        """A new coordinator. After ADOPTED it hears either a hand-back, or that it has a runner to set up."""
+        """Report to a new coordinator. After ADOPTED it hears either a hand-back, or that it has a runner to set up."""
         notes, self._frames = self._notes, FrameReader()
         self._report(messages.ADOPTED, generation, self.runner.pid)
         for warning in notes.warnings:
@@ -268,7 +276,10 @@ class Supervisor:
     # Endings
 
     async def _wait_to_be_killed_too(self, leaving: asyncio.Future[Any]) -> None:
-        """A scheduler kills a job's processes one by one, so the runner's death may be no crash."""
+        """Wait a moment after the runner was killed.
+
+        That may be no crash: a scheduler kills a job's processes one by one.
+        """
         if not self._exit.result().killed or self._watchdog.killed_for or self._killed_as_frozen:
             return
         if self._cells[board.WARNED]:
@@ -331,7 +342,7 @@ class Supervisor:
         return f"its runner {frozen or self._watchdog.account_of_kill or how}"
 
     async def _await_exit_handlers(self) -> None:
-        """Returns when the runner has ended."""
+        """Wait until the runner has ended, and kill it if its exit handlers take too long."""
         for seconds in range(1, messages.EXIT_HANDLER_SECONDS + 1):
             await asyncio.wait([self._exit], timeout=1)
             if self._exit.done():

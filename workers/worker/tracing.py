@@ -30,15 +30,18 @@ from workers.worker.service import FollowingCall
 
 _monitoring: Any = getattr(sys, "monitoring", None)
 _FINDER, _WATCHER = 3, 4
-"""The two ids that Python assigns to no kind of tool. The first hears of each function once in the process's life, and
-the second of the user's again for each item. `restart_events` would do that too, but for every library and tool."""
+"""The two `sys.monitoring` ids that Python assigns to no kind of tool.
+
+The first hears of each function once in the process's life, and the second of the user's again for each item.
+`restart_events` would do that too, but for every library and tool.
+"""
 _ran: dict[int, tuple[types.CodeType, object]] = {}
-"""Each with its module's name."""
+"""The code of the user's functions that have run, by id, each with its module's name."""
 
 
 @functools.cache
 def _start_monitoring() -> bool:
-    """False if this Python cannot tell, or other tools have the ids."""
+    """Start noting which functions run. Returns False if this Python cannot tell, or other tools have the ids."""
     if _monitoring is None or _monitoring.get_tool(_FINDER) or _monitoring.get_tool(_WATCHER):
         return False
     for tool, callback in ((_FINDER, _found), (_WATCHER, _started)):
@@ -77,24 +80,27 @@ def _started(code: types.CodeType, _: int) -> object:
 
 _RECENT_MAPS = 8
 _MOST_LOOKED_AT = 200
-"""Of the values in one item's arguments, for the names of files."""
+"""How many of the values in one item's arguments are searched for the names of files."""
 _recent: dict[bytes, "Tracer"] = {}
 
 
 class BatchReport(NamedTuple):
-    """Of one batch."""
+    """The times, traces and output of one batch's items."""
 
     seconds: list[float]
     traces: list[bytes]
     """For each item, its trace's id."""
     new_traces: list[tuple[bytes, bytes]]
-    """By id, those that the receiver has not had."""
+    """The traces that the receiver has not had, each with its id."""
     logs: list[tuple[int, str]]
-    """By their place in the batch."""
+    """What the items printed, each with its place in the batch."""
 
 
 def tracer_for(call: Running, watch: bytes) -> "Tracer":
-    """`watch` is packed. It is empty for a map that is not stored, whose items are only timed."""
+    """The tracer for a packed `TracePlan`.
+
+    `watch` is empty for a map that is not stored, whose items are only timed.
+    """
     if watch not in _recent:
         _recent[watch] = Tracer(call, TracePlan(*unpack(watch)) if watch else None)
         for old in list(_recent)[:-_RECENT_MAPS]:
@@ -103,7 +109,7 @@ def tracer_for(call: Running, watch: bytes) -> "Tracer":
 
 
 class Tracer:
-    """For one run of a map in one process."""
+    """Traces the items of one run of a map in one process."""
 
     def __init__(self, call: Running, watch: TracePlan | None) -> None:
         self._watch = watch
@@ -113,7 +119,7 @@ class Tracer:
         self._ids: dict[object, bytes] = {}
         self._mentioned: Seen = {}
         self._read: Seen = {}
-        """By the items of the present batch."""
+        """What the items of the present batch have read."""
         self._written: set[str] = set()
         self._new: list[tuple[bytes, bytes]] = []
         if watch is not None:
@@ -129,7 +135,10 @@ class Tracer:
 
     @contextlib.contextmanager
     def batch(self, call: Running, items: Iterator[Any]) -> Iterator[tuple[BatchReport, Iterator[Any]]]:
-        """Gives its report, which is complete after the block, and the items. Each ends when the next is taken."""
+        """Trace a batch.
+
+        Yields its report, complete after the block, and the items. Each ends when the next is taken.
+        """
         report = BatchReport([], [], [], [])
         outer = file_reads.is_in_item, file_reads.of_item, call.after_seeding
         with _copying_output() as printed, file_reads.watching_items() if self._watch else contextlib.nullcontext():
@@ -205,7 +214,7 @@ class Tracer:
         return self._id_of(Trace(self._stayed, ran and tuple(ran), tuple(facts)))
 
     def _note_what_stayed(self, importers: Sequence[str], imported: Seen | None = None) -> None:
-        """What caches hold, which modules have been imported on the way, and the files that the code names."""
+        """Note what outlasts an item: caches' contents, modules imported on the way, and files that the code names."""
         found = {key: stamp for key, stamp in self._mentioned.items() if key[1] not in self._written} | (imported or {})
         for label in importers:
             found |= {key: None for key in file_reads.by_function.get(label, ()) if key[0] == FactKind.IMPORTED}
@@ -235,7 +244,10 @@ class Tracer:
 
 
 def _reset_if_files_changed(call: Running, watch: TracePlan) -> None:
-    """An earlier script may have filled a cache from a file that has been corrected since."""
+    """Reset caches and modules whose files have changed.
+
+    An earlier script may have read one that was corrected since.
+    """
     if not isinstance(call, FollowingCall):
         return
     imports = [label for label in watch.set_up if label.endswith(":<module>()")]
@@ -273,7 +285,7 @@ def _files_named_in(item: Any) -> Iterator[tuple[tuple[int, str], Any]]:
 
 
 def _generator_states() -> Iterator[tuple[Any, Fact, str]]:
-    """Of the script's generators that this item has got a stream of. One among its arguments is part of its key."""
+    """The states of the script's generators that this item has a stream of. One in its arguments is part of its key."""
     for stream in streams.running[0]:
         is_resident = type(stream.generator) is str
         if (is_resident or stream.items is None) and (generator := streams.generator_of(stream)) is not None:
@@ -301,7 +313,7 @@ def _whole_module(name: str) -> Fact | None:
 
 @contextlib.contextmanager
 def _copying_output() -> Iterator[list[Tail]]:
-    """The output of a batch reaches the script in one stream. So what Python prints is also kept here, item by item."""
+    """Keep a copy of what Python prints, item by item, since a batch's output reaches the script in one stream."""
     printed: list[Tail] = []
 
     def keep(data: bytes) -> None:

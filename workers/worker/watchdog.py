@@ -30,7 +30,7 @@ def runner_stack(shared: process.SharedBoard, runner: process.RunnerProcess) -> 
 
 
 def _whereabouts(frames: list[stacks.Frame]) -> str:
-    """For the end of a sentence."""
+    """Where the call is, as text for the end of a sentence."""
     places = [f"{file}:{line} in {function}" for file, line, function in frames[:4]]
     return f" at {', called from '.join(places)}" if places else ""
 
@@ -49,7 +49,7 @@ class _Stopping(NamedTuple):
 
 
 class Watchdog:
-    """Of one runner. It acts only in `check`, which its owner calls several times a second."""
+    """Stops one runner's overdue calls. It acts only in `check`, which its owner calls several times a second."""
 
     def __init__(self, shared: process.SharedBoard, runner: process.RunnerProcess) -> None:
         self._board, self._cells = shared, shared.cells
@@ -57,7 +57,7 @@ class Watchdog:
         self._stopping: _Stopping | None = None
         self.killed_for = 0
         self.account_of_kill = ""
-        """Completes the sentence "The runner ...", with where the call then was."""
+        """Why the runner was killed and where its call was, as the rest of the sentence "The runner ..."."""
 
     def check(self) -> None:
         cells, now = self._cells, time.monotonic()
@@ -74,7 +74,7 @@ class Watchdog:
         self._signal(reason)
 
     def _before_interrupt(self, reason: int) -> None:
-        """The call has been chosen, and does not know it yet."""
+        """A hook that runs once a call has been chosen for stopping, before it is signalled."""
 
     def _signal(self, reason: int) -> None:
         cells = self._cells
@@ -122,7 +122,7 @@ class LiveWatchdog(Watchdog):
         self._overran = 0.0
         self._retired = False
         self.spent: asyncio.Future[None] = self._loop.create_future()
-        """Done when the runner has begun to make way for a fresh one."""
+        """A future that is done when the runner has begun to make way for a fresh one."""
         self.forwarded = 0
         """Bytes of calls sent to the runner."""
         self.alert = False
@@ -130,7 +130,7 @@ class LiveWatchdog(Watchdog):
         self.moved_at = 0.0
         """When the runner was first seen at its present item."""
         self.peak_memory = 0
-        """Of all the worker's processes together. The system keeps a peak only for each by itself."""
+        """The peak memory of all the worker's processes together. The system keeps a peak only for each by itself."""
         self._weighed_at = time.monotonic()
 
     @property
@@ -146,7 +146,7 @@ class LiveWatchdog(Watchdog):
             self._timer.cancel()
 
     def take_back(self, then: Callable[[], None] | None = None) -> None:
-        """No call or item that has been sent, but has not started, will start."""
+        """Take back the calls and items that have been sent but have not started, so that none of them starts."""
         self._cells[EPOCH] += 1
         due = time.perf_counter() + _STORE_DELAY
         self._loop.call_later(_STORE_DELAY, self._report_handback, int(self._cells[EPOCH]), due, then)
@@ -168,7 +168,7 @@ class LiveWatchdog(Watchdog):
         self.take_back(lambda: self._once_armed(self._cells[CLAIMED], tell_it))
 
     def _once_armed(self, ticket: float, action: Callable[[], None]) -> None:
-        """A signal that came between a call's claim and its start would be ignored."""
+        """Run `action` once the call is in user code. A signal between its claim and its start would be ignored."""
         cells = self._cells
         if cells[CLAIMED] == ticket and self.busy and not self._retired:
             if cells[ARMED]:

@@ -16,7 +16,7 @@ _PIPE_BYTES = 1 << 20  # one read must empty a pipe, even one that has been enla
 
 
 class Capture:
-    """The supervisor's side. The pipes outlive each runner."""
+    """The supervisor's side of the output pipes, which outlive each runner."""
 
     def __init__(self) -> None:
         pipes = [os.pipe(), os.pipe()]
@@ -27,7 +27,7 @@ class Capture:
         self._reading = False
 
     def deliver_to(self, cells: Cells, sink: Callable[[int, int, bytes], None]) -> None:
-        """`sink` gets the ticket, the descriptor and the bytes."""
+        """Send the runner's output to `sink`, which gets the ticket, the descriptor and the bytes."""
         self._cells, self._sink = cells, sink
 
     def set_reading(self, reading: bool) -> None:
@@ -57,7 +57,7 @@ class Capture:
 
 
 class OutputBarrier:
-    """The runner's side."""
+    """The runner's side of the output pipes: it waits until the supervisor has read them."""
 
     def __init__(self, cells: Cells, read_ends: Sequence[int]) -> None:
         self._cells = cells

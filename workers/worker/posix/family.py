@@ -21,7 +21,7 @@ class Member(NamedTuple):
     parent: int
     age: float
     cpu: float
-    """Seconds, with those of the children that it has waited for."""
+    """The process's CPU seconds, with those of the children that it has waited for."""
     memory: int
 
 
@@ -36,13 +36,13 @@ def prepare() -> None:
 
 
 def adopt_orphans() -> None:
-    """A process that leaves the runner's group and loses its parent becomes this one's child, and so is still found."""
+    """Become the parent of processes that leave the runner's group and lose their own, so that they are still found."""
     global is_adopting
     is_adopting = _libc is not None and _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
 
 
 def flush_c_streams() -> None:
-    """What compiled code has written with `fprintf`."""
+    """Flush what compiled code has written with `fprintf`."""
     with contextlib.suppress(ImportError, OSError):
         import ctypes
 
@@ -86,7 +86,10 @@ def with_descendants(pid: int) -> list[Member]:
 
 
 def _children(pid: int) -> list[int]:
-    """From the kernel's own lists where it has them: reading all of /proc is slow on a node with many workers."""
+    """The process's children, from the kernel's lists if it has them.
+
+    Reading all of /proc is slow with many workers.
+    """
     if not os.path.exists("/proc/thread-self/children"):
         others = (int(name) for name in os.listdir("/proc") if name.isdigit())
         return [other for other in others if (member := read(other)) and member.parent == pid]
@@ -99,7 +102,7 @@ def _children(pid: int) -> list[int]:
 
 
 def is_stopped(pid: int) -> bool:
-    """Stopped by a signal. A debugger's stop does not count."""
+    """Whether the process is stopped by a signal. A debugger's stop does not count."""
     member = read(pid)
     return member is not None and member.state == "T"
 

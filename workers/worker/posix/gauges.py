@@ -16,7 +16,7 @@ from workers.worker.posix.inside import Descriptors
 from workers.worker.posix.process import RunnerProcess, SharedBoard
 
 _DUMP_SIGNAL = signal.SIGURG
-"""A process that has no handler for it ignores it."""
+"""The signal that asks a runner for its stack. A process that has no handler for it ignores it."""
 _DUMP_PAUSE, _DUMP_PAUSES = 0.01, 40
 _LONGEST_DUMP = 4 << 20
 
@@ -28,19 +28,19 @@ def usage(runner: RunnerProcess) -> tuple[float, int, int]:
 
 
 def age() -> float:
-    """Of this process. It counts from the start of the shell that became it."""
+    """This process's age in seconds. It counts from the start of the shell that became it."""
     member = family.read(os.getpid())
     return member.age if member else 0.0
 
 
 def forget_peak_memory() -> None:
-    """In a runner, so that a call is not charged with the peak of an earlier one."""
+    """Reset a runner's peak memory, so that a call is not charged with the peak of an earlier one."""
     with contextlib.suppress(OSError), open("/proc/self/clear_refs", "wb", buffering=0) as file:
         file.write(b"5")
 
 
 def allow_dumps(descriptors: Descriptors) -> None:
-    """In a runner. The dumps go into the board's file, behind the board."""
+    """Let the supervisor ask this runner for stack dumps. They go into the board's file, behind the board."""
     os.lseek(descriptors.board, board.SIZE, os.SEEK_SET)
     faulthandler.register(_DUMP_SIGNAL, descriptors.board, all_threads=True)
 
@@ -61,9 +61,10 @@ def dump(shared: SharedBoard, runner: int) -> str:
 
 
 def _thread_to_signal(runner: int) -> int:
-    """Only a running thread itself can safely read its stack. But a signal would cut a sleep in C code short.
+    """The thread that is to take the dump signal.
 
-    So for a main thread that sleeps, the next thread takes the signal. It is one of ours.
+    Only a running thread itself can safely read its stack. But a signal would cut a sleep in C code short. So for a
+    main thread that sleeps, the next thread takes the signal. It is one of ours.
     """
     if (member := family.read(runner)) is None or member.state == "R":
         return runner

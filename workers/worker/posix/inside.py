@@ -31,7 +31,7 @@ class Descriptors(NamedTuple):
 
     @property
     def present(self) -> list[int]:
-        """The last four are absent if the runner's output is not captured."""
+        """The descriptors that were given. The last four are absent if the runner's output is not captured."""
         return [descriptor for descriptor in self if descriptor != _ABSENT]
 
 
@@ -40,7 +40,10 @@ def inherited(argument: str) -> Descriptors:
 
 
 def take(descriptors: Descriptors) -> board.Cells:
-    """Captured output goes to the supervisor from here on, and no child inherits the rest."""
+    """Take over the descriptors, and return the board.
+
+    Captured output goes to the supervisor from here on, and no child inherits the rest.
+    """
     if descriptors.stdout != _ABSENT:
         os.dup2(descriptors.stdout, 1)
         os.dup2(descriptors.stderr, 2)
@@ -52,14 +55,14 @@ def take(descriptors: Descriptors) -> board.Cells:
 
 
 def _end_with(lifeline: int) -> None:
-    """Only the supervisor has the pipe's other end, and it never writes."""
+    """Kill this runner when the lifeline closes. Only the supervisor has the pipe's other end, and it never writes."""
     is_our_group = os.getpgrp() in (os.getpid(), os.getppid())
     os.read(lifeline, 1)
     os.kill(0 if is_our_group else os.getpid(), signal.SIGKILL)
 
 
 def input_waiter(*descriptors: int) -> Callable[[], object]:
-    """To wait in before `recv`. A blocked `recv` on a Unix socket is also woken whenever the peer reads."""
+    """A function to wait in before `recv`. A blocked `recv` on a Unix socket is also woken whenever the peer reads."""
     readable = select.poll()
     for descriptor in descriptors:
         readable.register(descriptor, select.POLLIN)
@@ -71,7 +74,7 @@ def in_forked_children(action: Callable[[], None]) -> None:
 
 
 def peak_memory() -> int:
-    """With a program that it has run since it was last asked, if that was the largest so far."""
+    """This process's peak memory, plus that of a program run since the last asking if that was the largest so far."""
     global _largest_child
     own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     before, _largest_child = _largest_child, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss

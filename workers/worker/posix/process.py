@@ -39,7 +39,7 @@ class SharedBoard:
 
 
 class RunnerProcess:
-    """Its process group dies with the supervisor, however that ends."""
+    """A runner's process. Its process group dies with the supervisor, however that ends."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class RunnerProcess:
         *,
         shares_group: bool = False,
     ) -> None:
-        """Given a function as `main`, it is forked. Given a module's name, it is a new Python that calls `spawned`.
+        """Start the runner: a fork if `main` is a function, or a new Python that calls `spawned` if it names a module.
 
         Without `capture` it writes where this process does. With `shares_group`, a signal to this process's group
         reaches it too. Unless this process leads that group, only the runner itself then dies with it.
@@ -97,12 +97,12 @@ class RunnerProcess:
         self.pass_on(signal.SIGINT)
 
     def pass_on(self, number: int) -> None:
-        """A signal that this process has received."""
+        """Send the runner a signal that this process has received."""
         with contextlib.suppress(ProcessLookupError):
             os.kill(self.pid, number)
 
     def kill(self) -> None:
-        """The runner and all that it started."""
+        """Kill the runner and all that it started."""
         if self._killed:
             return
         self._killed = True
@@ -116,14 +116,14 @@ class RunnerProcess:
                 family.kill_descendants(os.getpid(), since=self.started_at)
 
     def wait(self) -> Exit:
-        """Blocks. Reaps adopted orphans on the way."""
+        """Block until the runner has ended. Reaps adopted orphans on the way."""
         while True:
             pid, status, usage = os.wait4(-1, 0)
             if pid == self.pid:
                 return Exit(os.waitstatus_to_exitcode(status), peak_bytes(usage.ru_maxrss))
 
     def close(self) -> None:
-        """Once it has ended."""
+        """Close the lifeline and the runner's ends of the sockets, once it has ended."""
         self._lifeline.close()
         for sock in self._far_ends:
             sock.close()
@@ -137,14 +137,17 @@ class _Lifeline:
         self._is_open = True
 
     def aim_at(self, target: int) -> None:
-        """A process, or if it is negative a group."""
+        """Choose what the kernel kills: a process, or a group if `target` is negative."""
         if sys.platform == "linux":  # elsewhere the signal can only be SIGIO, which a Mac ignores: see `inside.take`
             fcntl.fcntl(self.read_end, fcntl.F_SETOWN, target)
             fcntl.fcntl(self.read_end, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(self.read_end, fcntl.F_SETFL, os.O_ASYNC)
 
     def close(self) -> None:
-        """Kills nothing. The group may be this process's own, and a fork of the runner may still hold the pipe."""
+        """Close the pipe and kill nothing.
+
+        The group may be this process's own, and a runner's fork may hold the pipe.
+        """
         if self._is_open:
             self._is_open = False
             fcntl.fcntl(self.read_end, fcntl.F_SETFL, 0)

@@ -20,20 +20,20 @@ from workers.worker.running import Running
 WARNINGS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 """How schedulers say that a job will be stopped soon."""
 FAREWELLS = (signal.SIGINT, signal.SIGHUP)
-"""These end a worker at once."""
+"""The signals that end a worker at once."""
 _WARNING_SPREAD = 1.0
-"""A scheduler's signal reaches the supervisor within this long of reaching the runner."""
+"""The seconds within which a scheduler's signal reaches the supervisor, once it has reached the runner."""
 
 
 class EventLoop(asyncio.SelectorEventLoop):
-    """For a supervisor: it has `add_signal_handler`."""
+    """A supervisor's event loop, which has `add_signal_handler`."""
 
     def __init__(self) -> None:
         super().__init__(SpinningSelector())
 
 
 def install(call: Running) -> Callable[[], object]:
-    """Returns the function that puts the interrupt handler back, in case a call has replaced it."""
+    """Install a runner's signal handlers. Returns a function that puts back the interrupt's, if a call replaced it."""
     for number in WARNINGS:
         signal.signal(number, functools.partial(_on_warning, call.cells))
     default_signals_in_children(WARNINGS)
@@ -45,7 +45,10 @@ def uninstall() -> None:
 
 
 def _on_warning(cells: Cells, number: int, _: object) -> None:
-    """A scheduler signals every process of the job, and the supervisor speaks for them. Sent here alone, it kills."""
+    """Handle a warning signal in a runner: ignore it if the supervisor got it too, and otherwise die of it.
+
+    A scheduler signals every process of the job, and the supervisor speaks for them.
+    """
     give_up = time.monotonic() + _WARNING_SPREAD
     while not cells[board.WARNED]:
         if time.monotonic() > give_up:

@@ -22,7 +22,7 @@ _PIPE_BYTES = 64 << 10
 
 
 class Capture:
-    """The supervisor's side. The pipes outlive each runner.
+    """The supervisor's side of the output pipes, which outlive each runner.
 
     A selector cannot watch a pipe here, so a thread does. It leaves the bytes in the pipe for the loop to take.
     """
@@ -38,7 +38,7 @@ class Capture:
         self._watcher: threading.Thread | None = None
 
     def deliver_to(self, cells: Cells, sink: Callable[[int, int, bytes], None]) -> None:
-        """`sink` gets the ticket, the descriptor and the bytes."""
+        """Send the runner's output to `sink`, which gets the ticket, the descriptor and the bytes."""
         self._cells, self._sink = cells, sink
         loop = asyncio.get_running_loop()
         self._watcher = threading.Thread(target=self._watch, args=(loop,), name="workers-output", daemon=True)
@@ -86,7 +86,7 @@ class Capture:
 
 
 class OutputBarrier:
-    """The runner's side."""
+    """The runner's side of the output pipes: it waits until the supervisor has read them."""
 
     def __init__(self, cells: Cells, read_ends: Sequence[int]) -> None:
         self._cells = cells

@@ -20,19 +20,22 @@ def prepare() -> None:
 
 
 def adopt_orphans() -> None:
-    """They stay in the job."""
+    """Does nothing, since orphans stay in the job object."""
 
 
 @functools.cache
 def own_job() -> kernel.JobObject:
-    """This runner and all that it starts from now on. It nests in the supervisor's job, which only that may hold."""
+    """The job object of this runner and all that it starts from now on.
+
+    It nests in the supervisor's job, which only the supervisor may hold.
+    """
     job = kernel.JobObject()
     job.add(os.getpid())
     return job
 
 
 def flush_c_streams() -> None:
-    """Here the C runtime does so even after `os._exit`."""
+    """Does nothing, since the C runtime here flushes its streams even after `os._exit`."""
 
 
 def kill_descendants(supervisor: int, *, since: float) -> None:
@@ -54,12 +57,12 @@ def kill_descendants(supervisor: int, *, since: float) -> None:
 
 
 def is_stopped(pid: int) -> bool:
-    """No signal stops a process here."""
+    """Always False, since no signal stops a process here."""
     return False
 
 
 def out_of_memory_kills() -> int:
-    """Windows kills nothing for lack of memory: the call gets a MemoryError."""
+    """Always 0. Windows kills nothing for lack of memory: the call gets a MemoryError."""
     return 0
 
 

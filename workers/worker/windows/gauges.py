@@ -26,16 +26,16 @@ def usage(runner: RunnerProcess) -> tuple[float, int, int]:
 
 
 def age() -> float:
-    """Of this process."""
+    """This process's age in seconds."""
     return kernel.age_of(_winapi.GetCurrentProcess())
 
 
 def forget_peak_memory() -> None:
-    """Windows never does."""
+    """Does nothing, since Windows cannot reset a process's peak memory."""
 
 
 def allow_dumps(descriptors: Descriptors) -> None:
-    """There are none."""
+    """Does nothing, since there are no stack dumps on Windows."""
 
 
 def dump(shared: SharedBoard, runner: int) -> str:

@@ -25,11 +25,11 @@ class Descriptors(NamedTuple):
     interrupt: int
     stdout_read: int = 0
     stderr_read: int = 0
-    """These two are 0 if the runner's output is not captured."""
+    """The read ends of the output pipes. Both are 0 if the runner's output is not captured."""
 
 
 def inherited(argument: str) -> Descriptors:
-    """Sockets are not reliably inherited here, so the supervisor shares them, a line each on standard input."""
+    """The runner's handles. Sockets are not reliably inherited, so the supervisor shares them on stdin, a line each."""
     sockets = [socket.fromshare(bytes.fromhex(line)).detach() for line in sys.stdin]
     number, *handles = map(int, argument.split(","))
     return Descriptors(number, *sockets, *handles)
@@ -40,7 +40,10 @@ def map_board(number: int) -> board.Cells:
 
 
 def take(descriptors: Descriptors) -> board.Cells:
-    """No child inherits them. Captured output has gone to the supervisor from the start."""
+    """Take over the handles, and return the board.
+
+    No child inherits them. Captured output has gone to the supervisor from the start.
+    """
     for handle in filter(None, descriptors[1:]):
         os.set_handle_inheritable(handle, False)
     kernel.crash_without_a_window()
@@ -50,12 +53,12 @@ def take(descriptors: Descriptors) -> board.Cells:
 
 
 def input_waiter(*descriptors: int) -> Callable[[], object]:
-    """Here a blocked `recv` is wait enough."""
+    """A function that returns at once, since here a blocked `recv` is wait enough."""
     return lambda: None
 
 
 def in_forked_children(action: Callable[[], None]) -> None:
-    """Nothing forks here."""
+    """Does nothing, since nothing forks here."""
 
 
 def peak_memory() -> int:
@@ -63,7 +66,7 @@ def peak_memory() -> int:
 
 
 def _relay(interrupt: int) -> None:
-    """One process cannot signal another here, so the supervisor sets an event and the runner signals itself."""
+    """Raise SIGINT in this runner whenever the supervisor sets the event. One process cannot signal another here."""
     while True:
         _winapi.WaitForSingleObject(interrupt, _winapi.INFINITE)
         signal.raise_signal(signal.SIGINT)  # unlike `interrupt_main`, this also ends a `time.sleep`

@@ -114,12 +114,12 @@ def open_process(pid: int, more_rights: int = 0) -> Iterator[int]:
 
 
 def handle_of(child: "subprocess.Popen[bytes]") -> int:
-    """Unlike its id, this still means the process after it has ended."""
+    """The child's process handle. Unlike its id, this still means the process after it has ended."""
     return int(child._handle)  # type: ignore[attr-defined]
 
 
 def new_event() -> int:
-    """Each `set_event` releases one wait."""
+    """A new event, of which each `set_event` releases one wait."""
     return int(_create_event(None, False, False, None))
 
 
@@ -131,19 +131,19 @@ def age_of(process: int) -> float:
 
 
 def parent_of(process: int) -> int:
-    """0 if unknown."""
+    """The id of the process's parent, or 0 if unknown."""
     basics = (c_size_t * 6)()
     _query_process(process, 0, basics, sizeof(basics), None)
     return int(basics[5])
 
 
 def peak_memory_of(process: int) -> int:
-    """0 if unknown."""
+    """The process's peak working set in bytes, or 0 if unknown."""
     return int(_memory(process).peak)
 
 
 def memory_of(process: int) -> int:
-    """0 if unknown."""
+    """The process's working set in bytes, or 0 if unknown."""
     return int(_memory(process).now)
 
 
@@ -155,5 +155,5 @@ def _memory(process: int) -> _Memory:
 
 
 def crash_without_a_window() -> None:
-    """Or a crashed process lives on until somebody clicks. Children inherit this."""
+    """Turn off error dialogs, which keep a crashed process alive until somebody clicks. Children inherit this."""
     _kernel32.SetErrorMode(_NO_ERROR_WINDOWS)

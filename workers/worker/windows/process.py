@@ -28,7 +28,7 @@ class SharedBoard:
 
 
 class RunnerProcess:
-    """Runs in a job object of its own, which dies with the supervisor however that ends."""
+    """A runner's process, in a job object of its own, which dies with the supervisor however that ends."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class RunnerProcess:
         *,
         shares_group: bool = False,
     ) -> None:
-        """It is always a new Python, which calls `spawned` in the module `main`: nothing could fork to call a function.
+        """Start the runner as a new Python that calls `spawned` in the module `main`. Nothing can fork here.
 
         Without `capture` it writes where this process does. With `shares_group`, it hears the same console events.
         """
@@ -62,19 +62,19 @@ class RunnerProcess:
             kernel.set_event(self._interrupt)
 
     def pass_on(self, number: int) -> None:
-        """The whole console has heard it already."""
+        """Does nothing, since the whole console has heard the signal already."""
 
     def kill(self) -> None:
-        """The runner and all that it started."""
+        """Kill the runner and all that it started."""
         self.job.kill()
         self._child.kill()
 
     def wait(self) -> Exit:
-        """Blocks."""
+        """Block until the runner has ended."""
         return Exit(self._child.wait(), kernel.peak_memory_of(kernel.handle_of(self._child)))
 
     def close(self) -> None:
-        """Once it has ended."""
+        """Close the interrupt event and the runner's ends of the sockets, once it has ended."""
         for sock in self._far_ends:
             sock.close()
         if self._interrupt:
@@ -83,7 +83,10 @@ class RunnerProcess:
 
 
 def start_python(module: str, argument: str, **options: Any) -> "subprocess.Popen[bytes]":
-    """A virtual environment's python.exe only starts the real one. Skipping it gives us the process that matters."""
+    """Start the real Python, and so get the process that matters.
+
+    A virtual environment's python.exe only launches it.
+    """
     real, env = getattr(sys, "_base_executable", sys.executable), dict(os.environ)
     if os.path.normcase(real) != os.path.normcase(sys.executable):
         env["__PYVENV_LAUNCHER__"] = sys.executable

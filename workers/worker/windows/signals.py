@@ -16,13 +16,13 @@ from workers.worker.running import Running
 Arguments = TypeVarTuple("Arguments")
 
 WARNINGS = (signal.SIGBREAK,)
-"""Ctrl-Break is how HPC Pack says that a task will be stopped soon."""
+"""The signal that warns a worker. Ctrl-Break is how HPC Pack says that a task will be stopped soon."""
 FAREWELLS = (signal.SIGINT,)
-"""These end a worker at once."""
+"""The signals that end a worker at once."""
 
 
 class EventLoop(asyncio.SelectorEventLoop):
-    """For a supervisor. Adds `add_signal_handler`, which asyncio lacks on Windows."""
+    """A supervisor's event loop. It adds `add_signal_handler`, which asyncio lacks on Windows."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -48,7 +48,7 @@ class EventLoop(asyncio.SelectorEventLoop):
 
 
 def install(call: Running) -> Callable[[], object]:
-    """Returns the function that puts the interrupt handler back, in case a call has replaced it."""
+    """Install a runner's signal handlers. Returns a function that puts back the interrupt's, if a call replaced it."""
     signal.signal(signal.SIGBREAK, signal.SIG_IGN)  # it reaches the whole console, and the supervisor speaks for all
     return interrupts.install_handler(call)
 
