@@ -19,7 +19,7 @@ from workers.worker import file_reads, scratch
 from workers.worker.running import current_call
 
 _MOST_BYTES, _MOST_ENTRIES = 2 << 30, 2000
-"""Of the copies that no call is using."""
+"""The limits on the copies that no call is using."""
 _KEPT_SECONDS = 7 * 24 * 3600
 _IN_USE, _MAKING, _WHOLE, _TREE = "in-use", "making", "whole", "tree"
 
@@ -34,7 +34,10 @@ _outside_calls: dict[object, str] = {}
 
 
 def path_of(ticket: Ticket) -> str:
-    """It is looked for once in each call or batch, which fails if the contents change while it runs."""
+    """The input's path on this host.
+
+    It is looked for once in each call or batch, which fails if the contents change while it runs.
+    """
     call, key = current_call(), (ticket.id, ticket.name, ticket.origin)
     known = _outside_calls if call is None else call.input_paths
     if key not in known:
@@ -90,7 +93,7 @@ def _copy(ticket: Ticket) -> _Held:
 
 
 def _whole(entry: str) -> Tree | None:
-    """A call may have written to the copy, or a cleaner of temporary folders taken part of it."""
+    """The entry's copy, if it is still whole. A call may have written to it, or a cleaner of /tmp taken part of it."""
     if (stamp := private.read(os.path.join(entry, _WHOLE))) is None:
         return None
     with contextlib.suppress(OSError, ValueError):
@@ -119,7 +122,7 @@ def _fetch(ticket: Ticket, entry: str) -> Tree:
 
 
 def _root_in(entry: str) -> str:
-    """It has the name under which it first came."""
+    """The path of the entry's copy, which has the name under which it first came."""
     return os.path.join(entry, _TREE, "".join(os.listdir(os.path.join(entry, _TREE))[:1]) or "gone")
 
 
@@ -134,7 +137,7 @@ def _under_its_name(entry: str, folder: str, name: str) -> str:
 
 
 def _lock(entry: str, name: str, *, alone: bool) -> int:
-    """Waits for it. A cleaner may remove the entry meanwhile."""
+    """Wait for one of the entry's locks, and return its descriptor. A cleaner may remove the entry meanwhile."""
     while True:
         os.makedirs(entry, exist_ok=True)
         with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as unless_held:
@@ -161,7 +164,7 @@ def _folder() -> str:
 
 
 class _Growth:
-    """Since the last cleaning. Looking at every entry for each small file would take longer than fetching it."""
+    """What was added since the last cleaning. Looking at every entry for each small file would outlast fetching it."""
 
     size, count = _MOST_BYTES, 0
 

@@ -16,7 +16,10 @@ from workers.serialize import pickling
 
 
 def check(f: Callable[..., Any], folders: Folders | None, calls: Iterable[Sequence[Any]], *, is_stored: bool) -> None:
-    """`calls` has each item's arguments. Raises ValueError, FileNotFoundError or FileExistsError."""
+    """Check the files, command and folder of each item, whose arguments are in `calls`.
+
+    Raises ValueError, FileNotFoundError or FileExistsError.
+    """
     command, bound = f, functools.partial(int)
     if type(f) is functools.partial:
         command, bound = f.func, f

@@ -29,11 +29,11 @@ _HIDES_CONTEXT = re.compile(r"""['"`\\#$]|<<""")
 _MOST_COPIED = 1 << 20
 _LINES_SHOWN, _BYTES_SHOWN = 20, 4000
 _MOST_RETURNED = 1 << 20
-"""Of an output that is in the item's folder too."""
+"""The most bytes that are returned of an output that is in the item's folder too."""
 
 
 class CommandFailed(subprocess.CalledProcessError):
-    """Its text has the end of the output."""
+    """The error of a program that failed. Its text has the end of the output."""
 
     def __str__(self) -> str:
         ends = [(name, _last_lines(text)) for name, text in (("output", self.output), ("error output", self.stderr))]
@@ -126,7 +126,7 @@ class _Line:
         is_plain = bool(_PLAIN_LINE.fullmatch(bare))
         self._may_quote_in_place = not _HIDES_CONTEXT.search(bare)
         self._words: list[FieldTemplate | os.PathLike[str]] = []
-        """Empty if only a shell can run it."""
+        """The line's words. Empty if only a shell can run it."""
         number = 0
         given = line if not isinstance(line, str) else _split(line) if is_plain or sys.platform == "win32" else ()
         for word in given:
@@ -158,7 +158,7 @@ def _split(line: str) -> list[str]:
 
 
 def _parsed(line: str | tuple[Any, ...]) -> _Line:
-    """Equal Files may be of other versions, so a line that holds one is not kept."""
+    """The parsed line, cached unless it holds a File. Equal Files may be of other versions."""
     return _Line(line) if not isinstance(line, str) and any(isinstance(word, Travels) for word in line) else _kept(line)
 
 
@@ -184,7 +184,7 @@ def _filled_word(word: FieldTemplate | os.PathLike[str], values: Values) -> list
 
 
 def _with_variables(template: FieldTemplate, values: Values) -> str:
-    """Among quotes, a value goes in as a variable. A shell never runs one, even if this misreads the line."""
+    """The filled line, with unsafe values as shell variables. A shell never runs one, even if this misreads quotes."""
     line, assigned, quotes = "", list[str](), [""]
     for piece in template.pieces:
         if isinstance(piece, str):
@@ -201,7 +201,7 @@ def _with_variables(template: FieldTemplate, values: Values) -> str:
 
 
 def _follow_quotes(text: str, quotes: list[str]) -> None:
-    """`quotes` has the open quote, or an empty text, for the line and for each `$(` in it."""
+    """Update `quotes` after this text. It has the open quote, or an empty text, for the line and each `$(` in it."""
     for mark in re.findall(r"""\\[^']|\$\(|['")]""", text):
         if mark in "'\"" and quotes[-1] in ("", mark):
             quotes[-1] = mark * (not quotes[-1])
@@ -221,7 +221,10 @@ def _built_in(name: str) -> int:
 
 
 def _note_programs(words: Sequence[str]) -> None:
-    """For a stored map. Other files of the system are not watched, but a solver may well be installed among them."""
+    """Note the programs that these words name, for a stored map.
+
+    Other files of the system are not watched, but a solver may well be installed among them.
+    """
     for word in words if file_reads.is_in_item else ():
         if "/" not in word and (program := _which(word, os.environ.get("PATH"))):
             file_reads.note_of_item(FactKind.NAMED, program)
@@ -289,7 +292,10 @@ def _mark_of(path: str) -> object:
 
 
 def _put(source: str, home: str, place: str, made: list[tuple[str, object]]) -> None:
-    """A program or a large file is a link. Folders are real ones, so that what is written into them is an output."""
+    """Put an input into the working folder.
+
+    A program or a large file is a link. Folders are real ones, so that what is written into them is an output.
+    """
     steps = place.split(os.sep)
     for path in [os.path.join(home, *steps[:count]) for count in range(1, len(steps))]:
         if not os.path.lexists(path):

@@ -12,7 +12,10 @@ from workers.observe.text import counted, listed
 _PIECE = re.compile(
     r"(\{\{)|(\}\})|(?<!\$)\{(?P<name>|\w[\w-]*)(?P<inner>(?:\.[^\W\d]\w*)*)(?::(?P<spec>[\w<>^=+#.,%-]+))?\}"
 )
-"""Other braces stay as they are, as in `${HOME}`, `{1..3}` or `awk '{print $1}'`."""
+"""Matches a field or a doubled brace.
+
+Other braces stay as they are, as in `${HOME}`, `{1..3}` or `awk '{print $1}'`.
+"""
 BUILT_IN = ("index", "cpus", "ranks")
 
 
@@ -25,7 +28,7 @@ class Field(NamedTuple):
 
 
 class FieldTemplate:
-    """Text and fields, by turns."""
+    """A parsed template, whose `pieces` are text and fields by turns."""
 
     def __init__(self, text: str, first_number: int = 0) -> None:
         self.pieces: list[str | Field] = [""]
@@ -91,7 +94,7 @@ class Values:
         return [one.file for one in self._args if type(one) is Word and one.file is not None]
 
     def of(self, field: Field) -> Any:
-        """Raises ValueError."""
+        """The field's value. Raises ValueError if the item has none that fits."""
         name = 0 if field.is_automatic and len(self._args) == 1 else field.name
         if isinstance(name, int):
             if name >= len(self._args):
@@ -120,7 +123,7 @@ class Values:
 
 
 def text_of(value: Any, field: Field) -> str:
-    """Raises ValueError."""
+    """The value as text, in the field's format. Raises ValueError if that fails or holds a NUL character."""
     try:
         text = format(os.fsdecode(value) if isinstance(value, os.PathLike | bytes) else value, field.spec)
     except (TypeError, ValueError) as error:

@@ -35,10 +35,10 @@ class File(travelling.Travels, os.PathLike[str]):
 
     __module__ = "workers"
     _ticket: Ticket | None = None
-    """Of one that has come from another process."""
+    """The ticket of a File that has come from another process."""
     _offer: Offer | None = None
     _made: returning.Birth | None = None
-    """Of one that a call has made."""
+    """Where the File was made, if a call made it."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if isinstance(path, File):
@@ -130,13 +130,13 @@ class File(travelling.Travels, os.PathLike[str]):
 
 
 def given_path(file: File) -> str:
-    """As the script wrote it."""
+    """The File's path as the script wrote it."""
     return file._path
 
 
 @contextlib.contextmanager
 def as_in_the_script() -> Iterator[None]:
-    """For a name that must come out the same on every host."""
+    """Have Files give the script's paths inside the block, for a name that must come out the same on every host."""
     outer, _naming.as_in_the_script = _naming.as_in_the_script, True
     try:
         yield
@@ -145,7 +145,7 @@ def as_in_the_script() -> Iterator[None]:
 
 
 def _arrived(*fields: Any) -> File:
-    """Stored jobs name this: keep it."""
+    """Rebuild a File from its ticket. Stored jobs name this function: keep it."""
     ticket, file = Ticket(*fields), File.__new__(File)
     file._path = ticket.given
     if current_call() is not None or ticket.holder != DRIVER_ID:  # else the script has its own File back

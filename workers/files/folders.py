@@ -18,10 +18,10 @@ _SEPARATORS = re.compile(r"[/\\]")
 
 
 class Folders:
-    """Of one map. Stored jobs name this class and hold its attributes: keep them."""
+    """The folders of one map's items. Stored jobs name this class and hold its attributes: keep them."""
 
     def __init__(self, given: Any) -> None:
-        """Raises TypeError."""
+        """Raises TypeError unless `given` is a template or a function."""
         self.given: Any = os.path.expanduser(os.fspath(given)) if isinstance(given, str | os.PathLike) else given
         if not (callable(given) or (isinstance(self.given, str) and self.given)):
             raise TypeError(
@@ -33,7 +33,7 @@ class Folders:
         inbox.anchors[self.run] = self.anchor
 
     def name_of(self, index: int, args: Sequence[Any]) -> str:
-        """Raises ValueError, or what the user's function does."""
+        """The name of an item's folder. Raises ValueError, or what the user's function does."""
         with as_in_the_script():
             if self._template is not None:
                 values = Values(args, {}, lambda name: _position(name, index))
@@ -48,7 +48,10 @@ class Folders:
 
     @contextlib.contextmanager
     def with_drafts(self) -> Iterator[None]:
-        """While a map runs, workers that see the script's disk work on that, so that nothing has to be copied."""
+        """Keep a drafts folder while a map runs.
+
+        Workers that see the script's disk work there, so nothing is copied.
+        """
         with contextlib.closing(scratch.Guarded(self.drafts, os.getpid())) as folder:
             with contextlib.suppress(OSError):  # the first output will say what is wrong
                 folder.ready()
@@ -58,12 +61,15 @@ class Folders:
         return ItemFolders(call, Delivery("", "", 0, self.anchor, self.run, drafts=self.drafts), self.name_of)
 
     def hand_over_leftovers(self, index: int, name: str) -> None:
-        """A call for the worker whose runner has died in this item."""
+        """Send back an item's folder. This is a call for the worker whose runner has died in that item."""
         if (call := current_call()) is not None:
             self.for_batch(call).hand_over_leftovers(index, name)
 
     def _on_their_disk(self) -> str:
-        """The working folder if that will do, as the user may be listing the one that holds the items' folders."""
+        """A folder for drafts, on the disk of the items' folders.
+
+        It is the working folder if that will do, as the user may be listing the one that holds the items' folders.
+        """
         nearest = os.path.dirname(os.path.join(self.anchor, str(self._template.pieces[0]) if self._template else ""))
         while not os.path.isdir(nearest) and nearest != os.path.dirname(nearest):
             nearest = os.path.dirname(nearest)

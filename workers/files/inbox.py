@@ -16,11 +16,14 @@ from workers.worker.scratch import remove
 
 _placing = threading.RLock()
 anchors: dict[str, str] = {}
-"""By run: the working folder in which this process made a map. An item of its own may have gone elsewhere since."""
+"""The working folder in which this process made each map, by run. An item of its own may have gone elsewhere since."""
 
 
 def accept(delivery: Delivery, unpack_into: Callable[[str], None]) -> None:
-    """`unpack_into` writes its tree to a path. Raises OSError or ValueError, which say where."""
+    """Put an output in its place.
+
+    `unpack_into` writes its tree to a path. Raises OSError or ValueError, which say where.
+    """
     destination = os.path.normpath(os.path.join(anchors.get(delivery.run) or os.getcwd(), delivery.path))
     if not delivery.run:
         if _is_there(destination, delivery):
@@ -82,7 +85,7 @@ def _is_there(destination: str, delivery: Delivery) -> bool:
 
 
 def _may_take(delivery: Delivery, parent: str) -> bool:
-    """The name of an item's scratch folder is random, so if it is here it is that one."""
+    """Whether the item's scratch folder can simply be moved. Its name is random, so if it is here it is that one."""
     return bool(delivery.run) and not delivery.is_stored and _is_on_the_disk_of(delivery.place, parent)
 
 
@@ -111,7 +114,7 @@ def _put_in_place(draft: str, destination: str, delivery: Delivery) -> None:
 
 
 def _replace(draft: str, destination: str, delivery: Delivery, marks: receipts.Marks) -> receipts.Marks:
-    """Gives the marks of all that is the library's there afterwards."""
+    """Put the draft in place of an earlier output. Returns the marks of all that is the library's there afterwards."""
     earlier = _receipt_of(destination)
     if delivery.run and earlier.run == delivery.run and earlier.item != delivery.item:
         raise ValueError(same_folder(earlier.item, delivery.item, delivery.path))

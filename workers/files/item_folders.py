@@ -25,11 +25,11 @@ from workers.worker.system import family
 OUTPUTS = ("stdout.txt", "stderr.txt")
 _NEARLY_FULL = 1 << 20
 _GATHERED_FOR, _MOST_GATHERED, _BYTES_GATHERED = 0.05, 64, 1 << 20
-"""The folders of quick items go together, since a message for each would take longer than they do."""
+"""The limits on gathering folders. Those of quick items go together, as a message for each would outlast them."""
 
 
 class ItemFolders:
-    """Of one batch. Its results leave only after `finish`, so none is there before its folder."""
+    """The folders of one batch's items. Its results leave only after `finish`, so none arrives before its folder."""
 
     def __init__(self, call: Running, blank: Delivery, name_of: Callable[[int, Sequence[Any]], str]) -> None:
         """`blank` has what all its deliveries have in common."""
@@ -68,7 +68,7 @@ class ItemFolders:
         return value
 
     def finish(self) -> dict[int, Exception]:
-        """Gives, by index, why the folders of items that succeeded have not arrived."""
+        """Deliver the gathered folders. Returns, by index, why those of items that succeeded have not arrived."""
         if self._gathered:
             with file_reads.unnoticed():
                 errors = zip(self._gathered, routes.deliver(list(self._gathered.values())), strict=True)
@@ -81,7 +81,7 @@ class ItemFolders:
         self._gathered.clear()
 
     def hand_over_leftovers(self, index: int, name: str) -> None:
-        """In a new runner: the folder of the item in which the last one died."""
+        """In a new runner, deliver the folder of the item in which the last one died."""
         for parent in filter(os.path.isdir, (self._blank.drafts, own_scratch())):
             for place in glob.glob(os.path.join(glob.escape(parent), f"{self._blank.run}.{index}.*")):
                 about: dict[str, Any] = {"token": place.rpartition(".")[2], "path": name, "item": index, "place": place}
@@ -106,7 +106,7 @@ class ItemFolders:
         return Outgoing(delivery._replace(size=tree.size), tree, self._is_seen)
 
     def _hand_over_after(self, error: BaseException, delivery: Delivery) -> None:
-        """The item's own error stays the one that is raised."""
+        """Deliver the folder of an item that failed. The item's own error stays the one that is raised."""
         notes, failure = [f"What the item left is in {delivery.path}."], None
         if not self._is_seen and (call := running.current_call()) is not None and call.spans_hosts:
             notes.append(
@@ -136,7 +136,7 @@ class ItemFolders:
 
 
 def own_scratch() -> str:
-    """A runner's is its supervisor's, and so outlasts it."""
+    """This process's scratch folder. A runner's is its supervisor's, and so outlasts it."""
     is_supervised = running.process_call is not None and running.process_call.is_supervised
     file_reads.own_folders.add(folder := scratch.of(os.getppid() if is_supervised else os.getpid()).ready())
     return folder

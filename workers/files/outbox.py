@@ -20,29 +20,29 @@ class Delivery(NamedTuple):
 
     token: str
     path: str
-    """Where it is to be. Mostly relative."""
+    """The output's path at the caller's. It is mostly relative."""
     size: int
-    """Of its stream."""
+    """The size of the output's stream."""
     anchor: str = ""
     """The working folder in which its map was made."""
     run: str = ""
-    """Of that map. Empty for a File."""
+    """The id of the map's run. Empty for a File."""
     item: int = 0
     place: str = ""
     """Where its sender has it. A folder may be taken from there."""
     inodes: tuple[int, ...] = ()
-    """Of a File: its own, its time, and that of the folder around it. They show whether the caller has it already."""
+    """A File's inode, its time, and the inode of the folder around it. They show whether the caller has it already."""
     drafts: str = ""
     """The map's folder for unfinished outputs."""
     is_leftover: bool = False
-    """Of a runner that died."""
+    """Whether this is the folder that a runner left when it died."""
     is_stored: bool = False
     """Whether it comes from an outbox, which keeps it until it is in place."""
 
 
 @contextlib.contextmanager
 def storing(folder: str, delivery: Delivery) -> Iterator[BinaryIO]:
-    """Write the stream to this. It appears whole or not at all, under a name that sorts by time. Raises OSError."""
+    """Yield a file for the stream. It appears whole or not at all, under a name that sorts by time. Raises OSError."""
     head = pack((VERSION, delivery._replace(is_stored=True)))
     path = os.path.join(folder, f"{time.time_ns():020}-{delivery.token}")
     with cache.drafted(path) as draft, open(draft, "xb") as file:
@@ -51,7 +51,7 @@ def storing(folder: str, delivery: Delivery) -> Iterator[BinaryIO]:
 
 
 def opened(begins: bytes) -> tuple[Delivery, int]:
-    """From the first bytes of a stored one: what it is, and where its stream starts."""
+    """A stored output's delivery and where its stream starts, from the first bytes of its file."""
     end = _LENGTH.size + _LENGTH.unpack_from(begins)[0]
     version, fields = unpack(begins[_LENGTH.size : end])
     if version > VERSION:

@@ -44,7 +44,7 @@ def marks_of(root: str) -> Marks:
 
 
 def find(path: str) -> Receipt | None:
-    """Of what was last delivered to this absolute path."""
+    """The receipt of what was last delivered to this absolute path."""
     folder, name = os.path.split(path)
     packed = _log_of(folder).latest().get(name)
     return None if packed is None else Receipt(*unpack(packed))
@@ -75,7 +75,7 @@ def _came_alone(path: str, mark: tuple[int, int]) -> bool:
 
 
 class _Log:
-    """Its first record names the folder. Any number of processes append to it."""
+    """The log of one folder's receipts. Its first record names the folder. Any number of processes append to it."""
 
     def __init__(self, folder: str) -> None:
         self._first = pack((_VERSION, os.fsencode(folder)))

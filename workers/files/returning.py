@@ -21,9 +21,9 @@ class NotWritten(CannotTravel, OSError):
 class Birth(NamedTuple):
     given: str
     path: str
-    """Absolute."""
+    """The file's absolute path."""
     folder: tuple[str, str, bool] | None
-    """If it is in an item's own folder: that, and its name at the caller's."""
+    """The item's own folder and its name at the caller's, if the file is in one."""
     sent: list[str]
 
     @classmethod
@@ -33,7 +33,10 @@ class Birth(NamedTuple):
         return cls(given, path, folder if folder and trees.is_within(path, folder[0]) else None, [])
 
     def send_back(self) -> str:
-        """Gives its path at the caller's. A batch that cannot be pickled whole is pickled again, but this goes once."""
+        """Deliver the file, and return its path at the caller's.
+
+        A batch that cannot be pickled whole is pickled again, but the file goes only once.
+        """
         if self.folder is not None:  # it has gone with the folder
             return os.path.normpath(os.path.join(self.folder[1], os.path.relpath(self.path, self.folder[0])))
         try:

@@ -37,7 +37,7 @@ outer_folders: list[str] = []
 
 
 def working_folder() -> str:
-    """The one that stands for the script's."""
+    """The working folder that stands for the script's."""
     return outer_folders[0] if outer_folders else os.getcwd()
 
 
@@ -53,7 +53,7 @@ class Outgoing(NamedTuple):
 
 
 class _CannotWrite(Exception):
-    """A transfer would take an OSError for the network's."""
+    """Wraps the OSError of a failed write, which a transfer would take for the network's."""
 
 
 class _Arriving(Content):
@@ -79,7 +79,10 @@ class _Arriving(Content):
 
     @contextlib.contextmanager
     def pulling(self, client: Client, ref: Ref) -> Iterator[None]:
-        """Around the transfer. The listing shows how much of it an earlier attempt has written."""
+        """Resume a transfer, and clean up after the block.
+
+        The listing shows how much an earlier attempt has written.
+        """
         try:
             while os.path.lexists(self.unpacker.root) and not self.unpacker.has_listing:
                 self.append(client.ask(requests.FetchPiece(ref, self.filled, self.filled + _SENT_ALONG)).parts[0])
@@ -132,7 +135,7 @@ class ThroughTheCoordinator:
 
 
 class ThroughAStore:
-    """For a detached job."""
+    """The route of a detached job's files: through the store's folders for inputs and outputs."""
 
     def __init__(self, inputs: str, outputs: str) -> None:
         self._inputs, self._outputs = inputs, outputs
@@ -163,7 +166,7 @@ def route() -> ThroughTheCoordinator | ThroughAStore:
 
 
 def deliver(outputs: Sequence[Outgoing]) -> list[Exception | None]:
-    """To the caller of the running call. Returns once each is safe there, or with its error."""
+    """Deliver outputs to the caller of the running call. Returns once each is safe there, or with its error."""
     if running.current_call() is running.process_call is not None:
         return route().deliver(outputs)
     return [
@@ -173,7 +176,7 @@ def deliver(outputs: Sequence[Outgoing]) -> list[Exception | None]:
 
 
 def answer(client: Client, request: requests.Request) -> object:
-    """To the coordinator, on a helper thread."""
+    """Answer the coordinator's `ReadFiles` or `Deliver`, on a helper thread."""
     if isinstance(request, requests.ReadFiles):
         return sending.piece(*request)
     assert isinstance(request, requests.Deliver)

@@ -18,7 +18,7 @@ from workers.worker import running
 
 _SENT_ALONG = 4 << 10
 KEPT_IN_MEMORY = 1 << 20
-"""A script may write the next deck under the same name as soon as it has made its call."""
+"""The largest input kept in memory. A script may write the next under the same name as soon as it has made its call."""
 _MEMORY, _MOST_OFFERS = 64 << 20, 200_000
 
 
@@ -41,18 +41,18 @@ class Ticket(NamedTuple):
     name: str
     holder: int
     stream: bytes = b""
-    """If that is small."""
+    """The input's whole stream, if that is small."""
 
 
 class Offer(NamedTuple):
     ticket: Ticket
     tree: Tree
     stream: bytes
-    """Unless that is large."""
+    """The input's whole stream, unless that is large."""
 
 
 class _Offers:
-    """By id, the one that was offered last at the end."""
+    """The trees that this process has offered, by id, with the latest at the end."""
 
     def __init__(self) -> None:
         self.trees: collections.OrderedDict[str, Tree] = collections.OrderedDict()
@@ -76,7 +76,7 @@ _offers = _Offers()
 
 
 def listed_input(path: str) -> Tree:
-    """Raises Missing or Unfit."""
+    """The tree of the input at this path. Raises Missing or Unfit."""
     try:
         tree = Tree(os.path.abspath(path), is_input=True)
     except (FileNotFoundError, NotADirectoryError):
@@ -97,7 +97,7 @@ def stray_links(paths: list[str]) -> str:
 
 
 def offer(path: str) -> Offer:
-    """Raises Missing or Unfit."""
+    """Prepare the input at this path for sending. Raises Missing or Unfit."""
     tree = listed_input(path)
     try:
         id = tree.id()
@@ -112,7 +112,7 @@ def offer(path: str) -> Offer:
 
 
 def hold(offered: Offer) -> Ticket:
-    """For those who will ask."""
+    """Keep an offered input for those who will ask for it, and return its ticket."""
     if not offered.ticket.stream:
         _offers.add(offered.ticket.id, offered.tree, offered.stream)
     return offered.ticket
@@ -135,7 +135,7 @@ def has(key: str) -> bool:
 
 
 def read(key: str, start: int, end: int) -> bytes:
-    """Raises Changed."""
+    """A part of the stream of an offered or lent tree. Raises Changed."""
     if stream := _offers.streams.get(key):
         return stream[start:end]
     if (tree := _lent.get(key) or _offers.trees.get(key)) is None:

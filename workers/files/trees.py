@@ -24,7 +24,10 @@ PIECE = 2 << 20
 _LENGTH = struct.Struct("!Q")
 _MOST_ENTRIES = 1_000_000
 HUGE = 64 << 20
-"""A larger tree is known by its stamps, and a store leaves it where it is if it can. Reading it takes too long."""
+"""The size above which a tree takes too long to read.
+
+It is then known by its stamps, and a store leaves it where it is if it can.
+"""
 _CLOCK_TICK, _COARSE_CLOCK_TICK = 0.02, 2.0
 """Seconds within which a second write may leave a file's times as they are."""
 
@@ -34,13 +37,13 @@ Read = Callable[[int, int], bytes]
 
 class TreeEntry(NamedTuple):
     path: str
-    """With `/` between folders. Empty for the root."""
+    """The entry's path within the tree, with `/` between folders. Empty for the root."""
     mode: int
     size: int
     modified: int
-    """In nanoseconds, or 0."""
+    """The time of the last change in nanoseconds, or 0."""
     target: str
-    """Of a link: relative, and within the tree."""
+    """A link's target, which is relative and within the tree."""
 
 
 class Changed(WorkersError):
@@ -48,7 +51,10 @@ class Changed(WorkersError):
 
 
 def walk(root: str, left_out: str = "") -> Iterator[tuple[str, os.stat_result]]:
-    """Folders come before what is in them. Of links only the root is followed."""
+    """Yield each path in the tree with its status, folders before their contents.
+
+    Of links only the root is followed.
+    """
     waiting = [("", os.stat(root))]
     while waiting:
         yield (found := waiting.pop())
@@ -63,15 +69,15 @@ def joined(root: str, path: str) -> str:
 
 
 def is_within(path: str, folder: str) -> bool:
-    """Going by their text. Both are absolute and normal."""
+    """Whether `path` is `folder` or lies in it, going by their text. Both are absolute and normal."""
     return path == folder or path.startswith(folder.rstrip(os.sep) + os.sep)
 
 
 class Tree:
-    """As it was when this was made. Raises OSError, or ValueError if it is too large to list."""
+    """A file or folder as it was when listed here. Raises OSError, or ValueError if it is too large to list."""
 
     def __init__(self, root: str, *, is_input: bool) -> None:
-        """An input's stream has no times, so that equal contents give equal bytes."""
+        """List the tree. An input's stream has no times, so that equal contents give equal bytes."""
         self.root, self.entries = root, list[TreeEntry]()
         self.strays: list[str] = []
         """The links that point outside it, which are left out."""
@@ -92,7 +98,7 @@ class Tree:
 
     @functools.cached_property
     def stamp(self) -> str:
-        """Differs once anything in it has been written."""
+        """A digest that differs once anything in the tree has been written."""
         return hashlib.sha256(self.head + pack(self._stamps)).hexdigest()[:32]
 
     @property
@@ -102,7 +108,7 @@ class Tree:
         return abs(time.time() - newest / 1e9) > (_CLOCK_TICK if newest % 10**9 else _COARSE_CLOCK_TICK)
 
     def id(self) -> str:
-        """The same for equal contents and modes, whatever the root's name. Raises Changed."""
+        """A digest that is the same for equal contents and modes, whatever the root's name. Raises Changed."""
         if self.size > HUGE:
             return self.stamp
         if (known := _ids.get(self.stamp)) is not None:
@@ -116,7 +122,7 @@ class Tree:
         return total.hexdigest()[:32]
 
     def read(self, start: int, end: int) -> bytes:
-        """Raises Changed."""
+        """The stream's bytes from `start` to `end`. Raises Changed."""
         try:
             return read_from(self.root, self.head, self.entries, self._starts, start, end, self._verify)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
@@ -149,7 +155,7 @@ class Tree:
 
 
 _ids: dict[str, str] = {}
-"""By stamp."""
+"""The ids of the trees that have been read, by stamp."""
 
 
 def _stamp_of(status: os.stat_result) -> tuple[int, ...]:
@@ -157,7 +163,7 @@ def _stamp_of(status: os.stat_result) -> tuple[int, ...]:
 
 
 def has_id(path: str, id: str, size: int) -> Tree | None:
-    """The input at this path, if it is that one."""
+    """The input at this path, if it has this id and size."""
     with contextlib.suppress(OSError, ValueError, WorkersError):
         if (tree := Tree(path, is_input=True)).size == size and not tree.strays and tree.id() == id:
             return tree
@@ -206,7 +212,7 @@ class Unpacker:
         return self._entries is not None
 
     def write(self, start: int, data: bytes | memoryview) -> None:
-        """These bytes of the stream. `start` is at most `filled`. Raises OSError."""
+        """Write these bytes of the stream. `start` is at most `filled`. Raises OSError."""
         data = memoryview(data)
         while (at := self.filled - start) < len(data):
             if self._entries is None:
@@ -218,7 +224,7 @@ class Unpacker:
                 self._move_on()
 
     def read(self, start: int, end: int) -> bytes:
-        """Of what has been written."""
+        """Read back a part of the stream that has been written."""
         return read_from(self.root, self._head, self._entries or [], self._starts, start, end)
 
     def close(self) -> None:
@@ -236,7 +242,7 @@ class Unpacker:
             self._move_on()
 
     def _move_on(self) -> None:
-        """To the next file that lacks something."""
+        """Move on to the next file that lacks something."""
         assert self._entries is not None
         while self._number < len(self._entries):
             path = joined(self.root, (entry := self._entries[self._number]).path)
@@ -263,7 +269,7 @@ class Unpacker:
 
 
 def _finish(path: str, entry: TreeEntry) -> None:
-    """Its owner may always enter and empty a folder."""
+    """Set the entry's mode and time. Its owner may always enter and empty a folder."""
     os.chmod(path, entry.mode & 0o777 | (0o700 if stat.S_ISDIR(entry.mode) else 0))
     if entry.modified:
         os.utime(path, ns=(entry.modified, entry.modified))
@@ -292,7 +298,7 @@ def unpack_from(read: Read, size: int, root: str, piece: int = PIECE) -> None:
 
 
 def read_in_file(path: str, offset: int = 0) -> Read:
-    """For a stream that is stored in one file, from `offset` on."""
+    """A `Read` for a stream that is stored in one file, from `offset` on."""
 
     def read(start: int, end: int) -> bytes:
         with open(path, "rb") as file:
