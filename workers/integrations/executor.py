@@ -48,7 +48,7 @@ class EagerMap:
         self._count = feed.total or 0
         self._finished: queue.SimpleQueue[Finished | BaseException] = queue.SimpleQueue()
         self.unsent: Future[None] = Future()
-        """Cancelling it cancels the items that no worker has yet."""
+        """A future whose cancelling cancels the items that no worker has yet."""
         self.ended: Future[None] = Future()
         self.ended.set_running_or_notify_cancel()
 
@@ -133,7 +133,7 @@ class Executor(concurrent.futures.Executor):
 
     @property
     def _max_workers(self) -> int:
-        """Dask reads this, and keeps as many tasks going."""
+        """How many workers the pool counts as, at least 1. Dask reads this, and keeps as many tasks going."""
         count: int = self._client.ask(requests.Breadth(self._target))
         return max(count, 1)
 
@@ -199,7 +199,10 @@ class Executor(concurrent.futures.Executor):
         return _unchunked(super().map(functools.partial(_run_chunk, fn), chunks, timeout=timeout, **options))
 
     def _can_batch(self) -> bool:
-        """A helper thread sends the batches. That would upset inline calls, and the order of calls to an id."""
+        """Whether `map` may batch.
+
+        A helper thread sends batches, which would upset inline calls and the order to an id.
+        """
         client = self._client
         is_script = client.my_id == DRIVER_ID and client.serving() is None and not getattr(client, "closed", None)
         return is_script and client.has_had_workers and not isinstance(self._target, int)
@@ -247,7 +250,7 @@ def _join(futures: list[Future[Any]]) -> None:
 
 @functools.cache
 def _awaited_at_exit(pid: int) -> FutureSet:
-    """Like the standard executors, a program finishes its calls before it exits, unless it ends with an exception."""
+    """The futures that the program waits for at exit, as with the standard executors, unless it ends with an error."""
     futures = FutureSet()
 
     @atexit.register  # later than the clusters' own handler, and so run before it

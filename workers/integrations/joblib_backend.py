@@ -17,7 +17,7 @@ from workers.worker.running import current_call
 
 
 class _Opened:
-    """Arrives as the value of its handle."""
+    """A stand-in that unpickles as the value of its handle."""
 
     def __init__(self, handle: Handle[Any]) -> None:
         self._handle = handle
@@ -27,7 +27,10 @@ class _Opened:
 
 
 class WorkersBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
-    """A `Parallel` inside a task gets joblib's own nested backends: threads, and below those none."""
+    """joblib's backend on the workers.
+
+    A `Parallel` inside a task gets joblib's own nested backends: threads, and below those none.
+    """
 
     default_n_jobs = -1
     supports_retrieve_callback = supports_return_generator = supports_timeout = True
@@ -39,7 +42,7 @@ class WorkersBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
         self._has_streams = False
         self._shared_from: int | None = None
         self._shared: dict[int, tuple[weakref.ref[Any], _Opened]] = {}
-        """By id: the large arrays among this call's arguments."""
+        """The large arrays among this call's arguments, by id."""
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
@@ -58,7 +61,10 @@ class WorkersBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
         return self.effective_n_jobs(n_jobs)
 
     def compute_batch_size(self) -> int:
-        """A random generator gives one stream to a call. Batches that followed the clock would not be reproducible."""
+        """joblib's batch size, or 1 if random generators are sent.
+
+        A generator gives one stream to a call, so batches that followed the clock would not be reproducible.
+        """
         return 1 if self._has_streams else int(super().compute_batch_size())
 
     def submit(self, func: Any, callback: Callable[[Any], object] | None = None) -> Future[Any]:
@@ -98,7 +104,10 @@ class WorkersBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
         self.reset_batch_stats()
 
     def _by_handle(self, value: Any) -> Any:
-        """As joblib's own backend maps them from files, large arrays are sent once and are read-only."""
+        """The value, or a handle for a large array.
+
+        That is sent once and is read-only, as with joblib's own memory maps.
+        """
         numpy = sys.modules.get("numpy")
         if numpy is None or self._shared_from is None or type(value) is not numpy.ndarray:
             return value
