@@ -228,15 +228,18 @@ class Claim:
         draft = os.path.join(folder, f".claim-{os.urandom(8).hex()}")
         descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         claim = cls(folder, former + 1, descriptor, fields)
+        is_taken = False
         try:
             claim.update()
             os.link(draft, _claim_path(folder, claim.generation))
+            is_taken = not claim.is_superseded()  # its number may be free only because a later one has tidied up
         except FileExistsError:
-            os.close(descriptor)
-            return None
+            pass
         finally:
+            if not is_taken:
+                os.close(descriptor)
             os.unlink(draft)
-        if claim.is_superseded():  # its number was free only because a later one had tidied up
+        if not is_taken:
             return None
         for name in os.listdir(folder):
             earlier = re.fullmatch(rf"(?:coordinator|{STOP})\.([0-9]+)", name)

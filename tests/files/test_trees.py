@@ -8,7 +8,7 @@ import struct
 import pytest
 
 from workers import WorkersError
-from workers.files import trees
+from workers.files import receipts, trees
 from workers.protocol.codec import pack
 
 
@@ -47,3 +47,12 @@ def test_a_listing_that_leaves_its_folder_is_refused(tmp_path, path, target):
 def test_a_later_format_is_refused(tmp_path):
     with pytest.raises(WorkersError, match="later release"):
         trees.Unpacker(str(tmp_path)).write(0, struct.pack("!Q", len(pack((2, [])))) + pack((2, [])))
+
+
+def test_a_log_of_receipts_does_not_grow_with_each_delivery(tmp_path, monkeypatch):
+    monkeypatch.setattr(receipts, "_home", lambda: str(tmp_path))
+    log = receipts._Log("results")
+    for number in range(1000):
+        log.add("wing.out", pack(number))
+    assert receipts._Log("results").latest() == {"wing.out": pack(999)}
+    assert sum(one.stat().st_size for one in tmp_path.iterdir()) < 100

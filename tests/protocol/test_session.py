@@ -153,7 +153,7 @@ def test_a_count_that_goes_back_or_beyond_what_was_sent_is_refused(count):
         session.feed(memoryview(RECORD.pack(0, count)))
 
 
-def test_an_heir_gets_whole_pieces_from_the_last_one_acknowledged_wherever_its_forerunner_died():
+def test_a_successor_gets_whole_pieces_from_the_last_one_acknowledged_wherever_its_forerunner_died():
     generator, pieces = random.Random(0), []
     worker, coordinator = Session(WINDOW), Session(WINDOW)
     for generation in range(1, FAULTS // 4):
@@ -177,7 +177,7 @@ def test_an_heir_gets_whole_pieces_from_the_last_one_acknowledged_wherever_its_f
         assert b"".join(worker.feed(memoryview(b"".join(coordinator.replies())))).startswith(b"new")
 
 
-def test_an_heir_of_an_earlier_generation_is_refused():
+def test_a_successor_of_an_earlier_generation_is_refused():
     worker = Session()
     for generation in (3, 2):
         worker.link_broke()

@@ -491,3 +491,21 @@ def test_what_the_code_only_looks_for_counts(desk):
         assert attempt(f)[0] == [2], change
     """
     desk.run(ATTEMPT + source)
+
+
+def test_a_thread_reads_while_the_library_is_busy_with_its_own_files(desk):
+    source = """
+    import threading
+    from workers.worker import file_reads
+    def read(number):
+        got = []
+        thread = threading.Thread(target=lambda: got.append(pathlib.Path(f"rate{number}.txt").read_text()))
+        with file_reads.unnoticed():
+            thread.start()
+            thread.join()
+        return note(0) and got[0]
+    for text in ("1", "22"):
+        write("rate0.txt", text)
+        assert attempt(read) == ([text], 1)
+    """
+    desk.run(ATTEMPT + source)

@@ -64,7 +64,7 @@ def thinned(client: Client, payload: Payload, *, function: object = None, snapsh
     refs, own, plan = list(payload.refs), [], []
     for position, part in enumerate(payload.parts):
         try:
-            if (ref := _stashed(client, part, position, function)) is not None:
+            if (ref := _cached(client, part, position, function)) is not None:
                 plan.append(len(refs))
                 refs.append(ref)
             else:
@@ -93,7 +93,7 @@ def kind_of(f: Any) -> Hashable:
     return cast(Hashable, kind)
 
 
-def _stashed(client: Client, part: memoryview, position: int, function: object) -> Ref | None:
+def _cached(client: Client, part: memoryview, position: int, function: object) -> Ref | None:
     if len(part) < _WORTHWHILE or not is_used_by(client):
         return None
     # The key is only a guess at which snapshot to compare with.

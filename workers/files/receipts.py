@@ -82,7 +82,8 @@ class _Log:
         self._path = os.path.join(_home(), hashlib.sha256(self._first).hexdigest()[:32])
         self._receipts: dict[str, bytes] = {}
         self._inode = self._read_up_to = self._count = 0
-        if self._count > 2 * len(self.latest()) + 100 or self._read_up_to < _size_of(self._path):
+        names = len(self.latest())
+        if self._count > 2 * names + 100 or self._read_up_to < _size_of(self._path):
             records = (pack((os.fsencode(name), one)) for name, one in self._receipts.items())
             with contextlib.suppress(OSError):
                 cache.write(self._path, b"".join([self._first, *records]))

@@ -101,7 +101,7 @@ class ResumableLink(FrameWriter):
         self.failure: Exception | None = None
         """What broke the last link, while there is no new one. None for a plain end of input."""
         self.on_break: Callable[[], None] = nothing
-        self.on_heir: Callable[[int], None] = lambda generation: None
+        self.on_successor: Callable[[int], None] = lambda generation: None
         """Called before the first bytes of a successor at the other end."""
         self.closed: asyncio.Future[Exception | None] = self._loop.create_future()
         """A future that is done when the session is over, not when a link breaks."""
@@ -197,7 +197,7 @@ class ResumableLink(FrameWriter):
         try:
             generation, pieces = session.generation, session.feed(data)
             if session.generation != generation:
-                self.on_heir(session.generation)
+                self.on_successor(session.generation)
             if len(pieces) > 1 and len(data) < _JOINED_BELOW:  # messages that came together are dealt with together
                 pieces = [memoryview(b"".join(pieces))]
             for piece in pieces:

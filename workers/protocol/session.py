@@ -21,7 +21,7 @@ WINDOW = 8 << 20
 """The unacknowledged bytes at which a session is full, and its user should wait."""
 _END = 0xFFFFFFFF
 """The record size that means that the sender ends the session on purpose."""
-_HEIR = 0xFFFFFFFE
+_SUCCESSOR = 0xFFFFFFFE
 """The record size that means that the count is the generation of a successor."""
 _ACKS_PER_WINDOW = 8
 _RECORDS_PER_ACK = 256
@@ -107,8 +107,8 @@ class Session:
             if size == _END:
                 self._finish()
                 return pieces
-            if size == _HEIR:
-                self._meet_heir(count)
+            if size == _SUCCESSOR:
+                self._meet_successor(count)
             elif self._is_unconfirmed:  # that count is of the dead one's bytes
                 continue
             elif count != self._kept_from:
@@ -116,7 +116,7 @@ class Session:
             if self.state is SessionState.RESUMING:
                 self._move(_OPEN)
                 self._must_resend = True
-            if size != _HEIR:
+            if size != _SUCCESSOR:
                 self._missing = size
                 self._records_since_ack += size > 0
         self.owes_reply = self._must_resend or self._ack_is_due()
@@ -130,7 +130,7 @@ class Session:
         pieces = [part for piece in self._kept for part in self._record(piece)] if resend else []
         if self._must_confirm:
             self._must_confirm = False
-            pieces.insert(0, RECORD.pack(_HEIR, self.generation))
+            pieces.insert(0, RECORD.pack(_SUCCESSOR, self.generation))
         return [*pieces, self._header(0)] if self._ack_is_due() else pieces
 
     def withhold(self, withholding: bool) -> None:
@@ -150,7 +150,7 @@ class Session:
         self._move(SessionState.RESUMING)
         if self._withheld_from is not None:
             self._withheld_from = self.received
-        return RECORD.pack(_HEIR, self.generation) if self._is_unconfirmed else self._header(0)
+        return RECORD.pack(_SUCCESSOR, self.generation) if self._is_unconfirmed else self._header(0)
 
     def close(self) -> bytes:
         self._move(SessionState.CLOSING)
@@ -161,7 +161,7 @@ class Session:
         self._finish()
         return self._header(_END)
 
-    def _meet_heir(self, generation: int) -> None:
+    def _meet_successor(self, generation: int) -> None:
         if generation < self.generation or self.state is not SessionState.RESUMING:
             raise ProtocolError(f"it claims to be successor number {generation}, out of turn")
         self._is_unconfirmed, self._must_confirm = False, not self._is_unconfirmed

@@ -270,7 +270,7 @@ class Rejoiner:
         try:
             async with asyncio.timeout(self._lease - (0 if hung_up else self._silence)):
                 if self.folder is not None:
-                    await self._await_heir(attempts, self.folder)
+                    await self._await_successor(attempts, self.folder)
                 elif isinstance(self._way, Endpoint):
                     await self._dial(attempts, self._way)
                 else:
@@ -294,7 +294,7 @@ class Rejoiner:
                 return
             await asyncio.sleep(_PAUSE)
 
-    async def _await_heir(self, attempts: LinkAttempts, folder: str) -> None:
+    async def _await_successor(self, attempts: LinkAttempts, folder: str) -> None:
         """Dial a named cluster's coordinator or its successor, until there is a link or the cluster ends.
 
         Raises Refused.

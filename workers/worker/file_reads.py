@@ -64,7 +64,7 @@ read_elsewhere: collections.deque[Read] = collections.deque()
 """What other processes and calls have read for the running item, until `gather`. Any thread may add to it."""
 check_input: Callable[[str], None] | None = None
 """A check that raises PayloadError for a file that the user's code must not read."""
-_unnoticed = 0
+_is_unnoticed = contextvars.ContextVar("unnoticed", default=False)
 _first_folder: str | None = None
 """The working folder of the running batch. Names are relative to that, even if an item goes elsewhere."""
 _inline_call: contextvars.ContextVar[_Noted | None] = contextvars.ContextVar("traced call", default=None)
@@ -109,19 +109,18 @@ def note_of_item(kind: int, name: str, state: Any = None) -> None:
 @contextlib.contextmanager
 def unnoticed() -> Iterator[None]:
     """Record no use of files inside the block. It goes around the library's own work on files."""
-    global _unnoticed
-    _unnoticed += 1
+    token = _is_unnoticed.set(True)  # the item's other threads go on reading meanwhile
     try:
         yield
     finally:
-        _unnoticed -= 1
+        _is_unnoticed.reset(token)
 
 
 children = ChildLog(unnoticed)
 
 
 def note(kind: int, name: str) -> None:
-    if _unnoticed:
+    if _is_unnoticed.get():
         return
     if name.startswith(files.OF_THE_SYSTEM) or is_installed(name) or project.is_standard(name):
         return

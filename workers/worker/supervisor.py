@@ -106,7 +106,7 @@ class Supervisor:
         self._capture.deliver_to(self._cells, lambda *output: self._report(messages.OUTPUT, *output))
         self._watch_for_the_end()
         rejoining = asyncio.create_task(rejoiner.run())
-        link.on_relief, link.on_heir = self._apply_backpressure, self._meet_heir
+        link.on_relief, link.on_successor = self._apply_backpressure, self._meet_successor
         link.closed.add_done_callback(lambda _: self._leaving.set())
         leaving: asyncio.Future[Any] = asyncio.ensure_future(self._leaving.wait())
         await self._attach()
@@ -203,7 +203,7 @@ class Supervisor:
         elif kind == messages.DUMP:
             self._report(messages.STACK, watchdog.runner_stack(self._board, self.runner))
 
-    def _meet_heir(self, generation: int) -> None:
+    def _meet_successor(self, generation: int) -> None:
         """Report to a new coordinator. After ADOPTED it hears either a hand-back, or that it has a runner to set up."""
         notes, self._frames = self._notes, FrameReader()
         self._report(messages.ADOPTED, generation, self.runner.pid)

@@ -41,7 +41,7 @@ class ItemFailed(Request):
     item: int
     worker: int | None
     text: str
-    lost: float = 0.0
+    lost: float
     """The seconds of the item's batch that went in vain, if it timed out."""
 
 
