@@ -56,7 +56,7 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.calls)
     @rule(index=st.integers(0, 30))
     def cancel(self, index):
-        self.core.interrupt(pick(self.calls[::-1], index))
+        self.core.membership.interrupt(pick(self.calls[::-1], index))
 
     @rule(index=some, size=st.integers(0, 4))
     def scale(self, index, size):
@@ -223,7 +223,7 @@ def test_withdrawing_a_call_looks_at_no_other(world):
     world.add_group(1)
     world.core.placement.submit(*(calls := [Counted(number, None) for number in range(1000)]))
     for call in reversed(calls):
-        world.core.interrupt(call)
+        world.core.membership.interrupt(call)
     assert all(len(call.endings) == 1 for call in calls) and not looks and not world.core.placement.pools
 
 
@@ -252,7 +252,7 @@ def test_a_call_that_needs_a_fresh_runner_waits_for_the_one_that_is_starting(wor
     if then == "its worker dies":
         restarting.die()
     elif then == "it is withdrawn":
-        world.core.interrupt(call)
+        world.core.membership.interrupt(call)
     world.settle()
     assert [queue.id for _, queue in world.runs] == {"nothing": [3], "its worker dies": [2]}.get(then, [])
     assert len(call.endings) == 1

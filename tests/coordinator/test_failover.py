@@ -27,15 +27,15 @@ class Named(Machine):
 
     def client_dies(self, draw):
         for call in self.unfinished()[draw.randrange(3) :: 3]:
-            self.core.interrupt(call)
+            self.core.membership.interrupt(call)
 
     def link_breaks(self, draw):
         for model in draw.sample(self.world.models, min(2, len(self.world.models))):
-            self.core.membership.absences.went_silent(model.worker)
+            self.core.absences.went_silent(model.worker)
             self.submit(draw.randrange(8), 2, False)
             model.step()
             if not model.is_frozen:
-                self.core.membership.absences.came_back(model.worker)
+                self.core.absences.came_back(model.worker)
 
     def worker_has_trouble(self, draw):
         if self.world.models:

@@ -92,7 +92,7 @@ def test_a_pipeline_waits_for_its_first_worker_but_not_for_ever():
         world.core.placement.submit(stage)
     world.advance(1)
     assert list(world.core.placement.workers[3].own) == stages[1:]
-    world.core.interrupt(stages[3])
+    world.core.membership.interrupt(stages[3])
     assert stages[3].state is CallState.ENDED
     stages[0].made.size = 10
     world.advance(0.1)

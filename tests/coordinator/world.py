@@ -12,6 +12,7 @@ from managers.launch import Ending, ManagerError, State, Status
 from workers.coordinator.core import failover
 from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.core.failover import Handover
+from workers.coordinator.core.outside import Hooks
 from workers.coordinator.core.queues import SetupCall
 from workers.errors import WorkerLost
 from workers.protocol import messages
@@ -115,7 +116,7 @@ class Model:
             self.outbox.append((CONTROL, [(messages.GOODBYE,)]))
         if self.is_frozen or self.is_dead:
             return
-        self.membership.absences.came_back(self.worker)
+        self.world.core.absences.came_back(self.worker)
         for message in [(messages.ADOPTED, generation, 0), *self.notes.warnings]:
             self._say(CONTROL, *message)
         if self.notes.death is not None:
@@ -242,7 +243,7 @@ class World:
         self.runs, self.requeued, self.events = [], [], []
         self.lifetime, self.hosts = math.inf, 1
         self.announce = self.events.append
-        self.core = ClusterCore(self, LIVENESS, LEASE)
+        self.core = ClusterCore(self, Hooks(), LIVENESS, LEASE)
 
     # What the core asks of it
 
@@ -290,10 +291,10 @@ class World:
 
     def replace_coordinator(self, calls, overlap):
         """It dies, and a successor takes its workers and these calls over."""
-        dead, entries = self.core, failover.group_entries(self.core)
+        dead, (last_id, entries) = self.core, failover.roster_of(self.core)
         self.timers, self.submissions, self.admitting = [], deque(), set()
-        self.core = ClusterCore(self, LIVENESS, LEASE, dead.generation + 1)
-        self.core.membership.last_id = dead.membership.last_id
+        self.core = ClusterCore(self, Hooks(), LIVENESS, LEASE, dead.generation + 1)
+        failover.continue_ids(self.core, last_id)
 
         def admit(group, order):
             self.admitting.add(order)

@@ -1,6 +1,7 @@
 """One cluster's coordinator: the core, and the parts around it that do its I/O. All of it runs on the loop."""
 
 import asyncio
+import functools
 import inspect
 from typing import Any, NamedTuple
 
@@ -8,19 +9,24 @@ from workers.coordinator.admission import Admission, Arrival, Contact
 from workers.coordinator.core.allocations import Order
 from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.core.gang_run import Rank
+from workers.coordinator.core.outside import Hooks
 from workers.coordinator.core.workers import Worker
+from workers.coordinator.keeping import Mover
 from workers.coordinator.links import WorkerLink
 from workers.coordinator.loop import IoLoop
 from workers.coordinator.manager_calls import ManagerCalls
 from workers.coordinator.peers import Peer
 from workers.coordinator.replay import Replay
-from workers.coordinator.roster import Roster
+from workers.coordinator.roster import GroupRequests, Roster
 from workers.coordinator.services import Services
+from workers.coordinator.shortcut import Shortcut
+from workers.coordinator.watching.looking import Debugging
 from workers.coordinator.watching.monitor_socket import MonitorSocket
 from workers.coordinator.watching.watch import Monitor
 from workers.net.listening import Binding
 from workers.net.resumable import ResumableLink
 from workers.protocol import messages, requests
+from workers.protocol.calls import DRIVER_ID
 
 # What the ranks of a gang ask of the coordinator.
 
@@ -60,11 +66,37 @@ class Coordinator:
         self.launches = ManagerCalls(
             io, self.admission, driver, settings.log_dir, settings.lease, bool(settings.folder), self._welcome
         )
-        self.core = ClusterCore(self.launches, settings.liveness, settings.lease, settings.generation)
-        self.services = Services(io, self.core, self.links, driver)
-        self._roster = Roster(self.core, self.links, self.launches.changes, driver)
-        self.replay = Replay(io, self.core, self.links, settings.debug)
-        self._watch = Monitor(io, self.core, self.links, driver)
+        links, changes = self.links, self.launches.changes
+        self.mover, self._debugging = Mover(io, self._peer_of, driver), Debugging(driver)
+        hooks = Hooks(
+            self.mover.choose_spare,
+            self.mover.before_leaving,
+            has_made_calls=lambda worker: worker in links and bool(links[worker].peer.calls),
+            is_debugged=lambda worker: worker in links and self._debugging.involves(links[worker].peer),
+        )
+        self._core = core = ClusterCore(self.launches, hooks, settings.liveness, settings.lease, settings.generation)
+        groups, placement, membership = core.groups, core.placement, core.membership
+        self._new_link = functools.partial(
+            WorkerLink, self.admission, io, placement, membership, core.absences, driver, self, bool(core.generation)
+        )
+        self.services = Services(
+            io,
+            placement,
+            membership,
+            core.nesting,
+            core.deadlines,
+            core.waits,
+            links,
+            driver,
+            self.mover,
+            self._peer_of,
+        )
+        self.shortcut = Shortcut(io, placement, core.locality, links)
+        self.replay = Replay(io, groups, placement, membership, links, settings.debug)
+        self._watch = Monitor(io, groups, membership, core.queued, links, driver, self._debugging)
+        roster = Roster(groups, placement, membership, core.packing, links, changes, driver)
+        answerers = roster, GroupRequests(core, changes, driver), self._watch
+        self._answerers = {kind: one.answer for one in answerers for kind in one.REQUESTS}
         self._monitor_socket = MonitorSocket(io, self.serve)
 
     def serve(self, peer: Peer, request: requests.Request) -> asyncio.Future[Any]:
@@ -83,8 +115,8 @@ class Coordinator:
         return answer
 
     def connect(self, worker: Worker, link: ResumableLink, contact: Contact) -> WorkerLink:
-        line = WorkerLink(worker, link, contact, self.admission, self._io, self.core, self._driver, self)
-        line.meter = self._watch.meter_for(worker, self.core.groups[worker.order.group].manager)
+        line = self._new_link(worker, link, contact)
+        line.meter = self._watch.meter_for(worker)
         if self._settings.folder:
             line.command(messages.NAMED, self._settings.folder)
         self._io.loop.call_soon(line.listen)
@@ -97,7 +129,7 @@ class Coordinator:
     def runner_went(self, link: WorkerLink) -> None:
         del self.links[link.worker.id]
         self.services.runner_went(link)
-        self._watch.debugging.runner_went(link.peer)
+        self._debugging.runner_went(link.peer)
 
     def open_descriptors(self) -> list[int]:
         direct = [number for link in list(self.links.values()) for number in link.open_descriptors()]
@@ -117,34 +149,26 @@ class Coordinator:
                 self._io.loop.call_soon(self.replay.forget_unneeded)
             case requests.OpenGroup() if not self._settings.folder:
                 self._monitor_socket.open()
-            case _ if type(request) in self._watch.REQUESTS:
-                return self._watch.answer(peer, request)
-        answer = self._roster.answer(peer, request)
-        return self.services.answer(peer, request) if answer is NotImplemented else answer
+        return self._answerers.get(type(request), self.services.answer)(peer, request)
+
+    def _peer_of(self, peer_id: int) -> Peer | None:
+        return self._driver if peer_id == DRIVER_ID else link.peer if (link := self.links.get(peer_id)) else None
 
     def _welcome(self, order: Order, arrival: Arrival) -> None:
-        group, identity = self.core.groups.get(order.group), arrival.identity
-        claim = identity.job, identity.slot, identity.siblings
-        if group is None or (place := self.core.launching.slot_for(group, order, *claim)) is None:
-            ResumableLink(arrival.link).abort()  # which tells it not to come back
-            return
+        def connect(worker: Worker) -> WorkerLink:
+            return self.connect(worker, ResumableLink(arrival.link), self.admission.contact_of(arrival))
 
-        link, contact = ResumableLink(arrival.link), self.admission.contact_of(arrival)
-        allocation = place[0]
-        self.core.has_had_workers = True
-        is_local = allocation.open_ended or group.manager.loopback
-        if not is_local and allocation.note_arrival(place[1], self.core.membership.last_id):
-            self.launches.note_start(allocation)
-        self.core.membership.join(order, *place, identity.host, lambda worker: self.connect(worker, link, contact))
+        who = arrival.identity
+        if not self._core.admit(order, who.host, (who.job, who.slot, who.siblings), connect, self.launches.note_start):
+            ResumableLink(arrival.link).abort()  # which tells it not to come back
 
     async def _close_extensions(self) -> None:
         """For a subclass, once the workers have gone."""
 
     async def _shut_down(self) -> None:
-        self.core.close()
-        groups = self.core.groups.values()
-        await self.launches.changes.until(lambda: not any(group.orders or group.workers for group in groups))
-        self.core.placement.review()
+        self._core.close()
+        await self.launches.changes.until(lambda: self._core.is_empty)
+        self._core.finish_closing()
         await self._close_extensions()
         self._monitor_socket.close()
         self._watch.close()

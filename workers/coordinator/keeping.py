@@ -9,8 +9,9 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.core.locality import Located, Making
+from workers.coordinator.core.membership import Membership
+from workers.coordinator.core.placement import Placement
 from workers.coordinator.core.waits import BorrowableCall
 from workers.coordinator.core.workers import Worker
 from workers.coordinator.loop import IoLoop
@@ -122,11 +123,11 @@ class Kept(HeldValue, Located):
         self.home = worker_id
         self.users.add(worker_id)
 
-    def lend(self, core: ClusterCore, worker_id: int) -> CallSpec:
+    def lend(self, placement: Placement, worker_id: int) -> CallSpec:
         """Take the call out of its queue, for this worker to run inline."""
         assert self.call is not None
         self.call.borrower = worker_id
-        core.placement.withdraw(self.call)
+        placement.withdraw(self.call)
         self.note_home(worker_id)
         return self.call.spec
 
@@ -146,14 +147,14 @@ class Kept(HeldValue, Located):
             error = WorkerLost(f"{peer.worker} lost its runner while that ran the call of remote_keep inline.")
             self.settle(messages.FAILED, pickled(error))
 
-    async def fetch(self, core: ClusterCore, asker: Peer) -> tuple[str, Any]:
+    async def fetch(self, placement: Placement, asker: Peer) -> tuple[str, Any]:
         """Gives ("elsewhere", None), ("yours", None), ("moved", payload), ("failed", details) or ("run", spec)."""
         while (call := self.call) is not None:
             # The call may be queued behind the very worker that waits for it.
             queue = asker.worker and asker.worker.queue
             may_run = queue and queue.closed is None and queue.serves(call.spec.target) and call.spec.needs is None
             if may_run and call.state is CallState.QUEUED:
-                return "run", self.lend(core, asker.id)
+                return "run", self.lend(placement, asker.id)
             await self._changes.until(lambda: self.call is None, _RECHECK)
         if self._failure is not None:
             return "failed", self._failure
@@ -162,9 +163,9 @@ class Kept(HeldValue, Located):
         is_other_script = asker.as_caller is not None and asker.as_caller is not self.caller
         return "yours" if self.home == asker.id and not is_other_script else "elsewhere", None
 
-    def holder(self, core: ClusterCore, peer_of: Callable[[int], Peer | None]) -> Peer:
+    def holder(self, membership: Membership, peer_of: Callable[[int], Peer | None]) -> Peer:
         if (home := peer_of(self.home)) is None or home.is_gone:
-            fate = core.record_of(self.home).fate
+            fate = membership.record_of(self.home).fate
             raise WorkerLost(f"The value was kept on worker {self.home}, which is gone. {fate}".rstrip())
         return home
 
@@ -189,13 +190,12 @@ class _Retrieval:
 class Mover:
     """Brings kept values from their workers to the coordinator."""
 
-    def __init__(self, io: IoLoop, core: ClusterCore, peer_of: Callable[[int], Peer | None], driver: Peer) -> None:
+    def __init__(self, io: IoLoop, peer_of: Callable[[int], Peer | None], driver: Peer) -> None:
         self._io, self._peer_of, self._driver = io, peer_of, driver
         self._held: dict[int, weakref.WeakKeyDictionary[Kept, _Retrieval | None]] = {}
         """By worker: the values that its present runner has and that are still referred to, each with its last copy."""
         self._leaving: set[int] = set()
         self._explained: set[int] = set()
-        core.choose_spare, core.membership.before_leaving = self._choose_spare, self._before_leaving
 
     def note_made(self, kept: Kept) -> None:
         if (home := self._peer_of(kept.home)) is not None and home.worker is not None:
@@ -222,7 +222,7 @@ class Mover:
             copy.answer.add_done_callback(asyncio.Future.exception)  # so that asyncio does not log it as overlooked
         return copy
 
-    def _choose_spare(self, workers: list[Worker], count: int) -> list[Worker]:
+    def choose_spare(self, workers: list[Worker], count: int) -> list[Worker]:
         """Up to `count` that can go without a value being lost. Those whose values are being copied come next time."""
         chosen = []
         for worker in sorted(workers, key=lambda one: (bool(one.queue.sent), bool(self._held.get(one.id)))):
@@ -244,7 +244,7 @@ class Mover:
             text = f"adapt keeps worker {worker.id} while you have a handle to a value there that cannot be pickled."
             self._driver.tell(requests.Notice(text))
 
-    def _before_leaving(self, worker: Worker, leave: Callable[[], None]) -> None:
+    def before_leaving(self, worker: Worker, leave: Callable[[], None]) -> None:
         async def move_and_leave() -> None:
             await self.move(list(self._held.get(worker.id, ())))
             self._leaving.remove(worker.id)

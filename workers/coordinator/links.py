@@ -15,8 +15,9 @@ from managers.launch import ManagerError
 from workers.coordinator import descriptors
 from workers.coordinator.admission import Admission, Arrival, Contact, Pass
 from workers.coordinator.core.absences import Absences
-from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.core.failover import Handover, first_number
+from workers.coordinator.core.membership import Membership
+from workers.coordinator.core.placement import Placement
 from workers.coordinator.core.workers import Worker, WorkerState
 from workers.coordinator.loop import IoLoop
 from workers.coordinator.metering.meter import Meter, item_of
@@ -202,20 +203,23 @@ class WorkerLink:
 
     def __init__(
         self,
+        admission: Admission,
+        io: IoLoop,
+        placement: Placement,
+        membership: Membership,
+        absences: Absences,
+        driver: Peer,
+        runners: Runners,
+        may_have_successor: bool,
         worker: Worker,
         link: ResumableLink,
         contact: Contact,
-        admission: Admission,
-        io: IoLoop,
-        core: ClusterCore,
-        driver: Peer,
-        runners: Runners,
     ) -> None:
         self.worker, self.link, self.contact = worker, link, contact
         self.session_secret, self.route, self.executable = contact
-        self._relinker = Relinker(worker, link, contact, io, admission, core.membership.absences)
-        self._io, self._placement, self._membership = io, core.placement, core.membership
-        self._driver, self._runners, self._may_have_successor = driver, runners, bool(core.generation)
+        self._relinker = Relinker(worker, link, contact, io, admission, absences)
+        self._io, self._placement, self._membership = io, placement, membership
+        self._driver, self._runners, self._may_have_successor = driver, runners, may_have_successor
         self.references = References()
         self._encoder, self._decoder = Encoder(self.references), Decoder(self.references)
         self._splitter = reports.Splitter()
@@ -250,6 +254,10 @@ class WorkerLink:
 
     def command(self, *message: Any) -> None:
         self.link.send(self._encoder.encode(CONTROL, [message]), urgent=message[0] in _URGENT)
+
+    def say_whether_set_up(self, is_set_up: bool) -> None:
+        if self._may_have_successor:
+            self.command(messages.SET_UP, is_set_up)
 
     def cut(self) -> None:
         self.link.abort()

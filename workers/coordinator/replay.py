@@ -12,7 +12,9 @@ from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 from managers.base import HASH_SEED
-from workers.coordinator.core.cluster import ClusterCore
+from workers.coordinator.core.groups import Group, groups_of
+from workers.coordinator.core.membership import Membership
+from workers.coordinator.core.placement import Placement
 from workers.coordinator.core.queues import SetupCall
 from workers.coordinator.links import WorkerLink
 from workers.coordinator.loop import IoLoop
@@ -111,8 +113,17 @@ class _Everywhere(Call):
 
 
 class Replay:
-    def __init__(self, io: IoLoop, core: ClusterCore, links: Mapping[int, WorkerLink], debug: bool) -> None:
-        self._io, self._core, self._links, self._debug = io, core, links, debug
+    def __init__(
+        self,
+        io: IoLoop,
+        groups: Mapping[str, Group],
+        placement: Placement,
+        membership: Membership,
+        links: Mapping[int, WorkerLink],
+        debug: bool,
+    ) -> None:
+        self._io, self._groups, self._placement, self._membership = io, groups, placement, membership
+        self._links, self._debug = links, debug
         self._steps: list[_Step] = []
         self._shelf = _Shelf()
         self.on_record: Callable[[int, CallSpec], None] = lambda number, spec: None
@@ -140,7 +151,7 @@ class Replay:
         for link in list(self._links.values()):
             if link.worker.queue.is_set_up_with(spec.target) and link.peer not in done:
                 self._add(link, spec)
-                self._core.placement.fill(link.worker.queue)
+                self._placement.fill(link.worker.queue)
 
     async def everywhere(self, spec: CallSpec, caller: object) -> list[tuple[int, int, Payload]]:
         step = _Step(
@@ -150,14 +161,14 @@ class Replay:
         calls = [_Everywhere(link, spec) for link in links if link.worker.queue.serves(spec.target)]
         for call in calls:
             call.caller = caller
-            self._core.placement.submit(call)
+            self._placement.submit(call)
         try:
             results = [await asyncio.shield(call.ended) for call in calls]
         except asyncio.CancelledError:
             for call in calls:
-                self._core.interrupt(call)
+                self._membership.interrupt(call)
             raise
-        if self._core.closed:
+        if self._placement.is_closed:
             raise WorkerLost("The cluster was closed before everywhere had finished.")
         if all(call.ran_in is not None or call.ended.result() is None for call in calls):
             self._run_first(spec, frozenset(call.ran_in for call in calls))
@@ -166,13 +177,13 @@ class Replay:
 
     def forget_unneeded(self) -> None:
         """The steps for pools that can get no further runner."""
-        workers = self._core.membership.workers
+        workers = self._membership.workers
 
         def is_needed(target: Any) -> bool:
             return (
                 not target.isdisjoint(workers)
                 if type(target) is frozenset
-                else target is None or bool(self._core.groups_of(target))
+                else target is None or bool(groups_of(self._groups, target))
             )
 
         self._drop([step for step in self._steps if not is_needed(step.spec.target)])
@@ -206,7 +217,7 @@ class Replay:
                 step.spec = step.spec._replace(arguments=b"")
 
     def _settings(self, link: WorkerLink) -> requests.RunnerSettings:
-        worker, group = link.worker, self._core.groups[link.worker.order.group]
+        worker, group = link.worker, self._groups[link.worker.order.group]
         manager, (search_path, shadowed, *launched_in) = group.manager, worker.order.script
         return requests.RunnerSettings(
             worker.id,
@@ -225,7 +236,7 @@ class Replay:
         )
 
     def _add(self, link: WorkerLink, spec: CallSpec, purpose: str = _REPLAY) -> None:
-        worker, membership, is_first = link.worker, self._core.membership, purpose == _SET_UP
+        worker, membership, is_first = link.worker, self._membership, purpose == _SET_UP
 
         def then(outcome: int, result: Payload | Exception) -> None:
             if isinstance(result, Exception):
@@ -239,12 +250,8 @@ class Replay:
                     membership.note_share(worker, HostShare(*share))
                     link.direct.accept(worker.pid)
                 if not worker.queue.setup:
-                    self._say_whether_set_up(link, True)
+                    link.say_whether_set_up(True)
                     membership.set_up(worker)
 
-        self._say_whether_set_up(link, False)
+        link.say_whether_set_up(False)
         worker.queue.setup.append(_Setup(link, spec, then))
-
-    def _say_whether_set_up(self, link: WorkerLink, is_set_up: bool) -> None:
-        if self._core.generation:  # only a named cluster's coordinator has a successor
-            link.command(messages.SET_UP, is_set_up)

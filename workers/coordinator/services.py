@@ -5,14 +5,17 @@ import contextlib
 import functools
 import pickle
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from workers.coordinator.channels import Channel
-from workers.coordinator.core.cluster import ClusterCore
+from workers.coordinator.core.deadlines import Deadlines
 from workers.coordinator.core.gang_run import Rank
+from workers.coordinator.core.membership import Membership
+from workers.coordinator.core.nesting import Nesting
+from workers.coordinator.core.placement import Placement
 from workers.coordinator.core.queues import WorkerQueue
-from workers.coordinator.core.waits import ForCalls, ForChannel
+from workers.coordinator.core.waits import ForCalls, ForChannel, Waits
 from workers.coordinator.core.workers import Worker
 from workers.coordinator.files import FileExchange, HeldFiles
 from workers.coordinator.keeping import Kept, Mover
@@ -50,8 +53,8 @@ class _Sweep(Call):
 
 
 class Sweeper:
-    def __init__(self, io: IoLoop, core: ClusterCore, links: Mapping[int, WorkerLink]) -> None:
-        self._io, self._core, self._links = io, core, links
+    def __init__(self, io: IoLoop, placement: Placement, links: Mapping[int, WorkerLink]) -> None:
+        self._io, self._placement, self._links = io, placement, links
         self._asked: weakref.WeakKeyDictionary[Ref, set[int]] = weakref.WeakKeyDictionary()
         """For each dropped object that is still alive, the workers that have looked."""
         self._due = False
@@ -67,7 +70,7 @@ class Sweeper:
 
     def _sweep(self) -> None:
         self._due = False
-        idle = [self._links[worker] for worker in self._core.placement.idle]
+        idle = [self._links[worker] for worker in self._placement.idle]
         for link in idle:
             worker = link.worker.id
             held = [ref for ref in link.references if worker not in self._asked.get(ref, {worker})]
@@ -75,8 +78,8 @@ class Sweeper:
                 self._asked[ref].add(worker)
             if held:
                 arguments = pickle.dumps((([ref.key for ref in held],), {}))
-                self._core.placement.submit(_Sweep(CallSpec(_DROP_GLOBALS, arguments, messages.CHORE, worker)))
-        if self._asked and (len(idle) < len(self._links) or self._core.placement.pools):
+                self._placement.submit(_Sweep(CallSpec(_DROP_GLOBALS, arguments, messages.CHORE, worker)))
+        if self._asked and (len(idle) < len(self._links) or self._placement.pools):
             self._schedule()
         else:
             self._asked.clear()
@@ -88,11 +91,23 @@ _LOST_WITH_A_COORDINATOR = "This handle or channel was lost with an earlier coor
 
 
 class Services:
-    def __init__(self, io: IoLoop, core: ClusterCore, links: Mapping[int, WorkerLink], driver: Peer) -> None:
-        self._io, self._core, self._links, self._driver = io, core, links, driver
-        self._deadlocks, self._sweeper = Deadlocks(io, core, links, driver), Sweeper(io, core, links)
-        self.progress = ProgressCheck(core, links, driver, self._deadlocks)
-        self.mover = Mover(io, core, self._peer_of, driver)
+    def __init__(
+        self,
+        io: IoLoop,
+        placement: Placement,
+        membership: Membership,
+        nesting: Nesting,
+        deadlines: Deadlines,
+        waits: Waits,
+        links: Mapping[int, WorkerLink],
+        driver: Peer,
+        mover: Mover,
+        peer_of: Callable[[int], Peer | None],
+    ) -> None:
+        self._placement, self._membership, self._nesting, self._deadlines = placement, membership, nesting, deadlines
+        self._io, self._links, self._driver, self._mover, self._peer_of = io, links, driver, mover, peer_of
+        self._deadlocks, self._sweeper = Deadlocks(io, placement, waits, links, driver), Sweeper(io, placement, links)
+        self.progress = ProgressCheck(placement, waits, links, driver, self._deadlocks)
         self._broker = Broker(io, self._is_remote)
         self.files = FileExchange(links, driver)
         self.with_driver: dict[int, Call] = {}
@@ -120,23 +135,21 @@ class Services:
             case r.RanInline(key) if peer.worker:
                 peer.worker.queue.inline.pop(key, None)
             case r.Interrupt(key) if (call := peer.call(key)) is not None:
-                self._core.interrupt(call)
+                self._membership.interrupt(call)
             case r.Withdraw(key):
                 if queued := (call := peer.call(key)) is not None and call.state is CallState.QUEUED:
                     del peer.calls[key]
-                    self._core.placement.withdraw(call)
+                    self._placement.withdraw(call)
                 return queued
             case r.SaveCheckpoint(item, payload):
                 if (call := peer.asking_call) is None or peer.has_outlived_its_call:
                     raise WorkersError("save_checkpoint was called after its call had ended.")
                 if call.attempts is not None:
                     call.attempts.made_progress()
-                self._core.deadlines.note_checkpoint(call)
+                self._deadlines.note_checkpoint(call)
                 call.saved(item, payload)
             case r.TellReads(reads) if (call := peer.asking_call) and not peer.has_outlived_its_call:
                 call.has_read(reads)
-            case r.CheckNeeds(target, needs):
-                return [str(self._core.packing.why_never(target, Need(*need)) or "") for need in needs]
             case r.Holdings() if peer.worker and (call := peer.asking_call):
                 held = peer.worker.queue.holds or [peer.worker.queue]  # a successor does not know the others
                 return call.spec.needs or Need(), [(one.id, one.share) for one in held]
@@ -155,18 +168,18 @@ class Services:
     def route(self, *calls: Call) -> None:
         for_workers = []
         for call in calls:
-            if call.spec.target == DRIVER_ID or (call.spec.target is None and not self._core.has_had_workers):
+            if call.spec.target == DRIVER_ID or (call.spec.target is None and not self._membership.has_had_workers):
                 self.with_driver[id(call)] = call
                 self._driver.tell(r.RunCall(id(call), call.spec, call.caller))
             else:
                 for_workers.append(call)
-        self._core.placement.submit(*for_workers)
+        self._placement.submit(*for_workers)
 
     def hand_to(self, owners: Owners, call: Call) -> None:
         """The call is to outlive its script, and so are the calls that it has made so far."""
         call.caller, queues = owners, [] if call.sent_to is None else [call.sent_to]
         if call.spec.flags & messages.GANG:
-            everyone = self._core.placement.workers.values()
+            everyone = self._placement.workers.values()
             queues = [one for one in everyone if isinstance(one.running, Rank) and one.running.run.call is call]
         for queue in queues:
             link = self._links.get(queue.id)
@@ -189,16 +202,16 @@ class Services:
             return Shared(client, self._forget, payloads[0], key)
         if head[0] == CHANNEL:
             return Channel(client, head[1], head[2], payloads, key)
-        (kept := Kept(client, self._forget, None, self.mover.note_made, key)).restore(head[1], payloads[0])
+        (kept := Kept(client, self._forget, None, self._mover.note_made, key)).restore(head[1], payloads[0])
         return kept
 
     def runner_went(self, link: WorkerLink) -> None:
         self._deadlocks.note(link.worker.id, None)
         self._broker.runner_went(link.peer)
-        self.mover.runner_went(link.worker.id)
+        self._mover.runner_went(link.worker.id)
         for call in list(link.peer.calls.values()):
             if call.spec.awaited:  # nobody else wants its result
-                self._core.interrupt(call)
+                self._membership.interrupt(call)
         for ref in link.references:
             if isinstance(ref, Kept):
                 ref.runner_gone(link.peer)
@@ -221,7 +234,7 @@ class Services:
             return self._queue(peer, key, spec, r.QUEUED)
         if spec.flags & messages.BATCH:
             batch = RelayedCall(key, spec, peer.tell)
-            admitted = self._core.membership.nesting.admit(peer.worker.queue, peer.asking_call, key, batch)
+            admitted = self._nesting.admit(peer.worker.queue, peer.asking_call, key, batch)
             return r.RUN_INLINE if admitted else r.QUEUED
         if (origin := _origin_of(spec)) is not None and (origin.ticket != peer.ticket or peer.has_outlived_its_call):
             return self._queue(peer, key, spec, r.QUEUED)  # there is no caller left to run it inside
@@ -238,7 +251,7 @@ class Services:
 
     def _runs_inline(self, peer: Peer, worker: Worker, spec: CallSpec) -> bool:
         waiting = [number for number, link in self._links.items() if link.peer.calls] if spec.alone else ()
-        return self._core.membership.nesting.runs_inline(worker.queue, spec, peer.calls.values(), waiting)
+        return self._nesting.runs_inline(worker.queue, spec, peer.calls.values(), waiting)
 
     def _about_values(self, peer: Peer, request: r.Request) -> Any:
         match request:
@@ -274,11 +287,11 @@ class Services:
             case r.Fetch(Kept() as kept):
                 return self._pickle_of(kept)
             case r.Keep():
-                return Kept(self._driver.client, self._forget, peer, self.mover.note_made)
+                return Kept(self._driver.client, self._forget, peer, self._mover.note_made)
             case r.MakeKept(Kept() as kept, spec):
                 call = kept.make(spec)
                 inline = peer.worker is not None and not _origin_of(spec) and self._runs_inline(peer, peer.worker, spec)
-                kept.lend(self._core, peer.id) if inline else self.route(_within(peer, call))
+                kept.lend(self._placement, peer.id) if inline else self.route(_within(peer, call))
                 return inline
             case r.SettleKept(Kept() as kept, outcome, payload):
                 kept.settle(outcome, payload)
@@ -309,11 +322,11 @@ class Services:
             with self._deadlocks.waiting(waiter, ForCalls([blocker], True) if blocker else None):
                 await kept.wait_for_call()
         with self._deadlocks.waiting(waiter, ForCalls([kept.call], True) if kept.call else None):
-            answer = await kept.fetch(self._core, peer)
+            answer = await kept.fetch(self._placement, peer)
         if answer[0] != "elsewhere":
             return answer
         try:
-            return await self._broker.kept(kept.key, peer, kept.holder(self._core, self._peer_of))
+            return await self._broker.kept(kept.key, peer, kept.holder(self._membership, self._peer_of))
         except WorkerLost:
             if kept.moved is None:
                 raise
@@ -321,15 +334,14 @@ class Services:
 
     async def _pickle_of(self, kept: Kept) -> Payload:
         try:
-            return cast(Payload, await kept.holder(self._core, self._peer_of).ask(r.Give(kept.key)))
+            return cast(Payload, await kept.holder(self._membership, self._peer_of).ask(r.Give(kept.key)))
         except WorkerLost:
             if kept.moved is None:
                 raise
         return kept.moved
 
     def _is_remote(self, peer: Peer) -> bool:
-        group = self._core.groups.get(peer.worker.order.group) if peer.worker else None
-        return group is not None and not group.manager.loopback
+        return self._membership.is_remote(peer.worker)
 
     def use_channel(self, peer: Peer, request: r.Put | r.Take) -> asyncio.Future[Any]:
         if not isinstance(channel := request.ref, Channel):
@@ -351,9 +363,6 @@ class Services:
         noted.enter_context(self.progress.waiting_for(channel, waiter))
         work.add_done_callback(lambda _: noted.close())
         return work
-
-    def _peer_of(self, peer_id: int) -> Peer | None:
-        return self._driver if peer_id == DRIVER_ID else link.peer if (link := self._links.get(peer_id)) else None
 
     def _forget(self, key: int, users: set[int]) -> None:
         def tell_them() -> None:

@@ -7,14 +7,14 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from workers.coordinator.channels import Channel
-from workers.coordinator.core.cluster import ClusterCore
+from workers.coordinator.core.placement import Placement
 from workers.coordinator.core.waits import ForCalls, ForChannel, Wait, Waiter, Waits, behind, cycles
 from workers.coordinator.links import WorkerLink
 from workers.coordinator.loop import IoLoop
 from workers.coordinator.peers import Peer
 from workers.coordinator.watching import looking
 from workers.errors import WorkerLost, WorkersError
-from workers.protocol import messages, requests
+from workers.protocol import requests
 from workers.protocol.calls import DRIVER_ID, Call, CallState, Target
 from workers.protocol.relaying import RelayedCall
 
@@ -24,21 +24,15 @@ _CHECK_INTERVAL = 0.2
 
 
 class Deadlocks:
-    def __init__(self, io: IoLoop, core: ClusterCore, links: Mapping[int, WorkerLink], driver: Peer) -> None:
-        self._io, self._core, self._links, self._driver = io, core, links, driver
-        self.waits = Waits(core)
+    def __init__(
+        self, io: IoLoop, placement: Placement, waits: Waits, links: Mapping[int, WorkerLink], driver: Peer
+    ) -> None:
+        self._io, self._placement, self._waits, self._links, self._driver = io, placement, waits, links, driver
         self._checking: asyncio.Task[None] | None = None
-        core.reservations.is_blocked = self._is_blocked
-
-    def _is_blocked(self, worker: int) -> bool:
-        return worker in self.waits.of or (worker in self._links and bool(self._links[worker].peer.calls))
 
     def note(self, waiter: Waiter, wait: Wait | None) -> None:
-        if wait is None:
-            self.waits.of.pop(waiter, None)
-            return
-        self.waits.of[waiter] = wait
-        if self._checking is None or self._checking.done():
+        self._waits.note(waiter, wait)
+        if wait is not None and (self._checking is None or self._checking.done()):
             self._checking = self._io.spawn(self._keep_checking())
 
     @contextlib.contextmanager
@@ -48,15 +42,15 @@ class Deadlocks:
         try:
             yield
         finally:
-            if waiter is not None and self.waits.of.get(waiter) is wait:
+            if waiter is not None and self._waits.of.get(waiter) is wait:
                 self.note(waiter, None)
 
     def users_of(self, channel: Channel) -> Collection[int] | None:
-        placement = self._core.placement
+        placement = self._placement
         users = {worker for worker, link in self._links.items() if channel in link.references}
         for calls in (*placement.pools.values(), *(queue.own for queue in placement.workers.values())):
             for call in (call for call in calls if channel in call.spec.refs):
-                if self.waits.may_get_workers(call):
+                if self._waits.may_get_workers(call):
                     return None
                 users.update(queue.id for queue in placement.members(call.spec.target))
         return None if channel.is_inside_another else users
@@ -64,16 +58,16 @@ class Deadlocks:
     async def _keep_checking(self) -> None:
         """A cycle must show twice running, since an answer that ends one of its waits may be on its way."""
         suspects: list[list[Wait]] = []
-        while self.waits.of:
+        while self._waits.of:
             await asyncio.sleep(_CHECK_INTERVAL)
-            stuck, earlier, suspects = self.waits.stuck(), suspects, []
+            stuck, earlier, suspects = self._waits.stuck(), suspects, []
             if any(map(self._has_an_answer_under_way, stuck)):
                 continue
             for cycle, waits in [
-                (cycle, [self.waits.of[one] for one in behind(cycle, stuck)]) for cycle in cycles(stuck)
+                (cycle, [self._waits.of[one] for one in behind(cycle, stuck)]) for cycle in cycles(stuck)
             ]:
                 if await self._nobody_else_can_help(waits, stuck) and all(
-                    wait in self.waits.of.values() for wait in waits
+                    wait in self._waits.of.values() for wait in waits
                 ):
                     self._end(cycle, waits) if waits in earlier else suspects.append(waits)
 
@@ -91,7 +85,9 @@ class Deadlocks:
         try:
             holds, is_alone, is_blocked = await self._driver.ask(question)
             # A lone wait holds up nobody else, unless it is all that the driver waits for.
-            if (holds or len(waits) == 1) and not (is_alone and is_blocked and self._no_worker_can_progress(stuck)):
+            if (holds or len(waits) == 1) and not (
+                is_alone and is_blocked and self._waits.no_worker_can_progress(stuck)
+            ):
                 return False
             async with asyncio.timeout(1):  # one that holds the GIL is not blocked
                 answers = [await peer.ask(question) for peer in holders]
@@ -99,20 +95,13 @@ class Deadlocks:
         except Exception:
             return False
 
-    def _no_worker_can_progress(self, stuck: Collection[Waiter]) -> bool:
-        placement = self._core.placement
-        queued = [next(iter(calls)) for calls in placement.pools.values()]
-        working = [queue for queue in placement.workers.values() if queue.id not in placement.idle]
-        unbounded = (queue.id in stuck and queue.running and not queue.running.spec.timeout for queue in working)
-        return all(unbounded) and not any(map(self.waits.may_get_workers, queued))
-
     def _end(self, cycle: list[Waiter], waits: list[Wait]) -> None:
         names = " -> ".join(str(waiter if isinstance(waiter, int) else DRIVER_ID) for waiter in [*cycle, cycle[0]])
         awaited = (call for wait in waits[: len(cycle)] if isinstance(wait, ForCalls) for call in wait.calls)
         text = f"Deadlock: a cycle of waits, {names}."
         if queued := [call for call in awaited if call.state is CallState.QUEUED]:
             error = WorkersError(f"{text} A worker runs one call at a time.")
-            self._core.placement.withdraw(max(queued, key=lambda call: call.order), error)
+            self._placement.withdraw(max(queued, key=lambda call: call.order), error)
         elif channels := [wait for wait in waits if isinstance(wait, ForChannel)]:
             channels[0].fail(WorkersError(f"{text} Nobody who holds this channel is free to use it."))
 
@@ -130,9 +119,11 @@ class _ChannelWait(NamedTuple):
 
 
 class ProgressCheck:
-    def __init__(self, core: ClusterCore, links: Mapping[int, WorkerLink], driver: Peer, deadlocks: Deadlocks) -> None:
-        self._core, self._links, self._driver = core, links, driver
-        self._deadlocks, self._waits = deadlocks, deadlocks.waits
+    def __init__(
+        self, placement: Placement, waits: Waits, links: Mapping[int, WorkerLink], driver: Peer, deadlocks: Deadlocks
+    ) -> None:
+        self._placement, self._waits, self._links, self._driver = placement, waits, links, driver
+        self._deadlocks = deadlocks
         self._channel_waits: dict[Waiter | None, list[_ChannelWait]] = {}
         """The waits without a timeout, on any thread."""
 
@@ -158,17 +149,11 @@ class ProgressCheck:
             except (TimeoutError, WorkerLost):
                 return True
             found += [one for one in nested if script.as_caller in (None, one[0] and one[0].caller)]
-        calls = [call for call, target in found if group is None or self._may_need(group, target)]
+        calls = [call for call, target in found if group is None or self._waits.may_need(group, target)]
         if not calls:
             return None
         # One that has not come here runs in its caller's process, which knows best how it is getting on.
         return await self.is_possible((call for call in calls if call and _has_come(call)), set(waiting))
-
-    def _may_need(self, group: str, target: Target) -> bool:
-        if isinstance(target, str | None):
-            return target in (None, group)
-        ids = {target} if isinstance(target, int) else target
-        return group in self._core.groups and not ids.isdisjoint(self._core.groups[group].workers)
 
     async def is_possible(self, calls: Iterable[Call], waiting: Collection[Call] = ()) -> bool:
         """False if each call has ended, or only waits for a channel or for an absent script, directly or not.
@@ -187,7 +172,7 @@ class ProgressCheck:
         held_up = {*self._driver.waiting_for_a_script(), *waiting}
         # Many queued calls have the same few workers in their way.
         distinct = {call.spec.target if call.state is CallState.QUEUED else call: call for call in calls}
-        found = dict.fromkeys(waiter for call in distinct.values() for waiter in self._in_the_way_of(call))
+        found = dict.fromkeys(waiter for call in distinct.values() for waiter in self._waits.in_the_way_of(call))
         for waiter in (pending := list(found)):
             if waiter is None:
                 return None
@@ -197,26 +182,18 @@ class ProgressCheck:
                     pending.append(other)
         return {waiter for waiter in found if isinstance(waiter, int)}
 
-    def _in_the_way_of(self, call: Call) -> list[Waiter | None]:
-        """Whoever must get on for the call to end. Here and below, None stands for something that is getting on."""
-        others = self._waits.could_end(call)
-        if call.spec.flags & messages.GANG and call.state is CallState.SENT:  # only its ranks are sent to workers
-            others = [queue.id for queue in self._core.placement.members(call.spec.target)]
-        busy: list[Waiter | None] = [other for other in others if other not in self._core.placement.idle]
-        return [None] if not busy or self._core.locality.holds_back else busy
-
     def _needed_by(self, waiter: Waiter) -> Iterator[Waiter | None]:
         if isinstance(waiter, int):
             running = self._links[waiter].worker.queue.running if waiter in self._links else None
             if running is None or running.spec.timeout:
                 yield None
-        placement, channel_waits = self._core.placement, self._channel_waits.get(waiter, ())
+        placement, channel_waits = self._placement, self._channel_waits.get(waiter, ())
         if isinstance(wait := self._waits.of.get(waiter), ForCalls):
             unfinished = [call for call in wait.calls if call.state is not CallState.ENDED]
             if not unfinished or (len(unfinished) < len(wait.calls) and not wait.needs_all):
                 yield None
             for call in unfinished:
-                yield from self._in_the_way_of(call)
+                yield from self._waits.in_the_way_of(call)
         elif not channel_waits:
             yield None
         for channel, since in channel_waits:
@@ -226,7 +203,7 @@ class ProgressCheck:
             yield from (one for one in (self._links if users is None else users) if one not in placement.idle)
             # With None, a call that uses it may be about to get a new worker.
             for calls in placement.pools.values() if users is None else ():
-                yield from self._in_the_way_of(next(iter(calls)))
+                yield from self._waits.in_the_way_of(next(iter(calls)))
 
     async def _is_still(self, link: WorkerLink) -> bool:
         """Whether its main thread is blocked, and no other thread of its runner computes."""

@@ -2,32 +2,25 @@
 
 import asyncio
 import contextlib
-import select
 import socket
 import sys
 import threading
-import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from workers.client.base import Reply
 from workers.coordinator import descriptors
 from workers.coordinator.coordinator import Coordinator, Settings
-from workers.coordinator.core.cluster import ClusterCore
-from workers.coordinator.links import WorkerLink
 from workers.coordinator.loop import IoLoop
 from workers.coordinator.peers import Peer
-from workers.cpython import is_held_by_this_thread
 from workers.driver.driver import Driver
 from workers.driver.output import Output
 from workers.errors import WorkersError
-from workers.net.spinning import Spinner
 from workers.protocol import requests
 from workers.protocol.calls import Call, Fault
 from workers.protocol.relaying import PickledError
 from workers.serialize import pickling
-from workers.signal_handlers import undisturbed
 
 # How calls get from the user's threads to the loop: many for one wake-up.
 
@@ -97,94 +90,6 @@ class Inbox:
         self._woken.close()
 
 
-# A lone caller does the loop's work itself: it writes its call, and reads its own reply.
-# That saves two thread switches, which are half of a round trip. The caller borrows the loop's turn while the loop
-# sleeps, so the same code runs on the same state, one thread at a time. If anything else is going on, it does not try.
-# Signal handlers wait meanwhile: one that raised would leave the loop's state torn.
-
-_QUICK = 0.0005
-"""A reply is waited for only if the function has lately taken less than this."""
-_CALLS_PER_TURN, _END_OF_A_RUN = 64, 0.01
-"""A run of calls of one function ends with a pause of this many seconds."""
-_WAIT_MS = 2
-"""The longest that the loop is kept waiting."""
-
-
-class Shortcut:
-    def __init__(self, io: IoLoop, core: ClusterCore, links: Mapping[int, WorkerLink]) -> None:
-        self._io, self._core, self._placement, self._links = io, core, core.placement, links
-        self._spinner = Spinner()
-        self._run_length = 0
-
-    def send(self, call: Call) -> bool:
-        """False if the call must go through the loop's thread."""
-        placement = self._placement
-        alone = 0 < len(placement.idle) == len(placement.workers)
-        return alone and sys.platform == "linux" and undisturbed(self._borrowing, self._send, call)
-
-    def collect(self, call: Call) -> None:
-        """Wait a moment for the call's reply, and deal with it if it comes."""
-        queue, placement = call.sent_to, self._placement
-        quick = queue is not None and queue.pace < _QUICK and queue.last_function == call.spec.function
-        if quick and len(placement.idle) == len(placement.workers) - 1:
-            undisturbed(self._borrowing, self._collect, call)
-
-    def _send(self, call: Call) -> bool:
-        if type(call.spec.target) is not int and self._placement.idle:
-            self._favour_the_last_worker(call)
-        self._placement.submit(call)
-        return True
-
-    def _favour_the_last_worker(self, call: Call) -> None:
-        """In a long run of quick calls, one at a time, it is still awake. But first the run visits every worker."""
-        idle = self._placement.idle
-        last = idle[next(reversed(idle))]
-        follows = last.last_function == call.spec.function and time.monotonic() - last.idle_since < _END_OF_A_RUN
-        self._run_length = self._run_length + 1 if follows else 0
-        if self._run_length >= len(idle) and self._run_length % _CALLS_PER_TURN and last.pace < _QUICK:
-            idle.move_to_end(last.id, last=False)
-
-    def _collect(self, call: Call) -> bool:
-        if sys.platform != "linux" or call.sent_to is None or len(call.sent_to.sent) != 1:
-            return False
-        worker = self._links[call.sent_to.id]
-        link = (worker.direct.ticket == call.ticket and worker.direct.link) or worker.link
-        if (descriptor := link.idle_descriptor()) < 0:
-            return False
-        readable = select.poll()
-        readable.register(descriptor, select.POLLIN)
-        if (other := worker.link.idle_descriptor()) >= 0:  # the reply to a call that prints comes this way
-            readable.register(other, select.POLLIN)
-        ready = None
-        try:
-            self._io.epoll.modify(descriptor, 0)  # or the reply would wake the loop as well
-            if ready := self._spinner.spin(readable.poll) or readable.poll(_WAIT_MS):
-                link.read_now()
-        except BaseException as error:  # another thread has raised it in this one
-            if ready:  # part of the data may be lost
-                worker.drop(f"the driver was interrupted by {error!r} while it read from the link")
-            raise
-        finally:
-            if link.idle_descriptor() >= 0:  # otherwise the loop has just told epoll what it now waits for
-                self._io.epoll.modify(descriptor, select.EPOLLIN)
-        return True
-
-    def _borrowing(self, work: Callable[[Call], bool], call: Call) -> bool:
-        io = self._io
-        if is_held_by_this_thread(io.turn):
-            return False
-        try:
-            if not io.turn.acquire(timeout=_QUICK) or self._core.closed:
-                return False
-            io.loop.has_news = False
-            return work(call)
-        finally:
-            if is_held_by_this_thread(io.turn):
-                if io.loop.has_news:
-                    io.wake()
-                io.turn.release()
-
-
 # The driver
 
 _CLOSED = "This cluster is closed."
@@ -212,7 +117,7 @@ class LocalDriver(Driver):
         self.io = IoLoop()
         self._peer = _Here(self, self.io)
         self.coordinator = kind(self.io, self._peer, settings)
-        self._shortcut = Shortcut(self.io, self.coordinator.core, self.coordinator.links)
+        self._shortcut = self.coordinator.shortcut
         self._inbox = Inbox(self.io, self.coordinator.services.route)
         self._unanswered: set[Reply] = set()
         self._has_stopped = False

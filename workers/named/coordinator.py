@@ -18,8 +18,9 @@ class NamedCoordinator(Coordinator):
     def named_work(self) -> "NamedWork":
         from workers.named.work.entries import NamedWork  # most clusters have none
 
-        io, driver, folder = self._io, self._driver, self._settings.folder
-        return NamedWork(io, self.core, folder, self.services, driver.tell, lambda news: self.serve(driver, news))
+        core, driver, folder = self._core, self._driver, self._settings.folder
+        parts = core.placement, core.membership.interrupt, core.generation
+        return NamedWork(self._io, *parts, folder, self.services, driver.tell, functools.partial(self.serve, driver))
 
     def _answer(self, peer: Peer, request: requests.Request) -> Any:
         if type(request) in requests.ABOUT_NAMED_WORK:

@@ -7,21 +7,25 @@ import itertools
 from collections.abc import Callable
 
 from managers.base import ClusterManager, differing_options, with_more_memory, with_resources
+from workers.coordinator.core.absences import Absences
+from workers.coordinator.core.allocations import Allocation, Order
 from workers.coordinator.core.deadlines import Deadlines
 from workers.coordinator.core.gangs import Gangs
-from workers.coordinator.core.groups import Bounds, Group
+from workers.coordinator.core.groups import Bounds, Group, groups_of
 from workers.coordinator.core.launching import Launching
 from workers.coordinator.core.locality import Locality
 from workers.coordinator.core.membership import Membership
-from workers.coordinator.core.outside import Outside
+from workers.coordinator.core.nesting import Nesting
+from workers.coordinator.core.outside import Hooks, Outside
 from workers.coordinator.core.packing import Packing
 from workers.coordinator.core.placement import Placement
 from workers.coordinator.core.queues import WorkerQueue
 from workers.coordinator.core.reservations import Reservations
-from workers.coordinator.core.workers import Worker, WorkerRecord, WorkerState
+from workers.coordinator.core.waits import Waits
+from workers.coordinator.core.workers import Line, Worker, WorkerState
 from workers.errors import WorkerLost, WorkersError
 from workers.protocol import messages
-from workers.protocol.calls import Call, Target
+from workers.protocol.calls import Target
 from workers.protocol.needs import Need
 from workers.protocol.requests import GroupGone, Notice
 
@@ -81,26 +85,43 @@ _names = (f"group-{number}" for number in itertools.count(1))
 
 
 class ClusterCore:
-    def __init__(self, outside: Outside, liveness: float, lease: float, generation: int = 0) -> None:
+    """Builds the parts, and makes the decisions about groups. Only the coordinator's builders may take a part."""
+
+    def __init__(self, outside: Outside, hooks: Hooks, liveness: float, lease: float, generation: int = 0) -> None:
         """The coordinators of a named cluster count their generations from 1."""
-        self._outside, self.generation = outside, generation
+        self._outside, self._choose_spare, self.generation = outside, hooks.choose_spare, generation
         self.groups: dict[str, Group] = {}
         self.placement = Placement(outside.now, self._why_nobody)
         self.locality = Locality(outside, self.placement)
         self.placement.place_near_inputs = self.locality.place
         self.launching = Launching(outside, self._changed)
-        self.membership = Membership(outside, self.groups, self.placement, self.launching, liveness, lease)
+        workers: dict[int, Worker] = {}
+        self.absences = Absences(outside, self.groups, workers, self.placement, liveness, lease)
+        self.nesting, self.waits = Nesting(self.placement), Waits(self.groups, self.placement, self.locality)
+        self.membership = Membership(
+            outside,
+            self.groups,
+            workers,
+            self.placement,
+            self.launching,
+            self.absences,
+            self.nesting,
+            hooks.before_leaving,
+        )
         self.membership.larger_group = (enlarging := Enlarging(outside, self.open_group, self.adapt)).group_for
-        self.reservations = Reservations(outside, self.placement)
+        self.reservations = Reservations(
+            outside, self.placement, lambda worker: worker in self.waits.of or hooks.has_made_calls(worker)
+        )
         self.deadlines = Deadlines(outside, self.groups, self.placement)
         self.gangs = self.placement.gangs = Gangs(
             outside,
             self.groups,
-            self.membership.workers,
+            workers,
             self.placement,
             self.reservations,
-            self.interrupt,
+            self.membership.interrupt,
             self._why_nobody,
+            hooks.is_debugged,
         )
         self.packing = self.placement.packing = Packing(
             outside, self.groups, self.placement, self.reservations, self.deadlines, self._why_nobody
@@ -109,47 +130,81 @@ class ClusterCore:
         self.reservations.claimants += [self.gangs, self.packing]
         self.placement.on_idle = self.reservations.worker_is_idle
         self.placement.has_time, self.placement.on_timed = self.deadlines.allows, self.deadlines.note_time
-        self.choose_spare: Callable[[list[Worker], int], list[Worker]] = lambda workers, count: workers[:count]
-        """Up to that many of these workers, which `adapt` can give back now."""
-        self.has_had_workers = self.closed = False
         self._released: set[str] = set()
         """Groups that the user no longer has. Each goes when nothing is left of it."""
         self._told_how_to_start: dict[str, int] = {}
         self._review_is_due = False
 
-    def record_of(self, worker_id: int) -> WorkerRecord:
-        if (worker := self.membership.workers.get(worker_id)) is not None:
-            return worker.record()
-        if worker_id not in self.membership.gone:
-            raise ValueError(f"There has been no worker {worker_id!r} in this cluster.")
-        return self.membership.gone[worker_id]
+    @property
+    def worker_count(self) -> int:
+        return len(self.membership.workers)
 
-    def groups_of(self, target: Target) -> list[Group]:
-        return [group for group in self.groups.values() if group.serves(target) and not group.closed]
+    def queued(self) -> tuple[int, tuple[str, ...]]:
+        """The number of calls that wait for a worker, and what those with needs wait for."""
+        queues = *self.placement.pools.values(), *(queue.own for queue in self.placement.workers.values())
+        return sum(map(len, queues)) + self.gangs.waiting + self.packing.waiting, tuple(self.packing.waits())
 
-    def is_busy(self, worker: Worker) -> bool:
-        return worker.id not in self.placement.idle
-
-    def interrupt(self, call: Call) -> None:
-        if (queue := self.placement.withdraw(call)) is not None and queue.id in self.membership.workers:
-            self.membership.workers[queue.id].line.command(messages.INTERRUPT, call.ticket)
+    def admit(
+        self,
+        order: Order,
+        host: str,
+        claim: tuple[str | None, int | None, int],
+        connect: Callable[[Worker], Line],
+        job_started: Callable[[Allocation], None],
+    ) -> bool:
+        """Let a worker join if it is wanted. `claim` is what it says of its job, slot and number of siblings."""
+        group = self.groups.get(order.group)
+        if group is None or (place := self.launching.slot_for(group, order, *claim)) is None:
+            return False
+        allocation, slot = place
+        self.membership.has_had_workers = True
+        is_local = allocation.open_ended or group.manager.loopback
+        if not is_local and allocation.note_arrival(slot, self.membership.last_id):
+            job_started(allocation)
+        self.membership.join(order, allocation, slot, host, connect)
+        return True
 
     # Groups
+
+    def group_named(self, name: str) -> Group:
+        return self.groups[name]
 
     def open_group(self, manager: ClusterManager, connect_timeout: float) -> Group:
         group = Group(next(_names) + (f".{self.generation}" if self.generation else ""), manager, connect_timeout)
         self.groups[group.name] = group
         return group
 
-    def titled_group(self, title: str, manager_digest: bytes, manager: ClusterManager) -> Group | None:
-        """The group with this title, unless nothing is left of it. Raises WorkersError if it has another manager."""
-        group = next((one for one in self.groups.values() if one.title == title and not one.is_over), None)
-        if group is not None and group.manager_digest != manager_digest:
+    def find_or_open_group(
+        self, manager: ClusterManager, connect_timeout: float, title: str | None, manager_digest: bytes
+    ) -> tuple[str, bool]:
+        """The name of the group with this title, and whether it is new. Raises WorkersError for another manager."""
+        titled = (one for one in self.groups.values() if one.title == title and not one.is_over)
+        if title is None or (group := next(titled, None)) is None:
+            group = self.open_group(manager, connect_timeout)
+            group.title, group.manager_digest = title, manager_digest
+            return group.name, True
+        if group.manager_digest != manager_digest:
             raise WorkersError(
                 f"The group {title!r} was made by {group.manager!r}{_unlike(group.manager, manager)}."
                 " Choose another name, or end its workers first, with remove_workers or the group's close()."
             )
-        return group
+        return group.name, False
+
+    def start_group(self, group: Group) -> None:
+        if not group.is_started:
+            group.is_started = True
+            self.launching.order(group, None)
+
+    def establish(self, group: Group) -> None:
+        """From now on the group's failed launches are retried, and calls for any worker wait for one."""
+        group.established = self.membership.has_had_workers = True
+
+    def resize(self, group: Group, size: int | Bounds) -> None:
+        """Scale or adapt the group as the user asks, in place of any earlier bounds."""
+        if group.closed or group.manager.open_ended:
+            raise WorkersError("This group is closed." if group.closed else "These workers are started by hand.")
+        group.bounds = None
+        self.adapt(group, size) if isinstance(size, Bounds) else self.scale(group, size)
 
     def scale(self, group: Group, size: int) -> None:
         if (surplus := group.size - size) >= 0:
@@ -170,7 +225,7 @@ class ClusterCore:
             if group.bounds is not bounds:
                 return
             now, staying = self._outside.now(), group.staying
-            wanted = max(minimum, min(maximum, sum(map(self.is_busy, staying)) + self._backlog(group, maximum)))
+            wanted = max(minimum, min(maximum, sum(map(self._is_busy, staying)) + self._backlog(group, maximum)))
             if wanted >= group.size:
                 unwanted_since = now
             if wanted > group.size:
@@ -180,7 +235,7 @@ class ClusterCore:
                 self._changed()
             # Idle workers are no reason to give up a place in the queue before `idle` has passed for that too.
             elif wanted < group.size and (now - unwanted_since >= idle or not group.coming):
-                rested = [one for one in staying if not self.is_busy(one) and now - one.queue.idle_since >= idle]
+                rested = [one for one in staying if not self._is_busy(one) and now - one.queue.idle_since >= idle]
                 self._shed(group, group.size - wanted, rested)
             self._outside.later(min(0.25, max(idle / 4, 0.02)), lambda: step(unwanted_since))
 
@@ -201,20 +256,31 @@ class ClusterCore:
         self._changed()
 
     def close(self) -> None:
-        self.closed = True
+        self.placement.is_closed = True
         self.gangs.close()
         for calls in (self.placement, self.packing):
             calls.fail_all(lambda: WorkerLost("The cluster was closed before this call started."))
-        for group in self.groups_of(None):
+        for group in groups_of(self.groups, None):
             self.close_group(group, "the cluster was closed")
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(group.orders or group.workers for group in self.groups.values())
+
+    def finish_closing(self) -> None:
+        """Fail the calls that came while the last workers were leaving."""
+        self.placement.review()
 
     def _close_larger(self, group: Group, why: str) -> None:
         for larger in [larger for larger in group.larger.values() if not larger.closed]:
             self.close_group(larger, why)
             self._released.add(larger.name)
 
+    def _is_busy(self, worker: Worker) -> bool:
+        return worker.id not in self.placement.idle
+
     def _worth_keeping(self, worker: Worker) -> tuple[bool, bool, int]:
-        return worker.state is not WorkerState.STARTING, self.is_busy(worker), -worker.id
+        return worker.state is not WorkerState.STARTING, self._is_busy(worker), -worker.id
 
     def _shed(self, group: Group, count: int, workers: list[Worker]) -> None:
         """Be rid of `count` workers: first those not here yet, then these. Busy ones finish their call."""
@@ -226,7 +292,7 @@ class ClusterCore:
                 count -= order.give_up(count)
                 self.launching.review(group, order)
         counted = [worker for worker in workers if worker.counts]
-        for worker in self.choose_spare(counted, count) if group.bounds else counted[:count]:
+        for worker in self._choose_spare(counted, count) if group.bounds else counted[:count]:
             self.membership.dismiss(worker, "its group was scaled down", at_once=False)
 
     def _backlog(self, group: Group, enough: int) -> int:
@@ -264,13 +330,14 @@ class ClusterCore:
                 f"There is no worker {target}. worker_ids() lists those there are. If {target} is meant for the"
                 " function, put ANY before it."
             )
-        groups = self.groups_of(target)
+        groups = groups_of(self.groups, target)
         if any(group.may_grow for group in groups):
             for group in groups:
                 self._say_how_to_start(group)
             return None
         queues, records = self.placement.workers.values(), self.membership.recently_gone
-        reasons = ["This cluster is closed." if self.closed else "No worker is left to run this, and none is coming."]
+        is_closed = self.placement.is_closed
+        reasons = ["This cluster is closed." if is_closed else "No worker is left to run this, and none is coming."]
         reasons += [str(group.error) for group in groups if group.error is not None]
         reasons += [queue.closed for queue in queues if queue.closed and queue.serves(target)][:1]
         reasons += [one.fate for one in records if not isinstance(target, frozenset) or one.info[0] in target][-1:]

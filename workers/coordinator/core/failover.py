@@ -75,9 +75,9 @@ class GroupEntry(NamedTuple):
         return cls._make([*plain[:-1], [order(*one) for one in plain[-1]]])
 
 
-def group_entries(core: ClusterCore, epoch: float = 0.0) -> list[GroupEntry]:
-    """`epoch` is the time since that at which the core's clock was at 0."""
-    return [
+def roster_of(core: ClusterCore, epoch: float = 0.0) -> tuple[int, list[GroupEntry]]:
+    """The last worker's id, and the groups. `epoch` is the Unix time at which the core's clock was at 0."""
+    return core.membership.last_id, [
         GroupEntry(
             group.name,
             group.title,
@@ -111,6 +111,11 @@ def _order_entry(group: Group, order: Order, epoch: float) -> OrderEntry:
     return OrderEntry(order.name, order.cookie, order.count, order.elastic, allocations)
 
 
+def continue_ids(core: ClusterCore, last_id: int) -> None:
+    """Give new workers ids above those that earlier coordinators gave."""
+    core.membership.last_id = last_id
+
+
 def take_over(
     core: ClusterCore,
     entry: GroupEntry,
@@ -124,7 +129,8 @@ def take_over(
     """`launches` has those of each order that could be rejoined, by its name. The workers of the others are lost."""
     core.groups[entry.name] = group = Group(entry.name, manager, entry.connect_timeout)
     group.title, group.manager_digest = entry.title, entry.manager_digest
-    group.is_started = group.established = core.has_had_workers = True
+    group.is_started = True
+    core.establish(group)
     grace = _GRACE_HERE if manager.loopback else _GRACE_ELSEWHERE
     for stored in entry.orders:
         if stored.name not in launches:

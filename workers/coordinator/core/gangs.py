@@ -51,6 +51,7 @@ class Gangs:
         reservations: Reservations,
         interrupt: Callable[[Call], None],
         why_nobody: Callable[[Target], Exception | None],
+        is_debugged: Callable[[int], bool],
     ) -> None:
         self._outside, self._groups, self._workers, self._placement = outside, groups, workers, placement
         self._reservations, self._interrupt, self._why_nobody = reservations, interrupt, why_nobody
@@ -59,7 +60,7 @@ class Gangs:
         """By pool. Only the oldest of each can be next, since they want the same workers."""
         self._again: dict[Call, None] = {}
         """Those that have run, and wait to do so again."""
-        self.is_debugged: Callable[[int], bool] = lambda worker: False
+        self._is_debugged = is_debugged
 
     def submit(self, call: Call) -> None:
         call.state = moved(CALL_MOVES, call.state, CallState.QUEUED)
@@ -188,7 +189,7 @@ class Gangs:
             self._outside.announce(Notice(f"{why} If this gang uses MPI it may hang or crash: add a new group."))
         gang.workers = workers
         gang.run = GangRun(
-            self._outside, call, workers, gang.checkpoints, self._interrupt, self.is_debugged, self._ended
+            self._outside, call, workers, gang.checkpoints, self._interrupt, self._is_debugged, self._ended
         )
         self._placement.start_ranks(gang.run.ranks, call.order)
 

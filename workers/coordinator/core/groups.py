@@ -1,5 +1,6 @@
 """The workers of one `add_workers` call: how many there are, and how many are coming."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from managers.base import ClusterManager
@@ -140,3 +141,8 @@ class Group:
             raise TimeoutError(
                 f"{self.at_work} of {wanted} workers of {self.manager!r} joined in {timeout:g} s.{state}"
             )
+
+
+def groups_of(groups: Mapping[str, Group], target: Target) -> list[Group]:
+    """The open groups whose new workers would serve this target."""
+    return [group for group in groups.values() if group.serves(target) and not group.closed]

@@ -1,6 +1,6 @@
-"""A call for a pool prefers the worker that holds its large inputs.
+"""A call for a pool prefers the worker that holds its large inputs, or that is still awake.
 
-If that worker is busy, the call waits for it about as long as fetching them would take. Then it goes to the pool.
+If the holder is busy, the call waits for it about as long as fetching them would take. Then it goes to the pool.
 """
 
 from collections import Counter
@@ -19,6 +19,10 @@ _LONGEST_WAIT = 2.0
 """Also for a value that is still being made: its call may be waiting for the very call that waits here."""
 _RECHECK = 0.05
 _PLACED_OTHERWISE = messages.BATCH | messages.GANG
+QUICK = 0.0005
+"""A function is quick if it has lately taken less than this many seconds."""
+_CALLS_PER_TURN, _END_OF_A_RUN = 64, 0.01
+"""A run of calls of one function ends with a pause of this many seconds."""
 
 
 class Located(Ref):
@@ -46,6 +50,7 @@ class Locality:
         self._outside, self._placement = outside, placement
         self._waiting: dict[Call, tuple[WorkerQueue, float]] = {}
         """For a busy worker, and since when."""
+        self._run_length = 0
 
     @property
     def holds_back(self) -> bool:
@@ -70,6 +75,15 @@ class Locality:
             self._waiting[call] = worker, self._outside.now()
         self._placement.set_apart(call, worker)
         return True
+
+    def favour_the_last_worker(self, call: Call) -> None:
+        """In a long run of lone quick calls, prefer the last worker, which is still awake. First visit every worker."""
+        idle = self._placement.idle
+        last = idle[next(reversed(idle))]
+        follows = last.last_function == call.spec.function and self._outside.now() - last.idle_since < _END_OF_A_RUN
+        self._run_length = self._run_length + 1 if follows else 0
+        if self._run_length >= len(idle) and self._run_length % _CALLS_PER_TURN and last.pace < QUICK:
+            idle.move_to_end(last.id, last=False)
 
     def _home_of(self, call: Call, inputs: list[Located]) -> WorkerQueue | None:
         held: Counter[int] = Counter()

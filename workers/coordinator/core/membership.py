@@ -17,7 +17,7 @@ from workers.coordinator.core.workers import WORKER_MOVES, Line, Standing, Worke
 from workers.errors import CallTimeout, WorkerLost
 from workers.observe.tail import quote
 from workers.protocol import messages, requests
-from workers.protocol.calls import DRIVER_ID, Fault, with_larger_group
+from workers.protocol.calls import DRIVER_ID, Call, Fault, Target, with_larger_group
 from workers.protocol.needs import HostShare
 from workers.protocol.states import moved
 
@@ -36,24 +36,50 @@ class Membership:
         self,
         outside: Outside,
         groups: Mapping[str, Group],
+        workers: dict[int, Worker],
         placement: Placement,
         launching: Launching,
-        liveness: float,
-        lease: float,
+        absences: Absences,
+        nesting: Nesting,
+        before_leaving: Callable[[Worker, Callable[[], None]], None],
     ) -> None:
         self._outside, self._groups, self._placement, self._launching = outside, groups, placement, launching
-        self.nesting = Nesting(placement)
+        self.workers, self._absences, self._nesting, self._before_leaving = workers, absences, nesting, before_leaving
         self.larger_group: Callable[[Group, Worker], str | None] = lambda group, worker: None
         """Where the item is to run again for which this worker had too little memory."""
-        self.before_leaving: Callable[[Worker, Callable[[], None]], None] = lambda worker, leave: leave()
-        """For a worker that was dismissed without hurry, and has ended its calls."""
-        self.last_id = DRIVER_ID
-        self.workers: dict[int, Worker] = {}
-        self.absences = Absences(outside, groups, self.workers, placement, liveness, lease)
+        self.last_id, self.has_had_workers = DRIVER_ID, False
         self._timers: dict[int, Timer] = {}
         self._next_word_of_tidying = -math.inf
         self.gone: dict[int, WorkerRecord] = {}
         self.recently_gone: deque[WorkerRecord] = deque()
+
+    def record_of(self, worker_id: int) -> WorkerRecord:
+        if (worker := self.workers.get(worker_id)) is not None:
+            return worker.record()
+        if worker_id not in self.gone:
+            raise ValueError(f"There has been no worker {worker_id!r} in this cluster.")
+        return self.gone[worker_id]
+
+    def serving(self, target: Target) -> list[int]:
+        return [worker.id for worker in self.workers.values() if worker.takes_work and worker.queue.serves(target)]
+
+    def is_remote(self, worker: Worker | None) -> bool:
+        group = self._groups.get(worker.order.group) if worker else None
+        return group is not None and not group.manager.loopback
+
+    def interrupt(self, call: Call) -> None:
+        if (queue := self._placement.withdraw(call)) is not None and queue.id in self.workers:
+            self.workers[queue.id].line.command(messages.INTERRUPT, call.ticket)
+
+    def interrupt_workers(self, ids: list[int], asker: Worker | None) -> None:
+        for worker_id in set(ids) - {DRIVER_ID}:
+            self.record_of(worker_id)
+        for worker in filter(None, map(self.workers.get, ids)):
+            is_at_work = worker.state in (WorkerState.READY, WorkerState.DRAINING)
+            if is_at_work and worker is not asker and (call := worker.queue.running) is not None:
+                self.interrupt(call)
+
+    # Joining
 
     def join(
         self, order: Order, allocation: Allocation, slot: int, host: str, connect: Callable[[Worker], Line]
@@ -68,18 +94,22 @@ class Membership:
             former.stand(Standing.GIVEN_UP if former.counts else former.standing)
             former.drop("its job was restarted")
         self._set_timer(worker, _SLOW_START, lambda: self._explain_slow_start(worker))
-        self.absences.watch()
+        self._absences.watch()
 
     def inherit(self, worker: Worker, connect: Callable[[Worker], Line], grace: float) -> None:
         """It was at work for a coordinator that has died, and has `grace` seconds to find this one."""
         self._enter(worker, connect)
         self._give_terms(worker)
-        self.absences.inherited(worker, grace)
+        self._absences.inherited(worker, grace)
         self._placement.add(worker.queue)
         self._move(worker, WorkerState.READY)
 
+    @property
+    def lease(self) -> float:
+        return self._absences.lease
+
     def set_lease(self, lease: float) -> None:
-        self.absences.lease = lease
+        self._absences.lease = lease
         for worker in self.workers.values():
             self._give_terms(worker)
 
@@ -93,8 +123,8 @@ class Membership:
         self._outside.announce(requests.WorkerJoined(worker.id, worker.host))
 
     def _give_terms(self, worker: Worker) -> None:
-        liveness = self.absences.liveness
-        worker.line.command(messages.WELCOME, liveness / CHECKS_PER_LIVENESS, liveness, self.absences.lease)
+        liveness = self._absences.liveness
+        worker.line.command(messages.WELCOME, liveness / CHECKS_PER_LIVENESS, liveness, self._absences.lease)
 
     def set_up(self, worker: Worker) -> None:
         """Its runner has done all that comes before work."""
@@ -132,7 +162,7 @@ class Membership:
         larger = self.larger_group(self._group_of(worker), worker) if ran_out else None
         fault = Fault.CRASH if fault is Fault.OUT_OF_MEMORY else fault
         crashed = fault in (Fault.CRASH, Fault.MAYBE_A_LEAK) and larger is None
-        if crashed and (worker.is_leaving or self.nesting.blames_inner_item(worker.queue, call, text, fault)):
+        if crashed and (worker.is_leaving or self._nesting.blames_inner_item(worker.queue, call, text, fault)):
             fault = Fault.NOBODY
         if not worker.queue.sent and not was_spent:
             self._notify(f"{worker}: {cause}, while idle. It has a new runner.")
@@ -184,6 +214,22 @@ class Membership:
         else:
             worker.line.command(messages.INTERRUPT, 0)  # no call has this ticket: it only hands back the unstarted ones
 
+    def remove(self, ids: list[int]) -> list[Worker]:
+        """Dismiss these workers at once, and return those that were still here. A bad id removes none."""
+        for worker_id in ids:
+            if worker_id == DRIVER_ID:
+                raise ValueError("Id 1 is the driver, which cannot be removed.")
+            self.record_of(worker_id)
+        workers = [self.workers[worker_id] for worker_id in ids if worker_id in self.workers]
+        for worker in workers:
+            self.dismiss(worker, "remove_workers was called", at_once=True)
+        return workers
+
+    def hurry(self, group: str | None) -> None:
+        """Stop waiting for the exit handlers of this group's workers, or of all."""
+        for worker in self.workers.values():
+            worker.is_hurried |= group in (None, worker.order.group)
+
     def retire(self, worker: Worker, why: str) -> None:
         """It is unfit for work, and that counts as a failed launch."""
         counted = worker.counts
@@ -194,7 +240,7 @@ class Membership:
     def disconnected(self, worker: Worker, failure: Exception | None) -> None:
         expected = worker.is_dismissed or (worker.queue.paused and not worker.counts)
         worker.is_connected = False
-        self.absences.forget(worker)
+        self._absences.forget(worker)
         self._placement.pause(worker.queue)
         if expected:
             self._bury(worker, Status(State.UNKNOWN), failure, expected=True)
@@ -242,7 +288,7 @@ class Membership:
 
     def _drained(self, worker: Worker) -> None:
         if worker.may_linger:
-            self.before_leaving(worker, lambda: self._let_go(worker))
+            self._before_leaving(worker, lambda: self._let_go(worker))
         else:
             self._let_go(worker)
 

@@ -1,11 +1,12 @@
 """All that the core asks of the world. Nothing here blocks, and no `then` is called before its method has returned."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from managers.launch import Launch, Status
 from workers.coordinator.core.allocations import Allocation, Order
 from workers.coordinator.core.groups import Group
+from workers.coordinator.core.workers import Worker
 from workers.protocol.requests import Request
 
 
@@ -34,3 +35,15 @@ class Outside(Protocol):
         """Bring its status and output up to date, again and again until that `is_known` or a few seconds are up."""
 
     def cancel(self, allocation: Allocation, then: Callable[[], None]) -> None: ...
+
+
+class Hooks(NamedTuple):
+    """The core's questions to the features around it. The defaults stand for a cluster without those."""
+
+    choose_spare: Callable[[list[Worker], int], list[Worker]] = lambda workers, count: workers[:count]
+    """Chooses up to that many of these workers, which `adapt` can give back now."""
+    before_leaving: Callable[[Worker, Callable[[], None]], None] = lambda worker, leave: leave()
+    """Calls `leave` when a worker that was dismissed without hurry, and has ended its calls, may go."""
+    has_made_calls: Callable[[int], bool] = lambda worker: False
+    """Whether that worker's runner has made calls that have not ended."""
+    is_debugged: Callable[[int], bool] = lambda worker: False

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import cast
 
 from workers.coordinator.core.deadlines import Deadlines
-from workers.coordinator.core.groups import MAX_FAILURES, Group
+from workers.coordinator.core.groups import MAX_FAILURES, Group, groups_of
 from workers.coordinator.core.outside import Outside
 from workers.coordinator.core.placement import Placement
 from workers.coordinator.core.queues import Calls, WorkerQueue
@@ -118,10 +118,10 @@ class Packing:
     def why_never(self, target: Target, need: Need) -> Exception | None:
         """None if the pool has workers for it, or may get them."""
         members = list(self._placement.members(target))
-        if choose(need, members) or any(self._may_bring(group, need) for group in self._groups_of(target)):
+        if choose(need, members) or any(self._may_bring(group, need) for group in groups_of(self._groups, target)):
             return None
         if not members:
-            failures = (group.error for group in self._groups_of(target) if group.failures >= MAX_FAILURES)
+            failures = (group.error for group in groups_of(self._groups, target) if group.failures >= MAX_FAILURES)
             return (
                 next(failures, None)
                 or self._why_nobody(target)
@@ -259,9 +259,6 @@ class Packing:
 
     # Workers that are to come
 
-    def _groups_of(self, target: Target) -> list[Group]:
-        return [group for group in self._groups.values() if group.serves(target) and not group.closed]
-
     def _may_bring(self, group: Group, need: Need) -> bool:
         if group.bounds is not None and group.orders_single_jobs:
             return group.failures < MAX_FAILURES
@@ -273,7 +270,7 @@ class Packing:
 
     def _larger_for(self, target: Target, need: Need) -> str:
         """Workers that a scheduler starts one by one cannot lend each other anything, so one large one is ordered."""
-        for group in self._groups_of(target):
+        for group in groups_of(self._groups, target):
             is_too_small = _workers_for(need, group.expected_share) != 1 and not group.stands_in_for
             if (
                 group.bounds

@@ -59,6 +59,7 @@ class Placement:
         self.has_time: Callable[[WorkerQueue, Call], bool] = lambda worker, call: True
         """Asked only of a worker that has a time limit."""
         self.on_timed: Callable[[Call, float], None] = lambda call, seconds: None
+        self.is_closed = False
         self._now, self._why_nobody = now, why_nobody
         self._order = itertools.count()
 
@@ -134,6 +135,9 @@ class Placement:
         """How many serve it, and how long a batch should run."""
         lengths = sorted(queue.batch_seconds for queue in self.members(target))
         return (len(lengths), lengths[len(lengths) // 2]) if lengths else (0, 0.02)
+
+    def next_ticket(self, worker_id: int) -> int:
+        return self.workers[worker_id].last_ticket + 1
 
     def claim(self, worker: WorkerQueue, order: int | None) -> None:
         """It starts only calls that came before that place. With None, any again."""

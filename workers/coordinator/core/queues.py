@@ -90,10 +90,6 @@ class WorkerQueue:
         return self.closed is None and not self.paused and not self.is_away
 
     @property
-    def next_ticket(self) -> int:
-        return self.last_ticket + 1
-
-    @property
     def is_setting_up(self) -> bool:
         return bool(self.setup) or isinstance(self.running, SetupCall)
 

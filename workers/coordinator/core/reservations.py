@@ -26,16 +26,15 @@ class Claimants(Protocol):
 
 
 class Reservations:
-    def __init__(self, outside: Outside, placement: Placement) -> None:
-        self._outside, self._placement = outside, placement
+    def __init__(self, outside: Outside, placement: Placement, is_blocked: Callable[[int], bool]) -> None:
+        """`is_blocked` says whether a worker's call waits for another call, or for a channel."""
+        self._outside, self._placement, self._is_blocked = outside, placement, is_blocked
         self.claimants: list[Claimants] = []
         self._claims: dict[WorkerQueue, int] = {}
         self._marked: set[WorkerQueue] = set()
         """Those that have been claimed since the last look began."""
         self._timer: Timer | None = None
         self._is_due, self._pause = False, _SHORTEST_PAUSE
-        self.is_blocked: Callable[[int], bool] = lambda worker: False
-        """Whether that worker's call waits for another call, or for a channel."""
 
     def look_soon(self) -> None:
         """Not at once: calls that came along with a new one are not in their queues yet."""
@@ -59,7 +58,7 @@ class Reservations:
         """Until the next look. A worker that waits for a call may need the very ones that this would hold back."""
         queues = [queue for queue in queues if self._claims.get(queue, math.inf) >= order]
         is_safe = not any(
-            self.is_blocked((queue.held_by or queue).id) for queue in queues if not self.is_free(queue, order)
+            self._is_blocked((queue.held_by or queue).id) for queue in queues if not self.is_free(queue, order)
         )
         for queue in queues if is_safe else ():
             self._claims[queue] = order

@@ -2,12 +2,12 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from managers.base import ClusterManager
 from managers.launch import State
-from workers.coordinator.core.cluster import ClusterCore
+from workers.coordinator.core.groups import Group, groups_of
+from workers.coordinator.core.membership import Membership
 from workers.coordinator.core.workers import Worker
 from workers.coordinator.links import WorkerLink
 from workers.coordinator.loop import IoLoop
@@ -49,8 +49,8 @@ class Maps:
         return [*(view for peer, view in self._running.values() if not peer.is_gone), *self._ended]
 
 
-def job_views(core: ClusterCore, links: Mapping[int, WorkerLink]) -> Iterator[JobView]:
-    for group in core.groups.values():
+def job_views(groups: Mapping[str, Group], links: Mapping[int, WorkerLink]) -> Iterator[JobView]:
+    for group in groups.values():
         manager = repr(group.manager)
         for order in group.orders:
             if not order.is_submitted:
@@ -66,12 +66,6 @@ def job_views(core: ClusterCore, links: Mapping[int, WorkerLink]) -> Iterator[Jo
                 yield JobView(allocation.launch.job_id, manager, state.value, reason, *counts, left)
 
 
-def queued_calls(core: ClusterCore) -> int:
-    placement = core.placement
-    for_one_worker = sum(len(queue.own) for queue in placement.workers.values())
-    return sum(map(len, placement.pools.values())) + for_one_worker + core.gangs.waiting + core.packing.waiting
-
-
 # The requests
 
 _MOST_MANAGERS = 100
@@ -79,32 +73,29 @@ _OTHERS = Asked("other managers", (), False, None)
 
 
 class Monitor:
-    REQUESTS = frozenset(
-        {
-            r.ShowStacks,
-            r.ShowOverview,
-            r.ShowUsage,
-            r.MapProgress,
-            r.ItemFailed,
-            r.NotableItem,
-            r.OpenDebugger,
-            r.Prompt,
-            r.CloseDebugger,
-        }
-    )
+    REQUESTS: tuple[type, ...] = (r.ShowStacks, r.ShowOverview, r.ShowUsage, r.MapProgress, r.ItemFailed, r.NotableItem)
+    REQUESTS += (r.OpenDebugger, r.Prompt, r.CloseDebugger)
 
-    def __init__(self, io: IoLoop, core: ClusterCore, links: Mapping[int, WorkerLink], driver: Peer) -> None:
-        self._core, self._links, self._driver = core, links, driver
-        self.debugging = Debugging(driver)
-        core.gangs.is_debugged = lambda worker: worker in links and self.debugging.involves(links[worker].peer)
-        stalls = Stalls(io, links, driver, self.debugging)
+    def __init__(
+        self,
+        io: IoLoop,
+        groups: Mapping[str, Group],
+        membership: Membership,
+        queued: Callable[[], tuple[int, tuple[str, ...]]],
+        links: Mapping[int, WorkerLink],
+        driver: Peer,
+        debugging: Debugging,
+    ) -> None:
+        self._groups, self._membership, self._queued = groups, membership, queued
+        self._links, self._driver, self._debugging = links, driver, debugging
+        stalls = Stalls(io, links, driver, self._debugging)
         self._accounts: Accounts = Accounts(lambda: stalls.watch(self._accounts))
         self._maps = Maps()
         self._sources: dict[Asked, WorkerSource] = {}
         self._resting: set[Meter] = set()
 
-    def meter_for(self, worker: Worker, manager: ClusterManager) -> Meter:
-        asked = asked_of(manager)
+    def meter_for(self, worker: Worker) -> Meter:
+        asked = asked_of(manager := self._groups[worker.order.group].manager)
         if asked not in self._sources and len(self._sources) >= _MOST_MANAGERS:
             asked = _OTHERS
         source = self._sources.setdefault(asked, WorkerSource(asked))
@@ -121,7 +112,7 @@ class Monitor:
                 return self._fresh_usage()
             case r.MapProgress():
                 self._maps.hear(peer, request)
-                if request.unrun and self._core.has_had_workers:
+                if request.unrun and self._membership.has_had_workers:
                     self._accounts.function(request.name).runs -= request.unrun
             case r.ItemFailed(name, item, worker, text, lost):
                 if text:
@@ -132,11 +123,11 @@ class Monitor:
                 note = self._accounts.note_failure if error else self._accounts.note_slow
                 note(Example(function, item, call, seconds, error))
             case r.OpenDebugger(why):
-                return self.debugging.open(peer, why, self._links[peer.id].meter.readings.sample())
+                return self._debugging.open(peer, why, self._links[peer.id].meter.readings.sample())
             case r.Prompt(text):
-                return self.debugging.prompt(peer, text)
+                return self._debugging.prompt(peer, text)
             case r.CloseDebugger(last_text, has_quit):
-                self.debugging.close(peer, last_text, has_quit=has_quit)
+                self._debugging.close(peer, last_text, has_quit=has_quit)
         return None
 
     def close(self) -> None:
@@ -145,29 +136,30 @@ class Monitor:
     async def _stacks(self, ids: list[int]) -> list[Stack]:
         if DRIVER_ID in ids:
             raise ValueError("Id 1 is the driver, which is no worker.")
-        records = {worker: self._core.record_of(worker).info for worker in ids if worker not in self._links}
+        records = {worker: self._membership.record_of(worker).info for worker in ids if worker not in self._links}
         links = [self._links[worker] for worker in sorted(set(ids) or self._links) if worker not in records]
         gone = [
             Stack(WorkerView(worker, host, job, state, None, None, None, None, 0, None), (), False)
             for worker, host, _, job, state, *_ in records.values()
         ]
-        return [*await looking.stacks(links, self.debugging), *gone]
+        return [*await looking.stacks(links, self._debugging), *gone]
 
     async def _overview(self, target: Target) -> Overview:
         def chosen() -> list[WorkerLink]:
             return [link for _, link in sorted(self._links.items()) if link.worker.queue.is_set_up_with(target)]
 
-        if isinstance(target, str) and not self._core.groups_of(target):
+        if isinstance(target, str) and not groups_of(self._groups, target):
             raise WorkersError("That group is closed.")
         await looking.sample_with_rates(chosen())
+        queued, waits = self._queued()
         return Overview(
             time.monotonic() - self._accounts.began,
-            queued_calls(self._core),
-            list(job_views(self._core, self._links)),
-            [looking.view_of(link, self.debugging) for link in chosen()],
+            queued,
+            list(job_views(self._groups, self._links)),
+            [looking.view_of(link, self._debugging) for link in chosen()],
             self._maps.views(),
             self._accounts.errors(),
-            tuple(self._core.packing.waits()),
+            waits,
         )
 
     async def _fresh_usage(self) -> Usage:

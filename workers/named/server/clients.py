@@ -6,10 +6,12 @@ import sys
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, cast
 
 from workers.coordinator.core.allocations import Order
+from workers.coordinator.core.groups import Group
+from workers.coordinator.core.membership import Membership
 from workers.coordinator.keeping import Kept
 from workers.coordinator.loop import Changes
 from workers.coordinator.peers import LinkedPeer, Owners, Peer, Serve
@@ -119,8 +121,8 @@ class Clients(Peer):
         self._askers: list[Peer] = []
         """The runners that wait for a client to ask."""
 
-    def work_for(self, coordinator: NamedCoordinator) -> None:
-        self._coordinator, self._core = coordinator, coordinator.core
+    def work_for(self, coordinator: NamedCoordinator, groups: Mapping[str, Group], membership: Membership) -> None:
+        self._coordinator, self._groups, self._membership = coordinator, groups, membership
         self.launch_configs = deposits.LaunchConfigs(store := coordinator.named_work.store)
         self.snapshots = deposits.Snapshots(store)
 
@@ -133,11 +135,11 @@ class Clients(Peer):
     def attach(self, client: ClientPeer) -> Greeting:
         if client not in self.attached:
             self._bring_in(client)
-        return Greeting(self._core.membership.absences.lease, self._core.has_had_workers)
+        return Greeting(self._membership.lease, self._membership.has_had_workers)
 
     def _bring_in(self, client: ClientPeer) -> None:
         self.attached.append(client)
-        for worker in self._core.membership.workers.values():
+        for worker in self._membership.workers.values():
             client.tell(r.WorkerJoined(worker.id, worker.host))
             if worker.takes_work:
                 client.tell(r.WorkerListed(worker.id, worker.order.group, True))
@@ -151,19 +153,19 @@ class Clients(Peer):
         for call in cast(list[RelayedCall], list(client.calls.values())):
             del call.listeners[0]
             if not call.listeners:
-                self._core.interrupt(call)
+                self._membership.interrupt(call)
         for ref in client.references:
             if isinstance(ref, Kept) and ref.call and ref.call.caller is client:
                 if ref.is_inside_another:
                     self._coordinator.services.hand_to(Owners("the call of a saved handle"), ref.call)
                 else:
-                    self._core.interrupt(ref.call)
+                    self._membership.interrupt(ref.call)
             self._coordinator.serve(client, r.Dropped(ref))
         client.calls.clear()
         client.references.clear()
         for key in client.running:
             self._fail(key, "The script that ran this call has left the cluster.")
-        for group in set(client.groups) & self._core.groups.keys():
+        for group in set(client.groups) & self._groups.keys():
             self._coordinator.serve(client, r.ReleaseGroup(group))
 
     def waiting_for_a_script(self) -> Collection[int | Call]:
@@ -261,11 +263,11 @@ class Clients(Peer):
         caller = owner if owner in self.attached else None
         match request:
             case r.DescribeScript(group):
-                return _outcome_of(lambda: self.launch_configs.script_of(self._core.groups[group].origin))
+                return _outcome_of(lambda: self.launch_configs.script_of(self._groups[group].origin))
             case r.IncludedPart(part, group):
                 return _outcome_of(
                     lambda: self.launch_configs.included(
-                        part, self._core.groups[group].origin, self._coordinator.services.share
+                        part, self._groups[group].origin, self._coordinator.services.share
                     )
                 )
             case r.CheckIncludes():  # the client did, as it made the launch configuration
@@ -290,7 +292,7 @@ class Clients(Peer):
         return asyncio.ensure_future(self._ask_a_client(asker, request, owner))
 
     def launching(self, order: Order) -> contextlib.AbstractContextManager[object]:
-        group = self._core.groups.get(order.group)  # a successor rejoins its launches before it has groups
+        group = self._groups.get(order.group)  # a successor rejoins its launches before it has groups
         return self.launch_configs.launching(order, group.origin if group else order.group)
 
     async def _ask_a_client(self, asker: Peer, request: r.Request, owner: object) -> Any:

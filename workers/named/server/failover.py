@@ -13,6 +13,7 @@ from workers.cluster_folder import ROSTER, Claim
 from workers.coordinator.admission import Contact, HowConnected
 from workers.coordinator.core import failover
 from workers.coordinator.core.allocations import Order
+from workers.coordinator.core.cluster import ClusterCore
 from workers.coordinator.core.failover import GroupEntry
 from workers.coordinator.core.groups import Group
 from workers.coordinator.core.workers import Worker
@@ -48,9 +49,11 @@ class _Rejoined(NamedTuple):
 
 
 class Failover:
-    def __init__(self, io: IoLoop, coordinator: NamedCoordinator, clients: Clients, claim: Claim) -> None:
+    def __init__(
+        self, io: IoLoop, coordinator: NamedCoordinator, core: ClusterCore, clients: Clients, claim: Claim
+    ) -> None:
         self._io, self._coordinator, self._clients, self._claim = io, coordinator, clients, claim
-        self._core, self._store = coordinator.core, coordinator.named_work.store
+        self._core, self._store = core, coordinator.named_work.store
         self._own = self._written = StoredRoster(claim.fields["versions"])
         self._places: dict[int, tuple[int, ...]] = {}
         """Of each `everywhere` step among those of all generations, by its number in this one."""
@@ -58,13 +61,12 @@ class Failover:
 
     def _write_soon(self) -> None:
         """A successor turns away a worker that is not in the roster. A long roster still waits for the next tick."""
-        if len(self._core.membership.workers) <= _SHORT_ROSTER:
+        if self._core.worker_count <= _SHORT_ROSTER:
             self._io.loop.call_soon(self.write)
 
     def write(self) -> None:
-        roster = self._own._replace(
-            last_id=self._core.membership.last_id, groups=failover.group_entries(self._core, _EPOCH)
-        )
+        last_id, groups = failover.roster_of(self._core, _EPOCH)
+        roster = self._own._replace(last_id=last_id, groups=groups)
         if roster != self._written:
             self._store.put_when_possible(ROSTER, "", bundle(roster))
         self._written = roster
@@ -84,7 +86,7 @@ class Failover:
 
         # From here on nothing is awaited: a worker that is let in must find its place, and its calls.
         addresses = [self._listen(port if groups else 0, loopback=bool(at)) for at, port in enumerate(roster.ports)]
-        self._core.membership.last_id = roster.last_id
+        failover.continue_ids(self._core, roster.last_id)
         for group in groups:
             self._inherit(group)
         self._recover_work(go_on=bool(groups))
@@ -168,7 +170,7 @@ class Failover:
         self._store.remove(_STEPS, self._places.pop(number))
 
     def _tell_of(self, dead: dict[str, Any], may_be_waiting: bool) -> None:
-        when, count = time.strftime("%Y-%m-%d %H:%M", time.localtime(dead["pulse"])), len(self._core.membership.workers)
+        when, count = time.strftime("%Y-%m-%d %H:%M", time.localtime(dead["pulse"])), self._core.worker_count
         text = f"the cluster's coordinator on {dead['host']} died at {when}. A new one "
         if may_be_waiting:
             self._notify(f"{text}takes over its {count} worker{'s' * (count != 1)}.")

@@ -72,16 +72,34 @@ def _keep_claim(claim: Claim, is_to_stop: threading.Event) -> None:
         pass
 
 
+class _ServingCoordinator(NamedCoordinator):
+    """A named cluster's coordinator, joined to its clients and to the roster that it leaves for a successor."""
+
+    def __init__(self, io: IoLoop, clients: Clients, settings: Settings, claim: Claim) -> None:
+        super().__init__(io, clients, settings)
+        self._groups, self._membership = self._core.groups, self._core.membership
+        clients.work_for(self, self._groups, self._membership)
+        self.failover = Failover(io, self, self._core, clients, claim)
+
+    def set_lease(self, lease: float) -> None:
+        self.launches.lease = lease
+        self._membership.set_lease(lease)
+
+    def headcount(self) -> dict[str, int]:
+        return {
+            "workers": sum(group.at_work for group in self._groups.values()),
+            "coming": sum(order.expected for group in self._groups.values() for order in group.orders),
+        }
+
+
 class NamedCluster:
     def __init__(self, io: IoLoop, claim: Claim, credentials: tls.Credentials, is_to_stop: threading.Event) -> None:
         self._io, self._claim, self._is_to_stop = io, claim, is_to_stop
         HeldValue.keys = iter(range(first_number(claim.generation), first_number(claim.generation + 1)))
         settings = Settings(Binding.parse(None), _LIVENESS, None, self._lease, False, claim.folder, claim.generation)
         self._clients = Clients()
-        self._coordinator = coordinator = NamedCoordinator(io, self._clients, settings)
-        self._clients.work_for(coordinator)
-        coordinator.admission.credentials = credentials
-        self._failover = Failover(io, coordinator, self._clients, claim)
+        self._coordinator = coordinator = _ServingCoordinator(io, self._clients, settings, claim)
+        coordinator.admission.credentials, self._failover = credentials, coordinator.failover
         self._wanted_at = time.monotonic() + _FIRST_CLIENT_WITHIN
         self._is_ending = False
         self._listed: object = None
@@ -146,7 +164,7 @@ class NamedCluster:
         async def move() -> None:
             for value in HeldValue.reachable_from(self._coordinator.named_work.store.mentioned):
                 if isinstance(value, Kept):
-                    await self._coordinator.services.mover.move([value])
+                    await self._coordinator.mover.move([value])
                     if value.contents is None and value.call is None:
                         self._clients.tell(r.Notice(f"a saved value on worker {value.home} cannot be moved to disk."))
 
@@ -171,10 +189,9 @@ class NamedCluster:
 
     def _summary(self) -> dict[str, Any]:
         self._list_maps()
-        core, maps = self._coordinator.core, self._coordinator.named_work.maps[-_MAPS_LISTED:]
+        maps = self._coordinator.named_work.maps[-_MAPS_LISTED:]
         return {
-            "workers": sum(group.at_work for group in core.groups.values()),
-            "coming": sum(order.expected for group in core.groups.values() for order in group.orders),
+            **self._coordinator.headcount(),
             "clients": len(self._clients.attached),
             "maps": [(one.name[:_NAME_SHOWN], one.tally.done, one.work.total) for one in maps],
         }
@@ -218,6 +235,6 @@ class NamedCluster:
             raise WorkersError("The cluster is ending.")
         self._wanted_at = min(self._wanted_at, time.monotonic())
         if lease is not None and lease != self._lease:
-            self._claim.fields["lease"] = self._coordinator.launches.lease = lease
-            self._coordinator.core.membership.set_lease(lease)
+            self._claim.fields["lease"] = lease
+            self._coordinator.set_lease(lease)
         return self._clients.attach(client)._replace(has_packages=bool(self._claim.fields["packages"]))

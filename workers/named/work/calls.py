@@ -40,7 +40,7 @@ class SavedCall:
 
     def entries_for(self, call: RelayedCall) -> dict[str, Parcel]:
         """What to store, by kind, before it can `follow` that call."""
-        entries, place = {}, (self._around.core.generation, call.order)
+        entries, place = {}, (self._around.generation, call.order)
         # The ticket comes first, or a successor might take the call for unsent.
         if call.sent_to is not None:
             entries[TICKETS] = bundle((self.name, call.sent_to.id, call.ticket))
@@ -55,7 +55,7 @@ class SavedCall:
     def recover(self, spec: CallSpec, sent: tuple[int, int] | None) -> None:
         """A call runs at most once, so one that was sent either comes back from that worker or fails."""
         self.call = call = RelayedCall(0, spec, self.hear)
-        call.caller, placement = self.owners, self._around.core.placement
+        call.caller, placement = self.owners, self._around.placement
         if sent is None:
             placement.submit(call)
         elif spec.flags & messages.GANG:  # the handover interrupts its ranks, as it does all calls that nobody claims
@@ -68,7 +68,7 @@ class SavedCall:
 
     def launch(self, spec: CallSpec) -> None:
         """It has waited for its arguments. Raises OSError."""
-        entry = bundle_call((self._around.core.generation, 0, self.name), spec)
+        entry = bundle_call((self._around.generation, 0, self.name), spec)
         self._around.store.replace(self.name, {CALLS: entry}, [STAGES])
         self.waiting = None
         self.recover(spec, None)
@@ -93,7 +93,7 @@ class SavedCall:
         if self.call is not None:
             self.call.listeners.remove(self.hear)
             if not self.call.listeners:
-                self._around.core.interrupt(self.call)
+                self._around.interrupt(self.call)
 
     def _remove_entries(self, *kinds: str) -> None:
         for kind in kinds:
@@ -111,8 +111,8 @@ class SavedCall:
             return
         timeout = self.call.spec.timeout
         match event:
-            case r.CallStarted(_, worker) if worker in self._around.core.placement.workers:
-                self._note_ticket(worker, self._around.core.placement.workers[worker].next_ticket)
+            case r.CallStarted(_, worker) if worker in self._around.placement.workers:
+                self._note_ticket(worker, self._around.placement.next_ticket(worker))
             case r.CallReturned():
                 self._remove_entries(TICKETS)
             case r.CallFinished(_, outcome, payload):

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from workers.coordinator.core.cluster import ClusterCore
+from workers.coordinator.core.placement import Placement
 from workers.coordinator.keeping import Kept
 from workers.coordinator.loop import IoLoop
 from workers.coordinator.peers import Peer
@@ -41,7 +41,9 @@ class NamedWork:
     def __init__(
         self,
         io: IoLoop,
-        core: ClusterCore,
+        placement: Placement,
+        interrupt: Callable[[Call], None],
+        generation: int,
         folder: str,
         services: Services,
         announce: Callable[[r.Request], object],
@@ -49,7 +51,7 @@ class NamedWork:
     ) -> None:
         self.store, self._services = BundleFiles(folder, services.revive), services
         self.files = services.files.store = StoredFiles(io, self.store.folder)
-        self._around = WorkContext(io, core, self.store, announce, report, services.share)
+        self._around = WorkContext(io, placement, interrupt, generation, self.store, announce, report, services.share)
         self._maps: dict[str, NamedMap] = {}
         self._stages: set[asyncio.Future[None]] = set()
         self._told_of_questions: weakref.WeakSet[object] = weakref.WeakSet()

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from workers.coordinator.core.cluster import ClusterCore
+from workers.coordinator.core.placement import Placement
 from workers.coordinator.loop import Changes, IoLoop
 from workers.coordinator.peers import Owners
 from workers.coordinator.values import Shared
@@ -56,7 +56,9 @@ class Unopened(Exception):
 
 class WorkContext(NamedTuple):
     io: IoLoop
-    core: ClusterCore
+    placement: Placement
+    interrupt: Callable[[Call], None]
+    generation: int
     store: BundleFiles
     announce: Callable[[requests.Request], object]
     """To the clients."""
@@ -183,7 +185,7 @@ class NamedMap(MapEngine):
 
     def recover(self, checkpoints: dict[int, Payload]) -> None:
         """Batches that an earlier coordinator sent stay with their workers."""
-        running, placement = self.tally.recover(), self.around.core.placement
+        running, placement = self.tally.recover(), self.around.placement
         for sent in running:
             if self._has(sent.indices) and sent.worker in placement.workers and not self.work.is_cancelled:
                 batch = self._batch(Span(sent.indices, sent.indices))
@@ -310,7 +312,7 @@ class NamedMap(MapEngine):
         return bool(self._items) and None not in map(self._items.__getitem__, indices)
 
     def _set_policy(self, policy: MapPolicy) -> None:
-        self.policy, self.retries, placement = policy, policy.retries, self.around.core.placement
+        self.policy, self.retries, placement = policy, policy.retries, self.around.placement
         self.sizer = Sizer(lambda: placement.capacity(policy.target), {}, policy.target, policy.batch_size, None)
 
     def _set_cancelled(self, is_cancelled: bool) -> None:
@@ -331,7 +333,7 @@ class NamedMap(MapEngine):
     def _stop_batches(self) -> None:
         stopped, self.out = self.out, set()
         for batch in stopped:
-            self.around.core.interrupt(batch)
+            self.around.interrupt(batch)
 
     # Sending
 
@@ -342,7 +344,7 @@ class NamedMap(MapEngine):
             if self.obstacle or self.tally.waits_for_room or self.work.is_cancelled or self.is_removed:
                 break
             if self._has((span := self.take_again(self.sizer.size(self.left))).indices):
-                self.around.core.placement.submit(self._batch(span))
+                self.around.placement.submit(self._batch(span))
             else:
                 self.run_later(span)
                 text = (
@@ -361,7 +363,7 @@ class NamedMap(MapEngine):
         if self.is_removed:
             return
         self.tally.write(sync=True)
-        if self._lacks_workers and any(self.around.core.placement.members(self.policy.target)):
+        if self._lacks_workers and any(self.around.placement.members(self.policy.target)):
             self.obstacle, self._lacks_workers = None, False
         self.carry_on()
         self._report_progress(has_ended=not self._is_ticking)
@@ -377,7 +379,7 @@ class NamedMap(MapEngine):
 
     @property
     def _caller(self) -> Owners | None:
-        return self.owners if self.around.core.generation else None  # an ordinary cluster has one script
+        return self.owners if self.around.generation else None  # an ordinary cluster has one script
 
     def _batch(self, span: Span) -> _NamedBatch:
         self.out.add(batch := _NamedBatch(self, self.with_history(self._spec_for(span), span), span))
@@ -406,7 +408,7 @@ class NamedMap(MapEngine):
 
     def on_starting(self, batch: _NamedBatch, worker: int) -> None:
         if batch in self.out:
-            ticket = self.around.core.placement.workers[worker].next_ticket
+            ticket = self.around.placement.next_ticket(worker)
             self.tally.note_sent(Sent(worker, ticket, list(batch.span.indices)))
 
     def note_traces(self, answer: Payload) -> None:
@@ -456,12 +458,12 @@ class NamedMap(MapEngine):
             chore = _Salvage(spec._replace(flags=spec.flags & ~messages.BATCH | messages.CHORE))
             chore.caller, chore.owner = self._caller, self
             self.salvages.add(chore)
-            self.around.core.placement.submit(chore)
+            self.around.placement.submit(chore)
 
     def cannot_run(self, batch: Batch, error: Exception) -> None:
         self.run_later(batch.span)
         self.obstacle = Unopened.of(error)
-        self._lacks_workers = not any(self.around.core.placement.members(self.policy.target))
+        self._lacks_workers = not any(self.around.placement.members(self.policy.target))
 
     def decide_on(self, item: Span, error: Exception, *, may_retry: bool) -> None:
         if not may_retry:
