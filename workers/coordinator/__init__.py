@@ -4,6 +4,9 @@ It is an asyncio loop around a `core` that has no I/O. The loop's thread never u
 callbacks or writes to a terminal; helper threads do. It writes to disk only for named work, and for output that a slow
 reader has left.
 
+`Coordinator.__init__` builds the core, and hands each class here the parts of it that the class uses. No other code
+takes a part from the core, or assigns a field of either. A lone caller may run the loop's work itself: see `shortcut`.
+
 Every request enters at `Coordinator.serve`. `roster` answers those about workers and groups, and `services` those about
 calls, handles and channels. For a launch, the core makes an order, and `manager_calls` gives it to the manager with a
 fresh cookie. The manager runs a one-line command, and feeds it what `bootstrap` made: the cookie, and the library

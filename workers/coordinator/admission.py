@@ -1,4 +1,4 @@
-"""Where connections come in, and the few that prove a cookie become workers."""
+"""Accepting connections, and admitting as workers those that prove a cookie."""
 
 import asyncio
 import contextlib
@@ -35,7 +35,7 @@ class HowConnected(NamedTuple):
 
     kind: Literal["loopback", "forward", "reverse", "relay"]
     address: str = ""
-    """The one that was dialled."""
+    """The address that was dialled."""
 
 
 class Arrival(NamedTuple):
@@ -47,7 +47,7 @@ class Arrival(NamedTuple):
 
 
 class Contact(NamedTuple):
-    """What stays of an arrival when its link has gone."""
+    """What the coordinator keeps of a worker's handshake after its link has gone."""
 
     session_secret: str
     route: HowConnected
@@ -71,7 +71,7 @@ class Admission:
         self._passes: dict[bytes, Pass] = {}
         self._revoked: deque[bytes] = deque(maxlen=_REVOKED_KEPT)
         self._ports: dict[bool, Port] = {}
-        """Those that launches are given, by whether it is the loopback."""
+        """The ports that launches are given, by whether each is the loopback."""
         self._listeners: list[socket.socket] = []
         self._accepting: list[asyncio.Task[None]] = []
         self._handshakes: dict[asyncio.Task[str | None], float] = {}
@@ -91,7 +91,7 @@ class Admission:
         return Contact(arrival.session_secret, self.routes[arrival.link], arrival.identity.executable)
 
     def address(self, *, loopback: bool, ports: range | None = None) -> str:
-        """Opens the port at first use, one of `ports` if given. From any thread. Blocks, and raises OSError."""
+        """The address to dial. First use opens a port, of `ports` if given. From any thread. Blocks; raises OSError."""
         with self._lock:
             if loopback not in self._ports:
                 binding = self._binding._replace(ports=ports or self._binding.ports)
@@ -100,12 +100,12 @@ class Admission:
             return self._ports[loopback].address
 
     def serve(self, port: Port, *, secure: bool) -> None:
-        """From any thread. The port is closed with the cluster."""
+        """Accept connections on this port until the cluster closes. From any thread."""
         self._listeners.append(port.listener)
         self._io.soon(lambda: self._accepting.append(self._io.spawn(self._accept(port.listener, secure))))
 
     def prepare_tls(self) -> asyncio.Future[tls.Server]:
-        """Making the certificate is slow, so it is done once, on a helper thread."""
+        """The TLS server. Its certificate is slow to make, so that is done once, on a helper thread."""
         self._tls = self._tls or self._io.blocking(lambda: tls.make_server(self.credentials or certificates.make()))
         return self._tls
 

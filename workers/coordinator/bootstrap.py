@@ -50,7 +50,7 @@ def _sources(package: str) -> dict[str, str]:
 # The command and its input
 
 ARGS = ("-u", "-c", "import sys;exec(sys.stdin.readline());start_worker(sys.argv[1],cookie)")
-"""For the interpreter. The address follows."""
+"""The interpreter's arguments for a worker. The address follows."""
 _BYTES_PER_LINE = 747  # as 996 characters
 _FIRST_LINE = (
     # The working folder leaves the path before anything is imported, so that no file of the user's can stand in.
@@ -101,7 +101,7 @@ _WRONG_PYTHON = (
     " or have one built with packages='same'.\n"
 )
 _WRONG_PYTHON_CODE = 100
-"""Plus the worker's minor version, which tells the cause even when the log is out of reach."""
+"""The exit code of a wrong Python. Its minor version is added, to tell the cause even without the log."""
 
 
 def new_cookie() -> str:

@@ -14,10 +14,10 @@ _Waiters = OrderedDict[asyncio.Future[Any], Any]
 
 
 class Channel(HeldValue):
-    """Waiters are served in order. Each has its effect as its future is settled, so a cancelled one has none."""
+    """A queue of items, with waiters served in order. A waiter takes effect as its future is settled, or never."""
 
     before_change: Callable[[], None] | None = None
-    """Called once, so that a copy on disk does not outlive what it holds."""
+    """A callback for the next change only, so that a copy on disk does not outlive what it holds."""
 
     def __init__(
         self, client: object, capacity: int, closed: bool = False, items: Iterable[Payload] = (), key: int = 0
@@ -25,9 +25,9 @@ class Channel(HeldValue):
         super().__init__(client, lambda key, users: None, key)
         self._capacity, self._closed, self._items = capacity, closed, deque(items)
         self._putters: _Waiters = OrderedDict()
-        """Each with its item."""
+        """The waiting putters, each with its item."""
         self._takers: _Waiters = OrderedDict()
-        """Each with whether it removes the item."""
+        """The waiting takers, each with whether it removes the item."""
 
     @property
     def contents(self) -> Parcel:
@@ -49,7 +49,7 @@ class Channel(HeldValue):
         return self._join(self._takers, remove, timeout, "empty")
 
     def restore(self, item: Payload) -> None:
-        """Its taker was interrupted as it arrived."""
+        """Put back an item whose taker was interrupted as it arrived."""
         self._change()
         self._items.appendleft(item)
         self._serve_waiters()
@@ -106,7 +106,7 @@ class Channel(HeldValue):
 
 
 def _anyone_in(waiters: _Waiters) -> bool:
-    """Drops those at the front that have just timed out or been cancelled."""
+    """Whether anyone still waits. Drops waiters at the front that have timed out or been cancelled."""
     while waiters and next(iter(waiters)).done():
         waiters.popitem(last=False)
     return bool(waiters)

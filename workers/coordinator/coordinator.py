@@ -52,7 +52,7 @@ class Settings(NamedTuple):
     lease: float
     debug: bool = False
     folder: str = ""
-    """Of a named cluster."""
+    """The named cluster's folder, or empty."""
     generation: int = 0
     """How many coordinators a named cluster has had, with this one."""
 
@@ -61,7 +61,7 @@ class Coordinator:
     def __init__(self, io: IoLoop, driver: Peer, settings: Settings) -> None:
         self._io, self._driver, self._settings = io, driver, settings
         self.links: dict[int, WorkerLink] = {}
-        """Of the workers that have a runner, by id."""
+        """The links of the workers that have a runner, by id."""
         self.admission = Admission(io, settings.binding, lambda text: driver.tell(requests.Notice(text)))
         self.launches = ManagerCalls(
             io, self.admission, driver, settings.log_dir, settings.lease, bool(settings.folder), self._welcome
@@ -100,7 +100,7 @@ class Coordinator:
         self._monitor_socket = MonitorSocket(io, self.serve)
 
     def serve(self, peer: Peer, request: requests.Request) -> asyncio.Future[Any]:
-        """What needs no waiting is done at once, so that it keeps its place among the client's other messages."""
+        """Answer a client's request. One that needs no waiting is done at once, to keep the client's order."""
         answer: asyncio.Future[Any]
         try:
             value = self._answer(peer, request)
@@ -163,7 +163,7 @@ class Coordinator:
             ResumableLink(arrival.link).abort()  # which tells it not to come back
 
     async def _close_extensions(self) -> None:
-        """For a subclass, once the workers have gone."""
+        """Close what a subclass has added, once the workers have gone."""
 
     async def _shut_down(self) -> None:
         self._core.close()

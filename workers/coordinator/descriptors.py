@@ -1,4 +1,4 @@
-"""Each worker needs a descriptor in the driver, and the usual limit is low."""
+"""The driver's limit on open files. Each worker needs a descriptor there, and the usual limit is low."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import sys
 
 _SPARE = 32
 WINDOWS_LINKS = 500
-"""Python's `select` takes at most 512 sockets there."""
+"""The most links that a driver on Windows can have. Python's `select` takes at most 512 sockets there."""
 TOO_MANY_FOR_WINDOWS = f"a driver on Windows can have at most {WINDOWS_LINKS} workers. Run the driver on Linux."
 
 
@@ -37,7 +37,7 @@ def make_room(wanted: int) -> str | None:
 
 
 def can_spare(descriptor: int) -> bool:
-    """Whether this new one may be kept for mere speed. The lowest free number is given out, so it counts them."""
+    """Whether this new descriptor may be kept for mere speed. Numbers are given lowest first, so it is a count."""
     assert sys.platform != "win32"
     import resource
 

@@ -25,7 +25,7 @@ class HeldFiles(HeldValue):
 
 
 class FileStore(Protocol):
-    """A named cluster's. See `workers.named.work.files`."""
+    """A named cluster's store of files. See `workers.named.work.files`."""
 
     def reader_of(self, id: str) -> Reader | None: ...
     async def keep(self, name: str, request: requests.Deliver, sender: Peer) -> list[Any]: ...
@@ -39,7 +39,7 @@ class FileExchange:
         self._inputs: weakref.WeakValueDictionary[str, HeldFiles] = weakref.WeakValueDictionary()
 
     def open(self, id: str, holder: int) -> HeldFiles:
-        """All who want the same contents get one value, so that they can take it from each other."""
+        """The value for an input's contents. All who want them get the same one, to take it from each other."""
         read = (self.store and self.store.reader_of(id)) or self._reader_at(holder, id)
         files = self._inputs.setdefault(id, HeldFiles(self._driver.client, read))
         files.read = read  # an earlier holder may have gone

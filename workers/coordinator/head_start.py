@@ -23,12 +23,12 @@ class HeadStart(NamedTuple):
 
 
 head_starts: dict[int, HeadStart] = {}
-"""By the id of the manager. Whoever removes one must end its launches and close its port."""
+"""The head starts, by the id of the manager. Whoever removes one must end its launches and close its port."""
 
 
 @contextlib.contextmanager
 def launched(count: int | None, connect_timeout: float) -> Iterator[ClusterManager]:
-    """Gives the manager to add. Its workers are ended with the block, unless an order has taken them over."""
+    """Launch local workers, and give their manager. They end with the block, unless an order has taken them over."""
     manager = managers.LocalManager(count)
     try:
         with contextlib.suppress(ManagerError, OSError, RuntimeError):  # the order tries again, and reports it

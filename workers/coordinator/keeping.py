@@ -26,9 +26,9 @@ from workers.protocol.parcel import Parcel, Payload
 from workers.protocol.relaying import PickledError, pickled
 
 _RECHECK = 0.25
-"""A call can come back to its queue at any time, unannounced."""
+"""Seconds between looks at a kept value's call, which can come back to its queue unannounced."""
 _BLOCKER_STANDS = 1.0
-"""Long enough for a deadlock to show twice."""
+"""Seconds before asking again what a held-back call waits for: enough for a deadlock to show twice."""
 
 
 class KeepCall(BorrowableCall, Making):
@@ -53,11 +53,11 @@ class KeepCall(BorrowableCall, Making):
 
 class Kept(HeldValue, Located):
     call: KeepCall | None = None
-    """Until it has ended."""
+    """The call that makes the value, until it has ended."""
     caller: object = None
-    """Of that call. In a named cluster, this says which script has a value that is kept at id 1."""
+    """The caller of that call. In a named cluster, this says which script has a value that is kept at id 1."""
     moved: Payload | None = None
-    """Its pickle, once it has left its worker."""
+    """The value's pickle, once the value has left its worker."""
     _failure: tuple[Any, ...] | None = None
     _reads: Sequence[Any] | None = ()
 
@@ -72,7 +72,7 @@ class Kept(HeldValue, Located):
         super().__init__(client, forget, key)
         self._on_made = on_made
         self._maker = maker
-        """Until it has sent the call, which may first wait there for futures."""
+        """The client that asked for the value, until it has sent the call, which may first wait there for futures."""
 
     @property
     def payloads(self) -> Iterable[Payload]:
@@ -80,12 +80,12 @@ class Kept(HeldValue, Located):
 
     @property
     def contents(self) -> Parcel | None:
-        """None unless the coordinator has the value, or the error of its call."""
+        """The value, or the error of its call, as a bundle to store. None unless the coordinator has either."""
         failure = self._failure and (self._failure[0], *self._failure[2:])
         return bundle((KEPT, failure), self.payloads) if self.payloads else None
 
     def restore(self, failure: tuple[Any, ...] | None, payload: Payload) -> None:
-        """From its `contents`."""
+        """Take the value or the error from stored `contents`."""
         self.size = 0
         if failure is None:
             self.moved = payload
@@ -115,7 +115,7 @@ class Kept(HeldValue, Located):
         return self.call
 
     def add_reads(self, reads: Sequence[Any] | None) -> Sequence[Any] | None:
-        """They stay with the value, since any item may get its handle, long after the caller has ended."""
+        """Add to what the value's call has read. This stays with the value, as any item may get its handle later."""
         self._reads = None if reads is None or self._reads is None else (*self._reads, *reads)
         return self._reads
 
@@ -148,7 +148,10 @@ class Kept(HeldValue, Located):
             self.settle(messages.FAILED, pickled(error))
 
     async def fetch(self, placement: Placement, asker: Peer) -> tuple[str, Any]:
-        """Gives ("elsewhere", None), ("yours", None), ("moved", payload), ("failed", details) or ("run", spec)."""
+        """Wait until the value is made, and say how the asker gets it.
+
+        Gives ("elsewhere", None), ("yours", None), ("moved", payload), ("failed", details) or ("run", spec).
+        """
         while (call := self.call) is not None:
             # The call may be queued behind the very worker that waits for it.
             queue = asker.worker and asker.worker.queue
@@ -193,7 +196,7 @@ class Mover:
     def __init__(self, io: IoLoop, peer_of: Callable[[int], Peer | None], driver: Peer) -> None:
         self._io, self._peer_of, self._driver = io, peer_of, driver
         self._held: dict[int, weakref.WeakKeyDictionary[Kept, _Retrieval | None]] = {}
-        """By worker: the values that its present runner has and that are still referred to, each with its last copy."""
+        """The live values that each worker's present runner keeps, each with its last copy."""
         self._leaving: set[int] = set()
         self._explained: set[int] = set()
 
@@ -206,7 +209,7 @@ class Mover:
         self._explained.discard(worker)
 
     async def move(self, values: Iterable[Kept]) -> None:
-        """From workers that are about to end. A value that cannot be pickled stays where it is."""
+        """Move these values off workers that are about to end. One that cannot be pickled stays where it is."""
         copies = {kept: self._copy(kept, afresh=True) for kept in values if kept in self._held.get(kept.home, ())}
         for kept, copy in copies.items():
             with contextlib.suppress(WorkerLost, PickledError):
@@ -214,7 +217,7 @@ class Mover:
                 self._held.get(kept.home, weakref.WeakKeyDictionary()).pop(kept, None)
 
     def _copy(self, kept: Kept, *, afresh: bool) -> _Retrieval:
-        """With `afresh`, an earlier copy counts only if it is current."""
+        """An attempt to copy the value here. With `afresh`, an earlier one counts only if it is current."""
         held, home = self._held[kept.home], self._peer_of(kept.home)
         assert home is not None and home.worker is not None
         if (copy := held[kept]) is None or (afresh and not copy.is_current):
@@ -223,7 +226,7 @@ class Mover:
         return copy
 
     def choose_spare(self, workers: list[Worker], count: int) -> list[Worker]:
-        """Up to `count` that can go without a value being lost. Those whose values are being copied come next time."""
+        """Up to `count` workers that can go without losing a value. Those still being copied from come next time."""
         chosen = []
         for worker in sorted(workers, key=lambda one: (bool(one.queue.sent), bool(self._held.get(one.id)))):
             if count <= 0:

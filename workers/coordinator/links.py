@@ -39,7 +39,7 @@ from workers.protocol.parcel import Ref
 
 
 class DirectLine:
-    """Serves one runner."""
+    """A Unix socket between the coordinator and one local runner."""
 
     def __init__(self, io: IoLoop, receiver: Callable[[memoryview], None], broken: Callable[[str], None]) -> None:
         self._io, self._receiver, self._broken = io, receiver, broken
@@ -47,10 +47,10 @@ class DirectLine:
         self._connection: socket.socket | None = None
         self.link: Link | None = None
         self.ticket = 0
-        """Of the last call that was sent on it."""
+        """The ticket of the last call that was sent on the line."""
 
     def offer(self) -> tuple[bytes, int] | None:
-        """What the runner needs to dial."""
+        """Start listening, and return what the runner needs to dial. None if no socket can be had."""
         with contextlib.suppress(OSError):
             self._listener = unix.listen()
             if descriptors.can_spare(self._listener.fileno()):
@@ -59,7 +59,7 @@ class DirectLine:
         return None
 
     def accept(self, pid: int) -> bool:
-        """The runner has had the offer, and has this process id. Returns whether it had dialled."""
+        """Accept the runner with this process id, which has had the offer. Returns whether it had dialled."""
         listener, self._listener = self._listener, None
         if listener is not None:
             with listener:
@@ -100,9 +100,12 @@ class DirectLine:
 
 _DIAL_SECONDS, _PAUSE = 2.0, 0.25
 _GRACE_AFTER_CLOSE = 2.0
-"""Both ends learn at once of a link that a tunnel or a proxy closes."""
+"""Seconds for a worker to return after a close. Both ends learn at once of a link that a tunnel or proxy closes."""
 _GRACE_AFTER_RESET = 6.0
-"""A reset may reach one end only, and the other learns of it from its next probe. A relay passes it on as a close."""
+"""Seconds for a worker to return after a reset.
+
+A reset may reach one end only, and the other learns of it from its next probe. A relay passes it on as a close.
+"""
 
 
 class Relinker:
@@ -182,7 +185,7 @@ def _own_host(link: Link) -> str | None:
 # The link
 
 _URGENT = (messages.INTERRUPT, messages.LEAVE, messages.PREEMPT, messages.PROBE, messages.DUMP)
-"""These go ahead of any large payload that is still being written."""
+"""The commands that go ahead of any large payload that is still being written."""
 
 
 class Runners(Protocol):
@@ -198,7 +201,7 @@ class WorkerLink:
     """The present runner."""
     direct: DirectLine
     channel_line: DirectLine | None = None
-    """See `workers.worker.channel_line`."""
+    """The runner's second direct line, for channels. See `workers.worker.channel_line`."""
     meter: Meter
 
     def __init__(
@@ -225,7 +228,7 @@ class WorkerLink:
         self._splitter = reports.Splitter()
         self._last_caller = None
         self._open_lines: dict[int, int] = {}
-        """By descriptor: the ticket of the labelled item whose last line has no end yet."""
+        """The ticket of the labelled item whose last line has no end yet, by descriptor."""
         self._has_runner = False
         self._handover: Handover | None = None
 
@@ -245,7 +248,7 @@ class WorkerLink:
             self.meter.wake()
 
     def _may_go_directly(self, call: Call) -> bool:
-        """Only the supervisor enforces a timeout, or keeps an answer for a successor.
+        """Whether the call may go directly. Only the supervisor enforces timeouts, or keeps answers for a successor.
 
         No successor wants the answer to a call that its script only waits for, as such a call cannot be saved.
         """
@@ -273,7 +276,7 @@ class WorkerLink:
         self._runners.runner_came(self)
 
     def inherit_runner(self, generation: int, find_value: Callable[[int], Ref]) -> None:
-        """An earlier coordinator set it up, and may have given it values. `find_value` gives one by its key."""
+        """Take over a runner that an earlier coordinator set up. `find_value` gives a value that it holds, by key."""
         self.references.inherit(first_number(generation), find_value)
         self._decoder.joins_midway = True
         self._meet_runner()
@@ -308,7 +311,7 @@ class WorkerLink:
 
     @property
     def has_an_answer_under_way(self) -> bool:
-        """Its word that it waits may overtake its result of an earlier call. A dead coordinator may have had that."""
+        """Whether the runner's word that it waits has overtaken an earlier result. Never during a handover."""
         return self._handover is None and self.peer.asking_call is not self.worker.queue.running
 
     def _close_channel_line(self) -> None:

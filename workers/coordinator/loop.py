@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class _Selector(SpinningSelector):
-    """Gives up the loop's turn for as long as the loop sleeps."""
+    """A selector that gives up the loop's turn for as long as the loop sleeps."""
 
     def __init__(self, turn: Any, spins: bool) -> None:
         super().__init__(spins)
@@ -36,7 +36,7 @@ class _Selector(SpinningSelector):
 
 class _Loop(asyncio.SelectorEventLoop):
     has_news = False
-    """Set when something is scheduled, so that a thread which has borrowed the turn knows to wake the loop."""
+    """Whether something was scheduled, so that a thread which has borrowed the turn knows to wake the loop."""
 
     def call_soon(self, *arguments: Any, **options: Any) -> asyncio.Handle:  # type: ignore[override]
         self.has_news = True
@@ -51,7 +51,7 @@ class IoLoop:
     def __init__(self, *, spins: bool = False) -> None:
         """Only a loop that has its process to itself `spins`: in a script, that would take the GIL from the user."""
         self.turn: Any = threading.RLock()
-        """Whoever holds it may touch what lives on the loop."""
+        """The lock whose holder may touch what lives on the loop."""
         selector = _Selector(self.turn, spins)
         self.loop = _Loop(selector)
         self.loop.set_debug(False)  # as set by `python -X dev`, it refuses a thread that has borrowed the turn
@@ -86,7 +86,7 @@ class IoLoop:
         self._thread.join()
 
     def soon(self, function: Callable[..., object], *arguments: Any) -> bool:
-        """From any thread. False if the loop has closed."""
+        """Schedule a function on the loop, from any thread. False if the loop has closed."""
         try:
             undisturbed(self.loop.call_soon_threadsafe, function, *arguments)  # asyncio would swallow a TimeoutError
         except RuntimeError:
@@ -94,7 +94,7 @@ class IoLoop:
         return True
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """From the loop. Keeps the task alive, as asyncio does not."""
+        """Start a task, from the loop, and keep it alive, as asyncio does not."""
         task = self.loop.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)

@@ -26,7 +26,7 @@ from workers.threads import why_no_helper
 _INQUIRY_SECONDS = 2.5
 """How long a scheduler gets to say why a worker vanished, before its calls are failed anyway."""
 _LOOKS_AFTER_A_RESTART = (5.0, 20.0, 60.0)
-"""The scheduler may be away at first, and its manager then answers with what it last heard."""
+"""Seconds after a restart at which to look at the job again. The scheduler may be away at first."""
 _DIAL_SECONDS, _REDIAL_SECONDS, _HEAD_START = 4.0, 3.0, 0.3
 
 
@@ -90,7 +90,7 @@ class ManagerCalls:
         self._admission.expect(self._passes[order])
 
     def rejoin(self, manager: ClusterManager, order: Order, memos: Sequence[Any]) -> Sequence[Launch]:
-        """Blocks. Raises ManagerError."""
+        """Have the manager find an earlier coordinator's launches again. Blocks, and raises ManagerError."""
         request = Request(order.name, (), "", str, self._accept, lease=self.lease, lasting=True, notify=self._notify)
         with self._driver.launching(order):
             return manager.rejoin(request, memos)
@@ -212,7 +212,7 @@ class ManagerCalls:
 
 
 def _look(launch: Launch, expecting_change: bool = False) -> tuple[Status, str]:
-    """Its status and output. Never raises, whatever the manager does."""
+    """The launch's status and output. Never raises, whatever the manager does."""
     try:
         if expecting_change:
             launch.expect_change()

@@ -40,7 +40,7 @@ class References:
         self._first_counted = 0
 
     def inherit(self, first_own_key: int, find: Callable[[int], Ref]) -> None:
-        """The counts of lower keys died with an earlier coordinator, so this client does not keep those alive."""
+        """Stop counting keys below this one, whose counts died with an earlier coordinator. `find` gives values."""
         self._first_counted, self._find = first_own_key, find
 
     def __iter__(self) -> Iterator[Ref]:
@@ -76,21 +76,21 @@ class References:
 
 class Peer(ABC):
     client: object = None
-    """In the coordinator's own process: what handles are to name as their client."""
+    """What handles are to name as their client, in the coordinator's own process."""
     as_caller: object = None
-    """What its calls name as their caller, where there are several drivers."""
+    """What this client's calls name as their caller, where there are several drivers."""
 
     def __init__(self, worker: Worker | None = None, references: References | None = None) -> None:
         self.worker = worker
         self.id = DRIVER_ID if worker is None else worker.id
         self.calls: dict[int, Call] = {}
-        """Those that it has made, by its own key."""
+        """The calls that this client has made, by its own key."""
         self.references = references or References()
         self.is_gone = False
         self.background_calls = 0
-        """How many calls of `remote_do` it has made that have not ended."""
+        """How many calls of `remote_do` this client has made that have not ended."""
         self.ticket = 0
-        """Of the call in which a runner has made its latest request."""
+        """The ticket of the call in which a runner has made its latest request."""
 
     @property
     def asking_call(self) -> Call | None:
@@ -100,7 +100,7 @@ class Peer(ABC):
 
     @property
     def has_outlived_its_call(self) -> bool:
-        """Whether the call in which it has made its latest request has ended."""
+        """Whether the call in which the runner has made its latest request has ended."""
         return self.worker is None or self.ticket not in self.worker.queue.sent
 
     @abstractmethod
@@ -109,7 +109,7 @@ class Peer(ABC):
     def ask(self, request: Request) -> asyncio.Future[Any]: ...
 
     def ask_for(self, asker: "Peer", request: Request) -> asyncio.Future[Any]:
-        """Where this stands for several drivers, `asker.asking_call` says which is meant."""
+        """Ask on behalf of another client. Where this stands for several drivers, `asker.asking_call` says which."""
         return self.ask(request)
 
     def waiting_for_a_script(self) -> Collection[int | Call]:
@@ -120,7 +120,7 @@ class Peer(ABC):
         return manager
 
     def launching(self, order: Order) -> contextlib.AbstractContextManager[object]:
-        """Entered by the thread that launches it."""
+        """A context that the thread which launches this order enters."""
         return contextlib.nullcontext()
 
     def call(self, key: requests.CallKey) -> Call | None:
@@ -131,7 +131,7 @@ Serve = Callable[[Peer, Request], asyncio.Future[Any]]
 
 
 class SessionPeer(Peer):
-    """At the other end of a service lane."""
+    """A client at the other end of a service lane."""
 
     def __init__(
         self, worker: Worker | None, send: Callable[[Message], None], serve: Serve, references: References | None = None
@@ -194,7 +194,7 @@ class LinkedPeer(SessionPeer):
         self._timer: asyncio.TimerHandle | None = None
 
     def _write(self, message: Message) -> None:
-        """A caller that only waits is not woken to hear that its call has started, if the result soon follows."""
+        """Send a message. A call's start is held briefly if its caller only waits, as the result may soon follow."""
         if type(event := message[-1]) is requests.CallStarted and self.calls[event.key].spec.awaited:
             self._held.append(message)
             self._timer = self._timer or asyncio.get_running_loop().call_later(_HELD_SECONDS, self._write_held)
@@ -214,7 +214,7 @@ class LinkedPeer(SessionPeer):
         self.link.send(pieces)
 
     async def listen(self) -> None:
-        """Until its link closes."""
+        """Serve the client until its link closes."""
         decoder = Decoder(self.references)
 
         def receive(data: memoryview) -> None:
@@ -238,19 +238,19 @@ class Owners:
 
     def __init__(self, work: str, name: str = "") -> None:
         self.work = work
-        """What to call it in a message."""
+        """What to call the work in a message."""
         self.name = name
-        """In `cluster.saved`."""
+        """The work's name in `cluster.saved`."""
         self.is_deleted = False
         self._scripts: list[Peer] = []
 
     @property
     def scripts(self) -> list[Peer]:
-        """Those that are still attached, the one with the best claim first."""
+        """The scripts that are still attached, the one with the best claim first."""
         return [script for script in self._scripts if not script.is_gone]
 
     def add(self, script: Peer, *, made_it: bool) -> None:
-        """The last script to make the work has the best claim. One that only waits for the result comes last."""
+        """Add a script. The last to make the work has the best claim; one that only waits for it comes last."""
         if script.worker is None and (made_it or script not in self._scripts):
             others = [other for other in self.scripts if other is not script]
             self._scripts = [script, *others] if made_it else [*others, script]

@@ -42,7 +42,7 @@ class _Shelf:
         self._places: dict[int, tuple[list[tuple[int, int]], Any]] = {}
 
     def put(self, parcel: Parcel) -> int:
-        """Blocks. Returns its number."""
+        """Write a parcel to the file, and return its number. Blocks."""
         import tempfile
 
         with self._lock:
@@ -53,7 +53,7 @@ class _Shelf:
             return len(self._places) - 1
 
     def take(self, number: int, mapped: list[memoryview]) -> Parcel:
-        """`mapped` holds the file's mapping, so that several parcels can share one."""
+        """The parcel with this number. `mapped` holds the file's mapping, so that several parcels can share one."""
         assert self._file is not None
         mapped[:] = mapped or [memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))]
         places, refs = self._places[number]
@@ -68,7 +68,7 @@ class _Step:
         self.shelved: int | None = None
 
     def repeats(self, earlier: "_Step") -> bool:
-        """As when a script that has attached is run again, perhaps with other arguments."""
+        """Whether this step repeats an earlier one, as when a script is run again, perhaps with other arguments."""
         is_alike = (self.spec.name, self.spec.target) == (earlier.spec.name, earlier.spec.target)
         is_alike &= "<lambda>" not in self.spec.name or self.spec[:2] == earlier.spec[:2]
         return is_alike and self.caller is not earlier.caller and earlier.number < self.number
@@ -96,7 +96,7 @@ class _Everywhere(Call):
         self.link, self._id = link, link.worker.id
         self.ran_in: Peer | None = None
         self.ended: asyncio.Future[tuple[int, int, Payload] | None] = asyncio.get_running_loop().create_future()
-        """None if the worker was taken away, which is no fault of the call's."""
+        """The worker's id, outcome and payload. None if the worker was taken away, which is no fault of the call's."""
 
     def starting(self, worker: int) -> bool:
         if worker != self._id:  # a checkpoint must not move it to another
@@ -131,7 +131,7 @@ class Replay:
         self.on_drop: Callable[[int], None] = lambda number: None
 
     def inherit(self, spec: CallSpec) -> int:
-        """A step of an earlier coordinator's. Returns its number."""
+        """Add a step of an earlier coordinator's. Returns its number."""
         self._steps.append(_Step(spec))
         return self._steps[-1].number
 
@@ -147,7 +147,7 @@ class Replay:
                 self._add(link, step.spec._replace(arguments=arguments))
 
     def _run_first(self, spec: CallSpec, done: frozenset[Peer | None] = frozenset()) -> None:
-        """On the runners that there are now, but for those that have `done` it."""
+        """Run a call ahead of other work on the present runners, except those that have `done` it."""
         for link in list(self._links.values()):
             if link.worker.queue.is_set_up_with(spec.target) and link.peer not in done:
                 self._add(link, spec)
@@ -176,7 +176,7 @@ class Replay:
         return [result for result in results if result is not None]
 
     def forget_unneeded(self) -> None:
-        """The steps for pools that can get no further runner."""
+        """Drop the steps for pools that can get no further runner."""
         workers = self._membership.workers
 
         def is_needed(target: Any) -> bool:
@@ -193,7 +193,7 @@ class Replay:
         return {step.spec.state for step in self._steps}
 
     def forget_repeated(self) -> None:
-        """The steps of scripts that have left, where a later one has taken their place. No work may need them."""
+        """Drop the steps of scripts that have left, where a later step repeats them. No work may need them."""
         former = [step for step in self._steps if getattr(step.caller, "is_gone", True)]
         if repeated := [step for step in former if any(later.repeats(step) for later in self._steps)]:
             self._drop(repeated)

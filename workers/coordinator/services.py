@@ -43,7 +43,7 @@ _INTERVAL = 0.25
 
 
 class _Sweep(Call):
-    """Nobody waits for it, and a runner that dies instead holds nothing either."""
+    """A call that drops a runner's unused handles. Nobody waits for it, and a runner that dies holds nothing either."""
 
     def finished(self, outcome: int, payload: Payload, seconds: float) -> None:
         pass
@@ -176,7 +176,7 @@ class Services:
         self._placement.submit(*for_workers)
 
     def hand_to(self, owners: Owners, call: Call) -> None:
-        """The call is to outlive its script, and so are the calls that it has made so far."""
+        """Give a call that is to outlive its script to these owners, with the calls that it has made so far."""
         call.caller, queues = owners, [] if call.sent_to is None else [call.sent_to]
         if call.spec.flags & messages.GANG:
             everyone = self._placement.workers.values()
@@ -196,7 +196,7 @@ class Services:
         return Shared(self._driver.client, self._forget, payload)
 
     def revive(self, key: int, stored: Parcel) -> HeldValue:
-        """A value that an earlier coordinator stored."""
+        """Rebuild a value that an earlier coordinator stored."""
         client, (head, payloads) = self._driver.client, unbundle(stored)
         if head is None:
             return Shared(client, self._forget, payloads[0], key)
@@ -379,13 +379,13 @@ def _report(peer: Peer, event: r.CallEvent) -> None:
 
 
 def _origin_of(spec: CallSpec) -> CallOrigin | None:
-    """Only a call that a worker has held back has one."""
+    """The call's origin, or None. Only a call that a worker has held back has one."""
     refs = spec.arguments.refs if isinstance(spec.arguments, Parcel) else ()
     return last if refs and isinstance(last := refs[-1], CallOrigin) else None
 
 
 def _within(peer: Peer, call: Call) -> Call:
-    """A worker's call has the driver's state of the call in which it is made, and its output is shown with that."""
+    """Give a worker's call the state and caller of the call in which it is made, to show their output together."""
     call.caller = peer.as_caller
     if (origin := _origin_of(call.spec)) is not None:
         call.caller, call.spec = origin.caller, call.spec._replace(state=origin.state)

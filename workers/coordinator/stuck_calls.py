@@ -56,7 +56,7 @@ class Deadlocks:
         return None if channel.is_inside_another else users
 
     async def _keep_checking(self) -> None:
-        """A cycle must show twice running, since an answer that ends one of its waits may be on its way."""
+        """End cycles of waits. A cycle must show twice running, as an answer that ends a wait may be on its way."""
         suspects: list[list[Wait]] = []
         while self._waits.of:
             await asyncio.sleep(_CHECK_INTERVAL)
@@ -72,12 +72,12 @@ class Deadlocks:
                     self._end(cycle, waits) if waits in earlier else suspects.append(waits)
 
     def _has_an_answer_under_way(self, waiter: Waiter) -> bool:
-        """That answer may set another free."""
+        """Whether an answer of this waiter's is on its way, which may set another free."""
         link = self._links.get(waiter) if isinstance(waiter, int) else None
         return link is not None and link.has_an_answer_under_way
 
     async def _nobody_else_can_help(self, waits: list[Wait], stuck: Collection[Waiter]) -> bool:
-        """Another thread may yet use a channel, in any process that holds it. So may the driver, if it can wake."""
+        """Whether nobody else can end these waits. A thread of a channel's holder may, or the driver if it wakes."""
         if not (channels := [wait for wait in waits if isinstance(wait, ForChannel)]):
             return True
         question = requests.MayUse([wait.key for wait in channels])
@@ -109,7 +109,7 @@ class Deadlocks:
 # Whether unfinished calls can get any further if no script uses a channel, makes a call or attaches.
 
 _SETTLED_AFTER = 0.5
-"""A shorter wait for a channel may be only the gap between two items."""
+"""Seconds after which a wait for a channel counts. A shorter one may be only the gap between two items."""
 _ANSWERS_WITHIN = 1.0
 
 
@@ -125,7 +125,7 @@ class ProgressCheck:
         self._placement, self._waits, self._links, self._driver = placement, waits, links, driver
         self._deadlocks = deadlocks
         self._channel_waits: dict[Waiter | None, list[_ChannelWait]] = {}
-        """The waits without a timeout, on any thread."""
+        """The waits for a channel without a timeout, on any thread."""
 
     @contextlib.contextmanager
     def waiting_for(self, channel: Channel, waiter: Waiter | None) -> Iterator[None]:
@@ -156,8 +156,9 @@ class ProgressCheck:
         return await self.is_possible((call for call in calls if call and _has_come(call)), set(waiting))
 
     async def is_possible(self, calls: Iterable[Call], waiting: Collection[Call] = ()) -> bool:
-        """False if each call has ended, or only waits for a channel or for an absent script, directly or not.
+        """Whether any of these calls can get further.
 
+        False if each has ended, or only waits for a channel or for an absent script, directly or not.
         A call waits indirectly if it needs another call that only waits, or is queued behind one. In doubt the answer
         is True, so ask again later.
         """
@@ -183,6 +184,7 @@ class ProgressCheck:
         return {waiter for waiter in found if isinstance(waiter, int)}
 
     def _needed_by(self, waiter: Waiter) -> Iterator[Waiter | None]:
+        """The waiters that this one waits for. None stands for something that is getting on."""
         if isinstance(waiter, int):
             running = self._links[waiter].worker.queue.running if waiter in self._links else None
             if running is None or running.spec.timeout:
@@ -206,7 +208,7 @@ class ProgressCheck:
                 yield from self._waits.in_the_way_of(next(iter(calls)))
 
     async def _is_still(self, link: WorkerLink) -> bool:
-        """Whether its main thread is blocked, and no other thread of its runner computes."""
+        """Whether the worker's main thread is blocked, and no other thread of its runner computes."""
         try:
             async with asyncio.timeout(_ANSWERS_WITHIN):  # a runner that holds the GIL is not blocked
                 _, has_one_thread, is_blocked = await link.peer.ask(requests.MayUse([]))
@@ -221,5 +223,5 @@ class ProgressCheck:
 
 
 def _has_come(call: Call) -> bool:
-    """A script in the coordinator's process names a call by the object itself, even if it never sent it."""
+    """Whether the call has reached the coordinator. A script in this process can name one that it never sent."""
     return call.state is not CallState.NEW or isinstance(call, RelayedCall)

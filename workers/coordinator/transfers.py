@@ -49,7 +49,10 @@ class Reachability:
 
 
 def _pairs(reader: HostInGroup, holder: HostInGroup) -> dict[_Pair, int]:
-    """Each with the failures that bar it, if it has never worked. One walled-in host must not bar its whole group."""
+    """The pairs that cover this route, each with the failures that bar it if it has never worked.
+
+    One walled-in host must not bar its whole group.
+    """
     from_host, to_host = ("host", reader.host), ("host", holder.host)
     if from_host == to_host:  # that needs no network, and says nothing about it
         return {(from_host, to_host): 1}
@@ -72,17 +75,17 @@ class ChainMember:
     source: "ChainMember | None" = None
     is_whole: bool = False
     is_suspect: bool = False
-    """It has let a reader down, and is not asked again."""
+    """Whether the runner has let a reader down, and so is not asked again."""
     failed_it: set[Peer] = field(default_factory=set)
 
 
 class Chain:
     def __init__(self) -> None:
         self.members: dict[Peer, ChainMember] = {}
-        """In the order in which they came."""
+        """The runners, in the order in which they came."""
 
     def choose_source(self, reader: ChainMember, may_reach: Callable[[Peer], bool]) -> ChainMember | None:
-        """None for the coordinator. One that came later must be whole, as it may be taking the value from `reader`."""
+        """The reader's source, or None for the coordinator. A later member must be whole: `reader` may feed it."""
         self.members = {peer: member for peer, member in self.members.items() if not peer.is_gone}
         reader.source, candidates, came_before = None, [], True
         for member in self.members.values():
@@ -100,7 +103,7 @@ class Chain:
 # Arranging transfers: a ticket for each, an offer from its holder, and what its end says about the network.
 
 _ANSWERS_WITHIN = STALL_SECONDS / 2
-"""A runner that takes longer is gone, or its call holds the GIL."""
+"""Seconds for a runner to answer. One that takes longer is gone, or its call holds the GIL."""
 
 
 class _Transfer(NamedTuple):
@@ -120,14 +123,14 @@ class Broker:
         self._credentials: asyncio.Future[tls.Credentials] | None = None
 
     async def kept(self, key: int, reader: Peer, holder: Peer) -> tuple[str, Any]:
-        """Gives ("value", payload), or ("offered", (source, sizes, refs))."""
+        """Get a kept value to a reader. Gives ("value", payload), or ("offered", (source, sizes, refs))."""
         if not self._may_reach(reader, holder):
             return "value", await holder.ask(requests.Give(key))
         ticket, (addresses, sizes, payload) = await self._arrange(requests.OfferKept, key, reader, holder)
         return ("offered", (TransferSource(ticket, addresses), sizes, payload)) if addresses else ("value", payload)
 
     async def next_source(self, shared: HeldValue, reader: Peer) -> TransferSource | None:
-        """None for the coordinator."""
+        """The runner from which the reader is to take the value, or None for the coordinator."""
         if not self.is_remote(reader):
             return None
         chain = self._chains.setdefault(shared, Chain())
@@ -183,7 +186,7 @@ class Broker:
         holder: Peer,
         ended: Callable[[TransferEnding], None] = lambda ending: None,
     ) -> tuple[str, Any]:
-        """Gives the ticket, and the holder's answer, which begins with its addresses if it has made an offer."""
+        """Ask the holder for an offer. Gives the ticket, and the answer, which has its addresses first if it offers."""
         # Workers cannot make a certificate, as they need not have `cryptography`. This one is not the driver's own.
         self._credentials = self._credentials or self._io.blocking(certificates.make)
         credentials, ticket = await asyncio.shield(self._credentials), os.urandom(32).hex()

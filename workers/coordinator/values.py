@@ -22,7 +22,7 @@ class HeldValue(Ref):
     _alive: dict[int, "weakref.ref[HeldValue]"] = {}  # noqa: RUF012
 
     def __init__(self, client: object, forget: Callable[[int, set[int]], object], key: int = 0) -> None:
-        """`forget` hears, on any thread, that it has gone, and which workers had a copy."""
+        """`forget` hears, on any thread, that the value has gone, and which workers had a copy."""
         super().__init__(key or next(HeldValue.keys), client)
         self.users: set[int] = set()
         self._changes = Changes()
@@ -70,14 +70,14 @@ class Shared(HeldValue, Located):
         super().__init__(client, forget, key)
         self.payload, self.size = payload, len(payload)
         self._copies: dict[str, dict[Peer, Any]] = {}
-        """By host: the runners that have a copy which others can map, or are making one (with no location yet)."""
+        """The runners on each host that have a copy which others can map, or are making one (with no location yet)."""
 
     @property
     def payloads(self) -> Iterable[Payload]:
         return (self.payload,)
 
     async def locate(self, asker: Peer, is_remote: bool) -> tuple[Any, tuple[int, ...] | None, Payload]:
-        """See `requests.Locate`. On the coordinator's own host, one copy is worth having only for its buffers."""
+        """The answer to `requests.Locate`. On the coordinator's host, a copy is worth having only for its buffers."""
         payload = self.payload
         if asker.worker is None or not isinstance(payload, Parcel):
             return None, None, payload

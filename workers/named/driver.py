@@ -41,7 +41,7 @@ from workers.snapshot.taking.sources import sources
 
 
 def deposit(client: Client, snapshot: Part) -> None:
-    """Only the parts that the cluster lacks are sent."""
+    """Leave a snapshot with the cluster. Only the parts that it lacks are sent."""
     parts = {part.number: part for part in snapshot.with_all_it_needs()}
     needs = [(number, [one.number for one in part.refers_to]) for number, part in parts.items()]
     if missing := client.ask(requests.Deposit(needs, [])):
@@ -49,7 +49,7 @@ def deposit(client: Client, snapshot: Part) -> None:
 
 
 def project_names() -> Iterator[str]:
-    """Of all the project's modules. A worker may import one at night that the script never has."""
+    """The names of all the project's modules. A worker may import one at night that the script never has."""
 
     try:
         files = project_files().packages
@@ -65,16 +65,16 @@ def project_names() -> Iterator[str]:
 # A caller that is about to wait writes its own call, which spares it two switches between threads.
 
 _WRITTEN_BY_THE_CALLER = 16 << 10
-"""Bytes. A socket that has any room takes this many at once, so Ctrl-C does not wait for the coordinator."""
+"""The most bytes that a caller writes itself. A socket with any room takes these at once, so Ctrl-C need not wait."""
 
 
 class _LocalLane(ServiceLane):
-    """Without TLS, under which an exception between sealing and sending would ruin the stream."""
+    """A lane on which callers may write. It has no TLS, where an exception before sending would ruin the stream."""
 
     def __init__(self, stream: BlockingStream, client: Client, why_ended: str) -> None:
         self._writing = threading.RLock()
         self._unwritten: list[None] = []
-        """One for each message that the writing thread has yet to write. No call may overtake those."""
+        """An entry for each message that the writing thread has yet to write. No call may overtake those."""
         self._writable = select.poll()
         self._writable.register(stream.socket, select.POLLOUT)
         super().__init__(stream, client, why_ended)
@@ -201,7 +201,7 @@ class AttachedDriver(SessionDriver):
             super().keep_state(key, state)
 
     def _end_coordinator(self) -> None:
-        """Only leaves it, once it has had all that this client has said."""
+        """Leave the coordinator running, and detach once it has had all that this client has said."""
         with contextlib.suppress(WorkersError):
             self.send(heard := Reply(), requests.Members(frozenset()))
             heard.wait(_LAST_WORDS)

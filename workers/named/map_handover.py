@@ -41,7 +41,7 @@ _STALE_AFTER, _MOST_LOOKS = 1.0, 2
 
 
 def start(call: MapCall, items: Sequence[Any], progress: bool | str, *, waits: bool) -> NamedJob:
-    """Raises StaleResults."""
+    """Hand a map over to the coordinator, and return its job. Raises StaleResults."""
 
     def hand_over(again: Sequence[int] | None) -> Reading:
         handover = _Handover(call if again is None else call.with_current_code())
@@ -55,7 +55,7 @@ def start(call: MapCall, items: Sequence[Any], progress: bool | str, *, waits: b
 
 
 def start_later(call: MapCall, columns: Sequence[Any], progress: bool | str) -> NamedJob | None:
-    """For a map with unfinished futures among its items. None if only this script can wait for them."""
+    """Hand over a map with unfinished futures among its items. None if only this script can wait for them."""
     handover = _Handover(call)
     if not handover.offer_stage(columns):
         return None
@@ -97,7 +97,10 @@ class _Handover:
         return [self._checked[fact] for fact in facts]
 
     def offer(self, items: Sequence[Any], again: Sequence[int] | None) -> bool:
-        """With `again`, those items run and all other results of the present run stay. False if it must look again."""
+        """Offer the items to the coordinator. False if the map has changed, and needs another `look`.
+
+        With `again`, those items run and all other results of the present run stay.
+        """
         index, present, reuse, spec = self.reading.index, self.reading.work, self._reuse, self._spec
         if any(one.former for one in index.catalogues.values()):
             reuse.former = FormerGrid(
@@ -131,7 +134,7 @@ class _Handover:
         return self._join(*self._handed_over(run, items, names, missing), entries, carries_over=carries_over)
 
     def offer_stage(self, columns: Sequence[Any]) -> bool:
-        """The coordinator is to find the good results, and to hand the items out, once a worker has prepared them."""
+        """Offer a map whose items a worker is yet to prepare. The coordinator then finds the good results itself."""
         if may_pass_files() or self._need_of:  # only the script can send files on, or tell what items need
             return False
         streams = Streams(self._spec.f, outlives_script=True)
@@ -186,7 +189,7 @@ class _Handover:
     def _handed_over(
         self, run: bytes, items: Sequence[Any], names: bytes, missing: Sequence[int]
     ) -> tuple[MapWork, list[Ref]]:
-        """Its code, then bundles of its items. As shared values, they are freed if this client goes half way."""
+        """The map's description, and its code and items as shared values, freed if this client goes half way."""
         if not missing:
             return self._described(run, keys.hashed(names), len(items), None), []
         wants: dict[int, Need] = {}

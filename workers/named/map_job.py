@@ -40,13 +40,13 @@ class Reading:
 
     @property
     def is_active(self) -> bool:
-        """Whether it has items that run, or will."""
+        """Whether the map has items that run, or will."""
         work, run = self.work, self.index.run
         has_stopped = work is None or work.is_cancelled or (self.status is not None and self.status.obstacle)
         return not has_stopped and work is not None and run.done + len(run.failures) != work.total
 
     def open(self) -> None:
-        """Its present run, if the cluster has that map."""
+        """Read the map's present run, if the cluster has that map."""
         while (found := self._client.ask(requests.OpenMap(self._name))) is not None:
             self.follow(found[0], MapWork(*found[1]))
             if self.take(self.ask(0, decides=False)):
@@ -54,20 +54,20 @@ class Reading:
             self.index, self.cursor = Index(), (0, 0)
 
     def follow(self, map_id: str, work: MapWork) -> None:
-        """The entries of a run come after the cursor at which it began."""
+        """Follow this run of the map. Its entries come after the cursor at which it began."""
         if (self.index.run.id, len(self.index.run.rows)) != (work.run, max(work.total, 0)):
             self.index.run = RunOutcomes(work.run, max(work.total, 0))
         self.map_id, self.work = map_id, work
 
     def ask(self, patience: float, *, decides: bool) -> tuple[tuple[int, int], MapStatus]:
-        """Waits that many seconds for news. Returns the argument for `take`."""
+        """Ask for the map's status, waiting that many seconds for news. Returns the argument for `take`."""
         request = requests.ReadMap(
             self._name, self.map_id, cursor := self.cursor, decides, patience, self._with_details
         )
         return cursor, MapStatus(*self._client.ask(request))
 
     def take(self, answer: tuple[tuple[int, int], MapStatus]) -> bool:
-        """And all that follows it. False if another run has taken the place of the one that is followed."""
+        """Take in this answer, and all that follows it. False if another run has replaced the one that is followed."""
         cursor, status = answer
         while True:
             if (work := MapWork(*status.work)).run != self.index.run.id:
@@ -81,20 +81,20 @@ class Reading:
             cursor, status = self.ask(0, decides=False)
 
     def collect(self, *, anywhere: bool) -> None:
-        """The files that waited when it last looked. Unless `anywhere`, only if the map was made in this folder."""
+        """Fetch the outputs that waited at the last look. Unless `anywhere`, only for a map made in this folder."""
         if self.status is not None and self.status.has_outputs:
             self._client.ask(requests.Collect(self._name, None if anywhere else os.getcwd()))
             self.status = self.status._replace(has_outputs=not anywhere)
 
     def payloads(self, places: Sequence[Sequence[int]]) -> list[Payload | None]:
-        """`places` has a column for each field of `Place`. None stands for a value that is damaged."""
+        """The stored values, with None for a damaged one. `places` has a column for each field of `Place`."""
         request = requests.ReadValues(self._name, self.map_id, Parcel([memoryview(pack(places))]))
         return [one or None for one in unbundle(self._client.ask(request))[1]]
 
 
 class NamedJob(WorkersJob):
     classes: Sequence[type] = ()
-    """The user's classes that its function reaches. Its results may be of them."""
+    """The user's classes that the map's function reaches. Its results may be of them."""
 
     def __init__(
         self,
@@ -108,7 +108,7 @@ class NamedJob(WorkersJob):
         *,
         waits: bool = False,
     ) -> None:
-        """The last four are for a job that this process has made. `waits` if that has done nothing else since."""
+        """The last four arguments are for a job made in this process. `waits` if that has done nothing else since."""
         super().__init__()
         self._client, self.name, self._policy, self._progress = client, name, policy, progress
         self._star, self._items, self._hand_over, self._waits = star, items, hand_over, waits
@@ -121,7 +121,7 @@ class NamedJob(WorkersJob):
         self._values: list[Any] = []
         self._loaded = bytearray()
         self._errors: dict[int, tuple[Failure | None, Exception]] = {}
-        """Each with the record that it was opened from, or None for a result that cannot be loaded here."""
+        """The items' errors, each with its stored record, or with None for a result that cannot be loaded here."""
         if self._decides and not self._waits:
             self.listen(int)
         return self
@@ -163,14 +163,14 @@ class NamedJob(WorkersJob):
         return status
 
     def let_go(self) -> None:
-        """The map is about to be deleted. What has been read of it is all that there will be."""
+        """Stop reading the map, which is about to be deleted. What has been read is all that there will be."""
         self._is_let_go = True
 
     def cancel(self) -> bool:
         return bool(self._client.ask(requests.CancelMap(self.name, self._reading.map_id)))
 
     def _follow_to_the_end(self, limit: float | None, progress: bool | str) -> bool:
-        """False if there is more to wait for after all."""
+        """Wait for the map to end, and raise its error if it has one. False if there is more to wait for after all."""
         if not self._watch(limit, progress, self._load):
             return False
         now, obstacle = self._progress_so_far(), self._obstacle()
@@ -238,7 +238,7 @@ class NamedJob(WorkersJob):
                 self._errors[failure.item] = failure, self._named(failure.item, error)
 
     def _load(self) -> bool:
-        """The values that have come since the last time. False if some were damaged, and are to be computed again."""
+        """Load the values that have come since the last time. False if some were damaged, and must run again."""
         with self._lock:
             self._reading.collect(anywhere=True)
             index, run = self._reading.index, self._reading.index.run

@@ -28,7 +28,7 @@ from workers.threads import in_background
 
 
 def save(client: Client, name: str, future: Future[Any]) -> int:
-    """Returns the entry's token. It waits for what only this process can wait for."""
+    """Save a future under a name, and return the entry's token. Waits for what only this process can wait for."""
     call, token = future._call, None
     if future._saved_as is not None and not future.done():
         token = client.ask(requests.SaveStage(name, CallSpec(b"", b""), [future._saved_as]))
@@ -97,7 +97,7 @@ def _can_wait_there(client: Client, futures: Sequence[Future[Any]]) -> bool:
 
 
 def _save_waiting(client: Client, name: str, call: Dependent) -> int | None:
-    """None if it has stopped waiting meanwhile."""
+    """Save a call that waits for others, and those too. Returns its token, or None if it has stopped waiting."""
     for earlier in call.blockers():  # in this order, a long chain needs no deep recursion
         if isinstance(earlier, Dependent) and earlier.future._saved_as is None:
             _save_one(client, _hidden_name(), earlier)
@@ -119,7 +119,7 @@ def _save_one(client: Client, name: str, call: Dependent) -> int | None:
 
 
 def _names_of(client: Client, futures: Sequence[Future[Any]]) -> list[tuple[str, Any]]:
-    """Each with its token."""
+    """The futures' names in `cluster.saved`, each with its token. Those that have none are saved under a hidden one."""
     found: list[tuple[str, Any]] = []
     for future in futures:
         if future._saved_as is not None and (isinstance(future, BaseJob) or not future.done()):
@@ -137,8 +137,9 @@ def _hidden_name() -> str:
 
 
 class Saved(MutableMapping[str, Any]):
-    """What is put here outlives its client. A named map is listed as its job; `del` frees an entry.
+    """Futures, handles and channels by name, which outlive their client.
 
+    A named map is listed as its job; `del` frees an entry.
     Raises:
         TypeError: the value is not a future, a handle or a channel.
         WorkersError: it belongs to another cluster, the name is a map's, or the cluster's disk is full.
@@ -147,7 +148,7 @@ class Saved(MutableMapping[str, Any]):
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._here: dict[str, Any] = {}
-        """A cluster that ends with this process can leave them as they are."""
+        """The entries of a cluster that ends with this process, which can stay here as they are."""
 
     def __setitem__(self, name: str, value: Any) -> None:
         name, driver = checked_name(name), self._driver
@@ -185,7 +186,7 @@ class Saved(MutableMapping[str, Any]):
             self._driver.ask(requests.Unsave(name))
 
     def pop(self, name: str, /, *default: Any) -> Any:
-        """For a future it waits first, as what is not read by then is deleted."""
+        """Remove an entry and return it. A future is waited for first, as what is not read by then is deleted."""
         if name not in self and default:
             return default[0]
         if isinstance(value := self[name], Future):

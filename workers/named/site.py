@@ -34,7 +34,7 @@ _CONNECT_SECONDS, _HANDSHAKE_SECONDS = 3.0, 20.0
 _LONGEST_COMMAND = 600.0
 _QUIET_FOR = 2.0
 _TIME_TO_DIE = 2.0
-"""A process that is killed closes its sockets before it lets go of its lock."""
+"""Seconds to keep dialling a coordinator that may be dying. A killed process closes its sockets before its lock."""
 _RUN_INPUT = ("-c", "import sys;exec(sys.stdin.readline())")
 _COORDINATOR = """
 os.environ["WORKERS_PATIENCE"] = ""  # it has no script to watch
@@ -59,7 +59,7 @@ class Unreachable(WorkersError):
 
 
 class Site:
-    """Its methods block, and raise WorkersError."""
+    """The machine on which named clusters live. Its methods block, and raise WorkersError."""
 
     def __init__(self, login: SiteLogin, lease: float = 0) -> None:
         """A login that breaks is made again within `lease` seconds."""
@@ -77,7 +77,7 @@ class Site:
         self._shell.close()
 
     def call(self, verb: str, *arguments: object) -> Any:
-        """A function of `workers.cluster_folder`, run there."""
+        """Run a function of `workers.cluster_folder` on that machine."""
         if self.login.via is None:
             try:
                 return getattr(cluster_folder, verb)(*arguments)
@@ -88,7 +88,7 @@ class Site:
         return self._run(any_python(self.login.python), f"{source}\nanswer({verb!r}, {json.dumps(arguments)!r})\n")
 
     def connect(self, name: str, lease: float | None) -> BlockingStream:
-        """To its coordinator, which is started if there is none."""
+        """Connect to the cluster's coordinator, which is started if there is none."""
         began, claim = time.monotonic(), self.call("look", name)
         self.check_packages(claim, self.login)
         first_dialled: dict[int, float] = {}
@@ -149,7 +149,7 @@ class Site:
                 yield self.built_python(_like_a_worker(login))
 
     def dial(self, claim: dict[str, Any]) -> BlockingStream:
-        """Raises Unreachable, or WorkersError if the coordinator is of another version."""
+        """Connect to the claim's coordinator. Raises Unreachable, or WorkersError if it is of another version."""
         name, theirs, ours = claim["name"], Versions(*claim["versions"]), Versions.here()
         if theirs != ours:
             if not self._examine(claim)["is_alive"]:
@@ -173,7 +173,7 @@ class Site:
         )
 
     def _attempts(self, claim: dict[str, Any]) -> Iterator[tuple[Endpoint, "Future[BlockingStream]"]]:
-        """At all its addresses at once, as they end. Those that the caller does not get to are closed."""
+        """Dial all the coordinator's addresses at once, and give the attempts as they end. Unused ones are closed."""
 
         def attempt(endpoint: Endpoint, outcome: "Future[BlockingStream]") -> None:
             sock: socket.socket | None = None

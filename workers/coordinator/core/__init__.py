@@ -1,5 +1,8 @@
 """The coordinator's decisions. No I/O, clock or thread: events come in as calls, and actions go to `Outside`.
 
+`cluster` builds the parts, and decides about groups. What it must ask of the features around it comes in as `Hooks`.
+`membership` has the workers, and `waits` knows who waits for whom.
+
 `placement` queues a call, then gives it a *ticket* on a free worker. `absences` decides how long a worker with a broken
 link is waited for, and gives it no new calls meanwhile.
 

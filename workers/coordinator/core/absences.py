@@ -21,9 +21,9 @@ from workers.protocol.requests import Notice
 # One line when links go, and one when they are back, however many go together.
 
 _GATHER = 1.5
-"""A line waits until no link has gone or come for this long."""
+"""A notice waits until no link has gone or come for this long."""
 _SAME_OUTAGE = 10.0
-"""Links that are found silent within this long of the line about others went with those."""
+"""Links that are found silent within this long of the notice about others went with those."""
 
 
 class OutageNotices:
@@ -42,7 +42,7 @@ class OutageNotices:
         self._say_soon()
 
     def came_back(self, worker: Worker) -> None:
-        """A link that was hung up is told of only now, since most often that is a death, which has its own line."""
+        """Note that a link is back. A hang-up is reported only now, as most are deaths, which have their own notice."""
         if worker not in self._away:
             self.went(worker)
         self._away.remove(worker)
@@ -113,18 +113,18 @@ class Absences:
         self._notices = OutageNotices(outside)
 
     def watch(self) -> None:
-        """Call when a worker has joined."""
+        """Start the liveness checks, if they do not run yet. Call when a worker has joined."""
         if not self._is_checking:
             self._check_liveness()
 
     def went_silent(self, worker: Worker) -> None:
-        """No packet comes, so its link was given up."""
+        """Note that the worker's link was given up because no packet came."""
         self._set_aside(worker, _Break(is_silent=True))
         self._begin_lease(worker)
         self._notices.went(worker)
 
     def hung_up(self, worker: Worker, grace: float, is_admitting: Callable[[], bool]) -> None:
-        """Its link was closed or reset, as when it is killed. It has `grace` seconds to show that it lives."""
+        """Note that the worker's link was closed or reset. The worker has `grace` seconds to show that it lives."""
         if not grace or worker.queue.paused:
             worker.line.cut()
             return
@@ -153,13 +153,13 @@ class Absences:
         count_down(grace)
 
     def inherited(self, worker: Worker, grace: float) -> None:
-        """Its link went with the last coordinator, which the user is told once for all workers."""
+        """Wait for a worker whose link went with the last coordinator. The user is told once for all such workers."""
         self.hung_up(worker, grace, lambda: False)
         self._breaks[worker].is_of_a_take_over = True
         self.watch()
 
     def came_back(self, worker: Worker) -> None:
-        """It has a new link. It may have been the only one to notice the break."""
+        """Note that the worker has a new link. It may have been the only one to notice the break."""
         if worker not in self._breaks or not self._breaks[worker].is_of_a_take_over:
             self._notices.came_back(worker)
         self._clear(worker)
@@ -190,7 +190,7 @@ class Absences:
             self._leases[worker] = self._outside.later(self.lease, expire)
 
     def _check_liveness(self) -> None:
-        """Counts checks, not seconds: however long this process stalls, that is one check."""
+        """Drop workers that stay silent. It counts checks, not seconds, so a stall of this process costs one check."""
         workers = [worker for worker in self._workers.values() if worker.is_connected]
         all_are_cut_off = self._all_hosts_are_silent(workers)
         for worker in workers:
@@ -211,7 +211,7 @@ class Absences:
             self._outside.later(self.liveness / CHECKS_PER_LIVENESS, self._check_liveness)
 
     def _all_hosts_are_silent(self, workers: list[Worker]) -> bool:
-        """Several machines seldom fail at once, so then it is the network at this end."""
+        """Whether all remote workers, on several hosts, are silent. Then it is likely the network at this end."""
         hosts = {worker.host for worker, how in self._breaks.items() if how.is_silent}
         remote = (worker for worker in workers if not self._groups[worker.order.group].manager.loopback)
         return len(hosts) > 1 and all(worker in self._breaks for worker in remote)

@@ -8,22 +8,22 @@ from workers.observe.tail import quote
 from workers.protocol.states import moved
 
 INTERRUPTED = (Ending.PREEMPTED, Ending.REQUEUED, Ending.NODE_FAILURE)
-"""After these the scheduler may run the job again."""
+"""The endings after which the scheduler may run the job again."""
 _REQUEUE_WAIT = 180.0
 """How long a job that was stopped may take to show up in the queue again."""
 _PARTIAL_LOSS_WAIT = 8.0
-"""If some of its workers are still well after this long, the job was not stopped as a whole."""
+"""Seconds after which a job that still has healthy workers is taken not to have been stopped as a whole."""
 
 
 class LaunchState(enum.Enum):
-    """Of an order, and of each allocation that it brought."""
+    """The state of an order, or of an allocation that it brought."""
 
     SUBMITTING = enum.auto()
     ABANDONED = enum.auto()
-    """No longer wanted, while the manager still submits it."""
+    """The order is no longer wanted, but the manager is still submitting it."""
     ACTIVE = enum.auto()
     CLOSING = enum.auto()
-    """It takes no more workers, and is cancelled once those that it has are gone."""
+    """The launch takes no more workers, and is cancelled once those that it has are gone."""
     CANCELLING = enum.auto()
     GONE = enum.auto()
 
@@ -49,19 +49,19 @@ class Allocation:
         self.size = launch.count
         self.awaited: set[int] = set() if open_ended else set(range(launch.count or 1))
         self.returning: dict[int, float] = {}
-        """Slots whose worker was stopped in a way after which the scheduler may requeue the job, and since when."""
+        """The slots whose worker was stopped in a way after which the scheduler may requeue the job, and since when."""
         self.workers: dict[int, int] = {}
         """The id of the worker in each slot."""
         self.was_restarted = False
-        """Whether its present run is known to follow another."""
+        """Whether the job's present run is known to follow another."""
         self._last_id_before_run = 0
-        """Workers with a later id belong to the job's present run."""
+        """The last id given before the job's present run. Workers with a later id belong to that run."""
         self.status = Status(State.QUEUED)
         self.output = ""
         self.running_for = 0.0
-        """Seconds it has been seen running while workers were awaited."""
+        """Seconds the job has been seen running while workers were awaited."""
         self.dials: dict[str, dict[str, str]] = {}
-        """By announced address: how each attempt to dial it went."""
+        """How each attempt to dial a worker went, by announced address."""
 
     @property
     def expected(self) -> int:
@@ -92,7 +92,7 @@ class Allocation:
         return slot
 
     def note_arrival(self, slot: int, last_id: int) -> bool:
-        """A worker joins in this slot. True if that is the first sign that the job has started, or started again."""
+        """Note that a worker joins in this slot. True if that is the first sign of the job's start or restart."""
         is_restart = self.workers.get(slot, 0) > self._last_id_before_run or self.status.ending in INTERRUPTED
         if self.status.state is State.RUNNING and not is_restart:
             return False
@@ -159,13 +159,13 @@ class Order:
         self.state = LaunchState.SUBMITTING
         self.allocations: list[Allocation] = []
         self.wanted = self.assumed = assumed
-        """While it is being submitted: how many workers it is to bring, of those that it was for."""
+        """How many workers the order is still to bring while it is submitted, and how many it was for."""
         self.name = self.cookie = ""
-        """What it was submitted with."""
+        """The job name and the cookie that the order was submitted with."""
         self.placed_at = 0.0
         self.has_failed = self.is_watched = False
         self.refusal = ""
-        """Why a worker of it was last turned away."""
+        """Why a worker of this order was last turned away."""
         self.script: Any = None
         """What the driver has said of itself, for the workers' first call."""
 

@@ -33,7 +33,7 @@ from workers.protocol.requests import GroupGone, Notice
 # They are a group of their own, which adapts from zero, takes only such items, and ends with the group that it serves.
 
 _IDLE_SECONDS = 5.0
-"""Enough for the next item that runs out to find the worker still there."""
+"""How long a larger worker may idle: enough for the next item that runs out of memory to find it."""
 
 
 class Enlarging:
@@ -46,7 +46,7 @@ class Enlarging:
         self._outside, self._open_group, self._adapt = outside, open_group, adapt
 
     def group_for(self, group: Group, worker: Worker) -> str | None:
-        """For what this worker was running when it ran out. None if that is no map's, or no more may be had."""
+        """The larger group for the item that ran out of memory here. None if it is no map's, or none may be had."""
         call = worker.queue.running
         if call is None or not call.spec.flags & messages.BATCH or group.closed:
             return None
@@ -66,7 +66,7 @@ class Enlarging:
         return larger.name
 
     def group_for_need(self, group: Group, target: Target, need: Need) -> str:
-        """Together its workers have at most the CPUs that `group` may grow to, but there may always be one."""
+        """The group whose workers each meet this need. It grows to the CPUs that `group` may have, or one worker."""
         assert group.bounds is not None
         if (larger := group.larger.get((target, need))) is None or larger.closed:
             ranks = need.ranks or 1
@@ -85,10 +85,10 @@ _names = (f"group-{number}" for number in itertools.count(1))
 
 
 class ClusterCore:
-    """Builds the parts, and makes the decisions about groups. Only the coordinator's builders may take a part."""
+    """The core's parts, and the decisions about groups. Only the coordinator's builders may take a part."""
 
     def __init__(self, outside: Outside, hooks: Hooks, liveness: float, lease: float, generation: int = 0) -> None:
-        """The coordinators of a named cluster count their generations from 1."""
+        """`generation` counts a named cluster's coordinators from 1, and is 0 in an ordinary cluster."""
         self._outside, self._choose_spare, self.generation = outside, hooks.choose_spare, generation
         self.groups: dict[str, Group] = {}
         self.placement = Placement(outside.now, self._why_nobody)
@@ -242,7 +242,7 @@ class ClusterCore:
         step(self._outside.now())
 
     def close_group(self, group: Group, why: str) -> None:
-        """It is over once it has no orders and no workers."""
+        """Dismiss the group's workers and cancel its orders. The group is over once it has neither."""
         group.closed, group.bounds, group.owed = True, None, 0
         for worker in list(group.workers.values()):
             self.membership.dismiss(worker, why, at_once=True)
@@ -296,7 +296,7 @@ class ClusterCore:
             self.membership.dismiss(worker, "its group was scaled down", at_once=False)
 
     def _backlog(self, group: Group, enough: int) -> int:
-        """Calls and map items that a new worker of this group could start."""
+        """The number of calls and map items that a new worker of this group could start."""
         if self.gangs.waits_for(group):
             return enough
         pools = [calls for target, calls in self.placement.pools.items() if group.serves(target)]
@@ -344,7 +344,7 @@ class ClusterCore:
         return WorkerLost("\n".join(reasons))
 
     def _say_how_to_start(self, group: Group) -> None:
-        """Work waits, and there is no worker. Launches say by themselves why; this is for workers started by hand."""
+        """Tell the user how to start a worker by hand, when work waits for one. Other launches explain themselves."""
         by_hand = [one for order in group.orders for one in order.allocations if one.open_ended]
         ever_joined = len(self.membership.workers) + len(self.membership.gone)
         if by_hand and self._told_how_to_start.get(group.name) != ever_joined:
@@ -353,7 +353,7 @@ class ClusterCore:
 
 
 def _unlike(earlier: ClusterManager, manager: ClusterManager) -> str:
-    """Options are only named, since a value may be a secret."""
+    """Text on how two managers differ. Options are only named, since a value may be a secret."""
     if repr(earlier) != repr(manager):
         return f", not by {manager!r}"
     if names := differing_options(earlier, manager):

@@ -9,7 +9,7 @@ from workers.coordinator.core.queues import WorkerQueue
 from workers.protocol.calls import Call
 
 _MARGIN, _SECONDS_TO_SPARE = 1.1, 0.5
-"""An item may take longer than those before it, and its result must still get out."""
+"""The factor and the seconds added to an item's expected time. It may be slower, and its result must get out."""
 _MAPS_REMEMBERED = 256
 
 
@@ -17,12 +17,12 @@ class Deadlines:
     def __init__(self, outside: Outside, groups: Mapping[str, Group], placement: Placement) -> None:
         self._outside, self._groups, self._placement = outside, groups, placement
         self._longest: dict[int, float] = {}
-        """Of each map's items so far. Negative once one has saved a checkpoint."""
+        """The longest time of each map's items so far. Negative once one has saved a checkpoint."""
         self.replace: Callable[[int], None] = lambda worker: None
         """Have this worker make way for a successor."""
 
     def note_time(self, call: Call, seconds: float) -> None:
-        """Of a batch that has ended."""
+        """Record how long the items of a finished batch took."""
         if call.spec.items and (longest := self._longest.get(call.spec.items[0], 0.0)) >= 0:
             self._longest[call.spec.items[0]] = max(longest, seconds / max(call.spec.size, 1))
             if len(self._longest) > _MAPS_REMEMBERED:
@@ -48,6 +48,6 @@ class Deadlines:
         return not renewed and all(one.share.ends_at < end for one in self._placement.members(spec.target))
 
     def _make_way(self, worker: WorkerQueue) -> None:
-        """It would only idle until its warning."""
+        """Replace the worker if it is idle, as it would only stay so until its warning."""
         if worker.id in self._placement.idle:
             self.replace(worker.id)

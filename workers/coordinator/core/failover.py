@@ -20,7 +20,7 @@ from workers.protocol.needs import HostShare
 # A cluster's groups, launches and workers as plain values, from which the next coordinator takes them over.
 
 _GRACE_HERE, _GRACE_ELSEWHERE = 8.0, 30.0
-"""A worker looks for a successor every few seconds. One on another host may first have to find its old link silent."""
+"""Seconds that a local and a remote worker have to find a successor. A remote one must first find its link silent."""
 
 
 class WorkerEntry(NamedTuple):
@@ -32,7 +32,7 @@ class WorkerEntry(NamedTuple):
     restarts: int
     contact: Any
     share: Sequence[Any] = ()
-    """Its end is in seconds since the epoch, as the next coordinator's clock may be another host's."""
+    """The worker's `HostShare`. Its end is in Unix time, as the next coordinator may be on another host."""
 
 
 class AllocationEntry(NamedTuple):
@@ -61,7 +61,7 @@ class GroupEntry(NamedTuple):
     connect_timeout: float
     bounds: tuple[int, int, float] | None
     unordered: int
-    """Workers that are wanted, and for which no job is known."""
+    """The number of workers that are wanted, and for which no job is known."""
     orders: Sequence[OrderEntry]
 
     @classmethod
@@ -126,7 +126,7 @@ def take_over(
     now: float,
     epoch: float = 0.0,
 ) -> Group:
-    """`launches` has those of each order that could be rejoined, by its name. The workers of the others are lost."""
+    """Rebuild a stored group. `launches` has those of each rejoined order, by name; other orders' workers are lost."""
     core.groups[entry.name] = group = Group(entry.name, manager, entry.connect_timeout)
     group.title, group.manager_digest = entry.title, entry.manager_digest
     group.is_started = True
@@ -158,7 +158,7 @@ def take_over(
 
 
 def resume_group(core: ClusterCore, entry: GroupEntry) -> None:
-    """Once the group's workers have been given the calls that they may be running."""
+    """Go on dismissing and adapting in a rebuilt group, once its workers have the calls that they may be running."""
     group = core.groups[entry.name]
     for worker in [worker for worker in group.workers.values() if worker.is_dismissed]:
         core.membership.dismiss(worker, "it was on its way out", at_once=False)
@@ -179,17 +179,17 @@ def _wanted_of(allocation: AllocationEntry) -> int:
 # 3. The runner is sent a probe, which it skips. By then it has answered all that it ever will of the earlier calls.
 
 _STALE = (messages.HANDBACK, messages.RUNNER_DIED, messages.DRAINING)
-"""The supervisor says these again if they still hold."""
+"""The kinds of message that are ignored before ADOPTED. The supervisor repeats them if they still hold."""
 _NO_EPOCH = -1
 
 
 def first_number(generation: int) -> int:
-    """Of a coordinator's tickets, keys and requests. It is above all that those before it have used."""
+    """A coordinator's first ticket, key and request number. It is above all that earlier ones have used."""
     return generation << 36
 
 
 class _Probe(Call):
-    """It stands last among the worker's calls, so that no other is sent."""
+    """A placeholder that stands last among an inherited worker's calls, so that no other is sent."""
 
     def starting(self, worker: int) -> bool:
         return False

@@ -13,22 +13,22 @@ from workers.protocol.calls import Call, CallState, Fault
 from workers.protocol.parcel import Parcel, Payload
 
 _TIME_TO_SAVE = 5.0
-"""After one rank's Requeue: the others may have been warned too."""
+"""Seconds for the other ranks to save after one rank's Requeue, as they may have been warned too."""
 _TIME_FOR_THE_CAUSE = 2.0
-"""After a broken connection: the rank that broke it may still be cleaning up."""
+"""Seconds to wait for the cause of a broken connection: the rank that broke it may still be cleaning up."""
 _TIME_TO_UNWIND = 1.0
-"""For a rank that has told of its own error: an interrupt would only hide that error."""
+"""Seconds before interrupting a rank that has reported its own error, which an interrupt would hide."""
 _BEFORE_THE_KILL = 4.0
 """A runner that dies this soon after the interrupt was not killed for ignoring it."""
 
 
 class Blame(enum.IntEnum):
-    """The likeliest cause comes first. Among equals it is the one that was heard of first."""
+    """Why a rank ended, the likeliest cause of the gang's failure first. Among equals, the first one heard of wins."""
 
     WORKER_LOST = enum.auto()
-    """This is heard of late, once the manager has said why."""
+    """The rank's worker was lost. This is heard of late, once the manager has said why."""
     OWN_ERROR = enum.auto()
-    """It raised, crashed or timed out."""
+    """The rank raised, crashed or timed out."""
     LOST_A_PEER = enum.auto()
     WAS_STOPPED = enum.auto()
 
@@ -42,14 +42,14 @@ class Trouble(NamedTuple):
 
 
 class Checkpoints:
-    """Over all runs of a gang."""
+    """The checkpoints of a gang's ranks, over all its runs."""
 
     def __init__(self, size: int) -> None:
         self._saved: list[deque[tuple[int, Payload]]] = [deque(maxlen=2) for _ in range(size)]
-        """Each rank's last two, numbered: it may be one round ahead of another."""
+        """Each rank's last two checkpoints, numbered, as one rank may be a round ahead of another."""
         self.last: Payload | None = None
         self._common: Payload | None = None
-        """The latest that is known to be for all ranks."""
+        """The latest checkpoint that is known to be for all ranks."""
         self.for_next_run: list[Payload | None] = [None] * size
 
     def save(self, rank: int, checkpoint: Payload) -> None:

@@ -35,7 +35,7 @@ class _Gang:
         self.call, self.attempts = call, Attempts()
         self.run: GangRun | None = None
         self.workers: list[Worker] = []
-        """Of its last run, by rank."""
+        """The workers of the gang's last run, by rank."""
         self.checkpoints = Checkpoints(0)
         self.last_loss = ""
         self.explain_at: float | None = now + _EXPLAIN_AFTER
@@ -57,9 +57,9 @@ class Gangs:
         self._reservations, self._interrupt, self._why_nobody = reservations, interrupt, why_nobody
         self._gangs: dict[Call, _Gang] = {}
         self._new: dict[Target, OrderedDict[Call, None]] = {}
-        """By pool. Only the oldest of each can be next, since they want the same workers."""
+        """The gangs that have not run yet, by pool. Only a pool's oldest can be next, as they want the same workers."""
         self._again: dict[Call, None] = {}
-        """Those that have run, and wait to do so again."""
+        """The gangs that have run, and wait to do so again."""
         self._is_debugged = is_debugged
 
     def submit(self, call: Call) -> None:
@@ -93,13 +93,13 @@ class Gangs:
         return ((gang.call.order, functools.partial(self._try, gang)) for gang in self._next())
 
     def fill_gaps(self) -> None:
-        """A gang leaves none."""
+        """Do nothing, as a gang leaves no gaps."""
 
     def _next(self) -> list[_Gang]:
         return [self._gangs[call] for call in (*(next(iter(calls)) for calls in self._new.values()), *self._again)]
 
     def _may_claim(self, call: Call) -> bool:
-        """As it is submitted, so that the calls which come right behind it wait too."""
+        """Whether a gang may claim its workers as it is submitted, so that the calls right behind it wait too."""
         is_first = len(self._new[call.spec.target]) == 1
         return is_first and not any(group.is_growing for group in self._groups_of(self._gangs[call]))
 
@@ -124,7 +124,7 @@ class Gangs:
         self._reservations.look_soon()
 
     def _choose(self, gang: _Gang) -> list[Worker] | None:
-        """By rank. None if there are to be more."""
+        """The workers for a gang's first run, by rank. None if it must wait for more, or has failed."""
         if any(group.is_growing for group in self._groups_of(gang)):
             self._explain(gang, "workers of its pool that have not joined yet")
             return None

@@ -16,7 +16,7 @@ MAX_FAILURES = 5
 
 
 class Bounds(NamedTuple):
-    """Of a group that adapts."""
+    """The limits of a group that adapts."""
 
     minimum: int
     maximum: int
@@ -27,9 +27,9 @@ class Group:
     def __init__(self, name: str, manager: ClusterManager, connect_timeout: float) -> None:
         self.name, self.manager, self.connect_timeout = name, manager, connect_timeout
         self.title: str | None = None
-        """The user's name for it."""
+        """The user's name for the group."""
         self.manager_digest = b""
-        """Of its manager, if it has a title."""
+        """The digest of the group's manager, if the group has a title."""
         self.is_started = False
         self.orders: list[Order] = []
         self.workers: dict[int, Worker] = {}
@@ -38,30 +38,30 @@ class Group:
         self.owed = 0
         """Workers to order once the back-off ends."""
         self.failures = 0
-        """Of launches, in a row."""
+        """The number of failed launches in a row."""
         self.times_full = 0
         """How often the site's queue has had no room for an order."""
         self.error: LaunchError | None = None
-        """The last of them."""
+        """The error of the last failed launch."""
         self.established = False
         """Whether `add_workers` has returned. Until then a failure is raised, not retried."""
         self.closed = False
         self.origin = name
         """The group that a client added: this one, or the one that it serves with more memory."""
         self.larger: dict[object, Group] = {}
-        """By pool, with more memory for its maps' items; or by pool and need, with enough for that."""
+        """The groups with larger workers: by pool, for items out of memory, or by pool and need."""
         self.stands_in_for: WorkerQueue | None = None
-        """If this is such a group: the worker that first ran out."""
+        """In a group of larger workers: the smaller worker whose `everywhere` calls they replay."""
         self.lifetime = 0.0
-        """The longest that one of its workers has had before it, on joining."""
+        """The most time that any of the group's workers had left when it joined."""
 
     def serves(self, target: Target) -> bool:
-        """Whether a new worker of this group would."""
+        """Whether a new worker of this group would serve the target."""
         return self.stands_in_for is None if target is None else target == self.name
 
     @property
     def is_empty(self) -> bool:
-        """No worker or job is left of it, or of its larger groups."""
+        """Whether no worker or job is left of the group, or of its larger groups."""
         return not self.orders and not self.workers and all(larger.is_empty for larger in self.larger.values())
 
     @property
@@ -101,7 +101,7 @@ class Group:
 
     @property
     def orders_single_jobs(self) -> bool:
-        """When it adapts, as a scheduler's manager does."""
+        """Whether the group orders a job for each worker when it adapts, as a scheduler's manager does."""
         return hasattr(self.manager, "partition")
 
     @property
@@ -119,7 +119,7 @@ class Group:
         return self.established and self.failures < MAX_FAILURES and bool(self.manager.replace or self.bounds)
 
     def has(self, count: int | None) -> bool:
-        """That many workers, or all that were coming."""
+        """Whether that many workers are at work. With None, whether all that were coming have come."""
         return not self.coming if count is None else self.at_work >= count
 
     def cannot_reach(self, count: int | None, earlier_error: LaunchError | None) -> bool:
@@ -129,7 +129,7 @@ class Group:
         return self.closed or (not unbounded and self.size < count)
 
     def check_wait(self, count: int | None, earlier_error: LaunchError | None, timeout: float | None) -> None:
-        """After a wait for `count` workers. Raises LaunchError or TimeoutError if they are not here."""
+        """Raise LaunchError or TimeoutError if a wait for `count` workers has ended without them."""
         enough = self.has(count) and (count is not None or (self.at_work and self.retries))
         if self.cannot_reach(count, earlier_error) and not enough:
             why = "was closed" if self.closed else f"has only {self.size} of the {count} workers asked for"

@@ -72,7 +72,7 @@ _SLOW_SUBMISSION = 10.0
 _FIRST_BACKOFF = 0.5
 _LONGEST_WAIT_FOR_ROOM = 60.0
 _GATHER = 0.1
-"""Workers that are lost together are replaced in one job."""
+"""Seconds before reordering, so that workers that are lost together are replaced in one job."""
 
 
 class Launching:
@@ -80,7 +80,7 @@ class Launching:
         self._outside, self.changed = outside, changed
         self._reordering: set[Group] = set()
         self.last_failed: Group | None = None
-        """Its error explains why there are no workers."""
+        """The group whose launch failed last. Its error explains why there are no workers."""
 
     def order(self, group: Group, count: int | None) -> None:
         order = Order(group.name, count, count or group.manager.n or 1, elastic=group.bounds is not None)
@@ -108,7 +108,7 @@ class Launching:
     def slot_for(
         self, group: Group, order: Order, job: str | None, slot: int | None, siblings: int
     ) -> tuple[Allocation, int] | None:
-        """For a worker that has just connected. None if it is not wanted."""
+        """The allocation and slot for a worker that has just connected. None if it is not wanted."""
         named = [allocation for allocation in order.allocations if allocation.launch.job_id == job]
         for allocation in sorted(named or order.allocations, key=lambda allocation: not allocation.expected):
             if order.state is LaunchState.ACTIVE and (found := allocation.slot_for(slot, siblings)) is not None:
@@ -118,13 +118,13 @@ class Launching:
         return None
 
     def close(self, group: Group, order: Order) -> None:
-        """Its allocations are cancelled as soon as their workers are gone, and the submission has returned."""
+        """Close an order. Its allocations are cancelled once their workers are gone and the submission has returned."""
         if order.state in (LaunchState.SUBMITTING, LaunchState.ACTIVE):
             order.move(LaunchState.CLOSING if order.is_submitted else LaunchState.ABANDONED)
         self.review(group, order)
 
     def review(self, group: Group, order: Order) -> None:
-        """Call after any change: cancels allocations that are of no more use, and watches those that owe workers."""
+        """Cancel the order's useless allocations, and watch those that owe workers. Call after any change."""
         for allocation in order.allocations:
             wanted = order.state is LaunchState.ACTIVE and (allocation.expected or allocation.open_ended)
             if allocation.is_held and not allocation.workers and not wanted:
@@ -145,7 +145,7 @@ class Launching:
         self.changed()
 
     def lost(self, group: Group, count: int, *, replaceable: bool) -> None:
-        """The group has that many fewer workers than it should."""
+        """Note that the group has lost that many workers, and replace them if it may."""
         if replaceable and group.manager.replace and group.failures < MAX_FAILURES and not group.closed:
             self.owe(group, count)
 

@@ -16,7 +16,7 @@ from workers.protocol.transfers import LARGE
 
 _BYTES_A_SECOND = 100 << 20
 _LONGEST_WAIT = 2.0
-"""Also for a value that is still being made: its call may be waiting for the very call that waits here."""
+"""The longest wait for a value's worker. It also bounds that for an unmade value, whose call may need the waiter."""
 _RECHECK = 0.05
 _PLACED_OTHERWISE = messages.BATCH | messages.GANG
 QUICK = 0.0005
@@ -30,7 +30,7 @@ class Located(Ref):
 
     users: set[int]
     size: int | None = None
-    """Roughly, in bytes. None until it has been made."""
+    """The value's rough size in bytes. None until it has been made."""
     home = 0
     """The worker that has or is to have the only copy, if there is one."""
 
@@ -49,7 +49,7 @@ class Locality:
     def __init__(self, outside: Outside, placement: Placement) -> None:
         self._outside, self._placement = outside, placement
         self._waiting: dict[Call, tuple[WorkerQueue, float]] = {}
-        """For a busy worker, and since when."""
+        """The calls that wait for a busy worker, each with that worker and since when."""
         self._run_length = 0
 
     @property
@@ -57,7 +57,7 @@ class Locality:
         return bool(self._waiting)
 
     def place(self, call: Call) -> bool:
-        """Whether it has queued the call for one worker."""
+        """Queue the call for the worker that has its large inputs, if any. Returns whether it did."""
         target, worker = call.spec.target, None
         if (
             type(target) is not int

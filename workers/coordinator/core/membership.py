@@ -26,7 +26,7 @@ _CANCELLED_GRACE = 3.0
 _PROVEN_AFTER = 10.0
 _SLOW_START = 30.0
 _FULL_LOGS_KEPT = 32
-"""Of workers that are gone. Older ones keep only their last few lines."""
+"""How many departed workers keep their whole log. Older ones keep only their last few lines."""
 _NOT_THE_WORK = (Ending.CANCELLED, Ending.TIME_LIMIT, Ending.LOGIN_LOST, *INTERRUPTED)
 _FINAL = (Ending.CANCELLED, Ending.TIME_LIMIT)
 
@@ -46,7 +46,7 @@ class Membership:
         self._outside, self._groups, self._placement, self._launching = outside, groups, placement, launching
         self.workers, self._absences, self._nesting, self._before_leaving = workers, absences, nesting, before_leaving
         self.larger_group: Callable[[Group, Worker], str | None] = lambda group, worker: None
-        """Where the item is to run again for which this worker had too little memory."""
+        """Names the group in which to rerun the item for which this worker had too little memory."""
         self.last_id, self.has_had_workers = DRIVER_ID, False
         self._timers: dict[int, Timer] = {}
         self._next_word_of_tidying = -math.inf
@@ -97,7 +97,7 @@ class Membership:
         self._absences.watch()
 
     def inherit(self, worker: Worker, connect: Callable[[Worker], Line], grace: float) -> None:
-        """It was at work for a coordinator that has died, and has `grace` seconds to find this one."""
+        """Take over a worker of a coordinator that has died. It has `grace` seconds to find this one."""
         self._enter(worker, connect)
         self._give_terms(worker)
         self._absences.inherited(worker, grace)
@@ -127,12 +127,12 @@ class Membership:
         worker.line.command(messages.WELCOME, liveness / CHECKS_PER_LIVENESS, liveness, self._absences.lease)
 
     def set_up(self, worker: Worker) -> None:
-        """Its runner has done all that comes before work."""
+        """Mark the worker ready, as its runner has done all that comes before work."""
         if worker.state in (WorkerState.STARTING, WorkerState.RESTARTING):
             self._move(worker, WorkerState.READY)
 
     def note_share(self, worker: Worker, share: HostShare) -> None:
-        """As the worker tells it."""
+        """Record the share of its host, and the time, that the worker says it has."""
         group = self._group_of(worker)
         job = share.job and worker.allocation.launch.job_id
         worker.queue.share = share._replace(job=job, ends_at=self._outside.now() + share.ends_at)
@@ -191,7 +191,7 @@ class Membership:
             worker.cause, worker.fault = cause, Fault.SUSPECT if may_be_the_call else Fault.NOBODY
 
     def tidying(self, worker: Worker, seconds: int) -> None:
-        """Its runner has been in its exit handlers for this long. It says so each second."""
+        """Note that the worker's runner has been in its exit handlers for this long. It says so each second."""
         if worker.is_hurried:
             worker.line.cut()
             return
@@ -204,7 +204,7 @@ class Membership:
     # Leaving
 
     def dismiss(self, worker: Worker, why: str, *, at_once: bool) -> None:
-        """The driver's own wish: it is not replaced."""
+        """Send a worker away at the driver's wish. It is not replaced."""
         worker.cause, worker.fault = why, Fault.NOBODY
         worker.stand(worker.standing if worker.is_dismissed else Standing.DISMISSED)
         worker.may_linger = not at_once
@@ -231,7 +231,7 @@ class Membership:
             worker.is_hurried |= group in (None, worker.order.group)
 
     def retire(self, worker: Worker, why: str) -> None:
-        """It is unfit for work, and that counts as a failed launch."""
+        """Dismiss a worker that is unfit for work, and count that as a failed launch."""
         counted = worker.counts
         worker.stand(Standing.UNFIT)
         self.dismiss(worker, why, at_once=True)
@@ -300,7 +300,7 @@ class Membership:
             self._set_timer(worker, _LEAVE_SECONDS, worker.line.cut)
 
     def _hurry_if_final(self, worker: Worker) -> None:
-        """There is no reason to sit out the scheduler's wait for a job that will not be requeued."""
+        """End a warned worker early if its job will not be requeued, instead of sitting out the scheduler's wait."""
         if worker.allocation.status.ending in _FINAL and worker.is_connected:
             worker.line.command(messages.PREEMPT, _CANCELLED_GRACE, worker.cause)
 

@@ -21,12 +21,12 @@ class Nesting:
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
         self._crashes: dict[int, dict[_Path, str]] = {}
-        """By the key of the outer map."""
+        """The texts of inner items' crashes, by the key of the outer map and then by path."""
 
     def runs_inline(
         self, caller: WorkerQueue, spec: CallSpec, its_calls: Collection[Call], waiting: Collection[int]
     ) -> bool:
-        """Whether the caller runs it: if it waited for a free worker of its own pool, it might wait for itself.
+        """Whether the caller runs the call: if it waited for a free worker of its own pool, it might wait for itself.
 
         A call for another pool always waits, as it may need what only those workers have, such as a GPU.
         """
@@ -70,7 +70,7 @@ class Nesting:
 
 
 def _map_of(call: Call) -> int:
-    """Its key, or 0 if the call is no batch."""
+    """The key of the call's map, or 0 if the call is no batch."""
     return call.spec.items[0] if call.spec.items else 0
 
 

@@ -17,22 +17,22 @@ class Timer(Protocol):
 class Outside(Protocol):
     now: Callable[[], float]
     announce: Callable[[Request], None]
-    """To the driver."""
+    """Sends an event to the driver."""
     changed: Callable[[], None]
-    """Whoever waits for a group should look again."""
+    """Wakes whoever waits for a group, to look again."""
 
     def later(self, seconds: float, action: Callable[[], object]) -> Timer: ...
 
     def submit(self, group: Group, order: Order, then: Callable[[Sequence[Launch], Exception | None], None]) -> None:
-        """`then` gets whatever was launched, even if there is an error too."""
+        """Give the order to the manager. `then` gets whatever was launched, even if there is an error too."""
 
     def stop_admitting(self, order: Order) -> None: ...
     def look_at(self, allocations: Sequence[Allocation], then: Callable[[list[tuple[Status, str]]], None]) -> None: ...
     def dial_back(self, allocation: Allocation) -> None:
-        """Its workers may have said in their output that they cannot reach the coordinator."""
+        """Dial the job's workers whose output says that they cannot reach the coordinator."""
 
     def inquire(self, allocation: Allocation, is_known: Callable[[Status], bool], then: Callable[[], None]) -> None:
-        """Bring its status and output up to date, again and again until that `is_known` or a few seconds are up."""
+        """Refresh the job's status and output, again and again until the status `is_known` or a few seconds are up."""
 
     def cancel(self, allocation: Allocation, then: Callable[[], None]) -> None: ...
 

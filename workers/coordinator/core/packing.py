@@ -25,14 +25,14 @@ from workers.protocol.requests import Notice
 from workers.protocol.states import moved
 
 _IN_VIEW = 64
-"""Of each pool's calls. Later ones are not looked at, so a long queue costs no more than a short one."""
+"""How many of each pool's calls are looked at, so that a long queue costs no more than a short one."""
 _PASSED_OVER = 2
-"""How often the oldest may be, for each worker of its pool."""
+"""How often the oldest call may be passed over, for each worker of its pool."""
 _EXPLAIN_AFTER = 10.0
 
 
 def choose(need: Need, workers: Iterable[WorkerQueue]) -> list[WorkerQueue] | None:
-    """Enough of these, and few. The first is to run the call."""
+    """A few of these workers that together meet the need, or None. The first is to run the call."""
     by_job: dict[str, dict[str, list[WorkerQueue]]] = {}
     for worker in workers:
         by_job.setdefault(worker.share.job, {}).setdefault(worker.host, []).append(worker)
@@ -53,7 +53,7 @@ def choose(need: Need, workers: Iterable[WorkerQueue]) -> list[WorkerQueue] | No
 
 
 def _fewest(need: Need, workers: list[WorkerQueue], ranks: int) -> list[WorkerQueue]:
-    """Of one host. Those with a GPU go only to who needs one, or if there are no others."""
+    """The fewest of one host's workers for these ranks. A call that needs no GPU gets one only as a last resort."""
     workers = sorted(
         workers, key=lambda one: (bool(one.share.gpus) != bool(need.gpus), [*one.share.devices.values()], one.id)
     )
@@ -67,7 +67,7 @@ class _Pool:
     def __init__(self, now: float) -> None:
         self.calls: Calls = collections.OrderedDict()
         self.passed_over = 0
-        """How many have started since the oldest became that."""
+        """How many calls have started ahead of the oldest since it became the oldest."""
         self.explain_at: float | None = now + _EXPLAIN_AFTER
 
     @property
@@ -89,14 +89,14 @@ class Packing:
         self._reservations, self._deadlines, self._why_nobody = reservations, deadlines, why_nobody
         self._pools: dict[Target, _Pool] = {}
         self.larger_group: Callable[[Group, Target, Need], str] = lambda group, target, need: ""
-        """Of workers that each meet this need, and stand in for that group's."""
+        """Names a group of workers that each meet this need, and stand in for that group's."""
 
     @property
     def waiting(self) -> int:
         return sum(len(pool.calls) for pool in self._pools.values())
 
     def submit(self, call: Call) -> None:
-        """Also one that has been handed back, which keeps its place."""
+        """Queue a call with needs. One that has been handed back keeps its place."""
         call.state = moved(CALL_MOVES, call.state, CallState.QUEUED)
         target = call.spec.target
         if (pool := self._pools.get(target)) is None:
@@ -116,7 +116,7 @@ class Packing:
             self.withdraw(call, error())
 
     def why_never(self, target: Target, need: Need) -> Exception | None:
-        """None if the pool has workers for it, or may get them."""
+        """The error for a need that the pool can never meet. None if it has workers for it, or may get them."""
         members = list(self._placement.members(target))
         if choose(need, members) or any(self._may_bring(group, need) for group in groups_of(self._groups, target)):
             return None
@@ -140,14 +140,14 @@ class Packing:
         return WorkersError(f"{text} Ask for less, or add workers that have more.{spread}")
 
     def backlog(self, group: Group) -> int:
-        """How many of its workers the waiting calls could use."""
+        """How many of the group's workers the waiting calls could use."""
         share = group.expected_share
         calls = [call for target, pool in self._pools.items() if group.serves(target) for call in pool.in_view]
         counts = [_workers_for(need_of(call), share) for call in calls]
         return sum(counts) + max((call.spec.behind for call in calls), default=0) * any(counts)
 
     def waits(self) -> Iterator[str]:
-        """For people: what the oldest of each pool waits for."""
+        """Text for people on what the oldest call of each pool waits for."""
         for pool in self._pools.values():
             call = next(iter(pool.calls))
             members = list(self._placement.members(call.spec.target))
@@ -188,7 +188,7 @@ class Packing:
                     self._reservations.look_soon()
 
     def _weed(self, target: Target, pool: _Pool, *, is_thorough: bool) -> None:
-        """Those that were cancelled go, and those that no worker of this pool can run."""
+        """Drop the pool's cancelled calls, and move or fail those that none of its workers can run."""
         verdicts: dict[Need, Exception | str | None] = {}
         for call in pool.in_view:
             if not call.spec.size:
@@ -205,13 +205,13 @@ class Packing:
                     self.withdraw(call, type(verdict)(*verdict.args))
 
     def _is_overdue(self, pool: _Pool, oldest: Call) -> bool:
-        """Calls with no needs take a worker as soon as it is free, so among those it would never have its turn."""
+        """Whether the oldest call must claim workers, as it is passed over too often or by calls with no needs."""
         members = list(self._placement.members(oldest.spec.target))
         has_rivals = any(worker.sent and not worker.holds for worker in members)
         return has_rivals or pool.passed_over >= _PASSED_OVER * len(members)
 
     def _is_any_held(self) -> bool:
-        """Then the wait is one behind others of its kind, which needs no word."""
+        """Whether a call with needs is running. A wait behind such a call needs no notice."""
         return any(worker.holds for worker in self._placement.workers.values())
 
     def _start_or_claim(self, call: Call) -> None:
@@ -269,7 +269,7 @@ class Packing:
         return is_unknown or 0 < _workers_for(need, group.expected_share) <= most
 
     def _larger_for(self, target: Target, need: Need) -> str:
-        """Workers that a scheduler starts one by one cannot lend each other anything, so one large one is ordered."""
+        """The name of a group of larger workers for this need, or empty. Separate jobs cannot share anything."""
         for group in groups_of(self._groups, target):
             is_too_small = _workers_for(need, group.expected_share) != 1 and not group.stands_in_for
             if (
@@ -292,7 +292,7 @@ def _amounts(need: Need) -> Sequence[float]:
 
 
 def _workers_for(need: Need, share: HostShare) -> int:
-    """How many that are alike and on one host. 0 if no number will do."""
+    """How many workers with this share, on one host, meet the need. 0 if no number will do."""
     if need.gpus and not share.gpus:
         return 0
     pairs = zip(_amounts(need), (share.gpus, share.cpus, share.memory), strict=False)

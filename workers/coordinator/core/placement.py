@@ -30,7 +30,7 @@ from workers.protocol.states import moved
 
 _MAX_HELD_BYTES = 512 << 10
 _PATIENCE = 3.0
-"""In batch lengths: how long a call may keep work waiting behind it."""
+"""How many batch lengths a call may keep work waiting behind it."""
 _BURST = 16
 """When more calls than this come at once, even an idle worker may get several."""
 _QUEUED, _SENT, _STOPPING, _ENDED = CallState.QUEUED, CallState.SENT, CallState.STOPPING, CallState.ENDED
@@ -45,19 +45,19 @@ class OwnQueue(Protocol):
 class Placement:
     gangs: OwnQueue
     packing: OwnQueue
-    """For the calls with needs."""
+    """The queue of the calls with needs."""
 
     def __init__(self, now: Callable[[], float], why_nobody: Callable[[Target], Exception | None]) -> None:
         """`why_nobody` is asked about a target that no worker serves: its calls' error, or None if one may come."""
         self.workers: dict[int, WorkerQueue] = {}
         self.idle: OrderedDict[int, WorkerQueue] = OrderedDict()
-        """Longest idle first. A plain dict finds its first entry only by passing all that were taken before it."""
+        """The idle workers, longest idle first. A plain dict is slow to find its first entry after many removals."""
         self.pools: dict[Target, Calls] = {}
         """Calls that wait for one of several workers. No queue is empty, and none has an idle worker that serves it."""
         self.place_near_inputs: Callable[[Call], bool] = lambda call: False
         self.on_idle: Callable[[], None] = lambda: None
         self.has_time: Callable[[WorkerQueue, Call], bool] = lambda worker, call: True
-        """Asked only of a worker that has a time limit."""
+        """Says whether a worker that has a time limit has time for the call."""
         self.on_timed: Callable[[Call, float], None] = lambda call, seconds: None
         self.is_closed = False
         self._now, self._why_nobody = now, why_nobody
@@ -78,7 +78,7 @@ class Placement:
             self._enqueue(target, run, ahead=len(run) > _BURST)
 
     def start_ranks(self, ranks: Sequence[Call], order: int) -> None:
-        """On idle workers that are kept for the gang at that place, ahead of the calls that wait for them."""
+        """Start a gang's ranks on the idle workers kept for it, ahead of the calls that wait for those."""
         for rank in ranks:
             worker = self.workers[cast(int, rank.spec.target)]
             rank.order, rank.state, worker.own[rank] = order - 1, moved(CALL_MOVES, rank.state, _QUEUED), None
@@ -86,7 +86,7 @@ class Placement:
             self.fill(worker, ahead=False)
 
     def start_holding(self, call: Call, workers: list[WorkerQueue]) -> None:
-        """On the first of these idle workers. The others start nothing until it has ended."""
+        """Start a call with needs on the first of these idle workers. The others start nothing until it has ended."""
         first = workers[0]
         for worker in workers:
             del self.idle[worker.id]
@@ -132,7 +132,7 @@ class Placement:
         return (worker for worker in self.workers.values() if worker.closed is None and worker.serves(target))
 
     def capacity(self, target: Target) -> tuple[int, float]:
-        """How many serve it, and how long a batch should run."""
+        """How many workers serve the target, and how long a batch should run."""
         lengths = sorted(queue.batch_seconds for queue in self.members(target))
         return (len(lengths), lengths[len(lengths) // 2]) if lengths else (0, 0.02)
 
@@ -140,7 +140,7 @@ class Placement:
         return self.workers[worker_id].last_ticket + 1
 
     def claim(self, worker: WorkerQueue, order: int | None) -> None:
-        """It starts only calls that came before that place. With None, any again."""
+        """Let the worker start only calls that came before that place. With None, any again."""
         if worker.claim != order:
             worker.claim = order
             self.fill(worker, ahead=False)
@@ -162,7 +162,7 @@ class Placement:
         self.fill(worker)
 
     def answered(self, worker: WorkerQueue, ticket: int, outcome: int, payload: Any, seconds: float) -> None:
-        """Call `fill` after a run of these."""
+        """Take a worker's answer to one call. Call `fill` after a run of these."""
         if outcome == messages.SKIPPED:
             self.hand_back(worker, payload, ticket - 1, None)
             return
@@ -190,7 +190,7 @@ class Placement:
             self._run_again(worker, call)
 
     def hand_back(self, worker: WorkerQueue, epoch: int, ticket: int, item: int | None) -> None:
-        """Of what was sent before `epoch`, nothing after that item of that ticket will start."""
+        """Requeue the calls sent before `epoch` that come after that item of that ticket. They will not start."""
         worker.epoch = max(worker.epoch, epoch)
         worker.last_function = None
         running = worker.sent.get(ticket)
@@ -202,7 +202,7 @@ class Placement:
     def runner_died(
         self, worker: WorkerQueue, epoch: int, ticket: int, item: int, error: Callable[[], Exception], fault: Fault
     ) -> None:
-        """`ticket` is the last that it started. The worker's `setup` must already be that of the new runner."""
+        """Fail or requeue a dead runner's calls. `ticket` is its last started; `setup` must be the new runner's."""
         worker.epoch, worker.last_function, worker.inline = epoch, None, {}
         started = _recall(worker, lambda call: call.ticket <= ticket)
         # A call whose mere arrival kills the runner, by its size, never starts and would be sent for ever.
@@ -218,27 +218,27 @@ class Placement:
         self.fill(worker)
 
     def inherit(self, worker: WorkerQueue, ticket: int, call: Call) -> None:
-        """A coordinator that has died sent it to this worker, which may still answer."""
+        """Note a call that a dead coordinator sent to this worker, which may still answer."""
         call.state, call.sent_to, call.ticket, call.order = _SENT, worker, ticket, next(self._order)
         worker.sent = dict(sorted({**worker.sent, ticket: call}.items()))
 
     def write_off(self, worker: WorkerQueue, error: Callable[[], Exception]) -> None:
-        """No answer will come to the calls that it has."""
+        """Fail or requeue the worker's calls, to which no answer will come."""
         for call in _recall(worker, lambda call: True):
             self._cut_off(worker, call, error(), Fault.NOBODY, -1)
 
     def pause(self, worker: WorkerQueue) -> None:
-        """Its link is gone. Its calls stay put until the cause is known."""
+        """Stop sending to a worker whose link is gone. Its calls stay put until the cause is known."""
         worker.paused = True
         self.idle.pop(worker.id, None)
 
     def set_aside(self, worker: WorkerQueue) -> None:
-        """Its link is broken. It keeps its calls, and gets no more while it may be dead."""
+        """Send no more calls to a worker whose link is broken, while it may be dead. It keeps those that it has."""
         worker.is_away = True
         self.idle.pop(worker.id, None)
 
     def close(self, worker: WorkerQueue, why: str) -> None:
-        """It finishes what it runs, and starts nothing else."""
+        """Let the worker finish what it runs, and start nothing else."""
         worker.closed = why
         self.idle.pop(worker.id, None)
         self._disown(worker, lambda: WorkerLost(why))
@@ -398,7 +398,7 @@ class Placement:
                 self._enqueue(call.spec.target, [call], ahead=False)
 
     def _queue_for(self, target: Target, calls: Sequence[Call]) -> Calls | None:
-        """None, and the calls have failed, if they are for a worker that takes none."""
+        """The target's queue. None if the target is a worker that takes no calls, and then these calls have failed."""
         if type(target) is not int:
             return self.pools.get(target) or self.pools.setdefault(target, OrderedDict())
         if (worker := self.workers.get(target)) is not None and worker.closed is None:
@@ -423,7 +423,7 @@ class Placement:
                 _fail(call, self._why_nobody(target) or WorkerLost("No worker is left."))
 
     def _put_back(self, calls: list[Call]) -> None:
-        """At the front of their queues."""
+        """Put the calls back at the front of their queues."""
         for call in reversed(calls):
             if call.state is _STOPPING:
                 _fail(call, _interrupted())
@@ -439,7 +439,7 @@ class Placement:
             self._offer(target)
 
     def _cut_off(self, worker: WorkerQueue, call: Call, error: Exception, fault: Fault, item: int) -> None:
-        """Maps decide for their own items, and gangs for their ranks."""
+        """Fail or rerun a call that was cut off. Maps decide for their own items, and gangs for their ranks."""
         resumable = call.spec.checkpoint is not None and not call.spec.flags & (messages.BATCH | messages.RANK)
         verdict = _attempts(call).cut_off(fault, repeatable=resumable and call.state is _SENT)
         if verdict is RerunVerdict.FAILED or isinstance(call, SetupCall):

@@ -15,11 +15,11 @@ _MAX_ROUND_TRIP = 0.25
 _LEAST_PACE = 1e-6
 
 Calls = OrderedDict[Call, None]
-"""A queue, from any place in which a call can be withdrawn at once."""
+"""A queue of calls, from any place in which one can be withdrawn at once."""
 
 
 class SetupCall(Call):
-    """For `WorkerQueue.setup`. If it is handed back, `returned` puts it there again."""
+    """A call in `WorkerQueue.setup`. If it is handed back, `returned` puts it there again."""
 
     state = CallState.QUEUED
 
@@ -32,20 +32,20 @@ class WorkerQueue:
         self.drained = drained
         """Called when a closed queue has nothing left to run."""
         self.sent: dict[int, Call] = {}
-        """Not yet answered, by ticket, oldest first."""
+        """The calls that were sent and not yet answered, by ticket, oldest first."""
         self.setup: deque[Call] = deque()
-        """Goes before all else, one at a time."""
+        """The set-up calls, which go before all others, one at a time."""
         self.own: Calls = OrderedDict()
         """Calls for this worker's id, and those of a pool that wait for its fresh runner or its values."""
         self.inline: dict[int, str] = {}
-        """The labels of the nested batches that it runs itself just now, by key."""
+        """The labels of the nested batches that the worker runs itself just now, by key."""
         self.closed: str | None = None
-        """Why it takes no new work."""
+        """Why the worker takes no new work."""
         self.paused = False
         self.is_away = False
-        """Its link is broken, and may come back."""
+        """Whether the worker's link is broken, and may come back."""
         self.is_spent = False
-        """Its runner is making way for a fresh one."""
+        """Whether the worker's runner is making way for a fresh one."""
         self.epoch = 0
         self.last_ticket = 0
         self.last_function: Payload | None = None
@@ -62,11 +62,11 @@ class WorkerQueue:
         """The place, among all calls, of the one that has claimed this worker. It starts no call that came later."""
         self.host, self.share = "", HostShare()
         self.holds: list[WorkerQueue] = []
-        """While it runs a call with needs: the workers that this has, itself first."""
+        """The workers that this one's call with needs holds while it runs, itself first."""
         self.held_by: WorkerQueue | None = None
         self.on_release: Callable[[], None] | None = None
         self.stands_in_for: WorkerQueue | None = None
-        """A smaller worker. This one is then in no pool but its group."""
+        """The smaller worker that this one stands in for. This one is then in no pool but its group."""
 
     def serves(self, target: Target) -> bool:
         if target is None:
@@ -74,11 +74,11 @@ class WorkerQueue:
         return self.id in target if type(target) is frozenset else target in (self.id, self.group)
 
     def is_set_up_with(self, target: Target) -> bool:
-        """Whether the `everywhere` calls for that pool are for it too."""
+        """Whether the `everywhere` calls for that pool are for this worker too."""
         return self.serves(target) or (self.stands_in_for is not None and self.stands_in_for.is_set_up_with(target))
 
     def may_start(self, calls: Calls) -> bool:
-        """The first of them."""
+        """Whether the claim on this worker, if any, lets it start the first of these calls."""
         return self.claim is None or next(iter(calls)).order < self.claim
 
     @property
@@ -98,7 +98,7 @@ class WorkerQueue:
         return max(BATCH_SECONDS, 2 * self.round_trip)
 
     def room(self) -> int:
-        """How many calls it may hold, the running one included."""
+        """How many calls the worker may hold, the running one included."""
         if self.last_function is None:
             return 1
         if (oldest := self.running) is not None:
@@ -113,7 +113,7 @@ class WorkerQueue:
         return min(_MAX_HELD, 2 + int(batch_seconds / (self.pace + _LEAST_PACE)))
 
     def portion(self, calls: Calls, workers: int) -> int:
-        """How many of a pool's calls it may take, which leaves the others theirs."""
+        """How many of a pool's calls the worker may take, which leaves the others theirs."""
         even = math.ceil(len(calls) / workers)
         if next(iter(calls)).spec.flags & messages.BATCH:  # a map has sized these itself
             return even

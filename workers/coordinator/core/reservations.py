@@ -19,10 +19,10 @@ class Claimants(Protocol):
     @property
     def waiting(self) -> int: ...
     def attempts(self, *, is_thorough: bool) -> Iterable[tuple[int, Callable[[], object]]]:
-        """Of those that may be next: their places among all calls, and what starts them or claims for them."""
+        """The calls that may be next: each one's place among all calls, and what starts it or claims for it."""
 
     def fill_gaps(self) -> None:
-        """With the workers that are still free after that."""
+        """Start calls on the workers that are still free after the attempts."""
 
 
 class Reservations:
@@ -32,12 +32,12 @@ class Reservations:
         self.claimants: list[Claimants] = []
         self._claims: dict[WorkerQueue, int] = {}
         self._marked: set[WorkerQueue] = set()
-        """Those that have been claimed since the last look began."""
+        """The workers that have been claimed since the last look began."""
         self._timer: Timer | None = None
         self._is_due, self._pause = False, _SHORTEST_PAUSE
 
     def look_soon(self) -> None:
-        """Not at once: calls that came along with a new one are not in their queues yet."""
+        """Schedule a look at the waiting calls. Not at once: those that came with a new one are not queued yet."""
         if self._pause > _SHORTEST_PAUSE and self._timer is not None:
             self._timer.cancel()
             self._timer = None
@@ -51,11 +51,11 @@ class Reservations:
             self.look_soon()
 
     def is_free(self, queue: WorkerQueue, order: int) -> bool:
-        """For the call at this place."""
+        """Whether the worker is idle, and not claimed by a call earlier than this place."""
         return queue.id in self._placement.idle and self._claims.get(queue, math.inf) >= order
 
     def claim(self, queues: Iterable[WorkerQueue], order: int) -> None:
-        """Until the next look. A worker that waits for a call may need the very ones that this would hold back."""
+        """Claim these workers until the next look, unless one waits for a call, which this might hold back."""
         queues = [queue for queue in queues if self._claims.get(queue, math.inf) >= order]
         is_safe = not any(
             self._is_blocked((queue.held_by or queue).id) for queue in queues if not self.is_free(queue, order)
@@ -79,6 +79,6 @@ class Reservations:
             self._timer = self._outside.later(self._pause, self._look_again)
 
     def _look_again(self) -> None:
-        """Workers come and go, and calls begin to wait for others, with no word to this."""
+        """Look again after a pause, since workers come and go, and calls begin to wait for others, unannounced."""
         self._timer, self._pause = None, min(2 * self._pause, _LONGEST_PAUSE)
         self._look(is_thorough=True)

@@ -21,7 +21,7 @@ class ForCalls(NamedTuple):
 class ForChannel(NamedTuple):
     key: int
     users: Callable[[], Collection[int] | None]
-    """The workers that hold it or have a call coming that does. None if anyone may get it from a value."""
+    """The workers that hold the channel or have a call coming that does. None if anyone may get it from a value."""
     fail: Callable[[Exception], None]
 
 
@@ -29,7 +29,7 @@ Wait = ForCalls | ForChannel
 
 
 class BorrowableCall(Call):
-    """One that a worker which needs its result may take from its queue, and run inline."""
+    """A call that a worker which needs its result may take from its queue, and run inline."""
 
     borrower: int | None = None
 
@@ -46,7 +46,7 @@ class Waits:
             self.of[waiter] = wait
 
     def stuck(self) -> dict[Waiter, list[Waiter]]:
-        """Those that only others among them could set free, each with those others. The driver is not counted."""
+        """The waiters that only others among them could free, each with those others. The driver is not counted."""
         if self._locality.holds_back:  # such a call may soon go to an idle worker
             return {}
         options = {waiter: self._ways_out(waiter, wait) for waiter, wait in self.of.items()}
@@ -56,7 +56,7 @@ class Waits:
         return {waiter: next(need for need in needs if _is_among(need, options)) for waiter, needs in options.items()}
 
     def _ways_out(self, waiter: Waiter, wait: Wait) -> list[list[Waiter]]:
-        """It is stuck if, for one of these lists, all on it are. An empty list is a way out that needs nobody."""
+        """Lists of whom the waiter depends on. It is stuck if all on one list are; an empty list needs nobody."""
         if isinstance(wait, ForChannel):
             users = wait.users()
             busy: list[Waiter] = [user for user in users or () if user not in self._placement.idle]
@@ -67,7 +67,7 @@ class Waits:
         return [[other for need in needs for other in need]] if all(needs) else []
 
     def _could_end(self, call: Call) -> list[Waiter]:
-        """Those of whom one must get on for the call to end. Empty if it may end without them."""
+        """The waiters of whom one must get on for the call to end. Empty if it may end without them."""
         if call.sent_to is not None:
             return [call.sent_to.id]
         if isinstance(call, BorrowableCall) and call.borrower is not None:
@@ -118,7 +118,7 @@ def cycles(stuck: dict[Waiter, list[Waiter]]) -> Iterable[list[Waiter]]:
 
 
 def behind(cycle: Iterable[Waiter], stuck: dict[Waiter, list[Waiter]]) -> list[Waiter]:
-    """The cycle, and all that it needs."""
+    """The waiters in the cycle, and all those that they need."""
     found = list(cycle)
     for waiter in found:
         found += [other for other in dict.fromkeys(stuck[waiter]) if other not in found]

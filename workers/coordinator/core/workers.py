@@ -14,7 +14,7 @@ _ENDINGS = {ending: f"was {ending.value}" for ending in (Ending.CANCELLED, Endin
 
 
 class WorkerState(enum.Enum):
-    """The values are what `worker_info` says."""
+    """The state of a worker. The values are what `worker_info` says."""
 
     STARTING = "starting"
     READY = "ready"
@@ -29,12 +29,12 @@ class Standing(enum.Enum):
 
     COUNTED = enum.auto()
     MAY_BE_REQUEUED = enum.auto()
-    """Counted, though its scheduler has warned it: the same job may bring it back."""
+    """The worker counts, though its scheduler has warned it: the same job may bring it back."""
     GIVEN_UP = enum.auto()
-    """Its place is free for a successor."""
+    """The worker's place is free for a successor."""
     DISMISSED = enum.auto()
     UNFIT = enum.auto()
-    """Dismissed because it could not set itself up."""
+    """The worker was dismissed because it could not set itself up."""
 
 
 _LEAVING = {WorkerState.DRAINING, WorkerState.REMOVED, WorkerState.LOST}
@@ -58,20 +58,20 @@ STANDING_MOVES = {
 
 
 class Line(Protocol):
-    """The way to a worker."""
+    """The core's connection to a worker."""
 
     @property
     def contact(self) -> Any:
-        """What a later coordinator needs to let it back in."""
+        """What a later coordinator needs to let the worker back in."""
 
     def send_calls(self, calls: list[Any]) -> None: ...
     def command(self, *message: Any) -> None: ...
     def cut(self) -> None: ...
     def is_cut_off(self) -> bool:
-        """Whether the way to it is down at this end: the coordinator's own network, or an SSH login."""
+        """Whether the way to the worker is down at this end: the coordinator's own network, or an SSH login."""
 
     def redial(self) -> None:
-        """It has missed heartbeats. If it waits to be dialled, try that: a relay hides a silent link."""
+        """Dial a worker that has missed heartbeats, if it waits to be dialled: a relay hides a silent link."""
 
     def set_up_runner(self) -> None:
         """Queue all that a new runner must do first, and forget all about the one before."""
@@ -93,16 +93,16 @@ class Worker:
         self.id, self.host, self.order, self.allocation, self.slot = worker_id, host, order, allocation, slot
         self.state, self.standing = WorkerState.STARTING, Standing.COUNTED
         self.is_connected = True
+        """Whether the worker has a link. Without one, it keeps its state until its manager has said why."""
         self.is_hurried = False
-        """Whether Ctrl-C has skipped the wait for its exit handlers."""
-        """Once it is not, the worker keeps its state until its manager has said why."""
+        """Whether Ctrl-C has skipped the wait for the worker's exit handlers."""
         self.may_linger = False
-        """It is dismissed, but may first finish its call and hand over the values that it keeps."""
+        """Whether the worker, once dismissed, may first finish its call and hand over the values that it keeps."""
         self.joined_at = now
         self.pid = self.restarts = self.peak_memory = self.silent_checks = self.answers = 0
         self.tail = Tail()
         self.cause: str | None = None
-        """Why it is going, as far as that is known without asking the scheduler."""
+        """Why the worker is going, as far as that is known without asking the scheduler."""
         self.fault = Fault.SUSPECT
 
     def __str__(self) -> str:

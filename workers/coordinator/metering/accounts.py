@@ -40,14 +40,14 @@ class Timeline:
             self._count -= len(self._bars.pop(self._former.popleft().worker, ()))
 
     def lanes(self, present: list[Lane]) -> list[Lane]:
-        """The bars that the present lanes bring are those of the calls that still run."""
+        """The lanes of all workers, former and present. The `present` ones bring the bars of calls that still run."""
         lanes = (
             lane._replace(bars=[*self._bars.get(lane.worker, ()), *lane.bars]) for lane in (*self._former, *present)
         )
         return sorted(lanes)
 
     def _append(self, bars: list[Bar], bar: Bar) -> bool:
-        """Whether there is one more."""
+        """Add the bar, or merge it into the last one. Returns whether there is one more."""
         if not bars or bar.end - bars[-1].start > self._grain:
             bars.append(bar)
             return True
@@ -71,7 +71,7 @@ class Timeline:
 _LARGE = 256 << 10
 _SNIPPET = 128
 _SHIFT = 4096
-"""How far the small arguments before it may move it."""
+"""How many bytes the small arguments before a large one may move it."""
 
 
 class Repeats:
@@ -93,7 +93,7 @@ class Repeats:
 # The workers of equal managers, counted together, so that a report can say what to ask for next time.
 
 _PRIVATE = ("env", "setup", "prefix", "ssh_command")
-"""These may hold secrets, and a report is made to be passed around."""
+"""The options that a report hides. They may hold secrets, and a report is made to be passed around."""
 _LONGEST_VALUE = 60
 
 
@@ -101,7 +101,7 @@ class WorkerSource:
     def __init__(self, asked: Asked) -> None:
         self.workers = self.busy = self.most_workers = self.most_busy = 0
         self.former = ManagerUsage(asked)
-        """Of the workers that are gone."""
+        """The usage of the workers that are gone."""
 
     def usage(self, present: list[ManagerUsage]) -> ManagerUsage:
         total = self.former._replace(most_workers=self.most_workers, most_busy=self.most_busy)
@@ -170,7 +170,7 @@ class Pace:
 class Accounts:
     def __init__(self, on_work: Callable[[], None]) -> None:
         self.lent: collections.defaultdict[int, float] = collections.defaultdict(float)
-        """By worker: the seconds for which others' calls have held it."""
+        """The seconds for which each worker was held by other workers' calls."""
         self.began = time.monotonic()
         self.timeline = Timeline()
         self.functions: dict[str, FunctionTotals] = {}
@@ -179,7 +179,7 @@ class Accounts:
         self.busy_since = 0.0
         """When the present spell of work began: the last moment at which none had any."""
         self.on_work, self.is_watched = on_work, False
-        """Called at that moment, unless somebody is watching already."""
+        """The callback for when a spell of work begins, and whether somebody is watching already, which skips it."""
         self.failures: dict[tuple[str, str], Failures] = {}
         self.slowest: list[Example] = []
         self._paces: dict[Work, Pace] = {}
@@ -192,7 +192,7 @@ class Accounts:
         return self.functions[name]
 
     def pace(self, work: Work) -> Pace:
-        """In the present spell only: the same function may have had quite different arguments in an earlier one."""
+        """The work's pace in the present spell only, as its function may have had quite different arguments earlier."""
         pace = self._paces.get(work)
         return pace if pace is not None and pace.last_at >= self.busy_since else Pace()
 
@@ -207,13 +207,13 @@ class Accounts:
                 del self._paces[next(iter(self._paces))]
 
     def note_error(self, worker: int | None, name: str | None, item: int | None, text: str) -> str:
-        """Returns the text as it is kept."""
+        """Add an error to the recent ones. Returns the text as it is kept."""
         text = text.strip().partition("\n")[0][:_LONGEST_ERROR]
         self._errors.appendleft(ErrorView(time.monotonic(), worker, name or None, item, text))
         return text
 
     def note_failure(self, example: Example) -> None:
-        """Of a call, or of an item that will not be tried again."""
+        """Count the failure of a call, or of an item that will not be tried again."""
         self.function(example.function).failures += 1
         example = example._replace(error=example.error.strip()[:_LONGEST_ERROR])
         kind = re.match(r"[\w.<>]+(?=:|$)", example.error)

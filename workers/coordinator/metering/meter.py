@@ -17,9 +17,9 @@ from workers.protocol.views import LOST, START_UP, Bar, Example, Frame, Lane, Ma
 # What one worker's supervisor has last said of it, and asking it again.
 
 SHORTEST_SPAN = 0.25
-"""The system counts CPU time in hundredths of a second, so a rate over less than this is noise."""
+"""The fewest seconds for a CPU rate. The system counts in hundredths, so a rate over less is noise."""
 _ASLEEP = 0.02
-"""Of one CPU. A supervisor that watches a call uses less."""
+"""The share of one CPU below which a worker is asleep. A supervisor that watches a call uses less."""
 
 
 class Readings:
@@ -46,7 +46,7 @@ class Readings:
         return self.last.seconds + time.monotonic() - self.last_at
 
     def asleep_for(self, since: float) -> float:
-        """How long it is known to have used no CPU, counting from `since` at the earliest."""
+        """How long the worker is known to have used no CPU, counting from `since` at the earliest."""
         return self.last_at - max(self._awake_at, since) if self.last.memory else 0.0
 
     def sample(self) -> asyncio.Future[Any]:
@@ -64,7 +64,7 @@ class Readings:
             answer.set_result(fields)
 
     def _ask(self, question: int, answer: int) -> asyncio.Future[Any]:
-        """All who ask share one question, so that none pile up for a worker that is silent."""
+        """Ask the supervisor. All who ask share one question, so that none pile up for a worker that is silent."""
         if answer not in self._awaited:
             self._awaited[answer] = asyncio.get_running_loop().create_future()
             self._worker.line.command(question)
@@ -102,13 +102,13 @@ class Meter:
     def __init__(
         self, worker: Worker, source: WorkerSource, accounts: Accounts, resting: set["Meter"], local: bool
     ) -> None:
-        """`resting` is shared: it holds those that have run out of work while others still have some."""
+        """`resting` is shared: it holds the meters of workers that are out of work while others still have some."""
         self.worker, self.source, self.readings = worker, source, Readings(worker)
         self._accounts, self._resting, self._is_local = accounts, resting, local
         self._seen_running = worker.allocation.running_for
         self.is_busy = False
         self.since = self._before = self._woke_at = worker.joined_at
-        """When it last answered or was woken: so about when its running call began."""
+        """When the worker last answered or was woken: so about when its running call began."""
         self._occupied = self._in_calls = self._setting_up = self._tail = self._lost = 0.0
         self._ran_out_of_memory = False
         self._borrowed = 0.0
@@ -118,7 +118,7 @@ class Meter:
         source.most_workers = max(source.most_workers, source.workers)
 
     def wake(self) -> None:
-        """It had no calls, and has been sent some."""
+        """Note that the worker had no calls, and has been sent some."""
         accounts, source = self._accounts, self.source
         self.is_busy = True
         self.since = self._woke_at = monotonic()
@@ -132,7 +132,7 @@ class Meter:
         source.busy += 1
 
     def rest(self) -> None:
-        """It has no calls."""
+        """Note that the worker has no calls."""
         if not self.is_busy:
             return
         self.is_busy, accounts = False, self._accounts
@@ -147,7 +147,7 @@ class Meter:
             self._resting.add(self)
 
     def answered(self, answers: Sequence[Any]) -> None:
-        """Before the core hears of them."""
+        """Count the worker's answers. Call it before the core hears of them."""
         now = monotonic()
         self._before, self.since = self.since, now
         sent, name = self.worker.queue.sent, self._quick_name if now < self._gather_until else None
@@ -185,13 +185,13 @@ class Meter:
         self._lose(monotonic() - self.since, text, call.spec, item)
 
     def timed_out(self, seconds: float) -> None:
-        """So much of a batch that it has answered was an item's, which was stopped."""
+        """Book as lost the seconds of an answered batch that went to an item which timed out."""
         self.book()
         seconds = min(seconds, self._in_calls)
         self._in_calls, self._lost = self._in_calls - seconds, self._lost + seconds
 
     def close(self) -> None:
-        """Its link has closed."""
+        """Finish the worker's accounts, as its link has closed."""
         worker = self.worker
         text = f"the worker was lost: {worker.cause or 'its link closed'}"
         if not worker.is_dismissed:
@@ -220,7 +220,7 @@ class Meter:
         self._begin(_NO_WORK, 0.0)
 
     def usage(self) -> ManagerUsage:
-        """Call `book` first. The running call counts as far as it has got."""
+        """The worker's usage so far, the running call included. Call `book` first."""
         now, worker, readings, sample = monotonic(), self.worker, self.readings, self.readings.last
         began, cpus = self._allocated_at(), sample.cpus
         running = now - self.since if self.is_busy else 0.0
@@ -255,7 +255,7 @@ class Meter:
         )
 
     def lane(self) -> Lane:
-        """With a bar for the running call alone: the timeline has the others."""
+        """The worker's lane, with a bar for the running call alone: the timeline has the others."""
         worker, zero, now = self.worker, self._accounts.began, monotonic()
         call = worker.queue.running if self.is_busy and self._is_at_work() else None
         span = self.since - zero, now - zero
@@ -267,7 +267,7 @@ class Meter:
         return queue.running is not None and _is_work(queue.running.spec) and not queue.is_setting_up
 
     def _allocated_at(self) -> float:
-        """A scheduler is not asked when a job started: that would cost it more than the answer is worth."""
+        """An estimate of when the worker's job started. Asking the scheduler would cost more than it is worth."""
         worker = self.worker
         if self._is_local:
             return worker.order.placed_at
@@ -337,7 +337,7 @@ class Meter:
 
 
 def _is_work(spec: CallSpec) -> bool:
-    """As opposed to setting a worker up, as `everywhere` does."""
+    """Whether the call is the user's work, as opposed to setting a worker up, as `everywhere` does."""
     return bool(spec.name) and not spec.flags & messages.CHORE
 
 

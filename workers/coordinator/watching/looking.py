@@ -19,7 +19,7 @@ from workers.protocol.views import Sample, Stack, WorkerView
 # The driver's terminal, lent to one worker's debugger at a time.
 
 _PAUSE = 0.3
-"""Between two turns: a map that has just failed stops its other items, which spares the user their prompts."""
+"""Seconds between two turns. A map that has just failed stops its other items, which spares the user their prompts."""
 
 
 class Debugging:
@@ -38,7 +38,7 @@ class Debugging:
         return self.involves(peer) or self._left_at.get(peer, 0.0) > since
 
     async def open(self, peer: Peer, why: str, sample: asyncio.Future[Any]) -> bool:
-        """`sample` will say which item the worker is at."""
+        """Wait for the terminal, and return whether the runner got it. `sample` will say which item it is at."""
         if peer is self._holder:  # it has stepped onto another breakpoint
             return True
         self._waiting.append(peer)
@@ -69,7 +69,7 @@ class Debugging:
         return self._driver.ask_for(peer, requests.Prompt(text)) if peer is self._holder else None
 
     def close(self, peer: Peer, last_text: str, *, has_quit: bool) -> None:
-        """Whoever quits does not want the prompts of those that wait either."""
+        """End the runner's turn. A user who quits does not want the prompts of the waiting runners either."""
         if peer is self._holder:
             self._holder = None
             self._last_turn_ended = self._left_at[peer] = time.monotonic()
@@ -93,7 +93,7 @@ async def sample(links: Collection[WorkerLink]) -> None:
 
 
 async def sample_with_rates(links: Collection[WorkerLink]) -> None:
-    """A recent rate of CPU use takes two samples, unless somebody has just looked."""
+    """Sample the workers, with a recent rate of CPU use. That takes two samples, unless somebody has just looked."""
     await sample(links)
     if stale := [link for link in links if not 0 < link.meter.readings.rate_span < _RECENT and _has_answered(link)]:
         await asyncio.sleep(2 * SHORTEST_SPAN)
@@ -123,7 +123,7 @@ def running_call(link: WorkerLink) -> Call | None:
 
 
 def view_of(link: WorkerLink, debugging: Debugging) -> WorkerView:
-    """As of its last sample."""
+    """The worker's view, as of its last sample."""
     worker, readings, now = link.worker, link.meter.readings, time.monotonic()
     last, call, state = readings.last, running_call(link), worker.state.value
     if not _has_answered(link):

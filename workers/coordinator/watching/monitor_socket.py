@@ -24,7 +24,7 @@ class MonitorSocket:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def open(self) -> None:
-        """The cluster works without one, so a failure is no error."""
+        """Start listening. The cluster works without this socket, so a failure is no error."""
         if self._listener is None:
             with contextlib.suppress(OSError):
                 self._listener = unix.listen_for_monitors()

@@ -19,7 +19,7 @@ _INTERVAL = 2.0
 _SHORTEST_STALL = 10.0
 _TIMES_THE_MEAN, _TIMES_THE_LONGEST = 10, 3
 _LONGEST_SLEEP = 300.0
-"""With nothing to compare a call to, it has stalled if it has used no CPU for this long."""
+"""Seconds without CPU use after which a call has stalled, if there is nothing to compare it to."""
 _REMEMBERED = 256
 
 
@@ -29,7 +29,7 @@ class Stalls:
         self._told: deque[Work] = deque(maxlen=_REMEMBERED)
 
     def watch(self, accounts: Accounts) -> None:
-        """For as long as there is work."""
+        """Look for stalls for as long as there is work."""
         accounts.is_watched = True
         self._io.spawn(self._watch(accounts))
 
@@ -73,13 +73,13 @@ class Stalls:
             )
 
     async def _longer_than(self, limit: float, links: list[WorkerLink]) -> list[WorkerLink]:
-        """Only the supervisor knows whether a long batch has been at one item all the time."""
+        """The workers whose item has run past the limit. Only a supervisor knows if a long batch is at one item."""
         links = [link for link in links if _for(link) > limit and link.meter.readings.item_age > limit]
         await looking.sample(links)
         return [link for link in links if link.worker.queue.sent and link.meter.readings.item_age > limit]
 
     async def _is_waited_for(self) -> bool:
-        """A call that serves a channel may sleep for days, and nobody minds."""
+        """Whether the script is blocked. If not, a call that serves a channel may sleep for days, and nobody minds."""
         return bool((await self._driver.ask(requests.MayUse([])))[2])
 
 

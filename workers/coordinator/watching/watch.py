@@ -29,7 +29,7 @@ _MOST_MAPS, _ENDED_MAPS = 100, 3
 
 
 class Maps:
-    """As their clients tell of them."""
+    """The running and the last ended maps, as their clients report them."""
 
     def __init__(self) -> None:
         self._running: dict[int, tuple[Peer, MapView]] = {}

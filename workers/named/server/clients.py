@@ -41,7 +41,7 @@ _WITHOUT_A_CLIENT: dict[type, Any] = {
     r.OpenDebugger: False,
     r.Prompt: None,
 }
-"""Answers for when none is attached. Other requests wait for one."""
+"""Answers for when no script is attached. Other requests wait for one."""
 
 
 class ClientPeer(LinkedPeer):
@@ -50,20 +50,20 @@ class ClientPeer(LinkedPeer):
         self.as_caller = self
         self.process = ""
         self.deposited = 0
-        """The snapshot that it has last left here, for work that it may be about to hand over."""
+        """The snapshot that this script has last left here, for work that it may be about to hand over."""
         self.told_of: weakref.WeakSet[object] = weakref.WeakSet()
-        """The silent scripts and the named work of which it has been told that they hold workers up."""
+        """The silent scripts and the named work that this script has been told hold workers up."""
         self.groups: list[str] = []
-        """Those that it added without a name."""
+        """The groups that this script added without a name."""
         self.running: set[int] = set()
-        """The keys of the workers' calls that it runs."""
+        """The keys of the workers' calls that this script runs."""
         self.silent_since: float | None = None
-        """When it was sent the ping that it has not answered."""
+        """When this script was sent the ping that it has not answered."""
         self._pinged_at = time.monotonic()
         self._overflow: Overflow | None = None
 
     def send_pieces(self, pieces: Iterable[bytes | memoryview]) -> None:
-        """What workers print waits on disk for a script that is suspended, or out of reach."""
+        """Send data to the script. What workers print waits on disk while it is suspended, or out of reach."""
         if type(pieces) is not tuple or not self.link.congested:
             self._overflow = None
             self.link.send(pieces)
@@ -84,7 +84,7 @@ class ClientPeer(LinkedPeer):
 
     @property
     def is_awaited(self) -> bool:
-        """Whether a call or a question, other than the ping, waits for it."""
+        """Whether a call or a question, other than the ping, waits for this script."""
         questions = sum(not answer.done() for answer in self._asked.values())
         return bool(self.running) or questions > (self.silent_since is not None)
 
@@ -102,7 +102,7 @@ class ClientPeer(LinkedPeer):
         self.tell(r.RunCall(key, spec, None))
 
     def close(self) -> None:
-        """Workers that have asked it something are told that it went."""
+        """Close the session, and tell the workers that have asked this script something that it went."""
         for answer in self._asked.values():
             if not answer.done():
                 answer.set_exception(WorkerLost("The script that was to answer has left the cluster."))
@@ -148,7 +148,7 @@ class Clients(Peer):
         asyncio.get_running_loop().call_later(0, self._attachments.announce)  # after its greeting
 
     def leave(self, client: ClientPeer) -> None:
-        """Its calls are stopped, except those that `cluster.saved` holds."""
+        """Detach a script, and stop its calls, except those that `cluster.saved` holds."""
         self.attached.remove(client)
         for call in cast(list[RelayedCall], list(client.calls.values())):
             del call.listeners[0]
@@ -223,7 +223,7 @@ class Clients(Peer):
         return group, is_new
 
     def free_unneeded(self) -> None:
-        """What no script and no work needs any more. A finished map's items go with their snapshot."""
+        """Free what no script and no work needs any more. A finished map's items go with their snapshot."""
         work, replay = self._coordinator.named_work, self._coordinator.replay
         for finished in [one for one in work.maps if one.tally.done == one.work.total and not one.owners.scripts]:
             finished.drop_items()
@@ -296,7 +296,7 @@ class Clients(Peer):
         return self.launch_configs.launching(order, group.origin if group else order.group)
 
     async def _ask_a_client(self, asker: Peer, request: r.Request, owner: object) -> Any:
-        """The work's own script is asked first. Any can answer these, so a silent one holds up only its own calls."""
+        """Ask any script, the work's own first. A silent script thus holds up only its own calls."""
         while True:
             choices = [*self._scripts_of(owner), *reversed(self.attached)]
             if client := next((one for one in choices if one is owner or not one.is_silent), None):
@@ -318,7 +318,7 @@ class Clients(Peer):
                     self._askers.remove(asker)
 
     def _scripts_of(self, caller: object) -> list[ClientPeer]:
-        """Those that a call belongs to, the best first. Set-up that is replayed has no caller, and belongs to all."""
+        """The scripts that a call belongs to, best first. Replayed set-up has no caller, and belongs to all."""
         own = caller.scripts if isinstance(caller, Owners) else self.attached[::-1] if caller is None else [caller]
         return sorted(
             (one for one in cast(list[ClientPeer], own) if one in self.attached), key=lambda one: one.is_silent

@@ -35,7 +35,7 @@ class LaunchConfigs:
         self._shared: dict[str, SharedParts] = {}
 
     def put(self, group: str, sent: Payload) -> bool:
-        """Returns whether the group's workers have other installed packages of `include=`. Then nothing changes."""
+        """Store a group's configuration. True, with no change, if its workers have other packages of `include=`."""
         earlier, (config, parts) = self._by_group.get(group), _opened(sent)
         if earlier is not None and earlier[0].included[""] != config.included[""]:
             return True
@@ -53,7 +53,7 @@ class LaunchConfigs:
         self._store.remove(_CONFIGS, group)
 
     def load(self, groups: Collection[str]) -> None:
-        """These, from an earlier coordinator. All others are removed."""
+        """Load these groups' configurations, which an earlier coordinator stored. All others are removed."""
         for (group, config), payloads in map(unbundle, self._store.load(_CONFIGS)):
             self._by_group[group] = LaunchConfig(*config), dict(zip(_PARTS, payloads, strict=True))
             if group not in groups:
@@ -94,7 +94,7 @@ def _opened(sent: Payload) -> tuple[LaunchConfig, dict[str, Any]]:
 
 
 def _load_manager(config: LaunchConfig, parts: dict[str, Any]) -> ClusterManager:
-    """The one thing of the user's that is loaded in this process, since it is here that it launches."""
+    """Unpickle a manager: the one thing of the user's that is loaded in this process, since it launches from here."""
     sys.path += [folder for folder in config.script[0] or () if folder not in sys.path]
     try:
         manager: ClusterManager = pickle.loads(parts["manager"].parts[0])
@@ -110,7 +110,7 @@ def _load_manager(config: LaunchConfig, parts: dict[str, Any]) -> ClusterManager
 
 _SNAPSHOTS, _OWN_FILE_FROM = "snapshots", 256 << 10
 _OF_EARLIER_RELEASES = ("modules", "served", "states")
-"""Only the workers that ran then could use these."""
+"""The kinds of entry that earlier releases stored. Only the workers that ran then could use them."""
 
 
 class Snapshots:
@@ -119,7 +119,7 @@ class Snapshots:
         self.parts: dict[int, Payload] = {}
         self._needs: dict[int, Sequence[int]] = {}
         self._files: dict[int, list[int]] = {}
-        """The parts in each."""
+        """The numbers of the parts in each file."""
         self._kept_for: Collection[int] = ()
 
     def load(self) -> None:
@@ -133,7 +133,7 @@ class Snapshots:
             self._store.clear(kind)
 
     def add(self, needs: dict[int, Sequence[int]], parts: Sequence[tuple[int, Payload]]) -> list[int]:
-        """`needs` has all the parts of a snapshot, each with those that it refers to. Returns those still missing."""
+        """Store parts of a snapshot, and return those missing. `needs` lists all, each with those it refers to."""
         self._needs |= needs
         self._kept_for = ()
         self.parts.update(parts)

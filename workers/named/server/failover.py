@@ -35,7 +35,7 @@ class StoredRoster(NamedTuple):
     versions: Sequence[str] = ()
     last_id: int = DRIVER_ID
     ports: Sequence[int] = (0, 0)
-    """With TLS, and on loopback."""
+    """The coordinator's ports: with TLS, and on loopback."""
     groups: Sequence[Any] = ()
 
 
@@ -56,11 +56,11 @@ class Failover:
         self._core, self._store = core, coordinator.named_work.store
         self._own = self._written = StoredRoster(claim.fields["versions"])
         self._places: dict[int, tuple[int, ...]] = {}
-        """Of each `everywhere` step among those of all generations, by its number in this one."""
+        """Each `everywhere` step's place among those of all generations, by its number in this one."""
         coordinator.replay.on_record, coordinator.replay.on_drop = self._store_step, self._drop_step
 
     def _write_soon(self) -> None:
-        """A successor turns away a worker that is not in the roster. A long roster still waits for the next tick."""
+        """Write the roster soon, as a successor turns away a worker not in it. A long one waits for the next tick."""
         if self._core.worker_count <= _SHORT_ROSTER:
             self._io.loop.call_soon(self.write)
 
@@ -73,7 +73,10 @@ class Failover:
         self._store.catch_up()
 
     async def take_over(self, dead: dict[str, Any] | None) -> tuple[str, Sequence[int]]:
-        """`dead` is the last claim, if its coordinator died. Returns this one's address and ports."""
+        """Take over what the last coordinator left, and return this one's address and ports.
+
+        `dead` is the last claim, if its coordinator died.
+        """
         os.makedirs(os.path.join(self._claim.folder, cluster_folder.GUARDS), exist_ok=True)
         guards = cluster_folder.guards_in(self._claim.folder)
         roster = next((StoredRoster(*unbundle(one)[0]) for one in self._store.load(ROSTER)), StoredRoster())
@@ -119,7 +122,7 @@ class Failover:
         return group
 
     async def _cancel_the_rest(self, guards: list[str], rejoined: set[str]) -> None:
-        """A launch that was rejoined has made new guards."""
+        """Cancel the jobs that were not rejoined, by running their guards. A rejoined launch has made new guards."""
         outdated = {path for path in guards if os.path.basename(path).partition(".")[0] in rejoined}
         for path in outdated:
             os.unlink(path)

@@ -33,14 +33,14 @@ _LIVENESS = 60.0
 _FIRST_CLIENT_WITHIN = 30.0
 _LONGEST_PING_PAUSE = 30.0
 _MOVE_SECONDS = 60.0
-"""For kept values to come from their workers, once somebody has asked for the end and waits for it."""
+"""Seconds for kept values to come from their workers, once somebody has asked for the end and waits for it."""
 _MAPS_LISTED, _NAME_SHOWN = 3, 40
 
 
 def run(
     claim: Claim, dead: dict[str, Any] | None, credentials: tuple[bytes, bytes, bytes], say_served: Callable[[], None]
 ) -> None:
-    """Returns when the cluster has ended. `dead` is the claim of the last coordinator, unless that ended it."""
+    """Serve the cluster until it has ended. `dead` is the claim of the last coordinator, unless that ended it."""
     io, ended, is_to_stop = IoLoop(spins=True), Once(), threading.Event()
     # A login node that shuts down sends SIGTERM, and that ends this process as a kill does: a successor may follow.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -58,7 +58,7 @@ def run(
 
 
 def _keep_claim(claim: Claim, is_to_stop: threading.Event) -> None:
-    """Off the loop, so that a busy coordinator does not look dead."""
+    """Renew the claim, and notice a request to stop. Off the loop, so that a busy coordinator does not look dead."""
     try:
         if claim.is_superseded():
             os._exit(0)  # its workers find the successor
@@ -118,7 +118,7 @@ class NamedCluster:
         self._claim.update(state=cluster_folder.SERVING, address=address, ports=ports, secret=secret, **self._summary())
 
     async def until_unwanted(self) -> str:
-        """Returns why it is to end."""
+        """Serve until the lease is over or the cluster is asked to stop. Returns why it is to end."""
         while not self._is_to_stop.is_set():
             await asyncio.sleep(_TICK)
             self._failover.write()
@@ -159,7 +159,7 @@ class NamedCluster:
             await asyncio.wait([visitor.link.closed for visitor in self._visitors], timeout=2)
 
     async def _move_kept_values(self) -> None:
-        """Those that `saved` or named work refers to."""
+        """Fetch from their workers the kept values that `saved` or named work refers to."""
 
         async def move() -> None:
             for value in HeldValue.reachable_from(self._coordinator.named_work.store.mentioned):
@@ -176,7 +176,7 @@ class NamedCluster:
         moving.cancel()
 
     async def _store_the_rest(self) -> None:
-        """The workers have gone, so it costs no allocation to wait for room on the disk."""
+        """Write all that is unstored. The workers have gone, so it costs no allocation to wait for disk space."""
         work = self._coordinator.named_work
         work.store.put_contents()
         if (error := work.store.catch_up()) is not None:
@@ -197,7 +197,7 @@ class NamedCluster:
         }
 
     def _list_maps(self) -> None:
-        """For `workers clusters`. The claim has room for only a few."""
+        """Write the list of maps for `workers clusters`. The claim has room for only a few."""
         maps = self._coordinator.named_work.maps
         listed = [(one.name, one.tally.done, one.work.total, len(one.tally.failed)) for one in maps]
         with contextlib.suppress(OSError):

@@ -20,26 +20,26 @@ from workers.protocol.relaying import RelayedCall
 # A call whose future is in `cluster.saved`: it runs on without its client, and its outcome is stored.
 
 STAGES, CALLS, TICKETS, OUTCOMES = "stages", "calls", "tickets", "outcomes"
-"""Kinds of stored entry: while it waits for others; until it ends; while a worker has it; once it has ended."""
+"""The kinds of a call's entries: while it waits for others; until it ends; while a worker has it; once it has ended."""
 
 
 class SavedCall:
     def __init__(self, around: WorkContext, name: str) -> None:
         self._around, self.name = around, name
         self.call: RelayedCall | None = None
-        """Until it has ended."""
+        """The call, until it has ended."""
         self.ending: tuple[int, Payload, int | None, float | None] | None = None
-        """Its outcome, payload, worker and timeout."""
+        """The call's outcome, payload, worker and timeout."""
         self.changes, self.owners = Changes(), Owners(f"the saved call {name!r}", name)
         self.waiting: tuple[CallSpec, Sequence[str]] | None = None
-        """Its call, and the names of the entries whose values that needs."""
+        """The call while it waits, and the names of the entries whose values that needs."""
         self.token = int.from_bytes(os.urandom(7))
         self.needed_at = time.monotonic()
         self.is_removed = False
         self._worker: int | None = None
 
     def entries_for(self, call: RelayedCall) -> dict[str, Parcel]:
-        """What to store, by kind, before it can `follow` that call."""
+        """The entries to store, by kind, before `follow` is given that call."""
         entries, place = {}, (self._around.generation, call.order)
         # The ticket comes first, or a successor might take the call for unsent.
         if call.sent_to is not None:
@@ -53,7 +53,7 @@ class SavedCall:
         call.listeners.append(self.hear)
 
     def recover(self, spec: CallSpec, sent: tuple[int, int] | None) -> None:
-        """A call runs at most once, so one that was sent either comes back from that worker or fails."""
+        """Take up a stored call. It runs at most once, so one that was sent comes back from that worker or fails."""
         self.call = call = RelayedCall(0, spec, self.hear)
         call.caller, placement = self.owners, self._around.placement
         if sent is None:
@@ -67,7 +67,7 @@ class SavedCall:
             call.failed(WorkerLost(f"Worker {sent[0]} was lost while the cluster had no coordinator."), Fault.FINAL, -1)
 
     def launch(self, spec: CallSpec) -> None:
-        """It has waited for its arguments. Raises OSError."""
+        """Store and queue a call that has waited for its arguments. Raises OSError."""
         entry = bundle_call((self._around.generation, 0, self.name), spec)
         self._around.store.replace(self.name, {CALLS: entry}, [STAGES])
         self.waiting = None
@@ -87,7 +87,7 @@ class SavedCall:
         return bundle((self.name, outcome, *rest), [payload])
 
     def remove(self) -> None:
-        """A call that its client still has goes on for that client."""
+        """Mark the entry deleted, and stop its call. A call that its client still has goes on for that client."""
         self.is_removed = self.owners.is_deleted = True
         self.changes.announce()
         if self.call is not None:
@@ -125,7 +125,7 @@ class SavedCall:
 
 
 async def values_of(names: Sequence[str], entry: Callable[[str], Any]) -> list[Payload]:
-    """Those of the saved calls and maps with these names, once all have ended. Raises Unopened."""
+    """The values of the saved calls and maps with these names, once all have ended. Raises Unopened."""
     # They are taken now, as a call's name may be given to another later. A map's goes on to its next run.
     entries = list(map(entry, names))
     for at, name in enumerate(names):

@@ -22,12 +22,12 @@ from workers.store import records
 from workers.threads import when_collected
 
 Outline = tuple[list[int], list[int]]
-"""Of a parcel: the sizes of its parts, and the keys of its refs."""
+"""The sizes of a parcel's parts, and the keys of its refs."""
 _VALUES, _CONTENTS = "values", "contents"
 
 
 class BundleFiles:
-    """Its methods block, and raise OSError. The shared values that a bundle mentions are stored with it."""
+    """A folder of bundles, with the shared values that they mention. Its methods block, and raise OSError."""
 
     def __init__(self, folder: str, revive: Callable[[int, Parcel], HeldValue]) -> None:
         """`revive` makes a value from its key and its entry. With no `folder`, it has one until `close`."""
@@ -38,13 +38,13 @@ class BundleFiles:
         self.folder, self._revive = folder, revive
         self._unwritten: dict[str, tuple[str, object, Parcel, Callable[[], None]]] = {}
         self._values: weakref.WeakSet[Ref] = weakref.WeakSet()
-        """Those that are on disk."""
+        """The values that are on disk."""
         self.mentioned: weakref.WeakSet[Ref] = weakref.WeakSet()
         """The kept values and channels that entries refer to. They change, so only `put_contents` stores them."""
         self.damaged: list[str] = []
 
     def put(self, kind: str, key: object, parcel: Parcel, *, sync: bool = True) -> None:
-        """Readers see the old entry or the new one, whenever this process ends."""
+        """Write an entry. Readers see the old one or the new one, whenever this process ends."""
         self.replace(key, {kind: parcel}, (), sync=sync)
 
     def replace(
@@ -74,7 +74,7 @@ class BundleFiles:
                 self.put_when_possible(_CONTENTS, value.key, contents, stored)
 
     def put_when_possible(self, kind: str, key: object, parcel: Parcel, then: Callable[[], None] = nothing) -> None:
-        """For what is also in memory, and needed on disk only once this process has ended. Never raises."""
+        """Write an entry now, or when there is room: it is needed only once this process has ended. Never raises."""
         self._unwritten[self._path(kind, key)] = kind, key, parcel, then
         self.catch_up()
 
@@ -98,7 +98,7 @@ class BundleFiles:
         _remove(self._path(kind, key))
 
     def load(self, kind: str) -> Iterator[Parcel]:
-        """Entries that cannot be read are left out, and listed in `damaged`."""
+        """The entries of one kind. Those that cannot be read are left out, and listed in `damaged`."""
         for path in self._paths(kind):
             if ".draft" in os.path.basename(path):
                 _remove(path)
@@ -110,7 +110,7 @@ class BundleFiles:
             _remove(path)
 
     def drop_unused_values(self) -> None:
-        """Once all has been loaded."""
+        """Remove the stored values that no entry mentions. Call it once all has been loaded."""
         for kind in (_VALUES, _CONTENTS):
             for path in set(self._paths(kind)) - {self._path(kind, ref.key) for ref in self._values}:
                 _remove(path)
@@ -130,7 +130,7 @@ class BundleFiles:
         return Parcel([copy_of(memoryview(body)[start:end]) for start, end in ends], list(map(find or self.ref, keys)))
 
     def ref(self, key: int) -> Ref:
-        """For a channel or kept value that died with its coordinator, the ref stands for nothing."""
+        """The value with this key. For a channel or kept value that died with its coordinator, a ref to nothing."""
         return (
             HeldValue.with_key(key) or self._load_value(_VALUES, key) or self._load_value(_CONTENTS, key) or _bare(key)
         )
@@ -149,7 +149,7 @@ class BundleFiles:
         return value
 
     def _drop_contents(self, key: int) -> None:
-        """If this coordinator dies, the next must not hand out items that have been taken."""
+        """Remove a channel's stored items. If this coordinator dies, the next must not hand out those already taken."""
         self._values.discard(self.ref(key))
         self.remove(_CONTENTS, key)
 

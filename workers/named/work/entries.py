@@ -56,7 +56,7 @@ class NamedWork:
         self._stages: set[asyncio.Future[None]] = set()
         self._told_of_questions: weakref.WeakSet[object] = weakref.WeakSet()
         self.entries: dict[str, NamedMap | SavedCall | Shared] = {}
-        """A handle or channel is held as a shared value: its pickle."""
+        """All of `cluster.saved`, by name. A handle or channel is held as a shared value: its pickle."""
 
     @property
     def is_running(self) -> bool:
@@ -64,7 +64,7 @@ class NamedWork:
 
     @property
     def calls(self) -> list[Call]:
-        """Those that have not ended."""
+        """The calls of named work that have not ended."""
         saved = [one.call for one in self._saved_calls if one.call]
         kept = [one.call for one in self.store.mentioned if isinstance(one, Kept) and one.call]
         return [*saved, *kept, *(call for one in self.maps for call in one.calls)]
@@ -75,7 +75,7 @@ class NamedWork:
 
     @property
     def states(self) -> set[int]:
-        """The snapshots that it needs."""
+        """The snapshots that named work needs."""
         waiting = {one.waiting[0].state for one in self._saved_calls if one.waiting}
         return waiting | {call.spec.state for call in self.calls} | {one.work.state for one in self.maps if one.refs}
 
@@ -92,7 +92,7 @@ class NamedWork:
             raise WorkersError(f"The cluster cannot keep this, since {why}.") from None
 
     def recover(self, *, go_on: bool) -> None:
-        """What earlier coordinators stored. Unless `go_on`, a map waits for a pmap to join it, with today's code."""
+        """Load what earlier coordinators stored. Unless `go_on`, a map waits for a pmap to join it with new code."""
         store = self.store
         checkpoints: dict[str, dict[int, Payload]] = {}
         for (map_id, index), (checkpoint,) in map(unbundle, store.load(CHECKPOINTS)):
@@ -181,7 +181,7 @@ class NamedWork:
         return None
 
     def _assign(self, name: str, new: SavedCall | Shared, stored: dict[str, Parcel]) -> None:
-        """The old value goes only once the new one is on disk."""
+        """Put a new entry under a name. The old one goes only once the new one is on disk."""
         if isinstance(old := self.entries.get(name), NamedMap):
             raise name_of_a_map(name)
         self.store.replace(name, stored, _SAVED_KINDS)
@@ -284,7 +284,7 @@ class NamedWork:
             stage.end(messages.VALUE, values[0], None, None)
 
     def free_hidden(self) -> None:
-        """The calls that were saved only for a stage, which no longer needs them."""
+        """Delete the calls that were saved only for a stage, which no longer needs them."""
         needed = {name for one in self._saved_calls if one.waiting for name in one.waiting[1]}
         needed.update(one.work.waits_for for one in self.maps if one.obstacle is None)
         for one in [one for one in self._saved_calls if one.name.startswith(HIDDEN)]:

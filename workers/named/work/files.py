@@ -21,12 +21,12 @@ from workers.snapshot import cache
 
 _INPUTS, _OUTPUTS = "files", "outbox"
 _AT = ".at"
-"""Ends the name of an input that is not copied, since this host has it. The file holds its path."""
+"""The suffix of an input that is not copied, since this host has it. The file holds its path."""
 _PIECES_AHEAD, _AT_ONCE, _SENT_ALONG = 4, 64, 64 << 10
 
 
 class StoredFiles:
-    """Inputs are in a folder for each snapshot, and go with it. Outputs are in a folder for each name."""
+    """A named cluster's files. Inputs have a folder for each snapshot, and go with it; outputs one for each name."""
 
     def __init__(self, io: IoLoop, folder: str) -> None:
         self._io, self._inputs, self._outputs = io, os.path.join(folder, _INPUTS), os.path.join(folder, _OUTPUTS)
@@ -36,7 +36,7 @@ class StoredFiles:
     # Inputs
 
     async def deposit(self, script: Peer, state: int, inputs: Sequence[tuple[str, int, str]]) -> None:
-        """Raises OSError."""
+        """Copy a script's input files into the snapshot's folder. Raises OSError."""
         os.makedirs(folder := os.path.join(self._inputs, str(state)), 0o700, exist_ok=True)
         self._kept_for = None
         for at in range(0, len(inputs), _AT_ONCE):
@@ -97,7 +97,7 @@ class StoredFiles:
         return False
 
     async def hand_over(self, name: str, script: Peer, *, working_folder: str | None = None) -> None:
-        """All that waits under this name. With a `working_folder`, only what is meant for that."""
+        """Give the script the outputs that wait under this name. With a `working_folder`, only those meant for that."""
         if script.worker is not None or not os.path.isdir(folder := self._outbox_of(name)):
             return
         async with self._handing_over[name]:

@@ -26,25 +26,25 @@ Cursor = tuple[int, int]
 """The number of a file, and an offset in it."""
 _FILE_NAME = re.compile(r"(\d+)\.v2\.records")
 _PARCEL = b"P"
-"""Begins a value that has several parts or handles, before the size of its outline. No pickle begins so."""
+"""The first byte of a value with several parts or handles, before the size of its outline. No pickle begins so."""
 _BYTES_AT_ONCE = 4 << 20
 
 
 class Log:
-    """Its methods block, and raise OSError."""
+    """The record files of one named map. Its methods block, and raise OSError."""
 
     def __init__(self, store: BundleFiles, map_id: str) -> None:
         self._store, self.folder = store, os.path.join(store.folder, "results", map_id)
         self._writer: ResultWriter | None = None
         self._refs: set[Ref] = set()
-        """The handles in its values, which live as long as it does."""
+        """The handles in the log's values, which live as long as the log does."""
         self._is_synced = True
         self.end: Cursor = max(((n, os.path.getsize(self._path(n))) for n in self._numbers()), default=(0, 0))
 
     def scan(
         self, cursor: Cursor = (0, 0), skipped: Collection[str] = results.DETAILS
     ) -> Iterator[tuple[Entry, Cursor]]:
-        """Each entry with the cursor after it."""
+        """The entries from this cursor on, each with the cursor after it."""
         for number in [number for number in self._numbers() if number >= cursor[0]]:
             with open(path := self._path(number), "rb") as file:
                 scan = Scan(file, path, cursor[1] if number == cursor[0] else 0, skipped=skipped)
@@ -80,7 +80,7 @@ class Log:
         return Place(*(next(iter(column)) for column in self._add_values([error])))
 
     def values(self, places: Sequence[Sequence[int]]) -> list[Payload | None]:
-        """`places` has a column for each field of `Place`. None stands for a value that is damaged."""
+        """The stored values, with None for a damaged one. `places` has a column for each field of `Place`."""
         found: list[Payload | None] = [None] * len(places[0])
         for number, (ats, columns) in results.by_file(places).items():
             with contextlib.suppress(FileNotFoundError), open(self._path(number), "rb") as file:
@@ -117,7 +117,7 @@ class Log:
             self.close()
 
     def _copy_former(self, reader: Reader, run: bytes, catalogue: bytes) -> None:
-        """A void record there stands for a damaged one, which is passed over here too, or for a failure to retry."""
+        """Copy a file of version 1. A void record there marks a damaged one, skipped here too, or a retry."""
         for record in reader:
             kind, indices, detail, outline = record.label
             try:
@@ -189,7 +189,7 @@ class Tally:
         return bool(self._unwritten)
 
     def index(self) -> Index:
-        """All of the map's store, following this run."""
+        """An index of all of the map's store, following this run."""
         index = Index()
         index.run = RunOutcomes(self._run, len(self.has_ended))
         index.add(entry for entry, _ in self.log.scan())
@@ -230,7 +230,7 @@ class Tally:
         return indices
 
     def note(self, *entries: Entry) -> None:
-        """Raises OSError."""
+        """Write entries to the log, and count them. Raises OSError."""
         self.log.note(*entries)
         for entry in entries:
             self.count(entry)
@@ -252,7 +252,7 @@ class Tally:
         self._put(lambda: self.note((results.FAILED, (self._run, index, *detail, self.log.add_error(error)))))
 
     def write(self, *, sync: bool = False) -> None:
-        """What has been waiting for room."""
+        """Write the entries that have been waiting for room."""
         try:
             while self._unwritten:
                 self._unwritten[0]()

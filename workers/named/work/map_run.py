@@ -31,7 +31,7 @@ from workers.store.results import KEY_SIZE, Done, Entry
 MAPS, CHECKPOINTS = "maps", "checkpoints"
 """Kinds of entry in the store."""
 VERSION = 2
-"""Of an entry in MAPS. The first had no number."""
+"""The version of an entry in MAPS. The first had no number."""
 _RUN_BATCH = function_named("workers.worker.batches", "run_named_batch")
 _LEFTOVERS = function_named("workers.worker.batches", "hand_over_leftovers")
 _TICK = 0.25
@@ -61,14 +61,14 @@ class WorkContext(NamedTuple):
     generation: int
     store: BundleFiles
     announce: Callable[[requests.Request], object]
-    """To the clients."""
+    """Sends an event to the clients."""
     report: Callable[[requests.Request], object]
-    """To the coordinator, as a client that runs a map does."""
+    """Sends a report to the coordinator, as a client that runs a map does."""
     share: Callable[[Payload], Shared]
 
 
 class _NamedBatch(Batch):
-    """What may send further calls is left for later, since the core is in the middle of its own work."""
+    """A batch of a named map. What may send further calls is put off, as the core is in the middle of its work."""
 
     def __init__(self, owner: "NamedMap", spec: CallSpec, span: Span) -> None:
         super().__init__(spec, span)
@@ -104,7 +104,7 @@ class _NamedBatch(Batch):
 
 
 class _Salvage(Call):
-    """Brings the folder of an item whose runner has died."""
+    """A call that brings the folder of an item whose runner has died."""
 
     owner: "NamedMap"
 
@@ -117,27 +117,27 @@ class _Salvage(Call):
 
 
 class NamedMap(MapEngine):
-    """One run. The next one under its name gets its store."""
+    """One run of a named map. The next run under its name gets its store."""
 
     out: set[_NamedBatch]  # type: ignore[assignment]
 
     def __init__(
         self, around: WorkContext, name: str, log: Log, work: MapWork, policy: MapPolicy, refs: Sequence[Ref]
     ) -> None:
-        """`refs` are shared values: its code, then bundles of its items. They go once every item is done."""
+        """`refs` are shared values: the map's code, then bundles of its items. They go once every item is done."""
         super().__init__()
         self.around, self.name, self.id = around, name, os.path.basename(log.folder)
         self.tally = Tally(log, work.run, work.total, self._cannot_write)
         self.changes, self.owners = Changes(), Owners(f"the map {name!r}", name)
         self.questions: dict[int, tuple[bool, Unopened]] = {}
-        """By item: errors that wait for a client's `retry_if` or `on_error`, and whether a retry is left."""
+        """The errors that wait for a client's `retry_if` or `on_error`, by item, each with whether a retry is left."""
         self.obstacle: Unopened | None = None
-        """Why it cannot go on."""
+        """Why the map cannot go on."""
         self.is_removed = False
         self.salvages: set[Call] = set()
         self.checkpoints: dict[int, Payload] = {}
         self._calls: dict[int, str] = {}
-        """As text, those of the last batch's items that were slow or failed."""
+        """The calls, as text, of the last batch's items that were slow or failed."""
         self._lacks_workers = self._is_ticking = self._has_told_of_disk = False
         self._key, self._began, self._ran = int.from_bytes(os.urandom(6)), time.monotonic(), 0
         self._take(work, refs)
@@ -145,7 +145,7 @@ class NamedMap(MapEngine):
 
     @property
     def is_running(self) -> bool:
-        """Whether it has a use for workers."""
+        """Whether the map has a use for workers."""
         has_work = self.out or self.delayed or (self.again and self.obstacle is None)
         return self._is_ticking and bool(has_work) and not self.work.is_cancelled
 
@@ -155,7 +155,7 @@ class NamedMap(MapEngine):
 
     @property
     def has_calls_to_come(self) -> bool:
-        """Whether it will send more, even if none of its present calls ends."""
+        """Whether the map will send more calls, even if none of its present calls ends."""
         is_held_up = self.out and all(batch.state is not CallState.ENDED for batch in self.out)
         return self.is_running and bool(self.delayed or not is_held_up)
 
@@ -164,16 +164,16 @@ class NamedMap(MapEngine):
         return any(not self._has(span.indices) for span in self.again)
 
     def key_of(self, index: int) -> bytes:
-        """Zeros for an item that it does not have."""
+        """The item's key, or zeros for an item that the map does not have."""
         return bytes(self._keys[index * KEY_SIZE : (index + 1) * KEY_SIZE]) or bytes(KEY_SIZE)
 
     def supply(self, work: MapWork, refs: Sequence[Ref]) -> None:
-        """Raises OSError."""
+        """Give the map its code and items again, and store it. Raises OSError."""
         self._take(work, refs)
         self.store()
 
     def drop_items(self) -> None:
-        """With its code. If any must still run, the pmap that joins it has to supply both again."""
+        """Drop the map's items and code. If any must still run, the pmap that joins it has to supply both again."""
         if self.refs:
             self._take(self.work._replace(watch=b""), ())
             self._store_if_possible()
@@ -184,7 +184,7 @@ class NamedMap(MapEngine):
         self.around.store.put(MAPS, self.name, entry)
 
     def recover(self, checkpoints: dict[int, Payload]) -> None:
-        """Batches that an earlier coordinator sent stay with their workers."""
+        """Go on from the stored log. Batches that an earlier coordinator sent stay with their workers."""
         running, placement = self.tally.recover(), self.around.placement
         for sent in running:
             if self._has(sent.indices) and sent.worker in placement.workers and not self.work.is_cancelled:
@@ -195,7 +195,7 @@ class NamedMap(MapEngine):
         self.queue_the_rest()
 
     def adopt(self, batch: _NamedBatch, indices: Sequence[int]) -> None:
-        """A batch of the run before this one, whose items are these here."""
+        """Take over a batch of the run before this one, whose items have these indices here."""
         batch.owner.out.discard(batch)
         batch.owner, batch.span = self, Span(indices, indices)
         self.out.add(batch)
@@ -236,12 +236,12 @@ class NamedMap(MapEngine):
             self.carry_on() if self._is_ticking else self._tick()
 
     def run_again(self, indices: Sequence[int], damaged: Sequence[Sequence[int]]) -> None:
-        """Raises OSError. `damaged` are the places of values that are not to be used again."""
+        """Run these items again. `damaged` are the places of values that are not to be used again. Raises OSError."""
         self._reopen([index for index in indices if self.tally.has_ended[index]], damaged)
         self.join(None if damaged else self.policy)
 
     def decide(self, index: int, verdict: int, value: Payload) -> None:
-        """The first client to answer a question settles it."""
+        """Apply a client's verdict on an item's error. The first client to answer settles it."""
         if (question := self.questions.pop(index, None)) is None:
             return
         if verdict == RETRY:
@@ -253,7 +253,7 @@ class NamedMap(MapEngine):
         self.carry_on()
 
     def cancel(self) -> bool:
-        """Its results and checkpoints stay. Returns whether it had anything left to do."""
+        """Stop the map, keeping its results and checkpoints. Returns whether it had anything left to do."""
         if self.tally.is_complete or self.work.is_cancelled:
             return False
         self._set_cancelled(True)
@@ -265,7 +265,7 @@ class NamedMap(MapEngine):
         return True
 
     def end(self) -> None:
-        """It has been deleted, or another run takes its place."""
+        """End this run, as the map has been deleted or another run takes its place."""
         self.is_removed = True
         self._stop_batches()
         self._report_progress(has_ended=True)
@@ -412,7 +412,7 @@ class NamedMap(MapEngine):
             self.tally.note_sent(Sent(worker, ticket, list(batch.span.indices)))
 
     def note_traces(self, answer: Payload) -> None:
-        """Also of a batch that is no longer wanted, since its worker will not tell them again."""
+        """Store an answer's traces, even if its batch is no longer wanted: its worker will not tell them again."""
         if not self.is_removed and (traces := unpack(answer.parts[-1])):  # type: ignore[union-attr]
             self.tally.add(b"", Done((), (), (), ()), (), [(results.TRACES, traces)])
 

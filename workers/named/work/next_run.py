@@ -17,7 +17,7 @@ from workers.store.results import Entry
 
 
 def restored(around: WorkContext, entry: Payload) -> NamedMap:
-    """Raises OSError if it is of version 1, and there is no room to migrate it."""
+    """The map in a stored entry. Raises OSError if it is of version 1, and there is no room to migrate it."""
     (name, map_id, fields, policy, *version), (held,) = unbundle(entry)
     policy, log, refs = MapPolicy(target_from(policy[0]), *policy[1:]), Log(around.store, map_id), refs_of(held)
     if version > [VERSION]:
@@ -52,7 +52,7 @@ def begin(new: NamedMap, entries: Sequence[Entry], old: NamedMap | None, read_up
 
 
 def with_items(waiting: NamedMap, prepared: Payload) -> tuple[NamedMap, list[Entry]]:
-    """For a map whose items have now come, from `batches.prepare_items`. Gives the arguments for `begin`."""
+    """The next run of a map whose items have come from `batches.prepare_items`, and its entries, for `begin`."""
     (joined, grid, inputs), items = unbundle(prepared)
     around, index, keys = waiting.around, waiting.tally.index(), results.split_keys(joined)
     good = {(catalogue, trace): Judgement((), is_placed) for catalogue, trace, is_placed in waiting.work.good}
@@ -65,7 +65,7 @@ def with_items(waiting: NamedMap, prepared: Payload) -> tuple[NamedMap, list[Ent
 
 
 def _carry_over(old: NamedMap, new: NamedMap, checkpoints: dict[int, Payload], read_up_to: Cursor) -> None:
-    """The items that both have, and that have ended since the script looked, are running, or have a checkpoint."""
+    """Give `new` the common items that have ended since the script looked, are running, or have a checkpoint."""
     late = Index()
     late.add(entry for entry, _ in old.tally.log.scan(read_up_to) if entry[0] == results.BLOCK and entry[1][1])
     begun = [*(index for batch in old.out for index in batch.span.indices), *checkpoints]
