@@ -121,7 +121,7 @@ _MAX_STRANGERS = 64
 """The most connections that may have yet to prove a ticket. Further ones wait."""
 
 
-class Port:
+class TransferServer:
     """The listener that serves this process's values to others. Only helper threads use it, so it may have locks."""
 
     def __init__(self) -> None:
@@ -182,7 +182,7 @@ class Port:
                     send(link, offer[1])
 
 
-port = Port()
+transfer_server = TransferServer()
 
 
 # The reader's end: taking a value from another runner, or piece by piece from the coordinator.

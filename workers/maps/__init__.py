@@ -8,7 +8,8 @@ alike last time gets one batch for each worker. What is left of a batch after th
 back. The worker's side is `workers.worker.batches`.
 
 `engine` has no I/O, and a named map's coordinator uses it too. It decides about retries and about what follows a crash,
-so none of that depends on how items were batched. `recall` is a map's side of its journal.
+so none of that depends on how items were batched. `recall` is a map's side of its journal, and `news` what it tells
+the coordinator.
 
 `job` is the one interface of jobs. `live_job` and `journal_job` supply it here; `workers.named` and `workers.jobs` too.
 """

@@ -198,9 +198,9 @@ class RunnerClient(Client):
 
             return holding.answer(request)
         if isinstance(request, requests.OfferShared | requests.OfferKept | requests.EndOffer):
-            from workers.client.transfers import port  # most runners never hold anything for another
+            from workers.client.transfers import transfer_server  # most runners never hold anything for another
 
-            return port.answer(self, request)
+            return transfer_server.answer(self, request)
         return stacks.of_main_thread() if isinstance(request, requests.GiveStack) else super().answer(request)
 
     def may_cancel(self, call: Call) -> bool:
