@@ -322,6 +322,26 @@ PROGRAMS = {
         assert open("loads").read().count("load") <= 2
         """,
     ),
+    "a patch that wraps what it replaces": (
+        "",
+        """
+        import functools, math
+        math.pow = functools.partial(math.pow, 2)
+        same(lambda: math.pow(3))
+        """,
+    ),
+    "an import finder that asks all the others": (
+        "",
+        """
+        class Asking:
+            def find_spec(self, *args):
+                found = (one.find_spec(*args) for one in sys.meta_path if one is not self)
+                return next(filter(None, found), None)
+        sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), Asking())
+        import wave
+        same(lambda: wave.__name__)
+        """,
+    ),
     "what calls add to a class of the script": (
         "BASE = 0",
         """
@@ -343,7 +363,13 @@ PROGRAMS = {
             assert run(lambda _: Table.get(), range(4)) == run(lambda _: held(), range(4)) == [[RATE, lab.BASE]] * 4
             assert run(direct, range(4)) == [2 * RATE] * 4
         RATE = 9
-        same(lambda: hasattr(Holder, "twice"))
+        same(lambda: (RATE, hasattr(Holder, "twice")))
+        def set_up(): Holder.table = [os.sep]
+        remote_call_fetch(set_up, 2)
+        assert remote_call_fetch(lambda: Holder.table, 2) == [os.sep]
+        made = per_worker(lambda: setattr(Holder, "model", 7))
+        for os.environ["RUN"] in "12":
+            assert fetch(lambda: made.get() or Holder.model) == 7
         """,
     ),
     "what a class loads on first use, or is given for good, stays": (

@@ -92,6 +92,23 @@ def test_what_an_item_does_to_its_own_reaches_no_other(local, with_bodies):
     with_bodies(local, source)
 
 
+def test_changes_that_cannot_be_undone_in_place(local):
+    local.run_quietly("""
+        import collections
+        import numpy as np
+        class Cell:
+            def __init__(self): self.field, self.counts, self.x = np.zeros(3), collections.Counter(), 0
+        CELLS = [Cell(), Cell()]
+        def changing(change):
+            def run_it(cell): return sum(one is cell for one in CELLS) and (change(cell) or cell)
+            return pmap(run_it, [CELLS[0]] * 3, batch_size=3)
+        start(1)
+        assert [one.field[0] for one in changing(lambda cell: cell.field.__iadd__(1) is None)] == [1] * 3
+        assert [one.counts["a"] for one in changing(lambda cell: cell.counts.update("a"))] == [1] * 3
+        assert [one() for one in changing(lambda cell: setattr(cell, "x", cell.x + 1) or (lambda: cell.x))] == [1] * 3
+    """)
+
+
 def test_changes_while_a_map_is_under_way(local, with_bodies):
     source = """
     def look(body): return body.x, others(body)

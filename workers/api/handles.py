@@ -98,6 +98,8 @@ def _tell_of_own_copy(error: OSError) -> None:
 class _PerWorker(_Shared[T]):
     def _open(self, client: Client) -> Any:
         factory, args, kwargs = unpack_value("The factory", private_copy(host_copy.fetch(client, self._ref)[0]))
+        if pickling.namespace is not None:
+            pickling.namespace.call_lasts = True
         value = factory(*args, **kwargs)
         if client.my_id != DRIVER_ID and (generator := generators.behind(value)) is not None:
             set_apart([generator], global_fingerprints(), client.my_id)

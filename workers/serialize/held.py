@@ -6,17 +6,19 @@
 import gc
 import itertools
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from workers.serialize import by_value, homes
+from workers.serialize.clones import Frozen
 from workers.serialize.homes import Home
 from workers.serialize.pickling import ATOMS
 from workers.serialize.places import Places
+from workers.signal_handlers import reraise_if_from_handler
 
 Tie = int | dict[Any, "Tie"]
 """How a value is tied: the number of the held object that it is, or the ties of its `members_of`."""
-_MOST_WATCHED, _LARGEST_WATCHED = 256, 1 << 20
+_MOST_WATCHED, _LONGEST_WATCHED, _LARGEST_WATCHED = 64, 10_000, 1 << 20
 _CODE = types.FunctionType | types.ModuleType | type
 
 
@@ -31,7 +33,7 @@ class Held:
         self.in_modules = in_modules
         """The modules' values that hold any of them. They stand in for a worker's own while the function runs."""
         self.in_classes: dict[type, dict[str, Any]] = {}
-        self._are_unchanged: Callable[[], bool] | None = None
+        self._earlier: _Earlier | None = None
 
     def tied(self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """An item's arguments, with the function's own objects in place of their copies."""
@@ -39,13 +41,26 @@ class Held:
         if isinstance(ties, dict):
             args = tuple(self._tied(one, ties.get(at), given) for at, one in enumerate(args))
             kwargs = {name: self._tied(one, ties.get(name), given) for name, one in kwargs.items()}
-        self._are_unchanged = _watched(given) if given else None
+        self._earlier = _Earlier(given) if given else None
         return args, kwargs
 
-    @property
-    def is_spoilt(self) -> bool:
-        """Whether the last item has changed its arguments, which the next must not see in the function's objects."""
-        return self._are_unchanged is not None and not self._are_unchanged()
+    def undo(self, values: list[Any]) -> bool:
+        """Undo what the last item has done to the function's objects. False if only loading it again can.
+
+        That item's result is the last of `values`, and is replaced by a copy that keeps the changes.
+        """
+        if (earlier := self._earlier) is None or earlier.still_holds():
+            return True
+        try:
+            result = Frozen(values[-1], keeps_generators=True)
+            if earlier.may_be_reached_by(result.fingerprint()[1]):
+                return False
+            values[-1] = result.copy()
+        except Exception as error:
+            reraise_if_from_handler(error)
+            return False
+        earlier.restore()
+        return earlier.still_holds()
 
     def _tied(self, value: Any, tie: Tie | None, given: list[Any]) -> Any:
         if tie is None:
@@ -92,21 +107,46 @@ def members_of(value: Any) -> dict[Any, Any]:
     return {name: getattr(value, name, None) for name in slots} | dict(homes.members(value))
 
 
-def _watched(given: list[Any]) -> Callable[[], bool]:
-    """A test that these objects are unchanged.
+class _Earlier:
+    """Some objects as they were before an item ran. Only their nearest parts, as each may lead to all the rest."""
 
-    It watches only their nearest parts, as each may lead to all the function's data.
-    """
-    parts = {id(one): one for one in given}
-    for one in (holders := list(parts.values())):
-        if (room := _MOST_WATCHED - len(parts)) > 0:
-            homes.members(one)  # an object shows other members once something has asked for its `__dict__`
-            inner = itertools.islice(gc.get_referents(one), room)
-            new = (part for part in inner if type(part) not in ATOMS and not issubclass(type(part), _CODE))
-            holders += [parts.setdefault(id(part), part) for part in new if id(part) not in parts]
-    arrays = [one for one in holders if type(one).__name__ in ("ndarray", "Tensor", "bytearray", "array")]
-    places, contents = Places(holders), list(map(_contents_of, arrays))
-    return lambda: places.are_unchanged() and list(map(_contents_of, arrays)) == contents
+    def __init__(self, given: list[Any]) -> None:
+        self._parts = parts = {id(one): one for one in given}
+        for one in (holders := list(parts.values())):
+            if (room := _MOST_WATCHED - len(parts)) > 0 and not _is_long(one):
+                # An object shows other members once something has asked for its `__dict__`.
+                inner = itertools.islice([homes.members(one) or None, *gc.get_referents(one)], room)
+                new = (part for part in inner if type(part) not in ATOMS and not issubclass(type(part), _CODE))
+                holders += [parts.setdefault(id(part), part) for part in new if id(part) not in parts]
+        holders = [one for one in holders if not _is_long(one)]
+        self._arrays = [one for one in holders if type(one).__name__ in ("ndarray", "Tensor", "bytearray", "array")]
+        self._places, self._contents = Places(holders), list(map(_contents_of, self._arrays))
+        self._copies = [(one, one.copy()) for one in holders if type(one) in (list, dict) or _is_small_array(one)]
+
+    def still_holds(self) -> bool:
+        return self._places.are_unchanged() and list(map(_contents_of, self._arrays)) == self._contents
+
+    def may_be_reached_by(self, shared: list[Any]) -> bool:
+        """Whether a copy that shares these could still see one of the objects, as through a closure."""
+        return any(id(one) in self._parts or getattr(one, "__closure__", None) for one in shared)
+
+    def restore(self) -> None:
+        for one, earlier in self._copies:
+            if type(one) is dict:
+                one.clear()
+                one.update(earlier)
+            elif type(one) is list:
+                one[:] = earlier
+            elif one.flags.writeable and one.shape == earlier.shape:
+                one[...] = earlier
+
+
+def _is_long(value: Any) -> bool:
+    return type(value) in (list, dict, set, tuple) and len(value) > _LONGEST_WATCHED
+
+
+def _is_small_array(value: Any) -> bool:
+    return type(value).__name__ == "ndarray" and value.nbytes <= _LARGEST_WATCHED
 
 
 def _contents_of(array: Any) -> object:

@@ -306,9 +306,9 @@ def dumps(value: object, *, streams: Streams | None = None, **options: Any) -> P
     return dumps_any(value, streams=streams, **options) if plain is None else plain
 
 
-def dumps_whole(value: object) -> bytes:
+def dumps_whole(value: object, kind: Callable[[], Pickler] = Pickler) -> bytes:
     """Pickle something small in one piece."""
-    pickler = Pickler()
+    pickler = kind()
     pickler.dump(value)
     if pickler.buffers or pickler.refs:
         raise pickle.PicklingError("it holds a large array, a handle or a channel")

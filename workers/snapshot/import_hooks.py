@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
@@ -18,12 +19,19 @@ class _Hooks:
     def __init__(self) -> None:
         self.watchers: list[tuple[Callable[[str], bool], Around]] = []
         self.after_each: Callable[[str], object] | None = None
+        self._searches: set[tuple[int, str]] = set()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if project.searching.active or not (self.after_each or any(wants(name) for wants, _ in self.watchers)):
             return None
         later = (finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec"))
-        spec = hooked(next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None))
+        if (search := (threading.get_ident(), name)) in self._searches:  # one of those asks all the others in turn
+            return None
+        try:
+            self._searches.add(search)
+            spec = hooked(next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None))
+        finally:
+            self._searches.discard(search)
         if self.after_each and type(spec) is ModuleSpec and not isinstance(spec.loader, _Loader):
             _at_end(spec, functools.partial(self.after_each, name))
         return spec

@@ -275,7 +275,7 @@ def _careful_loop(
             if call.cells[EPOCH] != call.epoch:
                 return
         if call.holding is not None:
-            spec = spec._replace(f=_unspoilt(call, spec))
+            spec = spec._replace(f=_unspoilt(call, spec, values))
         call.begin_item(indices[at])
         if spec.seed is not None:
             call.seed = seeds.seed_item(spec.seed, indices[at])
@@ -285,10 +285,10 @@ def _careful_loop(
             call.slow_items.append((seconds, at))
 
 
-def _unspoilt(call: Running, spec: MapSpec) -> Any:
-    """The function, loaded again if the last item has changed an argument that it holds too."""
+def _unspoilt(call: Running, spec: MapSpec, values: list[Any]) -> Any:
+    """The function as it was before the last item, which may have changed an argument that it holds too."""
     assert call.holding is not None
-    if call.holding.held.is_spoilt:
+    if values and not call.holding.held.undo(values):
         call.forget_function()
         spec.load_again()
         call.show_held()

@@ -13,6 +13,8 @@ from workers.snapshot import contents, values
 class _Origin(NamedTuple):
     names: list[str]
     """The globals that the attribute may be made from, besides its class."""
+    came_along: list[str]
+    """The globals of the call that made it. A later call may bring other values of any of them."""
     digest: int
     loads: list[Any]
     """The latest loads of the class and those globals. While these are the same objects, none was sent again."""
@@ -32,18 +34,16 @@ class Additions:
                     continue
                 origins = self._origins.setdefault(cls, {})
                 for key in added - origins.keys():
-                    origins[key] = self._origin(cls, self._makers(cls, key))
+                    makers = self._makers(cls, key)
+                    origins[key] = self._origin(cls, makers, sorted(self._namespace.of_call) if makers else [])
         self._namespace.call_lasts = False
 
     def check(self) -> None:
         """Once a call has been loaded, remove the added attributes that may be out of date."""
         for cls in self._namespace.classes_of_call if self._origins else ():
             for key, earlier in list(self._origins.get(cls, {}).items()):
-                if not self._namespace.of_call.issuperset(earlier.names):  # the script may have changed the others
-                    del self._origins[cls][key]
-                    _remove(cls, key)
-                elif list(map(id, self._loads(cls, earlier.names))) != list(map(id, earlier.loads)):
-                    self._origins[cls][key] = now = self._origin(cls, earlier.names)
+                if list(map(id, self._loads(cls, earlier.came_along))) != list(map(id, earlier.loads)):
+                    self._origins[cls][key] = now = self._origin(cls, earlier.names, earlier.came_along)
                     if not now.digest or now.digest != earlier.digest:
                         _remove(cls, key)
 
@@ -63,13 +63,13 @@ class Additions:
     def _loads(self, cls: type, names: list[str]) -> list[Any]:
         return [by_value.latest_load(one) for one in (cls, *map(self._namespace.values.get, names))]
 
-    def _origin(self, cls: type, names: list[str]) -> _Origin:
+    def _origin(self, cls: type, names: list[str], came_along: list[str]) -> _Origin:
         try:
             with values.quietly():
                 digest = values.digest_of([cls, *map(self._namespace.values.get, names)], {})[0]
         except Exception:
             digest = 0
-        return _Origin(names, digest, self._loads(cls, names))
+        return _Origin(names, came_along, digest, self._loads(cls, came_along))
 
 
 def _remove(cls: type, key: str) -> None:

@@ -401,7 +401,8 @@ class Follower:
                 self._settle()
                 self._modules_loaded = 0
                 if not _is_inside_another_import():
-                    self.catch_up()
+                    with contextlib.suppress(PayloadError):  # the call raises it, and the import must not fail
+                        self.catch_up()
             streams.begin_again([name])
         finally:
             _finishing.discard(name)

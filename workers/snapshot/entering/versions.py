@@ -160,11 +160,13 @@ class FollowedPatches:
                     f"The script has replaced {contents.describe(module, path)}, and {content}. Patch it inside the"
                     " function that you call."
                 )
-            if (module, path) not in self._made:
-                holder, value = homes.find((module, path[:-1])), self._load(content)
-                self._made[module, path] = content, (undo := contextlib.ExitStack())
-                if not contents.is_same(contents.member(holder, path[-1]), value):  # as after a setting has followed
-                    contents.lend(holder, path[-1], value, undo)
+        # All are loaded first, as one may hold the library's own object that another replaces.
+        due = {home: self._load(content) for home, content in patches.items() if home not in self._made}  # type: ignore[arg-type]
+        for (module, path), value in due.items():
+            self._made[module, path] = patches[module, path], (undo := contextlib.ExitStack())
+            holder = homes.find((module, path[:-1]))
+            if not contents.is_same(contents.member(holder, path[-1]), value):  # as after a setting has followed
+                contents.lend(holder, path[-1], value, undo)
 
 
 def lend_values(state: AtImport, afterwards: contextlib.ExitStack, modules: Collection[str]) -> None:

@@ -19,7 +19,7 @@ from workers.snapshot import contents, project, values
 from workers.snapshot.manifest import Kind, Manifest, Part, Reference, described, part_of
 from workers.snapshot.surroundings import describes_a_machine
 from workers.snapshot.taking import assignments
-from workers.snapshot.taking.patches import Patches, constants_in_force
+from workers.snapshot.taking.patches import Patches, PatchPickler, constants_in_force
 from workers.snapshot.taking.tables import Slot, WatchedModule
 
 # What a call may use: its code names values, and those hold code that names others.
@@ -130,9 +130,9 @@ class LastingGlobals:
         return found
 
 
-def pickled_or_why_not(value: object) -> bytes | str:
+def pickled_or_why_not(value: object, kind: Callable[[], pickling.Pickler] = pickling.Pickler) -> bytes | str:
     try:
-        return pickling.dumps_whole(value)
+        return pickling.dumps_whole(value, kind)
     except Exception as error:
         reraise_if_from_handler(error)
         return f"it cannot be pickled ({error!r})"
@@ -273,7 +273,8 @@ class Moment:
             }
         waits &= not outlives_script
         named = use.reach.patches.find()
-        patches = {home: pickled_or_why_not(value) for home, value in (constants_in_force() | named).items()}
+        pickler = functools.partial(PatchPickler, named)
+        patches = {home: pickled_or_why_not(value, pickler) for home, value in (constants_in_force() | named).items()}
         entries = {home: slot.entry for home, slot in large.items()} if large else {}
         lasting = self._changing.lasting(use.reach.names, has_handles or use.reach.looks_up_names)
         asks_for_subclasses = "__subclasses__" in use.reach.names

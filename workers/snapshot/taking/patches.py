@@ -9,7 +9,7 @@ from typing import Any
 
 from workers.serialize import homes
 from workers.serialize.homes import Absent, Home, Identities
-from workers.serialize.pickling import ATOMS
+from workers.serialize.pickling import ATOMS, Pickler
 from workers.serialize.places import plain_holders
 from workers.snapshot import contents, guesses, project
 
@@ -85,6 +85,19 @@ class Patches:
     def _read(self) -> tuple[list[tuple[Home, Any, str]], list[Any]]:
         places, getters, keys = self._places
         return places, list(map(operator.call, getters, keys))
+
+
+class PatchPickler(Pickler):
+    """A patch may wrap what it has replaced, which can no longer be pickled by name. A worker still has it there."""
+
+    def __init__(self, patched: Iterable[Home]) -> None:
+        super().__init__()
+        earlier = ((home, _as_imported.get(homes.at(sys.modules.get(home[0]), home[1][:-1])) or {}) for home in patched)
+        self._replaced = {id(members[home[1][-1]]): home for home, members in earlier if home[1][-1] in members}
+
+    def reducer_override(self, obj: Any) -> Any:
+        home = self._replaced.get(id(obj)) if callable(obj) else None
+        return super().reducer_override(obj) if home is None else (homes.find, (home,))
 
 
 def _holders(modules: Iterable[Any], kinds: list[type], names: Collection[str]) -> list[tuple[Home, Any, bool]]:
