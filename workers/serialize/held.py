@@ -50,6 +50,7 @@ class Held:
         That item's result is the last of `values`, and is replaced by a copy that keeps the changes.
         """
         if (earlier := self._earlier) is None or earlier.still_holds():
+            self._earlier = None
             return True
         try:
             result = Frozen(values[-1], keeps_generators=True)
@@ -60,7 +61,13 @@ class Held:
             reraise_if_from_handler(error)
             return False
         earlier.restore()
-        return earlier.still_holds()
+        self._earlier = None if earlier.still_holds() else earlier
+        return self._earlier is None
+
+    @property
+    def may_be_changed(self) -> bool:
+        """Whether an item has had the function's objects since the last `undo` that succeeded."""
+        return self._earlier is not None
 
     def _tied(self, value: Any, tie: Tie | None, given: list[Any]) -> Any:
         if tie is None:

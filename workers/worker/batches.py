@@ -182,6 +182,8 @@ def _run_all(
             item_errors.append(item_error(call, at, outcome, error))
             if outcome != messages.RAISED or not spec.keep_going:
                 break
+    if call.holding is not None and values:
+        call.holding.held.undo(values)
     call.check_inputs()
     return values, item_errors
 

@@ -295,10 +295,11 @@ class Running:
 
     def leave(self) -> None:
         """Clean up after a call, a batch or a job's item."""
-        if self.holding is not None:  # its items may have changed it
-            self.holding = None
+        if self.holding is not None:
+            held, self.holding = self.holding.held, None
             self._lent.close()
-            self.forget_function()
+            if held.may_be_changed:
+                self.forget_function()
         if self.streams:
             self.streams, self._streams_by_item = [], None
             if tokens := streams.end_items():
