@@ -94,7 +94,7 @@ class DriverFinder:
     def report_failed_imports(self) -> None:
         names, self._unconfirmed = self._unconfirmed, []
         if failed := [name for name in names if name not in sys.modules]:
-            self._client.tell(requests.ImportsFailed(failed))
+            self._ask_if_able(requests.ImportsFailed(failed))  # asked, so that the script knows before its next call
 
     def _find_in_library(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         own = PathFinder.find_spec(name, [_LIBRARY_FOLDER] if path is None else path)
