@@ -24,11 +24,16 @@ class Additions:
     def __init__(self, namespace: Namespace) -> None:
         self._namespace = namespace
         self._origins: weakref.WeakKeyDictionary[type, dict[str, _Origin]] = weakref.WeakKeyDictionary()
+        self._bare: dict[type, Any] = {}
+        """The attributes' names of those of the last call's classes that had none added. This is a quicker test."""
 
     def note(self) -> None:
         """After a call, record the attributes that it added to classes, and what they may be made from."""
+        bare, self._bare = self._bare, {}
         for cls in self._namespace.classes_of_call:
-            if added := by_value.added_to(cls):
+            if (names := bare.get(cls)) == vars(cls).keys():
+                self._bare[cls] = names
+            elif added := by_value.added_to(cls):
                 if self._namespace.call_lasts:
                     by_value.keep_for_good(cls, added)
                     continue
@@ -36,6 +41,8 @@ class Additions:
                 for key in added - origins.keys():
                     makers = self._makers(cls, key)
                     origins[key] = self._origin(cls, makers, sorted(self._namespace.of_call) if makers else [])
+            else:
+                self._bare[cls] = set(vars(cls))
         self._namespace.call_lasts = False
 
     def check(self) -> None:

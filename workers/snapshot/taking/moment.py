@@ -19,7 +19,7 @@ from workers.snapshot import contents, project, values
 from workers.snapshot.manifest import Kind, Manifest, Part, Reference, described, part_of
 from workers.snapshot.surroundings import describes_a_machine
 from workers.snapshot.taking import assignments
-from workers.snapshot.taking.patches import Patches, PatchPickler, constants_in_force
+from workers.snapshot.taking.patches import Patches, PatchPickler, with_constants_in_force
 from workers.snapshot.taking.tables import Slot, WatchedModule
 
 # What a call may use: its code names values, and those hold code that names others.
@@ -273,8 +273,9 @@ class Moment:
             }
         waits &= not outlives_script
         named = use.reach.patches.find()
-        pickler = functools.partial(PatchPickler, named)
-        patches = {home: pickled_or_why_not(value, pickler) for home, value in (constants_in_force() | named).items()}
+        patches: dict[Home, bytes | str] = {}
+        for home, value in with_constants_in_force(named).items():
+            patches[home] = pickled_or_why_not(value, functools.partial(PatchPickler, named))
         entries = {home: slot.entry for home, slot in large.items()} if large else {}
         lasting = self._changing.lasting(use.reach.names, has_handles or use.reach.looks_up_names)
         asks_for_subclasses = "__subclasses__" in use.reach.names

@@ -36,9 +36,11 @@ def note_earlier_imports() -> None:
         (_as_imported.get(homes.at(sys.modules.get("__main__"), tuple(owner))) or {}).pop(key, None)
 
 
-def constants_in_force() -> dict[Home, Any]:
-    """The patched constants that are still in force. A library's own code may read one that a call does not name."""
-    return {home: value for home, value in _constants.copy().items() if homes.holds(home, value)}
+def with_constants_in_force(named: dict[Home, Any]) -> dict[Home, Any]:
+    """These patches, and all patched constants. A library's own code may read one that a call does not name."""
+    if not _constants:
+        return named
+    return {home: value for home, value in _constants.copy().items() if homes.holds(home, value)} | named
 
 
 class Patches:
@@ -55,6 +57,8 @@ class Patches:
 
     def find(self) -> dict[Home, Any]:
         Patches.latest = self
+        if not self._members:
+            return {}
         if (sizes := list(map(len, self._members))) != self._sizes:
             places = [
                 (home, holder, key)
@@ -63,8 +67,6 @@ class Patches:
             ]
             self._places = places, [vars(holder).get for _, holder, _ in places], [key for *_, key in places]
             self._sizes, self._seen = sizes, []
-        if not sizes:
-            return {}
         places, now = self._read()
         if len(now) != len(self._seen) or not all(map(operator.is_, now, self._seen)):
             self._found = {
