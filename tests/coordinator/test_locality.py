@@ -18,6 +18,7 @@ class Model:
         self.layers = [{"weights": np.zeros(1 << 20, np.uint8)} for _ in range(mib)]
 
 
+@pytest.mark.slow
 def test_a_call_goes_to_the_worker_that_holds_most_of_its_inputs(cluster):
     add_workers(3)
     array, model, shared = remote_keep(bytes, 3, 2 << 20), remote_keep(Model, 4, 9), share(bytes(2 << 20))

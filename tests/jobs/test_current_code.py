@@ -161,6 +161,7 @@ def test_new_code_goes_on_from_a_checkpoint_and_says_so(registry, script):
     assert registry["fits"].result(PATIENCE) == [2]
 
 
+@pytest.mark.slow
 def test_a_script_that_runs_again_with_another_manager_is_told_that_nothing_was_submitted(script):
     submit = "import os; registry.submit(LocalManager({}), os._exit, 9, name='fits').wait()"
     assert script(submit.format("")).stderr == script(submit.format("")).stderr == ""

@@ -56,6 +56,7 @@ AS_ANOTHER_USER = """
 """
 
 
+@pytest.mark.slow
 def test_a_registry_is_private_until_its_owner_shares_it(registry, tmp_path):
     require(sys.platform == "linux" and os.geteuid() == 0, "becoming another user needs root")
     tmp_path.chmod(0o755)

@@ -178,6 +178,7 @@ def test_a_bad_option_submits_nothing(registry, options):
     assert not registry
 
 
+@pytest.mark.slow
 def test_a_seed_sequence_is_a_seed(registry):
     seeds = [np.random.SeedSequence(1), np.random.SeedSequence(1), *np.random.SeedSequence(1).spawn(1)]
     jobs = [registry.map(ONE, lambda _: item_seed(), [0], seed=seed) for seed in seeds]

@@ -77,6 +77,7 @@ def test_work_that_waits_for_running_work_holds_the_lease(desk, feeder):
     assert desk.run("print(attach('scan').saved['item'].result())").stdout == "7\n"
 
 
+@pytest.mark.slow
 def test_a_saved_value_that_is_still_being_made_holds_the_lease(desk):
     desk.run(SHORT_LEASE + "saved['kept'] = remote_keep(gated, 2, 7)")
     outlast_lease(desk)

@@ -169,6 +169,7 @@ def test_workers_enforce_the_lease_themselves_and_a_stale_folder_still_gives_its
 
 
 @pytest.mark.parametrize("flags", [[], ["--remove"]])
+@pytest.mark.slow
 def test_stop_ends_the_workers_of_a_dead_coordinator(desk, flags):
     desk.work("")
     desk.kill_coordinator()

@@ -49,6 +49,7 @@ def test_a_branch_that_has_moved_counts_as_other_packages(index, desk, start):
     assert "packages" in desk.run(f"{source}print(error_of(start))").stdout.partition("other")[2]
 
 
+@pytest.mark.slow
 def test_a_saved_gang_fails_with_its_coordinator_and_one_that_waited_runs_once(desk):
     source = """
         def program(name):

@@ -65,6 +65,7 @@ def test_in_a_map(both, with_bodies):
     with_bodies(both, source)
 
 
+@pytest.mark.slow
 def test_from_any_iterable_and_through_any_interface(local, with_bodies):
     source = """
     import itertools
@@ -109,6 +110,7 @@ def test_changes_that_cannot_be_undone_in_place(local):
     """)
 
 
+@pytest.mark.slow
 def test_changes_while_a_map_is_under_way(local, with_bodies):
     source = """
     def look(body): return body.x, others(body)
@@ -125,6 +127,7 @@ def test_changes_while_a_map_is_under_way(local, with_bodies):
     with_bodies(local, source)
 
 
+@pytest.mark.slow
 def test_an_item_that_holds_one_in_a_set_too_agrees_with_itself(local, with_bodies):
     source = """
     def among(body, group): return body in group, len(lab.BODIES)
@@ -134,6 +137,7 @@ def test_an_item_that_holds_one_in_a_set_too_agrees_with_itself(local, with_bodi
     with_bodies(local, source)
 
 
+@pytest.mark.slow
 def test_a_retry_and_a_nested_call_find_it_as_it_was(local, with_bodies):
     source = """
     def twice(body):
@@ -160,6 +164,7 @@ def test_a_class_that_lists_its_objects(local):
     """)
 
 
+@pytest.mark.slow
 def test_a_value_that_everywhere_has_set_stays_the_workers(local):
     local.write({"lab.py": "class Options: pass\nOPTIONS = Options()\nOPTIONS.level = 0\n"})
     local.run_quietly("""

@@ -120,6 +120,7 @@ def test_what_cannot_be_sent_is_refused_before_the_launch(cluster, tmp_path, mon
 @pytest.mark.parametrize(
     ("include", "mode"), [("data", 0o000), ("data", 0o600), ("data/closed", 0o300), ("mine", 0o000)]
 )
+@pytest.mark.slow
 def test_a_folder_that_cannot_be_read_is_refused(tmp_path, include, mode):
     write_files(tmp_path, {"data/closed/a": "", "lib/mine/__init__.py": "", "lib/mine/closed/a": ""})
     (tmp_path / "data/dead link").symlink_to("nowhere")

@@ -97,6 +97,7 @@ def test_a_remote_map_takes_its_items_and_values_as_they_are_and_waits_for_futur
     desk.run(HEAD.format(STARTS["plain"]) + source)
 
 
+@pytest.mark.slow
 def test_quick_items_in_one_batch_each_have_their_own_log(desk):
     source = """
     job = start(lambda x: print(x) if x % 50 == 7 else None, range(300), batch_size=100)
@@ -222,6 +223,7 @@ def test_the_command_line_shows_every_named_map(desk):
     assert "There is no cluster 'other'" in desk.command("jobs", "--cluster", "other", code=1)
 
 
+@pytest.mark.slow
 def test_a_finished_future_is_held_once_however_many_calls_get_it(desk):
     source = """
         import psutil

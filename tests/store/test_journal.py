@@ -87,6 +87,7 @@ def test_items_that_differ_are_never_confused(tmp_path):
     assert len(ran) == len(items)
 
 
+@pytest.mark.slow
 def test_items_that_differ_outside_their_fields_are_not_confused(tmp_path):
     @dataclasses.dataclass
     class Grid:
