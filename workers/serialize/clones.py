@@ -103,9 +103,14 @@ class Frozen:
         )
         return alike and all(map(bytes.startswith, self._buffers, now.buffers))  # as fast as memory allows
 
-    def fingerprint(self) -> tuple[object, list[Any]]:
-        """Something small to compare, and what it shares."""
-        return hash((self._data, *self._buffers, *map(id, self._cloner.shared))), self._cloner.shared
+    def fingerprint(self) -> int:
+        """A number that differs once the value has changed."""
+        return hash((self._data, *self._buffers, *map(id, self.shared)))
+
+    @property
+    def shared(self) -> list[Any]:
+        """The objects that a copy shares with the value."""
+        return self._cloner.shared
 
     @property
     def has_files(self) -> bool:

@@ -64,7 +64,7 @@ def known(function: Callable[..., Any], *, if_self_contained: bool = False) -> K
 def ids_in(value: Any) -> Collection[int]:
     """A collection with the ids of the changeable objects that a value's pickle holds."""
     survey = entry.survey if (entry := known(value)) else Survey.of(value, may_be_large=True)
-    return set(map(id, pickling.objects_in(value))) if survey is None else survey.distinct
+    return pickling.ids_in(value) if survey is None else survey.distinct
 
 
 def dumps_function(

@@ -54,7 +54,7 @@ class Held:
             return True
         try:
             result = Frozen(values[-1], keeps_generators=True)
-            if earlier.may_be_reached_by(result.fingerprint()[1]):
+            if earlier.may_be_reached_by(result.shared):
                 return False
             values[-1] = result.copy()
         except Exception as error:

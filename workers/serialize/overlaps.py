@@ -174,9 +174,13 @@ class _Contents:
     def __init__(self, met: Collection[Any], *, lacks_bulk: bool = False) -> None:
         """If it `lacks_bulk`, `met` leaves out what is in large containers of numbers and text."""
         self._met, self._lacks_bulk = met, lacks_bulk
-        code = _those(met, lambda kind: issubclass(kind, _CODE) and kind is not types.BuiltinFunctionType)
-        self.code = {one.__code__ if type(one) is types.FunctionType else one: one for one in code}
         self._told_apart: dict[Comparing, Objects] = {}
+
+    @functools.cached_property
+    def code(self) -> dict[Any, Any]:
+        """The functions, classes and modules among them, as `Streams.code` has those."""
+        code = _those(self._met, lambda kind: issubclass(kind, _CODE) and kind is not types.BuiltinFunctionType)
+        return {one.__code__ if type(one) is types.FunctionType else one: one for one in code}
 
     def told_apart(self, comparing: Comparing) -> Objects:
         """The objects whose copies would not do for code that compares so."""
@@ -288,7 +292,8 @@ def _sources_of(iterators: list[Any]) -> list[Any]:
 
 def _state_of(value: Any) -> tuple[object, list[Any]]:
     try:
-        return Frozen(value, is_shallow=True).fingerprint()
+        frozen = Frozen(value, is_shallow=True)
+        return frozen.fingerprint(), frozen.shared
     except Exception as error:  # sending it will say what is wrong
         reraise_if_from_handler(error)
         return object(), []

@@ -323,6 +323,10 @@ def code_in(value: object) -> list[Any]:
     return _looked_through(value).code
 
 
+def ids_in(value: object) -> set[int]:
+    return set(_looked_through(value).memo.copy())
+
+
 def objects_in(value: object) -> list[Any]:
     return [one for _, one in _looked_through(value).memo.copy().values()]
 

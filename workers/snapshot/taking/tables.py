@@ -349,7 +349,7 @@ class WatchedModule:
 def _ids_in(slot: Slot) -> set[int]:
     if slot.bulk is None:
         with values.quietly():
-            return set(map(id, pickling.objects_in(slot.value)))
+            return pickling.ids_in(slot.value)
     members = gc.get_referents(slot.value, *slot.bulk.holders)
     tuples = itertools.compress(members, map({tuple, frozenset}.__contains__, map(type, members)))
     return {*map(id, slot.bulk.holders), *map(id, tuples)}
